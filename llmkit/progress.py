@@ -50,6 +50,11 @@ class Phase(enum.IntEnum):
     FORWARD = enum.auto()
     COLLECTIVE = enum.auto()
     SAMPLING = enum.auto()
+    HANDING_OVER = enum.auto()  # between two stages
+
+    @property
+    def meets_others(self) -> bool:
+        return self in (Phase.COLLECTIVE, Phase.HANDING_OVER)
 
     @property
     def label(self) -> str:
@@ -94,10 +99,10 @@ class Board:
         cells[WORK] += 1
 
     @contextlib.contextmanager
-    def meeting(self) -> Iterator[None]:
+    def meeting(self, phase: Phase = Phase.COLLECTIVE) -> Iterator[None]:
         """Tells the host that a wait or an error in here may be another rank's doing."""
         before = Phase(self.cells[PHASE])
-        self.cells[COLLECTIVES] += 1
-        self.enter(Phase.COLLECTIVE)
+        self.cells[COLLECTIVES] += phase == Phase.COLLECTIVE
+        self.enter(phase)
         yield
         self.enter(before)  # not after an error, which belongs to the collective

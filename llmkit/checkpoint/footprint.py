@@ -28,24 +28,34 @@ def weight_bytes(spec: ModelSpec, shard: Shard) -> int:
 
 def _rows(spec: ModelSpec, shard: Shard, active: bool) -> Iterator[tuple[str, int]]:
     """The size of each part of the model, in vectors of the hidden size."""
-    yield "embed_tokens", (1 if spec.tied_embeddings else 2) * len(shard.vocab.kept)
+    tables = shard.is_first + shard.is_last
+    yield (
+        "embed_tokens",
+        (min(tables, 1) if spec.tied_embeddings else tables) * len(shard.vocab.kept),
+    )
     heads = (2 + spec.attention_gate) * len(shard.heads.kept) + 2 * len(shard.kv_heads.kept)
     rows = {"self_attn": heads * spec.head_dim, "mlp": 3 * len(shard.intermediate.kept)}
     if delta := spec.delta:
         value_heads = len(shard.delta_heads.kept) * delta.value_heads // delta.key_heads
         rows["linear_attn"] = _conv_channels(spec, shard) + 2 * value_heads * delta.value_dim
-        yield from ((f"layers.{i}.linear_attn.in_proj_a", 2 * value_heads) for i in delta.layers)
+        yield from (
+            (f"layers.{i}.linear_attn.in_proj_a", 2 * value_heads)
+            for i in _own(delta.layers, shard)
+        )
     if moe := spec.moe:
         experts = min(moe.per_token, len(shard.experts)) if active else len(shard.experts)
         rows["mlp.experts"] = 3 * experts * moe.intermediate_size
         rows["mlp.shared_expert"] = 3 * len(shard.shared.kept)
-        yield from ((f"layers.{i}.mlp.gate", moe.experts + moe.shared_gate) for i in moe.layers)
-    yield from ((name, rows[kind]) for name, kind in blocks_of(spec))
+        yield from (
+            (f"layers.{i}.mlp.gate", moe.experts + moe.shared_gate) for i in _own(moe.layers, shard)
+        )
+    yield from ((name, rows[kind]) for name, kind in blocks_of(spec, shard.layers.kept))
 
 
 def token_bytes(spec: ModelSpec, shard: Shard) -> int:
     """Of the KV cache."""
-    entries = 2 * spec.attention_layers * len(shard.kv_heads.kept) * spec.head_dim
+    layers = len(shard.layers.kept) - len(_own(spec.delta.layers, shard) if spec.delta else ())
+    entries = 2 * layers * len(shard.kv_heads.kept) * spec.head_dim
     return entries * DTYPE_BYTES[spec.dtype]
 
 
@@ -55,7 +65,15 @@ def state_bytes(spec: ModelSpec, shard: Shard) -> int:
         return 0
     value_heads = len(shard.delta_heads.kept) * delta.value_heads // delta.key_heads
     recent = (delta.conv_width - 1) * _conv_channels(spec, shard)
-    return 4 * len(delta.layers) * (value_heads * delta.key_dim * delta.value_dim + recent)
+    return (
+        4
+        * len(_own(delta.layers, shard))
+        * (value_heads * delta.key_dim * delta.value_dim + recent)
+    )
+
+
+def _own(layers: tuple[int, ...], shard: Shard) -> list[int]:
+    return [index for index in layers if index in shard.layers.kept]
 
 
 def _conv_channels(spec: ModelSpec, shard: Shard) -> int:

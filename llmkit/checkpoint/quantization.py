@@ -176,9 +176,9 @@ def _compressed_tensors(config: _Config, require: _Require) -> QuantSpec:
 _READERS = {"awq": _awq, "gptq": _gptq, "fp8": _fp8, "compressed-tensors": _compressed_tensors}
 
 
-def blocks_of(spec: ModelSpec) -> Iterator[tuple[str, str]]:
+def blocks_of(spec: ModelSpec, layers: range | None = None) -> Iterator[tuple[str, str]]:
     """The parts of each layer that checkpoints quantize or leave as a whole: (name, kind)."""
-    for index in range(spec.num_layers):
+    for index in layers or range(spec.num_layers):
         kinds = ["linear_attn" if spec.delta and index in spec.delta.layers else "self_attn"]
         if spec.moe and index in spec.moe.layers:
             kinds += ["mlp.experts", *["mlp.shared_expert"] * bool(spec.moe.shared_size)]

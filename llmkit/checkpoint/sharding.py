@@ -1,4 +1,4 @@
-"""Which part of a model each tensor-parallel rank keeps."""
+"""Which part of a model each rank keeps."""
 
 import itertools
 from typing import NamedTuple
@@ -44,6 +44,17 @@ class Shard(NamedTuple):
     experts: range
     shared: Axis  # the inner size of the shared expert
     delta_heads: Axis  # key heads, each with its value heads
+    layers: Axis
+
+    @property
+    def is_first(self) -> bool:
+        """Of the stages. It embeds the tokens."""
+        return self.layers.kept.start == 0
+
+    @property
+    def is_last(self) -> bool:
+        """Of the stages. It has the head, and samples."""
+        return self.layers.kept.stop == self.layers.size
 
 
 def share(size: int, parts: int, index: int) -> range:
@@ -51,8 +62,9 @@ def share(size: int, parts: int, index: int) -> range:
     return range(size * index // parts, size * (index + 1) // parts)
 
 
-def shard_of(spec: ModelSpec, rank: int, ranks: int) -> Shard:
-    """Every KV head of a rank serves the same number of that rank's query heads."""
+def shard_of(spec: ModelSpec, rank: int, ranks: int, stages: int = 1) -> Shard:
+    """Each stage has `ranks`. A rank's KV heads all serve the same number of its query heads."""
+    stage, rank = divmod(rank, ranks)
     group = spec.num_heads // spec.num_kv_heads
     if ranks <= spec.num_kv_heads:
         kv_heads = share(spec.num_kv_heads, ranks, rank)
@@ -76,6 +88,7 @@ def shard_of(spec: ModelSpec, rank: int, ranks: int) -> Shard:
         experts=split(spec.moe.experts if spec.moe else 0).kept,
         shared=split(spec.moe.shared_size if spec.moe else 0),
         delta_heads=split(spec.delta.key_heads if spec.delta else 0),
+        layers=Axis(spec.num_layers, share(spec.num_layers, stages, stage)),
     )
 
 

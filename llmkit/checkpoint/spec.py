@@ -89,10 +89,6 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     delta: DeltaSpec | None = None
     quantization: QuantSpec | None = None
 
-    @property
-    def attention_layers(self) -> int:
-        return self.num_layers - (len(self.delta.layers) if self.delta else 0)
-
 
 class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
     """A model on the local disk, whole and supported."""

@@ -166,6 +166,9 @@ class DeviceConfig(Section, frozen=True, kw_only=True):
     tensor_parallel_size: Annotated[
         Count, Option("Split the model over this many ranks.", aliases=("-tp",))
     ] = 1
+    pipeline_parallel_size: Annotated[
+        Count, Option("Split the layers over this many stages of such ranks.", aliases=("-pp",))
+    ] = 1
     cpu_threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
         Option("Compute threads of each rank. Default: a share of the usable cores."),
@@ -181,6 +184,23 @@ class DeviceConfig(Section, frozen=True, kw_only=True):
         ),
     ] = True
     cudagraph_metrics: Annotated[bool, Option("Log how steps are padded for CUDA graphs.")] = False
+
+    @property
+    def ranks(self) -> int:
+        """Of one replica. They are numbered stage by stage."""
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+
+class ScalingConfig(Section, frozen=True, kw_only=True):
+    """Replicas and clusters"""
+
+    data_parallel_size: Annotated[
+        Count, Option("Run this many replicas of the model behind one endpoint.", aliases=("-dp",))
+    ] = 1
+    distributed_executor_backend: Annotated[
+        Literal["mp", "uni", "ray"] | None,
+        Option("Where workers run. mp and uni, the default, both mean processes on this machine."),
+    ] = None
 
 
 class RecoveryConfig(Section, frozen=True, kw_only=True):
@@ -230,6 +250,7 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     cache: CacheConfig = CacheConfig()
     scheduler: SchedulerConfig = SchedulerConfig()
     device: DeviceConfig = DeviceConfig()
+    scaling: ScalingConfig = ScalingConfig()
     recovery: RecoveryConfig = RecoveryConfig()
     dumps: DumpConfig = DumpConfig()
 

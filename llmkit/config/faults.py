@@ -24,7 +24,7 @@ class Fault(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     rows: Index = 0  # the step has at least this many tokens
     probability: Annotated[float, Meta(gt=0, le=1)] = 1.0
     rank: Index = 0
-    layer: Index = 0
+    layer: Index | None = None  # by default, the first of the rank
     at: Literal["attention", "collective"] = "attention"
 
 

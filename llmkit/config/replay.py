@@ -53,6 +53,9 @@ class Overrides(Section, frozen=True, kw_only=True):
     tensor_parallel_size: Annotated[
         Count | None, Option("Another number of ranks.", aliases=("-tp",))
     ] = None
+    pipeline_parallel_size: Annotated[
+        Count | None, Option("Another number of stages.", aliases=("-pp",))
+    ] = None
     step_timeout: Annotated[
         Seconds | None, Option("Other seconds without progress that make a hang or a timeout.")
     ] = None

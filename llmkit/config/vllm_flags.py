@@ -139,9 +139,7 @@ GROUPS = (
         _value("--show-hidden-metrics-for-version"),
     ),
     _refused(
-        "the only parallelism is by tensor, on one machine",
-        _value("--pipeline-parallel-size", 1, alias="-pp"),
-        _value("--data-parallel-size", 1, alias="-dp"),
+        "one server runs all replicas, and only Ray spans machines",
         _value("--data-parallel-size-local", 1, alias="-dpl"),
         _value("--data-parallel-backend", "mp", alias="-dpb"),
         _value("--data-parallel-address", alias="-dpa"),
@@ -153,10 +151,6 @@ GROUPS = (
         _value("--nnodes", 1),
         _value("--node-rank", 0),
         _switch("--headless"),
-    ),
-    _refused(
-        "workers are local processes, without Ray",
-        _value("--distributed-executor-backend", "mp", "uni"),
         _switch("--worker-use-ray"),
     ),
     _refused(

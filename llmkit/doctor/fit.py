@@ -60,6 +60,7 @@ def check_fit(config: EngineConfig, stated_bytes: int | None) -> tuple[Fit, list
     check_layout(config, spec)
     memories = _memories(config, stated_bytes)
     ranks = [_loaded(config, spec, rank, memory) for rank, memory in enumerate(memories)]
+    shards = config.device.tensor_parallel_size
     device, free, total = min(memories, key=lambda memory: memory.free)
     fit = Fit(
         ranks=len(ranks),
@@ -70,7 +71,7 @@ def check_fit(config: EngineConfig, stated_bytes: int | None) -> tuple[Fit, list
         total_bytes=total,
     )
     found = (
-        f"{format_bytes(fit.weight_bytes)} a rank in {spec.dtype}, with -tp {len(ranks)}; a rank "
+        f"{format_bytes(fit.weight_bytes)} a rank in {spec.dtype}, with -tp {shards}; a rank "
         f"has {format_bytes(free)} free of {format_bytes(total)} ({fit.device})"
     )
     if (lacking := -min(rank.free_bytes for rank in ranks)) > 0:
@@ -86,7 +87,10 @@ def _check_cache(config: EngineConfig, spec: ModelSpec, ranks: list[Loaded], fit
     try:
         if on_gpu:
             probe = probe_limits(config, spec, ranks)
-            ranks = [_after_worst_step(rank, spec, probe, len(ranks)) for rank in ranks]
+            ranks = [
+                _after_worst_step(rank, spec, probe, config.device.tensor_parallel_size)
+                for rank in ranks
+            ]
         limits = plan_limits(config, spec, ranks)
     except ConfigError as error:
         return Check("cache", "failed", "a start would be refused", str(error))
@@ -104,7 +108,10 @@ def _check_cache(config: EngineConfig, spec: ModelSpec, ranks: list[Loaded], fit
 
 
 def _loaded(config: EngineConfig, spec: ModelSpec, rank: int, memory: _Memory) -> Loaded:
-    shard = shard_of(spec, rank, config.device.tensor_parallel_size)
+    layout = config.device
+    shard = shard_of(
+        spec, rank % layout.ranks, layout.tensor_parallel_size, layout.pipeline_parallel_size
+    )
     needed = footprint.weight_bytes(spec, shard) + WORKING_BYTES
     return Loaded(
         device=memory.device,
@@ -133,8 +140,8 @@ def _after_worst_step(loaded: Loaded, spec: ModelSpec, limits: Limits, ranks: in
 
 
 def _memories(config: EngineConfig, stated: int | None) -> list[_Memory]:
-    """One for each rank."""
-    name, ranks = config.device.device, config.device.tensor_parallel_size
+    """One for each rank of each replica."""
+    name, ranks = config.device.device, config.device.ranks * config.scaling.data_parallel_size
     if name == "auto":
         hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
         name = "cuda" if stated or (has_gpu() and not hidden) else "cpu"
@@ -147,7 +154,7 @@ def _memories(config: EngineConfig, stated: int | None) -> list[_Memory]:
     gpus = _visible_gpus()[int(first or 0) :] if kind == "cuda" and (first or "0").isdigit() else []
     if len(gpus) < ranks:
         raise ConfigError(
-            f"--device {name} with -tp {ranks} needs as many GPUs, and nvidia-smi shows "
+            f"--device {name} needs a GPU for each of {ranks} ranks, and nvidia-smi shows "
             f"{len(gpus)}. To plan for another machine, give --device-memory, such as 80G."
         )
     return gpus[:ranks]

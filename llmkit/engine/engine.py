@@ -11,8 +11,7 @@ from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.engine import EngineConfig
 from llmkit.engine.dumps.format import StepSummary
 from llmkit.engine.dumps.recorder import Recorder
-from llmkit.engine.executors.interface import Executor
-from llmkit.engine.executors.local import LocalExecutor
+from llmkit.engine.executors import open_executors
 from llmkit.engine.group import Group, WorkersFailed
 from llmkit.engine.launcher import Launcher, StartTimes
 from llmkit.engine.ledger import Ending, Ledger, Observer
@@ -51,8 +50,7 @@ class Engine:
         self._config, self._on_progress = config, on_progress
         self._launcher = Launcher(config, checkpoint)
         self._recorder = Recorder(self._launcher)
-        ranks, spares = config.device.tensor_parallel_size, config.recovery.spare_workers
-        self._executor: Executor = LocalExecutor(ranks, spares=spares)
+        self._executor = open_executors(config, checkpoint)[0]
         self._loop = asyncio.get_running_loop()
         self._sinks: dict[str, Sink] = {}
         self._ledger = Ledger(config.scheduler)
@@ -243,7 +241,9 @@ class Engine:
 
     async def _run_group(self) -> None:
         """Start workers, let them serve until they fail, and clear them away."""
-        group = self._group = Group(self._executor.launch(), self._config.recovery, self._on_look)
+        group = self._group = Group(
+            await self._executor.launch(), self._config.recovery, self._on_look
+        )
         try:
             await (self._restart(group) if self._started.done() else self._first_start(group))
             await asyncio.shield(group.failed)
@@ -279,6 +279,7 @@ class Engine:
             launcher.limits, launcher.hash_root, compare_checksums=launcher.assured
         )
         depth = 2 if self._config.scheduler.async_scheduling else 1
+        depth = depth if launcher.limits.stages == 1 else launcher.limits.stages
         self._supervisor = Supervisor(scheduler, self._config.recovery, self, depth)
         self._supervisor.on_ready(self._loop.time())
         self.max_model_len = launcher.limits.max_model_len
@@ -350,7 +351,7 @@ class Engine:
             step.id, size.seqs, size.tokens, scheduler.pool.held, now - self._step_began
         )
         self._step_began = self._result_time = now
-        self._supervisor.on_result(results[0], now)
+        self._supervisor.on_result(results[-1], now)
         self._ledger.note_step(size.tokens)
         self._recorder.history.append(summary)
         if self._padding:

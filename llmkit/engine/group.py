@@ -112,7 +112,8 @@ class Group:
             phase=mark.label,
             step=mark.step,
             collectives=mark.collectives,
-            in_collective=mark.phase == Phase.COLLECTIVE,
+            in_collective=mark.phase.meets_others,
+            between_stages=mark.phase == Phase.HANDING_OVER,
             finished=len(self._replies[rank]) >= len(self._awaited),
             stopped=worker.is_stopped(),
             exit=worker.exited.result() if worker.exited.done() else None,
@@ -127,11 +128,12 @@ class Group:
         for worker, link in zip(self.workers, self._links, strict=True):
             worker.kill()
             link.close(worker.connection)
+            worker.copy_connection.close()
         await asyncio.wait([worker.exited for worker in self.workers], timeout=_REAP_WAIT)
         return [rank for rank, worker in enumerate(self.workers) if not worker.exited.done()]
 
     def _in_collective(self, rank: int) -> bool:
-        return rank in self._failures and self.workers[rank].mark().phase == Phase.COLLECTIVE
+        return rank in self._failures and self.workers[rank].mark().phase.meets_others
 
     def _on_reply(self, rank: int, reply: Reply) -> None:
         if isinstance(reply, Failure):

@@ -92,8 +92,14 @@ class Launcher:
         await group.connect()
         ranks = range(len(group.workers))
         loads = [
-            Load(config=self.config, checkpoint=self.checkpoint, rank=rank, trace=self._trace)
-            for rank in ranks
+            Load(
+                config=self.config,
+                checkpoint=self.checkpoint,
+                rank=rank,
+                seat=worker.seat,
+                trace=self._trace,
+            )
+            for rank, worker in enumerate(group.workers)
         ]
         loaded: list[Loaded] = await group.ask(loads)
         on_loaded()
@@ -101,16 +107,17 @@ class Launcher:
         await group.unless_failed(asyncio.to_thread(self._weights.check))
         self.devices = {rank: loaded[rank].device for rank in ranks}
         spec, port = self.checkpoint.spec, loaded[0].rendezvous_port
+        rendezvous = (group.workers[0].seat.address, port) if port else None
         if not self.limits and loaded[0].device.is_cuda:
             probe = probe_limits(self.config, spec, loaded)
-            loaded = await group.ask(Measure(limits=probe, rendezvous_port=port))
+            loaded = await group.ask(Measure(limits=probe, rendezvous=rendezvous))
         self.limits = limits = self.limits or plan_limits(self.config, spec, loaded)
         for rank, pid in enumerate(self._last_pids):
             self._check_freed(rank, group.workers[rank].host, pid, loaded[rank], limits)
         self._last_pids = [worker.pid for worker in group.workers]
 
         allocating = time.monotonic()
-        allocate = Allocate(limits=limits, rendezvous_port=port)
+        allocate = Allocate(limits=limits, rendezvous=rendezvous)
         self.ready = dict(enumerate(await group.ask(allocate)))
         group.starting = False
         return StartTimes(allocating - started, time.monotonic() - allocating)

@@ -17,10 +17,19 @@ class Message(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     pass
 
 
+class Seat(msgspec.Struct, frozen=True, kw_only=True):
+    """A rank's place on its machine, which only its executor knows."""
+
+    address: str = "127.0.0.1"  # at which the other ranks reach it
+    device: int = 0  # counted from the one that --device names
+    sharers: int = 1  # the ranks of all replicas that divide the machine's cores and memory
+
+
 class Load(Message, frozen=True, kw_only=True):
     config: EngineConfig
     checkpoint: Checkpoint
     rank: int
+    seat: Seat = Seat()
     trace: bool = False  # check each kernel call against the reference
 
 
@@ -51,12 +60,12 @@ class Measure(Message, frozen=True, kw_only=True):
     """Run the worst step of these limits, and say how much memory is left."""
 
     limits: Limits
-    rendezvous_port: int | None = None
+    rendezvous: tuple[str, int] | None = None
 
 
 class Allocate(Message, frozen=True, kw_only=True):
     limits: Limits
-    rendezvous_port: int | None = None
+    rendezvous: tuple[str, int] | None = None
 
 
 class Ready(Message, frozen=True, kw_only=True):
@@ -87,5 +96,9 @@ class Failure(Message, frozen=True, kw_only=True):
     finding: Finding | None = None
 
 
+class Passed(Message, frozen=True, kw_only=True):
+    """The answer to a step from a stage that is not the last."""
+
+
 Command = Load | Measure | Allocate | Step | Masks
-Reply = Loaded | Ready | StepResult | Failure
+Reply = Loaded | Ready | StepResult | Passed | Failure

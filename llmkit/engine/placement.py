@@ -1,5 +1,6 @@
 """Where a request lives in the workers, and the spans of work that are scheduled for it."""
 
+import itertools
 import struct
 from array import array
 from collections.abc import Sequence
@@ -77,6 +78,17 @@ class Placement:
         self.in_flight += 1
         return Span(self, self.scheduled - 1, 1, 1, True)
 
+    def take_committed(self, drafts: int = 0, guesses: Sequence[int] = ()) -> "Span":
+        """`take_last` once its token is known, and then `drafts` more positions.
+
+        `guesses` are their tokens, unless the draft model is to make them.
+        """
+        start, length = self.scheduled, 1 + drafts
+        self.scheduled += length
+        self.in_flight += 1
+        tail = (self.request.tokens[start], *guesses) if drafts == len(guesses) else ()
+        return Span(self, start, length, length, True, drafts, tail)
+
 
 class Span(msgspec.Struct, frozen=True, gc=False):
     placement: Placement
@@ -84,12 +96,14 @@ class Span(msgspec.Struct, frozen=True, gc=False):
     length: int
     logit_count: int
     samples: bool
+    drafts: int = 0
+    tail: tuple[int, ...] = ()
 
 
 def build_step(
     step_id: int, spans: Sequence[Span], restores: Ints = NO_COPIES, saves: Ints = NO_COPIES
 ) -> Step:
-    placements, starts, lengths, logit_counts, samples = zip(
+    placements, starts, lengths, logit_counts, samples, drafts, tails = zip(
         *map(msgspec.structs.astuple, spans), strict=True
     )
     token_counts, bias_counts = np.zeros((2, len(spans)), np.int32)
@@ -122,6 +136,9 @@ def build_step(
         bias_counts=bias_counts,
         bias_ids=np.array(bias_ids, np.int32),
         bias_values=np.array(bias_values, np.float32),
+        tail_counts=_ints([*map(len, tails)] if any(tails) else ()),
+        tails=_ints([*itertools.chain(*tails)] if any(tails) else ()),
+        draft_counts=_ints(drafts if any(drafts) else ()),
         restores=restores,
         saves=saves,
         **{name: constants[name] for name in _CONSTANTS.names or ()},

@@ -33,6 +33,7 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     chunked_prefill: bool = True
     prefix_caching: bool = True
     snapshots: int | None = None  # of recurrent states; None for a model that has no such state
+    stages: int = 1
 
     @property
     def states(self) -> int:
@@ -184,6 +185,8 @@ class Scheduler:
     def _advance_running(self, spans: list[Span], budget: int) -> int:
         """Schedule running requests, and return the budget that is left for new ones."""
         block_size, max_span = self.limits.block_size, self.limits.max_span
+        stages = self.limits.stages
+        share = -(-len(self._running) // stages)  # so that each stage has a step to work on
         for placement in list(self._running.values()):
             if not budget or placement.void:
                 return 0
@@ -193,9 +196,11 @@ class Scheduler:
                 spans.append(span := placement.take_span(min(behind, budget, max_span)))
                 budget -= span.length
             elif behind == 1 or position < placement.end:  # its token may still be in flight
+                if stages > 1 and (not behind or len(spans) >= share):
+                    continue  # the first stage learns a token only from the host
                 if position == len(placement.blocks) * block_size and not self._grow(placement):
                     return 0
-                spans.append(placement.take_last())
+                spans.append(placement.take_committed() if stages > 1 else placement.take_last())
                 budget -= 1
         return budget
 

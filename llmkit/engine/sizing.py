@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import msgspec
 
 from llmkit.checkpoint.fallback import FALLBACK
-from llmkit.checkpoint.sharding import most_ranks
+from llmkit.checkpoint.sharding import most_ranks, share
 from llmkit.checkpoint.spec import ModelSpec
 from llmkit.config.engine import LONGEST_THAT_FITS, CacheConfig, EngineConfig
 from llmkit.config.faults import parse_faults
+from llmkit.engine.dumps.format import MOST_STEPS
 from llmkit.engine.messages import Loaded
 from llmkit.engine.scheduler import Limits, StepSize
 from llmkit.errors import ConfigError
@@ -31,9 +32,14 @@ def check_layout(config: EngineConfig, spec: ModelSpec) -> None:
     """Refuse what cannot work with this model, before any worker starts."""
     _wanted_length(config, spec)
     ranks = config.device.tensor_parallel_size
-    if ranks > 1 and spec.family == FALLBACK:
+    stages = config.device.pipeline_parallel_size
+    if config.device.ranks > 1 and spec.family == FALLBACK:
+        flag = "--tensor-parallel-size" if ranks > 1 else "--pipeline-parallel-size"
+        raise ConfigError(f"A model that transformers runs has one rank. Drop {flag}.")
+    if stages > min(spec.num_layers, MOST_STEPS):
         raise ConfigError(
-            "A model that transformers runs has one rank. Drop --tensor-parallel-size."
+            f"--pipeline-parallel-size {stages} is too many stages. "
+            f"This model allows at most {min(spec.num_layers, MOST_STEPS)}."
         )
     most = most_ranks(spec)
     if ranks > most:
@@ -42,10 +48,16 @@ def check_layout(config: EngineConfig, spec: ModelSpec) -> None:
             f"This model allows at most {most}."
         )
     for fault in parse_faults(config.recovery.inject_fault):
-        named = [("rank", fault.rank, ranks), ("layer", fault.layer, spec.num_layers)]
+        named = [("rank", fault.rank, ranks * stages), ("layer", fault.layer or 0, spec.num_layers)]
         for name, index, count in [*named, *(("token", t, spec.vocab_size) for t in fault.token)]:
             if index >= count:
                 raise ConfigError(f"--inject-fault names {name} {index}. The last is {count - 1}.")
+        own = share(spec.num_layers, stages, fault.rank // ranks)
+        if fault.layer not in (None, *own):
+            raise ConfigError(
+                f"--inject-fault names layer {fault.layer}, and rank {fault.rank} has the layers "
+                f"from {own[0]} to {own[-1]}."
+            )
         if fault.at == "collective" and ranks == 1:
             raise ConfigError(
                 "--inject-fault at=collective needs --tensor-parallel-size 2 or more."
@@ -70,11 +82,13 @@ def plan_limits(config: EngineConfig, spec: ModelSpec, ranks: Sequence[Loaded]) 
     rooms = [(rank, _cache_bytes(cache, rank, per_request, size.seqs)) for rank in ranks]
     states, snapshots = 0, None
     if spec.delta:
-        fitting = min(room // 2 // rank.state_bytes for rank, room in rooms)
+        fitting = min(room // 2 // rank.state_bytes for rank, room in rooms if rank.state_bytes)
         seqs, snapshots = _share_states(config, size.seqs, fitting)
         size, states = size._replace(seqs=seqs), seqs + 1 + snapshots
     num_blocks = cache.num_gpu_blocks_override or min(
-        (room - states * rank.state_bytes) // rank.block_bytes for rank, room in rooms
+        (room - states * rank.state_bytes) // rank.block_bytes
+        for rank, room in rooms
+        if rank.block_bytes
     )
     if num_blocks < 1:
         raise ConfigError("There is no room for one KV cache block. Raise --kv-cache-memory-bytes.")
@@ -102,7 +116,9 @@ def probe_limits(config: EngineConfig, spec: ModelSpec, ranks: Sequence[Loaded])
     """The widest limits that `plan_limits` could give, with only the blocks that one step needs."""
     size = _step_size(config, ranks[0])
     if spec.delta:
-        fitting = min(rank.free_bytes // 2 // rank.state_bytes for rank in ranks)
+        fitting = min(
+            rank.free_bytes // 2 // rank.state_bytes for rank in ranks if rank.state_bytes
+        )
         size = size._replace(seqs=min(size.seqs, max(fitting, 1)))
     limits = _limits(config, size, 0, _wanted_length(config, spec))
     blocks = limits.max_tokens // limits.block_size + 2 * min(limits.max_seqs, limits.max_tokens)
@@ -139,6 +155,7 @@ def _limits(config: EngineConfig, size: StepSize, num_blocks: int, length: int) 
         max_span=scheduler.long_prefill_token_threshold or max_tokens,
         chunked_prefill=chunked,
         prefix_caching=cache.enable_prefix_caching,
+        stages=config.device.pipeline_parallel_size,
     )
 
 

@@ -52,15 +52,22 @@ class Step(msgspec.Struct, frozen=True, kw_only=True, tag=True, eq=False):
     restores: Ints = NO_COPIES
     saves: Ints = NO_COPIES
 
+    # Tokens from a span's first position on that not every rank has: drafts, or the last stage's.
+    tail_counts: Ints = _NO_INTS
+    tails: Ints = _NO_INTS
+    # How many tokens at a span's end are guesses. Then each of its positions samples. Where the
+    # span has no tail, the draft model makes them.
+    draft_counts: Ints = _NO_INTS
+
     # A live step awaits its masks (see masks.py). A dump's step holds them.
     awaits_masks: bool = False
     mask_starts: Ints = _NO_INTS  # where the span's mask begins in `masks`, or NO_MASK
     masks: Ints = _NO_INTS  # spans share them
 
     def __post_init__(self) -> None:
-        if not len(self.mask_starts):
-            unmasked = np.full(len(self.slots), NO_MASK, np.int32)
-            msgspec.structs.force_setattr(self, "mask_starts", unmasked)
+        for name, fill in (("mask_starts", NO_MASK), ("tail_counts", 0), ("draft_counts", 0)):
+            if not len(getattr(self, name)):
+                msgspec.structs.force_setattr(self, name, np.full(len(self.slots), fill, np.int32))
 
 
 class StepResult(msgspec.Struct, frozen=True, kw_only=True, tag=True, eq=False):
@@ -78,11 +85,14 @@ class StepResult(msgspec.Struct, frozen=True, kw_only=True, tag=True, eq=False):
     top_ids: Ints
     top_logprobs: Floats
 
+    drafts: Ints = _NO_INTS  # the guesses that were run, span by span
+
 
 # Each ragged array of a step, and the array of its lengths. The others have one entry a span.
 RAGGED = {
     "blocks": "block_counts",
     "tokens": "token_counts",
+    "tails": "tail_counts",
     "bias_ids": "bias_counts",
     "bias_values": "bias_counts",
 }

@@ -1,17 +1,16 @@
-"""Sums and gathers across tensor-parallel ranks, in an order that never varies."""
+"""What ranks exchange: sums and gathers in an order that never varies, and rows between stages."""
 
 import datetime
 import os
 import socket
-import sys
 from collections.abc import Callable, Sequence
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-_LOOPBACK = "127.0.0.1"
 _NEVER = datetime.timedelta(days=30)  # the host keeps the deadlines
 _LARGE = 2**19  # bytes of a term; past it, traffic costs more than a second trip does
 
@@ -19,12 +18,12 @@ _LARGE = 2**19  # bytes of a term; past it, traffic costs more than a second tri
 _gather_into = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
-def open_rendezvous(ranks: int) -> TCPStore:
+def open_rendezvous(address: str, ranks: int) -> TCPStore:
     """The store at which the ranks find each other. Left to itself it would bind every address."""
-    listener = socket.create_server((_LOOPBACK, 0))
+    listener = socket.create_server((address, 0))
     port = listener.getsockname()[1]
     return TCPStore(
-        _LOOPBACK,
+        address,
         port,
         ranks,
         is_master=True,
@@ -34,41 +33,68 @@ def open_rendezvous(ranks: int) -> TCPStore:
     )
 
 
+def meet(
+    rank: int, ranks: int, own_address: str, rendezvous: tuple[str, int], device: torch.device
+) -> None:
+    """Wait for all ranks, listening only on the interface that has `own_address`."""
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address == own_address for each in addresses):
+            os.environ["GLOO_SOCKET_IFNAME"] = name
+            # Between machines, an operator may have chosen a faster link for the GPUs.
+            if own_address.startswith("127.") or "NCCL_SOCKET_IFNAME" not in os.environ:
+                os.environ["NCCL_SOCKET_IFNAME"] = name
+    dist.init_process_group(
+        "nccl" if device.type == "cuda" else "gloo",
+        store=TCPStore(*rendezvous, ranks, timeout=_NEVER),
+        rank=rank,
+        world_size=ranks,
+        timeout=_NEVER,
+        device_id=device if device.type == "cuda" else None,
+    )
+
+
+class Neighbours:
+    """The ranks that hold the same shard of the stages before and after this one."""
+
+    def __init__(self, shards: int) -> None:
+        self._before, self._after = dist.get_rank() - shards, dist.get_rank() + shards
+
+    def receive(self, tensors: Sequence[Tensor]) -> None:
+        for tensor in tensors:
+            dist.recv(tensor, self._before)
+
+    def send(self, tensors: Sequence[Tensor]) -> None:
+        for tensor in tensors:
+            dist.send(tensor, self._after)
+
+
 class Collectives:
-    def __init__(
-        self, rank: int, ranks: int, port: int, device: torch.device, *, ordered: bool = True
-    ) -> None:
-        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ[variable] = "lo" if sys.platform == "linux" else "lo0"
-        self._ranks, self._ordered = ranks, ordered
-        dist.init_process_group(
-            "nccl" if device.type == "cuda" else "gloo",
-            store=TCPStore(_LOOPBACK, port, ranks, timeout=_NEVER),
-            rank=rank,
-            world_size=ranks,
-            timeout=_NEVER,
-            device_id=device if device.type == "cuda" else None,
-        )
+    """Among the `ranks` of one stage. Every rank of every stage must make one."""
+
+    def __init__(self, ranks: int, device: torch.device, *, ordered: bool = True) -> None:
+        self._ranks, self._ordered, self._group = ranks, ordered, None
+        if ranks < dist.get_world_size():
+            self._group, _ = dist.new_subgroups(ranks, timeout=_NEVER)
         self._rooms = [torch.empty(0, dtype=torch.uint8, device=device)]
 
     def sum(self, x: Tensor, add_in_order: Callable[[Tensor, Tensor], None]) -> None:
         """A ring would add each element in an order that depends on its place in the batch."""
         flat, ranks = x.view(-1), self._ranks
         if not self._ordered:
-            dist.all_reduce(flat)
+            dist.all_reduce(flat, group=self._group)
         elif ranks > 2 and flat.nbytes > _LARGE and len(flat) % (16 * ranks) == 0:
             # Each rank sums one piece, in the same order, and so sends no more than in a ring.
             room = self._room(flat, ranks + 1, len(flat) // ranks)
-            dist.all_to_all_single(room[:ranks].view(-1), flat)
+            dist.all_to_all_single(room[:ranks].view(-1), flat, group=self._group)
             add_in_order(room[:ranks], room[ranks])
-            _gather_into(flat, room[ranks])
+            _gather_into(flat, room[ranks], group=self._group)
         else:
             add_in_order(self._gather(flat), flat)
 
     def any(self, flag: bool) -> bool:
         """Whether it is set on any rank. This waits for the device."""
         votes = self._rooms[0].new_full((1,), flag, dtype=torch.int32)
-        dist.all_reduce(votes)
+        dist.all_reduce(votes, group=self._group)
         return bool(votes.item())
 
     def join_columns(self, x: Tensor, widths: Sequence[int], out: Tensor) -> None:
@@ -78,7 +104,7 @@ class Collectives:
 
     def _gather(self, flat: Tensor) -> Tensor:
         room = self._room(flat, self._ranks, len(flat))
-        _gather_into(room.view(-1), flat)
+        _gather_into(room.view(-1), flat, group=self._group)
         return room
 
     def _room(self, like: Tensor, rows: int, width: int) -> Tensor:

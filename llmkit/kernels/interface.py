@@ -16,7 +16,7 @@ from torch import Tensor
 
 from llmkit.checkpoint.spec import MoeSpec
 from llmkit.kernels.codes import Codes, Coding, Groups
-from llmkit.kernels.collectives import Collectives
+from llmkit.kernels.collectives import Collectives, Neighbours
 from llmkit.progress import LAYER, NO_LAYER, Board, Phase
 
 
@@ -159,6 +159,7 @@ class Kernels(ABC):
     device: torch.device
     board: Board  # every back end counts its work there, inside long kernels too
     peers: Collectives | None = None  # set once several ranks have met
+    neighbours: Neighbours | None = None  # the same, for several stages
 
     # Logits exist for this many rows at a time, so prompt logprobs need no memory of their own.
     head_rows = 96
@@ -198,9 +199,20 @@ class Kernels(ABC):
         assert peers
         self._meet(lambda: peers.join_columns(x, widths, out))
 
-    def _meet(self, collective: Callable[[], None]) -> None:
+    def receive(self, batch: Batch, *rows: Tensor) -> None:
+        """Fill `rows` with what the stage before has sent for `batch`."""
+        neighbours = self.neighbours
+        assert neighbours
+        self._meet(lambda: neighbours.receive(rows), Phase.HANDING_OVER)
+
+    def send(self, *rows: Tensor) -> None:
+        neighbours = self.neighbours
+        assert neighbours
+        self._meet(lambda: neighbours.send(rows), Phase.HANDING_OVER)
+
+    def _meet(self, collective: Callable[[], None], phase: Phase = Phase.COLLECTIVE) -> None:
         def meet() -> None:
-            with self.board.meeting():
+            with self.board.meeting(phase):
                 collective()
 
         self.call(meet)

@@ -1,7 +1,7 @@
 """What all families have in common: an embedding, layers of two blocks each, a norm and a head."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol, Self
 
 from torch import Tensor
@@ -45,20 +45,23 @@ class Family(NamedTuple):
 
 
 class Decoder:
+    """One stage of a model, which may be the only one."""
+
     invariant = True
 
     def __init__(self, family: Family, weights: Weights, spec: ModelSpec, shard: Shard) -> None:
         self.spec, self.shard = spec, shard
         site = Site(weights, spec, shard, "model", family.norm_offset)
-        self.embedding = weights.matrix([site.rows("embed_tokens", shard.vocab)], site.hidden)
-        self.layers = [family.layer(site / f"layers.{i}", i) for i in range(spec.num_layers)]
-        self.norm = RMSNorm(site / "norm")
-        if spec.tied_embeddings:
-            weights.source.skip(r"^lm_head\.")
-            self.head = self.embedding
-        else:
-            self.head = weights.matrix([Rows("lm_head", shard.vocab)], site.hidden)
-        for pattern in family.unused(spec):
+        if shard.is_first or (shard.is_last and spec.tied_embeddings):
+            self.embedding = weights.matrix([site.rows("embed_tokens", shard.vocab)], site.hidden)
+        self.layers = [family.layer(site / f"layers.{i}", i) for i in shard.layers.kept]
+        if shard.is_last:
+            self.norm = RMSNorm(site / "norm")
+            if spec.tied_embeddings:
+                self.head = self.embedding
+            else:
+                self.head = weights.matrix([Rows("lm_head", shard.vocab)], site.hidden)
+        for pattern in (*family.unused(spec), *_left_to_others(spec, shard)):
             weights.source.skip(pattern)
         weights.source.finish()
 
@@ -79,13 +82,33 @@ class Decoder:
         return short
 
     def __call__(self, run: Pass, out: Tensor) -> None:
-        """Write the hidden state of each row, ready for the head."""
-        residual = run.buffer("residual", self.spec.hidden_size)
-        run.kernels.embed(self.embedding, self.shard.vocab.kept.start, run.batch, residual)
-        run.kernels.all_reduce(residual)
-        update = None
-        for index, (layer, cache) in enumerate(zip(self.layers, run.caches, strict=True)):
+        """Write the hidden state of each row, ready for the head; or pass the rows on."""
+        residual, update = run.buffer("residual", self.spec.hidden_size), None
+        if self.shard.is_first:
+            run.kernels.embed(self.embedding, self.shard.vocab.kept.start, run.batch, residual)
+            run.kernels.all_reduce(residual)
+        else:  # the two travel apart, so that stages round as one would
+            update = run.buffer("update", self.spec.hidden_size)
+            run.kernels.receive(run.batch, residual, update)
+        layers = zip(self.layers, run.caches, strict=True)
+        for index, (layer, cache) in enumerate(layers, self.shard.layers.kept.start):
             run.kernels.enter_layer(index)
             update = layer(run, residual, update, cache)
         run.kernels.enter_layer(NO_LAYER)
-        self.norm(run, residual, update, out)
+        if self.shard.is_last:
+            self.norm(run, residual, update, out)
+        else:
+            assert update is not None, "every stage has a layer"
+            run.kernels.send(residual, update)
+
+
+def _left_to_others(spec: ModelSpec, shard: Shard) -> Iterator[str]:
+    """Patterns of the weights that other stages read, or that a tied head repeats."""
+    if layers := [str(i) for i in range(spec.num_layers) if i not in shard.layers.kept]:
+        yield rf"^model\.layers\.({'|'.join(layers)})\."
+    if not shard.is_first:
+        yield r"^model\.embed_tokens\."
+    if not shard.is_last:
+        yield r"^model\.norm\."
+    if spec.tied_embeddings or not shard.is_last:
+        yield r"^lm_head\."

@@ -47,7 +47,7 @@ class Session:
     def __init__(self, stage: Stage, show: Show, *, trace: bool = False) -> None:
         self.launcher = Launcher(stage.config, stage.checkpoint, stage.limits, trace=trace)
         self._show = show
-        self._executor = LocalExecutor(stage.config.device.tensor_parallel_size, spares=False)
+        self._executor = LocalExecutor(stage.config.device.ranks, spares=False)
         self._group: Group | None = None
         self._rebuilt: Dump | None = None  # whose cache the workers hold
 
@@ -75,7 +75,9 @@ class Session:
 
     async def _start(self) -> Group:
         self._show("Starting workers", 0, 0)
-        self._group = Group(self._executor.launch(), self.launcher.config.recovery, lambda: None)
+        self._group = Group(
+            await self._executor.launch(), self.launcher.config.recovery, lambda: None
+        )
         await self.launcher.bring_up(self._group)
         return self._group
 
@@ -88,7 +90,7 @@ class Session:
         self._rebuilt, total, done = None, rebuild_size(dump), 0
         for step, lanes in rebuild_steps(dump):
             self._show("Rebuilding the cache", done, total)
-            self._check(step, lanes, (await group.ask(step))[0], outcome)
+            self._check(step, lanes, (await group.ask(step))[-1], outcome)
             if outcome.cause:
                 return
             done += int(step.lengths.sum())
@@ -103,9 +105,9 @@ class Session:
 
         def take(replies: list[StepResult]) -> None:
             index = len(outcome.results)
-            outcome.results.append(replies[0])
+            outcome.results.append(replies[-1])
             if not outcome.cause:
-                self._check(steps[index], lanes_of(dump, index), replies[0], outcome)
+                self._check(steps[index], lanes_of(dump, index), replies[-1], outcome)
                 outcome.step_index = index if outcome.cause else None
             if len(outcome.results) == len(steps):
                 finished.set()

@@ -29,6 +29,7 @@ _RECORDED_OPTIONS = {
         "device",
         "kernels",
         "tensor_parallel_size",
+        "pipeline_parallel_size",
         "cpu_threads",
         "enforce_eager",
         "deterministic",
@@ -84,7 +85,15 @@ def check_room(stage: Stage, dump: Dump) -> None:
 
 
 def override_options(overrides: Overrides) -> dict[str, object]:
-    names = ("model", "device", "kernels", "tensor_parallel_size", "step_timeout", "inject_fault")
+    names = (
+        "model",
+        "device",
+        "kernels",
+        "tensor_parallel_size",
+        "pipeline_parallel_size",
+        "step_timeout",
+        "inject_fault",
+    )
     given = {name: getattr(overrides, name) for name in names if getattr(overrides, name)}
     if overrides.trust_remote_code:
         given["trust_remote_code"] = True
@@ -146,7 +155,13 @@ def find_differences(manifest: Manifest, launcher: Launcher) -> Differences:
 
     if _model_of(manifest.checkpoint) != _model_of(launcher.checkpoint):
         found.decisive.append("weights: not the recorded ones")
-    note(found.decisive, "ranks", len(manifest.ranks), launcher.config.device.tensor_parallel_size)
+    stages, layout = (
+        recorded_option(manifest, "device", "pipeline_parallel_size"),
+        launcher.config.device,
+    )
+    stages = stages if isinstance(stages, int) and stages > 0 else 1
+    note(found.decisive, "ranks", len(manifest.ranks) // stages, layout.tensor_parallel_size)
+    note(found.other, "stages", stages, layout.pipeline_parallel_size)
     first = manifest.ranks[0] if manifest.ranks else None
     if first and first.device and first.ready and launcher.ready:
         device, ready = launcher.devices[0], launcher.ready[0]

@@ -71,7 +71,7 @@ def test_keyword_arguments_have_the_same_fates(caplog):
         {"seed": 1, "swap_space": 4, "enable_lora": False, "rope_scaling": None}, sections
     )
     assert [message.split()[0] for message in caplog.messages] == ["swap_space"]
-    with pytest.raises(ConfigError, match=r"pipeline_parallel_size other than 1 .* enable_lora"):
-        sift_keywords({"pipeline_parallel_size": 2, "enable_lora": True}, sections)
+    with pytest.raises(ConfigError, match=r"nnodes other than 1 .* enable_lora"):
+        sift_keywords({"nnodes": 2, "enable_lora": True}, sections)
     with pytest.raises(ConfigError, match="did you mean 'seed'"):
         sift_keywords({"seeds": 1}, sections)

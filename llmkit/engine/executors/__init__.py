@@ -1,1 +1,15 @@
 """Executors start and kill ranks, and report their exits. They know nothing of steps."""
+
+from llmkit.checkpoint.spec import Checkpoint
+from llmkit.config.engine import EngineConfig
+from llmkit.engine.executors.interface import Executor
+from llmkit.engine.executors.local import LocalExecutor
+
+
+def open_executors(config: EngineConfig, checkpoint: Checkpoint) -> list[Executor]:
+    """One for each replica."""
+    ranks, replicas = config.device.ranks, config.scaling.data_parallel_size
+    return [
+        LocalExecutor(ranks, spares=config.recovery.spare_workers, replica=index, replicas=replicas)
+        for index in range(replicas)
+    ]

@@ -4,6 +4,7 @@ import asyncio
 import socket
 from typing import Protocol
 
+from llmkit.engine.messages import Seat
 from llmkit.engine.recovery.incident import Exit
 from llmkit.progress import Mark
 
@@ -11,7 +12,9 @@ from llmkit.progress import Mark
 class Worker(Protocol):
     host: str
     pid: int  # only ever shown
-    connection: socket.socket
+    seat: Seat
+    connection: socket.socket  # for commands and their replies
+    copy_connection: socket.socket  # for cache blocks, which must not queue up before steps
     exited: asyncio.Future[Exit]  # done once the process is reaped
 
     def mark(self) -> Mark:
@@ -29,8 +32,10 @@ class Worker(Protocol):
 
 
 class Executor(Protocol):
-    def launch(self) -> list[Worker]:
-        """Start a worker for each rank."""
+    """Runs the ranks of one replica."""
+
+    async def launch(self) -> list[Worker]:
+        """Start a worker for each rank. An LLMKitError means that another try is of no use."""
 
     async def prepare(self) -> None:
         """Do ahead of time what makes the next `launch` quick."""

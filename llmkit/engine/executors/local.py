@@ -19,6 +19,7 @@ from typing import IO
 import psutil
 
 from llmkit.engine.executors.interface import Worker
+from llmkit.engine.messages import Seat
 from llmkit.engine.recovery.incident import Exit
 from llmkit.progress import BOARD_BYTES, Board, Mark, Phase
 
@@ -33,16 +34,19 @@ _SECRET_NAME = re.compile("TOKEN$|API_KEY|SECRET|PASSWORD")
 
 
 class LocalExecutor:
-    def __init__(self, ranks: int, *, spares: bool) -> None:
+    def __init__(self, ranks: int, *, spares: bool, replica: int = 0, replicas: int = 1) -> None:
+        self._seats = [
+            Seat(device=replica * ranks + rank, sharers=replicas * ranks) for rank in range(ranks)
+        ]
         self._ranks, self._wanted = ranks, ranks if spares else 0
         self._spares: list[LocalWorker] = []
 
-    def launch(self) -> list[Worker]:
+    async def launch(self) -> list[Worker]:
         self._drop_broken_spares()
         self._start_spares(self._ranks)
         workers, self._spares = self._spares, []
-        for worker in workers:
-            worker.oom_kills_before = _count_oom_kills()
+        for worker, seat in zip(workers, self._seats, strict=True):
+            worker.seat, worker.oom_kills_before = seat, _count_oom_kills()
         return list(workers)
 
     async def prepare(self) -> None:
@@ -79,17 +83,18 @@ class LocalExecutor:
 
 
 class LocalWorker:
-    """It inherits its socket and two nameless files, so a death leaves nothing behind."""
+    """It inherits its sockets and two nameless files, so a death leaves nothing behind."""
 
     def __init__(self) -> None:
         self.host = socket.gethostname()
-        self.oom_kills_before = 0
+        self.seat, self.oom_kills_before = Seat(), 0
         self._stacks = _nameless_file()
         self.connection, theirs = socket.socketpair()
-        with theirs, _nameless_file() as board:
+        self.copy_connection, their_copies = socket.socketpair()
+        with theirs, their_copies, _nameless_file() as board:
             board.truncate(BOARD_BYTES)
             self._board = Board(board.fileno())
-            inherited = [theirs.fileno(), board.fileno(), self._stacks.fileno()]
+            inherited = [each.fileno() for each in (theirs, their_copies, board, self._stacks)]
             arguments = map(str, (os.getpid(), *inherited))
             self._process = subprocess.Popen(
                 # -P: a file in the user's folder must not shadow a module.
@@ -142,6 +147,7 @@ class LocalWorker:
     def discard(self) -> None:
         self.kill()
         self.connection.close()
+        self.copy_connection.close()
 
     def _read_stacks(self) -> str:
         if self._stacks.closed:

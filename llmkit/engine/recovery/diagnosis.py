@@ -81,6 +81,8 @@ def _hang(reports: Sequence[RankReport], waited: float) -> Cause:
 def _laggards(reports: Sequence[RankReport]) -> list[RankReport]:
     """The ranks that have come least far. Within a collective's count, inside is behind past."""
     busy = [report for report in reports if not report.finished]
+    # A stage that waits for another stage has done its part, or has not got its rows.
+    busy = [report for report in busy if not report.between_stages] or busy
     places = [(report.collectives, not report.in_collective) for report in busy]
     return [report for report, place in zip(busy, places, strict=True) if place == min(places)]
 

@@ -39,6 +39,7 @@ class RankReport(msgspec.Struct, frozen=True, kw_only=True):
     step: int = -1  # the last that it began
     collectives: int = 0
     in_collective: bool = False
+    between_stages: bool = False  # that collective passes rows from one stage to the next
     finished: bool = False  # it had answered all that it was asked
     stopped: bool = False
     exit: Exit | None = None

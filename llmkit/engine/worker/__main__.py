@@ -1,4 +1,4 @@
-"""A local rank: `python -m llmkit.engine.worker PARENT_PID SOCKET_FD BOARD_FD STACKS_FD`."""
+"""A local rank: `python -m llmkit.engine.worker PARENT_PID`, and then four descriptors."""
 
 import ctypes
 import faulthandler
@@ -22,7 +22,7 @@ def _die_with(parent: int) -> None:
 
 
 def main() -> None:
-    parent, connection, board_file, stacks = map(int, sys.argv[1:])
+    parent, connection, copies, board_file, stacks = map(int, sys.argv[1:])
     _die_with(parent)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     faulthandler.enable(stacks)
@@ -33,7 +33,7 @@ def main() -> None:
 
     from llmkit.engine.worker.rank import serve
 
-    serve(socket.socket(fileno=connection), board)
+    serve(socket.socket(fileno=connection), socket.socket(fileno=copies), board)
 
 
 if __name__ == "__main__":

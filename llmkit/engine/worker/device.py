@@ -27,9 +27,9 @@ def device_memory(device: torch.device) -> tuple[int, int]:
 
 
 def open_kernels(
-    config: DeviceConfig, dtype: torch.dtype, rank: int, threads: int, board: Board
+    config: DeviceConfig, dtype: torch.dtype, seat: int, threads: int, board: Board
 ) -> Kernels:
-    device = _open_device(choose_device(config), rank)
+    device = _open_device(choose_device(config), seat)
     name = _best_kernels(device) if config.kernels == "auto" else config.kernels
     if name == "reference":
         return ReferenceKernels(device, board)
@@ -61,14 +61,14 @@ def choose_device(config: DeviceConfig) -> str:
     return "cpu"
 
 
-def _open_device(name: str, rank: int) -> torch.device:
+def _open_device(name: str, seat: int) -> torch.device:
     """Ranks take consecutive devices, from the one that is named."""
     try:
         device = torch.device(name)
         if device.type != "cpu":
-            device = torch.device(device.type, (device.index or 0) + rank)
+            device = torch.device(device.type, (device.index or 0) + seat)
         if device.type == "cuda":
-            _select_gpu(device, rank)
+            _select_gpu(device)
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:  # torch raises all three
         reason = str(error).splitlines()[0].rstrip(".")
@@ -76,13 +76,13 @@ def _open_device(name: str, rank: int) -> torch.device:
     return device
 
 
-def _select_gpu(device: torch.device, rank: int) -> None:
+def _select_gpu(device: torch.device) -> None:
     if not torch.cuda.is_available() and has_gpu():
         raise ConfigError(explain_unusable(torch.__version__, torch.version.cuda))
     if 0 < (count := torch.cuda.device_count()) <= device.index:
         raise ConfigError(
-            f"Rank {rank} needs {device}, and {count} GPUs are visible. "
-            "Lower --tensor-parallel-size, or check --device and CUDA_VISIBLE_DEVICES."
+            f"A rank needs {device}, and {count} GPUs are visible. "
+            "Use fewer ranks, stages or replicas, or check --device and CUDA_VISIBLE_DEVICES."
         )
     torch.cuda.init()
     torch.cuda.set_device(device)

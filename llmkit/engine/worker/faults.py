@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from llmkit.config.faults import Fault
@@ -22,8 +23,9 @@ class InjectedFault(RuntimeError):
 class FaultyKernels:
     """Stands in for `inner`. Conditions are tested when a step runs, not when it is recorded."""
 
-    def __init__(self, inner: Kernels, faults: Sequence[Fault]) -> None:
-        self._inner, self._faults = inner, faults
+    def __init__(self, inner: Kernels, faults: Sequence[Fault], first_layer: int = 0) -> None:
+        self._inner = inner
+        self._faults = [replace(f, layer=first_layer) if f.layer is None else f for f in faults]
         self._layer = NO_LAYER
         self._batch: Batch | None = None
 

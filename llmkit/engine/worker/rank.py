@@ -12,7 +12,7 @@ from llmkit.engine.masks import Masks
 from llmkit.engine.messages import Allocate, Command, Failure, Load, Measure
 from llmkit.engine.step import Step
 from llmkit.engine.worker.channel import Channel
-from llmkit.engine.worker.runner import Launched
+from llmkit.engine.worker.runner import Forwarded, Launched
 from llmkit.engine.worker.startup import Startup
 from llmkit.engine.worker.tracing import TraceStop
 from llmkit.errors import EngineError
@@ -23,7 +23,7 @@ C = TypeVar("C", bound=Command)
 _POLL = 1e-4  # seconds between two looks at a device that is at work
 
 
-def serve(connection: socket.socket, board: Board) -> NoReturn:
+def serve(connection: socket.socket, copies: socket.socket, board: Board) -> NoReturn:
     host: Channel[Command] = Channel(connection, Command)
     try:
         with torch.inference_mode():
@@ -38,7 +38,7 @@ def serve(connection: socket.socket, board: Board) -> NoReturn:
 class Rank:
     def __init__(self, host: Channel[Command], board: Board) -> None:
         self._host, self._board = host, board
-        self._launched: deque[Launched] = deque()
+        self._launched: deque[Launched | Forwarded] = deque()
         self._early: deque[Step] = deque()  # they came before the masks of the step at work
 
     def run(self) -> NoReturn:
@@ -52,8 +52,9 @@ class Rank:
         while True:
             if self._early:
                 self._deliver()
-            step = self._early.popleft() if self._early else _checked(self._receive(), Step)
-            self._launched.append(runner.launch(step, self._wait_for_masks))
+            command = self._early.popleft() if self._early else self._receive()
+            if runner.samples or not isinstance(command, Masks):
+                self._launched.append(runner.launch(_checked(command, Step), self._wait_for_masks))
 
     def _wait_for_masks(self) -> Masks:
         while isinstance(command := self._receive(), Step):

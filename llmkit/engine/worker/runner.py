@@ -8,11 +8,12 @@ import torch
 
 from llmkit.checkpoint.footprint import parameter_count
 from llmkit.engine.masks import Masks, with_masks
+from llmkit.engine.messages import Passed
 from llmkit.engine.scheduler import Limits
 from llmkit.engine.step import Ints, Step, StepResult
 from llmkit.engine.worker.recordings import Recordings
 from llmkit.engine.worker.sampler import Sampled, Sampler
-from llmkit.engine.worker.staging import Fence, Staged, upload
+from llmkit.engine.worker.staging import Fence, Staged, scatter, upload
 from llmkit.kernels.interface import Batch, Kernels, States
 from llmkit.models.context import CacheSizes, Pass, Workspace
 from llmkit.models.interface import Model
@@ -49,6 +50,17 @@ class Launched(NamedTuple):
         )
 
 
+class Forwarded(NamedTuple):
+    """The same, on a stage that does not sample."""
+
+    fence: Fence
+    grace: int
+
+    def result(self) -> Passed:
+        self.fence.wait()
+        return Passed()
+
+
 class Runner:
     """Owns every buffer of a rank. All of it is a cache that steps can rebuild.
 
@@ -74,7 +86,9 @@ class Runner:
         self._blocks = Staged(table_entries + 1, torch.int32, device)
         self._forward = Recordings(kernels, self._call_kernels, limits.max_tokens, eager)
         hidden = self._workspace.get("hidden", limits.max_tokens, spec.hidden_size)
-        self._sampler = Sampler(model, kernels, limits, hidden, self._history, eager)
+        self.samples = model.shard.is_last
+        if self.samples:
+            self._sampler = Sampler(model, kernels, limits, hidden, self._history, eager)
 
     @property
     def padded_sizes(self) -> tuple[int, ...]:
@@ -85,19 +99,23 @@ class Runner:
         self._kernels.board.cells[STEP] = -1
         none = np.empty(0, np.int32)
         self._stage(none, none, none, none, none, self._limits.max_tokens)
-        for phase, recordings in (
-            (Phase.FORWARD, self._forward),
-            (Phase.SAMPLING, self._sampler.recordings),
-        ):
+        passes = {Phase.FORWARD: self._forward}
+        if self.samples:
+            passes[Phase.SAMPLING] = self._sampler.recordings
+        for phase, recordings in passes.items():
             for done, preparation in enumerate(preparations := list(recordings.preparations())):
                 on_progress(done, len(preparations))
                 self._kernels.enter_phase(phase)
                 preparation()
 
     def run(self, step: Step) -> StepResult:
-        return self.launch(step).result()
+        result = self.launch(step).result()
+        assert isinstance(result, StepResult), "only the last stage has one"
+        return result
 
-    def launch(self, step: Step, wait_for_masks: Callable[[], Masks] | None = None) -> Launched:
+    def launch(
+        self, step: Step, wait_for_masks: Callable[[], Masks] | None = None
+    ) -> Launched | Forwarded:
         """Queue the step behind those before it, whose samples it finds on the device."""
         kernels = self._kernels
         ends = step.lengths.cumsum(dtype=np.int32)
@@ -109,6 +127,8 @@ class Runner:
         kernels.enter_phase(Phase.FORWARD)
         if len(step.tokens):
             self._admit(step)
+        if len(step.tails):
+            self._write_tails(step)
         padded = self._forward.padded(len(rows))
         tables = (step.block_counts.cumsum() - step.block_counts)[spans]
         self._stage(step.slots[spans], positions, tables, step.blocks, ends, padded)
@@ -117,6 +137,8 @@ class Runner:
         self._forward.run(padded)
         for slot, snapshot in self._snapshots(step.saves):
             self._copy_state(slot, snapshot)
+        if not self.samples:
+            return Forwarded(Fence(kernels.device), grace)
 
         if step.awaits_masks:
             assert wait_for_masks
@@ -144,7 +166,9 @@ class Runner:
         if self._kernels.device.type == "cpu":
             return 0
         spec, shard = self._model.spec, self._model.shard
-        products = 2 * len(positions) * parameter_count(spec, shard, active=True) / spec.num_layers
+        products = (
+            2 * len(positions) * parameter_count(spec, shard, active=True) / len(shard.layers.kept)
+        )
         attention = 4 * int(positions.sum()) * len(shard.heads.kept) * spec.head_dim
         return int(1000 * (products + attention) / _SLOWEST_FLOPS)
 
@@ -153,6 +177,12 @@ class Runner:
         for span in np.flatnonzero(step.token_counts):
             known = step.tokens[ends[span] - step.token_counts[span] : ends[span]]
             upload(known, self._history[int(step.slots[span])])
+
+    def _write_tails(self, step: Step) -> None:
+        firsts = step.slots.astype(np.int64) * self._history.shape[1] + step.starts
+        offsets = firsts - (step.tail_counts.cumsum() - step.tail_counts)
+        places = offsets.repeat(step.tail_counts) + np.arange(len(step.tails))
+        scatter(step.tails, places, self._history)
 
     def _stage(
         self, slots: Ints, positions: Ints, tables: Ints, blocks: Ints, ends: Ints, rows: int
@@ -177,5 +207,5 @@ class Runner:
         run = Pass(self._kernels, batch, self.caches, self._rope, self._workspace)
         hidden = run.buffer("hidden", self._model.spec.hidden_size)
         self._model(run, hidden)
-        # A NaN anywhere in a row, or in what it attended to, ends up here.
-        self._kernels.all_finite(hidden, self._finite.tensor[:rows])
+        if self.samples:  # a NaN anywhere in a row, or in what it attended to, ends up here
+            self._kernels.all_finite(hidden, self._finite.tensor[:rows])

@@ -100,7 +100,7 @@ def _first_fault(
             scheduler.step_size = StepSize(size, limits.max_seqs)
             step = scheduler.schedule()
             assert step, "the prompt is as long as its pieces"
-            runner.run(msgspec.structs.replace(step, id=-1))  # no injected fault fires in it
+            runner.launch(msgspec.structs.replace(step, id=-1)).result()  # no fault fires in it
     return checker.fault
 
 
@@ -124,6 +124,16 @@ class _Checker(TracingKernels):
     def embed(self, table: Matrix, first_token: int, batch: Batch, out: Tensor) -> None:
         self._stage, self._calls = "forward", Counter()
         super().embed(table, first_token, batch, out)
+
+    def _take_rows(self, batch: Batch, rows: tuple[Tensor, ...]) -> None:
+        """Stages are checked apart, so a later one makes up its rows from their positions."""
+        self._stage, self._calls = "forward", Counter()
+        for each in rows:
+            columns = torch.arange(each.shape[1], device=each.device)
+            each.copy_(((batch.positions[:, None] + 1) * (columns + 1) % 61 - 30) / 32)
+
+    def send(self, *rows: Tensor) -> None:
+        pass
 
     def gather_rows(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
         self._stage, self._calls = "head", Counter()

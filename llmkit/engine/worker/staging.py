@@ -18,6 +18,20 @@ def upload(values: NDArray[Any], target: Tensor) -> None:
     target[: len(values)].copy_(pinned, non_blocking=target.is_cuda)
 
 
+def scatter(values: NDArray[Any], places: NDArray[Any], target: Tensor) -> None:
+    """Write to these places of the flattened `target`."""
+    if target.device.type == "cpu":
+        target.numpy().put(places, values)
+        return
+    indices, entries = (
+        target.new_empty(len(places), dtype=torch.int64),
+        target.new_empty(len(places)),
+    )
+    upload(places, indices)
+    upload(values, entries)
+    target.view(-1).index_copy_(0, indices, entries)
+
+
 def download(source: Tensor) -> NDArray[Any]:
     """The array is filled only once a `Fence` that was made after it has passed."""
     pinned = _host_twin(source, source.numel())

@@ -17,7 +17,7 @@ from llmkit.engine.worker.faults import FaultyKernels
 from llmkit.engine.worker.runner import Runner
 from llmkit.engine.worker.tracing import TracingKernels
 from llmkit.errors import ConfigError
-from llmkit.kernels.collectives import Collectives, open_rendezvous
+from llmkit.kernels.collectives import Collectives, Neighbours, meet, open_rendezvous
 from llmkit.kernels.interface import Kernels
 from llmkit.machine import usable_cores
 from llmkit.models import open_model, source_digest
@@ -33,25 +33,28 @@ class Startup:
 
     def __init__(self, load: Load, board: Board) -> None:
         self._load, self._board, config = load, board, load.config
-        self._ranks = config.device.tensor_parallel_size
+        ranks, seat = config.device.ranks, load.seat
         board.enter(Phase.LOADING)
-        self._threads = config.device.cpu_threads or max(usable_cores() // self._ranks, 1)
+        self._threads = config.device.cpu_threads or max(usable_cores() // seat.sharers, 1)
         torch.set_num_threads(self._threads)
         dtype = getattr(torch, load.checkpoint.spec.dtype)
-        self.kernels = open_kernels(config.device, dtype, load.rank, self._threads, board)
+        self.kernels = open_kernels(config.device, dtype, seat.device, self._threads, board)
         self.kernels.check_block_size(config.cache.block_size)
         # It serves for as long as it is referenced.
-        self._store = open_rendezvous(self._ranks) if self._ranks > 1 and not load.rank else None
+        self._store = open_rendezvous(seat.address, ranks) if ranks > 1 and not load.rank else None
         self._model, self.loaded = self._load_model()
         self._prepared = False
 
     def _load_model(self) -> tuple[Model, Loaded]:
         load, device = self._load, self.kernels.device
         spec = load.checkpoint.spec
-        shard = shard_of(spec, load.rank, self._ranks)
+        layout = load.config.device
+        shard = shard_of(
+            spec, load.rank, layout.tensor_parallel_size, layout.pipeline_parallel_size
+        )
         total, done = footprint.parameter_count(spec, shard), 0
         needed = footprint.weight_bytes(spec, shard) + WORKING_BYTES
-        sharers = self._ranks if device.type == "cpu" else 1
+        sharers = load.seat.sharers if device.type == "cpu" else 1
         free, device_bytes = (size // sharers for size in device_memory(device))
         if needed > free:
             kind = spec.quantization.scheme if spec.quantization else spec.dtype
@@ -95,7 +98,9 @@ class Startup:
         load, kernels = self._load, self.kernels
         faults = parse_faults(load.config.recovery.inject_fault)
         if own := [fault for fault in faults if fault.rank == load.rank]:
-            kernels = cast(Kernels, FaultyKernels(kernels, own))
+            kernels = cast(
+                Kernels, FaultyKernels(kernels, own, self._model.shard.layers.kept.start)
+            )
         if load.trace:
             kernels = cast(Kernels, TracingKernels(kernels))
         eager = load.config.device.enforce_eager or load.trace
@@ -122,10 +127,9 @@ class Startup:
         self._prepared, kernels, config = True, self.kernels, self._load.config
         kernels.compile(self._show_compiling)
         self._board.enter(Phase.WARMING_UP)
-        if port := command.rendezvous_port:
-            place, ordered = (self._load.rank, self._ranks), config.device.deterministic
-            with self._board.meeting():
-                kernels.peers = Collectives(*place, port, kernels.device, ordered=ordered)
+        if command.rendezvous:
+            self._meet(command.rendezvous)
+        if kernels.peers:
             warmup.exercise_collectives(kernels, cast(Decoder, self._model), command.limits)
         if not isinstance(self._model, Decoder):
             return  # it was checked as it loaded, against transformers
@@ -137,6 +141,16 @@ class Startup:
             self._board.enter(Phase.COMPILING)
             mend_kernels(self._model, cast(TritonKernels, kernels), config.cache.block_size)
             _release_memory()
+
+    def _meet(self, rendezvous: tuple[str, int]) -> None:
+        load, kernels, layout = self._load, self.kernels, self._load.config.device
+        shards = layout.tensor_parallel_size
+        with self._board.meeting():
+            meet(load.rank, layout.ranks, load.seat.address, rendezvous, kernels.device)
+            if shards > 1:
+                kernels.peers = Collectives(shards, kernels.device, ordered=layout.deterministic)
+        if layout.pipeline_parallel_size > 1:
+            kernels.neighbours = Neighbours(shards)
 
     def _show_compiling(self, done: int, total: int) -> None:
         self._board.enter(Phase.COMPILING, done, total)

@@ -55,6 +55,13 @@ class TracingKernels:
         self._batch, self._slots, self._positions = batch, batch.slots, batch.positions
         self._compare("embed", (table, first_token, batch, out), [out], table.name)
 
+    def receive(self, batch: Batch, *rows: Tensor) -> None:
+        self._batch, self._slots, self._positions = batch, batch.slots, batch.positions
+        self._take_rows(batch, rows)
+
+    def _take_rows(self, batch: Batch, rows: tuple[Tensor, ...]) -> None:
+        self._inner.receive(batch, *rows)
+
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         self._compare("linear", (x, matrix, out), [out], matrix.name)
 

@@ -22,7 +22,7 @@ def exercise_collectives(kernels: Kernels, model: Decoder, limits: Limits) -> No
         torch.ones((rows, spec.hidden_size), dtype=kernels.activation_dtype, device=device)
         for rows in (limits.max_tokens, 1)
     ]
-    own = torch.full((kernels.head_rows, model.head.outputs), 2.0, device=device)
+    own = torch.full((kernels.head_rows, len(model.shard.vocab.kept)), 2.0, device=device)
     logits = torch.ones((kernels.head_rows, spec.vocab_size), device=device)
     try:
         for total in totals:
@@ -57,4 +57,4 @@ def _run_step(runner: Runner, limits: Limits, requests: list[Request]) -> None:
         scheduler.add(request)
     step = scheduler.schedule()
     assert step, "an empty cache has room for the first request"
-    runner.run(msgspec.structs.replace(step, id=-1))
+    runner.launch(msgspec.structs.replace(step, id=-1)).result()

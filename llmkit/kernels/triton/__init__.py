@@ -95,8 +95,10 @@ class TritonKernels(ReferenceKernels):
             calls()  # nothing may be compiled or set up during a capture
         if self.device.type != "cuda":
             return calls
-        # NCCL wants a collective captured by all of its ranks, or by none.
-        if self.peers.any(self._needs_host) if self.peers else self._needs_host:
+        # NCCL wants a collective captured by all of its ranks, or by none. Stages do not vote.
+        if self.neighbours or (
+            self.peers.any(self._needs_host) if self.peers else self._needs_host
+        ):
             return calls
         return self._graphs.capture(calls)
 
@@ -115,8 +117,8 @@ class TritonKernels(ReferenceKernels):
     def show_progress(self) -> None:
         self._milestones.publish()
 
-    def _meet(self, collective: Callable[[], None]) -> None:
-        self._mark(Phase.COLLECTIVE)
+    def _meet(self, collective: Callable[[], None], phase: Phase = Phase.COLLECTIVE) -> None:
+        self._mark(phase)
         collective()
         self._mark(self._phase)
 
