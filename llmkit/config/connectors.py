@@ -1,0 +1,209 @@
+"""Maps vLLM's --kv-transfer-config, and LMCache's settings, onto llmkit's tiers.
+
+Messages name settings and never repeat their values, since any of them may hold a password.
+"""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_args
+
+import msgspec
+from msgspec import Meta
+
+from llmkit.errors import ConfigError
+
+Role = Literal["kv_both", "kv_producer", "kv_consumer"]
+Gibibytes = Annotated[float, Meta(ge=0, le=2**30)]
+Aspect = Literal["memory", "folder", "folder_size", "url"]
+T = TypeVar("T")
+
+_LMCACHE = ("LMCacheConnector", "LMCacheConnectorV1", "LMCacheConnectorV1Dynamic")
+_CONNECTORS = (*_LMCACHE, "LMCacheMPConnector", "OffloadingConnector")
+_LMCACHE_MEMORY_GIB = 5.0
+_OWN_TRANSPORT = (
+    "engine_id",
+    "kv_buffer_device",
+    "kv_buffer_size",
+    "kv_rank",
+    "kv_parallel_size",
+    "kv_ip",
+    "kv_port",
+    "kv_connector_module_path",
+    "enable_permute_local_kv",
+)
+_REFUSED_SWITCHES = {
+    "enable_blending": "blending changes a model's output",
+    "enable_pd": "servers exchange blocks only through a folder or Redis",
+    "enable_xpyd": "servers exchange blocks only through a folder or Redis",
+    "enable_nixl": "servers exchange blocks only through a folder or Redis",
+    "enable_p2p": "servers exchange blocks only through a folder or Redis",
+}
+_REASONS = {
+    "chunk_size": "llmkit stores blocks of --block-size tokens",
+    "mp.host": "llmkit needs no LMCache server",
+    "mp.port": "llmkit needs no LMCache server",
+}
+
+
+class Setting(NamedTuple):
+    source: str  # its name, as the user would look for it
+    value: Any
+
+    def read(self, kind: Any, expected: str) -> Any:
+        value = self.value
+        if kind is bool and isinstance(value, str):
+            value = {"yes": True, "on": True, "no": False, "off": False}.get(value.lower(), value)
+        try:
+            return msgspec.convert(value, kind, strict=False)
+        except msgspec.ValidationError:
+            raise ConfigError(f"{self.source} must be {expected}.") from None
+
+
+class Wishes:
+    """What a connector asks for."""
+
+    def __init__(self) -> None:
+        self.role: Role = "kv_both"
+        self.settings: dict[Aspect, Setting] = {}
+        self.default_memory: float | None = None
+        self.notices: list[str] = []
+
+    def ignore(self, source: str, reason: str) -> None:
+        self.notices.append(f"{source} has no effect: {reason}.")
+
+    def choose(self, aspect: Aspect, flag: str, given: T | None) -> T | None:
+        """llmkit's own flag wins."""
+        wish = self.settings.get(aspect)
+        if given is not None:
+            if wish and wish.value != given:
+                self.ignore(wish.source, f"{flag} takes its place")
+            wish = self.settings[aspect] = Setting(flag, given)
+        chosen: Any = wish.value if wish else self.default_memory if aspect == "memory" else None
+        return chosen  # type: ignore[no-any-return]
+
+    def source(self, aspect: Aspect) -> str:
+        return self.settings[aspect].source
+
+
+def read_connector(transfer: dict[str, Any], *, lmcache: bool) -> Wishes:
+    """With `lmcache`, LMCache's settings are read even if no connector is named."""
+    wishes, given = Wishes(), _settings(transfer, "{} in --kv-transfer-config")
+    connector = _take(given, "kv_connector", str, "a name")
+    if connector and connector not in _CONNECTORS:
+        named = connector if re.fullmatch(r"\w+", connector) else "such connector"
+        raise ConfigError(
+            f"--kv-transfer-config: llmkit has no {named}. It maps LMCacheConnectorV1, "
+            "LMCacheMPConnector and OffloadingConnector onto its tiers; to share blocks between "
+            "servers, use --kv-cache-dir or --kv-remote-url."
+        )
+    wishes.role = _take(given, "kv_role", Role, " or ".join(get_args(Role))) or "kv_both"
+    extra = _settings(
+        _take(given, "kv_connector_extra_config", dict[str, Any], "an object") or {},
+        "{} in kv_connector_extra_config",
+    )
+    policy = Literal["recompute", "fail"]
+    if _take(given, "kv_load_failure_policy", policy, "recompute or fail") == "fail":
+        wishes.ignore("kv_load_failure_policy", "a block that cannot be loaded is computed again")
+    for name, setting in given.items():
+        if name not in _OWN_TRANSPORT:
+            raise ConfigError(f"--kv-transfer-config has no key {name!r}.")
+        wishes.ignore(setting.source, "llmkit moves blocks with its own code")
+    if connector == "OffloadingConnector":
+        _map_offloading(extra, wishes)
+    elif connector or lmcache:
+        names = [name for name in extra if name.startswith("lmcache.")]
+        overrides = {name.removeprefix("lmcache."): extra.pop(name) for name in names}
+        _map_lmcache(_read_lmcache(wishes) | overrides, wishes)
+    for setting in extra.values():
+        wishes.ignore(setting.source, "llmkit's tiers have no such setting")
+    return wishes
+
+
+def _settings(values: dict[str, Any], source: str) -> dict[str, Setting]:
+    return {
+        name: Setting(source.replace("{}", name, 1), value)
+        for name, value in values.items()
+        if value not in (None, "", "None", "null")
+    }
+
+
+def _take(settings: dict[str, Setting], name: str, kind: Any, expected: str) -> Any:
+    return settings.pop(name).read(kind, expected) if name in settings else None
+
+
+def _map_offloading(extra: dict[str, Setting], wishes: Wishes) -> None:
+    if "secondary_tiers" in extra:
+        raise ConfigError(
+            "llmkit cannot honour secondary_tiers in kv_connector_extra_config: "
+            "use --kv-cache-dir or --kv-remote-url."
+        )
+    if size := extra.pop("cpu_bytes_to_use", None):
+        count = size.read(Annotated[float, Meta(ge=0, le=2**60)], "a number of bytes")
+        wishes.settings["memory"] = Setting(size.source, count / 2**30)
+
+
+def _read_lmcache(wishes: Wishes) -> dict[str, Setting]:
+    variables = {
+        name.removeprefix("LMCACHE_").lower(): Setting(name, value)
+        for name, value in sorted(os.environ.items())
+        if name.startswith("LMCACHE_") and value not in ("", "None", "null")
+    }
+    if not (file := variables.pop("config_file", None)):
+        return variables
+    from llmkit.config.files import read_document  # PyYAML would slow --help
+
+    document = read_document(Path(file.value))
+    if not isinstance(document, dict):
+        raise ConfigError(f"{file.value}, which LMCACHE_CONFIG_FILE names, must hold a mapping.")
+    for setting in variables.values():
+        wishes.ignore(setting.source, "LMCACHE_CONFIG_FILE is read instead")
+    return _settings(document, "{} in " + file.value)
+
+
+def _map_lmcache(settings: dict[str, Setting], wishes: Wishes) -> None:
+    _refuse_lmcache(settings)
+    wishes.notices.append(
+        "LMCache's settings map onto llmkit's own KV tiers. The stored format is llmkit's own, "
+        "so entries are not shared with LMCache."
+    )
+    wishes.default_memory = _LMCACHE_MEMORY_GIB
+    for aspect, name, kind, expected in (
+        ("memory", "max_local_cpu_size", Gibibytes, "a number of GiB"),
+        ("folder_size", "max_local_disk_size", Gibibytes, "a number of GiB"),
+        ("folder", "local_disk", str, "a folder"),
+        ("url", "remote_url", str, "a URL"),
+    ):
+        if setting := settings.pop(name, None):
+            value = setting.read(kind, expected)
+            value = _folder_of(setting) if aspect == "folder" else value
+            wishes.settings[aspect] = Setting(setting.source, value)  # type: ignore[index]
+    if (switch := settings.pop("local_cpu", None)) and not switch.read(bool, "true or false"):
+        if size := wishes.settings.get("memory"):
+            wishes.ignore(size.source, "local_cpu is false")
+        wishes.settings["memory"] = Setting(switch.source, 0.0)
+    if (policy := settings.get("cache_policy")) and str(policy.value).upper() == "LRU":
+        del settings["cache_policy"]
+    for name, setting in settings.items():
+        wishes.ignore(setting.source, _REASONS.get(name, "llmkit's tiers have no such setting"))
+
+
+def _refuse_lmcache(settings: dict[str, Setting]) -> None:
+    refusals = [
+        f"{switch.source} ({reason})"
+        for name, reason in _REFUSED_SWITCHES.items()
+        if (switch := settings.pop(name, None)) and switch.read(bool, "true or false")
+    ]
+    if (serde := settings.pop("remote_serde", None)) and serde.value != "naive":
+        refusals.append(
+            f"{serde.source} other than naive (cachegen and its like change a model's output)"
+        )
+    if refusals:
+        raise ConfigError(f"llmkit cannot honour {'; '.join(refusals)}. Start it without.")
+
+
+def _folder_of(setting: Setting) -> str:
+    folder: str = setting.read(str, "a folder").removeprefix("file://")
+    if not folder or "://" in folder or "," in folder:
+        raise ConfigError(f"{setting.source} must be one folder, such as file:///var/cache/kv.")
+    return folder

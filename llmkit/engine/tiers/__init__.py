@@ -1,0 +1,1 @@
+"""KV blocks in host memory, on disk and in Redis."""

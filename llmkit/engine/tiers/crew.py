@@ -1,0 +1,96 @@
+"""Daemon threads for blocking calls. An executor's are joined at exit, even if they are stuck."""
+
+import asyncio
+import contextlib
+import queue
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+Outcome = asyncio.Future[Exception | None]  # what the work raised
+
+
+class Abandoned(Exception):
+    """Nobody waits for this work any more."""
+
+
+@dataclass(eq=False)
+class _Job:
+    work: Callable[[], object] | None
+    outcome: Outcome
+    limit: float | None
+    started: float | None = None
+    has_ended: bool = False
+    timer: asyncio.TimerHandle | None = None
+
+
+class Crew:
+    """Starts work in the order given. Its methods belong to the event loop."""
+
+    def __init__(self, name: str, size: int) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._size = size
+        self._queue: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._jobs: dict[Outcome, _Job] = {}
+        for _ in range(size):
+            threading.Thread(target=self._serve, name=name, daemon=True).start()
+
+    def submit(self, work: Callable[[], object], limit: float | None) -> Outcome:
+        """Work that runs for `limit` seconds, not counting its wait, ends in a TimeoutError."""
+        job = _Job(work, self._loop.create_future(), limit)
+        self._jobs[job.outcome] = job
+        self._queue.put(job)
+        self._watch(job)
+        return job.outcome
+
+    def withdraw(self, outcome: Outcome) -> bool:
+        """Drop work that has not begun."""
+        job = self._jobs.get(outcome)
+        if job is None or job.started is not None:
+            return False
+        self._finish(job, Abandoned())
+        return True
+
+    def abandon(self) -> None:
+        for job in list(self._jobs.values()):
+            self._finish(job, Abandoned())
+
+    def close(self, last_work: Callable[[], object] | None = None) -> None:
+        self.abandon()
+        if last_work:
+            self.submit(last_work, None)
+        for _ in range(self._size):
+            self._queue.put(None)
+
+    def _watch(self, job: _Job) -> None:
+        if job.limit is None or job.has_ended:
+            return
+        left = job.limit - (0 if job.started is None else time.monotonic() - job.started)
+        if left > 0:
+            job.timer = self._loop.call_later(max(left, 0.001), self._watch, job)
+        else:
+            self._finish(job, TimeoutError(f"no answer in {job.limit:g} s"))
+
+    def _finish(self, job: _Job, error: Exception | None) -> None:
+        job.work = None  # frees its payloads, even behind a thread that is stuck
+        if job.timer:
+            job.timer.cancel()
+        if self._jobs.pop(job.outcome, None) and not job.outcome.done():
+            job.outcome.set_result(error)
+
+    def _serve(self) -> None:
+        while job := self._queue.get():
+            self._perform(job)
+
+    def _perform(self, job: _Job) -> None:
+        job.started = time.monotonic()
+        failure = None
+        try:
+            if work := job.work:
+                work()
+        except Exception as error:
+            failure = error.with_traceback(None)  # whose frames would keep payloads alive
+        job.has_ended = True
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._finish, job, failure)

@@ -1,0 +1,156 @@
+"""The store in a folder: one file an entry, `llmkit-kv/<namespace>/<hash>.kv`."""
+
+import contextlib
+import errno
+import os
+import secrets
+import stat
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from llmkit.config.tiers import TierPlan
+from llmkit.engine.tiers.entry import HEADER_BYTES, header_of, payload_of
+from llmkit.engine.tiers.folder import Janitor, own_files
+from llmkit.engine.tiers.store import Entry, Unwritable
+from llmkit.errors import ConfigError
+
+_FULL = (errno.ENOSPC, errno.EDQUOT)
+_UNWRITABLE = (*_FULL, errno.EROFS, errno.EACCES, errno.EPERM, errno.EFBIG)
+
+
+class DiskStore:
+    def __init__(self, folder: Path, plan: TierPlan) -> None:
+        self.title = f"The KV cache folder {folder}"
+        self._root = folder / "llmkit-kv"  # so the folder itself may be anyone's, and hold anything
+        self._janitor: Janitor | None = None
+        writes = plan.role != "kv_consumer"
+        try:
+            self._make_root()
+            if writes and not os.access(self._root, os.W_OK | os.X_OK):
+                raise OSError(errno.EACCES, "it is not writable")
+        except (OSError, ValueError) as error:
+            cause = getattr(error, "strerror", error)
+            raise ConfigError(f"{self.title} cannot be used: {cause}. Name another.") from None
+        if writes:
+            self._janitor = Janitor(self._root, plan.folder_bytes, patience=3 * plan.timeout)
+
+    def bytes_held(self) -> int | None:
+        return self._janitor.bytes_held() if self._janitor else None
+
+    def probe(self) -> None:
+        self._make_root()
+
+    def read(self, keys: Sequence[bytes], size: int) -> Iterator[memoryview]:
+        for key, use in zip(keys, _uses(), strict=False):
+            try:
+                file = self._path(key).open("rb")
+            except FileNotFoundError:
+                return
+            with file:
+                payload = payload_of(key, file.read(HEADER_BYTES + size + 1), size)
+                with contextlib.suppress(OSError):  # a consumer's folder may be read-only
+                    os.utime(file.fileno(), ns=use)
+            yield payload
+
+    def has(self, keys: Sequence[bytes]) -> list[bool]:
+        return [self._path(key).exists() for key in keys]
+
+    def touch(self, keys: Sequence[bytes]) -> list[bool]:
+        found = []
+        with _changing():
+            for key, use in zip(keys, _uses(), strict=False):
+                try:
+                    os.utime(self._path(key), ns=use)
+                    found.append(True)
+                except FileNotFoundError:
+                    found.append(False)
+        return found
+
+    def write(self, entries: Sequence[Entry]) -> Iterator[bytes]:
+        assert self._janitor, "a consumer writes nothing"
+        with _changing(self._janitor):
+            self._make_root()  # someone may have emptied the folder
+            for namespace in {key[:8] for key, _ in entries}:
+                (self._root / namespace.hex()).mkdir(mode=0o700, exist_ok=True)
+            for (key, payload), use in zip(entries, _uses(), strict=False):
+                path, size = self._path(key), HEADER_BYTES + len(payload)
+                self._janitor.make_room(size)
+                replaced = _size_of(path)
+                _write_atomically(path, header_of(key, payload), payload, use)
+                self._janitor.note_growth(size - replaced)
+                yield key
+
+    def remove(self, keys: Sequence[bytes]) -> None:
+        for key in keys:
+            self._unlink(self._path(key))
+
+    def clear(self, prefix: bytes) -> None:
+        for namespace, file in own_files(self._root):
+            if file.name.endswith(".kv") and (namespace + file.name).startswith(prefix.hex()):
+                self._unlink(Path(file))
+
+    def close(self) -> None:
+        if self._janitor:
+            self._janitor.close()
+
+    def _path(self, key: bytes) -> Path:
+        return self._root / f"{key[:8].hex()}/{key[8:].hex()}.kv"
+
+    def _unlink(self, path: Path) -> None:
+        size = _size_of(path)
+        with _changing():
+            path.unlink(missing_ok=True)
+        if self._janitor:
+            self._janitor.note_growth(-size)
+
+    def _make_root(self) -> None:
+        """Entries tell of prompts and decide outputs, so nobody else may read or write them."""
+        self._root.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._root.mkdir(mode=0o700, exist_ok=True)
+        status = self._root.lstat()
+        if not stat.S_ISDIR(status.st_mode):
+            raise OSError(errno.ENOTDIR, f"its {self._root.name} is a link")
+        if status.st_uid != os.geteuid():
+            raise OSError(errno.EPERM, f"its {self._root.name} belongs to another user")
+        if status.st_mode & 0o077:
+            self._root.chmod(0o700)
+
+
+def _uses() -> Iterator[tuple[int, int]]:
+    """File times that fall, so that the tail of a prefix is evicted before its head."""
+    return ((moment, moment) for moment in range(time.time_ns(), 0, -1))
+
+
+def _size_of(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:
+        return 0
+
+
+def _write_atomically(path: Path, header: bytes, payload: memoryview, use: tuple[int, int]) -> None:
+    """With no fsync: a file that a power cut tears fails its checksum."""
+    temporary = path.with_suffix(f".{secrets.token_hex(8)}.tmp")
+    try:
+        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(header)
+            file.write(payload)
+        os.utime(temporary, ns=use)
+        temporary.replace(path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+        raise
+
+
+@contextlib.contextmanager
+def _changing(janitor: Janitor | None = None) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _UNWRITABLE:
+            raise
+        if janitor and error.errno in _FULL:
+            janitor.note_refusal()
+        raise Unwritable(error.strerror) from None

@@ -1,0 +1,286 @@
+"""A folder or Redis as the event loop sees it: threads, a bounded queue, and its health."""
+
+import asyncio
+import dataclasses
+import itertools
+import time
+from collections.abc import Callable, Sequence
+
+from llmkit.config.tiers import TierPlan
+from llmkit.engine.tiers.alarm import Alarm
+from llmkit.engine.tiers.crew import Abandoned, Crew, Outcome
+from llmkit.engine.tiers.entry import OtherVersion, UnsoundEntry
+from llmkit.engine.tiers.store import Entry, Store, TierStats, Unwritable
+
+WRITE_TIMEOUTS = 5  # nobody waits for a write, so it may take this many times as long as a read
+_READERS = 4
+_BYTES_PER_TIMEOUT = 2**24  # a large write gets longer
+_KEYS_PER_TIMEOUT = 1000
+_CLEAR_TIMEOUTS = 300
+_KEY_BYTES = 256  # what a key in the queue costs
+_MOST_HIDDEN = 2**17
+
+
+class SharedTier:
+    def __init__(self, store: Store, plan: TierPlan) -> None:
+        self._store = store
+        self._title = title = store.title
+        self._timeout = plan.timeout
+        self._queue_bytes = plan.queue_bytes
+        self._readers = Crew("llmkit-tier-read", _READERS)
+        self._writer = Crew("llmkit-tier-write", 1)
+        self._stats = TierStats()
+        self._recovery: asyncio.Task[None] | None = None
+        self._down = Alarm(f"{title} works again.")
+        self._full = Alarm(f"{title} takes blocks again.")
+        self._behind = Alarm(f"{title} keeps up with writes again.")
+        self._busy = Alarm(f"{title} keeps up with reads again.")
+        self._damaged = Alarm(f"{title} gives sound blocks again.")
+
+        self._unwritten: dict[bytes, memoryview] = {}
+        self._queued = 0
+        self._last_change: Outcome | None = None
+        self._last_refill: Outcome | None = None
+        # Keys and prefixes are hidden until the store has removed them, however long it is down.
+        # The number tells one removal of a key from a later one.
+        self._doomed_keys: dict[bytes, int] = {}
+        self._doomed_prefixes: dict[bytes, int] = {}
+        self._serials = itertools.count()
+        self._owes_removals = False
+        self._other_versions: set[bytes] = set()  # absent to us, until they are written again
+
+        self._submit(self._readers, store.probe, self._timeout)
+
+    def stats(self) -> TierStats:
+        return dataclasses.replace(self._stats, bytes_held=self._store.bytes_held())
+
+    async def get(self, keys: Sequence[bytes], size: int, deadline: float) -> list[memoryview]:
+        """A leading run, which may stop short where queued entries and stored ones meet."""
+        found: list[memoryview] = []
+        for key in keys:
+            if (payload := self._unwritten.get(key)) is None or len(payload) != size:
+                break
+            found.append(payload)
+        if not found and (stored := list(itertools.takewhile(self._may_be_stored, keys))):
+            arrived: list[memoryview] = []
+
+            def read() -> None:
+                for payload in self._store.read(stored, size):
+                    arrived.append(payload)  # one by one, so that a late read still gives some
+
+            if await self._read(read, deadline) and arrived:
+                self._damaged.succeed()
+            found = arrived[:]
+        self._stats.hits += len(found)
+        return found
+
+    async def present(self, keys: Sequence[bytes], deadline: float) -> set[bytes]:
+        found = [key for key in keys if key in self._unwritten]
+        if stored := [k for k in keys if k not in self._unwritten and self._may_be_stored(k)]:
+            await self._read(
+                lambda: found.extend(itertools.compress(stored, self._store.has(stored))), deadline
+            )
+        return set(found)
+
+    def put(self, entries: Sequence[Entry]) -> None:
+        if not self._stats.up or self._full.is_pausing:
+            self._stats.dropped += len(entries)
+            return
+        taken = self._fitting(entries, self._queue_bytes)
+        if len(taken) < len(entries):
+            self._stats.dropped += len(entries) - len(taken)
+            self._behind.fail(f"{self._title} is written too slowly, so some blocks are left out.")
+        else:
+            self._behind.succeed()
+        self._write(taken)
+
+    def touch(self, keys: Sequence[bytes], lookup: Callable[[bytes], memoryview | None]) -> None:
+        """Count a use of `keys`. Those that the store has lost are written again from `lookup`."""
+        if not self._stats.up or self._full.is_pausing or self._queued > self._queue_bytes // 2:
+            return
+        lost: list[bytes] = []
+
+        def touch() -> None:
+            lost.extend(k for k, has in zip(keys, self._store.touch(keys), strict=True) if not has)
+
+        def refill(outcome: Outcome) -> None:
+            if outcome.result() is None and self._stats.up:
+                known = [(key, lookup(key)) for key in lost if key not in self._unwritten]
+                entries = [(key, payload) for key, payload in known if payload is not None]
+                if self._write(self._fitting(entries, self._queue_bytes // 2)):
+                    self._last_refill = self._last_change
+
+        cost = _KEY_BYTES * len(keys)
+        self._change(touch, len(keys) / _KEYS_PER_TIMEOUT, cost).add_done_callback(refill)
+
+    def delete(self, keys: Sequence[bytes]) -> None:
+        for key in keys:
+            self._unwritten.pop(key, None)
+        doomed = dict.fromkeys(keys, next(self._serials))
+        self._doomed_keys |= doomed
+        excess = max(len(self._doomed_keys) - _MOST_HIDDEN, 0)
+        for key in list(itertools.islice(self._doomed_keys, excess)):
+            del self._doomed_keys[key]
+        self._remove(doomed, {})
+
+    def clear(self, prefix: bytes) -> None:
+        self._unwritten = {k: v for k, v in self._unwritten.items() if not k.startswith(prefix)}
+        doomed = {prefix: next(self._serials)}
+        self._doomed_prefixes |= doomed
+        self._remove({}, doomed)
+
+    async def flush(self) -> None:
+        deadline = time.monotonic() + WRITE_TIMEOUTS * self._timeout
+        await _wait(self._last_change, deadline)
+        await _wait(self._last_refill, deadline)
+
+    def close(self) -> None:
+        self._stats.up = False
+        if self._recovery:
+            self._recovery.cancel()
+        self._readers.close()
+        self._writer.close(self._store.close)
+
+    def _may_be_stored(self, key: bytes) -> bool:
+        return (
+            self._stats.up
+            and key not in self._doomed_keys
+            and key not in self._other_versions
+            and not key.startswith(tuple(self._doomed_prefixes))
+        )
+
+    async def _read(self, work: Callable[[], None], deadline: float) -> bool:
+        """Whether it ended well, and in time."""
+        if time.monotonic() >= deadline:
+            return False
+        outcome = self._submit(self._readers, work, self._timeout)
+        try:
+            await _wait(outcome, deadline)
+        finally:
+            never_began = self._readers.withdraw(outcome)
+        if never_began:
+            self._stats.errors += 1
+            self._busy.fail(f"{self._title} is read too slowly, so some blocks are recomputed.")
+        elif outcome.done() and outcome.result() is None:
+            self._busy.succeed()
+            return True
+        return False
+
+    def _fitting(self, entries: Sequence[Entry], bound: int) -> Sequence[Entry]:
+        queued = self._queued
+        for count, (_, payload) in enumerate(entries):
+            if queued and queued + len(payload) + _KEY_BYTES > bound:  # one entry always fits
+                return entries[:count]
+            queued += len(payload) + _KEY_BYTES
+        return entries
+
+    def _write(self, entries: Sequence[Entry]) -> bool:
+        if not entries:
+            return False
+        self._repeat_removals()
+        self._unwritten.update(entries)
+        written: list[bytes] = []
+
+        def account(outcome: Outcome) -> None:
+            stored = written[:]
+            self._stats.stores += len(stored)
+            self._stats.dropped += len(entries) - len(stored)
+            self._other_versions.difference_update(stored)
+            for key, payload in entries:
+                if self._unwritten.get(key) is payload:
+                    del self._unwritten[key]
+            if outcome.result() is None:
+                self._full.succeed()
+
+        cost = sum(len(payload) + _KEY_BYTES for _, payload in entries)
+        timeouts = cost / _BYTES_PER_TIMEOUT + len(entries) / _KEYS_PER_TIMEOUT
+        outcome = self._change(lambda: written.extend(self._store.write(entries)), timeouts, cost)
+        outcome.add_done_callback(account)
+        return True
+
+    def _remove(self, keys: dict[bytes, int], prefixes: dict[bytes, int]) -> None:
+        if not self._stats.up:
+            self._owes_removals = True
+            return
+
+        def remove() -> None:
+            if keys:
+                self._store.remove(list(keys))
+            for prefix in prefixes:
+                self._store.clear(prefix)
+
+        def account(outcome: Outcome) -> None:
+            if outcome.result() is not None:
+                self._owes_removals = True
+                return
+            for removed, doomed in ((keys, self._doomed_keys), (prefixes, self._doomed_prefixes)):
+                for name, serial in removed.items():
+                    if doomed.get(name) == serial:
+                        del doomed[name]
+
+        timeouts = len(keys) / _KEYS_PER_TIMEOUT + len(prefixes) * _CLEAR_TIMEOUTS
+        self._change(remove, timeouts, _KEY_BYTES * len(keys)).add_done_callback(account)
+
+    def _repeat_removals(self) -> None:
+        if self._owes_removals:
+            self._owes_removals = False
+            self._remove(dict(self._doomed_keys), dict(self._doomed_prefixes))
+
+    def _change(self, work: Callable[[], None], more_timeouts: float, cost: int) -> Outcome:
+        def release(_: Outcome) -> None:
+            self._queued -= cost
+
+        self._queued += cost
+        limit = round(WRITE_TIMEOUTS + more_timeouts) * self._timeout
+        self._last_change = self._submit(self._writer, work, limit)
+        self._last_change.add_done_callback(release)
+        return self._last_change
+
+    def _submit(self, crew: Crew, work: Callable[[], None], limit: float) -> Outcome:
+        outcome = crew.submit(work, limit)
+        outcome.add_done_callback(self._judge)
+        return outcome
+
+    def _judge(self, outcome: Outcome) -> None:
+        error = outcome.result()
+        if not self._stats.up or isinstance(error, Abandoned):
+            return
+        if error is None:
+            self._down.succeed()
+            return
+        self._stats.errors += 1
+        if isinstance(error, UnsoundEntry):
+            self._damaged.fail(f"{self._title} holds a block that is recomputed, since {error}.")
+            if not isinstance(error, OtherVersion):
+                self.delete([error.key])
+            elif len(self._other_versions) < _MOST_HIDDEN:
+                self._other_versions.add(error.key)
+        elif isinstance(error, Unwritable):
+            self._full.fail(f"{self._title} takes no more blocks, but is still read: {error}.")
+        else:
+            self._stats.up = False
+            self._report_down(error)
+            self._readers.abandon()
+            self._writer.abandon()
+            self._recovery = asyncio.create_task(self._recover())
+
+    def _report_down(self, error: Exception) -> None:
+        cause = str(error).rstrip(".") or type(error).__name__
+        self._down.fail(f"{self._title} is skipped until it works again: {cause}.")
+
+    async def _recover(self) -> None:
+        while True:
+            await asyncio.sleep(self._down.pause)
+            # With no limit, so that probes do not pile up behind a thread that is stuck.
+            error = await self._writer.submit(self._store.probe, None)
+            if not (error := error or await self._readers.submit(self._store.probe, None)):
+                break
+            self._report_down(error)
+        self._stats.up = True
+        self._repeat_removals()
+
+
+async def _wait(outcome: Outcome | None, deadline: float) -> None:
+    """Unlike a plain await, it leaves `outcome` alone if the caller is cancelled."""
+    if outcome is not None:
+        await asyncio.wait([outcome], timeout=max(deadline - time.monotonic(), 0))
