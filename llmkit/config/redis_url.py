@@ -54,7 +54,7 @@ def _find_fault(url: str) -> str | None:
     if not options.keys() <= set(known):
         return f"its options can only be {', '.join(known)}"
     if parts.scheme == "unix":
-        if host or not parts.path:
+        if host or not parts.path or parts.netloc.endswith(":"):
             return "a socket is written unix:///path"
     elif not host or "," in host:
         return "it must name one host"

@@ -30,6 +30,7 @@ class SharedTier:
         self._readers = Crew("llmkit-tier-read", _READERS)
         self._writer = Crew("llmkit-tier-write", 1)
         self._stats = TierStats()
+        self._has_starved_reader = False
         self._recovery: asyncio.Task[None] | None = None
         self._down = Alarm(f"{title} works again.")
         self._full = Alarm(f"{title} takes blocks again.")
@@ -154,17 +155,24 @@ class SharedTier:
         if time.monotonic() >= deadline:
             return False
         outcome = self._submit(self._readers, work, self._timeout)
+        outcome.add_done_callback(self._judge_load)
         try:
             await _wait(outcome, deadline)
         finally:
             never_began = self._readers.withdraw(outcome)
         if never_began:
             self._stats.errors += 1
+            self._has_starved_reader = True  # busy or stuck: the reads ahead of it will tell
+        return outcome.done() and outcome.result() is None
+
+    def _judge_load(self, outcome: Outcome) -> None:
+        if outcome.result() is not None:
+            return
+        if self._has_starved_reader:
+            self._has_starved_reader = False
             self._busy.fail(f"{self._title} is read too slowly, so some blocks are recomputed.")
-        elif outcome.done() and outcome.result() is None:
+        else:
             self._busy.succeed()
-            return True
-        return False
 
     def _fitting(self, entries: Sequence[Entry], bound: int) -> Sequence[Entry]:
         queued = self._queued
@@ -277,6 +285,7 @@ class SharedTier:
                 break
             self._report_down(error)
         self._stats.up = True
+        self._has_starved_reader = False
         self._repeat_removals()
 
 

@@ -1,0 +1,252 @@
+"""The tiers as one store: what comes back, in what order, and under which faults."""
+
+import asyncio
+import random
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from llmkit.engine.tiers import alarm, memory
+from llmkit.engine.tiers.disk import DiskStore
+from tests.support.tiers import (
+    NAMESPACE,
+    SIZE,
+    entries_of,
+    file_of,
+    keys_of,
+    on_loop,
+    opened,
+    run_length,
+    store,
+    until,
+)
+
+A, B, C = (keys_of(name, 4) for name in "abc")
+
+
+@pytest.fixture
+def hold(monkeypatch):
+    """Makes methods of the disk wait until the event that it returns is set."""
+    gate = threading.Event()
+
+    def hold_methods(*names):
+        for name in names:
+
+            def held(*args, method=getattr(DiskStore, name)):
+                gate.wait()
+                return method(*args)
+
+            monkeypatch.setattr(DiskStore, name, held)
+        return gate
+
+    yield hold_methods
+    gate.set()
+
+
+@on_loop
+async def test_memory_gives_the_leading_run_without_a_copy():
+    async with opened(memory_bytes=2**20) as tiers:
+        buffer = bytearray(SIZE)
+        tiers.put([*entries_of([A[0], A[1], A[3]]), (B[0], buffer)])
+        assert await run_length(tiers, A) == 2
+        assert await tiers.present(A) == [True, True, False, True]
+        assert await tiers.get(A, SIZE + 1) == await tiers.get([], SIZE) == []
+        (view,) = await tiers.get(B, SIZE)
+        assert view.obj is buffer and view.readonly
+        stats = tiers.stats()["memory"]
+        assert (stats.bytes_held, stats.hits, stats.stores) == (4 * SIZE, 3, 4)
+
+
+@on_loop
+async def test_memory_evicts_the_tail_of_the_least_used_prefix():
+    async with opened(memory_bytes=10 * SIZE) as tiers:
+        await store(tiers, A)
+        await store(tiers, B)
+        await tiers.get(A, SIZE)
+        await store(tiers, C)
+        await store(tiers, keys_of("huge", 1), 11 * SIZE)
+        assert [await run_length(tiers, keys) for keys in (A, B, C)] == [4, 2, 4]
+        assert tiers.stats()["memory"].dropped == 1
+
+
+@on_loop
+async def test_memory_gives_way_when_the_machine_runs_short(monkeypatch, warnings):
+    monkeypatch.setattr(memory, "_BYTES_BETWEEN_LOOKS", SIZE)
+    async with opened(memory_bytes=100 * SIZE) as tiers:
+        await store(tiers, A)
+        monkeypatch.setattr(memory, "host_memory", lambda: (9 * SIZE, 100 * SIZE))
+        await store(tiers, B)
+        assert tiers.stats()["memory"].bytes_held == 3 * SIZE
+        await store(tiers, C)
+        assert len(warnings()) == 1
+
+
+@on_loop
+async def test_a_run_may_alternate_between_tiers_and_is_promoted(tmp_path):
+    async with opened(folder=tmp_path) as tiers:
+        await store(tiers, A[::2])
+    async with opened(folder=tmp_path, memory_bytes=2**20, role="kv_consumer") as tiers:
+        await store(tiers, A[1::2])
+        assert await run_length(tiers, A) == await run_length(tiers, A) == 4
+        assert {name: s.hits for name, s in tiers.stats().items()} == {"memory": 6, "disk": 2}
+    assert [file_of(tmp_path, key).exists() for key in A] == [True, False, True, False]
+
+
+@on_loop
+async def test_what_a_shared_tier_lost_is_written_again_from_memory(tmp_path):
+    async with opened(folder=tmp_path, memory_bytes=2**20) as tiers:
+        await store(tiers, A)
+        file_of(tmp_path, A[1]).unlink()
+        tiers.touch(A + B)
+        await tiers.flush()
+        assert file_of(tmp_path, A[1]).exists() and tiers.stats()["disk"].stores == 5
+
+
+@pytest.mark.parametrize("memory_bytes", [0, 3 * SIZE])
+@pytest.mark.parametrize("seed", range(4))
+@on_loop
+async def test_any_history_agrees_with_a_dictionary(tmp_path, seed, memory_bytes, warnings):
+    chance, model = random.Random(seed), {}
+    keys = A + keys_of("other", 3, b"model-02")
+    async with opened(folder=tmp_path, memory_bytes=memory_bytes) as tiers:
+        for _ in range(150):
+            some = chance.sample(keys, chance.randint(0, 4))
+            match chance.choice(["put"] * 4 + ["get"] * 3 + ["delete", "has", "touch", "clear"]):
+                case "put":
+                    entries = [(key, chance.randbytes(SIZE)) for key in some]
+                    tiers.put(entries)
+                    model.update(entries)
+                case "get":
+                    expected = [*map(model.get, some), None]
+                    assert await tiers.get(some, SIZE) == expected[: expected.index(None)]
+                case "delete":
+                    tiers.delete(some)
+                    model = {key: model[key] for key in model if key not in some}
+                case "has":
+                    assert await tiers.present(some) == [key in model for key in some]
+                case "touch":
+                    tiers.touch(some)
+                case "clear":
+                    await tiers.clear(NAMESPACE)
+                    model = {key: model[key] for key in model if key not in A}
+    assert {key for key in keys if file_of(tmp_path, key).exists()} == set(model)
+    assert not warnings()
+
+
+@on_loop
+async def test_a_key_deleted_during_its_read_is_not_promoted(tmp_path, hold):
+    async with opened(folder=tmp_path) as tiers:
+        await store(tiers, A)
+    async with opened(folder=tmp_path, memory_bytes=2**20) as tiers:
+        gate = hold("remove")
+        reading = asyncio.create_task(run_length(tiers, A))
+        await asyncio.sleep(0)
+        tiers.delete([A[2]])
+        assert await reading == await run_length(tiers, A) == 2
+        gate.set()
+
+
+@on_loop
+async def test_the_queue_is_bounded_and_can_be_read(tmp_path, hold, warnings):
+    gate = hold("write")
+    async with opened(folder=tmp_path, queue_bytes=8 * SIZE) as tiers:
+        for keys in (A, B, C):
+            tiers.put(entries_of(keys))
+        assert [await run_length(tiers, keys) for keys in (A, B, C)] == [4, 2, 0]
+        gate.set()
+        await tiers.flush()
+        await store(tiers, keys_of("larger than the queue", 1), 9 * SIZE)
+        stats = tiers.stats()["disk"]
+        assert (stats.stores, stats.dropped, len(warnings())) == (7, 6, 1)
+
+
+@on_loop
+async def test_a_stuck_disk_is_skipped_until_it_answers(tmp_path, hold, warnings, monkeypatch):
+    async with opened(folder=tmp_path) as tiers:
+        await store(tiers, A + B)
+    gate = hold("read", "write", "probe", "remove")
+    async with opened(folder=tmp_path, timeout=0.3) as tiers:
+        tiers.put(entries_of(C))
+        assert await asyncio.gather(*(run_length(tiers, A) for _ in range(9))) == [0] * 9
+        await until(lambda: not tiers.stats()["disk"].up)
+        with pytest.raises(StopIteration):  # it does not even yield to the loop
+            tiers.get(A, SIZE).send(None)
+        tiers.delete(B[:1])
+        await store(tiers, C)
+        assert tiers.stats()["disk"].dropped == 8 and len(warnings()) == 1
+
+        gate.set()
+        await until(lambda: tiers.stats()["disk"].up)
+        assert await run_length(tiers, B) == 0
+        await until(lambda: not file_of(tmp_path, B[0]).exists())
+        monkeypatch.setattr(alarm, "CALM_SECONDS", 0)
+        assert await run_length(tiers, A) == 4
+        gate.clear()
+        assert await run_length(tiers, A) == 0
+        await until(lambda: not tiers.stats()["disk"].up)
+        assert len(warnings()) == 2 and all("is skipped" in line for line in warnings())
+
+
+@on_loop
+async def test_a_burst_of_reads_is_not_a_failure(tmp_path, hold, warnings):
+    gate = hold("read")
+    async with opened(folder=tmp_path) as tiers:
+        tiers._timeout = 0.05  # callers give up long before a read that has begun is late
+        assert await asyncio.gather(*(run_length(tiers, A) for _ in range(9))) == [0] * 9
+        gate.set()
+        await until(warnings)
+        assert tiers.stats()["disk"].up
+    (warning,) = warnings()
+    assert "read too slowly" in warning
+
+
+@on_loop
+async def test_a_tier_that_fails_after_each_probe_warns_once(tmp_path, monkeypatch, warnings):
+    def fail(*_):
+        raise OSError(5, "Input/output error")
+
+    monkeypatch.setattr(alarm, "FIRST_PAUSE", 0.01)
+    monkeypatch.setattr(DiskStore, "read", fail)
+    async with opened(folder=tmp_path) as tiers:
+        for _ in range(3):
+            assert await tiers.present(A) == [False] * 4
+            assert await run_length(tiers, A) == 0
+            await until(lambda: tiers.stats()["disk"].up)
+        assert tiers.stats()["disk"].errors == 3
+    (warning,) = warnings()
+    assert "Input/output error" in warning
+
+
+@on_loop
+async def test_cancelled_reads_and_idleness_leave_nothing_running(tmp_path, warnings):
+    before = set(threading.enumerate())
+    async with opened(folder=tmp_path) as tiers:
+        await store(tiers, A)
+        reads = [asyncio.create_task(tiers.get(A, SIZE)) for _ in range(20)]
+        await asyncio.sleep(0)
+        for read in reads:
+            read.cancel()
+        assert await run_length(tiers, A) == 4
+        await asyncio.sleep(0.1)
+        assert all(timer.cancelled() for timer in asyncio.get_running_loop()._scheduled)
+        assert len(asyncio.all_tasks()) == 1
+    await store(tiers, B)
+    assert await run_length(tiers, A) == 0 and not warnings()
+    await until(lambda: set(threading.enumerate()) <= before)
+
+
+def test_a_stuck_disk_does_not_block_exit(tmp_path):
+    program = """
+import asyncio, pathlib, sys, threading
+from llmkit.engine.tiers.disk import DiskStore
+from tests.support.tiers import keys_of, opened, store
+DiskStore.write = lambda *_: threading.Event().wait()
+async def main():
+    async with opened(folder=pathlib.Path(sys.argv[1]), timeout=0.02) as tiers:
+        await store(tiers, keys_of("a", 2))
+asyncio.run(main())
+"""
+    ended = subprocess.run([sys.executable, "-c", program, tmp_path], timeout=120)
+    assert ended.returncode == 0
