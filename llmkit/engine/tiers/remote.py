@@ -16,7 +16,7 @@ from llmkit.engine.tiers.shared import WRITE_TIMEOUTS
 from llmkit.engine.tiers.store import Entry, Unwritable
 
 _PREFIX = b"llmkit:kv:"
-_READ_BYTES = 2**18
+_READ_BYTES = 2**20
 
 
 class RedisStore:

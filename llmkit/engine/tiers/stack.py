@@ -27,6 +27,8 @@ class Tiers:
             from llmkit.engine.tiers.remote import RedisStore  # an optional dependency
 
             self._shared["remote"] = SharedTier(RedisStore(plan.remote_url, plan), plan)
+        if self._shared:
+            _recycle_buffers()
         self._written = [] if plan.role == "kv_consumer" else list(self._shared.values())
         # For each read under way, the keys and prefixes that were removed since it began.
         self._removed_during: dict[object, list[bytes]] = {}
@@ -122,3 +124,11 @@ class Tiers:
             payloads += run
             misses = 0 if run else misses + 1
         return dict(zip(keys, payloads, strict=False))
+
+
+def _recycle_buffers() -> None:
+    """Once glibc has freed a block this large, it reuses smaller ones (see mallopt(3)).
+
+    Until then it returns each read's pages to the system, and the faults double a read's cost.
+    """
+    bytes(2**24)
