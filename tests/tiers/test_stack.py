@@ -31,14 +31,12 @@ def hold(monkeypatch):
     """Makes methods of the disk wait until the event that it returns is set."""
     gate = threading.Event()
 
+    def held(method):
+        return lambda *args: gate.wait() and method(*args)
+
     def hold_methods(*names):
         for name in names:
-
-            def held(*args, method=getattr(DiskStore, name)):
-                gate.wait()
-                return method(*args)
-
-            monkeypatch.setattr(DiskStore, name, held)
+            monkeypatch.setattr(DiskStore, name, held(getattr(DiskStore, name)))
         return gate
 
     yield hold_methods
