@@ -1,9 +1,7 @@
 """Makes checked prompts of texts, token ids and conversations."""
 
-import asyncio
-from collections.abc import Callable, Sequence, Sized
-from concurrent.futures import ThreadPoolExecutor
-from typing import Literal, TypeVar
+from collections.abc import Sequence, Sized
+from typing import Literal
 
 import msgspec
 
@@ -12,18 +10,13 @@ from llmkit.errors import RequestError
 from llmkit.frontend.chat import ChatOptions, ChatRenderer
 from llmkit.frontend.checks import check_text, check_token_ids
 from llmkit.frontend.detokenizer import Detokenizer
+from llmkit.frontend.lanes import lane_for
 from llmkit.frontend.tokenizer import Tokenizer
 
-T = TypeVar("T")
-
 _MOST_IDS_ON_THE_LOOP = 32_768
-_LONG = 2**18  # characters or tokens: a quarter of a second's work
 _CHARACTERS_A_MESSAGE = 64  # as many take as long to tokenize as one message takes to render
 _ALWAYS_COUNTED = 2**20  # characters that `tokenize` takes, however short the context
 _CUT_MARGIN = 16  # tokens; those next to a cut in the text may differ from the whole text's
-
-# One at a time, which bounds their memory and leaves the loop's own threads to short prompts.
-_LONG_LANE = ThreadPoolExecutor(1, thread_name_prefix="llmkit-long-prompts")
 
 
 class Prompt(msgspec.Struct, frozen=True):
@@ -70,8 +63,8 @@ class PromptEncoder:
         if len(text) > _ALWAYS_COUNTED:
             self._refuse_hopeless(text, name)
         encode = self._tokenizer.encode
-        return await _in_thread(
-            len(text), lambda: encode(check_text(name, text), add_special_tokens=add_special_tokens)
+        return await lane_for(len(text)).run(
+            lambda: encode(check_text(name, text), add_special_tokens=add_special_tokens)
         )
 
     async def detokenize(self, name: str, token_ids: Sequence[int]) -> str:
@@ -81,16 +74,16 @@ class PromptEncoder:
             pieces = [detokenizer.add(id_) for id_ in check_token_ids(name, token_ids, known)]
             return "".join(pieces) + detokenizer.finish()
 
-        return await _in_thread(len(token_ids), work)
+        return await lane_for(len(token_ids)).run(work)
 
     async def name_tokens(self, token_ids: list[int]) -> list[str]:
         """Their spellings in the vocabulary."""
         convert = self._tokenizer.pretrained.convert_ids_to_tokens
-        return await _in_thread(len(token_ids), lambda: list(convert(token_ids)))
+        return await lane_for(len(token_ids)).run(lambda: list(convert(token_ids)))
 
     async def _render_each(self, chats: Sequence[object], options: ChatOptions) -> list[str]:
         size = _CHARACTERS_A_MESSAGE * sum(len(chat) for chat in chats if isinstance(chat, Sized))
-        return await _in_thread(size, lambda: [self._renderer.render(c, options) for c in chats])
+        return await lane_for(size).run(lambda: [self._renderer.render(c, options) for c in chats])
 
     async def _encode_each(
         self,
@@ -105,7 +98,7 @@ class PromptEncoder:
         size = sum(map(len, prompts))
         if size <= _MOST_IDS_ON_THE_LOOP and not any(isinstance(each, str) for each in prompts):
             return work()
-        return await _in_thread(size, work)
+        return await lane_for(size).run(work)
 
     def _encode(
         self,
@@ -145,11 +138,6 @@ class PromptEncoder:
                 f"context length of {self._max_model_len} tokens. Shorten it.",
                 name,
             )
-
-
-async def _in_thread(size: int, work: Callable[[], T]) -> T:
-    lane = _LONG_LANE if size > _LONG else None
-    return await asyncio.get_running_loop().run_in_executor(lane, work)
 
 
 def spell_out(tokenizer: Tokenizer, prompt: Prompt) -> tuple[str, list[int]]:

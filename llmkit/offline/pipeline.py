@@ -1,10 +1,12 @@
 """Keeps many rows at work, and saves them in the input's order, in bounded memory."""
 
 import asyncio
+import functools
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+from llmkit.frontend.lanes import Lane
 from llmkit.offline.source import Row
 
 SAVE_SECONDS = 0.5
@@ -12,6 +14,7 @@ MOST_HELD_BYTES = 128 * 2**20  # of rows that are done, and wait behind a slower
 _MOST_HELD_ROWS = 2**15  # the same; tiny ones would gather by the hundred thousand
 _MOST_UNSAVED_BYTES = 2 * 2**20  # of rows that wait only for the disk
 _OVERHEAD_BYTES = 200  # what Python adds to a row
+_SAVES = Lane("saves", 1)
 
 
 class Done(NamedTuple):
@@ -95,4 +98,4 @@ class Pipeline:
             self._room.set()
             if rows:
                 data, failed = b"".join(row.data for row in rows), sum(row.failed for row in rows)
-                await asyncio.to_thread(self._save, data, len(rows), failed)
+                await _SAVES.run(functools.partial(self._save, data, len(rows), failed))

@@ -1,12 +1,12 @@
 """Reads request bodies, within the limits on their size and shape."""
 
-import asyncio
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 from starlette.requests import ClientDisconnect, Request
 
 from llmkit.errors import RequestError, UnavailableError
+from llmkit.frontend.lanes import lane_for
 from llmkit.protocol.parsing import parse_request
 from llmkit.protocol.requests import ModelRequest
 from llmkit.server import limits
@@ -15,6 +15,7 @@ from llmkit.server.errors import BodyTooLargeError
 R = TypeVar("R", bound=ModelRequest)
 
 _MOST_BYTES_ON_THE_LOOP = 2**18
+_BYTES_A_CHARACTER = 16  # as many take as long to parse as a character takes to tokenize
 _ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGES = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
 
@@ -36,7 +37,8 @@ class BodyReader:
                     raise UnavailableError("Too many large requests are arriving. Try again.")
             if len(body) <= _MOST_BYTES_ON_THE_LOOP:
                 return parse_body(body, kind)
-            return await asyncio.to_thread(parse_body, body, kind)
+            lane = lane_for(len(body) // _BYTES_A_CHARACTER)
+            return await lane.run(lambda: parse_body(body, kind))
         except ClientDisconnect:
             raise RequestError("The connection closed before the body was whole.") from None
         finally:

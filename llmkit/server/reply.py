@@ -12,6 +12,7 @@ from llmkit.engine.engine import Engine
 from llmkit.errors import EngineError
 from llmkit.frontend.choice import Delta
 from llmkit.frontend.generation import Generation
+from llmkit.frontend.lanes import lane_for
 from llmkit.server.errors import describe, error_response
 from llmkit.server.writer import Writer
 
@@ -24,6 +25,7 @@ _DONE = b"data: [DONE]\n\n"
 _KEEP_ALIVE = b": keep-alive\n\n"  # a comment, which readers of server-sent events skip
 _KEEP_ALIVE_SECONDS = 1.0
 _MOST_ITEMS_ON_THE_LOOP = 2000  # a few milliseconds of formatting
+_CHARACTERS_AN_ITEM = 2  # as many take as long to tokenize as an item takes to format
 
 _encode = msgspec.json.encode
 
@@ -89,9 +91,9 @@ class Reply(Response):
     async def _format(
         self, write: Callable[[Sequence[Delta]], bytes], deltas: Sequence[Delta]
     ) -> bytes:
-        if self._writer.count_items(deltas) <= _MOST_ITEMS_ON_THE_LOOP:
+        if (items := self._writer.count_items(deltas)) <= _MOST_ITEMS_ON_THE_LOOP:
             return write(deltas)
-        return await asyncio.to_thread(write, deltas)
+        return await lane_for(items * _CHARACTERS_AN_ITEM).run(lambda: write(deltas))
 
     def _whole(self, results: Sequence[Delta]) -> bytes:
         return _encode(self._writer.whole(results))

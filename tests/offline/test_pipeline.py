@@ -1,5 +1,6 @@
 import asyncio
 import random
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -41,6 +42,21 @@ def test_rows_are_saved_in_order_and_the_width_is_kept(monkeypatch):
 
     run(work, 500, saved)
     assert (saved, max(widths)) == (list(range(500)), 8)
+
+
+def test_one_thread_saves_though_rows_use_the_loops_pool(monkeypatch):
+    """Or each thread of the pool would come to keep the memory of a save."""
+    monkeypatch.setattr(pipeline, "_MOST_UNSAVED_BYTES", 1000)
+    savers = []
+
+    async def work(row):
+        return await asyncio.to_thread(Done, b"row", False)
+
+    def save(*_):
+        savers.append(threading.get_ident())
+
+    asyncio.run(Pipeline(work, save, 8).run(Row(n, None) for n in range(500)))
+    assert (len(savers) > 20, len(set(savers))) == (True, 1)
 
 
 def test_a_slow_row_holds_up_no_others_until_memory_is_spent(monkeypatch):

@@ -1,0 +1,39 @@
+"""The threads that take work off the event loop: a fixed few for each size of work.
+
+A thread keeps as much memory as it ever used, since malloc gives each a heap of its own, and the
+tokenizer a cache of its own. In the loop's pool, memory would grow until each of up to 32 threads
+had met the largest job. Lanes also keep small jobs from waiting behind large ones.
+"""
+
+import asyncio
+import functools
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+
+class Lane(NamedTuple):
+    name: str
+    threads: int
+
+    async def run(self, work: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(_pool(self), work)
+
+
+_SMALL, _MEDIUM, _LARGE = Lane("small", 2), Lane("medium", 2), Lane("large", 1)
+
+
+def lane_for(size: int) -> Lane:
+    """`size` is in characters to tokenize. Each takes about a microsecond and 150 bytes."""
+    return _SMALL if size <= 2**15 else _MEDIUM if size <= 2**18 else _LARGE
+
+
+@functools.cache
+def _pool(lane: Lane) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(lane.threads, f"llmkit-{lane.name}")
+
+
+os.register_at_fork(after_in_child=_pool.cache_clear)  # a child has none of the threads

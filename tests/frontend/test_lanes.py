@@ -1,0 +1,43 @@
+import asyncio
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from llmkit.frontend.lanes import lane_for
+
+FORKED = """
+import asyncio, os
+from llmkit.frontend.lanes import lane_for
+
+def seven():
+    return asyncio.run(asyncio.wait_for(lane_for(2**20).run(lambda: 7), 60))
+
+seven()
+if os.fork() == 0:
+    os._exit(seven())
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+@pytest.mark.parametrize(("size", "most"), [(0, 2), (2**18, 2), (2**18 + 1, 1)])
+def test_a_flood_of_jobs_meets_few_threads(size, most):
+    async def flood():
+        return await asyncio.gather(*(lane_for(size).run(threading.get_ident) for _ in range(500)))
+
+    assert len(set(asyncio.run(flood()))) <= most
+
+
+def test_a_small_job_overtakes_larger_ones():
+    release = threading.Event()
+
+    async def main():
+        larger = [lane_for(size).run(lambda: release.wait(60)) for size in [2**16, 2**20] * 3]
+        return await asyncio.gather(*larger, lane_for(100).run(release.set))
+
+    assert asyncio.run(main()) == [True] * 6 + [None]
+
+
+def test_a_forked_child_gets_threads_of_its_own():
+    assert subprocess.check_output([sys.executable, "-c", FORKED], text=True) == "7\n"
