@@ -10,6 +10,7 @@ from uvicorn.protocols.http.httptools_impl import (
     RequestResponseCycle,
 )
 
+from llmkit.server.collector import Collector
 from llmkit.server.errors import error_body
 from llmkit.server.limits import MAX_HEAD_BYTES, MAX_PIPELINED_REQUESTS
 from llmkit.server.pacing import Pacer, is_probe
@@ -18,9 +19,11 @@ from llmkit.server.pacing import Pacer, is_probe
 class Connection(HttpToolsProtocol):
     """A timer runs whenever it is the client's move: to send a request, or to read a reply."""
 
-    def __init__(self, *args: Any, pacer: Pacer, client_timeout: float) -> None:
+    def __init__(
+        self, *args: Any, pacer: Pacer, collector: Collector, client_timeout: float
+    ) -> None:
         super().__init__(*args)
-        self._pacer, self._timeout = pacer, client_timeout
+        self._pacer, self._collector, self._timeout = pacer, collector, client_timeout
         self._held = b""  # the start of a request that waits for its turn
         self._timer: asyncio.TimerHandle | None = None
         self._unsent = 0  # when the timer was set
@@ -30,6 +33,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self._collector.adapt(len(self.connections))
         self._start_timer()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -38,6 +42,7 @@ class Connection(HttpToolsProtocol):
             cycle.message_event.set()
         self._unanswered.clear()
         super().connection_lost(exc)
+        self._collector.adapt(len(self.connections))
         self._stop_timer()
 
     def data_received(self, data: bytes) -> None:

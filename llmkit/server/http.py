@@ -13,6 +13,7 @@ from uvicorn.config import LOG_LEVELS
 
 from llmkit.config.server import ServerSetup
 from llmkit.server import port
+from llmkit.server.collector import Collector
 from llmkit.server.connection import Connection
 from llmkit.server.listener import Listener
 from llmkit.server.logs import AccessFilter
@@ -48,9 +49,12 @@ async def serving(
     server.lifespan = settings.lifespan_class(settings)
     await server.startup(sockets=[])
     state, pacer, timeout = server.server_state, Pacer(), config.http.client_timeout
+    collector = Collector()
 
     def connect() -> Connection:
-        return Connection(settings, state, {}, pacer=pacer, client_timeout=timeout)
+        return Connection(
+            settings, state, {}, pacer=pacer, collector=collector, client_timeout=timeout
+        )
 
     async def flush() -> None:
         if replies := set(state.tasks):

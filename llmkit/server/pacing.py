@@ -5,7 +5,7 @@ import re
 from collections import deque
 from collections.abc import Callable
 
-_JOBS_PER_TURN = 4  # a few milliseconds, with all that follows from them
+_JOBS_PER_TURN = 2  # over a millisecond each, with all that follows; a probe takes four turns
 _PROBE = re.compile(rb"[A-Z]{3,4} \S{0,200}/(health|ready|ping|metrics) ")
 
 

@@ -1,9 +1,11 @@
 """Slow, silent and greedy clients, against the real HTTP layer and a stand-in for the routes."""
 
 import asyncio
+import gc
 import json
 import resource
 import socket
+from contextlib import ExitStack
 
 import pytest
 import uvloop
@@ -15,7 +17,7 @@ from starlette.responses import Response
 from llmkit.config.server import AccessConfig, LogConfig, ServerConfig, ServerSetup
 from llmkit.errors import UnavailableError
 from llmkit.protocol.tokens import TokenizeRequest
-from llmkit.server import bodies, limits, port
+from llmkit.server import bodies, collector, limits, port
 from llmkit.server.http import serving
 from llmkit.server.limits import MAX_HEAD_BYTES, MAX_NESTING, SMALL_BODY_BYTES
 from tests.support.crowd import burst, http_request, outcome, read_to_end
@@ -127,6 +129,23 @@ def test_a_probe_overtakes_a_burst():
     replies, routes = answers([GET % b"/other"] * 200 + [GET % b"/health"])
     assert all(reply.endswith(b"done") for reply in replies)
     assert routes.paths.index("/health") < 20
+
+
+def test_a_full_collection_is_put_off_while_there_is_a_crowd(monkeypatch):
+    monkeypatch.setattr(collector, "_CROWD", 8)
+    usual = gc.get_threshold()
+
+    def client(connect, routes):
+        with ExitStack() as crowd:
+            for _ in range(8):
+                crowd.enter_context(connect())
+            wait_until(lambda: gc.get_threshold() != usual, "the crowd to be seen")
+            during = gc.get_threshold()
+        wait_until(lambda: gc.get_threshold() == usual, "the usual thresholds")
+        return during
+
+    during = against(client)
+    assert during[:2] == usual[:2] and during[2] >= 20 * usual[2]
 
 
 def test_connections_beyond_the_limit_wait_their_turn(monkeypatch, caplog):
