@@ -1,4 +1,4 @@
-"""Sends a tiny model bursts of requests, and kills one of its workers at intervals.
+"""Sends a tiny model bursts of chats and completions, and kills one of its workers at intervals.
 
 It fails unless every request equals an undisturbed run, and memory and descriptors stay flat.
 """
@@ -34,15 +34,23 @@ class Usage(NamedTuple):
 def draw_burst(size: int) -> list[Body]:
     draw = random.Random(0)
     stems = [draw.choices(range(TINY_LLAMA["vocab_size"]), k=200) for _ in range(size // 4 + 1)]
+
+    def completion() -> Body:
+        prompt = draw.choice(stems)[: draw.randint(1, 200)]
+        return {"prompt": prompt, "logprobs": draw.choice([None, 1])}
+
+    def chat() -> Body:
+        text = " ".join(map(str, draw.choice(stems)[: draw.randint(1, 30)]))
+        return {"messages": [{"role": "user", "content": text}], "logprobs": draw.random() < 0.5}
+
     return [
         {
-            "prompt": draw.choice(stems)[: draw.randint(1, 200)],
+            **(chat() if seed % 2 else completion()),
             "max_tokens": draw.randint(1, 100),
             "n": draw.choice([1, 1, 1, 2]),
             "seed": seed,
             "temperature": draw.choice([0.5, 1.0]),
             "repetition_penalty": draw.choice([1.0, 1.2]),
-            "logprobs": draw.choice([None, 1]),
         }
         for seed in range(size)
     ]

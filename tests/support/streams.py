@@ -1,4 +1,4 @@
-"""Reads a streamed completion with little CPU, so that hundreds can be open at once."""
+"""Reads a streamed completion or chat with little CPU, so that hundreds can be open at once."""
 
 import http.client
 import json
@@ -20,8 +20,10 @@ def read_stream(url, body, on_tokens=lambda count: None):
         for part in event["choices"]:
             choice, ids = choices[part["index"]], part.get("token_ids") or []
             choice["ids"] += ids
-            choice["text"] += part["text"]
-            choice["logprobs"] += (part.get("logprobs") or {}).get("token_logprobs", [])
+            choice["text"] += part["text"] if "text" in part else part["delta"].get("content") or ""
+            logprobs = part.get("logprobs") or {}
+            choice["logprobs"] += logprobs.get("token_logprobs", [])
+            choice["logprobs"] += [each["logprob"] for each in logprobs.get("content") or []]
             choice["finish_reason"] = part.get("finish_reason")
             if ids:
                 on_tokens(len(ids))
@@ -31,7 +33,8 @@ def read_stream(url, body, on_tokens=lambda count: None):
 def _events(url, body):
     with closing(http.client.HTTPConnection(urlsplit(url).netloc, timeout=PATIENCE)) as connection:
         headers = {"content-type": "application/json"}
-        connection.request("POST", "/v1/completions", json.dumps(body), headers)
+        path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+        connection.request("POST", path, json.dumps(body), headers)
         response = connection.getresponse()
         if response.status != 200:
             raise StreamFailed(f"{response.status}: {response.read().decode()}")
