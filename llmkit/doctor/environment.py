@@ -6,18 +6,19 @@ from collections.abc import Mapping
 
 from llmkit.engine.dumps.environment import versions
 from llmkit.machine import usable_cores
+from llmkit.secrecy import KNOWN_SHAPE, SUSPECT_PART
 
 _RELEVANT = re.compile(
     r"(CUDA|NVIDIA|NCCL|GLOO|TORCH|PYTORCH|TRITON|NUMBA|OMP|MKL|HF|VLLM|OPENAI|XDG_(CACHE|STATE))_"
     r"|LD_(PRELOAD|LIBRARY_PATH)$|(HTTPS?|NO)_PROXY$",
     re.IGNORECASE,
 )
-_SECRET_NAME = re.compile("TOKEN|KEY|SECRET|PASS|CREDENTIAL|AUTH|HEADER", re.IGNORECASE)
+_SECRET_NAME = re.compile(SUSPECT_PART, re.IGNORECASE)
 _SECRET_PART = re.compile(
     r"(?<=://).*(?=@)|^(?!\w+://)[^/].*(?=@)"  # a login, with a scheme or without
     r"|(?<=\?).+"  # a query
-    rf"|[\w-]*({_SECRET_NAME.pattern})[\w-]*[\"']?\s*[=:].*"  # a setting inside the value
-    r"|\b(hf_|sk-)[\w-]{8,}",  # a hub token or an API key
+    rf"|[\w-]*{SUSPECT_PART}[\w-]*[\"']?\s*[=:].*"  # a setting inside the value
+    rf"|{KNOWN_SHAPE.pattern}",
     re.IGNORECASE | re.DOTALL,
 )
 

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from llmkit.checkpoint import open_checkpoint
 from llmkit.config.engine import EngineConfig
 from llmkit.config.replay import Overrides, ReplayConfig
+from llmkit.display import Display
 from llmkit.engine.dumps.format import SUFFIX, Dump
 from llmkit.engine.dumps.reader import read_dump
 from llmkit.engine.request import TokenParams
@@ -19,7 +20,6 @@ from llmkit.errors import ConfigError, DumpError
 from llmkit.frontend.progress import show_steps
 from llmkit.paths import dump_folder
 from llmkit.replay.advice import Target, explain
-from llmkit.replay.display import Display
 from llmkit.replay.inspect import show_dump, texts_of
 from llmkit.replay.listing import list_dumps, show_listing
 from llmkit.replay.local import Replay, describe, write

@@ -7,10 +7,10 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from llmkit.display import Display
 from llmkit.engine.dumps.format import Dump, Manifest, RankRecord
 from llmkit.engine.request import TokenParams
 from llmkit.replay.advice import explain
-from llmkit.replay.display import Display
 from llmkit.replay.report import count
 from llmkit.replay.scene import Lane, failed_lanes, failed_step_index
 from llmkit.replay.stage import recorded_option

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import msgspec
 
+from llmkit.display import Display
 from llmkit.engine.dumps.format import SUFFIX
 from llmkit.engine.dumps.reader import read_manifest
 from llmkit.errors import DumpError
 from llmkit.replay.advice import Target
-from llmkit.replay.display import Display
 from llmkit.replay.inspect import format_time, name_device
 from llmkit.replay.report import count
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 import msgspec
 
-from llmkit.replay.display import Display
+from llmkit.display import Display
 from llmkit.replay.scene import Lane
 
 Verdict = Literal["clean", "reproduced", "diverged"]

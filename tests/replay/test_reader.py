@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from llmkit.display import Display
 from llmkit.engine.dumps.checks import check_dump
 from llmkit.engine.dumps.folder import save_dump
 from llmkit.engine.dumps.format import ARRAYS_NAME, MANIFEST_NAME, VERSION, Dump
@@ -20,7 +21,6 @@ from llmkit.engine.dumps.reader import LARGEST_FILE, LARGEST_MEMBER, read_dump
 from llmkit.engine.step import RAGGED, SPAN_ARRAYS
 from llmkit.engine.wire import encode
 from llmkit.errors import DumpError
-from llmkit.replay.display import Display
 from llmkit.replay.inspect import show_dump
 from llmkit.replay.listing import list_dumps, show_listing
 from llmkit.replay.scene import rebuild_steps

@@ -1,9 +1,9 @@
 """The tables of `llmkit bench kernels`."""
 
 from rich import box
-from rich.console import Console
 from rich.table import Table
 
+from llmkit.display import Display
 from llmkit.engine.timings import StepTime, Timings
 
 _FIGURES = ("Calls", "µs", "GB/s", "GFLOP/s", "Ceiling", "PyTorch µs", "Step")
@@ -11,20 +11,19 @@ _WIDTH = 100  # a narrower table would cut its figures
 
 
 def show(timings: Timings) -> None:
-    console, ceilings = Console(markup=False, highlight=False, emoji=False), timings.ceilings
-    console.width = max(console.width, _WIDTH)
+    display, ceilings = Display(least_width=_WIDTH), timings.ceilings
     ranks = timings.tensor_parallel_size
     part = f", the first of {ranks} ranks" if ranks > 1 else ""
     mode = "deterministic" if timings.deterministic else "not deterministic"
-    console.print(f"{timings.model} in {timings.dtype}{part}, on {timings.device}")
-    console.print(f"Kernels: {timings.build}; {mode}")
-    console.print(
+    display.line(f"{timings.model} in {timings.dtype}{part}, on {timings.device}")
+    display.line(f"Kernels: {timings.build}; {mode}")
+    display.line(
         f"Ceilings: {ceilings.bytes_per_second / 1e9:,.1f} GB/s read, "
         f"{ceilings.flops_per_second / 1e9:,.0f} GFLOP/s"
     )
     for step in timings.steps:
-        console.print(f"\n{_headline(step)}")
-        console.print(_table(step))
+        display.heading(_headline(step))
+        display.draw(_table(step))
 
 
 def _headline(step: StepTime) -> str:

@@ -7,8 +7,9 @@ from llmkit.bench.report.compare import compare
 from llmkit.bench.report.format import write_file
 from llmkit.bench.report.runs import load_source
 from llmkit.bench.report.tables import Report
-from llmkit.bench.report.terminal import Terminal
+from llmkit.bench.report.terminal import show_table
 from llmkit.config.sweep import ReportConfig
+from llmkit.display import Display
 from llmkit.errors import ConfigError
 
 
@@ -24,29 +25,29 @@ def run_report(names: Sequence[str], config: ReportConfig) -> int:
     if threshold is None:
         return 0
 
-    terminal = Terminal()
+    display = Display()
     regressions = [line for each in report.comparisons for line in each.regressions(threshold)]
     if not regressions and not all(each.differences for each in report.comparisons):
         raise ConfigError(
             f"{sources[0].name} has no good run to compare with, so nothing was checked."
         )
-    terminal.line("")
+    display.line("")
     for line in regressions:
-        terminal.line(f"Regression: {line}", "red")
+        display.line(f"Regression: {line}", "red")
     if not regressions:
-        terminal.line(f"No regression of more than {threshold:g}%.", "green")
+        display.line(f"No regression of more than {threshold:g}%.", "green")
     return 1 if regressions else 0
 
 
 def publish(report: Report, folder: Path | None) -> None:
     """The files come first, so that a closed pipe costs only the tables."""
     written = _write_files(report, folder) if folder else []
-    terminal = Terminal()
+    display = Display()
     for table in [*report.findings(), *report.figures()]:
-        terminal.table(table)
+        show_table(display, table)
     if written:
-        terminal.line("")
-        terminal.line(f"Wrote {' and '.join(map(str, written))}")
+        display.line("")
+        display.line(f"Wrote {' and '.join(map(str, written))}")
 
 
 def _write_files(report: Report, folder: Path) -> list[Path]:

@@ -3,9 +3,10 @@
 import math
 from typing import NamedTuple
 
+from llmkit.bench.percentiles import is_thin
 from llmkit.bench.report.load import number_at
 from llmkit.bench.report.runs import Cell, Run
-from llmkit.bench.report.statistics import Estimate, estimate, samples_needed
+from llmkit.bench.report.statistics import Estimate, estimate
 
 LATENCIES = {
     "ttft": "Time to first token",
@@ -38,10 +39,10 @@ class Metric(NamedTuple):
         return estimate(values) if (values := self.values(cell)) else None
 
     def has_too_few_samples(self, cell: Cell) -> bool:
-        if self.latency is None or self.percentile == 50:
+        if self.latency is None:
             return False
         counts = (_samples(run, self.latency) for run in cell.measured)
-        return any(count < samples_needed(self.percentile) for count in counts)
+        return any(is_thin(self.percentile, count) for count in counts)
 
 
 def latency(name: str, percentile: int) -> Metric:

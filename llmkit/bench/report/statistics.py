@@ -59,9 +59,3 @@ def difference(before: Sequence[float], after: Sequence[float]) -> Estimate:
         (share / total) ** 2 / (len(side) - 1) for share, side in zip(shares, repeated, strict=True)
     )
     return Estimate(change, t_95(freedom) * math.sqrt(total))
-
-
-def samples_needed(percentile: float | None) -> int:
-    """For five to lie beyond a percentile: 100 for p95, and 500 for p99. None is the mean."""
-    tail = 50 if percentile is None else min(percentile, 100 - percentile)
-    return round(500 / tail) if tail else 1

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from llmkit.bench.percentiles import TOO_FEW
 from llmkit.bench.report.compare import Comparison
 from llmkit.bench.report.format import Check, Search
 from llmkit.bench.report.frontier import frontiers
@@ -19,7 +20,7 @@ from llmkit.bench.report.metrics import (
     latency,
 )
 from llmkit.bench.report.runs import Cell, Run, Source, server_of
-from llmkit.bench.report.wording import TOO_FEW, devices_text, engine_text, figure, number
+from llmkit.bench.report.wording import devices_text, engine_text, figure, number
 from llmkit.bench.results import ServerInfo
 
 Value = str | list[Path]

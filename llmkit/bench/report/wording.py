@@ -6,10 +6,6 @@ from llmkit.bench.report.metrics import OUTPUT_THROUGHPUT, Metric, latency
 from llmkit.bench.report.runs import Cell, Run
 from llmkit.bench.results import ServerInfo
 
-TOO_FEW = (
-    "* Too few samples: a percentile needs five beyond it, so p95 needs 100 and p99 needs 500."
-)
-
 _SPELLINGS = {"llamacpp": "llama.cpp", "vllm": "vLLM", "sglang": "SGLang"}
 
 

@@ -3,12 +3,12 @@
 import shlex
 
 from rich import box
-from rich.console import Console
 from rich.table import Table
 
-from llmkit.bench.results import Details, Distribution, Result, percentile_name
-from llmkit.config.bench import BenchConfig, MetricsConfig
-from llmkit.text import printable
+from llmkit.bench.percentiles import TOO_FEW, is_thin
+from llmkit.bench.results import Details, Result, percentile_name
+from llmkit.config.bench import BenchConfig
+from llmkit.display import Display
 
 _LABELS = {
     "ttft": "TTFT",
@@ -20,19 +20,13 @@ _LABELS = {
     "e2el_including_client_queue": "End to end from planned time",
 }
 _FROM_THE_PLAN = ("ttft_including_client_queue", "e2el_including_client_queue")
-_SAMPLES_IN_A_TAIL = 1  # with fewer beyond it, a percentile is only the largest sample
 
 
 def print_result(result: Result, config: BenchConfig) -> None:
     details = result.details
     assert details
-    console = Console(markup=False, emoji=False, highlight=False)
-
-    def say(text: str, style: str = "") -> None:
-        encoding = console.encoding  # a server can write what the terminal cannot show
-        shown = printable(text.replace("\n", " ")).encode(encoding, "replace").decode(encoding)
-        console.print(shown, style=style, soft_wrap=True)
-
+    display = Display()
+    say = display.line
     for reason in details.reasons:
         say(f"INVALID: {reason}", "bold red")
     for message, count in details.errors.items():
@@ -47,9 +41,7 @@ def print_result(result: Result, config: BenchConfig) -> None:
     for label, text in _facts(result, details):
         say(f"{label:<12}{text}")
     if details.latencies:
-        console.print(_latency_table(details, config))
-        if any(_is_thin(details.latencies.get(name), config.metrics) for name in _names(config)):
-            say("* Too few samples: this is little more than the largest one.")
+        _show_latencies(display, details, config)
     say(f"{'Result':<12}{result.path}")
     say(f"{'Again':<12}{shlex.join(details.command)}")
 
@@ -95,7 +87,7 @@ def _names(config: BenchConfig) -> list[str]:
     return [name for name in _LABELS if name in wanted]
 
 
-def _latency_table(details: Details, config: BenchConfig) -> Table:
+def _show_latencies(display: Display, details: Details, config: BenchConfig) -> None:
     table = Table("Milliseconds", box=box.SIMPLE_HEAD, pad_edge=False)
     percentiles = [each for each in config.metrics.percentiles if each != 50]
     for title in ("mean", "median", *(f"p{percentile_name(each)}" for each in percentiles), "max"):
@@ -103,20 +95,17 @@ def _latency_table(details: Details, config: BenchConfig) -> Table:
     rows = [(_LABELS[name], details.latencies.get(name)) for name in _names(config)]
     if details.steady:
         rows.append(("TTFT when steady", details.steady.latencies.get("ttft")))
+    marked = False
     for label, found in rows:
         if found:
             tails = [
-                f"{found.percentiles[percentile_name(each)]:,.2f}" + "*" * _too_few(found, each)
+                f"{found.percentiles[percentile_name(each)]:,.2f}"
+                + "*" * is_thin(each, found.count)
                 for each in percentiles
             ]
+            marked |= any(tail.endswith("*") for tail in tails)
             middle = (f"{value:,.2f}" for value in (found.mean, found.percentiles["50"]))
             table.add_row(label, *middle, *tails, f"{found.max:,.2f}")
-    return table
-
-
-def _too_few(found: Distribution, percentile: float) -> bool:
-    return 50 < percentile < 100 and found.count * (100 - percentile) / 100 < _SAMPLES_IN_A_TAIL
-
-
-def _is_thin(found: Distribution | None, metrics: MetricsConfig) -> bool:
-    return found is not None and any(_too_few(found, each) for each in metrics.percentiles)
+    display.draw(table)
+    if marked:
+        display.line(TOO_FEW)

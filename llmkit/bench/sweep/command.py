@@ -10,7 +10,6 @@ from pathlib import Path
 from llmkit.bench.report.command import publish
 from llmkit.bench.report.runs import Source, load_source, short_name
 from llmkit.bench.report.tables import Report
-from llmkit.bench.report.terminal import Terminal
 from llmkit.bench.sweep import commands
 from llmkit.bench.sweep.plan import Cell, context_in_command, plan_cells, reason_to_skip
 from llmkit.bench.sweep.progress import Progress
@@ -19,6 +18,7 @@ from llmkit.bench.sweep.runner import Runner, StoppedError, is_done
 from llmkit.bench.sweep.server import Server, ServerUnavailableError
 from llmkit.bench.sweep.settings import Settings
 from llmkit.bench.sweep.store import Store
+from llmkit.display import Display
 from llmkit.errors import ConfigError
 
 FAILED, INVALID, INTERRUPTED = 1, 3, 130
@@ -104,24 +104,22 @@ def _folder(settings: Settings) -> Path:
 def _print_plan(
     settings: Settings, store: Store, servers: Sequence[Sequence[Cell]], redactor: Redactor
 ) -> None:
-    terminal, total = Terminal(), 0
+    display, total = Display(), 0
     for cells in servers:
-        terminal.line(
-            f"Server: {shlex.join(cells[0].record.serve_command) or cells[0].url}", "bold"
-        )
+        display.line(f"Server: {shlex.join(cells[0].record.serve_command) or cells[0].url}", "bold")
         for cell in cells:
             numbers = range(settings.num_runs)
             owed = sum(not is_done(settings, store, cell, number) for number in numbers)
             skipped = cell.record.skipped or reason_to_skip(cell, context_in_command(cell))
             total += 0 if skipped else owed
             state = f"skipped. {skipped}" if skipped else f"{owed} of {len(numbers)} to run"
-            terminal.line(f"  {short_name(cell.record.name)}: {state}")
+            display.line(f"  {short_name(cell.record.name)}: {state}")
             flags = redactor.command(cell.config.to_arguments())
-            terminal.line(f"    llmkit bench serve {shlex.join(flags)}", "dim")
+            display.line(f"    llmkit bench serve {shlex.join(flags)}", "dim")
     unit = (
         "searches" if settings.trials.slo else "pairs of runs" if settings.trials.chaos else "runs"
     )
-    terminal.line(f"{unit.capitalize()} to make: {total}. Results would go to {store.folder}.")
+    display.line(f"{unit.capitalize()} to make: {total}. Results would go to {store.folder}.")
 
 
 @contextlib.contextmanager

@@ -2,34 +2,34 @@
 
 from llmkit.bench.report.format import CellRecord
 from llmkit.bench.report.runs import Run, short_name
-from llmkit.bench.report.terminal import Terminal
 from llmkit.bench.report.wording import number, run_line
+from llmkit.display import Display
 
 
 class Progress:
     def __init__(self, turns: int, runs: int) -> None:
-        self._terminal = Terminal(stderr=True)
+        self._display = Display(stderr=True)
         self._turns, self._runs, self._turn = turns, runs, 0
 
     def advance(self) -> None:
         self._turn += 1
 
     def say(self, text: str) -> None:
-        self._terminal.line(text)
+        self._display.line(text)
 
     def begin(self, record: CellRecord, number: int) -> None:
         run = f", run {number + 1} of {self._runs}" if self._runs > 1 else ""
-        self._terminal.line(f"[{self._turn}/{self._turns}] {short_name(record.name)}{run}", "bold")
+        self._display.line(f"[{self._turn}/{self._turns}] {short_name(record.name)}{run}", "bold")
 
     def end(self, run: Run) -> None:
         if run.mark:
-            self._terminal.line(f"  {run.mark}: {run.reason}", "red")
+            self._display.line(f"  {run.mark}: {run.reason}", "red")
         else:
-            self._terminal.line(f"  {run_line(run)}")
+            self._display.line(f"  {run_line(run)}")
         if run.note and (trial := run.note.trial):
             verdict = f"fails on {trial.breach}" if trial.breach else "meets the limits"
-            self._terminal.line(f"  {number(trial.rate)} requests/s {verdict}")
+            self._display.line(f"  {number(trial.rate)} requests/s {verdict}")
 
     def skipped(self, record: CellRecord) -> None:
         line = f"[{self._turn}/{self._turns}] Skipped {short_name(record.name)}. {record.skipped}"
-        self._terminal.line(line, "yellow")
+        self._display.line(line, "yellow")

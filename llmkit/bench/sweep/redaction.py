@@ -4,23 +4,17 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+from urllib.parse import unquote
 
 from llmkit.bench.sweep.commands import is_flag
+from llmkit.secrecy import ANY_NAME, KNOWN_SHAPE, URL_LOGIN, is_secret
 
 HIDDEN = "REDACTED"
 
-# The last word decides, so that --max-num-batched-tokens, --tokenizer and --api-key-file are none.
-_SECRET_NAME = re.compile(
-    r"(?<![a-z])(api[-_]?keys?|key|token|secret|password|passwd|credentials?|auth|authorization"
-    r"|cookie|hft)$",
-    re.IGNORECASE,
-)
 _PAIR = re.compile(r"([\w.-]+)(?:=|:\s+)(.+)", re.DOTALL)
-_URL_PASSWORD = re.compile(r"(?<=://)(?:[^/\s:@]*:)?([^/\s@]+)(?=@)")
-_QUERY_PAIR = re.compile(r"[?&]([\w.-]+)=([^&\s]+)")
-_WELL_KNOWN = re.compile(r"\b(?:hf_[A-Za-z0-9]{20,}|sk-[\w-]{20,})")
+_QUERY_PAIR = re.compile(rf"""([?&][\w.-]*?{ANY_NAME}=)([^&\s'"\\]+)""", re.IGNORECASE)
 # A shorter secret is hidden only where it stands alone: hiding each "1" would ruin a log.
 _DISTINCTIVE = 6
 
@@ -50,9 +44,9 @@ class Redactor:
             if len(secret) >= _DISTINCTIVE:
                 text = text.replace(secret, HIDDEN)
             elif secret in text:
-                named = rf"((?:key|token|secret|password|bearer)\W+){re.escape(secret)}(?!\w)"
+                named = rf"((?:{ANY_NAME}|bearer)\W+){re.escape(secret)}(?!\w)"
                 text = re.sub(named, rf"\1{HIDDEN}", text, flags=re.IGNORECASE)
-        return _WELL_KNOWN.sub(HIDDEN, text)
+        return _by_shape(text, lambda _: HIDDEN)
 
     def document(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -79,25 +73,20 @@ class Redactor:
             except (ValueError, RecursionError):
                 pass
         # `TOKEN=a b` may be a script, or a value with a space.
-        if (pair := _PAIR.fullmatch(word)) and (" -" not in word or ":" in word[: pair.start(2)]):
+        pair = _PAIR.fullmatch(word)
+        if pair and (" -" not in word or ":" in word[: pair.start(2)] or pair[2][0] == "{"):
             value = self._hide(pair[2]) if is_secret(pair[1]) else self._word(pair[2])
             return word[: pair.start(2)] + value
         if len(inner := _words_of(word)) > 1:  # the script of sh -c or ssh
             shown_words = self.command(inner)
             return word if shown_words == inner else shlex.join(shown_words)
-        for secret in _secrets_in_url(word):
-            word = word.replace(secret, self._hide(secret))
-        return _WELL_KNOWN.sub(HIDDEN, word)
+        return _by_shape(word, self._hide)
 
     def _hide(self, secret: str) -> str:
         # "Bearer abc" may come back as "abc", and "a,b" as either key.
         first = re.sub(r"^(Bearer|Basic)\s+|(?<=\S)\s.*", "", secret, count=1, flags=re.DOTALL)
-        self._secrets |= {secret, *first.split(",")} - {""}
+        self._secrets |= {secret, unquote(secret), *first.split(",")} - {""}
         return HIDDEN
-
-
-def is_secret(name: str) -> bool:
-    return _SECRET_NAME.search(name) is not None
 
 
 def _words_of(text: str) -> list[str]:
@@ -107,6 +96,11 @@ def _words_of(text: str) -> list[str]:
         return text.split()
 
 
-def _secrets_in_url(word: str) -> Iterator[str]:
-    yield from _URL_PASSWORD.findall(word)
-    yield from (value for name, value in _QUERY_PAIR.findall(word) if is_secret(name))
+def _by_shape(text: str, hide: Callable[[str], str]) -> str:
+    def login(found: re.Match[str]) -> str:
+        user = found["user"] or ""
+        return user + hide(found[0].removeprefix(user))
+
+    text = URL_LOGIN.sub(login, text)
+    text = _QUERY_PAIR.sub(lambda found: found[1] + hide(found[2]), text)
+    return KNOWN_SHAPE.sub(HIDDEN, text)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from llmkit.bench.percentiles import samples_needed
 from llmkit.bench.report.format import Check, Search, Trial
-from llmkit.bench.report.statistics import samples_needed
 from llmkit.bench.request_log import RequestRecord
 from llmkit.config.sweep import Limit
 

@@ -2,17 +2,17 @@
 
 import re
 
+from llmkit.secrecy import KNOWN_SHAPE, SURE_NAME, URL_LOGIN
+
 _HIDDEN = "(hidden)"
 _MOST_KNOWN = 64
-_NAME = r"(?:api[-_]?key|(?:hf|hub|auth|access)[-_]token|secret[a-z_-]{0,20}|password)"
 _VALUE = r"""\[[^\]]*\]?|'[^']*'?|"[^"]*"?|[^\s,)}]+"""
 _SETTING = re.compile(
-    rf"""(?i)({_NAME}['"]?\s?[=:]\s?|--{_NAME} |\btoken=|\bbearer |authorization: \w+ )({_VALUE})"""
+    rf"""(?i)({SURE_NAME}['"]?\s?[=:]\s?|--{SURE_NAME} |\btoken=|\bbearer |authorization: \w+ )"""
+    f"({_VALUE})"
 )
-# A URL's login and query, and anything shaped like a hub token or an API key.
-_SHAPED = re.compile(
-    r"(?<=://)[^\s/]+(?=@)|(?<=\w\?)\w+=[^\s'\"]+|\bhf_[A-Za-z0-9]{8,}\b|\bsk-[\w-]{8,}"
-)
+_URL_QUERY = r"""(?<=\w\?)\w+=[^\s'"]+"""
+_SHAPED = re.compile(f"{URL_LOGIN.pattern}|{_URL_QUERY}|{KNOWN_SHAPE.pattern}")
 _USER_TEXT = re.compile(
     r"""\b((?:prompt|prompt_token_ids|messages|content|input_value)['"]?[=:] ?)['"\[{].*"""
 )

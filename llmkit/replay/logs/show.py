@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from llmkit.replay.display import Display
+from llmkit.display import Display
 from llmkit.replay.logs.crash import Category, LogCrash
 from llmkit.replay.report import count
 

@@ -2,7 +2,8 @@ import random
 
 import pytest
 
-from llmkit.bench.report.statistics import difference, estimate, samples_needed, t_95
+from llmkit.bench.percentiles import samples_needed
+from llmkit.bench.report.statistics import difference, estimate, t_95
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from llmkit.bench.percentiles import TOO_FEW
 from llmkit.cli import main
 from tests.support.mock_server import mock_server
 
@@ -78,6 +79,15 @@ def test_llama_cpp_needs_no_tokenizer_for_exact_lengths(capsys):
         assert serve(mock, QUICK) == 0
     assert [each.prompt_tokens for each in mock.served[1:]] == [8] * 4
     assert "/m/\\x1b[2J[b].gguf on llamacpp b1-abc" in capsys.readouterr().out
+
+
+def test_a_thin_percentile_is_marked_as_the_reports_mark_it(capsys):
+    with mock_server() as mock:
+        assert serve(mock, f"{QUICK} --num-prompts 20 --metric-percentiles 75,90") == 0
+    out = capsys.readouterr().out
+    [row] = (line for line in out.splitlines() if line.lstrip().startswith("TTFT  "))
+    assert [cell.endswith("*") for cell in row.split()[1:]] == [False, False, False, True, False]
+    assert TOO_FEW in out
 
 
 def test_failures_lead_the_report_and_set_the_status(capsys):

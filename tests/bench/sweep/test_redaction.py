@@ -20,6 +20,14 @@ SECRET = "s3cr3t-value"
         "sh -c 'HF_TOKEN={0} serve'",
         "sh -c 'MODE=fast serve --hf-token {0}'",
         "serve --remote redis://user:{0}@cache:6379",
+        "serve --kv-remote-url redis://:{0}@cache",
+        "serve --kv-remote-url=rediss://:{0}@cache:6379/0",
+        "serve --kv-remote-url redis://:{0}@one,redis://:other@two",
+        "serve --kv-remote-url 'redis://cache?db=1&password={0}'",
+        """serve --kv-transfer-config '{{"extra":{{"lmcache.remote_url":"redis://:{0}@c"}}}}'""",
+        """serve --kv-transfer-config='{{"rank": -1, "tiers": [{{"secretKey": "{0}"}}]}}'""",
+        "serve --kv-transfer-config.extra.remote_url redis://:{0}@cache",
+        "PGPASSWORD={0} serve",
         "serve --weights 'https://store/w?token={0}&x=1'",
         """serve --config '{{"store": {{"password": "{0}"}}}}'""",
         "serve --config.store.password {0}",
@@ -38,6 +46,21 @@ def test_flags_that_only_sound_secret_stay():
         "serve M --max-num-batched-tokens 512 --tokenizer T --ssl-keyfile k.pem --api-key-file f"
     )
     assert Redactor().command(command.split()) == command.split()
+
+
+@pytest.mark.parametrize("password", ["pw", "r", "a@b", "a/b+c==", "/a", "a:b", "a%2Fb", 'a"b'])
+@pytest.mark.parametrize("user", ["", "me"])
+def test_a_urls_password_goes_whatever_it_holds_and_wherever_it_is_seen(user, password):
+    url, hidden = (f"redis://{user}:{each}@cache:6379/0" for each in (password, "REDACTED"))
+    assert Redactor().command(["--kv-remote-url", url]) == ["--kv-remote-url", hidden]
+    config = {"kv_transfer_config": {"extra": {"remote_url": url}}}
+    assert Redactor().options(config) == {"kv_transfer_config": {"extra": {"remote_url": hidden}}}
+    assert Redactor().text(f"No answer from {url}.") == f"No answer from {hidden}."
+
+
+def test_text_without_a_login_stays():
+    text = '{"url":"http://host:8000","to":"a@b"} http://host:80/a@b hf://org/m@main hf_overrides'
+    assert Redactor().text(text) == text
 
 
 def test_a_short_secret_does_not_ruin_a_log():

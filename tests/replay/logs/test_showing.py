@@ -6,7 +6,7 @@ import typing
 import msgspec
 import pytest
 
-from llmkit.replay.display import Display
+from llmkit.display import Display
 from llmkit.replay.logs import LogCrash, show_crashes
 from llmkit.replay.logs.crash import Category
 from tests.replay.logs import samples
@@ -51,6 +51,7 @@ def test_prompts_appear_only_when_asked_for(read, show):
         "Authorization: Bearer SESAME",
         "hf_SESAME0123456789",
         "https://me:SESAME@example.com/x?sig=SESAME",
+        "redis://:a/SESAME@cache",
         "wrong key open-SESAME",
         "prompt='SESAME'",
     ],
