@@ -1,7 +1,9 @@
+import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from llmkit.kernels.cpu import CpuKernels
 from tests.support.kernels import Scene, attention_extras
 
 scenes = st.tuples(
@@ -43,6 +45,18 @@ def test_attention_is_the_same_in_prefill_chunks_and_decode(cpu, scene, chunk):
     whole = Scene(cpu, *scene).at_once()
     assert torch.equal(Scene(cpu, *scene).in_chunks(chunk), whole)
     assert torch.equal(Scene(cpu, *scene).in_chunks(1), whole)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+@pytest.mark.parametrize("window", [0, 300])
+def test_threads_that_share_out_segments_give_the_bits_of_a_prompt(cpu, threads, window):
+    lengths, drafts = [1100, 40, 515, 768], [3, 1, 7, 2]
+    shape = (lengths, 3, 3, 33, 16, torch.bfloat16, {"window": window, "partial": True})
+    whole = Scene(cpu, *shape).at_once().split(lengths)
+    scene = Scene(CpuKernels(threads), *shape)
+    scene.at_once()
+    spans = [(slot, range(n - drafts[slot], n)) for slot, n in enumerate(lengths)]
+    assert torch.equal(scene.step(spans), torch.cat([whole[s][span.start :] for s, span in spans]))
 
 
 def test_a_nan_reaches_every_later_token(kernels):

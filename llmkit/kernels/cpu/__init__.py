@@ -11,8 +11,18 @@ from torch import Tensor
 
 from llmkit.errors import ConfigError
 from llmkit.kernels.codes import Coding
-from llmkit.kernels.cpu import attention, codes, delta, elementwise, linear, moe, sampling, scoring
-from llmkit.kernels.cpu.memory import Arena
+from llmkit.kernels.cpu import (
+    attention,
+    codes,
+    delta,
+    elementwise,
+    linear,
+    moe,
+    pages,
+    sampling,
+    scoring,
+)
+from llmkit.kernels.cpu.memory import Arena, Spare
 from llmkit.kernels.cpu.native import Call, Kernel, source_digest
 from llmkit.kernels.cpu.pool import Pool, Program, work_entry
 from llmkit.kernels.cpu.tile import PAGE
@@ -47,7 +57,7 @@ class CpuKernels(Kernels):
         self._threads = threads
         self._pool = Pool(threads, self.board)
         self._layer = NO_LAYER
-        self._arena = Arena()
+        self._arena, self._spare = Arena(), Spare()
         self._recording: list[Call | Callable[[], None]] | None = None
 
     def compile(self, on_progress: Callable[[int, int], None]) -> None:
@@ -111,8 +121,8 @@ class CpuKernels(Kernels):
     write_rows = staticmethod(linear.write_rows)
     write_codes = staticmethod(codes.write_codes)
     unpack = staticmethod(linear.unpack)
-    new_cache = staticmethod(attention.new_cache)
-    unpack_cache = staticmethod(attention.unpack_cache)
+    new_cache = staticmethod(pages.new_cache)
+    unpack_cache = staticmethod(pages.unpack_cache)
 
     def embed(self, table: Matrix, first_token: int, batch: Batch, out: Tensor) -> None:
         self._run(linear.embed(table, first_token, batch, out))
@@ -134,10 +144,11 @@ class CpuKernels(Kernels):
     def rope_and_cache(
         self, qkv: Tensor, table: Tensor, batch: Batch, cache: KVCache, norms: HeadNorms | None
     ) -> None:
-        self._run(attention.rope_and_cache(qkv, table, batch, cache, norms, self._threads))
+        self._run(pages.rope_and_cache(qkv, table, batch, cache, norms, self._threads))
 
     def attention(self, qkv: Tensor, batch: Batch, cache: KVCache, out: Tensor) -> None:
-        self._run(attention.attention(qkv, batch, cache, out, self._threads))
+        for each in attention.attention(qkv, batch, cache, out, self._threads, self._spare):
+            self._run(each)
 
     def sigmoid_mul(self, gate: Tensor, x: Tensor) -> None:
         self._run(elementwise.gate(gate, None, 0.0, x))

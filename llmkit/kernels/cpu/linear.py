@@ -7,7 +7,6 @@ from torch import Tensor
 
 from llmkit.kernels.codes import Coding
 from llmkit.kernels.cpu import codes, panels
-from llmkit.kernels.cpu.codes import PANEL
 from llmkit.kernels.cpu.memory import Arena
 from llmkit.kernels.cpu.native import (
     Address,
@@ -20,10 +19,13 @@ from llmkit.kernels.cpu.native import (
     int64,
     kernel,
 )
+from llmkit.kernels.cpu.panels import PANEL
 from llmkit.kernels.cpu.tile import (
+    MAX_DEPTH,
     MAX_PANELS,
     MAX_ROWS,
     NEAR,
+    TALL_PANELS,
     WIDENING_ROWS,
     CodedPanels,
     Panels,
@@ -39,8 +41,8 @@ from llmkit.kernels.interface import Batch, Experts, Matrix, Routes
 # A task multiplies a block of rows with a run of panels. The block's part of x stays in the L2
 # cache, and one panel's part in L1.
 _BLOCK_ROWS = 16 * MAX_ROWS
-_BLOCK_DEPTH = 768
 _TASK_WEIGHTS = 2**18  # at most, so that threads finish together and progress shows
+_WIDENED_BYTES = 4 * MAX_DEPTH * PANEL
 
 _ZEROS = torch.zeros(MAX_PANELS * PANEL)
 
@@ -123,7 +125,7 @@ def expert_linear(x: Tensor, experts: Experts, routes: Routes, out: Tensor, thre
 
 def _call(arguments: _Linear, tasks: int, scratch: int) -> Call:
     if arguments.group:
-        return _quantized_linear.call(arguments, tasks, _BLOCK_DEPTH * PANEL + scratch)
+        return _quantized_linear.call(arguments, tasks, TALL_PANELS * _WIDENED_BYTES // 4 + scratch)
     return _linear.call(arguments, tasks, scratch)
 
 
@@ -167,7 +169,7 @@ def _linear(call: Any, task: int, scratch: int) -> None:
 
 @kernel(_Linear, common=False)
 def _quantized_linear(call: Any, task: int, scratch: int) -> None:
-    _run_task(call[0], scratch, task, scratch + 4 * _BLOCK_DEPTH * PANEL)
+    _run_task(call[0], scratch, task, scratch + TALL_PANELS * _WIDENED_BYTES)
 
 
 @inlined
@@ -192,7 +194,7 @@ def _run_task(a: _Linear, widened: int | None, task: int, scratch: int) -> None:
             copy(advance(spare, row * PANEL), target, a.outputs - column)
 
 
-@helper
+@inlined
 def _multiply_expert(
     a: _Linear, widened: int | None, expert: int, first: int, end: int, x: Any
 ) -> None:
@@ -218,7 +220,7 @@ def _multiply(
     row_bytes = a.row_bytes
     panel_bytes = a.inputs * row_bytes
     tiles = (rows + MAX_ROWS - 1) // MAX_ROWS
-    slices = (a.inputs + _BLOCK_DEPTH - 1) // _BLOCK_DEPTH if tiles > 1 else 1
+    slices = (a.inputs + MAX_DEPTH - 1) // MAX_DEPTH if tiles > 1 else 1
     for part in range(slices):
         k = a.inputs * part // slices
         depth = a.inputs * (part + 1) // slices - k
@@ -237,7 +239,10 @@ def _multiply(
                 else:  # each tile fetches its share of the next panel
                     step = (row_bytes + tiles - 1) // tiles
                     source = Panels(
-                        address, panel_bytes, address + panel_bytes + tile * step * depth, step
+                        address,
+                        panel_bytes,
+                        address + count * panel_bytes + tile * step * depth,
+                        step,
                     )
                 height = tile_height(rows - row)
                 if a.group and tile == 0 and tiles > 1:
@@ -251,7 +256,7 @@ def _multiply(
                     coded = _coded(a, source, panel * PANEL, k, widened, tiles > 1)
                     multiply_codes(a.kind, height, count, x, coded, depth, start, y)
                 else:
-                    floats = Panels(widened, int64(0), source.ahead, source.ahead_step)
+                    floats = Panels(widened, int64(_WIDENED_BYTES), source.ahead, source.ahead_step)
                     kind = int64(panels.FLOAT32)
                     multiply_panels(kind, height, count, x, floats, depth, start, y)
                 row += height
@@ -319,5 +324,5 @@ def _embed(call: Any, row: int, scratch: int) -> None:
             scale = a.scales[k // a.group * a.group_stride + token]
             value = codes.read_int8(panel + k * row_bytes, token % PANEL) * scale
         else:
-            value = panels.read(a.kind, panel + k * row_bytes, token % PANEL, LANES)
+            value = panels.read(a.kind, panel + k * row_bytes, token % PANEL)
         a.out[row * a.width + k] = value

@@ -36,3 +36,15 @@ class Arena:
             self._rest = torch.frombuffer(slab, dtype=torch.uint8)
         taken, self._rest = self._rest[:size], self._rest[padded:]
         return taken.view(dtype).view(shape)
+
+
+class Spare:
+    """Memory that outlasts a task, for calls that never run at the same time."""
+
+    def __init__(self) -> None:
+        self._floats = torch.empty(0)
+
+    def floats(self, count: int) -> Tensor:
+        if count > len(self._floats):  # calls that were recorded keep the old one
+            self._floats = untouched((count,), torch.float32)
+        return self._floats

@@ -12,12 +12,15 @@ from numba import types
 from torch import Tensor
 
 from llmkit.kernels.cpu.native import helper
-from llmkit.kernels.cpu.vector import F32, I32, floats_at, operation
+from llmkit.kernels.cpu.vector import F32, I32, I64, LANES, VECTOR, broadcast, floats_at, operation
+
+PANEL = 2 * LANES
 
 BFLOAT16, FLOAT16, FLOAT32 = range(3)
 KINDS = {torch.bfloat16: BFLOAT16, torch.float16: FLOAT16, torch.float32: FLOAT32}
 
 _I16, _HALF = ir.IntType(16), ir.HalfType()
+_FLOATS = ir.VectorType(F32, LANES)
 
 
 def as_columns(panels: Tensor) -> Tensor:
@@ -27,18 +30,17 @@ def as_columns(panels: Tensor) -> Tensor:
     return torch.unflatten(panels, -1, (2, -1))
 
 
-def emit_widen(builder: Any, kind: int, address: Any, lanes: int) -> list[Any]:
-    """Load the panel row at `address` as two vectors of floats."""
-    floats = ir.VectorType(F32, lanes)
-    stored = ir.VectorType({BFLOAT16: I32, FLOAT16: _HALF, FLOAT32: F32}[kind], lanes)
+def emit_widen(builder: Any, kind: int, address: Any, half: int) -> Any:
+    """Load one of the two vectors of the panel row at `address`, as floats."""
+    stored = ir.VectorType({BFLOAT16: I32, FLOAT16: _HALF, FLOAT32: F32}[kind], LANES)
     pointer = builder.bitcast(address, stored.as_pointer())
     if kind == BFLOAT16:
         pairs = builder.load(pointer, align=2)
-        low = builder.shl(pairs, stored([16] * lanes))
-        high = builder.and_(pairs, stored([-(2**16)] * lanes))
-        return [builder.bitcast(low, floats), builder.bitcast(high, floats)]
-    halves = [builder.load(builder.gep(pointer, [I32(half)]), align=2) for half in (0, 1)]
-    return [builder.fpext(half, floats) for half in halves] if kind == FLOAT16 else halves
+        if half:
+            return builder.bitcast(builder.and_(pairs, stored([-(2**16)] * LANES)), _FLOATS)
+        return builder.bitcast(builder.shl(pairs, stored([16] * LANES)), _FLOATS)
+    loaded = builder.load(builder.gep(pointer, [I32(half)]), align=2)
+    return builder.fpext(loaded, _FLOATS) if kind == FLOAT16 else loaded
 
 
 @helper
@@ -47,23 +49,13 @@ def item_bytes(kind: int) -> int:
 
 
 @helper
-def read(kind: int, row: int, column: int, lanes: int) -> Any:
+def read(kind: int, row: int, column: int) -> Any:
     """One element of the panel row at the address `row`."""
     if kind == BFLOAT16:
-        return _read_bfloat16(row + 4 * (column % lanes) + 2 * (column // lanes))
+        return _read_bfloat16(row + 4 * (column % LANES) + 2 * (column // LANES))
     if kind == FLOAT16:
         return _read_float16(row + 2 * column)
     return floats_at(row)[column]
-
-
-@helper
-def write(kind: int, row: int, column: int, lanes: int, value: Any) -> None:
-    if kind == BFLOAT16:
-        _write_bfloat16(row + 4 * (column % lanes) + 2 * (column // lanes), value)
-    elif kind == FLOAT16:
-        _write_float16(row + 2 * column, value)
-    else:
-        floats_at(row)[column] = value
 
 
 @operation(types.float32, types.int64)
@@ -77,16 +69,38 @@ def _read_float16(builder: Any, address: Any) -> Any:
     return builder.fpext(builder.load(builder.inttoptr(address, _HALF.as_pointer())), F32)
 
 
-@operation(types.void, types.int64, types.float32)
-def _write_bfloat16(builder: Any, address: Any, value: Any) -> None:
-    bits = builder.bitcast(value, I32)
-    odd = builder.and_(builder.lshr(bits, I32(16)), I32(1))
-    nearest_even = builder.lshr(builder.add(bits, builder.add(odd, I32(0x7FFF))), I32(16))
-    # Rounding could carry a NaN's payload into its sign, and make it a zero.
-    kept = builder.select(builder.fcmp_unordered("uno", value, value), I32(0x7FC0), nearest_even)
-    builder.store(builder.trunc(kept, _I16), builder.inttoptr(address, _I16.as_pointer()))
+def _emit_narrow(b: Any, kind: Any, row: Any, lane: Any, halves: list[Any]) -> None:
+    """Round a vector for each half of the panel row at `row`, and store them from `lane` on."""
+    lanes = halves[0].type.count
+    words = ir.VectorType(I32, lanes)
+
+    def put(value: Any, index: Any) -> None:
+        first = b.gep(b.inttoptr(row, value.type.element.as_pointer()), [index])
+        b.store(value, b.bitcast(first, value.type.as_pointer()), align=2)
+
+    def to_bfloat16(value: Any) -> Any:
+        bits, sixteen = b.bitcast(value, words), words([16] * lanes)
+        odd = b.and_(b.lshr(bits, sixteen), words([1] * lanes))
+        nearest_even = b.lshr(b.add(bits, b.add(odd, words([0x7FFF] * lanes))), sixteen)
+        # Rounding could carry a NaN's payload into its sign, and make it a zero.
+        is_nan = b.fcmp_unordered("uno", value, value)
+        return b.select(is_nan, words([0x7FC0] * lanes), nearest_even)
+
+    with b.if_then(b.icmp_signed("==", kind, I64(BFLOAT16))):
+        low, high = map(to_bfloat16, halves)
+        put(b.or_(low, b.shl(high, words([16] * lanes))), lane)
+    for each, element in ((FLOAT16, _HALF), (FLOAT32, F32)):
+        with b.if_then(b.icmp_signed("==", kind, I64(each))):
+            for half, value in enumerate(halves):
+                put(b.fptrunc(value, ir.VectorType(element, lanes)), b.add(lane, I64(half * LANES)))
 
 
-@operation(types.void, types.int64, types.float32)
-def _write_float16(builder: Any, address: Any, value: Any) -> None:
-    builder.store(builder.fptrunc(value, _HALF), builder.inttoptr(address, _HALF.as_pointer()))
+@operation(types.void, types.int64, types.int64, VECTOR, VECTOR)
+def write_row(builder: Any, kind: Any, row: Any, *halves: Any) -> None:
+    _emit_narrow(builder, kind, row, I64(0), list(halves))
+
+
+@operation(types.void, *[types.int64] * 3, *[types.float32] * 2)
+def write_lane(builder: Any, kind: Any, row: Any, lane: Any, *halves: Any) -> None:
+    """Write one lane of both vectors."""
+    _emit_narrow(builder, kind, row, lane, [broadcast(builder, value, 1) for value in halves])

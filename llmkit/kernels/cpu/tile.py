@@ -13,13 +13,18 @@ from numba.core import cgutils
 
 from llmkit.kernels.cpu import codes, panels
 from llmkit.kernels.cpu.native import helper, intrinsic
-from llmkit.kernels.cpu.vector import F32, I32, I64, LANES, broadcast, call_llvm
+from llmkit.kernels.cpu.panels import PANEL
+from llmkit.kernels.cpu.vector import F32, I32, I64, LANES, REGISTERS, broadcast, call_llvm
 
-MAX_ROWS = 6  # twelve sums, two columns, a broadcast and a mask fill sixteen registers
+# Six rows of a panel are twelve sums, and two columns, a broadcast and a mask make sixteen
+# registers. With more, a tile grows wider: more rows could all fall in one set of the L1 cache.
+MAX_ROWS = 6
+TALL_PANELS = REGISTERS // 16
 MAX_PANELS = 4
+MAX_DEPTH = 768  # of a slice of K that several tiles share
 WIDENING_ROWS = 4  # the least of a tile that widens codes for others; more would spill its scales
 NEAR = 512  # bytes ahead to prefetch, where a panel is read only once
-PAGE = 16  # the tokens of a cache page, and the width of attention's panels
+PAGE = 16  # the tokens of a cache page
 
 _BYTES = ir.IntType(8).as_pointer()
 
@@ -54,20 +59,20 @@ class CodedPanels(NamedTuple):
 
 
 class Pages(NamedTuple):
-    """One panel in pieces of `run` rows, each at `offset` from an address of the table."""
+    """The addresses of cache pages, and of those to prefetch. Each is read from `offset` on."""
 
-    table: Any  # has one entry past the last piece, to prefetch
+    table: Any
+    ahead: Any
     offset: int
-    run: int
 
 
 class _Tile:
     """Emits the code of one shape."""
 
-    def __init__(self, builder: Any, kind: int, rows: int, count: int, lanes: int) -> None:
-        self.builder, self.kind, self.count, self.lanes = builder, kind, count, lanes
-        self.floats = ir.VectorType(F32, lanes)
-        self.row_bytes = 2 * lanes * (4 if kind == panels.FLOAT32 else 2)
+    def __init__(self, builder: Any, kind: int, rows: int, count: int) -> None:
+        self.builder, self.kind, self.count = builder, kind, count
+        self.floats = ir.VectorType(F32, LANES)
+        self.row_bytes = PANEL * (4 if kind == panels.FLOAT32 else 2)
         self.sums = [
             [cgutils.alloca_once(builder, self.floats) for _ in range(2 * count)]
             for _ in range(rows)
@@ -92,15 +97,16 @@ class _Tile:
         call_llvm(self.builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
 
     def accumulate(self, x: Any, k: Any, panel_rows: list[Any]) -> None:
-        widened = (panels.emit_widen(self.builder, self.kind, at, self.lanes) for at in panel_rows)
-        self.multiply_add(x, k, [column for pair in widened for column in pair])
+        b, kind = self.builder, self.kind
+        columns = [panels.emit_widen(b, kind, at, half) for at in panel_rows for half in (0, 1)]
+        self.multiply_add(x, k, columns)
 
     def multiply_add(self, x: Any, k: Any, columns: list[Any]) -> None:
         b = self.builder
         for row, sums in enumerate(self.sums):
-            value = broadcast(b, b.load(b.gep(self.row_of(x, row), [k])), self.lanes)
+            value = broadcast(b, b.load(b.gep(self.row_of(x, row), [k])))
             for total, column in zip(sums, columns, strict=True):
-                name = f"llvm.fma.v{self.lanes}f32"
+                name = f"llvm.fma.v{LANES}f32"
                 b.store(call_llvm(b, name, self.floats, value, column, b.load(total)), total)
 
     def walk_panels(self, x: Any, source: Any, depth: Any) -> None:
@@ -127,9 +133,9 @@ class _Tile:
             own_scales, own_zeros = self.at(scales, column, I64(size)), b.gep(zeros, [column])
             factors = [codes.emit_factors(b, kind, own_scales, own_zeros, v) for v in vectors]
             for panel in range(self.count, 2 * self.count):  # the next tile's
-                self.prefetch(b.gep(own_scales, [I64(panel * codes.PANEL * size)]))
+                self.prefetch(b.gep(own_scales, [I64(panel * PANEL * size)]))
             if kind == codes.INT4:
-                self.prefetch(b.gep(own_zeros, [I64(self.count * codes.PANEL)]))
+                self.prefetch(b.gep(own_zeros, [I64(self.count * PANEL)]))
             first = call_llvm(b, "llvm.smax.i64", I64, start, I64(0))
             end = call_llvm(b, "llvm.smin.i64", I64, b.add(start, group), depth)
             with cgutils.for_range(b, end, start=first) as loop:
@@ -157,26 +163,50 @@ class _Tile:
         *_, widened, step = cgutils.unpack_tuple(b, source)
         row = b.bitcast(self.at(b.inttoptr(widened, _BYTES), k, step), self.floats.as_pointer())
         for index, column in enumerate(columns):
-            b.store(column, b.gep(row, [I32(index)]), align=4)
+            b.store(column, b.gep(row, [I32(index // 2 * 2 * MAX_DEPTH + index % 2)]), align=4)
 
-    def walk_pages(self, x: Any, source: Any, depth: Any) -> None:
+    def page(self, table: Any, index: Any, offset: Any) -> Any:
         b = self.builder
-        table, offset, run = cgutils.unpack_tuple(b, source)
-        with cgutils.for_range_slice(b, I64(0), depth, run) as (done, piece):
-            page, following = (
-                b.inttoptr(b.add(b.load(b.gep(table, [index])), offset), _BYTES)
-                for index in (piece, b.add(piece, I64(1)))
-            )
-            left = b.sub(depth, done)
-            with cgutils.for_range(b, b.select(b.icmp_signed("<", left, run), left, run)) as loop:
-                self.prefetch(self.at(following, loop.index, I64(self.row_bytes)))
-                row = self.at(page, loop.index, I64(self.row_bytes))
-                self.accumulate(x, b.add(done, loop.index), [row])
+        return b.inttoptr(b.add(b.load(b.gep(table, [index])), offset), _BYTES)
+
+    def walk_keys(self, x: Any, source: Any, depth: Any) -> None:
+        """The columns are tokens, and a panel row has two steps along K."""
+        b, per_page = self.builder, PAGE // LANES
+        *tables, offset = cgutils.unpack_tuple(b, source)
+        own, ahead = (
+            [
+                b.gep(self.page(table, I64(page), offset), [I64(within * self.row_bytes)])
+                for page in range(2 * self.count // per_page)
+                for within in range(per_page)
+            ]
+            for table in tables
+        )
+        step = I64(per_page * self.row_bytes)
+        with cgutils.for_range(b, b.lshr(b.add(depth, I64(1)), I64(1))) as loop:
+            for first in ahead[::per_page]:
+                for line in range(0, step.constant, 64):
+                    self.prefetch(b.gep(self.at(first, loop.index, step), [I64(line)]))
+            rows = [self.at(first, loop.index, step) for first in own]
+            for half in (0, 1):
+                columns = [panels.emit_widen(b, self.kind, row, half) for row in rows]
+                self.multiply_add(x, b.add(b.shl(loop.index, I64(1)), I64(half)), columns)
+                # Has the rows loaded again, since no register is free to keep them in.
+                b.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+
+    def walk_values(self, x: Any, source: Any, depth: Any) -> None:
+        b, offsets = self.builder, [I64(p * PAGE * self.row_bytes) for p in range(self.count)]
+        *tables, offset = cgutils.unpack_tuple(b, source)
+        with cgutils.for_range_slice(b, I64(0), depth, I64(PAGE)) as (done, index):
+            pages = [self.page(table, index, offset) for table in tables]
+            tokens = call_llvm(b, "llvm.smin.i64", I64, b.sub(depth, done), I64(PAGE))
+            with cgutils.for_range(b, tokens) as loop:
+                row, ahead = (self.at(page, loop.index, I64(self.row_bytes)) for page in pages)
+                for each in offsets:
+                    self.prefetch(b.gep(ahead, [each]))
+                self.accumulate(x, b.add(done, loop.index), [b.gep(row, [at]) for at in offsets])
 
 
-def _tiles(
-    kinds: Collection[int], lanes: int, shapes: list[tuple[int, int]], walk: Callable[..., None]
-) -> Any:
+def _tiles(kinds: Collection[int], shapes: list[tuple[int, int]], walk: Callable[..., None]) -> Any:
     """A function that switches to the tile of a kind, a number of rows and a number of panels."""
 
     def generate(context: Any, b: Any, signature: Any, values: Any) -> Any:
@@ -188,7 +218,7 @@ def _tiles(
                 block = b.append_basic_block("tile")
                 switch.add_case(I64(each_kind * 64 + each_rows * 8 + each_count), block)
                 b.position_at_end(block)
-                tile = _Tile(b, each_kind, each_rows, each_count, lanes)
+                tile = _Tile(b, each_kind, each_rows, each_count)
                 for total, place in tile.cells(start):
                     b.store(b.load(place, align=4), total)
                 walk(tile, x, source, depth)
@@ -215,17 +245,19 @@ def _tiles(
     return intrinsic(declare)
 
 
-_ONE_PANEL = [(rows, 1) for rows in range(1, MAX_ROWS + 1)]
-_SHAPES = [*_ONE_PANEL, (1, 2), (1, 3), (1, 4), (2, 2)]
-_panel_tiles = _tiles(panels.KINDS.values(), LANES, _SHAPES, _Tile.walk_panels)
-_code_tiles = _tiles(codes.KINDS.values(), LANES, _SHAPES, _Tile.walk_codes)
-_page_tiles = _tiles(panels.KINDS.values(), PAGE // 2, _ONE_PANEL, _Tile.walk_pages)
+_TALL = [(rows, count) for rows in range(1, MAX_ROWS + 1) for count in range(1, TALL_PANELS + 1)]
+_SHAPES = sorted({*_TALL, (1, 2), (1, 3), (1, 4), (2, 2)})
+_WIDEST = [(rows, count) for rows, count in _TALL if count == TALL_PANELS]
+multiply_panels = _tiles(panels.KINDS.values(), _SHAPES, _Tile.walk_panels)
+multiply_codes = _tiles(codes.KINDS.values(), _SHAPES, _Tile.walk_codes)
+multiply_keys = _tiles(panels.KINDS.values(), _WIDEST, _Tile.walk_keys)
+multiply_values = _tiles(panels.KINDS.values(), _TALL, _Tile.walk_values)
 
 
 @helper
 def panels_at_once(rows: int) -> int:
     """Few rows take more panels, since it needs eight independent sums to hide an FMA's latency."""
-    return MAX_PANELS if rows == 1 else 2 if rows == 2 else 1
+    return MAX_PANELS if rows == 1 else 2 if rows == 2 else TALL_PANELS
 
 
 @helper
@@ -233,24 +265,3 @@ def tile_height(rows: int) -> int:
     """The height of the next tile, so that the last one is no sliver: 8 rows are 4 + 4."""
     tiles = (rows + MAX_ROWS - 1) // MAX_ROWS
     return (rows + tiles - 1) // tiles
-
-
-@helper
-def multiply_panels(
-    kind: int, rows: int, count: int, x: Rows, source: Panels, depth: int, start: Rows, y: Rows
-) -> None:
-    _panel_tiles(kind, rows, count, x, source, depth, start, y)
-
-
-@helper
-def multiply_codes(
-    kind: int, rows: int, count: int, x: Rows, source: CodedPanels, depth: int, start: Rows, y: Rows
-) -> None:
-    _code_tiles(kind, rows, count, x, source, depth, start, y)
-
-
-@helper
-def multiply_pages(
-    kind: int, rows: int, x: Rows, source: Pages, depth: int, start: Rows, y: Rows
-) -> None:
-    _page_tiles(kind, rows, 1, x, source, depth, start, y)

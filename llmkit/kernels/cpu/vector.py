@@ -24,7 +24,7 @@ def target_features() -> str:
 
 
 # NEON has 32 registers of four lanes, which serve as 16 of eight.
-LANES = 16 if "+avx512f" in target_features() else 8
+LANES, REGISTERS = (16, 32) if "+avx512f" in target_features() else (8, 16)
 
 I32, I64, F32 = ir.IntType(32), ir.IntType(64), ir.FloatType()
 _FLOATS, _WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
@@ -35,7 +35,7 @@ class _VectorType(types.Type):  # type: ignore[misc]
         super().__init__(name="Vector")
 
 
-_VECTOR = _VectorType()
+VECTOR = _VectorType()
 _POINTER = types.CPointer(types.float32)
 register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _FLOATS))
 
@@ -67,6 +67,7 @@ def operation(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], C
             lambda _, a, b: typed,
             lambda _, a, b, c: typed,
             lambda _, a, b, c, d: typed,
+            lambda _, a, b, c, d, e: typed,
         ]
         return intrinsic(by_count[len(parameters)])
 
@@ -92,7 +93,7 @@ def advance(typing: Any, pointer: Any, count: Any) -> Any:
     )
 
 
-@operation(_VECTOR, types.float32)
+@operation(VECTOR, types.float32)
 def splat(builder: Any, value: Any) -> Any:
     return broadcast(builder, value)
 
@@ -102,7 +103,7 @@ def _first_lanes(builder: Any, count: Any) -> Any:
     return builder.icmp_signed("<", _WORDS(list(range(LANES))), limit)
 
 
-@operation(_VECTOR, _POINTER, types.int64, types.int64, types.float32)
+@operation(VECTOR, _POINTER, types.int64, types.int64, types.float32)
 def load(builder: Any, base: Any, start: Any, end: Any, fill: Any) -> Any:
     """The floats from `start` on. Those from `end` on are not read, and come out as `fill`."""
     pointer = builder.bitcast(builder.gep(base, [start]), _FLOATS.as_pointer())
@@ -117,7 +118,7 @@ def load(builder: Any, base: Any, start: Any, end: Any, fill: Any) -> Any:
     return builder.load(result)
 
 
-@operation(types.void, _POINTER, types.int64, types.int64, _VECTOR)
+@operation(types.void, _POINTER, types.int64, types.int64, VECTOR)
 def store(builder: Any, base: Any, start: Any, end: Any, value: Any) -> None:
     """Write from `start` on, but not from `end` on."""
     pointer = builder.bitcast(builder.gep(base, [start]), _FLOATS.as_pointer())
@@ -130,7 +131,7 @@ def store(builder: Any, base: Any, start: Any, end: Any, value: Any) -> None:
             call_llvm(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), *arguments)
 
 
-@operation(_VECTOR, _VECTOR, _VECTOR, _VECTOR)
+@operation(VECTOR, VECTOR, VECTOR, VECTOR)
 def fma(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return call_llvm(builder, f"llvm.fma.v{LANES}f32", _FLOATS, a, b, c)
 
@@ -139,10 +140,10 @@ def _larger(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", a, b), a, b)
 
 
-maximum = operation(_VECTOR, _VECTOR, _VECTOR)(_larger)  # the second, if either is NaN
+maximum = operation(VECTOR, VECTOR, VECTOR)(_larger)  # the second, if either is NaN
 
 
-@operation(_VECTOR, _VECTOR, _VECTOR, _VECTOR)
+@operation(VECTOR, VECTOR, VECTOR, VECTOR)
 def where_at_least(builder: Any, x: Any, floor: Any, value: Any) -> Any:
     """`value` in the lanes where `x >= floor`, and zero in the others."""
     return builder.select(builder.fcmp_unordered(">=", x, floor), value, _FLOATS([0.0] * LANES))
@@ -157,7 +158,7 @@ def _reduction(combine: Callable[[Any, Any, Any], Any]) -> Callable[..., Any]:
             x = combine(builder, low, high)
         return builder.extract_element(x, I32(0))
 
-    return operation(types.float32, _VECTOR)(fold_halves)
+    return operation(types.float32, VECTOR)(fold_halves)
 
 
 lane_sum = _reduction(ir.IRBuilder.fadd)
@@ -165,10 +166,10 @@ lane_max = _reduction(_larger)
 
 
 def _define_operator(symbol: Any, in_place: Any, emit: Callable[..., Any]) -> None:
-    apply = operation(_VECTOR, _VECTOR, _VECTOR)(lambda builder, a, b: emit(builder, a, b))
+    apply = operation(VECTOR, VECTOR, VECTOR)(lambda builder, a, b: emit(builder, a, b))
 
     def choose(a, b):  # type: ignore[no-untyped-def]  # Numba compares it with the lambda
-        return (lambda a, b: apply(a, b)) if a == b == _VECTOR else None
+        return (lambda a, b: apply(a, b)) if a == b == VECTOR else None
 
     for form in (symbol, in_place):
         overload(form)(choose)
@@ -180,7 +181,7 @@ _define_operator(operator.mul, operator.imul, ir.IRBuilder.fmul)
 _define_operator(operator.truediv, operator.itruediv, ir.IRBuilder.fdiv)
 
 
-@operation(_VECTOR, _VECTOR)
+@operation(VECTOR, VECTOR)
 def exp(builder: Any, x: Any) -> Any:
     """e**x = 2**n * e**r, with |r| <= ln(2) / 2. Within 2 ulp; 0 below -87; NaN stays NaN."""
 
