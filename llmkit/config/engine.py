@@ -1,5 +1,6 @@
 """The engine's options, one struct a concern. Names and meanings are vLLM's."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -27,6 +28,16 @@ def _parse_quantization(text: str) -> str:
     if text not in get_args(QuantizationName):
         raise ValueError("choose from " + ", ".join(get_args(QuantizationName)))
     return text
+
+
+def check_ray_address(address: str, source: str) -> None:
+    """The value is not shown, since a URL may hold a password."""
+    found = re.fullmatch(r"auto|local|(?:\w[\w.-]*|\[[0-9a-fA-F:.]+\]):([0-9]{1,5})", address)
+    if not found or not 0 < int(found[1] or 1) < 2**16:
+        raise ConfigError(
+            f"{source} must be the head's host:port, as `ray start` prints it, or auto or local. "
+            "A ray:// or http:// address cannot be used: run llmkit on a node of the cluster."
+        )
 
 
 class ModelConfig(Section, frozen=True, kw_only=True):
@@ -199,8 +210,34 @@ class ScalingConfig(Section, frozen=True, kw_only=True):
     ] = 1
     distributed_executor_backend: Annotated[
         Literal["mp", "uni", "ray"] | None,
-        Option("Where workers run. mp and uni, the default, both mean processes on this machine."),
+        Option(
+            "Where workers run: ray is the nodes of a Ray cluster. mp and uni, the default, both "
+            "mean processes on this machine."
+        ),
     ] = None
+    ray_address: Annotated[
+        str | None,
+        Option(
+            "The Ray cluster's head as host:port, or auto, or local to start one. "
+            "Default: RAY_ADDRESS, else the one that `ray start` began here, else local."
+        ),
+    ] = None
+    ray_placement_timeout: Annotated[
+        Seconds | None, Option("Seconds to wait for room in the Ray cluster. Default: 300.")
+    ] = None
+
+    def __post_init__(self) -> None:
+        for name in ("ray_address", "ray_placement_timeout"):
+            if getattr(self, name) is not None and self.distributed_executor_backend != "ray":
+                raise ConfigError(
+                    f"--{name.replace('_', '-')} needs --distributed-executor-backend ray."
+                )
+        if self.ray_address is not None:
+            check_ray_address(self.ray_address, "--ray-address")
+
+    @property
+    def placement_timeout(self) -> float:
+        return self.ray_placement_timeout or 300.0
 
 
 class RecoveryConfig(Section, frozen=True, kw_only=True):

@@ -92,7 +92,8 @@ class Group:
 
     async def examine(self) -> tuple[Cause, list[RankReport]]:
         """After a failure: its cause, and every rank's state, stacks and last output."""
-        if self._failures and all(self._in_collective(rank) for rank in self._failed_ranks):
+        only_errors = self._failures and len(self._failures) == len(self._failed_ranks)
+        if only_errors and len(self.workers) > 1:
             await asyncio.sleep(_ECHO_WAIT)
         gone = [self.workers[r].exited for r in self._failed_ranks if r not in self._failures]
         if gone:
@@ -131,9 +132,6 @@ class Group:
             worker.copy_connection.close()
         await asyncio.wait([worker.exited for worker in self.workers], timeout=_REAP_WAIT)
         return [rank for rank, worker in enumerate(self.workers) if not worker.exited.done()]
-
-    def _in_collective(self, rank: int) -> bool:
-        return rank in self._failures and self.workers[rank].mark().phase.meets_others
 
     def _on_reply(self, rank: int, reply: Reply) -> None:
         if isinstance(reply, Failure):

@@ -94,7 +94,9 @@ class Launcher:
         loads = [
             Load(
                 config=self.config,
-                checkpoint=self.checkpoint,
+                checkpoint=msgspec.structs.replace(
+                    self.checkpoint, folder=worker.seat.folder or self.checkpoint.folder
+                ),
                 rank=rank,
                 seat=worker.seat,
                 trace=self._trace,

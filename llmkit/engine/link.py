@@ -20,7 +20,9 @@ class Link(asyncio.Protocol):
 
     async def connect(self, connection: socket.socket) -> None:
         loop = asyncio.get_running_loop()
-        self._transport, _ = await loop.create_unix_connection(lambda: self, sock=connection)
+        is_local = connection.family == socket.AF_UNIX
+        create = loop.create_unix_connection if is_local else loop.create_connection
+        self._transport, _ = await create(lambda: self, sock=connection)
 
     def close(self, connection: socket.socket) -> None:
         if self._transport:

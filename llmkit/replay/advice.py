@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from llmkit.engine.dumps.format import Dump
-from llmkit.engine.recovery.incident import Cause
+from llmkit.engine.recovery.incident import UNREACHABLE, Cause
 from llmkit.replay.report import Report
 from llmkit.replay.stage import recorded_option
 
 _FIND_SENDER = "Look for the sender: an operator, a debugger, a job scheduler or a node agent."
+_CHECK_NODE = "Check that node, its link to the server, and what Ray logged on it."
 _LOWER_MEMORY = "Lower --max-num-batched-tokens or --kv-cache-memory-bytes, or free memory."
 _DOCTOR = "Check the machine: llmkit doctor"
 _LIST = "See whether dumps share a device: llmkit replay"
@@ -51,6 +52,11 @@ def explain(dump: Dump, path: Path) -> Advice:
 
 def _explain_cause(cause: Cause, target: Target) -> Advice:
     replay = f"See whether it repeats: {target.command()}"
+    if cause.signature == UNREACHABLE:
+        return Advice(
+            "The rank's node was lost or cut off, so no request or kernel is at fault.",
+            [_CHECK_NODE],
+        )
     if cause.outside:
         return Advice(
             "Something outside llmkit sent the signal, so no request or kernel is at fault.",
@@ -86,7 +92,7 @@ def _explain_cause(cause: Cause, target: Target) -> Advice:
 def after_clean(dump: Dump, target: Target, report: Report) -> list[str]:
     cause = dump.manifest.incident.cause
     if cause.outside:
-        return [_FIND_SENDER]
+        return [_CHECK_NODE if cause.signature == UNREACHABLE else _FIND_SENDER]
     steps = ["One of the differences above may be why it is clean."] * bool(report.differences)
     if cause.out_of_memory:
         less = "A replay fills only this step's part of the cache, and so needs less memory."

@@ -98,6 +98,8 @@ def _state_of(rank: RankRecord, failing: int | None) -> str:
     report = rank.report
     if report.failure:
         state = f"raised {report.failure.error}"
+    elif report.exit and report.exit.unreachable:
+        state = "out of reach"
     elif report.exit:
         state = f"ended by {report.exit.signal or f'status {report.exit.code}'}"
     else:

@@ -15,7 +15,7 @@ class Worker(Protocol):
     seat: Seat
     connection: socket.socket  # for commands and their replies
     copy_connection: socket.socket  # for cache blocks, which must not queue up before steps
-    exited: asyncio.Future[Exit]  # done once the process is reaped
+    exited: asyncio.Future[Exit]  # done once the process is reaped, or out of reach
 
     def mark(self) -> Mark:
         """The latest state of its progress board."""

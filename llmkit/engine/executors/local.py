@@ -13,6 +13,7 @@ import sys
 import tempfile
 import threading
 from collections import deque
+from collections.abc import Mapping
 from pathlib import Path
 from typing import IO
 
@@ -46,7 +47,8 @@ class LocalExecutor:
         self._start_spares(self._ranks)
         workers, self._spares = self._spares, []
         for worker, seat in zip(workers, self._seats, strict=True):
-            worker.seat, worker.oom_kills_before = seat, _count_oom_kills()
+            worker.seat = seat
+            worker.forget_oom_kills()
         return list(workers)
 
     async def prepare(self) -> None:
@@ -82,19 +84,18 @@ class LocalExecutor:
             self._spares.remove(spare)
 
 
-class LocalWorker:
+class WorkerProcess:
     """It inherits its sockets and two nameless files, so a death leaves nothing behind."""
 
-    def __init__(self) -> None:
-        self.host = socket.gethostname()
-        self.seat, self.oom_kills_before = Seat(), 0
-        self._stacks = _nameless_file()
-        self.connection, theirs = socket.socketpair()
-        self.copy_connection, their_copies = socket.socketpair()
-        with theirs, their_copies, _nameless_file() as board:
+    def __init__(
+        self, steps: socket.socket, copies: socket.socket, environment: Mapping[str, str]
+    ) -> None:
+        self.forget_oom_kills()
+        self._stacks = nameless_file()
+        with nameless_file() as board:
             board.truncate(BOARD_BYTES)
             self._board = Board(board.fileno())
-            inherited = [each.fileno() for each in (theirs, their_copies, board, self._stacks)]
+            inherited = [each.fileno() for each in (steps, copies, board, self._stacks)]
             arguments = map(str, (os.getpid(), *inherited))
             self._process = subprocess.Popen(
                 # -P: a file in the user's folder must not shadow a module.
@@ -103,7 +104,7 @@ class LocalWorker:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                env=child_environment(),
+                env={**child_environment(), **environment},
                 start_new_session=True,  # Ctrl-C is the host's to handle
             )
         self.pid = self._process.pid
@@ -144,10 +145,9 @@ class LocalWorker:
         shared, self._board = self._board, Board()
         self._board.cells[:] = shared.cells
 
-    def discard(self) -> None:
-        self.kill()
-        self.connection.close()
-        self.copy_connection.close()
+    def forget_oom_kills(self) -> None:
+        """Those so far say nothing of how this process ends."""
+        self._oom_kills_before = _count_oom_kills()
 
     def _read_stacks(self) -> str:
         if self._stacks.closed:
@@ -174,7 +174,7 @@ class LocalWorker:
         if code >= 0:
             return Exit(code=code)
         name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
-        starved = code == -signal.SIGKILL and _count_oom_kills() > self.oom_kills_before
+        starved = code == -signal.SIGKILL and _count_oom_kills() > self._oom_kills_before
         return Exit(signal=name, by_oom_killer=starved)
 
     def _read_stderr(self) -> None:
@@ -187,7 +187,21 @@ class LocalWorker:
                     log.warning("%s", line.removeprefix("llmkit: "))
 
 
-def _nameless_file() -> IO[bytes]:
+class LocalWorker(WorkerProcess):
+    def __init__(self) -> None:
+        self.host, self.seat = socket.gethostname(), Seat()
+        self.connection, steps = socket.socketpair()
+        self.copy_connection, copies = socket.socketpair()
+        with steps, copies:
+            super().__init__(steps, copies, {})
+
+    def discard(self) -> None:
+        self.kill()
+        self.connection.close()
+        self.copy_connection.close()
+
+
+def nameless_file() -> IO[bytes]:
     if hasattr(os, "memfd_create"):  # needs no folder, so a full disk cannot stop a recovery
         return os.fdopen(os.memfd_create("llmkit"), "w+b")
     return tempfile.TemporaryFile()

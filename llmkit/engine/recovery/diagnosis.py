@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from llmkit.engine.recovery.incident import Cause, Kind, RankReport
+from llmkit.engine.recovery.incident import UNREACHABLE, Cause, Kind, RankReport
 from llmkit.errors import ConfigError, LLMKitError, ModelError
 
 # A program does not bring these on itself.
@@ -12,6 +12,8 @@ _LONGEST_MESSAGE = 300
 
 def diagnose(reports: Sequence[RankReport], waited: float | None = None) -> Cause:
     """`reports` are in the order in which the ranks failed. `waited` is the length of a hang."""
+    if cut_off := [report for report in reports if report.exit and report.exit.unreachable]:
+        return _unreachable(cut_off)
     failed = [report for report in reports if report.exit or report.failure]
     if not failed:
         return _hang(reports, waited) if waited else _lost(reports[0])
@@ -52,6 +54,15 @@ def _exit(report: RankReport) -> Cause:
         outside=outside,
         out_of_memory=oom,
     )
+
+
+def _unreachable(reports: Sequence[RankReport]) -> Cause:
+    """Whatever the other ranks did is an echo: they raise, abort or wait."""
+    first = reports[0]
+    assert first.exit
+    others = "".join(f", nor can rank {r.rank} on {r.host}" for r in reports[1:])
+    text = f"rank {first.rank} on {first.host} cannot be reached{others}: {first.exit.unreachable}"
+    return Cause(kind="crash", rank=first.rank, text=text, signature=UNREACHABLE, outside=True)
 
 
 def _lost(report: RankReport) -> Cause:

@@ -8,13 +8,15 @@ from llmkit.engine.messages import Failure
 
 Kind = Literal["crash", "hang", "non-finite", "diverged"]
 
+UNREACHABLE = "unreachable"  # the signature of a lost node
+
 
 class Cause(msgspec.Struct, frozen=True, kw_only=True):
     kind: Kind
     rank: int | None  # None where the ranks cannot be told apart
     text: str
     signature: str  # the same for failures "of the same kind", such as "SIGSEGV" or "ValueError"
-    outside: bool = False  # someone stopped or killed the rank, so no request is at fault
+    outside: bool = False  # the rank was stopped, killed or cut off, so no request is at fault
     out_of_memory: bool = False
 
 
@@ -29,6 +31,7 @@ class Exit(msgspec.Struct, frozen=True, kw_only=True):
     code: int | None = None
     signal: str | None = None
     by_oom_killer: bool = False
+    unreachable: str | None = None  # how its node was lost; the process's own fate is unknown
 
 
 class RankReport(msgspec.Struct, frozen=True, kw_only=True):

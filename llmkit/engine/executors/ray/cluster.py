@@ -1,0 +1,125 @@
+"""The host's handle on the driver process, and through it on the cluster."""
+
+import asyncio
+import contextlib
+import importlib.util
+import os
+import secrets
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from llmkit.config.engine import check_ray_address
+from llmkit.engine.executors.local import child_environment, nameless_file
+from llmkit.engine.executors.ray.messages import News, Place, Release, Setback
+from llmkit.engine.link import Link
+from llmkit.engine.wire import frame
+from llmkit.errors import ConfigError
+
+_EXIT_WAIT = 15.0  # the driver gives itself less
+_LAST_BYTES = 2000
+_OWN_CLUSTER = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray to loopback
+    "RAY_AUTH_MODE": "token",  # and this keeps out the machine's other users
+    "RAY_worker_niceness": "0",
+}
+
+
+def require_ray() -> None:
+    if not importlib.util.find_spec("ray"):
+        raise ConfigError(
+            "--distributed-executor-backend ray needs Ray on every node: pip install 'llmkit[ray]'"
+        )
+
+
+def find_address(chosen: str | None) -> str | None:
+    """In the order of `ray.init`. None means a cluster of llmkit's own."""
+    address = chosen
+    if not address and (address := os.environ.get("RAY_ADDRESS")):
+        check_ray_address(address, "RAY_ADDRESS")
+    if not address:
+        root = os.environ.get("RAY_TMPDIR") or (
+            sys.platform == "linux" and os.environ.get("TMPDIR")
+        )
+        with contextlib.suppress(OSError):  # `ray start` leaves this note
+            address = Path(root or "/tmp", "ray", "ray_current_cluster").read_text().strip()
+    return None if address == "local" else address or None
+
+
+class Driver:
+    """When it ends, for any reason, Ray ends every actor that it placed."""
+
+    def __init__(self, address: str | None) -> None:
+        self._address, self._output = address, nameless_file()
+        self._news: dict[int, asyncio.Queue[News]] = {}
+        self._link = Link(News, self._on_news)
+        self._connection, theirs = socket.socketpair()
+        module, descriptor = "llmkit.engine.executors.ray.driver", theirs.fileno()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, str(descriptor), *filter(None, [address])],
+                pass_fds=[descriptor],
+                stdin=subprocess.DEVNULL,
+                stdout=self._output,
+                stderr=self._output,
+                env=_environment(own_cluster=not address),
+                cwd="/",  # Ray puts this folder first on every actor's path
+                start_new_session=True,
+            )
+        self._connected = asyncio.create_task(self._link.connect(self._connection))
+        self._ended = asyncio.create_task(self._watch())
+
+    @property
+    def has_ended(self) -> bool:
+        return self._link.closed.done()
+
+    async def place(self, order: Place) -> asyncio.Queue[News]:
+        news = self._news[order.order] = asyncio.Queue()
+        await asyncio.shield(self._connected)
+        self._link.send(frame(order))
+        return news
+
+    def release(self, order: int) -> None:
+        self._news.pop(order, None)
+        self._link.send(frame(Release(order=order)))
+
+    async def close(self) -> None:
+        await self._connected
+        self._link.close(self._connection)
+        await self._ended
+
+    def _on_news(self, news: News) -> None:
+        if news.order in self._news:
+            self._news[news.order].put_nowait(news)
+
+    async def _watch(self) -> None:
+        await asyncio.shield(self._link.closed)
+        try:
+            await asyncio.to_thread(self._process.wait, _EXIT_WAIT)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            await asyncio.to_thread(self._process.wait)
+        where = f"at {self._address}" if self._address else "that llmkit starts"
+        why = next(self._last_lines(), f"its driver ended with status {self._process.returncode}")
+        text = f"The Ray cluster {where} cannot be used: {why.rstrip('.')}."
+        for order in self._news:
+            self._on_news(Setback(order=order, text=text))
+        self._output.close()
+
+    def _last_lines(self) -> Iterator[str]:
+        """Newest first. They say why it ended only if it chose to."""
+        size = os.fstat(self._output.fileno()).st_size
+        tail = os.pread(self._output.fileno(), _LAST_BYTES, max(size - _LAST_BYTES, 0))
+        lines = tail.decode(errors="replace").splitlines() if self._process.returncode > 0 else []
+        return filter(None, map(str.strip, reversed(lines)))
+
+
+def _environment(*, own_cluster: bool) -> dict[str, str]:
+    rays = {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
+    environment = child_environment() | rays | {"RAY_USAGE_STATS_ENABLED": "0"}
+    environment.pop("RAY_ADDRESS", None)  # it would win over --ray-address auto
+    if own_cluster:
+        environment |= _OWN_CLUSTER | {"RAY_AUTH_TOKEN": secrets.token_hex()}
+    return environment

@@ -1,0 +1,237 @@
+"""Makes Ray's calls for the host: `python -m` this module, a descriptor, and perhaps an address."""
+
+import os
+import queue
+import socket
+import sys
+import threading
+from typing import Any
+
+import ray
+from ray._private.node import Node as RayNode
+from ray._private.state import available_resources_per_node
+from ray.util.scheduling_strategies import (
+    NodeAffinitySchedulingStrategy,
+    PlacementGroupSchedulingStrategy,
+)
+
+from llmkit.engine.executors.ray.actor import RankActor
+from llmkit.engine.executors.ray.messages import (
+    Greeting,
+    News,
+    Node,
+    NoRoom,
+    Order,
+    Place,
+    Placed,
+    Reserved,
+    Returned,
+    Setback,
+)
+from llmkit.engine.wire import FRAME_HEADER, Decoder, frame
+
+_POLL = 0.1
+_CONNECT_WAIT = 5.0
+_SHUTDOWN_WAIT = 10.0
+_SMALLEST_STORE = 80 * 2**20  # llmkit puts nothing in it
+
+
+class Host:
+    def __init__(self, connection: socket.socket) -> None:
+        self.orders: queue.SimpleQueue[Order | None] = queue.SimpleQueue()
+        self._connection, self._lock = connection, threading.Lock()
+        threading.Thread(target=self._read, daemon=True).start()
+
+    def send(self, news: News) -> None:
+        with self._lock:
+            self._connection.sendall(frame(news))
+
+    def _read(self) -> None:
+        decode: Decoder[Order] = Decoder(Order)
+        try:
+            with self._connection.makefile("rb") as stream:
+                while header := stream.read(FRAME_HEADER.size):
+                    self.orders.put(decode(stream.read(*FRAME_HEADER.unpack(header))))
+        finally:
+            self.orders.put(None)
+            # Ray may be stuck in a call. It clears away what a dead driver had made.
+            threading.Event().wait(_SHUTDOWN_WAIT)
+            os._exit(1)
+
+
+class Placement:
+    """One placement group and its actors, on a thread of their own."""
+
+    def __init__(self, order: Place, host: Host) -> None:
+        self.released = threading.Event()
+        self._order, self._host = order, host
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def _run(self) -> None:
+        order, group = self._order, None
+        try:
+            gpu = any(map(_has_gpu, ray.nodes())) if order.gpu is None else order.gpu
+            self._bundle = {"CPU": order.cpus} | ({"GPU": 1} if gpu else {})
+            group = self._ask_for_room()
+            if self._wait_for_room(group):
+                self._host.send(Reserved(order=order.order))
+                actors = [self._start_actor(group, index) for index in range(order.ranks)]
+                self._host.send(self._greet(group, actors))
+                self.released.wait()
+        except Exception as error:
+            self._host.send(Setback(order=order.order, text=f"Ray failed: {_last_line(error)}"))
+        finally:
+            if group:
+                ray.util.remove_placement_group(group)
+
+    def _ask_for_room(self) -> Any:
+        order = self._order
+        avoided = ",".join(node.id for node in order.lost + order.unfit)
+        selectors = [{"ray.io/node-id": f"!in({avoided})"}] * order.ranks if avoided else None
+        bundles = [self._bundle] * order.ranks
+        return ray.util.placement_group(bundles, "PACK", bundle_label_selector=selectors)
+
+    def _wait_for_room(self, group: Any) -> bool:
+        """Meanwhile an autoscaler sees what is wanted, and a lost node may show that it is back."""
+        order, probes = self._order, None
+        while not self.released.wait(_POLL):
+            if _is_placed(group):
+                return True
+            if probes is None:
+                probes = {_probe(node): node for node in order.lost}
+            for probe in ray.wait(list(probes), timeout=0)[0] if probes else []:
+                node = probes.pop(probe)
+                if _succeeded(probe):
+                    self._host.send(Returned(order=order.order, node=node))
+            self._host.send(NoRoom(order=order.order, text=self._describe_room()))
+        return False
+
+    def _describe_room(self) -> str:
+        order, free = self._order, available_resources_per_node()
+        avoided = {node.id for node in order.lost + order.unfit}
+        nodes = [
+            node["NodeManagerAddress"]
+            + " has "
+            + " and ".join(
+                f"{free.get(node['NodeID'], {}).get(kind, 0):g} of "
+                f"{node['Resources'].get(kind, 0):g} {kind}s"
+                for kind in self._bundle
+            )
+            + " free"
+            for node in ray.nodes()
+            if node["Alive"] and node["NodeID"] not in avoided
+        ]
+        nodes += [f"{node.address} cannot be reached" for node in order.lost]
+        nodes += [f"{node.address} cannot run the model" for node in order.unfit]
+        each = " and ".join(_count(count, kind) for kind, count in self._bundle.items())
+        return f"llmkit needs {_count(order.ranks, 'rank')} of {each}; {', '.join(nodes)}"
+
+    def _start_actor(self, group: Any, index: int) -> Any:
+        strategy = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=index)
+        cpus, gpus = self._bundle["CPU"], self._bundle.get("GPU", 0)
+        return _ACTOR.options(num_cpus=cpus, num_gpus=gpus, scheduling_strategy=strategy).remote()
+
+    def _greet(self, group: Any, actors: list[Any]) -> Placed | Setback:
+        order = self._order
+        calls = [actor.greet.remote(order.build) for actor in actors]
+        while ray.wait(calls, num_returns=len(calls), timeout=_POLL)[1]:
+            if self.released.is_set() or not _is_placed(group):
+                return Setback(order=order.order, text="A node was lost as its rank started.")
+        greetings = []
+        for index, call in enumerate(calls):
+            try:
+                answer = ray.get(call)
+            except ray.exceptions.RayActorError as error:
+                if not error.actor_init_failed:
+                    raise
+                answer = f"its Ray cannot import llmkit ({_last_line(error)})"
+            if isinstance(answer, str):
+                node = _node_of(group, index)
+                text = f"Node {node.address} needs the same build as this server: {answer}."
+                return Setback(order=order.order, text=text, unfit=node)
+            greetings.append(Decoder[Greeting](Greeting)(answer))
+        for actor in actors:
+            actor.serve.remote(order.patience)
+        return Placed(order=order.order, greetings=greetings)
+
+
+def _has_gpu(node: dict[str, Any]) -> bool:
+    return bool(node["Alive"] and node["Resources"].get("GPU"))
+
+
+def _is_placed(group: Any) -> bool:
+    return bool(ray.util.placement_group_table(group)["state"] == "CREATED")
+
+
+def _node_of(group: Any, index: int) -> Node:
+    id_ = ray.util.placement_group_table(group)["bundles_to_node_id"][index]
+    (address,) = (node["NodeManagerAddress"] for node in ray.nodes() if node["NodeID"] == id_)
+    return Node(id=id_, address=address)
+
+
+def _probe(node: Node) -> Any:
+    strategy = NodeAffinitySchedulingStrategy(node.id, soft=False)
+    return _NOTHING.options(num_cpus=0, max_retries=0, scheduling_strategy=strategy).remote()
+
+
+def _succeeded(call: Any) -> bool:
+    try:
+        ray.get(call)
+    except ray.exceptions.RayError:
+        return False
+    return True
+
+
+def _count(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def _last_line(error: Exception) -> str:
+    return str(error).strip().rpartition("\n")[2] or type(error).__name__
+
+
+_ACTOR = ray.remote(RankActor)
+_NOTHING = ray.remote(lambda: None)
+
+
+def _join(address: str) -> None:
+    if address != "auto":
+        host, _, port = address.rpartition(":")
+        try:  # Ray would try for many minutes
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_WAIT).close()
+        except OSError as error:
+            sys.exit(f"nothing answers there ({error.strerror or error})")
+    try:
+        ray.init(address, log_to_driver=False)
+    except ConnectionError as error:
+        sys.exit(f"{error}. This machine must be a node of the cluster")
+
+
+def _start_own_cluster() -> None:
+    # Even with the dashboard and usage reports off, this server would look for a cloud's metadata
+    # service, and report that reports are off. Ray has no switch for it, and runs without it.
+    RayNode.start_api_server = lambda *_, **__: None
+    ray.init(
+        "local", include_dashboard=False, log_to_driver=False, object_store_memory=_SMALLEST_STORE
+    )
+
+
+def main() -> None:
+    descriptor, *address = sys.argv[1:]
+    connection = socket.socket(fileno=int(descriptor))
+    connection.set_inheritable(False)
+    host, placements = Host(connection), dict[int, Placement]()
+    if address:
+        _join(*address)
+    else:
+        _start_own_cluster()
+    while order := host.orders.get():
+        if isinstance(order, Place):
+            placements[order.order] = Placement(order, host)
+        elif placement := placements.pop(order.order, None):
+            placement.released.set()
+    ray.shutdown()
+
+
+if __name__ == "__main__":
+    main()

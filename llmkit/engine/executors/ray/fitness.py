@@ -1,0 +1,60 @@
+"""Whether a node would compute what the host's own workers would: the same code, the same model."""
+
+import functools
+import hashlib
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from llmkit.checkpoint import open_checkpoint
+from llmkit.checkpoint.spec import Checkpoint
+from llmkit.config.engine import ModelConfig
+from llmkit.engine.dumps.environment import versions
+from llmkit.errors import ModelError
+
+
+@functools.cache
+def build() -> dict[str, str]:
+    root, digest = Path(__file__).parents[3], hashlib.sha256()
+    for path in sorted(root.rglob("*.py")):
+        digest.update(path.read_bytes())
+    # What follows a plus names a variant, and a host needs no CUDA.
+    packages = {
+        name: versions().get(name, "missing").partition("+")[0]
+        for name in ("llmkit", "torch", "numba", "transformers")
+    }
+    return packages | {"llmkit's source": digest.hexdigest()[:12]}
+
+
+def differences(hosts: Mapping[str, str]) -> list[str]:
+    own = build()
+    return [
+        f"{name} is {own.get(name)} there and {value} here"
+        for name, value in hosts.items()
+        if own.get(name) != value
+    ]
+
+
+def find_model(config: ModelConfig, hosts: Checkpoint) -> Checkpoint:
+    """This node's copy: at the host's path, or else from the hub with this node's own login."""
+    folder = Path(hosts.folder)
+    if folder.is_dir() and all((folder / name).exists() for name in hosts.weights):
+        own = open_checkpoint(replace(config, model=hosts.folder, revision=None))
+    elif folder.parent.name == "snapshots" and _is_hub_model(config.model, folder.name):
+        own = open_checkpoint(replace(config, revision=folder.name))
+    else:
+        raise ModelError(f"The model is not in {folder}: put it at the same path on every node.")
+    names = own.weights.keys() | hosts.weights.keys()
+    changed = sorted(name for name in names if own.weights.get(name) != hosts.weights.get(name))
+    if changed or own.spec != hosts.spec:
+        path = Path(own.folder, changed[0] if changed else "config.json")
+        raise ModelError(f"{path} differs from the server's: copy the model again.")
+    return own
+
+
+def _is_hub_model(name: str, commit: str) -> bool:
+    return bool(
+        re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and re.fullmatch("[0-9a-f]{40}", commit)
+    )
