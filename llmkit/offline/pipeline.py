@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -35,7 +36,7 @@ class Pipeline:
         self._open = 0
         self._held: dict[int, Done] = {}  # by the order in which they were started
         self._next = 0
-        self._unsaved: list[Done] = []
+        self._unsaved: deque[Done] = deque()
         self._held_bytes = self._unsaved_bytes = 0
         self._room, self._save_now = asyncio.Event(), asyncio.Event()
         self._ending = False
@@ -93,9 +94,19 @@ class Pipeline:
             if not self._ending:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._save_now.wait(), SAVE_SECONDS)
-            self._save_now.clear()
-            rows, self._unsaved, self._unsaved_bytes = self._unsaved, [], 0
+            rows = self._take_unsaved()
+            if self._unsaved_bytes < _MOST_UNSAVED_BYTES:
+                self._save_now.clear()
             self._room.set()
             if rows:
                 data, failed = b"".join(row.data for row in rows), sum(row.failed for row in rows)
                 await _SAVES.run(functools.partial(self._save, data, len(rows), failed))
+
+    def _take_unsaved(self) -> list[Done]:
+        """Not all that a slow row has released, since a save makes several copies of its rows."""
+        rows, size = [], 0
+        while self._unsaved and size < _MOST_UNSAVED_BYTES:
+            rows.append(row := self._unsaved.popleft())
+            size += len(row.data) + _OVERHEAD_BYTES
+        self._unsaved_bytes -= size
+        return rows

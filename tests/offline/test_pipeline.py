@@ -74,6 +74,19 @@ def test_a_slow_row_holds_up_no_others_until_memory_is_spent(monkeypatch):
     assert saved == list(range(1000))
 
 
+def test_the_rows_behind_a_slow_one_are_saved_in_small_parts(monkeypatch):
+    monkeypatch.setattr(pipeline, "_MOST_UNSAVED_BYTES", 10 * 203)
+    counts = []
+
+    async def work(row):
+        await turns(0 if row.number else 2000)
+        return Done(b"row", False)
+
+    saving = Pipeline(work, lambda data, rows, failed: counts.append(rows), 8)
+    asyncio.run(saving.run(Row(n, None) for n in range(500)))
+    assert (sum(counts), max(counts)) == (500, 10)
+
+
 def test_a_failure_saves_the_rows_before_it_and_none_after():
     async def work(number):
         if number == 20:
