@@ -25,8 +25,9 @@ import uvloop
 from benchmarks.dummy_model import write_dummy_model
 from benchmarks.instant_worker import answer
 from llmkit.checkpoint.shapes import SHAPES
+from llmkit.engine.limits import Limits
 from llmkit.engine.request import Request, TokenParams
-from llmkit.engine.scheduler import Limits, Scheduler
+from llmkit.engine.scheduler import Scheduler
 from llmkit.engine.step import StepResult
 from llmkit.engine.wire import Decoder, encode
 from tests.support.servers import launch

@@ -1,5 +1,6 @@
 """Fixtures and settings for every test."""
 
+import functools
 import logging
 import os
 
@@ -9,6 +10,7 @@ from hypothesis import settings
 from llmkit.checkpoint.download import fetch_folder
 from llmkit.config.engine import ModelConfig
 from tests.support.checkpoints import REAL_MODEL, build_checkpoint
+from tests.support.rig import JOBS, Rig
 
 # The same examples on every run, and no failure for being slow on a busy machine.
 settings.register_profile("llmkit", derandomize=True, deadline=None, database=None)
@@ -55,6 +57,21 @@ def _logging_as_it_was():
 def tiny_model(tmp_path_factory):
     """The folder of a random two-layer Llama. It is shared: copy it before changing it."""
     return build_checkpoint(tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture(scope="session")
+def undisturbed(tiny_model):
+    """What JOBS give on so many ranks when nothing fails."""
+
+    @functools.cache
+    def run(ranks=1):
+        with Rig(tiny_model, tensor_parallel_size=ranks, spare_workers=False) as rig:
+            contents = rig.run(JOBS)
+            assert not rig.new_incidents()
+        assert [len(content) for content in contents] == [params.max_tokens for _, params in JOBS]
+        return contents
+
+    return run
 
 
 @pytest.fixture(scope="session")

@@ -2,15 +2,18 @@
 
 import logging
 
+from msgspec.structs import replace
+
 from llmkit.checkpoint.config_json import read_eos_token_ids, read_spec
 from llmkit.checkpoint.digests import sha256_of
 from llmkit.checkpoint.download import fetch_folder
 from llmkit.checkpoint.fallback import FALLBACK
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.checkpoint.weights import check_weight_file, list_weight_files
-from llmkit.config.engine import ModelConfig
+from llmkit.config.engine import EngineConfig, ModelConfig
+from llmkit.errors import ConfigError
 
-__all__ = ["open_checkpoint"]
+__all__ = ["open_checkpoint", "open_models", "with_draft"]
 
 log = logging.getLogger(__name__)
 
@@ -32,3 +35,23 @@ def open_checkpoint(config: ModelConfig) -> Checkpoint:
         eos_token_ids=read_eos_token_ids(folder, config, spec.vocab_size),
         weights=sha256_of(folder, names),
     )
+
+
+def open_models(config: EngineConfig) -> Checkpoint:
+    """The model, with its draft model if it has one."""
+    target, plan = open_checkpoint(config.model), config.speculation.resolve()
+    if not (plan and plan.model):
+        return target
+    own = {"model": plan.model, "revision": plan.revision, "quantization": plan.quantization}
+    return with_draft(target, replace(config.model, **own))
+
+
+def with_draft(target: Checkpoint, config: ModelConfig) -> Checkpoint:
+    # One set of kernels runs both, and on a GPU it has one type of activations.
+    draft = open_checkpoint(replace(config, dtype=target.spec.dtype, hf_overrides={}))
+    if draft.spec.vocab_size != target.spec.vocab_size:
+        raise ConfigError(
+            f"The draft model has {draft.spec.vocab_size} tokens, and the model has "
+            f"{target.spec.vocab_size}. Choose one with the same vocabulary."
+        )
+    return replace(target, draft=draft)

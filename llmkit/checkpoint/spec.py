@@ -97,3 +97,4 @@ class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
     spec: ModelSpec
     weights: dict[str, str]  # file name -> SHA-256; empty with dummy weights
     eos_token_ids: tuple[int, ...]  # of config.json and generation_config.json together
+    draft: "Checkpoint | None" = None  # the model that guesses for it

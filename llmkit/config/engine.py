@@ -9,6 +9,8 @@ from msgspec import Meta
 
 from llmkit.config.faults import parse_faults
 from llmkit.config.options import Option, Section, build_section, parse_count
+from llmkit.config.speculation import SpeculationConfig
+from llmkit.config.tiers import TierConfig
 from llmkit.errors import ConfigError
 
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
@@ -287,6 +289,8 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     cache: CacheConfig = CacheConfig()
     scheduler: SchedulerConfig = SchedulerConfig()
     device: DeviceConfig = DeviceConfig()
+    speculation: SpeculationConfig = SpeculationConfig()
+    tiers: TierConfig = TierConfig()
     scaling: ScalingConfig = ScalingConfig()
     recovery: RecoveryConfig = RecoveryConfig()
     dumps: DumpConfig = DumpConfig()

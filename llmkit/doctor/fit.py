@@ -13,8 +13,8 @@ from llmkit.checkpoint.sharding import shard_of
 from llmkit.checkpoint.spec import DTYPE_BYTES, ModelSpec
 from llmkit.config.engine import EngineConfig
 from llmkit.doctor.check import Check
+from llmkit.engine.limits import Limits
 from llmkit.engine.messages import Device, Loaded
-from llmkit.engine.scheduler import Limits
 from llmkit.engine.sizing import (
     WORKING_BYTES,
     check_layout,

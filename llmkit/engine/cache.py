@@ -43,9 +43,12 @@ class BlockPool:
             found.append(block)
         return found
 
+    def fits(self, count: int, shared: Sequence[int] = ()) -> bool:
+        return count <= self.available - sum(block in self._evictable for block in shared)
+
     def allocate(self, count: int, shared: Sequence[int] = ()) -> list[int] | None:
         """Hold `shared` and `count` new blocks, and return them all; or hold nothing."""
-        if count > self.available - sum(block in self._evictable for block in shared):
+        if not self.fits(count, shared):
             return None
         for block in shared:
             self._evictable.pop(block, None)
@@ -53,6 +56,11 @@ class BlockPool:
         for block in blocks:
             self._holders[block] += 1
         return blocks
+
+    def touch(self, blocks: Sequence[int]) -> None:
+        """Make valid blocks the most recently used."""
+        self.allocate(0, blocks)
+        self.release(blocks)
 
     def publish(self, block: int, block_hash: bytes) -> None:
         # Of two equal blocks the first is shared, and the second stays its owner's alone.

@@ -2,17 +2,23 @@
 
 from llmkit.engine.placement import Span
 from llmkit.engine.request import Output, Request, TokenLogprobs
-from llmkit.engine.step import StepResult
+from llmkit.engine.step import Step, StepResult, ranges
 from llmkit.errors import EngineError
 
 
 class ResultReader:
     """Reads a result span by span. `row` is the index of a span's first position with logits."""
 
-    def __init__(self, result: StepResult) -> None:
+    def __init__(self, step: Step, result: StepResult) -> None:
         self._result = result
         self._checksums: list[int] = result.checksums.tolist()
         self._tokens: list[int] = result.tokens.tolist()
+        # The token that was run after each position with logits, where that was a guess.
+        self._guesses: dict[int, int] = {}
+        if len(result.drafts):
+            lasts = step.logit_counts.cumsum() - 1
+            rows = ranges(lasts - step.draft_counts, step.draft_counts)
+            self._guesses = dict(zip(rows.tolist(), result.drafts.tolist(), strict=True))
 
     def apply_plain(self, span: Span, row: int) -> Output | None:
         """`apply` for nearly every span: a new token that is neither first, last nor special."""
@@ -47,6 +53,16 @@ class ResultReader:
             if position < request.prompt_len - 1:
                 request.prompt_logprobs.append(self._logprobs(at, request.params.prompt_logprobs))
         return self._append(request, row + span.logit_count - 1) if span.samples else None
+
+    def apply_guesses(self, span: Span, row: int) -> list[Output]:
+        """Append the span's samples, up to the first that differs from the guess in its place."""
+        request, outputs = span.placement.request, []
+        for at in range(row, row + span.length):
+            request.checksums.append(self._checksums[at])
+            outputs.append(output := self._append(request, at))
+            if output.finish_reason or output.token_id != self._guesses.get(at):
+                break
+        return outputs
 
     def _append(self, request: Request, row: int) -> Output:
         params = request.params

@@ -1,9 +1,10 @@
 """One generation of workers: they start together, and when one fails they all go."""
 
 import asyncio
+import contextlib
 import functools
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from llmkit.config.engine import RecoveryConfig
@@ -44,6 +45,7 @@ class Group:
         ]
         self._replies: list[deque[Reply]] = [deque() for _ in workers]
         self._awaited: deque[Callable[[list[Any]], None]] = deque()
+        self._owed = 0
         self._failures: dict[int, Failure] = {}
         self._failed_ranks: dict[int, None] = {}  # in the order of their first sign
         self._hung_for: float | None = None
@@ -64,9 +66,22 @@ class Group:
         for rank, link in enumerate(self._links):
             link.send(frames[rank if each else 0])
         self._awaited.append(then)
-        if not self._timer and not self.failed.done():
-            self._watchdog.rest()
-            self._timer = self._loop.call_later(self._watchdog.interval, self._look)
+        self._watch()
+
+    @contextlib.contextmanager
+    def owing(self) -> Iterator[None]:
+        """The workers owe something besides a reply, and may hang over that too."""
+        self._owed += 1
+        self._watch()
+        try:
+            yield
+        finally:
+            self._owed -= 1
+            if not self._awaited:
+                self._watchdog.rest()
+
+    def note_broken(self, rank: int) -> None:
+        self._on_gone(rank, None)
 
     def tell(self, command: Command) -> None:
         """Send all ranks a command that has no reply."""
@@ -152,8 +167,13 @@ class Group:
         if not self.failed.done():
             self.failed.set_result(None)
 
+    def _watch(self) -> None:
+        if not self._timer and not self.failed.done():
+            self._watchdog.rest()
+            self._timer = self._loop.call_later(self._watchdog.interval, self._look)
+
     def _look(self) -> None:
-        if not self._awaited:
+        if not (self._awaited or self._owed):
             self._timer = None  # an idle engine has no timers
             return
         self._timer = self._loop.call_later(self._watchdog.interval, self._look)

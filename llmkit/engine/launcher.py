@@ -4,18 +4,27 @@ import asyncio
 import hashlib
 import time
 from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
+from llmkit.checkpoint.fallback import FALLBACK
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.engine import EngineConfig
 from llmkit.engine.dumps.format import RankRecord
 from llmkit.engine.group import Group
+from llmkit.engine.limits import Limits
 from llmkit.engine.messages import Allocate, Device, Load, Loaded, Measure, Ready
 from llmkit.engine.recovery.incident import RankReport
-from llmkit.engine.scheduler import Limits
-from llmkit.engine.sizing import check_layout, format_bytes, plan_limits, probe_limits
+from llmkit.engine.sizing import (
+    check_layout,
+    check_speculation,
+    format_bytes,
+    plan_limits,
+    probe_limits,
+)
 from llmkit.engine.stats import RankInfo
 from llmkit.engine.weight_guard import WeightGuard
 from llmkit.engine.wire import encode
@@ -37,13 +46,17 @@ class Launcher:
         trace: bool = False,
     ) -> None:
         check_layout(config, checkpoint.spec)
-        self.config = msgspec.structs.replace(config, model=config.model.without_secrets())
+        check_speculation(config, checkpoint)
+        self.config = EngineConfig(
+            **{name: getattr(config, name).without_secrets() for name in config.sections()}
+        )
         self.checkpoint, self._trace = checkpoint, trace
         # What the workers last reported. The limits come from the first start, and then stay.
         self.limits = limits
         self.devices: dict[int, Device] = {}
         self.ready: dict[int, Ready] = {}
         self._last_pids: list[int] = []
+        self._foreign_code = _foreign_code(config, checkpoint)
         self._weights = WeightGuard(checkpoint)
 
     @property
@@ -57,9 +70,17 @@ class Launcher:
     @property
     def hash_root(self) -> bytes:
         """Covers all that the contract names: weights, build, hardware and layout."""
-        builds = [ready.build for ready in self.ready.values()]
-        model = (self.checkpoint.spec, self.checkpoint.weights, self.config.model.seed)
-        return hashlib.sha256(encode((model, builds, self.config.cache.block_size))).digest()
+        config, checkpoint = self.config, self.checkpoint
+        builds = [(ready.build, ready.torch) for ready in self.ready.values()]
+        seed = None if checkpoint.weights else config.model.seed  # it makes dummy weights
+        model = (checkpoint.spec, sorted(checkpoint.weights.values()), seed, self._foreign_code)
+        layout = (config.device.tensor_parallel_size, config.device.deterministic)
+        return hashlib.sha256(encode((model, builds, layout, config.cache.block_size))).digest()
+
+    @property
+    def namespace(self) -> bytes:
+        """Of the tiers' keys. Unlike a scheduler's hashes, it follows a move to other hardware."""
+        return self.hash_root[:8]
 
     def records(self, reports: Sequence[RankReport]) -> list[RankRecord]:
         return [
@@ -132,3 +153,16 @@ class Launcher:
                 f"The memory of {self.name_device(rank, host)} was not freed when pid {pid} ended: "
                 f"{format_bytes(missing)} is missing. Reset the device, or end what holds it."
             )
+
+
+def _foreign_code(config: EngineConfig, checkpoint: Checkpoint) -> list[object]:
+    """What decides the logits of a model that transformers runs, and is not in its spec."""
+    if checkpoint.spec.family != FALLBACK:
+        return []
+    folder = Path(checkpoint.folder)
+    files = [path.read_bytes() for path in (folder / "config.json", *sorted(folder.glob("*.py")))]
+    return [
+        version("transformers"),
+        config.model.hf_overrides,
+        hashlib.sha256(encode(files)).digest(),
+    ]

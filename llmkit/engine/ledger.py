@@ -49,7 +49,7 @@ class _Choices(msgspec.Struct):
 
 class Ledger:
     def __init__(self, config: SchedulerConfig) -> None:
-        self.observer: Observer | None = None
+        self.observers: Sequence[Observer] = ()  # none, or one for each replica
         self._config = config
         self._reports: dict[str, RequestReport] = {}
         self._choices: dict[str, _Choices] = {}
@@ -89,23 +89,27 @@ class Ledger:
         report.last_token = now
         report.output_tokens += 1
 
-    def note_step(self, tokens: int) -> None:
+    def note_step(self, tokens: int, replica: int = 0) -> None:
         first_waits, gaps = self._first_waits, self._gaps
         self._first_waits, self._gaps = [], []
-        if self.observer:
-            self.observer.on_step(tokens, first_waits, gaps)
+        if self.observers:
+            self.observers[replica].on_step(tokens, first_waits, gaps)
 
-    def note_end(self, request_id: str, reason: Ending) -> None:
+    def note_recovery(self, seconds: float, replica: int) -> None:
+        if self.observers:
+            self.observers[replica].on_recovery(seconds)
+
+    def note_end(self, request_id: str, reason: Ending, replica: int = 0) -> None:
         report, choices = self._reports.pop(request_id), self._choices.pop(request_id)
         report.finish_reason = reason
         if report.first_token is None:
             self._queued_tokens -= report.prompt_tokens
         choices.open -= 1
         choices.longest_output = max(choices.longest_output, report.output_tokens)
-        if self.observer:
-            self.observer.on_request_end(report)
+        if self.observers:
+            self.observers[replica].on_request_end(report)
             if not choices.open:
-                self.observer.on_prompt_end(choices.n, choices.longest_output)
+                self.observers[replica].on_prompt_end(choices.n, choices.longest_output)
 
 
 def _check_room(unit: Literal["reqs", "tokens"], held: int, more: int, limit: int | None) -> None:

@@ -4,12 +4,14 @@ In order: `Load` and `Loaded`; at a GPU's first start, `Measure` and `Loaded` ag
 `Ready`; then steps. `Failure` can be any answer. `Masks` has none of its own.
 """
 
+from typing import Literal
+
 import msgspec
 
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.engine import EngineConfig
+from llmkit.engine.limits import Limits
 from llmkit.engine.masks import Masks
-from llmkit.engine.scheduler import Limits
 from llmkit.engine.step import Step, StepResult
 
 
@@ -75,6 +77,18 @@ class Ready(Message, frozen=True, kw_only=True):
     build: str  # differs between builds and hardware that may round differently
     assured: bool  # whether logits are bit-identical in any batch
     padded_sizes: tuple[int, ...] = ()  # the rows of its CUDA graphs
+    torch: str = ""
+    # Of its part of a tier's entry.
+    block_bytes: int = 0
+    state_bytes: int = 0
+
+
+class Copying(msgspec.Struct, frozen=True, kw_only=True):
+    """On the copy socket. The entries' bytes follow it, and one byte answers; or they answer."""
+
+    part: Literal["block", "state"]
+    places: list[int]
+    inward: bool
 
 
 class Finding(msgspec.Struct, frozen=True, kw_only=True):

@@ -47,6 +47,7 @@ class Placement:
         self.tokens_sent = False
         self.stops: list[int] = []  # positions before which a recurrent state is saved
         self.resumed_at = 0  # the position before which one was restored
+        self.fetched: int | None = None  # blocks that the tiers gave; None until they were asked
         self.is_plain = request.params.logprobs is None and not request.constraint
         self.is_biased = bool(request.params.logit_bias or request.params.min_tokens)
         self.constants = _pack_constants(request)
@@ -78,16 +79,13 @@ class Placement:
         self.in_flight += 1
         return Span(self, self.scheduled - 1, 1, 1, True)
 
-    def take_committed(self, drafts: int = 0, guesses: Sequence[int] = ()) -> "Span":
-        """`take_last` once its token is known, and then `drafts` more positions.
-
-        `guesses` are their tokens, unless the draft model is to make them.
-        """
-        start, length = self.scheduled, 1 + drafts
+    def take_committed(self, guesses: Sequence[int] = ()) -> "Span":
+        """`take_last` once its token is known, and then a position for each guess."""
+        start, length = self.scheduled, 1 + len(guesses)
         self.scheduled += length
         self.in_flight += 1
-        tail = (self.request.tokens[start], *guesses) if drafts == len(guesses) else ()
-        return Span(self, start, length, length, True, drafts, tail)
+        tail = (self.request.tokens[start], *guesses)
+        return Span(self, start, length, length, True, len(guesses), tail)
 
 
 class Span(msgspec.Struct, frozen=True, gc=False):

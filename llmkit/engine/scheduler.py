@@ -2,48 +2,27 @@
 
 import itertools
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import msgspec
 
 from llmkit.engine.cache import BlockPool
 from llmkit.engine.commit import ResultReader
+from llmkit.engine.limits import Limits, StepSize
 from llmkit.engine.line import Line
 from llmkit.engine.placement import Placement, Span, build_step
+from llmkit.engine.prefixes import Prefixes
 from llmkit.engine.request import Output, Request
-from llmkit.engine.snapshots import Snapshots
+from llmkit.engine.speculation.guesser import Guesser
 from llmkit.engine.stats import Counters, HitRate, SchedulerStats
 from llmkit.engine.step import Step, StepResult
 
 # The budget of the first step after a reset. It doubles with each step, so that the first
 # requests to be rebuilt are decoding again while the others still wait.
 _FIRST_REBUILD_BUDGET = 128
-
-
-class Limits(msgspec.Struct, frozen=True, kw_only=True):
-    """The sizes that the scheduler and the workers agree on."""
-
-    num_blocks: int
-    block_size: int
-    max_model_len: int
-    max_seqs: int
-    max_tokens: int  # in one step
-    max_span: int  # of one request in one step
-    chunked_prefill: bool = True
-    prefix_caching: bool = True
-    snapshots: int | None = None  # of recurrent states; None for a model that has no such state
-    stages: int = 1
-
-    @property
-    def states(self) -> int:
-        """One for each slot, one for padding, and the snapshots."""
-        return self.max_seqs + 1 + (self.snapshots or 0)
-
-
-class StepSize(NamedTuple):
-    tokens: int
-    seqs: int
+_MOST_FETCHES = 16
+_arrivals = itertools.count()  # one for all schedulers, so that a request keeps its place anywhere
 
 
 class Flight(NamedTuple):
@@ -67,12 +46,19 @@ class Committed(NamedTuple):
 class Scheduler:
     """There are no phases: in each step, requests catch up on their uncomputed tokens."""
 
-    def __init__(self, limits: Limits, hash_root: bytes, *, compare_checksums: bool) -> None:
-        self.limits = limits
+    def __init__(
+        self,
+        limits: Limits,
+        hash_root: bytes,
+        *,
+        compare_checksums: bool,
+        tiered: bool = False,
+        guesser: Guesser | None = None,
+    ) -> None:
+        self.limits, self.guesser, self._tiered = limits, guesser, tiered
         self.counters = Counters()
         self.flights: deque[Flight] = deque()
-        self.pool = BlockPool(limits.num_blocks)
-        self.snapshots = self._new_snapshots()
+        self.prefixes = self._new_prefixes()
         self._hash_root = hash_root
         self._compare_checksums = compare_checksums
         self._running, self._waiting = Line(), Line()
@@ -81,9 +67,16 @@ class Scheduler:
         self.step_size = StepSize(limits.max_tokens, limits.max_seqs)  # the supervisor may lower it
         self._budget = limits.max_tokens
         self._only: Collection[str] | None = None
-        self._arrivals = itertools.count()
         self._hit_rate = HitRate()
         self._next_step_id = 0
+
+    @property
+    def pool(self) -> BlockPool:
+        return self.prefixes.pool
+
+    @property
+    def load(self) -> int:
+        return len(self._running) + len(self._waiting)
 
     @property
     def requests(self) -> list[Request]:
@@ -105,9 +98,13 @@ class Scheduler:
             counters=msgspec.structs.replace(self.counters),
         )
 
+    def count_cached(self, request: Request) -> int:
+        """The tokens that it would not have to compute here."""
+        return len(self.prefixes.find(Placement(request, self._hash_root))) * self.limits.block_size
+
     def add(self, request: Request) -> None:
         if request.arrival < 0:
-            request.arrival = next(self._arrivals)
+            request.arrival = next(_arrivals)
         self._waiting.add(Placement(request, self._hash_root))
 
     def abort(self, request_id: str) -> None:
@@ -120,15 +117,15 @@ class Scheduler:
         """Nothing that was computed until now is used again, so running requests start over."""
         self.counters.preemptions += len(self._running)
         self._preempt_all()
-        self.pool.withdraw_all()
-        if self.snapshots:
-            self.snapshots.pool.withdraw_all()
+        self.prefixes.withdraw_all()
 
     def reset(self) -> None:
         """The workers and all that they held are gone: preempt every request."""
         self._preempt_all()
         self.flights.clear()
-        self.pool, self.snapshots = BlockPool(self.limits.num_blocks), self._new_snapshots()
+        self.prefixes = self._new_prefixes()
+        for placement in self._waiting.values():
+            placement.fetched = None
         self._free_slots = list(range(self.limits.max_seqs - 1, -1, -1))
         self._draining = 0
         self._budget = _FIRST_REBUILD_BUDGET
@@ -141,12 +138,16 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         """Plan the next step, or return None if nothing can advance yet."""
+        guessing = bool(self.guesser and self._running and self.guesser.is_worthwhile(self._share))
+        if self.guesser and self.flights and self.limits.stages == 1 and self._must_wait(guessing):
+            return None
         spans: list[Span] = []
-        budget = self._advance_running(spans, min(self._budget, self.step_size.tokens))
+        budget = self._advance_running(spans, min(self._budget, self.step_size.tokens), guessing)
         self._admit_waiting(spans, budget)
         if not spans:
             return None
-        copies = self.snapshots.copies(spans) if self.snapshots else {}
+        snapshots = self.prefixes.snapshots
+        copies = snapshots.copies(spans) if snapshots else {}
         step = build_step(self._next_step_id, spans, **copies)
         self._next_step_id += 1
         self._budget = min(2 * self._budget, self.limits.max_tokens)
@@ -158,22 +159,24 @@ class Scheduler:
         step, spans = self.flights.popleft()
         assert step.id == result.step_id, "results come in the order of their steps"
         committed = Committed([], [], [])
-        reader, row, snapshots = ResultReader(result), 0, self.snapshots
+        reader, row, snapshots = ResultReader(step, result), 0, self.prefixes.snapshots
         outputs, block_size, plain = committed.outputs, self.limits.block_size, 0
         for span, finite in zip(spans, result.finite.tolist(), strict=True):
             placement = span.placement
             placement.in_flight -= 1
             if snapshots:  # if it then diverges, its states are withdrawn
-                snapshots.settle(span, sound=bool(finite) and not placement.void)
+                self.prefixes.settle_state(span, sound=bool(finite) and not placement.void)
             if placement.void:
                 self._drain(placement)
             elif not finite:
                 committed.non_finite.append(self._distrust(placement))
+            elif span.drafts:
+                self._commit_guesses(span, reader.apply_guesses(span, row), outputs)
             elif output := reader.apply_plain(span, row):
                 outputs.append(output)
                 plain += 1
                 if (span.start + 1) % block_size == 0:
-                    self._publish(placement, span.start + 1)
+                    self.prefixes.publish(placement, span.start + 1)
             elif not reader.agrees(span, row) and self._is_checked(placement):
                 committed.diverged.append(self._distrust(placement))
             else:
@@ -182,11 +185,23 @@ class Scheduler:
         self.counters.generated_tokens += plain
         return committed
 
-    def _advance_running(self, spans: list[Span], budget: int) -> int:
+    @property
+    def _share(self) -> int:
+        """The requests that decode in one step, so that each stage has a step to work on."""
+        return -(-len(self._running) // self.limits.stages)
+
+    def _must_wait(self, guessing: bool) -> bool:
+        """Guesses follow committed tokens, so steps overlap only while there are none to make."""
+        assert self.guesser
+        if self.flights[-1].step.draft_counts.any():
+            return True
+        share = self._share
+        return guessing and any(self.guesser.guess(p, share) for p in self._running.values())
+
+    def _advance_running(self, spans: list[Span], budget: int, guessing: bool) -> int:
         """Schedule running requests, and return the budget that is left for new ones."""
         block_size, max_span = self.limits.block_size, self.limits.max_span
-        stages = self.limits.stages
-        share = -(-len(self._running) // stages)  # so that each stage has a step to work on
+        staged, share, spare = self.limits.stages > 1, self._share, budget - len(self._running)
         for placement in list(self._running.values()):
             if not budget or placement.void:
                 return 0
@@ -194,21 +209,40 @@ class Scheduler:
             behind = len(placement.request.tokens) - position
             if behind > 1:  # admission gave it the blocks for these
                 spans.append(span := placement.take_span(min(behind, budget, max_span)))
-                budget -= span.length
+                budget, spare = budget - span.length, spare - span.length
             elif behind == 1 or position < placement.end:  # its token may still be in flight
-                if stages > 1 and (not behind or len(spans) >= share):
+                if staged and (behind < 1 or len(spans) >= share):
                     continue  # the first stage learns a token only from the host
                 if position == len(placement.blocks) * block_size and not self._grow(placement):
                     return 0
-                spans.append(placement.take_committed() if stages > 1 else placement.take_last())
+                if guessing and not placement.in_flight:
+                    guesses = self._guess(placement, min(spare, max_span - 1))
+                    spans.append(placement.take_committed(guesses))
+                    budget, spare = budget - len(guesses), spare - len(guesses)
+                else:
+                    spans.append(placement.take_committed() if staged else placement.take_last())
                 budget -= 1
         return budget
+
+    def _guess(self, placement: Placement, most: int) -> Sequence[int]:
+        """Guesses take only rows and blocks that no request needs."""
+        assert self.guesser
+        guesses, size = (
+            self.guesser.guess(placement, self._share)[: max(most, 0)],
+            self.limits.block_size,
+        )
+        while (room := len(placement.blocks) * size - placement.scheduled - 1) < len(guesses):
+            if self.pool.available <= len(self._running):
+                return guesses[:room]
+            placement.blocks.extend(self.pool.allocate(1) or ())
+        return guesses
 
     def _grow(self, placement: Placement) -> bool:
         """Add a block, preempting the last in line for it if need be."""
         while (block := self.pool.allocate(1)) is None:
-            if self._draining:
-                return False  # blocks come back when the steps that pin them commit
+            transfers = self.prefixes.transfers
+            if self._draining or (transfers and transfers.copies):
+                return False  # blocks come back when the steps or copies that pin them end
             self._preempt(self._running.values()[-1])
             self.counters.preemptions += 1
             if placement.void:
@@ -217,98 +251,90 @@ class Scheduler:
         return True
 
     def _admit_waiting(self, spans: list[Span], budget: int) -> None:
-        limits = self.limits
-        while budget and self._free_slots and len(self._running) < self.step_size.seqs:
+        limits, prefixes = self.limits, self.prefixes
+        while budget and self._has_room():
             placement = next(filter(self._may_run, self._waiting.values()), None)
             if placement is None:
                 return
-            request = placement.request
-            hits = self._find_hits(placement)
-            if hits is None:
+            found, length = prefixes.find(placement), len(placement.request.tokens)
+            if prefixes.is_coming(placement, len(found), self._running.values()):
                 return
-            cached = len(hits) * limits.block_size
-            uncomputed = len(request.tokens) - cached
+            hits = prefixes.usable(placement, found)
+            needed = -(-length // limits.block_size) - len(hits)
+            if not self.pool.fits(needed, hits):
+                return
+            if prefixes.fetch(placement, found, len(hits)):
+                continue
+            uncomputed = length - len(hits) * limits.block_size
             if spans and uncomputed > budget and not limits.chunked_prefill:
                 return
-            needed = -(-len(request.tokens) // limits.block_size) - len(hits)
-            blocks = self.pool.allocate(needed, hits)
-            if blocks is None:
-                return
-            self._place(placement, blocks, len(hits))
+            self._place(placement, self.pool.allocate(needed, hits) or [], len(hits))
             spans.append(placement.take_span(min(uncomputed, budget, limits.max_span)))
             budget -= spans[-1].length
 
+    def _has_room(self) -> bool:
+        """A slot is kept for each request that waits for the tiers."""
+        fetching = self.prefixes.transfers.fetching if self.prefixes.transfers else 0
+        slots = min(len(self._free_slots), self.step_size.seqs - len(self._running))
+        return fetching < min(slots, _MOST_FETCHES)
+
     def _may_run(self, placement: Placement) -> bool:
-        request = placement.request
+        request, transfers = placement.request, self.prefixes.transfers
         if self._only is not None and request.id not in self._only:
+            return False
+        if transfers and transfers.is_awaited(placement):
             return False
         return not any(other in self._running for other in request.apart_from)
 
-    def _shares_blocks(self, placement: Placement) -> bool:
-        return self.limits.prefix_caching and not placement.request.avoid_cache
-
-    def _find_hits(self, placement: Placement) -> list[int] | None:
-        """The cached blocks of a prefix, or None if more of them are about to be published."""
-        size = self.limits.block_size
-        if not self._shares_blocks(placement):
-            return []
-        reusable = placement.first_owed // size
-        hashes = placement.block_hashes(reusable, size)
-        hits = self.pool.find_prefix(hashes[:reusable])
-        missed = len(hits)
-        if missed < reusable:
-            for other in self._running.values():
-                filling = other.published <= missed < other.scheduled // size
-                filling &= self._shares_blocks(other)
-                known = missed < len(other.request.tokens) // size
-                if (
-                    filling
-                    and known
-                    and other.block_hashes(missed + 1, size)[missed] == hashes[missed]
-                ):
-                    return None
-        return self.snapshots.usable(placement, hits) if self.snapshots else hits
-
-    def _new_snapshots(self) -> Snapshots | None:
-        count = self.limits.snapshots
-        return None if count is None else Snapshots(count, self.limits.block_size)
+    def _new_prefixes(self) -> Prefixes:
+        limits = self.limits
+        sizes = limits.num_blocks, limits.block_size, limits.snapshots
+        return Prefixes(*sizes, shared=limits.prefix_caching, tiered=self._tiered)
 
     def _place(self, placement: Placement, blocks: list[int], hit_count: int) -> None:
-        request = placement.request
+        request, size = placement.request, self.limits.block_size
         self._running.add(self._waiting.pop(request.id))
         placement.slot = self._free_slots.pop()
         placement.blocks.extend(blocks)
-        placement.published = hit_count
-        placement.scheduled = hit_count * self.limits.block_size
-        if self.snapshots:
-            self.snapshots.resume(placement)
+        placement.published, placement.scheduled = hit_count, hit_count * size
+        if self.prefixes.snapshots:
+            self.prefixes.snapshots.resume(placement)
         if request.cached_tokens is None:
             request.cached_tokens = placement.scheduled
-            self.counters.prompt_tokens += request.prompt_len
+            fetched = min(placement.fetched or 0, hit_count) * size if self._tiered else None
+            self.counters.count_prompt(
+                request.prompt_len,
+                placement.scheduled,
+                fetched,
+                looked_up=self.limits.prefix_caching,
+            )
             if self.limits.prefix_caching:
-                self.counters.prefix_cache_queries += request.prompt_len
-                self.counters.prefix_cache_hits += placement.scheduled
-                self._hit_rate.record(request.prompt_len, placement.scheduled)
+                self._hit_rate.record(request.prompt_len, placement.scheduled - (fetched or 0))
+
+    def _commit_guesses(self, span: Span, new: list[Output], outputs: list[Output]) -> None:
+        """`new` has a token for each right guess, and one more."""
+        assert self.guesser
+        placement = span.placement
+        placement.scheduled = span.start + len(new)
+        self.guesser.note_outcome(placement, span.drafts, len(new) - 1)
+        self.counters.count_guesses(span.drafts, len(new) - 1)
+        self.counters.generated_tokens += len(new)
+        self.prefixes.publish(placement, placement.scheduled)
+        outputs += new
+        if new[-1].finish_reason:
+            self._evict(placement)
 
     def _commit_span(self, span: Span, output: Output | None, outputs: list[Output]) -> None:
         placement, end = span.placement, span.start + span.length
         prompt_len = placement.request.prompt_len
         if span.start < prompt_len:
             self.counters.computed_prompt_tokens += min(end, prompt_len) - span.start
-        self._publish(placement, end)
+        self.prefixes.publish(placement, end)
         if output:
             outputs.append(output)
             self.counters.generated_tokens += output.token_id is not None
             if output.finish_reason or output.error:
                 self._evict(placement)
-
-    def _publish(self, placement: Placement, end: int) -> None:
-        size = self.limits.block_size
-        if end // size > placement.published and self._shares_blocks(placement):
-            hashes = placement.block_hashes(end // size, size)
-            for index in range(placement.published, end // size):
-                self.pool.publish(placement.blocks[index], hashes[index])
-            placement.published = end // size
 
     def _is_checked(self, placement: Placement) -> bool:
         # Once a request was computed afresh, nothing is left to try, and its tokens stand.
@@ -316,9 +342,7 @@ class Scheduler:
 
     def _distrust(self, placement: Placement) -> Request:
         placement.request.avoid_cache = True
-        self.pool.withdraw(placement.blocks)
-        if self.snapshots:
-            self.snapshots.withdraw(placement)
+        self.prefixes.withdraw(placement)
         self._preempt(placement)
         return placement.request
 
@@ -340,4 +364,4 @@ class Scheduler:
         if not placement.in_flight:
             self._draining -= 1
             self._free_slots.append(placement.slot)
-            self.pool.release(placement.blocks)
+            self.prefixes.release(placement)

@@ -7,12 +7,12 @@ import msgspec
 
 from llmkit.checkpoint.fallback import FALLBACK
 from llmkit.checkpoint.sharding import most_ranks, share
-from llmkit.checkpoint.spec import ModelSpec
+from llmkit.checkpoint.spec import Checkpoint, ModelSpec
 from llmkit.config.engine import LONGEST_THAT_FITS, CacheConfig, EngineConfig
 from llmkit.config.faults import parse_faults
 from llmkit.engine.dumps.format import MOST_STEPS
+from llmkit.engine.limits import Limits, StepSize
 from llmkit.engine.messages import Loaded
-from llmkit.engine.scheduler import Limits, StepSize
 from llmkit.errors import ConfigError
 
 log = logging.getLogger(__name__)
@@ -26,6 +26,21 @@ _MOST_BLOCK_ENTRIES = 2**31 - 1  # block tables are indexed with 32 bits
 
 def format_bytes(count: float) -> str:
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
+
+
+def check_speculation(config: EngineConfig, checkpoint: Checkpoint) -> None:
+    draft, layout = checkpoint.draft, config.device
+    if config.speculation.resolve() and (checkpoint.spec.delta or (draft and draft.spec.delta)):
+        raise ConfigError(
+            "A recurrent state cannot take back a wrong guess, so this model cannot speculate. "
+            "Drop --speculative-config."
+        )
+    if draft and layout.pipeline_parallel_size > 1:
+        raise ConfigError(
+            "A draft model needs one stage. Use ngram, or drop --pipeline-parallel-size."
+        )
+    if draft and layout.tensor_parallel_size > (most := most_ranks(draft.spec)):
+        raise ConfigError(f"The draft model allows a --tensor-parallel-size of at most {most}.")
 
 
 def check_layout(config: EngineConfig, spec: ModelSpec) -> None:

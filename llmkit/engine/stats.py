@@ -14,6 +14,30 @@ class Counters(msgspec.Struct, kw_only=True):
     computed_prompt_tokens: int = 0
     generated_tokens: int = 0
     preemptions: int = 0
+    tier_queries: int = 0  # of what the workers did not have
+    tier_hits: int = 0
+    drafts: int = 0  # spans with guesses
+    draft_tokens: int = 0
+    accepted_by_position: tuple[int, ...] = ()
+
+    def count_prompt(
+        self, tokens: int, cached: int, fetched: int | None, *, looked_up: bool
+    ) -> None:
+        """`fetched` is the part of `cached` that came from the tiers, if there are any."""
+        own = cached - (fetched or 0)
+        self.prompt_tokens += tokens
+        if looked_up:
+            self.prefix_cache_queries += tokens
+            self.prefix_cache_hits += own
+        if fetched is not None:
+            self.tier_queries += tokens - own
+            self.tier_hits += fetched
+
+    def count_guesses(self, tried: int, accepted: int) -> None:
+        self.drafts += 1
+        self.draft_tokens += tried
+        counts = self.accepted_by_position + (0,) * (tried - len(self.accepted_by_position))
+        self.accepted_by_position = tuple(n + (at < accepted) for at, n in enumerate(counts))
 
 
 class SchedulerStats(msgspec.Struct, frozen=True, kw_only=True):
@@ -33,6 +57,9 @@ class RankInfo(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class EngineStats(SchedulerStats, frozen=True, kw_only=True):
+    """Of one replica."""
+
+    ready: bool = True
     block_size: int = 0
     num_blocks: int = 0
     prefix_caching: bool = False
@@ -54,6 +81,7 @@ class WorkerStatus(msgspec.Struct, frozen=True, kw_only=True):
     rank: int
     pid: int
     phase: str
+    replica: int = 0
 
 
 class IncidentStatus(msgspec.Struct, kw_only=True):
@@ -62,12 +90,14 @@ class IncidentStatus(msgspec.Struct, kw_only=True):
     rank: int | None
     cause: str
     dump: str | None = None  # the path, once the file is written
+    replica: int = 0
+    time: float = 0.0  # seconds since the epoch
 
 
 class EngineStatus(msgspec.Struct, frozen=True, kw_only=True):
     state: str  # starting, ready, recovering, bisecting, draining, stopped or failed
     workers: list[WorkerStatus]
-    incidents: list[IncidentStatus]  # the last hundred, oldest first
+    incidents: list[IncidentStatus]  # the last hundred of each replica, oldest first
 
 
 class HitRate:

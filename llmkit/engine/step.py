@@ -4,6 +4,8 @@ A step is a list of spans, each a run of consecutive positions of one request. A
 holds the spans' entries end to end, and has a `*_counts` array beside it.
 """
 
+from typing import Any
+
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
@@ -55,8 +57,8 @@ class Step(msgspec.Struct, frozen=True, kw_only=True, tag=True, eq=False):
     # Tokens from a span's first position on that not every rank has: drafts, or the last stage's.
     tail_counts: Ints = _NO_INTS
     tails: Ints = _NO_INTS
-    # How many tokens at a span's end are guesses. Then each of its positions samples. Where the
-    # span has no tail, the draft model makes them.
+    # How many tokens at a span's end are guesses. Then each of its positions samples. A rank with
+    # a draft model puts that model's guesses in their place.
     draft_counts: Ints = _NO_INTS
 
     # A live step awaits its masks (see masks.py). A dump's step holds them.
@@ -99,3 +101,17 @@ RAGGED = {
 COPIES = ("restores", "saves")
 _OF_THE_STEP = ("id", "awaits_masks", "masks", *COPIES)
 SPAN_ARRAYS = tuple(name for name in Step.__struct_fields__ if name not in (*_OF_THE_STEP, *RAGGED))
+
+
+def select_spans(step: Step, chosen: NDArray[np.bool_]) -> Step:
+    """The same step without its other spans. Their masks stay in it."""
+    fields = {name: getattr(step, name)[chosen] for name in SPAN_ARRAYS}
+    for name, counts in RAGGED.items():
+        fields[name] = getattr(step, name)[chosen.repeat(getattr(step, counts))]
+    return msgspec.structs.replace(step, **fields)
+
+
+def ranges(firsts: NDArray[Any], counts: Ints) -> Longs:
+    """A run of consecutive numbers from each of `firsts`, end to end."""
+    offsets: Longs = firsts.astype(np.int64) - (counts.cumsum() - counts)
+    return offsets.repeat(counts) + np.arange(counts.sum())

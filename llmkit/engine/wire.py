@@ -1,5 +1,6 @@
 """The encoding of records: MessagePack, with each array as its little-endian bytes."""
 
+import socket
 import struct
 from typing import Any, Generic, TypeVar
 
@@ -25,6 +26,13 @@ encode = msgspec.msgpack.Encoder(enc_hook=np.ndarray.tobytes).encode
 def frame(message: object) -> bytes:
     body = encode(message)
     return FRAME_HEADER.pack(len(body)) + body
+
+
+def receive_into(connection: socket.socket, room: memoryview) -> None:
+    while room:
+        if not (count := connection.recv_into(room, 0, socket.MSG_WAITALL)):
+            raise ConnectionResetError
+        room = room[count:]
 
 
 class Decoder(Generic[T]):

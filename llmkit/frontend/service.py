@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import msgspec
 
-from llmkit.checkpoint import open_checkpoint
+from llmkit.checkpoint import open_models
 from llmkit.checkpoint.download import fetch_folder
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.engine import EngineConfig
@@ -49,7 +49,7 @@ def prepare(engine: EngineConfig, frontend: FrontendConfig) -> Setup:
     if frontend.chat_template is not None:  # from here on it is the template, and never a path
         template = load_chat_template(frontend.chat_template)
         frontend = msgspec.structs.replace(frontend, chat_template=template)
-    checkpoint = open_checkpoint(engine.model)
+    checkpoint = open_models(engine)
     model_folder = tokenizer_folder = Path(checkpoint.folder)
     if frontend.tokenizer not in (None, engine.model.model):
         source = msgspec.structs.replace(engine.model, model=frontend.tokenizer, revision=None)

@@ -278,6 +278,10 @@ class Kernels(ABC):
     def unpack_cache(self, cache: KVCache, blocks: Tensor) -> tuple[Tensor, Tensor]:
         """These blocks' keys and values, each `[blocks * block_size, kv_heads, head_dim]`."""
 
+    def block_views(self, cache: KVCache) -> list[Tensor]:
+        """All of a cache's memory, as views whose first index is the block."""
+        return [each.unflatten(0, (-1, cache.block_size)) for each in (cache.keys, cache.values)]
+
     @abstractmethod
     def embed(self, table: Matrix, first_token: int, batch: Batch, out: Tensor) -> None:
         """Look up each row's token. The table starts at `first_token`; others give zeros."""

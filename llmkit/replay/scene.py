@@ -13,7 +13,7 @@ from llmkit.engine.dumps.format import Arrays, Dump, Manifest, RequestRecord
 from llmkit.engine.masks import pack_masks, unpack_masks, with_masks
 from llmkit.engine.placement import Placement, Span, build_step
 from llmkit.engine.request import Request
-from llmkit.engine.step import RAGGED, SPAN_ARRAYS, Step
+from llmkit.engine.step import Step, select_spans
 
 REBUILD_STEP_ID = 2**62  # no recorded step has it, and no `step=` fault can name it
 
@@ -60,11 +60,13 @@ def failed_lanes(dump: Dump) -> list[Lane]:
 def lanes_of(dump: Dump, step_index: int) -> list[Lane]:
     step, arrays = dump.arrays.steps[step_index], dump.arrays
     tables = np.split(step.blocks, step.block_counts.cumsum()[:-1])
+    tails = np.split(step.tails, step.tail_counts.cumsum()[:-1])
     masks = unpack_masks(step, dump.manifest.checkpoint.spec.vocab_size)
     lanes = []
     for span, request in enumerate(dump.manifest.span_requests[step_index]):
         start, length = int(step.starts[span]), int(step.lengths[span])
         tokens = arrays.tokens[request].tolist()
+        tokens += tails[span][max(len(tokens) - start, 0) :].tolist()  # guesses
         lanes.append(
             Lane(
                 record=dump.manifest.requests[request],
@@ -151,12 +153,9 @@ def keep_requests(dump: Dump, kept: Collection[int]) -> Dump:
     for step, requests in zip(dump.arrays.steps, dump.manifest.span_requests, strict=True):
         mask = np.array([request in numbers for request in requests])
         if mask.any():
-            fields = {name: getattr(step, name)[mask] for name in SPAN_ARRAYS}
-            for name, counts in RAGGED.items():
-                fields[name] = getattr(step, name)[mask.repeat(getattr(step, counts))]
             token_masks = unpack_masks(step, dump.manifest.checkpoint.spec.vocab_size)
             kept_masks = pack_masks(step.id, list(itertools.compress(token_masks, mask)))
-            steps.append(with_masks(replace(step, **fields), kept_masks))
+            steps.append(with_masks(select_spans(step, mask), kept_masks))
             span_requests.append([numbers[request] for request in requests if request in numbers])
     records = [dump.manifest.requests[old] for old in numbers]
     arrays = Arrays(

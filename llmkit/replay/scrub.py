@@ -3,7 +3,6 @@
 import hashlib
 import re
 import secrets
-from collections.abc import Iterable
 
 import numpy as np
 from msgspec.structs import replace
@@ -15,7 +14,7 @@ from llmkit.engine.step import NO_MASK, Ints, Step
 from llmkit.replay.stage import hub_commit
 
 _FRAME = re.compile(r'^ *File "(?:[^"]*/)?([^"/]*)", line (\d+),? in ([\w<>.]+)$', re.MULTILINE)
-_PRIVATE_OPTIONS = ("download_dir", "dump_dir")
+_PRIVATE_OPTIONS = ("download_dir", "dump_dir", "kv_cache_dir", "ray_address")
 
 
 def scrub(dump: Dump) -> Dump:
@@ -40,14 +39,16 @@ def scrub(dump: Dump) -> Dump:
         },
         # The hub's cache is in someone's home, and the commit alone finds the model.
         checkpoint=replace(
-            manifest.checkpoint, folder=hub_commit(manifest) or manifest.checkpoint.folder
+            manifest.checkpoint,
+            folder=hub_commit(manifest) or manifest.checkpoint.folder,
+            draft=None,
         ),
         ranks=[_scrub_rank(rank) for rank in manifest.ranks],
         requests=[_scrub_request(record, names[record.id]) for record in manifest.requests],
         edits=tuple(dict.fromkeys([*manifest.edits, "scrubbed"])),
     )
     steps = [
-        _scrub_step(step, (tokens[request] for request in requests), vocab)
+        _scrub_step(step, [tokens[request] for request in requests], vocab)
         for step, requests in zip(arrays.steps, manifest.span_requests, strict=True)
     ]
     # A checksum would confirm a guess at the tokens before it.
@@ -65,10 +66,17 @@ def _replace_tokens(tokens: Ints, key: bytes, vocab: int) -> Ints:
     return np.array(replaced, np.int32)
 
 
-def _scrub_step(step: Step, tokens: Iterable[Ints], vocab: int) -> Step:
+def _scrub_step(step: Step, tokens: list[Ints], vocab: int) -> Step:
     sent = [np.resize(own, count) for own, count in zip(tokens, step.token_counts, strict=True)]
     biased = [np.arange(count, dtype=np.int32) for count in step.bias_counts]
-    step = replace(step, tokens=np.concatenate(sent), bias_ids=np.concatenate(biased))
+    places = zip(tokens, step.starts, step.tail_counts, strict=True)
+    tails = [own.take(range(start, start + count), mode="wrap") for own, start, count in places]
+    step = replace(
+        step,
+        tokens=np.concatenate(sent),
+        tails=np.concatenate(tails),
+        bias_ids=np.concatenate(biased),
+    )
     # A mask spells out the next piece of a schema.
     anything = b"\xff" * 4 * mask_words(vocab)
     masks = [None if start == NO_MASK else anything for start in step.mask_starts]

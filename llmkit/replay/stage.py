@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from llmkit.checkpoint import open_checkpoint
+from llmkit.checkpoint import open_checkpoint, with_draft
 from llmkit.checkpoint.footprint import token_bytes
 from llmkit.checkpoint.sharding import shard_of
 from llmkit.checkpoint.spec import DTYPE_BYTES, Checkpoint
@@ -16,7 +16,7 @@ from llmkit.engine.dumps.checks import check_dump
 from llmkit.engine.dumps.environment import versions
 from llmkit.engine.dumps.format import Dump, Manifest
 from llmkit.engine.launcher import Launcher
-from llmkit.engine.scheduler import Limits
+from llmkit.engine.limits import Limits
 from llmkit.engine.sizing import format_bytes
 from llmkit.errors import DumpError
 from llmkit.machine import host_memory
@@ -62,6 +62,11 @@ def set_stage(dump: Dump, overrides: Overrides) -> Stage:
             check_dump(Dump(replace(manifest, checkpoint=checkpoint), dump.arrays))
         except DumpError:
             raise DumpError("The dump has tokens outside this model's vocabulary.") from None
+    draft = manifest.checkpoint.draft
+    if draft and _is_folder(draft.folder):
+        int8 = draft.spec.quantization and draft.spec.quantization.scheme == "int8"
+        own = {"model": draft.folder, "revision": None, "quantization": "int8" if int8 else None}
+        checkpoint = with_draft(checkpoint, replace(config.model, **own))
     stage = Stage(config, checkpoint, manifest.limits)
     check_room(stage, dump)
     return stage
@@ -125,14 +130,18 @@ def hub_commit(manifest: Manifest) -> str | None:
 
 def _find_model(manifest: Manifest) -> dict[str, object]:
     folder = Path(manifest.checkpoint.folder)
-    try:
-        if folder.is_absolute() and folder.is_dir():
-            return {"model": str(folder)}
-    except (OSError, ValueError):
-        pass  # not a path on this machine
+    if _is_folder(manifest.checkpoint.folder):
+        return {"model": str(folder)}
     if commit := hub_commit(manifest):
         return {"model": recorded_option(manifest, "model", "model"), "revision": commit}
     raise DumpError(f"The dump's model was in {folder}, which is not here. Name it with --model.")
+
+
+def _is_folder(name: str) -> bool:
+    try:
+        return Path(name).is_absolute() and Path(name).is_dir()
+    except (OSError, ValueError):  # not a path on this machine
+        return False
 
 
 def _model_of(checkpoint: Checkpoint) -> object:
@@ -155,6 +164,8 @@ def find_differences(manifest: Manifest, launcher: Launcher) -> Differences:
 
     if _model_of(manifest.checkpoint) != _model_of(launcher.checkpoint):
         found.decisive.append("weights: not the recorded ones")
+    if manifest.checkpoint.draft and not launcher.checkpoint.draft:
+        found.other.append("draft model: not here, so every guess is token 0")
     stages, layout = (
         recorded_option(manifest, "device", "pipeline_parallel_size"),
         launcher.config.device,

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.engine.dumps.format import Dump, Manifest, RequestRecord
+from llmkit.engine.limits import Limits
 from llmkit.engine.recovery.incident import Cause, Incident
 from llmkit.engine.request import TokenParams
-from llmkit.engine.scheduler import Limits
 from llmkit.errors import DumpError
 from llmkit.replay.report import RequestShape
 from llmkit.replay.scene import Lane, compose

@@ -38,7 +38,7 @@ def build_app(service: Service, setup: Setup, config: ServerSetup) -> ASGIApp:
     )
     inference = Inference(service, config.http, model, traffic, stats)
     metrics = Metrics(engine, traffic, inference.names[0])
-    engine.observe(metrics)
+    engine.observe(*metrics.replicas)
     sections: Iterable[Section] = (*config, *msgspec.structs.astuple(setup.engine), setup.frontend)
     routes = inference.routes() + Operations(engine, traffic, metrics, model, sections).routes()
     if not config.http.disable_fastapi_docs:

@@ -52,6 +52,16 @@ _OLD_NAMES = {
     "vllm:inter_token_latency_seconds": "vllm:time_per_output_token_seconds",
 }
 
+_Kind = type[GaugeMetricFamily | CounterMetricFamily]
+_TIER_SERIES: tuple[tuple[str, str, _Kind, str], ...] = (
+    ("up", "up", GaugeMetricFamily, "1 while the tier answers."),
+    ("bytes", "bytes_held", GaugeMetricFamily, "What it holds."),
+    ("hits", "hits", CounterMetricFamily, "Entries read."),
+    ("stores", "stores", CounterMetricFamily, "Entries written."),
+    ("drops", "dropped", CounterMetricFamily, "Entries that it could not take."),
+    ("errors", "errors", CounterMetricFamily, "Failed reads and writes."),
+)
+
 
 class _Histogram:
     """prometheus_client's own takes two locks and a linear search for each value."""
@@ -69,11 +79,54 @@ class _Histogram:
 
 
 class Metrics(Collector):
-    """Also the engine's observer."""
-
     def __init__(self, engine: Engine, traffic: Traffic, model_name: str) -> None:
         self._engine, self._traffic = engine, traffic
-        self._labels = {"engine": "0", "model_name": model_name}
+        self.replicas = [
+            _Replica(engine, index, model_name) for index in range(len(engine.replicas))
+        ]
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        for collector in (ProcessCollector, PlatformCollector, GCCollector):
+            collector(registry=self._registry)
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        by_replica = zip(*(replica.families() for replica in self.replicas), strict=True)
+        for family, *others in itertools.chain(by_replica, zip(self._of_the_server())):
+            family.samples += [sample for other in others for sample in other.samples]
+            yield family
+            if old_name := _OLD_NAMES.get(family.name):
+                old = Metric(old_name, f"The same as {family.name}.", family.type)
+                for sample in family.samples:
+                    suffix = sample.name.removeprefix(family.name)
+                    old.add_sample(old_name + suffix, sample.labels, sample.value)
+                yield old
+
+    def _of_the_server(self) -> Iterator[Metric]:
+        """They carry the first replica's labels."""
+        first, traffic = self.replicas[0], self._traffic
+        yield first.one(
+            GaugeMetricFamily,
+            "llmkit:open_requests",
+            "HTTP requests under way.",
+            traffic.open_requests,
+        )
+        yield first.by("status", "llmkit:http_replies", "HTTP replies.", traffic.replies)
+        tiers = self._engine.tiers.stats() if self._engine.tiers else {}
+        for name, field, kind, text in _TIER_SERIES if tiers else ():
+            values = {tier: getattr(stats, field) for tier, stats in tiers.items()}
+            known = {tier: value for tier, value in values.items() if value is not None}
+            yield first.by("tier", f"llmkit:kv_tier_{name}", text, known, kind)
+
+
+class _Replica:
+    """The series of one replica, and its observer."""
+
+    def __init__(self, engine: Engine, index: int, model_name: str) -> None:
+        self._engine, self._index = engine, index
+        self._labels = {"engine": str(index), "model_name": model_name}
         self._endings = dict.fromkeys(get_args(Ending), 0)
         self._histograms: list[tuple[str, str, _Histogram]] = []
         steps = (digit * 10**power for power in range(10) for digit in (1, 2, 5))
@@ -98,14 +151,6 @@ class Metrics(Collector):
         self._choices = new("request_params_n", _CHOICES, "The n of each prompt.")
         self._steps = new("iteration_tokens_total", _STEP_TOKENS, "Tokens in each step.")
         self._recovery = new("recovery_seconds", _RECOVERY, "Failure to new tokens.", "llmkit")
-
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
-        for collector in (ProcessCollector, PlatformCollector, GCCollector):
-            collector(registry=self._registry)
-
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
 
     def on_step(self, tokens: int, first_waits: Sequence[float], gaps: Sequence[float]) -> None:
         self._steps.add(tokens)
@@ -136,16 +181,9 @@ class Metrics(Collector):
     def on_recovery(self, seconds: float) -> None:
         self._recovery.add(seconds)
 
-    def collect(self) -> Iterator[Metric]:
-        stats = self._engine.stats()
-        for family in itertools.chain(self._gauges(stats), self._counters(stats), self._spreads()):
-            yield family
-            if old_name := _OLD_NAMES.get(family.name):
-                old = Metric(old_name, f"The same as {family.name}.", family.type)
-                for sample in family.samples:
-                    suffix = sample.name.removeprefix(family.name)
-                    old.add_sample(old_name + suffix, sample.labels, sample.value)
-                yield old
+    def families(self) -> Iterator[Metric]:
+        stats = self._engine.stats(self._index)
+        return itertools.chain(self._gauges(stats), self._counters(stats), self._spreads())
 
     def _gauges(self, stats: EngineStats) -> Iterator[Metric]:
         rows = [
@@ -154,37 +192,57 @@ class Metrics(Collector):
             ("vllm:num_requests_swapped", 0, "Always 0: a preempted sequence waits."),
             ("vllm:kv_cache_usage_perc", stats.cache_usage, "The share of blocks held, 0 to 1."),
             ("vllm:gpu_prefix_cache_hit_rate", stats.prefix_hit_rate or 0, "Of 1,000 requests."),
-            ("llmkit:ready", self._engine.state == "ready", "1 while /ready passes."),
+            ("llmkit:ready", stats.ready and self._engine.state == "ready", "1 while it serves."),
             ("llmkit:step_age_seconds", stats.step_age, "Of the current step; 0 without one."),
-            ("llmkit:open_requests", self._traffic.open_requests, "HTTP requests under way."),
         ]
         for name, value, text in rows:
-            yield self._one(GaugeMetricFamily, name, text, value)
+            yield self.one(GaugeMetricFamily, name, text, value)
         cache = {
             "block_size": str(stats.block_size),
             "num_gpu_blocks": str(stats.num_blocks),
             "enable_prefix_caching": str(stats.prefix_caching),
         }
-        yield self._one(GaugeMetricFamily, "vllm:cache_config_info", "In the labels.", 1, **cache)
+        yield self.one(GaugeMetricFamily, "vllm:cache_config_info", "In the labels.", 1, **cache)
 
     def _counters(self, stats: EngineStats) -> Iterator[Metric]:
         totals = stats.counters
         rows = [
             ("vllm:prompt_tokens", totals.prompt_tokens, "Prompt tokens, cached ones included."),
-            ("vllm:prompt_tokens_cached", totals.prefix_cache_hits, "Those from the cache."),
+            (
+                "vllm:prompt_tokens_cached",
+                totals.prefix_cache_hits + totals.tier_hits,
+                "Those from the cache.",
+            ),
             ("vllm:generation_tokens", totals.generated_tokens, "Tokens generated."),
             ("vllm:prefix_cache_queries", totals.prefix_cache_queries, "Tokens looked up."),
             ("vllm:prefix_cache_hits", totals.prefix_cache_hits, "Tokens found."),
-            ("vllm:external_prefix_cache_queries", 0, "Always 0: there is no external cache."),
-            ("vllm:external_prefix_cache_hits", 0, "Always 0: there is no external cache."),
+            (
+                "vllm:external_prefix_cache_queries",
+                totals.tier_queries,
+                "Tokens left to the tiers.",
+            ),
+            ("vllm:external_prefix_cache_hits", totals.tier_hits, "Tokens that they had."),
+            ("vllm:spec_decode_num_drafts", totals.drafts, "Runs of guesses."),
+            ("vllm:spec_decode_num_draft_tokens", totals.draft_tokens, "Tokens guessed."),
+            (
+                "vllm:spec_decode_num_accepted_tokens",
+                sum(totals.accepted_by_position),
+                "Right ones.",
+            ),
             ("vllm:num_preemptions", totals.preemptions, "Sequences that gave way."),
             ("llmkit:restarts", stats.restarts, "Restarts of the workers."),
         ]
         for name, value, text in rows:
-            yield self._one(CounterMetricFamily, name, text, value)
-        yield self._by("finished_reason", "vllm:request_success", "Ended sequences.", self._endings)
-        yield self._by("kind", "llmkit:incidents", "Failures of the workers.", stats.incidents)
-        yield self._by("status", "llmkit:http_replies", "HTTP replies.", self._traffic.replies)
+            yield self.one(CounterMetricFamily, name, text, value)
+        yield self.by("finished_reason", "vllm:request_success", "Ended sequences.", self._endings)
+        yield self.by("kind", "llmkit:incidents", "Failures of the workers.", stats.incidents)
+        positions = dict(enumerate(totals.accepted_by_position))
+        yield self.by(
+            "position",
+            "vllm:spec_decode_num_accepted_tokens_per_pos",
+            "The same, by place.",
+            positions,
+        )
 
     def _spreads(self) -> Iterator[Metric]:
         for name, text, histogram in self._histograms:
@@ -194,9 +252,9 @@ class Metrics(Collector):
             family.add_metric(list(self._labels.values()), buckets, histogram.total)
             yield family
 
-    def _one(
+    def one(
         self,
-        kind: type[GaugeMetricFamily | CounterMetricFamily],
+        kind: _Kind,
         name: str,
         text: str,
         value: float,
@@ -208,8 +266,15 @@ class Metrics(Collector):
         family.add_metric(list(labels.values()), value)
         return family
 
-    def _by(self, label: str, name: str, text: str, counts: Mapping[Any, int]) -> Metric:
-        family = CounterMetricFamily(name, text, labels=[*self._labels, label])
+    def by(
+        self,
+        label: str,
+        name: str,
+        text: str,
+        counts: Mapping[Any, int],
+        kind: _Kind = CounterMetricFamily,
+    ) -> Metric:
+        family = kind(name, text, labels=[*self._labels, label])
         for key, count in counts.items():
             family.add_metric([*self._labels.values(), str(key)], count)
         return family

@@ -98,7 +98,7 @@ class Operations:
         return Load(self._traffic.open_requests)
 
     async def info(self, http: Request) -> ServerInfo:
-        ranks = self._engine.stats().ranks
+        ranks = [rank for replica in self._engine.replicas for rank in replica.stats().ranks]
         return ServerInfo(
             engine="llmkit",
             version=llmkit.__version__,
@@ -111,8 +111,8 @@ class Operations:
         )
 
     async def reset_prefix_cache(self, http: Request) -> Reset:
-        running_too, _ = (_switch(http, name) for name in _RESET_SWITCHES)  # nothing is external
-        return Reset(await self._engine.reset_prefix_cache(running_too))
+        switches = {name: _switch(http, name) for name in _RESET_SWITCHES}
+        return Reset(await self._engine.reset_prefix_cache(**switches))
 
     async def reset_nothing(self, http: Request) -> Reset:
         """vLLM's sweep posts here after every run, and stops at any error."""

@@ -99,7 +99,7 @@ def test_the_command_line_beats_the_file(config):
         ("# nothing", "is empty"),
         ('api-key: "hunter2', r"line \d"),
         ("model: !!python/object/apply:os.getcwd []", "is not supported"),
-        ("model: a\npipeline-parallel-size: 2", "cannot honour --pipeline-parallel-size"),
+        ("model: a\nnnodes: 2", "cannot honour --nnodes"),
     ],
 )
 def test_mistakes_in_a_file(config, text, complaint):
@@ -109,8 +109,8 @@ def test_mistakes_in_a_file(config, text, complaint):
 
 
 def test_values_that_ask_for_what_llmkit_does_pass_without_a_word():
-    line = """a -pp 1 -dp=1 --kv-cache-dtype auto --distributed-executor-backend mp --no-enable-lora
-    --cpu-offload-gb 0.0 --task generate --disable-log-requests --speculative-config {}"""
+    line = """a -dcp 1 -dpl=1 --kv-cache-dtype auto --data-parallel-backend mp --no-enable-lora
+    --cpu-offload-gb 0.0 --task generate --disable-log-requests --kv-events-config {}"""
     assert parse(line) == ({"model": "a"}, [])
 
 
@@ -130,12 +130,17 @@ def test_flags_that_only_tune_get_a_notice_each():
 
 
 def test_all_refusals_come_in_one_message_without_their_values():
-    line = """a -pp 2 --enable-lora --lora-modules a=b c=d --distributed-executor-backend ray
-    --kv-transfer-config.kv_connector_extra_config.url redis://:hunter2@cache --swap-space 4"""
+    line = """a -dcp 2 --enable-lora --lora-modules a=b c=d --data-parallel-backend ray
+    --kv-events-config.publisher.url redis://:hunter2@cache --swap-space 4"""
     with pytest.raises(ConfigError) as raised:
         parse(line)
-    names = ["pipeline-parallel-size other than 1", "enable-lora", "lora-modules", "kv-transfer"]
-    assert all(f"--{name}" in str(raised.value) for name in [*names, "distributed-executor"])
+    names = [
+        "decode-context-parallel-size other than 1",
+        "enable-lora",
+        "lora-modules",
+        "kv-events",
+    ]
+    assert all(f"--{name}" in str(raised.value) for name in [*names, "data-parallel-backend"])
     assert not any(word in str(raised.value) for word in ("hunter2", "swap-space", "\n"))
 
 

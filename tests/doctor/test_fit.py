@@ -91,7 +91,7 @@ def test_it_agrees_with_a_real_start(tmp_path, family, options):
     folder = build_family(tmp_path, family)[1]
     fit, _ = plan(folder, **options)
     with Rig(folder, max_model_len=None, num_gpu_blocks_override=None, **options) as rig:
-        limits = rig.engine._launcher.limits
+        limits = rig.engine.replicas[0].launcher.limits
     real = (limits.num_blocks * limits.block_size, limits.max_model_len, limits.max_seqs)
     assert (fit.cache_tokens, fit.max_model_len, fit.max_num_seqs) == real
 

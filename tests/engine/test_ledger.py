@@ -14,7 +14,7 @@ def requests(names, prompt_len=4):
 
 def test_the_observer_hears_of_steps_requests_and_prompts():
     ledger = Ledger(SchedulerConfig())
-    ledger.observer = Mock()
+    ledger.observers = [observer := Mock()]
     ledger.admit(requests("ab"), 2, now=1)
     for scheduled, sampled in ((2, 4), (5, 9)):  # the second time after a preemption
         ledger.note_scheduled("a", scheduled)
@@ -24,7 +24,7 @@ def test_the_observer_hears_of_steps_requests_and_prompts():
     ledger.note_end("b", "abort")
     both = {"prompt_tokens": 4, "max_tokens": 9, "queued": 1}
     times = {"first_scheduled": 2, "first_token": 4, "last_token": 9}
-    assert ledger.observer.mock_calls == [
+    assert observer.mock_calls == [
         call.on_step(4, [3], []),
         call.on_step(4, [], [5]),
         call.on_request_end(RequestReport(**both, **times, output_tokens=2, finish_reason="stop")),

@@ -102,7 +102,7 @@ def crash(rig):
     streams = start(rig)
     rig.until(lambda: len(streams[1].outputs) > 5)
     rig.engine.submit([Request("guilty", [CRASH], TokenParams(max_tokens=1))], lambda _: None)
-    with patch("llmkit.engine.engine._MASK_SLICE", math.inf):  # so that no failure overtakes them
+    with patch("llmkit.engine.replica._MASK_SLICE", math.inf):  # so that no failure overtakes them
         rig.until(rig.has_new_incident)
     rig.engine.abort("guilty")
     rig.finish(streams)

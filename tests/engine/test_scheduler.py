@@ -1,8 +1,9 @@
 import msgspec
 import pytest
 
+from llmkit.engine.limits import Limits
 from llmkit.engine.request import Request, TokenParams
-from llmkit.engine.scheduler import Limits, Scheduler
+from llmkit.engine.scheduler import Scheduler
 from tests.support.fake_worker import FakeWorker, run_alone
 
 NAN = 99

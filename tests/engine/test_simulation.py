@@ -7,7 +7,9 @@ import pytest
 
 from llmkit.engine.cache import BlockPool
 from llmkit.engine.masks import compute_masks
+from llmkit.engine.tiers.transfers import Transfers
 from tests.support import simulation
+from tests.support.fake_tiers import FakeStore
 from tests.support.fake_worker import run_alone
 from tests.support.simulation import CRASH, CRASHED, HANG, HUNG, LEFT, NAN, RIGHT, STARVED
 
@@ -42,24 +44,25 @@ def simulate(seed):
         return HUNG if HANG in tokens else size_fault if len(tokens) > most_rows else None
 
     patient = dict.fromkeys(["blame_timeout", "recovery_queue_timeout"], 1e9)
-    world = simulation.Simulation(
-        limits,
-        depth=seed % 3 + 1,
-        seed=seed,
-        fails=fails,
-        step_timeout=1,
-        max_restarts=40,
-        **patient,
-    )
-    world.run(
-        requests,
-        arrival=draw.choice([1, 0.5, 0.05]),
-        kill=draw.choice([0, 0, 0.01]),
-        abort=draw.choice([0, 0, 0.02]),
-        pause=0.01,
-        reset=draw.choice([0, 0, 0.01]),
-    )
-    check(world, requests)
+    features = {"guesses": not limits.snapshots and draw.random() < 0.4}
+    features["store"] = draw.choice([None, FakeStore()]) if limits.prefix_caching else None
+    settings = {"depth": seed % 3 + 1, "step_timeout": 1, "max_restarts": 40, **patient, **features}
+    worlds = [
+        simulation.Simulation(limits, seed=seed + index, fails=fails, **settings)
+        for index in range(draw.choice([1, 1, 1, 2, 3]))
+    ]
+    rates = {
+        "arrival": draw.choice([1, 0.5, 0.05]),
+        "kill": draw.choice([0, 0, 0.01]),
+        "abort": draw.choice([0, 0, 0.02]),
+    }
+    world = worlds[0]
+    if len(worlds) == 1:
+        world.run(requests, pause=0.01, reset=draw.choice([0, 0, 0.01]), **rates)
+    else:
+        simulation.Fleet(worlds).run(requests, **rates)
+    for each in worlds:
+        check(each, requests)
     return world
 
 
@@ -71,7 +74,8 @@ def check(world, requests):
     assert world.supervisor.state == "ready"
     assert not world.scheduler.requests
     assert world.scheduler.pool.held == 0
-    assert not (world.scheduler.snapshots and world.scheduler.snapshots.pool.held)
+    snapshots = world.scheduler.prefixes.snapshots
+    assert not (snapshots and snapshots.pool.held)
 
 
 def check_request(world, request):
@@ -105,13 +109,20 @@ def test_seeds(first):
 
 
 def test_the_seeds_reach_the_hard_cases():
-    worlds = [simulate(seed) for seed in range(60)]
+    worlds = [simulate(seed) for seed in range(200)]
     assert sum(world.scheduler.counters.preemptions for world in worlds) > 10
     assert sum(bool(world.scheduler.stats().prefix_hit_rate) for world in worlds) > 10
     assert sum(len(world.aborted) for world in worlds) > 10
     assert sum(len(step.masks) > 1 for world in worlds for step in world.steps) > 10
-    more = map(simulate, range(60, 200))  # few requests find a snapshot
-    assert sum(len(step.restores) > 0 for world in more for step in world.steps) > 10
+    counters = [world.scheduler.counters for world in worlds]
+    assert (
+        10
+        < sum(sum(c.accepted_by_position) for c in counters)
+        < sum(c.draft_tokens for c in counters)
+    )
+    for part in ("block", "state"):
+        assert sum(world.store.imported[part] for world in worlds if world.store is not None) > 3
+    assert sum(len(step.restores) > 0 for world in worlds for step in world.steps) > 10
     assert all(any(w.incidents[kind] for w in worlds) for kind in ("crash", "hang", "non-finite"))
 
 
@@ -129,6 +140,19 @@ def test_control_a_mask_that_is_early_is_caught(monkeypatch):
     monkeypatch.setattr(simulation.Simulation, "send_masks", send_early_masks)
     with pytest.raises(AssertionError):
         for seed in range(100):
+            simulate(seed)
+
+
+def test_control_an_export_without_a_pin_is_caught(monkeypatch):
+    def begin_and_unpin(transfers, most, begin=Transfers.begin_export):
+        if copy := begin(transfers, most):
+            transfers._unpin(copy)
+        return copy
+
+    monkeypatch.setattr(Transfers, "begin_export", begin_and_unpin)
+    monkeypatch.setattr(Transfers, "end_export", lambda _, copy: [True] * len(copy.places))
+    with pytest.raises(AssertionError):
+        for seed in range(500):
             simulate(seed)
 
 

@@ -1,8 +1,8 @@
 import pytest
 
+from llmkit.engine.limits import Limits, StepSize
 from llmkit.engine.recovery.throttle import Throttle
 from llmkit.engine.request import Request, TokenParams
-from llmkit.engine.scheduler import Limits, StepSize
 from llmkit.errors import UnavailableError
 from tests.support.simulation import CRASH, CRASHED, KILLED, LEFT, NAN, RIGHT, STARVED, Simulation
 

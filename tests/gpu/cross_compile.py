@@ -18,8 +18,9 @@ from triton.backends.compiler import GPUTarget
 from llmkit.checkpoint.shapes import SHAPES, shortened
 from llmkit.checkpoint.sharding import shard_of
 from llmkit.checkpoint.spec import Checkpoint, QuantSpec
+from llmkit.engine.limits import Limits
 from llmkit.engine.request import Request, TokenParams
-from llmkit.engine.scheduler import Limits, Scheduler
+from llmkit.engine.scheduler import Scheduler
 from llmkit.engine.worker import warmup
 from llmkit.engine.worker.runner import Runner
 from llmkit.kernels.interface import Matrix

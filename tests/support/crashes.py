@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from llmkit.checkpoint import open_checkpoint
+from llmkit.checkpoint import open_models
 from llmkit.config.engine import EngineConfig
 from llmkit.engine.dumps.folder import save_dump
 from llmkit.engine.dumps.format import Dump
@@ -50,7 +50,7 @@ def record_dump(model, folder, *, size=32, kill=False, **options):
 
 
 async def _record(config, innocent, guilty, kill):
-    engine, seen = Engine(config, open_checkpoint(config.model)), []
+    engine, seen = Engine(config, open_models(config)), []
 
     def sink(output):
         seen.append(output)

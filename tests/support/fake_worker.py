@@ -84,6 +84,11 @@ class FakeWorker:
         for slot, tokens in zip(slots, split(step.tokens, step.token_counts), strict=True):
             if tokens:
                 self.history[slot] = tokens
+        tails = zip(slots, step.starts.tolist(), split(step.tails, step.tail_counts), strict=True)
+        for slot, start, tail in tails:
+            if tail:
+                assert len(self.history[slot]) >= start
+                self.history[slot][start:] = tail
         spans = zip(slots, step.starts.tolist(), step.lengths.tolist(), strict=True)
         return [self.history[slot][start : start + length] for slot, start, length in spans]
 
@@ -98,8 +103,11 @@ class FakeWorker:
         if len(step.masks):
             for ids, mask in zip(banned, unpack_masks(step, TOKENS.stop), strict=True):
                 ids += masked_out(mask)
-        starts, rows, finite = step.starts.tolist(), [], []
-        for table, start, tokens in zip(tables, starts, self.inputs(step), strict=True):
+        starts, rows, finite, drafts = step.starts.tolist(), [], [], []
+        for span, tokens in enumerate(self.inputs(step)):
+            table, start = tables[span], starts[span]
+            assert len(tokens) == step.lengths[span], "a token has not reached the first stage"
+            drafts += tokens[len(tokens) - step.draft_counts[span] :]
             for position, token in enumerate(tokens, start):
                 self.cache[self._place(table, position)] = token
         for slot, index in step.restores.reshape(-1, 2).tolist():
@@ -125,7 +133,18 @@ class FakeWorker:
             top_width=0,
             top_ids=np.empty(0, np.int32),
             top_logprobs=np.empty(0, np.float32),
+            drafts=np.array(drafts, np.int32),
         )
+
+    def read(self, part, place):
+        size = self.limits.block_size
+        return self.snapshots[place] if part == "state" else self.cache[place * size :][:size]
+
+    def write(self, part, place, entry):
+        if part == "state":
+            self.snapshots[place] = entry
+        else:
+            self.cache[place * len(entry) : (place + 1) * len(entry)] = entry
 
     def _recur(self, slot, context, start):
         self.states[slot] = functools.reduce(
@@ -138,9 +157,11 @@ class FakeWorker:
         first = len(context) - int(step.logit_counts[span])
         for position, token in enumerate(context):
             state = mix(state, token)
-            if position == len(context) - 1 and step.samples[span]:
-                history[position + 1 :] = [choose(state, int(step.seeds[span]), banned)]
-            if position >= first:
+            if position >= len(context) - 1 - step.draft_counts[span] and step.samples[span]:
+                rows.append((state, choose(state, int(step.seeds[span]), banned)))
+                if self.limits.stages == 1:
+                    history[position + 1 : position + 2] = [rows[-1][1]]
+            elif position >= first:
                 rows.append((state, history[position + 1]))
         return rows
 

@@ -12,7 +12,7 @@ import random
 import time
 import zipfile
 
-from llmkit.checkpoint import open_checkpoint
+from llmkit.checkpoint import open_models
 from llmkit.config.engine import EngineConfig
 from llmkit.engine.dumps.format import MANIFEST_NAME
 from llmkit.engine.engine import Engine
@@ -76,7 +76,7 @@ class Rig:
 
     def __enter__(self):
         async def start():
-            self.engine = Engine(self._config, open_checkpoint(self._config.model))
+            self.engine = Engine(self._config, open_models(self._config))
             await self.engine.start()
 
         try:
@@ -104,9 +104,9 @@ class Rig:
     def until(self, condition):
         self._runner.run(until(condition))
 
-    def submit(self, jobs):
-        """The jobs share a prefix cache with each other, and not with earlier ones."""
-        streams, salt = [], next(self._ids)
+    def submit(self, jobs, salt=None):
+        """The jobs share a prefix cache with each other, and by default not with earlier ones."""
+        streams, salt = [], salt or next(self._ids)
         for prompt, params in jobs:
             streams.append(stream := Stream(next(self._ids)))
             self.engine.submit([Request(stream.id, prompt, params, salt)], stream.outputs.append)
@@ -116,8 +116,18 @@ class Rig:
         self.until(lambda: all(stream.ended for stream in streams))
         return [stream.content for stream in streams]
 
-    def run(self, jobs):
-        return self.finish(self.submit(jobs))
+    def run(self, jobs, salt=None):
+        return self.finish(self.submit(jobs, salt))
+
+    def decode_a_little(self, streams, tokens=5):
+        self.until(lambda: all(len(stream.outputs) >= tokens for stream in streams))
+
+    def flush(self):
+        """Wait until the tiers have all that was computed."""
+        self._runner.run(self.engine.replicas[0].flush())
+
+    def forget(self, *, tiers_too=False):
+        assert self._runner.run(self.engine.reset_prefix_cache(reset_external=tiers_too))
 
     def has_new_incident(self):
         return len(self.engine.status().incidents) > self._reported

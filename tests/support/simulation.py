@@ -7,14 +7,18 @@ import random
 from collections import Counter, deque
 
 from llmkit.config.engine import RecoveryConfig
+from llmkit.engine.limits import Limits
 from llmkit.engine.masks import compute_masks, pack_masks, with_masks
 from llmkit.engine.recovery.incident import Cause
 from llmkit.engine.recovery.supervisor import Supervisor
 from llmkit.engine.recovery.watchdog import Watchdog
 from llmkit.engine.request import Request, TokenParams
-from llmkit.engine.scheduler import Limits, Scheduler
+from llmkit.engine.router import Router
+from llmkit.engine.scheduler import Scheduler
+from llmkit.engine.speculation.guesser import Guesser
 from llmkit.progress import Mark
-from tests.support.fake_worker import TOKENS, FakeConstraint, FakeWorker
+from tests.support.fake_tiers import FakeCourier
+from tests.support.fake_worker import TOKENS, FakeConstraint, FakeWorker, run_alone
 
 # The fake worker never samples these, so only a prompt can bring one.
 CRASH, HANG, NAN, LEFT, RIGHT = range(TOKENS.stop, TOKENS.stop + 5)
@@ -39,6 +43,7 @@ def draw_limits(draw):
         chunked_prefill=chunked,
         prefix_caching=draw.random() < 0.85,
         snapshots=draw.choice([None, None, 1, 4]),
+        stages=draw.choice([1, 1, 1, 2, 3]),
     )
 
 
@@ -74,13 +79,47 @@ def draw_requests(draw, limits, planted):
     return requests
 
 
+class FakeGuesser(Guesser):
+    """It knows the answer, and spoils it from some place on. It may guess past a stop."""
+
+    def __init__(self, draw):
+        super().__init__(4)
+        self.draw = draw
+
+    def is_worthwhile(self, requests):
+        return self.draw.random() < 0.8
+
+    def _guess(self, placement, room, requests):
+        request = placement.request
+        params = TokenParams(max_tokens=self.draw.randint(0, room), seed=request.params.seed)
+        right, _ = run_alone(request.tokens, params)
+        return [t if self.draw.random() < 0.8 else self.draw.choice(TOKENS) for t in right]
+
+
 class Simulation:
     """It is the supervisor's driver, and plays the workers' group as well."""
 
-    def __init__(self, limits, *, depth=2, seed=0, fails=lambda inputs: None, **config):
+    def __init__(
+        self,
+        limits,
+        *,
+        depth=2,
+        seed=0,
+        fails=lambda inputs: None,
+        guesses=False,
+        store=None,
+        **config,
+    ):
         self.draw, self.limits, self.fails = random.Random(seed), limits, fails
         self.config = RecoveryConfig(**config)
-        self.scheduler = Scheduler(limits, b"", compare_checksums=True)
+        self.store, self.courier, self.on_change = store, None, lambda: None
+        self.scheduler = Scheduler(
+            limits,
+            b"",
+            compare_checksums=True,
+            tiered=store is not None,
+            guesser=FakeGuesser(self.draw) if guesses else None,
+        )
         self.supervisor = Supervisor(self.scheduler, self.config, self, depth)
         self.watchdog = Watchdog(self.config)
         self.now, self.work, self.gave_up = 0.0, 0, False
@@ -137,14 +176,21 @@ class Simulation:
             if draw.random() < kill:
                 self.fail(KILLED)
             self.turn()
-            busy = self.inbox or self.results or self.worker is None
-            if self.gave_up or not (pending or busy):
+            if self.gave_up or not (pending or self.busy):
                 return self
         raise AssertionError("the simulation does not end")
 
+    @property
+    def busy(self):
+        return self.inbox or self.results or not self.worker or (self.courier and self.courier.busy)
+
     def turn(self):
         self.now += self.watchdog.interval
+        self.on_change()
         self.supervisor.tick(self.now)
+        if self.courier:
+            self.courier.turn()
+            self.supervisor.pump(self.now)
         if self.worker is None:
             self.work += 1
             if self.now >= self.ready_at:
@@ -168,14 +214,18 @@ class Simulation:
             self.supervisor.on_result(self.results.popleft(), self.now)
         self.supervisor.halt(self.now)
         self.worker, self.ready_at = None, self.now + self.draw.uniform(0, 1)
-        self.masking = None
+        self.masking = self.courier = None
+        self.on_change()  # another replica's event may come before the cause is known
         self.inbox.clear()
         self.results.clear()
         incident_id = self.record(cause.kind, None, [])
         self.gave_up |= not self.supervisor.on_failure(cause, incident_id, self.now)
+        self.on_change()
 
     def _start_worker(self):
         self.worker, self.hanging = FakeWorker(self.limits, NAN), False
+        if transfers := self.scheduler.prefixes.transfers:
+            self.courier = FakeCourier(self.store, transfers, self.worker, self.draw)
         self.supervisor.on_ready(self.now)
 
     def _compute_masks(self):
@@ -197,3 +247,42 @@ class Simulation:
             self.work += 1
             self.steps.append(self.inbox.popleft())
             self.results.append(self.worker.run(self.steps[-1]))
+
+
+class Fleet:
+    """Replicas behind the real router. They share their readers."""
+
+    def __init__(self, replicas):
+        self.replicas, self.router = replicas, Router([each.supervisor for each in replicas])
+        self.outputs, self.aborted, self.moves = {}, set(), 0
+        self.draw, self.has_ended = replicas[0].draw, replicas[0].has_ended
+        for each in replicas:
+            each.outputs, each.aborted, each.on_change = self.outputs, self.aborted, self._rebalance
+
+    def run(self, requests, *, arrival=1.0, kill=0.0, abort=0.0):
+        pending, draw = deque(requests), self.draw
+        for _ in range(200_000):
+            while pending and draw.random() < arrival:
+                self.outputs[pending[0].id] = []
+                self.router.add(pending.popleft(), self.replicas[0].now)
+            self._pump()
+            for each in self.replicas:
+                if (own := each.scheduler.requests) and draw.random() < abort:
+                    victim = draw.choice(own).id
+                    if victim in self.outputs:
+                        each.abort(victim)
+                if draw.random() < kill:
+                    each.fail(KILLED)
+                each.turn()
+            if not (pending or any(each.busy for each in self.replicas)):
+                return self
+        raise AssertionError("the simulation does not end")
+
+    def _rebalance(self):
+        if moved := self.router.rebalance(self.replicas[0].now):
+            self.moves += moved
+            self._pump()
+
+    def _pump(self):
+        for each in self.replicas:
+            each.supervisor.pump(each.now)

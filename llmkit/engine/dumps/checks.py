@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llmkit.engine.dumps.format import Dump, Manifest, RequestRecord
+from llmkit.engine.limits import Limits
 from llmkit.engine.masks import mask_words
-from llmkit.engine.scheduler import Limits
 from llmkit.engine.step import COPIES, NO_MASK, RAGGED, SPAN_ARRAYS, Ints, Step
 from llmkit.errors import DumpError
 
@@ -85,6 +85,11 @@ def _check_step(step: Step, vocab: int, limits: Limits) -> None:
     _need(_within(step.tokens, 0, vocab - 1) and _within(step.bias_ids, 0, vocab - 1), "token ids")
     counts = (step.logprobs, step.prompt_logprobs, step.top_ks, step.bias_counts)
     _need(all(_within(count, -1, vocab) for count in counts), "sampling parameters")
+    _need(
+        _within(step.tail_counts, 0, step.lengths) and _within(step.tails, 0, vocab - 1), "guesses"
+    )
+    sampling = np.minimum(step.tail_counts, step.logit_counts) * step.samples
+    _need(_within(step.draft_counts, 0, np.maximum(sampling - 1, 0)), "guesses")
     _check_masks(step, vocab)
 
 
@@ -110,6 +115,8 @@ def _check_owners(
         rebuilt = len(dump.arrays.tokens[request]) + 1 if start else 0
         owner, known = owners.get(slot, (request, rebuilt))
         known = max(known, int(step.token_counts[span]))
+        if start <= known:
+            known = max(known, start + int(step.tail_counts[span]))
         scores_next = bool(step.logit_counts[span]) and not samples
         _need(owner == request and end + scores_next <= known, "tokens of a span")
         owners[slot] = request, max(known, end + samples)

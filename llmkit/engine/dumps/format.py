@@ -11,10 +11,10 @@ from msgspec import Meta
 
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.engine import wire
+from llmkit.engine.limits import Limits
 from llmkit.engine.messages import Device, Ready
 from llmkit.engine.recovery.incident import Incident, RankReport
 from llmkit.engine.request import TokenParams
-from llmkit.engine.scheduler import Limits
 from llmkit.engine.step import Ints, Longs, Step
 
 FORMAT, VERSION = "llmkit dump", 1

@@ -38,12 +38,13 @@ _CLOSE_WAIT = 10.0
 
 
 class Recorder:
-    def __init__(self, launcher: Launcher) -> None:
+    def __init__(self, launcher: Launcher, replica: int | None = None) -> None:
+        """`replica` is None where there is only one."""
         self.incidents: deque[IncidentStatus] = deque(maxlen=_INCIDENTS_SHOWN)
         self.history: deque[StepSummary] = deque(maxlen=_STEPS_REMEMBERED)
         self.by_kind: dict[str, int] = dict.fromkeys(get_args(Kind), 0)
         self.masks: Masks | None = None  # the latest that were sent
-        self._launcher = launcher
+        self._launcher, self._replica = launcher, replica
         dumps = launcher.config.dumps
         self._folder = DumpFolder(dumps) if dumps.max_dumps else None
         self._writer = ThreadPoolExecutor(1, "dumps")
@@ -69,8 +70,17 @@ class Recorder:
     ) -> str:
         """Copy what the dump needs now, write it on a thread, and return the incident's id."""
         name = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(3)}"
+        if self._replica is not None:
+            cause = msgspec.structs.replace(cause, text=f"in replica {self._replica}, {cause.text}")
         incident = Incident(id=name, time=time.time(), cause=cause, request_ids=tuple(request_ids))
-        status = IncidentStatus(id=name, kind=cause.kind, rank=cause.rank, cause=cause.text)
+        status = IncidentStatus(
+            id=name,
+            kind=cause.kind,
+            rank=cause.rank,
+            cause=cause.text,
+            replica=self._replica or 0,
+            time=incident.time,
+        )
         self.incidents.append(status)
         self.by_kind[cause.kind] += 1
         if not self._folder:

@@ -4,14 +4,15 @@ import logging
 import math
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from llmkit.config.engine import RecoveryConfig
+from llmkit.engine.limits import StepSize
 from llmkit.engine.recovery.blame import Control, Finding, Investigation
 from llmkit.engine.recovery.incident import Cause, Kind
 from llmkit.engine.recovery.throttle import SMALL_STEP, Throttle
 from llmkit.engine.request import Output, Request, TokenParams
-from llmkit.engine.scheduler import Committed, Flight, Scheduler, StepSize
+from llmkit.engine.scheduler import Committed, Flight, Scheduler
 from llmkit.engine.step import Step, StepResult
 from llmkit.errors import EngineError, UnavailableError
 
@@ -37,6 +38,13 @@ class Driver(Protocol):
         """Log and dump an incident that the workers survived, and return its id."""
 
 
+class Suspicion(NamedTuple):
+    """What another replica must know of a request that was in a failed step."""
+
+    failed_at: int
+    failures_alone: int
+
+
 class Supervisor:
     def __init__(
         self, scheduler: Scheduler, config: RecoveryConfig, driver: Driver, depth: int
@@ -45,6 +53,7 @@ class Supervisor:
         self._config, self._driver, self._depth = config, driver, depth
         self._throttle = Throttle(scheduler.step_size)
         self._up_since: float | None = None
+        self._unexamined = False  # between `halt` and `on_failure`
         self._masked_step = -1  # the latest whose masks the driver was asked for
         self._incident_id = ""  # of the latest failure
         self._queued: OrderedDict[str, float] = OrderedDict()  # arrived in a recovery, and when
@@ -56,6 +65,7 @@ class Supervisor:
         self._failed_at: dict[str, int] = {}  # the end of each request's span in it
         self._unproven: dict[str, int] = {}  # those that have not been past that point since
         self._failures_alone: Counter[str] = Counter()
+        self._adopted: set[str] = set()  # of the unproven, those that failed on another replica
 
         self._investigation: Investigation | None = None
         self._investigation_ends = math.inf
@@ -75,10 +85,25 @@ class Supervisor:
         """Whether a request that ran before the last failure is yet to get its cache back."""
         return bool(self._lost) and not self._investigation
 
-    def add(self, request: Request, now: float) -> None:
+    def add(self, request: Request, now: float, suspicion: Suspicion | None = None) -> None:
         self.scheduler.add(request)
-        if self.state != "ready":
+        if self.state != "ready" and not request.output_len:
             self._queued[request.id] = now
+        if suspicion:
+            self._unproven[request.id], self._failures_alone[request.id] = suspicion
+            self._adopted.add(request.id)
+
+    def release(self) -> list[tuple[Request, Suspicion | None]]:
+        """Give up the requests that may go to another replica. A suspect moves only once."""
+        kept = {_CONTROL_ID, *self._adopted, *(self._failed_at if self._investigation else ())}
+        leaving = []
+        # Until a failure is examined, nobody knows which requests are suspects.
+        for request in [] if self._unexamined else self.scheduler.requests:
+            if request.id not in kept:
+                at, alone = self._unproven.get(request.id), self._failures_alone[request.id]
+                leaving.append((request, Suspicion(at, alone) if at else None))
+                self.abort(request.id)
+        return leaving
 
     def abort(self, request_id: str) -> None:
         self.scheduler.abort(request_id)
@@ -105,11 +130,11 @@ class Supervisor:
         for output in committed.outputs:
             self._driver.emit(output)
 
-    def halt(self, now: float) -> None:
+    def halt(self, now: float, *, examined_later: bool = True) -> None:
         """The workers have failed. Send nothing more; `on_failure` follows with the cause."""
         if self._up_since is not None and now - self._up_since > _STABLE_AFTER:
             self._fruitless_restarts = 0
-        self._up_since = None
+        self._up_since, self._unexamined = None, examined_later
 
     def on_failure(self, cause: Cause, incident_id: str, now: float) -> bool:
         """Preempt every request, and return whether another restart is worth trying."""
@@ -118,7 +143,7 @@ class Supervisor:
         sizes = [flight.size for flight in self.scheduler.flights]
         self._lost |= {r.id: len(r.tokens) for r in self.scheduler.running if r.output_len}
         self.scheduler.reset()
-        self._incident_id = incident_id
+        self._incident_id, self._unexamined = incident_id, False
         if ends and not cause.outside:
             size = StepSize(max(s.tokens for s in sizes), max(s.seqs for s in sizes))
             self._suspect(ends, size, cause.out_of_memory, now)
@@ -176,6 +201,7 @@ class Supervisor:
             if end >= self._unproven.get(request_id, math.inf):
                 del self._unproven[request_id]
                 self._failures_alone.pop(request_id, None)
+                self._adopted.discard(request_id)
 
     def _handle_bad_logits(self, flight: Flight, committed: Committed) -> None:
         """The scheduler gives each a second try, without the prefix cache. There is no third."""
@@ -205,7 +231,8 @@ class Supervisor:
         if not (self._investigation and isinstance(self._investigation.next, Control)):
             self._failed_size = size
         if not self._investigation:
-            self._failed_at, self._unproven = {}, {}
+            self._unproven = {id_: self._unproven[id_] for id_ in self._adopted}
+            self._failed_at = {}
         for request_id, end in alive.items():
             self._failed_at[request_id] = max(end, self._failed_at.get(request_id, 0))
             self._unproven[request_id] = self._failed_at[request_id]
@@ -305,3 +332,4 @@ class Supervisor:
             self._goals,
         ):
             table.pop(request_id, None)
+        self._adopted.discard(request_id)

@@ -2,7 +2,7 @@
 
 import math
 
-from llmkit.engine.scheduler import StepSize
+from llmkit.engine.limits import StepSize
 
 _FIRST_HOLD, _LONGEST_HOLD = 30.0, 3600.0
 SMALL_STEP = 64  # tokens; a step this small is hardly too large, so the limit falls no faster

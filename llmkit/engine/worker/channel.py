@@ -3,9 +3,10 @@
 import os
 import select
 import socket
+import threading
 from typing import Any, Generic, TypeVar
 
-from llmkit.engine.wire import FRAME_HEADER, Decoder, frame
+from llmkit.engine.wire import FRAME_HEADER, Decoder, frame, receive_into
 
 T = TypeVar("T")
 
@@ -18,6 +19,7 @@ class Channel(Generic[T]):
         self._connection = connection.dup()
         self._connection.setblocking(True)
         self._decode: Decoder[T] = Decoder(incoming)
+        self._sending = threading.Lock()
 
     def has_message(self, *, within: float) -> bool:
         return bool(select.select([self._connection], [], [], within)[0])
@@ -28,18 +30,15 @@ class Channel(Generic[T]):
 
     def send(self, message: object) -> None:
         try:
-            self._connection.sendall(frame(message))
+            with self._sending:
+                self._connection.sendall(frame(message))
         except ConnectionError:
             os._exit(0)
 
-    def _read(self, size: int) -> bytes:
-        data = b""
-        while len(data) < size:
-            try:
-                more = self._connection.recv(size - len(data), socket.MSG_WAITALL)
-            except ConnectionError:
-                more = b""
-            if not more:
-                os._exit(0)
-            data += more
+    def _read(self, size: int) -> bytearray:
+        data = bytearray(size)
+        try:
+            receive_into(self._connection, memoryview(data))
+        except ConnectionError:
+            os._exit(0)
         return data

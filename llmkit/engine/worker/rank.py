@@ -27,7 +27,7 @@ def serve(connection: socket.socket, copies: socket.socket, board: Board) -> NoR
     host: Channel[Command] = Channel(connection, Command)
     try:
         with torch.inference_mode():
-            Rank(host, board).run()
+            Rank(host, board).run(copies)
     except Exception as error:
         host.send(_describe_failure(error))
         # To exit now would make the other ranks raise too, and hide what they were doing.
@@ -41,12 +41,13 @@ class Rank:
         self._launched: deque[Launched | Forwarded] = deque()
         self._early: deque[Step] = deque()  # they came before the masks of the step at work
 
-    def run(self) -> NoReturn:
+    def run(self, copies: socket.socket) -> NoReturn:
         self._startup = startup = Startup(_checked(self._receive(), Load), self._board)
         self._host.send(startup.loaded)
         while isinstance(command := self._receive(), Measure):
             self._host.send(startup.measure(command))
-        runner, ready = startup.allocate(_checked(command, Allocate))
+        runner, copier, ready = startup.allocate(_checked(command, Allocate))
+        copier.start(copies, lambda error: self._host.send(_describe_failure(error)))
         gc.freeze()  # a full collection of torch's objects would stall a step
         self._host.send(ready)
         while True:

@@ -5,15 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from llmkit.checkpoint.footprint import parameter_count
+from llmkit.engine.limits import Limits
 from llmkit.engine.masks import Masks, with_masks
 from llmkit.engine.messages import Passed
-from llmkit.engine.scheduler import Limits
-from llmkit.engine.step import Ints, Step, StepResult
+from llmkit.engine.step import Ints, Longs, Step, StepResult, ranges
+from llmkit.engine.worker.drafter import Drafter
 from llmkit.engine.worker.recordings import Recordings
 from llmkit.engine.worker.sampler import Sampled, Sampler
-from llmkit.engine.worker.staging import Fence, Staged, scatter, upload
+from llmkit.engine.worker.staging import Fence, Staged, gather, scatter, upload
 from llmkit.kernels.interface import Batch, Kernels, States
 from llmkit.models.context import CacheSizes, Pass, Workspace
 from llmkit.models.interface import Model
@@ -32,6 +34,7 @@ class Launched(NamedTuple):
     tiles: list[Sampled]
     top_width: int
     grace: int
+    drafts: Ints
 
     def result(self) -> StepResult:
         self.fence.wait()
@@ -47,6 +50,7 @@ class Launched(NamedTuple):
             top_width=max(self.top_width, 0),
             top_ids=sampled.top_ids,
             top_logprobs=sampled.top_logprobs,
+            drafts=self.drafts,
         )
 
 
@@ -67,17 +71,24 @@ class Runner:
     It has one slot and one block more than the scheduler knows of, for rows that are padding.
     """
 
-    def __init__(self, model: Model, kernels: Kernels, limits: Limits, *, eager: bool) -> None:
+    def __init__(
+        self,
+        model: Model,
+        kernels: Kernels,
+        limits: Limits,
+        *,
+        eager: bool,
+        history: Tensor | None = None,
+    ) -> None:
         spec, device = model.spec, kernels.device
         self._model, self._kernels, self._limits = model, kernels, limits
         sizes = CacheSizes(limits.num_blocks + 1, limits.block_size, limits.states)
         self.caches = model.new_caches(kernels, sizes)
         self._rope = model.rope_table(limits.max_model_len).to(device)
         self._workspace = Workspace(kernels, limits.max_tokens)
-        self._history = torch.empty(
-            (limits.max_seqs + 1, limits.max_model_len + 1), dtype=torch.int32, device=device
-        )
-        self._history[:, :2] = 0  # what padding reads
+        self._history = _new_history(limits, device) if history is None else history
+        self._draft: Runner | None = None
+        self._drafter: Drafter | None = None
         self._slots, self._positions, self._tables, self._finite = (
             Staged(limits.max_tokens, torch.int32, device) for _ in range(4)
         )
@@ -94,6 +105,10 @@ class Runner:
     def padded_sizes(self) -> tuple[int, ...]:
         return self._forward.sizes
 
+    def add_draft_model(self, model: Model, kernels: Kernels, *, eager: bool) -> None:
+        self._draft = Runner(model, kernels, self._limits, eager=eager, history=self._history)
+        self._drafter = Drafter(self._draft.launch, self._limits)
+
     def prepare(self, on_progress: Callable[[int, int], None]) -> None:
         """Compile and record now what would otherwise stall a step."""
         self._kernels.board.cells[STEP] = -1
@@ -107,6 +122,8 @@ class Runner:
                 on_progress(done, len(preparations))
                 self._kernels.enter_phase(phase)
                 preparation()
+        if self._draft:
+            self._draft.prepare(on_progress)
 
     def run(self, step: Step) -> StepResult:
         result = self.launch(step).result()
@@ -128,7 +145,10 @@ class Runner:
         if len(step.tokens):
             self._admit(step)
         if len(step.tails):
-            self._write_tails(step)
+            scatter(step.tails, self._places(step, 0, step.tail_counts), self._history)
+        if self._drafter:
+            self._drafter.guess(step)
+            kernels.enter_phase(Phase.FORWARD)
         padded = self._forward.padded(len(rows))
         tables = (step.block_counts.cumsum() - step.block_counts)[spans]
         self._stage(step.slots[spans], positions, tables, step.blocks, ends, padded)
@@ -145,14 +165,15 @@ class Runner:
             step = with_masks(step, wait_for_masks())
             cells[GRACE] = max(cells[GRACE], grace)  # delivering an earlier step has lowered it
         kernels.enter_phase(Phase.SAMPLING)
+        drafts = self._read_drafts(step)  # before samples take their places
         scored = rows[rows >= (ends - step.logit_counts)[spans]]
         tiles, width = self._sampler(step, scored, spans[scored], positions[scored])
         finite = self._finite.read(len(rows))
-        return Launched(step, Fence(kernels.device), finite, scored, tiles, width, grace)
+        return Launched(step, Fence(kernels.device), finite, scored, tiles, width, grace, drafts)
 
     def _snapshots(self, pairs: Ints) -> list[tuple[int, int]]:
         """Their states lie behind those of the slots."""
-        first = self._limits.max_seqs + 1
+        first = self._limits.first_snapshot
         return [(slot, first + index) for slot, index in pairs.reshape(-1, 2).tolist()]
 
     def _copy_state(self, source: int, target: int) -> None:
@@ -178,11 +199,16 @@ class Runner:
             known = step.tokens[ends[span] - step.token_counts[span] : ends[span]]
             upload(known, self._history[int(step.slots[span])])
 
-    def _write_tails(self, step: Step) -> None:
+    def _read_drafts(self, step: Step) -> Ints:
+        if not len(step.tails):
+            return step.tails
+        counts = step.draft_counts
+        return gather(self._history, self._places(step, step.lengths - counts, counts))
+
+    def _places(self, step: Step, offsets: Ints | int, counts: Ints) -> Longs:
+        """In the history, of `counts` tokens of each span."""
         firsts = step.slots.astype(np.int64) * self._history.shape[1] + step.starts
-        offsets = firsts - (step.tail_counts.cumsum() - step.tail_counts)
-        places = offsets.repeat(step.tail_counts) + np.arange(len(step.tails))
-        scatter(step.tails, places, self._history)
+        return ranges(firsts + offsets, counts)
 
     def _stage(
         self, slots: Ints, positions: Ints, tables: Ints, blocks: Ints, ends: Ints, rows: int
@@ -209,3 +235,10 @@ class Runner:
         self._model(run, hidden)
         if self.samples:  # a NaN anywhere in a row, or in what it attended to, ends up here
             self._kernels.all_finite(hidden, self._finite.tensor[:rows])
+
+
+def _new_history(limits: Limits, device: torch.device) -> Tensor:
+    shape = (limits.max_seqs + 1, limits.max_model_len + 1)
+    history = torch.empty(shape, dtype=torch.int32, device=device)
+    history[:, :2] = 0  # what padding reads
+    return history

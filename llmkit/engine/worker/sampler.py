@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from llmkit.engine.limits import Limits
 from llmkit.engine.masks import mask_words
-from llmkit.engine.scheduler import Limits
 from llmkit.engine.step import NO_LOGPROBS, NO_MASK, Floats, Ints, Longs, Step
 from llmkit.engine.worker.recordings import Recordings
 from llmkit.engine.worker.staging import Staged, download
@@ -87,7 +87,9 @@ class Sampler:
     ) -> tuple[list[Sampled], int]:
         """Handle the given rows of the hidden state. Also returns the width of the top lists."""
         self._stage_spans(step)
-        samples = (positions + 1 == (step.starts + step.lengths)[spans]) & step.samples[spans]
+        samples = (
+            positions + 1 >= (step.starts + step.lengths - step.draft_counts)[spans]
+        ) & step.samples[spans]
         wanted = np.where(samples, step.logprobs[spans], step.prompt_logprobs[spans])
         width = int(wanted.max(initial=NO_LOGPROBS))
         tiles = []

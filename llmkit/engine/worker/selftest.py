@@ -14,8 +14,9 @@ import msgspec
 import torch
 from torch import Tensor
 
+from llmkit.engine.limits import Limits, StepSize
 from llmkit.engine.request import Request, TokenParams
-from llmkit.engine.scheduler import Limits, Scheduler, StepSize
+from llmkit.engine.scheduler import Scheduler
 from llmkit.engine.worker.runner import Runner
 from llmkit.engine.worker.tracing import TraceStop, TracingKernels
 from llmkit.errors import EngineError

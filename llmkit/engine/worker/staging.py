@@ -32,6 +32,14 @@ def scatter(values: NDArray[Any], places: NDArray[Any], target: Tensor) -> None:
     target.view(-1).index_copy_(0, indices, entries)
 
 
+def gather(source: Tensor, places: NDArray[Any]) -> NDArray[Any]:
+    """As `download`, from these places of the flattened `source`."""
+    if source.device.type == "cpu":
+        return source.numpy().take(places)
+    upload(places, indices := source.new_empty(len(places), dtype=torch.int64))
+    return download(source.view(-1)[indices])
+
+
 def download(source: Tensor) -> NDArray[Any]:
     """The array is filled only once a `Fence` that was made after it has passed."""
     pinned = _host_twin(source, source.numel())

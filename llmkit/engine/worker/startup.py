@@ -12,6 +12,7 @@ from llmkit.config.faults import parse_faults
 from llmkit.engine.messages import Allocate, Load, Loaded, Measure, Ready
 from llmkit.engine.sizing import WORKING_BYTES, format_bytes
 from llmkit.engine.worker import warmup
+from llmkit.engine.worker.copier import Copier
 from llmkit.engine.worker.device import describe, device_memory, open_kernels
 from llmkit.engine.worker.faults import FaultyKernels
 from llmkit.engine.worker.runner import Runner
@@ -42,18 +43,19 @@ class Startup:
         self.kernels.check_block_size(config.cache.block_size)
         # It serves for as long as it is referenced.
         self._store = open_rendezvous(seat.address, ranks) if ranks > 1 and not load.rank else None
-        self._model, self.loaded = self._load_model()
+        self._model, self._draft, self.loaded = self._load_models()
         self._prepared = False
 
-    def _load_model(self) -> tuple[Model, Loaded]:
-        load, device = self._load, self.kernels.device
-        spec = load.checkpoint.spec
-        layout = load.config.device
-        shard = shard_of(
-            spec, load.rank, layout.tensor_parallel_size, layout.pipeline_parallel_size
+    def _load_models(self) -> tuple[Model, Model | None, Loaded]:
+        load, device, layout = self._load, self.kernels.device, self._load.config.device
+        spec, sizes = (
+            load.checkpoint.spec,
+            (layout.tensor_parallel_size, layout.pipeline_parallel_size),
         )
-        total, done = footprint.parameter_count(spec, shard), 0
-        needed = footprint.weight_bytes(spec, shard) + WORKING_BYTES
+        checkpoints = [each for each in (load.checkpoint, load.checkpoint.draft) if each]
+        parts = [(each.spec, shard_of(each.spec, load.rank, *sizes)) for each in checkpoints]
+        total, done = sum(footprint.parameter_count(*part) for part in parts), 0
+        needed = sum(footprint.weight_bytes(*part) for part in parts) + WORKING_BYTES
         sharers = load.seat.sharers if device.type == "cpu" else 1
         free, device_bytes = (size // sharers for size in device_memory(device))
         if needed > free:
@@ -68,15 +70,23 @@ class Startup:
             done += size
             self._board.enter(Phase.LOADING, min(done, total), total)
 
-        model = open_model(load.checkpoint, load.config.model, self.kernels, shard, count)
-        return model, Loaded(
-            device=describe(device),
-            block_bytes=footprint.token_bytes(spec, shard) * load.config.cache.block_size,
-            state_bytes=footprint.state_bytes(spec, shard),
-            weight_bytes=needed,
-            free_bytes=free - needed,
-            total_bytes=device_bytes,
-            rendezvous_port=self._store.port if self._store else None,
+        model, *draft = (
+            open_model(checkpoint, load.config.model, self.kernels, shard, count)
+            for checkpoint, (_, shard) in zip(checkpoints, parts, strict=True)
+        )
+        token_bytes = sum(footprint.token_bytes(*part) for part in parts)
+        return (
+            model,
+            draft[0] if draft else None,
+            Loaded(
+                device=describe(device),
+                block_bytes=token_bytes * load.config.cache.block_size,
+                state_bytes=footprint.state_bytes(*parts[0]),
+                weight_bytes=needed,
+                free_bytes=free - needed,
+                total_bytes=device_bytes,
+                rendezvous_port=self._store.port if self._store else None,
+            ),
         )
 
     def measure(self, command: Measure) -> Loaded:
@@ -85,6 +95,8 @@ class Startup:
         limits, loaded = command.limits, self.loaded
         _release_memory()
         runner = Runner(self._model, self.kernels, limits, eager=True)
+        if self._draft:
+            runner.add_draft_model(self._draft, self.kernels, eager=True)
         warmup.run_worst_step(runner, limits, self._model.spec.vocab_size)
         left = device_memory(self.kernels.device)[0] + loaded.cache_bytes(limits)
         del runner
@@ -93,7 +105,7 @@ class Startup:
         taken = loaded.weight_bytes + loaded.free_bytes - free
         return msgspec.structs.replace(loaded, weight_bytes=taken, free_bytes=free)
 
-    def allocate(self, command: Allocate) -> tuple[Runner, Ready]:
+    def allocate(self, command: Allocate) -> tuple[Runner, Copier, Ready]:
         self._prepare(command)
         load, kernels = self._load, self.kernels
         faults = parse_faults(load.config.recovery.inject_fault)
@@ -105,20 +117,30 @@ class Startup:
             kernels = cast(Kernels, TracingKernels(kernels))
         eager = load.config.device.enforce_eager or load.trace
         runner = Runner(self._model, kernels, command.limits, eager=eager)
+        if self._draft:  # no fault is planted in it, and no trace follows it
+            runner.add_draft_model(self._draft, self.kernels, eager=eager)
         if not load.trace:  # the tracer cannot follow a pass that is all padding
             runner.prepare(self._show_compiling)
         self._board.enter(Phase.WARMING_UP)
         warmup.run_one_request(runner, command.limits)
         if not load.trace:
             kernels.begin_serving()
-        return runner, Ready(
-            kernels=kernels.name,
-            threads=self._threads,
-            build=f"{kernels.build_id()}, models {source_digest()}",
-            assured=kernels.invariant
-            and self._model.invariant
-            and load.config.device.deterministic,
-            padded_sizes=runner.padded_sizes,
+        copier = Copier(self.kernels, runner.caches, command.limits)
+        return (
+            runner,
+            copier,
+            Ready(
+                kernels=kernels.name,
+                threads=self._threads,
+                build=f"{kernels.build_id()}, models {source_digest()}",
+                assured=kernels.invariant
+                and self._model.invariant
+                and load.config.device.deterministic,
+                padded_sizes=runner.padded_sizes,
+                torch=str(torch.__version__),
+                block_bytes=copier.blocks.entry_bytes,
+                state_bytes=copier.states.entry_bytes,
+            ),
         )
 
     def _prepare(self, command: Measure | Allocate) -> None:

@@ -124,6 +124,10 @@ class CpuKernels(Kernels):
     new_cache = staticmethod(pages.new_cache)
     unpack_cache = staticmethod(pages.unpack_cache)
 
+    def block_views(self, cache: KVCache) -> list[Tensor]:
+        by_block = (-1, cache.block_size // PAGE)
+        return [each.unflatten(1, by_block).transpose(0, 1) for each in (cache.keys, cache.values)]
+
     def embed(self, table: Matrix, first_token: int, batch: Batch, out: Tensor) -> None:
         self._run(linear.embed(table, first_token, batch, out))
 

@@ -1,0 +1,321 @@
+"""One copy of the model: connects a supervisor to real workers and real time."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+from typing import Protocol
+
+import msgspec
+
+from llmkit.checkpoint.spec import Checkpoint
+from llmkit.config.engine import EngineConfig
+from llmkit.engine.dumps.format import StepSummary
+from llmkit.engine.dumps.recorder import Recorder
+from llmkit.engine.executors.interface import Executor
+from llmkit.engine.group import Group, WorkersFailed
+from llmkit.engine.launcher import Launcher, StartTimes
+from llmkit.engine.ledger import Ledger
+from llmkit.engine.masks import compute_masks, pack_masks
+from llmkit.engine.padding import PaddingLog
+from llmkit.engine.recovery.diagnosis import bad_logits, start_error
+from llmkit.engine.recovery.incident import Kind
+from llmkit.engine.recovery.supervisor import Supervisor
+from llmkit.engine.request import Output, Request
+from llmkit.engine.scheduler import Flight, Scheduler
+from llmkit.engine.speculation import open_guesser
+from llmkit.engine.stats import EngineStats, Progress, WorkerStatus
+from llmkit.engine.step import Step, StepResult
+from llmkit.engine.tiers.courier import Courier
+from llmkit.engine.tiers.link import CopyLink
+from llmkit.engine.tiers.stack import Tiers
+from llmkit.errors import EngineError
+from llmkit.progress import Phase
+
+log = logging.getLogger(__name__)
+
+_MASK_SLICE = 0.01  # seconds
+_TICK = 0.25
+_START_PHASES = (Phase.STARTING, Phase.LOADING, Phase.COMPILING, Phase.WARMING_UP)
+
+
+class Owner(Protocol):
+    """What replicas have in common."""
+
+    ledger: Ledger
+    tiers: Tiers | None
+
+    def deliver(self, output: Output, replica: "Replica") -> None: ...
+
+    def rebalance(self) -> None:
+        """A replica has gone down or come up."""
+
+    def show(self, progress: Progress) -> None: ...
+
+
+class Replica:
+    supervisor: Supervisor  # once it has started
+
+    def __init__(
+        self,
+        index: int,
+        config: EngineConfig,
+        checkpoint: Checkpoint,
+        executor: Executor,
+        owner: Owner,
+    ) -> None:
+        self.index, self._config, self._executor, self._owner = index, config, executor, owner
+        self.launcher = Launcher(config, checkpoint)
+        several = config.scaling.data_parallel_size > 1
+        self.recorder = Recorder(self.launcher, index if several else None)
+        self.started = asyncio.Event()
+        self.has_ended = False
+        self.result_time = 0.0
+        self._name = f"Replica {index} restarted" if several else "Restarted"
+        self._loop = asyncio.get_running_loop()
+        self._group: Group | None = None
+        self._courier: Courier | None = None
+        self._restarts = 0
+        self._down_since: float | None = None
+        self._rebuilt = asyncio.Event()
+        self._step_began = 0.0
+        self._padding: PaddingLog | None = None
+
+    async def live(self) -> None:
+        """Serve until it is cancelled. An exception means that it has given up."""
+        try:
+            while True:
+                await self._run_group()
+        finally:
+            self.has_ended = True
+            if self.started.is_set():
+                self.supervisor.halt(self._loop.time(), examined_later=False)
+            if self._padding:
+                self._padding.flush()
+
+    async def close(self) -> None:
+        await self._executor.close()
+        await self.recorder.close()
+
+    async def flush(self) -> None:
+        """Wait until the tiers have what was computed."""
+        if self._courier:
+            await self._courier.flush()
+
+    def pump(self) -> None:
+        self.supervisor.pump(self._loop.time())
+        self._note_changes()
+
+    def stats(self) -> EngineStats:
+        scheduler = self.supervisor.scheduler
+        return EngineStats(
+            **msgspec.structs.asdict(scheduler.stats()),
+            ready=self.supervisor.state == "ready",
+            block_size=scheduler.limits.block_size,
+            num_blocks=scheduler.limits.num_blocks,
+            prefix_caching=scheduler.limits.prefix_caching,
+            restarts=self._restarts,
+            incidents=dict(self.recorder.by_kind),
+            step_age=self._loop.time() - self._step_began if scheduler.flights else 0.0,
+            ranks=self.launcher.describe_ranks(),
+        )
+
+    def workers(self) -> list[WorkerStatus]:
+        return [
+            WorkerStatus(rank=rank, pid=worker.pid, phase=worker.mark().label, replica=self.index)
+            for rank, worker in enumerate(self._group.workers if self._group else ())
+            if not worker.exited.done()
+        ]
+
+    # The supervisor's driver.
+
+    def send(self, step: Step) -> None:
+        assert self._group
+        now, flights = self._loop.time(), self.supervisor.scheduler.flights
+        if len(flights) == 1:
+            self._step_began = now
+        self._group.send(step, self._on_results)
+        for admitted in step.token_counts.nonzero()[0]:
+            self._owner.ledger.note_scheduled(flights[-1].spans[admitted].placement.request.id, now)
+
+    def send_masks(self, flight: Flight) -> None:
+        assert self._group
+        group, pending, done = self._group, compute_masks(flight.spans), list[bytes | None]()
+
+        def work() -> None:
+            # In slices on the loop: most masks take less time than the handover to a thread would.
+            if group.failed.done():
+                return
+            deadline = time.monotonic() + _MASK_SLICE
+            for mask in pending:
+                done.append(mask)
+                if time.monotonic() > deadline:
+                    self._loop.call_soon(work)
+                    return
+            self.recorder.masks = pack_masks(flight.step.id, done)
+            group.tell(self.recorder.masks)
+            group.held_up = False
+
+        group.held_up = True
+        work()
+
+    def emit(self, output: Output) -> None:
+        self._owner.deliver(output, self)
+
+    def record(self, kind: Kind, flight: Flight, requests: Sequence[Request]) -> str:
+        assert self._group
+        reports = [self._group.report(rank) for rank in range(len(self._group.workers))]
+        ids = [request.id for request in requests]
+        cause = bad_logits(kind, ids, len(reports))
+        return self.recorder.record(cause, reports, self.supervisor.scheduler, [flight], ids)
+
+    # The workers' life.
+
+    async def _run_group(self) -> None:
+        """Start workers, let them serve until they fail, and clear them away."""
+        group = self._group = await self._launch()
+        try:
+            await (self._restart(group) if self.started.is_set() else self._first_start(group))
+            # A fault in the courier's own code must not pass for a slow tier.
+            await group.unless_failed(self._courier.crashed if self._courier else asyncio.Future())
+        except WorkersFailed:
+            self._stop_courier()
+            await self._handle_failure(group)
+        finally:
+            self._stop_courier()
+            for rank in await group.stop():
+                worker = group.workers[rank]
+                raise EngineError(
+                    f"The worker with pid {worker.pid} cannot be ended, and still holds "
+                    f"{self.launcher.name_device(rank, worker.host)}. It may take a reboot."
+                )
+
+    async def _launch(self) -> Group:
+        """A cluster may take long to find room, and requests have deadlines meanwhile."""
+        ticking = asyncio.create_task(self._tick())
+        try:
+            return Group(await self._executor.launch(), self._config.recovery, self._on_look)
+        finally:
+            ticking.cancel()
+
+    async def _tick(self) -> None:
+        while self.started.is_set():
+            await asyncio.sleep(_TICK)
+            self._on_look()
+
+    async def _first_start(self, group: Group) -> None:
+        show, config, launcher = self._owner.show, self._config, self.launcher
+        show(Progress(Phase.STARTING.label))
+        spares = asyncio.create_task(self._executor.prepare())
+        try:
+            # A quick load could pass unseen between two looks.
+            await launcher.bring_up(group, lambda: show(Progress(Phase.LOADING.label)))
+            await group.unless_failed(spares)
+        finally:
+            spares.cancel()
+        assert launcher.limits
+        if config.device.cudagraph_metrics:
+            self._padding = PaddingLog(launcher.ready[0].padded_sizes, self._loop.time())
+        scheduler = Scheduler(
+            launcher.limits,
+            launcher.hash_root,
+            compare_checksums=launcher.assured,
+            tiered=bool(self._owner.tiers),
+            guesser=open_guesser(config.speculation, launcher.checkpoint),
+        )
+        overlap = 2 if config.scheduler.async_scheduling else 1
+        depth = launcher.limits.stages if launcher.limits.stages > 1 else overlap
+        self.supervisor = Supervisor(scheduler, config.recovery, self, depth)
+        self._begin_serving(group)
+        self.started.set()
+
+    async def _restart(self, group: Group) -> None:
+        self._restarts += 1
+        times = await self.launcher.bring_up(group)
+        began = self._loop.time()
+        self._rebuilt.clear()
+        self._begin_serving(group)
+        self._owner.rebalance()
+        await group.unless_failed(self._rebuilt.wait())
+        self._note_restart(times, self._loop.time() - began)
+        await group.unless_failed(self._executor.prepare())  # only now: it competes for cores
+
+    def _begin_serving(self, group: Group) -> None:
+        tiers, transfers = self._owner.tiers, self.supervisor.scheduler.prefixes.transfers
+        if tiers and transfers:
+            link = CopyLink(group, list(self.launcher.ready.values()))
+            self._courier = Courier(tiers, link, transfers, self.launcher.namespace, self.pump)
+        self.supervisor.on_ready(self._loop.time())
+        self._note_changes()
+
+    def _stop_courier(self) -> None:
+        courier, self._courier = self._courier, None
+        if courier:
+            courier.stop()
+
+    def _note_restart(self, times: StartTimes, rebuild: float) -> None:
+        message = "%s in %.2f s: load %.2f s, warm-up %.2f s, rebuild %.2f s."
+        log.info(message, self._name, sum(times) + rebuild, *times, rebuild)
+        down_since, self._down_since = self._down_since, None
+        if down_since:
+            self._owner.ledger.note_recovery(self._loop.time() - down_since, self.index)
+
+    async def _handle_failure(self, group: Group) -> None:
+        """Return if the workers should be started again."""
+        supervisor = self.supervisor if self.started.is_set() else None
+        if supervisor:
+            supervisor.halt(self._loop.time())
+            self._down_since = self._down_since or self._loop.time()
+        cause, reports = await group.examine()
+        if not supervisor:
+            if error := start_error(reports):
+                raise error
+            incident = self.recorder.record(cause, reports, None, [])
+            if cause.outside and len(self.recorder.incidents) <= self._config.recovery.max_restarts:
+                return
+            raise EngineError(f"The workers could not start: {cause.text}.", incident)
+        scheduler = supervisor.scheduler
+        incident = self.recorder.record(cause, reports, scheduler, scheduler.flights)
+        if not supervisor.on_failure(cause, incident, self._loop.time()):
+            where = [r for r in reports if cause.rank in (None, r.rank)]
+            places = [f"{self.launcher.name_device(r.rank, r.host)}, pid {r.pid}" for r in where]
+            raise EngineError(
+                f"Giving up after {self._config.recovery.max_restarts} restarts without progress "
+                f"(--max-restarts): {cause.text}. "
+                f"See {'; '.join(places)}, and incident {incident}.",
+                incident,
+            )
+        self._owner.rebalance()
+
+    def _on_look(self) -> None:
+        if self.started.is_set():
+            self._owner.rebalance()
+            self.supervisor.tick(self._loop.time())
+            self._note_changes()
+            return
+        assert self._group
+        marks = [worker.mark() for worker in self._group.workers]
+        if starting := [mark for mark in marks if mark.phase in _START_PHASES]:
+            slowest = min(starting, key=lambda mark: (mark.phase, mark.done))
+            self._owner.show(Progress(slowest.phase.label, slowest.done, slowest.total))
+
+    def _on_results(self, results: list[StepResult]) -> None:
+        now, scheduler = self._loop.time(), self.supervisor.scheduler
+        flight, seconds = scheduler.flights[0], now - self._step_began
+        size = flight.size
+        summary = StepSummary(flight.step.id, size.seqs, size.tokens, scheduler.pool.held, seconds)
+        self._step_began = self.result_time = now
+        if scheduler.guesser:
+            scheduler.guesser.costs.note(flight.step, seconds)
+        self.supervisor.on_result(results[-1], now)  # only the last stage has one
+        self._owner.ledger.note_step(size.tokens, self.index)
+        self.recorder.history.append(summary)
+        if self._padding:
+            self._padding.count(size.tokens, now)
+        self._note_changes()
+
+    def _note_changes(self) -> None:
+        if not self.supervisor.rebuilding:
+            self._rebuilt.set()
+        if self._courier:
+            self._courier.poll()

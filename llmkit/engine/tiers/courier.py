@@ -1,0 +1,117 @@
+"""Carries cache entries between one group of workers and the tiers, beside the steps."""
+
+import asyncio
+import hashlib
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any
+
+from llmkit.engine.tiers.link import CopyLink
+from llmkit.engine.tiers.stack import Tiers
+from llmkit.engine.tiers.transfers import Fetch, Part, Transfers
+
+_BATCH_BYTES = 4 * 2**20  # of one copy, and so of what it pins
+_FLUSH_WAIT = 5.0
+
+
+class Courier:
+    """`on_change` is called whenever the scheduler may have something new to do."""
+
+    def __init__(
+        self,
+        tiers: Tiers,
+        link: CopyLink,
+        transfers: Transfers,
+        namespace: bytes,
+        on_change: Callable[[], None],
+    ) -> None:
+        self._tiers, self._link, self._transfers = tiers, link, transfers
+        self._namespace, self._on_change = namespace, on_change
+        self._recurrent = bool(link.entry_bytes("state"))
+        self._batch: dict[Part, int] = {
+            "block": max(_BATCH_BYTES // max(link.entry_bytes("block"), 1), 1),
+            "state": 1,
+        }
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._storing: asyncio.Task[None] | None = None
+        self.crashed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def poll(self) -> None:
+        """Start whatever the scheduler has asked for since the last time."""
+        transfers = self._transfers
+        if doubted := transfers.doubted:
+            transfers.doubted = []
+            states = self._keys("state", doubted) if self._recurrent else []
+            self._tiers.delete(self._keys("block", doubted) + states)
+        while transfers.unstarted:
+            self._start(self._fetch(transfers.unstarted.popleft()))
+        if (transfers.has_offers or transfers.used) and (not self._storing or self._storing.done()):
+            self._storing = self._start(self._store())
+
+    async def flush(self) -> None:
+        """Wait, for a bounded time, until what is computed by now is in the shared tiers."""
+        self.poll()
+        if self._storing:
+            await asyncio.wait([self._storing], timeout=_FLUSH_WAIT)
+        await self._tiers.flush()
+
+    def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        self._link.close()
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._on_done)
+        return task
+
+    def _on_done(self, task: asyncio.Task[None]) -> None:
+        self._tasks.remove(task)
+        if not task.cancelled() and (error := task.exception()) and not self.crashed.done():
+            self.crashed.set_exception(error)
+
+    async def _store(self) -> None:
+        while copy := self._transfers.begin_export(self._batch):
+            entries = await self._link.read(copy)
+            keys, sound = self._keys(copy.part, copy.hashes), self._transfers.end_export(copy)
+            self._tiers.put([(k, e) for k, e, ok in zip(keys, entries, sound, strict=True) if ok])
+            self._on_change()
+        while self._transfers.used:
+            self._tiers.touch(self._keys("block", self._transfers.used.popleft()))
+
+    async def _fetch(self, fetch: Fetch) -> None:
+        end = await self._last_state(fetch) if self._recurrent else len(fetch.hashes)
+        blocks = fetch.found + await self._bring("block", fetch.hashes[fetch.found : end])
+        if self._recurrent:
+            whole = fetch.usable < end <= blocks
+            blocks = end if whole and await self._bring("state", [fetch.hashes[end - 1]]) else 0
+        self._transfers.end_fetch(fetch, blocks)
+        self._on_change()
+
+    async def _last_state(self, fetch: Fetch) -> int:
+        """The most blocks after which the tiers have a recurrent state."""
+        present = await self._tiers.present(self._keys("state", fetch.hashes[fetch.usable :]))
+        return max((end for end, has in enumerate(present, fetch.usable + 1) if has), default=0)
+
+    async def _bring(self, part: Part, hashes: Sequence[bytes]) -> int:
+        """Import entries up to the first miss, and return how many there were."""
+        size, most, done = self._link.entry_bytes(part), self._batch[part], 0
+        keys = self._keys(part, hashes)
+        entries = await self._tiers.get(keys[:most], size) if keys else []
+        while entries:
+            end = done + len(entries)
+            if not (copy := self._transfers.begin_import(part, hashes[done:end])):
+                break
+            writing = self._start(self._link.write(copy, entries))
+            # The next batch is read while this one is written.
+            more = keys[end : end + most] if len(entries) == most else []
+            reading = asyncio.ensure_future(self._tiers.get(more, size)) if more else None
+            await writing
+            self._transfers.end_import(copy)
+            self._on_change()
+            entries, done = await reading if reading else [], end
+        return done
+
+    def _keys(self, part: Part, hashes: Sequence[bytes]) -> list[bytes]:
+        if part == "state":
+            hashes = [hashlib.sha256(b"state" + each).digest() for each in hashes]
+        return [self._namespace + each for each in hashes]

@@ -1,0 +1,100 @@
+"""The host's end of the workers' copy sockets. An entry is every rank's bytes, end to end."""
+
+import asyncio
+import contextlib
+import itertools
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from llmkit.engine.group import Group
+from llmkit.engine.messages import Copying, Ready
+from llmkit.engine.tiers.transfers import Copy, Part
+from llmkit.engine.wire import frame, receive_into
+
+T = TypeVar("T")
+
+
+class _Broken(Exception):
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+
+
+class CopyLink:
+    """The bytes move on a thread of its own, so they cost the engine's loop nothing."""
+
+    def __init__(self, group: Group, ranks: Sequence[Ready]) -> None:
+        self._group = group
+        self._thread = ThreadPoolExecutor(1, "cache copies")
+        # Duplicates, since the thread may be using one when the group closes its own.
+        self._sockets = [worker.copy_connection.dup() for worker in group.workers]
+        for each in self._sockets:
+            each.setblocking(True)
+        self._bounds: dict[Part, list[int]] = {
+            "block": [0, *itertools.accumulate(rank.block_bytes for rank in ranks)],
+            "state": [0, *itertools.accumulate(rank.state_bytes for rank in ranks)],
+        }
+
+    def entry_bytes(self, part: Part) -> int:
+        return self._bounds[part][-1]
+
+    async def read(self, copy: Copy) -> list[bytearray]:
+        return await self._run(lambda: self._read(copy))
+
+    async def write(self, copy: Copy, entries: Sequence[memoryview]) -> None:
+        await self._run(lambda: self._write(copy, entries))
+
+    def close(self) -> None:
+        for each in self._sockets:
+            with contextlib.suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)  # wakes the thread
+            self._thread.submit(each.close)
+        self._thread.shutdown(wait=False)
+
+    async def _run(self, work: Callable[[], T]) -> T:
+        """If a worker fails, this waits to be cancelled."""
+        loop = asyncio.get_running_loop()
+        try:
+            with self._group.owing():
+                return await loop.run_in_executor(self._thread, work)
+        except _Broken as broken:
+            self._group.note_broken(broken.rank)
+        never: asyncio.Future[T] = loop.create_future()
+        return await never
+
+    def _read(self, copy: Copy) -> list[bytearray]:
+        command = frame(Copying(part=copy.part, places=copy.places, inward=False))
+        for rank, connection, _ in self._shares(copy.part):
+            with _blaming(rank):
+                connection.sendall(command)
+        entries = [bytearray(self.entry_bytes(copy.part)) for _ in copy.places]
+        for rank, connection, own in self._shares(copy.part):
+            with _blaming(rank):
+                for entry in entries:
+                    receive_into(connection, memoryview(entry)[own])
+        return entries
+
+    def _write(self, copy: Copy, entries: Sequence[memoryview]) -> None:
+        command = frame(Copying(part=copy.part, places=copy.places, inward=True))
+        for rank, connection, own in self._shares(copy.part):
+            with _blaming(rank):
+                connection.sendall(command)
+                for entry in entries:
+                    connection.sendall(entry[own])
+        for rank, connection, _ in self._shares(copy.part):
+            with _blaming(rank):
+                receive_into(connection, memoryview(bytearray(1)))  # it is in place
+
+    def _shares(self, part: Part) -> Iterator[tuple[int, socket.socket, slice]]:
+        for rank, (start, end) in enumerate(itertools.pairwise(self._bounds[part])):
+            if end > start:  # a stage may have no layer of this kind
+                yield rank, self._sockets[rank], slice(start, end)
+
+
+@contextlib.contextmanager
+def _blaming(rank: int) -> Iterator[None]:
+    try:
+        yield
+    except OSError:
+        raise _Broken(rank) from None

@@ -1,0 +1,84 @@
+"""Copies cache blocks and recurrent states out of the device and into it, beside the steps.
+
+The host names only places that no step in flight writes, or reads before they are filled. So the
+copies need no order with the steps: they have a thread, and on a GPU a stream, of their own.
+"""
+
+import contextlib
+import socket
+import threading
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from llmkit.engine.limits import Limits
+from llmkit.engine.messages import Copying
+from llmkit.engine.wire import receive_into
+from llmkit.engine.worker.channel import Channel
+from llmkit.engine.worker.staging import Fence
+from llmkit.kernels.interface import Kernels, KVCache, States
+from llmkit.models.context import Cache
+
+
+class Places:
+    """Tensors whose first index is a place. An entry is the bytes of all of them at one place."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._tensors = tensors
+        self._sizes = [each.shape[1:].numel() * each.element_size() for each in tensors]
+        self.entry_bytes = sum(self._sizes)
+
+    def read(self, places: Tensor) -> Tensor:
+        parts = [each.index_select(0, places).flatten(1) for each in self._tensors]
+        return torch.cat([part.view(torch.uint8) for part in parts], dim=1)
+
+    def write(self, places: Tensor, entries: Tensor) -> None:
+        for each, part in zip(self._tensors, entries.split(self._sizes, dim=1), strict=True):
+            each.index_copy_(0, places, part.view(each.dtype).unflatten(1, each.shape[1:]))
+
+
+class Copier:
+    def __init__(self, kernels: Kernels, caches: Sequence[Cache], limits: Limits) -> None:
+        self._device = kernels.device
+        self.blocks = Places(
+            [view for c in caches if isinstance(c, KVCache) for view in kernels.block_views(c)]
+        )
+        states = [each for c in caches if isinstance(c, States) for each in (c.recent, c.memories)]
+        self.states = Places([each[limits.first_snapshot :] for each in states])
+
+    def start(self, connection: socket.socket, on_error: Callable[[Exception], None]) -> None:
+        def run() -> None:
+            try:
+                with torch.inference_mode(), self._own_stream():
+                    self._serve(connection)
+            except ConnectionError:
+                pass  # the host is done with this worker
+            except Exception as error:
+                on_error(error)
+
+        threading.Thread(target=run, name="cache copies", daemon=True).start()
+
+    def _own_stream(self) -> contextlib.AbstractContextManager[object]:
+        if self._device.type != "cuda":
+            return contextlib.nullcontext()
+        torch.cuda.set_device(self._device)
+        return torch.cuda.stream(torch.cuda.Stream())
+
+    def _serve(self, connection: socket.socket) -> None:
+        connection.setblocking(True)
+        commands: Channel[Copying] = Channel(connection, Copying)
+        while True:
+            command = commands.receive()
+            if torch.get_num_threads() > 1:
+                torch.set_num_threads(1)  # of this thread: the cores are the steps'
+            target = self.blocks if command.part == "block" else self.states
+            places = torch.tensor(command.places, device=self._device)
+            if not command.inward:
+                connection.sendall(target.read(places).cpu().numpy().data.cast("B"))
+                continue
+            entries = torch.empty((len(places), target.entry_bytes), dtype=torch.uint8)
+            receive_into(connection, entries.numpy().data.cast("B"))
+            target.write(places, entries.to(self._device))
+            Fence(self._device).wait()
+            connection.sendall(b"\0")

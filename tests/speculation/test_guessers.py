@@ -1,0 +1,130 @@
+"""What is guessed, when guessing stops, and the options that ask for it."""
+
+import random
+
+import pytest
+
+from llmkit.config.options import build_section
+from llmkit.config.speculation import SpeculationConfig
+from llmkit.engine.placement import Placement, Span, build_step
+from llmkit.engine.request import Request, TokenParams
+from llmkit.engine.speculation.costs import Costs
+from llmkit.engine.speculation.draft import DraftGuesser
+from llmkit.engine.speculation.lookup import LookupGuesser
+from llmkit.errors import ConfigError
+from tests.support.fake_worker import FakeConstraint
+
+
+def placed(prompt, output, max_tokens=10_000, **params):
+    request = Request("r", prompt, TokenParams(max_tokens=max_tokens, **params))
+    request.tokens.extend(output)
+    return Placement(request, b"")
+
+
+def priced(guesser, fixed=0.010, per_row=0.001):
+    guesser.costs.fixed, guesser.costs.per_row = fixed, per_row
+    return guesser
+
+
+def lookup(**prices):
+    return priced(LookupGuesser(4, range(2, 6)), **prices)
+
+
+def test_it_guesses_what_followed_the_longest_match():
+    prompt = [1, 2, 3, 4, 50, 51, 52, 9, 3, 4, 60, 61]
+    assert lookup(per_row=1e-9).guess(placed(prompt, [2, 3, 4]), 1) == [50, 51, 52, 9]
+    assert lookup(per_row=1e-9).guess(placed(prompt, [7, 3, 4]), 1) == [60, 61, 7, 3]
+    assert lookup(per_row=1e-9).guess(placed([8, 9, 8], [9, 8]), 1) == [9, 8, 9, 8]
+    assert not lookup().guess(placed(prompt, [7, 4]), 1)
+
+
+def test_every_guess_follows_a_real_match():
+    draw = random.Random(0)
+    alphabet = [1, 256, 257, 65536, 0]  # their bytes match across the tokens' bounds
+    guesser, placement = lookup(per_row=1e-9), placed(draw.choices(alphabet, k=9), [1])
+    tokens = placement.request.tokens
+    for _ in range(300):
+        known = tokens.tolist()
+        followers = {known[i + 2] for i in range(len(known) - 2) if known[i : i + 2] == known[-2:]}
+        guesses = guesser.guess(placement, 1)
+        assert guesses[0] in followers if followers else not guesses
+        tokens.extend(draw.choices(alphabet, k=draw.randint(1, 3)))
+
+
+def test_it_stops_where_matches_do_not_go_on_and_resumes_where_they_do():
+    draw, guesser = random.Random(0), lookup(per_row=0.003)
+    placement = placed(draw.choices(range(30), k=3000), [1])
+    tokens, guessed = placement.request.tokens, []
+    for index in range(700):
+        guessed.append(len(guesser.guess(placement, 1)))
+        tokens.append(draw.randrange(30) if index < 600 else tokens[index])
+    assert sum(guessed[:20]) > 5 and sum(guessed[400:600]) < 8 and guessed[-1] == 4
+
+
+def test_no_guess_passes_a_limit_a_ban_or_a_constraint():
+    repeating = [1, 2] * 9
+    assert len(lookup().guess(placed(repeating, [1, 2], max_tokens=5), 1)) == 2
+    assert not lookup().guess(placed(repeating, [1, 2], min_tokens=3), 1)
+    constrained = placed(repeating, [1, 2])
+    constrained.request.constraint = FakeConstraint(0)
+    assert not lookup().guess(constrained, 1)
+
+
+def test_costs_are_learnt_from_noisy_steps_and_a_full_batch_gets_no_guesses():
+    draw, costs, placement = random.Random(0), Costs(), placed([1], [2])
+    assert costs.least_chance(1) > 1
+    for _ in range(300):
+        drafts = draw.choice([0, 0, 3, 8])
+        span = Span(placement, 1, 1 + drafts, 1 + drafts, True, drafts, (2,) * (1 + drafts))
+        costs.note(build_step(0, [span]), (0.010 + 0.001 * span.length) * draw.uniform(0.95, 1.05))
+    assert (costs.fixed, costs.per_row) == pytest.approx((0.010, 0.001), rel=0.15)
+    assert costs.least_chance(1) < 0.15 and costs.least_chance(64) > 1
+
+
+def test_a_draft_model_backs_off_and_is_tried_again_seldom():
+    guesser, placement, tries = priced(DraftGuesser(4, 0.3)), placed([1] * 9, [2]), []
+    for _ in range(3000):
+        drafts = len(guesser.guess(placement, 1)) if guesser.is_worthwhile(1) else 0
+        if drafts:
+            guesser.note_outcome(placement, drafts, 0)
+        tries.append(drafts)
+    assert tries[0] == 2 and 0 < sum(tries[1000:]) < 2000 * 0.03
+
+
+def test_a_draft_model_does_not_read_a_long_prompt_for_a_short_answer():
+    guesser = priced(DraftGuesser(4, 0.3))
+    assert not guesser.guess(placed([1] * 2000, [2], max_tokens=16), 1)
+    assert guesser.guess(placed([1] * 100, [2], max_tokens=200), 1)
+
+
+def resolve(**options):
+    return build_section(SpeculationConfig, options).resolve()
+
+
+def test_the_spellings_agree():
+    assert resolve() is resolve(speculative_config={}) is None
+    whole = resolve(speculative_config={"method": "ngram", "num_speculative_tokens": 3})
+    assert whole == resolve(spec_method="ngram", spec_tokens="3")
+    assert whole == resolve(spec_model="[ngram]", spec_tokens=3)
+    assert resolve(speculative_config={"model": "small"}).method == "draft_model"
+    assert (
+        resolve(spec_method="ngram", speculative_config={"prompt_lookup_max": 1}).prompt_lookup_min
+        == 1
+    )
+
+
+@pytest.mark.parametrize(
+    ("keys", "said"),
+    [
+        ({"method": "eagle", "model": "m"}, "not by 'eagle'"),
+        ({"num_speculative_tokens": 3}, "needs a draft"),
+        ({"method": "ngram", "model": "m"}, "has model"),
+        ({"model": "m", "prompt_lookup_max": 3}, "has prompt_lookup_max"),
+        ({"method": "ngram", "num_speculative_tokens": 0}, ">= 1"),
+        ({"method": "ngram", "tree": 2}, "unknown field `tree`"),
+        ({"method": "ngram", "prompt_lookup_min": 4, "prompt_lookup_max": 3}, "above"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(keys, said):
+    with pytest.raises(ConfigError, match=said):
+        resolve(speculative_config=keys)
