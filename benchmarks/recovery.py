@@ -10,6 +10,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import psutil
 
@@ -18,11 +19,19 @@ from tests.support.rig import JOBS, MARKERS, Rig, job, marked
 from tests.support.servers import PATIENCE, Server, serve, wait_until
 from tests.support.streams import read_stream
 
-STREAMS, PROMPT_TOKENS, NEW_TOKENS = 8, 24, 40
-SIGNAL_AFTER = 24  # tokens of the fastest stream
+STREAMS = 8
 
 
-def read_streams(server: Server, midway: threading.Event) -> tuple[list[object], float]:
+class Load(NamedTuple):
+    prompt_tokens: int
+    new_tokens: int
+    signal_after: int  # tokens of the fastest stream
+
+
+ONE_REPLICA, TWO_REPLICAS = Load(24, 40, 24), Load(12, 20, 12)
+
+
+def read_streams(server: Server, midway: threading.Event, load: Load) -> tuple[list[object], float]:
     """The streams, and the longest wait between two tokens of any of them."""
 
     def read(index: int) -> tuple[object, float]:
@@ -30,11 +39,11 @@ def read_streams(server: Server, midway: threading.Event) -> tuple[list[object],
 
         def note(count: int) -> None:
             times.extend([time.monotonic()] * count)
-            if len(times) >= SIGNAL_AFTER:
+            if len(times) >= load.signal_after:
                 midway.set()
 
-        prompt = [1000 + 100 * index + offset for offset in range(PROMPT_TOKENS)]
-        body = {"prompt": prompt, "max_tokens": NEW_TOKENS, "ignore_eos": True, "seed": index}
+        prompt = [1000 + 100 * index + offset for offset in range(load.prompt_tokens)]
+        body = {"prompt": prompt, "max_tokens": load.new_tokens, "ignore_eos": True, "seed": index}
         stream = read_stream(server.url, body, note)
         return stream, max(later - earlier for earlier, later in itertools.pairwise(times))
 
@@ -57,11 +66,12 @@ def wait_for_spares(host: psutil.Process, ranks: int) -> None:
     wait_until(settled, "the spare workers")
 
 
-def measure_stall(server: Server, ranks: int, number: int, expected: list[object]) -> float:
+def measure_stall(server: Server, ranks: int, number: int, load: Load) -> float:
     wait_for_spares(psutil.Process(server.process.pid), ranks)
+    expected, _ = read_streams(server, threading.Event(), load)
     before, midway = server.http.get("/status").json(), threading.Event()
     with ThreadPoolExecutor(1) as pool:
-        reading = pool.submit(read_streams, server, midway)
+        reading = pool.submit(read_streams, server, midway, load)
         midway.wait(PATIENCE)
         os.kill(before["workers"][-1]["pid"], number)
         streams, stall = reading.result()
@@ -97,12 +107,13 @@ def show(what: str, samples: list[float], unit: str) -> None:
 def show_stalls(options: argparse.Namespace, ranks: int, dumps: str) -> None:
     flags = ["-tp", ranks, "--step-timeout", options.step_timeout, "--dump-dir", dumps]
     with serve(options.model, *flags) as server:
-        expected, _ = read_streams(server, threading.Event())
         for what, number in (
             ("longest stall after a kill", signal.SIGKILL),
             (f"after a stop, timeout {options.step_timeout:g} s", signal.SIGSTOP),
         ):
-            stalls = [measure_stall(server, ranks, number, expected) for _ in range(options.runs)]
+            stalls = [
+                measure_stall(server, ranks, number, ONE_REPLICA) for _ in range(options.runs)
+            ]
             show(what, stalls, "s")
 
 
@@ -120,7 +131,7 @@ def show_detection(options: argparse.Namespace, ranks: int, dumps: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=REAL_MODEL)
-    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--ranks", type=int, nargs="*", default=[1, 2])
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--step-timeout", type=float, default=10)
     options = parser.parse_args()
@@ -131,6 +142,15 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as dumps:
             show_stalls(options, ranks, dumps)
             show_detection(options, ranks, dumps)
+    print(f"{options.model}, two replicas", flush=True)
+    with (
+        tempfile.TemporaryDirectory() as dumps,
+        serve(options.model, "-dp", 2, "--dump-dir", dumps) as server,
+    ):
+        stalls = [
+            measure_stall(server, 2, signal.SIGKILL, TWO_REPLICAS) for _ in range(options.runs)
+        ]
+        show("longest stall after a kill", stalls, "s")
 
 
 if __name__ == "__main__":

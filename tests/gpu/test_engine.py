@@ -7,6 +7,7 @@ import subprocess
 import pytest
 import torch
 
+from llmkit.engine.speculation.draft import DraftGuesser
 from tests.support.rig import Rig, job
 from tests.support.servers import LLMKIT
 
@@ -44,14 +45,15 @@ def need_devices(device, ranks):
 
 def kill_at_the_first_token(rig, rank):
     """A GPU could finish every job between two looks of `rig.until`."""
-    emit = rig.engine.emit
+    (replica,) = rig.engine.replicas
+    emit = replica.emit
 
     def kill_then_emit(output):
-        rig.engine.emit = emit
+        replica.emit = emit
         rig.signal(rank, signal.SIGKILL)
         emit(output)
 
-    rig.engine.emit = kill_then_emit
+    replica.emit = kill_then_emit
 
 
 def replay(dump, *flags):
@@ -99,6 +101,27 @@ def test_a_rank_dies_inside_a_collective(tiny_model, device, options, wanted):
         (incident,) = rig.new_incidents()
     assert incident.rank == 1
     assert "collective" in incident.cause
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("stages", [1, 2])
+def test_blocks_come_back_from_a_tier(tiny_model, device, options, wanted, stages):
+    need_devices(device, stages)
+    with Rig(tiny_model, kv_offloading_size=0.1, pipeline_parallel_size=stages, **options) as rig:
+        for _ in range(2):
+            assert tokens(rig.run(JOBS, "shared")) == wanted
+            rig.flush()
+            rig.forget()
+        assert rig.counters.tier_hits == 16
+
+
+@pytest.mark.full
+def test_a_draft_models_guesses_are_verified(tiny_model, options, wanted, monkeypatch):
+    monkeypatch.setattr(DraftGuesser, "_guess", lambda guesser, placement, room, _: [0] * room)
+    monkeypatch.setattr(DraftGuesser, "is_worthwhile", lambda guesser, requests: True)
+    with Rig(tiny_model, spec_model=str(tiny_model), spec_tokens=2, **options) as rig:
+        assert tokens(rig.run(JOBS)) == wanted
+        assert sum(rig.counters.accepted_by_position) == rig.counters.draft_tokens > 0
 
 
 @pytest.mark.gpu

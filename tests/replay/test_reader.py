@@ -57,6 +57,15 @@ def test_the_sample_of_version_1_opens():
     assert [step.lengths.tolist() for step in arrays.steps] == [[1, 1, 1, 18], [1, 1, 1, 1]]
 
 
+def test_the_sample_of_version_2_opens(tmp_path):
+    """Of two stages that run guesses. Like the first, it is never recorded again."""
+    dump = read_dump(SAMPLE.with_name("version-2.llmdump"))
+    assert (dump.manifest.version, dump.manifest.limits.stages) == (2, 2)
+    assert any(step.draft_counts.any() and len(step.tails) for step in dump.arrays.steps)
+    save_dump(dump, tmp_path / "copy.llmdump")
+    assert encode(read_dump(tmp_path / "copy.llmdump")) == encode(dump)
+
+
 def test_what_is_written_reads_back(tmp_path):
     save_dump(DUMP, tmp_path / "copy.llmdump")
     assert encode(read_dump(tmp_path / "copy.llmdump")) == encode(DUMP)

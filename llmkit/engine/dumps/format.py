@@ -17,7 +17,7 @@ from llmkit.engine.recovery.incident import Incident, RankReport
 from llmkit.engine.request import TokenParams
 from llmkit.engine.step import Ints, Longs, Step
 
-FORMAT, VERSION = "llmkit dump", 1
+FORMAT, VERSION = "llmkit dump", 2
 SUFFIX = ".llmdump"
 MANIFEST_NAME, ARRAYS_NAME = "manifest.json", "arrays.msgpack"
 MOST_STEPS, MOST_REQUESTS = 64, 2**16
@@ -76,6 +76,10 @@ class Dump(msgspec.Struct, frozen=True, eq=False):
 
 
 def write_dump(dump: Dump, file: IO[bytes]) -> None:
+    # A reader of version 1 would miss the tails, and run every rank as a shard of one stage.
+    staged = dump.manifest.limits and dump.manifest.limits.stages > 1
+    needs_2 = staged or any(len(step.tails) for step in dump.arrays.steps)
+    manifest = msgspec.structs.replace(dump.manifest, version=2 if needs_2 else 1)
     with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-        archive.writestr(MANIFEST_NAME, msgspec.json.format(msgspec.json.encode(dump.manifest)))
+        archive.writestr(MANIFEST_NAME, msgspec.json.format(msgspec.json.encode(manifest)))
         archive.writestr(ARRAYS_NAME, wire.encode(dump.arrays))
