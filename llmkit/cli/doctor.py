@@ -29,7 +29,8 @@ def doctor(options: Options) -> None:
 
     if options["model"] is None:
         of_a_model = [field.name for section in _MODEL_SECTIONS for field in fields_of(section)]
-        _refuse(options, ["device_memory", *of_a_model], "needs --model")
+        of_a_layout = ["device_memory", "pipeline_parallel_size", "data_parallel_size"]
+        _refuse(options, [*of_a_layout, *of_a_model], "needs --model")
         raise typer.Exit(0 if run(config) else 1)
     _refuse(options, ["kernels", "dump_dir"], "has no use beside --model")
     raise typer.Exit(0 if run_for_model(config, EngineConfig.from_options(options)) else 1)

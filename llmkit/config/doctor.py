@@ -17,6 +17,14 @@ class DoctorConfig(Section, frozen=True, kw_only=True):
             "The ranks of the collective (2, and 1 skips it), or of --model (1).", aliases=("-tp",)
         ),
     ] = None
+    pipeline_parallel_size: Annotated[
+        Annotated[int, Meta(ge=1, le=64)] | None,
+        Option("With --model, its stages.", aliases=("-pp",)),
+    ] = None
+    data_parallel_size: Annotated[
+        Annotated[int, Meta(ge=1, le=1024)] | None,
+        Option("With --model, its replicas.", aliases=("-dp",)),
+    ] = None
     device: Annotated[str, Option("The PyTorch device.")] = "auto"
     device_memory: Annotated[
         Annotated[int, Meta(ge=2**20, lt=2**60)] | None,

@@ -60,7 +60,9 @@ def check_fit(config: EngineConfig, stated_bytes: int | None) -> tuple[Fit, list
     check_layout(config, spec)
     memories = _memories(config, stated_bytes)
     ranks = [_loaded(config, spec, rank, memory) for rank, memory in enumerate(memories)]
-    shards = config.device.tensor_parallel_size
+    layout = f"-tp {config.device.tensor_parallel_size}"
+    if (stages := config.device.pipeline_parallel_size) > 1:
+        layout += f" -pp {stages}"
     device, free, total = min(memories, key=lambda memory: memory.free)
     fit = Fit(
         ranks=len(ranks),
@@ -71,7 +73,7 @@ def check_fit(config: EngineConfig, stated_bytes: int | None) -> tuple[Fit, list
         total_bytes=total,
     )
     found = (
-        f"{format_bytes(fit.weight_bytes)} a rank in {spec.dtype}, with -tp {shards}; a rank "
+        f"{format_bytes(fit.weight_bytes)} a rank in {spec.dtype}, with {layout}; a rank "
         f"has {format_bytes(free)} free of {format_bytes(total)} ({fit.device})"
     )
     if (lacking := -min(rank.free_bytes for rank in ranks)) > 0:

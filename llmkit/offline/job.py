@@ -150,7 +150,9 @@ class _Job:
     def _width(self, service: Service) -> int:
         """Twice what a step can hold, so that a tokenized row waits for each that ends."""
         usual = 128 if service.engine.device_type == "cpu" else 1024
-        return 2 * (self._setup.engine.scheduler.max_num_seqs or usual)
+        return (
+            2 * (self._setup.engine.scheduler.max_num_seqs or usual) * len(service.engine.replicas)
+        )
 
 
 def _refuse_same_file(input_path: Path, output_path: Path) -> None:

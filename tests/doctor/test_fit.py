@@ -109,3 +109,12 @@ def test_it_agrees_with_a_real_start(tmp_path, family, options):
 def test_the_shapes_have_their_published_sizes(name, billions):
     spec = SHAPES[name]
     assert parameter_count(spec, shard_of(spec, 0, 1)) == pytest.approx(billions * 1e9, rel=0.01)
+
+
+def test_stages_divide_the_weights_and_replicas_do_not(large):
+    whole, staged, copied = (
+        plan(large, 400 * GIB, **layout)[0]
+        for layout in ({}, {"pipeline_parallel_size": 2}, {"data_parallel_size": 2})
+    )
+    assert staged.weight_bytes == whole.weight_bytes // 2 == copied.weight_bytes // 2
+    assert (staged.ranks, copied.ranks) == (2, 2) and staged.cache_tokens > 2 * whole.cache_tokens
