@@ -6,24 +6,36 @@ ARGS ?=
 
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+RAY_INSTALLED := .venv/.installed-ray
 # Most tests wait for one process to start, and the tests of a file share their servers.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: help install serve lint test test-all simulate soak bench-recovery bench-host gpu-check
+.PHONY: help install install-cluster serve lint test test-all test-cluster simulate soak bench-recovery bench-host bench-cluster gpu-check
 
 help:
 	@echo 'make serve [MODEL=id-or-folder] [ARGS="--port 8001"]   serve a model'
 	@echo 'make test                                              lint, then the default tests'
 	@echo 'make test-all                                          lint, then the full matrix'
+	@echo 'make test-cluster                                      as root: real Ray nodes and Redis'
 	@echo 'make simulate                                          50,000 seeds of the simulation'
 	@echo 'make soak [ARGS="--seconds 60 --ranks 2"]              ten minutes of bursts and kills'
 	@echo 'make bench-recovery [ARGS="--runs 5"]                  time detection and recovery'
 	@echo 'make bench-host                                        time the host, with a worker that costs nothing'
+	@echo 'make bench-cluster [ARGS="--runs 5"]                   as root: time the loss of a Ray node'
 	@echo 'make gpu-check [ARGS="--rehearse"]                     test and time a GPU, with no network'
 	@echo 'make lint                                              ruff, mypy and import-linter'
 	@echo 'make install [PYTHON=python3.12]                       only set up .venv'
 
 install: $(INSTALLED)
+
+# Without root, the tests that lack one of these say so.
+install-cluster: $(RAY_INSTALLED)
+	@missing=; \
+	command -v redis-server >/dev/null || missing="$$missing redis-server"; \
+	command -v ip >/dev/null || missing="$$missing iproute2"; \
+	if [ -n "$$missing" ] && [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
+		apt-get update && apt-get install -y --no-install-recommends $$missing; \
+	fi
 
 serve: $(INSTALLED)
 	$(BIN)/llmkit serve "$(MODEL)" $(ARGS)
@@ -37,8 +49,12 @@ lint: $(INSTALLED)
 test: lint
 	$(PYTEST) -m "not full"
 
-test-all: lint
+test-all: lint install-cluster
 	$(PYTEST)
+
+# With this variable a test fails where it would be skipped. One cluster at a time fills two cores.
+test-cluster: install-cluster
+	LLMKIT_TEST_CLUSTER=1 $(BIN)/pytest tests/cluster tests/tiers
 
 simulate: $(INSTALLED)
 	LLMKIT_SEEDS=50000 $(BIN)/pytest tests/engine/test_simulation.py --timeout 0
@@ -52,6 +68,9 @@ bench-recovery: $(INSTALLED)
 bench-host: $(INSTALLED)
 	$(BIN)/python -m benchmarks.host $(ARGS)
 
+bench-cluster: install-cluster
+	$(BIN)/python -m benchmarks.cluster --model "$(MODEL)" $(ARGS)
+
 # It installs nothing, since a GPU's machine may have no network, and a PyTorch of its own.
 gpu-check:
 	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
@@ -64,4 +83,8 @@ $(BIN)/pip:
 
 $(INSTALLED): pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+$(RAY_INSTALLED): $(INSTALLED)
+	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev,ray]'
 	touch $@

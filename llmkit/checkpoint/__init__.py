@@ -13,7 +13,7 @@ from llmkit.checkpoint.weights import check_weight_file, list_weight_files
 from llmkit.config.engine import EngineConfig, ModelConfig
 from llmkit.errors import ConfigError
 
-__all__ = ["open_checkpoint", "open_models", "with_draft"]
+__all__ = ["draft_config", "open_checkpoint", "open_models", "with_draft"]
 
 log = logging.getLogger(__name__)
 
@@ -39,11 +39,16 @@ def open_checkpoint(config: ModelConfig) -> Checkpoint:
 
 def open_models(config: EngineConfig) -> Checkpoint:
     """The model, with its draft model if it has one."""
-    target, plan = open_checkpoint(config.model), config.speculation.resolve()
+    target, draft = open_checkpoint(config.model), draft_config(config)
+    return with_draft(target, draft) if draft else target
+
+
+def draft_config(config: EngineConfig) -> ModelConfig | None:
+    plan = config.speculation.resolve()
     if not (plan and plan.model):
-        return target
+        return None
     own = {"model": plan.model, "revision": plan.revision, "quantization": plan.quantization}
-    return with_draft(target, replace(config.model, **own))
+    return replace(config.model, **own)
 
 
 def with_draft(target: Checkpoint, config: ModelConfig) -> Checkpoint:

@@ -115,9 +115,7 @@ class Launcher:
         loads = [
             Load(
                 config=self.config,
-                checkpoint=msgspec.structs.replace(
-                    self.checkpoint, folder=worker.seat.folder or self.checkpoint.folder
-                ),
+                checkpoint=worker.seat.checkpoint or self.checkpoint,
                 rank=rank,
                 seat=worker.seat,
                 trace=self._trace,

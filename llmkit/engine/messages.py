@@ -25,7 +25,7 @@ class Seat(msgspec.Struct, frozen=True, kw_only=True):
     address: str = "127.0.0.1"  # at which the other ranks reach it
     device: int = 0  # counted from the one that --device names
     sharers: int = 1  # the ranks of all replicas that divide the machine's cores and memory
-    folder: str | None = None  # of the model, where the machine has a copy of its own
+    checkpoint: Checkpoint | None = None  # the machine's own copy, if it is not the host's
 
 
 class Load(Message, frozen=True, kw_only=True):

@@ -7,7 +7,6 @@ is named or changed outside, and all of it ends with the process that made it.
 import ctypes
 import functools
 import importlib.util
-import os
 import secrets
 import shutil
 import subprocess
@@ -17,12 +16,13 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import psutil
-import pytest
 
 from llmkit.engine.executors.local import child_environment
 from tests.support import servers
+from tests.support.optional import skip_unless_required
 
 RAY = ["--distributed-executor-backend", "ray"]
+SMALL = ["--max-model-len", 512, "--num-gpu-blocks-override", 256]
 _PORT = 6379
 _CLONE_NEWNET = 0x40000000
 _UNSHARE = ["unshare", "--net", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc"]
@@ -41,8 +41,7 @@ def _obstacle():
 
 def require_cluster():
     if obstacle := _obstacle():
-        stop = pytest.fail if os.environ.get("LLMKIT_TEST_CLUSTER") else pytest.skip
-        stop(f"{obstacle}: run make test-cluster as root")
+        skip_unless_required(f"{obstacle}: run make test-cluster as root")
 
 
 class Machine:
@@ -107,6 +106,14 @@ class Machine:
             self.first.kill()
         with self._holder:
             pass
+
+    close = kill
+
+    def listening(self):
+        """The addresses at which anything inside takes TCP connections."""
+        rows = self.run("ss", "--listening", "--tcp", "--numeric", "--no-header").splitlines()
+        hosts = (row.split()[3].rpartition(":")[0] for row in rows)
+        return {host.strip("[]").removeprefix("::ffff:") for host in hosts}
 
     @contextmanager
     def network(self):
@@ -173,19 +180,19 @@ class Cluster(ExitStack):
         node.run("ip", "link", "set", "eth0", "up")
         return node
 
-    def start_ray(self, node, *options, cpus=1):
+    def start_ray(self, node):
         head = ["--head", f"--port={_PORT}", "--include-dashboard=false", "--no-monitor"]
         role = head if node is self.head else [f"--address={self.head.address}:{_PORT}"]
-        own = [f"--node-ip-address={node.address}", f"--num-cpus={cpus}"]
+        own = [f"--node-ip-address={node.address}", "--num-cpus=1"]
         small = [f"--object-store-memory={80 * 2**20}", "--disable-usage-stats"]
         small.append("--include-log-monitor=false")
-        node.run(
-            sys.executable, "-m", "ray.scripts.scripts", "start", *role, *own, *small, *options
-        )
+        node.run(sys.executable, "-m", "ray.scripts.scripts", "start", *role, *own, *small)
         return node
 
-    def grow(self, count):
+    def grow(self, count, environment=None):
         machines = [self.add_machine() for _ in range(count)]
+        for machine in machines:
+            machine.environment |= environment or {}
         with ThreadPoolExecutor() as pool:  # a node waits for its head
             return list(pool.map(self.start_ray, machines))
 

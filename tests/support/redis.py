@@ -10,6 +10,8 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from tests.support.optional import skip_unless_required
+
 
 class RedisServer:
     """Use it in a `with`. `options` are redis-server's, as in "--maxmemory", "2mb"."""
@@ -35,7 +37,8 @@ class RedisServer:
     def start(self):
         """It starts empty, unless `client.save()` was called."""
         program = shutil.which("redis-server") or shutil.which("valkey-server")
-        assert program, "This test needs redis-server: apt-get install redis-server"
+        if not program:
+            skip_unless_required("This test needs redis-server: apt-get install redis-server")
         self._folder.mkdir(parents=True, exist_ok=True)
         log = self._folder / "redis.log"
         command = [program, "--bind", "127.0.0.1", "--port", str(self.port), "--save", ""]

@@ -7,9 +7,10 @@ import socket
 
 from msgspec.structs import replace
 
+from llmkit.checkpoint.spec import Checkpoint
 from llmkit.engine.executors.local import WorkerProcess
 from llmkit.engine.executors.ray.doors import Door, break_when_cut
-from llmkit.engine.executors.ray.fitness import find_model
+from llmkit.engine.executors.ray.fitness import find_models
 from llmkit.engine.executors.ray.messages import (
     Answer,
     Call,
@@ -41,7 +42,7 @@ class Agent(logging.Handler):
         self._doors: dict[int, list[Door]] = {}
         self._workers: dict[int, WorkerProcess] = {}
         self._told_stderr: dict[int, str] = {}
-        self._model: tuple[str, WeightGuard] | None = None
+        self._model: tuple[Checkpoint, WeightGuard] | None = None
 
     async def serve(self, connection: socket.socket, patience: float) -> None:
         break_when_cut(connection, patience)
@@ -77,10 +78,10 @@ class Agent(logging.Handler):
     async def _do(self, request: Request) -> Answer:
         match request:
             case Check():
-                folder = await asyncio.to_thread(self._check, request)
+                own = await asyncio.to_thread(self._check, request)
                 for worker in self._workers.values():
                     worker.forget_oom_kills()
-                return Answer(text=folder)
+                return Answer(checkpoint=own)
             case Invite(worker=number):
                 doors = self._doors[number] = [Door(self._address), Door(self._address)]
                 return Answer(tickets=tuple(door.ticket for door in doors))
@@ -100,13 +101,13 @@ class Agent(logging.Handler):
                 del self._workers[number], self._told_stderr[number]
         return Answer()
 
-    def _check(self, request: Check) -> str:
+    def _check(self, request: Check) -> Checkpoint:
         if not self._model:
-            own = find_model(request.model, request.checkpoint)
-            self._model = own.folder, WeightGuard(own)
-        folder, guard = self._model
+            own = find_models(request.model, request.draft, request.checkpoint)
+            self._model = own, WeightGuard(own)
+        own, guard = self._model
         guard.check()
-        return folder
+        return own
 
     async def _start(self, request: Start) -> int:
         doors, visible = self._doors.pop(request.worker), ",".join(request.gpus)

@@ -20,6 +20,7 @@ from llmkit.errors import ConfigError
 
 _EXIT_WAIT = 15.0  # the driver gives itself less
 _LAST_BYTES = 2000
+_ALWAYS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_AUTO_CONNECT": "0"}
 _OWN_CLUSTER = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray to loopback
     "RAY_AUTH_MODE": "token",  # and this keeps out the machine's other users
@@ -118,7 +119,7 @@ class Driver:
 
 def _environment(*, own_cluster: bool) -> dict[str, str]:
     rays = {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
-    environment = child_environment() | rays | {"RAY_USAGE_STATS_ENABLED": "0"}
+    environment = child_environment() | rays | _ALWAYS
     environment.pop("RAY_ADDRESS", None)  # it would win over --ray-address auto
     if own_cluster:
         environment |= _OWN_CLUSTER | {"RAY_AUTH_TOKEN": secrets.token_hex()}

@@ -22,7 +22,7 @@ class Berth:
     """One rank's agent, and the worker that it will use next."""
 
     def __init__(self, agent: RemoteAgent, gpus: list[str]) -> None:
-        self.agent, self.gpus, self.folder = agent, gpus, ""
+        self.agent, self.gpus = agent, gpus
         self._spare: RemoteWorker | None = None
         self._starting: asyncio.Task[None] | None = None
 
@@ -95,20 +95,18 @@ class Crew:
 
         async def get_ready(berth: Berth) -> RemoteWorker:
             await berth.spare()  # first, so that it imports while the model is checked
-            berth.folder = (await berth.agent.ask(check)).text
+            own = (await berth.agent.ask(check)).checkpoint
             await berth.spare()
-            return berth.hand_over()
-
-        workers = await self._on_each(get_ready)
-        for worker, berth in zip(workers, self._berths, strict=True):
-            agent = berth.agent
+            worker, agent = berth.hand_over(), berth.agent
             worker.seat = Seat(
                 address=agent.node.address,
                 device=berth.gpus.index(agent.gpu) if agent.gpu else 0,
                 sharers=ranks_by_node[agent.node],
-                folder=berth.folder,
+                checkpoint=own,
             )
-        return workers
+            return worker
+
+        return await self._on_each(get_ready)
 
     async def prepare(self) -> None:
         with contextlib.suppress(Unreachable, Refused):  # the next launch deals with it

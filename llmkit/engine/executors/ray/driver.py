@@ -24,7 +24,6 @@ from llmkit.engine.executors.ray.messages import (
     Order,
     Place,
     Placed,
-    Reserved,
     Returned,
     Setback,
 )
@@ -65,7 +64,7 @@ class Placement:
     def __init__(self, order: Place, host: Host) -> None:
         self.released = threading.Event()
         self._order, self._host = order, host
-        threading.Thread(target=self._run, daemon=True).start()
+        threading.Thread(target=self._run).start()
 
     def _run(self) -> None:
         order, group = self._order, None
@@ -74,7 +73,6 @@ class Placement:
             self._bundle = {"CPU": order.cpus} | ({"GPU": 1} if gpu else {})
             group = self._ask_for_room()
             if self._wait_for_room(group):
-                self._host.send(Reserved(order=order.order))
                 actors = [self._start_actor(group, index) for index in range(order.ranks)]
                 self._host.send(self._greet(group, actors))
                 self.released.wait()
@@ -230,7 +228,8 @@ def main() -> None:
             placements[order.order] = Placement(order, host)
         elif placement := placements.pop(order.order, None):
             placement.released.set()
-    ray.shutdown()
+    for placement in placements.values():
+        placement.released.set()  # Ray shuts down at the exit, once their threads have ended
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import itertools
 import logging
 from collections import Counter
 
+from llmkit.checkpoint import draft_config
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.engine import EngineConfig
 from llmkit.engine.executors.interface import Worker
@@ -19,7 +20,6 @@ from llmkit.engine.executors.ray.messages import (
     NoRoom,
     Place,
     Placed,
-    Reserved,
     Returned,
     Setback,
 )
@@ -41,9 +41,12 @@ class Site:
     """What the replicas share: the driver, and what is known of the nodes."""
 
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
-        require_ray()
         self.config, self.gpu = config, _wants_gpu(config)
-        self.check = Check(model=config.model.without_secrets(), checkpoint=checkpoint)
+        require_ray()
+        model, draft = config.model.without_secrets(), draft_config(config)
+        self.check = Check(
+            model=model, draft=draft and draft.without_secrets(), checkpoint=checkpoint
+        )
         self.executors = [RayExecutor(self) for _ in range(config.scaling.data_parallel_size)]
         self.lost: list[Node] = []
         self.unfit: list[Node] = []
@@ -208,7 +211,7 @@ class RayExecutor:
                     log.warning(
                         "Waiting up to %.0f s for room in the Ray cluster: %s.", left, shown
                     )
-            elif not isinstance(news, Reserved):
+            else:
                 return news
 
 

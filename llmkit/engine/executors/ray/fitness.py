@@ -8,7 +8,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from llmkit.checkpoint import open_checkpoint
+from llmkit.checkpoint import open_checkpoint, with_draft
+from llmkit.checkpoint.config_json import CONFIG_FILE
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.engine import ModelConfig
 from llmkit.engine.dumps.environment import versions
@@ -37,24 +38,30 @@ def differences(hosts: Mapping[str, str]) -> list[str]:
     ]
 
 
-def find_model(config: ModelConfig, hosts: Checkpoint) -> Checkpoint:
-    """This node's copy: at the host's path, or else from the hub with this node's own login."""
-    folder = Path(hosts.folder)
-    if folder.is_dir() and all((folder / name).exists() for name in hosts.weights):
-        own = open_checkpoint(replace(config, model=hosts.folder, revision=None))
-    elif folder.parent.name == "snapshots" and _is_hub_model(config.model, folder.name):
-        own = open_checkpoint(replace(config, revision=folder.name))
-    else:
-        raise ModelError(f"The model is not in {folder}: put it at the same path on every node.")
-    names = own.weights.keys() | hosts.weights.keys()
-    changed = sorted(name for name in names if own.weights.get(name) != hosts.weights.get(name))
-    if changed or own.spec != hosts.spec:
-        path = Path(own.folder, changed[0] if changed else "config.json")
-        raise ModelError(f"{path} differs from the server's: copy the model again.")
+def find_models(model: ModelConfig, draft: ModelConfig | None, hosts: Checkpoint) -> Checkpoint:
+    own = open_checkpoint(_locate(model, hosts))
+    _compare(own, hosts)
+    if draft and hosts.draft:
+        own = with_draft(own, _locate(draft, hosts.draft))
+        assert own.draft
+        _compare(own.draft, hosts.draft)
     return own
 
 
-def _is_hub_model(name: str, commit: str) -> bool:
-    return bool(
-        re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and re.fullmatch("[0-9a-f]{40}", commit)
-    )
+def _locate(config: ModelConfig, hosts: Checkpoint) -> ModelConfig:
+    """At the host's path, or else the same commit from the hub, with this node's own login."""
+    folder = Path(hosts.folder)
+    if all((folder / name).exists() for name in (CONFIG_FILE, *hosts.weights)):
+        return replace(config, model=hosts.folder, revision=None)
+    is_snapshot = folder.parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", folder.name)
+    if is_snapshot and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", config.model):
+        return replace(config, revision=folder.name)
+    raise ModelError(f"The model is not in {folder}: put it at the same path on every node.")
+
+
+def _compare(own: Checkpoint, hosts: Checkpoint) -> None:
+    names = own.weights.keys() | hosts.weights.keys()
+    changed = sorted(name for name in names if own.weights.get(name) != hosts.weights.get(name))
+    if changed or own.spec != hosts.spec:
+        path = Path(own.folder, changed[0] if changed else CONFIG_FILE)
+        raise ModelError(f"{path} differs from the server's: copy the model again.")

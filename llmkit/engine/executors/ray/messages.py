@@ -59,10 +59,6 @@ class Returned(Message, frozen=True, kw_only=True):
     node: Node
 
 
-class Reserved(Message, frozen=True, kw_only=True):
-    order: int
-
-
 class Placed(Message, frozen=True, kw_only=True):
     order: int
     greetings: list[Greeting]
@@ -75,16 +71,17 @@ class Setback(Message, frozen=True, kw_only=True):
 
 
 Order = Place | Release
-News = NoRoom | Returned | Reserved | Placed | Setback
+News = NoRoom | Returned | Placed | Setback
 
 
 # To an agent. Each request gets one answer. The host numbers the workers.
 
 
 class Check(Message, frozen=True, kw_only=True):
-    """Find the model and see that it is the host's. The answer is its folder, or a refusal."""
+    """Find the model and see that it is the host's. The answer has that copy."""
 
     model: ModelConfig
+    draft: ModelConfig | None
     checkpoint: Checkpoint
 
 
@@ -132,6 +129,7 @@ class Answer(Message, frozen=True, kw_only=True):
     refusal: str | None = None
     tickets: tuple[Ticket, ...] = ()
     pid: int = 0
+    checkpoint: Checkpoint | None = None
 
 
 class State(Message, frozen=True, kw_only=True):

@@ -1,0 +1,25 @@
+import functools
+
+import pytest
+
+from tests.support import servers
+from tests.support.audience import Audience
+from tests.support.cluster import SMALL, Cluster
+
+
+@pytest.fixture
+def cluster():
+    with Cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def local(tiny_model):
+    """What an audience gets from local processes in a layout."""
+
+    @functools.cache
+    def run(*layout):
+        with servers.serve(tiny_model, *SMALL, *layout, "--no-spare-workers") as server:
+            return Audience(server).results()
+
+    return run

@@ -1,0 +1,123 @@
+"""What can be shown without a cluster."""
+
+import asyncio
+import importlib.util
+import socket
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from llmkit import LLM
+from llmkit.config.engine import EngineConfig
+from llmkit.engine.executors.ray.cluster import find_address
+from llmkit.engine.executors.ray.crew import line_up
+from llmkit.engine.executors.ray.doors import Door, Ticket, enter
+from llmkit.engine.executors.ray.messages import Greeting, Node
+from llmkit.engine.messages import Failure
+from llmkit.engine.recovery.diagnosis import diagnose
+from llmkit.engine.recovery.incident import Exit, RankReport
+from llmkit.errors import ConfigError
+
+RAY = {"distributed_executor_backend": "ray"}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"ray_address": "head:6379"}, "--ray-address needs --distributed-executor-backend ray"),
+        ({"ray_placement_timeout": 5}, "--ray-placement-timeout needs"),
+        *(
+            (RAY | {"ray_address": address}, "--ray-address must be the head's host:port")
+            for address in ("", "head", "head:0", "head:70000", "ray://me:hunter2@head:10001")
+        ),
+    ],
+)
+def test_options_that_cannot_work_are_refused(options, message):
+    with pytest.raises(ConfigError, match=message) as raised:
+        EngineConfig.from_options({"model": "m", **options})
+    assert "hunter2" not in str(raised.value)
+
+
+def test_a_chosen_gpu_and_a_missing_package_are_refused(tiny_model, monkeypatch):
+    with pytest.raises(ConfigError, match="Ray chooses each rank's device"):
+        LLM(tiny_model, device="cuda:1", **RAY)
+    find = importlib.util.find_spec
+    monkeypatch.setattr(
+        importlib.util,
+        "find_spec",
+        lambda name, *more: None if name == "ray" else find(name, *more),
+    )
+    with pytest.raises(ConfigError, match=r"pip install 'llmkit\[ray\]'"):
+        LLM(tiny_model, **RAY)
+
+
+def test_the_flag_wins_over_the_variable_and_that_over_a_started_cluster(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    assert find_address(None) is None
+    (tmp_path / "ray").mkdir()
+    (tmp_path / "ray" / "ray_current_cluster").write_text("started:1")
+    assert find_address(None) == "started:1"
+    monkeypatch.setenv("RAY_ADDRESS", "[fd00::1]:2")
+    assert find_address(None) == "[fd00::1]:2"
+    assert find_address("flag:3") == "flag:3"
+    assert find_address("local") is None
+    monkeypatch.setenv("RAY_ADDRESS", "http://head:8265")
+    with pytest.raises(ConfigError, match="RAY_ADDRESS must be"):
+        find_address(None)
+
+
+def test_a_door_admits_its_token_once_and_nobody_else():
+    async def run():
+        loop, door = asyncio.get_running_loop(), Door("127.0.0.1")
+        ticket, admitting = door.ticket, asyncio.create_task(door.admit())
+        wrong = Ticket(address=ticket.address, port=ticket.port, token=bytes(len(ticket.token)))
+        with socket.create_connection((ticket.address, ticket.port)) as silent:
+            silent.setblocking(False)
+            with await enter(wrong) as stranger:
+                assert await loop.sock_recv(stranger, 1) == b""
+            assert not admitting.done()
+            with await enter(ticket) as ours:
+                ours.send(b"first step")
+                with await admitting as theirs:
+                    assert await loop.sock_recv(theirs, 99) == b"first step"
+                    for end in (ours, theirs):
+                        assert end.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
+            assert await loop.sock_recv(silent, 1) == b""
+        with pytest.raises(ConnectionRefusedError):
+            await enter(ticket)
+        assert str(ticket.token) not in repr(ticket)
+
+    asyncio.run(run())
+
+
+@given(st.lists(st.tuples(st.sampled_from("abc"), st.sampled_from("0123")), unique=True))
+def test_the_ranks_of_a_node_are_neighbours_and_see_the_same_gpus(places):
+    ticket = Ticket(address="", port=0, token=b"")
+    greetings = [
+        Greeting(node=Node(id=node, address=node), hostname=node, gpu=gpu, ticket=ticket)
+        for node, gpu in places
+    ]
+    ranks = line_up(greetings)
+    nodes = [greeting.hostname for greeting, _ in ranks]
+    assert sorted((g.hostname, g.gpu) for g, _ in ranks) == sorted(places)
+    assert nodes == sorted(nodes, key=nodes.index)
+    for greeting, gpus in ranks:
+        assert gpus == sorted(gpu for node, gpu in places if node == greeting.hostname)
+
+
+@pytest.mark.parametrize(
+    "echo",
+    [
+        {"failure": Failure(error="RuntimeError", message="reset", traceback="")},
+        {"exit": Exit(signal="SIGABRT")},
+        {"in_collective": True},
+    ],
+)
+def test_a_lost_node_is_the_cause_whatever_the_other_ranks_did(echo):
+    lost = {"phase": "forward", "host": "b", "exit": Exit(unreachable="no answer for 10 s")}
+    reports = [RankReport(rank=0, phase="collective", **echo)]
+    cause = diagnose([*reports, RankReport(rank=1, **lost), RankReport(rank=2, **lost)], 10)
+    assert (cause.rank, cause.outside) == (1, True)
+    assert cause.text == "rank 1 on b cannot be reached, nor can rank 2 on b: no answer for 10 s"
