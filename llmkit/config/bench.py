@@ -3,8 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 import msgspec
@@ -12,7 +11,7 @@ from msgspec import Meta
 
 from llmkit.config.bench_workload import WorkloadConfig
 from llmkit.config.engine import Count, Seconds
-from llmkit.config.options import Field, Option, Section, build_section, fields_of, parse_count
+from llmkit.config.options import Field, Option, Section, Sections, fields_of, parse_count
 from llmkit.errors import ConfigError
 
 Name = Annotated[str, Meta(min_length=1)]
@@ -294,7 +293,7 @@ class SaveConfig(Section, frozen=True, kw_only=True):
                 raise ConfigError(f"--metadata takes KEY=VALUE, not {text!r}.")
 
 
-class BenchConfig(msgspec.Struct, frozen=True, kw_only=True):
+class BenchConfig(Sections, frozen=True, kw_only=True):
     target: TargetConfig = TargetConfig()
     load: LoadConfig = LoadConfig()
     workload: WorkloadConfig = WorkloadConfig()
@@ -325,16 +324,6 @@ class BenchConfig(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def is_chat(self) -> bool:
         return self.backend == "openai-chat"
-
-    @classmethod
-    def sections(cls) -> dict[str, type[Section]]:
-        return {field.name: field.type for field in msgspec.structs.fields(cls)}
-
-    @classmethod
-    def from_options(cls, values: Mapping[str, object]) -> Self:
-        """Build every section from one flat mapping, which may hold other sections' options too."""
-        built = {name: build_section(section, values) for name, section in cls.sections().items()}
-        return cls(**built)  # type: ignore[arg-type]
 
     def to_arguments(self) -> list[str]:
         """The flags that send the same requests. They hold no secret, and save nothing."""

@@ -1,14 +1,13 @@
 """The engine's options, one struct a concern. Names and meanings are vLLM's."""
 
 import re
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from msgspec import Meta
 
 from llmkit.config.faults import parse_faults
-from llmkit.config.options import Option, Section, build_section, parse_count
+from llmkit.config.options import Option, Section, Sections, parse_count
 from llmkit.config.speculation import SpeculationConfig
 from llmkit.config.tiers import TierConfig
 from llmkit.errors import ConfigError
@@ -284,7 +283,7 @@ class DumpConfig(Section, frozen=True, kw_only=True):
     ] = 2**30
 
 
-class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
+class EngineConfig(Sections, frozen=True, kw_only=True):
     model: ModelConfig
     cache: CacheConfig = CacheConfig()
     scheduler: SchedulerConfig = SchedulerConfig()
@@ -294,13 +293,3 @@ class EngineConfig(msgspec.Struct, frozen=True, kw_only=True):
     scaling: ScalingConfig = ScalingConfig()
     recovery: RecoveryConfig = RecoveryConfig()
     dumps: DumpConfig = DumpConfig()
-
-    @classmethod
-    def sections(cls) -> dict[str, type[Section]]:
-        return {field.name: field.type for field in msgspec.structs.fields(cls)}
-
-    @classmethod
-    def from_options(cls, values: Mapping[str, object]) -> Self:
-        """Build every section from one flat mapping, which may hold other sections' options too."""
-        built = {name: build_section(section, values) for name, section in cls.sections().items()}
-        return cls(**built)  # type: ignore[arg-type]

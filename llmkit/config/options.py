@@ -36,6 +36,20 @@ class Section(msgspec.Struct, frozen=True, kw_only=True):
         return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in shown.items())})"
 
 
+class Sections(msgspec.Struct, frozen=True, kw_only=True):
+    """Options of several concerns: each field is a `Section`."""
+
+    @classmethod
+    def sections(cls) -> dict[str, type[Section]]:
+        return {field.name: field.type for field in msgspec.structs.fields(cls)}
+
+    @classmethod
+    def from_options(cls, values: Mapping[str, object]) -> Self:
+        """Build every section from one flat mapping, which may hold other sections' options too."""
+        built = {name: build_section(section, values) for name, section in cls.sections().items()}
+        return cls(**built)
+
+
 class Field(NamedTuple):
     name: str
     type: Any
