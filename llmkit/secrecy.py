@@ -23,8 +23,14 @@ URL_LOGIN = re.compile(
 )
 
 _ENDS_IN_NAME = re.compile(f"{ANY_NAME}$", re.IGNORECASE)
+_IN_VARIABLE = re.compile(f"{SURE_NAME}|(?:{ANY_NAME}|token)$", re.IGNORECASE)
 
 
 def is_secret(name: str) -> bool:
     """The last word decides: --max-num-batched-tokens, --tokenizer and --api-key-file are none."""
     return _ENDS_IN_NAME.search(name) is not None
+
+
+def is_secret_variable(name: str) -> bool:
+    """People name their own variables, as in API_KEY_2 and CITOKEN."""
+    return _IN_VARIABLE.search(name) is not None

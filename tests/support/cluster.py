@@ -17,7 +17,7 @@ from pathlib import Path
 
 import psutil
 
-from llmkit.engine.executors.local import child_environment
+from llmkit.children import child_environment
 from tests.support import servers
 from tests.support.optional import skip_unless_required
 

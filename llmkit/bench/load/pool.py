@@ -1,18 +1,17 @@
 """The reader processes: starts them, adds one when they are busy, and adds up their lag."""
 
 import asyncio
-import os
 import sys
 import time
 from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 
 import msgspec
 
 from llmkit.bench.load.messages import LONGEST_LINE, Beat, Ended, Order, Route, encode_line
 from llmkit.bench.results import ClientLag
+from llmkit.children import child_environment
 from llmkit.errors import LLMKitError
 from llmkit.machine import usable_cores
 
@@ -111,7 +110,7 @@ class Pool:
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             limit=LONGEST_LINE,
-            env=_environment(),
+            env=child_environment(),
             start_new_session=True,  # Ctrl-C is for the driver, which then collects what is open
         )
         try:
@@ -142,12 +141,3 @@ class Pool:
         settled = len(self._readers) == len(self._listeners) < self._most and not self._closing
         if settled and all(min(each.recent_shares) > _BUSY_SHARE for each in self._readers):
             self._add()
-
-
-def _environment() -> dict[str, str]:
-    """A reader must run this very copy of llmkit, however the driver came to find it."""
-    home = Path(__file__).parents[3]
-    if home.name in ("site-packages", "dist-packages"):
-        return dict(os.environ)
-    paths = filter(None, [str(home), os.environ.get("PYTHONPATH")])
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(paths)}

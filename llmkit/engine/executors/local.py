@@ -19,6 +19,7 @@ from typing import IO
 
 import psutil
 
+from llmkit.children import child_environment
 from llmkit.engine.executors.interface import Worker
 from llmkit.engine.messages import Seat
 from llmkit.engine.recovery.incident import Exit
@@ -31,7 +32,6 @@ _STACK_BYTES = 2**16
 _POLL = 0.01
 _STACK_POLLS = 30
 _SPARE_POLLS = 6000
-_SECRET_NAME = re.compile("TOKEN$|API_KEY|SECRET|PASSWORD")
 
 
 class LocalExecutor:
@@ -214,14 +214,3 @@ def _count_oom_kills() -> int:
             if found := re.search(r"^oom_kill (\d+)", Path(path).read_text(), re.MULTILINE):
                 return int(found[1])
     return 0
-
-
-def child_environment() -> dict[str, str]:
-    # A worker's output goes into dumps, and it has no use for secrets.
-    environment = {key: value for key, value in os.environ.items() if not _SECRET_NAME.search(key)}
-    # The child must run this very copy of llmkit, however the host came to find it.
-    home = str(Path(__file__).parents[3])
-    if not home.endswith(("site-packages", "dist-packages")):
-        paths = filter(None, [home, environment.get("PYTHONPATH")])
-        environment["PYTHONPATH"] = os.pathsep.join(paths)
-    return environment

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from llguidance import LLMatcher, LLTokenizer
 
-from llmkit.engine.executors.local import child_environment
+from llmkit.children import child_environment
 from llmkit.errors import RequestError, UnavailableError
 from llmkit.frontend.constraints import trial
 from llmkit.frontend.constraints.params import FIELD, StructuredOutputsParams

@@ -11,8 +11,9 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from llmkit.children import child_environment
 from llmkit.config.engine import check_ray_address
-from llmkit.engine.executors.local import child_environment, nameless_file
+from llmkit.engine.executors.local import nameless_file
 from llmkit.engine.executors.ray.messages import News, Place, Release, Setback
 from llmkit.engine.link import Link
 from llmkit.engine.wire import frame
