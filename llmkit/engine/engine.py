@@ -37,6 +37,8 @@ class Engine:
         if self._plan and not config.cache.enable_prefix_caching:
             log.warning("--no-enable-prefix-caching has no effect: KV tiers feed the prefix cache.")
             config = replace(config, cache=replace(config.cache, enable_prefix_caching=True))
+        if config.device.pipeline_parallel_size > 1 and not config.scheduler.async_scheduling:
+            log.warning("--no-async-scheduling has no effect: each stage needs a step in flight.")
         self._config, self._on_progress = config, on_progress
         self._loop = asyncio.get_running_loop()
         self.ledger = Ledger(config.scheduler)
@@ -171,6 +173,8 @@ class Engine:
     # The replicas' owner.
 
     def deliver(self, output: Output, replica: Replica) -> None:
+        if output.token_id is not None and output.request_id in self._sinks:
+            self.ledger.note_token(output.request_id, replica.result_time)
         if output.finish_reason and self._plan and self._plan.role == "kv_producer":
             self._handovers.add(task := asyncio.create_task(self._hand_over(output, replica)))
             task.add_done_callback(self._handovers.discard)
@@ -193,8 +197,6 @@ class Engine:
         request_id = output.request_id
         if not (sink := self._sinks.get(request_id)):
             return
-        if output.token_id is not None:
-            self.ledger.note_token(request_id, replica.result_time)
         if output.finish_reason or output.error:
             self._forget(request_id, output.finish_reason or "error", replica)
         sink(output)

@@ -48,6 +48,7 @@ class Placement:
         self.stops: list[int] = []  # positions before which a recurrent state is saved
         self.resumed_at = 0  # the position before which one was restored
         self.fetched: int | None = None  # blocks that the tiers gave; None until they were asked
+        self.follows: Placement | None = None  # whose fetch it waits for
         self.is_plain = request.params.logprobs is None and not request.constraint
         self.is_biased = bool(request.params.logit_bias or request.params.min_tokens)
         self.constants = _pack_constants(request)

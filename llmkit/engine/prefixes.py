@@ -26,12 +26,10 @@ class Prefixes:
         return self.pool.find_prefix(self._reusable(placement))
 
     def is_coming(self, placement: Placement, found: int, running: Iterable[Placement]) -> bool:
-        """Whether the next block is being computed for another request, or fetched."""
+        """Whether the next block is being computed for another request."""
         hashes, size = self._reusable(placement), self._size
         if found == len(hashes):
             return False
-        if self.transfers and self.transfers.is_fetching(found, hashes[found]):
-            return True
         return any(
             other.published <= found < min(other.scheduled, len(other.request.tokens)) // size
             and self._shares(other)
@@ -44,6 +42,20 @@ class Prefixes:
         if self.snapshots and self._shares(placement):
             return self.snapshots.usable(placement, found)
         return found
+
+    def fits(self, count: int, hits: list[int]) -> bool:
+        return self.pool.fits(count + (self.transfers.reserved if self.transfers else 0), hits)
+
+    def follow(self, placement: Placement, usable: int) -> bool:
+        """Whether it is to wait for another request's fetch, which asks for its next block."""
+        if (
+            not (self.transfers and self.transfers.fetching)
+            or placement.fetched is not None
+            or placement.follows
+        ):
+            return False
+        hashes = self._reusable(placement)
+        return usable < len(hashes) and self.transfers.join(placement, usable, hashes[usable])
 
     def fetch(self, placement: Placement, found: list[int], usable: int) -> bool:
         """Ask the tiers, once, for what the workers lack. Returns whether to wait for them."""

@@ -111,7 +111,7 @@ class Scheduler:
         if request_id in self._running:
             self._evict(self._running[request_id])
         elif request_id in self._waiting:
-            self._waiting.pop(request_id)
+            self._waiting.pop(request_id).void = True
 
     def reset_prefix_cache(self) -> None:
         """Nothing that was computed until now is used again, so running requests start over."""
@@ -211,7 +211,7 @@ class Scheduler:
                 spans.append(span := placement.take_span(min(behind, budget, max_span)))
                 budget, spare = budget - span.length, spare - span.length
             elif behind == 1 or position < placement.end:  # its token may still be in flight
-                if staged and (behind < 1 or len(spans) >= share):
+                if staged and (behind < 1 or not share):
                     continue  # the first stage learns a token only from the host
                 if position == len(placement.blocks) * block_size and not self._grow(placement):
                     return 0
@@ -221,7 +221,7 @@ class Scheduler:
                     budget, spare = budget - len(guesses), spare - len(guesses)
                 else:
                     spans.append(placement.take_committed() if staged else placement.take_last())
-                budget -= 1
+                budget, share = budget - 1, share - 1
         return budget
 
     def _guess(self, placement: Placement, most: int) -> Sequence[int]:
@@ -251,17 +251,19 @@ class Scheduler:
         return True
 
     def _admit_waiting(self, spans: list[Span], budget: int) -> None:
-        limits, prefixes = self.limits, self.prefixes
-        while budget and self._has_room():
-            placement = next(filter(self._may_run, self._waiting.values()), None)
-            if placement is None:
-                return
+        limits, prefixes, line, passed = self.limits, self.prefixes, self._waiting.values(), 0
+        while budget and passed < len(line) and self._has_room():
+            if not self._may_run(placement := line[passed]):
+                passed += 1
+                continue
             found, length = prefixes.find(placement), len(placement.request.tokens)
             if prefixes.is_coming(placement, len(found), self._running.values()):
                 return
             hits = prefixes.usable(placement, found)
             needed = -(-length // limits.block_size) - len(hits)
-            if not self.pool.fits(needed, hits):
+            if prefixes.follow(placement, len(hits)):
+                continue
+            if not prefixes.fits(needed, hits):
                 return
             if prefixes.fetch(placement, found, len(hits)):
                 continue

@@ -35,6 +35,12 @@ def receive_into(connection: socket.socket, room: memoryview) -> None:
         room = room[count:]
 
 
+def receive_frame(connection: socket.socket) -> bytearray:
+    receive_into(connection, memoryview(header := bytearray(FRAME_HEADER.size)))
+    receive_into(connection, memoryview(body := bytearray(*FRAME_HEADER.unpack(header))))
+    return body
+
+
 class Decoder(Generic[T]):
     def __init__(self, kind: Any) -> None:
         self._decoder = msgspec.msgpack.Decoder(kind, dec_hook=_to_array)

@@ -14,7 +14,14 @@ from llmkit.engine.step import NO_MASK, Ints, Step
 from llmkit.replay.stage import hub_commit
 
 _FRAME = re.compile(r'^ *File "(?:[^"]*/)?([^"/]*)", line (\d+),? in ([\w<>.]+)$', re.MULTILINE)
-_PRIVATE_OPTIONS = ("download_dir", "dump_dir", "kv_cache_dir", "ray_address")
+_PRIVATE_OPTIONS = (
+    "download_dir",
+    "dump_dir",
+    "kv_cache_dir",
+    "ray_address",
+    "spec_model",
+    "speculative_config",
+)
 
 
 def scrub(dump: Dump) -> Dump:
@@ -23,7 +30,7 @@ def scrub(dump: Dump) -> Dump:
     key = secrets.token_bytes(32)  # thrown away, so that nobody can test a guess at the text
     tokens = [_replace_tokens(original, key, vocab) for original in arrays.tokens]
     names = {record.id: f"request-{index}" for index, record in enumerate(manifest.requests)}
-    incident = manifest.incident
+    incident, draft = manifest.incident, manifest.checkpoint.draft
     manifest = replace(
         manifest,
         incident=replace(
@@ -41,7 +48,7 @@ def scrub(dump: Dump) -> Dump:
         checkpoint=replace(
             manifest.checkpoint,
             folder=hub_commit(manifest) or manifest.checkpoint.folder,
-            draft=None,
+            draft=draft and replace(draft, folder=""),
         ),
         ranks=[_scrub_rank(rank) for rank in manifest.ranks],
         requests=[_scrub_request(record, names[record.id]) for record in manifest.requests],

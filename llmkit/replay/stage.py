@@ -51,6 +51,12 @@ def recorded_option(manifest: Manifest, section: str, name: str) -> Any:
 def set_stage(dump: Dump, overrides: Overrides) -> Stage:
     manifest = dump.manifest
     config = EngineConfig.from_options(_options(manifest, overrides))
+    was_staged = manifest.limits and manifest.limits.stages > 1
+    if config.device.pipeline_parallel_size > 1 and not was_staged and len(dump.arrays.steps) > 1:
+        raise DumpError(
+            "The dump's second step needs the samples of its first, which only one stage can pass "
+            "on. Drop --pipeline-parallel-size, or use --minimize first."
+        )
     checkpoint = open_checkpoint(config.model)
     if _model_of(checkpoint) != _model_of(manifest.checkpoint):
         if not overrides.allow_other_weights:

@@ -41,6 +41,16 @@ def test_every_stage_has_a_step_of_its_share(stages):
     assert [flight.size.seqs for flight in world.scheduler.flights] == [12 // stages] * stages
 
 
+def test_a_long_prompt_leaves_the_decodes_their_share():
+    sizes = {"num_blocks": 999, "block_size": 4, "max_model_len": 999, "max_seqs": 2}
+    world = Simulation(Limits(**sizes, max_tokens=99, max_span=8, stages=2))
+    world.add(Request("long", [1] * 900, TokenParams(max_tokens=1)))
+    world.add(Request("short", [2], TokenParams(max_tokens=99)))
+    while len(world.steps) < 60:
+        world.turn()
+    assert len(world.outputs["short"]) > 25
+
+
 def test_a_stage_holds_only_its_part(tiny_model):
     spec = open_checkpoint(ModelConfig(model=str(tiny_model))).spec
     for measure in (parameter_count, token_bytes):

@@ -120,7 +120,8 @@ class Rig:
         return self.finish(self.submit(jobs, salt))
 
     def decode_a_little(self, streams, tokens=5):
-        self.until(lambda: all(len(stream.outputs) >= tokens for stream in streams))
+        self.until(lambda: all(len(each.outputs) >= tokens or each.ended for each in streams))
+        assert [stream.error for stream in streams] == [None] * len(streams)
 
     def flush(self):
         """Wait until the tiers have all that was computed."""

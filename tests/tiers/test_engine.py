@@ -1,10 +1,13 @@
 """Blocks leave real workers and come back, and no tier can change a token."""
 
+import asyncio
 import random
 import signal
 
 import pytest
 
+from llmkit.engine.tiers import courier
+from llmkit.engine.tiers.stack import Tiers
 from tests.support.checkpoints import build_checkpoint
 from tests.support.families import build_family
 from tests.support.redis import RedisServer
@@ -150,6 +153,34 @@ def test_a_stopped_redis_holds_up_no_running_stream(tiny_model, undisturbed, tmp
         redis.resume()
         rig.finish([late])
         assert not late.error
+
+
+@pytest.mark.full
+def test_a_hang_is_still_a_hang_with_its_stacks(tiny_model):
+    with tiered(
+        tiny_model, kv_offloading_size=0.1, step_timeout=2, inject_fault="hang:step=3"
+    ) as rig:
+        run_long(rig)
+        (incident,) = rig.new_incidents()
+        assert incident.kind == "hang"
+        assert "faults.py" in rig.manifest(incident)["ranks"][0]["report"]["stack"]
+
+
+@pytest.mark.full
+def test_a_tier_that_trickles_is_left(tiny_model, monkeypatch, caplog):
+    async def get_slowly(tiers, keys, size, get=Tiers.get):
+        await asyncio.sleep(0.3 * tiers.timeout)
+        return await get(tiers, keys, size)
+
+    monkeypatch.setattr(Tiers, "get", get_slowly)
+    monkeypatch.setattr(courier, "_BATCH_BYTES", 1)
+    with tiered(tiny_model, kv_offloading_size=0.1) as rig:
+        wanted, _ = run_long(rig)
+        rig.flush()
+        rig.forget()
+        got, cached = run_long(rig)
+    assert got == wanted and 0 < cached <= 7 * 16
+    assert caplog.text.count("tier is slow") == 1
 
 
 @pytest.mark.full

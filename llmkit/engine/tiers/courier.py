@@ -2,6 +2,8 @@
 
 import asyncio
 import hashlib
+import logging
+import time
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
@@ -9,8 +11,11 @@ from llmkit.engine.tiers.link import CopyLink
 from llmkit.engine.tiers.stack import Tiers
 from llmkit.engine.tiers.transfers import Fetch, Part, Transfers
 
+log = logging.getLogger(__name__)
+
 _BATCH_BYTES = 4 * 2**20  # of one copy, and so of what it pins
 _FLUSH_WAIT = 5.0
+_LEAST_RATE = 32 * 2**20  # bytes a second, once a fetch has taken two timeouts
 
 
 class Courier:
@@ -32,6 +37,7 @@ class Courier:
             "state": 1,
         }
         self._tasks: set[asyncio.Task[None]] = set()
+        self._warned = False
         self._storing: asyncio.Task[None] | None = None
         self.crashed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
@@ -80,10 +86,12 @@ class Courier:
 
     async def _fetch(self, fetch: Fetch) -> None:
         end = await self._last_state(fetch) if self._recurrent else len(fetch.hashes)
-        blocks = fetch.found + await self._bring("block", fetch.hashes[fetch.found : end])
+        blocks = fetch.found + await self._bring(fetch, "block", fetch.hashes[fetch.found : end])
         if self._recurrent:
             whole = fetch.usable < end <= blocks
-            blocks = end if whole and await self._bring("state", [fetch.hashes[end - 1]]) else 0
+            blocks = (
+                end if whole and await self._bring(fetch, "state", [fetch.hashes[end - 1]]) else 0
+            )
         self._transfers.end_fetch(fetch, blocks)
         self._on_change()
 
@@ -92,10 +100,10 @@ class Courier:
         present = await self._tiers.present(self._keys("state", fetch.hashes[fetch.usable :]))
         return max((end for end, has in enumerate(present, fetch.usable + 1) if has), default=0)
 
-    async def _bring(self, part: Part, hashes: Sequence[bytes]) -> int:
+    async def _bring(self, fetch: Fetch, part: Part, hashes: Sequence[bytes]) -> int:
         """Import entries up to the first miss, and return how many there were."""
         size, most, done = self._link.entry_bytes(part), self._batch[part], 0
-        keys = self._keys(part, hashes)
+        keys, began = self._keys(part, hashes), time.monotonic()
         entries = await self._tiers.get(keys[:most], size) if keys else []
         while entries:
             end = done + len(entries)
@@ -104,12 +112,22 @@ class Courier:
             writing = self._start(self._link.write(copy, entries))
             # The next batch is read while this one is written.
             more = keys[end : end + most] if len(entries) == most else []
+            if more and (fetch.placement.void or self._is_slow(end * size, began)):
+                more = []
             reading = asyncio.ensure_future(self._tiers.get(more, size)) if more else None
             await writing
             self._transfers.end_import(copy)
             self._on_change()
             entries, done = await reading if reading else [], end
         return done
+
+    def _is_slow(self, size: int, began: float) -> bool:
+        """Each read has its timeout, but a long prefix has many reads."""
+        slow = time.monotonic() - began > 2 * self._tiers.timeout + size / _LEAST_RATE
+        if slow and not self._warned:
+            self._warned = True
+            log.warning("A KV tier is slow. The rest of a long prefix is computed instead.")
+        return slow
 
     def _keys(self, part: Part, hashes: Sequence[bytes]) -> list[bytes]:
         if part == "state":

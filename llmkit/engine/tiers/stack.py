@@ -18,7 +18,7 @@ class Tiers:
     """A key is 8 bytes of namespace and 32 of hash. Give keys in the order of their prefix."""
 
     def __init__(self, plan: TierPlan) -> None:
-        self._timeout = plan.timeout
+        self.timeout = plan.timeout
         self._memory = MemoryTier(plan.memory_bytes)
         self._shared: dict[str, SharedTier] = {}  # the fastest first
         if plan.folder is not None:
@@ -56,7 +56,7 @@ class Tiers:
 
     async def present(self, keys: Sequence[bytes]) -> list[bool]:
         """Whether some tier has each key. An entry's soundness shows only when it is read."""
-        deadline = time.monotonic() + self._timeout
+        deadline = time.monotonic() + self.timeout
         absent = [key for key in keys if self._memory.peek(key) is None]
         for tier in self._shared.values():
             found = await tier.present(absent, deadline)
@@ -116,7 +116,7 @@ class Tiers:
 
     async def _fetch(self, keys: list[bytes], size: int) -> dict[bytes, memoryview]:
         """Tiers take turns, since each may hold a different part, until all lack the same key."""
-        deadline = time.monotonic() + self._timeout
+        deadline = time.monotonic() + self.timeout
         payloads: list[memoryview] = []
         turns, misses = itertools.cycle(self._shared.values()), 0
         while len(payloads) < len(keys) and misses < len(self._shared):

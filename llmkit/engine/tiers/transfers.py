@@ -54,13 +54,21 @@ class Transfers:
     def has_offers(self) -> bool:
         return any(self._offered.values())
 
-    def is_awaited(self, placement: Placement) -> bool:
-        return placement in self._fetches
+    @property
+    def reserved(self) -> int:
+        """The blocks that fetches will fill. Whatever took them would evict what has arrived."""
+        return sum(len(fetch.hashes) - fetch.found + 1 for fetch in self._fetches.values())
 
-    def is_fetching(self, index: int, block_hash: bytes) -> bool:
-        return any(
-            fetch.hashes[index : index + 1] == [block_hash] for fetch in self._fetches.values()
-        )
+    def is_awaited(self, placement: Placement) -> bool:
+        return placement in self._fetches or placement.follows in self._fetches
+
+    def join(self, placement: Placement, index: int, block_hash: bytes) -> bool:
+        """Let it wait for a fetch that asks for this block, if there is one."""
+        for leader, fetch in self._fetches.items():
+            if fetch.hashes[index : index + 1] == [block_hash]:
+                placement.follows = leader
+                return True
+        return False
 
     def request(
         self, placement: Placement, hashes: list[bytes], found: list[int], usable: int

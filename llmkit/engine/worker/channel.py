@@ -6,7 +6,7 @@ import socket
 import threading
 from typing import Any, Generic, TypeVar
 
-from llmkit.engine.wire import FRAME_HEADER, Decoder, frame, receive_into
+from llmkit.engine.wire import Decoder, frame, receive_frame
 
 T = TypeVar("T")
 
@@ -25,8 +25,10 @@ class Channel(Generic[T]):
         return bool(select.select([self._connection], [], [], within)[0])
 
     def receive(self) -> T:
-        (size,) = FRAME_HEADER.unpack(self._read(FRAME_HEADER.size))
-        return self._decode(self._read(size))
+        try:
+            return self._decode(receive_frame(self._connection))
+        except ConnectionError:
+            os._exit(0)
 
     def send(self, message: object) -> None:
         try:
@@ -34,11 +36,3 @@ class Channel(Generic[T]):
                 self._connection.sendall(frame(message))
         except ConnectionError:
             os._exit(0)
-
-    def _read(self, size: int) -> bytearray:
-        data = bytearray(size)
-        try:
-            receive_into(self._connection, memoryview(data))
-        except ConnectionError:
-            os._exit(0)
-        return data

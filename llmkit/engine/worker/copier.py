@@ -14,8 +14,7 @@ from torch import Tensor
 
 from llmkit.engine.limits import Limits
 from llmkit.engine.messages import Copying
-from llmkit.engine.wire import receive_into
-from llmkit.engine.worker.channel import Channel
+from llmkit.engine.wire import Decoder, receive_frame, receive_into
 from llmkit.engine.worker.staging import Fence
 from llmkit.kernels.interface import Kernels, KVCache, States
 from llmkit.models.context import Cache
@@ -53,7 +52,7 @@ class Copier:
                 with torch.inference_mode(), self._own_stream():
                     self._serve(connection)
             except ConnectionError:
-                pass  # the host is done with this worker
+                pass  # the host is done with this worker, but has yet to examine it
             except Exception as error:
                 on_error(error)
 
@@ -67,9 +66,9 @@ class Copier:
 
     def _serve(self, connection: socket.socket) -> None:
         connection.setblocking(True)
-        commands: Channel[Copying] = Channel(connection, Copying)
+        decode: Decoder[Copying] = Decoder(Copying)
         while True:
-            command = commands.receive()
+            command = decode(receive_frame(connection))
             if torch.get_num_threads() > 1:
                 torch.set_num_threads(1)  # of this thread: the cores are the steps'
             target = self.blocks if command.part == "block" else self.states

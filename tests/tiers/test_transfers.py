@@ -1,0 +1,35 @@
+"""Who waits for a fetch, and who does not."""
+
+from llmkit.engine.limits import Limits
+from llmkit.engine.request import Request, TokenParams
+from llmkit.engine.scheduler import Scheduler
+
+
+def scheduler_with(prompts, blocks):
+    sizes = {"block_size": 4, "max_model_len": 99, "max_seqs": 8, "max_tokens": 99, "max_span": 99}
+    limits = Limits(num_blocks=blocks, **sizes)
+    scheduler = Scheduler(limits, b"", compare_checksums=True, tiered=True)
+    for name, prompt in prompts.items():
+        scheduler.add(Request(name, prompt, TokenParams(max_tokens=1)))
+    return scheduler, scheduler.prefixes.transfers
+
+
+def arrive(transfers):
+    fetch = transfers.unstarted.popleft()
+    transfers.end_import(transfers.begin_import("block", fetch.hashes))
+    transfers.end_fetch(fetch, len(fetch.hashes))
+
+
+def test_twins_share_a_fetch_and_others_pass_them():
+    scheduler, transfers = scheduler_with({"a": [1] * 41, "b": [1] * 41, "c": [2]}, blocks=15)
+    scheduler.schedule()
+    assert [request.id for request in scheduler.running] == ["c"] and transfers.fetching == 1
+    arrive(transfers)
+    assert scheduler.schedule().starts.tolist() == [40, 40]
+
+
+def test_fetches_do_not_evict_each_other():
+    scheduler, transfers = scheduler_with({"a": [1] * 41, "b": [2] * 41}, blocks=15)
+    assert scheduler.schedule() is None and transfers.fetching == 1
+    arrive(transfers)
+    assert scheduler.schedule().starts.tolist() == [40] and not transfers.fetching
