@@ -87,7 +87,7 @@ class Runner:
         self._rope = model.rope_table(limits.max_model_len).to(device)
         self._workspace = Workspace(kernels, limits.max_tokens)
         self._history = _new_history(limits, device) if history is None else history
-        self._draft: Runner | None = None
+        self.draft: Runner | None = None
         self._drafter: Drafter | None = None
         self._slots, self._positions, self._tables, self._finite = (
             Staged(limits.max_tokens, torch.int32, device) for _ in range(4)
@@ -106,8 +106,8 @@ class Runner:
         return self._forward.sizes
 
     def add_draft_model(self, model: Model, kernels: Kernels, *, eager: bool) -> None:
-        self._draft = Runner(model, kernels, self._limits, eager=eager, history=self._history)
-        self._drafter = Drafter(self._draft.launch, self._limits)
+        self.draft = Runner(model, kernels, self._limits, eager=eager, history=self._history)
+        self._drafter = Drafter(self.draft.launch, self._limits)
 
     def prepare(self, on_progress: Callable[[int, int], None]) -> None:
         """Compile and record now what would otherwise stall a step."""
@@ -122,8 +122,8 @@ class Runner:
                 on_progress(done, len(preparations))
                 self._kernels.enter_phase(phase)
                 preparation()
-        if self._draft:
-            self._draft.prepare(on_progress)
+        if self.draft:
+            self.draft.prepare(on_progress)
 
     def run(self, step: Step) -> StepResult:
         result = self.launch(step).result()

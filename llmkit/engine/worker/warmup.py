@@ -41,7 +41,8 @@ def exercise_collectives(kernels: Kernels, model: Decoder, limits: Limits) -> No
 
 
 def run_one_request(runner: Runner, limits: Limits) -> None:
-    _run_step(runner, limits, [Request("warm-up", [0], _PARAMS)])
+    for each in filter(None, (runner, runner.draft)):
+        _run_step(each, limits, [Request("warm-up", [0], _PARAMS)])
 
 
 def run_worst_step(runner: Runner, limits: Limits, vocab_size: int) -> None:
