@@ -134,7 +134,7 @@ def test_an_array_reads_the_same_wherever_the_buffer_ends(tmp_path_factory, obje
     text = json.dumps(objects, indent=1 if indented else None)
     path = write(tmp_path_factory.getbasetemp(), "array.json", text)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(records, "_CHUNK", 3)
+        patch.setattr(records.files, "_CHUNK", 3)
         assert [each.fields for each in read_records(path, ["prompt"])] == objects
 
 
