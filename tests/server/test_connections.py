@@ -17,7 +17,7 @@ from starlette.responses import Response
 from llmkit.config.server import AccessConfig, LogConfig, ServerConfig, ServerSetup
 from llmkit.errors import UnavailableError
 from llmkit.protocol.tokens import TokenizeRequest
-from llmkit.server import bodies, collector, limits, port
+from llmkit.server import bodies, collector, limits, port, shape
 from llmkit.server.http import serving
 from llmkit.server.limits import MAX_HEAD_BYTES, MAX_NESTING, SMALL_BODY_BYTES
 from tests.support.crowd import burst, http_request, outcome, read_to_end
@@ -200,9 +200,9 @@ def test_large_bodies_share_a_budget_that_small_ones_escape(monkeypatch):
 
 def shape_of(value):
     if not isinstance(value, list | dict):
-        return bodies.Shape(0, 0, 0)
+        return shape.Shape(0, 0, 0)
     inner = list(map(shape_of, value.values() if isinstance(value, dict) else value))
-    return bodies.Shape(
+    return shape.Shape(
         depth=1 + max((each.depth for each in inner), default=0),
         containers=1 + sum(each.containers for each in inner),
         commas=max(len(inner) - 1, 0) + sum(each.commas for each in inner),
@@ -218,7 +218,7 @@ def containers_of(inner):
 
 @given(st.recursive(TEXTS, containers_of, max_leaves=8))
 def test_a_bodys_shape_is_found_without_parsing(value):
-    assert bodies.shape_of(json.dumps(value).encode()) == shape_of(value)
+    assert shape.shape_of(json.dumps(value).encode()) == shape_of(value)
 
 
 def test_deep_or_crowded_json_and_a_declared_size_are_refused_at_once(server, post):

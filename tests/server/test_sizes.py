@@ -15,7 +15,7 @@ from llmkit.frontend.prompts import Prompt
 from llmkit.frontend.tokenizer import load_tokenizer
 from llmkit.protocol.requests import CompletionRequest
 from llmkit.server.completions import CompletionWriter
-from llmkit.server.limits import MAX_BODY_BYTES
+from llmkit.server.limits import MAX_BODY_BYTES, MAX_CONTAINERS
 from llmkit.server.reply import Reply
 from llmkit.server.writer import Context
 
@@ -42,6 +42,18 @@ def test_too_much_is_a_400(post, fields, param, complaint):
 def test_a_huge_body_is_a_413(post):
     reply = post("completions", b" " * (MAX_BODY_BYTES + 1))
     assert (reply.status_code, reply.json()["error"]["code"]) == (413, 413)
+
+
+@pytest.mark.parametrize("route", ["/v1/chat/completions", "/tokenize"])
+def test_the_json_inside_earlier_calls_is_bounded_too(server, route):
+    arguments = '{"a": [%s0]}' % ("[]," * (MAX_CONTAINERS // 2))
+    call = {"function": {"name": "f", "arguments": arguments}}
+
+    def status(calls):
+        messages = [{"role": "assistant", "tool_calls": calls}]
+        return server.http.post(route, json={"messages": messages, "max_tokens": 1}).status_code
+
+    assert (status([call]), status([call, call]), status([call, 7])) == (200, 413, 400)
 
 
 def test_a_long_request_id_header_is_a_400(server):
