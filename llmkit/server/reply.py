@@ -1,6 +1,7 @@
 """Sends a generation to its client, whole or as a stream, and aborts it if the client leaves."""
 
 import asyncio
+import time
 from collections.abc import Callable, Sequence
 from contextlib import aclosing
 
@@ -50,7 +51,8 @@ class Reply(Response):
                 await Response(body, media_type="application/json")(scope, receive, send)
         except EngineError as error:
             if self._begun:
-                await send({"type": "http.response.body", "body": _event(describe(error)) + _DONE})
+                events = b"".join(map(_event, [*self._writer.held_chunks(), describe(error)]))
+                await send({"type": "http.response.body", "body": events + _DONE})
             else:
                 await error_response(error)(scope, receive, send)
         finally:
@@ -71,6 +73,7 @@ class Reply(Response):
         """The headers wait out a recovery, so that the status can still become a 503."""
         if self._engine.state == "ready":
             await self._begin(send)
+        sent_at = time.monotonic()
         async with aclosing(self._generation.stream(_KEEP_ALIVE_SECONDS)) as stream:
             async for deltas in stream:
                 if not self._begun:
@@ -78,7 +81,11 @@ class Reply(Response):
                         continue
                     await self._begin(send)
                 body = await self._format(self._events, deltas) if deltas else _KEEP_ALIVE
-                await send({"type": "http.response.body", "body": body, "more_body": True})
+                now = time.monotonic()
+                # Under `--stream-interval`, tokens can come while the client hears nothing.
+                if body or now - sent_at >= _KEEP_ALIVE_SECONDS:
+                    body, sent_at = body or _KEEP_ALIVE, now
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
         if self._begun:  # or else the client has left
             usage = self._writer.usage_chunk()
             ending = _event(usage) if usage else b""

@@ -83,6 +83,11 @@ class Writer(ABC):
         self._held[delta.choice.index] = delta
         return []
 
+    def held_chunks(self) -> list[Completion]:
+        """What still waits for `--stream-interval`, when an error ends the stream."""
+        held, self._held = self._held, {}
+        return [chunk for delta in held.values() for chunk in self._chunks(delta)]
+
     def count_items(self, deltas: Sequence[Delta]) -> int:
         """Roughly how many values must be formatted one by one."""
         count = len(deltas)
