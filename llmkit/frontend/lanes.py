@@ -12,7 +12,12 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
+import msgspec
+
 T = TypeVar("T")
+
+_SMALL_SIZE, _MEDIUM_SIZE = 2**15, 2**18
+_CHARACTERS_A_VALUE = 16  # as many take as long to tokenize as one value takes to render
 
 
 class Lane(NamedTuple):
@@ -28,7 +33,23 @@ _SMALL, _MEDIUM, _LARGE = Lane("small", 2), Lane("medium", 2), Lane("large", 1)
 
 def lane_for(size: int) -> Lane:
     """`size` is in characters to tokenize. Each takes about a microsecond and 150 bytes."""
-    return _SMALL if size <= 2**15 else _MEDIUM if size <= 2**18 else _LARGE
+    return _SMALL if size <= _SMALL_SIZE else _MEDIUM if size <= _MEDIUM_SIZE else _LARGE
+
+
+def size_of(*values: object) -> int:
+    """The size of a job on nested data. It stops counting where the largest lane begins."""
+    size, unseen = 0, list(values)
+    while unseen and size <= _MEDIUM_SIZE:
+        value = unseen.pop()
+        if isinstance(value, msgspec.Struct):
+            value = msgspec.structs.astuple(value)
+        if isinstance(value, str):
+            size += len(value)
+        elif isinstance(value, dict | list | tuple):
+            size += _CHARACTERS_A_VALUE * len(value)
+            if size <= _MEDIUM_SIZE:
+                unseen += (*value, *value.values()) if isinstance(value, dict) else value
+    return size
 
 
 @functools.cache

@@ -30,7 +30,7 @@ class Planner:
         self._vocab_size = vocab_size
         self._max_model_len = max_model_len
         self._max_logprobs = max_logprobs
-        self.eos_token_ids = frozenset(id_ for id_ in eos_token_ids if 0 <= id_ < vocab_size)
+        self._eos_token_ids = frozenset(id_ for id_ in eos_token_ids if 0 <= id_ < vocab_size)
         # Negative indices keep these apart from the choices of a request that brings this seed.
         self._spare_seeds = (derive_seed(seed, index) for index in itertools.count(-1, -1))
 
@@ -84,7 +84,7 @@ class Planner:
 
     def _stop_token_ids(self, params: SamplingParams) -> frozenset[int]:
         own = check_token_ids("stop_token_ids", params.stop_token_ids or [], self._vocab_size)
-        ids = frozenset(own) if params.ignore_eos else self.eos_token_ids.union(own)
+        ids = frozenset(own) if params.ignore_eos else self._eos_token_ids.union(own)
         if params.min_tokens and len(ids) == self._vocab_size:
             raise RequestError(
                 "stop_token_ids covers the whole vocabulary, so min_tokens leaves nothing to pick.",

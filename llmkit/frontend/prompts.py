@@ -1,6 +1,6 @@
 """Makes checked prompts of texts, token ids and conversations."""
 
-from collections.abc import Sequence, Sized
+from collections.abc import Sequence
 from typing import Literal
 
 import msgspec
@@ -10,11 +10,10 @@ from llmkit.errors import RequestError
 from llmkit.frontend.chat import ChatOptions, ChatRenderer
 from llmkit.frontend.checks import check_text, check_token_ids
 from llmkit.frontend.detokenizer import Detokenizer
-from llmkit.frontend.lanes import lane_for
+from llmkit.frontend.lanes import lane_for, size_of
 from llmkit.frontend.tokenizer import Tokenizer
 
 _MOST_IDS_ON_THE_LOOP = 32_768
-_CHARACTERS_A_MESSAGE = 64  # as many take as long to tokenize as one message takes to render
 _ALWAYS_COUNTED = 2**20  # characters that `tokenize` takes, however short the context
 _CUT_MARGIN = 16  # tokens; those next to a cut in the text may differ from the whole text's
 
@@ -82,8 +81,9 @@ class PromptEncoder:
         return await lane_for(len(token_ids)).run(lambda: list(convert(token_ids)))
 
     async def _render_each(self, chats: Sequence[object], options: ChatOptions) -> list[str]:
-        size = _CHARACTERS_A_MESSAGE * sum(len(chat) for chat in chats if isinstance(chat, Sized))
-        return await lane_for(size).run(lambda: [self._renderer.render(c, options) for c in chats])
+        return await lane_for(size_of(chats, options)).run(
+            lambda: [self._renderer.render(c, options) for c in chats]
+        )
 
     async def _encode_each(
         self,

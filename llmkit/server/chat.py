@@ -1,10 +1,9 @@
 """`/v1/chat/completions`."""
 
-import asyncio
-
 from msgspec.structs import replace
 
 from llmkit.errors import RequestError
+from llmkit.frontend.lanes import lane_for, size_of
 from llmkit.frontend.prompts import Prompt
 from llmkit.frontend.sampling import SamplingParams
 from llmkit.frontend.service import Job, Service
@@ -15,8 +14,8 @@ from llmkit.server.forms import Form, blaming, read_form
 from llmkit.server.limits import check_volume
 from llmkit.server.reply import Reply
 from llmkit.server.sampling import priority, sampling_params, truncation
+from llmkit.server.templating import chat_options
 from llmkit.server.thinking import plan_reasoning
-from llmkit.server.tokenize import chat_options
 from llmkit.server.tools import ToolUse, plan_tools
 from llmkit.server.writer import Context
 
@@ -32,8 +31,9 @@ async def chat(service: Service, request: ChatRequest, context: Context) -> Repl
         prompt = await _encode(service, request, params)
         thinking, reasoning = plan_reasoning(service, request, prompt)
         layout = replace(use.layout, thinking=thinking, constrained=use.form.params is not None)
-        use = replace(use, layout=layout)
-        writer = ChatWriter(service, request, context, len(prompt.token_ids), use)
+        writer = ChatWriter(
+            service, request, context, len(prompt.token_ids), layout, is_named=use.mode == "named"
+        )
         added = service.tokenizer.added_ids
         job = Job(
             writer.id,
@@ -51,7 +51,9 @@ async def _plan_tools(service: Service, request: ChatRequest) -> ToolUse:
     def plan() -> ToolUse:
         return plan_tools(request, read_form(request), service.config, service.tokenizer.added_ids)
 
-    return await asyncio.to_thread(plan) if request.tools else plan()  # schemas may be large
+    if not request.tools:
+        return plan()
+    return await lane_for(size_of(request.tools, request.response_format)).run(plan)
 
 
 def _params(
@@ -66,7 +68,7 @@ def _params(
 
 
 async def _encode(service: Service, request: ChatRequest, params: SamplingParams) -> Prompt:
-    options = chat_options(service, request)
+    options = chat_options(service.config, request)
     cut = truncation(request, params.max_tokens, service.engine.max_model_len)
     [prompt] = await service.encoder.encode_chats([request.messages], options, cut)
     check_volume([prompt], params)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from llmkit.frontend import logprobs
 from llmkit.frontend.choice import Choice, Delta
-from llmkit.frontend.parsers.message import MessageParser, ReasoningCounter
+from llmkit.frontend.parsers.message import Layout, MessageParser, ReasoningCounter
 from llmkit.frontend.parsers.sink import CallPiece, Parsed
 from llmkit.frontend.service import Service
 from llmkit.protocol.requests import ChatRequest
@@ -18,7 +18,6 @@ from llmkit.protocol.responses import (
     ToolCall,
     Usage,
 )
-from llmkit.server.tools import ToolUse
 from llmkit.server.writer import Context, Writer, encode_each
 
 
@@ -33,12 +32,14 @@ class ChatWriter(Writer):
         request: ChatRequest,
         context: Context,
         prompt_tokens: int,
-        use: ToolUse,
+        layout: Layout,
+        *,
+        is_named: bool,  # whether the request named the one function to call
     ) -> None:
         super().__init__(service, request, context, prompt_tokens)
-        layout, names = use.layout, service.tokenizer.token_text
+        names = service.tokenizer.token_text
         self._is_plain = not layout.markers
-        self._is_named = use.mode == "named"
+        self._is_named = is_named
         self._parsers: dict[int, MessageParser] = defaultdict(lambda: MessageParser(layout))
         self._counters: dict[int, ReasoningCounter] = defaultdict(
             lambda: ReasoningCounter(layout, names)

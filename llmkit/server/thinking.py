@@ -1,24 +1,14 @@
 """Decides whether a chat's reply begins with reasoning."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from llmkit.errors import RequestError
 from llmkit.frontend.constraints.params import Reasoning
 from llmkit.frontend.parsers.reasoning import END, START, Thinking, thinking_after, thinking_within
 from llmkit.frontend.prompts import Prompt
 from llmkit.frontend.service import Service
 from llmkit.protocol.requests import ChatRequest
-from llmkit.protocol.tokens import TokenizeRequest
+from llmkit.server.templating import template_variables
 
 _TAIL = 32  # tokens: enough for a marker that is spelled out, and the space after it
-
-
-def template_variables(request: ChatRequest | TokenizeRequest) -> Mapping[str, Any]:
-    if (effort := request.reasoning_effort) is None:
-        return request.chat_template_kwargs
-    implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-    return implied | request.chat_template_kwargs
 
 
 def plan_reasoning(
@@ -49,7 +39,7 @@ def plan_reasoning(
 def _unless_the_prompt_says(service: Service, request: ChatRequest) -> Thinking:
     if request.continue_final_message and (content := request.messages[-1].get("content")):
         return thinking_within(str(content))
-    variables = service.config.default_chat_template_kwargs | dict(template_variables(request))
+    variables = service.config.default_chat_template_kwargs | template_variables(request)
     is_off = False in (variables.get("enable_thinking"), variables.get("thinking"))
     # R1 always reasons, and sometimes without the opening marker.
     return (

@@ -137,6 +137,18 @@ def test_long_prompts_leave_the_threads_to_short_ones(byte_level, monkeypatch):
     assert asyncio.run(scenario())[0].token_ids == [1]
 
 
+@pytest.mark.parametrize(
+    ("content", "tools", "lane"),
+    [("a", [], "small"), ("a" * 2**19, [], "large"), ("a", [{"enum": [0] * 2**15}], "large")],
+    ids=["short", "long message", "large tools"],
+)
+def test_a_chat_is_rendered_in_the_lane_for_its_size(byte_level, monkeypatch, content, tools, lane):
+    monkeypatch.setattr(ChatRenderer, "render", lambda *_: threading.current_thread().name)
+    encoder = PromptEncoder(byte_level, FrontendConfig(), 1000, 10**6)
+    messages = [{"role": "user", "content": content}]
+    assert lane in asyncio.run(encoder.render(messages, ChatOptions(tools=tools)))
+
+
 @pytest.mark.parametrize("special", [False, True])
 def test_a_long_text_gets_the_ids_that_transformers_gives_it(tokenizer, special):
     text = "ab é<s><|im_end|> 1\n" * 2000

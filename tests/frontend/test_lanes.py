@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from llmkit.frontend.lanes import lane_for
+from llmkit.frontend.lanes import lane_for, size_of
 
 FORKED = """
 import asyncio, os
@@ -41,3 +41,11 @@ def test_a_small_job_overtakes_larger_ones():
 
 def test_a_forked_child_gets_threads_of_its_own():
     assert subprocess.check_output([sys.executable, "-c", FORKED], text=True) == "7\n"
+
+
+def test_the_size_of_nested_data_counts_all_that_is_in_it():
+    loop = []
+    loop.append(loop)
+    large = ["a" * 2**19], [{"a" * 2**19: 1}], [[]] * 2**15, loop
+    assert {lane_for(size_of({"key": value})).name for value in large} == {"large"}
+    assert lane_for(size_of([{"role": "user", "content": "hello"}] * 100)).name == "small"

@@ -1,6 +1,5 @@
 """Gathers all that limits a job's tokens, in the form that its choices share."""
 
-import asyncio
 import functools
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ from llmkit.frontend.checks import check_token_ids
 from llmkit.frontend.constraints.bits import Bits, bits_of, switch
 from llmkit.frontend.constraints.compiler import GrammarCompiler
 from llmkit.frontend.constraints.params import Reasoning
+from llmkit.frontend.lanes import lane_for, size_of
 from llmkit.frontend.sampling import SamplingParams
 from llmkit.frontend.tokenizer import Tokenizer
 
@@ -50,8 +50,9 @@ class RuleMaker:
         own_stops = frozenset(check("stop_token_ids", params.stop_token_ids or []))
         if reasoning:
             check("reasoning", reasoning.start_token_ids + reasoning.end_token_ids)
+        lane = lane_for(size_of(params.allowed_token_ids, params.bad_words))
         allowed, banned_after = (
-            await asyncio.to_thread(self._filters, params) if filtered else (self._everything, {})
+            await lane.run(lambda: self._filters(params)) if filtered else (self._everything, {})
         )
         # A grammar that is complete has to end, even under `ignore_eos`.
         stop_ids = own_stops if params.ignore_eos and not form else own_stops | self.eos_ids
