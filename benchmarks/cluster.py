@@ -5,7 +5,7 @@ import statistics
 import threading
 from collections.abc import Callable
 
-from benchmarks.recovery import STREAMS, read_streams
+from benchmarks.recovery import ONE_REPLICA, STREAMS, read_streams
 from llmkit.checkpoint.download import fetch_folder
 from llmkit.config.engine import ModelConfig
 from tests.support.checkpoints import REAL_MODEL
@@ -16,11 +16,11 @@ def measure(model: str, layout: str, harm: Callable[[Cluster, Machine], None]) -
     with Cluster() as cluster:
         cluster.grow(3)
         with cluster.head.serve(model, *cluster.flags, *SMALL, layout, 2) as server:
-            expected, _ = read_streams(server, threading.Event())
+            expected, _ = read_streams(server, threading.Event(), ONE_REPLICA)
             victim = next(node for node in cluster.nodes[1:] if node.workers())
             midway = threading.Event()
             threading.Thread(target=lambda: (midway.wait(), harm(cluster, victim))).start()
-            streams, stall = read_streams(server, midway)
+            streams, stall = read_streams(server, midway, ONE_REPLICA)
             assert streams == expected, "The tokens changed."
             assert "cannot be reached" in server.log, "The streams ended before the fault."
             print(*(line for line in server.log.splitlines() if "estarted in" in line))
