@@ -2,6 +2,7 @@
 
 import ctypes
 import faulthandler
+import gc
 import logging
 import os
 import signal
@@ -31,8 +32,11 @@ def main() -> None:
     board = Board(board_file)
     board.enter(Phase.STARTING)
 
+    gc.disable()  # the imports make no garbage, and looking for it is a sixth of their time
     from llmkit.engine.worker.rank import serve
 
+    gc.freeze()
+    gc.enable()
     serve(socket.socket(fileno=connection), socket.socket(fileno=copies), board)
 
 
