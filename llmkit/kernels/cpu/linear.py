@@ -21,11 +21,11 @@ from llmkit.kernels.cpu.native import (
 )
 from llmkit.kernels.cpu.panels import PANEL
 from llmkit.kernels.cpu.tile import (
-    MAX_DEPTH,
     MAX_PANELS,
     MAX_ROWS,
-    NEAR,
+    SLICE,
     TALL_PANELS,
+    WIDENED,
     WIDENING_ROWS,
     CodedPanels,
     Panels,
@@ -38,12 +38,11 @@ from llmkit.kernels.cpu.tile import (
 from llmkit.kernels.cpu.vector import LANES, advance, copy, floats_at
 from llmkit.kernels.interface import Batch, Experts, Matrix, Routes
 
-# A task multiplies a block of rows with a run of panels. The block's part of x stays in the L2
-# cache, and one panel's part in L1.
+# A task multiplies a block of rows with a run of panels. A slice of both stays in the L2 cache.
 _BLOCK_ROWS = 16 * MAX_ROWS
 _TASK_WEIGHTS = 2**18  # at most, so that threads finish together and progress shows
-_WIDENED_BYTES = 4 * MAX_DEPTH * PANEL
-
+_WIDENED_FLOATS = TALL_PANELS * SLICE * PANEL
+_NEAR = 16  # rows ahead to prefetch, where memory sets the pace
 _ZEROS = torch.zeros(MAX_PANELS * PANEL)
 
 
@@ -125,7 +124,7 @@ def expert_linear(x: Tensor, experts: Experts, routes: Routes, out: Tensor, thre
 
 def _call(arguments: _Linear, tasks: int, scratch: int) -> Call:
     if arguments.group:
-        return _quantized_linear.call(arguments, tasks, TALL_PANELS * _WIDENED_BYTES // 4 + scratch)
+        return _quantized_linear.call(arguments, tasks, _WIDENED_FLOATS + scratch)
     return _linear.call(arguments, tasks, scratch)
 
 
@@ -169,7 +168,7 @@ def _linear(call: Any, task: int, scratch: int) -> None:
 
 @kernel(_Linear, common=False)
 def _quantized_linear(call: Any, task: int, scratch: int) -> None:
-    _run_task(call[0], scratch, task, scratch + TALL_PANELS * _WIDENED_BYTES)
+    _run_task(call[0], scratch, task, scratch + 4 * _WIDENED_FLOATS)
 
 
 @inlined
@@ -217,48 +216,35 @@ def _multiply_expert(
 def _multiply(
     a: _Linear, widened: int | None, given: Any, rows: int, first: int, end: int, out: Rows
 ) -> None:
-    row_bytes = a.row_bytes
-    panel_bytes = a.inputs * row_bytes
+    panel_bytes = a.inputs * a.row_bytes
     tiles = (rows + MAX_ROWS - 1) // MAX_ROWS
-    slices = (a.inputs + MAX_DEPTH - 1) // MAX_DEPTH if tiles > 1 else 1
-    for part in range(slices):
-        k = a.inputs * part // slices
-        depth = a.inputs * (part + 1) // slices - k
-        panel = first
+    step = (a.row_bytes + tiles - 1) // tiles  # each tile fetches its share of the next panels
+    most = SLICE if tiles > 1 else a.inputs
+    for k in range(0, a.inputs, most):
+        depth, panel = min(most, a.inputs - k), first
         while panel < end:
             groups = (end - panel + panels_at_once(rows) - 1) // panels_at_once(rows)
             count = (end - panel + groups - 1) // groups
-            address = a.weights + panel * panel_bytes + k * row_bytes
+            address = a.weights + panel * panel_bytes + k * a.row_bytes
+            ahead = address + count * panel_bytes
+            if rows <= 2 and not a.group:
+                ahead = address + _NEAR * a.row_bytes
             bias = Rows(advance(a.bias, panel * PANEL * a.has_bias), int64(0))
             row = 0
             for tile in range(tiles):
-                if tiles == 1:
-                    # Panels of codes are too short to get up to speed in: fetch the next ones.
-                    ahead = count * panel_bytes if a.group and panel + count < end else NEAR
-                    source = Panels(address, panel_bytes, address + ahead, row_bytes)
-                else:  # each tile fetches its share of the next panel
-                    step = (row_bytes + tiles - 1) // tiles
-                    source = Panels(
-                        address,
-                        panel_bytes,
-                        address + count * panel_bytes + tile * step * depth,
-                        step,
-                    )
                 height = tile_height(rows - row)
                 if a.group and tile == 0 and tiles > 1:
                     height = max(rows - (tiles - 1) * MAX_ROWS, WIDENING_ROWS)
                 x = Rows(advance(given, row * a.inputs + k), a.inputs)
                 y = Rows(advance(out.first, row * out.stride + (panel - first) * PANEL), out.stride)
-                start = y if part else bias
+                source = Panels(address, panel_bytes, ahead + tile * step * depth, step)
+                start = y if k else bias
                 if widened is None:
                     multiply_panels(a.kind, height, count, x, source, depth, start, y)
-                elif tile == 0:
-                    coded = _coded(a, source, panel * PANEL, k, widened, tiles > 1)
-                    multiply_codes(a.kind, height, count, x, coded, depth, start, y)
                 else:
-                    floats = Panels(widened, int64(_WIDENED_BYTES), source.ahead, source.ahead_step)
-                    kind = int64(panels.FLOAT32)
-                    multiply_panels(kind, height, count, x, floats, depth, start, y)
+                    coded = _coded(a, source, panel * PANEL, k, widened, tiles > 1)
+                    kind = a.kind + WIDENED * (tile > 0)
+                    multiply_codes(kind, height, count, x, coded, depth, start, y)
                 row += height
             panel += count
 

@@ -35,6 +35,7 @@ from llmkit.kernels.noise import LARGEST_SCORE, MURMUR_FACTORS, SPLITMIX_FACTORS
 _SPLITMIX = tuple(np.uint64(value) for value in (SPLITMIX_STEP, *SPLITMIX_FACTORS))
 _LOW_32 = 2**32 - 1
 _BITS_OF_ONE = 0x3F800000
+_HEAT = 128  # tokens that are ruled out together, without a logarithm
 
 
 class _Checksum(NamedTuple):
@@ -160,14 +161,22 @@ def _choose(a: _Sample, span: int, position: int, scores: Any, spare: int) -> in
 def _race(weights: Any, count: int, floor: Any, key: Any) -> int:
     """Gumbel-max with both sides exponentiated: the largest weight / -log(uniform) wins."""
     winner, best = 0, 0.0
-    for token in range(count):
-        weight = weights[token]
-        if weight >= floor:
-            uniform = (_murmur(_murmur(token ^ key) + (key >> 32)) + 0.5) / 2**32
-            # -log(uniform) is above 1 - uniform, which rules out most tokens without a logarithm.
-            if weight > best * (1 - uniform) and weight / -math.log(uniform) > best:
-                winner, best = token, weight / -math.log(uniform)
+    for first in range(0, count, _HEAT):
+        # -log(uniform) is above 1 - uniform. This loop has no branch, and so runs on vectors.
+        heat, size, hopefuls = advance(weights, first), min(count - first, _HEAT), 0
+        for i in range(size):
+            hopefuls += (heat[i] >= floor) & (heat[i] > best * (1 - _uniform(first + i, key)))
+        for i in range(size if hopefuls else 0):
+            weight, uniform = heat[i], _uniform(first + i, key)
+            if weight >= floor and weight > best * (1 - uniform):
+                score = weight / -math.log(uniform)
+                winner, best = first + i if score > best else winner, max(best, score)
     return winner
+
+
+@helper
+def _uniform(token: int, key: int) -> Any:
+    return (_murmur(_murmur(token ^ key) + (key >> 32)) + 0.5) / 2**32
 
 
 @helper

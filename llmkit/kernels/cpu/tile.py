@@ -2,9 +2,12 @@
 
 Each output is one chain of fused multiply-adds along K, in order, whatever the tile's shape and
 wherever the chain is cut and resumed. That is why a row's result does not depend on the batch.
+Codes have a chain for each group, and one over the groups' sums.
 """
 
-from collections.abc import Callable, Collection
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, cycle, product
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -21,9 +24,10 @@ from llmkit.kernels.cpu.vector import F32, I32, I64, LANES, REGISTERS, broadcast
 MAX_ROWS = 6
 TALL_PANELS = REGISTERS // 16
 MAX_PANELS = 4
-MAX_DEPTH = 768  # of a slice of K that several tiles share
-WIDENING_ROWS = 4  # the least of a tile that widens codes for others; more would spill its scales
-NEAR = 512  # bytes ahead to prefetch, where a panel is read only once
+SLICE = 768  # of K, which the tiles of many rows finish together
+WIDENING_ROWS = 4  # the least of a tile that widens codes for others
+WIDENED = len(codes.KINDS)  # added to a kind of codes, for the floats that another tile has left
+LINE = 64  # bytes
 PAGE = 16  # the tokens of a cache page
 
 _BYTES = ir.IntType(8).as_pointer()
@@ -46,7 +50,7 @@ class Panels(NamedTuple):
 
 
 class CodedPanels(NamedTuple):
-    """Panels of codes. A tile that is the first of several leaves their weights for the others."""
+    """Panels of codes. A tile that is the first of several leaves floats for the others."""
 
     panels: Panels
     scales: int  # the addresses of the first panel's, in the first group
@@ -54,7 +58,7 @@ class CodedPanels(NamedTuple):
     group_stride: int  # in columns
     group: int
     lead: int  # steps of the first group that lie before the first row
-    widened: int  # the address of a float32 panel
+    widened: int  # the address of float32 panels, a slice deep
     widened_step: int
 
 
@@ -69,14 +73,34 @@ class Pages(NamedTuple):
 class _Tile:
     """Emits the code of one shape."""
 
-    def __init__(self, builder: Any, kind: int, rows: int, count: int) -> None:
+    def __init__(self, builder: Any, kind: int, rows: int, count: int, start: Any, y: Any) -> None:
         self.builder, self.kind, self.count = builder, kind, count
         self.floats = ir.VectorType(F32, LANES)
         self.row_bytes = PANEL * (4 if kind == panels.FLOAT32 else 2)
+        self.start, self.y = start, y
         self.sums = [
             [cgutils.alloca_once(builder, self.floats) for _ in range(2 * count)]
             for _ in range(rows)
         ]
+
+    @contextlib.contextmanager
+    def one_chain(self) -> Iterator[None]:
+        for total, place in self.cells(self.start):
+            self.builder.store(self.builder.load(place, align=4), total)
+        yield
+        for total, place in self.cells(self.y):
+            self.builder.store(self.builder.load(total), place, align=4)
+
+    @contextlib.contextmanager
+    def steps(self, first: Any, end: Any) -> Iterator[Any]:
+        """A loop that stays rolled. Unrolled, LLVM mixes its steps and runs out of registers."""
+        b, module = self.builder, self.builder.module
+        with cgutils.for_range(b, end, start=first) as loop:
+            yield loop.index
+            latch = b.block
+        hints = ir.MDValue(module, [], name=str(len(module.metadata)))
+        hints.operands = (hints, module.add_metadata(["llvm.loop.unroll.disable"]))
+        latch.terminator.set_metadata("llvm.loop", hints)
 
     def cells(self, rows: Any) -> list[tuple[Any, Any]]:
         """Each sum, with its place in `rows`."""
@@ -93,8 +117,10 @@ class _Tile:
     def at(self, address: Any, index: Any, step: Any) -> Any:
         return self.builder.gep(address, [self.builder.mul(index, step)])
 
-    def prefetch(self, address: Any) -> None:
-        call_llvm(self.builder, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
+    def prefetch(self, address: Any, size: int = 1) -> None:
+        for offset in range(0, size, LINE):
+            line = self.builder.gep(address, [I64(offset)])
+            call_llvm(self.builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
 
     def accumulate(self, x: Any, k: Any, panel_rows: list[Any]) -> None:
         b, kind = self.builder, self.kind
@@ -106,64 +132,85 @@ class _Tile:
         for row, sums in enumerate(self.sums):
             value = broadcast(b, b.load(b.gep(self.row_of(x, row), [k])))
             for total, column in zip(sums, columns, strict=True):
-                name = f"llvm.fma.v{LANES}f32"
-                b.store(call_llvm(b, name, self.floats, value, column, b.load(total)), total)
+                b.store(self.fma(value, column, b.load(total)), total)
+
+    def fma(self, *terms: Any) -> Any:
+        return call_llvm(self.builder, f"llvm.fma.v{LANES}f32", self.floats, *terms)
+
+    def panel_rows(self, source: Any, k: Any, row_bytes: int) -> list[Any]:
+        """The address of each panel's row `k`. It prefetches too."""
+        b = self.builder
+        address, stride, ahead, ahead_step = cgutils.unpack_tuple(b, source)
+        first = self.at(b.inttoptr(address, _BYTES), k, I64(row_bytes))
+        wanted = self.at(b.inttoptr(ahead, _BYTES), k, ahead_step)
+        for panel in range(self.count):
+            self.prefetch(self.at(wanted, I64(panel), stride), row_bytes)
+        return [self.at(first, I64(panel), stride) for panel in range(self.count)]
 
     def walk_panels(self, x: Any, source: Any, depth: Any) -> None:
-        b = self.builder
-        address, stride, ahead, ahead_step = cgutils.unpack_tuple(b, source)
-        address, ahead = b.inttoptr(address, _BYTES), b.inttoptr(ahead, _BYTES)
-        with cgutils.for_range(b, depth) as loop:
-            first, wanted = (
-                self.at(address, loop.index, I64(self.row_bytes)),
-                self.at(ahead, loop.index, ahead_step),
-            )
-            for panel in range(self.count):
-                self.prefetch(self.at(wanted, I64(panel), stride))
-            self.accumulate(
-                x, loop.index, [self.at(first, I64(p), stride) for p in range(self.count)]
-            )
+        with self.one_chain(), self.steps(I64(0), depth) as k:
+            rows = self.panel_rows(source, k, self.row_bytes)
+            self.accumulate(x, k, rows)
 
     def walk_codes(self, x: Any, source: Any, depth: Any) -> None:
-        b, kind, vectors = self.builder, self.kind, range(2 * self.count)
-        coded, scales, zeros, stride, group, lead, *_ = cgutils.unpack_tuple(b, source)
+        """Each group has a chain of its own, which is scaled once and added to the sum."""
+        b, kind, vectors = self.builder, self.kind % WIDENED, range(2 * self.count)
+        _, scales, zeros, stride, group, lead, *_ = cgutils.unpack_tuple(b, source)
         scales, zeros = b.inttoptr(scales, _BYTES), b.inttoptr(zeros, _BYTES)
-        with cgutils.for_range_slice(b, b.neg(lead), depth, group) as (start, index):
-            column, size = b.mul(index, stride), codes.scale_bytes(kind)
+        with self.chains(group, lead, depth) as (index, first, end):
+            column, size, width = b.mul(index, stride), codes.scale_bytes(kind), self.count * PANEL
             own_scales, own_zeros = self.at(scales, column, I64(size)), b.gep(zeros, [column])
-            factors = [codes.emit_factors(b, kind, own_scales, own_zeros, v) for v in vectors]
-            for panel in range(self.count, 2 * self.count):  # the next tile's
-                self.prefetch(b.gep(own_scales, [I64(panel * PANEL * size)]))
-            if kind == codes.INT4:
-                self.prefetch(b.gep(own_zeros, [I64(self.count * PANEL)]))
-            first = call_llvm(b, "llvm.smax.i64", I64, start, I64(0))
-            end = call_llvm(b, "llvm.smin.i64", I64, b.add(start, group), depth)
-            with cgutils.for_range(b, end, start=first) as loop:
-                columns = self.decode(coded, loop.index, factors)
-                if len(self.sums) >= WIDENING_ROWS:
-                    self.keep(source, loop.index, columns)
-                self.multiply_add(x, loop.index, columns)
+            if self.kind < WIDENED:
+                self.prefetch(own_scales, 2 * width * size)  # and the next tile's
+            if self.kind == codes.INT4:
+                self.prefetch(b.gep(own_zeros, [I64(width)]), width)
+            offsets = [codes.emit_zero(b, kind, own_zeros, v) for v in vectors]
+            for part in chain(*self.sums):
+                b.store(self.floats([0.0] * LANES), part)
+            with self.steps(first, end) as k:
+                self.add_codes(x, source, k, offsets)
+            factors = [codes.emit_scale(b, kind, own_scales, v) for v in vectors]
+            before = self.cells(b.select(b.icmp_signed("==", first, I64(0)), self.start, self.y))
+            cells = zip(before, self.cells(self.y), cycle(factors))
+            for (part, addend), (_, place), scale in cells:
+                b.store(self.fma(b.load(part), scale, b.load(addend, align=4)), place, align=4)
 
-    def decode(self, source: Any, k: Any, factors: list[Any]) -> list[Any]:
-        b = self.builder
-        address, stride, ahead, ahead_step = cgutils.unpack_tuple(b, source)
-        # The next panels lie end to end, and memory serves one stream better than several.
-        self.prefetch(self.at(b.inttoptr(ahead, _BYTES), b.mul(k, I64(self.count)), ahead_step))
-        first = self.at(b.inttoptr(address, _BYTES), k, I64(codes.ROW_BYTES[self.kind]))
-        if self.count > 1:  # nothing has asked for a task's first panels
-            turn = b.and_(k, I64(3 if self.count > 2 else 1))  # a cache line lasts several steps
-            self.prefetch(b.gep(self.at(first, turn, stride), [I64(NEAR)]))
-        return [
-            codes.emit_decode(b, self.kind, self.at(first, I64(v // 2), stride), v % 2, own)
-            for v, own in enumerate(factors)
-        ]
+    @contextlib.contextmanager
+    def chains(self, group: Any, lead: Any, depth: Any) -> Iterator[tuple[Any, Any, Any]]:
+        """Loops over (group, first, end). A chain also ends wherever a slice of K may."""
+        b, done = self.builder, cgutils.alloca_once_value(self.builder, I64(0))
+        body, after = b.append_basic_block("chain"), b.append_basic_block("chain.end")
+        b.branch(body)
+        b.position_at_end(body)
+        first = b.load(done)
+        index, end = b.udiv(b.add(lead, first), group), depth
+        for bound in (
+            b.sub(b.mul(b.add(index, I64(1)), group), lead),
+            b.add(b.sub(first, b.urem(first, I64(SLICE))), I64(SLICE)),
+        ):
+            end = call_llvm(b, "llvm.smin.i64", I64, end, bound)
+        yield index, first, end
+        b.store(end, done)
+        b.cbranch(b.icmp_signed("<", end, depth), body, after)
+        b.position_at_end(after)
 
-    def keep(self, source: Any, k: Any, columns: list[Any]) -> None:
+    def add_codes(self, x: Any, source: Any, k: Any, zeros: list[Any]) -> None:
         b = self.builder
-        *_, widened, step = cgutils.unpack_tuple(b, source)
-        row = b.bitcast(self.at(b.inttoptr(widened, _BYTES), k, step), self.floats.as_pointer())
-        for index, column in enumerate(columns):
-            b.store(column, b.gep(row, [I32(index // 2 * 2 * MAX_DEPTH + index % 2)]), align=4)
+        own, *_, widened, step = cgutils.unpack_tuple(b, source)
+        rows = self.panel_rows(own, k, codes.ROW_BYTES[self.kind % WIDENED])
+        kept = b.bitcast(self.at(b.inttoptr(widened, _BYTES), k, step), self.floats.as_pointer())
+        places = [b.gep(kept, [I64(v // 2 * 2 * SLICE + v % 2)]) for v in range(len(zeros))]
+        if self.kind >= WIDENED:
+            columns = [b.load(place, align=4) for place in places]
+        else:
+            columns = [
+                codes.emit_decode(b, self.kind, rows[v // 2], v % 2, zero)
+                for v, zero in enumerate(zeros)
+            ]
+            if len(self.sums) >= WIDENING_ROWS:
+                for column, place in zip(columns, places, strict=True):
+                    b.store(column, place, align=4)
+        self.multiply_add(x, k, columns)
 
     def page(self, table: Any, index: Any, offset: Any) -> Any:
         b = self.builder
@@ -182,49 +229,46 @@ class _Tile:
             for table in tables
         )
         step = I64(per_page * self.row_bytes)
-        with cgutils.for_range(b, b.lshr(b.add(depth, I64(1)), I64(1))) as loop:
+        with self.one_chain(), self.steps(I64(0), b.lshr(b.add(depth, I64(1)), I64(1))) as k:
             for first in ahead[::per_page]:
-                for line in range(0, step.constant, 64):
-                    self.prefetch(b.gep(self.at(first, loop.index, step), [I64(line)]))
-            rows = [self.at(first, loop.index, step) for first in own]
+                self.prefetch(self.at(first, k, step), step.constant)
+            rows = [self.at(first, k, step) for first in own]
             for half in (0, 1):
                 columns = [panels.emit_widen(b, self.kind, row, half) for row in rows]
-                self.multiply_add(x, b.add(b.shl(loop.index, I64(1)), I64(half)), columns)
+                self.multiply_add(x, b.add(b.shl(k, I64(1)), I64(half)), columns)
                 # Has the rows loaded again, since no register is free to keep them in.
                 b.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
     def walk_values(self, x: Any, source: Any, depth: Any) -> None:
         b, offsets = self.builder, [I64(p * PAGE * self.row_bytes) for p in range(self.count)]
         *tables, offset = cgutils.unpack_tuple(b, source)
-        with cgutils.for_range_slice(b, I64(0), depth, I64(PAGE)) as (done, index):
+        with (
+            self.one_chain(),
+            cgutils.for_range_slice(b, I64(0), depth, I64(PAGE)) as (done, index),
+        ):
             pages = [self.page(table, index, offset) for table in tables]
             tokens = call_llvm(b, "llvm.smin.i64", I64, b.sub(depth, done), I64(PAGE))
-            with cgutils.for_range(b, tokens) as loop:
-                row, ahead = (self.at(page, loop.index, I64(self.row_bytes)) for page in pages)
+            with self.steps(I64(0), tokens) as k:
+                row, ahead = (self.at(page, k, I64(self.row_bytes)) for page in pages)
                 for each in offsets:
-                    self.prefetch(b.gep(ahead, [each]))
-                self.accumulate(x, b.add(done, loop.index), [b.gep(row, [at]) for at in offsets])
+                    self.prefetch(b.gep(ahead, [each]), self.row_bytes)
+                self.accumulate(x, b.add(done, k), [b.gep(row, [at]) for at in offsets])
 
 
-def _tiles(kinds: Collection[int], shapes: list[tuple[int, int]], walk: Callable[..., None]) -> Any:
+def _tiles(walk: Callable[..., None], cases: Iterable[tuple[int, tuple[int, int]]]) -> Any:
     """A function that switches to the tile of a kind, a number of rows and a number of panels."""
+    cases = list(cases)
 
     def generate(context: Any, b: Any, signature: Any, values: Any) -> Any:
         kind, rows, count, x, source, depth, start, y = values
         end = b.append_basic_block("tile.end")
         switch = b.switch(b.add(b.add(b.mul(kind, I64(64)), b.mul(rows, I64(8))), count), end)
-        for each_kind in kinds:
-            for each_rows, each_count in shapes:
-                block = b.append_basic_block("tile")
-                switch.add_case(I64(each_kind * 64 + each_rows * 8 + each_count), block)
-                b.position_at_end(block)
-                tile = _Tile(b, each_kind, each_rows, each_count)
-                for total, place in tile.cells(start):
-                    b.store(b.load(place, align=4), total)
-                walk(tile, x, source, depth)
-                for total, place in tile.cells(y):
-                    b.store(b.load(total), place, align=4)
-                b.branch(end)
+        for each_kind, (each_rows, each_count) in cases:
+            block = b.append_basic_block("tile")
+            switch.add_case(I64(each_kind * 64 + each_rows * 8 + each_count), block)
+            b.position_at_end(block)
+            walk(_Tile(b, each_kind, each_rows, each_count, start, y), x, source, depth)
+            b.branch(end)
         b.position_at_end(end)
         return context.get_dummy_value()
 
@@ -248,10 +292,12 @@ def _tiles(kinds: Collection[int], shapes: list[tuple[int, int]], walk: Callable
 _TALL = [(rows, count) for rows in range(1, MAX_ROWS + 1) for count in range(1, TALL_PANELS + 1)]
 _SHAPES = sorted({*_TALL, (1, 2), (1, 3), (1, 4), (2, 2)})
 _WIDEST = [(rows, count) for rows, count in _TALL if count == TALL_PANELS]
-multiply_panels = _tiles(panels.KINDS.values(), _SHAPES, _Tile.walk_panels)
-multiply_codes = _tiles(codes.KINDS.values(), _SHAPES, _Tile.walk_codes)
-multiply_keys = _tiles(panels.KINDS.values(), _WIDEST, _Tile.walk_keys)
-multiply_values = _tiles(panels.KINDS.values(), _TALL, _Tile.walk_values)
+_FLOAT_KINDS = panels.KINDS.values()
+_CODED = [*product(range(WIDENED), _SHAPES), *product(range(WIDENED, 2 * WIDENED), _TALL)]
+multiply_panels = _tiles(_Tile.walk_panels, product(_FLOAT_KINDS, _SHAPES))
+multiply_codes = _tiles(_Tile.walk_codes, _CODED)
+multiply_keys = _tiles(_Tile.walk_keys, product(_FLOAT_KINDS, _WIDEST))
+multiply_values = _tiles(_Tile.walk_values, product(_FLOAT_KINDS, _TALL))
 
 
 @helper
