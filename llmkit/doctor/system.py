@@ -62,7 +62,7 @@ def check_memory() -> Check:
 
 
 def check_open_files() -> Check:
-    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    _, limit = resource.getrlimit(resource.RLIMIT_NOFILE)  # a server raises its soft limit itself
     if limit == resource.RLIM_INFINITY or limit >= _ENOUGH_FILES:
         return Check(
             "open files", "ok", "no limit" if limit == resource.RLIM_INFINITY else f"up to {limit}"

@@ -117,8 +117,8 @@ def test_memory_in_a_container(monkeypatch, free, status):
 @pytest.mark.parametrize(
     ("limit", "status"), [(1024, "warning"), (65536, "ok"), (resource.RLIM_INFINITY, "ok")]
 )
-def test_open_files(monkeypatch, limit, status):
-    monkeypatch.setattr(resource, "getrlimit", lambda _: (limit, limit))
+def test_open_files_goes_by_the_hard_limit(monkeypatch, limit, status):
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (1024, limit))
     check = system.check_open_files()
     assert (check.status, "ulimit" in check.remedy) == (status, status != "ok")
 
