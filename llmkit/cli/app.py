@@ -9,7 +9,7 @@ import typer
 
 import llmkit
 from llmkit.cli import doctor, replay, run, run_batch, serve
-from llmkit.cli.command import ForwardingCommand, VllmStyleCommand
+from llmkit.cli.command import CommandGroup, ForwardingCommand, VllmStyleCommand
 from llmkit.cli.engine_command import EngineCommand
 from llmkit.cli.logs import print_error
 from llmkit.errors import ConfigError, LLMKitError
@@ -19,6 +19,7 @@ _INTERRUPTED = 130
 _CONTEXT: dict[str, Any] = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 
 app = typer.Typer(
+    cls=CommandGroup,
     add_completion=False,
     rich_markup_mode=None,  # Rich's tables cut long flags short, and double the time to help
     pretty_exceptions_enable=False,  # its tracebacks can show locals, and so secrets

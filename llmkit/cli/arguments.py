@@ -1,6 +1,7 @@
 """Rewrites the spellings that vLLM's parser takes into the ones that Typer takes."""
 
 import difflib
+import itertools
 import json
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -40,6 +41,16 @@ def normalise(args: Sequence[str], flags: Mapping[str, Flag]) -> list[str]:
             result += [f"{flag.name}={value}" for value in values]
     result += [f"{name}={json.dumps(document)}" for name, document in documents.items()]
     return [*result, *rest]
+
+
+def refuse_stray_values(words: Sequence[str], allowed: int, argument: str = "the model") -> None:
+    """Of normalised words. Typer would quote a stray one, which may be half of a secret."""
+    pairs = itertools.pairwise([None, *itertools.takewhile(lambda word: word != "--", words)])
+    strays = [before for before, word in pairs if word and not word.startswith("-")][allowed:]
+    if strays:
+        before = strays[0]
+        name = before.partition("=")[0] if before and before.startswith("-") else argument
+        raise ConfigError(f"The word after {name} belongs to no flag. See --help.")
 
 
 def _is_flag(word: str) -> bool:

@@ -1,12 +1,14 @@
-"""The kind of command that reads vLLM's spellings, and groups its help by section."""
+"""The kinds of command that read vLLM's spellings, and group their help by section."""
 
 from typing import Any
 
-from typer.core import TyperCommand, TyperOption
+from typer.core import TyperArgument, TyperCommand, TyperGroup, TyperOption
 
-from llmkit.cli.arguments import Flag, normalise
+from llmkit.cli.arguments import Flag, normalise, refuse_stray_values
 
 JSON_METAVAR = "JSON"
+OFF_METAVAR = "OFF"  # marks a switch that is off unless given, so help leaves out its --no- form
+_UNBREAKABLE = "\N{NON-BREAKING HYPHEN}"
 
 
 class VllmStyleCommand(TyperCommand):
@@ -20,22 +22,42 @@ class VllmStyleCommand(TyperCommand):
         return super().parse_args(ctx, self.rewrite(args, flags))
 
     def rewrite(self, args: list[str], flags: dict[str, Flag]) -> list[str]:
-        return normalise(args, flags)
+        words = normalise(args, flags)
+        match [each for each in self.params if isinstance(each, TyperArgument)]:
+            case []:
+                refuse_stray_values(words, 0, "the command")
+            case [only] if only.nargs == 1:
+                refuse_stray_values(words, 1, f"{only.metavar}")
+        return words
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         panels: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": [*self.more_help]}
         for parameter in self.get_params(ctx):
             is_option = isinstance(parameter, TyperOption)
             title = getattr(parameter, "rich_help_panel", None) or "Options"
-            if row := parameter.get_help_record(ctx):
+            if row := _help_row(parameter, ctx):
                 panels.setdefault(title if is_option else "Arguments", []).append(row)
         for title, rows in panels.items():
             if rows:
-                with formatter.section(title):
-                    formatter.write_dl(rows)
+                _write_section(formatter, title, rows)
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        arguments = [each for each in self.get_params(ctx) if isinstance(each, TyperArgument)]
+        names = [f"{each.metavar}" if each.required else f"[{each.metavar}]" for each in arguments]
+        return ["[OPTIONS]", *names]
 
     def format_epilog(self, ctx: Any, formatter: Any) -> None:
         """Unwrapped, so that an example can be copied."""
+        formatter.write(f"\n{self.epilog}\n")
+
+
+class CommandGroup(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        """Each summary in full, where Typer would cut it to one line."""
+        rows = [(name, command.help or "") for name, command in self.commands.items()]
+        _write_section(formatter, "Commands", rows)
+
+    def format_epilog(self, ctx: Any, formatter: Any) -> None:
         formatter.write(f"\n{self.epilog}\n")
 
 
@@ -45,6 +67,23 @@ class ForwardingCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         ctx.args = args
         return args
+
+
+def _write_section(formatter: Any, title: str, rows: list[tuple[str, str]]) -> None:
+    """Lines break only at spaces, so that a flag or a value can be searched for and copied."""
+    with formatter.section(title):
+        formatter.write_dl([(name, text.replace("-", _UNBREAKABLE)) for name, text in rows])
+    formatter.buffer[:] = [piece.replace(_UNBREAKABLE, "-") for piece in formatter.buffer]
+
+
+def _help_row(parameter: Any, context: Any) -> tuple[str, str] | None:
+    """Without the Python types and ranges that Typer would add."""
+    if (row := parameter.get_help_record(context)) is None:
+        return None
+    if isinstance(parameter, TyperArgument):
+        return f"{parameter.metavar}", parameter.help or ""
+    names = row[0].partition(" / ")[0] if parameter.metavar == OFF_METAVAR else row[0]
+    return names, parameter.help or ""
 
 
 def _flags_of(option: TyperOption) -> dict[str, Flag]:

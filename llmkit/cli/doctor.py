@@ -13,13 +13,13 @@ from llmkit.config.options import build_section, fields_of
 from llmkit.errors import ConfigError
 
 EXAMPLE = (
-    "It exits with 1 if a check fails.\n\nExample: llmkit doctor --tensor-parallel-size 4\n\n"
+    "It exits with 1 if a check fails.\n\nExample: llmkit doctor --tensor-parallel-size 4\n"
     "Example: llmkit doctor --model Qwen/Qwen3-32B -tp 2 --device-memory 80G"
 )
 _MODEL_SECTIONS = (ModelConfig, CacheConfig, SchedulerConfig)
 
 
-@with_options(DoctorConfig, *_MODEL_SECTIONS, model=None)
+@with_options(DoctorConfig, *_MODEL_SECTIONS, model_argument=True, model=None)
 def doctor(options: Options) -> None:
     """Check what breaks deployments, or with --model, whether that model fits."""
     config = build_section(DoctorConfig, options)

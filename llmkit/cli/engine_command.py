@@ -1,10 +1,9 @@
 """The kind of command that starts an engine: it reads `--config`, and knows all of vLLM's flags."""
 
-import itertools
 import json
 from pathlib import Path
 
-from llmkit.cli.arguments import Flag, normalise
+from llmkit.cli.arguments import Flag, normalise, refuse_stray_values
 from llmkit.cli.command import VllmStyleCommand
 from llmkit.cli.logs import log_once_configured
 from llmkit.config.fates import judge
@@ -23,7 +22,7 @@ class EngineCommand(VllmStyleCommand):
         words = normalise(args, known | {"--config": Flag("--config", "one")})
         end = words.index("--") if "--" in words else len(words)
         words, rest = words[:end], words[end:]
-        _refuse_stray_values(words)
+        refuse_stray_values(words, allowed=1)
         named = {_option_of(word) for word in words} | ({"model"} if rest[1:] else set())
         from_file = [word for word in _read_config(words, known) if _option_of(word) not in named]
 
@@ -63,15 +62,6 @@ def _option_of(word: str) -> str:
     if not word.startswith("-"):
         return "model"
     return word.partition("=")[0].removeprefix("--no-").removeprefix("--")
-
-
-def _refuse_stray_values(words: list[str]) -> None:
-    """Typer would quote the word, which may be half of a secret."""
-    positional = [pair for pair in itertools.pairwise(["", *words]) if not pair[1].startswith("-")]
-    if len(positional) > 1:
-        before = positional[1][0]
-        name = before.partition("=")[0] if before.startswith("-") else "the model"
-        raise ConfigError(f"The word after {name} belongs to no flag. See --help.")
 
 
 def _read_config(words: list[str], flags: dict[str, Flag]) -> list[str]:

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 import typer
 
-from llmkit.cli.command import JSON_METAVAR
+from llmkit.cli.command import JSON_METAVAR, OFF_METAVAR
 from llmkit.config.options import Field, Section, fields_of
 from llmkit.errors import ConfigError
 
@@ -22,15 +22,19 @@ _METAVARS = {int: "N", float: "X"}
 _MODEL_ARGUMENT = "model_argument"
 
 
-def with_options(*sections: type[Section], **defaults: object) -> Callable[[Command], Command]:
+def with_options(
+    *sections: type[Section], model_argument: bool = False, **defaults: object
+) -> Callable[[Command], Command]:
     """Give a command a flag for each field of `sections`, collected in its first parameter.
 
     Typer only gathers text. The sections convert and check it, as they do for `LLM(...)`.
-    `defaults` replace the sections' own, for this command.
+    `defaults` replace the sections' own, for this command. A model that is required may also come
+    right after the command, and with `model_argument` so may one that is not.
     """
     fields = {field.name: field for section in sections for field in fields_of(section)}
     fields |= {name: fields[name]._replace(default=value) for name, value in defaults.items()}
-    takes_model = "model" in fields and fields["model"].default is msgspec.NODEFAULT
+    needs_model = "model" in fields and fields["model"].default is msgspec.NODEFAULT
+    takes_model = needs_model or model_argument
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
@@ -38,6 +42,10 @@ def with_options(*sections: type[Section], **defaults: object) -> Callable[[Comm
             given = {name: _read(field, values.pop(name)) for name, field in fields.items()}
             if takes_model:
                 given["model"] = _pick_model(values.pop(_MODEL_ARGUMENT), given["model"])
+            if needs_model and not given["model"]:
+                raise ConfigError(
+                    "Name a model right after the command: a Hugging Face id, or a folder."
+                )
             chosen = {name: value for name, value in given.items() if value is not None}
             command(defaults | chosen, **values)
 
@@ -58,8 +66,6 @@ def with_options(*sections: type[Section], **defaults: object) -> Callable[[Comm
 def _pick_model(argument: str | None, flag: object) -> object:
     if argument and flag and argument != flag:
         raise ConfigError(f"The model is named twice: {argument!r}, and --model {flag!r}.")
-    if not (argument or flag):
-        raise ConfigError("Name a model right after the command: a Hugging Face id, or a folder.")
     return argument or flag
 
 
@@ -74,7 +80,7 @@ def _flag(field: Field, panel: str | None) -> inspect.Parameter:
         name,
         *field.option.aliases,
         help=_help(field),
-        metavar=None if kind is bool else _metavar(field),
+        metavar=_metavar(field),
         show_default=False,
         rich_help_panel=panel,
     )
@@ -98,12 +104,16 @@ def _help(field: Field) -> str:
         sentences.append(f"One of: {', '.join(map(str, typing.get_args(kind)))}.")
     if field.default is True:
         sentences.append("Default: on.")
-    elif type(field.default) in (int, float, str) and field.default != "":
+    elif type(field.default) is float:
+        sentences.append(f"Default: {field.default:g}.")
+    elif type(field.default) in (int, str) and field.default != "":
         sentences.append(f"Default: {field.default}.")
     return " ".join(sentences)
 
 
-def _metavar(field: Field) -> str:
+def _metavar(field: Field) -> str | None:
+    if _bare(field.type) is bool:
+        return OFF_METAVAR if field.default is False else None
     if _is_json(field):
         return JSON_METAVAR
     return "TEXT..." if _is_list(field) else _METAVARS.get(_bare(field.type), "TEXT")

@@ -3,10 +3,12 @@
 import typer
 
 from llmkit.cli.bench import kernels, latency, report, serve, sweep, throughput
-from llmkit.cli.command import VllmStyleCommand
+from llmkit.cli.command import CommandGroup, VllmStyleCommand
 from llmkit.cli.engine_command import EngineCommand
 
 app = typer.Typer(
+    cls=CommandGroup,
+    add_completion=False,
     help="Benchmark llmkit, or any server with the OpenAI API.",
     rich_markup_mode=None,
     epilog="Example: llmkit bench serve --input-len 128 --max-concurrency 8 --num-prompts 64",

@@ -10,7 +10,7 @@ from llmkit.config.options import build_section
 EXAMPLE = "Example: llmkit bench kernels --model HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-@with_options(KernelsBenchConfig)
+@with_options(KernelsBenchConfig, model_argument=True)
 def kernels(options: Options) -> None:
     """Time each kernel at a model's shapes, beside PyTorch and the device's ceilings."""
     config = build_section(KernelsBenchConfig, options)

@@ -20,10 +20,11 @@ Exit status: 0 every cell is good, 1 a cell is marked, 2 bad input, 3 a run is i
 130 interrupted.
 
 Examples:
-  llmkit bench sweep --model M --input-len 128,1024 --output-len 32,256 --max-concurrency 1,8 -o DIR
+  M=HuggingFaceTB/SmolLM2-135M-Instruct
+  llmkit bench sweep --model $M --input-len 32,128 --output-len 16 --max-concurrency 1,8 -o results
   llmkit bench sweep burst --base-url http://127.0.0.1:8000
-  llmkit bench sweep --model M --slo ttft:p99:500 tpot:p95:50 --target-rps 100
-  llmkit bench sweep serve --serve-cmd "vllm serve M" --bench-cmd "vllm bench serve --model M" \\
+  llmkit bench sweep --model $M --input-len 128 --output-len 64 --slo ttft:p99:500 --target-rps 100
+  llmkit bench sweep serve --serve-cmd "vllm serve $M" --bench-cmd "vllm bench serve --model $M" \\
     --serve-params serve.json --bench-params bench.json"""
 
 
@@ -34,7 +35,8 @@ def sweep(
         str | None,
         typer.Argument(
             metavar="FILE",
-            help="A YAML file of options, the name of a ready one, or `serve` for vLLM's defaults.",
+            help="A YAML file of options; a ready one: batching, burst, capacity, engines or "
+            "lengths; or `serve` for vLLM's defaults.",
         ),
     ] = None,
 ) -> None:
