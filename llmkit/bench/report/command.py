@@ -47,7 +47,7 @@ def publish(report: Report, folder: Path | None) -> None:
         show_table(display, table)
     if written:
         display.line("")
-        display.line(f"Wrote {' and '.join(map(str, written))}")
+        display.line(f"Wrote {', '.join(map(str, written[:-1]))} and {written[-1]}")
 
 
 def _write_files(report: Report, folder: Path) -> list[Path]:

@@ -70,6 +70,7 @@ def test_vllms_sweep_folder_is_paired_by_load(report, save, vllm_result, tmp_pat
     changes = pd.read_csv(tmp_path / "out/comparison.csv").query("metric == 'output_throughput'")
     assert done.status == 0 and list(changes.change_percent) == [100, -50]
     assert row(done.out, "broken")[2] == "failures"
+    assert f"summary.csv, {tmp_path}/out/comparison.csv and " in done.out
 
 
 def test_a_gate_that_could_check_nothing_does_not_pass(report, save, vllm_result):
