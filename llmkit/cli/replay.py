@@ -30,7 +30,8 @@ def replay(
     target: Annotated[
         str | None,
         typer.Argument(
-            metavar="FILE", help="A dump, an incident's id, or a vLLM log. Without it, list dumps."
+            metavar="FILE",
+            help="A dump, an incident's id, or a vLLM log; - is stdin. Without it, list dumps.",
         ),
     ] = None,
 ) -> None:

@@ -25,12 +25,13 @@ async def replay_against(
     repeat: int,
     timeout: float | None,
 ) -> Report:
-    async with _client(url, timeout or _DEFAULT_TIMEOUT) as client:
+    patience = timeout or _DEFAULT_TIMEOUT
+    async with _client(url) as client:
         card = await _find_model(client, model)
         problems: list[str] = []
         while report.runs < repeat:
             report.runs += 1
-            found = await _send_all(client, [_body(lane, card) for lane in lanes])
+            found = await _send_all(client, [_body(lane, card) for lane in lanes], patience)
             report.failures += bool(found)
             problems = problems or found
             if found and not await _get(client, "v1/models"):
@@ -51,7 +52,7 @@ async def replay_against(
     return report
 
 
-def _client(url: str, timeout: float) -> httpx.AsyncClient:
+def _client(url: str) -> httpx.AsyncClient:
     try:
         base = httpx.URL(url.rstrip("/").removesuffix("/v1"))
     except httpx.InvalidURL:
@@ -62,7 +63,8 @@ def _client(url: str, timeout: float) -> httpx.AsyncClient:
     return httpx.AsyncClient(
         base_url=base,
         headers={"Authorization": f"Bearer {key}"} if key else {},
-        timeout=timeout,
+        timeout=None,
+        verify=httpx.create_ssl_context(),  # reads SSL_CERT_FILE, even where proxies do not apply
         limits=httpx.Limits(max_connections=None),
         trust_env=base.host not in ("localhost", "127.0.0.1", "::1"),
     )
@@ -82,10 +84,18 @@ async def _get_list(client: httpx.AsyncClient, path: str, key: str) -> list[dict
 
 
 async def _find_model(client: httpx.AsyncClient, name: str | None) -> dict[str, Any]:
+    try:
+        await client.get("v1/models", timeout=10)
+    except httpx.HTTPError as error:
+        cause = str(error).rstrip(".") or type(error).__name__
+        raise EngineError(
+            f"{client.base_url.host} cannot be reached ({cause}). Check the URL, and that the "
+            "server is up. For a certificate of your own, set SSL_CERT_FILE."
+        ) from None
     cards = await _get_list(client, "v1/models", "data")
     if not cards:
         raise EngineError(
-            f"{client.base_url.host} lists no model at /v1/models. Check that the server is up, "
+            f"{client.base_url.host} lists no model at /v1/models. Check the URL, "
             "and set OPENAI_API_KEY if it wants a key."
         )
     return next((card for card in cards if name in (None, card.get("id"))), {"id": name})
@@ -110,17 +120,19 @@ def _body(lane: Lane, card: dict[str, Any]) -> dict[str, Any]:
     return body
 
 
-async def _send_all(client: httpx.AsyncClient, bodies: list[dict[str, Any]]) -> list[str]:
+async def _send_all(
+    client: httpx.AsyncClient, bodies: list[dict[str, Any]], patience: float
+) -> list[str]:
     """What went wrong. An llmkit server hides a failure from its clients, but lists it."""
     before = await _incidents(client)
-    replies = await asyncio.gather(
-        *(client.post("v1/completions", json=body) for body in bodies), return_exceptions=True
-    )
+    posts = [asyncio.create_task(client.post("v1/completions", json=body)) for body in bodies]
+    await _cancel_after_silence(posts, patience)
+    replies = await asyncio.gather(*posts, return_exceptions=True)
     problems = [cause for id_, cause in (await _incidents(client)).items() if id_ not in before]
     refusals: list[str] = []
     for reply in replies:
-        if isinstance(reply, httpx.TimeoutException):
-            problems.append(f"a request got no answer in {client.timeout.read:g} s")
+        if isinstance(reply, asyncio.CancelledError):
+            problems.append(f"a request got no answer in {patience:g} s")
         elif isinstance(reply, httpx.HTTPError):
             problems.append(f"the connection broke ({type(reply).__name__})")
         elif isinstance(reply, BaseException):
@@ -131,6 +143,17 @@ async def _send_all(client: httpx.AsyncClient, bodies: list[dict[str, Any]]) -> 
     if refusals and not problems:
         raise EngineError(f"The step could not be sent: {refusals[0]}")
     return problems
+
+
+async def _cancel_after_silence(posts: list[asyncio.Task[httpx.Response]], seconds: float) -> None:
+    """Each answer restarts the clock: a server that works through a long queue has not hung."""
+    waiting = set(posts)
+    while waiting:
+        done, waiting = await asyncio.wait(waiting, timeout=seconds, return_when="FIRST_COMPLETED")
+        if not done:
+            break
+    for post in waiting:
+        post.cancel()
 
 
 async def _incidents(client: httpx.AsyncClient) -> dict[str, str]:

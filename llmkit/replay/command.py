@@ -54,6 +54,8 @@ def _resolve(target: str | None, config: ReplayConfig) -> Path:
         if config.dump_dir and not folder.is_dir():
             raise DumpError(f"There is no folder {folder}.")
         return folder
+    if target == "-":
+        return Path("/dev/stdin")
     if Path(target).exists():
         return Path(target)
     if "/" not in target and (found := list(folder.glob(f"{glob.escape(target)}*"))):

@@ -161,7 +161,10 @@ def _stack_of(rank: RankRecord) -> str:
     report = rank.report
     if report.failure:
         return report.failure.traceback
-    return _THREAD_ADDRESS.sub("", report.stack).partition("\nExtension modules:")[0]
+    stack = _THREAD_ADDRESS.sub("", report.stack).partition("\nExtension modules:")[0]
+    # faulthandler can put the thread that failed below every one that was only waiting.
+    parts = stack.strip("\n").split("\n\n")
+    return "\n\n".join(sorted(parts, key=lambda part: part.startswith("Thread")))
 
 
 def _last_output(rank: RankRecord) -> str:

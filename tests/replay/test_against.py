@@ -1,5 +1,7 @@
 import json
+import subprocess
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -7,7 +9,7 @@ import pytest
 from llmkit.engine.dumps.reader import read_dump
 from tests.replay.logs import samples
 from tests.support.crashes import GUILTY_TOKEN, SAMPLE
-from tests.support.servers import serve
+from tests.support.servers import LLMKIT, serve
 
 
 class Mock(ThreadingHTTPServer):
@@ -18,6 +20,7 @@ class Mock(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.guilty, self.models = 200, [{"id": "first"}, {"id": "second"}]
         self.bodies, self.keys, self.closing = [], set(), threading.Event()
+        self.turn, self.seconds_each = threading.Lock(), 0
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -28,6 +31,8 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.bodies.append(body)
         self.server.keys.add(self.headers["Authorization"])
+        with self.server.turn:
+            time.sleep(self.server.seconds_each)
         status = self.server.guilty if GUILTY_TOKEN in body["prompt"] else 200
         if status == "hang":
             self.server.closing.wait()
@@ -72,6 +77,12 @@ def test_a_logs_shape_is_sent(replay_here, mock, tmp_path):
     assert sorted(len(body["prompt"]) for body in mock.bodies) == [32, 40, 51]
 
 
+def test_a_dash_is_a_log_on_stdin():
+    command = [*LLMKIT, "replay", "-", "--inspect"]
+    done = subprocess.run(command, input=samples.illegal_access(), capture_output=True, text=True)
+    assert done.returncode == 0 and samples.ILLEGAL in done.stdout
+
+
 @pytest.mark.parametrize(
     ("guilty", "said"), [(500, 'answered 500: {"said": "this"}'), ("drop", "the connection broke")]
 )
@@ -88,6 +99,12 @@ def test_silence_is_a_reproduction(replay_here, mock):
     assert result.returncode == 1 and "no answer in 0.2 s" in result.stdout
 
 
+def test_a_queue_that_moves_is_no_hang(replay_here, mock):
+    mock.seconds_each = 0.5
+    result = replay_here(SAMPLE, "--against", mock.url, "--step-timeout", 1.8)
+    assert result.returncode == 0 and "answered 4 requests" in result.stdout
+
+
 def test_a_refusal_is_no_verdict(refusal, mock):
     mock.guilty = 400
     assert "could not be sent: the server answered 400" in refusal(SAMPLE, "--against", mock.url)
@@ -97,6 +114,11 @@ def test_a_refusal_is_no_verdict(refusal, mock):
 def test_a_server_without_a_model_is_no_verdict(refusal, mock, models):
     mock.models = models
     assert "lists no model" in refusal(SAMPLE, "--against", mock.url)
+
+
+def test_a_failed_connection_names_its_cause(refusal, mock):
+    mock.RequestHandlerClass = lambda connection, *_: connection.sendall(b"not TLS at all")
+    assert "cannot be reached (" in refusal(SAMPLE, "--against", mock.url.replace("http", "https"))
 
 
 @pytest.mark.parametrize("url", ["nothing", "http://", "http://127.0.0.1:99999"])

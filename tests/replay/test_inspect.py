@@ -52,6 +52,14 @@ def test_stacks_that_differ_only_in_addresses_are_merged(replay_here, tmp_path):
     assert "Stack of ranks 0, 1" in shown and shown.count("in string_at") == 1
 
 
+def test_the_thread_that_failed_leads_the_stack(replay_here, tmp_path):
+    rank = MANIFEST.ranks[1]
+    stack = "Fatal error\n\nThread 0x1:\n  in waiting\n\nCurrent thread 0x2:\n  in failing\n"
+    ranks = [MANIFEST.ranks[0], replace(rank, report=replace(rank.report, stack=stack))]
+    shown = replay_here(edit_dump(SAMPLE, tmp_path / "a.llmdump", ranks=ranks), "--inspect").stdout
+    assert shown.index("Fatal error") < shown.index("in failing") < shown.index("in waiting")
+
+
 def test_json_has_the_promised_fields(replay_here):
     data = replay_here(SAMPLE, "--inspect", "--json").data
     assert (data["verdict"], data["rank"], data["kind"]) == (None, 1, "crash")
