@@ -16,7 +16,7 @@ from llmkit.kernels.codes import Codes, Coding, Groups, join_nibbles
 from llmkit.kernels.cpu.memory import Arena
 from llmkit.kernels.cpu.native import ceil_div, helper
 from llmkit.kernels.cpu.panels import PANEL
-from llmkit.kernels.cpu.vector import F32, I32, LANES, operation
+from llmkit.kernels.cpu.vector import F32, I32, LANES, call_llvm, operation
 from llmkit.kernels.interface import Matrix
 
 INT4, INT8, FP8 = range(3)
@@ -72,24 +72,25 @@ def scale_bytes(kind: int) -> int:
     return 2 if kind == INT4 else 4
 
 
-def emit_scale(builder: Any, kind: int, scales: Any, vector: int) -> Any:
-    """What a group's sum is multiplied with, for one vector of columns."""
+def emit_factors(builder: Any, kind: int, scales: Any, zeros: Any, vector: int) -> tuple[Any, Any]:
+    """What one vector of a group's columns is multiplied with, and what is then added."""
     if kind == INT4:
-        return builder.fpext(_load(builder, _HALF, scales, vector), _FLOATS)
+        scale = builder.fpext(_load(builder, _HALF, scales, vector), _FLOATS)
+        zero = builder.uitofp(_load(builder, _I8, zeros, vector), _FLOATS)
+        return scale, builder.fneg(builder.fmul(zero, scale))  # exact: 11 bits times 4
     scale = _load(builder, F32, scales, vector)
-    return builder.fmul(scale, _FLOATS([_CORRECTIONS[kind][vector % 2]] * LANES))
+    return builder.fmul(scale, _FLOATS([_CORRECTIONS[kind][vector % 2]] * LANES)), None
 
 
-def emit_zero(builder: Any, kind: int, zeros: Any, vector: int) -> Any:
-    return builder.uitofp(_load(builder, _I8, zeros, vector), _FLOATS) if kind == INT4 else None
-
-
-def emit_decode(b: Any, kind: int, row: Any, half: int, zero: Any) -> Any:
-    """The numbers in one of the two vectors of a panel's row, not yet scaled."""
+def emit_decode(builder: Any, kind: int, row: Any, half: int, factors: tuple[Any, Any]) -> Any:
+    """The weights in one of the two vectors of a panel's row. Those of int8 lack their scale."""
+    b, (scale, offset) = builder, factors
     if kind == INT4:
         both = b.zext(_load(b, _I8, row, 0), _WORDS)
         code = b.lshr(both, _WORDS([4] * LANES)) if half else b.and_(both, _WORDS([15] * LANES))
-        return b.fsub(b.sitofp(code, _FLOATS), zero)
+        return call_llvm(
+            b, f"llvm.fma.v{LANES}f32", _FLOATS, b.sitofp(code, _FLOATS), scale, offset
+        )
     pair = _load(b, _I16, row, 0)
     if kind == INT8:
         both = b.sext(pair, _WORDS)
@@ -97,7 +98,7 @@ def emit_decode(b: Any, kind: int, row: Any, half: int, zero: Any) -> Any:
         return b.sitofp(code, _FLOATS)
     top = pair if half else b.shl(pair, _SHORTS([8] * LANES))
     bits = b.and_(b.ashr(top, _SHORTS([1] * LANES)), _SHORTS([~0x407F] * LANES))
-    return b.fpext(b.bitcast(bits, _HALVES), _FLOATS)
+    return b.fmul(b.fpext(b.bitcast(bits, _HALVES), _FLOATS), scale)
 
 
 @helper

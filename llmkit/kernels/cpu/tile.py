@@ -2,7 +2,7 @@
 
 Each output is one chain of fused multiply-adds along K, in order, whatever the tile's shape and
 wherever the chain is cut and resumed. That is why a row's result does not depend on the batch.
-Codes have a chain for each group, and one over the groups' sums.
+int8 has a chain for each group, and one over the groups' sums.
 """
 
 import contextlib
@@ -153,33 +153,42 @@ class _Tile:
             self.accumulate(x, k, rows)
 
     def walk_codes(self, x: Any, source: Any, depth: Any) -> None:
-        """Each group has a chain of its own, which is scaled once and added to the sum."""
+        """A checkpoint's codes are scaled one by one, and so give the bits of their weights.
+
+        int8 is made for speed: a group has a chain of its own, which is scaled once.
+        """
         b, kind, vectors = self.builder, self.kind % WIDENED, range(2 * self.count)
         _, scales, zeros, stride, group, lead, *_ = cgutils.unpack_tuple(b, source)
         scales, zeros = b.inttoptr(scales, _BYTES), b.inttoptr(zeros, _BYTES)
-        with self.chains(group, lead, depth) as (index, first, end):
+        by_group = kind == codes.INT8
+        whole = contextlib.nullcontext() if by_group else self.one_chain()
+        with whole, self.groups(group, lead, depth) as (index, first, end):
             column, size, width = b.mul(index, stride), codes.scale_bytes(kind), self.count * PANEL
             own_scales, own_zeros = self.at(scales, column, I64(size)), b.gep(zeros, [column])
             if self.kind < WIDENED:
                 self.prefetch(own_scales, 2 * width * size)  # and the next tile's
             if self.kind == codes.INT4:
                 self.prefetch(b.gep(own_zeros, [I64(width)]), width)
-            offsets = [codes.emit_zero(b, kind, own_zeros, v) for v in vectors]
-            for part in chain(*self.sums):
-                b.store(self.floats([0.0] * LANES), part)
-            with self.steps(first, end) as k:
-                self.add_codes(x, source, k, offsets)
-            factors = [codes.emit_scale(b, kind, own_scales, v) for v in vectors]
-            before = self.cells(b.select(b.icmp_signed("==", first, I64(0)), self.start, self.y))
-            cells = zip(before, self.cells(self.y), cycle(factors))
-            for (part, addend), (_, place), scale in cells:
-                b.store(self.fma(b.load(part), scale, b.load(addend, align=4)), place, align=4)
+            factors = [codes.emit_factors(b, kind, own_scales, own_zeros, v) for v in vectors]
+            own_chain = self.scaled_chain(first, factors) if by_group else contextlib.nullcontext()
+            with own_chain, self.steps(first, end) as k:
+                self.add_codes(x, source, k, factors)
 
     @contextlib.contextmanager
-    def chains(self, group: Any, lead: Any, depth: Any) -> Iterator[tuple[Any, Any, Any]]:
-        """Loops over (group, first, end). A chain also ends wherever a slice of K may."""
+    def scaled_chain(self, first: Any, factors: list[Any]) -> Iterator[None]:
+        b = self.builder
+        for part in chain(*self.sums):
+            b.store(self.floats([0.0] * LANES), part)
+        yield
+        before = self.cells(b.select(b.icmp_signed("==", first, I64(0)), self.start, self.y))
+        for (part, addend), (_, y), (scale, _) in zip(before, self.cells(self.y), cycle(factors)):
+            b.store(self.fma(b.load(part), scale, b.load(addend, align=4)), y, align=4)
+
+    @contextlib.contextmanager
+    def groups(self, group: Any, lead: Any, depth: Any) -> Iterator[tuple[Any, Any, Any]]:
+        """Loops over (group, first, end). A group is also cut wherever a slice of K may end."""
         b, done = self.builder, cgutils.alloca_once_value(self.builder, I64(0))
-        body, after = b.append_basic_block("chain"), b.append_basic_block("chain.end")
+        body, after = b.append_basic_block("group"), b.append_basic_block("group.end")
         b.branch(body)
         b.position_at_end(body)
         first = b.load(done)
@@ -194,18 +203,18 @@ class _Tile:
         b.cbranch(b.icmp_signed("<", end, depth), body, after)
         b.position_at_end(after)
 
-    def add_codes(self, x: Any, source: Any, k: Any, zeros: list[Any]) -> None:
+    def add_codes(self, x: Any, source: Any, k: Any, factors: list[Any]) -> None:
         b = self.builder
         own, *_, widened, step = cgutils.unpack_tuple(b, source)
         rows = self.panel_rows(own, k, codes.ROW_BYTES[self.kind % WIDENED])
         kept = b.bitcast(self.at(b.inttoptr(widened, _BYTES), k, step), self.floats.as_pointer())
-        places = [b.gep(kept, [I64(v // 2 * 2 * SLICE + v % 2)]) for v in range(len(zeros))]
+        places = [b.gep(kept, [I64(v // 2 * 2 * SLICE + v % 2)]) for v in range(len(factors))]
         if self.kind >= WIDENED:
             columns = [b.load(place, align=4) for place in places]
         else:
             columns = [
-                codes.emit_decode(b, self.kind, rows[v // 2], v % 2, zero)
-                for v, zero in enumerate(zeros)
+                codes.emit_decode(b, self.kind, rows[v // 2], v % 2, each)
+                for v, each in enumerate(factors)
             ]
             if len(self.sums) >= WIDENING_ROWS:
                 for column, place in zip(columns, places, strict=True):
