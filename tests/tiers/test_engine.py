@@ -114,7 +114,7 @@ def test_another_build_misses(tiny_model, tmp_path, change):
     [
         ("qwen3", {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}),
         ("qwen3_5", {}),
-        ("qwen3_5_moe", {"pipeline_parallel_size": 4}),
+        ("qwen3_5_moe", {"pipeline_parallel_size": 2}),
     ],
 )
 def test_a_stream_goes_on_from_host_memory_after_a_kill(tmp_path, family, layout):
@@ -134,7 +134,7 @@ def test_a_stream_goes_on_from_host_memory_after_a_kill(tmp_path, family, layout
 def test_nothing_of_a_failed_step_is_stored(tiny_model, tmp_path, kind):
     fault = f"{kind}:token={MARKERS[0]},layer=1"
     with tiered(tiny_model, kv_cache_dir=str(tmp_path), inject_fault=fault) as rig:
-        (stream,) = streams = rig.submit([job([*LONG[0], MARKERS[0]], max_tokens=1)])
+        (stream,) = streams = rig.submit([job([*LONG[0][:40], MARKERS[0], *LONG[0]], max_tokens=1)])
         rig.finish(streams)
         assert stream.error
     assert not list(tmp_path.rglob("*.kv"))
