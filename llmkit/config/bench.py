@@ -186,12 +186,18 @@ class RequestConfig(Section, frozen=True, kw_only=True):
         Option("Generate every token asked for. Default: on for prompts of random words."),
     ] = None
     temperature: Annotated[Finite | None, Option("0 is greedy. Default: the server's.")] = None
-    top_p: Annotated[Finite | None, Option("Default: the server's.")] = None
-    top_k: Annotated[int | None, Option("Default: the server's.")] = None
-    min_p: Annotated[Finite | None, Option("Default: the server's.")] = None
-    frequency_penalty: Annotated[Finite | None, Option("Default: the server's.")] = None
-    presence_penalty: Annotated[Finite | None, Option("Default: the server's.")] = None
-    repetition_penalty: Annotated[Finite | None, Option("Default: the server's.")] = None
+    top_p: Annotated[Finite | None, Option("Each request's top_p. Default: the server's.")] = None
+    top_k: Annotated[int | None, Option("Each request's top_k. Default: the server's.")] = None
+    min_p: Annotated[Finite | None, Option("Each request's min_p. Default: the server's.")] = None
+    frequency_penalty: Annotated[
+        Finite | None, Option("Each request's frequency_penalty. Default: the server's.")
+    ] = None
+    presence_penalty: Annotated[
+        Finite | None, Option("Each request's presence_penalty. Default: the server's.")
+    ] = None
+    repetition_penalty: Annotated[
+        Finite | None, Option("Each request's repetition_penalty. Default: the server's.")
+    ] = None
     logprobs: Annotated[
         Annotated[int, Meta(ge=0)] | None, Option("Ask for this many logprobs with each token.")
     ] = None

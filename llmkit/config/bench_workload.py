@@ -58,7 +58,7 @@ class WorkloadConfig(Section, frozen=True, kw_only=True):
             aliases=("--custom-skip-chat-template",),
         ),
     ] = False
-    random_output_len: Annotated[Length | None, _tokens("Default: 128.")] = None
+    random_output_len: Annotated[Length | None, _tokens("The output length. Default: 128.")] = None
     random_prefix_len: Annotated[
         LengthOrZero, _tokens("Tokens that all prompts share, on top of the input.", "--prefix-len")
     ] = 0
@@ -75,7 +75,9 @@ class WorkloadConfig(Section, frozen=True, kw_only=True):
     prefix_repetition_prefix_len: Annotated[Length, _tokens("Tokens in a shared prefix.")] = 256
     prefix_repetition_suffix_len: Annotated[LengthOrZero, _tokens("Tokens after it.")] = 256
     prefix_repetition_num_prefixes: Annotated[Length, Option("How many prefixes.")] = 10
-    prefix_repetition_output_len: Annotated[Length | None, _tokens("Default: 128.")] = None
+    prefix_repetition_output_len: Annotated[
+        Length | None, _tokens("The output length. Default: 128.")
+    ] = None
     self_timed: Annotated[
         bool | None,
         Option("Send at the file's timestamps. Default: on for traces, and off for burstgpt."),

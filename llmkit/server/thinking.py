@@ -28,7 +28,8 @@ def plan_reasoning(
 
     tail = "".join(map(tokenizer.token_text, prompt.token_ids[-_TAIL:]))
     thinking = thinking_after(tail, _unless_the_prompt_says(service, request))
-    if thinking == "closed":
+    is_unwanted = thinking == "undecided" and budget is None and _is_off(service, request)
+    if thinking == "closed" or is_unwanted:  # so a form binds from the first token
         return thinking, None
     # GLM's prompt stops before the line break that comes ahead of the marker.
     start = "\n" + START if parser == "glm45" and not tail.endswith("\n") else START
@@ -39,9 +40,11 @@ def plan_reasoning(
 def _unless_the_prompt_says(service: Service, request: ChatRequest) -> Thinking:
     if request.continue_final_message and (content := request.messages[-1].get("content")):
         return thinking_within(str(content))
-    variables = service.config.default_chat_template_kwargs | template_variables(request)
-    is_off = False in (variables.get("enable_thinking"), variables.get("thinking"))
     # R1 always reasons, and sometimes without the opening marker.
-    return (
-        "open" if service.config.reasoning_parser == "deepseek_r1" and not is_off else "undecided"
-    )
+    always = service.config.reasoning_parser == "deepseek_r1"
+    return "open" if always and not _is_off(service, request) else "undecided"
+
+
+def _is_off(service: Service, request: ChatRequest) -> bool:
+    variables = service.config.default_chat_template_kwargs | template_variables(request)
+    return False in (variables.get("enable_thinking"), variables.get("thinking"))

@@ -99,7 +99,7 @@ def test_llama_segfaults_in_mid_sweep(tmp_path):
         2,
     ]
     done = llmkit("bench", "sweep", "--model", model, "--serve-cmd", command, *grid, "-o", results)
-    runs = [json.loads(path.read_text()) for path in results.glob("*/run=0.json")]
+    runs = [json.loads(path.read_text()) for path in results.glob("*/run=0*.json")]
     assert [(run["completed"], run["failed"]) for run in runs] == [(4, 0)] * 4
     (incident,) = (each for run in runs for each in run["llmkit"]["incidents"])
     assert done.returncode == 1 and "rank 1 died of SIGSEGV" in " ".join(done.stdout.split())

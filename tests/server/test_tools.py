@@ -199,6 +199,11 @@ def test_a_schema_applies_after_the_reasoning(agent, tools):
     assert isinstance(reply.choices[0].message.parsed, Trip)
 
 
+def test_with_thinking_off_a_demanded_call_comes_at_once(ask):
+    reply = ask(tools=[TRAVEL], tool_choice=tool("travel"), reasoning_effort="none")
+    assert (reply["reasoning"], [name for name, _ in reply["calls"]]) == (None, ["travel"])
+
+
 def test_chunks_follow_the_interval_and_all_carry_usage(agent):
     chunks = list(
         agent.client.chat.completions.create(

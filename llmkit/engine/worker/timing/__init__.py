@@ -58,7 +58,7 @@ def time_kernels(spec: ModelSpec, config: KernelsBenchConfig) -> Timings:
     rows = config.rows or min(8192 if on_gpu else 512, spec.max_positions)
     cases = [_Case("decode", size, 1, config.context_len) for size in config.batch_size]
     cases.append(_Case("prefill", 1, rows, rows))
-    shard = shard_of(spec, 0, config.tensor_parallel_size)
+    shard = shard_of(shortened(spec), 0, config.tensor_parallel_size)
     _check_memory(shortened(spec), shard, cases, device)
     try:
         clock = CudaClock(device, dtype) if on_gpu else CpuClock(threads)
