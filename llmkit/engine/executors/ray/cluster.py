@@ -53,7 +53,8 @@ def find_address(chosen: str | None) -> str | None:
 class Driver:
     """When it ends, for any reason, Ray ends every actor that it placed."""
 
-    def __init__(self, address: str | None) -> None:
+    def __init__(self, address: str | None, cpus: int) -> None:
+        """Without an address it starts a cluster of `cpus`, however few cores there are."""
         self._address, self._output = address, nameless_file()
         self._news: dict[int, asyncio.Queue[News]] = {}
         self._link = Link(News, self._on_news)
@@ -61,7 +62,7 @@ class Driver:
         module, descriptor = "llmkit.engine.executors.ray.driver", theirs.fileno()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, str(descriptor), *filter(None, [address])],
+                [sys.executable, "-P", "-m", module, str(descriptor), address or "", str(cpus)],
                 pass_fds=[descriptor],
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,

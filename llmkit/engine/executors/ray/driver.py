@@ -1,4 +1,4 @@
-"""Makes Ray's calls for the host: `python -m` this module, a descriptor, and perhaps an address."""
+"""Makes Ray's calls for the host: `python -m` this module, a descriptor, an address and CPUs."""
 
 import os
 import queue
@@ -205,24 +205,28 @@ def _join(address: str) -> None:
         sys.exit(f"{error}. This machine must be a node of the cluster")
 
 
-def _start_own_cluster() -> None:
+def _start_own_cluster(cpus: int) -> None:
     # Even with the dashboard and usage reports off, this server would look for a cloud's metadata
     # service, and report that reports are off. Ray has no switch for it, and runs without it.
     RayNode.start_api_server = lambda *_, **__: None
     ray.init(
-        "local", include_dashboard=False, log_to_driver=False, object_store_memory=_SMALLEST_STORE
+        "local",
+        num_cpus=cpus,
+        include_dashboard=False,
+        log_to_driver=False,
+        object_store_memory=_SMALLEST_STORE,
     )
 
 
 def main() -> None:
-    descriptor, *address = sys.argv[1:]
+    descriptor, address, cpus = sys.argv[1:]
     connection = socket.socket(fileno=int(descriptor))
     connection.set_inheritable(False)
     host, placements = Host(connection), dict[int, Placement]()
     if address:
-        _join(*address)
+        _join(address)
     else:
-        _start_own_cluster()
+        _start_own_cluster(int(cpus))
     while order := host.orders.get():
         if isinstance(order, Place):
             placements[order.order] = Placement(order, host)

@@ -61,7 +61,10 @@ class Site:
                 f"the Ray cluster at {self._address}" if self._address else "a local Ray cluster"
             )
             log.info("%s %s", "Joining" if self._address else "Starting", where)
-            self._driver = Driver(self._address)
+            device, replicas = self.config.device, self.config.scaling.data_parallel_size
+            self._driver = Driver(
+                self._address, replicas * device.ranks * (device.cpu_threads or 1)
+            )
         return self._driver
 
     async def place_all_once(self) -> None:
