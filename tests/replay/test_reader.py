@@ -59,7 +59,7 @@ def test_the_sample_of_version_1_opens():
 
 def test_the_sample_of_version_2_opens(tmp_path):
     """Of two stages that run guesses. Like the first, it is never recorded again."""
-    dump = read_dump(SAMPLE.with_name("version-2.llmdump"))
+    dump = WITH_GUESSES
     assert (dump.manifest.version, dump.manifest.limits.stages) == (2, 2)
     assert any(step.draft_counts.any() and len(step.tails) for step in dump.arrays.steps)
     save_dump(dump, tmp_path / "copy.llmdump")
@@ -189,8 +189,9 @@ INDICES = [n for n in (*SPAN_ARRAYS, *RAGGED) if getattr(DUMP.arrays.steps[0], n
 @pytest.mark.parametrize("value", [-2, 2**31 - 1])
 @pytest.mark.parametrize("name", INDICES)
 def test_no_index_out_of_range_reaches_a_kernel(name, value):
-    first, *rest = DUMP.arrays.steps
+    dump = WITH_GUESSES if name == "tails" else DUMP
+    first, *rest = dump.arrays.steps
     (changed := getattr(first, name).copy())[-1] = value
-    arrays = replace(DUMP.arrays, steps=[replace(first, **{name: changed}), *rest])
+    arrays = replace(dump.arrays, steps=[replace(first, **{name: changed}), *rest])
     with pytest.raises(DumpError, match="corrupt"):
-        check_dump(Dump(DUMP.manifest, arrays))
+        check_dump(Dump(dump.manifest, arrays))
