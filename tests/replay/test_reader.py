@@ -28,6 +28,7 @@ from llmkit.replay.scrub import scrub
 from tests.support.crashes import GUILTY_ID, GUILTY_TOKEN, SAMPLE
 
 BYTES, DUMP = SAMPLE.read_bytes(), read_dump(SAMPLE)
+WITH_GUESSES = read_dump(SAMPLE.with_name("version-2.llmdump"))
 with zipfile.ZipFile(SAMPLE) as sample:
     MEMBERS = {name: sample.read(name) for name in sample.namelist()}
 
