@@ -191,7 +191,7 @@ async def test_a_stuck_disk_is_skipped_until_it_answers(tmp_path, hold, warnings
 async def test_a_burst_of_reads_is_not_a_failure(tmp_path, hold, warnings):
     gate = hold("read")
     async with opened(folder=tmp_path) as tiers:
-        tiers._timeout = 0.05  # callers give up long before a read that has begun is late
+        tiers.timeout = 0.05  # callers give up long before a read that has begun is late
         assert await asyncio.gather(*(run_length(tiers, A) for _ in range(9))) == [0] * 9
         gate.set()
         await until(warnings)
