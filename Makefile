@@ -10,11 +10,11 @@ RAY_INSTALLED := .venv/.installed-ray
 # Most tests wait for one process to start, and the tests of a file share their servers.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: help install install-cluster serve lint test test-all test-cluster simulate soak bench-recovery bench-host bench-cluster gpu-check
+.PHONY: help install install-cluster serve lint test test-default test-all test-cluster simulate soak bench-recovery bench-host bench-cluster gpu-check
 
 help:
 	@echo 'make serve [MODEL=id-or-folder] [ARGS="--port 8001"]   serve a model'
-	@echo 'make test                                              lint, then the default tests'
+	@echo 'make test                                              lint, and the default tests'
 	@echo 'make test-all                                          lint, then the full matrix'
 	@echo 'make test-cluster                                      as root: real Ray nodes and Redis'
 	@echo 'make simulate                                          50,000 seeds of the simulation'
@@ -46,7 +46,11 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo --no-cache
 
-test: lint
+# Side by side, since mypy alone would leave a core idle for a minute.
+test: $(INSTALLED)
+	$(MAKE) --no-print-directory --jobs 2 lint test-default
+
+test-default: $(INSTALLED)
 	$(PYTEST) -m "not full"
 
 test-all: lint install-cluster

@@ -61,7 +61,7 @@ def test_the_probes_of_a_ready_server(server):
     seen = status(server)
     assert (list(seen), seen["state"]) == (["state", "workers", "incidents"], "ready")
     [worker] = seen["workers"]
-    assert list(worker) == ["rank", "pid", "phase"]
+    assert list(worker) == ["rank", "pid", "phase", "replica"]
     assert [worker["pid"]] == [each.pid for each in server.workers()]
 
 
@@ -82,7 +82,8 @@ def test_a_recovery_as_clients_see_it(server):
         seen += lines
     assert text_of(seen) == post(server, max_tokens=2000).json()["choices"][0]["text"]
     assert server.http.get("/ready").status_code == 200
-    assert list(status(server)["incidents"][-1]) == ["id", "kind", "rank", "cause", "dump"]
+    fields = ["id", "kind", "rank", "cause", "dump", "replica", "time"]
+    assert list(status(server)["incidents"][-1]) == fields
 
 
 @pytest.mark.parametrize("stream", [False, True])
