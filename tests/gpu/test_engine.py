@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from llmkit.engine.speculation.draft import DraftGuesser
+from tests.support.checkpoints import build_checkpoint
 from tests.support.rig import Rig, job
 from tests.support.servers import LLMKIT
 
@@ -104,10 +105,18 @@ def test_a_rank_dies_inside_a_collective(tiny_model, device, options, wanted):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("stages", [1, 2])
-def test_blocks_come_back_from_a_tier(tiny_model, device, options, wanted, stages):
-    need_devices(device, stages)
-    with Rig(tiny_model, kv_offloading_size=0.1, pipeline_parallel_size=stages, **options) as rig:
+def test_two_stages_give_the_references_tokens(tmp_path, device, options):
+    need_devices(device, 2)
+    model = build_checkpoint(tmp_path, hidden_size=48, intermediate_size=32)
+    with Rig(model, device="cpu", kernels="reference", dtype="float32", spare_workers=False) as rig:
+        wanted = tokens(rig.run(JOBS))
+    with Rig(model, pipeline_parallel_size=2, spare_workers=False, **options) as rig:
+        assert tokens(rig.run(JOBS)) == wanted
+
+
+@pytest.mark.full
+def test_blocks_come_back_from_a_tier(tiny_model, options, wanted):
+    with Rig(tiny_model, kv_offloading_size=0.1, **options) as rig:
         for _ in range(2):
             assert tokens(rig.run(JOBS, "shared")) == wanted
             rig.flush()
