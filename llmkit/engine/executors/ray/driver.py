@@ -27,7 +27,7 @@ from llmkit.engine.executors.ray.messages import (
     Returned,
     Setback,
 )
-from llmkit.engine.wire import FRAME_HEADER, Decoder, frame
+from llmkit.engine.wire import Decoder, frame, receive_frame
 
 _POLL = 0.1
 _CONNECT_WAIT = 5.0
@@ -48,9 +48,10 @@ class Host:
     def _read(self) -> None:
         decode: Decoder[Order] = Decoder(Order)
         try:
-            with self._connection.makefile("rb") as stream:
-                while header := stream.read(FRAME_HEADER.size):
-                    self.orders.put(decode(stream.read(*FRAME_HEADER.unpack(header))))
+            while True:
+                self.orders.put(decode(receive_frame(self._connection)))
+        except ConnectionError:
+            pass  # the host has gone
         finally:
             self.orders.put(None)
             # Ray may be stuck in a call. It clears away what a dead driver had made.
