@@ -158,6 +158,22 @@ def test_what_cannot_be_enforced_is_refused(make, form, complaint):
     assert caught.value.param == "structured_outputs" and "\n" not in str(caught.value)
 
 
+@pytest.mark.parametrize(
+    ("form", "reason"),
+    [
+        ({"json": {"type": "text"}}, "Invalid type: text"),
+        ({"grammar": 'start: "a" %json {"type": "text"}'}, "Invalid type: text"),
+        ({"regex": "a("}, 'invalid regex "a(": unclosed group'),
+        ({"grammar": "root ::= a\n\n\na ::= [z-a]"}, 'invalid regex "[z-a]": invalid character'),
+        ({"grammar": 'start: a b\na: %json {\n"const": 1\n}\nb: c'}, 'line 5: unknown name: "c"'),
+    ],
+)
+def test_a_refusal_points_only_into_text_that_the_user_wrote(make, form, reason):
+    with pytest.raises(RequestError) as caught:
+        make(form)
+    assert str(caught.value).startswith(f"The structured output cannot be enforced: {reason}")
+
+
 def test_the_limits_are_above_real_use(make, texts):
     assert texts(make({"grammar": chain(200)}), 1) == ["x"]
     assert allowed(make({"json": nested(99)}))

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from llguidance import LLMatcher, LLTokenizer
+from llguidance.gbnf_to_lark import is_lark_syntax
 
 from llmkit.children import child_environment
 from llmkit.errors import RequestError, UnavailableError
@@ -24,6 +25,9 @@ _MOST_PENDING = 1024
 _THREADS = 4
 _PATIENCE = 120  # seconds, for a trial that gets no CPU
 _FOREIGN_ADVICE = re.compile(r"(\. Enable |; either increase ).*")  # of options that are not ours
+_POSITION = re.compile(r"(?:at )?(\d+)\(\d+\): ")  # a line and a column of the Lark text
+_OF_A_SCHEMA = "failed to compile JSON schema: "
+_NOISE = re.compile(rf"^{_OF_A_SCHEMA}|(?<= \(in regex\):) regex parse error:| \(in regex\)")
 _TOO_COMPLEX = {
     -signal.SIGSEGV: "its rules or references are chained too deeply",
     -signal.SIGBUS: "its rules or references are chained too deeply",
@@ -80,25 +84,31 @@ class GrammarCompiler:
         matcher = LLMatcher(self._vocabulary, _try_out(source), log_level=0, limits=trial.LIMITS)
         # A warning says that a part of the grammar would be ignored.
         if warnings := matcher.get_grammar_warnings():
-            raise _refusal(warnings[0])
+            raise _refusal(warnings[0], source)
         matcher.compute_bitmask()  # the first is the slowest, and its work is kept
         if matcher.is_error():
-            raise _refusal(matcher.get_error())
+            raise _refusal(matcher.get_error(), source)
         return matcher
 
 
-def explain(error: str) -> str:
-    """One short line for a message of llguidance's."""
+def explain(error: str, *, in_lark: bool = False) -> str:
+    """One short line for a message of llguidance's. Line numbers help only a writer of Lark."""
     if error.startswith("NoExtension"):
         return "no token can go on with it"
     first, *rest = error.strip().split("\n")  # most of the rest quotes the grammar
+    if position := _POSITION.match(first):
+        first = first[position.end() :]
+        if in_lark and not first.startswith(_OF_A_SCHEMA):  # a tool's is wrapped in Lark too
+            first = f"line {position[1]}: {first}"
     causes = [line.removeprefix("error: ") for line in rest if line.startswith("error: ")]
-    line = _FOREIGN_ADVICE.sub("", " ".join([first[:200], *causes[:1]]))
+    line = _FOREIGN_ADVICE.sub("", " ".join([_NOISE.sub("", first)[:200], *causes[:1]]))
     return line[:400].rstrip(".")
 
 
-def _refusal(reason: str) -> RequestError:
-    return RequestError(f"The structured output cannot be enforced: {explain(reason)}.", FIELD)
+def _refusal(reason: str, source: _Source | None = None) -> RequestError:
+    in_lark = source is not None and source.kind == "grammar" and is_lark_syntax(source.text)
+    why = explain(reason, in_lark=in_lark)
+    return RequestError(f"The structured output cannot be enforced: {why}.", FIELD)
 
 
 def _read_vocabulary(tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int]) -> LLTokenizer:
@@ -153,5 +163,5 @@ def _try_out(source: _Source) -> str:
         raise UnavailableError(f"The grammar's compiler ended with status {process.returncode}.")
     answer = json.loads(process.stdout or '{"error": "the compiler fails on it"}')
     if "error" in answer:
-        raise _refusal(answer["error"])
+        raise _refusal(answer["error"], source)
     return str(answer["lark"])

@@ -64,7 +64,15 @@ def _check_lark(lark: str) -> str:
             raise ValueError(f"a rule cannot have the attribute {found['name']}")
         if found["json"]:
             schema, position = json.JSONDecoder().raw_decode(lark, position)
-            pieces += [lark[copied : found.end()], _write_schema(schema, _FLEXIBLE)]
+            breaks = "\n" * lark.count(
+                "\n", found.end(), position
+            )  # later lines keep their numbers
+            pieces += [
+                lark[copied : found.end()],
+                _write_schema(schema, _FLEXIBLE)[:-1],
+                breaks,
+                "}",
+            ]
             copied = position
     return "".join(pieces) + lark[copied:]
 
