@@ -70,18 +70,23 @@ def show_steps() -> Iterator[Show]:
 
 
 class _Lines:
-    """A line for each new label, and one now and then while it lasts."""
+    """A line for each new label, and one now and then as its share grows. None comes twice.
+
+    Labels can alternate, as when replicas start side by side.
+    """
 
     def __init__(self) -> None:
-        self._label = ""
+        self._shown: dict[str, set[str]] = {}  # the lines of each label
         self._next_at = 0.0
 
     def show(self, label: str, done: int, total: int) -> None:
         now = time.monotonic()
-        if label == self._label and now < self._next_at:
+        counted, shown = bool(done and total), self._shown.setdefault(label, set())
+        line = f"{label}: {done / total:.0%}" if counted else f"{label}..."
+        if shown and (not counted or line in shown or now < self._next_at):
             return
-        self._label, self._next_at = label, now + _SECONDS_BETWEEN_LINES
-        line = f"{label}: {done / total:.0%}" if done and total else f"{label}..."
+        shown.add(line)
+        self._next_at = now + _SECONDS_BETWEEN_LINES
         if logger.isEnabledFor(logging.INFO):
             logger.info("%s", line)
         elif sys.stderr is not None:  # a script that set up no logging sees progress all the same

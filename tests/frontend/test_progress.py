@@ -1,0 +1,29 @@
+"""Progress where stderr is no terminal."""
+
+import logging
+from types import SimpleNamespace
+
+from llmkit.frontend import progress
+
+
+def test_no_line_comes_twice(monkeypatch, caplog):
+    clock = SimpleNamespace(monotonic=None)
+    monkeypatch.setattr(progress, "time", clock)
+    monkeypatch.setattr("sys.stderr", None)
+    with caplog.at_level(logging.INFO, progress.__name__), progress.show_steps() as show:
+        for now, *step in [
+            (0, "Starting", 0, 0),
+            (10, "Starting", 0, 0),
+            (11, "Compiling", 0, 4),
+            (12, "Compiling", 1, 4),
+            (17, "Compiling", 2, 4),
+            (30, "Compiling", 2, 4),
+            (31, "Warming up", 0, 0),
+            (32, "Compiling", 0, 4),
+            (33, "Warming up", 0, 0),
+            (40, "Compiling", 3, 4),
+        ]:
+            clock.monotonic = lambda now=now: now
+            show(*step)
+    expected = ["Starting...", "Compiling...", "Compiling: 50%", "Warming up...", "Compiling: 75%"]
+    assert caplog.messages == expected
