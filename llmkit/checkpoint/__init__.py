@@ -1,6 +1,7 @@
 """Finds a model's files and checks them, without torch."""
 
 import logging
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -16,6 +17,8 @@ from llmkit.errors import ConfigError
 __all__ = ["draft_config", "open_checkpoint", "open_models", "with_draft"]
 
 log = logging.getLogger(__name__)
+
+Opener = Callable[[ModelConfig], Checkpoint]
 
 
 def open_checkpoint(config: ModelConfig) -> Checkpoint:
@@ -37,10 +40,10 @@ def open_checkpoint(config: ModelConfig) -> Checkpoint:
     )
 
 
-def open_models(config: EngineConfig) -> Checkpoint:
+def open_models(config: EngineConfig, opener: Opener = open_checkpoint) -> Checkpoint:
     """The model, with its draft model if it has one."""
-    target, draft = open_checkpoint(config.model), draft_config(config)
-    return with_draft(target, draft) if draft else target
+    target, draft = opener(config.model), draft_config(config)
+    return with_draft(target, draft, opener) if draft else target
 
 
 def draft_config(config: EngineConfig) -> ModelConfig | None:
@@ -51,9 +54,11 @@ def draft_config(config: EngineConfig) -> ModelConfig | None:
     return replace(config.model, **own)
 
 
-def with_draft(target: Checkpoint, config: ModelConfig) -> Checkpoint:
+def with_draft(
+    target: Checkpoint, config: ModelConfig, opener: Opener = open_checkpoint
+) -> Checkpoint:
     # One set of kernels runs both, and on a GPU it has one type of activations.
-    draft = open_checkpoint(replace(config, dtype=target.spec.dtype, hf_overrides={}))
+    draft = opener(replace(config, dtype=target.spec.dtype, hf_overrides={}))
     if draft.spec.vocab_size != target.spec.vocab_size:
         raise ConfigError(
             f"The draft model has {draft.spec.vocab_size} tokens, and the model has "

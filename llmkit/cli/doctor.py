@@ -10,13 +10,14 @@ from llmkit.cli.options import Options, with_options
 from llmkit.config.doctor import DoctorConfig
 from llmkit.config.engine import CacheConfig, EngineConfig, ModelConfig, SchedulerConfig
 from llmkit.config.options import build_section, fields_of
+from llmkit.config.speculation import SpeculationConfig
 from llmkit.errors import ConfigError
 
 EXAMPLE = (
     "It exits with 1 if a check fails.\n\nExample: llmkit doctor --tensor-parallel-size 4\n"
     "Example: llmkit doctor --model Qwen/Qwen3-32B -tp 2 --device-memory 80G"
 )
-_MODEL_SECTIONS = (ModelConfig, CacheConfig, SchedulerConfig)
+_MODEL_SECTIONS = (ModelConfig, CacheConfig, SchedulerConfig, SpeculationConfig)
 
 
 @with_options(DoctorConfig, *_MODEL_SECTIONS, model_argument=True, model=None)

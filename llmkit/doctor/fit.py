@@ -6,18 +6,19 @@ from typing import NamedTuple
 
 import msgspec
 
-from llmkit.checkpoint import footprint
+from llmkit.checkpoint import footprint, open_models
 from llmkit.checkpoint.config_json import read_spec
 from llmkit.checkpoint.download import fetch_config
 from llmkit.checkpoint.sharding import shard_of
-from llmkit.checkpoint.spec import DTYPE_BYTES, ModelSpec
-from llmkit.config.engine import EngineConfig
+from llmkit.checkpoint.spec import DTYPE_BYTES, Checkpoint, ModelSpec
+from llmkit.config.engine import EngineConfig, ModelConfig
 from llmkit.doctor.check import Check
 from llmkit.engine.limits import Limits
 from llmkit.engine.messages import Device, Loaded
 from llmkit.engine.sizing import (
     WORKING_BYTES,
     check_layout,
+    check_speculation,
     format_bytes,
     plan_limits,
     probe_limits,
@@ -56,13 +57,17 @@ class _Memory(NamedTuple):
 
 
 def check_fit(config: EngineConfig, stated_bytes: int | None) -> tuple[Fit, list[Check]]:
-    spec = read_spec(fetch_config(config.model), config.model)
+    checkpoint = open_models(config, _without_weights)
+    spec, specs = checkpoint.spec, [each.spec for each in (checkpoint, checkpoint.draft) if each]
     check_layout(config, spec)
+    check_speculation(config, checkpoint)
     memories = _memories(config, stated_bytes)
-    ranks = [_loaded(config, spec, rank, memory) for rank, memory in enumerate(memories)]
+    ranks = [_loaded(config, specs, rank, memory) for rank, memory in enumerate(memories)]
     layout = f"-tp {config.device.tensor_parallel_size}"
     if (stages := config.device.pipeline_parallel_size) > 1:
         layout += f" -pp {stages}"
+    if checkpoint.draft:
+        layout += " and the draft model"
     device, free, total = min(memories, key=lambda memory: memory.free)
     fit = Fit(
         ranks=len(ranks),
@@ -80,17 +85,25 @@ def check_fit(config: EngineConfig, stated_bytes: int | None) -> tuple[Fit, list
         more = "Raise --tensor-parallel-size" if device.is_cuda else "Free some"
         remedy = f"A rank lacks {format_bytes(lacking)} of memory. {more}, or use a smaller model."
         return fit, [Check("weights", "failed", found, remedy)]
-    return fit, [Check("weights", "ok", found), _check_cache(config, spec, ranks, fit)]
+    return fit, [Check("weights", "ok", found), _check_cache(config, specs, ranks, fit)]
 
 
-def _check_cache(config: EngineConfig, spec: ModelSpec, ranks: list[Loaded], fit: Fit) -> Check:
-    """Fills in the rest of `fit`."""
-    on_gpu = ranks[0].device.is_cuda
+def _without_weights(config: ModelConfig) -> Checkpoint:
+    folder = fetch_config(config)
+    spec = read_spec(folder, config)
+    return Checkpoint(folder=str(folder), spec=spec, weights={}, eos_token_ids=())
+
+
+def _check_cache(
+    config: EngineConfig, specs: list[ModelSpec], ranks: list[Loaded], fit: Fit
+) -> Check:
+    """Fills in the rest of `fit`. `specs` has the model, and then any draft model."""
+    spec, on_gpu = specs[0], ranks[0].device.is_cuda
     try:
         if on_gpu:
             probe = probe_limits(config, spec, ranks)
             ranks = [
-                _after_worst_step(rank, spec, probe, config.device.tensor_parallel_size)
+                _after_worst_step(rank, specs, probe, config.device.tensor_parallel_size)
                 for rank in ranks
             ]
         limits = plan_limits(config, spec, ranks)
@@ -109,23 +122,31 @@ def _check_cache(config: EngineConfig, spec: ModelSpec, ranks: list[Loaded], fit
     return Check("cache", "ok", found)
 
 
-def _loaded(config: EngineConfig, spec: ModelSpec, rank: int, memory: _Memory) -> Loaded:
+def _loaded(config: EngineConfig, specs: list[ModelSpec], rank: int, memory: _Memory) -> Loaded:
     layout = config.device
-    shard = shard_of(
-        spec, rank % layout.ranks, layout.tensor_parallel_size, layout.pipeline_parallel_size
-    )
-    needed = footprint.weight_bytes(spec, shard) + WORKING_BYTES
+    sizes = layout.tensor_parallel_size, layout.pipeline_parallel_size
+    parts = [(spec, shard_of(spec, rank % layout.ranks, *sizes)) for spec in specs]
+    needed = sum(footprint.weight_bytes(*part) for part in parts) + WORKING_BYTES
     return Loaded(
         device=memory.device,
-        block_bytes=footprint.token_bytes(spec, shard) * config.cache.block_size,
-        state_bytes=footprint.state_bytes(spec, shard),
+        block_bytes=sum(footprint.token_bytes(*part) for part in parts) * config.cache.block_size,
+        state_bytes=footprint.state_bytes(*parts[0]),
         weight_bytes=needed,
         free_bytes=memory.free - needed - _CONTEXT_BYTES * memory.device.is_cuda,
         total_bytes=memory.total,
     )
 
 
-def _after_worst_step(loaded: Loaded, spec: ModelSpec, limits: Limits, ranks: int) -> Loaded:
+def _after_worst_step(loaded: Loaded, specs: list[ModelSpec], limits: Limits, ranks: int) -> Loaded:
+    taken = sum(_step_bytes(spec, limits, ranks) for spec in specs) + _GRAPH_BYTES
+    return msgspec.structs.replace(
+        loaded,
+        weight_bytes=loaded.weight_bytes + taken,
+        free_bytes=max(loaded.free_bytes - taken, 0),
+    )
+
+
+def _step_bytes(spec: ModelSpec, limits: Limits, ranks: int) -> int:
     inner = spec.intermediate_size or 4 * spec.hidden_size
     split = 2 * (spec.num_heads + spec.num_kv_heads) * spec.head_dim + 3 * inner
     row = 4 * spec.hidden_size + split // ranks
@@ -133,12 +154,7 @@ def _after_worst_step(loaded: Loaded, spec: ModelSpec, limits: Limits, ranks: in
         row += moe.per_token * (3 * moe.intermediate_size + spec.hidden_size)
     tables = 4 * limits.max_model_len * (limits.max_seqs + spec.head_dim)  # tokens, and RoPE
     activations = limits.max_tokens * row * DTYPE_BYTES[spec.dtype]
-    taken = activations + tables + spec.vocab_size * _LOGIT_BYTES + _GRAPH_BYTES
-    return msgspec.structs.replace(
-        loaded,
-        weight_bytes=loaded.weight_bytes + taken,
-        free_bytes=max(loaded.free_bytes - taken, 0),
-    )
+    return activations + tables + spec.vocab_size * _LOGIT_BYTES
 
 
 def _memories(config: EngineConfig, stated: int | None) -> list[_Memory]:

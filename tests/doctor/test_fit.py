@@ -60,6 +60,29 @@ def test_a_length_that_a_start_would_refuse_fails(large):
     assert not fit.fits and "fewer than --max-model-len" in checks[1].remedy
 
 
+def write_draft(folder, **changes):
+    (draft := folder / "draft").mkdir(exist_ok=True)
+    (draft / "config.json").write_text(json.dumps(LLAMA_70B | {"num_hidden_layers": 8} | changes))
+    return str(draft)
+
+
+def test_a_draft_model_takes_weights_and_cache(large):
+    draft = write_draft(large)
+    alone, small = (plan(model, 80 * GIB, tensor_parallel_size=4)[0] for model in (large, draft))
+    both, _ = plan(large, 80 * GIB, tensor_parallel_size=4, spec_model=draft)
+    assert both.weight_bytes == alone.weight_bytes + small.weight_bytes
+    assert both.cache_bytes == both.cache_tokens * (320 + 32) * 1024 // 4
+    assert both.cache_bytes < alone.cache_bytes - small.weight_bytes
+    assert plan(large, 80 * GIB, tensor_parallel_size=4, spec_method="ngram")[0] == alone
+
+
+def test_a_draft_model_that_a_start_would_refuse(large):
+    with pytest.raises(ConfigError, match="needs one stage"):
+        plan(large, 80 * GIB, pipeline_parallel_size=4, spec_model=write_draft(large))
+    with pytest.raises(ConfigError, match="same vocabulary"):
+        plan(large, 80 * GIB, spec_model=write_draft(large, vocab_size=32000))
+
+
 def test_the_visible_gpus_are_measured(large, monkeypatch):
     lines = ["0, GPU-aa, 1000, 81559, H100", "1, GPU-bb, 81000, 81559, H100"]
     lines += ["2, GPU-cc, 80000, 81559, H100"]
@@ -77,7 +100,7 @@ def test_the_visible_gpus_are_measured(large, monkeypatch):
 
 
 def test_the_command(large):
-    result = doctor("--model", large, "--device-memory", "80G", "--json")
+    result = doctor("--model", large, "--spec-model", large, "--device-memory", "80G", "--json")
     assert (result.returncode, json.loads(result.stdout)["model"]["fits"]) == (1, False)
     assert "--max-model-len needs --model" in doctor("--max-model-len", 9).stderr
 
@@ -85,10 +108,16 @@ def test_the_command(large):
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("family", "options"),
-    [("llama", {}), ("qwen3_5_moe", {"tensor_parallel_size": 2, "kv_cache_memory_bytes": "2M"})],
+    [
+        ("llama", {}),
+        ("llama", {"spec_method": "draft_model", "kv_cache_memory_bytes": "2M"}),
+        ("qwen3_5_moe", {"tensor_parallel_size": 2, "kv_cache_memory_bytes": "2M"}),
+    ],
 )
 def test_it_agrees_with_a_real_start(tmp_path, family, options):
     folder = build_family(tmp_path, family)[1]
+    if "spec_method" in options:
+        options = options | {"spec_model": str(folder)}
     fit, _ = plan(folder, **options)
     with Rig(folder, max_model_len=None, num_gpu_blocks_override=None, **options) as rig:
         limits = rig.engine.replicas[0].launcher.limits
