@@ -1,6 +1,5 @@
 """The options of `llmkit bench serve`. Names and meanings are those of `vllm bench serve`."""
 
-import json
 import math
 import re
 from typing import Annotated, Any, Literal
@@ -11,7 +10,7 @@ from msgspec import Meta
 
 from llmkit.config.bench_workload import WorkloadConfig
 from llmkit.config.engine import Count, Seconds
-from llmkit.config.options import Field, Option, Section, Sections, fields_of, parse_count
+from llmkit.config.options import Option, Section, Sections, as_flags, parse_count
 from llmkit.errors import ConfigError
 
 Name = Annotated[str, Meta(min_length=1)]
@@ -334,21 +333,4 @@ class BenchConfig(Sections, frozen=True, kw_only=True):
     def to_arguments(self) -> list[str]:
         """The flags that send the same requests. They hold no secret, and save nothing."""
         sections = (self.target, self.load, self.workload, self.request, self.metrics)
-        return [
-            word
-            for section in sections
-            for field in fields_of(type(section))
-            if not field.option.secret and (value := getattr(section, field.name)) != field.default
-            for word in _spell(field, value)
-        ]
-
-
-def _spell(field: Field, value: object) -> list[str]:
-    if isinstance(value, bool):
-        return [field.flag if value else f"--no-{field.flag[2:]}"]
-    if isinstance(value, dict):
-        return [field.flag, json.dumps(value)]
-    words = list(map(str, value if isinstance(value, list) else [value]))
-    if any(word.startswith("-") for word in words):
-        return [f"{field.flag}={word}" for word in words]
-    return [field.flag, *words] if words else []
+        return [word for section in sections for word in as_flags(section)]

@@ -2,9 +2,10 @@
 
 import difflib
 import functools
+import json
 import re
 import typing
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, NamedTuple, Self, TypeVar
@@ -82,6 +83,26 @@ def build_section(section: type[S], values: Mapping[str, object]) -> S:
     """Check and convert those of `values` that belong to `section`."""
     given = [field for field in fields_of(section) if field.name in values]
     return section(**{field.name: _convert(field, values[field.name]) for field in given})
+
+
+def as_flags(section: Section, *, attached: bool = False) -> Iterator[str]:
+    """The words that would set the section's options again, but for secrets.
+
+    A value follows its flag after `=` if `attached`, or if it could be read as a flag.
+    """
+    for field in fields_of(type(section)):
+        value = getattr(section, field.name)
+        if field.option.secret or value == field.default:
+            continue
+        if isinstance(value, bool):
+            yield field.flag if value else f"--no-{field.flag[2:]}"
+            continue
+        items = value if isinstance(value, list) else [value]
+        words = [json.dumps(item) if isinstance(item, dict) else str(item) for item in items]
+        if attached or any(word.startswith("-") for word in words):
+            yield from (f"{field.flag}={word}" for word in words)
+        elif words:
+            yield from (field.flag, *words)
 
 
 def refuse_unknown(names: Iterable[str], sections: Iterable[type[Section]]) -> None:

@@ -13,7 +13,7 @@ from llmkit.frontend.defaults import SAMPLING_KEYS
 from llmkit.protocol.requests import ChatRequest, CompletionRequest
 from llmkit.records import Record
 from llmkit.server.bodies import parse_body
-from llmkit.server.errors import UnknownModelError
+from llmkit.server.errors import check_model
 from llmkit.server.limits import MAX_NESTING
 
 Request = ChatRequest | CompletionRequest
@@ -54,12 +54,7 @@ class RequestMaker(msgspec.Struct, frozen=True, kw_only=True):
         request = parse_body(_as_json(self.options.sampling | own), kind)
         if request.stream or request.stream_options:
             raise NotBatchableError("A batch cannot stream: drop stream and stream_options.")
-        if request.model and request.model not in self.names:
-            raise UnknownModelError(
-                f"The model {request.model[:200]!r} is not the one that runs. "
-                f"Use {self.names[0]!r}, or add the name to --served-model-name.",
-                "model",
-            )
+        check_model(request.model, self.names)
         return request
 
     def _from_batch_line(self, record: Record) -> tuple[type[Request], Body]:

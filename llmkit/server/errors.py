@@ -1,6 +1,6 @@
 """Gives every failure OpenAI's shape."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import msgspec
@@ -42,6 +42,16 @@ class CrowdedError(UnavailableError):
 
 
 _STATUSES = {UnauthorizedError: 401, UnknownModelError: 404, BodyTooLargeError: 413}
+
+
+def check_model(name: str | None, served: Sequence[str]) -> None:
+    """A request may leave the model out."""
+    if name and name not in served:
+        raise UnknownModelError(
+            f"The model {name[:200]!r} is not served here. "
+            f"Use {served[0]!r}, or add the name to --served-model-name.",
+            "model",
+        )
 
 
 def json_response(body: object, status: int = 200) -> Response:

@@ -9,11 +9,11 @@ from llmkit.config.server import ServerConfig
 from llmkit.errors import RequestError
 from llmkit.frontend.service import Service
 from llmkit.protocol import responses, tokens
-from llmkit.protocol.requests import ChatRequest, CompletionRequest, GenerationRequest, ModelRequest
+from llmkit.protocol.requests import ChatRequest, CompletionRequest, GenerationRequest
 from llmkit.server import tokenize
 from llmkit.server.chat import chat
 from llmkit.server.completions import complete
-from llmkit.server.errors import UnknownModelError
+from llmkit.server.errors import check_model
 from llmkit.server.reply import Reply
 from llmkit.server.route import Route
 from llmkit.server.stats import StatsLog
@@ -100,25 +100,18 @@ class Inference:
         return await chat(self._service, request, self._admit(http, request))
 
     async def tokenize(self, http: Request, request: tokens.TokenizeRequest) -> object:
-        self._check_model(request)
+        check_model(request.model, self.names)
         return await tokenize.tokenize(self._service, request)
 
     async def detokenize(self, http: Request, request: tokens.DetokenizeRequest) -> object:
-        self._check_model(request)
+        check_model(request.model, self.names)
         return await tokenize.detokenize(self._service, request)
 
     async def describe(self, http: Request) -> object:
         return await tokenize.tokenizer_info(self._service)
 
-    def _check_model(self, request: ModelRequest) -> None:
-        if request.model and request.model not in self.names:
-            raise UnknownModelError(
-                f"The model {request.model[:200]!r} is not served here. Use {self.names[0]!r}.",
-                "model",
-            )
-
     def _admit(self, http: Request, request: GenerationRequest) -> Context:
-        self._check_model(request)
+        check_model(request.model, self.names)
         if request.stream_options and not request.stream:
             raise RequestError("stream_options needs stream to be true.", "stream_options")
         if self._stats:

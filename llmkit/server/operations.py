@@ -1,13 +1,13 @@
 """The routes for orchestrators and operators."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
 import llmkit
-from llmkit.config.options import Section, fields_of
+from llmkit.config.options import Section, as_flags
 from llmkit.engine.engine import Engine
 from llmkit.engine.stats import EngineStatus
 from llmkit.errors import RequestError, UnavailableError
@@ -53,7 +53,8 @@ class Operations:
         sections: Iterable[Section],
     ) -> None:
         self._engine, self._traffic, self._metrics, self._model = engine, traffic, metrics, model
-        self._flags = [flag for section in sections for flag in as_flags(section)]
+        flags = (flag for section in sections for flag in as_flags(section, attached=True))
+        self._flags = [flag for flag in flags if not flag.startswith("--model=")]
 
     def routes(self) -> list[Route]:
         nothing = "Does nothing, as there is no such cache"
@@ -122,20 +123,6 @@ class Operations:
         if not passed:
             raise UnavailableError(f"The engine's state is: {self._engine.state}.")
         return Response()
-
-
-def as_flags(section: Section) -> Iterator[str]:
-    """The words that would set the section's options again, but for the model and secrets."""
-    for field in fields_of(type(section)):
-        value = getattr(section, field.name)
-        if field.option.secret or field.name == "model" or value == field.default:
-            continue
-        if isinstance(value, bool):
-            yield field.flag if value else f"--no-{field.flag[2:]}"
-            continue
-        for item in value if isinstance(value, list | tuple) else [value]:
-            text = item if isinstance(item, str) else msgspec.json.encode(item).decode()
-            yield f"{field.flag}={text}"
 
 
 def _switch(http: Request, name: str) -> bool:

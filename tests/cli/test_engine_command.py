@@ -16,10 +16,9 @@ from llmkit.cli.engine_command import EngineCommand
 from llmkit.cli.options import with_options
 from llmkit.config.engine import EngineConfig
 from llmkit.config.frontend import FrontendConfig
-from llmkit.config.options import build_section
+from llmkit.config.options import as_flags, build_section
 from llmkit.config.server import AccessConfig, LogConfig, ServerConfig
 from llmkit.config.vllm_flags import BY_NAME
-from llmkit.server.operations import as_flags
 
 SECTIONS = (
     ServerConfig,
@@ -158,13 +157,15 @@ def test_a_stray_word_is_not_quoted():
     names=st.lists(st.text(min_size=1), max_size=3),
     patch=st.dictionaries(st.text(max_size=3), st.integers(-5, 5) | st.text(), max_size=2),
     switch=st.booleans(),
+    attached=st.booleans(),
 )
-def test_the_flags_in_server_info_give_the_same_options_again(names, patch, switch):
+def test_a_sections_flags_give_the_same_options_again(names, patch, switch, attached):
     sections = [
         ServerConfig(served_model_name=names, enable_request_id_headers=switch, port=1),
         FrontendConfig(override_generation_config=patch),
     ]
-    options, _ = parse(["a", *(flag for section in sections for flag in as_flags(section))])
+    words = [word for section in sections for word in as_flags(section, attached=attached)]
+    options, _ = parse(["a", *words])
     assert [build_section(type(section), options) for section in sections] == sections
 
 
