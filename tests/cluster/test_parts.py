@@ -2,24 +2,33 @@
 
 import asyncio
 import importlib.util
+import shutil
 import socket
+from collections import Counter
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from llmkit import LLM
-from llmkit.config.engine import EngineConfig
-from llmkit.engine.executors.ray.cluster import find_address
-from llmkit.engine.executors.ray.crew import line_up
+from llmkit.config.engine import EngineConfig, RecoveryConfig
+from llmkit.engine.executors.ray import remote
+from llmkit.engine.executors.ray.cluster import Driver, find_address
+from llmkit.engine.executors.ray.crew import Crew, line_up
 from llmkit.engine.executors.ray.doors import Door, Ticket, enter
-from llmkit.engine.executors.ray.messages import Greeting, Node
+from llmkit.engine.executors.ray.messages import Answer, Greeting, Node, Place
+from llmkit.engine.executors.ray.remote import Refused, RemoteAgent, RemoteWorker, Unreachable
 from llmkit.engine.messages import Failure
 from llmkit.engine.recovery.diagnosis import diagnose
 from llmkit.engine.recovery.incident import Exit, RankReport
 from llmkit.errors import ConfigError
 
 RAY = {"distributed_executor_backend": "ray"}
+
+
+def greeting_of(node, gpu=None):
+    ticket = Ticket(address=node, port=7, token=b"")
+    return Greeting(node=Node(id=node, address=node), hostname=node, gpu=gpu, ticket=ticket)
 
 
 @pytest.mark.parametrize(
@@ -92,14 +101,61 @@ def test_a_door_admits_its_token_once_and_nobody_else():
     asyncio.run(run())
 
 
+def test_a_port_that_drops_packets_is_said_to_give_no_answer(monkeypatch):
+    async def time_out(_):
+        raise TimeoutError
+
+    async def run():
+        await RemoteAgent(greeting_of("a"), RecoveryConfig()).connect()
+
+    monkeypatch.setattr(remote, "enter", time_out)
+    with pytest.raises(Unreachable, match=r"its port 7 takes no connection \(no answer\)"):
+        asyncio.run(run())
+
+
+def test_a_launch_that_one_node_refuses_closes_the_sockets_of_all(monkeypatch):
+    sockets = []
+
+    async def start_worker(agent, _):
+        sockets.extend(pair := socket.socketpair())
+        return RemoteWorker(agent, 1, *pair)
+
+    async def check(agent, _):
+        if agent.node.id == "b":
+            await asyncio.sleep(0.01)  # the other node's worker is ready first
+            raise Refused
+        return Answer()
+
+    async def run():
+        crew = Crew([greeting_of("a"), greeting_of("b")], RecoveryConfig(), lambda: None)
+        with pytest.raises(Refused):
+            await crew.launch(None, Counter())
+        crew.close()
+
+    monkeypatch.setattr(RemoteAgent, "start_worker", start_worker)
+    monkeypatch.setattr(RemoteAgent, "ask", check)
+    asyncio.run(run())
+    assert [each.fileno() for each in sockets] == [-1] * 4
+
+
+def test_the_driver_is_reaped_with_no_thread_to_wait_on(monkeypatch):
+    """As in an exit handler, which closes an LLM that was left open."""
+
+    async def run():
+        await asyncio.get_running_loop().shutdown_default_executor()
+        driver = Driver("unused:1", 1)
+        needs = {"ranks": 1, "cpus": 1, "gpu": False, "build": {}, "patience": 1}
+        news = await driver.place(Place(order=0, lost=[], unfit=[], **needs))
+        await driver.close()
+        assert "its driver ended with status 1" in news.get_nowait().text
+
+    monkeypatch.setattr("sys.executable", shutil.which("false"))
+    asyncio.run(run())
+
+
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.sampled_from("0123")), unique=True))
 def test_the_ranks_of_a_node_are_neighbours_and_see_the_same_gpus(places):
-    ticket = Ticket(address="", port=0, token=b"")
-    greetings = [
-        Greeting(node=Node(id=node, address=node), hostname=node, gpu=gpu, ticket=ticket)
-        for node, gpu in places
-    ]
-    ranks = line_up(greetings)
+    ranks = line_up([greeting_of(node, gpu) for node, gpu in places])
     nodes = [greeting.hostname for greeting, _ in ranks]
     assert sorted((g.hostname, g.gpu) for g, _ in ranks) == sorted(places)
     assert nodes == sorted(nodes, key=nodes.index)

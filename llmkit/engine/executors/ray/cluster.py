@@ -8,6 +8,7 @@ import secrets
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from llmkit.engine.wire import frame
 from llmkit.errors import ConfigError
 
 _EXIT_WAIT = 15.0  # the driver gives itself less
+_POLL = 0.02
 _LAST_BYTES = 2000
 _ALWAYS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_AUTO_CONNECT": "0"}
 _OWN_CLUSTER = {
@@ -99,11 +101,11 @@ class Driver:
 
     async def _watch(self) -> None:
         await asyncio.shield(self._link.closed)
-        try:
-            await asyncio.to_thread(self._process.wait, _EXIT_WAIT)
-        except subprocess.TimeoutExpired:
-            self._process.kill()
-            await asyncio.to_thread(self._process.wait)
+        deadline = time.monotonic() + _EXIT_WAIT
+        while self._process.poll() is None:  # an exit handler can have no thread to wait on
+            if time.monotonic() > deadline:
+                self._process.kill()
+            await asyncio.sleep(_POLL)
         where = f"at {self._address}" if self._address else "that llmkit starts"
         why = next(self._last_lines(), f"its driver ended with status {self._process.returncode}")
         text = f"The Ray cluster {where} cannot be used: {why.rstrip('.')}."

@@ -98,6 +98,7 @@ class Crew:
             own = (await berth.agent.ask(check)).checkpoint
             await berth.spare()
             worker, agent = berth.hand_over(), berth.agent
+            on_error.callback(worker.discard)
             worker.seat = Seat(
                 address=agent.node.address,
                 device=berth.gpus.index(agent.gpu) if agent.gpu else 0,
@@ -106,7 +107,10 @@ class Crew:
             )
             return worker
 
-        return await self._on_each(get_ready)
+        with contextlib.ExitStack() as on_error:
+            workers = await self._on_each(get_ready)
+            on_error.pop_all()
+        return workers
 
     async def prepare(self) -> None:
         with contextlib.suppress(Unreachable, Refused):  # the next launch deals with it

@@ -115,7 +115,7 @@ class RemoteAgent:
             async with asyncio.timeout(max(self._patience, _SHORTEST_CONNECT_WAIT)):
                 return await enter(ticket)
         except OSError as error:
-            self.close(f"its port {ticket.port} takes no connection ({error or 'no answer'})")
+            self.close(f"its port {ticket.port} takes no connection ({str(error) or 'no answer'})")
             raise Unreachable(f"Node {self.name} cannot be reached: {self.lost}.") from None
 
     def _look(self) -> None:
