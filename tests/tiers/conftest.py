@@ -1,8 +1,18 @@
+import asyncio
+import functools
+import inspect
 import logging
 
 import pytest
 
 from tests.support.redis import RedisServer
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """Each async test has a loop of its own."""
+    if inspect.iscoroutinefunction(test := pyfuncitem.obj):
+        pyfuncitem.obj = functools.wraps(test)(lambda **fixtures: asyncio.run(test(**fixtures)))
 
 
 @pytest.fixture

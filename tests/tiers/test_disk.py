@@ -12,27 +12,17 @@ import pytest
 from llmkit.engine.tiers import alarm, disk
 from llmkit.engine.tiers.entry import HEADER_BYTES, UnsoundEntry, header_of, payload_of
 from llmkit.errors import ConfigError
-from tests.support.tiers import (
-    STORED,
-    file_of,
-    keys_of,
-    on_loop,
-    opened,
-    run_length,
-    store,
-    until,
-)
+from tests.support.rig import until
+from tests.support.tiers import STORED, A, B, C, file_of, fill, keys_of, opened
 
 SAMPLE = Path(__file__).parent / "samples" / "version-1"
 SAMPLE_KEY, SAMPLE_PAYLOAD = bytes(range(40)), b"an entry of version 1"
-A, B, C = (keys_of(name, 4) for name in "abc")
 
 
 def bytes_in(folder):
     return sum(path.stat().st_size for path in folder.rglob("*.kv"))
 
 
-@on_loop
 async def test_the_stored_sample_opens(tmp_path):
     shutil.copytree(SAMPLE, tmp_path, dirs_exist_ok=True)
     async with opened(folder=tmp_path) as tiers:
@@ -62,44 +52,58 @@ def test_every_flipped_bit_and_every_cut_is_noticed():
     ],
     ids=["flipped", "cut", "longer", "empty", "size", "key", "version"],
 )
-@on_loop
 async def test_an_unsound_entry_is_a_miss_and_one_warning(tmp_path, damage, is_kept, warnings):
     async with opened(folder=tmp_path) as tiers:
-        await store(tiers, A + B)
+        await tiers.store(A + B)
         for path in (file_of(tmp_path, A[2]), file_of(tmp_path, B[1])):
             path.write_bytes(damage(path.read_bytes()))
-        assert [await run_length(tiers, keys) for keys in (A, B, A)] == [2, 1, 2]
+        assert [await tiers.run_length(keys) for keys in (A, B, A)] == [2, 1, 2]
         assert await tiers.present(A) == [True, True, False, True]
         await tiers.flush()
         assert file_of(tmp_path, A[2]).exists() == is_kept
-        await store(tiers, A[2:3])
-        assert await run_length(tiers, A) == 4
+        await tiers.store(A[2:3])
+        assert await tiers.run_length(A) == 4
         assert (tiers.stats()["disk"].errors, len(warnings())) == (2, 1)
 
 
-@on_loop
+@pytest.mark.parametrize(("number", "is_damage"), [(errno.EIO, True), (errno.ESTALE, False)])
+async def test_one_unreadable_file_costs_only_its_block(
+    tmp_path, monkeypatch, number, is_damage, warnings
+):
+    def open_but_one(path, *arguments, open_=Path.open):
+        if path == file_of(tmp_path, A[2]):
+            raise OSError(number, os.strerror(number))
+        return open_(path, *arguments)
+
+    await fill(A + B, folder=tmp_path)
+    monkeypatch.setattr(Path, "open", open_but_one)
+    async with opened(folder=tmp_path) as tiers:
+        assert [await tiers.run_length(keys) for keys in (A, B)] == [2, 4]
+        await tiers.flush()
+        assert file_of(tmp_path, A[2]).exists() != is_damage
+    assert ["cannot be read" in warning for warning in warnings()] == [True] * is_damage
+
+
 async def test_eviction_takes_tails_of_the_least_used_and_survives_a_restart(tmp_path, warnings):
     async with opened(folder=tmp_path) as tiers:
         for keys in (A, B, C):
-            await store(tiers, keys)
-        await run_length(tiers, A)
+            await tiers.store(keys)
+        await tiers.run_length(A)
     async with opened(folder=tmp_path, folder_bytes=12 * STORED) as tiers:
         await until(lambda: tiers.stats()["disk"].bytes_held == 10 * STORED)
-        assert [await run_length(tiers, keys) for keys in (A, B, C)] == [4, 2, 4]
+        assert [await tiers.run_length(keys) for keys in (A, B, C)] == [4, 2, 4]
     assert not warnings()
 
 
-@on_loop
 async def test_the_cap_holds_and_keeps_the_head_of_a_prefix_that_exceeds_it(tmp_path, warnings):
     long = keys_of("long", 60)
     async with opened(folder=tmp_path, folder_bytes=20 * STORED) as tiers:
-        await store(tiers, A)
-        await store(tiers, long)
-        assert await run_length(tiers, long) >= 15
+        await tiers.store(A)
+        await tiers.store(long)
+        assert await tiers.run_length(long) >= 15
     assert bytes_in(tmp_path) <= 20 * STORED and not warnings()
 
 
-@on_loop
 async def test_two_servers_share_a_folder_and_its_cap(tmp_path, warnings):
     plan = {"folder": tmp_path, "folder_bytes": 40 * STORED}
     async with (
@@ -109,13 +113,12 @@ async def test_two_servers_share_a_folder_and_its_cap(tmp_path, warnings):
     ):
         for turn in range(40):
             keys = keys_of(f"turn {turn}:", 3)
-            assert await run_length(consumer, keys) == 0
-            await store([first, second][turn % 2], keys)
-            assert await run_length(consumer, keys) == 3
+            assert await consumer.run_length(keys) == 0
+            await [first, second][turn % 2].store(keys)
+            assert await consumer.run_length(keys) == 3
     assert bytes_in(tmp_path) <= 48 * STORED and not warnings()
 
 
-@on_loop
 async def test_only_its_own_files_are_ever_removed(tmp_path):
     folder, outside = tmp_path / "cache", tmp_path / "outside"
     home = file_of(folder, A[0]).parent
@@ -129,27 +132,25 @@ async def test_only_its_own_files_are_ever_removed(tmp_path):
         os.utime(path, (0, 0))
     (home.parent / ("c" * 16)).symlink_to(outside)
     async with opened(folder=folder, folder_bytes=3 * STORED) as tiers:
-        await store(tiers, A + B)
+        await tiers.store(A + B)
         await tiers.clear(b"")
         assert await tiers.present(A + B) == [False] * 8
     assert all(path.exists() for path in [*others, fresh]) and not stale.exists()
 
 
-@on_loop
 async def test_files_are_private_even_after_the_folder_was_deleted(tmp_path, warnings):
     folder = tmp_path / "cache"
     (folder / "llmkit-kv").mkdir(parents=True)
     (folder / "llmkit-kv").chmod(0o777)
     async with opened(folder=folder) as tiers:
         for _ in range(2):
-            await store(tiers, A)
-            assert await run_length(tiers, A) == 4
+            await tiers.store(A)
+            assert await tiers.run_length(A) == 4
             assert {path.stat().st_mode & 0o777 for path in folder.rglob("*")} == {0o600, 0o700}
             shutil.rmtree(folder)
     assert not warnings()
 
 
-@on_loop
 async def test_a_bad_folder_is_refused(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     (tmp_path / "llmkit-kv").symlink_to(tmp_path)
@@ -161,26 +162,24 @@ async def test_a_bad_folder_is_refused(tmp_path, monkeypatch):
                 pass
 
 
-@on_loop
 async def test_a_full_disk_is_still_read_and_written_again_later(tmp_path, monkeypatch, warnings):
     def refuse(*_):
         raise OSError(errno.EDQUOT, "Disk quota exceeded")
 
     monkeypatch.setattr(alarm, "FIRST_PAUSE", 0.001)
     async with opened(folder=tmp_path) as tiers:
-        await store(tiers, A)
+        await tiers.store(A)
         with monkeypatch.context() as patch:
             patch.setattr(disk.Path, "replace", refuse)
-            await store(tiers, B)
+            await tiers.store(B)
         await until(lambda: tiers.stats()["disk"].bytes_held == 3 * STORED)
-        assert await run_length(tiers, A) == 3 and not list(tmp_path.rglob("*.tmp"))
-        while await run_length(tiers, C) < 4:
-            await store(tiers, C)
+        assert await tiers.run_length(A) == 3 and not list(tmp_path.rglob("*.tmp"))
+        while await tiers.run_length(C) < 4:
+            await tiers.store(C)
     (warning,) = warnings()
     assert "quota" in warning
 
 
-@on_loop
 async def test_a_small_disk_keeps_some_free_space(tmp_path, monkeypatch, warnings):
     def usage(_):
         used = sum(STORED for _ in tmp_path.rglob("*.kv"))
@@ -189,16 +188,15 @@ async def test_a_small_disk_keeps_some_free_space(tmp_path, monkeypatch, warning
     monkeypatch.setattr(shutil, "disk_usage", usage)
     async with opened(folder=tmp_path) as tiers:
         for turn in range(8):
-            await store(tiers, keys := keys_of(f"turn {turn}:", 3))
-            assert await run_length(tiers, keys) == 3
-        await store(tiers, A, 20 * STORED)
+            await tiers.store(keys := keys_of(f"turn {turn}:", 3))
+            assert await tiers.run_length(keys) == 3
+        await tiers.store(A, 20 * STORED)
     assert usage(tmp_path).free >= 2 * STORED
     (warning,) = warnings()
     assert "disk is full" in warning
 
 
 @pytest.mark.full
-@on_loop
 async def test_a_killed_writer_leaves_only_sound_entries(tmp_path, warnings):
     program = """
 import asyncio, pathlib, sys
@@ -215,10 +213,10 @@ asyncio.run(main())
     try:
         await until(file_of(tmp_path, A[-1]).exists)
         async with opened(folder=tmp_path, role="kv_consumer") as tiers:
-            assert [await run_length(tiers, A, 2**21) for _ in range(10)] == [4] * 10
+            assert [await tiers.run_length(A, 2**21) for _ in range(10)] == [4] * 10
     finally:
         writer.kill()
         writer.wait()
     async with opened(folder=tmp_path) as tiers:
-        assert await run_length(tiers, A, 2**21) == 4
+        assert await tiers.run_length(A, 2**21) == 4
     assert not warnings()

@@ -1,29 +1,19 @@
 """The tiers as one store: what comes back, in what order, and under which faults."""
 
 import asyncio
+import errno
 import random
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 
 from llmkit.engine.tiers import alarm, memory
 from llmkit.engine.tiers.disk import DiskStore
-from tests.support.tiers import (
-    NAMESPACE,
-    SIZE,
-    entries_of,
-    file_of,
-    keys_of,
-    on_loop,
-    opened,
-    run_length,
-    store,
-    until,
-)
-
-A, B, C = (keys_of(name, 4) for name in "abc")
+from tests.support.rig import until
+from tests.support.tiers import NAMESPACE, SIZE, A, B, C, entries_of, file_of, fill, keys_of, opened
 
 
 @pytest.fixture
@@ -43,12 +33,11 @@ def hold(monkeypatch):
     gate.set()
 
 
-@on_loop
 async def test_memory_gives_the_leading_run_without_a_copy():
     async with opened(memory_bytes=2**20) as tiers:
         buffer = bytearray(SIZE)
         tiers.put([*entries_of([A[0], A[1], A[3]]), (B[0], buffer)])
-        assert await run_length(tiers, A) == 2
+        assert await tiers.run_length(A) == 2
         assert await tiers.present(A) == [True, True, False, True]
         assert await tiers.get(A, SIZE + 1) == await tiers.get([], SIZE) == []
         (view,) = await tiers.get(B, SIZE)
@@ -57,45 +46,40 @@ async def test_memory_gives_the_leading_run_without_a_copy():
         assert (stats.bytes_held, stats.hits, stats.stores) == (4 * SIZE, 3, 4)
 
 
-@on_loop
 async def test_memory_evicts_the_tail_of_the_least_used_prefix():
     async with opened(memory_bytes=10 * SIZE) as tiers:
-        await store(tiers, A)
-        await store(tiers, B)
+        await tiers.store(A)
+        await tiers.store(B)
         await tiers.get(A, SIZE)
-        await store(tiers, C)
-        await store(tiers, keys_of("huge", 1), 11 * SIZE)
-        assert [await run_length(tiers, keys) for keys in (A, B, C)] == [4, 2, 4]
+        await tiers.store(C)
+        await tiers.store(keys_of("huge", 1), 11 * SIZE)
+        assert [await tiers.run_length(keys) for keys in (A, B, C)] == [4, 2, 4]
         assert tiers.stats()["memory"].dropped == 1
 
 
-@on_loop
 async def test_memory_gives_way_when_the_machine_runs_short(monkeypatch, warnings):
     monkeypatch.setattr(memory, "_BYTES_BETWEEN_LOOKS", SIZE)
     async with opened(memory_bytes=100 * SIZE) as tiers:
-        await store(tiers, A)
+        await tiers.store(A)
         monkeypatch.setattr(memory, "host_memory", lambda: (9 * SIZE, 100 * SIZE))
-        await store(tiers, B)
+        await tiers.store(B)
         assert tiers.stats()["memory"].bytes_held == 3 * SIZE
-        await store(tiers, C)
+        await tiers.store(C)
         assert len(warnings()) == 1
 
 
-@on_loop
 async def test_a_run_may_alternate_between_tiers_and_is_promoted(tmp_path):
-    async with opened(folder=tmp_path) as tiers:
-        await store(tiers, A[::2])
+    await fill(A[::2], folder=tmp_path)
     async with opened(folder=tmp_path, memory_bytes=2**20, role="kv_consumer") as tiers:
-        await store(tiers, A[1::2])
-        assert await run_length(tiers, A) == await run_length(tiers, A) == 4
+        await tiers.store(A[1::2])
+        assert await tiers.run_length(A) == await tiers.run_length(A) == 4
         assert {name: s.hits for name, s in tiers.stats().items()} == {"memory": 6, "disk": 2}
     assert [file_of(tmp_path, key).exists() for key in A] == [True, False, True, False]
 
 
-@on_loop
 async def test_what_a_shared_tier_lost_is_written_again_from_memory(tmp_path):
     async with opened(folder=tmp_path, memory_bytes=2**20) as tiers:
-        await store(tiers, A)
+        await tiers.store(A)
         file_of(tmp_path, A[1]).unlink()
         tiers.touch(A + B)
         await tiers.flush()
@@ -104,7 +88,6 @@ async def test_what_a_shared_tier_lost_is_written_again_from_memory(tmp_path):
 
 @pytest.mark.parametrize("memory_bytes", [0, 3 * SIZE])
 @pytest.mark.parametrize("seed", range(4))
-@on_loop
 async def test_any_history_agrees_with_a_dictionary(tmp_path, seed, memory_bytes, warnings):
     chance, model = random.Random(seed), {}
     keys = A + keys_of("other", 3, b"model-02")
@@ -133,66 +116,60 @@ async def test_any_history_agrees_with_a_dictionary(tmp_path, seed, memory_bytes
     assert not warnings()
 
 
-@on_loop
 async def test_a_key_deleted_during_its_read_is_not_promoted(tmp_path, hold):
-    async with opened(folder=tmp_path) as tiers:
-        await store(tiers, A)
+    await fill(A, folder=tmp_path)
     async with opened(folder=tmp_path, memory_bytes=2**20) as tiers:
         gate = hold("remove")
-        reading = asyncio.create_task(run_length(tiers, A))
+        reading = asyncio.create_task(tiers.run_length(A))
         await asyncio.sleep(0)
         tiers.delete([A[2]])
-        assert await reading == await run_length(tiers, A) == 2
+        assert await reading == await tiers.run_length(A) == 2
         gate.set()
 
 
-@on_loop
 async def test_the_queue_is_bounded_and_can_be_read(tmp_path, hold, warnings):
     gate = hold("write")
     async with opened(folder=tmp_path, queue_bytes=8 * SIZE) as tiers:
         for keys in (A, B, C):
             tiers.put(entries_of(keys))
-        assert [await run_length(tiers, keys) for keys in (A, B, C)] == [4, 2, 0]
+        assert [await tiers.run_length(keys) for keys in (A, B, C)] == [4, 2, 0]
         gate.set()
         await tiers.flush()
-        await store(tiers, keys_of("larger than the queue", 1), 9 * SIZE)
+        await tiers.store(keys_of("larger than the queue", 1), 9 * SIZE)
         stats = tiers.stats()["disk"]
         assert (stats.stores, stats.dropped, len(warnings())) == (7, 6, 1)
 
 
-@on_loop
 async def test_a_stuck_disk_is_skipped_until_it_answers(tmp_path, hold, warnings, monkeypatch):
-    async with opened(folder=tmp_path) as tiers:
-        await store(tiers, A + B)
+    await fill(A + B, folder=tmp_path)
     gate = hold("read", "write", "probe", "remove")
     async with opened(folder=tmp_path, timeout=0.3) as tiers:
         tiers.put(entries_of(C))
-        assert await asyncio.gather(*(run_length(tiers, A) for _ in range(9))) == [0] * 9
+        assert await asyncio.gather(*(tiers.run_length(A) for _ in range(9))) == [0] * 9
         await until(lambda: not tiers.stats()["disk"].up)
         with pytest.raises(StopIteration):  # it does not even yield to the loop
             tiers.get(A, SIZE).send(None)
         tiers.delete(B[:1])
-        await store(tiers, C)
+        await tiers.store(C)
         assert tiers.stats()["disk"].dropped == 8 and len(warnings()) == 1
 
         gate.set()
         await until(lambda: tiers.stats()["disk"].up)
-        assert await run_length(tiers, B) == 0
+        assert await tiers.run_length(B) == 0
         await until(lambda: not file_of(tmp_path, B[0]).exists())
         monkeypatch.setattr(alarm, "CALM_SECONDS", 0)
-        assert await run_length(tiers, A) == 4
+        assert await tiers.run_length(A) == 4
         gate.clear()
-        assert await run_length(tiers, A) == 0
+        assert await tiers.run_length(A) == 0
         await until(lambda: not tiers.stats()["disk"].up)
         assert len(warnings()) == 2 and all("is skipped" in line for line in warnings())
 
 
-@on_loop
 async def test_a_burst_of_reads_is_not_a_failure(tmp_path, hold, warnings):
     gate = hold("read")
     async with opened(folder=tmp_path) as tiers:
         tiers.timeout = 0.05  # callers give up long before a read that has begun is late
-        assert await asyncio.gather(*(run_length(tiers, A) for _ in range(9))) == [0] * 9
+        assert await asyncio.gather(*(tiers.run_length(A) for _ in range(9))) == [0] * 9
         gate.set()
         await until(warnings)
         assert tiers.stats()["disk"].up
@@ -200,7 +177,20 @@ async def test_a_burst_of_reads_is_not_a_failure(tmp_path, hold, warnings):
     assert "read too slowly" in warning
 
 
-@on_loop
+async def test_a_disk_that_can_neither_read_nor_remove_is_skipped(tmp_path, monkeypatch, warnings):
+    def fail(*_, **__):
+        raise OSError(errno.EIO, "Input/output error")
+
+    await fill(A, folder=tmp_path)
+    async with opened(folder=tmp_path) as tiers:
+        with monkeypatch.context() as patch:
+            for name in ("open", "unlink"):
+                patch.setattr(Path, name, fail)
+            assert await tiers.run_length(A) == 0
+            await until(lambda: not tiers.stats()["disk"].up)
+    assert "is skipped" in warnings()[-1]
+
+
 async def test_a_tier_that_fails_after_each_probe_warns_once(tmp_path, monkeypatch, warnings):
     def fail(*_):
         raise OSError(5, "Input/output error")
@@ -210,28 +200,27 @@ async def test_a_tier_that_fails_after_each_probe_warns_once(tmp_path, monkeypat
     async with opened(folder=tmp_path) as tiers:
         for _ in range(3):
             assert await tiers.present(A) == [False] * 4
-            assert await run_length(tiers, A) == 0
+            assert await tiers.run_length(A) == 0
             await until(lambda: tiers.stats()["disk"].up)
         assert tiers.stats()["disk"].errors == 3
     (warning,) = warnings()
     assert "Input/output error" in warning
 
 
-@on_loop
 async def test_cancelled_reads_and_idleness_leave_nothing_running(tmp_path, warnings):
     before = set(threading.enumerate())
     async with opened(folder=tmp_path) as tiers:
-        await store(tiers, A)
+        await tiers.store(A)
         reads = [asyncio.create_task(tiers.get(A, SIZE)) for _ in range(20)]
         await asyncio.sleep(0)
         for read in reads:
             read.cancel()
-        assert await run_length(tiers, A) == 4
+        assert await tiers.run_length(A) == 4
         await asyncio.sleep(0.1)
         assert all(timer.cancelled() for timer in asyncio.get_running_loop()._scheduled)
         assert len(asyncio.all_tasks()) == 1
-    await store(tiers, B)
-    assert await run_length(tiers, A) == 0 and not warnings()
+    await tiers.store(B)
+    assert await tiers.run_length(A) == 0 and not warnings()
     await until(lambda: set(threading.enumerate()) <= before)
 
 
@@ -239,11 +228,11 @@ def test_a_stuck_disk_does_not_block_exit(tmp_path):
     program = """
 import asyncio, pathlib, sys, threading
 from llmkit.engine.tiers.disk import DiskStore
-from tests.support.tiers import keys_of, opened, store
+from tests.support.tiers import keys_of, opened
 DiskStore.write = lambda *_: threading.Event().wait()
 async def main():
     async with opened(folder=pathlib.Path(sys.argv[1]), timeout=0.02) as tiers:
-        await store(tiers, keys_of("a", 2))
+        await tiers.store(keys_of("a", 2))
 asyncio.run(main())
 """
     ended = subprocess.run([sys.executable, "-c", program, tmp_path], timeout=120)

@@ -10,11 +10,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from llmkit.config.tiers import TierPlan
-from llmkit.engine.tiers.entry import HEADER_BYTES, header_of, payload_of
+from llmkit.engine.tiers.entry import HEADER_BYTES, UnsoundEntry, header_of, payload_of
 from llmkit.engine.tiers.folder import Janitor, own_files
 from llmkit.engine.tiers.store import Entry, Unwritable
 from llmkit.errors import ConfigError
 
+_GONE = (errno.ENOENT, errno.ESTALE)  # NFS says the second when another server evicts an open file
+_DAMAGED = (errno.EIO, errno.EBADMSG)  # a bad sector, or the file system's own checksum
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 _UNWRITABLE = (*_FULL, errno.EROFS, errno.EACCES, errno.EPERM, errno.EFBIG)
 
@@ -44,13 +46,16 @@ class DiskStore:
     def read(self, keys: Sequence[bytes], size: int) -> Iterator[memoryview]:
         for key, use in zip(keys, _uses(), strict=False):
             try:
-                file = self._path(key).open("rb")
-            except FileNotFoundError:
-                return
-            with file:
-                payload = payload_of(key, file.read(HEADER_BYTES + size + 1), size)
-                with contextlib.suppress(OSError):  # a consumer's folder may be read-only
-                    os.utime(file.fileno(), ns=use)
+                with self._path(key).open("rb") as file:
+                    payload = payload_of(key, file.read(HEADER_BYTES + size + 1), size)
+                    with contextlib.suppress(OSError):  # a consumer's folder may be read-only
+                        os.utime(file.fileno(), ns=use)
+            except OSError as error:
+                if error.errno in _GONE:
+                    return
+                if error.errno in _DAMAGED:  # if it is the whole disk, the removal fails too
+                    raise UnsoundEntry(key, f"it cannot be read ({error.strerror})") from None
+                raise
             yield payload
 
     def has(self, keys: Sequence[bytes]) -> list[bool]:
