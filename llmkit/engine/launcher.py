@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import logging
 import time
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
@@ -14,6 +15,7 @@ from llmkit.checkpoint.fallback import FALLBACK
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.engine import EngineConfig
 from llmkit.engine.dumps.format import RankRecord
+from llmkit.engine.executors.interface import Worker
 from llmkit.engine.group import Group
 from llmkit.engine.limits import Limits
 from llmkit.engine.messages import Allocate, Device, Load, Loaded, Measure, Ready
@@ -29,6 +31,8 @@ from llmkit.engine.stats import RankInfo
 from llmkit.engine.weight_guard import WeightGuard
 from llmkit.engine.wire import encode
 from llmkit.errors import EngineError
+
+log = logging.getLogger(__name__)
 
 
 class StartTimes(NamedTuple):
@@ -55,7 +59,7 @@ class Launcher:
         self.limits = limits
         self.devices: dict[int, Device] = {}
         self.ready: dict[int, Ready] = {}
-        self._last_pids: list[int] = []
+        self._last_workers: list[tuple[str, int]] = []  # the host and pid of each rank
         self._foreign_code = _foreign_code(config, checkpoint)
         self._weights = WeightGuard(checkpoint)
 
@@ -133,24 +137,47 @@ class Launcher:
             probe = probe_limits(self.config, spec, loaded)
             loaded = await group.ask(Measure(limits=probe, rendezvous=rendezvous))
         self.limits = limits = self.limits or plan_limits(self.config, spec, loaded)
-        for rank, pid in enumerate(self._last_pids):
-            self._check_freed(rank, group.workers[rank].host, pid, loaded[rank], limits)
-        self._last_pids = [worker.pid for worker in group.workers]
+        for rank in range(len(self._last_workers)):
+            self._check_room(rank, group.workers[rank].host, loaded[rank], limits)
+        self._last_workers = [(worker.host, worker.pid) for worker in group.workers]
 
         allocating = time.monotonic()
         allocate = Allocate(limits=limits, rendezvous=rendezvous)
-        self.ready = dict(enumerate(await group.ask(allocate)))
+        before, self.ready = self.ready, dict(enumerate(await group.ask(allocate)))
+        self._warn_of_changes(before, group.workers)
         group.starting = False
         return StartTimes(allocating - started, time.monotonic() - allocating)
 
-    def _check_freed(self, rank: int, host: str, pid: int, loaded: Loaded, limits: Limits) -> None:
+    def _warn_of_changes(self, before: dict[int, Ready], workers: Sequence[Worker]) -> None:
+        """A rank may come back on another machine. Going on there is better than not at all."""
+        for rank, earlier in before.items():
+            was, now = _build_of(earlier), _build_of(self.ready[rank])
+            if now != was:
+                log.warning(
+                    "Rank %d on %s has other hardware or kernels than before, so tokens may "
+                    "differ from an undisturbed run's. It has %s; it had %s.",
+                    *(rank, workers[rank].host, now, was),
+                )
+
+    def _check_room(self, rank: int, host: str, loaded: Loaded, limits: Limits) -> None:
         missing = loaded.cache_bytes(limits) - loaded.free_bytes
         # A CPU's free memory comes and goes with other programs, and the cache fills only by use.
-        if missing > 0 and loaded.device.name != "cpu":
+        if missing <= 0 or loaded.device.name == "cpu":
+            return
+        device, (last_host, pid) = self.name_device(rank, host), self._last_workers[rank]
+        if host != last_host:
             raise EngineError(
-                f"The memory of {self.name_device(rank, host)} was not freed when pid {pid} ended: "
-                f"{format_bytes(missing)} is missing. Reset the device, or end what holds it."
+                f"The memory of {device} is {format_bytes(missing)} short of the cache that the "
+                f"rank had on {last_host}. Use equal devices, or --num-gpu-blocks-override."
             )
+        raise EngineError(
+            f"The memory of {device} was not freed when pid {pid} ended: "
+            f"{format_bytes(missing)} is missing. Reset the device, or end what holds it."
+        )
+
+
+def _build_of(ready: Ready) -> str:
+    return f"{ready.build}, PyTorch {ready.torch}"
 
 
 def _foreign_code(config: EngineConfig, checkpoint: Checkpoint) -> list[object]:

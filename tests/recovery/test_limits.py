@@ -87,21 +87,24 @@ def test_a_worker_that_cannot_be_reaped_is_named(tiny_model, monkeypatch):
 
 
 @pytest.mark.full
-def test_a_device_that_is_not_freed_is_named(tiny_model, monkeypatch):
+@pytest.mark.parametrize("moves", [False, True])
+def test_a_device_that_is_not_freed_or_too_small_is_named(tiny_model, monkeypatch, moves):
     receive = group.Group._on_reply
 
     def report_a_full_card(self, rank, reply):
         if isinstance(reply, Loaded):
             card = Device(name="cuda:0", uuid="GPU-1234")
             reply = msgspec.structs.replace(reply, device=card, free_bytes=0)
+            self.workers[rank].host += ".other" * moves
         receive(self, rank, reply)
 
     with Rig(tiny_model) as rig:
         (pid,) = rig.pids
+        why = "short of the cache that" if moves else f"was not freed when pid {pid} ended"
         monkeypatch.setattr(group.Group, "_on_reply", report_a_full_card)
         for stream in interrupt(rig):
             assert "cuda:0 GPU-1234 of rank 0" in str(stream.error)
-            assert f"was not freed when pid {pid} ended" in str(stream.error)
+            assert why in str(stream.error)
         assert rig.engine.state == "failed"
 
 
