@@ -49,6 +49,7 @@ class Group:
         self._failures: dict[int, Failure] = {}
         self._failed_ranks: dict[int, None] = {}  # in the order of their first sign
         self._hung_for: float | None = None
+        self._fault: BaseException | None = None
         self.failed: asyncio.Future[None] = self._loop.create_future()
 
     async def connect(self) -> None:
@@ -83,6 +84,11 @@ class Group:
     def note_broken(self, rank: int) -> None:
         self._on_gone(rank, None)
 
+    def abort(self, fault: BaseException) -> None:
+        """The host's own code has failed beside the steps. Every wait raises that."""
+        self._fault = self._fault or fault
+        self._fail()
+
     def tell(self, command: Command) -> None:
         """Send all ranks a command that has no reply."""
         data = frame(command)
@@ -100,7 +106,7 @@ class Group:
             either: list[asyncio.Future[Any]] = [task, self.failed]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if self.failed.done():
-                raise WorkersFailed
+                raise self._fault or WorkersFailed
             return task.result()
         finally:
             task.cancel()

@@ -176,8 +176,7 @@ class Replica:
         group = self._group = await self._launch()
         try:
             await (self._restart(group) if self.started.is_set() else self._first_start(group))
-            # A fault in the courier's own code must not pass for a slow tier.
-            await group.unless_failed(self._courier.crashed if self._courier else asyncio.Future())
+            await group.unless_failed(asyncio.Future())
         except WorkersFailed:
             self._stop_courier()
             await self._handle_failure(group)
@@ -244,7 +243,8 @@ class Replica:
         tiers, transfers = self._owner.tiers, self.supervisor.scheduler.prefixes.transfers
         if tiers and transfers:
             link = CopyLink(group, list(self.launcher.ready.values()))
-            self._courier = Courier(tiers, link, transfers, self.launcher.namespace, self.pump)
+            namespace = self.launcher.namespace
+            self._courier = Courier(tiers, link, transfers, namespace, self.pump, group.abort)
         self.supervisor.on_ready(self._loop.time())
         self._note_changes()
 

@@ -3,10 +3,16 @@
 import asyncio
 import random
 import signal
+import subprocess
+import sys
 
+import msgspec
 import pytest
 
+from llmkit.engine.group import Group
+from llmkit.engine.messages import Ready
 from llmkit.engine.tiers import courier
+from llmkit.engine.tiers.link import CopyLink
 from llmkit.engine.tiers.stack import Tiers
 from tests.support.checkpoints import build_checkpoint
 from tests.support.families import build_family
@@ -53,7 +59,65 @@ def test_redis_gives_blocks_back_and_its_death_changes_nothing(
         rig.flush()
         assert not rig.has_new_incident() and rig.engine.stats().cache_usage == 0
     assert sum("tiers" in record.name for record in caplog.records) == 1, caplog.text
-    assert "hunter2" not in caplog.text
+    assert "hunter2" not in caplog.text and "other hardware" not in caplog.text
+
+
+def test_a_rank_that_returns_on_other_hardware_is_named_and_misses(tiny_model, monkeypatch, caplog):
+    def report_another_cpu(group, rank, reply, receive=Group._on_reply):
+        if isinstance(reply, Ready):
+            reply = msgspec.structs.replace(reply, build="another CPU")
+        receive(group, rank, reply)
+
+    with tiered(tiny_model, kv_offloading_size=0.1) as rig:
+        wanted, _ = run_long(rig)
+        rig.flush()
+        build = rig.engine.replicas[0].launcher.ready[0].build
+        monkeypatch.setattr(Group, "_on_reply", report_another_cpu)
+        rig.signal(0, signal.SIGKILL)
+        rig.until(rig.has_new_incident)
+        assert run_long(rig) == (wanted, 0)
+    (warning,) = (line for line in caplog.messages if "other hardware" in line)
+    assert warning.startswith("Rank 0 on") and "It has another CPU" in warning
+    assert f"it had {build}" in warning
+
+
+@pytest.mark.full
+def test_a_fault_in_the_copies_ends_a_rebuild_that_waits_for_them(tiny_model, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("planted")
+
+    with tiered(tiny_model, kv_offloading_size=0.1) as rig:
+        rig.decode_a_little(streams := rig.submit([LONG]))
+        rig.flush()
+        monkeypatch.setattr(CopyLink, "_write", fail)
+        rig.signal(0, signal.SIGKILL)
+        rig.finish(streams)
+        assert "planted" in str(streams[0].error) and rig.engine.state == "failed"
+
+
+def test_an_llm_that_is_never_closed_stores_its_blocks_and_exits_quietly(tiny_model, tmp_path):
+    program = """
+import sys
+from llmkit import LLM, SamplingParams
+llm = LLM(sys.argv[1], kv_cache_dir=sys.argv[2], spare_workers=False, num_gpu_blocks_override=64,
+          max_model_len=512)
+llm.generate({"prompt_token_ids": list(range(300))}, SamplingParams(max_tokens=1))
+"""
+    command = [sys.executable, "-c", program, tiny_model, tmp_path]
+    ended = subprocess.run(command, capture_output=True, text=True)
+    assert ended.returncode == 0 and "Traceback" not in ended.stderr, ended.stderr
+    assert len(list(tmp_path.rglob("*.kv"))) == REUSABLE // 16
+
+
+@pytest.mark.full
+def test_a_consumer_with_no_memory_copies_nothing_out(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.delattr(CopyLink, "read")
+    role = {"kv_role": "kv_consumer"}
+    with tiered(tiny_model, kv_cache_dir=str(tmp_path), kv_transfer_config=role) as rig:
+        (stream,) = streams = rig.submit([LONG])
+        rig.finish(streams)
+        rig.flush()
+        assert not stream.error and rig.engine.state == "ready"
 
 
 @pytest.mark.full

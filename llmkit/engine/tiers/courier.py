@@ -19,7 +19,10 @@ _LEAST_RATE = 32 * 2**20  # bytes a second, once a fetch has taken two timeouts
 
 
 class Courier:
-    """`on_change` is called whenever the scheduler may have something new to do."""
+    """`on_change` is called whenever the scheduler may have something new to do.
+
+    `on_fault` gets an exception of the courier's own, which must not pass for a slow tier.
+    """
 
     def __init__(
         self,
@@ -28,9 +31,10 @@ class Courier:
         transfers: Transfers,
         namespace: bytes,
         on_change: Callable[[], None],
+        on_fault: Callable[[BaseException], None],
     ) -> None:
         self._tiers, self._link, self._transfers = tiers, link, transfers
-        self._namespace, self._on_change = namespace, on_change
+        self._namespace, self._on_change, self._on_fault = namespace, on_change, on_fault
         self._recurrent = bool(link.entry_bytes("state"))
         self._batch: dict[Part, int] = {
             "block": max(_BATCH_BYTES // max(link.entry_bytes("block"), 1), 1),
@@ -39,7 +43,6 @@ class Courier:
         self._tasks: set[asyncio.Task[None]] = set()
         self._warned = False
         self._storing: asyncio.Task[None] | None = None
-        self.crashed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     def poll(self) -> None:
         """Start whatever the scheduler has asked for since the last time."""
@@ -50,7 +53,8 @@ class Courier:
             self._tiers.delete(self._keys("block", doubted) + states)
         while transfers.unstarted:
             self._start(self._fetch(transfers.unstarted.popleft()))
-        if (transfers.has_offers or transfers.used) and (not self._storing or self._storing.done()):
+        has_work = self._tiers.stores and (transfers.has_offers or transfers.used)
+        if has_work and (not self._storing or self._storing.done()):
             self._storing = self._start(self._store())
 
     async def flush(self) -> None:
@@ -72,8 +76,8 @@ class Courier:
 
     def _on_done(self, task: asyncio.Task[None]) -> None:
         self._tasks.remove(task)
-        if not task.cancelled() and (error := task.exception()) and not self.crashed.done():
-            self.crashed.set_exception(error)
+        if not task.cancelled() and (error := task.exception()):
+            self._on_fault(error)
 
     async def _store(self) -> None:
         while copy := self._transfers.begin_export(self._batch):

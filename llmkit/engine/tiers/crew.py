@@ -1,4 +1,7 @@
-"""Daemon threads for blocking calls. An executor's are joined at exit, even if they are stuck."""
+"""Daemon threads for blocking calls.
+
+An executor joins its threads at exit, even if they are stuck, and refuses an exit handler's work.
+"""
 
 import asyncio
 import contextlib

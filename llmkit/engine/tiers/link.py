@@ -5,15 +5,12 @@ import contextlib
 import itertools
 import socket
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 from llmkit.engine.group import Group
 from llmkit.engine.messages import Copying, Ready
+from llmkit.engine.tiers.crew import Crew
 from llmkit.engine.tiers.transfers import Copy, Part
 from llmkit.engine.wire import frame, receive_into
-
-T = TypeVar("T")
 
 
 class _Broken(Exception):
@@ -26,7 +23,7 @@ class CopyLink:
 
     def __init__(self, group: Group, ranks: Sequence[Ready]) -> None:
         self._group = group
-        self._thread = ThreadPoolExecutor(1, "cache copies")
+        self._thread = Crew("cache copies", 1)
         # Duplicates, since the thread may be using one when the group closes its own.
         self._sockets = [worker.copy_connection.dup() for worker in group.workers]
         for each in self._sockets:
@@ -40,7 +37,9 @@ class CopyLink:
         return self._bounds[part][-1]
 
     async def read(self, copy: Copy) -> list[bytearray]:
-        return await self._run(lambda: self._read(copy))
+        entries: list[bytearray] = []
+        await self._run(lambda: entries.extend(self._read(copy)))
+        return entries
 
     async def write(self, copy: Copy, entries: Sequence[memoryview]) -> None:
         await self._run(lambda: self._write(copy, entries))
@@ -49,19 +48,21 @@ class CopyLink:
         for each in self._sockets:
             with contextlib.suppress(OSError):
                 each.shutdown(socket.SHUT_RDWR)  # wakes the thread
-            self._thread.submit(each.close)
-        self._thread.shutdown(wait=False)
+        self._thread.close(self._close_sockets)
 
-    async def _run(self, work: Callable[[], T]) -> T:
+    def _close_sockets(self) -> None:
+        for each in self._sockets:
+            each.close()
+
+    async def _run(self, work: Callable[[], None]) -> None:
         """If a worker fails, this waits to be cancelled."""
-        loop = asyncio.get_running_loop()
-        try:
-            with self._group.owing():
-                return await loop.run_in_executor(self._thread, work)
-        except _Broken as broken:
-            self._group.note_broken(broken.rank)
-        never: asyncio.Future[T] = loop.create_future()
-        return await never
+        with self._group.owing():
+            error = await self._thread.submit(work, None)
+        if isinstance(error, _Broken):
+            self._group.note_broken(error.rank)
+            await asyncio.Future()
+        elif error:
+            raise error
 
     def _read(self, copy: Copy) -> list[bytearray]:
         command = frame(Copying(part=copy.part, places=copy.places, inward=False))

@@ -11,8 +11,6 @@ from llmkit.engine.tiers.memory import MemoryTier
 from llmkit.engine.tiers.shared import SharedTier
 from llmkit.engine.tiers.store import TierStats
 
-__all__ = ["TierStats", "Tiers"]
-
 
 class Tiers:
     """A key is 8 bytes of namespace and 32 of hash. Give keys in the order of their prefix."""
@@ -30,6 +28,7 @@ class Tiers:
         if self._shared:
             _recycle_buffers()
         self._written = [] if plan.role == "kv_consumer" else list(self._shared.values())
+        self.stores = bool(plan.memory_bytes or self._written)  # or `put` keeps nothing
         # For each read under way, the keys and prefixes that were removed since it began.
         self._removed_during: dict[object, list[bytes]] = {}
 
