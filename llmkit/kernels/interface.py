@@ -9,7 +9,7 @@ are float32.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,13 @@ from llmkit.checkpoint.spec import MoeSpec
 from llmkit.kernels.codes import Codes, Coding, Groups
 from llmkit.kernels.collectives import Collectives, Neighbours
 from llmkit.progress import LAYER, NO_LAYER, Board, Phase
+
+
+class Squeezed(NamedTuple):
+    """What it takes to restore bfloat16 weights from the 12 bits that the cpu kernels keep."""
+
+    base: int
+    spilled: Tensor
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,7 @@ class Matrix:
     inputs: int
     name: str = ""  # in the checkpoint
     groups: Groups | None = None  # if `data` holds codes
+    squeezed: Squeezed | None = None
 
 
 @dataclass(frozen=True)
@@ -242,6 +250,10 @@ class Kernels(ABC):
         """Move a `[outputs, inputs]` matrix to the device."""
         matrix = self.new_matrix(len(weight), weight.shape[1], weight.dtype, bias)
         self.write_rows(matrix, 0, weight)
+        return self.finish(matrix)
+
+    def finish(self, matrix: Matrix) -> Matrix:
+        """The matrix to use in place of one whose rows are all written."""
         return matrix
 
     @abstractmethod

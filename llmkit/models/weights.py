@@ -45,7 +45,7 @@ class Weights:
         matrix = self._new_matrix(_height(parts), parts, inputs, biases)
         self._fill(matrix, 0, parts, inputs)
         names = dict.fromkeys(part.layer for part in parts)
-        return dataclasses.replace(matrix, name=", ".join(names))
+        return dataclasses.replace(self._kernels.finish(matrix), name=", ".join(names))
 
     def experts(self, name: str, each: Sequence[Sequence[Rows]], inputs: Axis) -> Experts:
         outputs = _height(each[0])
@@ -55,7 +55,8 @@ class Weights:
         matrix = self._new_matrix(len(each) * stride, every, inputs, None)
         for index, parts in enumerate(each):
             self._fill(matrix, index * stride, parts, inputs)
-        return Experts(dataclasses.replace(matrix, name=name), len(each), outputs)
+        matrix = dataclasses.replace(self._kernels.finish(matrix), name=name)
+        return Experts(matrix, len(each), outputs)
 
     def _new_matrix(
         self, outputs: int, parts: Sequence[Rows], inputs: Axis, bias: Tensor | None

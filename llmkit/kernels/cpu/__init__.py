@@ -16,11 +16,13 @@ from llmkit.kernels.cpu import (
     codes,
     delta,
     elementwise,
+    embed,
     linear,
     moe,
     pages,
     sampling,
     scoring,
+    squeeze,
 )
 from llmkit.kernels.cpu.memory import Arena, Spare
 from llmkit.kernels.cpu.native import Call, Kernel, source_digest
@@ -104,9 +106,12 @@ class CpuKernels(Kernels):
     def _run(self, call: Call) -> None:
         call = call._replace(layer=self._layer)
         if self._recording is None:
-            self._pool.run(Program([call]))
+            self._run_now(call)
         else:
             self._recording.append(call)
+
+    def _run_now(self, call: Call) -> None:
+        self._pool.run(Program([call]))
 
     def new_matrix(
         self, outputs: int, inputs: int, dtype: torch.dtype, bias: Tensor | None
@@ -120,16 +125,23 @@ class CpuKernels(Kernels):
 
     write_rows = staticmethod(linear.write_rows)
     write_codes = staticmethod(codes.write_codes)
-    unpack = staticmethod(linear.unpack)
     new_cache = staticmethod(pages.new_cache)
     unpack_cache = staticmethod(pages.unpack_cache)
+
+    def finish(self, matrix: Matrix) -> Matrix:
+        return squeeze.squeeze(matrix, self._arena, self._run_now)
+
+    def unpack(self, matrix: Matrix) -> Tensor:
+        if matrix.groups:
+            return codes.unpack(matrix)
+        return linear.unpack(squeeze.restore(matrix, self._run_now))[: matrix.outputs]
 
     def block_views(self, cache: KVCache) -> list[Tensor]:
         by_block = (-1, cache.block_size // PAGE)
         return [each.unflatten(1, by_block).transpose(0, 1) for each in (cache.keys, cache.values)]
 
     def embed(self, table: Matrix, first_token: int, batch: Batch, out: Tensor) -> None:
-        self._run(linear.embed(table, first_token, batch, out))
+        self._run(embed.embed(table, first_token, batch, out))
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         self._run(linear.linear(x, matrix, out, self._threads))

@@ -1,4 +1,4 @@
-"""Products with a weight matrix, and look-ups in one."""
+"""Products with a weight matrix."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from llmkit.kernels.codes import Coding
-from llmkit.kernels.cpu import codes, panels
+from llmkit.kernels.cpu import codes, panels, squeeze
 from llmkit.kernels.cpu.memory import Arena
 from llmkit.kernels.cpu.native import (
     Address,
@@ -21,8 +21,11 @@ from llmkit.kernels.cpu.native import (
 )
 from llmkit.kernels.cpu.panels import PANEL
 from llmkit.kernels.cpu.tile import (
+    ALONE,
     MAX_PANELS,
     MAX_ROWS,
+    RESTORED_BYTES,
+    RESTORING,
     SLICE,
     TALL_PANELS,
     WIDENED,
@@ -30,19 +33,22 @@ from llmkit.kernels.cpu.tile import (
     CodedPanels,
     Panels,
     Rows,
+    SqueezedPanels,
     multiply_codes,
     multiply_panels,
+    multiply_squeezed,
     panels_at_once,
     tile_height,
 )
 from llmkit.kernels.cpu.vector import LANES, advance, copy, floats_at
-from llmkit.kernels.interface import Batch, Experts, Matrix, Routes
+from llmkit.kernels.interface import Experts, Matrix, Routes
 
 # A task multiplies a block of rows with a run of panels. A slice of both stays in the L2 cache.
 _BLOCK_ROWS = 16 * MAX_ROWS
 _TASK_WEIGHTS = 2**18  # at most, so that threads finish together and progress shows
 _WIDENED_FLOATS = TALL_PANELS * SLICE * PANEL
 _NEAR = 16  # rows ahead to prefetch, where memory sets the pace
+_STREAM_AHEAD = 2**13  # bytes, where one panel is read after the other
 _ZEROS = torch.zeros(MAX_PANELS * PANEL)
 
 
@@ -75,10 +81,8 @@ def write_rows(matrix: Matrix, first: int, weight: Tensor) -> None:
     columns[rows // PANEL, rows % PANEL // LANES, rows % LANES] = weight[ragged]
 
 
-def unpack(matrix: Matrix) -> Tensor:
-    if matrix.groups:
-        return codes.unpack(matrix)
-    return panels.as_columns(matrix.data).permute(0, 2, 3, 1).flatten(0, 2)[: matrix.outputs]
+def unpack(data: Tensor) -> Tensor:
+    return panels.as_columns(data).permute(0, 2, 3, 1).flatten(0, 2)
 
 
 class _Linear(NamedTuple):
@@ -99,6 +103,10 @@ class _Linear(NamedTuple):
     bounds: IntPointer = _ZEROS
     stride: int = 0
     repeats: int = 0  # choices that read the same row of x
+    # Only for squeezed weights.
+    squeezed: int = 0
+    base: int = 0
+    spilled: Address = 0
     # Only for codes.
     scales: Address = 0
     zeros: Address = 0
@@ -123,9 +131,8 @@ def expert_linear(x: Tensor, experts: Experts, routes: Routes, out: Tensor, thre
 
 
 def _call(arguments: _Linear, tasks: int, scratch: int) -> Call:
-    if arguments.group:
-        return _quantized_linear.call(arguments, tasks, _WIDENED_FLOATS + scratch)
-    return _linear.call(arguments, tasks, scratch)
+    chosen = _quantized_linear if arguments.group else _linear
+    return chosen.call(arguments, tasks, _WIDENED_FLOATS + scratch)
 
 
 def _arguments(x: Tensor, matrix: Matrix, out: Tensor, row_blocks: int, threads: int) -> _Linear:
@@ -148,6 +155,8 @@ def _arguments(x: Tensor, matrix: Matrix, out: Tensor, row_blocks: int, threads:
         row_blocks,
         runs,
     )
+    if squeezed := matrix.squeezed:
+        return arguments._replace(row_bytes=squeeze.ROW_BYTES, squeezed=True, **squeezed._asdict())
     if not groups:
         return arguments
     return arguments._replace(
@@ -168,26 +177,27 @@ def _linear(call: Any, task: int, scratch: int) -> None:
 
 @kernel(_Linear, common=False)
 def _quantized_linear(call: Any, task: int, scratch: int) -> None:
-    _run_task(call[0], scratch, task, scratch + 4 * _WIDENED_FLOATS)
+    _run_task(call[0], True, task, scratch)
 
 
 @inlined
-def _run_task(a: _Linear, widened: int | None, task: int, scratch: int) -> None:
-    """`widened` is the address of a spare panel. With None, the paths for codes are not built."""
+def _run_task(a: _Linear, coded: bool | None, task: int, widened: int) -> None:
+    """With None for `coded`, the paths for codes are not built; otherwise only those are."""
+    scratch = widened + 4 * _WIDENED_FLOATS
     block, run = divmod(task, a.runs)
     count = (a.outputs + PANEL - 1) // PANEL
     first, end = count * run // a.runs, count * (run + 1) // a.runs
     if a.stride:
-        _multiply_expert(a, widened, block, first, end, floats_at(scratch))
+        _multiply_expert(a, coded, widened, block, first, end, floats_at(scratch))
         return
     top, bottom = a.rows * block // a.row_blocks, a.rows * (block + 1) // a.row_blocks
     whole = min(end, a.outputs // PANEL)
     x, out = advance(a.x, top * a.inputs), advance(a.out, top * a.outputs)
     products = Rows(advance(out, first * PANEL), a.outputs)
-    _multiply(a, widened, x, bottom - top, first, whole, products)
+    _multiply(a, coded, widened, x, bottom - top, first, whole, products)
     if whole < end:  # the last panel is wider than what is left of a row
         spare, column = floats_at(scratch), whole * PANEL
-        _multiply(a, widened, x, bottom - top, whole, end, Rows(spare, end * PANEL - column))
+        _multiply(a, coded, widened, x, bottom - top, whole, end, Rows(spare, end * PANEL - column))
         for row in range(bottom - top):
             target = advance(out, row * a.outputs + column)
             copy(advance(spare, row * PANEL), target, a.outputs - column)
@@ -195,7 +205,7 @@ def _run_task(a: _Linear, widened: int | None, task: int, scratch: int) -> None:
 
 @inlined
 def _multiply_expert(
-    a: _Linear, widened: int | None, expert: int, first: int, end: int, x: Any
+    a: _Linear, coded: bool | None, widened: int, expert: int, first: int, end: int, x: Any
 ) -> None:
     """Gathers the expert's rows into `x`, a block at a time, and scatters their products."""
     products = Rows(advance(x, _BLOCK_ROWS * a.inputs), (end - first) * PANEL)
@@ -205,7 +215,7 @@ def _multiply_expert(
         for row in range(rows):
             source = advance(a.x, a.order[top + row] // a.repeats * a.inputs)
             copy(source, advance(x, row * a.inputs), a.inputs)
-        _multiply(a, widened, x, rows, skipped + first, skipped + end, products)
+        _multiply(a, coded, widened, x, rows, skipped + first, skipped + end, products)
         for row in range(rows):
             target = advance(a.out, a.order[top + row] * a.outputs + column)
             width = min(products.stride, a.outputs - column)
@@ -214,37 +224,55 @@ def _multiply_expert(
 
 @helper
 def _multiply(
-    a: _Linear, widened: int | None, given: Any, rows: int, first: int, end: int, out: Rows
+    a: _Linear,
+    coded: bool | None,
+    spare: int,
+    given: Any,
+    rows: int,
+    first: int,
+    end: int,
+    out: Rows,
 ) -> None:
+    """Of several tiles, the first decodes the weights, and leaves them at `spare` for the rest."""
     panel_bytes = a.inputs * a.row_bytes
     tiles = (rows + MAX_ROWS - 1) // MAX_ROWS
     step = (a.row_bytes + tiles - 1) // tiles  # each tile fetches its share of the next panels
     most = SLICE if tiles > 1 else a.inputs
+    one_stream = a.squeezed and tiles == 1
+    at_once = 1 if one_stream else panels_at_once(rows)
     for k in range(0, a.inputs, most):
         depth, panel = min(most, a.inputs - k), first
         while panel < end:
-            groups = (end - panel + panels_at_once(rows) - 1) // panels_at_once(rows)
+            groups = (end - panel + at_once - 1) // at_once
             count = (end - panel + groups - 1) // groups
             address = a.weights + panel * panel_bytes + k * a.row_bytes
             ahead = address + count * panel_bytes
-            if rows <= 2 and not a.group:
+            if one_stream:
+                ahead = address + _STREAM_AHEAD
+            elif rows <= 2 and not a.group:
                 ahead = address + _NEAR * a.row_bytes
             bias = Rows(advance(a.bias, panel * PANEL * a.has_bias), int64(0))
             row = 0
             for tile in range(tiles):
                 height = tile_height(rows - row)
-                if a.group and tile == 0 and tiles > 1:
+                if (a.group or a.squeezed) and tile == 0 and tiles > 1:
                     height = max(rows - (tiles - 1) * MAX_ROWS, WIDENING_ROWS)
                 x = Rows(advance(given, row * a.inputs + k), a.inputs)
                 y = Rows(advance(out.first, row * out.stride + (panel - first) * PANEL), out.stride)
-                source = Panels(address, panel_bytes, ahead + tile * step * depth, step)
-                start = y if k else bias
-                if widened is None:
-                    multiply_panels(a.kind, height, count, x, source, depth, start, y)
-                else:
-                    coded = _coded(a, source, panel * PANEL, k, widened, tiles > 1)
+                start, wanted = y if k else bias, ahead + tile * step * depth
+                source = Panels(address, panel_bytes, wanted, panel_bytes, step)
+                if coded is not None:
+                    coding = _coded(a, source, panel * PANEL, k, spare, tiles > 1)
                     kind = a.kind + WIDENED * (tile > 0)
-                    multiply_codes(kind, height, count, x, coded, depth, start, y)
+                    multiply_codes(kind, height, count, x, coding, depth, start, y)
+                elif a.squeezed and tile == 0:
+                    squeezed = SqueezedPanels(source, a.base, a.spilled, spare)
+                    kind = RESTORING if tiles > 1 else ALONE
+                    multiply_squeezed(kind, height, count, x, squeezed, depth, start, y)
+                else:
+                    if a.squeezed:
+                        source = Panels(spare, int64(RESTORED_BYTES), wanted, panel_bytes, step)
+                    multiply_panels(a.kind, height, count, x, source, depth, start, y)
                 row += height
             panel += count
 
@@ -258,57 +286,3 @@ def _coded(
     scales, zeros = a.scales + entry * a.scale_bytes, a.zeros + entry
     step = 4 * PANEL * keep
     return CodedPanels(source, scales, zeros, a.group_stride, a.group, lead, widened, step)
-
-
-class _Embed(NamedTuple):
-    table: Address
-    history: IntPointer
-    slots: IntPointer
-    positions: IntPointer
-    out: FloatPointer
-    kind: int
-    first_token: int
-    tokens: int
-    width: int
-    history_stride: int
-    # Only for int8.
-    scales: FloatPointer = _ZEROS
-    group_stride: int = 0
-    group: int = 0
-
-
-def embed(table: Matrix, first_token: int, batch: Batch, out: Tensor) -> Call:
-    arguments = _Embed(
-        table.data,
-        batch.history,
-        batch.slots,
-        batch.positions,
-        out,
-        0 if table.groups else panels.KINDS[table.data.dtype],
-        first_token,
-        table.outputs,
-        table.inputs,
-        batch.history.stride(0),
-    )
-    if groups := table.groups:
-        arguments = arguments._replace(
-            scales=groups.scales, group_stride=groups.scales.stride(0), group=groups.coding.group
-        )
-    return _embed.call(arguments, len(out))
-
-
-@kernel(_Embed)
-def _embed(call: Any, row: int, scratch: int) -> None:
-    a = call[0]
-    token = a.history[a.slots[row] * a.history_stride + a.positions[row]] - a.first_token
-    row_bytes = PANEL if a.group else PANEL * panels.item_bytes(a.kind)
-    panel = a.table + token // PANEL * a.width * row_bytes
-    for k in range(a.width):
-        if not 0 <= token < a.tokens:
-            value = 0.0
-        elif a.group:
-            scale = a.scales[k // a.group * a.group_stride + token]
-            value = codes.read_int8(panel + k * row_bytes, token % PANEL) * scale
-        else:
-            value = panels.read(a.kind, panel + k * row_bytes, token % PANEL)
-        a.out[row * a.width + k] = value

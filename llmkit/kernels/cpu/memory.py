@@ -24,18 +24,31 @@ class Arena:
     """Zeros on huge pages. Decoding reads every weight once a token, and would miss the TLB."""
 
     def __init__(self) -> None:
-        self._rest = torch.empty(0, dtype=torch.uint8)
+        self._slab, self._used = torch.empty(0, dtype=torch.uint8), 0
 
     def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
-        padded = -(-size // _ALIGNMENT) * _ALIGNMENT
-        if padded > len(self._rest):
-            slab = _map(max(padded, _SLAB_BYTES))
+        if self._used + _aligned(size) > len(self._slab):
+            slab = _map(max(_aligned(size), _SLAB_BYTES))
             with contextlib.suppress(AttributeError, OSError):  # not Linux, or no huge pages
                 slab.madvise(mmap.MADV_HUGEPAGE)
-            self._rest = torch.frombuffer(slab, dtype=torch.uint8)
-        taken, self._rest = self._rest[:size], self._rest[padded:]
+            self._slab, self._used = torch.frombuffer(slab, dtype=torch.uint8), 0
+        taken = self._slab[self._used : self._used + size]
+        self._used += _aligned(size)
         return taken.view(dtype).view(shape)
+
+    def shorten(self, taken: Tensor, shape: tuple[int, ...]) -> Tensor:
+        """The start of `taken`. If that was the last to be taken, its rest is used again."""
+        kept = taken.view(-1)[: math.prod(shape)]
+        start = taken.data_ptr() - self._slab.data_ptr()
+        if start >= 0 and start + _aligned(taken.nbytes) == self._used:
+            self._slab[start + kept.nbytes : self._used] = 0
+            self._used = start + _aligned(kept.nbytes)
+        return kept.view(shape)
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
 class Spare:

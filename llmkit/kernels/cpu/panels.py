@@ -35,12 +35,16 @@ def emit_widen(builder: Any, kind: int, address: Any, half: int) -> Any:
     stored = ir.VectorType({BFLOAT16: I32, FLOAT16: _HALF, FLOAT32: F32}[kind], LANES)
     pointer = builder.bitcast(address, stored.as_pointer())
     if kind == BFLOAT16:
-        pairs = builder.load(pointer, align=2)
-        if half:
-            return builder.bitcast(builder.and_(pairs, stored([-(2**16)] * LANES)), _FLOATS)
-        return builder.bitcast(builder.shl(pairs, stored([16] * LANES)), _FLOATS)
+        return emit_half(builder, builder.load(pointer, align=2), half)
     loaded = builder.load(builder.gep(pointer, [I32(half)]), align=2)
     return builder.fpext(loaded, _FLOATS) if kind == FLOAT16 else loaded
+
+
+def emit_half(builder: Any, pairs: Any, half: int) -> Any:
+    """The same, of a bfloat16 row that is loaded already."""
+    if half:
+        return builder.bitcast(builder.and_(pairs, pairs.type([-(2**16)] * LANES)), _FLOATS)
+    return builder.bitcast(builder.shl(pairs, pairs.type([16] * LANES)), _FLOATS)
 
 
 @helper

@@ -14,10 +14,19 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from llmkit.kernels.cpu import codes, panels
+from llmkit.kernels.cpu import codes, panels, squeeze
 from llmkit.kernels.cpu.native import helper, intrinsic
 from llmkit.kernels.cpu.panels import PANEL
-from llmkit.kernels.cpu.vector import F32, I32, I64, LANES, REGISTERS, broadcast, call_llvm
+from llmkit.kernels.cpu.vector import (
+    F32,
+    I32,
+    I64,
+    LANES,
+    REGISTERS,
+    broadcast,
+    call_llvm,
+    prefetch,
+)
 
 # Six rows of a panel are twelve sums, and two columns, a broadcast and a mask make sixteen
 # registers. With more, a tile grows wider: more rows could all fall in one set of the L1 cache.
@@ -25,9 +34,10 @@ MAX_ROWS = 6
 TALL_PANELS = REGISTERS // 16
 MAX_PANELS = 4
 SLICE = 768  # of K, which the tiles of many rows finish together
-WIDENING_ROWS = 4  # the least of a tile that widens codes for others
+WIDENING_ROWS = 4  # the least of a tile that widens or restores weights for others
 WIDENED = len(codes.KINDS)  # added to a kind of codes, for the floats that another tile has left
-LINE = 64  # bytes
+ALONE, RESTORING = range(2)  # the kinds of a tile of squeezed weights
+RESTORED_BYTES = 2 * SLICE * PANEL  # of each panel that it leaves for others
 PAGE = 16  # the tokens of a cache page
 
 _BYTES = ir.IntType(8).as_pointer()
@@ -46,7 +56,17 @@ class Panels(NamedTuple):
     address: int
     stride: int
     ahead: int
+    ahead_stride: int
     ahead_step: int  # for each step along K
+
+
+class SqueezedPanels(NamedTuple):
+    """A tile that is the first of several leaves bfloat16 panels for the others."""
+
+    panels: Panels
+    base: int
+    spilled: int
+    restored: int  # their address
 
 
 class CodedPanels(NamedTuple):
@@ -117,40 +137,53 @@ class _Tile:
     def at(self, address: Any, index: Any, step: Any) -> Any:
         return self.builder.gep(address, [self.builder.mul(index, step)])
 
-    def prefetch(self, address: Any, size: int = 1) -> None:
-        for offset in range(0, size, LINE):
-            line = self.builder.gep(address, [I64(offset)])
-            call_llvm(self.builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
+    def prefetch(self, address: Any, size: int) -> None:
+        prefetch(self.builder, address, size)
 
     def accumulate(self, x: Any, k: Any, panel_rows: list[Any]) -> None:
         b, kind = self.builder, self.kind
         columns = [panels.emit_widen(b, kind, at, half) for at in panel_rows for half in (0, 1)]
         self.multiply_add(x, k, columns)
 
-    def multiply_add(self, x: Any, k: Any, columns: list[Any]) -> None:
+    def multiply_add(self, x: Any, k: Any, columns: list[Any], first: int = 0) -> None:
+        """To each row's sums from `first` on."""
         b = self.builder
         for row, sums in enumerate(self.sums):
             value = broadcast(b, b.load(b.gep(self.row_of(x, row), [k])))
-            for total, column in zip(sums, columns, strict=True):
+            for total, column in zip(sums[first : first + len(columns)], columns, strict=True):
                 b.store(self.fma(value, column, b.load(total)), total)
 
     def fma(self, *terms: Any) -> Any:
         return call_llvm(self.builder, f"llvm.fma.v{LANES}f32", self.floats, *terms)
 
-    def panel_rows(self, source: Any, k: Any, row_bytes: int) -> list[Any]:
-        """The address of each panel's row `k`. It prefetches too."""
+    def panel_rows(self, source: Any, k: Any, row_bytes: int, rows: int = 1) -> list[Any]:
+        """The address of each panel's row `k`. It prefetches as much as `rows` rows."""
         b = self.builder
-        address, stride, ahead, ahead_step = cgutils.unpack_tuple(b, source)
+        address, stride, ahead, ahead_stride, ahead_step = cgutils.unpack_tuple(b, source)
         first = self.at(b.inttoptr(address, _BYTES), k, I64(row_bytes))
         wanted = self.at(b.inttoptr(ahead, _BYTES), k, ahead_step)
         for panel in range(self.count):
-            self.prefetch(self.at(wanted, I64(panel), stride), row_bytes)
+            self.prefetch(self.at(wanted, I64(panel), ahead_stride), rows * row_bytes)
         return [self.at(first, I64(panel), stride) for panel in range(self.count)]
 
     def walk_panels(self, x: Any, source: Any, depth: Any) -> None:
         with self.one_chain(), self.steps(I64(0), depth) as k:
             rows = self.panel_rows(source, k, self.row_bytes)
             self.accumulate(x, k, rows)
+
+    def walk_squeezed(self, x: Any, source: Any, depth: Any) -> None:
+        b, size = self.builder, I64(squeeze.QUAD)
+        own, base, spilled, restored = cgutils.unpack_tuple(b, source)
+        with self.one_chain(), self.steps(I64(0), b.udiv(depth, size)) as index:
+            k = b.mul(index, size)
+            for panel, quad in enumerate(self.panel_rows(own, k, squeeze.ROW_BYTES, squeeze.QUAD)):
+                rows = squeeze.emit_read_quad(b, b.ptrtoint(quad, I64), base, spilled)
+                if self.kind == RESTORING:
+                    kept = b.add(restored, b.mul(k, I64(self.row_bytes)))
+                    squeeze.emit_write_rows(b, rows, b.add(kept, I64(panel * RESTORED_BYTES)))
+                for at, pairs in enumerate(rows):
+                    columns = [panels.emit_half(b, pairs, half) for half in (0, 1)]
+                    self.multiply_add(x, b.add(k, I64(at)), columns, 2 * panel)
 
     def walk_codes(self, x: Any, source: Any, depth: Any) -> None:
         """A checkpoint's codes are scaled one by one, and so give the bits of their weights.
@@ -302,8 +335,13 @@ _TALL = [(rows, count) for rows in range(1, MAX_ROWS + 1) for count in range(1, 
 _SHAPES = sorted({*_TALL, (1, 2), (1, 3), (1, 4), (2, 2)})
 _WIDEST = [(rows, count) for rows, count in _TALL if count == TALL_PANELS]
 _FLOAT_KINDS = panels.KINDS.values()
+_SQUEEZED = [
+    *((ALONE, (rows, 1)) for rows in range(1, MAX_ROWS + 1)),
+    *((RESTORING, shape) for shape in _TALL if shape[0] >= WIDENING_ROWS),
+]
 _CODED = [*product(range(WIDENED), _SHAPES), *product(range(WIDENED, 2 * WIDENED), _TALL)]
 multiply_panels = _tiles(_Tile.walk_panels, product(_FLOAT_KINDS, _SHAPES))
+multiply_squeezed = _tiles(_Tile.walk_squeezed, _SQUEEZED)
 multiply_codes = _tiles(_Tile.walk_codes, _CODED)
 multiply_keys = _tiles(_Tile.walk_keys, product(_FLOAT_KINDS, _WIDEST))
 multiply_values = _tiles(_Tile.walk_values, product(_FLOAT_KINDS, _TALL))

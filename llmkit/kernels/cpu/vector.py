@@ -25,6 +25,7 @@ def target_features() -> str:
 
 # NEON has 32 registers of four lanes, which serve as 16 of eight.
 LANES, REGISTERS = (16, 32) if "+avx512f" in target_features() else (8, 16)
+_LINE = 64  # bytes
 
 I32, I64, F32 = ir.IntType(32), ir.IntType(64), ir.FloatType()
 _FLOATS, _WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
@@ -49,6 +50,15 @@ def broadcast(builder: Any, value: Any, lanes: int = LANES) -> Any:
     empty = ir.VectorType(value.type, lanes)(ir.Undefined)
     first = builder.insert_element(empty, value, I32(0))
     return builder.shuffle_vector(first, empty, ir.VectorType(I32, lanes)([0] * lanes))
+
+
+def prefetch(builder: Any, address: Any, size: int) -> None:
+    """Into the L2 cache. `address` is an integer, or a pointer to bytes."""
+    if address.type == I64:
+        address = builder.inttoptr(address, ir.IntType(8).as_pointer())
+    for offset in range(0, size, _LINE):
+        line = builder.gep(address, [I64(offset)])
+        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
 
 
 def operation(result: Any, *parameters: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

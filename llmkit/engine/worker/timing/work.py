@@ -43,14 +43,14 @@ def _linear(x: Tensor, matrix: Matrix, out: Tensor) -> Work:
         return lambda: torch.mm(left, weight.T, out=product)
 
     size = matrix.outputs * matrix.inputs
-    moved = size * matrix.data.element_size() + x.nbytes + out.nbytes
+    moved = matrix.data.nbytes + x.nbytes + out.nbytes
     return Work((*x.shape, matrix.outputs), moved, 2 * len(x) * size, rival)
 
 
 def _expert_linear(x: Tensor, experts: Experts, routes: Routes, out: Tensor) -> Work:
     choices, used = int(routes.bounds[-1]), int(routes.bounds.diff().count_nonzero())
     size = experts.outputs * x.shape[1]
-    moved = used * size * experts.matrix.data.element_size()
+    moved = used * experts.matrix.data.nbytes // experts.count
     moved += min(choices, len(x)) * x[0].nbytes + choices * out[0].nbytes
     return Work((choices, x.shape[1], experts.outputs), moved, 2 * choices * size)
 

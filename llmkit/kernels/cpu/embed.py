@@ -1,0 +1,73 @@
+"""Look-ups in a matrix that is packed for products."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from llmkit.kernels.cpu import codes, panels, squeeze
+from llmkit.kernels.cpu.native import Address, Call, FloatPointer, IntPointer, kernel
+from llmkit.kernels.cpu.panels import PANEL
+from llmkit.kernels.interface import Batch, Matrix
+
+
+class _Embed(NamedTuple):
+    table: Address
+    history: IntPointer
+    slots: IntPointer
+    positions: IntPointer
+    out: FloatPointer
+    kind: int
+    first_token: int
+    tokens: int
+    width: int
+    history_stride: int
+    # Only for squeezed weights.
+    squeezed: int = 0
+    base: int = 0
+    spilled: Address = 0
+    # Only for int8.
+    scales: FloatPointer = 0
+    group_stride: int = 0
+    group: int = 0
+
+
+def embed(table: Matrix, first_token: int, batch: Batch, out: Tensor) -> Call:
+    arguments = _Embed(
+        table.data,
+        batch.history,
+        batch.slots,
+        batch.positions,
+        out,
+        0 if table.groups else panels.KINDS[table.data.dtype],
+        first_token,
+        table.outputs,
+        table.inputs,
+        batch.history.stride(0),
+    )
+    if groups := table.groups:
+        arguments = arguments._replace(
+            scales=groups.scales, group_stride=groups.scales.stride(0), group=groups.coding.group
+        )
+    if squeezed := table.squeezed:
+        arguments = arguments._replace(squeezed=True, **squeezed._asdict())
+    return _embed.call(arguments, len(out), table.inputs * PANEL // 2)
+
+
+@kernel(_Embed)
+def _embed(call: Any, row: int, scratch: int) -> None:
+    a = call[0]
+    token = a.history[a.slots[row] * a.history_stride + a.positions[row]] - a.first_token
+    row_bytes = PANEL if a.group else PANEL * panels.item_bytes(a.kind)
+    panel = a.table + token // PANEL * a.width * row_bytes
+    if a.squeezed and 0 <= token < a.tokens:
+        depth, panel = a.width // squeeze.QUAD, scratch
+        squeeze.restore_quads(a.table, token // PANEL * depth, depth, a.base, a.spilled, panel)
+    for k in range(a.width):
+        if not 0 <= token < a.tokens:
+            value = 0.0
+        elif a.group:
+            scale = a.scales[k // a.group * a.group_stride + token]
+            value = codes.read_int8(panel + k * row_bytes, token % PANEL) * scale
+        else:
+            value = panels.read(a.kind, panel + k * row_bytes, token % PANEL)
+        a.out[row * a.width + k] = value
