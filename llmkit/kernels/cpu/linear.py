@@ -47,8 +47,7 @@ from llmkit.kernels.interface import Experts, Matrix, Routes
 _BLOCK_ROWS = 16 * MAX_ROWS
 _TASK_WEIGHTS = 2**18  # at most, so that threads finish together and progress shows
 _WIDENED_FLOATS = TALL_PANELS * SLICE * PANEL
-_NEAR = 16  # rows ahead to prefetch, where memory sets the pace
-_STREAM_AHEAD = 2**13  # bytes, where one panel is read after the other
+_STREAM_AHEAD = 2**13  # bytes. Where memory sets the pace, one stream of panels is the fastest.
 _ZEROS = torch.zeros(MAX_PANELS * PANEL)
 
 
@@ -226,19 +225,19 @@ def _multiply_expert(
 def _multiply(
     a: _Linear,
     coded: bool | None,
-    spare: int,
+    widened: int,
     given: Any,
     rows: int,
     first: int,
     end: int,
     out: Rows,
 ) -> None:
-    """Of several tiles, the first decodes the weights, and leaves them at `spare` for the rest."""
+    """The first of several tiles decodes the weights, and leaves them at `widened`."""
     panel_bytes = a.inputs * a.row_bytes
     tiles = (rows + MAX_ROWS - 1) // MAX_ROWS
     step = (a.row_bytes + tiles - 1) // tiles  # each tile fetches its share of the next panels
     most = SLICE if tiles > 1 else a.inputs
-    one_stream = a.squeezed and tiles == 1
+    one_stream = tiles == 1 and not a.group
     at_once = 1 if one_stream else panels_at_once(rows)
     for k in range(0, a.inputs, most):
         depth, panel = min(most, a.inputs - k), first
@@ -246,11 +245,7 @@ def _multiply(
             groups = (end - panel + at_once - 1) // at_once
             count = (end - panel + groups - 1) // groups
             address = a.weights + panel * panel_bytes + k * a.row_bytes
-            ahead = address + count * panel_bytes
-            if one_stream:
-                ahead = address + _STREAM_AHEAD
-            elif rows <= 2 and not a.group:
-                ahead = address + _NEAR * a.row_bytes
+            ahead = address + (_STREAM_AHEAD if one_stream else count * panel_bytes)
             bias = Rows(advance(a.bias, panel * PANEL * a.has_bias), int64(0))
             row = 0
             for tile in range(tiles):
@@ -262,16 +257,16 @@ def _multiply(
                 start, wanted = y if k else bias, ahead + tile * step * depth
                 source = Panels(address, panel_bytes, wanted, panel_bytes, step)
                 if coded is not None:
-                    coding = _coded(a, source, panel * PANEL, k, spare, tiles > 1)
+                    coding = _coded(a, source, panel * PANEL, k, widened, tiles > 1)
                     kind = a.kind + WIDENED * (tile > 0)
                     multiply_codes(kind, height, count, x, coding, depth, start, y)
                 elif a.squeezed and tile == 0:
-                    squeezed = SqueezedPanels(source, a.base, a.spilled, spare)
+                    squeezed = SqueezedPanels(source, a.base, a.spilled, widened)
                     kind = RESTORING if tiles > 1 else ALONE
                     multiply_squeezed(kind, height, count, x, squeezed, depth, start, y)
                 else:
                     if a.squeezed:
-                        source = Panels(spare, int64(RESTORED_BYTES), wanted, panel_bytes, step)
+                        source = Panels(widened, int64(RESTORED_BYTES), wanted, panel_bytes, step)
                     multiply_panels(a.kind, height, count, x, source, depth, start, y)
                 row += height
             panel += count

@@ -340,7 +340,7 @@ _SQUEEZED = [
     *((RESTORING, shape) for shape in _TALL if shape[0] >= WIDENING_ROWS),
 ]
 _CODED = [*product(range(WIDENED), _SHAPES), *product(range(WIDENED, 2 * WIDENED), _TALL)]
-multiply_panels = _tiles(_Tile.walk_panels, product(_FLOAT_KINDS, _SHAPES))
+multiply_panels = _tiles(_Tile.walk_panels, product(_FLOAT_KINDS, _TALL))
 multiply_squeezed = _tiles(_Tile.walk_squeezed, _SQUEEZED)
 multiply_codes = _tiles(_Tile.walk_codes, _CODED)
 multiply_keys = _tiles(_Tile.walk_keys, product(_FLOAT_KINDS, _WIDEST))
