@@ -54,7 +54,8 @@ def _find_fault(url: str) -> str | None:
     if not options.keys() <= set(known):
         return f"its options can only be {', '.join(known)}"
     if parts.scheme == "unix":
-        if host or not parts.path or parts.netloc.endswith(":"):
+        # A password with a slash would end up in the path, which is shown.
+        if host or not parts.path or parts.netloc.rpartition("@")[2] or "@/" in parts.path:
             return "a socket is written unix:///path"
     elif not host or "," in host:
         return "it must name one host"

@@ -161,6 +161,8 @@ def test_refusals_name_the_cause_and_no_password(transfer, cause, warnings):
         "rediss://cache?ssl_cert_reqs=hunter2",
         "unix://hunter2/socket",
         "unix://:/hunter2@/socket",
+        "unix://:123/hunter2@/socket",
+        "unix://:a@/hunter2@/socket",
     ],
 )
 def test_a_bad_url_is_refused_unseen(url):
