@@ -17,8 +17,8 @@ from llmkit.engine.dumps.environment import versions
 from llmkit.engine.dumps.format import Dump, Manifest
 from llmkit.engine.launcher import Launcher
 from llmkit.engine.limits import Limits
-from llmkit.engine.sizing import format_bytes
-from llmkit.errors import DumpError
+from llmkit.engine.sizing import check_layout, format_bytes
+from llmkit.errors import ConfigError, DumpError
 from llmkit.machine import host_memory
 from llmkit.nvidia import has_gpu
 
@@ -68,6 +68,8 @@ def set_stage(dump: Dump, overrides: Overrides) -> Stage:
             check_dump(Dump(replace(manifest, checkpoint=checkpoint), dump.arrays))
         except DumpError:
             raise DumpError("The dump has tokens outside this model's vocabulary.") from None
+    if not overrides.inject_fault:
+        _check_recorded_fault(config, checkpoint)
     draft = manifest.checkpoint.draft
     if draft and _is_folder(draft.folder):
         int8 = draft.spec.quantization and draft.spec.quantization.scheme == "int8"
@@ -76,6 +78,19 @@ def set_stage(dump: Dump, overrides: Overrides) -> Stage:
     stage = Stage(config, checkpoint, manifest.limits)
     check_room(stage, dump)
     return stage
+
+
+def _check_recorded_fault(config: EngineConfig, checkpoint: Checkpoint) -> None:
+    """A drill's fault may have no place in another layout, and the user did not type it."""
+    faultless = replace(config, recovery=replace(config.recovery, inject_fault=None))
+    check_layout(faultless, checkpoint.spec)
+    try:
+        check_layout(config, checkpoint.spec)
+    except ConfigError as error:
+        raise DumpError(
+            f"The dump is of a drill whose fault does not fit this layout: {error} "
+            "Give another fault, or --inject-fault none."
+        ) from None
 
 
 def check_room(stage: Stage, dump: Dump) -> None:

@@ -100,5 +100,7 @@ def test_a_dump_replays_on_two_stages_and_on_one(tiny_model, tmp_path, capsys):
     dump = str(record_dump(tiny_model, tmp_path, size=8, inject_fault=fault, **TWO))
     assert main(["replay", dump, "--trace"]) == 1
     assert "rank 1 died of SIGSEGV" in capsys.readouterr().out
+    assert main(["replay", dump, "-pp", "1"]) == 2
+    assert "or --inject-fault none" in capsys.readouterr().err
     assert main(["replay", dump, "-pp", "1", "--inject-fault", "none", "--json"]) == 0
     assert '"checksums_compared": 0' not in capsys.readouterr().out
