@@ -11,10 +11,10 @@ from llmkit.checkpoint.footprint import parameter_count
 from llmkit.engine.limits import Limits
 from llmkit.engine.masks import Masks, with_masks
 from llmkit.engine.messages import Passed
-from llmkit.engine.step import Ints, Longs, Step, StepResult, ranges
+from llmkit.engine.step import Flags, Ints, Longs, Step, StepResult, ranges
 from llmkit.engine.worker.drafter import Drafter
 from llmkit.engine.worker.recordings import Recordings
-from llmkit.engine.worker.sampler import Sampled, Sampler
+from llmkit.engine.worker.sampler import Plan, Sampled, Sampler
 from llmkit.engine.worker.staging import Fence, Staged, gather, scatter, upload
 from llmkit.kernels.interface import Batch, Kernels, States
 from llmkit.models.context import CacheSizes, Pass, Workspace
@@ -30,28 +30,33 @@ class Launched(NamedTuple):
     step: Step
     fence: Fence
     finite: Ints
-    scored: Ints  # the rows with logits
+    plan: Plan
     tiles: list[Sampled]
-    top_width: int
     grace: int
     drafts: Ints
 
     def result(self) -> StepResult:
         self.fence.wait()
-        lengths, sampled = self.step.lengths, Sampled.join(self.tiles)
-        self.finite[self.scored] &= sampled.finite
+        sampled = Sampled.join(self.tiles)
         return StepResult(
             step_id=self.step.id,
-            finite=np.minimum.reduceat(self.finite, lengths.cumsum() - lengths).astype(np.uint8),
+            finite=self._finite_spans(sampled),
             checksums=sampled.checksums,
             tokens=sampled.tokens,
             logprobs=sampled.logprobs,
             ranks=sampled.ranks,
-            top_width=max(self.top_width, 0),
+            top_width=max(self.plan.top_width, 0),
             top_ids=sampled.top_ids,
             top_logprobs=sampled.top_logprobs,
             drafts=self.drafts,
         )
+
+    def _finite_spans(self, sampled: Sampled) -> Flags:
+        lengths = self.step.lengths
+        if 0 not in self.finite.tolist() + sampled.finite.tolist():  # NumPy is slow when cold
+            return np.ones(len(lengths), np.uint8)
+        self.finite[self.plan.rows] &= sampled.finite
+        return np.minimum.reduceat(self.finite, lengths.cumsum() - lengths).astype(np.uint8)
 
 
 class Forwarded(NamedTuple):
@@ -152,6 +157,9 @@ class Runner:
         padded = self._forward.padded(len(rows))
         tables = (step.block_counts.cumsum() - step.block_counts)[spans]
         self._stage(step.slots[spans], positions, tables, step.blocks, ends, padded)
+        # A CPU's pass drives the interpreter out of the caches, so there it does its work at once.
+        is_early = self.samples and kernels.device.type == "cpu" and not step.awaits_masks
+        plan = self._sampler.stage(step, ends, spans, positions) if is_early else None
         for slot, snapshot in self._snapshots(step.restores):
             self._copy_state(snapshot, slot)
         self._forward.run(padded)
@@ -166,15 +174,14 @@ class Runner:
             cells[GRACE] = max(cells[GRACE], grace)  # delivering an earlier step has lowered it
         kernels.enter_phase(Phase.SAMPLING)
         drafts = self._read_drafts(step)  # before samples take their places
-        scored = rows[rows >= (ends - step.logit_counts)[spans]]
-        tiles, width = self._sampler(step, scored, spans[scored], positions[scored])
-        finite = self._finite.read(len(rows))
-        return Launched(step, Fence(kernels.device), finite, scored, tiles, width, grace, drafts)
+        plan = plan or self._sampler.stage(step, ends, spans, positions)
+        tiles, finite = self._sampler.run(plan), self._finite.read(len(rows))
+        return Launched(step, Fence(kernels.device), finite, plan, tiles, grace, drafts)
 
     def _snapshots(self, pairs: Ints) -> list[tuple[int, int]]:
         """Their states lie behind those of the slots."""
-        first = self._limits.first_snapshot
-        return [(slot, first + index) for slot, index in pairs.reshape(-1, 2).tolist()]
+        first, flat = self._limits.first_snapshot, pairs.tolist()
+        return [(slot, first + index) for slot, index in zip(flat[::2], flat[1::2], strict=True)]
 
     def _copy_state(self, source: int, target: int) -> None:
         for cache in self.caches:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from llmkit.engine.limits import Limits
 from llmkit.engine.masks import mask_words
-from llmkit.engine.step import NO_LOGPROBS, NO_MASK, Floats, Ints, Longs, Step
+from llmkit.engine.step import NO_LOGPROBS, NO_MASK, Flags, Floats, Ints, Longs, Step
 from llmkit.engine.worker.recordings import Recordings
 from llmkit.engine.worker.staging import Staged, download
 from llmkit.kernels.interface import Draws, Kernels, Scores
@@ -51,6 +51,16 @@ class Sampled(NamedTuple):
         return cls(*map(np.concatenate, columns))
 
 
+class Plan(NamedTuple):
+    """The rows of a step that need logits."""
+
+    rows: Ints
+    spans: Ints
+    positions: Ints
+    samples: Flags
+    top_width: int
+
+
 class Sampler:
     def __init__(
         self,
@@ -82,27 +92,37 @@ class Sampler:
         )
         self._checksums = staged(self._tile_rows, torch.int64)
 
-    def __call__(
-        self, step: Step, rows: Ints, spans: Ints, positions: Ints
-    ) -> tuple[list[Sampled], int]:
-        """Handle the given rows of the hidden state. Also returns the width of the top lists."""
+    def stage(self, step: Step, ends: Ints, spans: Ints, positions: Ints) -> Plan:
+        """Prepare for the step's rows that need logits. It needs no result of the forward pass."""
         self._stage_spans(step)
-        samples = (
-            positions + 1 >= (step.starts + step.lengths - step.draft_counts)[spans]
-        ) & step.samples[spans]
+        rows = np.arange(len(spans), dtype=np.int32)
+        rows = rows[rows >= (ends - step.logit_counts)[spans]]
+        spans, positions = spans[rows], positions[rows]
+        first_sample = (step.starts + step.lengths - step.draft_counts - 1)[spans]
+        samples = (positions >= first_sample) & step.samples[spans]
         wanted = np.where(samples, step.logprobs[spans], step.prompt_logprobs[spans])
-        width = int(wanted.max(initial=NO_LOGPROBS))
+        plan = Plan(rows, spans, positions, samples, max(wanted.tolist(), default=NO_LOGPROBS))
+        self._stage_tile(plan, 0)
+        return plan
+
+    def run(self, plan: Plan) -> list[Sampled]:
         tiles = []
-        for start in range(0, len(rows), self._tile_rows):
-            tile = slice(start, start + self._tile_rows)
-            padded = self.recordings.padded(count := len(rows[tile]))
-            self._rows.write_padded(rows[tile], padded, 0)
-            self._spans.write_padded(spans[tile], padded, 0)
-            self._positions.write_padded(positions[tile], padded, 0)
-            self._samples.write_padded(samples[tile], padded, 0)
-            (self._call_kernels if self._many_biases else self.recordings.run)(padded)
-            tiles.append(self._collect(count, width))
-        return tiles, width
+        for start in range(0, len(plan.rows), self._tile_rows):
+            if start:
+                self._stage_tile(plan, start)
+            count = min(len(plan.rows) - start, self._tile_rows)
+            call = self._call_kernels if self._many_biases else self.recordings.run
+            call(self.recordings.padded(count))
+            tiles.append(self._collect(count, plan.top_width))
+        return tiles
+
+    def _stage_tile(self, plan: Plan, start: int) -> None:
+        if count := min(len(plan.rows) - start, self._tile_rows):
+            tile, padded = slice(start, start + count), self.recordings.padded(count)
+            self._rows.write_padded(plan.rows[tile], padded, 0)
+            self._spans.write_padded(plan.spans[tile], padded, 0)
+            self._positions.write_padded(plan.positions[tile], padded, 0)
+            self._samples.write_padded(plan.samples[tile], padded, 0)
 
     def _stage_spans(self, step: Step) -> None:
         for name, staged in self._by_span.items():
