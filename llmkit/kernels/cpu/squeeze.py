@@ -3,7 +3,7 @@
 All but a few in 10,000 of a matrix's weights have one of 16 neighbouring exponents. Counted from
 the lowest of those, a weight leaves bits 11 to 14 free. So of a quad, which is four rows of a
 panel, the first three hold the fourth in their free bits. A quad with any other weight is spilled:
-it stays whole in a second array, and its place holds a mark and its index there.
+two of its rows move to a second array, and its place holds a mark, their index and the other two.
 """
 
 import dataclasses
@@ -33,7 +33,7 @@ _GUESTS = ([(0x000F, 11)], [(0x00F0, 7)], [(0x0700, 3), (_SIGN, -1)])
 _MARK = -1
 _SAMPLED_QUADS = 256
 _MOST_SPILLED = 1 / 8  # beyond that, little is saved, and the branch is often mispredicted
-_SPILLS_AHEAD = 16
+_SPILL_BYTES, _SPILLS_AHEAD = QUAD_BYTES // 2, 4
 
 _WORDS = ir.VectorType(I32, LANES)  # two weights each
 
@@ -64,10 +64,10 @@ def squeeze(matrix: Matrix, arena: Arena, run: Callable[[Call], None]) -> Matrix
         return matrix
     data, base = matrix.data, lowest << _MANTISSA_BITS
     count, spill_count = data.nbytes // QUAD_BYTES, torch.zeros(1, dtype=torch.int64)
-    spare = untouched((count, QUAD, PANEL), data.dtype)
+    spare = untouched((count, 2, PANEL), data.dtype)
     run(_squeeze.call(_Squeeze(data, spare, spill_count, count, base), 1))
     data = arena.shorten(data, (len(data), matrix.inputs // QUAD * 3, PANEL))
-    spilled = arena.take((int(spill_count), QUAD, PANEL), data.dtype)
+    spilled = arena.take((int(spill_count), 2, PANEL), data.dtype)
     spilled.copy_(spare[: len(spilled)])
     return dataclasses.replace(matrix, data=data, squeezed=Squeezed(base, spilled))
 
@@ -135,9 +135,10 @@ def emit_read_quad(b: Any, quad: Any, base: Any, spilled: Any) -> list[Any]:
     with b.if_else(b.icmp_signed("==", b.load(head), I32(_MARK)), False) as (is_spilled, is_not):
         with is_spilled:
             index = b.zext(b.load(b.gep(head, [I32(1)])), I64)
-            place = b.add(spilled, b.mul(index, I64(QUAD_BYTES)))
-            prefetch(b, b.add(place, I64(_SPILLS_AHEAD * QUAD_BYTES)), QUAD_BYTES)
-            whole, whole_block = [b.load(at, align=4) for at in _rows_at(b, place, QUAD)], b.block
+            moved = b.add(spilled, b.mul(index, I64(_SPILL_BYTES)))
+            prefetch(b, b.add(moved, I64(_SPILLS_AHEAD * _SPILL_BYTES)), _SPILL_BYTES)
+            places = _rows_at(b, moved, 2) + _rows_at(b, quad, 3)[1:]
+            whole, whole_block = [b.load(at, align=4) for at in places], b.block
         with is_not:
             hosts, fourth = [b.load(at, align=4) for at in _rows_at(b, quad, 3)], _both(0)
             for host, guests in zip(hosts, _GUESTS, strict=True):
@@ -178,7 +179,8 @@ def _write_quad(b: Any, source: Any, target: Any, base: Any, spilled: Any, index
     differs = b.icmp_signed("!=", b.bitcast(differences, whole := ir.IntType(32 * LANES)), whole(0))
     looks_marked = b.icmp_signed("==", b.extract_element(hosts[0], I32(0)), I32(_MARK))
     with b.if_then(spills := b.or_(differs, looks_marked), False):
-        emit_write_rows(b, rows, b.add(spilled, b.mul(index, I64(QUAD_BYTES))))
+        emit_write_rows(b, rows[:2], b.add(spilled, b.mul(index, I64(_SPILL_BYTES))))
+        emit_write_rows(b, rows[1:], target)  # the mark overwrites the first of these
         head = b.inttoptr(target, I32.as_pointer())
         b.store(I32(_MARK), head)
         b.store(b.trunc(index, I32), b.gep(head, [I32(1)]))
