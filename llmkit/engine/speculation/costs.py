@@ -6,7 +6,9 @@ from llmkit.engine.step import Step
 
 _RATE = 0.1  # at which a new duration displaces the old ones
 _CLEAR_CHANGE = 8  # rows; the effect of fewer is partly lost in noise
-_MARGIN = 1.2
+# A guess costs more than the average row: it needs logits, and steps with guesses do not overlap.
+# And a batch lasts as long as its slowest request, so not every right guess saves a step's share.
+_MARGIN = 1.5
 
 
 class Costs:
