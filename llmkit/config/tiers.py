@@ -10,7 +10,7 @@ from msgspec import Meta
 
 from llmkit.config.connectors import Gibibytes, Role, Wishes, read_connector
 from llmkit.config.options import Option, Section
-from llmkit.config.redis_url import check_redis_url
+from llmkit.config.redis_url import address_of, check_redis_url
 from llmkit.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -72,6 +72,14 @@ class TierPlan:
     @property
     def is_shared(self) -> bool:
         return self.folder is not None or self.remote_url is not None
+
+    def describe(self) -> str:
+        parts = [
+            self.memory_bytes and f"{self.memory_bytes / GIB:.3g} GiB of memory",
+            self.folder and f"{self.folder_bytes / GIB:.3g} GiB in {self.folder}",
+            self.remote_url and f"Redis at {address_of(self.remote_url)}",
+        ]
+        return f"{', '.join(str(part) for part in parts if part)}, as {self.role}"
 
 
 def plan_tiers(config: TierConfig) -> TierPlan | None:

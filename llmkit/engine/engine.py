@@ -63,7 +63,9 @@ class Engine:
     async def start(self) -> None:
         """Return once every replica can serve."""
         try:
-            self.tiers = Tiers(self._plan) if self._plan else None
+            if self._plan:
+                self.tiers = Tiers(self._plan)
+                log.info("KV tiers: %s.", self._plan.describe())
             self.replicas[0].recorder.announce()
             self._lives = [asyncio.create_task(self._live(each)) for each in self.replicas]
             await self._until_started()

@@ -8,8 +8,9 @@ from typing import Any
 import httpx
 
 from llmkit.errors import ConfigError, EngineError
+from llmkit.plural import counted
 from llmkit.replay.advice import more_runs
-from llmkit.replay.report import Report, count, share_failed
+from llmkit.replay.report import Report, share_failed
 from llmkit.replay.scene import Lane
 
 _OUTPUT_TOKENS = 16  # enough for the requests to meet in the server's decode steps
@@ -40,12 +41,12 @@ async def replay_against(
     times = share_failed(report)
     if problems:
         report.verdict, report.cause, report.rank = "reproduced", problems[0], None
-        more = f" ({count(len(problems) - 1, 'more failure')})" if len(problems) > 1 else ""
+        more = f" ({counted(len(problems) - 1, 'more failure')})" if len(problems) > 1 else ""
         report.summary = f"{times}{problems[0]}{more}."
         report.advice = ["The server's own log has the cause."]
     else:
         report.verdict = "clean"
-        report.summary = f"{times}the server answered {count(len(lanes), 'request')}."
+        report.summary = f"{times}the server answered {counted(len(lanes), 'request')}."
         rare = "A rare fault, or one that needs the very same batch, takes more tries"
         report.advice = [f"{rare}: --repeat {more_runs(repeat)}"]
     report.notes.append("The server forms its own batches, and no checksum can be compared.")

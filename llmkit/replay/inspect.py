@@ -10,8 +10,8 @@ from pathlib import Path
 from llmkit.display import Display
 from llmkit.engine.dumps.format import Dump, Manifest, RankRecord
 from llmkit.engine.request import TokenParams
+from llmkit.plural import counted
 from llmkit.replay.advice import explain
-from llmkit.replay.report import count
 from llmkit.replay.scene import Lane, failed_lanes, failed_step_index
 from llmkit.replay.stage import recorded_option
 
@@ -111,7 +111,9 @@ def _state_of(rank: RankRecord, failing: int | None) -> str:
 def _show_batch(display: Display, dump: Dump, lanes: Sequence[Lane]) -> None:
     manifest, steps = dump.manifest, dump.arrays.steps
     assert manifest.limits
-    size = f"{count(len(lanes), 'request')}, {count(sum(lane.length for lane in lanes), 'token')}"
+    size = (
+        f"{counted(len(lanes), 'request')}, {counted(sum(lane.length for lane in lanes), 'token')}"
+    )
     display.heading(f"Step {steps[failed_step_index(dump)].id}: {size}")
     rows = [
         [
@@ -128,8 +130,8 @@ def _show_batch(display: Display, dump: Dump, lanes: Sequence[Lane]) -> None:
     held, limits = manifest.held_blocks, manifest.limits
     display.line(
         f"  Cache: {held:,} of {limits.num_blocks:,} blocks of {limits.block_size} tokens held "
-        f"({held / limits.num_blocks:.1%}). {count(len(steps), 'step')} in flight, "
-        f"{count(manifest.waiting_requests, 'request')} waiting."
+        f"({held / limits.num_blocks:.1%}). {counted(len(steps), 'step')} in flight, "
+        f"{counted(manifest.waiting_requests, 'request')} waiting."
     )
 
 

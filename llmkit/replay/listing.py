@@ -8,9 +8,9 @@ from llmkit.display import Display
 from llmkit.engine.dumps.format import SUFFIX
 from llmkit.engine.dumps.reader import read_manifest
 from llmkit.errors import DumpError
+from llmkit.plural import counted
 from llmkit.replay.advice import Target
 from llmkit.replay.inspect import format_time, name_device
-from llmkit.replay.report import count
 
 _SHOWN_A_GROUP = 5
 
@@ -57,7 +57,7 @@ def list_dumps(folder: Path) -> Listing:
 
 def show_listing(display: Display, listing: Listing) -> None:
     total = sum(len(group.dumps) for group in listing.groups)
-    display.line(f"{count(total, 'dump')} in {listing.folder}")
+    display.line(f"{counted(total, 'dump')} in {listing.folder}")
     for group in listing.groups:
         what = group.kind if group.signature == group.kind else f"{group.kind}, {group.signature}"
         where = group.device if group.rank is None else f"rank {group.rank}, {group.device}"

@@ -10,10 +10,11 @@ from llmkit.engine.dumps.format import Dump
 from llmkit.engine.recovery.incident import Cause
 from llmkit.errors import EngineError
 from llmkit.frontend.progress import Show
+from llmkit.plural import counted
 from llmkit.progress import KERNEL_NAMES, NO_LAYER
 from llmkit.replay import advice
 from llmkit.replay.minimize import Minimizer
-from llmkit.replay.report import Report, Trace, Written, count, shapes_of, share_failed
+from llmkit.replay.report import Report, Trace, Written, shapes_of, share_failed
 from llmkit.replay.scene import failed_lanes, lanes_of
 from llmkit.replay.session import Outcome, Session
 from llmkit.replay.stage import Stage, find_differences
@@ -80,7 +81,7 @@ class Replay:
             )
         elif report.checksums_compared and not mismatches:
             report.notes.append(
-                f"{count(report.checksums_compared, 'checksum')} matched the recording."
+                f"{counted(report.checksums_compared, 'checksum')} matched the recording."
             )
         unlike = "request {} gave other logits than recorded, first at position {}"
         if failure:
@@ -181,7 +182,9 @@ class Replay:
             report.minimized = write(better, path)  # each time, so that Ctrl-C loses nothing
             self._dump, self._target = better, advice.Target(Path(path))  # it holds the overrides
             tokens = sum(lane.end for lane in failed_lanes(better))
-            size = f"{count(len(better.manifest.requests), 'request')}, {count(tokens, 'token')}"
+            size = (
+                f"{counted(len(better.manifest.requests), 'request')}, {counted(tokens, 'token')}"
+            )
             self._show(f"Minimizing: {size}", 0, 0)
 
         minimizer = Minimizer(self._session, self._dump, failure, config.repeat, keep)

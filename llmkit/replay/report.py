@@ -6,6 +6,7 @@ from typing import Literal
 import msgspec
 
 from llmkit.display import Display
+from llmkit.plural import counted
 from llmkit.replay.scene import Lane
 
 Verdict = Literal["clean", "reproduced", "diverged"]
@@ -68,7 +69,7 @@ def show_report(display: Display, report: Report) -> None:
             names = f" ({', '.join(r.id for r in written.requests)})" * (
                 0 < len(written.requests) < 4
             )
-            size = f"{count(len(written.requests), 'request')}{names}, {count(tokens, 'token')}"
+            size = f"{counted(len(written.requests), 'request')}{names}, {counted(tokens, 'token')}"
             display.line(f"{verb}: {written.path} has {size}.")
     for note in report.notes:
         display.line(note)
@@ -76,10 +77,6 @@ def show_report(display: Display, report: Report) -> None:
         if items:
             display.heading(title)
             display.bullets(items)
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def share_failed(report: Report) -> str:

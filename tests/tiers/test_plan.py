@@ -176,6 +176,11 @@ def test_only_an_address_is_shown():
     assert address_of("unix://:a@/run/socket?password=c") == "/run/socket"
 
 
+def test_the_log_names_each_tier():
+    shown = plan(kv_offloading_size=0.5, kv_cache_dir="/kv", kv_remote_url=URL).describe()
+    assert shown == "0.5 GiB of memory, 20 GiB in /kv, Redis at 127.0.0.1:6379, as kv_both"
+
+
 def test_a_missing_package_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "redis", None)
     with pytest.raises(ConfigError, match=r"llmkit\[redis\]"):

@@ -15,6 +15,7 @@ from plotly.offline import get_plotlyjs  # type: ignore[import-untyped]
 import llmkit
 from llmkit.bench.report.charts import Chart
 from llmkit.bench.report.tables import Report
+from llmkit.plural import counted
 from llmkit.text import printable
 
 
@@ -57,7 +58,7 @@ def _summary(report: Report) -> str:
         "cell": len(cells),
         "run": sum(len(cell.runs) for cell in report.cells),
     }
-    parts = [f"{count} {noun}{'s' * (count != 1)}" for noun, count in counts.items()]
+    parts = [counted(count, noun) for noun, count in counts.items()]
     parts.append(f"{sum(bool(cell.mark) for cell in report.cells) or 'none'} marked")
     skipped = sum(bool(cell.record.skipped) for cell in cells)
     return ", ".join(parts + [f"{skipped} skipped"] * bool(skipped))

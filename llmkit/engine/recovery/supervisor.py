@@ -15,6 +15,7 @@ from llmkit.engine.request import Output, Request, TokenParams
 from llmkit.engine.scheduler import Committed, Flight, Scheduler
 from llmkit.engine.step import Step, StepResult
 from llmkit.errors import EngineError, UnavailableError
+from llmkit.plural import counted
 
 log = logging.getLogger(__name__)
 
@@ -246,7 +247,9 @@ class Supervisor:
             if size.tokens > SMALL_STEP:  # there are few such halvings, and each is progress
                 self._fruitless_restarts = 0
         elif repeated and alive:
-            log.warning("The failure repeats. Searching its %d requests for the cause.", len(alive))
+            log.warning(
+                "The failure repeats. Searching %s for the cause.", counted(len(alive), "request")
+            )
             self._investigation = Investigation(list(alive), self._failures_alone)
             self._investigation_ends = now + self._config.blame_timeout
             self._follow(now)

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from llmkit.display import Display
+from llmkit.plural import counted
 from llmkit.replay.logs.crash import Category, LogCrash
-from llmkit.replay.report import count
 
 _EAGER = "Run vLLM with --enforce-eager and CUDA_LAUNCH_BLOCKING=1 to get the true stack."
 _KERNEL_LOG = "Read the kernel's log for that minute (dmesg -T): look for Xid and the OOM killer."
@@ -123,7 +123,7 @@ def _show_facts(display: Display, crash: LogCrash) -> None:
         crash.vllm_version and f"vLLM {crash.vllm_version}",
         crash.model,
         crash.dtype,
-        crash.tensor_parallel_size and count(crash.tensor_parallel_size, "tensor-parallel rank"),
+        crash.tensor_parallel_size and counted(crash.tensor_parallel_size, "tensor-parallel rank"),
     ]
     facts = [
         ", ".join(str(part) for part in setting if part),
@@ -140,7 +140,7 @@ def _show_facts(display: Display, crash: LogCrash) -> None:
 def _show_batch(display: Display, crash: LogCrash) -> None:
     requests = crash.requests
     tokens, new = sum(r.scheduled_tokens for r in requests), sum(r.new for r in requests)
-    size = f"{count(len(requests), 'request')}, {new} of them new, {count(tokens, 'token')}"
+    size = f"{counted(len(requests), 'request')}, {new} of them new, {counted(tokens, 'token')}"
     display.heading(f"The failed step: {size}")
     rows = [
         [r.id, r.computed_tokens, r.scheduled_tokens, "new" if r.new else "running"]

@@ -28,6 +28,7 @@ from llmkit.engine.executors.ray.messages import (
     Setback,
 )
 from llmkit.engine.wire import Decoder, frame, receive_frame
+from llmkit.plural import counted
 
 _POLL = 0.1
 _CONNECT_WAIT = 5.0
@@ -122,8 +123,8 @@ class Placement:
         ]
         nodes += [f"{node.address} cannot be reached" for node in order.lost]
         nodes += [f"{node.address} cannot run the model" for node in order.unfit]
-        each = " and ".join(_count(count, kind) for kind, count in self._bundle.items())
-        return f"llmkit needs {_count(order.ranks, 'rank')} of {each}; {', '.join(nodes)}"
+        each = " and ".join(counted(count, kind) for kind, count in self._bundle.items())
+        return f"llmkit needs {counted(order.ranks, 'rank')} of {each}; {', '.join(nodes)}"
 
     def _start_actor(self, group: Any, index: int) -> Any:
         strategy = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=index)
@@ -179,10 +180,6 @@ def _succeeded(call: Any) -> bool:
     except ray.exceptions.RayError:
         return False
     return True
-
-
-def _count(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def _last_line(error: Exception) -> str:
