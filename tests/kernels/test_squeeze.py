@@ -1,5 +1,6 @@
 """Squeezed weights must give the very bits of whole ones."""
 
+import psutil
 import pytest
 import torch
 from hypothesis import example, given
@@ -96,3 +97,20 @@ def test_an_arena_reuses_only_the_end_of_its_last_tensor(is_last):
 
     assert (after.data_ptr() == kept.data_ptr() + kept.nbytes) == is_last
     assert (kept == 1).all() and (second == 2).all() and not after.any()
+
+
+def test_a_dead_input_does_not_keep_a_matrix_whole(cpu):
+    weight = weights(8192, 256)
+    weight[:, 0] = 0
+    assert cpu.pack(weight, None).squeezed
+
+
+def test_an_end_that_nothing_fits_in_takes_no_memory():
+    arena, size, process = Arena(), 2**27, psutil.Process()
+    kept = arena.shorten(arena.take((size,), torch.uint8).fill_(1), (size // 2 + 1,))
+    before = process.memory_info().rss
+
+    arena.take((size,), torch.uint8)
+
+    assert before - process.memory_info().rss > 0.4 * size
+    assert (kept == 1).all()

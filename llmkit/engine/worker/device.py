@@ -71,9 +71,8 @@ def _open_device(name: str, seat: int) -> torch.device:
             _select_gpu(device)
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:  # torch raises all three
-        reason = (
-            str(error).splitlines()[0].partition(". ")[0].rstrip(".")
-        )  # the rest lists back ends
+        # After its first sentence, one of them lists every back end.
+        reason = str(error).splitlines()[0].partition(". ")[0].rstrip(".")
         raise ConfigError(f"--device {name} cannot be used: {reason}. Try --device cpu.") from error
     return device
 

@@ -64,9 +64,8 @@ def _check_lark(lark: str) -> str:
             raise ValueError(f"a rule cannot have the attribute {found['name']}")
         if found["json"]:
             schema, position = json.JSONDecoder().raw_decode(lark, position)
-            breaks = "\n" * lark.count(
-                "\n", found.end(), position
-            )  # later lines keep their numbers
+            # So that later lines keep their numbers.
+            breaks = "\n" * lark.count("\n", found.end(), position)
             pieces += [
                 lark[copied : found.end()],
                 _write_schema(schema, _FLEXIBLE)[:-1],

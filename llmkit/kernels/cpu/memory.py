@@ -24,12 +24,14 @@ class Arena:
     """Zeros on huge pages. Decoding reads every weight once a token, and would miss the TLB."""
 
     def __init__(self) -> None:
+        self._mapping: mmap.mmap | None = None
         self._slab, self._used = torch.empty(0, dtype=torch.uint8), 0
 
     def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         if self._used + _aligned(size) > len(self._slab):
-            slab = _map(max(_aligned(size), _SLAB_BYTES))
+            self._release_rest()
+            slab = self._mapping = _map(max(_aligned(size), _SLAB_BYTES))
             with contextlib.suppress(AttributeError, OSError):  # not Linux, or no huge pages
                 slab.madvise(mmap.MADV_HUGEPAGE)
             self._slab, self._used = torch.frombuffer(slab, dtype=torch.uint8), 0
@@ -46,9 +48,15 @@ class Arena:
             self._used = start + _aligned(kept.nbytes)
         return kept.view(shape)
 
+    def _release_rest(self) -> None:
+        """A slab's end that was given back, and that nothing fitted in, still takes memory."""
+        start = _aligned(self._used, mmap.PAGESIZE)
+        if self._mapping and start < len(self._mapping):
+            self._mapping.madvise(mmap.MADV_DONTNEED, start)
 
-def _aligned(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+def _aligned(size: int, unit: int = _ALIGNMENT) -> int:
+    return -(-size // unit) * unit
 
 
 class Spare:

@@ -43,7 +43,9 @@ def _lowest_exponent(matrix: Matrix) -> int | None:
     if matrix.data.dtype != torch.bfloat16 or matrix.inputs % QUAD or not matrix.data.numel():
         return None
     quads = matrix.data.view(torch.int16).numpy().reshape(-1, QUAD * PANEL)
-    exponents = quads[:: -(-len(quads) // _SAMPLED_QUADS)] >> _MANTISSA_BITS & 0xFF
+    # At an even stride, all could lie at the same place of their panels.
+    sample = np.random.default_rng(0).integers(len(quads), size=_SAMPLED_QUADS)
+    exponents = quads[sample] >> _MANTISSA_BITS & 0xFF
     counts = np.bincount(exponents.ravel(), minlength=256)
     lowest = int(np.convolve(counts, np.ones(_EXPONENTS), "valid").argmax())
     spills = ((exponents < lowest) | (exponents >= lowest + _EXPONENTS)).any(axis=1)
@@ -72,7 +74,7 @@ def squeeze(matrix: Matrix, arena: Arena, run: Callable[[Call], None]) -> Matrix
     return dataclasses.replace(matrix, data=data, squeezed=Squeezed(base, spilled))
 
 
-@kernel(_Squeeze)
+@kernel(_Squeeze, common=False)
 def _squeeze(call: Any, task: int, scratch: int) -> None:
     a, spills = call[0], 0
     for quad in range(a.total):

@@ -36,6 +36,10 @@ def _rope_and_cache(qkv: Tensor, *_: Any) -> Work:
     return _copy(qkv)
 
 
+def _stored_bytes(matrix: Matrix) -> int:
+    return matrix.data.nbytes + (matrix.squeezed.spilled.nbytes if matrix.squeezed else 0)
+
+
 def _linear(x: Tensor, matrix: Matrix, out: Tensor) -> Work:
     def rival() -> Call:
         left, weight = _like(x, *x.shape), _like(x, matrix.outputs, matrix.inputs)
@@ -43,14 +47,14 @@ def _linear(x: Tensor, matrix: Matrix, out: Tensor) -> Work:
         return lambda: torch.mm(left, weight.T, out=product)
 
     size = matrix.outputs * matrix.inputs
-    moved = matrix.data.nbytes + x.nbytes + out.nbytes
+    moved = _stored_bytes(matrix) + x.nbytes + out.nbytes
     return Work((*x.shape, matrix.outputs), moved, 2 * len(x) * size, rival)
 
 
 def _expert_linear(x: Tensor, experts: Experts, routes: Routes, out: Tensor) -> Work:
     choices, used = int(routes.bounds[-1]), int(routes.bounds.diff().count_nonzero())
     size = experts.outputs * x.shape[1]
-    moved = used * experts.matrix.data.nbytes // experts.count
+    moved = used * _stored_bytes(experts.matrix) // experts.count
     moved += min(choices, len(x)) * x[0].nbytes + choices * out[0].nbytes
     return Work((choices, x.shape[1], experts.outputs), moved, 2 * choices * size)
 
