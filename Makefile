@@ -61,7 +61,7 @@ test-cluster: install-cluster
 	LLMKIT_TEST_CLUSTER=1 $(BIN)/pytest tests/cluster tests/tiers
 
 simulate: $(INSTALLED)
-	LLMKIT_SEEDS=50000 $(BIN)/pytest tests/engine/test_simulation.py --timeout 0
+	LLMKIT_SEEDS=50000 $(BIN)/pytest tests/engine/test_simulation.py --timeout 0 --numprocesses auto --log-level CRITICAL
 
 soak: $(INSTALLED)
 	$(BIN)/python -m benchmarks.soak $(ARGS)

@@ -108,6 +108,11 @@ def test_seeds(first):
             raise
 
 
+def test_requests_that_take_turns_to_fail_are_searched():
+    """In this seed, no request is in two failed steps in a row."""
+    assert simulate(43330).incidents["crash"] > 2
+
+
 def test_the_seeds_reach_the_hard_cases():
     worlds = [simulate(seed) for seed in range(200)]
     assert sum(world.scheduler.counters.preemptions for world in worlds) > 10

@@ -64,7 +64,8 @@ class Supervisor:
         # The last failure that a request may have caused.
         self._failed_size = StepSize(0, 0)
         self._failed_at: dict[str, int] = {}  # the end of each request's span in it
-        self._unproven: dict[str, int] = {}  # those that have not been past that point since
+        # Those of any failure that have not been past that point since. Requests may take turns.
+        self._unproven: dict[str, int] = {}
         self._failures_alone: Counter[str] = Counter()
         self._adopted: set[str] = set()  # of the unproven, those that failed on another replica
 
@@ -232,7 +233,6 @@ class Supervisor:
         if not (self._investigation and isinstance(self._investigation.next, Control)):
             self._failed_size = size
         if not self._investigation:
-            self._unproven = {id_: self._unproven[id_] for id_ in self._adopted}
             self._failed_at = {}
         for request_id, end in alive.items():
             self._failed_at[request_id] = max(end, self._failed_at.get(request_id, 0))
@@ -313,7 +313,9 @@ class Supervisor:
         if size != before:
             self._failures_alone.clear()  # they may have been the size's doing
             log.warning(
-                "No request is blamed. For now, a step has at most %d tokens of %d requests.", *size
+                "No request is blamed. For now, a step has at most %s of %s.",
+                counted(size.tokens, "token"),
+                counted(size.seqs, "request"),
             )
 
     def _error(self, kind: type[EngineError], message: str) -> EngineError:
