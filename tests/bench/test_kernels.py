@@ -25,9 +25,15 @@ def bench(flags, folder):
     return msgspec.json.decode(path.read_bytes(), type=Timings)
 
 
+def test_squeezed_weights_count_as_the_bytes_that_are_read(tiny_model, tmp_path):
+    decode = bench(f"--model {tiny_model}", tmp_path).steps[0]
+    down = next(each for each in decode.kernels if each.shape == "3x176x96")
+    assert 12 <= 8 * (down.bytes - 4 * 3 * (176 + 96)) / (176 * 96) < 12.5
+
+
 def test_a_model_is_timed_from_its_config_alone(tiny_model, tmp_path, capsys):
     (tmp_path / "config.json").write_text((tiny_model / "config.json").read_text())
-    result = bench(f"--model {tmp_path}", tmp_path)
+    result = bench(f"--model {tmp_path} --dtype float16", tmp_path)
     assert (result.deterministic, result.device[:3], result.build[:3]) == (True, "cpu", "cpu")
     decode, prefill = ({(k.kernel, k.shape): k for k in step.kernels} for step in result.steps)
 

@@ -72,7 +72,8 @@ def test_loading_needs_the_ranks_own_weights_and_a_gibibyte(large_model, ranks):
     spec = read_spec(large_model)
     with Rig(large_model, tensor_parallel_size=ranks, spare_workers=False) as rig:
         for rank, pid in enumerate(rig.pids):
-            own, peak = weight_bytes(spec, shard_of(spec, rank, ranks)), peak_bytes(pid)
+            own = weight_bytes(spec, shard_of(spec, rank, ranks)) * 12 // 16  # they are squeezed
+            peak = peak_bytes(pid)
             print(f"rank {rank} of {ranks}: weights {own // MIB} MiB, peak {peak // MIB} MiB")
             assert own < peak <= own + GIB
 
