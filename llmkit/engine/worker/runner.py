@@ -180,8 +180,8 @@ class Runner:
 
     def _snapshots(self, pairs: Ints) -> list[tuple[int, int]]:
         """Their states lie behind those of the slots."""
-        first, flat = self._limits.first_snapshot, pairs.tolist()
-        return [(slot, first + index) for slot, index in zip(flat[::2], flat[1::2], strict=True)]
+        first = self._limits.first_snapshot
+        return [(slot, first + index) for slot, index in pairs.reshape(-1, 2).tolist()]
 
     def _copy_state(self, source: int, target: int) -> None:
         for cache in self.caches:
