@@ -1,24 +1,16 @@
 """The encoding of records: MessagePack, with each array as its little-endian bytes."""
 
+import functools
 import socket
 import struct
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, get_args
 
 import msgspec
 import numpy as np
 
-from llmkit.engine.step import Flags, Floats, Ints, Longs
-
 T = TypeVar("T")
 
 FRAME_HEADER = struct.Struct("<I")  # the length of the message that follows
-
-_DTYPES: dict[Any, np.dtype[Any]] = {
-    Flags: np.dtype("u1"),
-    Ints: np.dtype("<i4"),
-    Longs: np.dtype("<i8"),
-    Floats: np.dtype("<f4"),
-}
 
 encode = msgspec.msgpack.Encoder(enc_hook=np.ndarray.tobytes).encode
 
@@ -51,4 +43,13 @@ class Decoder(Generic[T]):
 
 
 def _to_array(kind: Any, raw: bytes) -> object:
-    return np.frombuffer(raw, _DTYPES[kind])
+    return np.frombuffer(raw, _element_type(kind))
+
+
+@functools.cache
+def _element_type(kind: Any) -> np.dtype[Any]:
+    """The little-endian dtype of an annotation such as `ndarray[Any, dtype[int32]]`."""
+    _, dtype = get_args(kind)
+    (scalar,) = get_args(dtype)
+    element: np.dtype[Any] = np.dtype(scalar)
+    return element.newbyteorder("<")
