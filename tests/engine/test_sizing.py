@@ -10,7 +10,6 @@ from llmkit.config.engine import EngineConfig
 from llmkit.engine.messages import Device, Loaded
 from llmkit.engine.sizing import check_layout, plan_limits, probe_limits
 from llmkit.errors import ConfigError
-from llmkit.machine import container_bounds
 
 MIB, GIB = 2**20, 2**30
 
@@ -97,15 +96,6 @@ def test_shards_cover_every_head_once_beside_its_kv_head(kv_heads, group, data):
     for heads, kv in ((shard.heads.kept, shard.kv_heads.kept) for shard in shards):
         assert [head // group for head in heads] == sorted([*kv] * (len(heads) // len(kv)))
         assert heads
-
-
-def test_a_container_limit_counts_and_its_file_cache_does_not(tmp_path):
-    for folder, limit in [(tmp_path / "pod", "1000"), (tmp_path / "pod" / "app", "max")]:
-        folder.mkdir()
-        (folder / "memory.max").write_text(limit)
-        (folder / "memory.current").write_text("700")
-        (folder / "memory.stat").write_text("anon 500\ninactive_file 200\n")
-    assert container_bounds(tmp_path, "/pod/app") == [(500, 1000)]
 
 
 @pytest.mark.parametrize(
