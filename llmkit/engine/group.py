@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import traceback
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -41,7 +42,12 @@ class Group:
         self._watchdog, self._on_look = Watchdog(config), on_look
         self._timer: asyncio.TimerHandle | None = None
         self._links = [
-            Link(Reply, functools.partial(self._on_reply, r)) for r in range(len(workers))
+            Link(
+                Reply,
+                functools.partial(self._on_reply, rank),
+                functools.partial(self._on_host_error, rank),
+            )
+            for rank in range(len(workers))
         ]
         self._replies: list[deque[Reply]] = [deque() for _ in workers]
         self._awaited: deque[Callable[[list[Any]], None]] = deque()
@@ -162,6 +168,17 @@ class Group:
         self._replies[rank].append(reply)
         if all(self._replies) and not self.failed.done():
             self._awaited.popleft()([replies.popleft() for replies in self._replies])
+
+    def _on_host_error(self, rank: int, error: Exception) -> None:
+        """The step is lost, so recovery follows as after a crash. The report names the host."""
+        failure = Failure(
+            error=type(error).__name__,
+            message=str(error),
+            traceback="".join(traceback.format_exception(error)),
+            in_host=True,
+        )
+        self._failures.setdefault(rank, failure)
+        self._on_gone(rank, None)
 
     def _on_gone(self, rank: int, _: object) -> None:
         self._failed_ranks[rank] = None

@@ -20,6 +20,8 @@ from llmkit.engine.group import Group
 from llmkit.engine.limits import Limits
 from llmkit.engine.messages import Allocate, Device, Load, Loaded, Measure, Ready
 from llmkit.engine.recovery.incident import RankReport
+from llmkit.engine.request import Request, TokenParams
+from llmkit.engine.scheduler import Scheduler
 from llmkit.engine.sizing import (
     check_layout,
     check_speculation,
@@ -62,6 +64,7 @@ class Launcher:
         self._last_workers: list[tuple[str, int]] = []  # the host and pid of each rank
         self._foreign_code = _foreign_code(config, checkpoint)
         self._weights = WeightGuard(checkpoint)
+        self._has_run_a_step = False
 
     @property
     def assured(self) -> bool:
@@ -145,6 +148,9 @@ class Launcher:
         allocate = Allocate(limits=limits, rendezvous=rendezvous)
         before, self.ready = self.ready, dict(enumerate(await group.ask(allocate)))
         self._warn_of_changes(before, group.workers)
+        if not self._has_run_a_step:
+            await _run_test_step(group, limits)
+            self._has_run_a_step = True
         group.starting = False
         return StartTimes(allocating - started, time.monotonic() - allocating)
 
@@ -174,6 +180,20 @@ class Launcher:
             f"The memory of {device} was not freed when pid {pid} ended: "
             f"{format_bytes(missing)} is missing. Reset the device, or end what holds it."
         )
+
+
+async def _run_test_step(group: Group, limits: Limits) -> None:
+    """Schedule, send and commit one step, so that a bug that fails every step stops the start.
+
+    A worker's own warm-up does not cover the encoding of steps and results, or the host's side.
+    """
+    scheduler = Scheduler(limits, b"", compare_checksums=False)
+    scheduler.add(Request("test step", [0], TokenParams(max_tokens=1, logprobs=1)))
+    step = scheduler.schedule()
+    assert step, "an empty cache has room for one token"
+    # Injected faults skip a step with a negative id. Only the last stage returns a result.
+    *_, result = await group.ask(msgspec.structs.replace(step, id=-1))
+    scheduler.commit(msgspec.structs.replace(result, step_id=step.id))
 
 
 def _build_of(ready: Ready) -> str:

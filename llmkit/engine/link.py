@@ -9,11 +9,20 @@ from llmkit.engine.wire import FRAME_HEADER, Decoder
 
 
 class Link(asyncio.Protocol):
-    """Calls back with each whole message. Writing never blocks, even if the worker is stuck."""
+    """Calls back with each whole message. Writing never blocks, even if the worker is stuck.
 
-    def __init__(self, incoming: Any, on_message: Callable[[Any], None]) -> None:
+    An exception from decoding or handling a message goes to `on_error`. Without one, the event
+    loop logs it and closes the link.
+    """
+
+    def __init__(
+        self,
+        incoming: Any,
+        on_message: Callable[[Any], None],
+        on_error: Callable[[Exception], None] | None = None,
+    ) -> None:
         self._decode: Decoder[Any] = Decoder(incoming)
-        self._on_message = on_message
+        self._on_message, self._on_error = on_message, on_error
         self._buffer = bytearray()
         self._transport: asyncio.Transport | None = None
         self.closed = asyncio.get_running_loop().create_future()  # done after the last message
@@ -44,6 +53,11 @@ class Link(asyncio.Protocol):
             end = FRAME_HEADER.size + FRAME_HEADER.unpack_from(buffer)[0]
             if len(buffer) < end:
                 return
-            message = self._decode(buffer[FRAME_HEADER.size : end])
+            body = buffer[FRAME_HEADER.size : end]
             del buffer[:end]
-            self._on_message(message)
+            try:
+                self._on_message(self._decode(body))
+            except Exception as error:
+                if not self._on_error:
+                    raise
+                self._on_error(error)

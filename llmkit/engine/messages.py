@@ -109,6 +109,7 @@ class Failure(Message, frozen=True, kw_only=True):
     traceback: str
     out_of_memory: bool = False
     finding: Finding | None = None
+    in_host: bool = False  # the host raised it, while it handled this rank's reply
 
 
 class Passed(Message, frozen=True, kw_only=True):

@@ -18,7 +18,7 @@ from llmkit.engine.launcher import Launcher, StartTimes
 from llmkit.engine.ledger import Ledger
 from llmkit.engine.masks import compute_masks, pack_masks
 from llmkit.engine.padding import PaddingLog
-from llmkit.engine.recovery.diagnosis import bad_logits, start_error
+from llmkit.engine.recovery.diagnosis import bad_logits, software_traceback, start_error
 from llmkit.engine.recovery.incident import Kind
 from llmkit.engine.recovery.supervisor import Supervisor
 from llmkit.engine.request import Output, Request
@@ -279,10 +279,10 @@ class Replica:
         if not supervisor.on_failure(cause, incident, self._loop.time()):
             where = [r for r in reports if cause.rank in (None, r.rank)]
             places = [f"{self.launcher.name_device(r.rank, r.host)}, pid {r.pid}" for r in where]
+            see = "its traceback" if software_traceback(cause, reports) else "; ".join(places)
             raise EngineError(
                 f"Giving up after {self._config.recovery.max_restarts} restarts without progress "
-                f"(--max-restarts): {cause.text}. "
-                f"See {'; '.join(places)}, and incident {incident}.",
+                f"(--max-restarts): {cause.text}. See {see}, and incident {incident}.",
                 incident,
             )
         self._owner.rebalance()

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from llmkit.engine.dumps.format import Dump
+from llmkit.engine.recovery.diagnosis import software_traceback
 from llmkit.engine.recovery.incident import UNREACHABLE, Cause
 from llmkit.replay.report import Report
 from llmkit.replay.stage import recorded_option
@@ -14,6 +15,7 @@ _FIND_SENDER = "Look for the sender: an operator, a debugger, a job scheduler or
 _CHECK_NODE = "Check that node, its link to the server, and what Ray logged on it."
 _LOWER_MEMORY = "Lower --max-num-batched-tokens or --kv-cache-memory-bytes, or free memory."
 _DOCTOR = "Check the machine: llmkit doctor"
+_REPORT_BUG = "Attach the traceback and the output of llmkit doctor to a bug report."
 _LIST = "See whether dumps share a device: llmkit replay"
 
 
@@ -39,6 +41,8 @@ class Target(NamedTuple):
 def explain(dump: Dump, path: Path) -> Advice:
     cause, target = dump.manifest.incident.cause, Target(path)
     meaning, steps = _explain_cause(cause, target)
+    if _is_software_error(dump):
+        meaning = "Python code raised an exception, so the device is not at fault."
     if not dump.arrays.steps:
         meaning += " No step was in flight."
         if cause.out_of_memory:
@@ -48,6 +52,11 @@ def explain(dump: Dump, path: Path) -> Advice:
     if fault := recorded_option(dump.manifest, "recovery", "inject_fault"):
         meaning += f" The server ran with --inject-fault {fault}, so this may be a drill."
     return Advice(meaning, steps)
+
+
+def _is_software_error(dump: Dump) -> bool:
+    reports = [rank.report for rank in dump.manifest.ranks]
+    return software_traceback(dump.manifest.incident.cause, reports) is not None
 
 
 def _explain_cause(cause: Cause, target: Target) -> Advice:
@@ -98,6 +107,8 @@ def after_clean(dump: Dump, target: Target, report: Report) -> list[str]:
         less = "A replay fills only this step's part of the cache, and so needs less memory."
         return [*steps, f"{less} {_LOWER_MEMORY}", _DOCTOR]
     again = target.command(repeat=more_runs(report.runs))
+    if _is_software_error(dump):
+        return [*steps, f"Catch a race: {again}", _REPORT_BUG]
     return [*steps, f"Catch a race or a flaky device: {again}", _DOCTOR, _LIST]
 
 

@@ -96,7 +96,9 @@ def _show_setting(display: Display, manifest: Manifest) -> None:
 
 def _state_of(rank: RankRecord, failing: int | None) -> str:
     report = rank.report
-    if report.failure:
+    if report.failure and report.failure.in_host:
+        state = f"alive, but the host raised {report.failure.error} on its reply"
+    elif report.failure:
         state = f"raised {report.failure.error}"
     elif report.exit and report.exit.unreachable:
         state = "out of reach"

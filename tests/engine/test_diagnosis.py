@@ -1,7 +1,7 @@
 import pytest
 
 from llmkit.engine.messages import Failure
-from llmkit.engine.recovery.diagnosis import diagnose
+from llmkit.engine.recovery.diagnosis import diagnose, software_traceback
 from llmkit.engine.recovery.incident import Exit, RankReport
 
 ECHO = Failure(error="RuntimeError", message="Connection closed by peer", traceback="")
@@ -43,3 +43,32 @@ def test_a_hang_names_the_rank_that_the_others_wait_for_or_none(reports, named):
     cause = diagnose(reports, 10)
     assert (cause.kind, cause.rank) == ("hang", named)
     assert ("cannot be told apart" in cause.text) == (named is None)
+
+
+def raised(error, message, waits=False, **more):
+    failure = Failure(error=error, message=message, traceback="frames\n", **more)
+    return rank(0, waits=waits, failure=failure)
+
+
+IMPORT_ERROR = 'Traceback (most recent call last):\n  File "x.py"\nImportError: no'
+
+
+@pytest.mark.parametrize(
+    ("report", "traceback"),
+    [
+        (raised("KeyError", "dtype"), "frames"),
+        (raised("RuntimeError", "The size of tensor a (2) must match"), "frames"),
+        (raised("TypeError", "CUDAGraph.replay() takes 1 positional argument"), "frames"),
+        (raised("AttributeError", "no attribute 'ranks'", waits=True), "frames"),
+        (raised("EngineError", "from the host's own checks", in_host=True), "frames"),
+        (rank(0, exit=Exit(code=1), stderr=f"A warning\n{IMPORT_ERROR}\n"), IMPORT_ERROR),
+        (raised("AcceleratorError", "CUDA error: uncorrectable ECC error encountered"), None),
+        (raised("RuntimeError", "Triton Error [CUDA]: an illegal memory access"), None),
+        (raised("RuntimeError", "Connection reset by peer", waits=True), None),
+        (raised("DistBackendError", "NCCL communicator was aborted"), None),
+        (raised("MemoryError", "", out_of_memory=True), None),
+        (rank(0, exit=Exit(signal="SIGSEGV"), stderr=IMPORT_ERROR), None),
+    ],
+)
+def test_an_error_in_python_code_is_told_from_one_that_a_device_may_cause(report, traceback):
+    assert software_traceback(diagnose([report]), [report]) == traceback

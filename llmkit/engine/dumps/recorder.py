@@ -23,6 +23,7 @@ from llmkit.engine.dumps.format import (
 )
 from llmkit.engine.launcher import Launcher
 from llmkit.engine.masks import Masks, with_masks
+from llmkit.engine.recovery.diagnosis import software_traceback
 from llmkit.engine.recovery.incident import Cause, Incident, Kind, RankReport
 from llmkit.engine.scheduler import Flight, Scheduler
 from llmkit.engine.stats import IncidentStatus
@@ -50,6 +51,7 @@ class Recorder:
         self._writer = ThreadPoolExecutor(1, "dumps")
         self._unwritten: set[asyncio.Future[None]] = set()
         self._by_rank: Counter[int] = Counter()
+        self._logged_signatures: set[str] = set()
 
     def announce(self) -> None:
         if not self._folder:
@@ -93,7 +95,10 @@ class Recorder:
             writing = loop.run_in_executor(self._writer, _write, self._folder, dump, status)
             self._unwritten.add(writing)
             writing.add_done_callback(self._unwritten.discard)
-        self._call_out(cause, reports)
+        if traceback := software_traceback(cause, reports):
+            self._log_traceback(name, cause, traceback)
+        else:
+            self._call_out(cause, reports)
         return name
 
     async def close(self) -> None:
@@ -143,6 +148,12 @@ class Recorder:
         return with_masks(
             step, self.masks if self.masks and self.masks.step_id == step.id else None
         )
+
+    def _log_traceback(self, name: str, cause: Cause, traceback: str) -> None:
+        """Once for each type of exception, since a search for the cause repeats the failure."""
+        if cause.signature not in self._logged_signatures:
+            self._logged_signatures.add(cause.signature)
+            log.error("Incident %s is an error in Python code:\n%s", name, traceback)
 
     def _call_out(self, cause: Cause, reports: Sequence[RankReport]) -> None:
         if cause.rank is None or cause.outside:

@@ -1,13 +1,21 @@
 """Reads the ranks' reports, and tells the cause of a failure from its echoes."""
 
+import re
 from collections.abc import Sequence
 
+from llmkit.engine.messages import Failure
 from llmkit.engine.recovery.incident import UNREACHABLE, Cause, Kind, RankReport
 from llmkit.errors import ConfigError, LLMKitError, ModelError
 
 # A program does not bring these on itself.
 _OUTSIDE_SIGNALS = ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
 _LONGEST_MESSAGE = 300
+_TRACEBACK_HEADING = "Traceback (most recent call last):"
+# How a failing device or link reaches Python. The warm-up raises EngineError for a wrong result.
+_DEVICE_ERROR = re.compile(
+    r"(AcceleratorError|Dist\w*Error|EngineError):"
+    r"|RuntimeError:.*(CUDA|CUBLAS|CUDNN|cuDNN|NCCL)"
+)
 
 
 def diagnose(reports: Sequence[RankReport], waited: float | None = None) -> Cause:
@@ -26,10 +34,14 @@ def _exception(report: RankReport) -> Cause:
     assert report.failure
     failure = report.failure
     message = " ".join(failure.message.split())[:_LONGEST_MESSAGE]
+    if failure.in_host:
+        what = f"the host raised {failure.error} on a reply from rank {report.rank}"
+    else:
+        what = f"rank {report.rank} raised {failure.error} ({report.phase})"
     return Cause(
         kind="crash",
         rank=report.rank,
-        text=f"rank {report.rank} raised {failure.error} ({report.phase}): {message}",
+        text=f"{what}: {message}",
         signature=failure.error,
         out_of_memory=failure.out_of_memory,
     )
@@ -104,6 +116,27 @@ def bad_logits(kind: Kind, request_ids: Sequence[str], ranks: int) -> Cause:
     text = f"the model gave {what} for request {request_ids[0]!r}{more}"
     # Every rank sees the sum of all, so the value does not show where it came from.
     return Cause(kind=kind, rank=0 if ranks == 1 else None, text=text, signature=kind)
+
+
+def software_traceback(cause: Cause, reports: Sequence[RankReport]) -> str | None:
+    """The traceback of a failure that Python code caused, or None if a device may be at fault."""
+    report = next((each for each in reports if each.rank == cause.rank), None)
+    if not report or cause.kind != "crash" or cause.outside or cause.out_of_memory:
+        return None
+    if report.failure:
+        failure = report.failure
+        return None if _is_device_error(report, failure) else failure.traceback.rstrip()
+    # An exception from before the worker could report one, such as an ImportError.
+    _, heading, frames = report.stderr.rpartition(_TRACEBACK_HEADING)
+    exited = report.exit and report.exit.code == 1
+    return (heading + frames).rstrip() if heading and exited else None
+
+
+def _is_device_error(report: RankReport, failure: Failure) -> bool:
+    if failure.in_host:
+        return False
+    link_failed = report.in_collective and failure.error == "RuntimeError"
+    return link_failed or bool(_DEVICE_ERROR.match(f"{failure.error}: {failure.message}"))
 
 
 def start_error(reports: Sequence[RankReport]) -> LLMKitError | None:
