@@ -1,20 +1,24 @@
 """Turns a model's name into a folder, downloading only the files that serving needs."""
 
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from llmkit.checkpoint.config_json import CONFIG_FILE, GENERATION_CONFIG_FILE, read_spec
 from llmkit.checkpoint.files import unreadable
-from llmkit.checkpoint.weights import INDEX_FILE, read_index
+from llmkit.checkpoint.weights import INDEX_FILE, SINGLE_FILE, read_index
 from llmkit.config.engine import ModelConfig
 from llmkit.errors import ConfigError, ModelError
 
 if TYPE_CHECKING:
     from llmkit.checkpoint.hub import CachedSnapshot, HubSnapshot
 
-_TEXT_FILES = (
-    GENERATION_CONFIG_FILE,
+    Snapshot = HubSnapshot | CachedSnapshot
+
+# With config.json, these decide whether llmkit can run the model.
+_QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
+_TOKENIZER_FILES = (
     "tokenizer*",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -41,15 +45,46 @@ def fetch_config(config: ModelConfig) -> Path:
     return _local_folder(config) or _download_config(config)[1]
 
 
+def fetch_tokenizer(config: ModelConfig) -> Path:
+    """The folder of the tokenizer that `config.model` names. No model need be beside it."""
+    if folder := _existing_folder(config.model, "the tokenizer's files"):
+        return folder
+    snapshot = _open_snapshot(config)
+    names = _matching(snapshot, _TOKENIZER_FILES)
+    if not names:
+        raise ModelError(f"{config.model} has no tokenizer on the hub: name one with --tokenizer.")
+    # transformers reads config.json, if there is one, to choose the tokenizer's class.
+    folder = snapshot.fetch_all(
+        names + _matching(snapshot, [CONFIG_FILE]) + _code(snapshot, config)
+    )
+    snapshot.remember_revision(is_whole=False)
+    return folder
+
+
 def _local_folder(config: ModelConfig) -> Path | None:
-    """None if the name is to be looked up on the hub."""
+    """The model's folder, or None if its name is to be looked up on the hub."""
     name = config.model
+    folder = _existing_folder(name, f"{CONFIG_FILE} and safetensors")
+    if folder is None:
+        return None
+    try:
+        has_config = (folder / CONFIG_FILE).exists()
+    except OSError as error:
+        raise unreadable(folder, error) from None
+    if not has_config:
+        raise ModelError(f"The folder {name} has no {CONFIG_FILE}: pass the model's own folder.")
+    if config.revision is not None:
+        raise ConfigError(f"--revision is for hub models, and {name} is a folder: drop it.")
+    return folder
+
+
+def _existing_folder(name: str, contents: str) -> Path | None:
+    """None if the name may be a hub id. `contents` says, for an error, what the folder holds."""
     if not name.strip() or not name.isprintable():
         raise ModelError(f"{name!r} names no model: pass a Hugging Face model id, or a folder.")
     path = Path(name).expanduser() if name.startswith("~/") else Path(name)
     try:
         exists, is_folder = path.exists(), path.is_dir()
-        has_config = is_folder and (path / CONFIG_FILE).exists()
     except OSError as error:
         raise unreadable(path, error) from None
 
@@ -58,44 +93,47 @@ def _local_folder(config: ModelConfig) -> Path | None:
             raise ModelError(f"There is no folder {name}: check the path.")
         return None
     if not is_folder:
-        raise ModelError(f"{name} is a file: pass a folder with {CONFIG_FILE} and safetensors.")
-    if not has_config:
-        raise ModelError(f"The folder {name} has no {CONFIG_FILE}: pass the model's own folder.")
-    if config.revision is not None:
-        raise ConfigError(f"--revision is for hub models, and {name} is a folder: drop it.")
+        raise ModelError(f"{name} is a file: pass a folder with {contents}.")
     return path.resolve()
 
 
-def _download_config(config: ModelConfig) -> tuple["HubSnapshot | CachedSnapshot", Path]:
+def _open_snapshot(config: ModelConfig) -> "Snapshot":
     from llmkit.checkpoint.hub import open_snapshot  # huggingface_hub is slow to import
 
-    snapshot = open_snapshot(config)
-    folder = snapshot.fetch(CONFIG_FILE).parent
-    if config.trust_remote_code:
-        for name in snapshot.files:
-            if name.endswith(".py") and "/" not in name:
-                snapshot.fetch(name)
-    return snapshot, folder
+    return open_snapshot(config)
+
+
+def _download_config(config: ModelConfig) -> tuple["Snapshot", Path]:
+    snapshot = _open_snapshot(config)
+    index = [] if SINGLE_FILE in snapshot.files else [INDEX_FILE]
+    others = _matching(snapshot, [*_QUANTIZATION_FILES, *index]) + _code(snapshot, config)
+    return snapshot, snapshot.fetch_all([CONFIG_FILE, *others])
 
 
 def _download(config: ModelConfig, weights: bool) -> Path:
     snapshot, folder = _download_config(config)
     read_spec(folder, config)  # refuses an unsupported model before gigabytes of it arrive
 
-    for name in snapshot.files:
-        if _is_wanted(name):
-            snapshot.fetch(name)
+    snapshot.fetch_all(_matching(snapshot, [GENERATION_CONFIG_FILE, *_TOKENIZER_FILES]))
     if weights:
-        entry = snapshot.fetch(snapshot.weights_entry())
-        for shard in read_index(entry) if entry.name == INDEX_FILE else ():
-            snapshot.fetch(shard)
+        entry = snapshot.weights_entry()
+        snapshot.fetch_all(read_index(snapshot.fetch(entry)) if entry == INDEX_FILE else [entry])
     snapshot.remember_revision(is_whole=weights)
     return folder
 
 
-def _is_wanted(name: str) -> bool:
-    if name.endswith(".py"):
-        return False
-    # A star must not match a slash: `onnx/` and `original/` hold second copies.
-    patterns = (pattern for pattern in _TEXT_FILES if pattern.count("/") == name.count("/"))
-    return any(fnmatchcase(name, pattern) for pattern in patterns)
+def _code(snapshot: "Snapshot", config: ModelConfig) -> list[str]:
+    """The Python files that ship with the model, if they are trusted."""
+    names = [name for name in snapshot.files if name.endswith(".py") and "/" not in name]
+    return names if config.trust_remote_code else []
+
+
+def _matching(snapshot: "Snapshot", patterns: Sequence[str]) -> list[str]:
+    """The snapshot's files that match a pattern, other than code."""
+    return [
+        name
+        for name in snapshot.files
+        if not name.endswith(".py")
+        # A star must not match a slash: `onnx/` and `original/` hold second copies.
+        and any(fnmatchcase(name, each) and each.count("/") == name.count("/") for each in patterns)
+    ]

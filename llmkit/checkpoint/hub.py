@@ -1,9 +1,14 @@
 """One commit of a hub model: from the hub if it answers, and otherwise from the cache."""
 
 import errno
+import functools
+import glob
 import logging
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import huggingface_hub as hf
 from huggingface_hub import constants, errors
@@ -13,7 +18,12 @@ from llmkit.checkpoint.weights import INDEX_FILE, SINGLE_FILE, entry_file
 from llmkit.config.engine import ModelConfig
 from llmkit.errors import ConfigError, ModelError
 
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
+
 _LOG_IN = "pass --hf-token or set HF_TOKEN"
+_RETRY_PAUSES = (1, 2, 4)  # seconds
 
 
 @dataclass(frozen=True)
@@ -23,16 +33,25 @@ class HubSnapshot:
     files: list[str]
 
     def fetch(self, name: str) -> Path:
-        """A cached file costs no request. Any other is downloaded, with a progress bar."""
-        if name not in self.files:
+        return self.fetch_all([name]) / name
+
+    def fetch_all(self, names: Sequence[str]) -> Path:
+        """Download in parallel those of the files that are not cached, and return their folder."""
+        model = self.config.model
+        if absent := [name for name in names if name not in self.files]:
             raise ModelError(
-                f"{self.config.model} has no {name} on the hub: choose another --revision, "
+                f"{model} has no {absent[0]} on the hub: choose another --revision, "
                 "or a model in transformers' format."
             )
+        folder = _cached_folder(self.config, self.commit)
+        missing = [name for name in names if not (folder and (folder / name).is_file())]
+        if folder and not missing:
+            return folder
         # The client draws its bars on terminals alone, and a log should explain the wait too.
-        if name.endswith(".safetensors") and _cached_file(self.config, name, self.commit) is None:
-            logging.getLogger(__name__).warning("Downloading %s of %s...", name, self.config.model)
-        return _download(self.config, name, self.commit)
+        if shards := [name for name in missing if name.endswith(".safetensors")]:
+            what = shards[0] if len(shards) == 1 else f"{len(shards)} weight files"
+            log.warning("Downloading %s of %s...", what, model)
+        return _download(self.config, missing, self.commit)
 
     def weights_entry(self) -> str:
         return entry_file(self.config.model, self.files)
@@ -42,9 +61,15 @@ class HubSnapshot:
 
         Only a whole model replaces an older commit, so an interrupted update leaves that usable.
         """
-        cached = _cached_folder(self.config)
+        cached = _cached_folder(self.config, self.config.revision)
         if cached is None or (is_whole and cached.name != self.commit):
-            _download(self.config, CONFIG_FILE, self.config.revision)
+            # A download by the branch's name writes the note. This file is already cached.
+            name = next(name for name in (CONFIG_FILE, *self.files) if self._is_cached(name))
+            _download(self.config, [name], self.config.revision)
+
+    def _is_cached(self, name: str) -> bool:
+        folder = _cached_folder(self.config, self.commit)
+        return folder is not None and (folder / name).is_file()
 
 
 @dataclass(frozen=True)
@@ -54,9 +79,12 @@ class CachedSnapshot:
     failure: ModelError  # why the hub cannot supply what the cache lacks
 
     def fetch(self, name: str) -> Path:
-        if name not in self.files:
+        return self.fetch_all([name]) / name
+
+    def fetch_all(self, names: Sequence[str]) -> Path:
+        if not set(names) <= set(self.files):
             raise self.failure
-        return self.folder / name
+        return self.folder
 
     def weights_entry(self) -> str:
         return SINGLE_FILE if SINGLE_FILE in self.files else INDEX_FILE
@@ -67,18 +95,19 @@ class CachedSnapshot:
 
 def open_snapshot(config: ModelConfig) -> HubSnapshot | CachedSnapshot:
     _check_options(config)
+    folder = _cached_folder(config, config.revision)
+    ask = functools.partial(
+        hf.HfApi().model_info,
+        config.model,
+        revision=config.revision,
+        token=config.hf_token,
+        timeout=constants.HF_HUB_ETAG_TIMEOUT,
+    )
     try:
-        info = hf.HfApi().model_info(
-            config.model,
-            revision=config.revision,
-            token=config.hf_token,
-            timeout=constants.HF_HUB_ETAG_TIMEOUT,
-        )
+        info = ask() if folder else _with_retries(ask)  # a cached model does not wait for the hub
     except Exception as error:  # the client's HTTP library raises types of its own
         failure = _explain(error, config)
-        is_final = isinstance(error, errors.RevisionNotFoundError | errors.HFValidationError)
-        folder = None if is_final else _cached_folder(config)
-        if folder is None:
+        if folder is None or isinstance(error, errors.RevisionNotFoundError):
             raise failure from None
         files = [path.relative_to(folder) for path in folder.rglob("*") if path.is_file()]
         return CachedSnapshot(folder, [path.as_posix() for path in files], failure)
@@ -107,33 +136,56 @@ def _cache_root(config: ModelConfig) -> Path:
     return Path(config.download_dir or constants.HF_HUB_CACHE).expanduser().resolve()
 
 
-def _cached_folder(config: ModelConfig) -> Path | None:
-    found = _cached_file(config, CONFIG_FILE, config.revision)
-    return found.parent if found else None
-
-
-def _cached_file(config: ModelConfig, name: str, revision: str | None) -> Path | None:
+def _cached_folder(config: ModelConfig, revision: str | None) -> Path | None:
+    """The cache's folder for the revision, which may hold only some of its files."""
     try:
-        found = hf.try_to_load_from_cache(
-            config.model, name, cache_dir=_cache_root(config), revision=revision
-        )
-    except OSError:
-        return None
-    return Path(found) if isinstance(found, str) else None
-
-
-def _download(config: ModelConfig, name: str, revision: str | None) -> Path:
-    try:
-        path = hf.hf_hub_download(
+        folder = hf.snapshot_download(
             config.model,
-            name,
             revision=revision,
             cache_dir=_cache_root(config),
+            allow_patterns=[],
+            local_files_only=True,
+        )
+    except (OSError, errors.HFValidationError):
+        return None
+    return Path(folder)
+
+
+def _download(config: ModelConfig, names: Sequence[str], revision: str | None) -> Path:
+    def download() -> str:
+        return hf.snapshot_download(
+            config.model,
+            revision=revision,
+            cache_dir=_cache_root(config),
+            allow_patterns=[glob.escape(name) for name in names],
             token=config.hf_token,
         )
+
+    try:
+        return Path(_with_retries(download))
     except Exception as error:
         raise _explain(error, config) from None
-    return Path(path)
+
+
+def _with_retries(call: Callable[[], T]) -> T:
+    """Repeat a call that fails in one of the ways that the client does not retry by itself.
+
+    It retries a request for a file's metadata, and resumes a transfer that is cut. It gives up at
+    once if the request for the model's commit fails, or if a transfer is answered with a 5xx.
+    """
+    for pause in _RETRY_PAUSES:
+        try:
+            return call()
+        except errors.HfHubHTTPError as error:
+            if error.response.status_code < 500:
+                raise
+        except (OSError, ValueError):  # the disk, offline mode, a bad name, or already retried
+            raise
+        except Exception:  # a connection error, whose type depends on the client's version
+            pass
+        log.warning("A request to the hub failed. Trying again in %d s...", pause)
+        time.sleep(pause)
+    return call()
 
 
 def _explain(error: BaseException, config: ModelConfig) -> ModelError:

@@ -10,7 +10,7 @@ from typing import TypeVar
 import msgspec
 
 from llmkit.checkpoint import open_models
-from llmkit.checkpoint.download import fetch_folder
+from llmkit.checkpoint.download import fetch_tokenizer
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.engine import EngineConfig
 from llmkit.config.frontend import FrontendConfig
@@ -53,7 +53,7 @@ def prepare(engine: EngineConfig, frontend: FrontendConfig) -> Setup:
     model_folder = tokenizer_folder = Path(checkpoint.folder)
     if frontend.tokenizer not in (None, engine.model.model):
         source = msgspec.structs.replace(engine.model, model=frontend.tokenizer, revision=None)
-        tokenizer_folder = fetch_folder(source, weights=False)
+        tokenizer_folder = fetch_tokenizer(source)
     defaults = load_defaults(frontend, model_folder)
     return Setup(engine, frontend, checkpoint, tokenizer_folder, defaults)
 

@@ -2,6 +2,8 @@
 
 import errno
 import hashlib
+import threading
+import time
 import traceback
 from pathlib import Path
 
@@ -9,7 +11,7 @@ import pytest
 from huggingface_hub import constants, file_download
 
 from llmkit.checkpoint import digests
-from llmkit.checkpoint.download import fetch_folder
+from llmkit.checkpoint.download import fetch_config, fetch_folder, fetch_tokenizer
 from llmkit.config.engine import ModelConfig
 from llmkit.errors import ConfigError, ModelError
 from tests.checkpoint.fake_hub import MODEL, FakeHub
@@ -37,6 +39,8 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "no-login"))
     monkeypatch.delenv("HF_TOKEN", raising=False)
+    sleep = time.sleep
+    monkeypatch.setattr(time, "sleep", lambda seconds: sleep(seconds / 1000))  # between retries
     yield server
     server.shutdown()
     server.server_close()
@@ -94,6 +98,78 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub, 
     hub.publish(folder)
     assert "GPT2LMHeadModel" in refusal(MODEL)
     assert hub.downloads == ["config.json"]
+
+
+@pytest.mark.parametrize(
+    "name", ["hf_quant_config.json", "quantize_config.json", "quant_config.json"]
+)
+def test_what_describes_the_weights_comes_with_the_config(hub, sharded, name):
+    (sharded / name).write_text("{}")
+    hub.publish(sharded)
+    fetch_config(ModelConfig(model=MODEL))
+    assert set(hub.downloads) == {"config.json", "model.safetensors.index.json", name}
+
+
+@pytest.mark.parametrize("fault", [503, "hang up"])
+@pytest.mark.parametrize(
+    "request_",
+    [
+        ("GET", "/api/models/"),
+        ("GET", "/tree/"),
+        ("HEAD", "config.json"),
+        ("HEAD", "model-00002"),
+        ("GET", "model-00002"),
+    ],
+    ids=" ".join,
+)
+def test_a_request_that_fails_twice_is_retried(hub, sharded, request_, fault):
+    hub.publish(sharded)
+    hub.faults[request_] = [fault, fault]
+    assert_same_weights(opened(MODEL), sharded)
+    assert hub.faults[request_] == []
+
+
+def test_a_cut_transfer_is_retried_alone(hub, sharded):
+    hub.publish(sharded)
+    hub.faults["GET", "model-00002"] = ["cut", "cut"]
+    assert_same_weights(opened(MODEL), sharded)
+    repeated = [name[:11] for name in hub.downloads if hub.downloads.count(name) > 1]
+    assert repeated == ["model-00002"] * 3
+
+
+def test_a_transfer_that_is_always_cut_is_refused_and_a_later_start_completes_it(hub, sharded):
+    hub.publish(sharded)
+    hub.faults["GET", "model-00002"] = ["cut"] * 1000
+    assert "check the network" in refusal(MODEL)
+    hub.faults.clear()
+    assert_same_weights(opened(MODEL), sharded)
+
+
+def test_shards_are_downloaded_at_the_same_time(hub, sharded):
+    hub.publish(sharded)
+    hub.shard_barrier = threading.Barrier(len(list(sharded.glob("*.safetensors"))))
+    assert_same_weights(opened(MODEL), sharded)
+    assert hub.shard_barrier.parties > 1
+
+
+def assert_same_weights(checkpoint, folder):
+    def weights(folder):
+        return {path.name: path.read_bytes() for path in Path(folder).glob("*.safetensors")}
+
+    assert weights(checkpoint.folder) == weights(folder)
+
+
+@pytest.mark.parametrize("config", [None, '{"model_type": "unheard_of"}'])
+def test_a_tokenizer_needs_no_model_beside_it(hub, folder, config):
+    (folder / "config.json").unlink()
+    if config:
+        (folder / "config.json").write_text(config)
+    hub.publish(folder)
+    fetched = fetch_tokenizer(ModelConfig(model=MODEL))
+    unneeded = {"generation_config.json"} | (set() if config else {"config.json"})
+    assert {path.name for path in fetched.iterdir()} == TEXT_FILES - unneeded
+    hub.outage = "hang up"
+    assert fetch_tokenizer(ModelConfig(model=MODEL)) == fetched
 
 
 def test_pickled_weights_are_refused_and_not_downloaded(hub, folder):
