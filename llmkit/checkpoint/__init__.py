@@ -10,7 +10,7 @@ from llmkit.checkpoint.digests import sha256_of
 from llmkit.checkpoint.download import fetch_folder
 from llmkit.checkpoint.fallback import FALLBACK
 from llmkit.checkpoint.spec import Checkpoint
-from llmkit.checkpoint.weights import check_weight_file, list_weight_files
+from llmkit.checkpoint.weights import check_tensors, check_weight_file, list_weight_files
 from llmkit.config.engine import EngineConfig, ModelConfig
 from llmkit.errors import ConfigError
 
@@ -27,6 +27,8 @@ def open_checkpoint(config: ModelConfig) -> Checkpoint:
     names = [] if config.load_format == "dummy" else list_weight_files(folder)
     stored_dtypes = {dtype for name in names for dtype in check_weight_file(folder / name)}
     spec = read_spec(folder, config, stored_dtypes)
+    for name in names:
+        check_tensors(folder / name, spec)
     if spec.family == FALLBACK:
         log.warning(
             "transformers' code runs this model (--model-impl transformers). That is slower than "

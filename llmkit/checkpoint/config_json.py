@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from llmkit.checkpoint.declaration import find_declaration
 from llmkit.checkpoint.fallback import cannot_run, survey
 from llmkit.checkpoint.families import FAMILIES, Family
 from llmkit.checkpoint.fields import Fields, unsupported
@@ -25,6 +26,8 @@ _DTYPE_OPTIONS: dict[str, DType] = {
     "float32": "float32",
     "float": "float32",
 }
+# Their activations overflow float16, so vLLM never chooses it for them.
+_NEED_BFLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2")
 _AS_PUBLISHED = ModelConfig(model="")
 
 
@@ -33,11 +36,14 @@ class _Identity(msgspec.Struct):
 
     architectures: list[str] | None = None
     model_type: str | None = None
-    quantization_config: dict[str, Any] | None = None
     text_config: dict[str, Any] | None = None  # the language model of a multimodal one
     tie_word_embeddings: bool | None = None
     dtype: str | None = None
     torch_dtype: str | None = None
+
+    @property
+    def declared_dtype(self) -> str | None:
+        return self.dtype or self.torch_dtype
 
 
 class _Stops(msgspec.Struct):
@@ -56,14 +62,18 @@ def read_spec(
     """`stored_dtypes`, those of the weights, count if the file names none."""
     path, document = folder / CONFIG_FILE, read_config(folder, config)
     identity = convert(path, document, _Identity)
+    text = convert(path, identity.text_config or {}, _Identity)
     family = _find_family(path, identity, config.model_impl)
+    quantization = find_declaration(path, document)
     if family is None:
         if config.quantization:
             raise cannot_run(
                 document, f"--quantization {config.quantization} needs a native family"
             )
-        declared = identity.dtype or identity.torch_dtype
-        dtype = _choose_dtype(config.dtype, declared, stored_dtypes)
+        if quantization:
+            raise cannot_run(document, f"it has {quantization.describe()}")
+        declared = "bfloat16" if identity.model_type in _NEED_BFLOAT16 else identity.declared_dtype
+        dtype = _choose_dtype(config.dtype, declared or text.declared_dtype, stored_dtypes)
         return survey(folder, document, dtype, trusted=config.trust_remote_code)
     if identity.text_config:
         # An override at the top is meant for the language model, since nothing else is run.
@@ -74,14 +84,13 @@ def read_spec(
         family.spellings[key]: document[key] for key in family.spellings if key in document
     }
     fields = convert(path, {**family.defaults, **document, **respelled}, Fields)
-    declared = fields.dtype or fields.torch_dtype
+    declared = fields.dtype or fields.torch_dtype or identity.declared_dtype
     spec = _llama_spec(path, family, fields, _choose_dtype(config.dtype, declared, stored_dtypes))
     try:
         spec = msgspec.structs.replace(spec, **family.read(fields))
     except ValueError as error:
         raise bad_value(path, str(error)) from None
-    quantized = identity.quantization_config or fields.quantization_config
-    return with_quantization(spec, path, quantized, config.quantization)
+    return with_quantization(spec, path, quantization, config.quantization)
 
 
 def read_eos_token_ids(folder: Path, config: ModelConfig, vocab_size: int) -> tuple[int, ...]:
@@ -152,8 +161,12 @@ def _llama_spec(path: Path, family: Family, fields: Fields, dtype: DType) -> Mod
 def _choose_dtype(option: str, declared: str | None, stored: Collection[DType]) -> DType:
     if option != "auto":
         return _DTYPE_OPTIONS[option]
-    is_bfloat16 = declared.endswith("bfloat16") if declared else "bfloat16" in stored
-    return "bfloat16" if is_bfloat16 else "float16"
+    # As in vLLM, float32 becomes bfloat16. It has the same range, and float16 may overflow.
+    if declared:
+        is_float16 = _DTYPE_OPTIONS.get(declared.removeprefix("torch.")) == "float16"
+    else:
+        is_float16 = set(stored) == {"float16"}
+    return "float16" if is_float16 else "bfloat16"
 
 
 def _num_kv_heads(path: Path, fields: Fields) -> int:

@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta
@@ -54,7 +54,6 @@ class Fields(msgspec.Struct, kw_only=True):
     use_qk_norm: bool = False
     dtype: str | None = None
     torch_dtype: str | None = None
-    quantization_config: dict[str, Any] | None = None
 
     rope_parameters: RopeFields | None = None
     rope_scaling: RopeFields | None = None

@@ -1,13 +1,14 @@
-"""Reads `quantization_config` and --quantization into a `QuantSpec`."""
+"""Reads a checkpoint's declared quantization and --quantization into a `QuantSpec`."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
 
+from llmkit.checkpoint.declaration import Declaration
 from llmkit.checkpoint.fields import Size, unsupported
 from llmkit.checkpoint.files import bad_value, convert
 from llmkit.checkpoint.spec import ModelSpec, QuantSpec
@@ -43,6 +44,7 @@ class _ConfigGroup(msgspec.Struct):
     weights: _Weights | None = None
     input_activations: Any = None
     output_activations: Any = None
+    format: str | None = None
 
 
 class _Config(msgspec.Struct):
@@ -58,21 +60,26 @@ class _Config(msgspec.Struct):
     backend: str | None = None
     # GPTQ
     checkpoint_format: str | None = None
+    is_marlin_format: bool = False  # AutoGPTQ's spelling of `checkpoint_format: marlin`
+    sym: bool = False  # without the key, the stored zeros are read
     desc_act: bool = False
     static_groups: bool = False
     pack_dtype: str = "int32"
-    dynamic: dict[str, dict[str, Any] | Literal[False]] | None = None
+    dynamic: dict[str, dict[str, Any] | bool] | None = None
+    adapter: Any = None
     # FP8
     fmt: str = "e4m3"
     activation_scheme: str = "dynamic"
     weight_block_size: tuple[Size, Size] | None = None
     expert_dtype: str = "fp8"
+    store_dtype: str | None = None
     ignored_layers: list[str] | None = None
     # compressed-tensors
     config_groups: dict[str, _ConfigGroup] | None = None
     ignore: list[str] | None = None
     kv_cache_scheme: Any = None
-    sparsity_config: Any = None
+    sparsity_config: dict[str, Any] | None = None
+    moe_sparsity_config: Any = None
     transform_config: Any = None
 
 
@@ -80,9 +87,9 @@ _Require = Callable[..., None]  # a key, its value, and the values that are supp
 
 
 def with_quantization(
-    spec: ModelSpec, path: Path, declared: Mapping[str, Any] | None, option: str | None
+    spec: ModelSpec, path: Path, declared: Declaration | None, option: str | None
 ) -> ModelSpec:
-    """`declared` is the file's `quantization_config`, and `option` is --quantization."""
+    """`path` is config.json, and `option` is --quantization."""
     if not declared:
         if option not in (None, "int8"):
             raise ConfigError(
@@ -91,9 +98,9 @@ def with_quantization(
             )
         return msgspec.structs.replace(spec, quantization=_INT8 if option else None)
 
-    method = str(declared.get("quant_method", "unnamed")).lower()
+    path, method = declared.path, declared.method
     if method not in _READERS:
-        raise unsupported(path, f"the quantization {method!r}", "one of " + ", ".join(_READERS))
+        raise unsupported(path, declared.describe(), "one of " + ", ".join(_READERS))
     if option and option not in _NAMES[method]:
         raise ConfigError(f"--quantization is {option}, and {path} says {method}: drop the option.")
 
@@ -101,9 +108,11 @@ def with_quantization(
         if value not in supported:
             raise unsupported(path, f"{method} with {key} {value!r}", f"{key} {supported[0]!r}")
 
-    config = convert(path, declared, _Config)
+    config = convert(path, declared.settings, _Config)
     found = _READERS[method](config, require)
     try:
+        for pattern, _ in found.symmetric_rules:
+            re.compile(pattern)
         excluded = tuple(_excluded_blocks(spec, config))
     except re.error as error:
         raise bad_value(path, f"{error.pattern!r} is no regular expression") from None
@@ -131,22 +140,36 @@ def _awq(config: _Config, require: _Require) -> QuantSpec:
 def _gptq(config: _Config, require: _Require) -> QuantSpec:
     layout = (config.checkpoint_format or config.format or "gptq").lower()
     require("checkpoint_format", layout, "gptq", "gptq_v2")
+    require("is_marlin_format", config.is_marlin_format, False)
+    require("adapter", "set" if config.adapter else None, None)
     require("bits", config.bits, 4)
     require("pack_dtype", config.pack_dtype, "int32")
     if config.group_size > 0 and not config.static_groups:  # else the groups stay in order
         require("desc_act", config.desc_act, False)
-    for pattern, changes in (config.dynamic or {}).items():
-        if changes and not pattern.startswith("-:"):
-            for key in changes.keys() & {"bits", "group_size", "desc_act"}:
-                require(f"a dynamic {key}", changes[key], getattr(config, key))
+    rules = []
+    for pattern, entry in (config.dynamic or {}).items():
+        if pattern.startswith("-:"):
+            continue
+        changes = entry if isinstance(entry, dict) else {}
+        for key in sorted(changes.keys() & {"bits", "group_size", "desc_act", "pack_dtype"}):
+            require(f"a dynamic {key}", changes[key], getattr(config, key))
+        require("a dynamic adapter", "set" if changes.get("adapter") else None, None)
+        symmetric = changes.get("sym", config.sym)
+        require("a dynamic sym", symmetric, True, False)
+        rules.append((pattern.removeprefix("+:"), bool(symmetric)))
+    has_exceptions = any(symmetric != config.sym for _, symmetric in rules)
     return QuantSpec(
-        scheme="gptq_v2" if layout == "gptq_v2" else "gptq", group=max(config.group_size, 0)
+        scheme="gptq_v2" if layout == "gptq_v2" else "gptq",
+        group=max(config.group_size, 0),
+        symmetric=config.sym,
+        symmetric_rules=tuple(rules) if has_exceptions else (),
     )
 
 
 def _fp8(config: _Config, require: _Require) -> QuantSpec:
     require("fmt", config.fmt, "e4m3")
     require("expert_dtype", config.expert_dtype, "fp8")
+    require("store_dtype", config.store_dtype or "fp8", "fp8")
     require("activation_scheme", config.activation_scheme, "dynamic")
     rows, inputs = config.weight_block_size or (128, 128)
     require("weight_block_size", config.weight_block_size, (rows, inputs))
@@ -155,14 +178,17 @@ def _fp8(config: _Config, require: _Require) -> QuantSpec:
 
 def _compressed_tensors(config: _Config, require: _Require) -> QuantSpec:
     require("format", config.format, "pack-quantized")
-    for key in ("kv_cache_scheme", "sparsity_config", "transform_config"):
+    for key in ("kv_cache_scheme", "moe_sparsity_config", "transform_config"):
         require(key, "set" if getattr(config, key) else None, None)
+    if config.sparsity_config:  # `dense` only notes how many of the stored weights are zero
+        require("sparsity_config format", config.sparsity_config.get("format"), "dense")
     groups = list((config.config_groups or {}).values()) or [_ConfigGroup()]
     first = groups[0].weights or _Weights()
     for group in groups:
         weights = group.weights or _Weights()
         for key in ("input_activations", "output_activations"):
             require(key, "set" if getattr(group, key) else None, None)
+        require("a group's format", group.format or config.format, config.format)
         require("num_bits", weights.num_bits, 4)
         require("type", weights.type, "int")
         require("strategy", weights.strategy, "group", "channel")

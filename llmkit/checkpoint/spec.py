@@ -55,7 +55,9 @@ class QuantSpec(msgspec.Struct, frozen=True, kw_only=True):
     scheme: Literal["awq", "gptq", "gptq_v2", "compressed-tensors", "fp8", "int8"]
     group: int  # inputs that share a scale; 0 is all
     block_rows: int = 1  # outputs that share one in the checkpoint
-    symmetric: bool = False  # the checkpoint has no zero points for its 4-bit codes
+    symmetric: bool = False  # the zero point of 4-bit codes is 8, whatever the checkpoint stores
+    # GPTQ's exceptions to `symmetric`. The first pattern that matches a module's name decides.
+    symmetric_rules: tuple[tuple[str, bool], ...] = ()
     unquantized: tuple[str, ...] = ()  # blocks that the config excludes, such as "layers.0.mlp"
 
     @property

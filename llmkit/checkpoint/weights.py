@@ -1,13 +1,16 @@
 """Finds a model's weight files, and checks them without reading their tensors."""
 
+import re
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 
 import msgspec
 from safetensors import SafetensorError, safe_open
 
+from llmkit.checkpoint.fallback import FALLBACK
 from llmkit.checkpoint.files import bad_value, damaged, read_bytes, read_json, unreadable
-from llmkit.checkpoint.spec import DType
+from llmkit.checkpoint.header import read_header
+from llmkit.checkpoint.spec import DType, ModelSpec
 from llmkit.errors import ModelError
 
 SINGLE_FILE = "model.safetensors"
@@ -17,13 +20,20 @@ _PICKLE_SUFFIXES = (".bin", ".pt", ".pth")
 _DTYPES: dict[str, DType] = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 # By the end of its name, the types that a tensor of a quantized layer may have.
 _QUANTIZED_DTYPES = {
-    **dict.fromkeys(("qweight", "qzeros", "weight_packed", "weight_zero_point"), ("I32",)),
+    **dict.fromkeys(("qweight", "qzeros", "weight_packed"), ("I32",)),
+    "weight_zero_point": ("I32", "I8"),  # older symmetric checkpoints store unpacked zeros
     **dict.fromkeys(("g_idx", "weight_shape"), ("I32", "I64")),
     **dict.fromkeys(("weight", "gate_up_proj", "down_proj"), (*_DTYPES, "F8_E4M3")),
     **dict.fromkeys(
         ("weight_scale_inv", "gate_up_proj_scale_inv", "down_proj_scale_inv"), (*_DTYPES, "F8_E8M0")
     ),
 }
+# The ends of names that only a quantized checkpoint has: GPTQ and AWQ, compressed-tensors and
+# ModelOpt, FP8, bitsandbytes, MXFP4, Mistral, ExLlama and torchao.
+_QUANTIZED_NAME = re.compile(
+    r"qweight|qzeros|weight_packed|weight_(global_)?scale(_2)?|\w+_scale_inv"
+    r"|absmax|quant_map|SCB|\w+_proj_(blocks|scales)|qscale_weight|q_invperm|trellis|_weight_qdata"
+)
 
 
 class _Index(msgspec.Struct):
@@ -82,16 +92,30 @@ def check_weight_file(path: Path) -> set[DType]:
     try:
         with safe_open(path, framework="numpy") as file:
             names = file.keys()
-            stored = {name: file.get_slice(name).get_dtype() for name in names}
+            stored = {file.get_slice(name).get_dtype() for name in names}
     except SafetensorError as error:
         reason = " ".join(str(error).split())
         raise damaged(path, f"{path.stat().st_size:,} bytes; {reason}") from None
     except OSError as error:
         raise unreadable(path, error) from None
-    for name, dtype in stored.items():
-        if dtype not in _QUANTIZED_DTYPES.get(name.rpartition(".")[2], _DTYPES):
+    return {_DTYPES[dtype] for dtype in stored if dtype in _DTYPES}
+
+
+def check_tensors(path: Path, spec: ModelSpec) -> None:
+    """Refuse a type that llmkit cannot read, and a quantization that no config declares."""
+    is_declared = spec.quantization is not None and spec.quantization.scheme != "int8"
+    for name, tensor in read_header(path)[1].items():
+        kind, dtype = name.rpartition(".")[2], tensor.dtype
+        if not is_declared and (dtype.startswith("F8") or _QUANTIZED_NAME.fullmatch(kind)):
+            raise ModelError(
+                f"{path} has the quantized tensor {name!r} ({dtype}), and the model declares no "
+                "quantization: restore the quantization_config in its config.json, or download "
+                "it again."
+            )
+        # Masks and position ids have any type, and transformers knows which of them it needs.
+        may_be_buffer = spec.family == FALLBACK and kind not in _QUANTIZED_DTYPES
+        if not may_be_buffer and dtype not in _QUANTIZED_DTYPES.get(kind, _DTYPES):
             raise ModelError(
                 f"llmkit does not support the type {dtype}, which {name!r} has in {path}: "
                 "choose a model in bfloat16, float16, float32, AWQ, GPTQ or block-scaled FP8."
             )
-    return {_DTYPES[dtype] for dtype in stored.values() if dtype in _DTYPES}

@@ -61,7 +61,7 @@ class ModelConfig(Section, frozen=True, kw_only=True):
     ] = "auto"
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "half", "float32", "float"],
-        Option("The type of weights and KV cache. auto keeps bfloat16, and is float16 otherwise."),
+        Option("The type of weights and KV cache. auto keeps float16, and is bfloat16 otherwise."),
     ] = "auto"
     quantization: Annotated[
         QuantizationName | None,

@@ -1,5 +1,7 @@
 """Reads quantized layers as each format stores them."""
 
+import functools
+import re
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
@@ -14,6 +16,7 @@ from llmkit.kernels.codes import Codes, Coding, quantize, split_nibbles
 from llmkit.models.source import RandomSource, Source
 
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight outputs lies in its word
+_SYMMETRIC_ZERO = 8  # the middle of the 4-bit codes
 
 
 class Rows(NamedTuple):
@@ -89,7 +92,19 @@ class RoundedAtLoad(Format):
 
 class _Int4(Format):
     def _scales(self, name: str, *axes: Axis) -> Tensor:
-        return self._source.read(name, *axes).to(self._device, torch.float16)
+        stored = self._source.read(name, *axes)
+        scales = stored.to(self._device, torch.float16)
+        if stored.dtype != torch.float16 and scales.isinf().any():
+            raise ModelError(
+                f"llmkit keeps the scales of 4-bit codes in float16, and {name!r} has one that is "
+                "too large for it: choose another model."
+            )
+        return scales
+
+    def _symmetric(self, values: Tensor, scales: Tensor, zeros_name: str) -> Codes:
+        """Stored zeros are not read: tools disagree on what to write there, and vLLM skips them."""
+        self._source.skip_name(zeros_name)
+        return Codes(values, scales, torch.full_like(scales, _SYMMETRIC_ZERO, dtype=torch.uint8))
 
 
 class Awq(_Int4):
@@ -118,13 +133,25 @@ class Gptq(_Int4):
         self._check_order(f"{rows.layer}.g_idx", inputs)
         groups = self._groups(inputs)
         words = self._words(f"{rows.layer}.qweight", rows.axis, inputs, packed_first=True)
+        values = _kept(_nibbles(words), inputs)
+        scales = self._scales(f"{rows.layer}.scales", groups, rows.axis).T
+        if self._is_symmetric(rows):
+            return self._symmetric(values, scales, f"{rows.layer}.qzeros")
         zeros = self._words(f"{rows.layer}.qzeros", groups, rows.axis)
         if self._spec.scheme == "gptq":
             # Version 1 stores each zero less one. GPTQModel subtracts from whole words, so that
             # a zero of 0 borrows from its neighbour.
             zeros = zeros + 0x11111111
-        scales = self._scales(f"{rows.layer}.scales", groups, rows.axis).T
-        return Codes(_kept(_nibbles(words), inputs), scales, _kept(_nibbles(zeros), rows.axis).T)
+        return Codes(values, scales, _kept(_nibbles(zeros), rows.axis).T)
+
+    def _is_symmetric(self, rows: Rows) -> bool:
+        module = self._source.stored_name(f"{rows.layer}.qweight").removesuffix(".qweight")
+        matching = (sym for pattern, sym in self._rules if pattern.match(module))
+        return next(matching, self._spec.symmetric)
+
+    @functools.cached_property
+    def _rules(self) -> list[tuple[re.Pattern[str], bool]]:
+        return [(re.compile(pattern), sym) for pattern, sym in self._spec.symmetric_rules]
 
     def _check_order(self, name: str, inputs: Axis) -> None:
         if name in self._source:
@@ -149,7 +176,7 @@ class PackQuantized(_Int4):
         values = _kept(_nibbles(self._words(f"{name}_packed", rows.axis, inputs)), inputs)
         scales = self._scales(f"{name}_scale", rows.axis, groups)
         if self._spec.symmetric:
-            return Codes(values, scales, torch.full_like(scales, 8, dtype=torch.uint8))
+            return self._symmetric(values, scales, f"{name}_zero_point")
         zeros = self._words(f"{name}_zero_point", groups, rows.axis, packed_first=True)
         return Codes(values, scales, _kept(_nibbles(zeros), rows.axis).T)
 

@@ -33,8 +33,9 @@ class MixtureOfExperts:
             names = [f"{name}.{index}" for index in own]
             gate_up = [[Rows(f"{n}.gate_proj", inner), Rows(f"{n}.up_proj", inner)] for n in names]
             down = [[Rows(f"{n}.down_proj", site.hidden)] for n in names]
-            if others := [str(index) for index in every.kept if index not in own]:
-                weights.source.skip(rf"^{name}\.({'|'.join(others)})\.")
+            for index in every.kept:
+                if index not in own:
+                    weights.source.skip_name(f"{name}.{index}")
         self.gate_up = weights.experts(f"{name}.gate_up_proj", gate_up, site.hidden)
         self.down = weights.experts(f"{name}.down_proj", down, inner)
         self.shared = GatedMLP(site / shared_name, site.shard.shared) if moe.shared_size else None

@@ -1,68 +1,161 @@
 """Reads parts of a checkpoint's tensors by name, or makes them up if it has no files."""
 
-import contextlib
+import itertools
+import math
+import mmap
 import re
+import sys
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from llmkit.checkpoint.files import unreadable
+from llmkit.checkpoint.header import read_header
 from llmkit.checkpoint.sharding import Axis
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.errors import ModelError
 
 _REMEDY = "Check that the weights and config.json belong to the same model."
 _DERIVED = r"rotary(_emb)?\.inv_freq$"  # older checkpoints store this buffer
+_DTYPES = {
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
+
+
+class _WeightFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self._version = self._current_version()
+        except OSError as error:
+            raise unreadable(path, error) from None
+
+    def map(self, offset: int, size: int) -> Tensor:
+        """Map some bytes. Their pages leave the process's memory when the tensor is dropped."""
+        lead = offset % mmap.ALLOCATIONGRANULARITY
+        try:
+            with self.path.open("rb", buffering=0) as file:
+                if self._current_version() != self._version:
+                    raise ModelError(f"{self.path} changed while it was loaded. Start again.")
+                pages = mmap.mmap(
+                    file.fileno(), lead + size, access=mmap.ACCESS_COPY, offset=offset - lead
+                )
+        except OSError as error:
+            raise unreadable(self.path, error) from None
+        return torch.frombuffer(pages, dtype=torch.uint8, offset=lead)
+
+    def _current_version(self) -> tuple[int, int]:
+        status = self.path.stat()
+        return status.st_size, status.st_mtime_ns
+
+
+class _Place(NamedTuple):
+    file: _WeightFile
+    name: str  # as stored
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
 
 
 class Source:
-    """`renames` turn the stored names, as patterns, into Llama's."""
+    """`renames` turn the stored names, as patterns, into Llama's.
+
+    Each file's header is parsed once, so the cost of a read does not depend on the other tensors.
+    """
 
     def __init__(self, checkpoint: Checkpoint, renames: Mapping[str, str]) -> None:
-        self._places: dict[str, tuple[Path, str]] = {}
-        for path in (Path(checkpoint.folder, name) for name in checkpoint.weights):
-            with _open(path) as file:
-                for stored in file.keys():  # noqa: SIM118  # it is no dict
-                    name = stored
-                    for pattern, replacement in renames.items():
-                        name = re.sub(pattern, replacement, name)
-                    self._places[name] = path, stored
+        self._places: dict[str, _Place] = {}
+        self._copies: dict[str, list[_Place]] = {}  # of the names that are stored more than once
+        for name in checkpoint.weights:
+            self._add(_WeightFile(Path(checkpoint.folder, name)), renames)
         self._unread = set(self._places)
-        self.skip(_DERIVED)
+        self._skipped_patterns, self._skipped_names = [_DERIVED], set[str]()
+
+    def _add(self, file: _WeightFile, renames: Mapping[str, str]) -> None:
+        start, tensors = read_header(file.path)
+        shapes: dict[tuple[int, ...], tuple[int, ...]] = {}  # shared, since there are few
+        while tensors:  # emptied on the way, so that the two tables are never both whole
+            stored_name, tensor = tensors.popitem()
+            name = stored_name
+            for pattern, replacement in renames.items():
+                name = re.sub(pattern, replacement, name)
+            shape, offset = shapes.setdefault(tensor.shape, tensor.shape), tensor.data_offsets[0]
+            place = _Place(file, stored_name, sys.intern(tensor.dtype), shape, start + offset)
+            if self._places.setdefault(name, place) is not place:
+                self._copies.setdefault(name, []).append(place)
 
     def __contains__(self, name: str) -> bool:
         return name in self._places
+
+    def stored_name(self, name: str) -> str:
+        return self._places[name].name
 
     def read(self, name: str, *axes: Axis) -> Tensor:
         if name not in self._places:
             raise ModelError(f"The checkpoint lacks the weight {name!r}. {_REMEDY}")
         self._unread.discard(name)
-        path, stored_name = self._places[name]
-        # Opened for each read, so that the file's pages do not stay mapped beside their copy.
-        with _open(path) as file:
-            stored, expected = file.get_slice(stored_name), [axis.size for axis in axes]
-            if stored.get_shape() != expected:
+        place = self._places[name]
+        tensor = _read_part(place, axes)
+        for copy in self._copies.get(name, ()):
+            if not torch.equal(_read_part(copy, axes).double(), tensor.double()):
                 raise ModelError(
-                    f"The weight {stored_name!r} has the shape {stored.get_shape()}, "
-                    f"and config.json implies {expected}. {_REMEDY}"
+                    f"The weight {place.name!r} is in both {place.file.path} and "
+                    f"{copy.file.path}, with different values. Save the model again."
                 )
-            tensor: Tensor = stored[tuple(axis.part for axis in axes)]
-            return tensor
+        return tensor
 
     def skip(self, pattern: str) -> None:
-        matches = re.compile(pattern).search
-        self._unread -= {name for name in self._unread if matches(name)}
+        """Let the tensors that match stay unread. Each pattern is tried on all unread names."""
+        self._skipped_patterns.append(pattern)
+
+    def skip_name(self, name: str) -> None:
+        """Let one tensor, or all tensors of one module, stay unread. It takes constant time."""
+        self._skipped_names.add(name)
 
     def finish(self) -> None:
-        if self._unread:
+        unused = [name for name in self._unread if not self._is_skipped_by_name(name)]
+        for pattern in self._skipped_patterns:
+            unused = list(itertools.filterfalse(re.compile(pattern).search, unused))
+        if unused:
             raise ModelError(
-                f"The checkpoint has {len(self._unread)} weights that its config.json has no use "
-                f"for, such as {self._places[min(self._unread)][1]!r}. {_REMEDY}"
+                f"The checkpoint has {len(unused)} weights that its config.json has no use "
+                f"for, such as {self.stored_name(min(unused))!r}. {_REMEDY}"
             )
+
+    def _is_skipped_by_name(self, name: str) -> bool:
+        while name and name not in self._skipped_names:
+            name = name.rpartition(".")[0]
+        return bool(name)
+
+
+def _read_part(place: _Place, axes: Sequence[Axis]) -> Tensor:
+    expected = [axis.size for axis in axes]
+    if list(place.shape) != expected:
+        raise ModelError(
+            f"The weight {place.name!r} has the shape {list(place.shape)}, "
+            f"and config.json implies {expected}. {_REMEDY}"
+        )
+    if place.dtype not in _DTYPES:
+        raise ModelError(
+            f"llmkit does not support the type {place.dtype}, which {place.name!r} has in "
+            f"{place.file.path}: choose another model."
+        )
+    dtype = _DTYPES[place.dtype]
+    octets = place.file.map(place.offset, math.prod(place.shape) * dtype.itemsize)
+    part = octets.view(*place.shape, dtype.itemsize)[tuple(axis.part for axis in axes)]
+    if place.offset % dtype.itemsize:  # the format does not promise alignment, and PyTorch needs it
+        part = part.clone()
+    return part.view(dtype).squeeze(-1)
 
 
 class RandomSource(Source):
@@ -80,12 +173,3 @@ class RandomSource(Source):
         bound = axes[-1].size ** -0.5
         weight = torch.empty(shape, dtype=self._dtype, device=self._device)
         return weight.uniform_(-bound, bound, generator=generator)
-
-
-@contextlib.contextmanager
-def _open(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, framework="pt") as file:
-            yield file
-    except (OSError, SafetensorError) as error:
-        raise ModelError(f"Cannot read {path}: {error}. Fetch the file again.") from error

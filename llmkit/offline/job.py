@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import uvloop
+from msgspec.structs import replace
 
 from llmkit.config.batch import FilesConfig, RowOptions
 from llmkit.config.engine import LONGEST_THAT_FITS, EngineConfig
@@ -21,7 +22,7 @@ from llmkit.offline.meter import Meter, tell
 from llmkit.offline.output import Output, claim_output
 from llmkit.offline.pipeline import Done, Pipeline
 from llmkit.offline.requests import RequestMaker
-from llmkit.offline.settings import settings_of
+from llmkit.offline.settings import recorded_dtype, settings_of
 from llmkit.offline.source import Row, Source
 from llmkit.text import printable
 
@@ -48,6 +49,9 @@ def run_file(
         source = Source(input_path, options.prompt_column)
         _check_kind(source, options, batch_only)
         form = choose_format(output_path, source, batch_only=batch_only)
+        if engine.model.dtype == "auto" and (dtype := recorded_dtype(output.progress.settings)):
+            # What auto chooses differs between releases, and all rows must have one type.
+            engine = replace(engine, model=replace(engine.model, dtype=dtype))
         setup = prepare(engine, frontend)
         try:
             setup.defaults.fill(**options.sampling)

@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from llmkit.checkpoint.files import read_bytes
+from llmkit.checkpoint.spec import DTYPE_BYTES, DType
 from llmkit.config.batch import FilesConfig, RowOptions
 from llmkit.frontend.service import Setup
 from llmkit.offline.source import Source
@@ -40,7 +41,18 @@ def settings_of(
     for section in (setup.engine.model, setup.frontend, files, rows):
         chosen = _chosen(section).items()
         values |= {f"--{k.replace('_', '-')}": v for k, v in chosen if k not in _NOT_COMPARED}
-    return {name: _digest(ascii(_ordered(value)).encode()) for name, value in values.items()}
+    return {name: _digest_of_value(value) for name, value in values.items()}
+
+
+def recorded_dtype(settings: Settings) -> DType | None:
+    """The type that a run began with, found by its digest. None for a new run."""
+    return {_digest_of_value(dtype): dtype for dtype in DTYPE_BYTES}.get(
+        settings.get("--dtype", "")
+    )
+
+
+def _digest_of_value(value: object) -> str:
+    return _digest(ascii(_ordered(value)).encode())
 
 
 def _chosen(options: msgspec.Struct) -> dict[str, object]:

@@ -24,7 +24,7 @@ from llmkit.nvidia import has_gpu
 
 # Only these are taken from a dump: none names a place to write, a secret, or code to trust.
 _RECORDED_OPTIONS = {
-    "model": ("load_format", "dtype", "quantization", "seed", "hf_overrides", "model_impl"),
+    "model": ("load_format", "quantization", "seed", "hf_overrides", "model_impl"),
     "device": (
         "device",
         "kernels",
@@ -58,7 +58,7 @@ def set_stage(dump: Dump, overrides: Overrides) -> Stage:
             "on. Drop --pipeline-parallel-size, or use --minimize first."
         )
     checkpoint = open_checkpoint(config.model)
-    if _model_of(checkpoint) != _model_of(manifest.checkpoint):
+    if not _is_recorded_model(checkpoint, manifest.checkpoint):
         if not overrides.allow_other_weights:
             raise DumpError(
                 f"The weights or config in {checkpoint.folder} are not the recorded ones. Name the "
@@ -135,6 +135,7 @@ def _options(manifest: Manifest, overrides: Overrides) -> dict[str, object]:
         for name in names
         if (value := recorded_option(manifest, section, name)) is not None
     }
+    options["dtype"] = manifest.checkpoint.spec.dtype  # what auto chooses differs between releases
     if manifest.limits:
         options["block_size"] = manifest.limits.block_size
     return (
@@ -165,8 +166,14 @@ def _is_folder(name: str) -> bool:
         return False
 
 
-def _model_of(checkpoint: Checkpoint) -> object:
-    return checkpoint.spec, sorted(checkpoint.weights.values())
+def _is_recorded_model(checkpoint: Checkpoint, recorded: Checkpoint) -> bool:
+    specs = [checkpoint.spec]
+    if (quantization := checkpoint.spec.quantization) and quantization.scheme.startswith("gptq"):
+        # Older dumps do not record GPTQ's `sym`.
+        without_sym = replace(quantization, symmetric=False, symmetric_rules=())
+        specs.append(replace(checkpoint.spec, quantization=without_sym))
+    same_files = sorted(checkpoint.weights.values()) == sorted(recorded.weights.values())
+    return same_files and recorded.spec in specs
 
 
 class Differences(NamedTuple):
@@ -183,7 +190,7 @@ def find_differences(manifest: Manifest, launcher: Launcher) -> Differences:
         if recorded != now:
             into.append(f"{what}: {now}, recorded {recorded}")
 
-    if _model_of(manifest.checkpoint) != _model_of(launcher.checkpoint):
+    if not _is_recorded_model(launcher.checkpoint, manifest.checkpoint):
         found.decisive.append("weights: not the recorded ones")
     if manifest.checkpoint.draft and not launcher.checkpoint.draft:
         found.other.append("draft model: not here, so every guess is token 0")

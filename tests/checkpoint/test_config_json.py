@@ -119,8 +119,9 @@ def test_linear_scaling_stretches_the_length(tmp_path):
     [
         ("bfloat16", "auto", "bfloat16"),
         ("float16", "auto", "float16"),
-        ("float32", "auto", "float16"),
-        (None, "auto", "float16"),
+        ("torch.float16", "auto", "float16"),
+        ("float32", "auto", "bfloat16"),
+        (None, "auto", "bfloat16"),
         ("bfloat16", "half", "float16"),
         ("bfloat16", "float16", "float16"),
         ("bfloat16", "float", "float32"),
