@@ -4,8 +4,8 @@ import functools
 from collections.abc import Iterable
 
 import msgspec
-from fastapi import FastAPI
 from starlette import routing
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
@@ -45,8 +45,7 @@ def build_app(service: Service, setup: Setup, config: ServerSetup) -> ASGIApp:
         routes.append(_document_route(routes, config))
 
     keys, bodies = Keys(config.access.api_key or ()), BodyReader()
-    app = FastAPI(
-        openapi_url=None,  # msgspec parses the bodies, and so describes them too
+    app = Starlette(
         routes=[
             routing.Route(
                 route.path, _Endpoint(route, keys, traffic, bodies), methods=route.methods.split()

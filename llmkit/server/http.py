@@ -1,35 +1,60 @@
-"""Runs uvicorn inside a loop that something else owns."""
+"""Serves an ASGI application with uvicorn's HTTP protocol, in a loop that something else owns."""
 
 import asyncio
+import contextlib
 import logging
 import socket
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, closing
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
-from uvicorn.config import LOG_LEVELS
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.server import ServerState
 
 from llmkit.config.server import ServerSetup
 from llmkit.server import port
-from llmkit.server.collector import Collector
-from llmkit.server.connection import Connection
+from llmkit.server.connection import Connection, Connections
 from llmkit.server.listener import Listener
-from llmkit.server.logs import AccessFilter
-from llmkit.server.pacing import Pacer
+from llmkit.server.logs import AccessLog, http_log_level
 
 _SECONDS_TO_FLUSH = 3  # for replies to reach slow readers at shutdown
+_SECONDS_TO_POLL = 0.01
 
 
-@asynccontextmanager
+@contextlib.asynccontextmanager
 async def serving(
     app: ASGIApp, sock: socket.socket, tls: ssl.SSLContext | None, config: ServerSetup
 ) -> AsyncIterator[Callable[[], Awaitable[None]]]:
     """Yields a function that waits for the replies that are open when it is called.
 
-    Skips uvicorn's main loop, which takes over signals and wakes ten times a second.
+    `uvicorn.Server` is not used: it accepts connections in order and without a limit, takes over
+    the signals, and wakes ten times a second.
     """
+    timeout = config.http.client_timeout
+    connections = Connections(app, AccessLog(config), timeout)
+    make_http = _protocol_factory(connections)
+    # Only now, or at the level trace uvicorn would add a layer that logs queries, keys and all.
+    logging.getLogger("uvicorn.error").setLevel(http_log_level(config))
+    port.listen(sock)
+    listener = Listener(
+        sock,
+        lambda: Connection(make_http, connections),
+        connections.open,
+        most=port.most_connections(),
+        tls=tls,
+        handshake_timeout=timeout,
+    )
+    try:
+        with sock, contextlib.closing(listener):
+            yield connections.flush
+    finally:
+        await _shut_down(connections)
+
+
+def _protocol_factory(app: ASGIApp) -> Callable[[dict[str, Any]], asyncio.Protocol]:
+    """The arguments are those that uvicorn gives to any protocol class in its `http` setting."""
     settings = uvicorn.Config(
         app,
         http="httptools",
@@ -37,36 +62,21 @@ async def serving(
         lifespan="off",
         interface="asgi3",
         log_config=None,
-        access_log=not config.logs.disable_uvicorn_access_log,
-        timeout_graceful_shutdown=_SECONDS_TO_FLUSH,
+        access_log=False,
     )
     settings.load()
-    # Only now, or at the level trace uvicorn would add a layer that logs queries, keys and all.
-    for name in ("uvicorn.error", "uvicorn.access"):
-        logging.getLogger(name).setLevel(LOG_LEVELS[config.logs.uvicorn_log_level])
-    logging.getLogger("uvicorn.access").addFilter(AccessFilter(config))
-    server = uvicorn.Server(settings)
-    server.lifespan = settings.lifespan_class(settings)
-    await server.startup(sockets=[])
-    state, pacer, timeout = server.server_state, Pacer(), config.http.client_timeout
-    collector = Collector()
+    shared = ServerState()
+    return lambda state: HttpToolsProtocol(config=settings, server_state=shared, app_state=state)
 
-    def connect() -> Connection:
-        return Connection(
-            settings, state, {}, pacer=pacer, collector=collector, client_timeout=timeout
-        )
 
-    async def flush() -> None:
-        if replies := set(state.tasks):
-            await asyncio.wait(replies)
-
-    port.listen(sock)
-    most = port.most_connections()
-    listener = Listener(
-        sock, connect, state.connections, most=most, tls=tls, handshake_timeout=timeout
-    )
-    try:
-        with closing(listener):
-            yield flush
-    finally:
-        await server.shutdown(sockets=[sock])
+async def _shut_down(connections: Connections) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_SECONDS_TO_FLUSH):
+            await connections.flush()
+            for connection in list(connections.open):
+                connection.close()
+            while connections.open:
+                await asyncio.sleep(_SECONDS_TO_POLL)
+    for connection in list(connections.open):
+        connection.abort()
+    await asyncio.sleep(_SECONDS_TO_POLL)  # for their requests to learn of it

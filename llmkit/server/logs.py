@@ -1,32 +1,48 @@
 """What is logged of each request. A record's `fields` become keys in a JSON log."""
 
 import logging
-from typing import Any, cast
+from urllib.parse import quote
 
 import msgspec
+from starlette.types import Scope
 
 from llmkit.config.server import ServerSetup
 from llmkit.protocol.requests import GenerationRequest
 
 logger = logging.getLogger(__name__)
 
+_TRACE = 5  # uvicorn's level below DEBUG
 
-class AccessFilter(logging.Filter):
-    """For uvicorn's access log."""
+
+def http_log_level(config: ServerSetup) -> int:
+    name = config.logs.uvicorn_log_level
+    return _TRACE if name == "trace" else logging.getLevelNamesMapping()[name.upper()]
+
+
+class AccessLog:
+    """Writes a line for each reply, in uvicorn's format. It omits the query, where keys can be."""
 
     def __init__(self, config: ServerSetup) -> None:
-        super().__init__()
         paths = [path.strip() for path in config.logs.disable_access_log_for_endpoints.split(",")]
         self._quiet = {
             root + path for path in paths if path for root in ("", config.http.root_path)
         }
+        self._enabled = (
+            http_log_level(config) <= logging.INFO and not config.logs.disable_uvicorn_access_log
+        )
 
-    def filter(self, record: logging.LogRecord) -> bool:
-        client, method, target, version, status = cast(tuple[Any, ...], record.args)
-        path = target.partition("?")[0]  # some clients put their key in the query
-        record.args = (client, method, path, version, status)
-        record.fields = {"client": client, "method": method, "path": path, "status": status}
-        return path not in self._quiet
+    def write(self, scope: Scope, status: int) -> None:
+        if not self._enabled or (path := quote(scope["path"])) in self._quiet:
+            return
+        client = "{}:{}".format(*scope["client"]) if scope["client"] else ""
+        method, version = scope["method"], scope["http_version"]
+        fields = {"client": client, "method": method, "path": path, "status": status}
+        line = f'{client} - "{method} {path} HTTP/{version}" {status}'
+        # The line has the name of uvicorn's logger, but cannot pass through it: it is turned off.
+        record = logger.makeRecord(
+            "uvicorn.access", logging.INFO, "", 0, line, (), None, extra={"fields": fields}
+        )
+        logger.handle(record)
 
 
 def log_arrival(request_id: str, request: GenerationRequest) -> None:

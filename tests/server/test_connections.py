@@ -2,9 +2,13 @@
 
 import asyncio
 import gc
+import itertools
 import json
+import logging
+import re
 import resource
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
@@ -17,9 +21,10 @@ from starlette.responses import Response
 from llmkit.config.server import AccessConfig, LogConfig, ServerConfig, ServerSetup
 from llmkit.errors import UnavailableError
 from llmkit.protocol.tokens import TokenizeRequest
-from llmkit.server import bodies, collector, limits, port, shape
+from llmkit.server import bodies, collector, http, limits, port, shape
 from llmkit.server.http import serving
 from llmkit.server.limits import MAX_HEAD_BYTES, MAX_NESTING, SMALL_BODY_BYTES
+from llmkit.server.pipelining import PipelineQueue
 from tests.support.crowd import burst, http_request, outcome, read_to_end
 from tests.support.servers import PATIENCE, serve, wait_until
 
@@ -29,7 +34,10 @@ PIECE = 2**16
 
 
 class Routes:
-    """`/endless` streams until its client has gone. Any other path reads the body, and answers."""
+    """`/endless` streams until its client has gone. Any other path reads the body, and answers.
+
+    Only a path under `/echo` leaves the connection open.
+    """
 
     def __init__(self):
         self.paths, self.streamed, self.streams_ended = [], 0, 0
@@ -37,9 +45,11 @@ class Routes:
     async def __call__(self, scope, receive, send):
         self.paths.append(scope["path"])
         try:
-            await Request(scope, receive).body()
+            body = await Request(scope, receive).body()
         except ClientDisconnect:
             return
+        if scope["path"].startswith("/echo"):
+            return await Response(b"<%b>" % body)(scope, receive, send)
         if scope["path"] != "/endless":
             return await Response("done", headers={"connection": "close"})(scope, receive, send)
         await send({"type": "http.response.start", "status": 200, "headers": []})
@@ -116,13 +126,107 @@ def test_a_client_that_stops_reading_holds_little_and_is_dropped():
     assert against(client, timeout=1) < 2**25  # the kernel's buffers, and a piece or two
 
 
-def test_a_hang_up_ends_a_stream_that_has_a_request_pipelined_behind_it():
+def test_a_hang_up_ends_a_stream_that_has_a_request_pipelined_behind_it(caplog):
     def client(connect, routes):
         with connect(GET % b"/endless" * 2) as connection:
             connection.recv(1)
         return wait_until(lambda: routes.streams_ended, "the stream to end")
 
     assert against(client) == 1
+    assert not [record for record in caplog.records if record.levelno > logging.INFO]
+
+
+def post_of(body, chunked=False):
+    if chunked:
+        chunk = b"%x\r\n%b\r\n" % (len(body), body) if body else b""
+        return CHUNKED.replace(b" / ", b" /echo ") + chunk + b"0\r\n\r\n"
+    return b"POST /echo HTTP/1.1\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+
+
+def test_pipelined_requests_are_answered_in_order():
+    bodies = [b"first", b"", b"\r\n\r\n", b"x" * 2**20, b"last"]
+    requests = [post_of(body, chunked) for body in bodies for chunked in (False, True)]
+
+    def client(connect, routes):
+        with connect() as connection, ThreadPoolExecutor() as pool:
+            pool.submit(connection.sendall, b"".join(requests) + GET % b"/")
+            return read_to_end(connection)
+
+    reply = against(client)
+    assert re.findall(rb"<([^>]*)>", reply) == [body for body in bodies for _ in range(2)]
+    assert reply.endswith(b"done")
+
+
+BODIES = st.lists(st.sampled_from([b"\r", b"\n", b"\r\n\r\n", b"a", GET % b"/"]), max_size=4)
+
+
+@given(st.lists(st.tuples(BODIES, st.booleans()), min_size=1, max_size=4), st.data())
+def test_a_pipelined_request_is_held_back_however_its_bytes_arrive(posts, data):
+    requests = [post_of(b"".join(body), chunked) for body, chunked in posts]
+    stream, queue, taken = b"".join(requests), PipelineQueue(), b""
+    cuts = sorted(data.draw(st.lists(st.integers(0, len(stream)), max_size=12)))
+    for start, end in itertools.pairwise([0, *cuts, len(stream)]):
+        queue.feed(stream[start:end])
+    for count in range(1, len(requests) + 1):
+        taken += queue.take()
+        whole = b"".join(requests[:count])
+        assert taken.startswith(whole) and b"\r\n\r\n" not in taken[len(whole) :]
+        assert not queue.awaits_request
+        queue.mark_answered()
+    assert (taken, queue.awaits_request) == (stream, True)
+
+
+def test_little_is_read_of_a_request_that_waits_behind_another():
+    def client(connect, routes):
+        head = b"POST / HTTP/1.1\r\nContent-Length: %d\r\n\r\n" % 2**30
+        with connect(GET % b"/endless" + head) as connection:
+            connection.settimeout(0.3)
+            with pytest.raises(TimeoutError):
+                for _ in range(2**26 // PIECE):
+                    connection.sendall(bytes(PIECE))
+
+    against(client)
+
+
+def test_a_target_that_is_no_path_is_refused_in_json():
+    replies, _ = answers(
+        [GET % b"http://test", GET % b"http://[/", b"CONNECT a:1 HTTP/1.1\r\n\r\n"]
+    )
+    assert [error_of(reply)["code"] for reply in replies] == [400] * 3
+
+
+def test_a_second_request_has_its_own_time_limit():
+    def client(connect, routes):
+        with connect(post_of(b"a")) as connection:
+            reply = b""
+            while not reply.endswith(b"<a>"):
+                reply += connection.recv(PIECE)
+            connection.sendall(post_of(b"b")[:-1])
+            return read_to_end(connection)
+
+    assert error_of(against(client, timeout=1))["code"] == 408
+
+
+def test_the_end_of_the_server_closes_idle_and_unread_connections(monkeypatch, caplog):
+    monkeypatch.setattr(http, "_SECONDS_TO_FLUSH", 0.1)
+
+    def client(connect, routes):
+        connections = connect(post_of(b"a")), connect(GET % b"/endless")
+        assert all(connection.recv(1) for connection in connections)
+        return connections, routes
+
+    connections, routes = against(client)
+    assert routes.streams_ended == 1
+    for connection in connections:
+        with connection:
+            read_to_end(connection)
+    assert not [record for record in caplog.records if record.levelno > logging.INFO]
+
+
+def test_the_access_log_has_uvicorns_format_and_no_query(caplog):
+    answers([GET % b"/a%20b?key=secret"])
+    [record] = [record for record in caplog.records if record.name == "uvicorn.access"]
+    assert re.fullmatch(r'127\.0\.0\.1:\d+ - "GET /a%20b HTTP/1.1" 200', record.getMessage())
 
 
 def test_a_probe_overtakes_a_burst():
