@@ -71,7 +71,7 @@ def test_without_room_it_waits_for_a_node_and_then_gives_up(cluster, tiny_model)
         expected = Audience(server).results()
         cluster.cut(other)  # while the server is idle
         room = (
-            f"llmkit needs 2 ranks of 1 CPU; {head.address} has 1 of 1 CPUs free, "
+            f"llmkit needs 2 ranks of 1 CPU; {head.address} has 1 CPU, "
             f"{other.address} cannot be reached"
         )
         server.wait_for_log(rf"Waiting up to \d+ s for room in the Ray cluster: {re.escape(room)}")

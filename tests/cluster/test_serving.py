@@ -117,7 +117,13 @@ def test_too_few_nodes_are_named_at_the_start(pair, tiny_model):
     assert "no room within 1 s (--ray-placement-timeout): llmkit needs 3 ranks of 1 CPU" in said
     said = refusal(pair.head, tiny_model, "--device", "cuda", "--ray-placement-timeout", 1)
     assert "needs 1 rank of 1 CPU and 1 GPU" in said
-    assert f"{pair.head.address} has 1 of 1 CPUs and 0 of 0 GPUs free" in said
+    assert f"{pair.head.address} has 1 CPU and 0 GPUs" in said
+
+
+def test_room_that_another_server_holds_is_named(pair, tiny_model):
+    with pair.head.serve(tiny_model, *pair.flags, *SMALL, "--no-spare-workers"):
+        said = refusal(pair.head, tiny_model, *pair.flags, "-tp", 2, "--ray-placement-timeout", 1)
+    assert "the cluster has 1 CPU in use" in said
 
 
 def test_a_wrong_address_or_token_is_named(pair, tiny_model, monkeypatch):

@@ -9,6 +9,7 @@ import functools
 import importlib.util
 import secrets
 import shutil
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -186,7 +187,11 @@ class Cluster(ExitStack):
         own = [f"--node-ip-address={node.address}", "--num-cpus=1"]
         small = [f"--object-store-memory={80 * 2**20}", "--disable-usage-stats"]
         small.append("--include-log-monitor=false")
-        node.run(sys.executable, "-m", "ray.scripts.scripts", "start", *role, *own, *small)
+        # With its port taken the dashboard's process does not start. It would query outside hosts.
+        with node.network(), socket.create_server(("127.0.0.1", 0)) as taken:
+            own += ["--dashboard-host=127.0.0.1", f"--dashboard-port={taken.getsockname()[1]}"]
+            node.run(sys.executable, "-m", "ray.scripts.scripts", "start", *role, *own, *small)
+        assert not node.processes("dashboard.py")
         return node
 
     def grow(self, count, environment=None):

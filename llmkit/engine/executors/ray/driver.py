@@ -5,11 +5,10 @@ import queue
 import socket
 import sys
 import threading
+from collections.abc import Mapping
 from typing import Any
 
 import ray
-from ray._private.node import Node as RayNode
-from ray._private.state import available_resources_per_node
 from ray.util.scheduling_strategies import (
     NodeAffinitySchedulingStrategy,
     PlacementGroupSchedulingStrategy,
@@ -107,24 +106,27 @@ class Placement:
         return False
 
     def _describe_room(self) -> str:
-        order, free = self._order, available_resources_per_node()
+        """Ray's public calls give the size of each node, but what is free only as a total."""
+        order = self._order
         avoided = {node.id for node in order.lost + order.unfit}
         nodes = [
-            node["NodeManagerAddress"]
-            + " has "
-            + " and ".join(
-                f"{free.get(node['NodeID'], {}).get(kind, 0):g} of "
-                f"{node['Resources'].get(kind, 0):g} {kind}s"
-                for kind in self._bundle
-            )
-            + " free"
+            f"{node['NodeManagerAddress']} has {self._describe(node['Resources'])}"
             for node in ray.nodes()
             if node["Alive"] and node["NodeID"] not in avoided
         ]
         nodes += [f"{node.address} cannot be reached" for node in order.lost]
         nodes += [f"{node.address} cannot run the model" for node in order.unfit]
-        each = " and ".join(counted(count, kind) for kind, count in self._bundle.items())
-        return f"llmkit needs {counted(order.ranks, 'rank')} of {each}; {', '.join(nodes)}"
+        total, free = ray.cluster_resources(), ray.available_resources()
+        used = {kind: total.get(kind, 0) - free.get(kind, 0) for kind in self._bundle}
+        return (
+            f"llmkit needs {counted(order.ranks, 'rank')} of {self._describe(self._bundle)}; "
+            f"{', '.join(nodes)}; the cluster has {self._describe(used)} in use"
+        )
+
+    def _describe(self, resources: Mapping[str, float]) -> str:
+        """The amounts of the resources that a rank needs. Ray allows fractions."""
+        amounts = {kind: resources.get(kind, 0) for kind in self._bundle}
+        return " and ".join(f"{n:g} {kind}{'' if n == 1 else 's'}" for kind, n in amounts.items())
 
     def _start_actor(self, group: Any, index: int) -> Any:
         strategy = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=index)
@@ -204,16 +206,20 @@ def _join(address: str) -> None:
 
 
 def _start_own_cluster(cpus: int) -> None:
-    # Even with the dashboard and usage reports off, this server would look for a cloud's metadata
-    # service, and report that reports are off. Ray has no switch for it, and runs without it.
-    RayNode.start_api_server = lambda *_, **__: None
-    ray.init(
-        "local",
-        num_cpus=cpus,
-        include_dashboard=False,
-        log_to_driver=False,
-        object_store_memory=_SMALLEST_STORE,
-    )
+    # Even with the dashboard and usage reports off, Ray starts the dashboard's process, which
+    # queries the metadata addresses of three clouds. Ray has no switch for that, but it goes on
+    # without the process if the dashboard's port is taken.
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        host, port = taken.getsockname()
+        ray.init(
+            "local",
+            num_cpus=cpus,
+            include_dashboard=False,
+            dashboard_host=host,
+            dashboard_port=port,
+            log_to_driver=False,
+            object_store_memory=_SMALLEST_STORE,
+        )
 
 
 def main() -> None:
