@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+import sys
 
 import pytest
 from hypothesis import settings
@@ -10,6 +11,7 @@ from hypothesis import settings
 from llmkit.checkpoint.download import fetch_folder
 from llmkit.config.engine import ModelConfig
 from tests.support.checkpoints import REAL_MODEL, build_checkpoint
+from tests.support.environment import reset_inherited_state
 from tests.support.rig import JOBS, Rig
 
 # The same examples on every run, and no failure for being slow on a busy machine.
@@ -22,6 +24,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    reset_inherited_state()
     # PyTorch's threads would spin for the core that another test is using.
     os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
     if not config.getoption("--gpu"):
@@ -38,6 +41,13 @@ def _private_dump_folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def _same_random_tensors():
+    """A test draws the same tensors on every run, whichever tests ran before it."""
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
 
 
 @pytest.fixture(autouse=True)

@@ -173,13 +173,9 @@ def test_ctrl_c_aborts_the_call_and_leaves_it_usable(llm):
         wait_until(lambda: load_of(llm), "the requests to arrive")
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            threading.Thread(target=interrupt).start()
-            llm.generate("hello", ENDLESS)
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    with pytest.raises(KeyboardInterrupt):
+        threading.Thread(target=interrupt).start()
+        llm.generate("hello", ENDLESS)
     assert len(llm.generate("hello", GREEDY)[0].outputs[0].token_ids) == 8
     assert load_of(llm) == 0
 

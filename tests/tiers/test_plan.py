@@ -1,6 +1,5 @@
 """Flags, connectors and LMCache's settings, resolved into one plan."""
 
-import os
 import sys
 from pathlib import Path
 
@@ -19,8 +18,6 @@ URL = "redis://:hunter2@127.0.0.1:6379"
 @pytest.fixture(autouse=True)
 def _plain_machine(monkeypatch):
     monkeypatch.setattr(machine, "host_memory", lambda: (64 * GIB, 128 * GIB))
-    for name in [name for name in os.environ if name.startswith("LMCACHE_")]:
-        monkeypatch.delenv(name)
 
 
 def plan(transfer=None, **options):

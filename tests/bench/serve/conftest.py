@@ -9,11 +9,6 @@ from llmkit.config.bench import BenchConfig
 SMALL = {"num_prompts": 6, "output_len": 8, "max_client_lag": 1e6, "disable_tqdm": True}
 
 
-@pytest.fixture(autouse=True)
-def _own_environment(monkeypatch):
-    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
-
-
 @pytest.fixture
 def bench(tmp_path):
     """Runs a small benchmark against a mock. An option set to None is left out."""

@@ -34,7 +34,6 @@ class Swept(NamedTuple):
 def sweep(tmp_path, capsys, monkeypatch):
     """Runs the command. A busy machine makes the client lag, which is not what is tested here."""
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
 
     def run(words, *more):
         folder = tmp_path / "out"
