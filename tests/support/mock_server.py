@@ -63,6 +63,7 @@ class Served:
     cached_tokens: int = 0
     chunks: list = field(default_factory=list)  # (time, tokens)
     text: str = ""
+    ended: float = 0.0  # when [DONE] was sent, after a whole answer
 
     @property
     def prompt(self):
@@ -219,7 +220,7 @@ class _Events:
             await self.chunk("", 0, finish_reason=reason)
             if self._how.usage != "none":
                 await self._send({"choices": [], "usage": self._usage()})
-        await self._send("[DONE]")
+        self.served.ended = await self._send("[DONE]")
 
     async def fail(self, failure):
         if failure == "abort":

@@ -145,9 +145,9 @@ class Rig:
 
 
 async def until(condition):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.perf_counter() + PATIENCE  # a test may have replaced `monotonic`
     while not condition():
-        assert time.monotonic() < deadline, "Gave up waiting for the engine."
+        assert time.perf_counter() < deadline, "Gave up waiting for the engine."
         await asyncio.sleep(0.001)
 
 

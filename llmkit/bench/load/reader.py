@@ -102,6 +102,14 @@ class _Reader:
         self._beat_at, self._cpu_at_beat = now, cpu
 
 
+async def serve_orders(orders: asyncio.StreamReader, write: Callable[[bytes], None]) -> None:
+    """Read a route and then orders until `orders` ends, and `write` each message for the driver."""
+    if first := await orders.readline():
+        route = msgspec.json.decode(first, type=Route)
+        with closing(Client(route)) as client:
+            await _Reader(client, route, write).run(orders)
+
+
 async def _serve() -> None:
     loop, orders = asyncio.get_running_loop(), asyncio.StreamReader(LONGEST_LINE)
     await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(orders), sys.stdin)
@@ -111,10 +119,7 @@ async def _serve() -> None:
         if not pipe.is_closing():  # or the driver was killed
             pipe.write(data)
 
-    if first := await orders.readline():
-        route = msgspec.json.decode(first, type=Route)
-        with closing(Client(route)) as client:
-            await _Reader(client, route, write).run(orders)
+    await serve_orders(orders, write)
     while not pipe.is_closing() and pipe.get_write_buffer_size():
         await asyncio.sleep(0.001)
 

@@ -1,81 +1,44 @@
-"""Every metric is within 2% or 2 ms of the times at which the mock really sent its chunks."""
+"""In virtual time, every metric is exactly what the mock's schedule makes it.
 
-import itertools
+`python -m benchmarks.client_accuracy` measures the error that real time adds.
+"""
 
-import numpy as np
 import pytest
 
-from tests.support.mock_server import mock_server
+from tests.support.true_metrics import STREAM_STYLES, true_metrics
+from tests.support.virtual_bench import exactly, virtual_mock_server
 
-AWKWARD = {"crlf": True, "comments": True, "split": True, "empty_first_chunk": True}
-CASES = [
-    pytest.param(
-        {"tokens_per_chunk": 3, "reasoning_tokens": 4, **AWKWARD}, "openai-chat", id="awkward"
-    ),
-    pytest.param({}, "openai", id="plain", marks=pytest.mark.full),
-    pytest.param({"usage": "llama.cpp", **AWKWARD}, "openai", id="llama.cpp"),
-    pytest.param({"usage": "final"}, "openai-chat", id="final usage", marks=pytest.mark.full),
-    pytest.param(
-        {"first_chunk_tokens": 4, "tokens_per_chunk": 4}, "openai", id="4s", marks=pytest.mark.full
-    ),
-]
+LOAD = {"num_prompts": 4, "output_len": 13, "percentile_metrics": "ttft,tpot,itl,e2el"}
 
 
-def true_metrics(mock, result, origin):
-    """By the definitions, from the mock's notes. Only the start of a request is the client's."""
-    served = {each.headers["X-Request-Id"]: each for each in mock.served}
-    seconds, tokens, end, delays = {"ttft": [], "tpot": [], "itl": [], "e2el": []}, 0, 0, []
-    for record in result.requests():
-        chunks, sent = served[record.id].chunks, origin + record.sent
-        assert record.text == served[record.id].text
-        assert record.token_counts == [count for _, count in chunks]
-        assert sent <= served[record.id].received
-        pairs = zip(record.token_times, chunks, strict=True)
-        delays += [origin + seen - at for seen, (at, _) in pairs]
-        (first, _), (last, _) = chunks[0], chunks[-1]
-        seconds["ttft"].append(first - sent)
-        seconds["e2el"].append(last - sent)
-        seconds["tpot"].append((last - first) / sum(count for _, count in chunks[1:]))
-        for (before, _), (at, count) in itertools.pairwise(chunks):
-            seconds["itl"] += [(at - before) / count] * count
-        tokens, end = tokens + sum(count for _, count in chunks), max(end, last - origin)
-    truth = {"total_output_tokens": tokens, "output_throughput": tokens / end}
-    for name, values in seconds.items():
-        found = np.array(values) * 1000
-        truth |= {f"mean_{name}_ms": found.mean(), f"std_{name}_ms": found.std()}
-        truth |= {f"median_{name}_ms": np.median(found), f"p99_{name}_ms": np.percentile(found, 99)}
-    return truth, delays
-
-
-def measure(bench, behaviour, backend):
+@pytest.mark.parametrize("style", STREAM_STYLES)
+def test_the_metrics_are_those_of_the_chunks_that_were_sent(bench, style):
+    backend, behaviour = STREAM_STYLES[style]
     origins = []
-    with mock_server(ttft=0.08, itl=0.015, **behaviour) as mock:
-        options = {"num_prompts": 4, "max_concurrency": 2, "output_len": 13, "backend": backend}
-        result = bench(mock, origins.append, percentile_metrics="ttft,tpot,itl,e2el", **options)
+    # Requests queue for the one slot, so that their latencies differ.
+    with virtual_mock_server(ttft=0.08, itl=0.015, slots=1, **behaviour) as mock:
+        result = bench(mock, origins.append, backend=backend, max_concurrency=3, **LOAD)
+    served = {each.headers["X-Request-Id"]: each for each in mock.served}
     assert result.flat["completed"] == 4
-    return result, *true_metrics(mock, result, origins[0])
+    for record in result.requests():
+        times, counts = zip(*served[record.id].chunks, strict=True)
+        assert (record.text, record.token_counts) == (served[record.id].text, list(counts))
+        assert origins[0] + record.sent == exactly(served[record.id].received)
+        assert [origins[0] + seen for seen in record.token_times] == exactly(list(times))
+    truth = true_metrics(mock, result, origins[0])
+    assert {name: result.flat[name] for name in truth} == pytest.approx(truth, abs=0.002)
 
 
-@pytest.mark.parametrize(("behaviour", "backend"), CASES)
-def test_the_metrics_are_those_of_the_chunks_that_were_sent(bench, behaviour, backend):
-    result, truth, delays = measure(bench, behaviour, backend)
-    # A busy machine holds a chunk up between the two processes, and no client could undo that.
-    held_up = max(delays)
-    assert -1e-5 < min(delays) < 0.002
-    last_end = max(record.ended for record in result.requests())
-    assert result.flat["output_throughput"] == pytest.approx(4 * 13 / last_end)
-    assert result.flat["output_throughput"] <= truth.pop("output_throughput")
-    assert result.flat["total_output_tokens"] == truth.pop("total_output_tokens") == 4 * 13
-    for name, value in truth.items():
-        assert result.flat[name] == pytest.approx(value, rel=0.02, abs=max(2, 1000 * held_up)), name
-
-
-@pytest.mark.full
-@pytest.mark.parametrize(("behaviour", "backend"), CASES)
-def test_with_no_allowance_when_the_machine_lets_it(bench, behaviour, backend):
-    for _ in range(40):
-        result, truth, _ = measure(bench, behaviour, backend)
-        measured = {name: result.flat[name] for name in truth}
-        if measured == pytest.approx(truth, rel=0.02, abs=2):
-            return
-    assert measured == pytest.approx(truth, rel=0.02, abs=2)
+@pytest.mark.parametrize(("first", "each"), [(1, 1), (1, 3), (5, 4)])
+def test_the_metrics_of_a_known_schedule(bench, first, each):
+    """Token n is ready at 80 + 15 n ms, and a chunk leaves when its last token is ready."""
+    chunks = {"first_chunk_tokens": first, "tokens_per_chunk": each}
+    with virtual_mock_server(ttft=0.08, itl=0.015, **chunks) as mock:
+        flat = bench(mock, max_concurrency=2, **LOAD).flat
+    expected = {"ttft": 80 + 15 * (first - 1), "tpot": 15, "itl": 15, "e2el": 260}
+    for name, milliseconds in expected.items():
+        found = [flat[f"{statistic}_{name}_ms"] for statistic in ("mean", "median", "p99", "std")]
+        assert found == pytest.approx([milliseconds] * 3 + [0], abs=0.002), name
+    assert flat["duration"] == exactly(0.52)
+    assert flat["output_throughput"] == pytest.approx(4 * 13 / 0.52)
+    assert flat["request_throughput"] == pytest.approx(4 / 0.52)

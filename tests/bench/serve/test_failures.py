@@ -2,8 +2,6 @@ import json
 import os
 import signal
 import subprocess
-import threading
-import time
 
 import psutil
 import pytest
@@ -15,6 +13,7 @@ from llmkit.bench.serve.target import UnreachableError
 from llmkit.errors import ConfigError, LLMKitError
 from tests.support.mock_server import mock_server
 from tests.support.servers import LLMKIT, has_ended, wait_until
+from tests.support.virtual_bench import virtual_mock_server
 
 CHAT = {"backend": "openai-chat"}  # which sends no probe, so that the mock's counts are plain
 
@@ -44,23 +43,32 @@ def test_a_failed_request_adds_no_tokens_and_makes_the_run_invalid(bench, failur
 
 
 def test_a_server_that_sends_no_token_has_hung_whatever_its_health_says(bench):
-    with mock_server(hang_after=2) as mock:
-        result = bench(mock, max_concurrency=1, stall_timeout=1, **CHAT)
+    with virtual_mock_server(hang_after=2) as mock:
+        result = bench(mock, max_concurrency=1, stall_timeout=5, **CHAT)
     assert (result.details.outcome, result.details.valid) == ("hang", False)
-    assert [record.error_kind for record in result.requests()] == [None, None, "abandoned"]
+    *_, last = records = list(result.requests())
+    assert [record.error_kind for record in records] == [None, None, "abandoned"]
+    # A reader reports every 0.1 s, and the driver looks as often.
+    assert 5 <= last.ended - last.sent <= 5.21
+
+
+def test_tokens_that_come_just_within_the_timeout_are_no_hang(bench):
+    with virtual_mock_server(ttft=0.85, itl=0.85) as mock:
+        result = bench(mock, num_prompts=1, stall_timeout=1, **CHAT)
+    assert result.details.valid
 
 
 def test_a_quiet_spell_with_nothing_open_is_no_hang(bench):
-    with mock_server() as mock:
-        result = bench(mock, num_prompts=1, request_rate=0.7, stall_timeout=1, **CHAT)
+    with virtual_mock_server(ttft=0.5) as mock:
+        result = bench(mock, num_prompts=2, request_rate=0.1, stall_timeout=1, seed=0, **CHAT)
     assert result.details.valid
 
 
 def test_a_dead_server_ends_the_run_and_what_had_finished_is_kept(bench):
-    with mock_server(die_after=3) as mock:
+    with virtual_mock_server(die_after=3) as mock:
         result = bench(mock, num_prompts=100_000, max_concurrency=1, **CHAT)
     assert (result.details.outcome, result.flat["completed"]) == ("server_died", 3)
-    assert 1 <= result.flat["failed"] < 1000
+    assert 1 <= result.flat["failed"] < 10
 
 
 def test_an_incident_counts_only_against_the_run_that_it_fell_in(bench):
@@ -71,30 +79,45 @@ def test_an_incident_counts_only_against_the_run_that_it_fell_in(bench):
     assert after.details.valid
 
 
-def test_a_client_that_was_held_up_marks_the_run_invalid(bench):
-    def hold_up():
-        wait_until(lambda: mock.open, "a stream")
-        [reader] = readers()
-        reader.suspend()
-        time.sleep(0.3)
-        reader.resume()
+@pytest.mark.parametrize(("pause", "valid"), [(0, True), (0.09, True), (0.3, False)])
+def test_a_client_that_was_held_up_marks_the_run_invalid(bench, pause, valid):
+    with virtual_mock_server(itl=0.1) as mock:
 
-    holder = threading.Thread(target=hold_up)
-    with mock_server(itl=0.1) as mock:
-        result = bench(mock, lambda origin: holder.start(), max_client_lag=100, **CHAT)
-    holder.join()
-    assert result.details.client.read_p99_ms > 200
-    assert result.flat["failed"] == 0
-    assert "The client was the limit" in result.details.reasons[0]
+        def hold_up_soon(origin):
+            mock.loop.call_later(0.25, mock.loop.advance, pause)
+
+        result = bench(mock, hold_up_soon, max_client_lag=100, **CHAT)
+    client = result.details.client
+    assert 1000 * pause - 5 <= client.read_max_ms <= 1000 * pause  # it is timed every 5 ms
+    assert (result.flat["failed"], result.details.valid) == (0, valid)
+    assert ("The client was the limit" in str(result.details.reasons)) is not valid
 
 
-def test_busy_readers_are_joined_by_another(bench, monkeypatch):
-    monkeypatch.setattr(pool, "_BUSY_SHARE", 0)
-    monkeypatch.setattr(pool, "usable_cores", lambda: 2)
-    with mock_server(itl=0.1) as mock:
-        result = bench(mock, num_prompts=4, max_concurrency=2, **CHAT)
-    assert (result.details.client.processes, result.flat["completed"]) == (2, 4)
-    assert readers() == []
+@pytest.mark.parametrize(("cpu_share", "processes"), [(0.55, 1), (0.65, 3)])
+def test_busy_readers_are_joined_by_others_up_to_the_cores(
+    bench, monkeypatch, cpu_share, processes
+):
+    monkeypatch.setattr(pool, "usable_cores", lambda: 3)
+    with virtual_mock_server(cpu_share, itl=0.1) as mock:
+        result = bench(mock, num_prompts=8, max_concurrency=2, **CHAT)
+    assert (result.details.client.processes, result.flat["completed"]) == (processes, 8)
+    assert result.details.client.cpu_share == pytest.approx(cpu_share)
+
+
+def test_no_reader_outlives_a_run(bench):
+    during = []
+    with mock_server() as mock:
+        bench(mock, lambda origin: during.extend(readers()), client_processes=2)
+    assert len(during) == 2 and readers() == []
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP], ids=["background", "nohup"])
+def test_a_signal_that_was_ignored_at_the_start_does_not_end_the_run(bench, request, number):
+    before = signal.signal(number, signal.SIG_IGN)
+    request.addfinalizer(lambda: signal.signal(number, before))
+    with virtual_mock_server() as mock:
+        result = bench(mock, lambda origin: signal.raise_signal(number))
+    assert (result.details.outcome, result.flat["completed"]) == ("completed", 6)
 
 
 def test_a_reader_that_dies_is_an_error_and_no_hang(bench):

@@ -7,6 +7,9 @@ import pytest
 from llmkit.bench.load.arrivals import arrival_times
 from llmkit.config.bench import LoadConfig
 from tests.support.mock_server import mock_server
+from tests.support.virtual_bench import exactly, virtual_mock_server
+
+CHAT = {"backend": "openai-chat"}  # which sends no probe, so that the mock's counts are plain
 
 
 def times(**options):
@@ -31,33 +34,73 @@ def test_a_ramp_follows_the_count_or_else_the_time(strategy, middle):
     assert 99 < timed[-1] <= 100
 
 
-def test_a_closed_loop_keeps_its_slots_full_over_several_processes(bench):
-    with mock_server(ttft=0.2) as mock:
+def in_order(result):
+    return sorted(result.requests(), key=lambda record: (record.index, record.turn))
+
+
+def sent_times(result):
+    return [record.sent for record in in_order(result)]
+
+
+@pytest.mark.parametrize("burstiness", [1, 0.25, float("inf")])
+def test_an_open_loop_sends_on_time_however_slow_the_server_is(bench, burstiness):
+    origins = []
+    with virtual_mock_server(ttft=2, slots=1) as mock:
+        result = bench(mock, origins.append, request_rate=20, burstiness=burstiness, seed=3, **CHAT)
+    planned = [record.planned for record in in_order(result)]
+    assert planned[-1] == pytest.approx(6 / 20)
+    # The reader's timers count whole milliseconds.
+    for due, sent, served in zip(planned, sent_times(result), mock.served, strict=True):
+        assert due - 1e-6 <= sent <= due + 0.001
+        assert served.received - origins[0] == exactly(sent)
+
+
+def test_a_closed_loop_keeps_its_slots_full_over_several_readers(bench):
+    with virtual_mock_server(ttft=0.2, itl=0.01) as mock:
         result = bench(mock, num_prompts=12, max_concurrency=3, client_processes=2)
     assert mock.most_open == result.flat["max_concurrent_requests"] == 3
-    assert result.details.client.processes == 2
-    assert sorted(record.index for record in result.requests()) == list(range(12))
-    assert 0 < result.details.steady.latencies["ttft"].count <= 9
+    assert sent_times(result) == exactly([0.27 * (index // 3) for index in range(12)])
+    steady = result.details.steady
+    assert (steady.start, steady.end) == exactly((0.27, 0.81))
+    assert steady.latencies["ttft"].count == 9
+    assert steady.output_throughput == pytest.approx(3 * 8 / 0.27)
+
+
+def test_real_reader_processes_share_the_requests_and_the_clock(bench):
+    origins = []
+    with mock_server() as mock:
+        result = bench(mock, origins.append, num_prompts=12, max_concurrency=3, client_processes=2)
+    assert result.details.client.processes == 2 and mock.most_open <= 3
+    assert [record.index for record in in_order(result)] == list(range(12))
+    served = {each.headers["X-Request-Id"]: each for each in mock.served}
+    for record in result.requests():  # causes come before their effects, at any speed
+        chunks = [at - origins[0] for at, _ in served[record.id].chunks]
+        assert 0 <= record.sent <= served[record.id].received - origins[0] + 1e-6
+        assert all(seen >= at - 1e-6 for seen, at in zip(record.token_times, chunks, strict=True))
 
 
 def test_the_wait_for_a_slot_shows_in_the_latency_from_the_plan_and_in_goodput(bench):
-    with mock_server(ttft=0.1, itl=0) as mock:
-        result = bench(mock, request_rate=1000, max_concurrency=1, goodput=["e2el:450"])
-    records = list(result.requests())
-    assert all(record.sent >= record.planned for record in records)
-    assert result.latency("ttft_including_client_queue", "p99") > 550
-    assert result.flat["queue_times"][-1] > 0.45
-    assert round(result.flat["request_goodput"] * result.flat["duration"]) <= 4
+    load = {"request_rate": 100, "burstiness": float("inf"), "max_concurrency": 1}
+    with virtual_mock_server(ttft=0.1, itl=0) as mock:
+        result = bench(mock, goodput=["e2el:450"], **load)
+    assert sent_times(result) == exactly([0.01 + 0.1 * index for index in range(6)])
+    assert result.flat["queue_times"] == exactly([0.09 * index for index in range(6)])
+    latencies = result.details.latencies
+    assert latencies["ttft"].max == pytest.approx(100)
+    assert latencies["ttft_including_client_queue"].max == pytest.approx(550)
+    assert result.flat["request_goodput"] == pytest.approx(4 / 0.61)  # 100, 190, 280 and 370 ms
+    assert result.details.client.send_p99_ms == pytest.approx(0, abs=0.01)
 
 
 def test_a_duration_ends_an_open_loop_and_a_closed_one(bench):
-    with mock_server() as mock:
+    with virtual_mock_server(ttft=0.07, itl=0) as mock:
         paced = bench(mock, num_prompts=None, duration=0.3, request_rate=40)
         closed = bench(mock, num_prompts=None, duration=0.3, max_concurrency=2)
     assert paced.flat["completed"] == paced.flat["num_prompts"] == 12
     assert max(record.planned for record in paced.requests()) == pytest.approx(0.3)
     assert closed.details.valid
-    assert 2 <= closed.flat["completed"] <= 2 * (0.3 / 0.024 + 1)
+    assert sent_times(closed) == exactly([0.07 * (index // 2) for index in range(10)])
+    assert closed.flat["duration"] == exactly(0.35)  # what was open at the deadline is finished
 
 
 def test_prompts_are_fresh_unless_a_seed_is_given_and_then_the_cache_shows(bench):
@@ -83,11 +126,10 @@ def test_a_conversation_carries_the_servers_own_answers(bench):
 def test_a_trace_is_sent_at_its_times(bench, tmp_path):
     trace = tmp_path / "trace.csv"
     trace.write_text("timestamp;input_length;output_length\n1000,25;7;2\n1000;9;3\n")
-    with mock_server() as mock:
+    with virtual_mock_server() as mock:
         result = bench(mock, dataset_name="timed_trace", dataset_path=str(trace), output_len=None)
-    records = sorted(result.requests(), key=lambda record: record.index)
-    assert [(r.planned, r.input_tokens, r.output_tokens) for r in records] == [
+    assert [(r.planned, r.input_tokens, r.output_tokens) for r in in_order(result)] == [
         (0, 9, 3),
         (0.25, 7, 2),
     ]
-    assert records[1].sent >= 0.25
+    assert sent_times(result) == exactly([0, 0.25])

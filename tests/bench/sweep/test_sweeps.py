@@ -19,6 +19,7 @@ from llmkit.cli import main
 from llmkit.config.bench import BenchConfig
 from tests.support.mock_server import mock_server
 from tests.support.servers import LLMKIT, has_ended, wait_until
+from tests.support.virtual_bench import virtual_mock_server
 
 SMALL = "--input-len 8 --output-len 4 --num-prompts 2"
 SECRET = "s3cr3t-value"
@@ -118,7 +119,7 @@ def test_an_incident_marks_its_cell_and_a_resume_keeps_the_evidence(sweep):
 
 @pytest.mark.full
 def test_a_hung_server_of_anothers_is_waited_for_until_it_gives_a_token(sweep):
-    with mock_server(hang_after=3) as mock:
+    with virtual_mock_server(hang_after=3) as mock:
         done = sweep(
             f"--base-url {mock.url} {SMALL} --max-concurrency 1,2",
             *("--stall-timeout", 1, "--server-ready-timeout", 3),
@@ -183,7 +184,7 @@ def test_a_wrong_url_is_one_line_at_once_and_leaves_nothing_to_resume(sweep):
 
 
 def test_a_search_names_the_limit_that_no_rate_meets(sweep):
-    with mock_server(ttft=0.05) as mock:
+    with virtual_mock_server(ttft=0.05) as mock:
         options = f"--base-url {mock.url} --input-len 8 --output-len 2 --duration 0.5"
         done = sweep(options, "--request-rate", 20, "--burstiness", "inf", "--slo", "ttft:p99:10")
     [search] = done.read("BENCH--base/cell.json")["searches"]
@@ -196,14 +197,16 @@ def test_a_search_names_the_limit_that_no_rate_meets(sweep):
 
 @pytest.mark.full
 def test_a_search_finds_the_capacity_of_a_server_with_two_slots(sweep):
-    with mock_server(ttft=0.1, slots=2) as mock:
+    with virtual_mock_server(ttft=0.1, slots=2) as mock:
         options = (
             f"--base-url {mock.url} --input-len 8 --output-len 2 --duration 4 --burstiness inf"
         )
         done = sweep(options, "--request-rate", 8, "--slo", "ttft:p90:5000", "--target-rps", 100)
     trials = done.read("BENCH--base/cell.json")["searches"][0]["trials"]
     best = max(each["rate"] for each in trials if each["breach"] is None)
-    assert done.status == 0 and 8 <= best < 26 and "a growing queue" in done.out
+    # It serves 2 / 0.102 requests a second. A trial this short misses a queue that grows slowly.
+    assert done.status == 0 and best == pytest.approx(19.6, rel=0.11)
+    assert "a growing queue" in done.out
 
 
 @pytest.mark.full
@@ -215,10 +218,10 @@ def test_a_seed_gives_each_server_the_same_requests_and_each_run_its_own(sweep, 
 
 @pytest.mark.full
 def test_the_quiet_spell_comes_after_the_warm_up(sweep):
-    with mock_server() as mock:
-        assert sweep(f"--base-url {mock.url} {SMALL} --idle 1 --warmup-num-prompts 3").status == 0
+    with virtual_mock_server() as mock:
+        assert sweep(f"--base-url {mock.url} {SMALL} --idle 60 --warmup-num-prompts 3").status == 0
     times = [each.received for each in mock.served if each.prompt_tokens == 8]
-    assert len(times) == 5 and times[3] - times[2] >= 1
+    assert len(times) == 5 and 60 <= times[3] - times[2] < 61
 
 
 @pytest.mark.parametrize(
