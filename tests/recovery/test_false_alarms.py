@@ -1,46 +1,112 @@
-"""Slow is not hung."""
+"""Slow is not hung: kernels report progress often, and the host times only its absence.
 
-import time
+`python -m benchmarks.starved_worker` shows both together, on a real worker in real time.
+"""
 
-import psutil
+import asyncio
+from types import SimpleNamespace
+
 import pytest
+import torch
 
+from llmkit.config.engine import RecoveryConfig
+from llmkit.engine.group import Group
+from llmkit.engine.recovery.watchdog import Watchdog
+from llmkit.kernels.cpu import CpuKernels
+from llmkit.kernels.reference import ReferenceKernels
+from llmkit.progress import Board
 from tests.support.checkpoints import build_checkpoint
+from tests.support.kernels import Scene
 from tests.support.rig import Rig, job
+from tests.support.virtual_time import virtual_time
 
-TIMEOUT = 1.5
-WIDE = {"hidden_size": 384, "intermediate_size": 1024, "num_hidden_layers": 1}
-
-
-@pytest.mark.parametrize("kernels", ["cpu", pytest.param("reference", marks=pytest.mark.full)])
-def test_a_long_prefill_on_starved_cores(tmp_path, kernels):
-    """One step of one layer, whose worker gets a sliver of time until the timeout is long past."""
-    model = build_checkpoint(tmp_path, max_position_embeddings=8192, **WIDE)
-    sizes = {"max_model_len": 8192, "max_num_batched_tokens": 8192, "num_gpu_blocks_override": 512}
-    options = {"kernels": kernels, "step_timeout": TIMEOUT, "cpu_threads": 1}
-    with Rig(model, spare_workers=False, **options, **sizes) as rig:
-        worker = psutil.Process(*rig.pids)
-        (stream,) = rig.submit([job([7] * 8000, max_tokens=1)])
-        ends = time.monotonic() + 2 * TIMEOUT
-        while time.monotonic() < ends and not rig.has_new_incident():
-            run_for(rig, worker, cpu_seconds=0.02)
-            worker.suspend()
-            pause(rig, 0.25)
-            worker.resume()
-        assert not stream.ended, "The step was too short to show anything."
-        rig.finish([stream])
-        assert not rig.new_incidents()
-        assert not stream.error
+CONFIG = RecoveryConfig(step_timeout=10)
+INTERVAL = Watchdog(CONFIG).interval
+# Multiply-adds for each report of progress, on average. One core does them in well under 1 s.
+MOST_WORK_A_REPORT = 2**29
 
 
-def run_for(rig, worker, cpu_seconds):
-    def used():
-        return sum(worker.cpu_times()[:2])
+def seconds_until_failure(script):
+    """Run `script(group, board)` while a worker owes an answer, and then wait in silence."""
 
-    goal = used() + cpu_seconds
-    rig.until(lambda: used() >= goal or rig.counters.generated_tokens)
+    async def run():
+        loop, board = asyncio.get_running_loop(), Board()
+        group = Group([SimpleNamespace(mark=board.read)], CONFIG, on_look=lambda: None)
+        group.starting = False
+        with group.owing():
+            await script(group, board)
+            assert not group.failed.done(), "a false alarm"
+            silent_since = loop.time()
+            await group.failed
+            return loop.time() - silent_since
+
+    with virtual_time() as loop:
+        return loop.run_until_complete(run())
 
 
-def pause(rig, seconds):
-    ends = time.monotonic() + seconds
-    rig.until(lambda: time.monotonic() >= ends)
+async def slow_step(group, board):
+    for _ in range(20):
+        await asyncio.sleep(CONFIG.step_timeout - 2 * INTERVAL)
+        board.advance()
+
+
+async def paused_host(group, board):
+    await asyncio.sleep(1)
+    asyncio.get_running_loop().advance(20 * CONFIG.step_timeout)
+    await asyncio.sleep(1)  # the worker wakes later than the host
+    board.advance()
+
+
+async def worker_waits_for_the_host(group, board):
+    group.held_up = True
+    await asyncio.sleep(20 * CONFIG.step_timeout + INTERVAL / 2)
+    group.held_up = False
+
+
+@pytest.mark.parametrize("script", [slow_step, paused_host, worker_waits_for_the_host])
+def test_only_silence_is_a_hang_and_it_is_found_on_time(script):
+    assert seconds_until_failure(script) == pytest.approx(CONFIG.step_timeout, abs=INTERVAL + 1e-6)
+
+
+@pytest.fixture(params=["cpu", "reference"])
+def kernels(request):
+    return (
+        CpuKernels(threads=1) if request.param == "cpu" else ReferenceKernels(torch.device("cpu"))
+    )
+
+
+@pytest.mark.parametrize(("rows", "outputs"), [(8192, 512), (512, 8192)])
+def test_a_large_product_reports_progress(kernels, rows, outputs):
+    matrix = kernels.pack(torch.ones(outputs, 1024), None)
+    before = kernels.board.read().work
+    kernels.linear(torch.ones(rows, 1024), matrix, torch.empty(rows, outputs))
+    assert kernels.board.read().work - before >= rows * outputs * 1024 / MOST_WORK_A_REPORT
+
+
+def test_attention_over_a_long_prompt_reports_progress(kernels, monkeypatch):
+    tokens, heads, head_dim = 4096, 4, 64
+    scene = Scene(kernels, [tokens], 1, heads, head_dim, 16, torch.float32)
+    monkeypatch.setattr(kernels, "rope_and_cache", lambda *_: None)  # which reports progress too
+    scene.cache.keys.zero_()
+    scene.cache.values.zero_()
+    before = kernels.board.read().work
+    scene.at_once()
+    assert kernels.board.read().work - before >= tokens**2 * heads * head_dim / MOST_WORK_A_REPORT
+
+
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("reference", marks=pytest.mark.full)])
+def test_the_host_sees_the_progress_within_one_layer(tmp_path, monkeypatch, backend):
+    """The same kernels run for both prompts, so only reports from inside them can differ."""
+    groups, connect = [], Group.connect
+    monkeypatch.setattr(Group, "connect", lambda group: groups.append(group) or connect(group))
+    model = build_checkpoint(tmp_path, max_position_embeddings=4096, num_hidden_layers=1)
+    sizes = {"max_model_len": 4096, "max_num_batched_tokens": 4096, "num_gpu_blocks_override": 512}
+    with Rig(model, spare_workers=False, kernels=backend, cpu_threads=1, **sizes) as rig:
+        [worker] = groups[0].workers
+
+        def reports(tokens):
+            before = worker.mark().work
+            rig.run([job([7] * tokens, max_tokens=1)])
+            return worker.mark().work - before
+
+        assert reports(4000) - reports(2000) >= 2000 // 256

@@ -1,15 +1,17 @@
+import asyncio
 import json
 import subprocess
 import threading
-import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import httpx
 import pytest
 
 from llmkit.engine.dumps.reader import read_dump
 from tests.replay.logs import samples
 from tests.support.crashes import GUILTY_TOKEN, SAMPLE
 from tests.support.servers import LLMKIT, serve
+from tests.support.virtual_time import virtual_time
 
 
 class Mock(ThreadingHTTPServer):
@@ -20,7 +22,6 @@ class Mock(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.guilty, self.models = 200, [{"id": "first"}, {"id": "second"}]
         self.bodies, self.keys, self.closing = [], set(), threading.Event()
-        self.turn, self.seconds_each = threading.Lock(), 0
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -31,8 +32,6 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.bodies.append(body)
         self.server.keys.add(self.headers["Authorization"])
-        with self.server.turn:
-            time.sleep(self.server.seconds_each)
         status = self.server.guilty if GUILTY_TOKEN in body["prompt"] else 200
         if status == "hang":
             self.server.closing.wait()
@@ -99,10 +98,23 @@ def test_silence_is_a_reproduction(replay_here, mock):
     assert result.returncode == 1 and "no answer in 0.2 s" in result.stdout
 
 
-def test_a_queue_that_moves_is_no_hang(replay_here, mock):
-    mock.seconds_each = 0.5
-    result = replay_here(SAMPLE, "--against", mock.url, "--step-timeout", 1.8)
-    assert result.returncode == 0 and "answered 4 requests" in result.stdout
+@pytest.mark.parametrize(
+    ("seconds_each", "status", "said"), [(9.9, 0, "answered 4 requests"), (10.1, 1, "no answer in")]
+)
+def test_a_queue_that_moves_is_no_hang(replay_here, mock, monkeypatch, seconds_each, status, said):
+    turn = asyncio.Lock()
+
+    async def answer(transport, request):
+        if request.method == "POST":
+            async with turn:
+                await asyncio.sleep(seconds_each)
+        return httpx.Response(200, json={"data": mock.models})
+
+    monkeypatch.setattr(httpx.AsyncHTTPTransport, "handle_async_request", answer)
+    with virtual_time() as loop:
+        monkeypatch.setattr(asyncio, "run", loop.run_until_complete)
+        result = replay_here(SAMPLE, "--against", mock.url, "--step-timeout", 10)
+    assert result.returncode == status and said in result.stdout
 
 
 def test_a_refusal_is_no_verdict(refusal, mock):

@@ -1,10 +1,12 @@
+import asyncio
 import json
+import logging
 import os
 import re
 import signal
 import socket
 import threading
-import time
+from unittest.mock import Mock
 
 import openai
 import psutil
@@ -13,9 +15,10 @@ import pytest
 from llmkit.engine.stats import Counters, EngineStats
 from llmkit.errors import ConfigError
 from llmkit.server import port
-from llmkit.server.stats import format_line
+from llmkit.server.stats import StatsLog, format_line
 from tests.checkpoint.fake_hub import MODEL, FakeHub
 from tests.support.servers import has_ended, launch, serve, wait_until
+from tests.support.virtual_time import virtual_time
 
 IDLE = r"generation throughput: 0\.0 tokens/s, Running: 0 reqs, Waiting: 0 reqs, .*usage: 0\.0%"
 SMALL = ("--kv-cache-memory-bytes", "16M", "--no-spare-workers")
@@ -42,17 +45,30 @@ def test_a_client_that_hangs_up_frees_the_engine(server, stream):
     assert not waiting & set(range(1, 2000)), "The requests were served, not aborted."
 
 
-def test_an_idle_server_stops_logging(server, complete):
-    start = len(server.log)
-    complete()
-    server.wait_for_log(IDLE, start)
+def test_an_idle_server_stops_logging_until_the_next_request(caplog):
+    caplog.set_level(logging.INFO, "llmkit")
+    replica = Mock()
+    engine = Mock(replicas=[replica], device_type="cpu")
 
-    def log_is_still():
-        before = server.log
-        time.sleep(0.3)
-        return server.log == before
+    def set_load(running, tokens):
+        counters = Counters(generated_tokens=tokens)
+        replica.stats.return_value = EngineStats(
+            running=running, waiting=0, cache_usage=0, prefix_hit_rate=None, counters=counters
+        )
 
-    assert wait_until(log_is_still, "the statistics lines to stop")
+    async def serve_twice():
+        log = StatsLog(engine, interval=10)
+        for tokens in (0, 50):
+            set_load(1, tokens)
+            log.wake()
+            await asyncio.sleep(25)
+            set_load(0, tokens + 50)
+            await asyncio.sleep(1000)
+
+    with virtual_time() as loop:
+        loop.run_until_complete(serve_twice())
+    lines = re.findall(r"generation throughput: (\S+) tokens/s, Running: (\d)", caplog.text)
+    assert lines == [("0.0", "1"), ("0.0", "1"), ("5.0", "0"), ("0.0", "0")] * 2
 
 
 def test_the_statistics_line_has_vllms_shape():

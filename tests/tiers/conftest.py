@@ -2,10 +2,12 @@ import asyncio
 import functools
 import inspect
 import logging
+import time
 
 import pytest
 
 from tests.support.redis import RedisServer
+from tests.support.virtual_time import SkippingClock
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -26,3 +28,10 @@ def warnings(caplog):
 def server(tmp_path):
     with RedisServer(tmp_path / "redis") as running:
         yield running
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SkippingClock()
+    monkeypatch.setattr(time, "monotonic", clock.monotonic)
+    return clock

@@ -25,6 +25,8 @@ REUSABLE = 288  # of its 300 tokens
 
 
 def tiered(model, **options):
+    if options.keys() & {"kv_cache_dir", "kv_remote_url"}:
+        options.setdefault("kv_tier_timeout", 60)  # a busy machine can exceed the default of 1 s
     return Rig(model, spare_workers=False, **options)
 
 
@@ -262,7 +264,7 @@ def test_a_worker_that_is_stopped_during_a_copy_is_a_hang(tiny_model):
 def test_one_server_prefills_and_another_decodes(tiny_model, tmp_path, monkeypatch):
     def flags(role):
         transfer = f'{{"kv_connector": "LMCacheConnectorV1", "kv_role": "{role}"}}'
-        return "--kv-transfer-config", transfer, "--no-spare-workers"
+        return "--kv-transfer-config", transfer, "--no-spare-workers", "--kv-tier-timeout", 60
 
     def complete(server, prompt, tokens):
         options = {"model": str(tiny_model), "max_tokens": tokens, "temperature": 0}

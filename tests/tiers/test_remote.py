@@ -98,13 +98,14 @@ async def test_damaged_values_are_misses(server, warnings):
 
 
 @pytest.mark.full
-async def test_a_stopped_server_is_skipped_and_forgets_no_removal(server, warnings):
-    async with opened(remote_url=server.url, timeout=0.5) as tiers:
+async def test_a_stopped_server_is_skipped_and_forgets_no_removal(server, warnings, clock):
+    async with opened(remote_url=server.url) as tiers:
         await tiers.store(A + B)
         server.stop()
         tiers.put(entries_of(C, 2**23))
-        assert await asyncio.gather(*(tiers.run_length(A) for _ in range(9))) == [0] * 9
-        await until(lambda: not is_up(tiers))
+        reads = asyncio.gather(*(tiers.run_length(A) for _ in range(9)))
+        await clock.skip_until(lambda: not is_up(tiers))
+        assert await reads == [0] * 9
         tiers.delete(B[:1])
         await tiers.flush()
         server.resume()

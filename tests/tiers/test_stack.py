@@ -20,9 +20,15 @@ from tests.support.tiers import NAMESPACE, SIZE, A, B, C, entries_of, file_of, f
 def hold(monkeypatch):
     """Makes methods of the disk wait until the event that it returns is set."""
     gate = threading.Event()
+    gate.calls = []  # the names of the methods that have reached it
 
     def held(method):
-        return lambda *args: gate.wait() and method(*args)
+        def call(*args):
+            gate.calls.append(method.__name__)
+            gate.wait()
+            return method(*args)
+
+        return call
 
     def hold_methods(*names):
         for name in names:
@@ -140,13 +146,16 @@ async def test_the_queue_is_bounded_and_can_be_read(tmp_path, hold, warnings):
         assert (stats.stores, stats.dropped, len(warnings())) == (7, 6, 1)
 
 
-async def test_a_stuck_disk_is_skipped_until_it_answers(tmp_path, hold, warnings, monkeypatch):
+async def test_a_stuck_disk_is_skipped_until_it_answers(
+    tmp_path, hold, warnings, monkeypatch, clock
+):
     await fill(A + B, folder=tmp_path)
     gate = hold("read", "write", "probe", "remove")
-    async with opened(folder=tmp_path, timeout=0.3) as tiers:
+    async with opened(folder=tmp_path) as tiers:
         tiers.put(entries_of(C))
-        assert await asyncio.gather(*(tiers.run_length(A) for _ in range(9))) == [0] * 9
-        await until(lambda: not tiers.stats()["disk"].up)
+        reads = asyncio.gather(*(tiers.run_length(A) for _ in range(9)))
+        await clock.skip_until(lambda: not tiers.stats()["disk"].up)
+        assert await reads == [0] * 9
         with pytest.raises(StopIteration):  # it does not even yield to the loop
             tiers.get(A, SIZE).send(None)
         tiers.delete(B[:1])
@@ -160,16 +169,22 @@ async def test_a_stuck_disk_is_skipped_until_it_answers(tmp_path, hold, warnings
         monkeypatch.setattr(alarm, "CALM_SECONDS", 0)
         assert await tiers.run_length(A) == 4
         gate.clear()
-        assert await tiers.run_length(A) == 0
-        await until(lambda: not tiers.stats()["disk"].up)
+        gate.calls.clear()
+        read = asyncio.create_task(tiers.run_length(A))
+        await until(lambda: "read" in gate.calls)
+        await clock.skip_until(lambda: not tiers.stats()["disk"].up)
+        assert await read == 0
         assert len(warnings()) == 2 and all("is skipped" in line for line in warnings())
 
 
-async def test_a_burst_of_reads_is_not_a_failure(tmp_path, hold, warnings):
+async def test_a_burst_of_reads_is_not_a_failure(tmp_path, hold, warnings, clock):
     gate = hold("read")
-    async with opened(folder=tmp_path) as tiers:
-        tiers.timeout = 0.05  # callers give up long before a read that has begun is late
-        assert await asyncio.gather(*(tiers.run_length(A) for _ in range(9))) == [0] * 9
+    async with opened(folder=tmp_path, timeout=3600) as tiers:
+        tiers.timeout = 60  # callers give up long before a read that has begun is late
+        reads = asyncio.gather(*(tiers.run_length(A) for _ in range(9)))
+        await until(lambda: gate.calls)
+        await clock.skip_until(reads.done)
+        assert await reads == [0] * 9
         gate.set()
         await until(warnings)
         assert tiers.stats()["disk"].up
@@ -207,17 +222,25 @@ async def test_a_tier_that_fails_after_each_probe_warns_once(tmp_path, monkeypat
     assert "Input/output error" in warning
 
 
-async def test_cancelled_reads_and_idleness_leave_nothing_running(tmp_path, warnings):
-    before = set(threading.enumerate())
-    async with opened(folder=tmp_path) as tiers:
+async def test_cancelled_reads_and_idleness_leave_nothing_running(tmp_path, warnings, monkeypatch):
+    before, loop = set(threading.enumerate()), asyncio.get_running_loop()
+    timers, call_at = [], loop.call_at
+
+    def note_timer(when, *args, **options):
+        timer = call_at(when, *args, **options)
+        if when > loop.time() + 600:  # a timeout of the tier, which cannot expire during the test
+            timers.append(timer)
+        return timer
+
+    monkeypatch.setattr(loop, "call_at", note_timer)
+    async with opened(folder=tmp_path, timeout=3600) as tiers:
         await tiers.store(A)
         reads = [asyncio.create_task(tiers.get(A, SIZE)) for _ in range(20)]
         await asyncio.sleep(0)
         for read in reads:
             read.cancel()
         assert await tiers.run_length(A) == 4
-        await asyncio.sleep(0.1)
-        assert all(timer.cancelled() for timer in asyncio.get_running_loop()._scheduled)
+        await until(lambda: timers and all(timer.cancelled() for timer in timers))
         assert len(asyncio.all_tasks()) == 1
     await tiers.store(B)
     assert await tiers.run_length(A) == 0 and not warnings()
