@@ -10,6 +10,7 @@ from llmkit.checkpoint.digests import sha256_of
 from llmkit.checkpoint.download import fetch_folder
 from llmkit.checkpoint.fallback import FALLBACK
 from llmkit.checkpoint.spec import Checkpoint
+from llmkit.checkpoint.tying import has_own_head
 from llmkit.checkpoint.weights import check_tensors, check_weight_file, list_weight_files
 from llmkit.config.engine import EngineConfig, ModelConfig
 from llmkit.errors import ConfigError
@@ -34,6 +35,8 @@ def open_checkpoint(config: ModelConfig) -> Checkpoint:
             "transformers' code runs this model (--model-impl transformers). That is slower than "
             "llmkit's own families, and the contract is not assured."
         )
+    elif spec.tied_embeddings and has_own_head(folder / name for name in names):
+        spec = replace(spec, tied_embeddings=False)
     return Checkpoint(
         folder=str(folder),
         spec=spec,

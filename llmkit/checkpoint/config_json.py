@@ -8,7 +8,7 @@ import msgspec
 
 from llmkit.checkpoint.declaration import find_declaration
 from llmkit.checkpoint.fallback import cannot_run, survey
-from llmkit.checkpoint.families import FAMILIES, Family
+from llmkit.checkpoint.families import FAMILIES, FIXED, Family
 from llmkit.checkpoint.fields import Fields, unsupported
 from llmkit.checkpoint.files import bad_value, convert, read_json
 from llmkit.checkpoint.quantization import with_quantization
@@ -28,6 +28,7 @@ _DTYPE_OPTIONS: dict[str, DType] = {
 }
 # Their activations overflow float16, so vLLM never chooses it for them.
 _NEED_BFLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2")
+_UNSUPPORTED_ROPE_KEYS = ("rope_dim", "use_fope", "llama_4_scaling_beta")
 _AS_PUBLISHED = ModelConfig(model="")
 
 
@@ -84,6 +85,7 @@ def read_spec(
         family.spellings[key]: document[key] for key in family.spellings if key in document
     }
     fields = convert(path, {**family.defaults, **document, **respelled}, Fields)
+    _refuse_unimplemented_keys(path, document, family)
     declared = fields.dtype or fields.torch_dtype or identity.declared_dtype
     spec = _llama_spec(path, family, fields, _choose_dtype(config.dtype, declared, stored_dtypes))
     try:
@@ -131,6 +133,17 @@ def _find_family(path: Path, identity: _Identity, impl: str) -> Family | None:
         what = f"the architecture {names[0]!r}" if names else f"the model type {kind!r}"
         raise unsupported(path, what, "one of " + ", ".join(f.architectures[0] for f in FAMILIES))
     return found
+
+
+def _refuse_unimplemented_keys(path: Path, document: Mapping[str, Any], family: Family) -> None:
+    for key, supported in {**FIXED, **family.fixed}.items():
+        if document.get(key) not in (None, *supported):
+            raise unsupported(path, f"{key} {document[key]!r}", f"{key} {supported[0]!r}")
+    for section in ("rope_parameters", "rope_scaling"):
+        for key, value in (document.get(section) or {}).items():
+            # A nested table gives the settings of one layer type.
+            if isinstance(value, dict) or (value and key in _UNSUPPORTED_ROPE_KEYS):
+                raise unsupported(path, f"{key!r} in {section}", "no such key")
 
 
 def _llama_spec(path: Path, family: Family, fields: Fields, dtype: DType) -> ModelSpec:

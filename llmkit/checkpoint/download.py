@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from llmkit.checkpoint.config_json import CONFIG_FILE, GENERATION_CONFIG_FILE, read_spec
+from llmkit.checkpoint.declaration import QUANTIZATION_FILES
 from llmkit.checkpoint.files import unreadable
-from llmkit.checkpoint.weights import INDEX_FILE, SINGLE_FILE, read_index
+from llmkit.checkpoint.weights import INDEX_FILE, SINGLE_FILE, check_index, read_index
 from llmkit.config.engine import ModelConfig
 from llmkit.errors import ConfigError, ModelError
 
@@ -16,8 +17,6 @@ if TYPE_CHECKING:
 
     Snapshot = HubSnapshot | CachedSnapshot
 
-# With config.json, these decide whether llmkit can run the model.
-_QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 _TOKENIZER_FILES = (
     "tokenizer*",
     "special_tokens_map.json",
@@ -106,17 +105,19 @@ def _open_snapshot(config: ModelConfig) -> "Snapshot":
 def _download_config(config: ModelConfig) -> tuple["Snapshot", Path]:
     snapshot = _open_snapshot(config)
     index = [] if SINGLE_FILE in snapshot.files else [INDEX_FILE]
-    others = _matching(snapshot, [*_QUANTIZATION_FILES, *index]) + _code(snapshot, config)
+    others = _matching(snapshot, [*QUANTIZATION_FILES, *index]) + _code(snapshot, config)
     return snapshot, snapshot.fetch_all([CONFIG_FILE, *others])
 
 
 def _download(config: ModelConfig, weights: bool) -> Path:
     snapshot, folder = _download_config(config)
-    read_spec(folder, config)  # refuses an unsupported model before gigabytes of it arrive
+    spec = read_spec(folder, config)  # refuses an unsupported model before gigabytes of it arrive
 
     snapshot.fetch_all(_matching(snapshot, [GENERATION_CONFIG_FILE, *_TOKENIZER_FILES]))
     if weights:
         entry = snapshot.weights_entry()
+        if entry == INDEX_FILE:
+            check_index(snapshot.fetch(entry), spec)
         snapshot.fetch_all(read_index(snapshot.fetch(entry)) if entry == INDEX_FILE else [entry])
     snapshot.remember_revision(is_whole=weights)
     return folder

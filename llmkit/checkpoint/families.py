@@ -15,6 +15,14 @@ class Family(NamedTuple):
     read: Callable[[Fields], Changes] = lambda fields: {}
     defaults: Mapping[str, object] = {}
     spellings: Mapping[str, str] = {}  # its own key for one of `Fields`
+    fixed: Mapping[str, tuple[object, ...]] = {}  # like `FIXED`, for this family alone
+
+
+def _llama(fields: Fields) -> Changes:
+    # vLLM gives such a layer a window and transformers does not, so the file is ambiguous.
+    if _layers_of(fields, "sliding_attention", []):
+        raise ValueError("this family has no layer type 'sliding_attention'")
+    return {}
 
 
 def _mistral(fields: Fields) -> Changes:
@@ -120,12 +128,21 @@ def _moe(fields: Fields, layers: list[int], **rules: Any) -> MoeSpec | None:
     return moe
 
 
+# Keys that change the logits in vLLM, and that no tensor reveals. llmkit implements only the values
+# that are listed, and refuses the others.
+FIXED: Mapping[str, tuple[object, ...]] = {
+    "is_causal": (True,),
+    "logit_scale": (1,),
+    "llama_4_scaling": (None,),
+    "output_gate_type": ("silu", "swish"),
+}
+
 _QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096}
 _QWEN3_5 = {"max_position_embeddings": 32768, "head_dim": 256, "partial_rotary_factor": 0.25}
 _EXPERTS = {"num_local_experts": "num_experts", "n_routed_experts": "num_experts"}
 
 FAMILIES = (
-    Family("llama", ("LlamaForCausalLM",)),
+    Family("llama", ("LlamaForCausalLM",), _llama),
     Family(
         "mistral",
         ("MistralForCausalLM",),
@@ -170,5 +187,6 @@ FAMILIES = (
         _QWEN3_5
         | {"num_experts": 256, "shared_expert_intermediate_size": 512, "intermediate_size": 1},
         _EXPERTS,
+        fixed={"norm_topk_prob": (True,)},
     ),
 )

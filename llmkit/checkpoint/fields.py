@@ -58,6 +58,7 @@ class Fields(msgspec.Struct, kw_only=True):
     rope_parameters: RopeFields | None = None
     rope_scaling: RopeFields | None = None
     rope_theta: Positive | None = None
+    original_max_position_embeddings: Positions | None = None
     partial_rotary_factor: Share | None = None
 
     layer_types: list[str] | None = None

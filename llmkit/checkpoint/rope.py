@@ -28,13 +28,23 @@ def read_rope(path: Path, fields: Fields) -> RopeSpec:
         raise bad_value(path, f"{kind} RoPE scaling needs a `factor`")
     if kind == "linear":
         return replace(plain, scaling="linear", factor=rope.factor)
-    original = rope.original_max_position_embeddings or fields.max_position_embeddings
+    original = (
+        rope.original_max_position_embeddings
+        or fields.original_max_position_embeddings
+        or fields.max_position_embeddings
+    )
+    if fields.original_max_position_embeddings not in (None, original):
+        raise bad_value(
+            path,
+            f"original_max_position_embeddings is {fields.original_max_position_embeddings}, "
+            f"and its RoPE settings give {original}",
+        )
     scaled = replace(plain, scaling=kind, factor=rope.factor, original_max_positions=original)
     return (_llama3 if kind == "llama3" else _yarn)(path, rope, scaled)
 
 
 def max_positions(fields: Fields, rope: RopeSpec) -> int:
-    """As in vLLM: linear scaling stretches the stated length, and YaRN the original one."""
+    """Linear scaling stretches the stated length, and YaRN the original one."""
     length = (
         rope.original_max_positions if rope.scaling == "yarn" else fields.max_position_embeddings
     )

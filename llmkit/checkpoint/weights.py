@@ -101,17 +101,21 @@ def check_weight_file(path: Path) -> set[DType]:
     return {_DTYPES[dtype] for dtype in stored if dtype in _DTYPES}
 
 
+def check_index(path: Path, spec: ModelSpec) -> None:
+    """Refuse an undeclared quantization by the tensors' names, before any shard is downloaded."""
+    if not _declares_quantization(spec):
+        for name in read_json(path, _Index).weight_map:
+            if _QUANTIZED_NAME.fullmatch(name.rpartition(".")[2]):
+                raise _undeclared(path, name)
+
+
 def check_tensors(path: Path, spec: ModelSpec) -> None:
     """Refuse a type that llmkit cannot read, and a quantization that no config declares."""
-    is_declared = spec.quantization is not None and spec.quantization.scheme != "int8"
+    is_declared = _declares_quantization(spec)
     for name, tensor in read_header(path)[1].items():
         kind, dtype = name.rpartition(".")[2], tensor.dtype
         if not is_declared and (dtype.startswith("F8") or _QUANTIZED_NAME.fullmatch(kind)):
-            raise ModelError(
-                f"{path} has the quantized tensor {name!r} ({dtype}), and the model declares no "
-                "quantization: restore the quantization_config in its config.json, or download "
-                "it again."
-            )
+            raise _undeclared(path, name)
         # Masks and position ids have any type, and transformers knows which of them it needs.
         may_be_buffer = spec.family == FALLBACK and kind not in _QUANTIZED_DTYPES
         if not may_be_buffer and dtype not in _QUANTIZED_DTYPES.get(kind, _DTYPES):
@@ -119,3 +123,14 @@ def check_tensors(path: Path, spec: ModelSpec) -> None:
                 f"llmkit does not support the type {dtype}, which {name!r} has in {path}: "
                 "choose a model in bfloat16, float16, float32, AWQ, GPTQ or block-scaled FP8."
             )
+
+
+def _declares_quantization(spec: ModelSpec) -> bool:
+    return spec.quantization is not None and spec.quantization.scheme != "int8"
+
+
+def _undeclared(path: Path, name: str) -> ModelError:
+    return ModelError(
+        f"{path} has the quantized tensor {name!r}, and the model declares no quantization: "
+        "restore the quantization_config in its config.json, or download it again."
+    )

@@ -8,7 +8,7 @@ import pytest
 from llmkit import LLM
 from llmkit.errors import ModelError
 from tests.accuracy.reference import llmkit_logprobs, load_transformers, transformers_logprobs
-from tests.support.checkpoints import build_checkpoint
+from tests.support.checkpoints import build_checkpoint, edit_json
 
 SMALL_CACHE = {"max_model_len": 128, "num_gpu_blocks_override": 16}
 PROMPTS = [list(range(10, 60))]
@@ -66,6 +66,15 @@ def test_redundant_tensors_of_older_checkpoints_are_accepted(tmp_path):
         },
     )
     with LLM(str(tmp_path), dtype="float32", **SMALL_CACHE) as llm:
+        assert np.abs(llmkit_logprobs(llm, PROMPTS) - expected).max() <= 1e-3
+
+
+def test_a_stored_head_is_used_though_the_config_calls_it_tied(folder):
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    reference = load_transformers(folder, "float32")
+    assert not reference.lm_head.weight.equal(reference.model.embed_tokens.weight)
+    expected = transformers_logprobs(reference, PROMPTS)
+    with LLM(str(folder), dtype="float32", **SMALL_CACHE) as llm:
         assert np.abs(llmkit_logprobs(llm, PROMPTS) - expected).max() <= 1e-3
 
 

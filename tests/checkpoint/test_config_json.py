@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from llmkit.checkpoint import config_json
 from llmkit.checkpoint.config_json import read_spec
 from llmkit.checkpoint.spec import ModelSpec, RopeSpec
 from llmkit.errors import ModelError
@@ -109,6 +110,12 @@ def test_overrides_reach_the_language_model_of_a_multimodal_file(tmp_path):
         assert found.eos_token_ids == (5,)
 
 
+def test_the_original_length_may_stand_beside_the_rope_settings(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4}
+    spec = read_spec(write_config(tmp_path, rope_scaling=yarn, original_max_position_embeddings=64))
+    assert spec.rope.original_max_positions == 64
+
+
 def test_linear_scaling_stretches_the_length(tmp_path):
     spec = read_spec(write_config(tmp_path, rope_scaling={"type": "linear", "factor": 4}))
     assert (spec.rope, spec.max_positions) == (RopeSpec(scaling="linear", factor=4), 4 * 2048)
@@ -135,9 +142,36 @@ def test_dtype(tmp_path, key, declared, option, expected):
     assert opened(tmp_path, dtype=option, load_format="dummy").spec.dtype == expected
 
 
-def test_bfloat16_weights_stay_so_if_the_file_names_no_dtype(folder):
-    edit_json(folder / "config.json", dtype=None)
-    assert opened(folder).spec.dtype == "bfloat16"
+@pytest.mark.parametrize(
+    ("stored", "expected"),
+    [
+        ({"float16"}, "float16"),
+        ({"bfloat16"}, "bfloat16"),
+        ({"float32"}, "bfloat16"),
+        ({"float16", "float32"}, "bfloat16"),
+    ],
+)
+def test_the_weights_decide_if_the_file_names_no_dtype(tmp_path, stored, expected):
+    import torch
+    from safetensors.torch import save_file
+
+    tensors = {dtype: torch.ones(1, dtype=getattr(torch, dtype)) for dtype in stored}
+    save_file(tensors, write_config(tmp_path) / "model.safetensors")
+    assert opened(tmp_path).spec.dtype == expected
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"model_type": "gpt2", "dtype": "float32"}, "bfloat16"),
+        ({"model_type": "gpt2", "dtype": "float16"}, "float16"),
+        ({"model_type": "llava", "text_config": {"dtype": "float16"}}, "float16"),
+        ({"model_type": "gemma2", "dtype": "float16"}, "bfloat16"),
+    ],
+)
+def test_the_dtype_of_a_model_that_transformers_runs(tmp_path, monkeypatch, fields, expected):
+    monkeypatch.setattr(config_json, "survey", lambda folder, document, dtype, trusted: dtype)
+    assert read_spec(write_config(tmp_path, architectures=["Other"], **fields)) == expected
 
 
 def test_eos_ids_come_from_both_files_and_lie_in_the_vocabulary(folder):
@@ -166,6 +200,16 @@ def test_a_file_saved_on_windows_is_read(folder, encoding):
         ({"architectures": None, "model_type": "mamba"}, "model type 'mamba'"),
         ({"architectures": None}, "neither `architectures` nor `model_type`"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quantization 'hqq'"),
+        ({"is_causal": False}, "is_causal False"),
+        ({"logit_scale": 0.5}, "logit_scale 0.5"),
+        ({"llama_4_scaling": {"beta": 0.1}}, "llama_4_scaling"),
+        ({"layer_types": ["sliding_attention"] * 3}, "no layer type 'sliding_attention'"),
+        (QWEN3_5 | {"output_gate_type": "sigmoid"}, "output_gate_type 'sigmoid'"),
+        ({"architectures": ["Qwen3_5MoeForCausalLM"], "norm_topk_prob": False}, "norm_topk_prob"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 1e6}}}, "'full_attention' in rope"),
+        ({"rope_parameters": {"llama_4_scaling_beta": 0.1}}, "'llama_4_scaling_beta' in rope"),
+        ({"rope_scaling": {"rope_dim": 8}}, "'rope_dim' in rope_scaling"),
+        ({"rope_scaling": LLAMA3, "original_max_position_embeddings": 64}, "settings give 512"),
         ({"hidden_act": "gelu"}, "activation 'gelu'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "RoPE type 'dynamic'"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "RoPE type 'longrope'"),

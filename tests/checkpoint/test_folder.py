@@ -138,3 +138,18 @@ def test_integer_weights_are_refused(folder):
 
     save_file({"lm_head.weight": np.zeros((2, 2), np.int8)}, folder / "model.safetensors")
     assert "the type I8, which 'lm_head.weight' has" in refusal(folder)
+
+
+@pytest.mark.parametrize("head", ["absent", "copy", "last value differs", "other type"])
+def test_a_head_is_tied_unless_it_differs_from_the_embedding(folder, head):
+    import numpy as np
+    from safetensors.numpy import save_file
+
+    table = np.ones((600, 1000), np.float16)  # more than one chunk of the comparison
+    tensors = {"model.embed_tokens.weight": table}
+    if head != "absent":
+        tensors["lm_head.weight"] = table.astype(np.float32 if head == "other type" else np.float16)
+        tensors["lm_head.weight"][-1, -1] += head == "last value differs"
+    save_file(tensors, folder / "model.safetensors")
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    assert opened(folder).spec.tied_embeddings == (head in ("absent", "copy"))

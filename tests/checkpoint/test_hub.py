@@ -338,3 +338,19 @@ def test_the_remedy_for_a_damaged_blob_works(hub, folder):
     assert f"delete {blob}," in refusal(MODEL)
     blob.unlink()
     assert opened(MODEL) == whole
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("hf_quant_config.json", '{"quantization": {"quant_algo": "NVFP4"}}', "'NVFP4'"),
+        ("quantization_config.json", '{"quant_method": "auto-round"}', "'auto-round'"),
+        ("params.json", '{"quantization": {"qformat_weight": "fp8_e4m3"}}', "'mistral'"),
+        ("model.safetensors.index.json", '{"weight_map": {"w.qweight": "a"}}', "'w.qweight'"),
+    ],
+)
+def test_a_quantization_outside_config_json_is_refused_early(hub, sharded, name, content, cause):
+    (sharded / name).write_text(content)
+    hub.publish(sharded)
+    assert cause in refusal(MODEL)
+    assert not [each for each in hub.downloads if each.endswith(".safetensors")]

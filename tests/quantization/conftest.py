@@ -8,6 +8,7 @@ from tests.support.families import build_family
 # AWQ and GPTQ need multiples of eight outputs, and of a group's inputs.
 SIZES = {
     "qwen2": {},
+    "exaone": {},
     "glm4_moe": {"moe_intermediate_size": 48},
     "qwen3_5_moe": {},
 }

@@ -39,9 +39,17 @@ def awq(name, weight, config):
 
 
 def gptq(name, weight, config):
-    codes, zeros, scales, meant = four_bits(weight, config["group_size"])
+    """`stored_zeros` is no key of the format. It says what `qzeros` holds in a symmetric layer."""
+    module, rules = name.removesuffix(".weight"), config.get("dynamic", {}).items()
+    own = next((rule for key, rule in rules if re.match(key.removeprefix("+:"), module)), {})
+    symmetric = own.get("sym", config["sym"])
+    codes, zeros, scales, meant = four_bits(weight, config["group_size"], symmetric)
     qzeros = words(zeros.T, 1)
-    if config.get("checkpoint_format") != "gptq_v2":
+    if symmetric and config["stored_zeros"] == "random":
+        qzeros = words(torch.randint_like(zeros, 16).T, 1)
+    elif symmetric:
+        qzeros = words(torch.full_like(zeros, config["stored_zeros"]).T, 1)
+    elif config.get("checkpoint_format") != "gptq_v2":
         qzeros -= 0x11111111
     g_idx = torch.arange(weight.shape[1]).int() // (weight.shape[1] // scales.shape[1])
     stored = {"qweight": words(codes.T, 0), "qzeros": qzeros, "scales": scales.T, "g_idx": g_idx}
@@ -83,13 +91,27 @@ def compressed(**changes):
     }
 
 
+def _rules(sym):
+    """The first match decides, also where it changes nothing. Names are matched as stored."""
+    return {r".*layers\.0\.": {}, r"+:(.*down_proj|transformer.*c_proj)$": {"sym": sym}}
+
+
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": GROUP, "version": "GEMM"}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": GROUP, "desc_act": False, "sym": False}
+SYMMETRIC = GPTQ | {"sym": True, "stored_zeros": "random"}
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": BLOCK}
 FORMATS = {
     "awq": (awq, AWQ),
     "gptq": (gptq, GPTQ),
     "gptq_v2 by row": (gptq, GPTQ | {"checkpoint_format": "gptq_v2", "group_size": -1}),
+    "gptq sym 7": (gptq, SYMMETRIC | {"stored_zeros": 7}),
+    "gptq sym 8": (gptq, SYMMETRIC | {"stored_zeros": 8}),
+    "gptq_v2 sym": (gptq, SYMMETRIC | {"checkpoint_format": "gptq_v2"}),
+    "gptq sym but some": (gptq, SYMMETRIC | {"dynamic": _rules(sym=False)}),
+    "gptq sym in some": (
+        gptq,
+        SYMMETRIC | {"sym": False, "dynamic": _rules(sym=True)},
+    ),
     "compressed": (pack_quantized, compressed()),
     "compressed with zeros": (pack_quantized, compressed(symmetric=False, group_size=32)),
     "fp8": (fp8, FP8),

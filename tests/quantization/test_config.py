@@ -28,6 +28,8 @@ def scheme_of(folder, declared, option=None):
         (GPTQ, [None, "gptq", "gptq_marlin", "moe_wna16"], "gptq"),
         (GPTQ | {"desc_act": True, "static_groups": True}, [None], "gptq"),
         (GPTQ | {"format": "gptq_v2"}, ["gptq"], "gptq_v2"),
+        (GPTQ | {"dynamic": {"-:.*attn.*": True, "lm_head": True}}, [None], "gptq"),
+        (compressed() | {"sparsity_config": {"format": "dense"}}, [None], "compressed-tensors"),
         (FP8, [None, "fp8"], "fp8"),
         (compressed(actorder="weight"), [None, "compressed-tensors"], "compressed-tensors"),
     ],
@@ -60,10 +62,18 @@ def test_another_name_is_refused():
         (GPTQ | {"desc_act": True}, "desc_act True"),
         (GPTQ | {"checkpoint_format": "marlin"}, "checkpoint_format 'marlin'"),
         (GPTQ | {"dynamic": {"+:.*down_proj": {"bits": 8}}}, "a dynamic bits 8"),
+        (GPTQ | {"is_marlin_format": True}, "is_marlin_format True"),
+        (GPTQ | {"adapter": {"name": "lora", "rank": 32}}, "adapter 'set'"),
+        (GPTQ | {"dynamic": {".*": {"sym": "no"}}}, "a dynamic sym 'no'"),
+        (GPTQ | {"dynamic": {"+:(": {"sym": True}}}, "no regular expression"),
         (GPTQ | {"dynamic": {"-:(": {}}}, "no regular expression"),
         (FP8 | {"weight_block_size": None}, "weight_block_size None"),
         (FP8 | {"activation_scheme": "static"}, "activation_scheme 'static'"),
         (FP8 | {"fmt": "e5m2"}, "fmt 'e5m2'"),
+        (FP8 | {"store_dtype": "mxfp4"}, "store_dtype 'mxfp4'"),
+        (compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
+        (compressed() | {"moe_sparsity_config": {"method": "prune"}}, "moe_sparsity_config"),
+        (compressed() | {"config_groups": {"g": {"format": "mxfp4"}}}, "a group's format 'mxfp4'"),
         (compressed(num_bits=8), "num_bits 8"),
         (compressed(actorder="group"), "actorder 'group'"),
         (compressed() | {"format": "float-quantized"}, "format 'float-quantized'"),
@@ -88,7 +98,7 @@ def test_excluded_blocks_are_known_from_the_config(tmp_path, declared):
     assert scheme_of(tmp_path, declared).unquantized == wanted
 
 
-KEYS = sorted({*AWQ, *GPTQ, *FP8, *compressed(), "dynamic", "ignore"})
+KEYS = sorted({*AWQ, *GPTQ, *FP8, *compressed(), "dynamic", "ignore", "adapter"})
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text(max_size=4),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=3), inner),

@@ -27,8 +27,10 @@ def source_of(folder, tensors):
 def weights_of(folder, scheme, tensors, **rules):
     """The 8 by 8 matrix that the tensors mean, a row for each output."""
     spec = QuantSpec(scheme=scheme, group=8, **rules)
-    stored = open_format(source_of(folder, tensors), spec, torch.device("cpu"))
-    return stored.read(Rows("w", EIGHT), EIGHT).decode(stored.coding(EIGHT))
+    stored = open_format(source := source_of(folder, tensors), spec, torch.device("cpu"))
+    weights = stored.read(Rows("w", EIGHT), EIGHT).decode(stored.coding(EIGHT))
+    source.finish()
+    return weights
 
 
 def filled(shape, word):
@@ -47,6 +49,22 @@ GPTQ = {"qweight": filled((1, 8), COUNTING), "qzeros": filled((1, 1), 0x77777727
 def test_a_gptq_word_has_eight_inputs_and_version_1_lowers_its_zeros(tmp_path, scheme, zeros):
     wanted = [[code - zero for code in range(8)] for zero in zeros]
     assert weights_of(tmp_path, scheme, GPTQ)[:2].tolist() == wanted
+
+
+@pytest.mark.parametrize("scheme", ["gptq", "gptq_v2"])
+def test_symmetric_gptq_has_the_zero_8_whatever_is_stored(tmp_path, scheme):
+    stored = [{"qzeros": filled((1, 1), 0x11111111).mul(zero)} for zero in range(16)]
+    for zeros in [*stored, {"qzeros": GPTQ["qzeros"]}, {}]:
+        tensors = {"qweight": GPTQ["qweight"], "scales": ONES} | zeros
+        weights = weights_of(tmp_path, scheme, tensors, symmetric=True)
+        assert weights.tolist() == [list(range(-8, 0))] * 8
+
+
+def test_symmetric_compressed_tensors_may_store_zeros(tmp_path):
+    tensors = {"weight_packed": filled((8, 1), COUNTING), "weight_scale": ONES.T}
+    tensors["weight_zero_point"] = torch.zeros(8, 1, dtype=torch.int8)
+    weights = weights_of(tmp_path, "compressed-tensors", tensors, symmetric=True)
+    assert weights.tolist() == [list(range(-8, 0))] * 8
 
 
 def test_a_pack_quantized_word_has_signed_codes_plus_eight(tmp_path):
@@ -71,6 +89,8 @@ def test_fp8_codes_are_multiplied_with_their_block_s_scale(tmp_path):
     ("scheme", "tensors", "cause"),
     [
         ("gptq", GPTQ | {"g_idx": torch.arange(8).int() % 2}, "desc_act.*'w.g_idx'"),
+        ("gptq", GPTQ | {"scales": ONES.bfloat16() * 1e5}, "'w.scales' has one that is too large"),
+        ("gptq", GPTQ | {"input_scale": ONES}, "no use for, such as 'w.input_scale'"),
         ("awq", GPTQ, "'w.qweight' has the shape"),
         ("gptq", {"qweight": GPTQ["qweight"], "scales": ONES}, "lacks the weight 'w.qzeros'"),
         ("fp8", fp8_tensors(*[0xFF] * 8), "'w.weight' holds a NaN"),

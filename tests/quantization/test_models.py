@@ -24,7 +24,8 @@ from llmkit.models import load_model
 from tests.accuracy.reference import llmkit_logprobs
 from tests.accuracy.test_loading import edit_weights
 from tests.families.test_every_family import PROMPT, all_logprobs, requests, trace
-from tests.quantization.packers import FORMATS
+from tests.quantization.packers import FORMATS, quantize_checkpoint
+from tests.support.checkpoints import build_checkpoint, edit_json
 from tests.support.inline import InlineModel
 from tests.support.rig import JOBS, Rig
 from tests.support.servers import LLMKIT
@@ -33,7 +34,9 @@ full = pytest.mark.full
 REFERENCE = ReferenceKernels(torch.device("cpu"))
 # GLM has biases, a dense layer and experts one by one. Qwen3.5 has a delta net and fused experts.
 CASES = [*(("glm4_moe", name) for name in FORMATS), ("qwen3_5_moe", "fp8"), ("qwen2", "awq")]
+CASES += [("qwen2", "gptq sym 8"), ("qwen2", "gptq sym 7")]
 QUICK = [("glm4_moe", "awq"), ("glm4_moe", "gptq"), ("qwen3_5_moe", "fp8")]
+QUICK += [("glm4_moe", "gptq sym 8")]
 
 
 @pytest.fixture(scope="module")
@@ -83,6 +86,32 @@ def test_the_tensors_decide_which_layers_are_quantized(quantized, cpu):
     packed, plain = quantized("glm4_moe", "fp8", layers=r"(embed_tokens|lm_head|k_proj)\.weight")
     assert [name for name, matrix in matrices(packed)[0].items() if matrix.groups] == ["lm_head"]
     assert torch.equal(logprobs(packed, cpu), logprobs(plain, cpu))
+
+
+def test_gptq_s_rules_match_the_stored_names(quantized):
+    folders = quantized("exaone", "gptq sym but some")
+    got, wanted = (matrices(folder, dtype="float32")[0] for folder in folders)
+    assert got["model.layers.1.mlp.down_proj"].groups.zeros.unique().numel() > 1
+    for key, matrix in got.items():
+        assert torch.equal(widen(matrix, slice(None)), wanted[key].data), key
+
+
+def test_a_symmetric_gptq_head(tmp_path):
+    source = build_checkpoint(tmp_path / "source", vocab_size=504)
+    packed, plain = quantize_checkpoint(source, tmp_path, "gptq sym 8", layers="lm_head|_proj")
+    got, wanted = (matrices(f, 1, 2, dtype="float32")[0]["lm_head"] for f in (packed, plain))
+    assert got.groups and torch.equal(widen(got, slice(None)), wanted.data)
+
+
+@pytest.mark.parametrize(("name", "file"), [("gptq sym 8", "quantize"), ("awq", "quant")])
+def test_older_tools_declare_their_format_beside_config_json(quantized, tmp_path, cpu, name, file):
+    packed, plain = quantized("qwen2", name)
+    folder, settings = shutil.copytree(packed, tmp_path / "model"), dict(FORMATS[name][1])
+    if settings.pop("quant_method") == "awq":
+        settings = {"w_bit": 4, "q_group_size": settings["group_size"], "version": "GEMM"}
+    edit_json(folder / "config.json", quantization_config=None)
+    (folder / f"{file}_config.json").write_text(json.dumps(settings))
+    assert torch.equal(logprobs(folder, cpu), logprobs(plain, cpu))
 
 
 def test_an_extra_bias_must_be_zeros(quantized, tmp_path):
@@ -147,8 +176,11 @@ def test_the_triton_kernels_and_their_self_test(quantized, cpu, name, pytestconf
 
 
 @full
-def test_two_ranks_a_kill_and_a_replay_in_int8(published, cpu):
-    folder, options = published("glm4_moe"), {"quantization": "int8", "dtype": "float32"}
+@pytest.mark.parametrize("name", ["int8", "gptq sym 8"])
+def test_two_ranks_a_kill_and_a_replay(published, quantized, cpu, name):
+    option = "int8" if name == "int8" else None
+    folder, plain = [published("glm4_moe")] * 2 if option else quantized("glm4_moe", name)
+    options = {"quantization": option, "dtype": "float32"}
     with Rig(folder, tensor_parallel_size=2, spare_workers=False, **options) as rig:
         entries = rig.run([(PROMPT[:20], TokenParams(max_tokens=1, prompt_logprobs=503))])[0][0][2]
         wanted, streams = rig.run(JOBS), rig.submit(JOBS)
@@ -158,7 +190,7 @@ def test_two_ranks_a_kill_and_a_replay_in_int8(published, cpu):
         (incident,) = rig.new_incidents()
         rig.manifest(incident)
     by_id = [sorted(zip(entry.top_ids, entry.top_logprobs, strict=True)) for entry in entries]
-    one_rank = logprobs(folder, cpu, quantization="int8")
+    one_rank = logprobs(plain, cpu, quantization=option)
     torch.testing.assert_close(torch.tensor(by_id)[..., 1], one_rank, atol=1e-3, rtol=0)
 
     command = [*LLMKIT, "replay", incident.dump, "--json", "--repeat", "1"]

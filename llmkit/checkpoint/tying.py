@@ -1,0 +1,51 @@
+"""Decides from the weights whether a model's head really is its embedding.
+
+Some checkpoints keep `tie_word_embeddings` from their base model and store a head of their own.
+vLLM and transformers then use that head. Others store a second copy of the embedding.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from llmkit.checkpoint.files import unreadable
+from llmkit.checkpoint.header import StoredTensor, read_header
+
+_HEAD = re.compile(r"lm_head\.(weight|qweight|weight_packed)")
+_EMBEDDING = re.compile(r"(model\.(language_model\.)*embed_tokens|transformer\.wte)\.weight")
+_CHUNK_BYTES = 2**20
+
+
+class _Found(NamedTuple):
+    path: Path
+    data_start: int
+    tensor: StoredTensor
+
+
+def has_own_head(paths: Iterable[Path]) -> bool:
+    """Whether the weight files have a head that is no exact copy of the embedding."""
+    head = embedding = None
+    for path in paths:
+        start, tensors = read_header(path)
+        for name, tensor in tensors.items():
+            if _HEAD.fullmatch(name):
+                head = _Found(path, start, tensor)
+            elif _EMBEDDING.fullmatch(name):
+                embedding = _Found(path, start, tensor)
+    if not head or not embedding:
+        return head is not None
+    if (head.tensor.dtype, head.tensor.shape) != (embedding.tensor.dtype, embedding.tensor.shape):
+        return True
+    return any(a != b for a, b in zip(_chunks(head), _chunks(embedding), strict=True))
+
+
+def _chunks(found: _Found) -> Iterator[bytes]:
+    first, end = found.tensor.data_offsets
+    try:
+        with found.path.open("rb") as file:
+            file.seek(found.data_start + first)
+            for offset in range(first, end, _CHUNK_BYTES):
+                yield file.read(min(_CHUNK_BYTES, end - offset))
+    except OSError as error:
+        raise unreadable(found.path, error) from None
