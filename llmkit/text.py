@@ -1,5 +1,6 @@
-"""Keeps text from clients and files from steering a terminal or a spreadsheet."""
+"""Decodes users' files, and escapes text before it reaches a terminal or a spreadsheet."""
 
+import json
 import re
 
 # Control characters but tab and newline, line separators, direction overrides and lone surrogates.
@@ -7,6 +8,23 @@ _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud8
 # A spreadsheet that expects another delimiter takes no heed of the quotes, and so may begin a cell
 # after any semicolon, tab or newline.
 _FORMULA = re.compile(r"""(^|[;\t\n])(?=(?:[^\S\t\n]|")*[=+\-@\uff1d\uff0b\uff0d\uff20])""")
+
+
+def encoding_of(head: bytes) -> str:
+    """The Unicode encoding of a file, from its first four bytes.
+
+    A legacy code page is never guessed, because a wrong guess would change the text silently.
+    """
+    return json.detect_encoding(head)
+
+
+def decode_text(data: bytes) -> str:
+    """Decode a whole file. The ValueError for bytes that are not text names their line."""
+    try:
+        return data.decode(encoding_of(data))
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(error.encoding).count("\n") + 1
+        raise ValueError(f"line {line}: it is not UTF-8 or UTF-16. Save it as UTF-8.") from None
 
 
 def printable(text: object) -> str:

@@ -10,6 +10,7 @@ import msgspec
 
 from llmkit.bench.request_log import RequestRecord, read_requests
 from llmkit.errors import LLMKitError
+from llmkit.text import decode_text
 
 VERSION = 1
 KEY = "llmkit"
@@ -166,8 +167,7 @@ def _ends_a_line(path: Path) -> bool:
 def load_results(path: Path) -> list[Result]:
     """The results of llmkit or vLLM in a file: one object, one a line, or a list."""
     try:
-        data = path.read_bytes()
-        documents = list(_documents(data.decode(json.detect_encoding(data))))
+        documents = list(_documents(decode_text(path.read_bytes())))
     except OSError as error:
         raise LLMKitError(f"{path} cannot be read: {error.strerror}.") from None
     except json.JSONDecodeError as error:

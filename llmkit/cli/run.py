@@ -13,6 +13,7 @@ from llmkit.config.engine import EngineConfig
 from llmkit.config.frontend import API_ONLY, FrontendConfig
 from llmkit.config.options import build_section
 from llmkit.errors import ConfigError
+from llmkit.text import decode_text
 
 EXAMPLE = (
     'Example: llmkit run HuggingFaceTB/SmolLM2-135M-Instruct -p "Why is the sky blue?"\n'
@@ -87,7 +88,10 @@ def run(
 
 
 def _answer(engine: EngineConfig, frontend: FrontendConfig, prompt: str, row: RowOptions) -> None:
-    text = sys.stdin.buffer.read().decode("utf-8-sig", "replace") if prompt == "-" else prompt
+    try:
+        text = decode_text(sys.stdin.buffer.read()) if prompt == "-" else prompt
+    except ValueError as error:
+        raise ConfigError(f"Standard input, {error}") from None
     if not text:
         raise ConfigError("--prompt is empty.")
     configure_logging(logging.WARNING)

@@ -1,6 +1,5 @@
 """Reads `--chat-template`: a file, or the template itself."""
 
-import codecs
 import json
 from pathlib import Path
 
@@ -8,6 +7,7 @@ import jinja2
 
 from llmkit.errors import ConfigError
 from llmkit.frontend.checks import show
+from llmkit.text import decode_text
 
 
 def load_chat_template(value: str) -> str:
@@ -33,21 +33,19 @@ def _is_template(text: str) -> bool:
 
 def _read(path: Path) -> str:
     try:
-        data = path.read_bytes()
-        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if is_wide else "utf-8-sig")
+        text = decode_text(path.read_bytes())
     except OSError as error:
         raise ConfigError(f"Cannot read the chat template {path}: {error.strerror}.") from None
-    except ValueError:
-        text = "\0"
+    except ValueError as error:
+        raise ConfigError(f"The chat template {path}, {error}") from None
     if "\0" in text:
-        raise ConfigError(f"The chat template {path} is not UTF-8 text. Save it as that.")
+        raise ConfigError(f"The chat template {path} is not UTF-8 text: it holds a NUL.")
     return _unwrap(path, text).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _unwrap(path: Path, text: str) -> str:
     """A model's own template often sits in chat_template.json or tokenizer_config.json."""
-    if path.suffix != ".json":
+    if path.suffix.lower() != ".json":
         return text
     try:
         template = json.loads(text)["chat_template"]

@@ -79,7 +79,7 @@ def test_a_requests_variables_win_over_the_defaults(render):
         render(AS_JSON, hello, default_chat_template_kwargs={"tokenize": True})
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_a_template_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     (path := tmp_path / "t.jinja").write_text(TEMPLATE, encoding, newline=newline)
@@ -98,7 +98,7 @@ def test_a_template_is_taken_out_of_a_json_file(tmp_path):
         (b"", "not a Jinja template"),
         (b"{{ a }}\n{% for %}", "error on line 2"),
         (TEMPLATE.encode("cp1252"), "not UTF-8"),
-        ("{{ a }}".encode("utf-16-le"), "not UTF-8"),
+        (b"{{ a }}\0", "holds a NUL"),
     ],
 )
 def test_a_bad_template_file_is_refused_with_its_cause(tmp_path, data, complaint):

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from llmkit.errors import DumpError
+from llmkit.text import encoding_of
 
 READ_SIZE = 2**18
 LONGEST_LINE = 2**22  # characters; a step of 1,024 long requests fits
@@ -75,7 +76,7 @@ def _decode(path: Path) -> Iterator[str]:
     decoder, old_mac = None, False
     for data in _read(path):
         if decoder is None:
-            encoding = _encoding_of(data)
+            encoding = encoding_of(data)
             sample = data[:8192].decode(encoding, "replace")
             _require_text(path, data, sample)
             old_mac = "\r" in sample and b"\n" not in data
@@ -113,15 +114,6 @@ def _unpack(source: _Rewound) -> Iterator[bytes]:
             yield held
             raise CutShort("its gzip data is truncated or damaged") from error
     yield held
-
-
-def _encoding_of(head: bytes) -> str:
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    for encoding, high, low in (("utf-16-le", 1, 0), ("utf-16-be", 0, 1)):
-        if head[high:64:2].count(0) > 24 and 0 not in head[low:64:2]:
-            return encoding
-    return "utf-8-sig"
 
 
 def _require_text(path: Path, head: bytes, sample: str) -> None:
