@@ -1,19 +1,30 @@
 """Turns the file of `--config` into the flags that it stands for."""
 
 import json
-from collections.abc import Mapping
+import logging
+import re
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 from llmkit.cli.arguments import Flag, normalise
 from llmkit.config.files import Located, complaint, read_document
 from llmkit.errors import ConfigError
 
+logger = logging.getLogger(__name__)
+
 _TRUTHS = {"true": True, "yes": True, "on": True, "1": True}
 _TRUTHS |= {"false": False, "no": False, "off": False, "0": False}
+# Leaving one of these out lets more clients in, so an empty value is never taken for that.
+_RESTRICTS_ACCESS = ("--api-key", "--ssl-", "--uds", "--allowed-methods", "--allowed-headers")
 
 
-def read_flags(path: Path, flags: Mapping[str, Flag]) -> list[str]:
-    """Normalised words. A key without a value counts as left out."""
+def read_flags(
+    path: Path,
+    flags: Mapping[str, Flag],
+    overridden: Collection[str] = (),
+    warn: Callable[[str], None] = logger.warning,
+) -> list[str]:
+    """Return normalised words. `overridden` names, without dashes, the command line's options."""
     document = read_document(path, as_flags=True)
     if not isinstance(document, Located):
         raise ConfigError(f"{path} must map flag names to values, as in `max-model-len: 4096`.")
@@ -21,11 +32,16 @@ def read_flags(path: Path, flags: Mapping[str, Flag]) -> list[str]:
     seen: set[str] = set()
     for key, value in document.items():
         name, dot, inner = key.strip().lstrip("-").partition(".")
-        name = "--" + name.replace("_", "-")
+        name = "--" + re.sub(r"[\s_]+", "-", name).lower()
         try:
             if name + dot + inner in seen:
                 raise ConfigError(f"{key!r} is given twice.")
             seen.add(name + dot + inner)
+            if name in flags and value in (None, []):
+                if name[2:] not in overridden:
+                    _require_optional(name)
+                    warn(f"{document.places[key]}: {name} has no value, so its default is used.")
+                continue
             entry = _words(name, dot + inner, value, flags)
             normalise(entry, flags)  # alone first, while its line is known
         except ConfigError as error:
@@ -34,12 +50,18 @@ def read_flags(path: Path, flags: Mapping[str, Flag]) -> list[str]:
     return normalise(words, flags)
 
 
+def _require_optional(name: str) -> None:
+    if name.startswith(_RESTRICTS_ACCESS):
+        raise ConfigError(
+            f"{name} has no value, and without it the server would be less protected. "
+            "Was a variable unset? Give it a value, or delete the line."
+        )
+
+
 def _words(name: str, keys: str, value: object, flags: Mapping[str, Flag]) -> list[str]:
     if name not in flags:
         return [name]  # which `normalise` refuses, with a hint
     takes = flags[name].takes
-    if value is None:
-        return []
     if takes == "nothing":
         return _switch(name, keys, value, flags)
     if takes in ("json", "anything"):
@@ -53,7 +75,7 @@ def _words(name: str, keys: str, value: object, flags: Mapping[str, Flag]) -> li
 
 
 def _switch(name: str, keys: str, value: object, flags: Mapping[str, Flag]) -> list[str]:
-    truth = _TRUTHS.get(str(value).lower())
+    truth = _TRUTHS.get(str(value).strip().lower())
     if truth is None:
         raise ConfigError(f"{name} takes true or false.")
     opposite = f"--{name[5:]}" if name.startswith("--no-") else f"--no-{name[2:]}"

@@ -24,7 +24,9 @@ class EngineCommand(VllmStyleCommand):
         words, rest = words[:end], words[end:]
         refuse_stray_values(words, allowed=1)
         named = {_option_of(word) for word in words} | ({"model"} if rest[1:] else set())
-        from_file = [word for word in _read_config(words, known) if _option_of(word) not in named]
+        notices: list[str] = []
+        in_file = _read_config(words, known, named, notices)
+        from_file = [word for word in in_file if _option_of(word) not in named]
 
         own: list[str] = []
         foreign: dict[str, object] = {}
@@ -40,7 +42,7 @@ class EngineCommand(VllmStyleCommand):
                 raise ConfigError(f"{name} takes no value.")
             else:
                 foreign[f"--{_option_of(word)}"] = not name.startswith("--no-")
-        log_once_configured(judge(foreign))
+        log_once_configured(notices + judge(foreign))
         return own + rest
 
 
@@ -64,7 +66,9 @@ def _option_of(word: str) -> str:
     return word.partition("=")[0].removeprefix("--no-").removeprefix("--")
 
 
-def _read_config(words: list[str], flags: dict[str, Flag]) -> list[str]:
+def _read_config(
+    words: list[str], flags: dict[str, Flag], named: set[str], notices: list[str]
+) -> list[str]:
     paths = [word.partition("=")[2] for word in words if word.startswith("--config=")]
     if not paths:
         return []
@@ -73,4 +77,4 @@ def _read_config(words: list[str], flags: dict[str, Flag]) -> list[str]:
     from llmkit.cli.config_file import read_flags  # YAML is slow to import
 
     allowed = {name: flag for name, flag in flags.items() if name != "--help"}
-    return read_flags(Path(paths[0]), allowed)
+    return read_flags(Path(paths[0]), allowed, named, notices.append)

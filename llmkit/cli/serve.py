@@ -20,7 +20,7 @@ def serve(options: Options) -> None:
     """Serve a model over the OpenAI API."""
     logs = build_section(LogConfig, options)
     configure_logging(logging.INFO, as_json=logs.log_format == "json")
-    if key := os.environ.get("VLLM_API_KEY"):
+    if (key := os.environ.get("VLLM_API_KEY")) is not None:
         options = {"api_key": [key], **options}
     engine = EngineConfig.from_options(options)
     frontend = build_section(FrontendConfig, options)

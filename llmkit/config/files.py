@@ -1,15 +1,20 @@
 """Reads files of options as people save them, and remembers the line of every key."""
 
-import json
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from llmkit.errors import ConfigError
+from llmkit.text import decode_text
 
-_NUMBER = re.compile(r"-?(0|[1-9]\d{0,30})(\.\d+)?([eE][-+]?\d+)?")
+# The numbers that YAML 1.1 and 1.2 read alike, and JSON's. 010 and 1:30 are not among them.
+_INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,30})|0x[0-9a-fA-F]{1,30}")
+_FLOAT = re.compile(r"[-+]?((0|[1-9][0-9]{0,30})(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_INFINITY = re.compile(r"[-+]?\.(inf|Inf|INF)")
+_TAG = re.compile(r"tag:yaml\.org,2002:(map|seq|str|int|float|bool|null|timestamp|value|merge)")
 _MERGE = "tag:yaml.org,2002:merge"
 _MOST_BYTES = 2**22
 _MOST_VALUES = 100_000  # aliases let a small file stand for a huge one
@@ -50,15 +55,8 @@ def read_document(path: Path, *, as_flags: bool = False) -> Any:
     With `as_flags`, values outside nested mappings stay text, so that the name 3.10 is not 3.1.
     """
     text = _read_text(path)
-    # YAML forbids tabs as indentation. Where no line is indented by spaces, they are unambiguous.
-    if text.lstrip().startswith(("{", "[")):
-        text = re.sub(r"^ *//.*", "", text.replace("\t", " "), flags=re.MULTILINE)
-    elif not re.search(r"^ +\S", text, re.MULTILINE):
-        text = re.sub(r"^\t+", lambda tabs: "  " * len(tabs[0]), text, flags=re.MULTILINE)
-    text = re.sub(r"[ \t\xa0\x1a]+$", "", text, flags=re.MULTILINE)
-    text = re.sub(r"^( *[\w.-]+:)\xa0", r"\1 ", text, flags=re.MULTILINE)  # pasted from a page
     try:
-        node = yaml.compose(text, yaml.SafeLoader)
+        node = _compose(text)
         if node is None:
             raise ConfigError(f"{path} is empty.")
         return _Builder(path).build(node, 2 if as_flags else 0)
@@ -67,7 +65,8 @@ def read_document(path: Path, *, as_flags: bool = False) -> Any:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         began = error.context_mark.line + 1 if error.context_mark else line
         context = f" ({error.context}, from line {began})" if began != line else ""
-        raise ConfigError(f"{path}, line {line}: {error.problem}{context}.") from None
+        hint = " Indent with spaces only." if "'\\t'" in str(error.problem) else ""
+        raise ConfigError(f"{path}, line {line}: {error.problem}{context}.{hint}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise ConfigError(f"{path}, line {line}: it holds a control character.") from None
@@ -79,15 +78,46 @@ def _read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(_MOST_BYTES + 1)
-        if len(data) > _MOST_BYTES:
-            raise ConfigError(f"{path} is too large to hold options. Is it a workload?")
-        text = data.decode(json.detect_encoding(data))
     except OSError as error:
         raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"{path}, line {line}: it is not UTF-8. Save it as UTF-8.") from None
-    return re.sub(r"\r+\n?", "\n", text) if "\r\n" in text else text.replace("\r", "\n")
+    if len(data) > _MOST_BYTES:
+        raise ConfigError(f"{path} is too large to hold options. Is it a workload?")
+    try:
+        text = decode_text(data)
+    except ValueError as error:
+        raise ConfigError(f"{path}, {error}") from None
+    return re.sub(r"\r\r\n|\r\n?", "\n", text)
+
+
+def _compose(text: str) -> yaml.Node | None:
+    """Parse the text as it is. Its layout is repaired only if it is not a valid collection."""
+    with suppress(yaml.YAMLError):
+        if isinstance(node := yaml.compose(text, yaml.SafeLoader), yaml.CollectionNode):
+            return node
+    repaired: yaml.Node | None = yaml.compose(_repair_layout(text), yaml.SafeLoader)
+    return repaired
+
+
+def _repair_layout(text: str) -> str:
+    """Replace the tabs, no-break spaces and // comments that lie outside the values."""
+    text = text.removesuffix("\x1a")  # DOS ends a file with Ctrl-Z
+    is_flow = bool(re.match(r"(\s++|//.*+)*+[\[{]", text))
+    if not is_flow and not re.search(r"^ +\S", text, re.MULTILINE):
+        # No line is indented by spaces, so the depth of a tab is unambiguous.
+        text = re.sub(r"^\t+", lambda tabs: "  " * len(tabs[0]), text, flags=re.MULTILINE)
+    stray = r"\t|^[ \t]*//.*" if is_flow else r"(?<=\S)[ \t]+"
+    stray += r"|(?<=:)\xa0|(?<![ \t\xa0])[ \t\xa0]+$"
+    # Blanking keeps every position, so each value can then be copied back from the original.
+    blanked = re.sub(stray, lambda found: " " * len(found[0]), text, flags=re.MULTILINE)
+    pieces, position = [], 0
+    for token in yaml.scan(blanked, yaml.SafeLoader):
+        if isinstance(token, yaml.ScalarToken):
+            start, end = token.start_mark.index, token.end_mark.index
+            if token.style in ("|", ">"):  # the value begins on the next line
+                start = min(end, blanked.find("\n", start) + 1 or end)
+            pieces += [blanked[position:start], text[start:end]]
+            position = end
+    return "".join(pieces) + blanked[position:]
 
 
 class _Builder:
@@ -100,13 +130,17 @@ class _Builder:
         self._values += 1
         if self._values > _MOST_VALUES:
             raise ConfigError(f"{self._path} holds more than {_MOST_VALUES:,} values.")
-        if not re.fullmatch(r"tag:yaml\.org,2002:\w+", node.tag):
+        if not _TAG.fullmatch(node.tag):
             raise complaint(self._place(node), f"the tag {node.tag} is not supported.")
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, text_levels - 1)
         if isinstance(node, yaml.SequenceNode):
             return [self.build(item, text_levels) for item in node.value]
-        return _scalar(node, typed=text_levels <= 0)
+        try:
+            return _scalar(node, typed=text_levels <= 0)
+        except UnicodeDecodeError:
+            cause = "an escape stands for half of a character (a lone surrogate)."
+            raise complaint(self._place(node), cause) from None
 
     def _mapping(self, node: yaml.MappingNode, text_levels: int) -> Located:
         inherited, own = Located(), Located()
@@ -130,14 +164,19 @@ class _Builder:
 
 
 def _scalar(node: yaml.Node, *, typed: bool) -> object:
-    """Numbers are JSON's, since YAML 1.1 reads 010 as eight and 1:30 as ninety."""
     text: str = node.value
     kind = node.tag.rpartition(":")[2]
     if kind == "null":
         return None
     if typed and kind == "bool":
         return text.lower() in ("true", "yes", "on")
-    if typed and getattr(node, "style", None) is None and (number := _NUMBER.fullmatch(text)):
-        return float(text) if number[2] or number[3] else int(text)
+    if typed and kind == "int" and _INTEGER.fullmatch(text):
+        return int(text, 0)
+    if typed and kind == "float" and _INFINITY.fullmatch(text):
+        return float(text.replace(".", ""))
+    # PyYAML follows YAML 1.1, to which JSON's 1e-5 is text.
+    has_exponent = getattr(node, "style", None) is None and "e" in text.lower()
+    if typed and (kind == "float" or has_exponent) and _FLOAT.fullmatch(text):
+        return float(text)
     # JSON writes a character beyond 16 bits as two escapes.
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return text.encode("utf-16", "surrogatepass").decode("utf-16")

@@ -84,6 +84,8 @@ class AccessConfig(Section, frozen=True, kw_only=True):
     allow_credentials: Annotated[bool, Option("Let them send cookies.")] = False
 
     def __post_init__(self) -> None:
+        if self.api_key == []:
+            raise ConfigError("--api-key has no key. Give one, or leave the option out.")
         if self.api_key:
             msgspec.structs.force_setattr(self, "api_key", list(map(_clean_key, self.api_key)))
         for name in ("allowed_origins", "allowed_methods", "allowed_headers"):
@@ -126,8 +128,13 @@ class ServerSetup(NamedTuple):
 
 def _clean_key(key: str) -> str:
     key = key.strip()  # a secret that was made with `echo` ends in a newline
-    if not (key and key.isascii() and key.isprintable()):
-        raise ConfigError("A key in --api-key or VLLM_API_KEY is empty, or is not printable ASCII.")
+    if not key:
+        raise ConfigError(
+            "A key in --api-key or VLLM_API_KEY is empty. Was a variable unset? "
+            "To serve with no key, leave out the option and unset VLLM_API_KEY."
+        )
+    if not (key.isascii() and key.isprintable()):
+        raise ConfigError("A key in --api-key or VLLM_API_KEY is not printable ASCII.")
     return key
 
 

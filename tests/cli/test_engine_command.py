@@ -7,13 +7,14 @@ from pathlib import Path
 import pytest
 import typer
 import yaml
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llmkit import ConfigError
 from llmkit.cli import logs
 from llmkit.cli.engine_command import EngineCommand
 from llmkit.cli.options import with_options
+from llmkit.cli.serve import serve
 from llmkit.config.engine import EngineConfig
 from llmkit.config.frontend import FrontendConfig
 from llmkit.config.options import as_flags, build_section
@@ -33,7 +34,6 @@ served-model-name: [3.10, no]
 max_model_len: 4k
 enable-prefix-caching: false
 enforce-eager: true
-revision:
 override-generation-config:
   temperature: 0.5
 swap-space: 4
@@ -70,8 +70,9 @@ def config(tmp_path):
         (FILE, "utf-8"),
         (FILE.replace("\n", " \r\n"), "utf-16"),
         (FILE.replace("  ", "\t"), "utf-8-sig"),
+        (FILE.replace("max_model_len", "Max Model Len"), "utf-8"),
     ],
-    ids=["plain", "windows", "tabs"],
+    ids=["plain", "windows", "tabs", "case"],
 )
 def test_a_file_means_what_its_flags_do(config, text, encoding):
     assert parse(config(text, encoding)) == parse(FLAGS)
@@ -98,6 +99,9 @@ def test_the_command_line_beats_the_file(config):
         ("# nothing", "is empty"),
         ('api-key: "hunter2', r"line \d"),
         ("model: !!python/object/apply:os.getcwd []", "is not supported"),
+        ("model: !!binary YQ==", "is not supported"),
+        ('model: "\\ud83d"', "line 1: an escape stands for half of a character"),
+        ("a:\n  b: 1\nc:\n\td: 2", "line 4: .* Indent with spaces only"),
         ("model: a\nnnodes: 2", "cannot honour --nnodes"),
     ],
 )
@@ -105,6 +109,75 @@ def test_mistakes_in_a_file(config, text, complaint):
     with pytest.raises(ConfigError, match=complaint) as raised:
         parse(config(text))
     assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize("empty", ["", " null", " ~", " []", " # unset"])
+@pytest.mark.parametrize("key", ["api-key", "API_KEY", "ssl-certfile", "ssl-cert-reqs", "uds"])
+def test_an_option_that_restricts_access_needs_a_value(config, key, empty):
+    with pytest.raises(ConfigError, match=r"line 2: --\S+ has no value.*variable unset"):
+        parse(config(f"model: a\n{key}:{empty}\n"))
+
+
+def test_the_command_line_may_give_the_key_that_the_file_lacks(config):
+    assert parse(config("api-key:") + " a --api-key k") == ({"model": "a", "api_key": ["k"]}, [])
+
+
+def test_any_other_option_without_a_value_gets_a_notice(config):
+    options, [notice] = parse(config("model: a\nrevision:"))
+    assert options == {"model": "a"}
+    assert notice.endswith("line 2: --revision has no value, so its default is used.")
+
+
+@pytest.mark.parametrize("text", ['api-key: ""', 'api-key: [k, " "]', 'ssl-certfile: ""'])
+def test_empty_text_is_no_key_or_certificate(config, text):
+    options, _ = parse(config(text) + " a")
+    with pytest.raises(ConfigError, match=r"is empty|cannot be ''"):
+        build_section(AccessConfig, options)
+
+
+def test_an_empty_list_of_keys_is_refused():
+    with pytest.raises(ConfigError, match="has no key"):
+        AccessConfig(api_key=[])
+
+
+def test_an_empty_variable_is_no_key_unless_the_flag_replaces_it(monkeypatch):
+    started = []
+    monkeypatch.setenv("VLLM_API_KEY", "")
+    monkeypatch.setattr("llmkit.cli.serve.configure_logging", lambda *_, **__: None)
+    monkeypatch.setattr("llmkit.server.lifecycle.run_server", lambda *args: started.append(args))
+    with pytest.raises(ConfigError, match="VLLM_API_KEY is empty"):
+        serve.__wrapped__({"model": "a"})
+    serve.__wrapped__({"model": "a", "api_key": ["k"]})
+    assert [setup.access.api_key for *_, setup in started] == [["k"]]
+
+
+@pytest.mark.parametrize("other", ["", "port:\xa01\t\n"], ids=["valid", "needs repair"])
+def test_a_block_scalar_keeps_its_white_space(config, other):
+    options, _ = parse(config(f"{other}chat-template: |-\n  a:\xa0b\t\n  // c \nmodel: a\n"))
+    assert options["chat_template"] == "a:\xa0b\t\n// c "
+
+
+TEXTS = st.text(" \t\r\n\xa0\"'#:-=/{[a1é\U0001f600", max_size=10)
+
+
+@settings(derandomize=True, max_examples=100, deadline=None)
+@given(
+    text=TEXTS,
+    inner=st.dictionaries(TEXTS, TEXTS | st.floats(allow_nan=False) | st.integers(-9, 9)),
+    style=st.sampled_from([None, "|", ">", "'", '"']),
+    flow=st.booleans(),
+)
+def test_what_yaml_dump_writes_is_read_back_exactly(tmp_path_factory, text, inner, style, flow):
+    values = {"model": "a", "chat_template": text, "default_chat_template_kwargs": inner}
+    dumped = yaml.dump(values, default_style=style, default_flow_style=flow, allow_unicode=True)
+    (path := tmp_path_factory.getbasetemp() / "dumped.yaml").write_bytes(dumped.encode())
+    assert parse(["--config", str(path)]) == (values, [])
+
+
+def test_nested_numbers_are_those_that_yaml_versions_agree_on(config):
+    text = "default-chat-template-kwargs: {a: [.5, +1, 1e-5, 0x10, !!str 5, '5', 010, 1:30]}"
+    found = parse(config(text) + " a")[0]["default_chat_template_kwargs"]["a"]
+    assert found == [0.5, 1, 1e-5, 16, "5", "5", "010", "1:30"]
 
 
 def test_values_that_ask_for_what_llmkit_does_pass_without_a_word():

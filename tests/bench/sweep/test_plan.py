@@ -73,7 +73,8 @@ def test_lists_that_are_one_value_make_no_axis(plan):
         CLEAN.replace("input-len", "Random_Input_Len").replace("model", "--model"),
         CLEAN.replace("[128, 1024]", "128; 1024").replace("[4, 16]", "4,16"),
         CLEAN.replace("serve:\n  ", "serve."),
-        '{\n// why\n\t"model":"M", "input_len": [128, 1024],\n\t"max_concurrency": [1, 8],'
+        '// A title\n{\n// why\n\t"model":"M", "input_len": [128, 1024],'
+        '\n\t"max_concurrency": [1, 8],'
         '\n\t"serve": {"max_num_seqs": [4, 16]},\n}',
     ],
     ids=itertools.count(),
