@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from llmkit import records
 from llmkit.records import Record, RecordError, read_records, scan_records
+from llmkit.text import decode_text
 
 ROWS = [("Hello, world", 5), ('Say "héllo"; then\nstop', 1024), ("三", 7)]
 OBJECTS = [{"prompt": text, "output_tokens": count} for text, count in ROWS]
@@ -66,7 +67,107 @@ ENCODED = {
 def test_a_file_as_people_save_it_reads_as_the_clean_one(tmp_path, saved):
     name, text = SAVED[saved]
     for how, encode in ENCODED.items():
-        assert read(write(tmp_path, name, encode(text))) == ROWS, how
+        # A line break in a quoted cell is exact, so it is the one that the file was saved with.
+        in_cell = {"BOM and CRLF": "\r\n", "CR": "\r"}.get(how, "\n") if "{" not in text else "\n"
+        expected = [(prompt.replace("\n", in_cell), count) for prompt, count in ROWS]
+        assert read(write(tmp_path, name, encode(text))) == expected, how
+
+
+def scan(folder, name, content):
+    """The fields of each record, and the warnings."""
+    path, warnings = write(folder, name, content), []
+    found = read_records(path, ["prompt"], text_field="prompt", warn=warnings.append)
+    return [each.fields for each in found], " ".join(warnings)
+
+
+CELLS = st.text(" \t\r\n\"',;|\\a\xa0\ufeff\x1a\x1f\x85\u2028é三", max_size=6)
+
+
+@settings(derandomize=True, max_examples=150, deadline=None)
+@given(
+    rows=st.lists(st.tuples(CELLS, st.just("id"), CELLS), min_size=1, max_size=4),
+    saved=st.sampled_from([",csv", ";csv", "|csv", "\ttsv", "\ttxt"]),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+)
+def test_what_the_csv_module_writes_is_read_back_exactly(
+    tmp_path_factory, rows, saved, quoting, encoding
+):
+    names, text = ("prompt", "n", "stop"), io.StringIO()
+    csv.writer(text, delimiter=saved[0], quoting=quoting).writerows([names, *rows])
+    found = scan(tmp_path_factory.getbasetemp(), f"a.{saved[1:]}", text.getvalue().encode(encoding))
+    assert found == ([dict(zip(names, row, strict=True)) for row in rows], "")
+
+
+@pytest.mark.parametrize(
+    ("content", "cells"),
+    [
+        ('prompt,stop\n"  indented","\n"\n', ["  indented", "\n"]),
+        ("prompt,stop\n  indented, \n", ["  indented", " "]),
+        ('prompt,stop\na, "b, c" \n', ["a", "b, c"]),
+        ('prompt, stop\n a , " b "\n', ["a", " b "]),
+        ('prompt\n"  a\r\n"\n', ["  a\r\n"]),
+        ("topic,prompt\nTotal,Add these up\n", ["Total", "Add these up"]),
+    ],
+)
+def test_cells_are_trimmed_only_if_unquoted_and_under_a_padded_header(tmp_path, content, cells):
+    [fields], _ = scan(tmp_path, "a.csv", content)
+    assert list(fields.values()) == cells
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "One\nTwo\nDefine this word:\tprompt\nFour",
+        "One\nTwo\nDefine this word:\tprompt",
+        "One\nprompt\tis a noun\nThree",
+        "Define model, prompt, token\nHello, world\nThree",
+        "Define model, prompt",
+        "prompt\nTwo",
+        "id\tquestion\n1\tWhy?",
+        '{"a": 1} means what?\nTwo',
+        '{"prompt": "a"} means what?',
+        '{"a": 1}\nWhat does that mean?',
+        '[{"a": 1}] is a list of what?\n{"b": 2}',
+        'Is this valid?\n{"prompt": "a"}',
+    ],
+)
+def test_text_that_resembles_another_format_is_all_prompts_with_a_warning(tmp_path, content):
+    found, warnings = scan(tmp_path, "a.txt", content)
+    assert found == [{"prompt": line} for line in content.split("\n")]
+    assert "Every line of" in warnings
+
+
+@settings(derandomize=True, max_examples=150, deadline=None)
+@given(st.lists(st.lists(st.sampled_from(["prompt", "a", "\t", ",", " ", '{"a": 1}']), min_size=1)))
+def test_no_line_of_a_text_file_is_dropped_silently(tmp_path_factory, pieces):
+    lines = [line for line in map("".join, pieces) if line.strip(" \t,")]
+    path, warnings = write(tmp_path_factory.getbasetemp(), "a.txt", "\n".join(lines)), []
+    try:
+        found = list(scan_records(path, ["prompt"], text_field="prompt", warn=warnings.append))
+    except RecordError:
+        return
+    unread = set(range(1, len(lines) + 1)) - {each.line for each in found}
+    is_header = unread == {1} and "prompt" in lines[0]
+    assert not unread or is_header or any("skipped" in warning for warning in warnings)
+
+
+@pytest.mark.parametrize(
+    ("content", "prompts", "warning"),
+    [
+        ("My list\t\nMay\t\n\t\nid\tprompt\n1\ta\n", ["a"], "skipped lines 1 to 2 as a title"),
+        ("prompt\tseed\na\nb\nc\t1\n", ["a", "b", "c"], ""),
+        ("prompt\tseed\n" + "a" * 70_000 + "\t1\n", ["a" * 70_000], ""),
+        ("id,prompt\n1,a\n", ["a"], "is read as a table"),
+        ("id\tprompt\n1\ta\n\ufeffid\tprompt\n2\tb\n", ["a", "b"], "line 3 repeats the header"),
+        (json.dumps([{"prompt": "a" * 70_000}]), ["a" * 70_000], ""),
+    ],
+    ids=["titles", "short rows", "a long row", "commas", "joined", "a long array"],
+)
+def test_a_table_or_json_named_txt_is_read_as_one(tmp_path, content, prompts, warning):
+    found, warnings = scan(tmp_path, "a.txt", content)
+    assert [fields["prompt"] for fields in found] == prompts
+    assert warning in warnings if warning else not warnings
 
 
 @pytest.mark.parametrize(
@@ -103,6 +204,13 @@ def test_bare_texts_become_the_text_field(tmp_path, name, content, texts):
         ("a.csv", table() + "Total,1036\n", "line 6: this is a spreadsheet's row of totals"),
         ("a.csv", table() + "a,2.5\n", "line 6: 'output_tokens' must be a whole number"),
         ("a.csv", "prompt,output_tokens\ncafé,1".encode("cp1252"), "line 2: there is a NUL, or"),
+        ("a.csv", "prompt,café\na,1".encode("cp1252"), "line 1: there is a NUL, or"),
+        ("a.txt", '{"prompt": "a"\n{"prompt": "b"}', "line 1: not JSON"),
+        (
+            "a.json",
+            json.dumps(OBJECTS, indent=1).replace("1024", "x").replace("\n", "\r"),
+            "line 8",
+        ),
         ("a.xlsx", b"PK\x03\x04rest", "it is a workbook"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-9], "it cannot be read"),
     ],
@@ -160,3 +268,21 @@ def test_memory_does_not_grow_with_the_file(tmp_path, name):
         assert tracemalloc.get_traced_memory()[1] < path.stat().st_size / 4
     finally:
         tracemalloc.stop()
+
+
+@settings(derandomize=True, deadline=None)
+@given(
+    st.text(st.characters(codec="utf-8", exclude_characters="\0\ufeff")),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
+)
+def test_unicode_text_is_decoded_exactly(text, encoding):
+    assert decode_text(text.encode(encoding)) == text
+
+
+@pytest.mark.parametrize(
+    "data",
+    ["a\ncafé".encode("cp1252"), b"\xef\xbb\xbfa\n\xe9", "\u010a\nb".encode("utf-16")[:-1]],
+)
+def test_bytes_that_do_not_decode_are_refused_with_their_line(data):
+    with pytest.raises(ValueError, match=r"^line 2: it is not UTF-8"):
+        decode_text(data)

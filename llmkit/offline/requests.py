@@ -1,6 +1,7 @@
 """Makes a row of any kind into the request that a route would have been sent."""
 
 import json
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -32,6 +33,8 @@ _INTEGERS = dict.fromkeys(_COUNTS, (0, 10**9)) | {
     "seed": (-(2**63), 2**64 - 1),
 }
 _TEXTS = {"stop", "cache_salt", "chat_template", "guided_regex", "guided_grammar"}
+_JSON_LIST = re.compile(r'\s*\[\s*"')
+_PYTHON_LIST = re.compile(r"\s*\['.*'\]\s*")  # as pandas writes a column of lists
 
 
 class NotBatchableError(RequestError):
@@ -70,7 +73,11 @@ class RequestMaker(msgspec.Struct, frozen=True, kw_only=True):
 
     def _from_plain(self, record: Record) -> tuple[type[Request], Body]:
         options = self.options
-        body = {name: _read(record, name, value) for name, value in record.among(_FIELDS).items()}
+        body = {
+            name: _read(record, name, value)
+            for name, value in record.among(_FIELDS).items()
+            if name in _TEXTS or record.get(name) is not None  # white space alone can be a stop
+        }
         system = options.system if record.get("system") is None else record.text("system")
         messages = body.pop("messages", None)
         if messages is None or options.prompt_column != "prompt":
@@ -94,9 +101,14 @@ def _read(record: Record, name: str, value: object) -> Any:
         return record.integer(name, *_INTEGERS[name])
     if name in SAMPLING_KEYS:
         return record.number(name)
-    if isinstance(value, str) and (name not in _TEXTS or (name == "stop" and value[:2] == '["')):
+    if not isinstance(value, str):
+        return value
+    if name == "stop" and _PYTHON_LIST.fullmatch(value):
+        raise record.error("""'stop' looks like a Python list; write it as JSON, as in ["a"]""")
+    if name not in _TEXTS or (name == "stop" and _JSON_LIST.match(value)):
+        word = value.strip()
         with suppress(ValueError, RecursionError):
-            return json.loads(value.lower() if value.isalpha() else value)  # a spreadsheet's TRUE
+            return json.loads(word.lower() if word.isalpha() else word)  # a spreadsheet's TRUE
     return value
 
 

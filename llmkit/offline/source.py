@@ -2,14 +2,17 @@
 
 import hashlib
 import itertools
+import logging
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from llmkit.errors import ConfigError, LLMKitError
 from llmkit.records import Record, RecordError, scan_records
+
+logger = logging.getLogger(__name__)
 
 MOST_COLUMNS = 1000
 
@@ -40,8 +43,7 @@ class Source:
 
     def rows(self, after: int = 0) -> Iterator[Row]:
         """The rows that are skipped are read now, and not on the engine's loop."""
-        column = self._prompt_column
-        records = scan_records(self.path, [column], text_field=column)
+        records = self._scan(warn=lambda _: None)  # the survey has given the warnings
         next(itertools.islice(records, after, after), None)
         return itertools.starmap(Row, enumerate(records, after + 1))
 
@@ -56,8 +58,12 @@ class Source:
         if not same:
             raise LLMKitError(f"{self.path} changed while it was read. Restore it to go on.")
 
+    def _scan(self, warn: Callable[[str], None]) -> Iterator[Record | RecordError]:
+        column = self._prompt_column
+        return scan_records(self.path, [column], text_field=column, warn=warn)
+
     def _survey(self) -> None:
-        for number, record in self.rows():
+        for number, record in enumerate(self._scan(logger.warning), 1):
             self.total = number
             if isinstance(record, RecordError):
                 continue

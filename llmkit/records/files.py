@@ -1,51 +1,66 @@
-"""Tells a file's encoding and format, and reads JSON and plain lines."""
+"""Opens a file of records, and reads those that are JSON or plain lines."""
 
 import codecs
 import gzip
 import io
 import itertools
 import json
+import logging
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
+from llmkit.records.formats import choose_format, may_be_cut
 from llmkit.records.record import (
     BAD_BYTES,
     NOT_TEXT,
     PADDING,
     Record,
     RecordError,
+    Warn,
     show_json,
 )
-from llmkit.records.tables import MOST_TITLE_ROWS, read_header, table_rows
+from llmkit.records.tables import table_rows
+from llmkit.text import encoding_of
+
+logger = logging.getLogger(__name__)
 
 _CHUNK = 2**16  # characters
 _BETWEEN_VALUES = re.compile(f"[{PADDING},]*")
 
+# Bytes that do not decode become a lone surrogate, so that only their own line fails.
 codecs.register_error("llmkit.mark", lambda error: ("\udcff", error.end))
 
 
 def scan_records(
-    path: Path, columns: Sequence[str], *, text_field: str | None = None
+    path: Path,
+    columns: Sequence[str],
+    *,
+    text_field: str | None = None,
+    warn: Warn = logger.warning,
 ) -> Iterator[Record | RecordError]:
     """Yield each record, or the error of a bad line. An error of the whole file is raised.
 
     A table's header is the first row that has all of `columns`. A line of plain text, or a bare
     JSON string, becomes the field `text_field`, if there is one. The file may be gzipped.
+    `warn` is told of lines that are skipped, and of a format that is in doubt.
     """
     try:
-        with path.open("rb") as raw, _decode(path, raw) as text:
+        with path.open("rb") as raw, _open_text(path, raw) as text:
             head = text.read(_CHUNK)
-            start = head.lstrip(PADDING)
-            kind = _choose_format(path, start, columns, text_field)
-            if kind == "json" and (start[:1] == "[" or re.match(r"\{\s*\n", start)):
-                yield from _json_values(path, head, text, text_field)
+            is_whole = len(head) < _CHUNK
+            kind = choose_format(path, head, is_whole, columns, bool(text_field), warn)
+            if kind == "json" and re.match(r"\[|\{\s*[\r\n]", head.lstrip(PADDING)):
+                to_lf = io.IncrementalNewlineDecoder(None, translate=True).decode
+                yield from _json_values(
+                    path, to_lf(head), lambda size: to_lf(text.read(size)), text_field
+                )
                 return
-            lines = itertools.chain(io.StringIO(head + text.readline()), text)
+            lines = itertools.chain(io.StringIO(head + text.readline(), newline=""), text)
             if kind == "table":
-                yield from table_rows(path, lines, columns)
+                yield from table_rows(path, lines, columns, warn)
             else:
                 yield from _single_lines(path, lines, text_field, as_json=kind == "json")
     except (OSError, EOFError, zlib.error) as error:
@@ -54,38 +69,26 @@ def scan_records(
 
 
 def read_records(
-    path: Path, columns: Sequence[str], *, text_field: str | None = None
+    path: Path,
+    columns: Sequence[str],
+    *,
+    text_field: str | None = None,
+    warn: Warn = logger.warning,
 ) -> Iterator[Record]:
     """Like `scan_records`, but the first bad line is raised."""
-    for record in scan_records(path, columns, text_field=text_field):
+    for record in scan_records(path, columns, text_field=text_field, warn=warn):
         if isinstance(record, RecordError):
             raise record
         yield record
 
 
-def _decode(path: Path, raw: io.BufferedReader) -> IO[str]:
-    """Line ends of every kind become newlines, and bytes that are no text a lone surrogate."""
+def _open_text(path: Path, raw: io.BufferedReader) -> IO[str]:
+    """Line ends are kept as they are, since a quoted cell may hold them."""
     data: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
     start = data.peek(4)[:4]
     if start in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1"):
         raise RecordError(path, None, "it is a workbook, archive or Parquet file; save it as CSV")
-    return io.TextIOWrapper(data, json.detect_encoding(start), errors="llmkit.mark")
-
-
-def _choose_format(path: Path, start: str, columns: Sequence[str], text_field: str | None) -> str:
-    """By the content where that is plain, since files get the wrong ending."""
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if re.match(r'(\[\s*)?\{\s*"', start):
-        return "json"
-    lines = start.split("\n", MOST_TITLE_ROWS)[:MOST_TITLE_ROWS]
-    if text_field:  # a later line that only looks like a header must not hide those before it
-        lines = lines[:1] + [line for line in lines[1:] if "\t" in line]
-    headers = (read_header(line, columns) for line in lines)
-    if suffix in (".csv", ".tsv") or any(found and len(found[1]) > 1 for found in headers):
-        return "table"
-    if suffix in (".json", ".jsonl", ".ndjson"):
-        return "json"
-    return "text" if text_field else "table"
+    return io.TextIOWrapper(data, encoding_of(start), errors="llmkit.mark", newline="")
 
 
 def _single_lines(
@@ -106,7 +109,7 @@ def _single_lines(
 
 
 def _json_values(
-    path: Path, buffer: str, rest: IO[str], text_field: str | None
+    path: Path, buffer: str, read: Callable[[int], str], text_field: str | None
 ) -> Iterator[Record | RecordError]:
     """The items of an array, or objects that span lines. Nothing can follow a bad one."""
     decoder, position, line, is_open = json.JSONDecoder(strict=False), 0, 1, False
@@ -121,8 +124,7 @@ def _json_values(
             value, end = decoder.raw_decode(buffer, position)
         except (ValueError, RecursionError) as error:
             where = getattr(error, "pos", position)
-            may_be_cut = where > len(buffer) - 16 or str(error).startswith("Unterminated")
-            if may_be_cut and (more := rest.read(max(_CHUNK, len(buffer) - position))):
+            if may_be_cut(error, buffer) and (more := read(max(_CHUNK, len(buffer) - position))):
                 buffer, position = buffer[position:] + more, 0
                 continue
             if position < len(buffer):

@@ -4,15 +4,17 @@ import functools
 import json
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from llmkit.errors import ConfigError
 
-PADDING = " \t\n\x0c\xa0\ufeff\x1a"  # joined files have a BOM inside, and DOS ends with Ctrl-Z
+PADDING = " \t\r\n\x0c\xa0\ufeff\x1a"  # joined files have a BOM inside; DOS ends with Ctrl-Z
 NOT_TEXT = re.compile("[\x00\ud800-\udfff]")
 BAD_BYTES = "there is a NUL, or the text is not UTF-8 or UTF-16; save the file as UTF-8"
+
+Warn = Callable[[str], None]
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.' _\xa0\u202f])\d{3}(\1\d{3})*")
@@ -76,7 +78,7 @@ class Record(NamedTuple):
 
     def integer(self, name: str, least: int, most: int) -> int:
         value = self.require(name)
-        if _WHOLE.fullmatch(digits := str(value)) and least <= int(digits) <= most:
+        if _WHOLE.fullmatch(digits := str(value).strip()) and least <= int(digits) <= most:
             return int(digits)  # a float would round a seed
         number = _to_number(value)
         if isinstance(value, str) and (grouped := _GROUPED.fullmatch(value.strip())):

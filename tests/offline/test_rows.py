@@ -70,6 +70,25 @@ def test_a_rows_own_values_beat_the_flags(tmp_path):
     assert (usual.temperature, usual.stop, usual.messages[0]["content"]) == (0.9, "12", "flag")
 
 
+def test_text_cells_are_exact_and_other_cells_may_be_padded(tmp_path):
+    table = (
+        'prompt,system,stop,seed,ignore_eos,top_p\n"  a\n"," b ","\n", 9007199254740993, TRUE , \n'
+    )
+    [made] = requests(tmp_path, "a.csv", table)
+    assert [message["content"] for message in made.messages] == [" b ", "  a\n"]
+    assert (made.stop, made.seed, made.ignore_eos, made.top_p) == ("\n", 2**53 + 1, True, None)
+
+
+def test_a_python_list_is_not_taken_for_one_stop(tmp_path):
+    with pytest.raises(LLMKitError, match="line 2: 'stop' looks like a Python list"):
+        requests(tmp_path, "a.csv", "prompt;stop\na;['x', 'y']\n")
+
+
+def test_skipped_titles_are_logged_once(tmp_path, caplog):
+    assert len(requests(tmp_path, "a.csv", "My prompts\nid,prompt\n1,a\n")) == 1
+    assert caplog.text.count("skipped line 1 as a title") == 1
+
+
 def test_a_raw_row_runs_until_the_model_or_its_stop_ends_it(tmp_path):
     line = '{"q": " a ", "stop": "\\n", "seed": 1}'
     made = requests(tmp_path, "a.jsonl", line, raw=True, prompt_column="q")

@@ -1,0 +1,103 @@
+"""Decides whether a file holds JSON, a table or lines of plain text."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+from llmkit.records.record import PADDING, Warn, plain_name
+from llmkit.records.tables import MOST_TITLE_ROWS, Header, read_header
+
+_OPENS_OBJECT = re.compile(r'(\[\s*)?\{\s*"')
+_AFTER_VALUE = re.compile(f"[{PADDING},]*")
+_REQUEST_KEYS = ("messages", "body")  # a row of JSON may have one of these in place of a prompt
+
+
+def choose_format(
+    path: Path, head: str, is_whole: bool, columns: Sequence[str], may_be_text: bool, warn: Warn
+) -> Literal["json", "table", "text"]:
+    """Decide from the file's ending and `head`, its first characters.
+
+    The content counts too, since files get the wrong ending. A prompt can look like anything, so
+    a file that may be plain text is taken for something else only if its other lines agree.
+    """
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    is_table, is_json = suffix in (".csv", ".tsv"), suffix in (".json", ".jsonl", ".ndjson")
+    may_be_text = may_be_text and not (is_table or is_json)
+    start = head.lstrip(PADDING)
+    lines = io.StringIO(start, newline=None).readlines()
+    top = lines[:MOST_TITLE_ROWS]
+    has_json_row = may_be_text and any(_is_json_row(line, columns) for line in top)
+    opens_object = bool(_OPENS_OBJECT.match(start))
+    if opens_object and (not may_be_text or has_json_row or _is_all_json(start, is_whole)):
+        return "json"
+    if is_table or not (may_be_text or is_json):
+        return "table"
+
+    # Commas are common in prose, so only a header with tabs may follow title rows.
+    candidates = (number for number, line in enumerate(top) if not number or "\t" in line)
+    headers = [(n, header) for n in candidates if (header := read_header(top[n], columns))]
+    for number, header in headers[:1]:
+        if _rows_fit(header, lines[number + 1 :], is_whole, columns):
+            if may_be_text and header.delimiter != "\t":
+                warn(f"{path} is read as a table, because its first line names a column.")
+            return "table"
+    if is_json:
+        return "json"
+    if headers or (len(top) > 1 and all("\t" in line for line in top)):
+        warn(f"Every line of {path} is read as a prompt. If it is a table, end its name in .csv.")
+    elif opens_object or has_json_row:
+        warn(f"Every line of {path} is read as a prompt. If it is JSON, end its name in .jsonl.")
+    return "text"
+
+
+def may_be_cut(error: Exception, text: str) -> bool:
+    """Whether a JSON error may only mean that `text` ends in the middle of a value."""
+    if not isinstance(error, json.JSONDecodeError):
+        return False
+    return error.pos > len(text) - 16 or error.msg.startswith("Unterminated")
+
+
+def _is_json_row(line: str, columns: Sequence[str]) -> bool:
+    wanted = set(map(plain_name, (*columns, *_REQUEST_KEYS)))
+    with suppress(ValueError, RecursionError):
+        value = json.loads(line.strip(PADDING + ",[]"), strict=False)
+        return isinstance(value, dict) and not wanted.isdisjoint(map(plain_name, value))
+    return False
+
+
+def _is_all_json(text: str, is_whole: bool) -> bool:
+    if re.match(r"[\[{ ]+[\r\n]", text):  # indented JSON; its reader reports any syntax error
+        return True
+    decoder, position = json.JSONDecoder(strict=False), 0
+    while position < len(text):
+        try:
+            gap = _AFTER_VALUE.match(text, decoder.raw_decode(text, position)[1])
+        except (ValueError, RecursionError) as error:
+            return not is_whole and may_be_cut(error, text)
+        assert gap
+        position = gap.end()
+    return True
+
+
+def _rows_fit(header: Header, lines: list[str], is_whole: bool, columns: Sequence[str]) -> bool:
+    """Whether most of the rows below a header line up with it."""
+    widths = []
+    with suppress(csv.Error):
+        rows = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True)
+        for row in rows:
+            if "".join(row).strip(PADDING):
+                widths.append(len(row))
+    if not is_whole and not (widths := widths[:-1]):  # the last row may be cut short
+        return len(header.names) > 1
+    names = list(map(plain_name, header.names))
+    if header.delimiter == "\t":  # a row may leave out its last, empty cells
+        least = 1 + max(names.index(plain_name(column)) for column in columns)
+        fitting = [width for width in widths if width >= least]
+    else:
+        fitting = [width for width in widths if width == len(names)]
+    return max(fitting, default=0) > 1 and 2 * len(fitting) > len(widths)
