@@ -27,6 +27,8 @@ def open_workload(config: WorkloadConfig, warn: Callable[[str], None]) -> Worklo
     """Raises ConfigError, with the line at fault, if its file cannot be used."""
     name = config.dataset_name
     workload = _KINDS[name](config)
+    for warning in workload.warnings:
+        warn(warning)
     if name not in ("random", "prefix_repetition") and not config.dataset_path:
         warn(f"With no --dataset-path, the small {name} sample is used.")
     # vLLM takes these without a word, so a command written for it may well have some.

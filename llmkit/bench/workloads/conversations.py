@@ -1,6 +1,8 @@
 """Workloads from a file of conversations, in ShareGPT's shape or in OpenAI's."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from llmkit.bench.workloads.files import find_file, keep_all, passes
@@ -8,9 +10,12 @@ from llmkit.bench.workloads.item import Context, Item, Turn, Workload
 from llmkit.bench.workloads.prompts import DEFAULT_OUTPUT_LEN, FILE_OPTIONS
 from llmkit.config.bench_workload import WorkloadConfig
 from llmkit.records import Record, RecordError, read_records
+from llmkit.records.record import show_json
 
+_MOST_WARNINGS = 3
 _SHORTEST, _LONGEST_PROMPT, _LONGEST_TOTAL = 4, 1024, 2048  # vLLM's limits, in tokens
-_ROLES = {"human": "user", "user": "user", "system": "system"}  # any other is the assistant
+_ROLES = {"human": "user", "user": "user", "system": "system", "developer": "system"}
+_ROLES |= dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model"), "assistant")
 
 
 class _Message(NamedTuple):
@@ -18,7 +23,16 @@ class _Message(NamedTuple):
     text: str
 
 
-def _read_messages(record: Record) -> list[_Message]:
+def _read_chats(path: Path, column: str, warn: Callable[[str], None]) -> Iterator[list[_Message]]:
+    unknown: dict[str, int] = {}
+    for record in read_records(path, [column], warn=warn):
+        yield _read_messages(record, unknown)
+    for speaker, line in itertools.islice(unknown.items(), _MOST_WARNINGS):
+        warn(f"{path}, line {line}: the role {show_json(speaker)} is taken for the assistant.")
+
+
+def _read_messages(record: Record, unknown: dict[str, int]) -> list[_Message]:
+    """Adds each role that is not known to `unknown`, with the line where it first occurs."""
     listed = record.get("conversations")
     listed = record.get("messages") if listed is None else listed
     if not isinstance(listed, list):
@@ -34,7 +48,9 @@ def _read_messages(record: Record) -> list[_Message]:
         by_position = "assistant" if position % 2 else "user"
         speaker = str(message.get("from") or message.get("role") or by_position)
         text = "" if message.get(key) is None else message.text(key)
-        messages.append(_Message(_ROLES.get(speaker.strip().lower(), "assistant"), text))
+        if not (role := _ROLES.get(speaker.strip().lower())):
+            unknown.setdefault(speaker, record.line)
+        messages.append(_Message(role or "assistant", text))
     return messages
 
 
@@ -46,7 +62,7 @@ class ShareGPT(Workload):
     def __init__(self, config: WorkloadConfig) -> None:
         super().__init__(config)
         self._path = find_file(config)
-        chats = map(_read_messages, read_records(self._path, ["conversations"]))
+        chats = _read_chats(self._path, "conversations", self.warnings.append)
         spoken = ([each.text for each in chat if each.role != "system"] for chat in chats)
         pairs = ((texts[0], texts[1]) for texts in spoken if len(texts) > 1)
         self._rows = keep_all(self._path, pairs, "conversation of two messages or more")
@@ -78,7 +94,7 @@ class MultiTurn(Workload):
     def __init__(self, config: WorkloadConfig) -> None:
         super().__init__(config)
         path = find_file(config)
-        chats = map(_read_messages, read_records(path, ["messages"]))
+        chats = _read_chats(path, "messages", self.warnings.append)
         asked = (chat for chat in chats if any(role == "user" and text for role, text in chat))
         self._rows = keep_all(path, asked, "conversation with a user's message")
 

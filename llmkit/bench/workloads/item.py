@@ -61,6 +61,7 @@ class Workload(ABC):
 
     def __init__(self, config: WorkloadConfig) -> None:
         self.config = config
+        self.warnings: list[str] = []  # about its file
 
     @abstractmethod
     def items(self, context: Context) -> Iterator[Item]:

@@ -21,7 +21,7 @@ class Custom(Workload):
         self._has_unused_lengths = False
         self._chat: ChatRenderer | None = None
         path = find_file(config)
-        records = read_records(path, ["prompt"], text_field="prompt")
+        records = read_records(path, ["prompt"], text_field="prompt", warn=self.warnings.append)
         self._rows = keep_all(path, map(self._read, records), "prompts")
 
     def _read(self, record: Record) -> Turn:

@@ -4,15 +4,17 @@ import json
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import NamedTuple
 
 from llmkit.bench.workloads.files import find_file, keep_all, passes
 from llmkit.bench.workloads.item import Context, Item, Workload
 from llmkit.bench.workloads.synthetic import item_of
 from llmkit.config.bench_workload import LONGEST, WorkloadConfig
-from llmkit.records import Record, read_records
+from llmkit.records import Record, RecordError, read_records
 
 _SUSPECT_SPAN = 6 * 3600  # seconds; more likely a trace in milliseconds
+_SIZE_FLAG = "--timed-trace-chunk-hash-size"
 
 
 class _Row(NamedTuple):
@@ -20,6 +22,11 @@ class _Row(NamedTuple):
     input_len: int
     output_len: int
     hash_ids: tuple[str, ...] = ()
+    line: int = 0
+
+    def fits(self, block_size: int) -> bool:
+        """Whether there is one id for each block. A last, partial block may have none."""
+        return abs(len(self.hash_ids) * block_size - self.input_len) < block_size
 
 
 class _Trace(Workload):
@@ -73,7 +80,9 @@ class TimedTrace(_Trace):
         self._tokens_a_hash = config.timed_trace_chunk_hash_size or size
         path = find_file(config)
         lengths = [config.timed_trace_label_input_length, config.timed_trace_label_output_length]
-        self._rows = keep_all(path, map(self._read, read_records(path, lengths)), "requests")
+        records = read_records(path, lengths, warn=self.warnings.append)
+        self._rows = keep_all(path, map(self._read, records), "requests")
+        self._check_block_size(path)
 
     def _read(self, record: Record) -> _Row:
         config = self.config
@@ -82,16 +91,43 @@ class TimedTrace(_Trace):
             record.integer(config.timed_trace_label_input_length, 1, LONGEST),
             record.integer(config.timed_trace_label_output_length, 1, LONGEST),
             _read_hash_ids(record, config.timed_trace_label_hash_ids),
+            record.line,
         )
 
-    def items(self, context: Context) -> Iterator[Item]:
+    def _check_block_size(self, path: Path) -> None:
+        """Refuse ids that stand for another block size, unless the user stated the size."""
         size = self._tokens_a_hash
-        if any(0 < len(row.hash_ids) * size * 8 < row.input_len for row in self._rows[:100]):
-            context.warn(
-                f"At {size} tokens each, the hash ids cover little of the prompts. "
-                "For a Mooncake trace, use --dataset-name mooncake."
-            )
+        rows = [row for row in self._rows if row.hash_ids]
+        if not (misfits := [row for row in rows if not row.fits(size)]):
+            return
+        surplus = [row for row in misfits if len(row.hash_ids) * size > row.input_len]
+        row, likely = (surplus or misfits)[0], _likely_block_size(rows)
+        cause = (
+            f"the count of hash ids ({len(row.hash_ids)}) does not fit {row.input_len} input "
+            f"tokens at a block size of {size}. "
+        )
+        if likely:
+            cause += f"The trace fits a block size of {likely}: pass {_SIZE_FLAG} {likely}"
+        else:
+            cause += f"No one block size fits every row. State the right one with {_SIZE_FLAG}"
+        error = RecordError(path, row.line, cause)
+        # With too few ids and no size that fits, the ids may cover only the shared prefixes.
+        if (surplus or likely) and not self.config.timed_trace_chunk_hash_size:
+            raise error
+        self.warnings.append(str(error))
+
+    def items(self, context: Context) -> Iterator[Item]:
         return self._items_of(context, self._in_order(context))
+
+
+def _likely_block_size(rows: list[_Row]) -> int | None:
+    """The block size that fits every row, if there is one. A power of two is preferred."""
+    least = max(row.input_len // (len(row.hash_ids) + 1) + 1 for row in rows)
+    # The least size at which every row's last, partial block has an id too, as is usual.
+    usual = max(-(-row.input_len // len(row.hash_ids)) for row in rows)
+    powers = (1 << (size - 1).bit_length() for size in (usual, least))
+    fitting = (size for size in (*powers, usual, least) if all(row.fits(size) for row in rows))
+    return next(fitting, None)
 
 
 def _read_hash_ids(record: Record, name: str) -> tuple[str, ...]:
@@ -114,8 +150,10 @@ class BurstGPT(_Trace):
     def __init__(self, config: WorkloadConfig) -> None:
         super().__init__(config)
         path = find_file(config)
-        records = read_records(path, ["Model", "Request tokens", "Response tokens"])
-        rows = (self._read(each) for each in records if each.text("Model").upper() == "GPT-4")
+        columns = ["Model", "Request tokens", "Response tokens"]
+        records = read_records(path, columns, warn=self.warnings.append)
+        of_gpt_4 = (each for each in records if each.text("Model").strip().upper() == "GPT-4")
+        rows = map(self._read, of_gpt_4)
         answered = (row for row in rows if row.output_len)
         self._rows = keep_all(path, answered, "GPT-4 row with response tokens")
 

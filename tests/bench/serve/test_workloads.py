@@ -1,5 +1,6 @@
 import itertools
 import json
+import math
 from collections import Counter
 
 import pytest
@@ -96,6 +97,49 @@ def test_equal_hash_ids_give_equal_blocks_and_a_row_without_any_gets_a_prompt(tm
     assert list(map(len, prompts)) == [1100, 600, 30]
     assert prompts[0][:512] == prompts[1][:512]
     assert prompts[0][512:516] != prompts[1][512:516]
+
+
+def trace(folder, block_size, count=math.ceil):
+    lengths = (block_size // 2, 3 * block_size, 7 * block_size + 5)
+    rows = [
+        {"timestamp": 0, "input_length": n, "output_length": 1}
+        | {"hash_ids": list(range(count(n / block_size)))}
+        for n in lengths
+    ]
+    return saved(folder, rows)
+
+
+@pytest.mark.parametrize("count", [math.ceil, math.floor])
+@pytest.mark.parametrize(
+    ("kind", "size"),
+    [("mooncake", 16), ("mooncake", 256), ("mooncake", 1024), ("timed_trace", 512)],
+)
+def test_a_trace_of_another_block_size_is_refused_by_that_size(tmp_path, kind, size, count):
+    options, warnings = {"dataset_name": kind, "dataset_path": trace(tmp_path, size, count)}, []
+    with pytest.raises(ConfigError, match=rf"line [12]: .*--timed-trace-chunk-hash-size {size}\."):
+        items(**options)
+    _, second, third = turns(timed_trace_chunk_hash_size=size, warnings=warnings, **options)
+    assert (second.text.split(), warnings) == (third.text.split()[: 3 * size], [])
+
+
+def test_a_stated_block_size_is_used_with_a_warning_if_it_does_not_fit(tmp_path):
+    options, warnings = {"dataset_name": "mooncake", "dataset_path": trace(tmp_path, 16)}, []
+    assert len(items(timed_trace_chunk_hash_size=64, warnings=warnings, **options)) == 3
+    assert "fits a block size of 16" in warnings[0]
+
+
+def test_hash_ids_that_cover_only_a_prefix_get_a_warning(tmp_path):
+    row = {"timestamp": 0, "output_length": 1, "hash_ids": [1, 2]}
+    path, warnings = saved(tmp_path, [row | {"input_length": n} for n in (40, 900)]), []
+    assert len(items(dataset_name="timed_trace", dataset_path=path, warnings=warnings)) == 2
+    assert "line 2: the count of hash ids (2) does not fit 900 input tokens" in warnings[0]
+
+
+def test_an_unknown_role_gets_a_warning(tmp_path):
+    chat = [{"role": "User", "content": "a"}, {"role": "customer", "content": "b"}]
+    path, warnings = saved(tmp_path, [{"messages": chat}] * 2), []
+    items(dataset_name="multi_turn", dataset_path=path, output_len=1, warnings=warnings)
+    assert warnings == [f'{path}, line 1: the role "customer" is taken for the assistant.']
 
 
 def test_burstgpt_keeps_the_gpt_4_rows_that_got_an_answer(tmp_path):
