@@ -1,5 +1,6 @@
 """Runs the kernels on a CPU, slowly, under TRITON_INTERPRET=1."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -21,12 +22,31 @@ class InterpretingLauncher(Launcher):
         super().__init__()
         self._board = board
         InterpreterBuilder.create_dot = _dot_in_order
+        if triton.__version__.startswith("3.6."):
+            _fix_loop_bounds()
 
     def _launch(self, call: Call) -> Any:
         with np.errstate(all="ignore"):  # a GPU does not warn of the lanes that are masked away
             super()._launch(call)
         self._board.advance()
         return None
+
+
+@functools.cache
+def _fix_loop_bounds() -> None:
+    """Triton 3.6 reads a loop's bound with int() of a 1-D array, which NumPy 2.4 refuses.
+
+    That release has no public hook for this, and later releases do not need one.
+    """
+    from triton.runtime import interpreter
+
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_tensor_and_index(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_tensor_and_index
 
 
 def _dot_in_order(builder: Any, a: Any, b: Any, start: Any, *_: Any) -> Any:
