@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from llmkit.kernels.reference import ReferenceKernels
+from tests.gpu.fake_cuda import fake_gpus
 from tests.support.checkpoints import build_checkpoint
 
 
@@ -24,6 +25,15 @@ def triton_in(device):
 @pytest.fixture(scope="session")
 def reference(device):
     return ReferenceKernels(device)
+
+
+@pytest.fixture
+def gpus(device):
+    """Stand-in GPUs, for the length of one test."""
+    if device.type == "cuda":
+        pytest.skip("the stand-in needs Triton's interpreter")
+    with fake_gpus() as gpus:
+        yield gpus
 
 
 @pytest.fixture(scope="session")

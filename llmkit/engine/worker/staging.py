@@ -1,9 +1,7 @@
-"""Arrays at fixed addresses on the device, written and read from the host without waiting.
+"""Arrays at fixed addresses on the device, written and read from the host without waiting."""
 
-Each copy has pinned memory of its own. PyTorch's allocator hands that out again only once the
-copy has ended, so none is rewritten while the device may read it.
-"""
-
+import weakref
+from collections import defaultdict, deque
 from typing import Any
 
 import numpy as np
@@ -11,11 +9,56 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+_SMALLEST_BUFFER = 4096  # bytes
+
+
+class _PinnedBuffer:
+    def __init__(self, size: int) -> None:
+        with torch.inference_mode(False):  # so that it can be written in either mode
+            self.memory = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+        self.copied = torch.cuda.Event()
+        self.reader: weakref.ref[NDArray[Any]] | None = None  # the array that a download returned
+
+    def view(self, dtype: torch.dtype, count: int) -> Tensor:
+        return self.memory.view(dtype)[:count]
+
+
+class PinnedBuffers:
+    """Pinned memory for the copies of one stream. It is reused, and never freed.
+
+    When PyTorch frees pinned memory that a copy has used, it calls CUDA from a destructor. After a
+    CUDA error that aborts the process, and the worker could not report the error.
+    """
+
+    def __init__(self) -> None:
+        self._by_size: defaultdict[int, deque[_PinnedBuffer]] = defaultdict(deque)
+
+    def take(self, size: int) -> _PinnedBuffer:
+        """The caller must record the buffer's event after its copy."""
+        size = max(1 << (size - 1).bit_length(), _SMALLEST_BUFFER)
+        buffers = self._by_size[size]  # in the order of their last copies
+        oldest = next((b for b in buffers if b.reader is None or b.reader() is None), None)
+        if oldest and oldest.copied.query():
+            buffers.remove(buffer := oldest)
+        else:
+            buffer = _PinnedBuffer(size)
+        buffers.append(buffer)
+        return buffer
+
+
+_pinned = PinnedBuffers()
+
 
 def upload(values: NDArray[Any], target: Tensor) -> None:
-    pinned = _host_twin(target, len(values))
-    pinned.numpy()[:] = values
-    target[: len(values)].copy_(pinned, non_blocking=target.is_cuda)
+    count = len(values)
+    if not target.is_cuda:
+        target[:count].copy_(torch.tensor(values, dtype=target.dtype, device="cpu"))
+        return
+    buffer = _pinned.take(count * target.element_size())
+    staged = buffer.view(target.dtype, count)
+    staged.numpy()[:] = values
+    target[:count].copy_(staged, non_blocking=True)
+    buffer.copied.record()
 
 
 def scatter(values: NDArray[Any], places: NDArray[Any], target: Tensor) -> None:
@@ -42,12 +85,14 @@ def gather(source: Tensor, places: NDArray[Any]) -> NDArray[Any]:
 
 def download(source: Tensor) -> NDArray[Any]:
     """The array is filled only once a `Fence` that was made after it has passed."""
-    pinned = _host_twin(source, source.numel())
-    return pinned.copy_(source.view(-1), non_blocking=source.is_cuda).numpy()
-
-
-def _host_twin(tensor: Tensor, size: int) -> Tensor:
-    return torch.empty(size, dtype=tensor.dtype, device="cpu", pin_memory=tensor.is_cuda)
+    if not source.is_cuda:
+        return source.view(-1).to("cpu", copy=True).numpy()
+    buffer = _pinned.take(source.nbytes)
+    staged = buffer.view(source.dtype, source.numel())
+    array = staged.copy_(source.view(-1), non_blocking=True).numpy()
+    buffer.copied.record()
+    buffer.reader = weakref.ref(array)  # any view of the array keeps the array alive
+    return array
 
 
 class Fence:

@@ -1,0 +1,229 @@
+"""The Python that runs only with a GPU, on the stand-in for CUDA."""
+
+import gc
+import logging
+import os
+import socket
+from collections import deque
+from unittest.mock import patch
+
+import msgspec
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+from llmkit.checkpoint import open_models
+from llmkit.checkpoint.spec import QuantSpec
+from llmkit.config.bench_kernels import KernelsBenchConfig
+from llmkit.config.engine import DeviceConfig, EngineConfig
+from llmkit.engine.messages import Allocate, Copying, Load, Measure, Seat
+from llmkit.engine.request import Request, TokenParams
+from llmkit.engine.scheduler import Scheduler
+from llmkit.engine.sizing import plan_limits, probe_limits
+from llmkit.engine.wire import frame
+from llmkit.engine.worker import staging
+from llmkit.engine.worker.device import describe, open_kernels
+from llmkit.engine.worker.startup import Startup
+from llmkit.engine.worker.timing import time_kernels
+from llmkit.errors import ConfigError
+from llmkit.kernels.collectives import Collectives, meet, open_rendezvous
+from llmkit.progress import Board
+from tests.gpu.fake_cuda import SHARED_BYTES, worker_environment
+from tests.gpu.fake_cuda.api import NAME
+from tests.gpu.fake_cuda.runtime import TOTAL_BYTES
+from tests.gpu.test_engine import JOBS, kill_at_the_first_token, replay, tokens
+from tests.support.inline import InlineModel
+from tests.support.rig import Rig
+
+CUDA = torch.device("cuda:0")
+SMALL = {"max_model_len": 32, "max_num_seqs": 2, "max_num_batched_tokens": 4, "dtype": "float32"}
+
+
+@pytest.fixture(autouse=True)
+def _threads_as_they_were():
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
+def requests():
+    sampled = TokenParams(max_tokens=3, temperature=1.0, seed=1, top_k=5, logprobs=1)
+    return [Request("a", [5, 6, 7, 8, 9], TokenParams(max_tokens=3)), Request("b", [9], sampled)]
+
+
+def start(model, **options):
+    """What a worker and the launcher do between them."""
+    config = EngineConfig.from_options({"model": str(model)} | SMALL | options)
+    checkpoint, seat = open_models(config), Seat(address="127.0.0.1", device=0, sharers=1)
+    startup = Startup(Load(config=config, checkpoint=checkpoint, rank=0, seat=seat), Board())
+    probe = probe_limits(config, checkpoint.spec, [startup.loaded])
+    measured = startup.measure(Measure(limits=probe, rendezvous=None))
+    limits = plan_limits(config, checkpoint.spec, [measured])
+    return startup, measured, limits, *startup.allocate(Allocate(limits=limits, rendezvous=None))
+
+
+def generate(runner, limits):
+    """With two steps on the device at a time, as a rank has them."""
+    scheduler, launched = Scheduler(limits, b"", compare_checksums=False), deque()
+    for request in (batch := requests()):
+        scheduler.add(request)
+    while scheduler.requests or launched:
+        while len(launched) < 2 and (step := scheduler.schedule()):
+            launched.append(runner.launch(step))
+        while not launched[0].fence.passed():
+            pass
+        scheduler.commit(launched.popleft().result())
+    return [list(request.tokens) for request in batch]
+
+
+def check_block_copies(copier, gpus):
+    host, worker = socket.socketpair()
+    entry, errors = os.urandom(copier.blocks.entry_bytes), []
+    with host:
+        copier.start(worker, lambda error: (errors.append(error), worker.close()))
+        host.settimeout(60)
+        host.sendall(frame(Copying(part="block", places=[1], inward=True)) + entry)
+        assert host.recv(1) == b"\0", errors
+        host.sendall(frame(Copying(part="block", places=[1], inward=False)))
+        assert host.makefile("rb").read(len(entry)) == entry, errors
+    assert gpus.queues[-1] not in gpus.queues[: gpus.count], "the copies have their own stream"
+    assert gpus.queues[-1].completed
+
+
+@torch.inference_mode()
+def test_a_rank_starts_and_serves(tiny_model, gpus, caplog):
+    from llmkit.kernels.reference import ReferenceKernels
+
+    reference = InlineModel(tiny_model, ReferenceKernels(torch.device("cpu")), dtype="float32")
+    reference.run(wanted := requests())
+
+    startup, measured, limits, runner, copier, ready = start(tiny_model, gpu_memory_utilization=0.1)
+
+    assert (measured.device.name, measured.device.model) == ("cuda:0", NAME)
+    assert (ready.kernels, ready.assured, ready.padded_sizes) == ("triton", True, (1, 2, 4))
+    assert startup.kernels.shared_bytes == SHARED_BYTES
+    # The profile leaves out 512 MiB for graphs, which the stand-in's do not take.
+    assert 0.1 * TOTAL_BYTES - gpus.allocated[0] == pytest.approx(512 * 2**20, abs=2**20)
+    waits, replays = gpus.waits, gpus.replays
+    assert generate(runner, limits) == [list(request.tokens) for request in wanted]
+    steps = gpus.waits - waits  # the only wait of a step is that for its result
+    assert 2 * steps >= gpus.replays - replays > steps >= 4
+    assert startup.kernels.launch.late_compiles == 0
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+    check_block_copies(copier, gpus)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"deterministic": False},
+        {"enforce_eager": True},
+        {"inject_fault": "raise:step=99"},
+        {"quantization": "int8", "load_format": "dummy"},
+        {"kernels": "reference"},
+    ],
+    ids=str,
+)
+@torch.inference_mode()
+def test_a_rank_serves_with_other_options(tiny_model, gpus, options):
+    _, _, limits, runner, _, _ = start(tiny_model, num_gpu_blocks_override=8, **options)
+    assert [len(each) for each in generate(runner, limits)] == [8, 4]
+    assert bool(gpus.replays) == (not {"enforce_eager", "kernels"} & set(options))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_real_workers_survive_a_kill(tiny_model, device, ranks):
+    if device.type == "cuda":
+        pytest.skip("the stand-in needs Triton's interpreter")
+    with Rig(tiny_model, device="cpu", kernels="reference", dtype="float32") as rig:
+        wanted = tokens(rig.run(JOBS))
+    options = SMALL | {"max_num_batched_tokens": 8, "step_timeout": 300, "spare_workers": False}
+    with patch.dict(os.environ, worker_environment()):
+        with Rig(tiny_model, device="cuda", tensor_parallel_size=ranks, **options) as rig:
+            kill_at_the_first_token(rig, ranks - 1)
+            assert tokens(rig.run(JOBS)) == wanted
+            (incident,) = rig.new_incidents()
+            assert rig.manifest(incident)["ranks"][-1]["device"]["name"] == f"cuda:{ranks - 1}"
+        assert replay(incident.dump, "--device", "cuda")["verdict"] == "clean"
+
+
+def test_ranks_take_consecutive_gpus(gpus):
+    kernels = open_kernels(DeviceConfig(device="cuda:1"), torch.float16, 2, 1, Board())
+    assert (kernels.device, gpus.thread.device) == (torch.device("cuda:3"), 3)
+    assert describe(kernels.device).uuid == "GPU-00000000-0000-0000-0000-000000000003"
+    assert NAME in kernels.build_id()
+    with pytest.raises(ConfigError, match="needs cuda:4, and 4 GPUs are visible"):
+        open_kernels(DeviceConfig(device="cuda:1"), torch.float16, 3, 1, Board())
+
+
+def test_an_old_gpu_gets_the_reference_kernels(gpus, caplog):
+    gpus.capability = (7, 5)
+    assert open_kernels(DeviceConfig(), torch.float16, 0, 1, Board()).name == "reference"
+    assert f"untested on {NAME}" in caplog.text
+
+
+def test_a_missing_compiler_is_named(gpus):
+    import triton
+
+    failure = RuntimeError("Failed to find C compiler.")
+    with (
+        patch.object(triton.runtime.driver.active, "get_current_target", side_effect=failure),
+        pytest.raises(ConfigError, match=r"Failed to find C compiler\. It needs"),
+    ):
+        open_kernels(DeviceConfig(), torch.float16, 0, 1, Board())
+
+
+@pytest.mark.parametrize("scheme", [None, pytest.param("awq", marks=pytest.mark.full)])
+def test_kernels_are_timed_with_events(tiny_model, gpus, scheme):
+    spec = open_models(EngineConfig.from_options({"model": str(tiny_model)})).spec
+    spec = msgspec.structs.replace(spec, quantization=scheme and QuantSpec(scheme=scheme, group=32))
+    config = KernelsBenchConfig(model="tiny", batch_size=[1], context_len=2, rows=2, num_iters=1)
+    timings = time_kernels(spec, config)
+    assert timings.device == f"cuda:0 ({NAME})"
+    assert timings.ceilings.bytes_per_second > 0
+    assert all(kernel.seconds > 0 for step in timings.steps for kernel in step.kernels)
+
+
+def test_collectives_are_captured_in_a_graph(gpus):
+    kernels = open_kernels(DeviceConfig(), torch.float32, 0, 1, Board())
+    store = open_rendezvous("127.0.0.1", 1)
+    with patch.dict(os.environ):
+        meet(0, 1, "127.0.0.1", ("127.0.0.1", store.port), CUDA)
+    try:
+        kernels.peers = Collectives(1, CUDA)
+        x, out = torch.zeros(2, 2, 3, device=CUDA)
+        run = kernels.record(lambda: (kernels.all_reduce(x), kernels.all_gather(x, [3], out)))
+        x.fill_(7)
+        run()
+        assert (out.tolist(), gpus.replays) == ([[7] * 3] * 2, 1)
+    finally:
+        dist.destroy_process_group()
+
+
+def test_scatter_and_gather_do_not_wait(gpus):
+    table = torch.zeros((2, 3), dtype=torch.int32, device=CUDA)
+    staging.scatter(np.array([7, 8], np.int32), np.array([1, 5]), table)
+    gathered = staging.gather(table, np.array([5, 0, 1]))
+    assert gpus.waits == 0
+    staging.Fence(CUDA).wait()
+    assert gathered.tolist() == [8, 0, 7]
+
+
+def test_pinned_memory_is_reused_and_never_freed(gpus):
+    """A free after a CUDA error would abort the worker."""
+    draw, kept = np.random.default_rng(0), deque()
+    tensor = torch.zeros(3000, dtype=torch.int32, device=CUDA)
+    for _ in range(200):
+        for _ in range(draw.integers(1, 4)):
+            staging.upload(values := draw.integers(99, size=draw.choice([0, 5, 3000])), tensor)
+        staging.download(tensor)  # dropped at once, as a draft model's results are
+        kept.append((staging.download(tensor[: len(values)])[::2], values[::2]))
+        if len(kept) > 3:
+            staging.Fence(CUDA).wait()
+            np.testing.assert_array_equal(*kept.popleft())
+    gc.collect()
+    assert gpus.pinned_frees == 0
+    assert gpus.pinned_allocations < 30
