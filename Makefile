@@ -1,4 +1,4 @@
-# Each target but gpu-check makes the virtual environment, installs into it and downloads what it needs.
+# Each target but gpu-wheels and gpu-check makes the virtual environment, installs into it and downloads what it needs.
 
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
@@ -10,7 +10,7 @@ RAY_INSTALLED := .venv/.installed-ray
 # Most tests wait for one process to start, and the tests of a file share their servers.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: help install install-cluster serve lint test test-default test-all test-cluster simulate soak bench-recovery bench-host bench-cluster gpu-check
+.PHONY: help install install-cluster serve lint test test-default test-all test-cluster simulate soak bench-recovery bench-host bench-cluster gpu-wheels gpu-check
 
 help:
 	@echo 'make serve [MODEL=id-or-folder] [ARGS="--port 8001"]   serve a model'
@@ -22,7 +22,8 @@ help:
 	@echo 'make bench-recovery [ARGS="--runs 5"]                  time detection and recovery'
 	@echo 'make bench-host                                        time the host, with a worker that costs nothing'
 	@echo 'make bench-cluster [ARGS="--runs 5"]                   as root: time the loss of a Ray node'
-	@echo 'make gpu-check [ARGS="--rehearse"]                     test and time a GPU, with no network'
+	@echo 'make gpu-wheels [ARGS="--python-version 3.13"]         download into .whl what gpu-check needs offline'
+	@echo 'make gpu-check [PYTHON=...] [ARGS="serve --rehearse"]  test and time a GPU, with no network'
 	@echo 'make lint                                              ruff, mypy and import-linter'
 	@echo 'make install [PYTHON=python3.12]                       only set up .venv'
 
@@ -75,9 +76,15 @@ bench-host: $(INSTALLED)
 bench-cluster: install-cluster
 	$(BIN)/python -m benchmarks.cluster --model "$(MODEL)" $(ARGS)
 
-# It installs nothing, since a GPU's machine may have no network, and a PyTorch of its own.
+# These two install nothing: a GPU machine may have no network, and has a PyTorch of its own.
+# They use PYTHON if it is given, and otherwise .venv if it is installed.
+GPU_PYTHON = $(if $(and $(filter file,$(origin PYTHON)),$(wildcard $(INSTALLED))),$(BIN)/python,$(PYTHON))
+
+gpu-wheels:
+	$(GPU_PYTHON) -m benchmarks.gpu_check.wheels $(ARGS)
+
 gpu-check:
-	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
+	$(GPU_PYTHON) -m benchmarks.gpu_check $(ARGS)
 
 # pip is the last thing that venv makes, so an interrupted attempt is made again.
 $(BIN)/pip:

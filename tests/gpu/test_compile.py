@@ -24,6 +24,7 @@ def oldest_triton(tmp_path_factory):
 
 def compile_for(model, capability, layouts, path=""):
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
+    path = os.pathsep.join(filter(None, [path, os.environ.get("PYTHONPATH")]))
     done = subprocess.run(
         [sys.executable, "-m", "tests.gpu.cross_compile", model, *map(str, (capability, *layouts))],
         cwd=Path(__file__).parents[2],

@@ -1,0 +1,84 @@
+"""Describes the machine, checks that the stages can run on it, and writes their models."""
+
+import argparse
+import json
+import os
+import platform
+import subprocess
+from importlib import metadata
+from pathlib import Path
+
+from benchmarks.gpu_check.wheels import PREINSTALLED, carried_requirements, name_of
+
+_QUANTIZATION = {
+    "awq": {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm"},
+    "fp8": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+    "int8": None,  # a flag of the server
+}
+
+
+def check_packages() -> None:
+    versions, missing = [], []
+    for name in (*PREINSTALLED, *(name_of(r) for r in carried_requirements() if ";" not in r)):
+        try:
+            versions.append(f"{name} {metadata.version(name)}")
+        except metadata.PackageNotFoundError:
+            missing.append(name)
+    print(f"Python {platform.python_version()}, {platform.platform()}, {os.cpu_count()} cores")
+    for start in range(0, len(versions), 5):
+        print(", ".join(versions[start : start + 5]))
+    if own := [name for name in missing if name in PREINSTALLED]:
+        raise SystemExit(f"This Python lacks {', '.join(own)}. Name another with PYTHON=...")
+    if missing:
+        raise SystemExit(
+            f"This Python lacks {', '.join(missing)}. Run `make gpu-wheels` on a machine with a "
+            "network, and bring .whl/ along."
+        )
+
+
+def check_gpu() -> None:
+    import torch
+
+    if not torch.cuda.is_available():
+        raise SystemExit("PyTorch finds no GPU. Run `llmkit doctor`, or use --rehearse.")
+    for index in range(torch.cuda.device_count()):
+        print(torch.cuda.get_device_properties(index))
+    try:
+        subprocess.run(["nvidia-smi"], timeout=20)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        print(f"nvidia-smi did not run: {error}")
+
+
+def write_models(folder: Path, *, rehearse: bool) -> None:
+    from msgspec.structs import replace
+
+    from benchmarks.dummy_model import write_dummy_model
+    from llmkit.checkpoint.shapes import SHAPES
+
+    spec = SHAPES["llama-3.1-8b"]
+    if rehearse:
+        spec = replace(spec, vocab_size=2000, hidden_size=128, intermediate_size=128, num_layers=1)
+        spec = replace(spec, num_heads=4, num_kv_heads=2, head_dim=32, max_positions=2048)
+    folder.mkdir()
+    write_dummy_model(folder / "llama", spec)
+    for scheme, declared in _QUANTIZATION.items():
+        short = replace(spec, num_layers=min(spec.num_layers, 4))
+        path = write_dummy_model(folder / scheme, short) / "config.json"
+        if declared:
+            config = json.loads(path.read_text()) | {"quantization_config": declared}
+            path.write_text(json.dumps(config))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", type=Path)
+    parser.add_argument("--rehearse", action="store_true")
+    args = parser.parse_args()
+    check_packages()
+    if not args.rehearse:
+        check_gpu()
+    write_models(args.models, rehearse=args.rehearse)
+
+
+if __name__ == "__main__":
+    main()
