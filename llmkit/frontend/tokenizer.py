@@ -1,5 +1,6 @@
 """Loads a tokenizer without torch, and knows the bytes that each token stands for."""
 
+import importlib.util
 import json
 import logging
 import re
@@ -7,10 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from llmkit.errors import ModelError
+from llmkit.frontend.tokenizer_class import TokenizerClassError, builtin_class, shipped_class
 
 logger = logging.getLogger(__name__)
 
 _LONG_TEXT = 2**15  # characters
+# Without tokenizer.json, transformers builds the tokenizer from one of these.
+_VOCABULARY_FILES = ("vocab.*", "*.model", "*.tiktoken")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -72,8 +76,14 @@ class Tokenizer:
 
     def _bare_backend(self) -> Any:
         """The Rust tokenizer, if transformers would add nothing to its work."""
-        if not type(self.pretrained).__module__.startswith("transformers."):
+        from transformers import PreTrainedTokenizerFast
+
+        if not isinstance(self.pretrained, PreTrainedTokenizerFast):
             return None
+        classes = type(self.pretrained).mro()
+        subclasses = classes[: classes.index(PreTrainedTokenizerFast)]
+        if any("encode" in name for subclass in subclasses for name in vars(subclass)):
+            return None  # such as Code Llama's, which looks for <FILL_ME>
         backend = self.pretrained.backend_tokenizer
         return None if backend.truncation or backend.padding else backend
 
@@ -103,42 +113,56 @@ def _whole(data: bytes) -> bool:
 def load_tokenizer(
     folder: Path, *, trust_remote_code: bool, chat_template: str | None = None
 ) -> Tokenizer:
-    """Blocks for a second or more, most of it to import transformers."""
+    """Gives the ids that `AutoTokenizer` gives. Blocks for a second or more."""
     try:
-        pretrained = _choose_class(folder, trust_remote_code).from_pretrained(folder)
+        pretrained = _load_pretrained(folder, trust_remote_code)
         pretrained.chat_template = chat_template or pretrained.chat_template
         return Tokenizer(pretrained)
     except ModelError:
         raise
     except Exception as error:  # the tokenizers library raises plain Exceptions
+        kind = "" if isinstance(error, TokenizerClassError) else f"{type(error).__name__}: "
         reason = " ".join(str(error).split()).rstrip(".")
         raise ModelError(
-            f"The tokenizer in {folder} cannot be loaded: {type(error).__name__}: {reason}. "
+            f"The tokenizer in {folder} cannot be loaded: {kind}{reason}. "
             "Download it again, or name another with --tokenizer."
         ) from error
 
 
-def _choose_class(folder: Path, trust_remote_code: bool) -> Any:
-    if shipped := _shipped_class(folder):
+def _load_pretrained(folder: Path, trust_remote_code: bool) -> Any:
+    if shipped := _shipped_class_name(folder):
         if not trust_remote_code:
             raise ModelError(
                 f"The tokenizer in {folder} is code that ships with the model ({shipped!r}). "
                 "Read that code, then pass --trust-remote-code to run it."
             )
-        from transformers.dynamic_module_utils import get_class_from_dynamic_module
-
-        return get_class_from_dynamic_module(shipped, folder)
+        return shipped_class(folder).from_pretrained(folder, trust_remote_code=True)
     if trust_remote_code and not any(folder.glob("modeling*.py")):
         logger.warning("--trust-remote-code is not needed: this tokenizer ships no code.")
-    if not (folder / "tokenizer.json").is_file():
-        raise ModelError(f"{folder} has no tokenizer.json. Name a tokenizer with --tokenizer.")
-    # AutoTokenizer would import torch, and may rebuild the tokenizer instead of reading the file.
-    from transformers import PreTrainedTokenizerFast
-
-    return PreTrainedTokenizerFast
+    if (folder / "tokenizer.json").is_file():
+        return builtin_class(folder).from_pretrained(folder)
+    return _build_from_vocabulary(folder)
 
 
-def _shipped_class(folder: Path) -> str | None:
+def _build_from_vocabulary(folder: Path) -> Any:
+    missing = ModelError(f"{folder} has no tokenizer.json. Name a tokenizer with --tokenizer.")
+    suffixes = {path.suffix for pattern in _VOCABULARY_FILES for path in folder.glob(pattern)}
+    if not suffixes:
+        raise missing
+    # transformers would take the file for tiktoken's, and ask for that package instead.
+    if suffixes == {".model"} and not importlib.util.find_spec("sentencepiece"):
+        raise ModelError(
+            f"{folder} has a SentencePiece model and no tokenizer.json. "
+            "Run `pip install sentencepiece protobuf`, or name a tokenizer with --tokenizer."
+        )
+    pretrained = builtin_class(folder).from_pretrained(folder)
+    # A class that finds none of its own files makes a tokenizer of special tokens alone.
+    if not pretrained.get_vocab().keys() - pretrained.get_added_vocab().keys():
+        raise missing
+    return pretrained
+
+
+def _shipped_class_name(folder: Path) -> str | None:
     path = folder / "tokenizer_config.json"
     auto_map = json.loads(path.read_bytes()).get("auto_map") if path.is_file() else None
     names = auto_map.get("AutoTokenizer") if isinstance(auto_map, dict) else auto_map

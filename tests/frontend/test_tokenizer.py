@@ -1,8 +1,8 @@
-import re
 import shutil
+import sys
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer as Backend
 
@@ -58,27 +58,10 @@ def folder(tiny_model, tmp_path):
 
 
 @given(text=TEXTS)
-def test_ids_are_those_of_tokenizer_json_and_of_auto_tokenizer(real, text):
-    ours, auto, file = real
-    ids = ours.encode(text, add_special_tokens=True)
-    assert ids == file.encode(text).ids
-    if not has_space_before_numeral(text):
-        assert ids == auto.encode(text)
-
-
-def has_space_before_numeral(text):
-    """Where AutoTokenizer differs: it drops the file's rule that splits numerals off first."""
-    after_two = re.findall(r"(?<=\s\s).", text)
-    after_one = re.findall(r"(?<= )[^0-9]", text)
-    return any(character.isnumeric() for character in after_two + after_one)
-
-
-@pytest.mark.parametrize(
-    ("text", "tokens"), [("a\n\n1", ["a", "\n\n", "1"]), ("  1", ["  ", "1"]), (" ²", [" ", "²"])]
-)
-def test_numerals_are_split_off_as_in_training(real, text, tokens):
-    ours = real[0]
-    assert [ours.token_text(id_) for id_ in ours.encode(text, add_special_tokens=True)] == tokens
+@example(text="a\n\n1  2 ²")  # tokenizer.json alone splits these numerals differently
+def test_ids_are_those_of_auto_tokenizer(real, text):
+    ours, auto, _ = real
+    assert ours.encode(text, add_special_tokens=True) == auto.encode(text)
 
 
 def render_chat(tokenizer, messages, options):
@@ -114,9 +97,8 @@ def test_a_missing_or_objecting_template_refuses_the_request(sentencepiece):
 
 
 def test_shipped_code_runs_only_when_trusted(folder, byte_level, tmp_path, monkeypatch):
-    modules = str(tmp_path / "modules")
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", modules)
-    monkeypatch.syspath_prepend(modules)
+    monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr(sys, "path", sys.path[:])
     (folder / "shouting.py").write_text(SHIPPED_CODE)
     auto_map = {"AutoTokenizer": [None, "shouting.Shouting"]}
     edit_json(folder / "tokenizer_config.json", auto_map=auto_map)

@@ -31,7 +31,7 @@ def find_tokenizer(
 
 def _has_tokenizer(name: str) -> bool:
     try:
-        return any(Path(name).glob("tokenizer*"))
+        return any(Path(name).glob("tokenizer*")) or any(Path(name).glob("vocab.*"))
     except OSError:
         return False
 

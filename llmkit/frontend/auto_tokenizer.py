@@ -1,0 +1,87 @@
+"""A child process that prints which class `AutoTokenizer` loads a folder with.
+
+`AutoTokenizer` imports torch, which the host must not, and its rules change with each release of
+transformers. So it is asked here, and the host loads the folder with the class that it chose.
+"""
+
+import contextlib
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+
+class Question(msgspec.Struct, frozen=True, kw_only=True):
+    folder: str
+    hub_id: str | None  # transformers corrects the class of some models by their id
+    run_shipped_code: bool
+
+
+class Answer(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    module: str
+    root: str  # the entry of `sys.path` that the module was imported from
+
+
+def main() -> None:
+    question = msgspec.json.decode(sys.stdin.buffer.read(), type=Question)
+    out = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # whatever a tokenizer's code prints is no part of the answer
+    # With mistral_common installed, Mistral's models would get a class with another interface.
+    hidden = ["mistral_common"]
+    if not question.run_shipped_code:
+        os.environ["HF_HUB_OFFLINE"] = "1"  # some configs name another model to look up
+        hidden.append("torch")  # transformers needs none for this, and starts seconds sooner
+    modules: dict[str, Any] = sys.modules
+    modules.update(dict.fromkeys(hidden))
+
+    answer: Answer | str
+    try:
+        chosen = _choose(question)
+        file = Path(modules[chosen.__module__].__file__)
+        root = file.parents[chosen.__module__.count(".")]
+        answer = Answer(name=chosen.__name__, module=chosen.__module__, root=str(root))
+    except Exception as error:  # the tokenizers library raises plain Exceptions
+        answer = f"{type(error).__name__}: {error}"
+    with out:
+        out.write(msgspec.json.encode(answer))
+
+
+def _choose(question: Question) -> type:
+    import transformers
+
+    folder, trusted = Path(question.folder), question.run_shipped_code
+    config = _read_config(folder, trusted)
+    config.name_or_path = question.hub_id or ""
+    auto: Any = transformers.AutoTokenizer
+    chosen = type(auto.from_pretrained(folder, config=config, trust_remote_code=trusted))
+    # Several of DeepSeek's models name this class wrongly, and it would drop their spaces. Recent
+    # releases of transformers make the same correction.
+    if chosen.__name__ == "LlamaTokenizer" and _is_byte_level(folder / "tokenizer.json"):
+        return transformers.PreTrainedTokenizerFast
+    return chosen
+
+
+def _read_config(folder: Path, trusted: bool) -> Any:
+    """The model's config, or as much of it as the choice needs if transformers rejects it."""
+    from transformers import AutoConfig, PreTrainedConfig
+
+    with contextlib.suppress(Exception):  # each config class raises what it likes
+        return AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
+    config, path = PreTrainedConfig(), folder / "config.json"
+    document = json.loads(path.read_bytes()) if path.is_file() else {}
+    for key in ("model_type", "model_name", "tokenizer_class"):
+        if key in document:
+            setattr(config, key, document[key])
+    return config
+
+
+def _is_byte_level(path: Path) -> bool:
+    return path.is_file() and "ByteLevel" in str(json.loads(path.read_bytes()).get("decoder"))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,103 @@
+"""Finds the class that `AutoTokenizer` would load a folder with, without importing torch.
+
+The class matters: many rebuild the tokenizer from its vocabulary and tokenizer_config.json, and
+then split a text differently from tokenizer.json.
+"""
+
+import contextlib
+import hashlib
+import importlib
+import json
+import subprocess
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import msgspec
+
+from llmkit.children import child_environment
+from llmkit.frontend.auto_tokenizer import Answer, Question
+from llmkit.paths import cache_folder
+
+_DECIDING_FILES = ("config.json", "tokenizer_config.json", "tokenizer.json")
+_GGUF_MODULE = "transformers.modeling_gguf_pytorch_utils"
+
+
+class TokenizerClassError(Exception):
+    """What `AutoTokenizer` raised in the child process, as text."""
+
+
+def builtin_class(folder: Path) -> Any:
+    """One of transformers' classes. The choice is cached, so only a first start waits for it."""
+    transformers = _import_transformers()
+    question = Question(folder=str(folder), hub_id=_hub_id(folder), run_shipped_code=False)
+    key = _cache_key(question, transformers.__version__)
+    with contextlib.suppress(OSError, ValueError, AttributeError):  # no note, or half of one
+        return getattr(transformers, json.loads((cache_folder("tokenizers") / key).read_bytes()))
+    name = _ask(question).name
+    with contextlib.suppress(OSError):
+        (cache_folder("tokenizers") / key).write_text(json.dumps(name))
+    return getattr(transformers, name)
+
+
+def shipped_class(folder: Path) -> Any:
+    """The class that ships with the model. This runs the model's code."""
+    _import_transformers()
+    answer = _ask(Question(folder=str(folder), hub_id=_hub_id(folder), run_shipped_code=True))
+    if answer.root not in sys.path:
+        sys.path.append(answer.root)
+    importlib.invalidate_caches()  # the child has only just copied the code there
+    return getattr(importlib.import_module(answer.module), answer.name)
+
+
+def _ask(question: Question) -> Answer:
+    child = subprocess.run(
+        # -P: a file in the user's folder must not shadow a module.
+        [sys.executable, "-P", "-m", "llmkit.frontend.auto_tokenizer"],
+        input=msgspec.json.encode(question),
+        capture_output=True,
+        env=child_environment(),
+    )
+    try:
+        answer: Answer | str = msgspec.json.decode(child.stdout, type=Answer | str)
+    except msgspec.DecodeError:
+        said = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        answer = f"AutoTokenizer ended with the status {child.returncode} ({said!r})"
+    if isinstance(answer, str):
+        raise TokenizerClassError(answer)
+    return answer
+
+
+def _hub_id(folder: Path) -> str | None:
+    """The hub's cache keeps a model in `models--OWNER--NAME/snapshots/COMMIT`."""
+    kind, _, name = folder.parent.parent.name.partition("--")
+    is_snapshot = kind == "models" and folder.parent.name == "snapshots"
+    return name.replace("--", "/") if is_snapshot else None
+
+
+def _cache_key(question: Question, version: str) -> str:
+    paths = [Path(question.folder, name) for name in _DECIDING_FILES]
+    digests = [path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() for path in paths]
+    return hashlib.sha256(json.dumps([version, question.hub_id, digests]).encode()).hexdigest()
+
+
+def _import_transformers() -> Any:
+    """Import transformers and the base class of its tokenizers.
+
+    In transformers 5.17 the base class imports the GGUF reader, which imports torch. The reader is
+    replaced, during this import only, by a function that imports it on its first call.
+    """
+    import transformers
+
+    def load_gguf_checkpoint(*args: Any, **kwargs: Any) -> Any:
+        return importlib.import_module(_GGUF_MODULE).load_gguf_checkpoint(*args, **kwargs)
+
+    deferred = ModuleType(_GGUF_MODULE)
+    vars(deferred)["load_gguf_checkpoint"] = load_gguf_checkpoint
+    if "torch" not in sys.modules and sys.modules.setdefault(_GGUF_MODULE, deferred) is deferred:
+        try:
+            from transformers import PreTrainedTokenizerFast  # noqa: F401
+        finally:
+            del sys.modules[_GGUF_MODULE]
+    return transformers
