@@ -16,6 +16,8 @@ from benchmarks.gpu_check import __main__ as command
 from benchmarks.gpu_check.jobs import Job
 from benchmarks.gpu_check.results import MAX_FILE_BYTES
 from benchmarks.gpu_check.stages import STAGES, Settings
+from llmkit.checkpoint import open_checkpoint
+from llmkit.config.engine import ModelConfig
 from tests.support.servers import has_ended, wait_until
 
 THIS_PYTHON = f"cp3{sys.version_info.minor}"
@@ -174,6 +176,25 @@ def test_a_missing_package_is_named_with_its_remedy(monkeypatch):
     monkeypatch.setattr(machine, "carried_requirements", lambda: ["no_such_package>=1"])
     with pytest.raises(SystemExit, match=r"lacks no-such-package\. Run `make gpu-wheels`"):
         machine.check_packages()
+
+
+def test_the_gpus_are_listed(gpus, capsys, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    machine.check_gpu()
+    printed = capsys.readouterr().out
+    assert printed.count("NVIDIA Stand-in") == gpus.count
+    assert "nvidia-smi did not run" in printed
+
+
+@pytest.mark.full
+def test_the_full_size_models_open_with_their_whole_context(tmp_path):
+    machine.write_models(tmp_path / "models", rehearse=False)
+    found = {}
+    for folder in (tmp_path / "models").iterdir():
+        spec = open_checkpoint(ModelConfig(model=str(folder), load_format="dummy")).spec
+        assert (spec.max_positions, spec.hidden_size) == (131072, 4096)
+        found[folder.name] = spec.quantization and spec.quantization.scheme
+    assert found == {"llama": None, "awq": "awq", "fp8": "fp8", "int8": None}
 
 
 @pytest.mark.parametrize(("given", "used"), [([], ".venv/bin/python"), (["PYTHON=/a/py"], "/a/py")])
