@@ -1,4 +1,5 @@
-# An example, UNTESTED: it has not been built. From the repository's root:
+# An example. The tests build the wheel from the files that it copies, but the image itself has not
+# been built. From the repository's root:
 #
 #   docker build -f deploy/Dockerfile -t llmkit .
 #   docker run --gpus all -p 8000:8000 -e VLLM_API_KEY \
@@ -16,6 +17,7 @@ RUN apt-get update \
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 COPY pyproject.toml constraints.txt README.md /src/
 COPY llmkit /src/llmkit
+COPY datasets /src/datasets
 RUN pip install --no-cache-dir --constraint /src/constraints.txt /src && rm -rf /src
 
 EXPOSE 8000

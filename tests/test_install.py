@@ -1,100 +1,46 @@
-"""Installed outside the checkout, llmkit is whole and serves."""
+"""The wheel is whole, declares what it imports, and serves outside the checkout."""
 
-import contextlib
-import os
-import shutil
-import socket
-import subprocess
+import ast
 import sys
-import sysconfig
-import time
-import venv
+import tomllib
 import zipfile
-from pathlib import Path
+from importlib.metadata import packages_distributions
 
-import httpx
-import openai
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
-ROOT = Path(__file__).parent.parent
-START_SECONDS = 300  # enough to compile the kernels
+from tests.support.installs import (
+    ROOT,
+    build_wheel,
+    clean_env,
+    copy_sources,
+    install_with_our_dependencies,
+    run,
+)
+from tests.support.servers import serve
 
-
-def run(*command, cwd):
-    result = subprocess.run(command, cwd=cwd, env=clean_env(), capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result.stdout
-
-
-def clean_env():
-    return {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+REQUIRED = [Requirement(line) for line in PROJECT["dependencies"]]
+EXTRAS = {"ray", "redis"}  # each is named after the package that it adds
+OPTIONAL = [Requirement(line) for name in EXTRAS for line in PROJECT["optional-dependencies"][name]]
 
 
 @pytest.fixture(scope="module")
 def wheel(tmp_path_factory):
+    """Built from exactly the files that the Dockerfile copies."""
     folder = tmp_path_factory.mktemp("wheel")
-    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", folder, ROOT, cwd=folder)
-    (path,) = folder.glob("*.whl")
-    return path
-
-
-def install(requirement, folder):
-    """Install into a new environment that borrows this one's dependencies. Returns its `bin`.
-
-    Python reads no .pth file in a folder that a .pth file added, so the editable install of the
-    checkout stays out of sight.
-    """
-    home = folder / "venv"
-    venv.create(home, symlinks=True)
-    python = home / "bin" / "python"
-    pip = (sys.executable, "-m", "pip", "--python", python)
-    run(*pip, "install", "--no-deps", requirement, cwd=folder)
-    (packages,) = home.glob("lib/python*/site-packages")
-    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
-    location = run(python, "-c", "import llmkit; print(llmkit.__file__)", cwd=folder)
-    assert Path(location.strip()).is_relative_to(packages)
-    return home / "bin"
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
-def is_healthy(url):
-    with contextlib.suppress(httpx.TransportError):
-        return httpx.get(f"{url}/health").status_code == 200
-    return False
-
-
-@contextlib.contextmanager
-def serving(bin_folder, model, cwd):
-    port, log = free_port(), cwd / "server.log"
-    url = f"http://127.0.0.1:{port}"
-    command = [bin_folder / "llmkit", "serve", model, "--port", str(port)]
-    command += ["--served-model-name", "tiny", "--num-gpu-blocks-override", "256"]
-    with log.open("w") as output:
-        server = subprocess.Popen(command, cwd=cwd, env=clean_env(), stdout=output, stderr=output)
-    try:
-        deadline = time.monotonic() + START_SECONDS
-        while not is_healthy(url):
-            assert server.poll() is None and time.monotonic() < deadline, log.read_text()
-            time.sleep(0.1)
-        yield url
-    finally:
-        server.terminate()
-        try:
-            server.wait(30)
-        finally:
-            server.kill()
+    lines = (ROOT / "deploy" / "Dockerfile").read_text().splitlines()
+    for _, *names, target in (line.split() for line in lines if line.startswith("COPY ")):
+        assert target in ("/src/", f"/src/{names[0]}")
+        copy_sources(names, folder / "src")
+    return build_wheel(folder / "src", folder)
 
 
 def assert_serves(bin_folder, model, cwd):
-    with (
-        serving(bin_folder, model, cwd) as url,
-        openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0) as client,
-    ):
-        reply = client.chat.completions.create(
+    flags = ("--served-model-name", "tiny", "--num-gpu-blocks-override", 256)
+    with serve(model, *flags, command=[bin_folder / "llmkit"], cwd=cwd, env=clean_env()) as server:
+        reply = server.client.chat.completions.create(
             model="tiny",
             messages=[{"role": "user", "content": "Hello"}],
             max_tokens=8,
@@ -103,6 +49,32 @@ def assert_serves(bin_folder, model, cwd):
         )
     assert reply.usage.completion_tokens == 8
     assert reply.choices[0].message.content
+
+
+def imported_packages():
+    for path in ROOT.glob("llmkit/**/*.py"):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name.partition(".")[0] for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield node.module.partition(".")[0]
+
+
+def test_every_imported_package_is_declared():
+    # Triton is imported only on a GPU, and PyTorch's CUDA build brings the version that it needs.
+    packages = set(imported_packages()) - sys.stdlib_module_names - EXTRAS - {"llmkit", "triton"}
+    distributions = packages_distributions()
+    imported = {canonicalize_name(distributions[name][0]) for name in packages}
+    assert imported - {canonicalize_name(each.name) for each in REQUIRED} == set()
+
+
+def test_every_dependency_has_a_lower_bound_that_its_pin_satisfies():
+    lines = (ROOT / "constraints.txt").read_text().splitlines()
+    pairs = (line.split("==") for line in lines if not line.startswith("#"))
+    pins = {canonicalize_name(name): version for name, version in pairs}
+    for requirement in (*REQUIRED, *OPTIONAL):
+        assert [each.operator for each in requirement.specifier] == [">="], requirement
+        assert pins[canonicalize_name(requirement.name)] in requirement.specifier
 
 
 def test_the_wheel_is_pure_python_and_holds_every_module(wheel):
@@ -117,19 +89,17 @@ def test_the_wheel_is_pure_python_and_holds_every_module(wheel):
 
 
 def test_installed_from_the_wheel_it_serves(wheel, tiny_model, tmp_path):
-    assert_serves(install(wheel, tmp_path), tiny_model, tmp_path)
+    assert_serves(install_with_our_dependencies(wheel, tmp_path), tiny_model, tmp_path)
 
 
 @pytest.mark.full
 def test_installed_from_a_git_url_it_serves(tiny_model, tmp_path):
     # A repository of its own holds the working tree, so that uncommitted changes are tested too.
     source = tmp_path / "source"
-    for name in ("llmkit", "datasets"):
-        shutil.copytree(ROOT / name, source / name)
-    for name in ("pyproject.toml", "README.md", ".gitignore"):
-        shutil.copy(ROOT / name, source)
+    copy_sources(("llmkit", "datasets", "pyproject.toml", "README.md", ".gitignore"), source)
     author = ("-c", "user.name=Test", "-c", "user.email=test@example.com")
     run("git", "init", cwd=source)
     run("git", "add", ".", cwd=source)
     run("git", *author, "commit", "--no-gpg-sign", "-m", "Snapshot", cwd=source)
-    assert_serves(install(f"git+{source.as_uri()}", tmp_path), tiny_model, tmp_path)
+    bin_folder = install_with_our_dependencies(f"git+{source.as_uri()}", tmp_path)
+    assert_serves(bin_folder, tiny_model, tmp_path)
