@@ -76,7 +76,8 @@ def _decode(path: Path) -> Iterator[str]:
     decoder, old_mac = None, False
     for data in _read(path):
         if decoder is None:
-            encoding = encoding_of(data)
+            # A log that was truncated while open starts with NULs, which are not UTF-32.
+            encoding = encoding_of(data.lstrip(b"\0") if data.startswith(b"\0\0") else data)
             sample = data[:8192].decode(encoding, "replace")
             _require_text(path, data, sample)
             old_mac = "\r" in sample and b"\n" not in data
