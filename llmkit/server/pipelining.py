@@ -10,6 +10,7 @@ from llmkit.server.limits import MAX_HEAD_BYTES, MAX_PIPELINED_REQUESTS
 
 # The parser does not report offsets. A head ends at a blank line, so input is cut at each of those.
 _BLANK_LINES = re.compile(rb"(\n\r\n[\r\n]*)")
+_MOST_CUTS = 4 * MAX_PIPELINED_REQUESTS  # at a time, or a body of blank lines would be slow to read
 
 
 class RefusedError(Exception):
@@ -49,8 +50,13 @@ class PipelineQueue:
         """Raises `RefusedError`, after which the queue is of no use."""
         while data:
             room = MAX_HEAD_BYTES - self.head_bytes  # the parser would keep a head of any size
-            for piece in filter(None, _BLANK_LINES.split(data[:room])):
+            *pieces, rest = _BLANK_LINES.split(data[:room], _MOST_CUTS)
+            for piece in pieces:
                 self._parse(piece)
+            queued = len(self._requests)
+            self._parse(rest)
+            if len(self._requests) > queued and _BLANK_LINES.search(rest):
+                raise RefusedError(400, "A request is pipelined behind too many blank lines.")
             data = data[room:]
             if self.head_bytes == MAX_HEAD_BYTES:
                 limit = MAX_HEAD_BYTES // 1024
@@ -72,6 +78,8 @@ class PipelineQueue:
         del self._parser
 
     def _parse(self, piece: bytes) -> None:
+        if not piece:
+            return
         self.head_bytes += len(piece)
         try:
             with contextlib.suppress(httptools.HttpParserUpgrade):  # it is served as plain HTTP

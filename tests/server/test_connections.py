@@ -24,7 +24,7 @@ from llmkit.protocol.tokens import TokenizeRequest
 from llmkit.server import bodies, collector, http, limits, port, shape
 from llmkit.server.http import serving
 from llmkit.server.limits import MAX_HEAD_BYTES, MAX_NESTING, SMALL_BODY_BYTES
-from llmkit.server.pipelining import PipelineQueue
+from llmkit.server.pipelining import PipelineQueue, RefusedError
 from tests.support.crowd import burst, http_request, outcome, read_to_end
 from tests.support.servers import PATIENCE, serve, wait_until
 
@@ -174,6 +174,15 @@ def test_a_pipelined_request_is_held_back_however_its_bytes_arrive(posts, data):
         assert not queue.awaits_request
         queue.mark_answered()
     assert (taken, queue.awaits_request) == (stream, True)
+
+
+def test_a_body_of_blank_lines_is_parsed_in_few_pieces(monkeypatch):
+    request, queue, pieces = post_of(b"\n\r\na" * 2**13), PipelineQueue(), []
+    monkeypatch.setattr(PipelineQueue, "on_body", lambda _, body: pieces.append(body))
+    (counting := PipelineQueue()).feed(request)
+    assert counting.take() == request and 0 < len(pieces) < 300
+    with pytest.raises(RefusedError, match="blank lines"):
+        queue.feed(request + GET % b"/")
 
 
 def test_little_is_read_of_a_request_that_waits_behind_another():
