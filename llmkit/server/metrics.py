@@ -19,7 +19,6 @@ from prometheus_client.core import (
     Metric,
 )
 from prometheus_client.registry import Collector
-from prometheus_client.utils import floatToGoString
 
 from llmkit.engine.engine import Engine
 from llmkit.engine.ledger import Ending, RequestReport
@@ -76,6 +75,11 @@ class _Histogram:
         for value in values:
             counts[bisect_left(bounds, value)] += 1
         self.total += sum(values)
+
+
+def _bucket_label(bound: float) -> str:
+    """As vLLM's metrics write it: 500000.0, but 1e+06. Bounds that large have one digit."""
+    return repr(bound) if bound < 1e6 else f"{bound:.0e}"
 
 
 class Metrics(Collector):
@@ -247,7 +251,7 @@ class _Replica:
     def _spreads(self) -> Iterator[Metric]:
         for name, text, histogram in self._histograms:
             family = HistogramMetricFamily(name, text, labels=list(self._labels))
-            bounds = [*map(floatToGoString, histogram.bounds), "+Inf"]
+            bounds = [*map(_bucket_label, histogram.bounds), "+Inf"]
             buckets = list(zip(bounds, itertools.accumulate(histogram.counts), strict=True))
             family.add_metric(list(self._labels.values()), buckets, histogram.total)
             yield family

@@ -3,8 +3,10 @@
 import re
 
 import pytest
+from prometheus_client import Histogram
 
 import llmkit
+from llmkit.server.metrics import _bucket_label
 from tests.server.test_lifecycle import open_endless_stream
 from tests.support.crowd import burst, outcome
 from tests.support.servers import wait_until
@@ -65,6 +67,13 @@ def test_metrics_have_vllms_labels_and_buckets(server):
     )
     assert bounds("time_to_first_token_seconds")[::7] == ["0.001", "0.1", "7.5", "2560.0"]
     assert bounds("iteration_tokens_total")[::6] == ["1.0", "256.0", "16384.0"]
+
+
+def test_buckets_are_labelled_as_prometheus_client_labels_them():
+    bounds = [0.001, 2.5, *(digit * 10.0**power for power in range(10) for digit in (1, 2, 5))]
+    [family] = Histogram("h", "", buckets=sorted(bounds), registry=None).collect()
+    labels = [sample.labels["le"] for sample in family.samples if "le" in sample.labels]
+    assert [*map(_bucket_label, sorted(bounds)), "+Inf"] == labels
 
 
 def test_a_reset_empties_the_prefix_cache(server, complete):
