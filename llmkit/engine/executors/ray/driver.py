@@ -202,7 +202,8 @@ def _join(address: str) -> None:
     try:
         ray.init(address, log_to_driver=False)
     except ConnectionError as error:
-        sys.exit(f"{error}. This machine must be a node of the cluster")
+        reason = str(error) or "it refused the connection, as it does if the token is wrong"
+        sys.exit(f"{reason}. This machine must be a node of the cluster")
 
 
 def _start_own_cluster(cpus: int) -> None:
