@@ -17,7 +17,7 @@ import psutil
 from tests.support.checkpoints import build_checkpoint
 from tests.support.rig import Rig, job
 
-MODEL = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 1}
+MODEL = {"hidden_size": 768, "intermediate_size": 4096, "num_hidden_layers": 1}
 SIZES = {"max_model_len": 8192, "max_num_batched_tokens": 8192, "num_gpu_blocks_override": 512}
 CPU_SECONDS_A_TURN, SECONDS_STOPPED = 0.02, 0.25
 
