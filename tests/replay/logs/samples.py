@@ -149,6 +149,6 @@ ENCODINGS = {
     "bom": lambda log: log.encode("utf-8-sig"),
     "utf-16": lambda log: log.replace("\n", "\r\n").encode("utf-16"),
     "utf-16-be": lambda log: log.encode("utf-16-be"),
-    "truncated while open": lambda log: bytes(7) + b"\n" + log.encode(),
+    "truncated while open": lambda log: bytes(7) + log.encode(),
     "gzip": lambda log: gzip.compress(log.encode()),
 }
