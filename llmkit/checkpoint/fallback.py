@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 
 from llmkit.checkpoint.spec import DType, ModelSpec
+from llmkit.children import child_environment
 from llmkit.errors import ModelError
 
 FALLBACK = "transformers"  # the `family` of such a model
@@ -29,8 +30,6 @@ def survey(folder: Path, document: dict[str, Any], dtype: DType, *, trusted: boo
     """Raises ModelError, with the reason, if the model would not run as it does in transformers."""
     if not document.get("model_type"):
         raise cannot_run(document, "its config.json has no `model_type`")
-    if quantization := _quantization(document):
-        raise cannot_run(document, f"it has the quantization {quantization!r}")
     text = json.dumps(document)
     answer = _ask(Question(folder=str(folder), document=text, trust_remote_code=trusted))
     if isinstance(answer, str):
@@ -47,13 +46,6 @@ def cannot_run(
     return ModelError(f"llmkit cannot run {what} through transformers, since {reason}: {remedy}.")
 
 
-def _quantization(document: dict[str, Any]) -> object:
-    for part in (document, document.get("text_config") or {}):
-        if found := part.get("quantization_config"):
-            return found.get("quant_method", "unnamed") if isinstance(found, dict) else found
-    return None
-
-
 @functools.cache
 def _ask(question: Question) -> ModelSpec | str:
     child = subprocess.run(
@@ -61,6 +53,7 @@ def _ask(question: Question) -> ModelSpec | str:
         [sys.executable, "-P", "-m", "llmkit.models.fallback"],
         input=msgspec.json.encode(question),
         capture_output=True,
+        env=child_environment(),
     )
     try:
         answer: ModelSpec | str = msgspec.json.decode(child.stdout, type=ModelSpec | str)

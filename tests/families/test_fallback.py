@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from llmkit import LLM
 from llmkit.checkpoint import fallback, open_checkpoint
@@ -28,6 +29,7 @@ from tests.support.rig import JOBS, Rig
 from tests.support.servers import LLMKIT
 
 WINDOWS = {"sliding_window": 21, "layer_types": ["sliding_attention", "full_attention"]}
+UNCHUNKED = {"attention_chunk_size": None, "layer_types": ["full_attention"] * 2}
 OTHERS = {
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "gemma3_text": WINDOWS | {"head_dim": 24, "final_logit_softcapping": 3.0},
@@ -38,8 +40,35 @@ OTHERS = {
     "cohere": {"logit_scale": 0.3},
     "opt": {"ffn_dim": 100, "word_embed_proj_dim": 64},
     "mixtral": {"sliding_window": 21},
+    "gpt_neox": {"rotary_pct": 0.25},
+    # As granite-4.0-350m. Its code reads the values of its mask.
+    "granitemoehybrid": {
+        "layer_types": ["attention", "attention"],
+        "position_embedding_type": "rope",
+        "num_local_experts": 0,
+        "num_experts_per_tok": 0,
+        "shared_intermediate_size": 64,
+        "mamba_n_heads": 8,
+        "attention_multiplier": 0.1,
+        "logits_scaling": 4.0,
+    },
+    # These two read the values of their positions, and of their router's choices.
+    "olmo2": {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
+    "jetmoe": {"num_local_experts": 4, "kv_channels": 16},
+    "starcoder2": {},
+    "smollm3": {},
+    "apertus": {},
 }
-QUICK = ("gpt2", "gemma3_text", "llama")
+QUICK = ("gpt2", "gemma3_text", "llama", "granitemoehybrid")
+PUBLISHED = ("gpt_neox", "granitemoehybrid")  # the kinds of Pythia and Granite 4.0
+# The largest error of a logprob in float32. Pythia's attention scores are so large that
+# transformers' own eager and SDPA attention differ by 2.5e-3.
+REAL_MODELS = {
+    "distilbert/distilgpt2": 1e-3,
+    "EleutherAI/pythia-70m": 1e-2,
+    "ibm-granite/granite-4.0-350m": 1e-3,
+}
+REAL_OPTIONS = {"max_num_batched_tokens": 32, "max_model_len": 512, "spare_workers": False}
 FORCED = {"model_impl": "transformers", "dtype": "float32"}
 
 
@@ -68,12 +97,62 @@ def test_logits_are_those_of_transformers(tmp_path, inline, kind):
     assert_as_transformers(tmp_path, all_logprobs(model, PROMPT, max_tokens=32))
 
 
-def test_batches_prefix_hits_and_preemption(tmp_path, inline):
+def build_like_pythia(folder):
+    """With the constants that older versions of transformers saved beside the weights."""
+    build(folder, "gpt_neox")
+    for layer in range(TINY_LLAMA["num_hidden_layers"]):
+        buffers = {
+            "bias": torch.ones(1, 1, 8, 8, dtype=torch.uint8).tril(),
+            "masked_bias": torch.tensor(-1e9),
+            "rotary_emb.inv_freq": torch.ones(2),
+        }
+        add_tensors(folder, {f"gpt_neox.layers.{layer}.attention.{k}": buffers[k] for k in buffers})
+    return folder
+
+
+def add_tensors(folder, tensors):
+    path = folder / "model.safetensors"
+    kept = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    save_file(kept | tensors, path, metadata={"format": "pt"})
+
+
+def test_a_checkpoint_with_old_buffers(tmp_path, inline):
+    model = inline(build_like_pythia(tmp_path))
+    assert_as_transformers(tmp_path, all_logprobs(model, PROMPT, max_tokens=32))
+
+
+def test_attention_scores_beyond_the_range_of_float16(tmp_path, inline):
+    """As in Pythia. A large constant in every query and key changes no attention weight."""
+    name = "gpt_neox.layers.0.attention.query_key_value"
+    stored = load_file(build(tmp_path, "gpt_neox") / "model.safetensors")
+    weight, bias = stored[f"{name}.weight"].clone(), stored[f"{name}.bias"].clone()
+    weight.view(6, 3, 16, -1)[:, :2, -1] = 0  # by head, then query, key or value, then dimension
+    bias.view(6, 3, 16)[:, :2, -1] = 300
+    add_tensors(tmp_path, {f"{name}.weight": weight, f"{name}.bias": bias})
+    exact, rounded = (all_logprobs(inline(tmp_path, dtype=d), PROMPT) for d in ("float32", "half"))
+    assert (exact - rounded).abs().max() < 0.1
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.float32])
+def test_an_old_buffer_may_have_any_type_and_a_weight_may_not(tmp_path, inline, dtype):
+    wanted = all_logprobs(inline(build(tmp_path, "gpt2")), PROMPT)
+    add_tensors(tmp_path, {"transformer.h.0.attn.masked_bias": torch.ones(1, dtype=dtype)})
+    assert torch.equal(all_logprobs(inline(tmp_path), PROMPT), wanted)
+    if not dtype.is_floating_point:
+        add_tensors(tmp_path, {"transformer.ln_f.bias": torch.ones(96, dtype=dtype)})
+        with pytest.raises(ModelError, match=r"ln_f\.bias' is stored as integers"):
+            inline(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "kind", ["gpt2", *(pytest.param(kind, marks=pytest.mark.full) for kind in PUBLISHED)]
+)
+def test_batches_prefix_hits_and_preemption(tmp_path, inline, kind):
     def requests():
         params = TokenParams(max_tokens=20, temperature=0)
         return [Request(str(n), PROMPT[:40] + [7] * n, params) for n in (0, 1, 30)]
 
-    model, alone, squeezed = inline(build(tmp_path, "gpt2")), requests(), requests()
+    model, alone, squeezed = inline(build(tmp_path, kind)), requests(), requests()
     model.run(*([request] for request in alone), prefix_caching=False)
     assert model.run(squeezed, num_blocks=7, max_tokens=50).counters.preemptions
     assert any(request.cached_tokens for request in squeezed)
@@ -110,6 +189,11 @@ def test_the_triton_kernels_with_their_padding(tmp_path, inline, pytestconfig):
         ("xglm", {}, "does not use the attention interface"),
         ("mamba", {}, "linear_attention"),
         ("lfm2", {"full_attn_idxs": [1]}, "'conv'"),
+        ("granitemoehybrid", {"mamba_n_heads": 8}, "layers of the type"),
+        ("mamba2", {"num_heads": 3, "time_step_limit": [0.0, {"__float__": "Infinity"}]}, "layers"),
+        ("pegasus", {"decoder_attention_heads": 6, "is_encoder_decoder": False}, "position_ids"),
+        ("roberta", {"is_decoder": True}, "does not count its positions from 0"),
+        ("llama4_text", UNCHUNKED | {"no_rope_layers": [1, 0]}, "temperature tuning"),
         ("t5", {"is_encoder_decoder": True}, "encoder-decoder"),
         ("deepseek_v3", {"num_key_value_heads": 6}, "heads of differing shapes"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "not plainly causal"),
@@ -195,9 +279,11 @@ def test_the_host_imports_no_torch(tmp_path):
 
 
 @pytest.mark.full
-def test_a_kill_and_a_replay(tiny_model):
+@pytest.mark.parametrize("kind", ["llama", *PUBLISHED])
+def test_a_kill_and_a_replay(tmp_path, kind):
+    folder = build_like_pythia(tmp_path) if kind == "gpt_neox" else build(tmp_path, kind)
     greedy = [(prompt, msgspec.structs.replace(p, temperature=0)) for prompt, p in JOBS]
-    with Rig(tiny_model, spare_workers=False, **FORCED) as rig:
+    with Rig(folder, spare_workers=False, **FORCED) as rig:
         wanted, streams = rig.run(greedy), rig.submit(greedy)
         rig.until(lambda: len(streams[-1].outputs) > 5)
         rig.signal(0, signal.SIGKILL)
@@ -211,15 +297,29 @@ def test_a_kill_and_a_replay(tiny_model):
 
 
 @pytest.mark.full
-def test_distilgpt2():
-    name = "distilbert/distilgpt2"
-    with LLM(name, dtype="float32", max_num_batched_tokens=32, spare_workers=False) as llm:
-        prompts = [[464, 3139, 286, 4881, 318], random.Random(0).choices(range(50257), k=70)]
+@pytest.mark.parametrize("name", REAL_MODELS)
+def test_published_weights(name):
+    prompts = [[464, 3139, 286, 4881, 318], random.Random(0).choices(range(50257), k=70)]
+    with LLM(name, dtype="float32", **REAL_OPTIONS) as llm:
         logprobs = reference.llmkit_logprobs(llm, prompts)
         tokens = reference.llmkit_greedy(llm, prompts, 16)
     model = reference.load_transformers(name, "float32")
-    assert np.abs(logprobs - reference.transformers_logprobs(model, prompts)).max() <= 1e-3
+    error = np.abs(logprobs - reference.transformers_logprobs(model, prompts)).max()
+    print(f"{name}: largest error {error:.1e}")
+    assert error <= REAL_MODELS[name]
     assert tokens == reference.transformers_greedy(model, prompts, 16)
+
+
+@pytest.mark.full
+def test_pythia_in_its_own_float16_is_as_close_as_transformers():
+    name, prompts = "EleutherAI/pythia-70m", [random.Random(0).choices(range(50257), k=200)]
+    with LLM(name, **REAL_OPTIONS) as llm:
+        ours = reference.llmkit_logprobs(llm, prompts)
+    exact, theirs = (
+        reference.transformers_logprobs(reference.load_transformers(name, dtype), prompts)
+        for dtype in ("float32", "float16")
+    )
+    assert np.abs(ours - exact).mean() <= np.abs(theirs - exact).mean()
 
 
 def test_int8_is_refused_rather_than_ignored(tiny_model):

@@ -2,6 +2,7 @@
 
 import functools
 import random
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,8 @@ _CHECKED_TOKENS = 12
 _BLOCK_SIZE = 16
 # Of the logits' spread. transformers rounds to the weights' type in places where llmkit does not.
 _TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
+# Constants that earlier versions of transformers saved with the weights, and that it now computes.
+_OLD_BUFFER = re.compile(r"(masked_bias|causal_mask|inv_freq|position_ids|(attn|attention)\.bias)$")
 
 
 def load_fallback(
@@ -57,11 +60,12 @@ def load_fallback(
 
 def _build(recipe: Recipe, checkpoint: Checkpoint, seed: int) -> Any:
     kind, config = recipe.classes()
-    options = {"dtype": getattr(torch, checkpoint.spec.dtype), "attn_implementation": "eager"}
+    # It keeps transformers' default attention. The eager one overflows float16 in Pythia.
+    options = {"dtype": getattr(torch, checkpoint.spec.dtype)}
     if not checkpoint.weights:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            return kind._from_config(config, **options)
+            return recipe.build(config, **options)
     # Given the folder, transformers would also look there for adapters and for code.
     tensors: dict[str, Tensor] = {}
     for name in checkpoint.weights:
@@ -74,15 +78,32 @@ def _build(recipe: Recipe, checkpoint: Checkpoint, seed: int) -> Any:
         ignore_mismatched_sizes=True,  # so that the report names them
         **options,
     )
+    unused = [name for name in report["unexpected_keys"] if not _OLD_BUFFER.search(name)]
     for names, what in (
         (report["missing_keys"], "is missing"),
         ([name for name, *_ in report["mismatched_keys"]], "has the wrong shape"),
-        (report["unexpected_keys"], "has no use"),
+        (unused, "has no use"),
+        (_stored_as_integers(module, tensors), "is stored as integers"),
     ):
         if names:
             remedy = "check that the weights and config.json belong to the same model"
             raise Unfit(f"the weight {min(names)!r} {what}", remedy)
     return module
+
+
+def _stored_as_integers(module: Any, tensors: dict[str, Tensor]) -> list[str]:
+    """The parameters that transformers would silently convert to floats."""
+    prefix = f"{module.base_model_prefix}."  # a checkpoint may leave it out
+    parameters = {
+        name.removeprefix(prefix)
+        for name, weight in module.named_parameters()
+        if weight.is_floating_point()
+    }
+    return [
+        name
+        for name, tensor in tensors.items()
+        if not tensor.is_floating_point() and name.removeprefix(prefix) in parameters
+    ]
 
 
 def _show_progress(module: nn.Module, kernels: Kernels) -> None:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
-from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from llmkit.checkpoint.fallback import cannot_run
 from llmkit.errors import LLMKitError
@@ -58,10 +57,16 @@ class Recipe(NamedTuple):
                 f"it is code that ships with the model ({shipped[_SHIPPED[1]]!r})",
                 "read that code, then pass --trust-remote-code to run it",
             )
-        found: list[Any] = [
-            get_class_from_dynamic_module(shipped[name], self.folder) for name in _SHIPPED
-        ]
-        return found[1], found[0].from_dict(values)
+        published = transformers.AutoConfig.from_pretrained(self.folder, trust_remote_code=True)
+        config = type(published).from_dict(values | {"auto_map": shipped})
+        config.name_or_path = self.folder  # where transformers looks for the model's code
+        with torch.device("meta"):
+            return type(self.build(config, attn_implementation="eager")), config
+
+    def build(self, config: Any, **options: Any) -> Any:
+        """A model with random weights, from the config that `classes` returned."""
+        auto: Any = transformers.AutoModelForCausalLM
+        return auto.from_config(config, trust_remote_code=self.trusted, **options)
 
 
 def _without_choices_of_code(value: Any) -> Any:
@@ -70,6 +75,8 @@ def _without_choices_of_code(value: Any) -> Any:
         return [_without_choices_of_code(item) for item in value]
     if not isinstance(value, dict):
         return value
+    if value.keys() == {"__float__"}:  # how transformers writes infinity and NaN
+        return float(value["__float__"])
     return {
         key: _without_choices_of_code(item)
         for key, item in value.items()

@@ -1,5 +1,6 @@
 """Follows one pass through a model that has no weights, to learn its shapes or to refuse it."""
 
+import contextlib
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +12,11 @@ from llmkit.checkpoint.fields import MOST_POSITIONS
 from llmkit.checkpoint.spec import ModelSpec
 from llmkit.models.fallback.attention import attending, register
 from llmkit.models.fallback.recipe import Recipe, Unfit
+from llmkit.models.fallback.weightless import ZeroWeights
 
 _NAME = "llmkit_survey"
 _ROWS = 3
+_TOKEN = 7  # the lowest ids are often padding, which some models give no position
 _LAYER_TYPES = {"full_attention", "sliding_attention", "attention"}
 # Arguments of the attention interface. The mask, and not the argument, decides the window.
 _HONOURED = {"scaling", "dropout", "sliding_window", "is_causal", "position_ids", "use_cache"}
@@ -26,6 +29,10 @@ _FEATURES = {
 }
 
 
+class _ReachedAttention(Exception):
+    """Ends a pass at its first attention layer."""
+
+
 class _Heads(NamedTuple):
     queries: int
     kv: int
@@ -33,28 +40,25 @@ class _Heads(NamedTuple):
 
 
 def survey(recipe: Recipe) -> ModelSpec:
-    kind, config = recipe.classes()
+    _, config = recipe.classes()
     text = config.get_text_config(decoder=True)
-    _check_kind(kind, text)
+    _check_config(text)
     observer = _Observer()
     register(_NAME)
     AttentionMaskInterface.register(_NAME, observer.mask)
     with torch.device("meta"):
-        # Unlike the others, these experts read no values.
-        model = kind._from_config(
-            config, attn_implementation=_NAME, experts_implementation="batched_mm"
+        model = recipe.build(
+            config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
         ).eval()
+    # This changes nothing in a model that computes attention itself, and the observer sees no call.
+    model.set_attn_implementation(_NAME)
     head = model.get_output_embeddings()
     if type(head) is not nn.Linear:
         raise Unfit("its head is no plain linear layer")
-    for module in model.modules():
-        if isinstance(module, nn.Conv1d):
-            module.register_forward_pre_hook(_refuse_convolution)
-    ids = torch.zeros((1, _ROWS), dtype=torch.long, device="meta")
-    with torch.no_grad(), attending(observer.attend):
-        # Given a mask, transformers does not read the positions to look for packed sequences.
-        model(input_ids=ids, position_ids=ids, attention_mask=ids + 1, use_cache=False)
+    with attending(observer.attend), ZeroWeights():
+        _run(model, first_position=0)
     heads, window = observer.common_heads(), observer.common_window()
+    _check_positions(model)
     return ModelSpec(
         family=FALLBACK,
         dtype="float32",
@@ -74,21 +78,45 @@ def survey(recipe: Recipe) -> ModelSpec:
     )
 
 
-def _check_kind(kind: Any, config: Any) -> None:
+def _run(model: Any, first_position: int | None) -> None:
+    """With None, the model numbers the positions itself."""
+    inputs = {"input_ids": torch.full((1, _ROWS), _TOKEN)}
+    if first_position is not None:
+        inputs["position_ids"] = first_position + torch.arange(_ROWS)[None]
+    with torch.no_grad():
+        model(**inputs, use_cache=False)
+
+
+def _check_positions(model: Any) -> None:
+    """A table of position embeddings must be read at the positions that llmkit passes."""
+
+    def stop(*_: object, **__: object) -> Tensor:
+        raise _ReachedAttention
+
+    def rows_read(first_position: int | None) -> list[list[int]]:
+        with attending(stop), ZeroWeights() as mode, contextlib.suppress(_ReachedAttention):
+            _run(model, first_position)
+        return [rows for rows in mode.lookups if len(set(rows)) > 1]  # the tokens are all alike
+
+    own = rows_read(None)
+    if not own:  # it has no such table, or it keeps its own positions in a buffer
+        return
+    if own != rows_read(0):
+        raise Unfit("it does not count its positions from 0")
+    if own == rows_read(1):
+        raise Unfit("its position embeddings ignore `position_ids`")
+
+
+def _check_config(config: Any) -> None:
     if config.is_encoder_decoder or getattr(config, "add_cross_attention", False):
         raise Unfit("it is an encoder-decoder")
     if getattr(config, "alibi", False) or config.model_type in ("bloom", "mpt"):
         raise Unfit("it uses ALiBi")
     if others := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
         raise Unfit(f"it has layers of the type {min(others)!r}")
-    if getattr(kind, "_is_stateful", False):
-        raise Unfit("it has recurrent layers")
-    if not kind._can_set_attn_implementation():
-        raise Unfit("its code does not use the attention interface")
-
-
-def _refuse_convolution(*_: object) -> None:
-    raise Unfit("it has convolutional layers")
+    # Llama 4 scales queries by their row in the pass, which shows only after thousands of tokens.
+    if getattr(config, "attn_temperature_tuning", False) and not all(config.no_rope_layers):
+        raise Unfit("its attention has temperature tuning")
 
 
 def _max_positions(config: Any) -> int:
@@ -116,7 +144,7 @@ class _Observer:
         behind = queries - keys
         causal = (behind >= 0) & (behind < (window or len(keys)))
         is_causal = (mask_function(first, first, queries, keys) == causal).all()
-        mask = torch.empty((1, 1, _ROWS, _ROWS), device="meta")
+        mask = torch.zeros((1, 1, _ROWS, _ROWS))
         self._masks.append((mask, window if is_causal else None))
         return mask
 
