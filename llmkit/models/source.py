@@ -8,8 +8,8 @@ import sys
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
+import msgspec
 import torch
 from torch import Tensor
 
@@ -59,12 +59,15 @@ class _WeightFile:
         return status.st_size, status.st_mtime_ns
 
 
-class _Place(NamedTuple):
+class _Place(msgspec.Struct, gc=False):
+    """Where a tensor lies. There may be 100,000 of these, so it is kept small."""
+
     file: _WeightFile
     name: str  # as stored
     dtype: str
     shape: tuple[int, ...]
     offset: int
+    is_read: bool = False
 
 
 class Source:
@@ -78,7 +81,6 @@ class Source:
         self._copies: dict[str, list[_Place]] = {}  # of the names that are stored more than once
         for name in checkpoint.weights:
             self._add(_WeightFile(Path(checkpoint.folder, name)), renames)
-        self._unread = set(self._places)
         self._skipped_patterns, self._skipped_names = [_DERIVED], set[str]()
 
     def _add(self, file: _WeightFile, renames: Mapping[str, str]) -> None:
@@ -103,8 +105,8 @@ class Source:
     def read(self, name: str, *axes: Axis) -> Tensor:
         if name not in self._places:
             raise ModelError(f"The checkpoint lacks the weight {name!r}. {_REMEDY}")
-        self._unread.discard(name)
         place = self._places[name]
+        place.is_read = True
         tensor = _read_part(place, axes)
         for copy in self._copies.get(name, ()):
             if not torch.equal(_read_part(copy, axes).double(), tensor.double()):
@@ -123,7 +125,8 @@ class Source:
         self._skipped_names.add(name)
 
     def finish(self) -> None:
-        unused = [name for name in self._unread if not self._is_skipped_by_name(name)]
+        unread = (name for name, place in self._places.items() if not place.is_read)
+        unused = [name for name in unread if not self._is_skipped_by_name(name)]
         for pattern in self._skipped_patterns:
             unused = list(itertools.filterfalse(re.compile(pattern).search, unused))
         if unused:

@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import llmkit
 from benchmarks.loading import write_checkpoint
 from llmkit.checkpoint.shapes import SHAPES
 from llmkit.checkpoint.sharding import Axis, shard_of
@@ -78,27 +79,29 @@ def test_a_header_is_parsed_once_for_all_its_tensors(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("grown", ["layers", "experts"])
-def test_the_number_of_calls_grows_linearly_with_the_tensors(tmp_path, grown, ranks):
-    """It counts the calls of Python and C functions, on the host and in the last rank."""
+def test_the_work_grows_linearly_with_the_tensors(tmp_path, grown, ranks):
+    """It counts the lines that llmkit runs, on the host and in the last rank."""
+    package = str(Path(llmkit.__file__).parent)
 
-    def calls(size):
+    def lines(size):
         write_checkpoint(tmp_path / str(size), **{"layers": 2, "experts": 2, grown: size})
-        count = 0
+        count, previous = 0, sys.gettrace()
 
-        def note(frame, event, argument):
+        def trace(frame, event, argument):
             nonlocal count
-            count += event in ("call", "c_call")
+            count += event == "line"
+            return trace if frame.f_code.co_filename.startswith(package) else None
 
-        sys.setprofile(note)
+        sys.settrace(trace)
         try:
             load(tmp_path / str(size), ranks - 1, ranks)
         finally:
-            sys.setprofile(None)
+            sys.settrace(previous)
         return count
 
-    calls(2)  # fills the caches of imports and patterns
-    small, middle, large = calls(4), calls(12), calls(20)
-    assert large - middle == pytest.approx(middle - small, rel=0.01)
+    lines(2)  # does what happens only once
+    small, middle, large = lines(4), lines(12), lines(20)
+    assert 0 < large - middle == pytest.approx(middle - small, rel=0.002)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
