@@ -10,7 +10,7 @@ RAY_INSTALLED := .venv/.installed-ray
 # Most tests wait for one process to start, and the tests of a file share their servers.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: help install install-cluster serve lint test test-default test-all test-versions test-cluster simulate soak bench-recovery bench-host bench-cluster gpu-wheels gpu-check
+.PHONY: help install install-cluster serve lint test test-default test-all test-versions test-cluster simulate soak bench-recovery bench-host bench-accuracy bench-starved bench-cluster gpu-wheels gpu-check
 
 help:
 	@echo 'make serve [MODEL=id-or-folder] [ARGS="--port 8001"]   serve a model'
@@ -22,6 +22,8 @@ help:
 	@echo 'make soak [ARGS="--seconds 60 --ranks 2"]              ten minutes of bursts and kills'
 	@echo 'make bench-recovery [ARGS="--runs 5"]                  time detection and recovery'
 	@echo 'make bench-host                                        time the host, with a worker that costs nothing'
+	@echo 'make bench-accuracy                                    check the benchmark client in real time'
+	@echo 'make bench-starved                                     check that a starved worker is not taken for hung'
 	@echo 'make bench-cluster [ARGS="--runs 5"]                   as root: time the loss of a Ray node'
 	@echo 'make gpu-wheels [ARGS="--python-version 3.13"]         download into .whl what gpu-check needs offline'
 	@echo 'make gpu-check [PYTHON=...] [ARGS="serve --rehearse"]  test and time a GPU, with no network'
@@ -77,6 +79,12 @@ bench-recovery: $(INSTALLED)
 
 bench-host: $(INSTALLED)
 	$(BIN)/python -m benchmarks.host $(ARGS)
+
+bench-accuracy: $(INSTALLED)
+	$(BIN)/python -m benchmarks.client_accuracy $(ARGS)
+
+bench-starved: $(INSTALLED)
+	$(BIN)/python -m benchmarks.starved_worker $(ARGS)
 
 bench-cluster: install-cluster
 	$(BIN)/python -m benchmarks.cluster --model "$(MODEL)" $(ARGS)

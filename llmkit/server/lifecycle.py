@@ -27,7 +27,8 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 def run_server(engine: EngineConfig, frontend: FrontendConfig, config: ServerSetup) -> None:
     """Return after SIGINT or SIGTERM. Raise if the engine cannot start, or cannot go on."""
     # Until there is a loop, only an exception can end a download and let it release its locks.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in _SIGNALS:
+        signal.signal(number, signal.default_int_handler)
     tls, http = access.tls_context(config.access), config.http
     port.raise_file_limit()
     claim = port.claim_path(http.uds) if http.uds else port.claim(http.host, http.port)
