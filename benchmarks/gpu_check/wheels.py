@@ -24,6 +24,7 @@ PREINSTALLED = (
     "triton",
     "numpy",
     "numba",
+    "llvmlite",
     "pandas",
     "transformers",
     "tokenizers",
