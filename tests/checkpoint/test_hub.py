@@ -126,6 +126,8 @@ def test_a_request_that_fails_twice_is_retried(hub, sharded, request_, fault):
     hub.publish(sharded)
     hub.faults[request_] = [fault, fault]
     assert_same_weights(opened(MODEL), sharded)
+    if request_[1] == "/tree/" and not any("/tree/" in path for _, path in hub.requests):
+        pytest.skip("this version of the client does not list the tree")
     assert hub.faults[request_] == []
 
 
