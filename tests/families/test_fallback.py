@@ -51,6 +51,7 @@ OTHERS = {
         "mamba_n_heads": 8,
         "attention_multiplier": 0.1,
         "logits_scaling": 4.0,
+        "use_cache": False,  # older transformers cannot run it with its own cache
     },
     # These two read the values of their positions, and of their router's choices.
     "olmo2": {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
@@ -187,7 +188,7 @@ def test_the_triton_kernels_with_their_padding(tmp_path, inline, pytestconfig):
         ("gpt_oss", {}, "attention has sinks"),
         ("bloom", {}, "ALiBi"),
         ("xglm", {}, "does not use the attention interface"),
-        ("mamba", {}, "linear_attention"),
+        ("mamba", {}, "layers of the type .(linear_attention|mamba)"),
         ("lfm2", {"full_attn_idxs": [1]}, "'conv'"),
         ("granitemoehybrid", {"mamba_n_heads": 8}, "layers of the type"),
         ("mamba2", {"num_heads": 3, "time_step_limit": [0.0, {"__float__": "Infinity"}]}, "layers"),
