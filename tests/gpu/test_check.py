@@ -7,6 +7,7 @@ import random
 import subprocess
 import sys
 import zipfile
+from importlib import metadata
 
 import psutil
 import pytest
@@ -169,6 +170,13 @@ def test_every_dependency_is_carried_or_preinstalled():
     assert needed - carried <= set(wheels.PREINSTALLED)
     assert not carried & set(wheels.PREINSTALLED)
     assert carried >= {"llguidance", "msgspec", "typer", "pytest"}
+
+
+def test_the_carried_packages_are_small():
+    """A new large dependency belongs in PREINSTALLED. A wheel is about a third of its content."""
+    names = map(wheels.name_of, wheels.carried_requirements())
+    sizes = {name: sum(file.size or 0 for file in metadata.files(name)) for name in names}
+    assert sum(sizes.values()) < 3 * wheels.MAX_BYTES, sizes
 
 
 def test_a_missing_package_is_named_with_its_remedy(monkeypatch):

@@ -21,6 +21,7 @@ _WRITING = {
     "__ior__",
 }
 _PRODUCTS = {"mm", "bmm", "matmul", "__matmul__", "addmm", "linear"}
+_ANY_DEVICES = {"__set__", "_has_compatible_shallow_copy_type"}  # `Module.to` calls them
 _CPU = torch.device("cpu")
 _UNDELIVERED = 0xA5  # each byte of a download, until the host has waited for it
 
@@ -32,7 +33,7 @@ class CudaTensors(TorchFunctionMode):
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
-        if self._gpus.thread.bypassed or name == "__set__":
+        if self._gpus.thread.bypassed or name in _ANY_DEVICES:
             return func(*args, **kwargs)
         if name == "__get__":
             return self._attribute(func, args[0])
