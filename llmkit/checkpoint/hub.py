@@ -16,6 +16,7 @@ from huggingface_hub import constants, errors
 from llmkit.checkpoint.config_json import CONFIG_FILE
 from llmkit.checkpoint.weights import INDEX_FILE, SINGLE_FILE, entry_file
 from llmkit.config.engine import ModelConfig
+from llmkit.downloading import run_interruptibly
 from llmkit.errors import ConfigError, ModelError
 
 T = TypeVar("T")
@@ -162,7 +163,7 @@ def _download(config: ModelConfig, names: Sequence[str], revision: str | None) -
         )
 
     try:
-        return Path(_with_retries(download))
+        return Path(_with_retries(lambda: run_interruptibly(download)))
     except Exception as error:
         raise _explain(error, config) from None
 

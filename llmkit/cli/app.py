@@ -12,6 +12,7 @@ from llmkit.cli import doctor, replay, run, run_batch, serve
 from llmkit.cli.command import CommandGroup, ForwardingCommand, VllmStyleCommand
 from llmkit.cli.engine_command import EngineCommand
 from llmkit.cli.logs import print_error
+from llmkit.downloading import exit_if_download_abandoned
 from llmkit.errors import ConfigError, LLMKitError
 
 _USAGE_ERROR = 2
@@ -62,7 +63,12 @@ def _options(
 
 def main(args: Sequence[str] | None = None) -> int:
     """Return the exit status."""
-    args = sys.argv[1:] if args is None else args
+    status = _run(sys.argv[1:] if args is None else args)
+    exit_if_download_abandoned(status)
+    return status
+
+
+def _run(args: Sequence[str]) -> int:
     # The cores belong to the kernels, and a pool of tokenizer threads would take them all.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     try:

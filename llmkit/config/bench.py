@@ -64,7 +64,9 @@ class TargetConfig(Section, frozen=True, kw_only=True):
     tokenizer: Annotated[
         Name | None, Option("A Hugging Face id or a folder. Default: the model's, if it has one.")
     ] = None
-    tokenizer_mode: Annotated[Literal["auto", "hf"], Option("Both read tokenizer.json.")] = "auto"
+    tokenizer_mode: Annotated[Literal["auto", "hf"], Option("Both give AutoTokenizer's ids.")] = (
+        "auto"
+    )
     skip_tokenizer_init: Annotated[
         bool, Option("Load no tokenizer, and rely on the server's counts.")
     ] = False

@@ -188,7 +188,7 @@ async def _run_test_step(group: Group, limits: Limits) -> None:
     A worker's own warm-up does not cover the encoding of steps and results, or the host's side.
     """
     scheduler = Scheduler(limits, b"", compare_checksums=False)
-    scheduler.add(Request("test step", [0], TokenParams(max_tokens=1, logprobs=1)))
+    scheduler.add(Request("test step", [0], TokenParams(max_tokens=1)))
     step = scheduler.schedule()
     assert step, "an empty cache has room for one token"
     # Injected faults skip a step with a negative id. Only the last stage returns a result.

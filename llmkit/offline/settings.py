@@ -18,6 +18,7 @@ _TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
     *("added_tokens.json", "chat_template.jinja"),
 )
+_VOCABULARY_FILES = ("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model")
 # These say where something is, or are compared by what they lead to, or change no row.
 _NOT_COMPARED = {
     *("model", "revision", "download_dir", "hf_token", "trust_remote_code", "load_format"),
@@ -34,7 +35,7 @@ def settings_of(
         "the input file": (source.sha256, source.total),
         "the output's format": output_format,
         "the model": (checkpoint.weights, _digests(Path(checkpoint.folder), ["config.json"])),
-        "the tokenizer": _digests(setup.tokenizer_folder, _TOKENIZER_FILES),
+        "the tokenizer": _tokenizer_digests(setup.tokenizer_folder),
         "the generation config": (_chosen(setup.defaults), checkpoint.eos_token_ids),
         "--dtype": checkpoint.spec.dtype,
     }
@@ -67,6 +68,12 @@ def _chosen(options: msgspec.Struct) -> dict[str, object]:
 
 def _ordered(value: object) -> object:
     return msgspec.to_builtins(value, order="deterministic")
+
+
+def _tokenizer_digests(folder: Path) -> dict[str, str]:
+    """Stored runs have tokenizer.json or shipped code, and record no vocabulary files for those."""
+    is_vocabulary_only = not (folder / "tokenizer.json").exists() and not any(folder.glob("*.py"))
+    return _digests(folder, _TOKENIZER_FILES + (_VOCABULARY_FILES if is_vocabulary_only else ()))
 
 
 def _digests(folder: Path, names: Iterable[str]) -> dict[str, str]:

@@ -5,14 +5,11 @@ import contextlib
 import gc
 import importlib
 import logging
-import os
 import signal
 import socket
 import ssl
-from collections.abc import Awaitable, Callable, Iterator
-from pathlib import Path
+from collections.abc import Awaitable, Callable
 
-import psutil
 import uvloop
 
 from llmkit.config.engine import EngineConfig
@@ -29,40 +26,14 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 def run_server(engine: EngineConfig, frontend: FrontendConfig, config: ServerSetup) -> None:
     """Return after SIGINT or SIGTERM. Raise if the engine cannot start, or cannot go on."""
-    for number in _SIGNALS:  # until there is a loop
+    for number in _SIGNALS:  # until there is a loop, only an exception can end a download
         signal.signal(number, signal.default_int_handler)
     tls, http = access.tls_context(config.access), config.http
     port.raise_file_limit()
     claim = port.claim_path(http.uds) if http.uds else port.claim(http.host, http.port)
     with contextlib.suppress(KeyboardInterrupt), claim as sock:
-        with _exiting_on_signal(http.uds):
-            setup = prepare(engine, frontend)
+        setup = prepare(engine, frontend)
         uvloop.run(_Life(setup, config, sock, tls).run())
-
-
-@contextlib.contextmanager
-def _exiting_on_signal(socket_path: str | None) -> Iterator[None]:
-    """An exception cannot end a download: the hub's client waits for the files that it has begun.
-
-    So a signal ends the process, after it removes the partial files, as that client would.
-    """
-
-    def leave(*_: object) -> None:
-        try:
-            for file in psutil.Process().open_files():
-                if file.path.endswith(".incomplete"):
-                    Path(file.path).unlink(missing_ok=True)
-            if socket_path:
-                Path(socket_path).unlink(missing_ok=True)
-        finally:
-            os._exit(0)
-
-    before = {number: signal.signal(number, leave) for number in _SIGNALS}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 class _Life:

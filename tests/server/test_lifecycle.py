@@ -1,10 +1,12 @@
 import asyncio
+import contextlib
 import json
 import logging
 import os
 import re
 import signal
 import socket
+import subprocess
 import threading
 from unittest.mock import Mock
 
@@ -17,7 +19,7 @@ from llmkit.errors import ConfigError
 from llmkit.server import port
 from llmkit.server.stats import StatsLog, format_line
 from tests.checkpoint.fake_hub import MODEL, FakeHub
-from tests.support.servers import has_ended, launch, serve, wait_until
+from tests.support.servers import LLMKIT, has_ended, launch, serve, wait_until
 from tests.support.virtual_time import virtual_time
 
 IDLE = r"generation throughput: 0\.0 tokens/s, Running: 0 reqs, Waiting: 0 reqs, .*usage: 0\.0%"
@@ -148,7 +150,9 @@ def test_a_drain_ends_at_its_timeout_or_a_second_signal(tiny_model, timeout, sig
         assert all(has_ended(worker) for worker in workers)
 
 
-def test_sigterm_during_a_download_ends_cleanly(tiny_model, tmp_path):
+@contextlib.contextmanager
+def stalled_hub(tiny_model, tmp_path):
+    """Yields a child's environment, and an event that is set when it asks for the weights."""
     asked, released = threading.Event(), threading.Event()
 
     class Stall(list):
@@ -163,14 +167,34 @@ def test_sigterm_during_a_download_ends_cleanly(tiny_model, tmp_path):
         places = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
         env = os.environ | places | {"HF_HUB_OFFLINE": "0", "HF_TOKEN": ""}
         try:
-            with launch(MODEL, *SMALL, env=env) as server:
-                assert asked.wait(60), server.log
-                assert list(tmp_path.rglob("*.incomplete"))
-                assert server.stop() == 0
-                assert "Traceback" not in server.log
+            yield env, asked
         finally:
             released.set()
             hub.shutdown()
+
+
+def test_sigterm_during_a_download_ends_cleanly(tiny_model, tmp_path):
+    with (
+        stalled_hub(tiny_model, tmp_path) as (env, asked),
+        launch(MODEL, *SMALL, env=env) as server,
+    ):
+        assert asked.wait(60), server.log
+        assert list(tmp_path.rglob("*.incomplete"))
+        assert server.stop() == 0
+        assert "Traceback" not in server.log
+    assert not list(tmp_path.rglob("*.incomplete"))
+
+
+@pytest.mark.full
+def test_ctrl_c_ends_the_download_of_any_command(tiny_model, tmp_path):
+    with stalled_hub(tiny_model, tmp_path) as (env, asked):
+        process = subprocess.Popen([*LLMKIT, "run", MODEL, "-p", "Hello"], env=env)
+        try:
+            assert asked.wait(60)
+            process.send_signal(signal.SIGINT)
+            assert process.wait(60) == 130
+        finally:
+            process.kill()
     assert not list(tmp_path.rglob("*.incomplete"))
 
 
