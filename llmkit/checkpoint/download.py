@@ -1,5 +1,7 @@
 """Turns a model's name into a folder, downloading only the files that serving needs."""
 
+import os
+import stat
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -66,11 +68,7 @@ def _local_folder(config: ModelConfig) -> Path | None:
     folder = _existing_folder(name, f"{CONFIG_FILE} and safetensors")
     if folder is None:
         return None
-    try:
-        has_config = (folder / CONFIG_FILE).exists()
-    except OSError as error:
-        raise unreadable(folder, error) from None
-    if not has_config:
+    if _stat(folder / CONFIG_FILE) is None:
         raise ModelError(f"The folder {name} has no {CONFIG_FILE}: pass the model's own folder.")
     if config.revision is not None:
         raise ConfigError(f"--revision is for hub models, and {name} is a folder: drop it.")
@@ -82,18 +80,23 @@ def _existing_folder(name: str, contents: str) -> Path | None:
     if not name.strip() or not name.isprintable():
         raise ModelError(f"{name!r} names no model: pass a Hugging Face model id, or a folder.")
     path = Path(name).expanduser() if name.startswith("~/") else Path(name)
-    try:
-        exists, is_folder = path.exists(), path.is_dir()
-    except OSError as error:
-        raise unreadable(path, error) from None
-
-    if not exists:
+    if (status := _stat(path)) is None:
         if name.startswith(("/", ".", "~")):
             raise ModelError(f"There is no folder {name}: check the path.")
         return None
-    if not is_folder:
+    if not stat.S_ISDIR(status.st_mode):
         raise ModelError(f"{name} is a file: pass a folder with {contents}.")
     return path.resolve()
+
+
+def _stat(path: Path) -> os.stat_result | None:
+    """None if the path does not exist. From Python 3.14 on, `Path.exists` hides other errors."""
+    try:
+        return path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise unreadable(path, error) from None
 
 
 def _open_snapshot(config: ModelConfig) -> "Snapshot":
