@@ -4,7 +4,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from llmkit.checkpoint.files import convert, read_json
+import msgspec
+
+from llmkit.checkpoint.files import bad_value, read_bytes, read_json
 
 _Settings = dict[str, Any]
 
@@ -19,6 +21,11 @@ QUANTIZATION_FILES = (
     "params.json",  # Mistral
 )
 _AUTO_AWQ_KEYS = {"w_bit": "bits", "q_group_size": "group_size"}
+
+
+class _MistralParams(msgspec.Struct):
+    quantization: _Settings | None = None
+    quantization_config: _Settings | None = None
 
 
 class Declaration(NamedTuple):
@@ -41,8 +48,9 @@ def find_declaration(config_path: Path, document: Mapping[str, Any]) -> Declarat
 def _declarations(config_path: Path, document: Mapping[str, Any]) -> Iterator[Declaration]:
     for key in _KEYS:
         for part in (document, document.get("text_config") or {}):
-            if part.get(key):
-                settings = convert(config_path, {key: part[key]}, dict[str, _Settings])[key]
+            if (settings := part.get(key)) and not _is_harmless(key, settings):
+                if not isinstance(settings, dict):
+                    raise bad_value(config_path, f"{key} must be an object")
                 # MLX repeats its `quantization` as a `quantization_config` that has no method.
                 is_mlx = "bits" in settings and part.get("quantization") == settings
                 method = _method_of(settings, "mlx" if is_mlx else None)
@@ -52,19 +60,36 @@ def _declarations(config_path: Path, document: Mapping[str, Any]) -> Iterator[De
             yield declared
 
 
+def _is_harmless(key: str, settings: Any) -> bool:
+    """Whether an entry of config.json leaves the weights as they are."""
+    if not isinstance(settings, dict):
+        return key == "quantization"  # models use this word for other things too
+    sparsity = settings.get("sparsity_config")
+    is_stored_densely = isinstance(sparsity, dict) and sparsity.get("format") == "dense"
+    return is_stored_densely and not settings.get("config_groups")
+
+
 def _read_side_file(path: Path) -> Declaration | None:
     """None if the file is about something else, as the quantize_config.json of ONNX exports is."""
-    content = read_json(path, _Settings)
     if path.name == "params.json":
-        # It describes Mistral's own tensor names, so llmkit reads it in no format.
-        declared = content.get("quantization") or content.get("quantization_config")
-        return Declaration(path, "mistral", {}) if declared else None
+        return _read_mistral_params(path)
+    content = read_json(path, _Settings)
     settings = {_AUTO_AWQ_KEYS.get(key, key): value for key, value in content.items()}
     implied = None
     if "bits" in settings:
         implied = "awq" if "w_bit" in content or "zero_point" in content else "gptq"
     method = _method_of(settings, implied)
     return Declaration(path, method, settings) if method else None
+
+
+def _read_mistral_params(path: Path) -> Declaration | None:
+    """It describes Mistral's own tensor names, so llmkit reads it in no format."""
+    try:
+        params = msgspec.json.decode(read_bytes(path), type=_MistralParams)
+    except msgspec.DecodeError:  # other tools write a file of this name too
+        return None
+    is_quantized = params.quantization or params.quantization_config
+    return Declaration(path, "mistral", {}) if is_quantized else None
 
 
 def _method_of(settings: _Settings, implied: str | None) -> str | None:

@@ -37,7 +37,7 @@ def read_flags(
             if name + dot + inner in seen:
                 raise ConfigError(f"{key!r} is given twice.")
             seen.add(name + dot + inner)
-            if name in flags and value in (None, []):
+            if name in flags and not dot and value in (None, []):
                 if name[2:] not in overridden:
                     _require_optional(name)
                     warn(f"{document.places[key]}: {name} has no value, so its default is used.")

@@ -15,6 +15,7 @@ _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,30})|0x[0-9a-fA-F]{1,30}")
 _FLOAT = re.compile(r"[-+]?((0|[1-9][0-9]{0,30})(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _INFINITY = re.compile(r"[-+]?\.(inf|Inf|INF)")
 _TAG = re.compile(r"tag:yaml\.org,2002:(map|seq|str|int|float|bool|null|timestamp|value|merge)")
+_READ_AS_DATA = re.compile(r"^[ \t]*//|^ *[\w.-]+:\xa0|\xa0[ \t]*$", re.MULTILINE)
 _MERGE = "tag:yaml.org,2002:merge"
 _MOST_BYTES = 2**22
 _MOST_VALUES = 100_000  # aliases let a small file stand for a huge one
@@ -90,10 +91,12 @@ def _read_text(path: Path) -> str:
 
 
 def _compose(text: str) -> yaml.Node | None:
-    """Parse the text as it is. Its layout is repaired only if it is not a valid collection."""
-    with suppress(yaml.YAMLError):
-        if isinstance(node := yaml.compose(text, yaml.SafeLoader), yaml.CollectionNode):
-            return node
+    """Parse the text as it is, if it is a valid collection with nothing to repair."""
+    # YAML would take a // comment, or a no-break space around a value, for part of the value.
+    if not _READ_AS_DATA.search(text):
+        with suppress(yaml.YAMLError):
+            if isinstance(node := yaml.compose(text, yaml.SafeLoader), yaml.CollectionNode):
+                return node
     repaired: yaml.Node | None = yaml.compose(_repair_layout(text), yaml.SafeLoader)
     return repaired
 
@@ -106,7 +109,7 @@ def _repair_layout(text: str) -> str:
         # No line is indented by spaces, so the depth of a tab is unambiguous.
         text = re.sub(r"^\t+", lambda tabs: "  " * len(tabs[0]), text, flags=re.MULTILINE)
     stray = r"\t|^[ \t]*//.*" if is_flow else r"(?<=\S)[ \t]+"
-    stray += r"|(?<=:)\xa0|(?<![ \t\xa0])[ \t\xa0]+$"
+    stray += r"|(?<=\w:)\xa0|(?<![ \t\xa0])[ \t\xa0]+$"
     # Blanking keeps every position, so each value can then be copied back from the original.
     blanked = re.sub(stray, lambda found: " " * len(found[0]), text, flags=re.MULTILINE)
     pieces, position = [], 0

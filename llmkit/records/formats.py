@@ -31,9 +31,10 @@ def choose_format(
     start = head.lstrip(PADDING)
     lines = io.StringIO(start, newline=None).readlines()
     top = lines[:MOST_TITLE_ROWS]
-    has_json_row = may_be_text and any(_is_json_row(line, columns) for line in top)
+    json_rows = sum(_is_json_row(line, columns) for line in top) if may_be_text else 0
+    is_mostly_json = 2 * json_rows >= sum(bool(line.strip(PADDING)) for line in top)
     opens_object = bool(_OPENS_OBJECT.match(start))
-    if opens_object and (not may_be_text or has_json_row or _is_all_json(start, is_whole)):
+    if opens_object and (not may_be_text or is_mostly_json or _is_all_json(start, is_whole)):
         return "json"
     if is_table or not (may_be_text or is_json):
         return "table"
@@ -50,7 +51,7 @@ def choose_format(
         return "json"
     if headers or (len(top) > 1 and all("\t" in line for line in top)):
         warn(f"Every line of {path} is read as a prompt. If it is a table, end its name in .csv.")
-    elif opens_object or has_json_row:
+    elif opens_object or json_rows:
         warn(f"Every line of {path} is read as a prompt. If it is JSON, end its name in .jsonl.")
     return "text"
 
@@ -78,7 +79,9 @@ def _is_all_json(text: str, is_whole: bool) -> bool:
         try:
             gap = _AFTER_VALUE.match(text, decoder.raw_decode(text, position)[1])
         except (ValueError, RecursionError) as error:
-            return not is_whole and may_be_cut(error, text)
+            # A quote that stays open over several lines is prose, and no string that was cut.
+            rest = text[getattr(error, "pos", 0) :].rstrip()
+            return not is_whole and may_be_cut(error, text) and (len(rest) < 16 or "\n" not in rest)
         assert gap
         position = gap.end()
     return True

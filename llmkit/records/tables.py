@@ -82,7 +82,7 @@ def table_rows(
             cells = trimmed if is_padded else exact
             yield Record(path, line, dict(zip(names, cells, strict=False)))
     if repeats:
-        more = f", as are {repeats - 1} more like it" if repeats > 1 else ""
+        more = f" with {repeats - 1} more like it" if repeats > 1 else ""
         warn(f"{path}: line {first_repeat} repeats the header, and is skipped{more}.")
 
 

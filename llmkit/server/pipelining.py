@@ -82,7 +82,7 @@ class PipelineQueue:
             return
         self.head_bytes += len(piece)
         try:
-            with contextlib.suppress(httptools.HttpParserUpgrade):  # it is served as plain HTTP
+            with contextlib.suppress(httptools.HttpParserUpgrade):  # the upgrade is not made
                 self._parser.feed_data(piece)
         except httptools.HttpParserError:
             raise RefusedError(400, "The request is not valid HTTP/1.1.") from None

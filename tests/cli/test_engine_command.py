@@ -1,13 +1,14 @@
 """`--config`, and the flags that vLLM has and llmkit lacks."""
 
 import json
+import re
 import shlex
 from pathlib import Path
 
 import pytest
 import typer
 import yaml
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from llmkit import ConfigError
@@ -76,6 +77,21 @@ def config(tmp_path):
 )
 def test_a_file_means_what_its_flags_do(config, text, encoding):
     assert parse(config(text, encoding)) == parse(FLAGS)
+
+
+@pytest.mark.parametrize(
+    ("text", "flags"),
+    [
+        ('{\n// "port": 8000,\n"dtype": "half"\n// the end\n}', "--dtype half"),
+        ('{"api-key": [\n  // "old",\n  "new"\n]}', "--api-key new"),
+        ("dtype: half\xa0\n", "--dtype half"),
+        ("served-model-name: x\n  \xa0\n", "--served-model-name x"),
+        ("hf-overrides:\n  a:\xa01\n", "--hf-overrides.a 1"),
+        ("hf-overrides.a: []\nhf-overrides.b: null\n", "--hf-overrides.a [] --hf-overrides.b null"),
+    ],
+)
+def test_comments_and_pasted_spaces_are_no_part_of_a_value(config, text, flags):
+    assert parse(f"m {config(text)}") == parse(f"m {flags}")
 
 
 def test_the_command_line_beats_the_file(config):
@@ -170,6 +186,8 @@ TEXTS = st.text(" \t\r\n\xa0\"'#:-=/{[a1é\U0001f600", max_size=10)
 def test_what_yaml_dump_writes_is_read_back_exactly(tmp_path_factory, text, inner, style, flow):
     values = {"model": "a", "chat_template": text, "default_chat_template_kwargs": inner}
     dumped = yaml.dump(values, default_style=style, default_flow_style=flow, allow_unicode=True)
+    # Around an unquoted value, a no-break space counts as a space.
+    assume(style or not re.search(r"^ *\w+:\xa0|\xa0$", dumped, re.MULTILINE))
     (path := tmp_path_factory.getbasetemp() / "dumped.yaml").write_bytes(dumped.encode())
     assert parse(["--config", str(path)]) == (values, [])
 

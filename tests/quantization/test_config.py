@@ -46,6 +46,21 @@ def test_the_option_must_agree_with_the_checkpoint(tmp_path, declared, option):
         scheme_of(tmp_path, declared, option)
 
 
+@pytest.mark.parametrize(
+    ("fields", "params"),
+    [
+        ({"compression_config": {"sparsity_config": {"format": "dense"}}}, "{}"),
+        ({"quantization": "none"}, ""),
+        ({"quantization": True}, "[]"),
+        ({}, '{"quantization": "int4"}'),
+    ],
+)
+def test_entries_that_leave_the_weights_as_they_are(tmp_path, fields, params):
+    (tmp_path / "config.json").write_text(json.dumps(MODEL | fields))
+    (tmp_path / "params.json").write_text(params)
+    assert read_spec(tmp_path, ModelConfig(model="")).quantization is None
+
+
 def test_another_name_is_refused():
     with pytest.raises(ConfigError, match=r"--quantization cannot be 'gguf'.*int8, awq"):
         EngineConfig.from_options({"model": "any", "quantization": "gguf"})

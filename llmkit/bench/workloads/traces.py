@@ -125,8 +125,10 @@ def _likely_block_size(rows: list[_Row]) -> int | None:
     least = max(row.input_len // (len(row.hash_ids) + 1) + 1 for row in rows)
     # The least size at which every row's last, partial block has an id too, as is usual.
     usual = max(-(-row.input_len // len(row.hash_ids)) for row in rows)
+    # Some other size often fits by chance, so one counts only if it divides a row exactly.
+    exact = [usual] if any(row.input_len == usual * len(row.hash_ids) for row in rows) else []
     powers = (1 << (size - 1).bit_length() for size in (usual, least))
-    fitting = (size for size in (*powers, usual, least) if all(row.fits(size) for row in rows))
+    fitting = (size for size in (*powers, *exact) if all(row.fits(size) for row in rows))
     return next(fitting, None)
 
 

@@ -122,6 +122,14 @@ def test_a_trace_of_another_block_size_is_refused_by_that_size(tmp_path, kind, s
     assert (second.text.split(), warnings) == (third.text.split()[: 3 * size], [])
 
 
+def test_a_block_size_that_fits_only_by_chance_is_not_suggested(tmp_path):
+    sizes = [(6755, 14), (512, 2)]  # 483 fits both
+    rows = [{"input_length": length, "hash_ids": [*range(ids)]} for length, ids in sizes]
+    path = saved(tmp_path, [row | {"timestamp": 0, "output_length": 1} for row in rows])
+    with pytest.raises(ConfigError, match="No one block size fits every row"):
+        items(dataset_name="mooncake", dataset_path=path)
+
+
 def test_a_stated_block_size_is_used_with_a_warning_if_it_does_not_fit(tmp_path):
     options, warnings = {"dataset_name": "mooncake", "dataset_path": trace(tmp_path, 16)}, []
     assert len(items(timed_trace_chunk_hash_size=64, warnings=warnings, **options)) == 3
