@@ -2,7 +2,7 @@ import os
 from pathlib import Path
 
 import llmkit
-from llmkit.children import child_environment
+from llmkit.util.children import child_environment
 
 SECRET = (
     "HF_TOKEN CITOKEN VLLM_API_KEY API_KEY_2 AWS_SECRET_ACCESS_KEY AWS_ACCESS_KEY_ID PGPASSWORD "

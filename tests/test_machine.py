@@ -5,7 +5,7 @@ import os
 import psutil
 import pytest
 
-from llmkit import machine
+from llmkit.util import machine
 
 V2 = "0::/pod/app\n"
 V1 = "5:memory:/pod/app\n4:cpuset:/other\n3:cpu,cpuacct:/pod/app\n1:name=systemd:/x:y\n0::/\n"

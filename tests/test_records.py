@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llmkit import records
-from llmkit.records import Record, RecordError, read_records, scan_records
-from llmkit.text import decode_text
+from llmkit.util import records
+from llmkit.util.records import Record, RecordError, read_records, scan_records
+from llmkit.util.text import decode_text
 
 ROWS = [("Hello, world", 5), ('Say "héllo"; then\nstop', 1024), ("三", 7)]
 OBJECTS = [{"prompt": text, "output_tokens": count} for text, count in ROWS]

@@ -10,7 +10,7 @@ import msgspec
 
 from llmkit.bench.request_log import RequestRecord, read_requests
 from llmkit.errors import LLMKitError
-from llmkit.text import decode_text
+from llmkit.util.text import decode_text
 
 VERSION = 1
 KEY = "llmkit"

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from llmkit.checkpoint.files import unreadable
-from llmkit.paths import cache_folder
+from llmkit.util.paths import cache_folder
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 _QUIET_BYTES = 256 << 20  # less is read too soon to be worth a message

@@ -14,8 +14,8 @@ from typing import Any
 import msgspec
 
 from llmkit.checkpoint.spec import DType, ModelSpec
-from llmkit.children import child_environment
 from llmkit.errors import ModelError
+from llmkit.util.children import child_environment
 
 FALLBACK = "transformers"  # the `family` of such a model
 

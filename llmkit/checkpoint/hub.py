@@ -16,8 +16,8 @@ from huggingface_hub import constants, errors
 from llmkit.checkpoint.config_json import CONFIG_FILE
 from llmkit.checkpoint.weights import INDEX_FILE, SINGLE_FILE, entry_file
 from llmkit.config.engine import ModelConfig
-from llmkit.downloading import run_interruptibly
 from llmkit.errors import ConfigError, ModelError
+from llmkit.util.downloading import run_interruptibly
 
 T = TypeVar("T")
 

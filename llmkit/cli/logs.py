@@ -5,7 +5,7 @@ import logging
 import sys
 from datetime import UTC, datetime
 
-from llmkit.text import printable
+from llmkit.util.text import printable
 
 logger = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from llmkit.config.engine import EngineConfig
 from llmkit.config.frontend import API_ONLY, FrontendConfig
 from llmkit.config.options import build_section
 from llmkit.errors import ConfigError
-from llmkit.text import decode_text
+from llmkit.util.text import decode_text
 
 EXAMPLE = (
     'Example: llmkit run HuggingFaceTB/SmolLM2-135M-Instruct -p "Why is the sky blue?"\n'

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from llmkit.errors import ConfigError
-from llmkit.text import decode_text
+from llmkit.util.text import decode_text
 
 # The numbers that YAML 1.1 and 1.2 read alike, and JSON's. 010 and 1:30 are not among them.
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,30})|0x[0-9a-fA-F]{1,30}")

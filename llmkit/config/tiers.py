@@ -121,7 +121,7 @@ def _plan_memory(config: TierConfig, wishes: Wishes) -> int:
     size = wishes.choose("memory", "--kv-offloading-size", config.kv_offloading_size)
     if not size:
         return 0
-    from llmkit.machine import host_memory  # psutil would slow --help
+    from llmkit.util.machine import host_memory  # psutil would slow --help
 
     free, _ = host_memory()
     if size * GIB <= free:

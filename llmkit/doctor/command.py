@@ -6,12 +6,12 @@ import msgspec
 
 from llmkit.config.doctor import DoctorConfig
 from llmkit.config.engine import EngineConfig
-from llmkit.display import Display
 from llmkit.doctor import system, workers
 from llmkit.doctor.check import Check
 from llmkit.doctor.environment import describe_environment
 from llmkit.doctor.fit import check_fit
 from llmkit.frontend.progress import show_steps
+from llmkit.util.display import Display
 
 _STYLES = {"ok": "green", "warning": "yellow", "failed": "bold red", "skipped": "dim"}
 

@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 
 from llmkit.engine.dumps.environment import versions
-from llmkit.machine import usable_cores
-from llmkit.secrecy import KNOWN_SHAPE, SUSPECT_PART
+from llmkit.util.machine import usable_cores
+from llmkit.util.secrecy import KNOWN_SHAPE, SUSPECT_PART
 
 _RELEVANT = re.compile(
     r"(CUDA|NVIDIA|NCCL|GLOO|TORCH|PYTORCH|TRITON|NUMBA|OMP|MKL|HF|VLLM|OPENAI|XDG_(CACHE|STATE))_"

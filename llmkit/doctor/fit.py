@@ -24,8 +24,8 @@ from llmkit.engine.sizing import (
     probe_limits,
 )
 from llmkit.errors import ConfigError
-from llmkit.machine import host_memory
-from llmkit.nvidia import has_gpu
+from llmkit.util.machine import host_memory
+from llmkit.util.nvidia import has_gpu
 
 _MIB = 2**20
 # A start measures these on a GPU. Here they are estimates.

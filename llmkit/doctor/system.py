@@ -12,7 +12,7 @@ from llmkit.doctor.check import Check
 from llmkit.engine.dumps.environment import versions
 from llmkit.engine.dumps.folder import DumpFolder
 from llmkit.engine.sizing import format_bytes
-from llmkit.machine import host_memory
+from llmkit.util.machine import host_memory
 
 GIB = 2**30
 _ENOUGH_FILES = 4096  # a connection is a file

@@ -16,7 +16,7 @@ from llmkit.engine.recovery.diagnosis import diagnose
 from llmkit.engine.recovery.incident import Cause, RankReport
 from llmkit.engine.recovery.watchdog import Watchdog
 from llmkit.engine.wire import frame
-from llmkit.progress import Phase
+from llmkit.util.progress_board import Phase
 
 T = TypeVar("T")
 

@@ -30,7 +30,7 @@ from llmkit.engine.tiers.courier import Courier
 from llmkit.engine.tiers.link import CopyLink
 from llmkit.engine.tiers.stack import Tiers
 from llmkit.errors import EngineError
-from llmkit.progress import Phase
+from llmkit.util.progress_board import Phase
 
 log = logging.getLogger(__name__)
 

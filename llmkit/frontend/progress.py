@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from llmkit.config.engine import DumpConfig
 from llmkit.engine.stats import Progress
-from llmkit.paths import dump_folder
+from llmkit.util.paths import dump_folder
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import jinja2
 
 from llmkit.errors import ConfigError
 from llmkit.frontend.checks import show
-from llmkit.text import decode_text
+from llmkit.util.text import decode_text
 
 
 def load_chat_template(value: str) -> str:

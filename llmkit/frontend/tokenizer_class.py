@@ -16,9 +16,9 @@ from typing import Any
 
 import msgspec
 
-from llmkit.children import child_environment
 from llmkit.frontend.auto_tokenizer import Answer, Question
-from llmkit.paths import cache_folder
+from llmkit.util.children import child_environment
+from llmkit.util.paths import cache_folder
 
 _DECIDING_FILES = ("config.json", "tokenizer_config.json", "tokenizer.json")
 _GGUF_MODULE = "transformers.modeling_gguf_pytorch_utils"

@@ -17,7 +17,7 @@ from torch import Tensor
 from llmkit.checkpoint.spec import MoeSpec
 from llmkit.kernels.codes import Codes, Coding, Groups
 from llmkit.kernels.collectives import Collectives, Neighbours
-from llmkit.progress import LAYER, NO_LAYER, Board, Phase
+from llmkit.util.progress_board import LAYER, NO_LAYER, Board, Phase
 
 
 class Squeezed(NamedTuple):

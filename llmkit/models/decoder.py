@@ -13,7 +13,7 @@ from llmkit.models.context import Cache, CacheSizes, Pass
 from llmkit.models.layers import RMSNorm, Site
 from llmkit.models.rope import rope_table
 from llmkit.models.weights import Rows, Weights
-from llmkit.progress import NO_LAYER
+from llmkit.util.progress_board import NO_LAYER
 
 
 class Mixer(Protocol):

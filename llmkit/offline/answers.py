@@ -9,11 +9,11 @@ from llmkit.frontend.service import Service
 from llmkit.offline.requests import Request, RequestMaker
 from llmkit.offline.source import Row
 from llmkit.protocol.requests import ChatRequest
-from llmkit.records import RecordError
 from llmkit.server.chat import chat
 from llmkit.server.completions import complete
 from llmkit.server.reply import Reply
 from llmkit.server.writer import Context
+from llmkit.util.records import RecordError
 
 logger = logging.getLogger(__name__)
 

@@ -14,9 +14,9 @@ from llmkit.offline.answers import Outcome
 from llmkit.offline.requests import NotBatchableError
 from llmkit.offline.source import MOST_COLUMNS, Row, Source
 from llmkit.protocol.responses import ErrorResponse
-from llmkit.records import Record
 from llmkit.server.errors import describe
-from llmkit.text import as_cell, printable
+from llmkit.util.records import Record
+from llmkit.util.text import as_cell, printable
 
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 _NOT_WRITTEN = (".gz", ".zst", ".zip", ".parquet", ".xls", ".xlsx")

@@ -24,7 +24,7 @@ from llmkit.offline.pipeline import Done, Pipeline
 from llmkit.offline.requests import RequestMaker
 from llmkit.offline.settings import recorded_dtype, settings_of
 from llmkit.offline.source import Row, Source
-from llmkit.text import printable
+from llmkit.util.text import printable
 
 logger = logging.getLogger(__name__)
 

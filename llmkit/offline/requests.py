@@ -12,10 +12,10 @@ from llmkit.engine.request import derive_seed
 from llmkit.errors import RequestError
 from llmkit.frontend.defaults import SAMPLING_KEYS
 from llmkit.protocol.requests import ChatRequest, CompletionRequest
-from llmkit.records import Record
 from llmkit.server.bodies import parse_body
 from llmkit.server.errors import check_model
 from llmkit.server.limits import MAX_NESTING
+from llmkit.util.records import Record
 
 Request = ChatRequest | CompletionRequest
 Body = dict[str, Any]

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from llmkit.errors import ConfigError, LLMKitError
-from llmkit.records import Record, RecordError, scan_records
+from llmkit.util.records import Record, RecordError, scan_records
 
 logger = logging.getLogger(__name__)
 

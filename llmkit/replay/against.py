@@ -8,10 +8,10 @@ from typing import Any
 import httpx
 
 from llmkit.errors import ConfigError, EngineError
-from llmkit.plural import counted
 from llmkit.replay.advice import more_runs
 from llmkit.replay.report import Report, share_failed
 from llmkit.replay.scene import Lane
+from llmkit.util.plural import counted
 
 _OUTPUT_TOKENS = 16  # enough for the requests to meet in the server's decode steps
 _DEFAULT_TIMEOUT = 600.0

@@ -12,13 +12,11 @@ from msgspec.structs import replace
 from llmkit.checkpoint import open_checkpoint
 from llmkit.config.engine import EngineConfig
 from llmkit.config.replay import Overrides, ReplayConfig
-from llmkit.display import Display
 from llmkit.engine.dumps.format import SUFFIX, Dump
 from llmkit.engine.dumps.reader import read_dump
 from llmkit.engine.request import TokenParams
 from llmkit.errors import ConfigError, DumpError
 from llmkit.frontend.progress import show_steps
-from llmkit.paths import dump_folder
 from llmkit.replay.advice import Target, explain
 from llmkit.replay.inspect import show_dump, texts_of
 from llmkit.replay.listing import list_dumps, show_listing
@@ -28,6 +26,8 @@ from llmkit.replay.scene import Lane, failed_lanes
 from llmkit.replay.scrub import scrub
 from llmkit.replay.stage import Stage, check_room, override_options, set_stage
 from llmkit.replay.synthetic import make_dump, make_lanes
+from llmkit.util.display import Display
+from llmkit.util.paths import dump_folder
 
 _ANY_VOCABULARY = 256  # ids that every server's model has
 _PICKLE = (

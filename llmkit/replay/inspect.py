@@ -7,13 +7,13 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from llmkit.display import Display
 from llmkit.engine.dumps.format import Dump, Manifest, RankRecord
 from llmkit.engine.request import TokenParams
-from llmkit.plural import counted
 from llmkit.replay.advice import explain
 from llmkit.replay.scene import Lane, failed_lanes, failed_step_index
 from llmkit.replay.stage import recorded_option
+from llmkit.util.display import Display
+from llmkit.util.plural import counted
 
 _STEPS_SHOWN, _STDERR_SHOWN = 8, 10
 _THREAD_ADDRESS = re.compile(r" 0x[0-9a-f]+")

@@ -4,13 +4,13 @@ from pathlib import Path
 
 import msgspec
 
-from llmkit.display import Display
 from llmkit.engine.dumps.format import SUFFIX
 from llmkit.engine.dumps.reader import read_manifest
 from llmkit.errors import DumpError
-from llmkit.plural import counted
 from llmkit.replay.advice import Target
 from llmkit.replay.inspect import format_time, name_device
+from llmkit.util.display import Display
+from llmkit.util.plural import counted
 
 _SHOWN_A_GROUP = 5
 

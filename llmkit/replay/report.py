@@ -5,9 +5,9 @@ from typing import Literal
 
 import msgspec
 
-from llmkit.display import Display
-from llmkit.plural import counted
 from llmkit.replay.scene import Lane
+from llmkit.util.display import Display
+from llmkit.util.plural import counted
 
 Verdict = Literal["clean", "reproduced", "diverged"]
 

@@ -16,9 +16,9 @@ from llmkit.engine.recovery.diagnosis import bad_logits, start_error
 from llmkit.engine.recovery.incident import Cause, RankReport
 from llmkit.engine.step import NO_COPIES, Step, StepResult
 from llmkit.frontend.progress import Show
-from llmkit.progress import Mark
 from llmkit.replay.scene import Lane, lanes_of, rebuild_size, rebuild_steps
 from llmkit.replay.stage import Stage
+from llmkit.util.progress_board import Mark
 
 
 @dataclass

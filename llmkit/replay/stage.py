@@ -19,8 +19,8 @@ from llmkit.engine.launcher import Launcher
 from llmkit.engine.limits import Limits
 from llmkit.engine.sizing import check_layout, format_bytes
 from llmkit.errors import ConfigError, DumpError
-from llmkit.machine import host_memory
-from llmkit.nvidia import has_gpu
+from llmkit.util.machine import host_memory
+from llmkit.util.nvidia import has_gpu
 
 # Only these are taken from a dump: none names a place to write, a secret, or code to trust.
 _RECORDED_OPTIONS = {

@@ -2,7 +2,7 @@ import pytest
 
 from llmkit.config.engine import RecoveryConfig
 from llmkit.engine.recovery.watchdog import Watchdog
-from llmkit.progress import Mark, Phase
+from llmkit.util.progress_board import Mark, Phase
 
 CONFIG = RecoveryConfig(step_timeout=10, load_timeout=40, compile_timeout=80)
 

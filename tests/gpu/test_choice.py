@@ -5,12 +5,12 @@ import logging
 import pytest
 import torch
 
-from llmkit import nvidia
 from llmkit.config.engine import DeviceConfig
 from llmkit.engine.padding import PaddingLog, pad, padded_sizes
 from llmkit.engine.worker.device import choose_device, open_kernels
 from llmkit.errors import ConfigError
-from llmkit.progress import Board
+from llmkit.util import nvidia
+from llmkit.util.progress_board import Board
 
 
 @pytest.fixture

@@ -28,7 +28,7 @@ from llmkit.engine.worker.startup import Startup
 from llmkit.engine.worker.timing import time_kernels
 from llmkit.errors import ConfigError
 from llmkit.kernels.collectives import Collectives, meet, open_rendezvous
-from llmkit.progress import Board
+from llmkit.util.progress_board import Board
 from tests.gpu.fake_cuda import SHARED_BYTES, worker_environment
 from tests.gpu.fake_cuda.api import NAME
 from tests.gpu.fake_cuda.runtime import TOTAL_BYTES

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from llmkit.engine.request import Request, TokenParams
-from llmkit.progress import Phase
+from llmkit.util.progress_board import Phase
 from tests.support.inline import InlineModel
 
 SMALL = {"max_model_len": 64, "max_seqs": 4, "max_tokens": 32, "max_span": 32}

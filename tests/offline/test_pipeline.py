@@ -10,7 +10,7 @@ from llmkit.offline import answers, pipeline
 from llmkit.offline.meter import Meter
 from llmkit.offline.pipeline import Done, Pipeline
 from llmkit.offline.source import Row
-from llmkit.records import Record
+from llmkit.util.records import Record
 
 
 def run(work, count, saved, width=8):

@@ -15,7 +15,7 @@ from llmkit.offline.formats import BatchLines, PlainLines, Table
 from llmkit.offline.requests import RequestMaker
 from llmkit.offline.source import Row, Source
 from llmkit.protocol.requests import CompletionRequest
-from llmkit.records import Record
+from llmkit.util.records import Record
 
 USAGE = {"prompt_tokens": 1, "completion_tokens": 2}
 

@@ -14,7 +14,7 @@ from llmkit.engine.group import Group
 from llmkit.engine.recovery.watchdog import Watchdog
 from llmkit.kernels.cpu import CpuKernels
 from llmkit.kernels.reference import ReferenceKernels
-from llmkit.progress import Board
+from llmkit.util.progress_board import Board
 from tests.support.checkpoints import build_checkpoint
 from tests.support.kernels import Scene
 from tests.support.rig import Rig, job

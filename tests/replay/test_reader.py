@@ -13,7 +13,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from llmkit.display import Display
 from llmkit.engine.dumps.checks import check_dump
 from llmkit.engine.dumps.folder import save_dump
 from llmkit.engine.dumps.format import ARRAYS_NAME, MANIFEST_NAME, VERSION, Dump
@@ -25,6 +24,7 @@ from llmkit.replay.inspect import show_dump
 from llmkit.replay.listing import list_dumps, show_listing
 from llmkit.replay.scene import rebuild_steps
 from llmkit.replay.scrub import scrub
+from llmkit.util.display import Display
 from tests.support.crashes import GUILTY_ID, GUILTY_TOKEN, SAMPLE
 
 BYTES, DUMP = SAMPLE.read_bytes(), read_dump(SAMPLE)

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import psutil
 
-from llmkit.children import child_environment
+from llmkit.util.children import child_environment
 from tests.support import servers
 from tests.support.optional import skip_unless_required
 

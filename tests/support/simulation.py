@@ -16,7 +16,7 @@ from llmkit.engine.request import Request, TokenParams
 from llmkit.engine.router import Router
 from llmkit.engine.scheduler import Scheduler
 from llmkit.engine.speculation.guesser import Guesser
-from llmkit.progress import Mark
+from llmkit.util.progress_board import Mark
 from tests.support.fake_tiers import FakeCourier
 from tests.support.fake_worker import TOKENS, FakeConstraint, FakeWorker, run_alone
 

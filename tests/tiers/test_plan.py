@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from llmkit import machine
 from llmkit.config.options import build_section
 from llmkit.config.redis_url import address_of
 from llmkit.config.tiers import GIB, TierConfig, TierPlan, plan_tiers
 from llmkit.errors import ConfigError
+from llmkit.util import machine
 
 LMCACHE = {"kv_connector": "LMCacheConnectorV1", "kv_role": "kv_both"}
 URL = "redis://:hunter2@127.0.0.1:6379"

@@ -3,8 +3,8 @@
 from rich import box
 from rich.table import Table
 
-from llmkit.display import Display
 from llmkit.engine.timings import StepTime, Timings
+from llmkit.util.display import Display
 
 _FIGURES = ("Calls", "µs", "GB/s", "GFLOP/s", "Ceiling", "PyTorch µs", "Step")
 _WIDTH = 100  # a narrower table would cut its figures

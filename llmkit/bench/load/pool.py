@@ -11,9 +11,9 @@ import msgspec
 
 from llmkit.bench.load.messages import LONGEST_LINE, Beat, Ended, Order, Route, encode_line
 from llmkit.bench.results import ClientLag
-from llmkit.children import child_environment
 from llmkit.errors import LLMKitError
-from llmkit.machine import usable_cores
+from llmkit.util.children import child_environment
+from llmkit.util.machine import usable_cores
 
 _BUSY_SHARE = 0.6  # of a core; lag climbs steeply beyond it
 _BEATS_OF_BUSY = 3

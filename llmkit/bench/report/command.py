@@ -9,8 +9,8 @@ from llmkit.bench.report.runs import load_source
 from llmkit.bench.report.tables import Report
 from llmkit.bench.report.terminal import show_table
 from llmkit.config.sweep import ReportConfig
-from llmkit.display import Display
 from llmkit.errors import ConfigError
+from llmkit.util.display import Display
 
 
 def run_report(names: Sequence[str], config: ReportConfig) -> int:

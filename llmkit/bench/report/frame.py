@@ -8,7 +8,7 @@ from typing import Any
 
 from llmkit.bench.report.tables import Report
 from llmkit.bench.report.wording import devices_text, engine_text
-from llmkit.text import printable
+from llmkit.util.text import printable
 
 Figure = dict[str, Any]
 

@@ -15,8 +15,8 @@ from plotly.offline import get_plotlyjs  # type: ignore[import-untyped]
 import llmkit
 from llmkit.bench.report.charts import Chart
 from llmkit.bench.report.tables import Report
-from llmkit.plural import counted
-from llmkit.text import printable
+from llmkit.util.plural import counted
+from llmkit.util.text import printable
 
 
 def render_page(report: Report, charts: Sequence[Chart], folder: Path) -> bytes:

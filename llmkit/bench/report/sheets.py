@@ -12,7 +12,7 @@ from llmkit.bench.report.compare import Comparison
 from llmkit.bench.report.metrics import LATENCIES, PERCENTILES, latency
 from llmkit.bench.report.runs import Cell, Run, server_of
 from llmkit.bench.report.tables import evidence
-from llmkit.text import as_cell
+from llmkit.util.text import as_cell
 
 
 def summary_csv(cells: Iterable[Cell]) -> bytes:

@@ -5,8 +5,8 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from llmkit.bench.report.tables import Table, Value
-from llmkit.display import Display, as_line
-from llmkit.text import printable
+from llmkit.util.display import Display, as_line
+from llmkit.util.text import printable
 
 _STYLES = {"bad": "red", "good": "green", "quiet": "dim"}
 _WRAPPED_WIDTH = 18

@@ -8,7 +8,7 @@ from rich.table import Table
 from llmkit.bench.percentiles import TOO_FEW, is_thin
 from llmkit.bench.results import Details, Result, percentile_name
 from llmkit.config.bench import BenchConfig
-from llmkit.display import Display
+from llmkit.util.display import Display
 
 _LABELS = {
     "ttft": "TTFT",

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from llmkit.config.bench import BenchConfig
 from llmkit.errors import ConfigError
-from llmkit.paths import cache_folder
+from llmkit.util.paths import cache_folder
 
 _REQUESTS_SUFFIX = ".requests.jsonl"
 _MOST_UNSAVED_RUNS = 20

@@ -18,8 +18,8 @@ from llmkit.bench.sweep.runner import Runner, StoppedError, is_done
 from llmkit.bench.sweep.server import Server, ServerUnavailableError
 from llmkit.bench.sweep.settings import Settings
 from llmkit.bench.sweep.store import Store
-from llmkit.display import Display
 from llmkit.errors import ConfigError
+from llmkit.util.display import Display
 
 FAILED, INVALID, INTERRUPTED = 1, 3, 130
 

@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Collection
 from pathlib import Path
 
-from llmkit.machine import usable_cores
+from llmkit.util.machine import usable_cores
 
 
 def parse_devices(text: str) -> list[str]:

@@ -14,7 +14,7 @@ import psutil
 from llmkit.bench.sweep.commands import program_and_environment
 from llmkit.bench.sweep.redaction import Redactor
 from llmkit.errors import ConfigError
-from llmkit.text import printable
+from llmkit.util.text import printable
 
 _LAST_WORDS = 300
 

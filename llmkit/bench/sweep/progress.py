@@ -3,7 +3,7 @@
 from llmkit.bench.report.format import CellRecord
 from llmkit.bench.report.runs import Run, short_name
 from llmkit.bench.report.wording import number, run_line
-from llmkit.display import Display
+from llmkit.util.display import Display
 
 
 class Progress:

@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from llmkit.bench.sweep.commands import is_flag
-from llmkit.secrecy import ANY_NAME, KNOWN_SHAPE, URL_LOGIN, is_secret
+from llmkit.util.secrecy import ANY_NAME, KNOWN_SHAPE, URL_LOGIN, is_secret
 
 HIDDEN = "REDACTED"
 

@@ -9,8 +9,8 @@ from llmkit.bench.workloads.files import find_file, keep_all, passes
 from llmkit.bench.workloads.item import Context, Item, Turn, Workload
 from llmkit.bench.workloads.prompts import DEFAULT_OUTPUT_LEN, FILE_OPTIONS
 from llmkit.config.bench_workload import WorkloadConfig
-from llmkit.records import Record, RecordError, read_records
-from llmkit.records.record import show_json
+from llmkit.util.records import Record, RecordError, read_records
+from llmkit.util.records.record import show_json
 
 _MOST_WARNINGS = 3
 _SHORTEST, _LONGEST_PROMPT, _LONGEST_TOTAL = 4, 1024, 2048  # vLLM's limits, in tokens

@@ -9,7 +9,7 @@ from llmkit.bench.samples import samples_folder
 from llmkit.bench.workloads.item import Context
 from llmkit.config.bench_workload import WorkloadConfig
 from llmkit.errors import ConfigError
-from llmkit.records import RecordError
+from llmkit.util.records import RecordError
 
 Row = TypeVar("Row")
 

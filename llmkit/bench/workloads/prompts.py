@@ -7,7 +7,7 @@ from llmkit.bench.workloads.item import Context, Item, Turn, Workload
 from llmkit.config.bench_workload import FROM_THE_FILE, LONGEST, WorkloadConfig
 from llmkit.config.frontend import FrontendConfig
 from llmkit.frontend.chat import ChatOptions, ChatRenderer
-from llmkit.records import Record, read_records
+from llmkit.util.records import Record, read_records
 
 DEFAULT_OUTPUT_LEN = 256
 FILE_OPTIONS = ("oversample", "disable_shuffle")

@@ -11,7 +11,7 @@ from llmkit.bench.workloads.files import find_file, keep_all, passes
 from llmkit.bench.workloads.item import Context, Item, Workload
 from llmkit.bench.workloads.synthetic import item_of
 from llmkit.config.bench_workload import LONGEST, WorkloadConfig
-from llmkit.records import Record, RecordError, read_records
+from llmkit.util.records import Record, RecordError, read_records
 
 _SUSPECT_SPAN = 6 * 3600  # seconds; more likely a trace in milliseconds
 _SIZE_FLAG = "--timed-trace-chunk-hash-size"

@@ -12,7 +12,7 @@ from typing import IO
 from llmkit.config.engine import DumpConfig
 from llmkit.engine.dumps.format import SUFFIX, Dump, write_dump
 from llmkit.engine.recovery.incident import Cause
-from llmkit.paths import dump_folder
+from llmkit.util.paths import dump_folder
 
 # Only files named so are ever deleted. The last part stands for the cause.
 _OWN_NAME = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}\.([a-z-]+-[0-9a-f]{6})" + re.escape(SUFFIX))

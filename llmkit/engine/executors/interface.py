@@ -6,7 +6,7 @@ from typing import Protocol
 
 from llmkit.engine.messages import Seat
 from llmkit.engine.recovery.incident import Exit
-from llmkit.progress import Mark
+from llmkit.util.progress_board import Mark
 
 
 class Worker(Protocol):

@@ -19,11 +19,11 @@ from typing import IO
 
 import psutil
 
-from llmkit.children import child_environment
 from llmkit.engine.executors.interface import Worker
 from llmkit.engine.messages import Seat
 from llmkit.engine.recovery.incident import Exit
-from llmkit.progress import BOARD_BYTES, Board, Mark, Phase
+from llmkit.util.children import child_environment
+from llmkit.util.progress_board import BOARD_BYTES, Board, Mark, Phase
 
 log = logging.getLogger(__name__)
 

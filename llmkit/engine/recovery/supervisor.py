@@ -15,7 +15,7 @@ from llmkit.engine.request import Output, Request, TokenParams
 from llmkit.engine.scheduler import Committed, Flight, Scheduler
 from llmkit.engine.step import Step, StepResult
 from llmkit.errors import EngineError, UnavailableError
-from llmkit.plural import counted
+from llmkit.util.plural import counted
 
 log = logging.getLogger(__name__)
 

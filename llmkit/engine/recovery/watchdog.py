@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from llmkit.config.engine import RecoveryConfig
-from llmkit.progress import Mark, Phase
+from llmkit.util.progress_board import Mark, Phase
 
 _LONGEST_INTERVAL = 0.25
 

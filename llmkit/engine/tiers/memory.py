@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 
 from llmkit.engine.tiers.store import Entry, TierStats
-from llmkit.machine import host_memory
+from llmkit.util.machine import host_memory
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ import signal
 import socket
 import sys
 
-from llmkit.progress import Board, Phase
+from llmkit.util.progress_board import Board, Phase
 
 _PR_SET_PDEATHSIG = 1
 

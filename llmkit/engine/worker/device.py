@@ -12,9 +12,9 @@ from llmkit.errors import ConfigError
 from llmkit.kernels.cpu import CpuKernels, host_cpu
 from llmkit.kernels.interface import Kernels
 from llmkit.kernels.reference import ReferenceKernels
-from llmkit.machine import host_memory
-from llmkit.nvidia import explain_unusable, has_gpu
-from llmkit.progress import Board
+from llmkit.util.machine import host_memory
+from llmkit.util.nvidia import explain_unusable, has_gpu
+from llmkit.util.progress_board import Board
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from llmkit.config.faults import Fault
 from llmkit.kernels.interface import Batch, Kernels, KVCache, States
-from llmkit.progress import COLLECTIVES, NO_LAYER, STEP, Phase
+from llmkit.util.progress_board import COLLECTIVES, NO_LAYER, STEP, Phase
 
 
 class InjectedFault(RuntimeError):

@@ -16,7 +16,7 @@ from llmkit.engine.worker.runner import Forwarded, Launched
 from llmkit.engine.worker.startup import Startup
 from llmkit.engine.worker.tracing import TraceStop
 from llmkit.errors import EngineError
-from llmkit.progress import GRACE, Board, Phase
+from llmkit.util.progress_board import GRACE, Board, Phase
 
 C = TypeVar("C", bound=Command)
 

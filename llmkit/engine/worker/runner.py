@@ -19,7 +19,7 @@ from llmkit.engine.worker.staging import Fence, Staged, gather, scatter, upload
 from llmkit.kernels.interface import Batch, Kernels, States
 from llmkit.models.context import CacheSizes, Pass, Workspace
 from llmkit.models.interface import Model
-from llmkit.progress import GRACE, STEP, Phase
+from llmkit.util.progress_board import GRACE, STEP, Phase
 
 _SLOWEST_FLOPS = 1e12  # far below any GPU that is well
 

@@ -23,7 +23,7 @@ from llmkit.errors import EngineError
 from llmkit.kernels.interface import Batch, Kernels, Matrix
 from llmkit.kernels.triton import TritonKernels
 from llmkit.models.decoder import Decoder
-from llmkit.progress import KERNEL_NAMES
+from llmkit.util.progress_board import KERNEL_NAMES
 
 log = logging.getLogger(__name__)
 

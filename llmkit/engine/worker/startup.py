@@ -20,11 +20,11 @@ from llmkit.engine.worker.tracing import TracingKernels
 from llmkit.errors import ConfigError
 from llmkit.kernels.collectives import Collectives, Neighbours, meet, open_rendezvous
 from llmkit.kernels.interface import Kernels
-from llmkit.machine import usable_cores
 from llmkit.models import open_model, source_digest
 from llmkit.models.decoder import Decoder
 from llmkit.models.interface import Model
-from llmkit.progress import Board, Phase
+from llmkit.util.machine import usable_cores
+from llmkit.util.progress_board import Board, Phase
 
 _GRAPH_BYTES = 512 * 2**20  # the driver's copies of the graphs, and of kernels loaded later
 

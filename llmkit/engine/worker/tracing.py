@@ -22,7 +22,7 @@ from llmkit.kernels.interface import (
     States,
 )
 from llmkit.kernels.reference import ReferenceKernels
-from llmkit.progress import KERNEL, KERNEL_NAMES, LAYER, NO_LAYER, STEP
+from llmkit.util.progress_board import KERNEL, KERNEL_NAMES, LAYER, NO_LAYER, STEP
 
 # Of the largest value in the row. Two right kernels differ by their sums' order and by rounding.
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}

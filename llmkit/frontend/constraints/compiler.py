@@ -13,11 +13,11 @@ from typing import NamedTuple
 from llguidance import LLMatcher, LLTokenizer
 from llguidance.gbnf_to_lark import is_lark_syntax
 
-from llmkit.children import child_environment
 from llmkit.errors import RequestError, UnavailableError
 from llmkit.frontend.constraints import trial
 from llmkit.frontend.constraints.params import FIELD, StructuredOutputsParams
 from llmkit.frontend.tokenizer import Tokenizer
+from llmkit.util.children import child_environment
 
 MAX_SOURCE_LENGTH = 2**20  # characters
 _MOST_CACHED, _MOST_CACHED_LENGTH = 256, 4 * MAX_SOURCE_LENGTH

@@ -42,7 +42,7 @@ from llmkit.kernels.interface import (
     Scores,
     States,
 )
-from llmkit.progress import NO_LAYER, Board
+from llmkit.util.progress_board import NO_LAYER, Board
 
 
 def host_cpu() -> str:

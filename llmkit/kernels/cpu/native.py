@@ -15,8 +15,8 @@ import numpy as np
 from numba import types
 from torch import Tensor
 
-from llmkit.paths import cache_folder
-from llmkit.progress import NO_LAYER
+from llmkit.util.paths import cache_folder
+from llmkit.util.progress_board import NO_LAYER
 
 log = logging.getLogger(__name__)
 

@@ -19,7 +19,7 @@ from numba import types
 
 from llmkit.kernels.cpu.native import Call, compile_entry, helper
 from llmkit.kernels.cpu.vector import I32, I64, advance, call_llvm, longs_at, operation
-from llmkit.progress import LAYER, WORK, Board
+from llmkit.util.progress_board import LAYER, WORK, Board
 
 _CLAIMED, _DONE, _COUNTERS = 0, 16, 32  # a cache line or two apart
 _ENTRY = 4  # a call's function, its arguments' address, the number after its last task, its layer

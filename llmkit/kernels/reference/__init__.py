@@ -19,7 +19,7 @@ from llmkit.kernels.interface import (
     entries_of,
 )
 from llmkit.kernels.reference import attention, delta, elementwise, linear, moe, sampling
-from llmkit.progress import Board
+from llmkit.util.progress_board import Board
 
 
 class ReferenceKernels(Kernels):

@@ -37,7 +37,7 @@ from llmkit.kernels.triton.graphs import Graphs
 from llmkit.kernels.triton.interpreter import InterpretingLauncher, interpreting
 from llmkit.kernels.triton.launch import Launcher, source_digest
 from llmkit.kernels.triton.progress import Milestones
-from llmkit.progress import NO_LAYER, Board, Phase
+from llmkit.util.progress_board import NO_LAYER, Board, Phase
 
 _LEAST_SHARED_BYTES = 99 * 2**10  # sm_86 and sm_89
 _GRAPH_ROWS = (1, 2, 4, *range(8, 256, 8), *range(256, 513, 16))

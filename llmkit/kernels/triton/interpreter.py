@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from llmkit.kernels.triton.launch import Call, Launcher
-from llmkit.progress import Board
+from llmkit.util.progress_board import Board
 
 
 def interpreting() -> bool:

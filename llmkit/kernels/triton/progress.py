@@ -4,7 +4,7 @@ import torch
 import triton.language as tl
 
 from llmkit.kernels.triton.launch import Call, call, jit
-from llmkit.progress import COLLECTIVES, LAYER, PHASE, Board, Phase
+from llmkit.util.progress_board import COLLECTIVES, LAYER, PHASE, Board, Phase
 
 
 class Milestones:

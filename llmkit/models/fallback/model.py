@@ -13,7 +13,7 @@ from llmkit.kernels.interface import Kernels, Matrix
 from llmkit.models.context import Cache, CacheSizes, Pass
 from llmkit.models.fallback.attention import PagedAttention, attending, still_table
 from llmkit.models.fallback.layers import HeadTap, LogitCurve
-from llmkit.progress import NO_LAYER
+from llmkit.util.progress_board import NO_LAYER
 
 
 class TransformersModel:

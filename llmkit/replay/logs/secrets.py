@@ -2,7 +2,7 @@
 
 import re
 
-from llmkit.secrecy import KNOWN_SHAPE, SURE_NAME, URL_LOGIN
+from llmkit.util.secrecy import KNOWN_SHAPE, SURE_NAME, URL_LOGIN
 
 _HIDDEN = "(hidden)"
 _MOST_KNOWN = 64

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from llmkit.display import Display
-from llmkit.plural import counted
 from llmkit.replay.logs.crash import Category, LogCrash
+from llmkit.util.display import Display
+from llmkit.util.plural import counted
 
 _EAGER = "Run vLLM with --enforce-eager and CUDA_LAUNCH_BLOCKING=1 to get the true stack."
 _KERNEL_LOG = "Read the kernel's log for that minute (dmesg -T): look for Xid and the OOM killer."

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from llmkit.errors import DumpError
-from llmkit.text import encoding_of
+from llmkit.util.text import encoding_of
 
 READ_SIZE = 2**18
 LONGEST_LINE = 2**22  # characters; a step of 1,024 long requests fits

@@ -78,7 +78,7 @@ def _triton_patches(gpus):
     from triton.runtime.interpreter import InterpretedFunction
 
     from llmkit.kernels.triton.interpreter import InterpretingLauncher, interpreting
-    from llmkit.progress import Board
+    from llmkit.util.progress_board import Board
 
     assert interpreting(), "the stand-in needs TRITON_INTERPRET=1"
     InterpretingLauncher(Board())  # this gives the interpreter llmkit's ordered matrix product

@@ -6,9 +6,9 @@ import typing
 import msgspec
 import pytest
 
-from llmkit.display import Display
 from llmkit.replay.logs import LogCrash, show_crashes
 from llmkit.replay.logs.crash import Category
+from llmkit.util.display import Display
 from tests.replay.logs import samples
 from tests.replay.logs.samples import API, illegal_access, say, worker_error
 

@@ -10,7 +10,7 @@ from llmkit.config.engine import RecoveryConfig
 from llmkit.engine.executors.ray.messages import Check, Greeting, Node
 from llmkit.engine.executors.ray.remote import Refused, RemoteAgent, RemoteWorker, Unreachable
 from llmkit.engine.messages import Seat
-from llmkit.progress import Phase
+from llmkit.util.progress_board import Phase
 
 T = TypeVar("T")
 

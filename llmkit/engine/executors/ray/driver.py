@@ -27,7 +27,7 @@ from llmkit.engine.executors.ray.messages import (
     Setback,
 )
 from llmkit.engine.wire import Decoder, frame, receive_frame
-from llmkit.plural import counted
+from llmkit.util.plural import counted
 
 _POLL = 0.1
 _CONNECT_WAIT = 5.0

@@ -7,7 +7,7 @@ from llmkit.config.engine import ModelConfig
 from llmkit.engine.executors.ray.doors import Ticket
 from llmkit.engine.messages import Message
 from llmkit.engine.recovery.incident import Exit
-from llmkit.progress import Mark
+from llmkit.util.progress_board import Mark
 
 
 class Node(msgspec.Struct, frozen=True, kw_only=True):

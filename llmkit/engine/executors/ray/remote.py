@@ -27,7 +27,7 @@ from llmkit.engine.messages import Seat
 from llmkit.engine.recovery.incident import Exit
 from llmkit.engine.recovery.watchdog import Watchdog
 from llmkit.engine.wire import frame
-from llmkit.progress import Mark
+from llmkit.util.progress_board import Mark
 
 log = logging.getLogger(__name__)
 

@@ -27,9 +27,9 @@ from llmkit.engine.worker.timing.timed import TimedKernels
 from llmkit.engine.worker.timing.work import Work
 from llmkit.errors import ConfigError
 from llmkit.kernels.interface import Kernels
-from llmkit.machine import usable_cores
 from llmkit.models import load_model
-from llmkit.progress import NO_LAYER, Board
+from llmkit.util.machine import usable_cores
+from llmkit.util.progress_board import NO_LAYER, Board
 
 _Key = tuple[str, tuple[int, ...]]  # a kernel and its shape
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from llmkit.engine.worker.timing.clocks import Clock, Reading
 from llmkit.engine.worker.timing.work import Work, work_of
 from llmkit.kernels.interface import Kernels
-from llmkit.progress import KERNEL_NAMES, NO_LAYER
+from llmkit.util.progress_board import KERNEL_NAMES, NO_LAYER
 
 
 class TimedKernels:

@@ -9,8 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from llmkit.records.record import PADDING, Warn, plain_name
-from llmkit.records.tables import MOST_TITLE_ROWS, Header, read_header
+from llmkit.util.records.record import PADDING, Warn, plain_name
+from llmkit.util.records.tables import MOST_TITLE_ROWS, Header, read_header
 
 _OPENS_OBJECT = re.compile(r'(\[\s*)?\{\s*"')
 _AFTER_VALUE = re.compile(f"[{PADDING},]*")

@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from llmkit.records.formats import choose_format, may_be_cut
-from llmkit.records.record import (
+from llmkit.util.records.formats import choose_format, may_be_cut
+from llmkit.util.records.record import (
     BAD_BYTES,
     NOT_TEXT,
     PADDING,
@@ -22,8 +22,8 @@ from llmkit.records.record import (
     Warn,
     show_json,
 )
-from llmkit.records.tables import table_rows
-from llmkit.text import encoding_of
+from llmkit.util.records.tables import table_rows
+from llmkit.util.text import encoding_of
 
 logger = logging.getLogger(__name__)
 

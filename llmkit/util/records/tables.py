@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from llmkit.records.record import (
+from llmkit.util.records.record import (
     BAD_BYTES,
     NOT_TEXT,
     PADDING,

@@ -9,7 +9,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from llmkit.text import printable
+from llmkit.util.text import printable
 
 _WIDTH_IN_A_FILE = 240
 
