@@ -27,7 +27,7 @@ from benchmarks.instant_worker import answer
 from llmkit.checkpoint.shapes import SHAPES
 from llmkit.engine.limits import Limits
 from llmkit.engine.request import Request, TokenParams
-from llmkit.engine.scheduler import Scheduler
+from llmkit.engine.scheduler.scheduler import Scheduler
 from llmkit.engine.step import StepResult
 from llmkit.engine.wire import Decoder, encode
 from tests.support.servers import launch

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 
-from llmkit.engine.dumps.environment import versions
+from llmkit.engine.recovery.dumps.environment import versions
 from llmkit.util.machine import usable_cores
 from llmkit.util.secrecy import KNOWN_SHAPE, SUSPECT_PART
 

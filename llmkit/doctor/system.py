@@ -9,8 +9,8 @@ import psutil
 
 from llmkit.config.engine import DumpConfig
 from llmkit.doctor.check import Check
-from llmkit.engine.dumps.environment import versions
-from llmkit.engine.dumps.folder import DumpFolder
+from llmkit.engine.recovery.dumps.environment import versions
+from llmkit.engine.recovery.dumps.folder import DumpFolder
 from llmkit.engine.sizing import format_bytes
 from llmkit.util.machine import host_memory
 

@@ -10,12 +10,12 @@ from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.engine import EngineConfig
 from llmkit.config.tiers import plan_tiers
 from llmkit.engine.executors import open_executors
-from llmkit.engine.ledger import Ending, Ledger, Observer
+from llmkit.engine.kv.tiers.stack import Tiers
 from llmkit.engine.replica import Replica
 from llmkit.engine.request import Output, Request
+from llmkit.engine.request_tracker import Ending, Ledger, Observer
 from llmkit.engine.router import Router
 from llmkit.engine.stats import EngineStats, EngineStatus, Progress
-from llmkit.engine.tiers.stack import Tiers
 from llmkit.errors import EngineError, LLMKitError, RequestError, UnavailableError
 
 log = logging.getLogger(__name__)

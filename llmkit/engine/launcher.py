@@ -14,14 +14,14 @@ import msgspec
 from llmkit.checkpoint.fallback import FALLBACK
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.engine import EngineConfig
-from llmkit.engine.dumps.format import RankRecord
+from llmkit.engine.executors.group import Group
 from llmkit.engine.executors.interface import Worker
-from llmkit.engine.group import Group
 from llmkit.engine.limits import Limits
 from llmkit.engine.messages import Allocate, Device, Load, Loaded, Measure, Ready
+from llmkit.engine.recovery.dumps.format import RankRecord
 from llmkit.engine.recovery.incident import RankReport
 from llmkit.engine.request import Request, TokenParams
-from llmkit.engine.scheduler import Scheduler
+from llmkit.engine.scheduler.scheduler import Scheduler
 from llmkit.engine.sizing import (
     check_layout,
     check_speculation,

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import msgspec
 import numpy as np
 
-from llmkit.engine.placement import Span
+from llmkit.engine.scheduler.placement import Span
 from llmkit.engine.step import NO_MASK, Ints, Step
 
 

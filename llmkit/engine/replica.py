@@ -10,25 +10,25 @@ import msgspec
 
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.engine import EngineConfig
-from llmkit.engine.dumps.format import StepSummary
-from llmkit.engine.dumps.recorder import Recorder
+from llmkit.engine.executors.group import Group, WorkersFailed
 from llmkit.engine.executors.interface import Executor
-from llmkit.engine.group import Group, WorkersFailed
+from llmkit.engine.kv.tiers.link import CopyLink
+from llmkit.engine.kv.tiers.stack import Tiers
+from llmkit.engine.kv.tiers.transfer_worker import Courier
 from llmkit.engine.launcher import Launcher, StartTimes
-from llmkit.engine.ledger import Ledger
 from llmkit.engine.masks import compute_masks, pack_masks
 from llmkit.engine.padding import PaddingLog
 from llmkit.engine.recovery.diagnosis import bad_logits, software_traceback, start_error
+from llmkit.engine.recovery.dumps.format import StepSummary
+from llmkit.engine.recovery.dumps.recorder import Recorder
 from llmkit.engine.recovery.incident import Kind
 from llmkit.engine.recovery.supervisor import Supervisor
 from llmkit.engine.request import Output, Request
-from llmkit.engine.scheduler import Flight, Scheduler
+from llmkit.engine.request_tracker import Ledger
+from llmkit.engine.scheduler.scheduler import Flight, Scheduler
 from llmkit.engine.speculation import open_guesser
 from llmkit.engine.stats import EngineStats, Progress, WorkerStatus
 from llmkit.engine.step import Step, StepResult
-from llmkit.engine.tiers.courier import Courier
-from llmkit.engine.tiers.link import CopyLink
-from llmkit.engine.tiers.stack import Tiers
 from llmkit.errors import EngineError
 from llmkit.util.progress_board import Phase
 

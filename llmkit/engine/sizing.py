@@ -10,9 +10,9 @@ from llmkit.checkpoint.sharding import most_ranks, share
 from llmkit.checkpoint.spec import Checkpoint, ModelSpec
 from llmkit.config.engine import LONGEST_THAT_FITS, CacheConfig, EngineConfig
 from llmkit.config.faults import parse_faults
-from llmkit.engine.dumps.format import MOST_STEPS
 from llmkit.engine.limits import Limits, StepSize
 from llmkit.engine.messages import Loaded
+from llmkit.engine.recovery.dumps.format import MOST_STEPS
 from llmkit.errors import ConfigError
 
 log = logging.getLogger(__name__)

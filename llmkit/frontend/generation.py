@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable, Mapping
 from typing import Self
 
-from llmkit.engine.ledger import Ending
 from llmkit.engine.request import Output
+from llmkit.engine.request_tracker import Ending
 from llmkit.errors import EngineError
 from llmkit.frontend.choice import Choice, Delta
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from llmkit.engine.dumps.format import Dump
 from llmkit.engine.recovery.diagnosis import software_traceback
+from llmkit.engine.recovery.dumps.format import Dump
 from llmkit.engine.recovery.incident import UNREACHABLE, Cause
 from llmkit.replay.report import Report
 from llmkit.replay.stage import recorded_option

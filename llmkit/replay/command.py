@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from llmkit.checkpoint import open_checkpoint
 from llmkit.config.engine import EngineConfig
 from llmkit.config.replay import Overrides, ReplayConfig
-from llmkit.engine.dumps.format import SUFFIX, Dump
-from llmkit.engine.dumps.reader import read_dump
+from llmkit.engine.recovery.dumps.format import SUFFIX, Dump
+from llmkit.engine.recovery.dumps.reader import read_dump
 from llmkit.engine.request import TokenParams
 from llmkit.errors import ConfigError, DumpError
 from llmkit.frontend.progress import show_steps

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from llmkit.engine.dumps.format import Dump, Manifest, RankRecord
+from llmkit.engine.recovery.dumps.format import Dump, Manifest, RankRecord
 from llmkit.engine.request import TokenParams
 from llmkit.replay.advice import explain
 from llmkit.replay.scene import Lane, failed_lanes, failed_step_index

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import msgspec
 
-from llmkit.engine.dumps.format import SUFFIX
-from llmkit.engine.dumps.reader import read_manifest
+from llmkit.engine.recovery.dumps.format import SUFFIX
+from llmkit.engine.recovery.dumps.reader import read_manifest
 from llmkit.errors import DumpError
 from llmkit.replay.advice import Target
 from llmkit.replay.inspect import format_time, name_device

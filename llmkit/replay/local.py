@@ -5,8 +5,8 @@ import contextlib
 from pathlib import Path
 
 from llmkit.config.replay import ReplayConfig
-from llmkit.engine.dumps.folder import save_dump
-from llmkit.engine.dumps.format import Dump
+from llmkit.engine.recovery.dumps.folder import save_dump
+from llmkit.engine.recovery.dumps.format import Dump
 from llmkit.engine.recovery.incident import Cause
 from llmkit.errors import EngineError
 from llmkit.frontend.progress import Show

@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from msgspec.structs import replace
 
-from llmkit.engine.dumps.environment import versions
-from llmkit.engine.dumps.format import Dump
+from llmkit.engine.recovery.dumps.environment import versions
+from llmkit.engine.recovery.dumps.format import Dump
 from llmkit.replay.scene import Lane, compose, keep_positions, keep_requests, lanes_of
 from llmkit.replay.session import Outcome, Session
 from llmkit.replay.stage import recorded_option

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import replace
 
-from llmkit.engine.dumps.format import Arrays, Dump, Manifest, RequestRecord
 from llmkit.engine.masks import pack_masks, unpack_masks, with_masks
-from llmkit.engine.placement import Placement, Span, build_step
+from llmkit.engine.recovery.dumps.format import Arrays, Dump, Manifest, RequestRecord
 from llmkit.engine.request import Request
+from llmkit.engine.scheduler.placement import Placement, Span, build_step
 from llmkit.engine.step import Step, select_spans
 
 REBUILD_STEP_ID = 2**62  # no recorded step has it, and no `step=` fault can name it

@@ -7,8 +7,8 @@ import secrets
 import numpy as np
 from msgspec.structs import replace
 
-from llmkit.engine.dumps.format import Arrays, Dump, RankRecord, RequestRecord
 from llmkit.engine.masks import mask_words, pack_masks, with_masks
+from llmkit.engine.recovery.dumps.format import Arrays, Dump, RankRecord, RequestRecord
 from llmkit.engine.recovery.incident import Cause
 from llmkit.engine.step import NO_MASK, Ints, Step
 from llmkit.replay.stage import hub_commit

@@ -7,12 +7,12 @@ from typing import Self
 
 from msgspec.structs import replace
 
-from llmkit.engine.dumps.format import Dump
+from llmkit.engine.executors.group import Group, WorkersFailed
 from llmkit.engine.executors.local import LocalExecutor
-from llmkit.engine.group import Group, WorkersFailed
 from llmkit.engine.launcher import Launcher
 from llmkit.engine.messages import Finding
 from llmkit.engine.recovery.diagnosis import bad_logits, start_error
+from llmkit.engine.recovery.dumps.format import Dump
 from llmkit.engine.recovery.incident import Cause, RankReport
 from llmkit.engine.step import NO_COPIES, Step, StepResult
 from llmkit.frontend.progress import Show

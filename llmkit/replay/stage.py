@@ -12,11 +12,11 @@ from llmkit.checkpoint.sharding import shard_of
 from llmkit.checkpoint.spec import DTYPE_BYTES, Checkpoint
 from llmkit.config.engine import EngineConfig
 from llmkit.config.replay import Overrides
-from llmkit.engine.dumps.checks import check_dump
-from llmkit.engine.dumps.environment import versions
-from llmkit.engine.dumps.format import Dump, Manifest
 from llmkit.engine.launcher import Launcher
 from llmkit.engine.limits import Limits
+from llmkit.engine.recovery.dumps.checks import check_dump
+from llmkit.engine.recovery.dumps.environment import versions
+from llmkit.engine.recovery.dumps.format import Dump, Manifest
 from llmkit.engine.sizing import check_layout, format_bytes
 from llmkit.errors import ConfigError, DumpError
 from llmkit.util.machine import host_memory

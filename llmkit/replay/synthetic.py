@@ -6,8 +6,8 @@ import time
 from collections.abc import Sequence
 
 from llmkit.checkpoint.spec import Checkpoint
-from llmkit.engine.dumps.format import Dump, Manifest, RequestRecord
 from llmkit.engine.limits import Limits
+from llmkit.engine.recovery.dumps.format import Dump, Manifest, RequestRecord
 from llmkit.engine.recovery.incident import Cause, Incident
 from llmkit.engine.request import TokenParams
 from llmkit.errors import DumpError

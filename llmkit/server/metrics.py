@@ -21,7 +21,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from llmkit.engine.engine import Engine
-from llmkit.engine.ledger import Ending, RequestReport
+from llmkit.engine.request_tracker import Ending, RequestReport
 from llmkit.engine.stats import EngineStats
 from llmkit.server.traffic import Traffic
 

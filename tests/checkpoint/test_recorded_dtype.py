@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from llmkit.cli.app import main
 from llmkit.config.replay import Overrides
-from llmkit.engine.dumps.format import Dump
-from llmkit.engine.dumps.reader import read_dump
+from llmkit.engine.recovery.dumps.format import Dump
+from llmkit.engine.recovery.dumps.reader import read_dump
 from llmkit.errors import DumpError
 from llmkit.offline import job
 from llmkit.offline.settings import recorded_dtype

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from llmkit import LLM
 from llmkit.config.engine import EngineConfig, RecoveryConfig
 from llmkit.engine.executors.ray import remote
+from llmkit.engine.executors.ray.agent_group import Crew, line_up
+from llmkit.engine.executors.ray.auth import Door, Ticket, enter
 from llmkit.engine.executors.ray.cluster import Driver, find_address
-from llmkit.engine.executors.ray.crew import Crew, line_up
-from llmkit.engine.executors.ray.doors import Door, Ticket, enter
 from llmkit.engine.executors.ray.messages import Answer, Greeting, Node, Place
 from llmkit.engine.executors.ray.remote import Refused, RemoteAgent, RemoteWorker, Unreachable
 from llmkit.engine.messages import Failure

@@ -5,9 +5,9 @@ import pytest
 
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.engine import DumpConfig
-from llmkit.engine.dumps import folder as folder_module
-from llmkit.engine.dumps.folder import DumpFolder
-from llmkit.engine.dumps.format import Arrays, Dump, Manifest
+from llmkit.engine.recovery.dumps import folder as folder_module
+from llmkit.engine.recovery.dumps.folder import DumpFolder
+from llmkit.engine.recovery.dumps.format import Arrays, Dump, Manifest
 from llmkit.engine.recovery.incident import Cause, Incident
 from tests.engine.test_sizing import spec
 

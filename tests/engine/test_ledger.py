@@ -3,8 +3,8 @@ from unittest.mock import Mock, call
 import pytest
 
 from llmkit.config.engine import SchedulerConfig
-from llmkit.engine.ledger import Ledger, RequestReport
 from llmkit.engine.request import Request, TokenParams
+from llmkit.engine.request_tracker import Ledger, RequestReport
 from llmkit.errors import RequestError, UnavailableError
 
 

@@ -12,10 +12,10 @@ import pytest
 from msgspec.structs import replace
 
 from llmkit.config.replay import Overrides
-from llmkit.engine.dumps.checks import check_dump
-from llmkit.engine.dumps.format import Dump
-from llmkit.engine.dumps.reader import read_dump
 from llmkit.engine.masks import mask_words, unpack_masks
+from llmkit.engine.recovery.dumps.checks import check_dump
+from llmkit.engine.recovery.dumps.format import Dump
+from llmkit.engine.recovery.dumps.reader import read_dump
 from llmkit.engine.request import Request, TokenParams
 from llmkit.errors import DumpError
 from llmkit.replay.scene import compose, keep_requests, lanes_of

@@ -3,7 +3,7 @@ import pytest
 
 from llmkit.engine.limits import Limits
 from llmkit.engine.request import Request, TokenParams
-from llmkit.engine.scheduler import Scheduler
+from llmkit.engine.scheduler.scheduler import Scheduler
 from tests.support.fake_worker import FakeWorker, run_alone
 
 NAN = 99

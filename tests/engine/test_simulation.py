@@ -5,9 +5,9 @@ import random
 
 import pytest
 
-from llmkit.engine.cache import BlockPool
+from llmkit.engine.kv.block_pool import BlockPool
+from llmkit.engine.kv.tiers.transfers import Transfers
 from llmkit.engine.masks import compute_masks
-from llmkit.engine.tiers.transfers import Transfers
 from tests.support import simulation
 from tests.support.fake_tiers import FakeStore
 from tests.support.fake_worker import run_alone

@@ -20,7 +20,7 @@ from llmkit.checkpoint.sharding import shard_of
 from llmkit.checkpoint.spec import Checkpoint, QuantSpec
 from llmkit.engine.limits import Limits
 from llmkit.engine.request import Request, TokenParams
-from llmkit.engine.scheduler import Scheduler
+from llmkit.engine.scheduler.scheduler import Scheduler
 from llmkit.engine.worker import warmup
 from llmkit.engine.worker.runner import Runner
 from llmkit.kernels.interface import Matrix

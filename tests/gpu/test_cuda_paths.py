@@ -19,7 +19,7 @@ from llmkit.config.bench_kernels import KernelsBenchConfig
 from llmkit.config.engine import DeviceConfig, EngineConfig
 from llmkit.engine.messages import Allocate, Copying, Load, Measure, Seat
 from llmkit.engine.request import Request, TokenParams
-from llmkit.engine.scheduler import Scheduler
+from llmkit.engine.scheduler.scheduler import Scheduler
 from llmkit.engine.sizing import plan_limits, probe_limits
 from llmkit.engine.wire import frame
 from llmkit.engine.worker import staging

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from llmkit.config.engine import RecoveryConfig
-from llmkit.engine.group import Group
+from llmkit.engine.executors.group import Group
 from llmkit.engine.recovery.watchdog import Watchdog
 from llmkit.kernels.cpu import CpuKernels
 from llmkit.kernels.reference import ReferenceKernels

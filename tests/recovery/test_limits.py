@@ -8,7 +8,7 @@ from signal import SIGKILL
 import msgspec
 import pytest
 
-from llmkit.engine import group
+from llmkit.engine.executors import group
 from llmkit.engine.executors.local import LocalWorker
 from llmkit.engine.messages import Device, Loaded
 from tests.support.checkpoints import build_checkpoint

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from llmkit.cli import main
-from llmkit.engine.scheduler import Scheduler
+from llmkit.engine.scheduler.scheduler import Scheduler
 from llmkit.errors import EngineError
 from tests.support.rig import JOBS, Rig
 

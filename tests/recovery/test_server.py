@@ -14,7 +14,7 @@ from signal import SIGKILL, SIGSTOP
 import psutil
 import pytest
 
-from llmkit.engine.dumps.format import ARRAYS_NAME, Arrays
+from llmkit.engine.recovery.dumps.format import ARRAYS_NAME, Arrays
 from llmkit.engine.wire import Decoder
 from tests.support.rig import HANG_AFTER, PENALTIES, read_manifest
 from tests.support.servers import PATIENCE, has_ended, launch, serve, wait_until

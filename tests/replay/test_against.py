@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import httpx
 import pytest
 
-from llmkit.engine.dumps.reader import read_dump
+from llmkit.engine.recovery.dumps.reader import read_dump
 from tests.replay.logs import samples
 from tests.support.crashes import GUILTY_TOKEN, SAMPLE
 from tests.support.servers import LLMKIT, serve

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from llmkit.engine.dumps.format import Arrays, Dump
-from llmkit.engine.dumps.reader import read_dump
+from llmkit.engine.recovery.dumps.format import Arrays, Dump
+from llmkit.engine.recovery.dumps.reader import read_dump
 from llmkit.replay.advice import Target, after_clean, after_failure, explain
 from llmkit.replay.local import describe
 from tests.support.crashes import GUILTY_ID, SAMPLE, edit_dump

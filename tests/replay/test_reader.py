@@ -13,10 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from llmkit.engine.dumps.checks import check_dump
-from llmkit.engine.dumps.folder import save_dump
-from llmkit.engine.dumps.format import ARRAYS_NAME, MANIFEST_NAME, VERSION, Dump
-from llmkit.engine.dumps.reader import LARGEST_FILE, LARGEST_MEMBER, read_dump
+from llmkit.engine.recovery.dumps.checks import check_dump
+from llmkit.engine.recovery.dumps.folder import save_dump
+from llmkit.engine.recovery.dumps.format import ARRAYS_NAME, MANIFEST_NAME, VERSION, Dump
+from llmkit.engine.recovery.dumps.reader import LARGEST_FILE, LARGEST_MEMBER, read_dump
 from llmkit.engine.step import RAGGED, SPAN_ARRAYS
 from llmkit.engine.wire import encode
 from llmkit.errors import DumpError

@@ -2,7 +2,7 @@
 
 import pytest
 
-from llmkit.engine.dumps.reader import read_dump
+from llmkit.engine.recovery.dumps.reader import read_dump
 from tests.replay.logs import samples
 
 SHAPE = [

@@ -3,9 +3,9 @@
 import pytest
 from msgspec.structs import replace
 
-from llmkit.engine.dumps.folder import save_dump
-from llmkit.engine.dumps.format import Arrays, Dump
-from llmkit.engine.dumps.reader import read_dump
+from llmkit.engine.recovery.dumps.folder import save_dump
+from llmkit.engine.recovery.dumps.format import Arrays, Dump
+from llmkit.engine.recovery.dumps.reader import read_dump
 from tests.support.checkpoints import build_checkpoint
 from tests.support.crashes import GUILTY_ID, GUILTY_TOKEN, SAMPLE, edit_dump, record_dump
 from tests.support.rig import HANG_AFTER

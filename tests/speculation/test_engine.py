@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from llmkit.cli import main
-from llmkit.engine.dumps.reader import read_dump
+from llmkit.engine.recovery.dumps.reader import read_dump
 from llmkit.engine.speculation.costs import Costs
 from llmkit.engine.speculation.draft import DraftGuesser
 from llmkit.errors import ConfigError

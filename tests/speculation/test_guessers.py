@@ -6,11 +6,11 @@ import pytest
 
 from llmkit.config.options import build_section
 from llmkit.config.speculation import SpeculationConfig
-from llmkit.engine.placement import Placement, Span, build_step
 from llmkit.engine.request import Request, TokenParams
+from llmkit.engine.scheduler.placement import Placement, Span, build_step
 from llmkit.engine.speculation.costs import Costs
 from llmkit.engine.speculation.draft import DraftGuesser
-from llmkit.engine.speculation.lookup import LookupGuesser
+from llmkit.engine.speculation.ngram import LookupGuesser
 from llmkit.errors import ConfigError
 from tests.support.fake_worker import FakeConstraint
 

@@ -10,10 +10,10 @@ from msgspec.structs import replace
 
 from llmkit.checkpoint import open_models
 from llmkit.config.engine import EngineConfig
-from llmkit.engine.dumps.folder import save_dump
-from llmkit.engine.dumps.format import Dump
-from llmkit.engine.dumps.reader import read_dump
 from llmkit.engine.engine import Engine
+from llmkit.engine.recovery.dumps.folder import save_dump
+from llmkit.engine.recovery.dumps.format import Dump
+from llmkit.engine.recovery.dumps.reader import read_dump
 from llmkit.engine.request import Request, TokenParams
 
 # Four requests on two ranks, with "segfault:token=7,rank=1,layer=1". Never record it again: it

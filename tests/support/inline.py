@@ -8,7 +8,7 @@ from llmkit.checkpoint import open_checkpoint
 from llmkit.checkpoint.sharding import shard_of
 from llmkit.config.engine import ModelConfig
 from llmkit.engine.limits import Limits
-from llmkit.engine.scheduler import Scheduler
+from llmkit.engine.scheduler.scheduler import Scheduler
 from llmkit.engine.step import Step, StepResult
 from llmkit.engine.wire import Decoder, encode
 from llmkit.engine.worker.runner import Runner

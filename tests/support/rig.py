@@ -14,8 +14,8 @@ import zipfile
 
 from llmkit.checkpoint import open_models
 from llmkit.config.engine import EngineConfig
-from llmkit.engine.dumps.format import MANIFEST_NAME
 from llmkit.engine.engine import Engine
+from llmkit.engine.recovery.dumps.format import MANIFEST_NAME
 from llmkit.engine.request import Request, TokenParams
 from tests.support.servers import PATIENCE
 

@@ -14,8 +14,8 @@ from llmkit.engine.recovery.supervisor import Supervisor
 from llmkit.engine.recovery.watchdog import Watchdog
 from llmkit.engine.request import Request, TokenParams
 from llmkit.engine.router import Router
-from llmkit.engine.scheduler import Scheduler
-from llmkit.engine.speculation.guesser import Guesser
+from llmkit.engine.scheduler.scheduler import Scheduler
+from llmkit.engine.speculation.proposer import Guesser
 from llmkit.util.progress_board import Mark
 from tests.support.fake_tiers import FakeCourier
 from tests.support.fake_worker import TOKENS, FakeConstraint, FakeWorker, run_alone

@@ -4,8 +4,8 @@ import contextlib
 import hashlib
 
 from llmkit.config.tiers import TierPlan
-from llmkit.engine.tiers.entry import HEADER_BYTES
-from llmkit.engine.tiers.stack import Tiers
+from llmkit.engine.kv.tiers.entry import HEADER_BYTES
+from llmkit.engine.kv.tiers.stack import Tiers
 
 SIZE = 1000
 STORED = SIZE + HEADER_BYTES

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from llmkit.engine.tiers import alarm, disk
-from llmkit.engine.tiers.entry import HEADER_BYTES, UnsoundEntry, header_of, payload_of
+from llmkit.engine.kv.tiers import backoff, disk
+from llmkit.engine.kv.tiers.entry import HEADER_BYTES, UnsoundEntry, header_of, payload_of
 from llmkit.errors import ConfigError
 from tests.support.rig import until
 from tests.support.tiers import STORED, A, B, C, file_of, fill, keys_of, opened
@@ -166,7 +166,7 @@ async def test_a_full_disk_is_still_read_and_written_again_later(tmp_path, monke
     def refuse(*_):
         raise OSError(errno.EDQUOT, "Disk quota exceeded")
 
-    monkeypatch.setattr(alarm, "FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(backoff, "FIRST_PAUSE", 0.001)
     async with opened(folder=tmp_path) as tiers:
         await tiers.store(A)
         with monkeypatch.context() as patch:

@@ -9,11 +9,11 @@ import sys
 import msgspec
 import pytest
 
-from llmkit.engine.group import Group
+from llmkit.engine.executors.group import Group
+from llmkit.engine.kv.tiers import transfer_worker
+from llmkit.engine.kv.tiers.link import CopyLink
+from llmkit.engine.kv.tiers.stack import Tiers
 from llmkit.engine.messages import Ready
-from llmkit.engine.tiers import courier
-from llmkit.engine.tiers.link import CopyLink
-from llmkit.engine.tiers.stack import Tiers
 from tests.support.checkpoints import build_checkpoint
 from tests.support.families import build_family
 from tests.support.redis import RedisServer
@@ -239,7 +239,7 @@ def test_a_tier_that_trickles_is_left(tiny_model, monkeypatch, caplog):
         return await get(tiers, keys, size)
 
     monkeypatch.setattr(Tiers, "get", get_slowly)
-    monkeypatch.setattr(courier, "_BATCH_BYTES", 1)
+    monkeypatch.setattr(transfer_worker, "_BATCH_BYTES", 1)
     with tiered(tiny_model, kv_offloading_size=0.1) as rig:
         wanted, _ = run_long(rig)
         rig.flush()

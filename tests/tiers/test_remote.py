@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from llmkit.config.tiers import TierConfig, plan_tiers
-from llmkit.engine.tiers import alarm
+from llmkit.engine.kv.tiers import backoff
 from tests.support.redis import RedisServer
 from tests.support.rig import until
 from tests.support.tiers import NAMESPACE, A, B, C, entries_of, fill, keys_of, opened
@@ -128,7 +128,7 @@ async def test_a_restart_while_idle_goes_unnoticed(server, warnings):
 
 @pytest.mark.full
 async def test_a_server_out_of_memory_is_still_read(server, warnings, monkeypatch):
-    monkeypatch.setattr(alarm, "LONGEST_PAUSE", 0.01)
+    monkeypatch.setattr(backoff, "LONGEST_PAUSE", 0.01)
     async with opened(remote_url=server.url) as tiers:
         await tiers.store(A)
         server.client.config_set("maxmemory", "3mb")

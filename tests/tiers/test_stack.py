@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from llmkit.engine.tiers import alarm, memory
-from llmkit.engine.tiers.disk import DiskStore
+from llmkit.engine.kv.tiers import backoff, memory
+from llmkit.engine.kv.tiers.disk import DiskStore
 from tests.support.rig import until
 from tests.support.tiers import NAMESPACE, SIZE, A, B, C, entries_of, file_of, fill, keys_of, opened
 
@@ -166,7 +166,7 @@ async def test_a_stuck_disk_is_skipped_until_it_answers(
         await until(lambda: tiers.stats()["disk"].up)
         assert await tiers.run_length(B) == 0
         await until(lambda: not file_of(tmp_path, B[0]).exists())
-        monkeypatch.setattr(alarm, "CALM_SECONDS", 0)
+        monkeypatch.setattr(backoff, "CALM_SECONDS", 0)
         assert await tiers.run_length(A) == 4
         gate.clear()
         gate.calls.clear()
@@ -210,7 +210,7 @@ async def test_a_tier_that_fails_after_each_probe_warns_once(tmp_path, monkeypat
     def fail(*_):
         raise OSError(5, "Input/output error")
 
-    monkeypatch.setattr(alarm, "FIRST_PAUSE", 0.01)
+    monkeypatch.setattr(backoff, "FIRST_PAUSE", 0.01)
     monkeypatch.setattr(DiskStore, "read", fail)
     async with opened(folder=tmp_path) as tiers:
         for _ in range(3):
@@ -250,7 +250,7 @@ async def test_cancelled_reads_and_idleness_leave_nothing_running(tmp_path, warn
 def test_a_stuck_disk_does_not_block_exit(tmp_path):
     program = """
 import asyncio, pathlib, sys, threading
-from llmkit.engine.tiers.disk import DiskStore
+from llmkit.engine.kv.tiers.disk import DiskStore
 from tests.support.tiers import keys_of, opened
 DiskStore.write = lambda *_: threading.Event().wait()
 async def main():

@@ -2,7 +2,7 @@
 
 from llmkit.engine.limits import Limits
 from llmkit.engine.request import Request, TokenParams
-from llmkit.engine.scheduler import Scheduler
+from llmkit.engine.scheduler.scheduler import Scheduler
 
 
 def scheduler_with(prompts, blocks):

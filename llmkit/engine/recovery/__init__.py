@@ -1,1 +1,1 @@
-"""Notices a failure, finds its cause, and decides how to go on. No I/O, and no clock of its own."""
+"""Detects a failure, finds its cause, decides how to go on, and writes its dump."""

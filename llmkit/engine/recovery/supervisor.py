@@ -8,11 +8,11 @@ from typing import Literal, NamedTuple, Protocol
 
 from llmkit.config.engine import RecoveryConfig
 from llmkit.engine.limits import StepSize
-from llmkit.engine.recovery.blame import Control, Finding, Investigation
 from llmkit.engine.recovery.incident import Cause, Kind
+from llmkit.engine.recovery.isolation import Control, Finding, Investigation
 from llmkit.engine.recovery.throttle import SMALL_STEP, Throttle
 from llmkit.engine.request import Output, Request, TokenParams
-from llmkit.engine.scheduler import Committed, Flight, Scheduler
+from llmkit.engine.scheduler.scheduler import Committed, Flight, Scheduler
 from llmkit.engine.step import Step, StepResult
 from llmkit.errors import EngineError, UnavailableError
 from llmkit.util.plural import counted

@@ -5,8 +5,8 @@ from llmkit.checkpoint.sharding import shard_of
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.speculation import SpeculationConfig
 from llmkit.engine.speculation.draft import DraftGuesser
-from llmkit.engine.speculation.guesser import Guesser
-from llmkit.engine.speculation.lookup import LookupGuesser
+from llmkit.engine.speculation.ngram import LookupGuesser
+from llmkit.engine.speculation.proposer import Guesser
 
 
 def open_guesser(config: SpeculationConfig, checkpoint: Checkpoint) -> Guesser | None:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
-from llmkit.engine.placement import Placement
-from llmkit.engine.speculation.guesser import Guesser
+from llmkit.engine.scheduler.placement import Placement
+from llmkit.engine.speculation.proposer import Guesser
 
 _FIRST_CHANCE, _HOPE = 0.7, 0.9
 _RATE = 0.03

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from llmkit.engine.limits import Limits, StepSize
 from llmkit.engine.request import Request, TokenParams
-from llmkit.engine.scheduler import Scheduler
+from llmkit.engine.scheduler.scheduler import Scheduler
 from llmkit.engine.worker.runner import Runner
 from llmkit.engine.worker.tracing import TraceStop, TracingKernels
 from llmkit.errors import EngineError

@@ -5,7 +5,7 @@ import torch
 
 from llmkit.engine.limits import Limits
 from llmkit.engine.request import Request, TokenParams
-from llmkit.engine.scheduler import Scheduler
+from llmkit.engine.scheduler.scheduler import Scheduler
 from llmkit.engine.worker.runner import Runner
 from llmkit.errors import ConfigError, EngineError
 from llmkit.kernels.interface import Kernels

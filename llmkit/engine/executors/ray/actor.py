@@ -6,8 +6,8 @@ import socket
 import ray
 
 from llmkit.engine.executors.ray.agent import Agent
-from llmkit.engine.executors.ray.doors import Door
-from llmkit.engine.executors.ray.fitness import differences
+from llmkit.engine.executors.ray.auth import Door
+from llmkit.engine.executors.ray.compatibility import differences
 from llmkit.engine.executors.ray.messages import Greeting, Node
 from llmkit.engine.wire import encode
 

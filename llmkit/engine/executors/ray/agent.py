@@ -8,9 +8,10 @@ import socket
 from msgspec.structs import replace
 
 from llmkit.checkpoint.spec import Checkpoint
+from llmkit.engine.executors.link import Link
 from llmkit.engine.executors.local import WorkerProcess
-from llmkit.engine.executors.ray.doors import Door, break_when_cut
-from llmkit.engine.executors.ray.fitness import find_models
+from llmkit.engine.executors.ray.auth import Door, break_when_cut
+from llmkit.engine.executors.ray.compatibility import find_models
 from llmkit.engine.executors.ray.messages import (
     Answer,
     Call,
@@ -25,7 +26,6 @@ from llmkit.engine.executors.ray.messages import (
     Start,
     State,
 )
-from llmkit.engine.link import Link
 from llmkit.engine.weight_guard import WeightGuard
 from llmkit.engine.wire import frame
 from llmkit.errors import LLMKitError

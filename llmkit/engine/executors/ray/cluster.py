@@ -13,9 +13,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from llmkit.config.engine import check_ray_address
+from llmkit.engine.executors.link import Link
 from llmkit.engine.executors.local import nameless_file
 from llmkit.engine.executors.ray.messages import News, Place, Release, Setback
-from llmkit.engine.link import Link
 from llmkit.engine.wire import frame
 from llmkit.errors import ConfigError
 from llmkit.util.children import child_environment

@@ -10,9 +10,9 @@ from llmkit.checkpoint import draft_config
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.engine import EngineConfig
 from llmkit.engine.executors.interface import Worker
+from llmkit.engine.executors.ray.agent_group import Crew
 from llmkit.engine.executors.ray.cluster import Driver, find_address, require_ray
-from llmkit.engine.executors.ray.crew import Crew
-from llmkit.engine.executors.ray.fitness import build
+from llmkit.engine.executors.ray.compatibility import build
 from llmkit.engine.executors.ray.messages import (
     Check,
     News,

@@ -4,7 +4,7 @@ import msgspec
 
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.engine import ModelConfig
-from llmkit.engine.executors.ray.doors import Ticket
+from llmkit.engine.executors.ray.auth import Ticket
 from llmkit.engine.messages import Message
 from llmkit.engine.recovery.incident import Exit
 from llmkit.util.progress_board import Mark

@@ -7,7 +7,8 @@ import logging
 import socket
 
 from llmkit.config.engine import RecoveryConfig
-from llmkit.engine.executors.ray.doors import Ticket, enter
+from llmkit.engine.executors.link import Link
+from llmkit.engine.executors.ray.auth import Ticket, enter
 from llmkit.engine.executors.ray.messages import (
     Answer,
     Call,
@@ -22,7 +23,6 @@ from llmkit.engine.executors.ray.messages import (
     Start,
     State,
 )
-from llmkit.engine.link import Link
 from llmkit.engine.messages import Seat
 from llmkit.engine.recovery.incident import Exit
 from llmkit.engine.recovery.watchdog import Watchdog

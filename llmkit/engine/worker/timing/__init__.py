@@ -15,8 +15,8 @@ from llmkit.checkpoint.spec import Checkpoint, ModelSpec
 from llmkit.config.bench_kernels import KernelsBenchConfig
 from llmkit.config.engine import CacheConfig, DeviceConfig
 from llmkit.engine.limits import Limits
-from llmkit.engine.placement import Placement, build_step
 from llmkit.engine.request import Request, TokenParams
+from llmkit.engine.scheduler.placement import Placement, build_step
 from llmkit.engine.sizing import format_bytes
 from llmkit.engine.step import Step
 from llmkit.engine.timings import KernelTime, StepTime, Timings

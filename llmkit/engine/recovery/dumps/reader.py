@@ -8,8 +8,8 @@ from pathlib import Path
 
 import msgspec
 
-from llmkit.engine.dumps.checks import check_dump
-from llmkit.engine.dumps.format import (
+from llmkit.engine.recovery.dumps.checks import check_dump
+from llmkit.engine.recovery.dumps.format import (
     ARRAYS_NAME,
     FORMAT,
     MANIFEST_NAME,

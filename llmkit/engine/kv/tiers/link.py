@@ -6,10 +6,10 @@ import itertools
 import socket
 from collections.abc import Callable, Iterator, Sequence
 
-from llmkit.engine.group import Group
+from llmkit.engine.executors.group import Group
+from llmkit.engine.kv.tiers.thread_pool import Crew
+from llmkit.engine.kv.tiers.transfers import Copy, Part
 from llmkit.engine.messages import Copying, Ready
-from llmkit.engine.tiers.crew import Crew
-from llmkit.engine.tiers.transfers import Copy, Part
 from llmkit.engine.wire import frame, receive_into
 
 

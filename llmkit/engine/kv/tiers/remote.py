@@ -11,9 +11,9 @@ from redis.retry import Retry
 
 from llmkit.config.redis_url import address_of
 from llmkit.config.tiers import TierPlan
-from llmkit.engine.tiers.entry import HEADER_BYTES, header_of, payload_of
-from llmkit.engine.tiers.shared import WRITE_TIMEOUTS
-from llmkit.engine.tiers.store import Entry, Unwritable
+from llmkit.engine.kv.tiers.entry import HEADER_BYTES, header_of, payload_of
+from llmkit.engine.kv.tiers.shared import WRITE_TIMEOUTS
+from llmkit.engine.kv.tiers.store import Entry, Unwritable
 
 _PREFIX = b"llmkit:kv:"
 _READ_BYTES = 2**20

@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from llmkit.config.tiers import TierPlan
-from llmkit.engine.tiers.entry import HEADER_BYTES, UnsoundEntry, header_of, payload_of
-from llmkit.engine.tiers.folder import Janitor, own_files
-from llmkit.engine.tiers.store import Entry, Unwritable
+from llmkit.engine.kv.tiers.entry import HEADER_BYTES, UnsoundEntry, header_of, payload_of
+from llmkit.engine.kv.tiers.folder import Janitor, own_files
+from llmkit.engine.kv.tiers.store import Entry, Unwritable
 from llmkit.errors import ConfigError
 
 _GONE = (errno.ENOENT, errno.ESTALE)  # NFS says the second when another server evicts an open file

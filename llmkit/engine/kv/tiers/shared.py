@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable, Sequence
 
 from llmkit.config.tiers import TierPlan
-from llmkit.engine.tiers.alarm import Alarm
-from llmkit.engine.tiers.crew import Abandoned, Crew, Outcome
-from llmkit.engine.tiers.entry import OtherVersion, UnsoundEntry
-from llmkit.engine.tiers.store import Entry, Store, TierStats, Unwritable
+from llmkit.engine.kv.tiers.backoff import Alarm
+from llmkit.engine.kv.tiers.entry import OtherVersion, UnsoundEntry
+from llmkit.engine.kv.tiers.store import Entry, Store, TierStats, Unwritable
+from llmkit.engine.kv.tiers.thread_pool import Abandoned, Crew, Outcome
 
 WRITE_TIMEOUTS = 5  # nobody waits for a write, so it may take this many times as long as a read
 _READERS = 4

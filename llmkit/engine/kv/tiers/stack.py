@@ -6,10 +6,10 @@ import time
 from collections.abc import Sequence
 
 from llmkit.config.tiers import TierPlan
-from llmkit.engine.tiers.disk import DiskStore
-from llmkit.engine.tiers.memory import MemoryTier
-from llmkit.engine.tiers.shared import SharedTier
-from llmkit.engine.tiers.store import TierStats
+from llmkit.engine.kv.tiers.disk import DiskStore
+from llmkit.engine.kv.tiers.memory import MemoryTier
+from llmkit.engine.kv.tiers.shared import SharedTier
+from llmkit.engine.kv.tiers.store import TierStats
 
 
 class Tiers:
@@ -22,7 +22,7 @@ class Tiers:
         if plan.folder is not None:
             self._shared["disk"] = SharedTier(DiskStore(plan.folder, plan), plan)
         if plan.remote_url is not None:
-            from llmkit.engine.tiers.remote import RedisStore  # an optional dependency
+            from llmkit.engine.kv.tiers.remote import RedisStore  # an optional dependency
 
             self._shared["remote"] = SharedTier(RedisStore(plan.remote_url, plan), plan)
         if self._shared:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 
-from llmkit.engine.cache import chain_hash
+from llmkit.engine.kv.block_pool import chain_hash
 from llmkit.engine.request import Request
 from llmkit.engine.step import NO_COPIES, NO_LOGPROBS, Ints, Step
 

@@ -12,20 +12,20 @@ from typing import get_args
 import msgspec
 import numpy as np
 
-from llmkit.engine.dumps.environment import device_errors, versions
-from llmkit.engine.dumps.folder import DumpFolder
-from llmkit.engine.dumps.format import (
+from llmkit.engine.launcher import Launcher
+from llmkit.engine.masks import Masks, with_masks
+from llmkit.engine.recovery.diagnosis import software_traceback
+from llmkit.engine.recovery.dumps.environment import device_errors, versions
+from llmkit.engine.recovery.dumps.folder import DumpFolder
+from llmkit.engine.recovery.dumps.format import (
     Arrays,
     Dump,
     Manifest,
     RequestRecord,
     StepSummary,
 )
-from llmkit.engine.launcher import Launcher
-from llmkit.engine.masks import Masks, with_masks
-from llmkit.engine.recovery.diagnosis import software_traceback
 from llmkit.engine.recovery.incident import Cause, Incident, Kind, RankReport
-from llmkit.engine.scheduler import Flight, Scheduler
+from llmkit.engine.scheduler.scheduler import Flight, Scheduler
 from llmkit.engine.stats import IncidentStatus
 from llmkit.engine.step import Step
 

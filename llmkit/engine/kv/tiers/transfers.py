@@ -8,9 +8,9 @@ from collections import OrderedDict, deque
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from llmkit.engine.cache import BlockPool
-from llmkit.engine.placement import Placement
-from llmkit.engine.snapshots import Snapshots
+from llmkit.engine.kv.block_pool import BlockPool
+from llmkit.engine.kv.snapshots import Snapshots
+from llmkit.engine.scheduler.placement import Placement
 
 Part = Literal["block", "state"]
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from llmkit.config.engine import RecoveryConfig
 from llmkit.engine.executors.interface import Worker
-from llmkit.engine.link import Link
+from llmkit.engine.executors.link import Link
 from llmkit.engine.messages import Command, Failure, Reply
 from llmkit.engine.recovery.diagnosis import diagnose
 from llmkit.engine.recovery.incident import Cause, RankReport

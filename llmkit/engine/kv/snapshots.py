@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from llmkit.engine.cache import BlockPool
-from llmkit.engine.placement import Placement, Span
+from llmkit.engine.kv.block_pool import BlockPool
+from llmkit.engine.scheduler.placement import Placement, Span
 from llmkit.engine.step import Ints
 
 

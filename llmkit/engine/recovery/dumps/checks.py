@@ -6,9 +6,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from llmkit.engine.dumps.format import Dump, Manifest, RequestRecord
 from llmkit.engine.limits import Limits
 from llmkit.engine.masks import mask_words
+from llmkit.engine.recovery.dumps.format import Dump, Manifest, RequestRecord
 from llmkit.engine.step import COPIES, NO_MASK, RAGGED, SPAN_ARRAYS, Ints, Step
 from llmkit.errors import DumpError
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from llmkit.config.engine import DumpConfig
-from llmkit.engine.dumps.format import SUFFIX, Dump, write_dump
+from llmkit.engine.recovery.dumps.format import SUFFIX, Dump, write_dump
 from llmkit.engine.recovery.incident import Cause
 from llmkit.util.paths import dump_folder
 

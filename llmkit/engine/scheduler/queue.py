@@ -2,7 +2,7 @@
 
 import bisect
 
-from llmkit.engine.placement import Placement
+from llmkit.engine.scheduler.placement import Placement
 
 
 def _rank(placement: Placement) -> tuple[int, int]:

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from llmkit.engine.tiers.store import Unwritable
+from llmkit.engine.kv.tiers.store import Unwritable
 
 _NAMESPACE = re.compile(r"[0-9a-f]{16}")
 _OWN_FILE = re.compile(r"[0-9a-f]{64}\.(kv|[0-9a-f]{16}\.tmp)")

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
-from llmkit.engine.placement import Placement
-from llmkit.engine.speculation.guesser import Guesser
+from llmkit.engine.scheduler.placement import Placement
+from llmkit.engine.speculation.proposer import Guesser
 
 _LONGEST = 12  # longer matches count as this long
 _RATE = 0.02

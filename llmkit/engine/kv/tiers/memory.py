@@ -5,7 +5,7 @@ import logging
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from llmkit.engine.tiers.store import Entry, TierStats
+from llmkit.engine.kv.tiers.store import Entry, TierStats
 from llmkit.util.machine import host_memory
 
 logger = logging.getLogger(__name__)

@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
-from llmkit.engine.tiers.link import CopyLink
-from llmkit.engine.tiers.stack import Tiers
-from llmkit.engine.tiers.transfers import Fetch, Part, Transfers
+from llmkit.engine.kv.tiers.link import CopyLink
+from llmkit.engine.kv.tiers.stack import Tiers
+from llmkit.engine.kv.tiers.transfers import Fetch, Part, Transfers
 
 log = logging.getLogger(__name__)
 

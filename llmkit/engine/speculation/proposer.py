@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from llmkit.engine.placement import Placement
+from llmkit.engine.scheduler.placement import Placement
 from llmkit.engine.speculation.costs import Costs
 
 

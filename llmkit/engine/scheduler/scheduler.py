@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import msgspec
 
-from llmkit.engine.cache import BlockPool
-from llmkit.engine.commit import ResultReader
+from llmkit.engine.kv.block_pool import BlockPool
+from llmkit.engine.kv.manager import Prefixes
 from llmkit.engine.limits import Limits, StepSize
-from llmkit.engine.line import Line
-from llmkit.engine.placement import Placement, Span, build_step
-from llmkit.engine.prefixes import Prefixes
 from llmkit.engine.request import Output, Request
-from llmkit.engine.speculation.guesser import Guesser
+from llmkit.engine.scheduler.commit import ResultReader
+from llmkit.engine.scheduler.placement import Placement, Span, build_step
+from llmkit.engine.scheduler.queue import Line
+from llmkit.engine.speculation.proposer import Guesser
 from llmkit.engine.stats import Counters, HitRate, SchedulerStats
 from llmkit.engine.step import Step, StepResult
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
-from llmkit.engine.cache import BlockPool
-from llmkit.engine.placement import Placement, Span
-from llmkit.engine.snapshots import Snapshots
-from llmkit.engine.tiers.transfers import Transfers
+from llmkit.engine.kv.block_pool import BlockPool
+from llmkit.engine.kv.snapshots import Snapshots
+from llmkit.engine.kv.tiers.transfers import Transfers
+from llmkit.engine.scheduler.placement import Placement, Span
 
 
 class Prefixes:

@@ -1,7 +1,7 @@
 """Applies a step's result to its requests."""
 
-from llmkit.engine.placement import Span
 from llmkit.engine.request import Output, Request, TokenLogprobs
+from llmkit.engine.scheduler.placement import Span
 from llmkit.engine.step import Step, StepResult, ranges
 from llmkit.errors import EngineError
 

@@ -12,7 +12,7 @@ from llmkit.checkpoint import open_checkpoint, with_draft
 from llmkit.checkpoint.config_json import CONFIG_FILE
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.engine import ModelConfig
-from llmkit.engine.dumps.environment import versions
+from llmkit.engine.recovery.dumps.environment import versions
 from llmkit.errors import ModelError
 
 
