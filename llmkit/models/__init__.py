@@ -12,8 +12,8 @@ from llmkit.kernels.interface import Kernels
 from llmkit.models.decoder import Decoder
 from llmkit.models.families import FAMILIES
 from llmkit.models.interface import Model
-from llmkit.models.source import RandomSource, Source
-from llmkit.models.weights import Weights
+from llmkit.models.loader.source import RandomSource, Source
+from llmkit.models.loader.weights import Weights
 
 
 def open_model(

@@ -10,9 +10,9 @@ from llmkit.checkpoint.sharding import Shard
 from llmkit.checkpoint.spec import ModelSpec
 from llmkit.kernels.interface import Kernels
 from llmkit.models.context import Cache, CacheSizes, Pass
-from llmkit.models.layers import RMSNorm, Site
-from llmkit.models.rope import rope_table
-from llmkit.models.weights import Rows, Weights
+from llmkit.models.layers.common import RMSNorm, Site
+from llmkit.models.layers.rope import rope_table
+from llmkit.models.loader.weights import Rows, Weights
 from llmkit.util.progress_board import NO_LAYER
 
 

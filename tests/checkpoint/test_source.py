@@ -17,8 +17,8 @@ from llmkit.checkpoint.spec import Checkpoint
 from llmkit.errors import ModelError
 from llmkit.kernels.reference import ReferenceKernels
 from llmkit.models import load_model
-from llmkit.models import source as source_module
-from llmkit.models.source import Source
+from llmkit.models.loader import source as source_module
+from llmkit.models.loader.source import Source
 from tests.checkpoint.opening import opened
 
 DTYPES = (

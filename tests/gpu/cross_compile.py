@@ -27,7 +27,7 @@ from llmkit.kernels.interface import Matrix
 from llmkit.kernels.triton import TritonKernels, tiles
 from llmkit.kernels.triton.launch import Launcher
 from llmkit.models import load_model
-from llmkit.models.weights import Weights
+from llmkit.models.loader.weights import Weights
 
 SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 # Every 4-bit format is the same to the kernels, but for the size of its groups.

@@ -8,8 +8,8 @@ from llmkit.checkpoint.shapes import SHAPES
 from llmkit.checkpoint.sharding import Axis
 from llmkit.checkpoint.spec import Checkpoint, QuantSpec
 from llmkit.errors import ModelError
-from llmkit.models.formats import Rows, open_format, read_floats
-from llmkit.models.source import Source
+from llmkit.models.loader.formats import Rows, open_format, read_floats
+from llmkit.models.loader.source import Source
 
 EIGHT = Axis.whole(8)
 COUNTING = 0x76543210

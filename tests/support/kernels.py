@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from llmkit.checkpoint.spec import RopeSpec
 from llmkit.kernels.interface import Batch, Draws, HeadNorms, Scores
-from llmkit.models.rope import rope_table
+from llmkit.models.layers.rope import rope_table
 
 
 class Scene:

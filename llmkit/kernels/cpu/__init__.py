@@ -19,10 +19,10 @@ from llmkit.kernels.cpu import (
     embed,
     linear,
     moe,
+    packed_bf16,
     pages,
     sampling,
     scoring,
-    squeeze,
 )
 from llmkit.kernels.cpu.memory import Arena, Spare
 from llmkit.kernels.cpu.native import Call, Kernel, source_digest
@@ -129,12 +129,12 @@ class CpuKernels(Kernels):
     unpack_cache = staticmethod(pages.unpack_cache)
 
     def finish(self, matrix: Matrix) -> Matrix:
-        return squeeze.squeeze(matrix, self._arena, self._run_now)
+        return packed_bf16.squeeze(matrix, self._arena, self._run_now)
 
     def unpack(self, matrix: Matrix) -> Tensor:
         if matrix.groups:
             return codes.unpack(matrix)
-        return linear.unpack(squeeze.restore(matrix, self._run_now))[: matrix.outputs]
+        return linear.unpack(packed_bf16.restore(matrix, self._run_now))[: matrix.outputs]
 
     def block_views(self, cache: KVCache) -> list[Tensor]:
         by_block = (-1, cache.block_size // PAGE)

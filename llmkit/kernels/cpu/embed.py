@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from llmkit.kernels.cpu import codes, panels, squeeze
+from llmkit.kernels.cpu import codes, packed_bf16, panels
 from llmkit.kernels.cpu.native import Address, Call, FloatPointer, IntPointer, kernel
 from llmkit.kernels.cpu.panels import PANEL
 from llmkit.kernels.interface import Batch, Matrix
@@ -60,8 +60,8 @@ def _embed(call: Any, row: int, scratch: int) -> None:
     row_bytes = PANEL if a.group else PANEL * panels.item_bytes(a.kind)
     panel = a.table + token // PANEL * a.width * row_bytes
     if a.squeezed and 0 <= token < a.tokens:
-        depth, panel = a.width // squeeze.QUAD, scratch
-        squeeze.restore_quads(a.table, token // PANEL * depth, depth, a.base, a.spilled, panel)
+        depth, panel = a.width // packed_bf16.QUAD, scratch
+        packed_bf16.restore_quads(a.table, token // PANEL * depth, depth, a.base, a.spilled, panel)
     for k in range(a.width):
         if not 0 <= token < a.tokens:
             value = 0.0

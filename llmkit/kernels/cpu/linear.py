@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from llmkit.kernels.codes import Coding
-from llmkit.kernels.cpu import codes, panels, squeeze
+from llmkit.kernels.cpu import codes, packed_bf16, panels
 from llmkit.kernels.cpu.memory import Arena
 from llmkit.kernels.cpu.native import (
     Address,
@@ -155,7 +155,9 @@ def _arguments(x: Tensor, matrix: Matrix, out: Tensor, row_blocks: int, threads:
         runs,
     )
     if squeezed := matrix.squeezed:
-        return arguments._replace(row_bytes=squeeze.ROW_BYTES, squeezed=True, **squeezed._asdict())
+        return arguments._replace(
+            row_bytes=packed_bf16.ROW_BYTES, squeezed=True, **squeezed._asdict()
+        )
     if not groups:
         return arguments
     return arguments._replace(

@@ -14,7 +14,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from llmkit.kernels.cpu import codes, panels, squeeze
+from llmkit.kernels.cpu import codes, packed_bf16, panels
 from llmkit.kernels.cpu.native import helper, intrinsic
 from llmkit.kernels.cpu.panels import PANEL
 from llmkit.kernels.cpu.vector import (
@@ -172,15 +172,17 @@ class _Tile:
             self.accumulate(x, k, rows)
 
     def walk_squeezed(self, x: Any, source: Any, depth: Any) -> None:
-        b, size = self.builder, I64(squeeze.QUAD)
+        b, size = self.builder, I64(packed_bf16.QUAD)
         own, base, spilled, restored = cgutils.unpack_tuple(b, source)
         with self.one_chain(), self.steps(I64(0), b.udiv(depth, size)) as index:
             k = b.mul(index, size)
-            for panel, quad in enumerate(self.panel_rows(own, k, squeeze.ROW_BYTES, squeeze.QUAD)):
-                rows = squeeze.emit_read_quad(b, b.ptrtoint(quad, I64), base, spilled)
+            for panel, quad in enumerate(
+                self.panel_rows(own, k, packed_bf16.ROW_BYTES, packed_bf16.QUAD)
+            ):
+                rows = packed_bf16.emit_read_quad(b, b.ptrtoint(quad, I64), base, spilled)
                 if self.kind == RESTORING:
                     kept = b.add(restored, b.mul(k, I64(self.row_bytes)))
-                    squeeze.emit_write_rows(b, rows, b.add(kept, I64(panel * RESTORED_BYTES)))
+                    packed_bf16.emit_write_rows(b, rows, b.add(kept, I64(panel * RESTORED_BYTES)))
                 for at, pairs in enumerate(rows):
                     columns = [panels.emit_half(b, pairs, half) for half in (0, 1)]
                     self.multiply_add(x, b.add(k, I64(at)), columns, 2 * panel)

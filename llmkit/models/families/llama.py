@@ -1,7 +1,7 @@
 """Llama, and Mistral, Qwen2 and Qwen3, which add windows, biases or norms to its attention."""
 
 from llmkit.models.decoder import Family, Layer
-from llmkit.models.layers import Attention, GatedMLP, Site
+from llmkit.models.layers.common import Attention, GatedMLP, Site
 
 
 def layer(site: Site, index: int) -> Layer:

@@ -1,9 +1,9 @@
 """The language model of Qwen3.5, dense or with experts. Its vision and draft layers are not run."""
 
 from llmkit.models.decoder import Family, Layer, Mixer
-from llmkit.models.delta import GatedDeltaNet
-from llmkit.models.layers import Attention, Site
-from llmkit.models.moe import experts_or_mlp
+from llmkit.models.layers.common import Attention, Site
+from llmkit.models.layers.delta import GatedDeltaNet
+from llmkit.models.layers.moe import experts_or_mlp
 
 
 def layer(site: Site, index: int) -> Layer:

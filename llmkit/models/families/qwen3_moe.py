@@ -1,8 +1,8 @@
 """Qwen3-MoE."""
 
 from llmkit.models.decoder import Family, Layer
-from llmkit.models.layers import Attention, Site
-from llmkit.models.moe import experts_or_mlp
+from llmkit.models.layers.common import Attention, Site
+from llmkit.models.layers.moe import experts_or_mlp
 
 
 def layer(site: Site, index: int) -> Layer:

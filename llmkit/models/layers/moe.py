@@ -6,8 +6,8 @@ from torch import Tensor
 from llmkit.checkpoint.sharding import Axis
 from llmkit.kernels.interface import Router, Routes
 from llmkit.models.context import Pass
-from llmkit.models.layers import GatedMLP, Site, project
-from llmkit.models.weights import Rows
+from llmkit.models.layers.common import GatedMLP, Site, project
+from llmkit.models.loader.weights import Rows
 
 
 class MixtureOfExperts:

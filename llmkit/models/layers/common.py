@@ -9,7 +9,7 @@ from llmkit.checkpoint.sharding import Axis, Shard
 from llmkit.checkpoint.spec import ModelSpec
 from llmkit.kernels.interface import HeadNorms, Kernels, KVCache, Matrix
 from llmkit.models.context import CacheSizes, Pass
-from llmkit.models.weights import Rows, Weights
+from llmkit.models.loader.weights import Rows, Weights
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,8 +10,8 @@ from llmkit.checkpoint.sharding import Axis
 from llmkit.checkpoint.spec import ModelSpec
 from llmkit.errors import ModelError
 from llmkit.kernels.interface import Experts, Kernels, Matrix
-from llmkit.models.formats import Rows, open_format, read_floats
-from llmkit.models.source import Source
+from llmkit.models.loader.formats import Rows, open_format, read_floats
+from llmkit.models.loader.source import Source
 
 __all__ = ["Rows", "Weights"]
 

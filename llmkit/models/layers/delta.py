@@ -6,7 +6,7 @@ from torch import Tensor
 from llmkit.checkpoint.sharding import Axis
 from llmkit.kernels.interface import Kernels, States
 from llmkit.models.context import CacheSizes, Pass
-from llmkit.models.layers import Site, project
+from llmkit.models.layers.common import Site, project
 
 
 class GatedDeltaNet:

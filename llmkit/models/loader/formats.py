@@ -13,7 +13,7 @@ from llmkit.checkpoint.sharding import Axis
 from llmkit.checkpoint.spec import QuantSpec
 from llmkit.errors import ModelError
 from llmkit.kernels.codes import Codes, Coding, quantize, split_nibbles
-from llmkit.models.source import RandomSource, Source
+from llmkit.models.loader.source import RandomSource, Source
 
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight outputs lies in its word
 _SYMMETRIC_ZERO = 8  # the middle of the 4-bit codes
