@@ -6,7 +6,7 @@ from pathlib import Path
 from llmkit.cli.arguments import Flag, normalise, refuse_stray_values
 from llmkit.cli.command import VllmStyleCommand
 from llmkit.cli.logs import log_once_configured
-from llmkit.config.fates import judge
+from llmkit.config.unsupported_flags import judge
 from llmkit.config.vllm_flags import BY_NAME
 from llmkit.errors import ConfigError
 

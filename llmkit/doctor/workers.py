@@ -8,10 +8,10 @@ from llmkit.config.engine import EngineConfig
 from llmkit.doctor.check import Check
 from llmkit.engine.request import TokenParams
 from llmkit.errors import LLMKitError
+from llmkit.replay.dumps.session import Session
+from llmkit.replay.dumps.setup import Stage
+from llmkit.replay.dumps.synthetic import make_dump, make_lanes
 from llmkit.replay.report import RequestShape
-from llmkit.replay.session import Session
-from llmkit.replay.stage import Stage
-from llmkit.replay.synthetic import make_dump, make_lanes
 
 _DTYPES: tuple[DType, ...] = ("bfloat16", "float16", "float32")
 _VOCAB = 1001

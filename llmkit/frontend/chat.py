@@ -12,7 +12,7 @@ from llmkit.config.frontend import FrontendConfig
 from llmkit.errors import ConfigError, RequestError
 from llmkit.frontend.checks import check_text
 from llmkit.frontend.messages import Dialect, read_messages
-from llmkit.frontend.tokenizer import Tokenizer
+from llmkit.frontend.tokenization.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 

@@ -3,11 +3,11 @@
 import msgspec
 
 from llmkit.engine.request import Output, TokenLogprobs
-from llmkit.frontend.detokenizer import Detokenizer
 from llmkit.frontend.prompts import Prompt
 from llmkit.frontend.sampling import SamplingParams
 from llmkit.frontend.stops import StopMatcher
-from llmkit.frontend.tokenizer import Tokenizer
+from llmkit.frontend.tokenization.detokenizer import Detokenizer
+from llmkit.frontend.tokenization.tokenizer import Tokenizer
 from llmkit.protocol.responses import FinishReason
 
 

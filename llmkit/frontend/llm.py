@@ -9,9 +9,9 @@ from numbers import Integral
 from typing import Any, Self
 
 from llmkit.config.engine import EngineConfig
-from llmkit.config.fates import sift_keywords
 from llmkit.config.frontend import API_ONLY, FrontendConfig
 from llmkit.config.options import build_section
+from llmkit.config.unsupported_flags import sift_keywords
 from llmkit.errors import ConfigError, EngineError, RequestError
 from llmkit.frontend.background import BackgroundService
 from llmkit.frontend.batch import run_batch

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from llmkit.errors import EngineError
 from llmkit.frontend.choice import Delta
 from llmkit.frontend.logprobs import by_token_id, prompt_by_token_id
-from llmkit.frontend.tokenizer import Tokenizer
+from llmkit.frontend.tokenization.tokenizer import Tokenizer
 from llmkit.protocol.responses import FinishReason, Logprob, PromptLogprobs
 
 

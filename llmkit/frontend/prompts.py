@@ -9,9 +9,9 @@ from llmkit.config.frontend import FrontendConfig
 from llmkit.errors import RequestError
 from llmkit.frontend.chat import ChatOptions, ChatRenderer
 from llmkit.frontend.checks import check_text, check_token_ids
-from llmkit.frontend.detokenizer import Detokenizer
-from llmkit.frontend.lanes import lane_for, size_of
-from llmkit.frontend.tokenizer import Tokenizer
+from llmkit.frontend.thread_pools import lane_for, size_of
+from llmkit.frontend.tokenization.detokenizer import Detokenizer
+from llmkit.frontend.tokenization.tokenizer import Tokenizer
 
 _MOST_IDS_ON_THE_LOOP = 32_768
 _ALWAYS_COUNTED = 2**20  # characters that `tokenize` takes, however short the context

@@ -29,7 +29,7 @@ from llmkit.frontend.prompts import Prompt, PromptEncoder
 from llmkit.frontend.request_ids import RequestIds
 from llmkit.frontend.sampling import SamplingParams
 from llmkit.frontend.templates import load_chat_template
-from llmkit.frontend.tokenizer import Tokenizer, load_tokenizer
+from llmkit.frontend.tokenization.tokenizer import Tokenizer, load_tokenizer
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from llmkit.frontend.lanes import Lane
+from llmkit.frontend.thread_pools import Lane
 from llmkit.offline.source import Row
 
 SAVE_SECONDS = 0.5

@@ -8,9 +8,9 @@ from typing import Any
 import httpx
 
 from llmkit.errors import ConfigError, EngineError
-from llmkit.replay.advice import more_runs
+from llmkit.replay.dumps.advice import more_runs
+from llmkit.replay.dumps.step_edit import Lane
 from llmkit.replay.report import Report, share_failed
-from llmkit.replay.scene import Lane
 from llmkit.util.plural import counted
 
 _OUTPUT_TOKENS = 16  # enough for the requests to meet in the server's decode steps

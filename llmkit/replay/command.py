@@ -17,15 +17,15 @@ from llmkit.engine.recovery.dumps.reader import read_dump
 from llmkit.engine.request import TokenParams
 from llmkit.errors import ConfigError, DumpError
 from llmkit.frontend.progress import show_steps
-from llmkit.replay.advice import Target, explain
-from llmkit.replay.inspect import show_dump, texts_of
-from llmkit.replay.listing import list_dumps, show_listing
-from llmkit.replay.local import Replay, describe, write
+from llmkit.replay.dumps.advice import Target, explain
+from llmkit.replay.dumps.inspect import show_dump, texts_of
+from llmkit.replay.dumps.listing import list_dumps, show_listing
+from llmkit.replay.dumps.local import Replay, describe, write
+from llmkit.replay.dumps.scrub import scrub
+from llmkit.replay.dumps.setup import Stage, check_room, override_options, set_stage
+from llmkit.replay.dumps.step_edit import Lane, failed_lanes
+from llmkit.replay.dumps.synthetic import make_dump, make_lanes
 from llmkit.replay.report import Report, RequestShape, Verdict, show_report
-from llmkit.replay.scene import Lane, failed_lanes
-from llmkit.replay.scrub import scrub
-from llmkit.replay.stage import Stage, check_room, override_options, set_stage
-from llmkit.replay.synthetic import make_dump, make_lanes
 from llmkit.util.display import Display
 from llmkit.util.paths import dump_folder
 

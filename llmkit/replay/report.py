@@ -5,7 +5,7 @@ from typing import Literal
 
 import msgspec
 
-from llmkit.replay.scene import Lane
+from llmkit.replay.dumps.step_edit import Lane
 from llmkit.util.display import Display
 from llmkit.util.plural import counted
 

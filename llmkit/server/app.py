@@ -16,7 +16,6 @@ from llmkit.config.options import Section
 from llmkit.config.server import AccessConfig, ServerSetup
 from llmkit.errors import LLMKitError
 from llmkit.frontend.service import Service, Setup
-from llmkit.server import port
 from llmkit.server.bodies import BodyReader
 from llmkit.server.errors import handle_error, json_response
 from llmkit.server.inference import Inference
@@ -27,6 +26,7 @@ from llmkit.server.operations import Operations
 from llmkit.server.route import Route
 from llmkit.server.stats import StatsLog
 from llmkit.server.traffic import Traffic
+from llmkit.server.transport import port
 
 
 def build_app(service: Service, setup: Setup, config: ServerSetup) -> ASGIApp:

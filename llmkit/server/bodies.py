@@ -5,7 +5,7 @@ from typing import TypeVar
 from starlette.requests import ClientDisconnect, Request
 
 from llmkit.errors import RequestError, UnavailableError
-from llmkit.frontend.lanes import lane_for
+from llmkit.frontend.thread_pools import lane_for
 from llmkit.protocol.parsing import parse_request
 from llmkit.protocol.requests import ChatRequest, ModelRequest
 from llmkit.protocol.tokens import TokenizeRequest

@@ -3,10 +3,10 @@
 from msgspec.structs import replace
 
 from llmkit.errors import RequestError
-from llmkit.frontend.lanes import lane_for, size_of
 from llmkit.frontend.prompts import Prompt
 from llmkit.frontend.sampling import SamplingParams
 from llmkit.frontend.service import Job, Service
+from llmkit.frontend.thread_pools import lane_for, size_of
 from llmkit.protocol.requests import ChatRequest
 from llmkit.server.chat_writer import ChatWriter
 from llmkit.server.errors import renaming

@@ -17,7 +17,8 @@ from llmkit.config.frontend import FrontendConfig
 from llmkit.config.server import ServerSetup
 from llmkit.engine.engine import Engine
 from llmkit.frontend.service import Setup, open_service, prepare
-from llmkit.server import access, port
+from llmkit.server import access
+from llmkit.server.transport import port
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +64,7 @@ class _Life:
     async def _serve(self) -> None:
         async with open_service(self._setup, meanwhile=_import_http_stack) as service:
             from llmkit.server.app import build_app
-            from llmkit.server.http import serving
+            from llmkit.server.transport.serving import serving
 
             app = build_app(service, self._setup, self._config)
             async with serving(app, self._sock, self._tls, self._config) as flush:
@@ -105,5 +106,5 @@ class _Life:
 
 def _import_http_stack() -> None:
     """Their time is better spent while the worker loads."""
-    for module in ("llmkit.server.app", "llmkit.server.http"):
+    for module in ("llmkit.server.app", "llmkit.server.transport.serving"):
         importlib.import_module(module)

@@ -13,7 +13,7 @@ from llmkit.engine.engine import Engine
 from llmkit.errors import EngineError
 from llmkit.frontend.choice import Delta
 from llmkit.frontend.generation import Generation
-from llmkit.frontend.lanes import lane_for
+from llmkit.frontend.thread_pools import lane_for
 from llmkit.server.errors import describe, error_response
 from llmkit.server.writer import Writer
 

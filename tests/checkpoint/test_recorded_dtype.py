@@ -12,7 +12,7 @@ from llmkit.engine.recovery.dumps.reader import read_dump
 from llmkit.errors import DumpError
 from llmkit.offline import job
 from llmkit.offline.settings import recorded_dtype
-from llmkit.replay.stage import set_stage
+from llmkit.replay.dumps.setup import set_stage
 from tests.checkpoint.opening import opened
 from tests.quantization.packers import GPTQ
 from tests.support.checkpoints import edit_json

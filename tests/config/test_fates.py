@@ -9,7 +9,7 @@ import typer
 from llmkit import ConfigError
 from llmkit.cli.app import app
 from llmkit.config.engine import EngineConfig
-from llmkit.config.fates import sift_keywords
+from llmkit.config.unsupported_flags import sift_keywords
 from llmkit.config.vllm_flags import BY_NAME, GROUPS
 
 PAGE = (Path(__file__).parents[2] / "docs" / "from-vllm.md").read_text()

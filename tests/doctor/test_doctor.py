@@ -12,7 +12,7 @@ from llmkit.doctor import command, system, workers
 from llmkit.doctor.check import Check
 from llmkit.doctor.environment import shown_variables
 from llmkit.engine.recovery.incident import Cause
-from llmkit.replay.session import Outcome, Session
+from llmkit.replay.dumps.session import Outcome, Session
 from tests.support.servers import LLMKIT
 
 GIB = 2**30

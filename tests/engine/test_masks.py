@@ -18,10 +18,10 @@ from llmkit.engine.recovery.dumps.format import Dump
 from llmkit.engine.recovery.dumps.reader import read_dump
 from llmkit.engine.request import Request, TokenParams
 from llmkit.errors import DumpError
-from llmkit.replay.scene import compose, keep_requests, lanes_of
-from llmkit.replay.scrub import scrub
-from llmkit.replay.session import Session
-from llmkit.replay.stage import set_stage
+from llmkit.replay.dumps.scrub import scrub
+from llmkit.replay.dumps.session import Session
+from llmkit.replay.dumps.setup import set_stage
+from llmkit.replay.dumps.step_edit import compose, keep_requests, lanes_of
 from tests.support.checkpoints import TINY_LLAMA
 from tests.support.rig import HANG_AFTER, Rig, Stream
 

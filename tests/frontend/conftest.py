@@ -3,7 +3,7 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from llmkit.frontend.tokenizer import Tokenizer, load_tokenizer
+from llmkit.frontend.tokenization.tokenizer import Tokenizer, load_tokenizer
 
 
 @pytest.fixture(scope="session")

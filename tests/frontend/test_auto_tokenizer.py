@@ -12,9 +12,9 @@ from transformers import AutoTokenizer
 from llmkit import LLM, ModelError, SamplingParams
 from llmkit.bench.serve.tokenizer import find_tokenizer
 from llmkit.config.bench import TargetConfig
-from llmkit.frontend import tokenizer_class
-from llmkit.frontend.detokenizer import Detokenizer
-from llmkit.frontend.tokenizer import load_tokenizer
+from llmkit.frontend.tokenization import tokenizer_class
+from llmkit.frontend.tokenization.detokenizer import Detokenizer
+from llmkit.frontend.tokenization.tokenizer import load_tokenizer
 from tests.frontend.tokenizer_folders import (
     byte_level,
     llama_2,
@@ -144,7 +144,7 @@ def test_the_choice_is_cached_until_a_file_changes(tmp_path, monkeypatch):
 @pytest.mark.parametrize("kind", ["llama 2", pytest.param("sentencepiece", marks=pytest.mark.full)])
 def test_loading_imports_no_torch(tmp_path, kind):
     script = (
-        "import pathlib, sys; from llmkit.frontend.tokenizer import load_tokenizer; "
+        "import pathlib, sys; from llmkit.frontend.tokenization.tokenizer import load_tokenizer; "
         "tokenizer = load_tokenizer(pathlib.Path(sys.argv[1]), trust_remote_code=False); "
         "tokenizer.encode('a' * 50_000, add_special_tokens=True); print('torch' in sys.modules)"
     )

@@ -4,9 +4,9 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import models
 from transformers import PreTrainedTokenizerFast
 
-from llmkit.frontend.detokenizer import Detokenizer
 from llmkit.frontend.prompts import Prompt, spell_out
-from llmkit.frontend.tokenizer import Tokenizer
+from llmkit.frontend.tokenization.detokenizer import Detokenizer
+from llmkit.frontend.tokenization.tokenizer import Tokenizer
 
 TEXTS = st.text("ab é\n你🙂\ufffd") | st.text(st.characters(codec="utf-8", exclude_characters="▁"))
 

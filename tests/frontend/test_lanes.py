@@ -5,11 +5,11 @@ import threading
 
 import pytest
 
-from llmkit.frontend.lanes import lane_for, size_of
+from llmkit.frontend.thread_pools import lane_for, size_of
 
 FORKED = """
 import asyncio, os
-from llmkit.frontend.lanes import lane_for
+from llmkit.frontend.thread_pools import lane_for
 
 def seven():
     return asyncio.run(asyncio.wait_for(lane_for(2**20).run(lambda: 7), 60))

@@ -11,7 +11,7 @@ from llmkit.checkpoint.download import fetch_folder
 from llmkit.config.engine import ModelConfig
 from llmkit.config.frontend import FrontendConfig
 from llmkit.frontend.chat import ChatOptions, ChatRenderer
-from llmkit.frontend.tokenizer import load_tokenizer
+from llmkit.frontend.tokenization.tokenizer import load_tokenizer
 from tests.support.checkpoints import edit_json
 
 WORDS = [

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from llmkit.engine.recovery.dumps.format import Arrays, Dump
 from llmkit.engine.recovery.dumps.reader import read_dump
-from llmkit.replay.advice import Target, after_clean, after_failure, explain
-from llmkit.replay.local import describe
+from llmkit.replay.dumps.advice import Target, after_clean, after_failure, explain
+from llmkit.replay.dumps.local import describe
 from tests.support.crashes import GUILTY_ID, SAMPLE, edit_dump
 
 DUMP = read_dump(SAMPLE)

@@ -20,10 +20,10 @@ from llmkit.engine.recovery.dumps.reader import LARGEST_FILE, LARGEST_MEMBER, re
 from llmkit.engine.step import RAGGED, SPAN_ARRAYS
 from llmkit.engine.wire import encode
 from llmkit.errors import DumpError
-from llmkit.replay.inspect import show_dump
-from llmkit.replay.listing import list_dumps, show_listing
-from llmkit.replay.scene import rebuild_steps
-from llmkit.replay.scrub import scrub
+from llmkit.replay.dumps.inspect import show_dump
+from llmkit.replay.dumps.listing import list_dumps, show_listing
+from llmkit.replay.dumps.scrub import scrub
+from llmkit.replay.dumps.step_edit import rebuild_steps
 from llmkit.util.display import Display
 from tests.support.crashes import GUILTY_ID, GUILTY_TOKEN, SAMPLE
 

@@ -9,8 +9,8 @@ from llmkit.engine.recovery.dumps.checks import check_dump
 from llmkit.engine.recovery.dumps.folder import save_dump
 from llmkit.engine.recovery.dumps.format import Dump
 from llmkit.engine.recovery.dumps.reader import read_dump
-from llmkit.replay.scrub import scrub
-from llmkit.replay.stage import hub_commit
+from llmkit.replay.dumps.scrub import scrub
+from llmkit.replay.dumps.setup import hub_commit
 from tests.support.crashes import GUILTY_TOKEN, SAMPLE, record_dump
 
 

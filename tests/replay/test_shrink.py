@@ -3,7 +3,7 @@ import asyncio
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llmkit.replay.minimize import shrink
+from llmkit.replay.dumps.minimize import shrink
 
 
 def search(size, needed):

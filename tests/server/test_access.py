@@ -15,7 +15,8 @@ import pytest
 
 from llmkit import ConfigError
 from llmkit.config.server import AccessConfig
-from llmkit.server import access, port
+from llmkit.server import access
+from llmkit.server.transport import port
 from tests.server.test_connections import GET, against
 from tests.support.crowd import read_to_end
 from tests.support.servers import launch, serve, wait_until

@@ -21,10 +21,11 @@ from starlette.responses import Response
 from llmkit.config.server import AccessConfig, LogConfig, ServerConfig, ServerSetup
 from llmkit.errors import UnavailableError
 from llmkit.protocol.tokens import TokenizeRequest
-from llmkit.server import bodies, collector, http, limits, port, shape
-from llmkit.server.http import serving
+from llmkit.server import bodies, limits, shape
 from llmkit.server.limits import MAX_HEAD_BYTES, MAX_NESTING, SMALL_BODY_BYTES
-from llmkit.server.pipelining import PipelineQueue, RefusedError
+from llmkit.server.transport import gc_tuner, port, serving
+from llmkit.server.transport.pipelining import PipelineQueue, RefusedError
+from llmkit.server.transport.serving import serving
 from tests.support.crowd import burst, http_request, outcome, read_to_end
 from tests.support.servers import PATIENCE, serve, wait_until
 
@@ -217,7 +218,7 @@ def test_a_second_request_has_its_own_time_limit():
 
 
 def test_the_end_of_the_server_closes_idle_and_unread_connections(monkeypatch, caplog):
-    monkeypatch.setattr(http, "_SECONDS_TO_FLUSH", 0.1)
+    monkeypatch.setattr(serving, "_SECONDS_TO_FLUSH", 0.1)
 
     def client(connect, routes):
         connections = connect(post_of(b"a")), connect(GET % b"/endless")
@@ -245,7 +246,7 @@ def test_a_probe_overtakes_a_burst():
 
 
 def test_a_full_collection_is_put_off_while_there_is_a_crowd(monkeypatch):
-    monkeypatch.setattr(collector, "_CROWD", 8)
+    monkeypatch.setattr(gc_tuner, "_CROWD", 8)
     usual = gc.get_threshold()
 
     def client(connect, routes):

@@ -16,8 +16,8 @@ import pytest
 
 from llmkit.engine.stats import Counters, EngineStats
 from llmkit.errors import ConfigError
-from llmkit.server import port
 from llmkit.server.stats import StatsLog, format_line
+from llmkit.server.transport import port
 from tests.checkpoint.fake_hub import MODEL, FakeHub
 from tests.support.servers import LLMKIT, has_ended, launch, serve, wait_until
 from tests.support.virtual_time import virtual_time

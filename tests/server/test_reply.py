@@ -12,7 +12,7 @@ from llmkit.engine.request import Output
 from llmkit.frontend.choice import Choice
 from llmkit.frontend.generation import Generation
 from llmkit.frontend.prompts import Prompt
-from llmkit.frontend.tokenizer import load_tokenizer
+from llmkit.frontend.tokenization.tokenizer import load_tokenizer
 from llmkit.protocol.requests import CompletionRequest
 from llmkit.server import reply
 from llmkit.server.completions import CompletionWriter

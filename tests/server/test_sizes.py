@@ -12,7 +12,7 @@ from llmkit.engine.request import Output, TokenLogprobs
 from llmkit.frontend.choice import Choice
 from llmkit.frontend.generation import Generation
 from llmkit.frontend.prompts import Prompt
-from llmkit.frontend.tokenizer import load_tokenizer
+from llmkit.frontend.tokenization.tokenizer import load_tokenizer
 from llmkit.protocol.requests import CompletionRequest
 from llmkit.server.completions import CompletionWriter
 from llmkit.server.limits import MAX_BODY_BYTES, MAX_CONTAINERS

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Sequence
 
 from llmkit.bench.load.messages import Ended
-from llmkit.frontend.tokenizer import Tokenizer
+from llmkit.frontend.tokenization.tokenizer import Tokenizer
 
 
 def count_tokens(ended: Ended, tokenizer: Tokenizer | None, warn: Callable[[str], None]) -> None:

@@ -13,7 +13,7 @@ from llmkit.bench.workloads.item import Context, Item, Workload
 from llmkit.bench.workloads.words import COMMON_WORDS, Words, words_of
 from llmkit.config.bench import BenchConfig
 from llmkit.errors import ConfigError
-from llmkit.frontend.tokenizer import Tokenizer
+from llmkit.frontend.tokenization.tokenizer import Tokenizer
 
 # Prompts are made before the clock starts, up to these bounds. The rest are made as they are sent.
 _MOST_AHEAD, _MOST_CHARACTERS_AHEAD = 2000, 2**25

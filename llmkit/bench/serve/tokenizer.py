@@ -9,7 +9,7 @@ from llmkit.checkpoint.download import fetch_tokenizer
 from llmkit.config.bench import TargetConfig
 from llmkit.config.engine import ModelConfig
 from llmkit.errors import ModelError
-from llmkit.frontend.tokenizer import Tokenizer, load_tokenizer
+from llmkit.frontend.tokenization.tokenizer import Tokenizer, load_tokenizer
 
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.gguf)")
 

@@ -9,7 +9,7 @@ import msgspec
 
 from llmkit.bench.workloads.words import Words
 from llmkit.config.bench_workload import WorkloadConfig
-from llmkit.frontend.tokenizer import Tokenizer
+from llmkit.frontend.tokenization.tokenizer import Tokenizer
 
 _CHARACTERS_A_TOKEN = 4
 

@@ -10,7 +10,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from llmkit.frontend.tokenizer import Tokenizer
+from llmkit.frontend.tokenization.tokenizer import Tokenizer
 
 _MOST_CANDIDATES = 8192
 _FEWEST_WORDS = 16

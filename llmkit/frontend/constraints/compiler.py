@@ -16,7 +16,7 @@ from llguidance.gbnf_to_lark import is_lark_syntax
 from llmkit.errors import RequestError, UnavailableError
 from llmkit.frontend.constraints import trial
 from llmkit.frontend.constraints.params import FIELD, StructuredOutputsParams
-from llmkit.frontend.tokenizer import Tokenizer
+from llmkit.frontend.tokenization.tokenizer import Tokenizer
 from llmkit.util.children import child_environment
 
 MAX_SOURCE_LENGTH = 2**20  # characters

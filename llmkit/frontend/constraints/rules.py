@@ -12,9 +12,9 @@ from llmkit.frontend.checks import check_token_ids
 from llmkit.frontend.constraints.bits import Bits, bits_of, switch
 from llmkit.frontend.constraints.compiler import GrammarCompiler
 from llmkit.frontend.constraints.params import Reasoning
-from llmkit.frontend.lanes import lane_for, size_of
 from llmkit.frontend.sampling import SamplingParams
-from llmkit.frontend.tokenizer import Tokenizer
+from llmkit.frontend.thread_pools import lane_for, size_of
+from llmkit.frontend.tokenization.tokenizer import Tokenizer
 
 
 class Rules(msgspec.Struct, frozen=True, kw_only=True):

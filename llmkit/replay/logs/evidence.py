@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable, Iterable
 
 from llmkit.replay.logs.crash import LogCrash, LogRequest
+from llmkit.replay.logs.error_patterns import Depth, Sign
 from llmkit.replay.logs.record import Moment
 from llmkit.replay.logs.secrets import Secrets
-from llmkit.replay.logs.signs import Depth, Sign
 
 _MOST_EVENTS, _MOST_ECHOES = 200, 8
 _STATS_LAG = 15  # seconds for which statistics may still count work from before a failure

@@ -9,11 +9,11 @@ from msgspec.structs import replace
 
 from llmkit.errors import DumpError
 from llmkit.replay.logs.crash import LogCrash
+from llmkit.replay.logs.error_patterns import KEYWORDS, STALL, Depth, Finding, Sign, recognise
 from llmkit.replay.logs.evidence import Event, Evidence, Setting
 from llmkit.replay.logs.page import Page
 from llmkit.replay.logs.record import STAMP, Record
 from llmkit.replay.logs.secrets import Secrets
-from llmkit.replay.logs.signs import KEYWORDS, STALL, Depth, Finding, Sign, recognise
 from llmkit.replay.logs.source import CutShort, read_pieces
 from llmkit.replay.logs.step import STEP_END, find_prompts, read_step
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from llmkit.bench.load.counting import count_tokens, share_out
 from llmkit.bench.load.events import Answer, StreamError
 from llmkit.bench.request_log import RequestRecord
-from llmkit.frontend.tokenizer import load_tokenizer
+from llmkit.frontend.tokenization.tokenizer import load_tokenizer
 
 
 def event(text="", tokens=None, finish=None, **delta):

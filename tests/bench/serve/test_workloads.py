@@ -11,7 +11,7 @@ from llmkit.bench.workloads.item import Context
 from llmkit.bench.workloads.words import COMMON_WORDS, Words, words_of
 from llmkit.config.bench_workload import WorkloadConfig
 from llmkit.errors import ConfigError
-from llmkit.frontend.tokenizer import load_tokenizer
+from llmkit.frontend.tokenization.tokenizer import load_tokenizer
 
 
 @pytest.fixture(scope="module")

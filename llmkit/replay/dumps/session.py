@@ -16,8 +16,8 @@ from llmkit.engine.recovery.dumps.format import Dump
 from llmkit.engine.recovery.incident import Cause, RankReport
 from llmkit.engine.step import NO_COPIES, Step, StepResult
 from llmkit.frontend.progress import Show
-from llmkit.replay.scene import Lane, lanes_of, rebuild_size, rebuild_steps
-from llmkit.replay.stage import Stage
+from llmkit.replay.dumps.setup import Stage
+from llmkit.replay.dumps.step_edit import Lane, lanes_of, rebuild_size, rebuild_steps
 from llmkit.util.progress_board import Mark
 
 

@@ -16,7 +16,7 @@ from typing import Any
 
 import msgspec
 
-from llmkit.frontend.auto_tokenizer import Answer, Question
+from llmkit.frontend.tokenization.auto_tokenizer import Answer, Question
 from llmkit.util.children import child_environment
 from llmkit.util.paths import cache_folder
 
@@ -54,7 +54,7 @@ def shipped_class(folder: Path) -> Any:
 def _ask(question: Question) -> Answer:
     child = subprocess.run(
         # -P: a file in the user's folder must not shadow a module.
-        [sys.executable, "-P", "-m", "llmkit.frontend.auto_tokenizer"],
+        [sys.executable, "-P", "-m", "llmkit.frontend.tokenization.auto_tokenizer"],
         input=msgspec.json.encode(question),
         capture_output=True,
         env=child_environment(),

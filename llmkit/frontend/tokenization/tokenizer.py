@@ -8,7 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from llmkit.errors import ModelError
-from llmkit.frontend.tokenizer_class import TokenizerClassError, builtin_class, shipped_class
+from llmkit.frontend.tokenization.tokenizer_class import (
+    TokenizerClassError,
+    builtin_class,
+    shipped_class,
+)
 
 logger = logging.getLogger(__name__)
 

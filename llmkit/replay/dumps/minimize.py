@@ -8,9 +8,9 @@ from msgspec.structs import replace
 
 from llmkit.engine.recovery.dumps.environment import versions
 from llmkit.engine.recovery.dumps.format import Dump
-from llmkit.replay.scene import Lane, compose, keep_positions, keep_requests, lanes_of
-from llmkit.replay.session import Outcome, Session
-from llmkit.replay.stage import recorded_option
+from llmkit.replay.dumps.session import Outcome, Session
+from llmkit.replay.dumps.setup import recorded_option
+from llmkit.replay.dumps.step_edit import Lane, compose, keep_positions, keep_requests, lanes_of
 
 # A try that fails costs a restart, and one that passes only a step. So small parts go first.
 _SMALL_PARTS = 32

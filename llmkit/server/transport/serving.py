@@ -14,10 +14,10 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.server import ServerState
 
 from llmkit.config.server import ServerSetup
-from llmkit.server import port
-from llmkit.server.connection import Connection, Connections
-from llmkit.server.listener import Listener
 from llmkit.server.logs import AccessLog, http_log_level
+from llmkit.server.transport import port
+from llmkit.server.transport.connection import Connection, Connections
+from llmkit.server.transport.listener import Listener
 
 _SECONDS_TO_FLUSH = 3  # for replies to reach slow readers at shutdown
 _SECONDS_TO_POLL = 0.01

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from llmkit.engine.recovery.diagnosis import software_traceback
 from llmkit.engine.recovery.dumps.format import Dump
 from llmkit.engine.recovery.incident import UNREACHABLE, Cause
+from llmkit.replay.dumps.setup import recorded_option
 from llmkit.replay.report import Report
-from llmkit.replay.stage import recorded_option
 
 _FIND_SENDER = "Look for the sender: an operator, a debugger, a job scheduler or a node agent."
 _CHECK_NODE = "Check that node, its link to the server, and what Ray logged on it."

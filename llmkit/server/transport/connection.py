@@ -11,11 +11,11 @@ from typing import Any, cast
 import msgspec
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from llmkit.server.collector import Collector
 from llmkit.server.errors import error_body
 from llmkit.server.logs import AccessLog
-from llmkit.server.pacing import Pacer, is_probe
-from llmkit.server.pipelining import PipelineQueue, RefusedError
+from llmkit.server.transport.gc_tuner import Collector
+from llmkit.server.transport.pacing import Pacer, is_probe
+from llmkit.server.transport.pipelining import PipelineQueue, RefusedError
 
 _STATE_KEY = "connection"
 _CLOSED = asyncio.Protocol()  # ignores every event

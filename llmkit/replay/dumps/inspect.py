@@ -9,9 +9,9 @@ from pathlib import Path
 
 from llmkit.engine.recovery.dumps.format import Dump, Manifest, RankRecord
 from llmkit.engine.request import TokenParams
-from llmkit.replay.advice import explain
-from llmkit.replay.scene import Lane, failed_lanes, failed_step_index
-from llmkit.replay.stage import recorded_option
+from llmkit.replay.dumps.advice import explain
+from llmkit.replay.dumps.setup import recorded_option
+from llmkit.replay.dumps.step_edit import Lane, failed_lanes, failed_step_index
 from llmkit.util.display import Display
 from llmkit.util.plural import counted
 

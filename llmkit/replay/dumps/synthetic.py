@@ -11,8 +11,8 @@ from llmkit.engine.recovery.dumps.format import Dump, Manifest, RequestRecord
 from llmkit.engine.recovery.incident import Cause, Incident
 from llmkit.engine.request import TokenParams
 from llmkit.errors import DumpError
+from llmkit.replay.dumps.step_edit import Lane, compose
 from llmkit.replay.report import RequestShape
-from llmkit.replay.scene import Lane, compose
 
 BLOCK_SIZE = 16
 _MOST_TOKENS = 2**25

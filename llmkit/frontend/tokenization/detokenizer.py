@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Sequence
 
-from llmkit.frontend.tokenizer import Tokenizer
+from llmkit.frontend.tokenization.tokenizer import Tokenizer
 
 _LONGEST_PARTIAL_CHARACTER = 3  # bytes
 

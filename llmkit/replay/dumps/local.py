@@ -10,12 +10,12 @@ from llmkit.engine.recovery.dumps.format import Dump
 from llmkit.engine.recovery.incident import Cause
 from llmkit.errors import EngineError
 from llmkit.frontend.progress import Show
-from llmkit.replay import advice
-from llmkit.replay.minimize import Minimizer
+from llmkit.replay.dumps import advice
+from llmkit.replay.dumps.minimize import Minimizer
+from llmkit.replay.dumps.session import Outcome, Session
+from llmkit.replay.dumps.setup import Stage, find_differences
+from llmkit.replay.dumps.step_edit import failed_lanes, lanes_of
 from llmkit.replay.report import Report, Trace, Written, shapes_of, share_failed
-from llmkit.replay.scene import failed_lanes, lanes_of
-from llmkit.replay.session import Outcome, Session
-from llmkit.replay.stage import Stage, find_differences
 from llmkit.util.plural import counted
 from llmkit.util.progress_board import KERNEL_NAMES, NO_LAYER
 

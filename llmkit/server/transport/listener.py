@@ -12,7 +12,7 @@ import socket
 import ssl
 from collections.abc import Callable, Sized
 
-from llmkit.server.pacing import Pacer, is_probe
+from llmkit.server.transport.pacing import Pacer, is_probe
 
 logger = logging.getLogger(__name__)
 

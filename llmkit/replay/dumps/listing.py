@@ -7,8 +7,8 @@ import msgspec
 from llmkit.engine.recovery.dumps.format import SUFFIX
 from llmkit.engine.recovery.dumps.reader import read_manifest
 from llmkit.errors import DumpError
-from llmkit.replay.advice import Target
-from llmkit.replay.inspect import format_time, name_device
+from llmkit.replay.dumps.advice import Target
+from llmkit.replay.dumps.inspect import format_time, name_device
 from llmkit.util.display import Display
 from llmkit.util.plural import counted
 

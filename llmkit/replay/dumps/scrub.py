@@ -11,7 +11,7 @@ from llmkit.engine.masks import mask_words, pack_masks, with_masks
 from llmkit.engine.recovery.dumps.format import Arrays, Dump, RankRecord, RequestRecord
 from llmkit.engine.recovery.incident import Cause
 from llmkit.engine.step import NO_MASK, Ints, Step
-from llmkit.replay.stage import hub_commit
+from llmkit.replay.dumps.setup import hub_commit
 
 _FRAME = re.compile(r'^ *File "(?:[^"]*/)?([^"/]*)", line (\d+),? in ([\w<>.]+)$', re.MULTILINE)
 _PRIVATE_OPTIONS = (

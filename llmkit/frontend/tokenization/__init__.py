@@ -1,0 +1,1 @@
+"""Loads a model's tokenizer, and turns tokens back into text."""

@@ -1,0 +1,1 @@
+"""Explains, replays, minimizes and scrubs llmkit's dumps."""

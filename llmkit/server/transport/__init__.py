@@ -1,0 +1,1 @@
+"""Accepts and limits HTTP connections, below the ASGI application."""
