@@ -10,8 +10,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from llmkit.bench.options.serve import BenchConfig
 from llmkit.bench.serve.run import run_benchmark
-from llmkit.config.bench import BenchConfig
 from tests.support.mock_server import mock_server
 from tests.support.true_metrics import STREAM_STYLES, true_metrics
 

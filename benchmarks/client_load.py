@@ -25,8 +25,8 @@ import httptools
 import psutil
 import uvloop
 
+from llmkit.bench.options.serve import BenchConfig
 from llmkit.bench.serve.run import run_benchmark
-from llmkit.config.bench import BenchConfig
 
 MOST_LAG_MS = 10
 STREAM_HEAD = (

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from llmkit.bench.options.serve import LATENCY_METRICS
 from llmkit.bench.request_log import RequestRecord
 from llmkit.bench.results import Distribution, percentile_name
-from llmkit.config.bench import LATENCY_METRICS
 
 STORED_PERCENTILES = (50.0, 90.0, 95.0, 99.0)
 

@@ -10,8 +10,8 @@ from tokenizers import Tokenizer as Backend
 from transformers import AutoTokenizer
 
 from llmkit import LLM, ModelError, SamplingParams
+from llmkit.bench.options.serve import TargetConfig
 from llmkit.bench.serve.tokenizer import find_tokenizer
-from llmkit.config.bench import TargetConfig
 from llmkit.frontend.tokenization import tokenizer_class
 from llmkit.frontend.tokenization.detokenizer import Detokenizer
 from llmkit.frontend.tokenization.tokenizer import load_tokenizer

@@ -6,7 +6,7 @@ import random
 from array import array
 from collections.abc import Iterator
 
-from llmkit.config.bench import LoadConfig
+from llmkit.bench.options.serve import LoadConfig
 
 
 def planned_count(load: LoadConfig) -> int | None:

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from llmkit.config.bench import RequestConfig
+from llmkit.bench.options.serve import RequestConfig
 
 Message = dict[str, str]
 

@@ -5,7 +5,7 @@ import random
 import numpy as np
 
 from llmkit.bench.offline.session import open_session, save
-from llmkit.config.bench_offline import LatencyConfig, OfflineConfig
+from llmkit.bench.options.offline import LatencyConfig, OfflineConfig
 from llmkit.config.engine import EngineConfig
 from llmkit.config.frontend import FrontendConfig
 from llmkit.frontend.progress import show_count

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
 
 from llmkit.bench.offline.output import check_writable, write_result
-from llmkit.config.bench_offline import OfflineConfig
+from llmkit.bench.options.offline import OfflineConfig
 from llmkit.config.engine import EngineConfig
 from llmkit.config.frontend import FrontendConfig
 from llmkit.errors import ConfigError, EngineError

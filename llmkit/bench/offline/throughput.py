@@ -8,11 +8,11 @@ from collections.abc import Callable
 import msgspec
 
 from llmkit.bench.offline.session import Session, Timing, open_session, save
+from llmkit.bench.options.offline import OfflineConfig, ThroughputConfig
+from llmkit.bench.options.workload import TRACES, WorkloadConfig
 from llmkit.bench.workloads.catalog import open_workload
 from llmkit.bench.workloads.item import Context, Workload
 from llmkit.bench.workloads.words import words_of
-from llmkit.config.bench_offline import OfflineConfig, ThroughputConfig
-from llmkit.config.bench_workload import TRACES, WorkloadConfig
 from llmkit.config.engine import EngineConfig
 from llmkit.config.frontend import FrontendConfig
 from llmkit.errors import ConfigError

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from llmkit.bench.options.sweep import ReportConfig
 from llmkit.bench.report.compare import compare
 from llmkit.bench.report.format import write_file
 from llmkit.bench.report.runs import load_source
 from llmkit.bench.report.tables import Report
 from llmkit.bench.report.terminal import show_table
-from llmkit.config.sweep import ReportConfig
 from llmkit.errors import ConfigError
 from llmkit.util.display import Display
 

@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
+from llmkit.bench.options.workload import WorkloadConfig
 from llmkit.bench.results import Result
-from llmkit.config.bench_workload import WorkloadConfig
 from llmkit.config.options import fields_of
 
 _WORKLOAD_FLAGS = {field.flag for field in fields_of(WorkloadConfig)}

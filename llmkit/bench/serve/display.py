@@ -5,9 +5,9 @@ import shlex
 from rich import box
 from rich.table import Table
 
+from llmkit.bench.options.serve import BenchConfig
 from llmkit.bench.percentiles import TOO_FEW, is_thin
 from llmkit.bench.results import Details, Result, percentile_name
-from llmkit.config.bench import BenchConfig
 from llmkit.util.display import Display
 
 _LABELS = {

@@ -6,12 +6,12 @@ from datetime import datetime
 from typing import Any
 
 from llmkit.bench.load.arrivals import ramp_progress, ramp_rate
+from llmkit.bench.options.serve import LoadConfig
 from llmkit.bench.request_log import RequestRecord
 from llmkit.bench.results import Details, MetricsSample, Result, percentile_name
 from llmkit.bench.serve.monitor import growth
 from llmkit.bench.serve.plans import Planner
 from llmkit.bench.tally import Tally, meets
-from llmkit.config.bench import LoadConfig
 
 _Column = Callable[[RequestRecord], object]
 _ALWAYS: dict[str, _Column] = {

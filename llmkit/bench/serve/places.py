@@ -7,7 +7,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
-from llmkit.config.bench import BenchConfig
+from llmkit.bench.options.serve import BenchConfig
 from llmkit.errors import ConfigError
 from llmkit.util.paths import cache_folder
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from llmkit.bench.load.arrivals import arrival_times, planned_count
 from llmkit.bench.load.bodies import Bodies
 from llmkit.bench.load.driver import Job, Plan
+from llmkit.bench.options.serve import BenchConfig
 from llmkit.bench.serve.target import Target
 from llmkit.bench.workloads.item import Context, Item, Workload
 from llmkit.bench.workloads.words import COMMON_WORDS, Words, words_of
-from llmkit.config.bench import BenchConfig
 from llmkit.errors import ConfigError
 from llmkit.frontend.tokenization.tokenizer import Tokenizer
 

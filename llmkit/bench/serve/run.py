@@ -17,6 +17,7 @@ from llmkit.bench.load.bodies import Bodies
 from llmkit.bench.load.http import Client
 from llmkit.bench.load.messages import Order
 from llmkit.bench.load.stream import Exchange
+from llmkit.bench.options.serve import BenchConfig
 from llmkit.bench.request_log import RequestLog, read_requests
 from llmkit.bench.results import Details, Result, ServerInfo, save_result
 from llmkit.bench.serve import verdict
@@ -29,7 +30,6 @@ from llmkit.bench.serve.target import Target, discover
 from llmkit.bench.serve.tokenizer import find_tokenizer
 from llmkit.bench.tally import Tally
 from llmkit.bench.workloads.catalog import open_workload
-from llmkit.config.bench import BenchConfig
 from llmkit.errors import LLMKitError
 
 logger = logging.getLogger(__name__)

@@ -15,8 +15,8 @@ from llmkit.bench.load.events import error_message
 from llmkit.bench.load.http import Client, Response, describe
 from llmkit.bench.load.messages import Route
 from llmkit.bench.load.stream import hide_secrets
+from llmkit.bench.options.serve import BenchConfig
 from llmkit.bench.results import ServerInfo
-from llmkit.config.bench import BenchConfig
 from llmkit.errors import ConfigError, LLMKitError
 
 _SECONDS_TO_ANSWER = 10.0

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
+from llmkit.bench.options.serve import TargetConfig
 from llmkit.checkpoint.download import fetch_tokenizer
-from llmkit.config.bench import TargetConfig
 from llmkit.config.engine import ModelConfig
 from llmkit.errors import ModelError
 from llmkit.frontend.tokenization.tokenizer import Tokenizer, load_tokenizer

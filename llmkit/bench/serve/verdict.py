@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable
 
 import msgspec
 
+from llmkit.bench.options.serve import BenchConfig, LoadConfig
 from llmkit.bench.request_log import RequestRecord
 from llmkit.bench.results import CacheHits, ClientLag, MetricsSample, Steady
 from llmkit.bench.serve.measure import Observations
 from llmkit.bench.serve.monitor import growth
 from llmkit.bench.serve.plans import Planner
 from llmkit.bench.tally import Tally, distribution
-from llmkit.config.bench import BenchConfig, LoadConfig
 
 Records = Callable[[], Iterable[RequestRecord]]  # reads them anew each time
 

@@ -12,6 +12,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from llmkit.bench.options.serve import BenchConfig, LoadConfig, RequestConfig, TargetConfig
+from llmkit.bench.options.sweep import FILE_OPTIONS
+from llmkit.bench.options.workload import TRACES, WorkloadConfig
 from llmkit.bench.report.format import CellRecord
 from llmkit.bench.sweep import commands
 from llmkit.bench.sweep.grid import (
@@ -28,14 +31,11 @@ from llmkit.bench.sweep.redaction import Redactor
 from llmkit.bench.sweep.settings import BENCH, Settings, build_located, coerce
 from llmkit.bench.workloads.catalog import open_workload
 from llmkit.bench.workloads.synthetic import DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN
-from llmkit.config.bench import BenchConfig, LoadConfig, RequestConfig, TargetConfig
-from llmkit.config.bench_workload import TRACES, WorkloadConfig
 from llmkit.config.engine import EngineConfig
 from llmkit.config.files import Located, complaint, place_of
 from llmkit.config.frontend import FrontendConfig
 from llmkit.config.options import build_section, fields_of, parse_count
 from llmkit.config.server import ServerConfig
-from llmkit.config.sweep import FILE_OPTIONS
 from llmkit.errors import ConfigError
 
 OWN_SERVER = [sys.executable, "-P", "-m", "llmkit", "serve"]

@@ -8,9 +8,9 @@ import httpx
 import msgspec
 import uvloop
 
+from llmkit.bench.options.serve import BenchConfig
 from llmkit.bench.results import ServerInfo
 from llmkit.bench.serve.target import UnreachableError, discover, route_of
-from llmkit.config.bench import BenchConfig
 
 _PATIENCE = 5.0
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from llmkit.bench.options.serve import BenchConfig
 from llmkit.bench.report.format import Mark, RunNote, Search, Trial
 from llmkit.bench.report.runs import Run, diagnose
 from llmkit.bench.results import Details, Result
@@ -25,7 +26,6 @@ from llmkit.bench.sweep.progress import Progress
 from llmkit.bench.sweep.server import Server, ServerUnavailableError
 from llmkit.bench.sweep.settings import Settings
 from llmkit.bench.sweep.store import Store
-from llmkit.config.bench import BenchConfig
 
 _FATAL = ("unavailable", "died", "hang")
 _BREACHES: dict[Mark | None, str] = {

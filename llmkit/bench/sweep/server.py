@@ -11,6 +11,8 @@ import msgspec
 import psutil
 
 import llmkit
+from llmkit.bench.options.serve import BenchConfig
+from llmkit.bench.options.sweep import ControlConfig
 from llmkit.bench.results import ServerInfo
 from llmkit.bench.sweep import commands
 from llmkit.bench.sweep.chaos import pick_worker
@@ -19,8 +21,6 @@ from llmkit.bench.sweep.plan import OWN_SERVER, Cell
 from llmkit.bench.sweep.probe import Probe
 from llmkit.bench.sweep.process import Process
 from llmkit.bench.sweep.redaction import Redactor
-from llmkit.config.bench import BenchConfig
-from llmkit.config.sweep import ControlConfig
 from llmkit.errors import LLMKitError
 
 _GRACE = 10.0  # seconds between SIGTERM and SIGKILL

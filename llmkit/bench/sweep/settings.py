@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from llmkit.bench.options.serve import BenchConfig
+from llmkit.bench.options.sweep import SWEEP_SECTIONS, ControlConfig, SweepConfig, TrialConfig
 from llmkit.bench.samples import samples_folder
 from llmkit.bench.sweep import commands
 from llmkit.bench.sweep.grid import Entry, Vocabulary, kinds_of, plain_key, read_entries
-from llmkit.config.bench import BenchConfig
 from llmkit.config.files import Located, complaint, place_of, read_document
 from llmkit.config.options import Field, build_section
-from llmkit.config.sweep import SWEEP_SECTIONS, ControlConfig, SweepConfig, TrialConfig
 from llmkit.errors import ConfigError
 
 VERSION = 1

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from llmkit.bench.options.sweep import Limit
 from llmkit.bench.percentiles import samples_needed
 from llmkit.bench.report.format import Check, Search, Trial
 from llmkit.bench.request_log import RequestRecord
-from llmkit.config.sweep import Limit
 
 GROWING_QUEUE = "a growing queue"
 FAILED_REQUESTS = "failed requests"

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from llmkit.bench.options.workload import WorkloadConfig
 from llmkit.bench.workloads.files import find_file, keep_all, passes
 from llmkit.bench.workloads.item import Context, Item, Turn, Workload
 from llmkit.bench.workloads.prompts import DEFAULT_OUTPUT_LEN, FILE_OPTIONS
-from llmkit.config.bench_workload import WorkloadConfig
 from llmkit.util.records import Record, RecordError, read_records
 from llmkit.util.records.record import show_json
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from llmkit.bench.options.workload import WorkloadConfig
 from llmkit.bench.samples import samples_folder
 from llmkit.bench.workloads.item import Context
-from llmkit.config.bench_workload import WorkloadConfig
 from llmkit.errors import ConfigError
 from llmkit.util.records import RecordError
 

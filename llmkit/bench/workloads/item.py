@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import msgspec
 
+from llmkit.bench.options.workload import WorkloadConfig
 from llmkit.bench.workloads.words import Words
-from llmkit.config.bench_workload import WorkloadConfig
 from llmkit.frontend.tokenization.tokenizer import Tokenizer
 
 _CHARACTERS_A_TOKEN = 4

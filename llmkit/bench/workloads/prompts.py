@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from llmkit.bench.options.workload import FROM_THE_FILE, LONGEST, WorkloadConfig
 from llmkit.bench.workloads.files import find_file, keep_all, passes
 from llmkit.bench.workloads.item import Context, Item, Turn, Workload
-from llmkit.config.bench_workload import FROM_THE_FILE, LONGEST, WorkloadConfig
 from llmkit.config.frontend import FrontendConfig
 from llmkit.frontend.chat import ChatOptions, ChatRenderer
 from llmkit.util.records import Record, read_records

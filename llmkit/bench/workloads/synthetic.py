@@ -5,9 +5,9 @@ import math
 import random
 from collections.abc import Iterator
 
+from llmkit.bench.options.workload import WorkloadConfig
 from llmkit.bench.workloads.item import Context, Item, Turn, Workload
 from llmkit.bench.workloads.words import Words
-from llmkit.config.bench_workload import WorkloadConfig
 
 DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN = 1024, 128
 

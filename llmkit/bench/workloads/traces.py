@@ -7,10 +7,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
+from llmkit.bench.options.workload import LONGEST, WorkloadConfig
 from llmkit.bench.workloads.files import find_file, keep_all, passes
 from llmkit.bench.workloads.item import Context, Item, Workload
 from llmkit.bench.workloads.synthetic import item_of
-from llmkit.config.bench_workload import LONGEST, WorkloadConfig
 from llmkit.util.records import Record, RecordError, read_records
 
 _SUSPECT_SPAN = 6 * 3600  # seconds; more likely a trace in milliseconds

@@ -2,9 +2,9 @@
 
 import logging
 
+from llmkit.bench.options.offline import LatencyConfig, OfflineConfig
 from llmkit.cli.logs import configure_logging
 from llmkit.cli.options import Options, with_options
-from llmkit.config.bench_offline import LatencyConfig, OfflineConfig
 from llmkit.config.engine import EngineConfig
 from llmkit.config.frontend import FrontendConfig
 from llmkit.config.options import build_section

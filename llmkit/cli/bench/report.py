@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
+from llmkit.bench.options.sweep import ReportConfig
 from llmkit.cli.options import Options, with_options
 from llmkit.config.options import build_section
-from llmkit.config.sweep import ReportConfig
 from llmkit.errors import ConfigError, LLMKitError
 
 EXAMPLE = """Exit status: 0 no regression, 1 a regression, 2 bad input.

@@ -4,9 +4,9 @@ import logging
 
 import typer
 
+from llmkit.bench.options.serve import BenchConfig
 from llmkit.cli.logs import configure_logging
 from llmkit.cli.options import Options, with_options
-from llmkit.config.bench import BenchConfig
 
 EXAMPLE = """Exit status: 0 valid, 1 a request or the server failed, 2 bad input,
 3 invalid for another reason, 130 interrupted.

@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
+from llmkit.bench.options.serve import BenchConfig
+from llmkit.bench.options.sweep import CELL_SECTIONS, SWEEP_SECTIONS
 from llmkit.cli.command import VllmStyleCommand
 from llmkit.cli.logs import configure_logging
 from llmkit.cli.options import Options, with_options
-from llmkit.config.bench import BenchConfig
-from llmkit.config.sweep import CELL_SECTIONS, SWEEP_SECTIONS
 from llmkit.errors import ConfigError
 
 EXAMPLE = """A number or a choice may be a list with commas, which makes an axis of the grid.

@@ -2,10 +2,10 @@
 
 import logging
 
+from llmkit.bench.options.offline import OfflineConfig, ThroughputConfig
+from llmkit.bench.options.workload import WorkloadConfig
 from llmkit.cli.logs import configure_logging
 from llmkit.cli.options import Options, with_options
-from llmkit.config.bench_offline import OfflineConfig, ThroughputConfig
-from llmkit.config.bench_workload import WorkloadConfig
 from llmkit.config.engine import EngineConfig
 from llmkit.config.frontend import FrontendConfig
 from llmkit.config.options import build_section

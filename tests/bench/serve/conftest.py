@@ -2,8 +2,8 @@ import itertools
 
 import pytest
 
+from llmkit.bench.options.serve import BenchConfig
 from llmkit.bench.serve.run import run_benchmark
-from llmkit.config.bench import BenchConfig
 
 # The limit on lag is out of the way, since a loaded machine would pass any other.
 SMALL = {"num_prompts": 6, "output_len": 8, "max_client_lag": 1e6, "disable_tqdm": True}

@@ -5,7 +5,7 @@ import statistics
 import pytest
 
 from llmkit.bench.load.arrivals import arrival_times
-from llmkit.config.bench import LoadConfig
+from llmkit.bench.options.serve import LoadConfig
 from tests.support.mock_server import mock_server
 from tests.support.virtual_bench import exactly, virtual_mock_server
 

@@ -3,13 +3,13 @@ from pathlib import Path
 
 import pytest
 
+from llmkit.bench.options.serve import BenchConfig
 from llmkit.bench.request_log import RequestRecord, read_requests
 from llmkit.bench.results import MetricsSample, load_results, save_result
 from llmkit.bench.serve.flat import _speculation
 from llmkit.bench.serve.monitor import parse_metrics
 from llmkit.bench.serve.verdict import cache_hits, steady_part
 from llmkit.bench.tally import Tally, meets
-from llmkit.config.bench import BenchConfig
 from llmkit.errors import LLMKitError
 
 STORED = Path(__file__).parent / "stored" / "version-1.json"

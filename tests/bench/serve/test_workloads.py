@@ -5,11 +5,11 @@ from collections import Counter
 
 import pytest
 
+from llmkit.bench.options.workload import WorkloadConfig
 from llmkit.bench.samples import samples_folder
 from llmkit.bench.workloads.catalog import open_workload
 from llmkit.bench.workloads.item import Context
 from llmkit.bench.workloads.words import COMMON_WORDS, Words, words_of
-from llmkit.config.bench_workload import WorkloadConfig
 from llmkit.errors import ConfigError
 from llmkit.frontend.tokenization.tokenizer import load_tokenizer
 
@@ -68,8 +68,8 @@ def test_random_prompts_have_exact_lengths(tokenizer):
 
 @pytest.mark.full
 def test_random_prompts_have_exact_lengths_in_a_real_vocabulary(real_model):
+    from llmkit.bench.options.serve import TargetConfig
     from llmkit.bench.serve.tokenizer import find_tokenizer
-    from llmkit.config.bench import TargetConfig
 
     tokenizer = find_tokenizer(TargetConfig(), real_model, pytest.fail)
     assert_exact(tokenizer)

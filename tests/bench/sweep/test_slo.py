@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from llmkit.bench.options.sweep import Limit
 from llmkit.bench.report.format import Search, Trial
 from llmkit.bench.request_log import RequestRecord
 from llmkit.bench.sweep.slo import FAILED_REQUESTS, GROWING_QUEUE, judge, next_rate
-from llmkit.config.sweep import Limit
 
 SECONDS = 60
 LOOSE = [Limit.parse("ttft:p99:1000000")]

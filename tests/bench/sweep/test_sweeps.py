@@ -13,10 +13,10 @@ import httpx
 import psutil
 import pytest
 
+from llmkit.bench.options.serve import BenchConfig
 from llmkit.bench.sweep.probe import Probe
 from llmkit.bench.sweep.server import Server
 from llmkit.cli import main
-from llmkit.config.bench import BenchConfig
 from tests.support.mock_server import mock_server
 from tests.support.servers import LLMKIT, has_ended, wait_until
 from tests.support.virtual_bench import virtual_mock_server

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self, cast
 import msgspec
 from msgspec import Meta
 
-from llmkit.config.bench import BenchConfig, Name, Rate, SaveConfig
+from llmkit.bench.options.serve import BenchConfig, Name, Rate, SaveConfig
 from llmkit.config.engine import Seconds
 from llmkit.config.options import Option, Section
 from llmkit.errors import ConfigError

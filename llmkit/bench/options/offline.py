@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from llmkit.config.bench_workload import Length
+from llmkit.bench.options.workload import Length
 from llmkit.config.engine import Count
 from llmkit.config.options import Option, Section, parse_count
 from llmkit.errors import ConfigError

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import msgspec
 from msgspec import Meta
 
-from llmkit.config.bench_workload import WorkloadConfig
+from llmkit.bench.options.workload import WorkloadConfig
 from llmkit.config.engine import Count, Seconds
 from llmkit.config.options import Option, Section, Sections, as_flags, parse_count
 from llmkit.errors import ConfigError

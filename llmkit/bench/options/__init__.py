@@ -1,0 +1,1 @@
+"""The options of the `llmkit bench` commands."""
