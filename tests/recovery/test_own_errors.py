@@ -54,7 +54,7 @@ def test_a_bug_in_the_worker_stops_the_start(
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("place", ["wire._to_array", "scheduler.Scheduler.commit"])
+@pytest.mark.parametrize("place", ["wire._to_array", "scheduler.scheduler.Scheduler.commit"])
 def test_a_bug_in_the_host_stops_the_start(tiny_model, monkeypatch, caplog, place):
     monkeypatch.setattr(f"llmkit.engine.{place}", planted_bug)
     rig = Rig(tiny_model, spare_workers=False)

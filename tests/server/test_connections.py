@@ -23,7 +23,7 @@ from llmkit.errors import UnavailableError
 from llmkit.protocol.tokens import TokenizeRequest
 from llmkit.server import bodies, limits, shape
 from llmkit.server.limits import MAX_HEAD_BYTES, MAX_NESTING, SMALL_BODY_BYTES
-from llmkit.server.transport import gc_tuner, port, serving
+from llmkit.server.transport import gc_tuner, port
 from llmkit.server.transport.pipelining import PipelineQueue, RefusedError
 from llmkit.server.transport.serving import serving
 from tests.support.crowd import burst, http_request, outcome, read_to_end
@@ -218,7 +218,7 @@ def test_a_second_request_has_its_own_time_limit():
 
 
 def test_the_end_of_the_server_closes_idle_and_unread_connections(monkeypatch, caplog):
-    monkeypatch.setattr(serving, "_SECONDS_TO_FLUSH", 0.1)
+    monkeypatch.setattr("llmkit.server.transport.serving._SECONDS_TO_FLUSH", 0.1)
 
     def client(connect, routes):
         connections = connect(post_of(b"a")), connect(GET % b"/endless")
