@@ -29,7 +29,7 @@ from llmkit.engine.limits import Limits
 from llmkit.engine.request import Request, TokenParams
 from llmkit.engine.scheduler.scheduler import Scheduler
 from llmkit.engine.step import StepResult
-from llmkit.engine.wire import Decoder, encode
+from llmkit.engine.wire import MessageDecoder, encode
 from tests.support.servers import launch
 
 MOST_STEP_MS, LEAST_TOKENS_PER_SECOND = 1.0, 20_000
@@ -52,7 +52,7 @@ def time_steps(requests: int) -> tuple[list[float], list[float]]:
     for index in range(requests):
         prompt = draw.choices(range(100_000), k=PROMPT_LEN)
         scheduler.add(Request(str(index), prompt, TokenParams(max_tokens=STEPS + 64)))
-    decode, replies = Decoder[StepResult](StepResult), deque[bytes]()
+    decode, replies = MessageDecoder[StepResult](StepResult), deque[bytes]()
     own, wire = [], []
     while len(own) < STEPS:
         start = time.thread_time()

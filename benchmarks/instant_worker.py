@@ -11,7 +11,7 @@ from unittest import mock
 
 import numpy as np
 
-from llmkit.engine.messages import Allocate, Command, Device, Load, Loaded, Ready
+from llmkit.engine.messages import Allocate, Command, Device, Loaded, LoadModel, Ready
 from llmkit.engine.step import Step, StepResult
 from llmkit.engine.worker.channel import Channel
 
@@ -39,7 +39,7 @@ def work(connection: int) -> None:
     sizes = {"block_bytes": 1, "weight_bytes": 0, "free_bytes": _PLENTY, "total_bytes": _PLENTY}
     while True:
         match host.receive():
-            case Load():
+            case LoadModel():
                 host.send(Loaded(device=Device(name="cpu"), **sizes))
             case Allocate():
                 host.send(Ready(kernels="none", threads=1, build="instant", assured=True))

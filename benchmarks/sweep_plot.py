@@ -13,7 +13,7 @@ import plotly.io
 
 from llmkit.bench.report.frame import COLOURS, framed, plain
 from llmkit.bench.report.metrics import OUTPUT_THROUGHPUT, Metric, latency
-from llmkit.bench.report.runs import Cell, Source, load_source
+from llmkit.bench.report.runs import ResultCell, ResultSet, load_source
 from llmkit.bench.report.tables import Report
 from llmkit.bench.report.wording import figure, number
 from tests.bench.report.browser import CHROMIUM, open_page
@@ -26,7 +26,7 @@ WIDTH, HEIGHT = 1100, 360
 PROMPT_THROUGHPUT = Metric("total_token_throughput", "Prompt", "tokens/s")
 
 
-def cells_of(source: Source, names: tuple[str, ...]) -> list[Cell]:
+def cells_of(source: ResultSet, names: tuple[str, ...]) -> list[ResultCell]:
     by_name = {cell.record.bench_name: cell for cell in source.cells}
     for name in names:
         if name not in by_name or by_name[name].mark or not by_name[name].measured:
@@ -34,11 +34,11 @@ def cells_of(source: Source, names: tuple[str, ...]) -> list[Cell]:
     return [by_name[name] for name in names]
 
 
-def metric_of(cell: Cell) -> Metric:
+def metric_of(cell: ResultCell) -> Metric:
     return PROMPT_THROUGHPUT if cell.shape.output_len == 1 else OUTPUT_THROUGHPUT
 
 
-def traces(source: Source, colour: str) -> list[dict]:
+def traces(source: ResultSet, colour: str) -> list[dict]:
     loads, curve = cells_of(source, LOADS), cells_of(source, CURVE)
     rates = [metric_of(cell).estimate(cell) for cell in loads]
     bars = {
@@ -69,7 +69,7 @@ def traces(source: Source, colour: str) -> list[dict]:
     return [bars, line]
 
 
-def draw(sources: list[Source], output: Path) -> None:
+def draw(sources: list[ResultSet], output: Path) -> None:
     data = [trace for pair in zip(sources, COLOURS, strict=False) for trace in traces(*pair)]
     from_zero = {"rangemode": "tozero"}
     shape = cells_of(sources[0], CURVE)[0].shape

@@ -8,7 +8,7 @@ import msgspec
 
 from llmkit.checkpoint.declaration import find_declaration
 from llmkit.checkpoint.fallback import cannot_run, survey
-from llmkit.checkpoint.families import FAMILIES, FIXED, Family
+from llmkit.checkpoint.families import FAMILIES, FIXED, FamilyConfig
 from llmkit.checkpoint.fields import Fields, unsupported
 from llmkit.checkpoint.files import bad_value, convert, read_json
 from llmkit.checkpoint.quantization import with_quantization
@@ -118,7 +118,7 @@ def _patched(document: Mapping[str, Any], patch: Mapping[str, Any]) -> dict[str,
     return {**document, **patch, **nested}
 
 
-def _find_family(path: Path, identity: _Identity, impl: str) -> Family | None:
+def _find_family(path: Path, identity: _Identity, impl: str) -> FamilyConfig | None:
     """None if transformers is to run the model."""
     names, kind = identity.architectures or [], (identity.model_type or "").removesuffix("_text")
     if not names and not kind:
@@ -135,7 +135,9 @@ def _find_family(path: Path, identity: _Identity, impl: str) -> Family | None:
     return found
 
 
-def _refuse_unimplemented_keys(path: Path, document: Mapping[str, Any], family: Family) -> None:
+def _refuse_unimplemented_keys(
+    path: Path, document: Mapping[str, Any], family: FamilyConfig
+) -> None:
     for key, supported in {**FIXED, **family.fixed}.items():
         if document.get(key) not in (None, *supported):
             raise unsupported(path, f"{key} {document[key]!r}", f"{key} {supported[0]!r}")
@@ -146,7 +148,7 @@ def _refuse_unimplemented_keys(path: Path, document: Mapping[str, Any], family: 
                 raise unsupported(path, f"{key!r} in {section}", "no such key")
 
 
-def _llama_spec(path: Path, family: Family, fields: Fields, dtype: DType) -> ModelSpec:
+def _llama_spec(path: Path, family: FamilyConfig, fields: Fields, dtype: DType) -> ModelSpec:
     if fields.hidden_act not in ("silu", "swish"):
         raise unsupported(path, f"the activation {fields.hidden_act!r}", "silu")
     rope = read_rope(path, fields)

@@ -20,7 +20,7 @@ from llmkit.util.children import child_environment
 FALLBACK = "transformers"  # the `family` of such a model
 
 
-class Question(msgspec.Struct, frozen=True, kw_only=True):
+class SurveyRequest(msgspec.Struct, frozen=True, kw_only=True):
     folder: str
     document: str  # config.json with its overrides. As text, since it may hold NaN.
     trust_remote_code: bool
@@ -31,7 +31,7 @@ def survey(folder: Path, document: dict[str, Any], dtype: DType, *, trusted: boo
     if not document.get("model_type"):
         raise cannot_run(document, "its config.json has no `model_type`")
     text = json.dumps(document)
-    answer = _ask(Question(folder=str(folder), document=text, trust_remote_code=trusted))
+    answer = _ask(SurveyRequest(folder=str(folder), document=text, trust_remote_code=trusted))
     if isinstance(answer, str):
         raise ModelError(answer)
     return msgspec.structs.replace(answer, dtype=dtype)
@@ -47,7 +47,7 @@ def cannot_run(
 
 
 @functools.cache
-def _ask(question: Question) -> ModelSpec | str:
+def _ask(question: SurveyRequest) -> ModelSpec | str:
     child = subprocess.run(
         # -P: a file in the user's folder must not shadow a module.
         [sys.executable, "-P", "-m", "llmkit.models.fallback"],

@@ -9,7 +9,7 @@ from llmkit.checkpoint.spec import DeltaSpec, MoeSpec
 Changes = dict[str, Any]  # to the `ModelSpec` that Llama's rules give
 
 
-class Family(NamedTuple):
+class FamilyConfig(NamedTuple):
     name: str  # its `model_type`
     architectures: tuple[str, ...]
     read: Callable[[Fields], Changes] = lambda fields: {}
@@ -142,19 +142,19 @@ _QWEN3_5 = {"max_position_embeddings": 32768, "head_dim": 256, "partial_rotary_f
 _EXPERTS = {"num_local_experts": "num_experts", "n_routed_experts": "num_experts"}
 
 FAMILIES = (
-    Family("llama", ("LlamaForCausalLM",), _llama),
-    Family(
+    FamilyConfig("llama", ("LlamaForCausalLM",), _llama),
+    FamilyConfig(
         "mistral",
         ("MistralForCausalLM",),
         _mistral,
         {"max_position_embeddings": 131072, "sliding_window": 4096, "num_key_value_heads": 8},
     ),
-    Family("qwen2", ("Qwen2ForCausalLM",), _qwen2, _QWEN),
-    Family("qwen3", ("Qwen3ForCausalLM",), _qwen3, _QWEN | {"head_dim": 128}),
-    Family(
+    FamilyConfig("qwen2", ("Qwen2ForCausalLM",), _qwen2, _QWEN),
+    FamilyConfig("qwen3", ("Qwen3ForCausalLM",), _qwen3, _QWEN | {"head_dim": 128}),
+    FamilyConfig(
         "qwen3_moe", ("Qwen3MoeForCausalLM",), _qwen3_moe, _QWEN | {"num_experts": 128}, _EXPERTS
     ),
-    Family(
+    FamilyConfig(
         "exaone",
         ("ExaoneForCausalLM",),
         defaults={"rms_norm_eps": 1e-5, "rope_theta": 500_000.0},
@@ -164,7 +164,7 @@ FAMILIES = (
             "activation_function": "hidden_act",
         },
     ),
-    Family(
+    FamilyConfig(
         "glm4_moe",
         ("Glm4MoeForCausalLM",),
         _glm4_moe,
@@ -176,10 +176,10 @@ FAMILIES = (
         },
         _EXPERTS,
     ),
-    Family(
+    FamilyConfig(
         "qwen3_5", ("Qwen3_5ForConditionalGeneration", "Qwen3_5ForCausalLM"), _qwen3_5, _QWEN3_5
     ),
-    Family(
+    FamilyConfig(
         "qwen3_5_moe",
         ("Qwen3_5MoeForConditionalGeneration", "Qwen3_5MoeForCausalLM"),
         _qwen3_5_moe,

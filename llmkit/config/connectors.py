@@ -60,7 +60,7 @@ class Setting(NamedTuple):
             raise ConfigError(f"{self.source} must be {expected}.") from None
 
 
-class Wishes:
+class ConnectorSettings:
     """What a connector asks for."""
 
     def __init__(self) -> None:
@@ -86,9 +86,9 @@ class Wishes:
         return self.settings[aspect].source
 
 
-def read_connector(transfer: dict[str, Any], *, lmcache: bool) -> Wishes:
+def read_connector(transfer: dict[str, Any], *, lmcache: bool) -> ConnectorSettings:
     """With `lmcache`, LMCache's settings are read even if no connector is named."""
-    wishes, given = Wishes(), _settings(transfer, "{} in --kv-transfer-config")
+    wishes, given = ConnectorSettings(), _settings(transfer, "{} in --kv-transfer-config")
     connector = _take(given, "kv_connector", str, "a name")
     if connector and connector not in _CONNECTORS:
         named = connector if re.fullmatch(r"\w+", connector) else "such connector"
@@ -132,7 +132,7 @@ def _take(settings: dict[str, Setting], name: str, kind: Any, expected: str) -> 
     return settings.pop(name).read(kind, expected) if name in settings else None
 
 
-def _map_offloading(extra: dict[str, Setting], wishes: Wishes) -> None:
+def _map_offloading(extra: dict[str, Setting], wishes: ConnectorSettings) -> None:
     if "secondary_tiers" in extra:
         raise ConfigError(
             "llmkit cannot honour secondary_tiers in kv_connector_extra_config: "
@@ -143,7 +143,7 @@ def _map_offloading(extra: dict[str, Setting], wishes: Wishes) -> None:
         wishes.settings["memory"] = Setting(size.source, count / 2**30)
 
 
-def _read_lmcache(wishes: Wishes) -> dict[str, Setting]:
+def _read_lmcache(wishes: ConnectorSettings) -> dict[str, Setting]:
     variables = {
         name.removeprefix("LMCACHE_").lower(): Setting(name, value)
         for name, value in sorted(os.environ.items())
@@ -161,7 +161,7 @@ def _read_lmcache(wishes: Wishes) -> dict[str, Setting]:
     return _settings(document, "{} in " + file.value)
 
 
-def _map_lmcache(settings: dict[str, Setting], wishes: Wishes) -> None:
+def _map_lmcache(settings: dict[str, Setting], wishes: ConnectorSettings) -> None:
     _refuse_lmcache(settings)
     wishes.notices.append(
         "LMCache's settings map onto llmkit's own KV tiers. The stored format is llmkit's own, "

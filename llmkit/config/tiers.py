@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from llmkit.config.connectors import Gibibytes, Role, Wishes, read_connector
+from llmkit.config.connectors import ConnectorSettings, Gibibytes, Role, read_connector
 from llmkit.config.options import Option, Section
 from llmkit.config.redis_url import address_of, check_redis_url
 from llmkit.errors import ConfigError
@@ -117,7 +117,7 @@ def plan_tiers(config: TierConfig) -> TierPlan | None:
     return plan if has_tier else None
 
 
-def _plan_memory(config: TierConfig, wishes: Wishes) -> int:
+def _plan_memory(config: TierConfig, wishes: ConnectorSettings) -> int:
     size = wishes.choose("memory", "--kv-offloading-size", config.kv_offloading_size)
     if not size:
         return 0
@@ -133,7 +133,7 @@ def _plan_memory(config: TierConfig, wishes: Wishes) -> int:
     return max(free // 2, 1)
 
 
-def _plan_folder(config: TierConfig, wishes: Wishes) -> tuple[Path | None, int]:
+def _plan_folder(config: TierConfig, wishes: ConnectorSettings) -> tuple[Path | None, int]:
     folder = wishes.choose("folder", "--kv-cache-dir", config.kv_cache_dir or None)
     size = wishes.choose("folder_size", "--kv-cache-dir-size", config.kv_cache_dir_size)
     if folder is None and size:
@@ -148,7 +148,7 @@ def _plan_folder(config: TierConfig, wishes: Wishes) -> tuple[Path | None, int]:
     return path, int((size or _FOLDER_GIB) * GIB)
 
 
-def _plan_remote(config: TierConfig, wishes: Wishes) -> str | None:
+def _plan_remote(config: TierConfig, wishes: ConnectorSettings) -> str | None:
     url = wishes.choose("url", "--kv-remote-url", config.kv_remote_url or None)
     if url is None:
         if config.kv_remote_ttl is not None:

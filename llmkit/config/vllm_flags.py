@@ -13,7 +13,7 @@ class VllmFlag(NamedTuple):
     tuning_keys: tuple[str, ...] = ()  # of its JSON object, which alone earn only a notice
 
 
-class Group(NamedTuple):
+class FlagGroup(NamedTuple):
     """`notice` is for flags that only tune, and `refused` for those that change what is served."""
 
     fate: Literal["notice", "refused"]
@@ -42,12 +42,12 @@ def _list(name: str) -> VllmFlag:
     return VllmFlag(name, "many")
 
 
-def _notice(reason: str, *flags: VllmFlag) -> Group:
-    return Group("notice", reason, flags)
+def _notice(reason: str, *flags: VllmFlag) -> FlagGroup:
+    return FlagGroup("notice", reason, flags)
 
 
-def _refused(reason: str, *flags: VllmFlag) -> Group:
-    return Group("refused", reason, flags)
+def _refused(reason: str, *flags: VllmFlag) -> FlagGroup:
+    return FlagGroup("refused", reason, flags)
 
 
 GROUPS = (

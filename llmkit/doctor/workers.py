@@ -8,8 +8,8 @@ from llmkit.config.engine import EngineConfig
 from llmkit.doctor.check import Check
 from llmkit.engine.request import TokenParams
 from llmkit.errors import LLMKitError
-from llmkit.replay.dumps.session import Session
-from llmkit.replay.dumps.setup import Stage
+from llmkit.replay.dumps.session import ReplaySession
+from llmkit.replay.dumps.setup import ReplaySetup
 from llmkit.replay.dumps.synthetic import make_dump, make_lanes
 from llmkit.replay.report import RequestShape
 
@@ -67,8 +67,8 @@ async def _run(config: DoctorConfig, dtype: DType, ranks: int) -> tuple[str, str
     dump = make_dump(make_lanes(_SHAPES, _VOCAB, _PARAMS), checkpoint, "")
     chosen = {"device": config.device, "kernels": config.kernels, "tensor_parallel_size": ranks}
     engine = EngineConfig.from_options({"model": "", "load_timeout": 60, **chosen})
-    stage = Stage(engine, checkpoint, dump.manifest.limits)
-    async with Session(stage, lambda *_: None, trace=ranks == 1) as session:
+    stage = ReplaySetup(engine, checkpoint, dump.manifest.limits)
+    async with ReplaySession(stage, lambda *_: None, trace=ranks == 1) as session:
         try:
             cause = (await session.run(dump)).cause
         except LLMKitError as error:

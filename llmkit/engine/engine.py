@@ -12,15 +12,15 @@ from llmkit.config.tiers import plan_tiers
 from llmkit.engine.executors import open_executors
 from llmkit.engine.kv.tiers.stack import Tiers
 from llmkit.engine.replica import Replica
-from llmkit.engine.request import Output, Request
-from llmkit.engine.request_tracker import Ending, Ledger, Observer
+from llmkit.engine.request import EngineOutput, Request
+from llmkit.engine.request_tracker import Ending, Observer, RequestTracker
 from llmkit.engine.router import Router
-from llmkit.engine.stats import EngineStats, EngineStatus, Progress
+from llmkit.engine.stats import EngineStats, EngineStatus, StartupProgress
 from llmkit.errors import EngineError, LLMKitError, RequestError, UnavailableError
 
 log = logging.getLogger(__name__)
 
-Sink = Callable[[Output], None]
+Sink = Callable[[EngineOutput], None]
 
 
 class Engine:
@@ -31,7 +31,7 @@ class Engine:
         self,
         config: EngineConfig,
         checkpoint: Checkpoint,
-        on_progress: Callable[[Progress], None] = lambda progress: None,
+        on_progress: Callable[[StartupProgress], None] = lambda progress: None,
     ) -> None:
         self._plan = plan_tiers(config.tiers)
         if self._plan and not config.cache.enable_prefix_caching:
@@ -41,7 +41,7 @@ class Engine:
             log.warning("--no-async-scheduling has no effect: each stage needs a step in flight.")
         self._config, self._on_progress = config, on_progress
         self._loop = asyncio.get_running_loop()
-        self.ledger = Ledger(config.scheduler)
+        self.tracker = RequestTracker(config.scheduler)
         self.tiers: Tiers | None = None
         self.replicas = [
             Replica(index, config, checkpoint, executor, self)
@@ -127,7 +127,7 @@ class Engine:
                     "priority must be 0, unless the engine runs with --scheduling-policy priority.",
                     "priority",
                 )
-        self.ledger.admit(requests, n, self._loop.time())
+        self.tracker.admit(requests, n, self._loop.time())
         for request in requests:
             self._sinks[request.id] = sink
             self._router.add(request, self._loop.time())
@@ -159,7 +159,7 @@ class Engine:
 
     def observe(self, *observers: Observer) -> None:
         """One for each replica."""
-        self.ledger.observers = observers
+        self.tracker.observers = observers
 
     def stats(self, replica: int = 0) -> EngineStats:
         return self.replicas[replica].stats()
@@ -174,9 +174,9 @@ class Engine:
 
     # The replicas' owner.
 
-    def deliver(self, output: Output, replica: Replica) -> None:
+    def deliver(self, output: EngineOutput, replica: Replica) -> None:
         if output.token_id is not None and output.request_id in self._sinks:
-            self.ledger.note_token(output.request_id, replica.result_time)
+            self.tracker.note_token(output.request_id, replica.result_time)
         if output.finish_reason and self._plan and self._plan.role == "kv_producer":
             self._handovers.add(task := asyncio.create_task(self._hand_over(output, replica)))
             task.add_done_callback(self._handovers.discard)
@@ -187,15 +187,15 @@ class Engine:
         if self._router.rebalance(self._loop.time()):
             self._pump()
 
-    def show(self, progress: Progress) -> None:
+    def show(self, progress: StartupProgress) -> None:
         self._on_progress(progress)
 
-    async def _hand_over(self, output: Output, replica: Replica) -> None:
+    async def _hand_over(self, output: EngineOutput, replica: Replica) -> None:
         """A consumer is asked as soon as the producer has answered, and must find the blocks."""
         await replica.flush()
         self._emit(output, replica)
 
-    def _emit(self, output: Output, replica: Replica) -> None:
+    def _emit(self, output: EngineOutput, replica: Replica) -> None:
         request_id = output.request_id
         if not (sink := self._sinks.get(request_id)):
             return
@@ -205,7 +205,7 @@ class Engine:
 
     def _forget(self, request_id: str, reason: Ending, replica: Replica) -> None:
         del self._sinks[request_id]
-        self.ledger.note_end(request_id, reason, replica.index)
+        self.tracker.note_end(request_id, reason, replica.index)
         if not self._sinks:
             self._drained.set()
 
@@ -248,7 +248,7 @@ class Engine:
         log.error("Replica %d has stopped, and the others go on. %s", replica.index, failure)
         for request in replica.supervisor.scheduler.requests:
             replica.supervisor.abort(request.id)
-            self._emit(Output(request_id=request.id, error=failure), replica)
+            self._emit(EngineOutput(request_id=request.id, error=failure), replica)
         self._pump()
 
     def _end(self, state: str, error: EngineError) -> None:
@@ -256,7 +256,7 @@ class Engine:
         for request_id, sink in list(self._sinks.items()):
             if request_id in self._sinks:
                 self.abort(request_id, "error")
-                sink(Output(request_id=request_id, error=error))
+                sink(EngineOutput(request_id=request_id, error=error))
 
     async def _clear_away(self) -> None:
         await asyncio.gather(*(replica.flush() for replica in self.replicas))

@@ -14,10 +14,10 @@ import msgspec
 from llmkit.checkpoint.fallback import FALLBACK
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.engine import EngineConfig
-from llmkit.engine.executors.group import Group
+from llmkit.engine.executors.group import WorkerGroup
 from llmkit.engine.executors.interface import Worker
 from llmkit.engine.limits import Limits
-from llmkit.engine.messages import Allocate, Device, Load, Loaded, Measure, Ready
+from llmkit.engine.messages import Allocate, Device, Loaded, LoadModel, Measure, Ready
 from llmkit.engine.recovery.dumps.format import RankRecord
 from llmkit.engine.recovery.incident import RankReport
 from llmkit.engine.request import Request, TokenParams
@@ -42,7 +42,7 @@ class StartTimes(NamedTuple):
     warm_up: float
 
 
-class Launcher:
+class WorkerLauncher:
     def __init__(
         self,
         config: EngineConfig,
@@ -113,14 +113,14 @@ class Launcher:
         return f"{name} of rank {rank} on {host}"
 
     async def bring_up(
-        self, group: Group, on_loaded: Callable[[], None] = lambda: None
+        self, group: WorkerGroup, on_loaded: Callable[[], None] = lambda: None
     ) -> StartTimes:
         """Raises WorkersFailed, or an LLMKitError where another try would be of no use."""
         started = time.monotonic()
         await group.connect()
         ranks = range(len(group.workers))
         loads = [
-            Load(
+            LoadModel(
                 config=self.config,
                 checkpoint=worker.seat.checkpoint or self.checkpoint,
                 rank=rank,
@@ -182,7 +182,7 @@ class Launcher:
         )
 
 
-async def _run_test_step(group: Group, limits: Limits) -> None:
+async def _run_test_step(group: WorkerGroup, limits: Limits) -> None:
     """Schedule, send and commit one step, so that a bug that fails every step stops the start.
 
     A worker's own warm-up does not cover the encoding of steps and results, or the host's side.

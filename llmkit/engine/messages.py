@@ -1,7 +1,7 @@
 """What the host and a worker say to each other, besides steps and their results.
 
-In order: `Load` and `Loaded`; at a GPU's first start, `Measure` and `Loaded` again; `Allocate` and
-`Ready`; then steps. `Failure` can be any answer. `Masks` has none of its own.
+In order: `LoadModel` and `Loaded`; at a GPU's first start, `Measure` and `Loaded` again;
+`Allocate` and `Ready`; then steps. `Failure` can be the reply to any of them. `Masks` has no reply.
 """
 
 from typing import Literal
@@ -19,7 +19,7 @@ class Message(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     pass
 
 
-class Seat(msgspec.Struct, frozen=True, kw_only=True):
+class RankPlacement(msgspec.Struct, frozen=True, kw_only=True):
     """A rank's place on its machine, which only its executor knows."""
 
     address: str = "127.0.0.1"  # at which the other ranks reach it
@@ -28,11 +28,11 @@ class Seat(msgspec.Struct, frozen=True, kw_only=True):
     checkpoint: Checkpoint | None = None  # the machine's own copy, if it is not the host's
 
 
-class Load(Message, frozen=True, kw_only=True):
+class LoadModel(Message, frozen=True, kw_only=True):
     config: EngineConfig
     checkpoint: Checkpoint
     rank: int
-    seat: Seat = Seat()
+    seat: RankPlacement = RankPlacement()
     trace: bool = False  # check each kernel call against the reference
 
 
@@ -91,7 +91,7 @@ class Copying(msgspec.Struct, frozen=True, kw_only=True):
     inward: bool
 
 
-class Finding(msgspec.Struct, frozen=True, kw_only=True):
+class TraceFinding(msgspec.Struct, frozen=True, kw_only=True):
     """The kernel call at which a traced rank stopped, and the first row that was wrong."""
 
     kernel: str
@@ -108,7 +108,7 @@ class Failure(Message, frozen=True, kw_only=True):
     message: str
     traceback: str
     out_of_memory: bool = False
-    finding: Finding | None = None
+    finding: TraceFinding | None = None
     in_host: bool = False  # the host raised it, while it handled this rank's reply
 
 
@@ -116,5 +116,5 @@ class Passed(Message, frozen=True, kw_only=True):
     """The answer to a step from a stage that is not the last."""
 
 
-Command = Load | Measure | Allocate | Step | Masks
+Command = LoadModel | Measure | Allocate | Step | Masks
 Reply = Loaded | Ready | StepResult | Passed | Failure

@@ -10,24 +10,24 @@ import msgspec
 
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.engine import EngineConfig
-from llmkit.engine.executors.group import Group, WorkersFailed
+from llmkit.engine.executors.group import WorkerGroup, WorkersFailed
 from llmkit.engine.executors.interface import Executor
 from llmkit.engine.kv.tiers.link import CopyLink
 from llmkit.engine.kv.tiers.stack import Tiers
-from llmkit.engine.kv.tiers.transfer_worker import Courier
-from llmkit.engine.launcher import Launcher, StartTimes
+from llmkit.engine.kv.tiers.transfer_worker import KVTransferWorker
+from llmkit.engine.launcher import StartTimes, WorkerLauncher
 from llmkit.engine.masks import compute_masks, pack_masks
 from llmkit.engine.padding import PaddingLog
 from llmkit.engine.recovery.diagnosis import bad_logits, software_traceback, start_error
 from llmkit.engine.recovery.dumps.format import StepSummary
-from llmkit.engine.recovery.dumps.recorder import Recorder
+from llmkit.engine.recovery.dumps.recorder import IncidentRecorder
 from llmkit.engine.recovery.incident import Kind
 from llmkit.engine.recovery.supervisor import Supervisor
-from llmkit.engine.request import Output, Request
-from llmkit.engine.request_tracker import Ledger
-from llmkit.engine.scheduler.scheduler import Flight, Scheduler
-from llmkit.engine.speculation import open_guesser
-from llmkit.engine.stats import EngineStats, Progress, WorkerStatus
+from llmkit.engine.request import EngineOutput, Request
+from llmkit.engine.request_tracker import RequestTracker
+from llmkit.engine.scheduler.scheduler import InflightStep, Scheduler
+from llmkit.engine.speculation import open_proposer
+from llmkit.engine.stats import EngineStats, StartupProgress, WorkerStatus
 from llmkit.engine.step import Step, StepResult
 from llmkit.errors import EngineError
 from llmkit.util.progress_board import Phase
@@ -39,18 +39,18 @@ _TICK = 0.25
 _START_PHASES = (Phase.STARTING, Phase.LOADING, Phase.COMPILING, Phase.WARMING_UP)
 
 
-class Owner(Protocol):
+class ReplicaOwner(Protocol):
     """What replicas have in common."""
 
-    ledger: Ledger
+    tracker: RequestTracker
     tiers: Tiers | None
 
-    def deliver(self, output: Output, replica: "Replica") -> None: ...
+    def deliver(self, output: EngineOutput, replica: "Replica") -> None: ...
 
     def rebalance(self) -> None:
         """A replica has gone down or come up."""
 
-    def show(self, progress: Progress) -> None: ...
+    def show(self, progress: StartupProgress) -> None: ...
 
 
 class Replica:
@@ -62,19 +62,19 @@ class Replica:
         config: EngineConfig,
         checkpoint: Checkpoint,
         executor: Executor,
-        owner: Owner,
+        owner: ReplicaOwner,
     ) -> None:
         self.index, self._config, self._executor, self._owner = index, config, executor, owner
-        self.launcher = Launcher(config, checkpoint)
+        self.launcher = WorkerLauncher(config, checkpoint)
         several = config.scaling.data_parallel_size > 1
-        self.recorder = Recorder(self.launcher, index if several else None)
+        self.recorder = IncidentRecorder(self.launcher, index if several else None)
         self.started = asyncio.Event()
         self.has_ended = False
         self.result_time = 0.0
         self._name = f"Replica {index} restarted" if several else "Restarted"
         self._loop = asyncio.get_running_loop()
-        self._group: Group | None = None
-        self._courier: Courier | None = None
+        self._group: WorkerGroup | None = None
+        self._transfer_worker: KVTransferWorker | None = None
         self._restarts = 0
         self._down_since: float | None = None
         self._rebuilt = asyncio.Event()
@@ -99,8 +99,8 @@ class Replica:
 
     async def flush(self) -> None:
         """Wait until the tiers have what was computed."""
-        if self._courier:
-            await self._courier.flush()
+        if self._transfer_worker:
+            await self._transfer_worker.flush()
 
     def pump(self) -> None:
         self.supervisor.pump(self._loop.time())
@@ -116,7 +116,7 @@ class Replica:
             prefix_caching=scheduler.limits.prefix_caching,
             restarts=self._restarts,
             incidents=dict(self.recorder.by_kind),
-            step_age=self._loop.time() - self._step_began if scheduler.flights else 0.0,
+            step_age=self._loop.time() - self._step_began if scheduler.inflight_steps else 0.0,
             ranks=self.launcher.describe_ranks(),
         )
 
@@ -131,16 +131,18 @@ class Replica:
 
     def send(self, step: Step) -> None:
         assert self._group
-        now, flights = self._loop.time(), self.supervisor.scheduler.flights
-        if len(flights) == 1:
+        now, inflight_steps = self._loop.time(), self.supervisor.scheduler.inflight_steps
+        if len(inflight_steps) == 1:
             self._step_began = now
         self._group.send(step, self._on_results)
         for admitted in step.token_counts.nonzero()[0]:
-            self._owner.ledger.note_scheduled(flights[-1].spans[admitted].placement.request.id, now)
+            self._owner.tracker.note_scheduled(
+                inflight_steps[-1].spans[admitted].placement.request.id, now
+            )
 
-    def send_masks(self, flight: Flight) -> None:
+    def send_masks(self, inflight: InflightStep) -> None:
         assert self._group
-        group, pending, done = self._group, compute_masks(flight.spans), list[bytes | None]()
+        group, pending, done = self._group, compute_masks(inflight.spans), list[bytes | None]()
 
         def work() -> None:
             # In slices on the loop: most masks take less time than the handover to a thread would.
@@ -152,22 +154,22 @@ class Replica:
                 if time.monotonic() > deadline:
                     self._loop.call_soon(work)
                     return
-            self.recorder.masks = pack_masks(flight.step.id, done)
+            self.recorder.masks = pack_masks(inflight.step.id, done)
             group.tell(self.recorder.masks)
             group.held_up = False
 
         group.held_up = True
         work()
 
-    def emit(self, output: Output) -> None:
+    def emit(self, output: EngineOutput) -> None:
         self._owner.deliver(output, self)
 
-    def record(self, kind: Kind, flight: Flight, requests: Sequence[Request]) -> str:
+    def record(self, kind: Kind, inflight: InflightStep, requests: Sequence[Request]) -> str:
         assert self._group
         reports = [self._group.report(rank) for rank in range(len(self._group.workers))]
         ids = [request.id for request in requests]
         cause = bad_logits(kind, ids, len(reports))
-        return self.recorder.record(cause, reports, self.supervisor.scheduler, [flight], ids)
+        return self.recorder.record(cause, reports, self.supervisor.scheduler, [inflight], ids)
 
     # The workers' life.
 
@@ -178,10 +180,10 @@ class Replica:
             await (self._restart(group) if self.started.is_set() else self._first_start(group))
             await group.unless_failed(asyncio.Future())
         except WorkersFailed:
-            self._stop_courier()
+            self._stop_transfer_worker()
             await self._handle_failure(group)
         finally:
-            self._stop_courier()
+            self._stop_transfer_worker()
             for rank in await group.stop():
                 worker = group.workers[rank]
                 raise EngineError(
@@ -189,11 +191,11 @@ class Replica:
                     f"{self.launcher.name_device(rank, worker.host)}. It may take a reboot."
                 )
 
-    async def _launch(self) -> Group:
+    async def _launch(self) -> WorkerGroup:
         """A cluster may take long to find room, and requests have deadlines meanwhile."""
         ticking = asyncio.create_task(self._tick())
         try:
-            return Group(await self._executor.launch(), self._config.recovery, self._on_look)
+            return WorkerGroup(await self._executor.launch(), self._config.recovery, self._on_look)
         finally:
             ticking.cancel()
 
@@ -202,13 +204,13 @@ class Replica:
             await asyncio.sleep(_TICK)
             self._on_look()
 
-    async def _first_start(self, group: Group) -> None:
+    async def _first_start(self, group: WorkerGroup) -> None:
         show, config, launcher = self._owner.show, self._config, self.launcher
-        show(Progress(Phase.STARTING.label))
+        show(StartupProgress(Phase.STARTING.label))
         spares = asyncio.create_task(self._executor.prepare())
         try:
             # A quick load could pass unseen between two looks.
-            await launcher.bring_up(group, lambda: show(Progress(Phase.LOADING.label)))
+            await launcher.bring_up(group, lambda: show(StartupProgress(Phase.LOADING.label)))
             await group.unless_failed(spares)
         finally:
             spares.cancel()
@@ -220,7 +222,7 @@ class Replica:
             launcher.hash_root,
             compare_checksums=launcher.assured,
             tiered=bool(self._owner.tiers),
-            guesser=open_guesser(config.speculation, launcher.checkpoint),
+            proposer=open_proposer(config.speculation, launcher.checkpoint),
         )
         overlap = 2 if config.scheduler.async_scheduling else 1
         depth = launcher.limits.stages if launcher.limits.stages > 1 else overlap
@@ -228,7 +230,7 @@ class Replica:
         self._begin_serving(group)
         self.started.set()
 
-    async def _restart(self, group: Group) -> None:
+    async def _restart(self, group: WorkerGroup) -> None:
         self._restarts += 1
         times = await self.launcher.bring_up(group)
         began = self._loop.time()
@@ -239,28 +241,30 @@ class Replica:
         self._note_restart(times, self._loop.time() - began)
         await group.unless_failed(self._executor.prepare())  # only now: it competes for cores
 
-    def _begin_serving(self, group: Group) -> None:
+    def _begin_serving(self, group: WorkerGroup) -> None:
         tiers, transfers = self._owner.tiers, self.supervisor.scheduler.prefixes.transfers
         if tiers and transfers:
             link = CopyLink(group, list(self.launcher.ready.values()))
             namespace = self.launcher.namespace
-            self._courier = Courier(tiers, link, transfers, namespace, self.pump, group.abort)
+            self._transfer_worker = KVTransferWorker(
+                tiers, link, transfers, namespace, self.pump, group.abort
+            )
         self.supervisor.on_ready(self._loop.time())
         self._note_changes()
 
-    def _stop_courier(self) -> None:
-        courier, self._courier = self._courier, None
-        if courier:
-            courier.stop()
+    def _stop_transfer_worker(self) -> None:
+        transfer_worker, self._transfer_worker = self._transfer_worker, None
+        if transfer_worker:
+            transfer_worker.stop()
 
     def _note_restart(self, times: StartTimes, rebuild: float) -> None:
         message = "%s in %.2f s: load %.2f s, warm-up %.2f s, rebuild %.2f s."
         log.info(message, self._name, sum(times) + rebuild, *times, rebuild)
         down_since, self._down_since = self._down_since, None
         if down_since:
-            self._owner.ledger.note_recovery(self._loop.time() - down_since, self.index)
+            self._owner.tracker.note_recovery(self._loop.time() - down_since, self.index)
 
-    async def _handle_failure(self, group: Group) -> None:
+    async def _handle_failure(self, group: WorkerGroup) -> None:
         """Return if the workers should be started again."""
         supervisor = self.supervisor if self.started.is_set() else None
         if supervisor:
@@ -275,7 +279,7 @@ class Replica:
                 return
             raise EngineError(f"The workers could not start: {cause.text}.", incident)
         scheduler = supervisor.scheduler
-        incident = self.recorder.record(cause, reports, scheduler, scheduler.flights)
+        incident = self.recorder.record(cause, reports, scheduler, scheduler.inflight_steps)
         if not supervisor.on_failure(cause, incident, self._loop.time()):
             where = [r for r in reports if cause.rank in (None, r.rank)]
             places = [f"{self.launcher.name_device(r.rank, r.host)}, pid {r.pid}" for r in where]
@@ -297,18 +301,20 @@ class Replica:
         marks = [worker.mark() for worker in self._group.workers]
         if starting := [mark for mark in marks if mark.phase in _START_PHASES]:
             slowest = min(starting, key=lambda mark: (mark.phase, mark.done))
-            self._owner.show(Progress(slowest.phase.label, slowest.done, slowest.total))
+            self._owner.show(StartupProgress(slowest.phase.label, slowest.done, slowest.total))
 
     def _on_results(self, results: list[StepResult]) -> None:
         now, scheduler = self._loop.time(), self.supervisor.scheduler
-        flight, seconds = scheduler.flights[0], now - self._step_began
-        size = flight.size
-        summary = StepSummary(flight.step.id, size.seqs, size.tokens, scheduler.pool.held, seconds)
+        inflight, seconds = scheduler.inflight_steps[0], now - self._step_began
+        size = inflight.size
+        summary = StepSummary(
+            inflight.step.id, size.seqs, size.tokens, scheduler.pool.held, seconds
+        )
         self._step_began = self.result_time = now
-        if scheduler.guesser:
-            scheduler.guesser.costs.note(flight.step, seconds)
+        if scheduler.proposer:
+            scheduler.proposer.costs.note(inflight.step, seconds)
         self.supervisor.on_result(results[-1], now)  # only the last stage has one
-        self._owner.ledger.note_step(size.tokens, self.index)
+        self._owner.tracker.note_step(size.tokens, self.index)
         self.recorder.history.append(summary)
         if self._padding:
             self._padding.count(size.tokens, now)
@@ -317,5 +323,5 @@ class Replica:
     def _note_changes(self) -> None:
         if not self.supervisor.rebuilding:
             self._rebuilt.set()
-        if self._courier:
-            self._courier.poll()
+        if self._transfer_worker:
+            self._transfer_worker.poll()

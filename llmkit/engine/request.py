@@ -39,7 +39,7 @@ class TokenLogprobs(msgspec.Struct, frozen=True, gc=False):
     top_logprobs: list[float]
 
 
-class Output(msgspec.Struct, kw_only=True, gc=False):
+class EngineOutput(msgspec.Struct, kw_only=True, gc=False):
     """One event of a request. The last one has a `finish_reason` or an `error`."""
 
     request_id: str

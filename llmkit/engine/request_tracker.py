@@ -47,7 +47,7 @@ class _Choices(msgspec.Struct):
     longest_output: int = 0
 
 
-class Ledger:
+class RequestTracker:
     def __init__(self, config: SchedulerConfig) -> None:
         self.observers: Sequence[Observer] = ()  # none, or one for each replica
         self._config = config

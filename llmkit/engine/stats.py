@@ -33,7 +33,7 @@ class Counters(msgspec.Struct, kw_only=True):
             self.tier_queries += tokens - own
             self.tier_hits += fetched
 
-    def count_guesses(self, tried: int, accepted: int) -> None:
+    def count_drafts(self, tried: int, accepted: int) -> None:
         self.drafts += 1
         self.draft_tokens += tried
         counts = self.accepted_by_position + (0,) * (tried - len(self.accepted_by_position))
@@ -69,7 +69,7 @@ class EngineStats(SchedulerStats, frozen=True, kw_only=True):
     ranks: list[RankInfo] = []
 
 
-class Progress(msgspec.Struct, frozen=True):
+class StartupProgress(msgspec.Struct, frozen=True):
     """How far the start has come."""
 
     phase: str  # "starting", "loading", "compiling" or "warming up"

@@ -33,7 +33,7 @@ def receive_frame(connection: socket.socket) -> bytearray:
     return body
 
 
-class Decoder(Generic[T]):
+class MessageDecoder(Generic[T]):
     def __init__(self, kind: Any) -> None:
         self._decoder = msgspec.msgpack.Decoder(kind, dec_hook=_to_array)
 

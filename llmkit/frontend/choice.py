@@ -2,7 +2,7 @@
 
 import msgspec
 
-from llmkit.engine.request import Output, TokenLogprobs
+from llmkit.engine.request import EngineOutput, TokenLogprobs
 from llmkit.frontend.prompts import Prompt
 from llmkit.frontend.sampling import SamplingParams
 from llmkit.frontend.stops import StopMatcher
@@ -63,7 +63,7 @@ class Choice:
         assert delta is not None
         return delta
 
-    def add(self, output: Output) -> None:
+    def add(self, output: EngineOutput) -> None:
         first = self._token_count == 0
         if first:
             self.prompt_logprobs, self.cached_tokens = output.prompt_logprobs, output.cached_tokens
@@ -85,7 +85,7 @@ class Choice:
         elif output.finish_reason:
             self._finish(delta, output.finish_reason, None)
 
-    def _final_text(self, output: Output) -> str:
+    def _final_text(self, output: EngineOutput) -> str:
         hidden = output.finish_reason == "stop" and not self.params.include_stop_str_in_output
         text = "" if hidden or output.token_id is None else self._detokenizer.add(output.token_id)
         if output.finish_reason:

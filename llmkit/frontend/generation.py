@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable, Mapping
 from typing import Self
 
-from llmkit.engine.request import Output
+from llmkit.engine.request import EngineOutput
 from llmkit.engine.request_tracker import Ending
 from llmkit.errors import EngineError
 from llmkit.frontend.choice import Choice, Delta
@@ -37,7 +37,7 @@ class Generation:
     def __exit__(self, *_: object) -> None:
         self.abort()
 
-    def receive(self, output: Output) -> None:
+    def receive(self, output: EngineOutput) -> None:
         """The engine's sink."""
         if output.error is not None:
             self._error = output.error

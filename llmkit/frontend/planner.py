@@ -15,7 +15,7 @@ _MIN_TOP_P = 1e-30  # keeps only the best token, as anything less would, and is 
 _MAX_BIAS = 100.0
 
 
-class Planner:
+class RequestPlanner:
     """Holds the checks that depend on the model, after which no value can harm a worker."""
 
     def __init__(

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from llmkit.config.engine import DumpConfig
-from llmkit.engine.stats import Progress
+from llmkit.engine.stats import StartupProgress
 from llmkit.util.paths import dump_folder
 
 logger = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ Show = Callable[[str, int, int], None]  # the label, how much is done, and the t
 
 
 @contextmanager
-def show_start() -> Iterator[Callable[[Progress], None]]:
+def show_start() -> Iterator[Callable[[StartupProgress], None]]:
     with show_steps() as show:
         yield lambda progress: show(progress.phase.capitalize(), progress.done, progress.total)
 

@@ -23,7 +23,7 @@ from llmkit.frontend.constraints.params import Reasoning
 from llmkit.frontend.constraints.rules import RuleMaker, Rules
 from llmkit.frontend.defaults import Defaults, load_defaults
 from llmkit.frontend.generation import Generation
-from llmkit.frontend.planner import Planner
+from llmkit.frontend.planner import RequestPlanner
 from llmkit.frontend.progress import show_dump_folder, show_start
 from llmkit.frontend.prompts import Prompt, PromptEncoder
 from llmkit.frontend.request_ids import RequestIds
@@ -85,7 +85,7 @@ class Service:
         self.tokenizer = tokenizer
         self.defaults = setup.defaults.within(engine.max_model_len)
         self.encoder = PromptEncoder(tokenizer, setup.frontend, vocab_size, engine.max_model_len)
-        self._planner = Planner(
+        self._planner = RequestPlanner(
             vocab_size=vocab_size,
             max_model_len=engine.max_model_len,
             max_logprobs=setup.frontend.max_logprobs,

@@ -20,7 +20,7 @@ _SMALL_SIZE, _MEDIUM_SIZE = 2**15, 2**18
 _CHARACTERS_A_VALUE = 16  # as many take as long to tokenize as one value takes to render
 
 
-class Lane(NamedTuple):
+class SizedThreadPool(NamedTuple):
     name: str
     threads: int
 
@@ -28,10 +28,14 @@ class Lane(NamedTuple):
         return await asyncio.get_running_loop().run_in_executor(_pool(self), work)
 
 
-_SMALL, _MEDIUM, _LARGE = Lane("small", 2), Lane("medium", 2), Lane("large", 1)
+_SMALL, _MEDIUM, _LARGE = (
+    SizedThreadPool("small", 2),
+    SizedThreadPool("medium", 2),
+    SizedThreadPool("large", 1),
+)
 
 
-def lane_for(size: int) -> Lane:
+def lane_for(size: int) -> SizedThreadPool:
     """`size` is in characters to tokenize. Each takes about a microsecond and 150 bytes."""
     return _SMALL if size <= _SMALL_SIZE else _MEDIUM if size <= _MEDIUM_SIZE else _LARGE
 
@@ -53,7 +57,7 @@ def size_of(*values: object) -> int:
 
 
 @functools.cache
-def _pool(lane: Lane) -> ThreadPoolExecutor:
+def _pool(lane: SizedThreadPool) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(lane.threads, f"llmkit-{lane.name}")
 
 

@@ -20,7 +20,7 @@ from llmkit.kernels.collectives import Collectives, Neighbours
 from llmkit.util.progress_board import LAYER, NO_LAYER, Board, Phase
 
 
-class Squeezed(NamedTuple):
+class PackedBF16(NamedTuple):
     """What it takes to restore bfloat16 weights from the 12 bits that the cpu kernels keep."""
 
     base: int
@@ -37,7 +37,7 @@ class Matrix:
     inputs: int
     name: str = ""  # in the checkpoint
     groups: Groups | None = None  # if `data` holds codes
-    squeezed: Squeezed | None = None
+    squeezed: PackedBF16 | None = None
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Experts:
 
 
 @dataclass(frozen=True)
-class Router:
+class MoERouter:
     moe: MoeSpec
     own: range  # the experts of this rank
     bias: Tensor | None  # [experts]: sways the choice, and not the weights
@@ -119,7 +119,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Draws:
+class SamplingMetadata:
     """How the token after each row of logits is chosen."""
 
     spans: Tensor  # [rows]: the row's index into the arrays of spans below
@@ -337,7 +337,7 @@ class Kernels(ABC):
         """In place, the RMS norm of each head of `len(weight)` values, times silu(gate)."""
 
     @abstractmethod
-    def route(self, logits: Tensor, router: Router, out: Routes) -> None:
+    def route(self, logits: Tensor, router: MoERouter, out: Routes) -> None:
         """Choose each row's experts by its first float32 logits. Ties go to the lowest."""
 
     @abstractmethod
@@ -385,7 +385,7 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def sample(self, logits: Tensor, draws: Draws, out: Tensor) -> None:
+    def sample(self, logits: Tensor, draws: SamplingMetadata, out: Tensor) -> None:
         """Write each row's next token to `out`, and a sampled one to the history too.
 
         The order is vLLM's: mask, bias, penalties, temperature, min-p, top-k, top-p. A filter keeps

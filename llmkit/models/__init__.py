@@ -12,7 +12,7 @@ from llmkit.kernels.interface import Kernels
 from llmkit.models.decoder import Decoder
 from llmkit.models.families import FAMILIES
 from llmkit.models.interface import Model
-from llmkit.models.loader.source import RandomSource, Source
+from llmkit.models.loader.source import RandomTensorSource, TensorSource
 from llmkit.models.loader.weights import Weights
 
 
@@ -41,9 +41,9 @@ def load_model(
     """A checkpoint with no files gets random weights from `seed`."""
     spec, family = checkpoint.spec, FAMILIES[checkpoint.spec.family]
     if checkpoint.weights:
-        source = Source(checkpoint, family.renames)
+        source = TensorSource(checkpoint, family.renames)
     else:
-        source = RandomSource(checkpoint, seed, kernels.device)
+        source = RandomTensorSource(checkpoint, seed, kernels.device)
     return Decoder(family, Weights(source, spec, kernels, on_read), spec, shard)
 
 

@@ -37,7 +37,7 @@ class Workspace:
 
 
 @dataclass(frozen=True)
-class Pass:
+class ForwardContext:
     kernels: Kernels
     batch: Batch
     caches: Sequence[Cache]  # one a layer

@@ -9,10 +9,10 @@ from torch import Tensor
 from llmkit.checkpoint.sharding import Shard
 from llmkit.checkpoint.spec import ModelSpec
 from llmkit.kernels.interface import Kernels
-from llmkit.models.context import Cache, CacheSizes, Pass
-from llmkit.models.layers.common import RMSNorm, Site
+from llmkit.models.context import Cache, CacheSizes, ForwardContext
+from llmkit.models.layers.common import RMSNorm, WeightScope
 from llmkit.models.layers.rope import rope_table
-from llmkit.models.loader.weights import Rows, Weights
+from llmkit.models.loader.weights import OutputRows, Weights
 from llmkit.util.progress_board import NO_LAYER
 
 
@@ -21,15 +21,19 @@ class Mixer(Protocol):
 
     def new_cache(self, kernels: Kernels, sizes: CacheSizes) -> Cache: ...
 
-    def __call__(self, run: Pass, x: Tensor, cache: Any, /) -> Tensor: ...
+    def __call__(self, run: ForwardContext, x: Tensor, cache: Any, /) -> Tensor: ...
 
 
 class Layer:
-    def __init__(self, site: Site, mixer: Mixer, mlp: Callable[[Pass, Tensor], Tensor]) -> None:
+    def __init__(
+        self, site: WeightScope, mixer: Mixer, mlp: Callable[[ForwardContext, Tensor], Tensor]
+    ) -> None:
         self.mixer_norm, self.mixer = RMSNorm(site / "input_layernorm"), mixer
         self.mlp_norm, self.mlp = RMSNorm(site / "post_attention_layernorm"), mlp
 
-    def __call__(self, run: Pass, residual: Tensor, update: Tensor | None, cache: Cache) -> Tensor:
+    def __call__(
+        self, run: ForwardContext, residual: Tensor, update: Tensor | None, cache: Cache
+    ) -> Tensor:
         update = self.mixer(run, self.mixer_norm(run, residual, update), cache)
         run.kernels.all_reduce(update)
         update = self.mlp(run, self.mlp_norm(run, residual, update))
@@ -38,7 +42,7 @@ class Layer:
 
 
 class Family(NamedTuple):
-    layer: Callable[[Site, int], Layer]
+    layer: Callable[[WeightScope, int], Layer]
     renames: Mapping[str, str] = {}  # from patterns in the stored names to Llama's
     unused: Callable[[ModelSpec], list[str]] = lambda spec: []  # patterns of weights to skip
     norm_offset: float = 0.0
@@ -51,7 +55,7 @@ class Decoder:
 
     def __init__(self, family: Family, weights: Weights, spec: ModelSpec, shard: Shard) -> None:
         self.spec, self.shard = spec, shard
-        site = Site(weights, spec, shard, "model", family.norm_offset)
+        site = WeightScope(weights, spec, shard, "model", family.norm_offset)
         if shard.is_first or (shard.is_last and spec.tied_embeddings):
             self.embedding = weights.matrix([site.rows("embed_tokens", shard.vocab)], site.hidden)
         self.layers = [family.layer(site / f"layers.{i}", i) for i in shard.layers.kept]
@@ -60,7 +64,7 @@ class Decoder:
             if spec.tied_embeddings:
                 self.head = self.embedding
             else:
-                self.head = weights.matrix([Rows("lm_head", shard.vocab)], site.hidden)
+                self.head = weights.matrix([OutputRows("lm_head", shard.vocab)], site.hidden)
         for pattern in (*family.unused(spec), *_left_to_others(spec, shard)):
             weights.source.skip(pattern)
         weights.source.finish()
@@ -81,7 +85,7 @@ class Decoder:
         short.layers = list(kinds.values())
         return short
 
-    def __call__(self, run: Pass, out: Tensor) -> None:
+    def __call__(self, run: ForwardContext, out: Tensor) -> None:
         """Write the hidden state of each row, ready for the head; or pass the rows on."""
         residual, update = run.buffer("residual", self.spec.hidden_size), None
         if self.shard.is_first:

@@ -7,7 +7,7 @@ from torch import Tensor
 from llmkit.checkpoint.sharding import Shard
 from llmkit.checkpoint.spec import ModelSpec
 from llmkit.kernels.interface import Kernels, Matrix
-from llmkit.models.context import Cache, CacheSizes, Pass
+from llmkit.models.context import Cache, CacheSizes, ForwardContext
 
 
 class Model(Protocol):
@@ -20,7 +20,7 @@ class Model(Protocol):
 
     def rope_table(self, positions: int) -> Tensor: ...
 
-    def __call__(self, run: Pass, out: Tensor) -> None:
+    def __call__(self, run: ForwardContext, out: Tensor) -> None:
         """Write the hidden state of each row, ready for the head."""
 
     def adjust_logits(self, kernels: Kernels, logits: Tensor) -> None:

@@ -7,12 +7,12 @@ from typing import NamedTuple
 from llmkit.errors import LLMKitError, RequestError, UnavailableError
 from llmkit.frontend.service import Service
 from llmkit.offline.requests import Request, RequestMaker
-from llmkit.offline.source import Row
+from llmkit.offline.source import InputRow
 from llmkit.protocol.requests import ChatRequest
 from llmkit.server.chat import chat
 from llmkit.server.completions import complete
 from llmkit.server.reply import Reply
-from llmkit.server.writer import Context
+from llmkit.server.writer import ReplyContext
 from llmkit.util.records import RecordError
 
 logger = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ _POLL_SECONDS = 0.05
 _ENDED = ("failed", "stopped")
 
 
-class Outcome(NamedTuple):
+class RowOutcome(NamedTuple):
     body: bytes | None = None  # the route's reply
     error: LLMKitError | None = None
 
@@ -32,28 +32,30 @@ class Answerer:
         self._service, self._maker = service, maker
         self._turn = asyncio.Lock()  # rows wait for room in order, or a large one would starve
 
-    async def answer(self, row: Row, request_id: str) -> Outcome:
+    async def answer(self, row: InputRow, request_id: str) -> RowOutcome:
         """Raises UnavailableError if the run cannot go on."""
         number, record = row
         if isinstance(record, RecordError):
-            return Outcome(error=RequestError(f"{record.cause}."))
+            return RowOutcome(error=RequestError(f"{record.cause}."))
         try:
             request = self._maker.make(number, record)
-            context = Context(
+            context = ReplyContext(
                 request_id=request.request_id or request_id, model=self._maker.names[0]
             )
-            return Outcome(body=await self._generate(request, context, record.line))
+            return RowOutcome(body=await self._generate(request, context, record.line))
         except (UnavailableError, MemoryError, OSError):
             raise
         except RecordError as error:
-            return Outcome(error=RequestError(f"{error.cause}."))
+            return RowOutcome(error=RequestError(f"{error.cause}."))
         except LLMKitError as error:
-            return Outcome(error=error)
+            return RowOutcome(error=error)
         except Exception:  # or one row could keep all that follow it from ever running
             logger.exception("Line %d met an error that llmkit did not expect.", record.line)
-            return Outcome(error=LLMKitError("llmkit met an error of its own. Its log has more."))
+            return RowOutcome(
+                error=LLMKitError("llmkit met an error of its own. Its log has more.")
+            )
 
-    async def _generate(self, request: Request, context: Context, line: int) -> bytes:
+    async def _generate(self, request: Request, context: ReplyContext, line: int) -> bytes:
         for _ in range(_ATTEMPTS):
             reply = await self._submit(request, context)
             try:
@@ -64,7 +66,7 @@ class Answerer:
                 last = error
         raise UnavailableError(f"Line {line} was tried {_ATTEMPTS} times: {last}", last.incident_id)
 
-    async def _submit(self, request: Request, context: Context) -> Reply:
+    async def _submit(self, request: Request, context: ReplyContext) -> Reply:
         if not self._turn.locked() and (reply := await self._offer(request, context)):
             return reply
         async with self._turn:
@@ -72,7 +74,7 @@ class Answerer:
                 await asyncio.sleep(_POLL_SECONDS)
             return reply
 
-    async def _offer(self, request: Request, context: Context) -> Reply | None:
+    async def _offer(self, request: Request, context: ReplyContext) -> Reply | None:
         """None while the engine recovers, or while its queue is full."""
         engine = self._service.engine
         if engine.state not in ("ready", *_ENDED):

@@ -10,9 +10,9 @@ from typing import Any, Protocol
 import msgspec
 
 from llmkit.errors import ConfigError, LLMKitError
-from llmkit.offline.answers import Outcome
+from llmkit.offline.answers import RowOutcome
 from llmkit.offline.requests import NotBatchableError
-from llmkit.offline.source import MOST_COLUMNS, Row, Source
+from llmkit.offline.source import MOST_COLUMNS, InputFile, InputRow
 from llmkit.protocol.responses import ErrorResponse
 from llmkit.server.errors import describe
 from llmkit.util.records import Record
@@ -28,14 +28,14 @@ _DETAILS = ("logprobs", "token_ids", "prompt_logprobs", "prompt_token_ids")
 _NUMBER = re.compile(r"[-+]?[0-9]+([.,][0-9]+)?")
 
 
-class Format(Protocol):
+class OutputFormat(Protocol):
     name: str
     header: bytes
 
-    def encode(self, row: Row, request_id: str, outcome: Outcome) -> bytes: ...
+    def encode(self, row: InputRow, request_id: str, outcome: RowOutcome) -> bytes: ...
 
 
-def choose_format(path: Path, source: Source, *, batch_only: bool) -> Format:
+def choose_format(path: Path, source: InputFile, *, batch_only: bool) -> OutputFormat:
     suffix = path.suffix.lower()
     if suffix in _NOT_WRITTEN or (batch_only and suffix in _DELIMITERS):
         choices = ".jsonl" if batch_only else ".jsonl, .csv or .tsv"
@@ -44,7 +44,7 @@ def choose_format(path: Path, source: Source, *, batch_only: bool) -> Format:
         return BatchLines() if batch_only or source.is_batch else PlainLines()
     if len(source.columns) > MOST_COLUMNS:
         raise ConfigError(f"{source.path} has over {MOST_COLUMNS} fields: end -o in .jsonl.")
-    return Table(["custom_id"] if source.is_batch else list(source.columns), _DELIMITERS[suffix])
+    return CsvRows(["custom_id"] if source.is_batch else list(source.columns), _DELIMITERS[suffix])
 
 
 class BatchLines:
@@ -52,7 +52,7 @@ class BatchLines:
 
     name, header = "batch lines", b""
 
-    def encode(self, row: Row, request_id: str, outcome: Outcome) -> bytes:
+    def encode(self, row: InputRow, request_id: str, outcome: RowOutcome) -> bytes:
         record, status = row.record, 200
         error: ErrorResponse | str | None = None
         if outcome.error:
@@ -77,13 +77,13 @@ class BatchLines:
 class PlainLines:
     name, header = "plain JSON lines", b""
 
-    def encode(self, row: Row, request_id: str, outcome: Outcome) -> bytes:
+    def encode(self, row: InputRow, request_id: str, outcome: RowOutcome) -> bytes:
         fields = row.record.fields if isinstance(row.record, Record) else None
         line = {"line": row.record.line, "input": _carry(fields), **_results(row, outcome)}
         return msgspec.json.encode(line) + b"\n"
 
 
-class Table:
+class CsvRows:
     def __init__(self, columns: list[str], delimiter: str) -> None:
         self.name = "CSV" if delimiter == "," else "TSV"
         self._columns, self._delimiter = columns, delimiter
@@ -96,7 +96,7 @@ class Table:
         # Without the byte order mark, Excel reads UTF-8 as a legacy code page.
         self.header = "\ufeff".encode() + self._line(["line", *titles, *_RESULTS])
 
-    def encode(self, row: Row, request_id: str, outcome: Outcome) -> bytes:
+    def encode(self, row: InputRow, request_id: str, outcome: RowOutcome) -> bytes:
         fields = row.record.fields if isinstance(row.record, Record) else {}
         results = _results(row, outcome)
         given = map(fields.get, self._columns)
@@ -110,7 +110,7 @@ class Table:
         return text.getvalue().encode()
 
 
-def _results(row: Row, outcome: Outcome) -> dict[str, Any]:
+def _results(row: InputRow, outcome: RowOutcome) -> dict[str, Any]:
     if outcome.error:
         return {"output": None, "error": printable(_describe(row, outcome.error).error.message)}
     reply = msgspec.json.decode(outcome.body or b"")
@@ -128,7 +128,7 @@ def _results(row: Row, outcome: Outcome) -> dict[str, Any]:
     }
 
 
-def _describe(row: Row, error: LLMKitError) -> ErrorResponse:
+def _describe(row: InputRow, error: LLMKitError) -> ErrorResponse:
     described = describe(error)
     described.error.message = f"Line {row.record.line}: {described.error.message}"
     return described

@@ -17,13 +17,13 @@ from llmkit.config.frontend import FrontendConfig
 from llmkit.errors import ConfigError, RequestError, UnavailableError
 from llmkit.frontend.service import Service, Setup, open_service, prepare
 from llmkit.offline.answers import Answerer
-from llmkit.offline.formats import Format, choose_format
+from llmkit.offline.formats import OutputFormat, choose_format
 from llmkit.offline.meter import Meter, tell
-from llmkit.offline.output import Output, claim_output
+from llmkit.offline.output import OutputFile, claim_output
 from llmkit.offline.pipeline import Done, Pipeline
 from llmkit.offline.requests import RequestMaker
 from llmkit.offline.settings import recorded_dtype, settings_of
-from llmkit.offline.source import Row, Source
+from llmkit.offline.source import InputFile, InputRow
 from llmkit.util.text import printable
 
 logger = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ def run_file(
     if frontend.stream_interval != 1 or frontend.enable_force_include_usage:
         logger.warning("--stream-interval and --enable-force-include-usage only affect streams.")
     with claim_output(output_path) as output:
-        source = Source(input_path, options.prompt_column)
+        source = InputFile(input_path, options.prompt_column)
         _check_kind(source, options, batch_only)
         form = choose_format(output_path, source, batch_only=batch_only)
         if engine.model.dtype == "auto" and (dtype := recorded_dtype(output.progress.settings)):
@@ -76,9 +76,9 @@ class _Job:
         setup: Setup,
         files: FilesConfig,
         options: RowOptions,
-        source: Source,
-        form: Format,
-        output: Output,
+        source: InputFile,
+        form: OutputFormat,
+        output: OutputFile,
     ) -> None:
         self._setup, self._files, self._options = setup, files, options
         self._source, self._form, self._output = source, form, output
@@ -87,7 +87,7 @@ class _Job:
         settings = ascii(sorted(output.progress.settings.items()))
         self._run_id = hashlib.sha256(settings.encode()).hexdigest()[:20]
 
-    async def run(self, rows: Iterator[Row]) -> None:
+    async def run(self, rows: Iterator[InputRow]) -> None:
         task = asyncio.create_task(self._run(rows))
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, self._stop, number, task)
@@ -112,14 +112,14 @@ class _Job:
             self._stopped_by = number
             task.cancel()
 
-    async def _run(self, rows: Iterator[Row]) -> None:
+    async def _run(self, rows: Iterator[InputRow]) -> None:
         async with open_service(self._setup) as service:
             self._output.settle_length(service.engine.max_model_len)
             answerer = Answerer(service, self._request_maker(service))
             progress = self._output.progress
             meter = Meter(self._source.total, progress.rows, progress.failed)
 
-            async def work(row: Row) -> Done:
+            async def work(row: InputRow) -> Done:
                 request_id = f"{self._run_id}{row.number:012}"
                 outcome = await answerer.answer(row, request_id)
                 meter.count(failed := outcome.error is not None)
@@ -165,7 +165,7 @@ def _refuse_same_file(input_path: Path, output_path: Path) -> None:
             raise ConfigError("-i and -o name the same file. Choose another -o.")
 
 
-def _check_kind(source: Source, options: RowOptions, batch_only: bool) -> None:
+def _check_kind(source: InputFile, options: RowOptions, batch_only: bool) -> None:
     if source.is_batch:
         if options.system is not None or options.raw or options.prompt_column != "prompt":
             raise ConfigError(

@@ -30,7 +30,7 @@ class _Versioned(msgspec.Struct, frozen=True, kw_only=True):
     version: int
 
 
-class Progress(_Versioned, frozen=True, kw_only=True):
+class SavedProgress(_Versioned, frozen=True, kw_only=True):
     settings: Settings = {}
     max_model_len: int | None = None  # as the engine settled it
     rows: int = 0  # of the input that are done, with those in `last_rows`
@@ -40,7 +40,7 @@ class Progress(_Versioned, frozen=True, kw_only=True):
     last_rows: str = ""
 
 
-class Output:
+class OutputFile:
     """Nothing is written before `begin` has accepted what is there."""
 
     def __init__(self, path: Path, descriptor: int) -> None:
@@ -49,7 +49,7 @@ class Output:
         self._afresh = f"delete {path} to start again, or choose another -o."
         self._size, self._hash = 0, hashlib.sha256()
         self._header = b""  # it waits for the first rows, so that a failed start leaves nothing
-        self.progress = Progress(format="llmkit-run-progress", version=VERSION)
+        self.progress = SavedProgress(format="llmkit-run-progress", version=VERSION)
         stored = self._read_record()
         if os.fstat(descriptor).st_size:  # an empty file has nothing to lose, so it starts afresh
             if stored is None:
@@ -102,7 +102,7 @@ class Output:
         self._size += written
         self._hash.update(data)
 
-    def _store(self, progress: Progress, mode: int) -> None:
+    def _store(self, progress: SavedProgress, mode: int) -> None:
         draft = Path(f"{self._record}.llmkit-tmp")
         draft.unlink(missing_ok=True)
         with open(draft, "xb", opener=lambda path, flags: os.open(path, flags, mode)) as file:
@@ -117,7 +117,7 @@ class Output:
             finally:
                 os.close(folder)
 
-    def _read_record(self) -> Progress | None:
+    def _read_record(self) -> SavedProgress | None:
         try:
             data = self._record.read_bytes()
             if (version := msgspec.json.decode(data, type=_Versioned).version) != VERSION:
@@ -125,7 +125,7 @@ class Output:
                     f"{self._record} has version {version}, and this llmkit reads {VERSION}. "
                     "Resume with the release that wrote it, or choose another -o."
                 )
-            return msgspec.json.decode(data, type=Progress)
+            return msgspec.json.decode(data, type=SavedProgress)
         except FileNotFoundError:
             return None
         except OSError as error:
@@ -160,7 +160,7 @@ class Output:
 
 
 @contextmanager
-def claim_output(path: Path) -> Iterator[Output]:
+def claim_output(path: Path) -> Iterator[OutputFile]:
     """Hold the file against other runs. The system ends the claim with the process."""
     try:
         if (existed := path.exists()) and not path.is_file():
@@ -171,7 +171,7 @@ def claim_output(path: Path) -> Iterator[Output]:
     try:
         _lock(path, descriptor)
         try:
-            yield Output(path, descriptor)
+            yield OutputFile(path, descriptor)
         except BaseException:
             if not existed and _is_at(path, descriptor) and not os.fstat(descriptor).st_size:
                 path.resolve().unlink()

@@ -7,15 +7,15 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from llmkit.frontend.thread_pools import Lane
-from llmkit.offline.source import Row
+from llmkit.frontend.thread_pools import SizedThreadPool
+from llmkit.offline.source import InputRow
 
 SAVE_SECONDS = 0.5
 MOST_HELD_BYTES = 128 * 2**20  # of rows that are done, and wait behind a slower one
 _MOST_HELD_ROWS = 2**15  # the same; tiny ones would gather by the hundred thousand
 _MOST_UNSAVED_BYTES = 2 * 2**20  # of rows that wait only for the disk
 _OVERHEAD_BYTES = 200  # what Python adds to a row
-_SAVES = Lane("saves", 1)
+_SAVES = SizedThreadPool("saves", 1)
 
 
 class Done(NamedTuple):
@@ -28,7 +28,7 @@ class Pipeline:
 
     def __init__(
         self,
-        work: Callable[[Row], Awaitable[Done]],
+        work: Callable[[InputRow], Awaitable[Done]],
         save: Callable[[bytes, int, int], None],
         width: int,
     ) -> None:
@@ -41,7 +41,7 @@ class Pipeline:
         self._room, self._save_now = asyncio.Event(), asyncio.Event()
         self._ending = False
 
-    async def run(self, rows: Iterator[Row]) -> None:
+    async def run(self, rows: Iterator[InputRow]) -> None:
         """However it ends, the rows before the first unfinished one are saved."""
         feeding = asyncio.create_task(self._feed(rows))
         saving = asyncio.create_task(self._keep_saving())
@@ -55,7 +55,7 @@ class Pipeline:
             await saving
         feeding.result()
 
-    async def _feed(self, rows: Iterator[Row]) -> None:
+    async def _feed(self, rows: Iterator[InputRow]) -> None:
         try:
             async with asyncio.TaskGroup() as tasks:
                 for place, row in enumerate(rows):
@@ -75,7 +75,7 @@ class Pipeline:
             and self._unsaved_bytes < _MOST_UNSAVED_BYTES
         )
 
-    async def _settle(self, place: int, row: Row) -> None:
+    async def _settle(self, place: int, row: InputRow) -> None:
         done = self._held[place] = await self._work(row)
         self._open -= 1
         self._held_bytes += len(done.data) + _OVERHEAD_BYTES

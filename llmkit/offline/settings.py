@@ -10,7 +10,7 @@ from llmkit.checkpoint.files import read_bytes
 from llmkit.checkpoint.spec import DTYPE_BYTES, DType
 from llmkit.config.batch import FilesConfig, RowOptions
 from llmkit.frontend.service import Setup
-from llmkit.offline.source import Source
+from llmkit.offline.source import InputFile
 
 Settings = dict[str, str]  # digests, by the name that a refusal gives each
 
@@ -28,7 +28,7 @@ _NOT_COMPARED = {
 
 
 def settings_of(
-    source: Source, output_format: str, setup: Setup, files: FilesConfig, rows: RowOptions
+    source: InputFile, output_format: str, setup: Setup, files: FilesConfig, rows: RowOptions
 ) -> Settings:
     checkpoint = setup.checkpoint
     values: dict[str, object] = {

@@ -17,12 +17,12 @@ logger = logging.getLogger(__name__)
 MOST_COLUMNS = 1000
 
 
-class Row(NamedTuple):
+class InputRow(NamedTuple):
     number: int  # from 1. Unlike a line number, it does not depend on how the file was saved
     record: Record | RecordError
 
 
-class Source:
+class InputFile:
     """Making one reads the whole file, so that a fault of the file shows before a model loads."""
 
     def __init__(self, path: Path, prompt_column: str) -> None:
@@ -41,11 +41,11 @@ class Source:
         self._stamp = _stamp(status)
         self._survey()
 
-    def rows(self, after: int = 0) -> Iterator[Row]:
+    def rows(self, after: int = 0) -> Iterator[InputRow]:
         """The rows that are skipped are read now, and not on the engine's loop."""
         records = self._scan(warn=lambda _: None)  # the survey has given the warnings
         next(itertools.islice(records, after, after), None)
-        return itertools.starmap(Row, enumerate(records, after + 1))
+        return itertools.starmap(InputRow, enumerate(records, after + 1))
 
     def has_column(self, name: str) -> bool:
         return bool(Record(self.path, 1, dict.fromkeys(self.columns, True)).among([name]))

@@ -9,8 +9,8 @@ import httpx
 
 from llmkit.errors import ConfigError, EngineError
 from llmkit.replay.dumps.advice import more_runs
-from llmkit.replay.dumps.step_edit import Lane
-from llmkit.replay.report import Report, share_failed
+from llmkit.replay.dumps.step_edit import RecordedSpan
+from llmkit.replay.report import ReplayReport, share_failed
 from llmkit.util.plural import counted
 
 _OUTPUT_TOKENS = 16  # enough for the requests to meet in the server's decode steps
@@ -19,13 +19,13 @@ _DEFAULT_TIMEOUT = 600.0
 
 async def replay_against(
     url: str,
-    lanes: Sequence[Lane],
-    report: Report,
+    lanes: Sequence[RecordedSpan],
+    report: ReplayReport,
     *,
     model: str | None,
     repeat: int,
     timeout: float | None,
-) -> Report:
+) -> ReplayReport:
     patience = timeout or _DEFAULT_TIMEOUT
     async with _client(url) as client:
         card = await _find_model(client, model)
@@ -102,7 +102,7 @@ async def _find_model(client: httpx.AsyncClient, name: str | None) -> dict[str, 
     return next((card for card in cards if name in (None, card.get("id"))), {"id": name})
 
 
-def _body(lane: Lane, card: dict[str, Any]) -> dict[str, Any]:
+def _body(lane: RecordedSpan, card: dict[str, Any]) -> dict[str, Any]:
     params, longest = lane.record.params, card.get("max_model_len")
     room = longest - lane.end if isinstance(longest, int) else _OUTPUT_TOKENS
     body = {

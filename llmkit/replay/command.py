@@ -17,15 +17,15 @@ from llmkit.engine.recovery.dumps.reader import read_dump
 from llmkit.engine.request import TokenParams
 from llmkit.errors import ConfigError, DumpError
 from llmkit.frontend.progress import show_steps
-from llmkit.replay.dumps.advice import Target, explain
+from llmkit.replay.dumps.advice import ReplayTarget, explain
 from llmkit.replay.dumps.inspect import show_dump, texts_of
 from llmkit.replay.dumps.listing import list_dumps, show_listing
 from llmkit.replay.dumps.local import Replay, describe, write
 from llmkit.replay.dumps.scrub import scrub
-from llmkit.replay.dumps.setup import Stage, check_room, override_options, set_stage
-from llmkit.replay.dumps.step_edit import Lane, failed_lanes
+from llmkit.replay.dumps.setup import ReplaySetup, check_room, override_options, set_stage
+from llmkit.replay.dumps.step_edit import RecordedSpan, failed_lanes
 from llmkit.replay.dumps.synthetic import make_dump, make_lanes
-from llmkit.replay.report import Report, RequestShape, Verdict, show_report
+from llmkit.replay.report import ReplayReport, RequestShape, Verdict, show_report
 from llmkit.util.display import Display
 from llmkit.util.paths import dump_folder
 
@@ -142,7 +142,7 @@ def _on_log(path: Path, config: ReplayConfig, overrides: Overrides) -> Verdict |
     crashes = [crashes[config.crash - 1]] if config.crash else crashes
     crash = next((crash for crash in crashes if crash.requests or config.inspect), crashes[0])
     shapes = [RequestShape(r.id, r.computed_tokens, r.scheduled_tokens) for r in crash.requests]
-    report = Report(cause=crash.cause, kind=crash.kind, rank=crash.rank, requests=shapes)
+    report = ReplayReport(cause=crash.cause, kind=crash.kind, rank=crash.rank, requests=shapes)
     if config.inspect:
         if config.json:
             texts = {"texts": crash.prompts} if config.show_text else {}
@@ -168,8 +168,8 @@ def _on_log(path: Path, config: ReplayConfig, overrides: Overrides) -> Verdict |
 
 
 def _replay_shape(
-    logged: Report, model: str | None, path: Path, config: ReplayConfig, overrides: Overrides
-) -> Report:
+    logged: ReplayReport, model: str | None, path: Path, config: ReplayConfig, overrides: Overrides
+) -> ReplayReport:
     if not (overrides.model or model):
         raise DumpError("The log does not name its model. Give one with --model.")
     if overrides.allow_other_weights or (config.scrub and not config.minimize):
@@ -180,29 +180,29 @@ def _replay_shape(
     checkpoint = open_checkpoint(engine.model)
     lanes = make_lanes(logged.requests, checkpoint.spec.vocab_size, TokenParams(max_tokens=1))
     dump = make_dump(lanes, checkpoint, logged.cause)
-    stage = Stage(engine, checkpoint, dump.manifest.limits)
+    stage = ReplaySetup(engine, checkpoint, dump.manifest.limits)
     check_room(stage, dump)
     report = _replay(dump, path, stage, config, overrides)
     if report.verdict == "clean":
         report.kind, report.rank = logged.kind, logged.rank
-        again = Target(path).command(crash=config.crash, against="URL")
+        again = ReplayTarget(path).command(crash=config.crash, against="URL")
         report.advice = [f"These were llmkit's kernels. Try the shape on vLLM's own: {again}"]
     return _then_scrub(report, config, overrides)
 
 
 def _replay(
-    dump: Dump, path: Path, stage: Stage, config: ReplayConfig, overrides: Overrides
-) -> Report:
-    target = Target(path, {"crash": config.crash, **msgspec.structs.asdict(overrides)})
+    dump: Dump, path: Path, stage: ReplaySetup, config: ReplayConfig, overrides: Overrides
+) -> ReplayReport:
+    target = ReplayTarget(path, {"crash": config.crash, **msgspec.structs.asdict(overrides)})
 
-    async def run_it() -> Report:
+    async def run_it() -> ReplayReport:
         return await Replay(dump, target, stage, config, show).run()
 
     with show_steps() as show:
         return asyncio.run(run_it())
 
 
-def _scrub(dump: Dump, config: ReplayConfig, overrides: Overrides) -> Report:
+def _scrub(dump: Dump, config: ReplayConfig, overrides: Overrides) -> ReplayReport:
     """The verdict is that of the scrubbed dump, which is written even if it cannot be replayed."""
     assert config.scrub
     scrubbed = scrub(dump)
@@ -223,7 +223,7 @@ def _scrub(dump: Dump, config: ReplayConfig, overrides: Overrides) -> Report:
     return report
 
 
-def _then_scrub(report: Report, config: ReplayConfig, overrides: Overrides) -> Report:
+def _then_scrub(report: ReplayReport, config: ReplayConfig, overrides: Overrides) -> ReplayReport:
     if config.scrub and report.minimized:
         second = _scrub(read_dump(Path(report.minimized.path)), config, overrides)
         report.scrubbed, report.advice = second.scrubbed, second.advice
@@ -232,8 +232,8 @@ def _then_scrub(report: Report, config: ReplayConfig, overrides: Overrides) -> R
 
 
 def _against(
-    lanes: list[Lane], report: Report, config: ReplayConfig, overrides: Overrides
-) -> Report:
+    lanes: list[RecordedSpan], report: ReplayReport, config: ReplayConfig, overrides: Overrides
+) -> ReplayReport:
     from llmkit.replay.against import replay_against
 
     if not lanes:
@@ -250,7 +250,7 @@ def _against(
     return asyncio.run(sending)
 
 
-def _print(report: Report, config: ReplayConfig) -> Verdict | None:
+def _print(report: ReplayReport, config: ReplayConfig) -> Verdict | None:
     _print_json(report) if config.json else show_report(Display(), report)
     return report.verdict
 

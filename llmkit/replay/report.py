@@ -5,7 +5,7 @@ from typing import Literal
 
 import msgspec
 
-from llmkit.replay.dumps.step_edit import Lane
+from llmkit.replay.dumps.step_edit import RecordedSpan
 from llmkit.util.display import Display
 from llmkit.util.plural import counted
 
@@ -18,7 +18,7 @@ class RequestShape(msgspec.Struct, frozen=True):
     scheduled_tokens: int
 
 
-def shapes_of(lanes: Sequence[Lane]) -> list[RequestShape]:
+def shapes_of(lanes: Sequence[RecordedSpan]) -> list[RequestShape]:
     return [RequestShape(lane.record.id, lane.start, lane.length) for lane in lanes]
 
 
@@ -40,7 +40,7 @@ class Written(msgspec.Struct, frozen=True, kw_only=True):
     requests: list[RequestShape]
 
 
-class Report(msgspec.Struct, kw_only=True):
+class ReplayReport(msgspec.Struct, kw_only=True):
     verdict: Verdict | None = None  # None if nothing was run
     cause: str  # of the replay's failure if it had one, and otherwise the recorded one
     kind: str
@@ -58,7 +58,7 @@ class Report(msgspec.Struct, kw_only=True):
     scrubbed: Written | None = None
 
 
-def show_report(display: Display, report: Report) -> None:
+def show_report(display: Display, report: ReplayReport) -> None:
     colour = {"clean": "green", "reproduced": "red"}.get(report.verdict or "", "yellow")
     display.line(f"{report.verdict}: {report.summary}", f"bold {colour}")
     if report.trace:
@@ -79,7 +79,7 @@ def show_report(display: Display, report: Report) -> None:
             display.bullets(items)
 
 
-def share_failed(report: Report) -> str:
+def share_failed(report: ReplayReport) -> str:
     """The start of a summary."""
     return f"{report.failures} of {report.runs} runs failed: " if report.runs > 1 else ""
 

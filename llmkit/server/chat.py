@@ -10,17 +10,17 @@ from llmkit.frontend.thread_pools import lane_for, size_of
 from llmkit.protocol.requests import ChatRequest
 from llmkit.server.chat_writer import ChatWriter
 from llmkit.server.errors import renaming
-from llmkit.server.forms import Form, blaming, read_form
+from llmkit.server.forms import OutputConstraint, blaming, read_form
 from llmkit.server.limits import check_volume
 from llmkit.server.reply import Reply
 from llmkit.server.sampling import priority, sampling_params, truncation
 from llmkit.server.templating import chat_options
 from llmkit.server.thinking import plan_reasoning
 from llmkit.server.tools import ToolUse, plan_tools
-from llmkit.server.writer import Context
+from llmkit.server.writer import ReplyContext
 
 
-async def chat(service: Service, request: ChatRequest, context: Context) -> Reply:
+async def chat(service: Service, request: ChatRequest, context: ReplyContext) -> Reply:
     use = await _plan_tools(service, request)
     length_field = (
         "max_tokens" if request.max_completion_tokens is None else "max_completion_tokens"
@@ -57,7 +57,7 @@ async def _plan_tools(service: Service, request: ChatRequest) -> ToolUse:
 
 
 def _params(
-    service: Service, request: ChatRequest, form: Form, max_tokens: int | None
+    service: Service, request: ChatRequest, form: OutputConstraint, max_tokens: int | None
 ) -> SamplingParams:
     if max_tokens == 0:
         raise RequestError("max_tokens must be at least 1.", "max_tokens")

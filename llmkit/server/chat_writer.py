@@ -18,7 +18,7 @@ from llmkit.protocol.responses import (
     ToolCall,
     Usage,
 )
-from llmkit.server.writer import Context, Writer, encode_each
+from llmkit.server.writer import ReplyContext, Writer, encode_each
 
 
 class ChatWriter(Writer):
@@ -30,7 +30,7 @@ class ChatWriter(Writer):
         self,
         service: Service,
         request: ChatRequest,
-        context: Context,
+        context: ReplyContext,
         prompt_tokens: int,
         layout: Layout,
         *,

@@ -11,16 +11,16 @@ from llmkit.frontend.sampling import SamplingParams
 from llmkit.frontend.service import Job, Service
 from llmkit.protocol.requests import CompletionRequest
 from llmkit.protocol.responses import Completion, CompletionChoice, CompletionLogprobs
-from llmkit.server.forms import Form, blaming, read_form
+from llmkit.server.forms import OutputConstraint, blaming, read_form
 from llmkit.server.limits import check_choice_count, check_volume
 from llmkit.server.reply import Reply
 from llmkit.server.sampling import priority, sampling_params, truncation
-from llmkit.server.writer import Context, Writer, encode_each
+from llmkit.server.writer import ReplyContext, Writer, encode_each
 
 _DEFAULT_MAX_TOKENS = 16
 
 
-async def complete(service: Service, request: CompletionRequest, context: Context) -> Reply:
+async def complete(service: Service, request: CompletionRequest, context: ReplyContext) -> Reply:
     form = read_form(request)
     with blaming(form.field):
         params = _params(service, request, form)
@@ -38,7 +38,7 @@ async def complete(service: Service, request: CompletionRequest, context: Contex
         return Reply(await service.generate(job), writer, service.engine)
 
 
-def _params(service: Service, request: CompletionRequest, form: Form) -> SamplingParams:
+def _params(service: Service, request: CompletionRequest, form: OutputConstraint) -> SamplingParams:
     max_tokens = request.max_tokens
     if max_tokens is None:
         max_tokens = min(_DEFAULT_MAX_TOKENS, service.engine.max_model_len)
@@ -58,7 +58,11 @@ class CompletionWriter(Writer):
     request: CompletionRequest
 
     def __init__(
-        self, service: Service, request: CompletionRequest, context: Context, prompt_tokens: int
+        self,
+        service: Service,
+        request: CompletionRequest,
+        context: ReplyContext,
+        prompt_tokens: int,
     ) -> None:
         super().__init__(service, request, context, prompt_tokens)
         self._repeats_prompt |= request.echo

@@ -12,7 +12,7 @@ from llmkit.protocol.requests import GenerationRequest, ResponseFormat
 _GUIDED = ("json", "regex", "choice", "grammar")
 
 
-class Form(msgspec.Struct, frozen=True):
+class OutputConstraint(msgspec.Struct, frozen=True):
     field: str = FIELD  # the one that asked for it, which a refusal must name
     params: StructuredOutputsParams | None = None
 
@@ -29,7 +29,7 @@ def blaming(field: str) -> Iterator[None]:
         raise RequestError(message, field) from None
 
 
-def read_form(request: GenerationRequest) -> Form:
+def read_form(request: GenerationRequest) -> OutputConstraint:
     asked = {
         f"guided_{kind}": {kind: value}
         for kind in _GUIDED
@@ -41,12 +41,12 @@ def read_form(request: GenerationRequest) -> Form:
     if request.response_format is not None and request.response_format.type != "text":
         asked["response_format"] = _translate(request.response_format)
     if not asked:
-        return Form()
+        return OutputConstraint()
     field, *others = sorted(asked)
     if others:
         raise RequestError(f"{field} and {others[0]} both fix the output. Send one.", field)
     with blaming(field):
-        return Form(field, StructuredOutputsParams(**asked[field]))
+        return OutputConstraint(field, StructuredOutputsParams(**asked[field]))
 
 
 def _translate(response_format: ResponseFormat) -> dict[str, object]:

@@ -18,7 +18,7 @@ from llmkit.server.reply import Reply
 from llmkit.server.route import Route
 from llmkit.server.stats import StatsLog
 from llmkit.server.traffic import Traffic
-from llmkit.server.writer import Context
+from llmkit.server.writer import ReplyContext
 
 
 class Inference:
@@ -110,13 +110,13 @@ class Inference:
     async def describe(self, http: Request) -> object:
         return await tokenize.tokenizer_info(self._service)
 
-    def _admit(self, http: Request, request: GenerationRequest) -> Context:
+    def _admit(self, http: Request, request: GenerationRequest) -> ReplyContext:
         check_model(request.model, self.names)
         if request.stream_options and not request.stream:
             raise RequestError("stream_options needs stream to be true.", "stream_options")
         if self._stats:
             self._stats.wake()
-        return Context(
+        return ReplyContext(
             request_id=self._traffic.identify(http.scope, request),
             model=self.names[0],
             priority_header=http.headers.get("x-vllm-priority"),

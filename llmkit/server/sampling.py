@@ -8,8 +8,8 @@ from llmkit.frontend.defaults import Defaults
 from llmkit.frontend.prompts import Truncation
 from llmkit.frontend.sampling import SamplingParams
 from llmkit.protocol.requests import GenerationRequest
-from llmkit.server.forms import Form
-from llmkit.server.writer import Context
+from llmkit.server.forms import OutputConstraint
+from llmkit.server.writer import ReplyContext
 
 # The fields that a body and `SamplingParams` share, by name and by meaning.
 _SHARED = [
@@ -18,7 +18,7 @@ _SHARED = [
 
 
 def sampling_params(
-    request: GenerationRequest, defaults: Defaults, form: Form, **of_route: int | None
+    request: GenerationRequest, defaults: Defaults, form: OutputConstraint, **of_route: int | None
 ) -> SamplingParams:
     """`of_route` holds the fields whose meaning depends on the route."""
     shared = {name: getattr(request, name) for name in _SHARED}
@@ -43,7 +43,7 @@ def truncation(
     return Truncation(keep, request.truncation_side)
 
 
-def priority(request: GenerationRequest, context: Context) -> int:
+def priority(request: GenerationRequest, context: ReplyContext) -> int:
     if (header := context.priority_header) is None:
         return request.priority
     if not re.fullmatch(r"[-+]?[0-9]{1,18}", header):

@@ -13,18 +13,18 @@ _ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGES = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
 
 
-class Shape(NamedTuple):
+class JsonShape(NamedTuple):
     depth: int
     containers: int  # arrays and objects
     commas: int
 
 
-def shape_of(document: bytes) -> Shape:
+def shape_of(document: bytes) -> JsonShape:
     unescaped = document.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _ALL_BUT_STRUCTURE), np.uint8)
     marks = marks[~np.logical_xor.accumulate(marks == ord('"'))]  # those outside strings
     changes = _DEPTH_CHANGES[marks]
-    return Shape(
+    return JsonShape(
         depth=int(np.cumsum(changes, dtype=np.int32).max(initial=0)),
         containers=int(np.count_nonzero(changes == 1)),
         commas=int(np.count_nonzero(marks == ord(","))),
@@ -56,7 +56,7 @@ def _arguments_in(messages: Iterable[Mapping[str, Any]]) -> Iterator[str]:
                     yield text
 
 
-def _check_counts(what: str, shapes: list[Shape]) -> None:
+def _check_counts(what: str, shapes: list[JsonShape]) -> None:
     containers, commas = sum(s.containers for s in shapes), sum(s.commas for s in shapes)
     if containers > limits.MAX_CONTAINERS or commas >= limits.MAX_VALUES:
         raise BodyTooLargeError(

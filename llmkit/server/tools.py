@@ -13,7 +13,7 @@ from llmkit.frontend.constraints.params import StructuredOutputsParams
 from llmkit.frontend.parsers.grammar import calls_grammar, spelling_for
 from llmkit.frontend.parsers.message import CALL_PARSERS, Layout
 from llmkit.protocol.requests import ChatRequest, Function, ToolChoice
-from llmkit.server.forms import Form
+from llmkit.server.forms import OutputConstraint
 
 MAX_TOOLS = 1024
 
@@ -26,11 +26,14 @@ Mode = Literal["none", "auto", "required", "named"]
 class ToolUse(msgspec.Struct, frozen=True):
     mode: Mode
     layout: Layout
-    form: Form  # of the whole answer, calls included
+    form: OutputConstraint  # of the whole answer, calls included
 
 
 def plan_tools(
-    request: ChatRequest, form: Form, config: FrontendConfig, added_ids: Mapping[str, int]
+    request: ChatRequest,
+    form: OutputConstraint,
+    config: FrontendConfig,
+    added_ids: Mapping[str, int],
 ) -> ToolUse:
     """`form` is what the request asks of an answer that calls nothing."""
     mode, functions = _choose(request)
@@ -66,7 +69,9 @@ def plan_tools(
         parallel=parallel,
         calls_come_first=otherwise != "text" or not spelling.lead,
     )
-    return ToolUse(mode, layout, Form("tools", StructuredOutputsParams(grammar=grammar)))
+    return ToolUse(
+        mode, layout, OutputConstraint("tools", StructuredOutputsParams(grammar=grammar))
+    )
 
 
 def _choose(request: ChatRequest) -> tuple[Mode, Sequence[Function]]:
@@ -101,7 +106,9 @@ def _by_name(functions: list[Function]) -> dict[str, Function]:
     return {each.name: each for each in functions}
 
 
-def _instead_of_calls(mode: Mode, form: Form) -> Mapping[str, Any] | Literal["text"] | None:
+def _instead_of_calls(
+    mode: Mode, form: OutputConstraint
+) -> Mapping[str, Any] | Literal["text"] | None:
     if form.params is None:
         return "text" if mode == "auto" else None
     if form.field != "response_format":

@@ -13,7 +13,7 @@ from llmkit.protocol.requests import GenerationRequest, StreamOptions
 from llmkit.protocol.responses import Choices, Completion, ObjectName, PromptTokensDetails, Usage
 
 
-class Context(msgspec.Struct, frozen=True, kw_only=True):
+class ReplyContext(msgspec.Struct, frozen=True, kw_only=True):
     """What a reply needs that is not in the request's body."""
 
     request_id: str
@@ -43,7 +43,11 @@ class Writer(ABC):
     chunk_name: ObjectName
 
     def __init__(
-        self, service: Service, request: GenerationRequest, context: Context, prompt_tokens: int
+        self,
+        service: Service,
+        request: GenerationRequest,
+        context: ReplyContext,
+        prompt_tokens: int,
     ) -> None:
         self._config = service.config
         self._tokenizer = service.tokenizer

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from llmkit import LLM
 from llmkit.config.engine import EngineConfig, RecoveryConfig
 from llmkit.engine.executors.ray import remote
-from llmkit.engine.executors.ray.agent_group import Crew, line_up
-from llmkit.engine.executors.ray.auth import Door, Ticket, enter
-from llmkit.engine.executors.ray.cluster import Driver, find_address
+from llmkit.engine.executors.ray.agent_group import AgentGroup, line_up
+from llmkit.engine.executors.ray.auth import AuthListener, AuthToken, enter
+from llmkit.engine.executors.ray.cluster import RayDriver, find_address
 from llmkit.engine.executors.ray.messages import Answer, Greeting, Node, Place
 from llmkit.engine.executors.ray.remote import Refused, RemoteAgent, RemoteWorker, Unreachable
 from llmkit.engine.messages import Failure
@@ -27,7 +27,7 @@ RAY = {"distributed_executor_backend": "ray"}
 
 
 def greeting_of(node, gpu=None):
-    ticket = Ticket(address=node, port=7, token=b"")
+    ticket = AuthToken(address=node, port=7, token=b"")
     return Greeting(node=Node(id=node, address=node), hostname=node, gpu=gpu, ticket=ticket)
 
 
@@ -79,9 +79,9 @@ def test_the_flag_wins_over_the_variable_and_that_over_a_started_cluster(tmp_pat
 
 def test_a_door_admits_its_token_once_and_nobody_else():
     async def run():
-        loop, door = asyncio.get_running_loop(), Door("127.0.0.1")
+        loop, door = asyncio.get_running_loop(), AuthListener("127.0.0.1")
         ticket, admitting = door.ticket, asyncio.create_task(door.admit())
-        wrong = Ticket(address=ticket.address, port=ticket.port, token=bytes(len(ticket.token)))
+        wrong = AuthToken(address=ticket.address, port=ticket.port, token=bytes(len(ticket.token)))
         with socket.create_connection((ticket.address, ticket.port)) as silent:
             silent.setblocking(False)
             with await enter(wrong) as stranger:
@@ -127,7 +127,7 @@ def test_a_launch_that_one_node_refuses_closes_the_sockets_of_all(monkeypatch):
         return Answer()
 
     async def run():
-        crew = Crew([greeting_of("a"), greeting_of("b")], RecoveryConfig(), lambda: None)
+        crew = AgentGroup([greeting_of("a"), greeting_of("b")], RecoveryConfig(), lambda: None)
         with pytest.raises(Refused):
             await crew.launch(None, Counter())
         crew.close()
@@ -143,7 +143,7 @@ def test_the_driver_is_reaped_with_no_thread_to_wait_on(monkeypatch):
 
     async def run():
         await asyncio.get_running_loop().shutdown_default_executor()
-        driver = Driver("unused:1", 1)
+        driver = RayDriver("unused:1", 1)
         needs = {"ranks": 1, "cpus": 1, "gpu": False, "build": {}, "patience": 1}
         news = await driver.place(Place(order=0, lost=[], unfit=[], **needs))
         await driver.close()

@@ -12,7 +12,7 @@ from llmkit.doctor import command, system, workers
 from llmkit.doctor.check import Check
 from llmkit.doctor.environment import shown_variables
 from llmkit.engine.recovery.incident import Cause
-from llmkit.replay.dumps.session import Outcome, Session
+from llmkit.replay.dumps.session import ReplayOutcome, ReplaySession
 from tests.support.servers import LLMKIT
 
 GIB = 2**30
@@ -57,9 +57,9 @@ def test_a_missing_device_fails_with_a_remedy():
 def test_failing_workers_fail_their_checks(monkeypatch):
     async def run(session, dump):
         session.launcher.ready = {0: SimpleNamespace(build="a build")}
-        return Outcome(Cause(kind="crash", rank=0, text="linear disagrees", signature=""))
+        return ReplayOutcome(Cause(kind="crash", rank=0, text="linear disagrees", signature=""))
 
-    monkeypatch.setattr(Session, "run", run)
+    monkeypatch.setattr(ReplaySession, "run", run)
     kernels = workers.check_kernels(DoctorConfig())
     assert (kernels.status, kernels.found) == ("failed", "in bfloat16: linear disagrees")
     assert "--kernels reference" in kernels.remedy

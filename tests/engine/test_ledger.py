@@ -4,7 +4,7 @@ import pytest
 
 from llmkit.config.engine import SchedulerConfig
 from llmkit.engine.request import Request, TokenParams
-from llmkit.engine.request_tracker import Ledger, RequestReport
+from llmkit.engine.request_tracker import RequestReport, RequestTracker
 from llmkit.errors import RequestError, UnavailableError
 
 
@@ -13,15 +13,15 @@ def requests(names, prompt_len=4):
 
 
 def test_the_observer_hears_of_steps_requests_and_prompts():
-    ledger = Ledger(SchedulerConfig())
-    ledger.observers = [observer := Mock()]
-    ledger.admit(requests("ab"), 2, now=1)
+    tracker = RequestTracker(SchedulerConfig())
+    tracker.observers = [observer := Mock()]
+    tracker.admit(requests("ab"), 2, now=1)
     for scheduled, sampled in ((2, 4), (5, 9)):  # the second time after a preemption
-        ledger.note_scheduled("a", scheduled)
-        ledger.note_token("a", sampled)
-        ledger.note_step(4)
-    ledger.note_end("a", "stop")
-    ledger.note_end("b", "abort")
+        tracker.note_scheduled("a", scheduled)
+        tracker.note_token("a", sampled)
+        tracker.note_step(4)
+    tracker.note_end("a", "stop")
+    tracker.note_end("b", "abort")
     both = {"prompt_tokens": 4, "max_tokens": 9, "queued": 1}
     times = {"first_scheduled": 2, "first_token": 4, "last_token": 9}
     assert observer.mock_calls == [
@@ -34,18 +34,18 @@ def test_the_observer_hears_of_steps_requests_and_prompts():
 
 
 def test_a_full_queue_refuses_until_there_is_room():
-    ledger = Ledger(SchedulerConfig(max_num_queued_reqs=3, max_num_queued_tokens=10))
-    ledger.admit(requests("ab"), 1, 0)
+    tracker = RequestTracker(SchedulerConfig(max_num_queued_reqs=3, max_num_queued_tokens=10))
+    tracker.admit(requests("ab"), 1, 0)
     with pytest.raises(UnavailableError, match="--max-num-queued-tokens"):
-        ledger.admit(requests("c"), 1, 0)
-    ledger.note_token("a", 0)
-    ledger.admit(requests("c"), 1, 0)
+        tracker.admit(requests("c"), 1, 0)
+    tracker.note_token("a", 0)
+    tracker.admit(requests("c"), 1, 0)
     with pytest.raises(UnavailableError, match="--max-num-queued-reqs"):
-        ledger.admit(requests("d", 1), 1, 0)
+        tracker.admit(requests("d", 1), 1, 0)
     for name in "abc":
-        ledger.note_end(name, "abort")
+        tracker.note_end(name, "abort")
     with pytest.raises(RequestError, match="11 prompt tokens"):
-        ledger.admit(requests("d", 11), 1, 0)
-    ledger.admit(requests("d", 10), 1, 0)
+        tracker.admit(requests("d", 11), 1, 0)
+    tracker.admit(requests("d", 10), 1, 0)
     with pytest.raises(UnavailableError):
-        ledger.admit(requests("e", 1), 1, 0)
+        tracker.admit(requests("e", 1), 1, 0)

@@ -19,7 +19,7 @@ from llmkit.engine.recovery.dumps.reader import read_dump
 from llmkit.engine.request import Request, TokenParams
 from llmkit.errors import DumpError
 from llmkit.replay.dumps.scrub import scrub
-from llmkit.replay.dumps.session import Session
+from llmkit.replay.dumps.session import ReplaySession
 from llmkit.replay.dumps.setup import set_stage
 from llmkit.replay.dumps.step_edit import compose, keep_requests, lanes_of
 from tests.support.checkpoints import TINY_LLAMA
@@ -117,7 +117,7 @@ def test_a_dump_replays_to_the_tokens_that_the_streams_got(crash):
 
     async def replay():
         stage = set_stage(dump, Overrides(inject_fault="none"))
-        async with Session(stage, lambda *_: None) as session:
+        async with ReplaySession(stage, lambda *_: None) as session:
             return await session.run(dump)
 
     outcome, lanes = asyncio.run(replay()), lanes_of(dump, 0)

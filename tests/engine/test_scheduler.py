@@ -26,7 +26,7 @@ class Bench:
     def step(self):
         """Run one step, and return its spans as {id: (start, length)}."""
         step = self.scheduler.schedule()
-        spans = self.scheduler.flights[-1].spans
+        spans = self.scheduler.inflight_steps[-1].spans
         self.committed = self.scheduler.commit(self.worker.run(step))
         return {span.placement.request.id: (span.start, span.length) for span in spans}
 

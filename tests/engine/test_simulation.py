@@ -135,11 +135,11 @@ def test_control_a_mask_that_is_early_is_caught(monkeypatch):
     send, early = simulation.Simulation.send, {}
 
     def send_and_compute(world, step):
-        early[step.id] = list(compute_masks(world.scheduler.flights[-1].spans))
+        early[step.id] = list(compute_masks(world.scheduler.inflight_steps[-1].spans))
         send(world, step)
 
-    def send_early_masks(world, flight):
-        world.masking = flight.step.id, iter(early[flight.step.id]), []
+    def send_early_masks(world, inflight):
+        world.masking = inflight.step.id, iter(early[inflight.step.id]), []
 
     monkeypatch.setattr(simulation.Simulation, "send", send_and_compute)
     monkeypatch.setattr(simulation.Simulation, "send_masks", send_early_masks)

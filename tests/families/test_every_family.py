@@ -59,14 +59,14 @@ def test_logits_are_those_of_transformers(built, name):
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["glm4_moe", RICHEST])
 def test_the_triton_kernels_are_right_and_invariant(built, name, pytestconfig):
-    from llmkit.engine.worker.selftest import mend_kernels
+    from llmkit.engine.worker.selftest import replace_failing_kernels
     from llmkit.kernels.triton import TritonKernels
 
     device = torch.device("cuda:0" if pytestconfig.getoption("--gpu") else "cpu")
     model = InlineModel(built(name)[1], TritonKernels(device, torch.float32), dtype="float32")
     got = all_logprobs(model, PROMPT[:8], max_tokens=5, max_model_len=64, max_seqs=2)
     assert_as_transformers(built(name)[0], got)
-    mend_kernels(model.model, model.kernels, 16, pieces=(4, 1, 1))
+    replace_failing_kernels(model.model, model.kernels, 16, pieces=(4, 1, 1))
     assert model.kernels.invariant
 
 

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from llmkit import EngineError, SamplingParams
-from llmkit.engine.request import Output
+from llmkit.engine.request import EngineOutput
 from llmkit.frontend.choice import Choice
 from llmkit.frontend.generation import Generation
 from llmkit.frontend.prompts import Prompt
@@ -32,7 +32,7 @@ def feed(byte_level):
         for index, letter in enumerate(letters, 1):
             [token_id] = byte_level.encode(letter, add_special_tokens=False)
             extra = last if index == len(letters) else {}
-            generation.receive(Output(request_id="a", token_id=token_id, **extra))
+            generation.receive(EngineOutput(request_id="a", token_id=token_id, **extra))
 
     return send
 
@@ -71,7 +71,7 @@ def test_the_last_token_releases_held_text_or_completes_a_stop(start, feed, lett
 def test_an_error_follows_the_tokens_before_it_and_aborts_the_others(start, feed, aborted):
     generation, texts = start("ab"), []
     feed(generation, "hi")
-    generation.receive(Output(request_id="a", error=EngineError("lost")))
+    generation.receive(EngineOutput(request_id="a", error=EngineError("lost")))
 
     async def read():
         async for [delta] in generation.stream():

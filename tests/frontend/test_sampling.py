@@ -8,12 +8,14 @@ from llmkit.config.frontend import FrontendConfig
 from llmkit.engine.request import TokenLogprobs
 from llmkit.frontend.defaults import load_defaults
 from llmkit.frontend.logprobs import for_completion
-from llmkit.frontend.planner import Planner
+from llmkit.frontend.planner import RequestPlanner
 
 
 def planner(seed=0):
     eos = frozenset({2, 99})
-    return Planner(vocab_size=10, max_model_len=50, max_logprobs=20, eos_token_ids=eos, seed=seed)
+    return RequestPlanner(
+        vocab_size=10, max_model_len=50, max_logprobs=20, eos_token_ids=eos, seed=seed
+    )
 
 
 @pytest.mark.parametrize("name", SamplingParams.__struct_fields__)

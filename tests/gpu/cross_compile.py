@@ -22,10 +22,10 @@ from llmkit.engine.limits import Limits
 from llmkit.engine.request import Request, TokenParams
 from llmkit.engine.scheduler.scheduler import Scheduler
 from llmkit.engine.worker import warmup
-from llmkit.engine.worker.runner import Runner
+from llmkit.engine.worker.runner import ModelRunner
 from llmkit.kernels.interface import Matrix
 from llmkit.kernels.triton import TritonKernels, tiles
-from llmkit.kernels.triton.launch import Launcher
+from llmkit.kernels.triton.launch import KernelLauncher
 from llmkit.models import load_model
 from llmkit.models.loader.weights import Weights
 
@@ -49,7 +49,7 @@ class AbsentDevice:
         self.get_current_stream = lambda device: 0
 
 
-class CompileOnly(Launcher):
+class CompileOnly(KernelLauncher):
     def _launch(self, call):
         return call.kernel.run(*call.arguments, grid=call.grid, warmup=True, **call.options)
 
@@ -77,7 +77,7 @@ def compile_variants(spec, capability, ranks):
     checkpoint = Checkpoint(folder="", spec=spec, weights={}, eos_token_ids=())
     rank = ranks - 1 if spec.quantization else 0  # the first never begins within a group
     model = load_model(checkpoint, kernels, shard_of(spec, rank, ranks))
-    runner = Runner(model, kernels, LIMITS, eager=False)
+    runner = ModelRunner(model, kernels, LIMITS, eager=False)
     runner.prepare(lambda done, total: None)
     warmup.run_one_request(runner, LIMITS)
 

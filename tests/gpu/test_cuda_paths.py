@@ -17,7 +17,7 @@ from llmkit.checkpoint import open_models
 from llmkit.checkpoint.spec import QuantSpec
 from llmkit.config.bench_kernels import KernelsBenchConfig
 from llmkit.config.engine import DeviceConfig, EngineConfig
-from llmkit.engine.messages import Allocate, Copying, Load, Measure, Seat
+from llmkit.engine.messages import Allocate, Copying, LoadModel, Measure, RankPlacement
 from llmkit.engine.request import Request, TokenParams
 from llmkit.engine.scheduler.scheduler import Scheduler
 from llmkit.engine.sizing import plan_limits, probe_limits
@@ -55,8 +55,8 @@ def requests():
 def start(model, **options):
     """What a worker and the launcher do between them."""
     config = EngineConfig.from_options({"model": str(model)} | SMALL | options)
-    checkpoint, seat = open_models(config), Seat(address="127.0.0.1", device=0, sharers=1)
-    startup = Startup(Load(config=config, checkpoint=checkpoint, rank=0, seat=seat), Board())
+    checkpoint, seat = open_models(config), RankPlacement(address="127.0.0.1", device=0, sharers=1)
+    startup = Startup(LoadModel(config=config, checkpoint=checkpoint, rank=0, seat=seat), Board())
     probe = probe_limits(config, checkpoint.spec, [startup.loaded])
     measured = startup.measure(Measure(limits=probe, rendezvous=None))
     limits = plan_limits(config, checkpoint.spec, [measured])

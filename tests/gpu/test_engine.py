@@ -7,7 +7,7 @@ import subprocess
 import pytest
 import torch
 
-from llmkit.engine.speculation.draft import DraftGuesser
+from llmkit.engine.speculation.draft import DraftModelProposer
 from tests.support.checkpoints import build_checkpoint
 from tests.support.rig import Rig, job
 from tests.support.servers import LLMKIT
@@ -126,8 +126,10 @@ def test_blocks_come_back_from_a_tier(tiny_model, options, wanted):
 
 @pytest.mark.full
 def test_a_draft_models_guesses_are_verified(tiny_model, options, wanted, monkeypatch):
-    monkeypatch.setattr(DraftGuesser, "_guess", lambda guesser, placement, room, _: [0] * room)
-    monkeypatch.setattr(DraftGuesser, "is_worthwhile", lambda guesser, requests: True)
+    monkeypatch.setattr(
+        DraftModelProposer, "_guess", lambda proposer, placement, room, _: [0] * room
+    )
+    monkeypatch.setattr(DraftModelProposer, "is_worthwhile", lambda proposer, requests: True)
     with Rig(tiny_model, spec_model=str(tiny_model), spec_tokens=2, **options) as rig:
         assert tokens(rig.run(JOBS)) == wanted
         assert sum(rig.counters.accepted_by_position) == rig.counters.draft_tokens > 0

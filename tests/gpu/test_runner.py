@@ -72,9 +72,9 @@ def test_the_board_follows_the_device(triton_in, device):
 
 
 def test_a_compile_while_serving_is_counted_and_logged(device, caplog):
-    from llmkit.kernels.triton.launch import Call, Launcher
+    from llmkit.kernels.triton.launch import Call, KernelLauncher
 
-    launcher = Launcher()
+    launcher = KernelLauncher()
     launcher._launch = lambda call: call.arguments
     old, new = (Call(requests, (1,), (variant,), {}) for variant in "ab")
     launcher(old)
@@ -109,9 +109,9 @@ def test_the_self_test_allows_a_near_tie_of_experts_and_no_more(device):
 
 
 def mend(model):
-    from llmkit.engine.worker.selftest import mend_kernels
+    from llmkit.engine.worker.selftest import replace_failing_kernels
 
-    mend_kernels(model.model, model.kernels, 16, PIECES)
+    replace_failing_kernels(model.model, model.kernels, 16, PIECES)
 
 
 def test_the_self_test_passes_sound_kernels(model_in, caplog):

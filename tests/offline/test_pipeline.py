@@ -9,7 +9,7 @@ from llmkit.errors import EngineError, UnavailableError
 from llmkit.offline import answers, pipeline
 from llmkit.offline.meter import Meter
 from llmkit.offline.pipeline import Done, Pipeline
-from llmkit.offline.source import Row
+from llmkit.offline.source import InputRow
 from llmkit.util.records import Record
 
 
@@ -22,7 +22,7 @@ def run(work, count, saved, width=8):
         await work(row.number)
         return Done(b"%d\n" % row.number, False)
 
-    asyncio.run(Pipeline(each, save, width).run(Row(n, None) for n in range(count)))
+    asyncio.run(Pipeline(each, save, width).run(InputRow(n, None) for n in range(count)))
 
 
 async def turns(count):
@@ -55,7 +55,7 @@ def test_one_thread_saves_though_rows_use_the_loops_pool(monkeypatch):
     def save(*_):
         savers.append(threading.get_ident())
 
-    asyncio.run(Pipeline(work, save, 8).run(Row(n, None) for n in range(500)))
+    asyncio.run(Pipeline(work, save, 8).run(InputRow(n, None) for n in range(500)))
     assert (len(savers) > 20, len(set(savers))) == (True, 1)
 
 
@@ -83,7 +83,7 @@ def test_the_rows_behind_a_slow_one_are_saved_in_small_parts(monkeypatch):
         return Done(b"row", False)
 
     saving = Pipeline(work, lambda data, rows, failed: counts.append(rows), 8)
-    asyncio.run(saving.run(Row(n, None) for n in range(500)))
+    asyncio.run(saving.run(InputRow(n, None) for n in range(500)))
     assert (sum(counts), max(counts)) == (500, 10)
 
 
@@ -124,7 +124,9 @@ def answer(monkeypatch, *events):
     monkeypatch.setattr(answers, "complete", complete)
     service = SimpleNamespace(engine=SimpleNamespace(state="ready"))
     maker = SimpleNamespace(make=lambda *_: SimpleNamespace(request_id=None), names=["m"])
-    return asyncio.run(answers.Answerer(service, maker).answer(Row(1, Record(None, 7, {})), "id"))
+    return asyncio.run(
+        answers.Answerer(service, maker).answer(InputRow(1, Record(None, 7, {})), "id")
+    )
 
 
 def test_an_error_that_may_pass_is_never_an_outcome(monkeypatch):

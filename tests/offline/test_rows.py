@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from llmkit.config.batch import RowOptions
 from llmkit.errors import LLMKitError, RequestError
-from llmkit.offline.answers import Outcome
-from llmkit.offline.formats import BatchLines, PlainLines, Table
+from llmkit.offline.answers import RowOutcome
+from llmkit.offline.formats import BatchLines, CsvRows, PlainLines
 from llmkit.offline.requests import RequestMaker
-from llmkit.offline.source import Row, Source
+from llmkit.offline.source import InputFile, InputRow
 from llmkit.protocol.requests import CompletionRequest
 from llmkit.util.records import Record
 
@@ -22,7 +22,7 @@ USAGE = {"prompt_tokens": 1, "completion_tokens": 2}
 
 def requests(folder, name, content, seed=0, **options):
     (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    source = Source(folder / name, options.get("prompt_column", "prompt"))
+    source = InputFile(folder / name, options.get("prompt_column", "prompt"))
     maker = RequestMaker(
         options=RowOptions(**options),
         is_batch=source.is_batch,
@@ -36,11 +36,11 @@ def requests(folder, name, content, seed=0, **options):
 
 def reply(*texts):
     choices = [{"text": text, "finish_reason": "stop"} for text in texts]
-    return Outcome(json.dumps({"choices": choices, "usage": USAGE}).encode())
+    return RowOutcome(json.dumps({"choices": choices, "usage": USAGE}).encode())
 
 
 def row(**fields):
-    return Row(1, Record(Path("in"), 4, fields))
+    return InputRow(1, Record(Path("in"), 4, fields))
 
 
 @pytest.mark.parametrize(
@@ -101,13 +101,13 @@ def test_a_prompt_that_looks_like_a_header_hides_no_line(tmp_path):
 
 def test_an_open_quote_says_how_far_it_reached(tmp_path):
     (tmp_path / "a.csv").write_text('id,prompt\n1,"a\n2,b\n3,c\n')
-    [(_, error)] = Source(tmp_path / "a.csv", "prompt").rows()
+    [(_, error)] = InputFile(tmp_path / "a.csv", "prompt").rows()
     assert (error.line, "up to line 4" in error.cause) == (2, True)
 
 
 def test_a_change_of_the_input_is_noticed(tmp_path):
     (path := tmp_path / "a.txt").write_text("a\n")
-    source = Source(path, "prompt")
+    source = InputFile(path, "prompt")
     source.check_unchanged()
     path.write_text("a\nb\n")
     with pytest.raises(LLMKitError, match="changed while"):
@@ -116,7 +116,7 @@ def test_a_change_of_the_input_is_noticed(tmp_path):
 
 @given(st.text(' \t\r\n\xa0;,"=+-@\uff1da\0', max_size=12), st.sampled_from(",;\t"))
 def test_no_text_becomes_a_formula_whatever_delimiter_the_reader_expects(text, delimiter):
-    table = Table([text], ",")
+    table = CsvRows([text], ",")
     written = table.header + table.encode(row(**{text: text}), "", reply(text))
     written = written.decode("utf-8-sig")
     assert [len(cells) for cells in csv.reader(io.StringIO(written))] == [10, 10]
@@ -125,7 +125,7 @@ def test_no_text_becomes_a_formula_whatever_delimiter_the_reader_expects(text, d
 
 
 def test_a_table_keeps_numbers_lines_and_columns_of_the_same_name():
-    table = Table(["output", "input_output"], ",")
+    table = CsvRows(["output", "input_output"], ",")
     line = table.encode(row(output="-5", input_output={"a": 1}), "", reply('a, "b"\nc'))
     [read] = csv.DictReader(io.StringIO((table.header + line).decode("utf-8-sig")))
     assert (read["line"], read["output"]) == ("4", 'a, "b"\nc')
@@ -143,4 +143,4 @@ def test_a_plain_line_has_the_whole_reply_only_if_it_holds_more():
 @pytest.mark.parametrize("form", [BatchLines(), PlainLines()])
 def test_values_that_json_cannot_carry_still_make_a_line(form):
     odd = row(custom_id=["\ud800", float("nan")])
-    assert b'["?",null]' in form.encode(odd, "", Outcome(error=RequestError("bad \ud800")))
+    assert b'["?",null]' in form.encode(odd, "", RowOutcome(error=RequestError("bad \ud800")))

@@ -8,8 +8,8 @@ from llmkit.checkpoint.shapes import SHAPES
 from llmkit.checkpoint.sharding import Axis
 from llmkit.checkpoint.spec import Checkpoint, QuantSpec
 from llmkit.errors import ModelError
-from llmkit.models.loader.formats import Rows, open_format, read_floats
-from llmkit.models.loader.source import Source
+from llmkit.models.loader.formats import OutputRows, open_format, read_floats
+from llmkit.models.loader.source import TensorSource
 
 EIGHT = Axis.whole(8)
 COUNTING = 0x76543210
@@ -19,7 +19,7 @@ ONES = torch.ones(1, 8).half()
 def source_of(folder, tensors):
     save_file({f"w.{name}": tensor.clone() for name, tensor in tensors.items()}, folder / "file")
     spec = SHAPES["llama-3.1-8b"]
-    return Source(
+    return TensorSource(
         Checkpoint(folder=str(folder), spec=spec, weights={"file": ""}, eos_token_ids=()), {}
     )
 
@@ -28,7 +28,7 @@ def weights_of(folder, scheme, tensors, **rules):
     """The 8 by 8 matrix that the tensors mean, a row for each output."""
     spec = QuantSpec(scheme=scheme, group=8, **rules)
     stored = open_format(source := source_of(folder, tensors), spec, torch.device("cpu"))
-    weights = stored.read(Rows("w", EIGHT), EIGHT).decode(stored.coding(EIGHT))
+    weights = stored.read(OutputRows("w", EIGHT), EIGHT).decode(stored.coding(EIGHT))
     source.finish()
     return weights
 
@@ -104,4 +104,4 @@ def test_wrong_tensors_are_named(tmp_path, scheme, tensors, cause):
 
 def test_fp8_codes_are_never_taken_for_weights(tmp_path):
     with pytest.raises(ModelError, match="is FP8, and lacks"):
-        read_floats(source_of(tmp_path, fp8_tensors(*[0] * 8)), Rows("w", EIGHT), EIGHT)
+        read_floats(source_of(tmp_path, fp8_tensors(*[0] * 8)), OutputRows("w", EIGHT), EIGHT)

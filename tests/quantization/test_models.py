@@ -163,7 +163,7 @@ def test_a_trace_finds_nothing_wrong(quantized, published, cpu):
 @full
 @pytest.mark.parametrize("name", ["awq", "fp8"])
 def test_the_triton_kernels_and_their_self_test(quantized, cpu, name, pytestconfig):
-    from llmkit.engine.worker.selftest import mend_kernels
+    from llmkit.engine.worker.selftest import replace_failing_kernels
     from llmkit.kernels.triton import TritonKernels
 
     packed, plain = quantized("glm4_moe", name)
@@ -171,7 +171,7 @@ def test_the_triton_kernels_and_their_self_test(quantized, cpu, name, pytestconf
     model = InlineModel(packed, TritonKernels(device, torch.float32), dtype="float32")
     got = all_logprobs(model, PROMPT[:4], max_tokens=5, max_model_len=64, max_seqs=2)
     torch.testing.assert_close(got, logprobs(plain, cpu)[:3], atol=1e-3, rtol=0)
-    mend_kernels(model.model, model.kernels, 16, pieces=(2, 1))
+    replace_failing_kernels(model.model, model.kernels, 16, pieces=(2, 1))
     assert model.kernels.invariant and not model.kernels.one_tile
 
 

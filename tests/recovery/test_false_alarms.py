@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from llmkit.config.engine import RecoveryConfig
-from llmkit.engine.executors.group import Group
+from llmkit.engine.executors.group import WorkerGroup
 from llmkit.engine.recovery.watchdog import Watchdog
 from llmkit.kernels.cpu import CpuKernels
 from llmkit.kernels.reference import ReferenceKernels
@@ -31,7 +31,7 @@ def seconds_until_failure(script):
 
     async def run():
         loop, board = asyncio.get_running_loop(), Board()
-        group = Group([SimpleNamespace(mark=board.read)], CONFIG, on_look=lambda: None)
+        group = WorkerGroup([SimpleNamespace(mark=board.read)], CONFIG, on_look=lambda: None)
         group.starting = False
         with group.owing():
             await script(group, board)
@@ -97,8 +97,10 @@ def test_attention_over_a_long_prompt_reports_progress(kernels, monkeypatch):
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("reference", marks=pytest.mark.full)])
 def test_the_host_sees_the_progress_within_one_layer(tmp_path, monkeypatch, backend):
     """The same kernels run for both prompts, so only reports from inside them can differ."""
-    groups, connect = [], Group.connect
-    monkeypatch.setattr(Group, "connect", lambda group: groups.append(group) or connect(group))
+    groups, connect = [], WorkerGroup.connect
+    monkeypatch.setattr(
+        WorkerGroup, "connect", lambda group: groups.append(group) or connect(group)
+    )
     model = build_checkpoint(tmp_path, max_position_embeddings=4096, num_hidden_layers=1)
     sizes = {"max_model_len": 4096, "max_num_batched_tokens": 4096, "num_gpu_blocks_override": 512}
     with Rig(model, spare_workers=False, kernels=backend, cpu_threads=1, **sizes) as rig:

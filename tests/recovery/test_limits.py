@@ -89,7 +89,7 @@ def test_a_worker_that_cannot_be_reaped_is_named(tiny_model, monkeypatch):
 @pytest.mark.full
 @pytest.mark.parametrize("moves", [False, True])
 def test_a_device_that_is_not_freed_or_too_small_is_named(tiny_model, monkeypatch, moves):
-    receive = group.Group._on_reply
+    receive = group.WorkerGroup._on_reply
 
     def report_a_full_card(self, rank, reply):
         if isinstance(reply, Loaded):
@@ -101,7 +101,7 @@ def test_a_device_that_is_not_freed_or_too_small_is_named(tiny_model, monkeypatc
     with Rig(tiny_model) as rig:
         (pid,) = rig.pids
         why = "short of the cache that" if moves else f"was not freed when pid {pid} ended"
-        monkeypatch.setattr(group.Group, "_on_reply", report_a_full_card)
+        monkeypatch.setattr(group.WorkerGroup, "_on_reply", report_a_full_card)
         for stream in interrupt(rig):
             assert "cuda:0 GPU-1234 of rank 0" in str(stream.error)
             assert why in str(stream.error)

@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from llmkit.engine.recovery.dumps.format import ARRAYS_NAME, Arrays
-from llmkit.engine.wire import Decoder
+from llmkit.engine.wire import MessageDecoder
 from tests.support.rig import HANG_AFTER, PENALTIES, read_manifest
 from tests.support.servers import PATIENCE, has_ended, launch, serve, wait_until
 from tests.support.streams import read_stream
@@ -87,7 +87,7 @@ class TestOneServer:
         manifest = read_manifest(path)
         with zipfile.ZipFile(path) as archive:
             content = b"".join(map(archive.read, archive.namelist()))
-            arrays = Decoder(Arrays)(archive.read(ARRAYS_NAME))
+            arrays = MessageDecoder(Arrays)(archive.read(ARRAYS_NAME))
         assert not any(secret.encode() in content for secret in SECRETS)
         assert manifest["config"]["recovery"]["step_timeout"] == HANG_AFTER
         assert {"llmkit", "torch", "python"} <= manifest["versions"].keys()

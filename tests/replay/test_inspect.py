@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from llmkit.engine.recovery.dumps.format import Arrays, Dump
 from llmkit.engine.recovery.dumps.reader import read_dump
-from llmkit.replay.dumps.advice import Target, after_clean, after_failure, explain
+from llmkit.replay.dumps.advice import ReplayTarget, after_clean, after_failure, explain
 from llmkit.replay.dumps.local import describe
 from tests.support.crashes import GUILTY_ID, SAMPLE, edit_dump
 
@@ -171,7 +171,7 @@ def test_options_that_do_not_fit_are_refused(refusal, tmp_path, monkeypatch, fla
 def test_advice_fits_the_cause(cause, first, when_clean):
     dump = Dump(replace(MANIFEST, incident=incident_with(**cause)), DUMP.arrays)
     assert first in explain(dump, SAMPLE).steps[0]
-    assert when_clean in after_clean(dump, Target(SAMPLE), describe(dump))[0]
+    assert when_clean in after_clean(dump, ReplayTarget(SAMPLE), describe(dump))[0]
 
 
 def test_a_dump_without_a_step_is_not_sent_to_trace():
@@ -191,12 +191,12 @@ def test_a_dump_without_a_step_is_not_sent_to_trace():
 def test_advice_leaves_out_what_was_done(edits, last):
     dump, cause = Dump(replace(MANIFEST, edits=edits), DUMP.arrays), MANIFEST.incident.cause
     steps = after_failure(
-        dump, Target(SAMPLE), describe(dump), cause, traced=True, on_reference=True
+        dump, ReplayTarget(SAMPLE), describe(dump), cause, traced=True, on_reference=True
     )
     assert len(steps) == 1 and last in steps[0]
 
 
 def test_an_advised_command_can_be_pasted():
-    target = Target(Path("it's $HOME.llmdump"), {"inject_fault": "nan;oom", "model": None})
+    target = ReplayTarget(Path("it's $HOME.llmdump"), {"inject_fault": "nan;oom", "model": None})
     words = ["llmkit", "replay", "it's $HOME.llmdump", "--inject-fault", "nan;oom", "--trace"]
     assert shlex.split(target.command(trace=True)) == words

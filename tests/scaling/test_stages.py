@@ -38,7 +38,9 @@ def test_every_stage_has_a_step_of_its_share(stages):
     world.supervisor.pump(0)
     while len(world.steps) < 20:
         world.turn()
-    assert [flight.size.seqs for flight in world.scheduler.flights] == [12 // stages] * stages
+    assert [inflight.size.seqs for inflight in world.scheduler.inflight_steps] == [
+        12 // stages
+    ] * stages
 
 
 def test_a_long_prompt_leaves_the_decodes_their_share():

@@ -314,9 +314,9 @@ def test_large_bodies_share_a_budget_that_small_ones_escape(monkeypatch):
 
 def shape_of(value):
     if not isinstance(value, list | dict):
-        return shape.Shape(0, 0, 0)
+        return shape.JsonShape(0, 0, 0)
     inner = list(map(shape_of, value.values() if isinstance(value, dict) else value))
-    return shape.Shape(
+    return shape.JsonShape(
         depth=1 + max((each.depth for each in inner), default=0),
         containers=1 + sum(each.containers for each in inner),
         commas=max(len(inner) - 1, 0) + sum(each.commas for each in inner),

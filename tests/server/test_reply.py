@@ -8,7 +8,7 @@ import pytest
 
 from llmkit import EngineError, SamplingParams
 from llmkit.config.frontend import FrontendConfig
-from llmkit.engine.request import Output
+from llmkit.engine.request import EngineOutput
 from llmkit.frontend.choice import Choice
 from llmkit.frontend.generation import Generation
 from llmkit.frontend.prompts import Prompt
@@ -16,7 +16,7 @@ from llmkit.frontend.tokenization.tokenizer import load_tokenizer
 from llmkit.protocol.requests import CompletionRequest
 from llmkit.server import reply
 from llmkit.server.completions import CompletionWriter
-from llmkit.server.writer import Context
+from llmkit.server.writer import ReplyContext
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def events_of(tiny_model, monkeypatch):
 
     async def run(letters, gap):
         request = CompletionRequest(prompt="", stream=True)
-        writer = CompletionWriter(service, request, Context(request_id="a", model="m"), 1)
+        writer = CompletionWriter(service, request, ReplyContext(request_id="a", model="m"), 1)
         choice = Choice(0, Prompt([5]), SamplingParams(), tokenizer, frozenset())
         generation = Generation({"a": choice}, lambda *_: None)
         answer = reply.Reply(generation, writer, SimpleNamespace(state="ready"))
@@ -40,10 +40,10 @@ def events_of(tiny_model, monkeypatch):
         for letter in letters:
             clock.now += gap
             [token_id] = tokenizer.encode(letter, add_special_tokens=False)
-            generation.receive(Output(request_id="a", token_id=token_id))
+            generation.receive(EngineOutput(request_id="a", token_id=token_id))
             while choice.has_unread:
                 await asyncio.sleep(0)
-        generation.receive(Output(request_id="a", error=EngineError("It broke.")))
+        generation.receive(EngineOutput(request_id="a", error=EngineError("It broke.")))
         await sending
         return b"".join(sent).decode().split("\n\n")[:-1]
 

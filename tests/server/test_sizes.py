@@ -8,7 +8,7 @@ import pytest
 
 from llmkit import SamplingParams
 from llmkit.config.frontend import FrontendConfig
-from llmkit.engine.request import Output, TokenLogprobs
+from llmkit.engine.request import EngineOutput, TokenLogprobs
 from llmkit.frontend.choice import Choice
 from llmkit.frontend.generation import Generation
 from llmkit.frontend.prompts import Prompt
@@ -17,7 +17,7 @@ from llmkit.protocol.requests import CompletionRequest
 from llmkit.server.completions import CompletionWriter
 from llmkit.server.limits import MAX_BODY_BYTES, MAX_CONTAINERS
 from llmkit.server.reply import Reply
-from llmkit.server.writer import Context
+from llmkit.server.writer import ReplyContext
 
 
 @pytest.mark.parametrize(
@@ -69,13 +69,13 @@ def test_only_small_replies_are_formatted_on_the_loop(tiny_model, stream, length
     tokenizer, threads, sent = load_tokenizer(tiny_model, trust_remote_code=False), set(), []
     service = SimpleNamespace(tokenizer=tokenizer, config=FrontendConfig())
     request = CompletionRequest(prompt="", prompt_logprobs=0, stream=stream)
-    writer = CompletionWriter(service, request, Context(request_id="a", model="m"), length)
+    writer = CompletionWriter(service, request, ReplyContext(request_id="a", model="m"), length)
     writer._names = lambda token_id: threads.add(threading.current_thread()) or "name"
     params = SamplingParams(prompt_logprobs=0)
     choice = Choice(0, Prompt([5] * length), params, tokenizer, frozenset())
     scores = [TokenLogprobs(5, -1.0, 1, [], [])] * (length - 1)
     generation = Generation({"a": choice}, print)
-    generation.receive(Output(request_id="a", prompt_logprobs=scores, finish_reason="length"))
+    generation.receive(EngineOutput(request_id="a", prompt_logprobs=scores, finish_reason="length"))
 
     async def send(message):
         sent.append(message.get("body", b""))

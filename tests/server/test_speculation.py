@@ -8,13 +8,13 @@ import pytest
 
 from llmkit.config.engine import EngineConfig
 from llmkit.config.frontend import FrontendConfig
-from llmkit.engine.speculation.costs import Costs
+from llmkit.engine.speculation.costs import StepCostModel
 from llmkit.frontend.service import open_service, prepare
 from llmkit.protocol.parsing import parse_request
 from llmkit.protocol.requests import ChatRequest, CompletionRequest
 from llmkit.server.chat import chat
 from llmkit.server.completions import complete
-from llmkit.server.writer import Context
+from llmkit.server.writer import ReplyContext
 from tests.server.test_tools import SCRIPT, SPECIAL, TOOLS
 from tests.support.scripted import build_scripted
 
@@ -42,7 +42,9 @@ def ask(tiny_model, tmp_path_factory):
     opening = open_service(prepare(EngineConfig.from_options(options), frontend))
 
     async def call(body, guessing):
-        patch.setattr(Costs, "least_chance", lambda costs, requests: 0.0 if guessing else 2.0)
+        patch.setattr(
+            StepCostModel, "least_chance", lambda costs, requests: 0.0 if guessing else 2.0
+        )
         route, kind = (chat, ChatRequest) if "messages" in body else (complete, CompletionRequest)
         before, sent = sum(service.engine.stats().counters.accepted_by_position), []
 
@@ -50,7 +52,7 @@ def ask(tiny_model, tmp_path_factory):
             sent.append(message.get("body", b""))
 
         request = parse_request(json.dumps(body).encode(), kind)
-        reply = await route(service, request, Context(request_id="a", model="m"))
+        reply = await route(service, request, ReplyContext(request_id="a", model="m"))
         await reply({"type": "http"}, asyncio.Event().wait, send)
         assert service.engine.stats().running == 0
         text = re.sub(r'chatcmpl-tool-\w+|(?<="created":)\d+', "0", b"".join(sent).decode())

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from llmkit.cli import main
 from llmkit.engine.recovery.dumps.reader import read_dump
-from llmkit.engine.speculation.costs import Costs
-from llmkit.engine.speculation.draft import DraftGuesser
+from llmkit.engine.speculation.costs import StepCostModel
+from llmkit.engine.speculation.draft import DraftModelProposer
 from llmkit.errors import ConfigError
 from tests.support.checkpoints import build_checkpoint
 from tests.support.crashes import GUILTY_TOKEN, record_dump
@@ -23,9 +23,11 @@ NGRAM = {"method": "ngram", "prompt_lookup_min": 1}
 @pytest.fixture(autouse=True)
 def _rows_are_free(monkeypatch):
     """Otherwise the clock would decide whether anything is guessed."""
-    monkeypatch.setattr(Costs, "least_chance", lambda costs, requests: 0.01)
-    monkeypatch.setattr(DraftGuesser, "_guess", lambda guesser, placement, room, _: [0] * room)
-    monkeypatch.setattr(DraftGuesser, "is_worthwhile", lambda guesser, requests: True)
+    monkeypatch.setattr(StepCostModel, "least_chance", lambda costs, requests: 0.01)
+    monkeypatch.setattr(
+        DraftModelProposer, "_guess", lambda proposer, placement, room, _: [0] * room
+    )
+    monkeypatch.setattr(DraftModelProposer, "is_worthwhile", lambda proposer, requests: True)
 
 
 def speculating(model, speculative_config, **options):
@@ -50,7 +52,7 @@ def test_prompt_lookup(tiny_model, layout):
         got = rig.run(REPEATING)
         assert 0.05 < acceptance(rig) < 0.95
         scheduler = rig.engine.replicas[0].supervisor.scheduler
-        scheduler.guesser, drafts = None, rig.counters.drafts
+        scheduler.proposer, drafts = None, rig.counters.drafts
         assert rig.run(REPEATING) == got and rig.counters.drafts == drafts
 
 

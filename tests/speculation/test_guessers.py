@@ -8,9 +8,9 @@ from llmkit.config.options import build_section
 from llmkit.config.speculation import SpeculationConfig
 from llmkit.engine.request import Request, TokenParams
 from llmkit.engine.scheduler.placement import Placement, Span, build_step
-from llmkit.engine.speculation.costs import Costs
-from llmkit.engine.speculation.draft import DraftGuesser
-from llmkit.engine.speculation.ngram import LookupGuesser
+from llmkit.engine.speculation.costs import StepCostModel
+from llmkit.engine.speculation.draft import DraftModelProposer
+from llmkit.engine.speculation.ngram import NgramProposer
 from llmkit.errors import ConfigError
 from tests.support.fake_worker import FakeConstraint
 
@@ -21,13 +21,13 @@ def placed(prompt, output, max_tokens=10_000, **params):
     return Placement(request, b"")
 
 
-def priced(guesser, fixed=0.010, per_row=0.001):
-    guesser.costs.fixed, guesser.costs.per_row = fixed, per_row
-    return guesser
+def priced(proposer, fixed=0.010, per_row=0.001):
+    proposer.costs.fixed, proposer.costs.per_row = fixed, per_row
+    return proposer
 
 
 def lookup(**prices):
-    return priced(LookupGuesser(4, range(2, 6)), **prices)
+    return priced(NgramProposer(4, range(2, 6)), **prices)
 
 
 def test_it_guesses_what_followed_the_longest_match():
@@ -41,22 +41,22 @@ def test_it_guesses_what_followed_the_longest_match():
 def test_every_guess_follows_a_real_match():
     draw = random.Random(0)
     alphabet = [1, 256, 257, 65536, 0]  # their bytes match across the tokens' bounds
-    guesser, placement = lookup(per_row=1e-9), placed(draw.choices(alphabet, k=9), [1])
+    proposer, placement = lookup(per_row=1e-9), placed(draw.choices(alphabet, k=9), [1])
     tokens = placement.request.tokens
     for _ in range(300):
         known = tokens.tolist()
         followers = {known[i + 2] for i in range(len(known) - 2) if known[i : i + 2] == known[-2:]}
-        guesses = guesser.guess(placement, 1)
+        guesses = proposer.guess(placement, 1)
         assert guesses[0] in followers if followers else not guesses
         tokens.extend(draw.choices(alphabet, k=draw.randint(1, 3)))
 
 
 def test_it_stops_where_matches_do_not_go_on_and_resumes_where_they_do():
-    draw, guesser = random.Random(0), lookup(per_row=0.003)
+    draw, proposer = random.Random(0), lookup(per_row=0.003)
     placement = placed(draw.choices(range(30), k=3000), [1])
     tokens, guessed = placement.request.tokens, []
     for index in range(700):
-        guessed.append(len(guesser.guess(placement, 1)))
+        guessed.append(len(proposer.guess(placement, 1)))
         tokens.append(draw.randrange(30) if index < 600 else tokens[index])
     assert sum(guessed[:20]) > 5 and sum(guessed[400:600]) < 8 and guessed[-1] == 4
 
@@ -71,7 +71,7 @@ def test_no_guess_passes_a_limit_a_ban_or_a_constraint():
 
 
 def test_costs_are_learnt_from_noisy_steps_and_a_full_batch_gets_no_guesses():
-    draw, costs, placement = random.Random(0), Costs(), placed([1], [2])
+    draw, costs, placement = random.Random(0), StepCostModel(), placed([1], [2])
     assert costs.least_chance(1) > 1
     for _ in range(300):
         drafts = draw.choice([0, 0, 3, 8])
@@ -82,19 +82,19 @@ def test_costs_are_learnt_from_noisy_steps_and_a_full_batch_gets_no_guesses():
 
 
 def test_a_draft_model_backs_off_and_is_tried_again_seldom():
-    guesser, placement, tries = priced(DraftGuesser(4, 0.3)), placed([1] * 9, [2]), []
+    proposer, placement, tries = priced(DraftModelProposer(4, 0.3)), placed([1] * 9, [2]), []
     for _ in range(3000):
-        drafts = len(guesser.guess(placement, 1)) if guesser.is_worthwhile(1) else 0
+        drafts = len(proposer.guess(placement, 1)) if proposer.is_worthwhile(1) else 0
         if drafts:
-            guesser.note_outcome(placement, drafts, 0)
+            proposer.note_outcome(placement, drafts, 0)
         tries.append(drafts)
     assert tries[0] == 2 and 0 < sum(tries[1000:]) < 2000 * 0.03
 
 
 def test_a_draft_model_does_not_read_a_long_prompt_for_a_short_answer():
-    guesser = priced(DraftGuesser(4, 0.3))
-    assert not guesser.guess(placed([1] * 2000, [2], max_tokens=16), 1)
-    assert guesser.guess(placed([1] * 100, [2], max_tokens=200), 1)
+    proposer = priced(DraftModelProposer(4, 0.3))
+    assert not proposer.guess(placed([1] * 2000, [2], max_tokens=16), 1)
+    assert proposer.guess(placed([1] * 100, [2], max_tokens=200), 1)
 
 
 def resolve(**options):

@@ -3,7 +3,7 @@
 from collections import Counter
 
 
-class FakeCourier:
+class FakeTransferWorker:
     """Like the real one, it belongs to one worker. `store` outlives both."""
 
     def __init__(self, store, transfers, worker, draw):

@@ -10,8 +10,8 @@ from llmkit.config.engine import ModelConfig
 from llmkit.engine.limits import Limits
 from llmkit.engine.scheduler.scheduler import Scheduler
 from llmkit.engine.step import Step, StepResult
-from llmkit.engine.wire import Decoder, encode
-from llmkit.engine.worker.runner import Runner
+from llmkit.engine.wire import MessageDecoder, encode
+from llmkit.engine.worker.runner import ModelRunner
 from llmkit.models import open_model
 
 
@@ -28,12 +28,12 @@ class InlineModel:
         defaults["snapshots"] = 8 if self.model.spec.delta else None
         limits = Limits(**defaults | {"max_tokens": 512, "max_span": 512} | sizes)
         scheduler = Scheduler(limits, b"", compare_checksums=False)
-        runner = Runner(self.model, self.kernels, limits, eager=eager)
+        runner = ModelRunner(self.model, self.kernels, limits, eager=eager)
         runner.prepare(lambda done, total: None)
         for cache in runner.caches:
             for tensor in filter(torch.is_tensor, vars(cache).values()):
                 tensor.fill_(torch.nan)
-        read_step, read_result, sent = Decoder(Step), Decoder(StepResult), deque()
+        read_step, read_result, sent = MessageDecoder(Step), MessageDecoder(StepResult), deque()
         self.outputs = []
         for wave in waves:
             for request in wave:

@@ -7,7 +7,7 @@ import torch
 from hypothesis import strategies as st
 
 from llmkit.checkpoint.spec import RopeSpec
-from llmkit.kernels.interface import Batch, Draws, HeadNorms, Scores
+from llmkit.kernels.interface import Batch, HeadNorms, SamplingMetadata, Scores
 from llmkit.models.layers.rope import rope_table
 
 
@@ -78,7 +78,7 @@ def sample(
         sum(1 << t % 32 for t in set(allowed or ()) if t // 32 == w)
         for w in range(-(-logits.shape[1] // 32))
     ]
-    draws = Draws(
+    draws = SamplingMetadata(
         spans=ints(range(rows)),
         positions=ints([len(tokens) - 1] * rows),
         samples=ints([1] * rows),

@@ -6,7 +6,7 @@ import torch
 from hypothesis import strategies as st
 
 from llmkit.checkpoint.spec import MoeSpec
-from llmkit.kernels.interface import Batch, Experts, Router, Routes, States
+from llmkit.kernels.interface import Batch, Experts, MoERouter, Routes, States
 from tests.support.kernels import ints
 
 mixtures = st.builds(
@@ -45,7 +45,7 @@ def mix(kernels, moe, rows, part=slice(None), spoil=None):
         ints([9] * (len(own) + 1)),
     )
     products, out = torch.full((choices, width), torch.nan), torch.full_like(shared, torch.nan)
-    kernels.route(logits, Router(moe, own, bias), routes)
+    kernels.route(logits, MoERouter(moe, own, bias), routes)
     kernels.expert_linear(x, experts, routes, products)
     gates = logits if moe.shared_gate else None
     kernels.mix_experts(products, routes, shared if moe.shared_size else None, gates, out)

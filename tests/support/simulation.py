@@ -15,9 +15,9 @@ from llmkit.engine.recovery.watchdog import Watchdog
 from llmkit.engine.request import Request, TokenParams
 from llmkit.engine.router import Router
 from llmkit.engine.scheduler.scheduler import Scheduler
-from llmkit.engine.speculation.proposer import Guesser
+from llmkit.engine.speculation.proposer import Proposer
 from llmkit.util.progress_board import Mark
-from tests.support.fake_tiers import FakeCourier
+from tests.support.fake_tiers import FakeTransferWorker
 from tests.support.fake_worker import TOKENS, FakeConstraint, FakeWorker, run_alone
 
 # The fake worker never samples these, so only a prompt can bring one.
@@ -79,7 +79,7 @@ def draw_requests(draw, limits, planted):
     return requests
 
 
-class FakeGuesser(Guesser):
+class FakeProposer(Proposer):
     """It knows the answer, and spoils it from some place on. It may guess past a stop."""
 
     def __init__(self, draw):
@@ -112,13 +112,13 @@ class Simulation:
     ):
         self.draw, self.limits, self.fails = random.Random(seed), limits, fails
         self.config = RecoveryConfig(**config)
-        self.store, self.courier, self.on_change = store, None, lambda: None
+        self.store, self.transfer_worker, self.on_change = store, None, lambda: None
         self.scheduler = Scheduler(
             limits,
             b"",
             compare_checksums=True,
             tiered=store is not None,
-            guesser=FakeGuesser(self.draw) if guesses else None,
+            proposer=FakeProposer(self.draw) if guesses else None,
         )
         self.supervisor = Supervisor(self.scheduler, self.config, self, depth)
         self.watchdog = Watchdog(self.config)
@@ -131,9 +131,9 @@ class Simulation:
     def send(self, step):
         self.inbox.append(step)
 
-    def send_masks(self, flight):
+    def send_masks(self, inflight):
         assert self.masking is None
-        self.masking = flight.step.id, compute_masks(flight.spans), []
+        self.masking = inflight.step.id, compute_masks(inflight.spans), []
 
     def emit(self, output):
         if output.request_id in self.outputs:  # a control request has no reader
@@ -141,7 +141,7 @@ class Simulation:
             assert not self.has_ended(output.request_id)
             self.outputs[output.request_id].append(output)
 
-    def record(self, kind, flight, requests):
+    def record(self, kind, inflight, requests):
         self.incidents[kind] += 1
         return f"incident-{self.incidents.total()}"
 
@@ -182,14 +182,19 @@ class Simulation:
 
     @property
     def busy(self):
-        return self.inbox or self.results or not self.worker or (self.courier and self.courier.busy)
+        return (
+            self.inbox
+            or self.results
+            or not self.worker
+            or (self.transfer_worker and self.transfer_worker.busy)
+        )
 
     def turn(self):
         self.now += self.watchdog.interval
         self.on_change()
         self.supervisor.tick(self.now)
-        if self.courier:
-            self.courier.turn()
+        if self.transfer_worker:
+            self.transfer_worker.turn()
             self.supervisor.pump(self.now)
         if self.worker is None:
             self.work += 1
@@ -214,7 +219,7 @@ class Simulation:
             self.supervisor.on_result(self.results.popleft(), self.now)
         self.supervisor.halt(self.now)
         self.worker, self.ready_at = None, self.now + self.draw.uniform(0, 1)
-        self.masking = self.courier = None
+        self.masking = self.transfer_worker = None
         self.on_change()  # another replica's event may come before the cause is known
         self.inbox.clear()
         self.results.clear()
@@ -225,7 +230,7 @@ class Simulation:
     def _start_worker(self):
         self.worker, self.hanging = FakeWorker(self.limits, NAN), False
         if transfers := self.scheduler.prefixes.transfers:
-            self.courier = FakeCourier(self.store, transfers, self.worker, self.draw)
+            self.transfer_worker = FakeTransferWorker(self.store, transfers, self.worker, self.draw)
         self.supervisor.on_ready(self.now)
 
     def _compute_masks(self):

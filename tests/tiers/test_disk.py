@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from llmkit.engine.kv.tiers import backoff, disk
-from llmkit.engine.kv.tiers.entry import HEADER_BYTES, UnsoundEntry, header_of, payload_of
+from llmkit.engine.kv.tiers.entry import HEADER_BYTES, CorruptEntry, header_of, payload_of
 from llmkit.errors import ConfigError
 from tests.support.rig import until
 from tests.support.tiers import STORED, A, B, C, file_of, fill, keys_of, opened
@@ -35,7 +35,7 @@ def test_every_flipped_bit_and_every_cut_is_noticed():
     number = int.from_bytes(sound)
     flipped = [(number ^ 1 << bit).to_bytes(len(sound)) for bit in range(8 * len(sound))]
     for stored in [*flipped, *(sound[:end] for end in range(len(sound))), sound + b"\0"]:
-        with pytest.raises(UnsoundEntry):
+        with pytest.raises(CorruptEntry):
             payload_of(SAMPLE_KEY, stored, len(SAMPLE_PAYLOAD))
 
 

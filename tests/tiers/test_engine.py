@@ -9,7 +9,7 @@ import sys
 import msgspec
 import pytest
 
-from llmkit.engine.executors.group import Group
+from llmkit.engine.executors.group import WorkerGroup
 from llmkit.engine.kv.tiers import transfer_worker
 from llmkit.engine.kv.tiers.link import CopyLink
 from llmkit.engine.kv.tiers.stack import Tiers
@@ -65,7 +65,7 @@ def test_redis_gives_blocks_back_and_its_death_changes_nothing(
 
 
 def test_a_rank_that_returns_on_other_hardware_is_named_and_misses(tiny_model, monkeypatch, caplog):
-    def report_another_cpu(group, rank, reply, receive=Group._on_reply):
+    def report_another_cpu(group, rank, reply, receive=WorkerGroup._on_reply):
         if isinstance(reply, Ready):
             reply = msgspec.structs.replace(reply, build="another CPU")
         receive(group, rank, reply)
@@ -74,7 +74,7 @@ def test_a_rank_that_returns_on_other_hardware_is_named_and_misses(tiny_model, m
         wanted, _ = run_long(rig)
         rig.flush()
         build = rig.engine.replicas[0].launcher.ready[0].build
-        monkeypatch.setattr(Group, "_on_reply", report_another_cpu)
+        monkeypatch.setattr(WorkerGroup, "_on_reply", report_another_cpu)
         rig.signal(0, signal.SIGKILL)
         rig.until(rig.has_new_incident)
         assert run_long(rig) == (wanted, 0)

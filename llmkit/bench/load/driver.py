@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 from llmkit.bench.load.bodies import Bodies, Message
 from llmkit.bench.load.messages import Ended, Order
-from llmkit.bench.load.pool import Pool
+from llmkit.bench.load.pool import ReaderPool
 from llmkit.bench.workloads.item import Item, Turn
 
 # A reader gets an order this early and keeps it until it is due, so the driver may be this late.
 _LEAD_SECONDS = 0.05
 
 
-class Job(NamedTuple):
+class LoadJob(NamedTuple):
     item: Item
     model: str
     planned: float | None = None
@@ -30,8 +30,8 @@ class Sent(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
-    jobs: Iterable[Job]
+class LoadPlan:
+    jobs: Iterable[LoadJob]
     bodies: Bodies
     id_prefix: str
     max_concurrency: int | None
@@ -39,10 +39,12 @@ class Plan:
     turn_delay: float = 0.0
 
 
-class Driver:
+class LoadDriver:
     """Runs one plan. A conversation keeps its slot from its first turn to its last."""
 
-    def __init__(self, plan: Plan, pool: Pool, on_ended: Callable[[Ended, Sent], None]) -> None:
+    def __init__(
+        self, plan: LoadPlan, pool: ReaderPool, on_ended: Callable[[Ended, Sent], None]
+    ) -> None:
         self.origin = time.monotonic()
         self.may_send = asyncio.Event()  # cleared while it is in doubt whether the server lives
         self.may_send.set()
@@ -83,7 +85,7 @@ class Driver:
     def _is_late(self) -> bool:
         return self._plan.deadline is not None and self.now() >= self._plan.deadline
 
-    async def _converse(self, index: int, job: Job, due: float | None) -> None:
+    async def _converse(self, index: int, job: LoadJob, due: float | None) -> None:
         system = job.item.system
         history = [{"role": "system", "content": system}] if system else []
         for number, turn in enumerate(job.item.turns):
@@ -102,7 +104,7 @@ class Driver:
             self._freed.put_nowait(ended.record.ended)
 
     def _send(
-        self, index: int, number: int, job: Job, sent: Sent, due: float | None
+        self, index: int, number: int, job: LoadJob, sent: Sent, due: float | None
     ) -> asyncio.Future[Ended]:
         if not self._open:
             self._busy_since = self.origin + max(self.now(), due or 0.0)

@@ -64,7 +64,7 @@ def error_message(body: bytes) -> str:
     return " ".join(str(found).split())
 
 
-class Answer:
+class StreamedAnswer:
     """Takes a stream's bytes however they are cut."""
 
     def __init__(self, record: RequestRecord) -> None:

@@ -15,7 +15,7 @@ from urllib.parse import SplitResult, quote, unquote, urlsplit
 
 import httptools
 
-from llmkit.bench.load.messages import Route
+from llmkit.bench.load.messages import Endpoint
 
 # Below the five seconds after which most servers close an idle connection. A request that met
 # that closing would fail through no fault of the server's.
@@ -119,7 +119,7 @@ class _Connection(asyncio.Protocol):
 class Client:
     """Speaks to the server of one route. Every failure of the network is an OSError."""
 
-    def __init__(self, route: Route) -> None:
+    def __init__(self, route: Endpoint) -> None:
         self._route, self._server = route, urlsplit(route.url)
         self._proxy = urlsplit(route.proxy) if route.proxy else None
         self._idle: list[_Connection] = []

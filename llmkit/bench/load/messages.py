@@ -7,7 +7,7 @@ from llmkit.bench.request_log import RequestRecord
 LONGEST_LINE = 2**30
 
 
-class Route(msgspec.Struct, frozen=True, kw_only=True):
+class Endpoint(msgspec.Struct, frozen=True, kw_only=True):
     """A reader's first message. It holds secrets, so it is never an argument."""
 
     url: str

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import msgspec
 
-from llmkit.bench.load.messages import LONGEST_LINE, Beat, Ended, Order, Route, encode_line
+from llmkit.bench.load.messages import LONGEST_LINE, Beat, Ended, Endpoint, Order, encode_line
 from llmkit.bench.results import ClientLag
 from llmkit.errors import LLMKitError
 from llmkit.util.children import child_environment
@@ -52,10 +52,10 @@ class _Reader:
         return 0.0
 
 
-class Pool:
+class ReaderPool:
     """`count` is None for as many as are needed. A reader's death is raised in `tasks`."""
 
-    def __init__(self, route: Route, count: int | None, tasks: asyncio.TaskGroup) -> None:
+    def __init__(self, route: Endpoint, count: int | None, tasks: asyncio.TaskGroup) -> None:
         self.on_ended: Callable[[Ended], None] = lambda ended: None
         self.last_token_at = 0.0  # `time.monotonic()`
         self.heard_at = 0.0

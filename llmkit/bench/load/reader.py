@@ -17,7 +17,7 @@ import msgspec
 import uvloop
 
 from llmkit.bench.load.http import Client
-from llmkit.bench.load.messages import LONGEST_LINE, Beat, Order, Route, encode_line
+from llmkit.bench.load.messages import LONGEST_LINE, Beat, Endpoint, Order, encode_line
 from llmkit.bench.load.stream import Exchange
 
 _TICK_SECONDS = 0.005
@@ -26,7 +26,7 @@ _SECONDS_A_START = 0.002
 
 
 class _Reader:
-    def __init__(self, client: Client, route: Route, write: Callable[[bytes], None]) -> None:
+    def __init__(self, client: Client, route: Endpoint, write: Callable[[bytes], None]) -> None:
         self._client, self._route, self._write = client, route, write
         self._due: asyncio.Queue[Order] = asyncio.Queue()
         self._open: dict[asyncio.Task[None], Exchange] = {}
@@ -105,7 +105,7 @@ class _Reader:
 async def serve_orders(orders: asyncio.StreamReader, write: Callable[[bytes], None]) -> None:
     """Read a route and then orders until `orders` ends, and `write` each message for the driver."""
     if first := await orders.readline():
-        route = msgspec.json.decode(first, type=Route)
+        route = msgspec.json.decode(first, type=Endpoint)
         with closing(Client(route)) as client:
             await _Reader(client, route, write).run(orders)
 

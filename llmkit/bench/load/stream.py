@@ -3,16 +3,16 @@
 import asyncio
 import time
 
-from llmkit.bench.load.events import Answer, StreamError, error_message
+from llmkit.bench.load.events import StreamedAnswer, StreamError, error_message
 from llmkit.bench.load.http import Client, Response, describe
-from llmkit.bench.load.messages import Ended, Order, Route
+from llmkit.bench.load.messages import Ended, Endpoint, Order
 from llmkit.bench.request_log import ErrorKind, RequestRecord
 
 _LONGEST_ERROR = 500
 _SHORTEST_SECRET = 4
 
 
-def hide_secrets(text: str, route: Route) -> str:
+def hide_secrets(text: str, route: Endpoint) -> str:
     """A server may quote a key that it refuses."""
     for secret in (value.rpartition(" ")[2] for value in route.headers.values()):
         if len(secret) >= _SHORTEST_SECRET:
@@ -21,12 +21,12 @@ def hide_secrets(text: str, route: Route) -> str:
 
 
 class Exchange:
-    def __init__(self, client: Client, route: Route, order: Order) -> None:
+    def __init__(self, client: Client, route: Endpoint, order: Order) -> None:
         self._client, self._route, self._order = client, route, order
         self._record = RequestRecord(
             index=order.index, turn=order.turn, id=order.id, planned=order.planned, sent=0, ended=0
         )
-        self._answer = Answer(self._record)
+        self._answer = StreamedAnswer(self._record)
 
     @property
     def last_token_at(self) -> float:

@@ -24,7 +24,7 @@ class Timing(NamedTuple):
     cached_tokens: int
 
 
-class Session:
+class OfflineSession:
     def __init__(self, setup: Setup, background: BackgroundService, config: OfflineConfig) -> None:
         self.vocab_size = setup.checkpoint.spec.vocab_size
         self.tokenizer = background.service.tokenizer
@@ -82,11 +82,11 @@ async def _time(
 @contextmanager
 def open_session(
     engine: EngineConfig, frontend: FrontendConfig, config: OfflineConfig
-) -> Iterator[Session]:
+) -> Iterator[OfflineSession]:
     check_writable(config.output_json)
     setup = prepare(engine, frontend)
     with closing(BackgroundService(setup)) as background:
-        yield Session(setup, background, config)
+        yield OfflineSession(setup, background, config)
 
 
 def save(config: OfflineConfig, engine: EngineConfig, result: dict[str, Any]) -> None:

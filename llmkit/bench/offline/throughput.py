@@ -7,11 +7,11 @@ from collections.abc import Callable
 
 import msgspec
 
-from llmkit.bench.offline.session import Session, Timing, open_session, save
+from llmkit.bench.offline.session import OfflineSession, Timing, open_session, save
 from llmkit.bench.options.offline import OfflineConfig, ThroughputConfig
 from llmkit.bench.options.workload import TRACES, WorkloadConfig
 from llmkit.bench.workloads.catalog import open_workload
-from llmkit.bench.workloads.item import Context, Workload
+from llmkit.bench.workloads.item import Workload, WorkloadContext
 from llmkit.bench.workloads.words import words_of
 from llmkit.config.engine import EngineConfig
 from llmkit.config.frontend import FrontendConfig
@@ -57,7 +57,7 @@ def measure_throughput(
 
 
 def _run(
-    session: Session,
+    session: OfflineSession,
     workload: Workload,
     warn: Callable[[str], None],
     label: str,
@@ -66,7 +66,7 @@ def _run(
     *,
     fresh: bool,
 ) -> tuple[int, Timing]:
-    context = Context(
+    context = WorkloadContext(
         seed=seed,
         count=count,
         tokenizer=session.tokenizer,

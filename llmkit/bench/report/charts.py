@@ -18,7 +18,7 @@ from llmkit.bench.report.frame import (
 )
 from llmkit.bench.report.frontier import frontiers
 from llmkit.bench.report.metrics import LATENCIES, OUTPUT_THROUGHPUT, PERCENTILES, Metric, latency
-from llmkit.bench.report.runs import Cell
+from llmkit.bench.report.runs import ResultCell
 from llmkit.bench.report.tables import Report
 from llmkit.bench.report.timeline import timeline_views
 from llmkit.bench.report.wording import figure
@@ -58,12 +58,12 @@ def charts_of(report: Report) -> list[Chart]:
     return [chart for chart in charts if chart.views]
 
 
-def _trade_off(report: Report, cells: Sequence[Cell], delay: Metric) -> Figure:
+def _trade_off(report: Report, cells: Sequence[ResultCell], delay: Metric) -> Figure:
     cells = [cell for cell in cells if delay.values(cell) and OUTPUT_THROUGHPUT.values(cell)]
     servers = list(dict.fromkeys(map(report.server_name, cells)))
     shapes = list(dict.fromkeys(cell.shape for cell in cells))
 
-    def points(group: Sequence[Cell]) -> dict[str, Any]:
+    def points(group: Sequence[ResultCell]) -> dict[str, Any]:
         hover = [
             f"{plain(report.name(cell))}<br>{figure(OUTPUT_THROUGHPUT, cell)} tokens/s"
             f"<br>{delay.label} {figure(delay, cell)} ms<br>{cell.mark or ''}"
@@ -120,10 +120,10 @@ def _trade_off(report: Report, cells: Sequence[Cell], delay: Metric) -> Figure:
     )
 
 
-def _with_room_for_a_label(cells: Sequence[Cell], delay: Metric) -> set[Cell]:
+def _with_room_for_a_label(cells: Sequence[ResultCell], delay: Metric) -> set[ResultCell]:
     xs = [math.log(max(x or 0, 1e-3)) for x in _means(delay, cells)]
     ys = [y or 0 for y in _means(OUTPUT_THROUGHPUT, cells)]
-    placed: dict[Cell, tuple[float, float]] = {}
+    placed: dict[ResultCell, tuple[float, float]] = {}
     for cell, x, y in zip(cells, xs, ys, strict=True):
         wide, high = 0.09 * (max(xs) - min(xs)), 0.04 * max(ys)
         if all(abs(x - a) > wide or abs(y - b) > high for a, b in placed.values()):
@@ -131,11 +131,11 @@ def _with_room_for_a_label(cells: Sequence[Cell], delay: Metric) -> set[Cell]:
     return set(placed) if len(placed) <= _MOST_LABELS else set()
 
 
-def _means(metric: Metric, cells: Iterable[Cell]) -> list[float | None]:
+def _means(metric: Metric, cells: Iterable[ResultCell]) -> list[float | None]:
     return [found.mean if (found := metric.estimate(cell)) else None for cell in cells]
 
 
-def _error_bars(metric: Metric, cells: Iterable[Cell], colour: str) -> dict[str, Any]:
+def _error_bars(metric: Metric, cells: Iterable[ResultCell], colour: str) -> dict[str, Any]:
     found = [each for cell in cells if (each := metric.estimate(cell))]
     return {
         "array": [each.margin for each in found],
@@ -147,7 +147,7 @@ def _error_bars(metric: Metric, cells: Iterable[Cell], colour: str) -> dict[str,
     }
 
 
-def _percentiles(report: Report, cells: Sequence[Cell], name: str) -> Figure:
+def _percentiles(report: Report, cells: Sequence[ResultCell], name: str) -> Figure:
     cells = [cell for cell in cells if latency(name, 50).values(cell)]
     loads = list(dict.fromkeys(cell.record.bench_name for cell in cells))
     cells.sort(key=lambda cell: loads.index(cell.record.bench_name))  # servers side by side
@@ -185,8 +185,8 @@ def _percentiles(report: Report, cells: Sequence[Cell], name: str) -> Figure:
     return framed(report, data, max(40 + 26 * len(rows), 150), xaxis=x_axis, yaxis=y_axis)
 
 
-def _heat_maps(report: Report, cells: Sequence[Cell]) -> dict[str, Figure]:
-    groups: dict[str, dict[tuple[int, int], Cell]] = {}
+def _heat_maps(report: Report, cells: Sequence[ResultCell]) -> dict[str, Figure]:
+    groups: dict[str, dict[tuple[int, int], ResultCell]] = {}
     for cell in cells:
         (input_len, output_len, other), is_plain = cell.shape, cell.record.kind == "plain"
         if input_len and output_len and is_plain:
@@ -201,7 +201,7 @@ def _heat_maps(report: Report, cells: Sequence[Cell]) -> dict[str, Figure]:
     }
 
 
-def _heat_map(report: Report, grid: dict[tuple[int, int], Cell], metric: Metric) -> Figure:
+def _heat_map(report: Report, grid: dict[tuple[int, int], ResultCell], metric: Metric) -> Figure:
     inputs, outputs = (sorted(set(side)) for side in zip(*grid, strict=True))
     good = {key: cell for key, cell in grid.items() if not cell.mark and metric.values(cell)}
     rows = [[good.get((each, output)) for each in inputs] for output in outputs]

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from llmkit.bench.report.load import has_like_lengths
 from llmkit.bench.report.metrics import COMPARED, Metric
-from llmkit.bench.report.runs import Cell, Source
+from llmkit.bench.report.runs import ResultCell, ResultSet
 from llmkit.bench.report.statistics import difference
 from llmkit.errors import ConfigError
 
@@ -15,8 +15,8 @@ Verdict = Literal["better", "worse", "within noise", "noise unknown"]
 
 
 class Difference(NamedTuple):
-    baseline: Cell
-    cell: Cell
+    baseline: ResultCell
+    cell: ResultCell
     metric: Metric
     before: float
     after: float
@@ -43,8 +43,8 @@ class Difference(NamedTuple):
 
 
 class Comparison(NamedTuple):
-    baseline: Source
-    source: Source
+    baseline: ResultSet
+    source: ResultSet
     differences: list[Difference]
     breakages: list[str]  # regressions that are not numbers
     remarks: list[str]
@@ -57,7 +57,7 @@ class Comparison(NamedTuple):
         ]
 
 
-def compare(baseline: Source, source: Source) -> Comparison:
+def compare(baseline: ResultSet, source: ResultSet) -> Comparison:
     olds, news = (_comparable(each) for each in (baseline, source))
     pairs = [(old, new) for new in news if (old := _counterpart(new, olds))]
     remarks, breakages = [], []
@@ -86,28 +86,28 @@ def compare(baseline: Source, source: Source) -> Comparison:
     return Comparison(baseline, source, differences, breakages, remarks)
 
 
-def _comparable(source: Source) -> list[Cell]:
+def _comparable(source: ResultSet) -> list[ResultCell]:
     return [cell for cell in source.cells if cell.record.kind in ("plain", "search")]
 
 
-def _counterpart(cell: Cell, candidates: Sequence[Cell]) -> Cell | None:
+def _counterpart(cell: ResultCell, candidates: Sequence[ResultCell]) -> ResultCell | None:
     """The same load, under the same name if there are several."""
 
-    def fits(other: Cell) -> bool:
+    def fits(other: ResultCell) -> bool:
         if other.record.kind != cell.record.kind or other.record.limits != cell.record.limits:
             return False
         if cell.measured and other.measured:
             return _has_same_load(cell, other)
         return other.record.bench_name == cell.record.bench_name
 
-    def likeness(other: Cell) -> tuple[bool, ...]:
+    def likeness(other: ResultCell) -> tuple[bool, ...]:
         mine, theirs = cell.record, other.record
         return mine.serve_name == theirs.serve_name, mine.bench_name == theirs.bench_name
 
     return max(filter(fits, candidates), key=likeness, default=None)
 
 
-def _has_same_load(one: Cell, other: Cell) -> bool:
+def _has_same_load(one: ResultCell, other: ResultCell) -> bool:
     first, second = one.measured[0].result, other.measured[0].result
     if one.pace != other.pace:
         return False
@@ -116,7 +116,7 @@ def _has_same_load(one: Cell, other: Cell) -> bool:
     return has_like_lengths(first, second)
 
 
-def _differences(old: Cell, new: Cell) -> list[Difference]:
+def _differences(old: ResultCell, new: ResultCell) -> list[Difference]:
     found = []
     for metric in COMPARED:
         olds, news = metric.values(old), metric.values(new)
@@ -133,7 +133,7 @@ def _differences(old: Cell, new: Cell) -> list[Difference]:
     return found
 
 
-def _resolution(cell: Cell) -> float:
+def _resolution(cell: ResultCell) -> float:
     """Searches may agree exactly, and still know the rate only to lie between two trials."""
     ends = ((search.best, search.ceiling) for search in cell.record.searches)
     return max((high.rate - low.rate for low, high in ends if low and high), default=0.0)

@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 
 from llmkit.bench.report.metrics import OUTPUT_THROUGHPUT, Metric
-from llmkit.bench.report.runs import Cell
+from llmkit.bench.report.runs import ResultCell
 
 
-def frontiers(cells: Iterable[Cell], latency: Metric) -> list[list[Cell]]:
+def frontiers(cells: Iterable[ResultCell], latency: Metric) -> list[list[ResultCell]]:
     """One for each workload, from the lowest latency up. A marked cell is on none."""
-    groups: dict[object, list[tuple[float, float, Cell]]] = {}
+    groups: dict[object, list[tuple[float, float, ResultCell]]] = {}
     for cell in cells:
         delay, throughput = latency.estimate(cell), OUTPUT_THROUGHPUT.estimate(cell)
         if cell.mark is None and delay and throughput:

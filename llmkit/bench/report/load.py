@@ -11,7 +11,7 @@ _WORKLOAD_FLAGS = {field.flag for field in fields_of(WorkloadConfig)}
 _LENGTH_FLAGS = {"--input-len", "--output-len", "--random-output-len"}
 
 
-class Shape(NamedTuple):
+class LoadShape(NamedTuple):
     """The requests, whatever their number and pace."""
 
     input_len: int | None
@@ -62,12 +62,12 @@ def has_like_lengths(one: Result, other: Result) -> bool:
     return all(math.isclose(*pair, rel_tol=0.1, abs_tol=1) for pair in pairs)
 
 
-def shape_of(result: Result) -> Shape:
+def shape_of(result: Result) -> LoadShape:
     if result.details is None:
         means = mean_lengths(result) or (0, 0)
         asked = (number_at(result, f"random_{side}_len") for side in ("input", "output"))
         lengths = [round(given or mean) or None for given, mean in zip(asked, means, strict=True)]
-        return Shape(lengths[0], lengths[1], "")
+        return LoadShape(lengths[0], lengths[1], "")
     flags = _flags(result.details.command)
     is_random = flags.get("--dataset-name", "random") == "random"
     input_len = _whole(flags.get("--input-len", "1024" if is_random else ""))
@@ -78,7 +78,7 @@ def shape_of(result: Result) -> Shape:
         if flag.replace("--no-", "--") in _WORKLOAD_FLAGS - _LENGTH_FLAGS
     ]
     other += ["chat"] if result.flat.get("backend") == "openai-chat" else []
-    return Shape(input_len, _whole(output or ("128" if is_random else "")), ", ".join(other))
+    return LoadShape(input_len, _whole(output or ("128" if is_random else "")), ", ".join(other))
 
 
 def _flags(command: list[str]) -> dict[str, str]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from llmkit.bench.percentiles import is_thin
 from llmkit.bench.report.load import number_at
-from llmkit.bench.report.runs import Cell, Run
+from llmkit.bench.report.runs import ResultCell, Run
 from llmkit.bench.report.statistics import Estimate, estimate
 
 LATENCIES = {
@@ -30,15 +30,15 @@ class Metric(NamedTuple):
         value = run.result.latency(self.latency, f"p{self.percentile}")
         return value if value is not None and math.isfinite(value) else None
 
-    def values(self, cell: Cell) -> list[float]:
+    def values(self, cell: ResultCell) -> list[float]:
         if self is SLO_RATE:
             return [each.best.rate if each.best else 0.0 for each in cell.record.searches]
         return [value for run in cell.measured if (value := self.of(run)) is not None]
 
-    def estimate(self, cell: Cell) -> Estimate | None:
+    def estimate(self, cell: ResultCell) -> Estimate | None:
         return estimate(values) if (values := self.values(cell)) else None
 
-    def has_too_few_samples(self, cell: Cell) -> bool:
+    def has_too_few_samples(self, cell: ResultCell) -> bool:
         if self.latency is None:
             return False
         counts = (_samples(run, self.latency) for run in cell.measured)

@@ -15,7 +15,7 @@ from llmkit.bench.report.format import (
     read_cell,
     read_versioned,
 )
-from llmkit.bench.report.load import Pace, Shape, has_like_lengths, number_at, pace_of, shape_of
+from llmkit.bench.report.load import LoadShape, Pace, has_like_lengths, number_at, pace_of, shape_of
 from llmkit.bench.results import Result, ServerInfo, load_results
 from llmkit.errors import LLMKitError
 
@@ -34,7 +34,7 @@ class Run:
 
 
 @dataclass(eq=False)
-class Cell:
+class ResultCell:
     source: str
     record: CellRecord
     runs: list[Run]
@@ -67,8 +67,10 @@ class Cell:
         return good or [run for run in self.runs if number_at(run.result, "completed")]
 
     @functools.cached_property
-    def shape(self) -> Shape:
-        return shape_of((self.measured or self.runs)[0].result) if self.runs else Shape(0, 0, "")
+    def shape(self) -> LoadShape:
+        return (
+            shape_of((self.measured or self.runs)[0].result) if self.runs else LoadShape(0, 0, "")
+        )
 
     @functools.cached_property
     def pace(self) -> Pace:
@@ -76,11 +78,11 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Source:
+class ResultSet:
     name: str
-    cells: list[Cell]
+    cells: list[ResultCell]
 
-    def runs_behind(self, cell: Cell) -> list[Run]:
+    def runs_behind(self, cell: ResultCell) -> list[Run]:
         """A search's runs are those of its trials."""
         prefix = f"{cell.record.name}-RATE--"
         trials = [each for each in self.cells if each.record.name.startswith(prefix)]
@@ -132,16 +134,16 @@ def load_run(path: Path) -> Run:
     return Run(result, int(found[1]), None, "failures", f"See {path.name}.")
 
 
-def load_source(path: Path, name: str | None = None) -> Source:
+def load_source(path: Path, name: str | None = None) -> ResultSet:
     name = name or path.resolve().name
     try:
         cells = _load_folder(path, name) if path.is_dir() else _group(load_results(path), name)
     except OSError as error:
         raise LLMKitError(f"{error.filename or path} cannot be read: {error.strerror}.") from None
-    return Source(name, cells)
+    return ResultSet(name, cells)
 
 
-def _load_folder(path: Path, name: str) -> list[Cell]:
+def _load_folder(path: Path, name: str) -> list[ResultCell]:
     # Cells lie in the folder, or in its one experiment; or the folder is a cell.
     for pattern in ("", "*/", "*/*/"):
         files = [*path.glob(f"{pattern}run=*.json"), *path.glob(f"{pattern}{CELL_FILE}")]
@@ -163,7 +165,7 @@ def _load_folder(path: Path, name: str) -> list[Cell]:
     return _group(results, name)
 
 
-def _load_cell(folder: Path, source: str) -> Cell:
+def _load_cell(folder: Path, source: str) -> ResultCell:
     record = read_cell(folder)
     if record is None:
         found = _CELL_NAME.fullmatch(folder.resolve().name)
@@ -171,10 +173,10 @@ def _load_cell(folder: Path, source: str) -> Cell:
         record = CellRecord(name=folder.resolve().name, serve_name=serve, bench_name=bench)
     paths = (path for path in folder.iterdir() if _RUN_FILE.fullmatch(path.name))
     runs = sorted(map(load_run, paths), key=lambda run: run.number)
-    return Cell(source, record, runs, folder)
+    return ResultCell(source, record, runs, folder)
 
 
-def _group(results: Iterable[Result], source: str) -> list[Cell]:
+def _group(results: Iterable[Result], source: str) -> list[ResultCell]:
     """Results with the same model, server, label and load are repeats."""
     groups: list[list[Result]] = []
     for result in results:
@@ -189,7 +191,7 @@ def _group(results: Iterable[Result], source: str) -> list[Cell]:
         bench = f"{shape_of(group[0])}, {pace_of(group[0])}"
         name = f"{serve} / {bench}" if serve else bench
         record = CellRecord(name=name, order=order, serve_name=serve, bench_name=bench)
-        cells.append(Cell(source, record, [_as_run(each, n) for n, each in enumerate(group)]))
+        cells.append(ResultCell(source, record, [_as_run(each, n) for n, each in enumerate(group)]))
     return cells
 
 

@@ -10,12 +10,12 @@ import pandas as pd
 
 from llmkit.bench.report.compare import Comparison
 from llmkit.bench.report.metrics import LATENCIES, PERCENTILES, latency
-from llmkit.bench.report.runs import Cell, Run, server_of
+from llmkit.bench.report.runs import ResultCell, Run, server_of
 from llmkit.bench.report.tables import evidence
 from llmkit.util.text import as_cell
 
 
-def summary_csv(cells: Iterable[Cell]) -> bytes:
+def summary_csv(cells: Iterable[ResultCell]) -> bytes:
     """A row for each run, and for each skipped cell."""
     rows = []
     for cell in cells:
@@ -46,7 +46,7 @@ def comparison_csv(comparisons: Sequence[Comparison]) -> bytes:
     )
 
 
-def _run_row(names: dict[str, str], cell: Cell, run: Run) -> dict[str, Any]:
+def _run_row(names: dict[str, str], cell: ResultCell, run: Run) -> dict[str, Any]:
     details, server = run.result.details, server_of([run])
     own: dict[str, Any] = {
         "run_number": run.number,

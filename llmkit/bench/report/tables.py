@@ -19,7 +19,7 @@ from llmkit.bench.report.metrics import (
     SLO_RATE,
     latency,
 )
-from llmkit.bench.report.runs import Cell, Run, Source, server_of
+from llmkit.bench.report.runs import ResultCell, ResultSet, Run, server_of
 from llmkit.bench.report.wording import devices_text, engine_text, figure, number
 from llmkit.bench.results import ServerInfo
 
@@ -52,14 +52,16 @@ class Table:
 
 
 class Report:
-    def __init__(self, sources: Sequence[Source], comparisons: Sequence[Comparison] = ()) -> None:
+    def __init__(
+        self, sources: Sequence[ResultSet], comparisons: Sequence[Comparison] = ()
+    ) -> None:
         self.sources, self.comparisons = sources, comparisons
         self.cells = [cell for source in sources for cell in source.cells]
 
-    def name(self, cell: Cell) -> str:
+    def name(self, cell: ResultCell) -> str:
         return f"{cell.source}: {cell.name}" if len(self.sources) > 1 else cell.name
 
-    def server_name(self, cell: Cell) -> str:
+    def server_name(self, cell: ResultCell) -> str:
         """Empty if the report has only one."""
         parts = (cell.source if len(self.sources) > 1 else "", cell.record.serve_name)
         return ": ".join(filter(None, parts))
@@ -105,7 +107,7 @@ def evidence(run: Run) -> list[Path]:
 
 
 def _marks(report: Report) -> Table:
-    table = Table("Marked and skipped cells", ["Cell", ">Run", "Mark", "Why", "Log and dump"])
+    table = Table("Marked and skipped cells", ["ResultCell", ">Run", "Mark", "Why", "Log and dump"])
     for cell in report.cells:
         name, record = report.name(cell), cell.record
         for run in cell.runs:
@@ -126,7 +128,7 @@ def _warnings(report: Report) -> Table:
         for run in cell.runs:
             for warning in run.result.details.warnings if run.result.details else ():
                 cells.setdefault(warning, {})[report.name(cell)] = None
-    table = Table("Warnings", ["Cell", "Warning"])
+    table = Table("Warnings", ["ResultCell", "Warning"])
     for warning, (first, *more) in cells.items():
         table.add(f"{first} and {len(more)} more" if more else first, warning)
     return table
@@ -165,7 +167,7 @@ def _cells(report: Report) -> Table:
     return table
 
 
-def _axis_columns(report: Report, cells: Sequence[Cell]) -> tuple[list[str], list[list[str]]]:
+def _axis_columns(report: Report, cells: Sequence[ResultCell]) -> tuple[list[str], list[list[str]]]:
     """A column for each axis of a plain grid, which reads better than names. Otherwise, names."""
     grid = [cell.record.serve_overrides | cell.record.bench_overrides for cell in cells]
     is_grid = all(
@@ -174,7 +176,7 @@ def _axis_columns(report: Report, cells: Sequence[Cell]) -> tuple[list[str], lis
         for cell, point in zip(cells, grid, strict=True)
     )
     if not (cells and is_grid):
-        return ["Cell"], [[report.name(cell)] for cell in cells]
+        return ["ResultCell"], [[report.name(cell)] for cell in cells]
     headings = [">" + key.replace("_", "\n") for key in grid[0]]
     sources = [cell.source if len(report.sources) > 1 else "" for cell in cells]
     return ["Results", *headings], [
@@ -182,14 +184,14 @@ def _axis_columns(report: Report, cells: Sequence[Cell]) -> tuple[list[str], lis
     ]
 
 
-def _cache_hits(cell: Cell) -> str:
+def _cache_hits(cell: ResultCell) -> str:
     hits = [run.result.details.cache for run in cell.measured if run.result.details]
     return f"{max(rates):.0%}" if any(rates := [each.rate for each in hits if each]) else ""
 
 
 def _comparison(comparison: Comparison) -> Table:
     old, new = comparison.baseline.name, comparison.source.name
-    columns = ["Cell", "Metric", f">{old}", f">{new}", ">Change", ">Noise", "Verdict"]
+    columns = ["ResultCell", "Metric", f">{old}", f">{new}", ">Change", ">Noise", "Verdict"]
     table = Table(f"{new} against {old}", columns, notes=comparison.breakages + comparison.remarks)
     last = None
     for each in comparison.differences:
@@ -211,7 +213,7 @@ def _comparison(comparison: Comparison) -> Table:
     return table
 
 
-def _searches(report: Report) -> Iterator[tuple[Cell, ServerInfo]]:
+def _searches(report: Report) -> Iterator[tuple[ResultCell, ServerInfo]]:
     for source in report.sources:
         for cell in source.cells:
             if cell.record.searches:
@@ -220,7 +222,7 @@ def _searches(report: Report) -> Iterator[tuple[Cell, ServerInfo]]:
 
 def _capacity(report: Report) -> Table:
     rates = [">Highest rate\nrequests/s", ">Goodput\nrequests/s", ">Goodput\nper device"]
-    table = Table("Capacity", ["Cell", "Limits", *rates, "Bound by", ">Replicas"])
+    table = Table("Capacity", ["ResultCell", "Limits", *rates, "Bound by", ">Replicas"])
     for cell, server in _searches(report):
         searches, target = cell.record.searches, cell.record.target_rps
         bests = [search.best for search in searches]
@@ -254,7 +256,7 @@ def _binding(search: Search) -> str:
 
 
 def _trials(report: Report) -> Table:
-    columns = ["Cell", ">Run", ">Rate\nrequests/s", "Steady window, ms", "Verdict"]
+    columns = ["ResultCell", ">Run", ">Rate\nrequests/s", "Steady window, ms", "Verdict"]
     table = Table("Rates that were tried", columns)
     for cell, _ in _searches(report):
         for search in cell.record.searches:
@@ -278,7 +280,7 @@ def _check(check: Check) -> str:
 
 def _chaos(report: Report) -> Table:
     stalls = [">Longest stall\ns", ">With no fault\ns"]
-    table = Table("Chaos", ["Cell", ">Run", "Fault", ">Requests\nlost", *stalls, "Texts"])
+    table = Table("Chaos", ["ResultCell", ">Run", "Fault", ">Requests\nlost", *stalls, "Texts"])
     for cell in report.cells:
         for run in cell.runs:
             if run.note and (chaos := run.note.chaos):

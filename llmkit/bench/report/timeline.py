@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from llmkit.bench.report.frame import BAD, COLOURS, Figure, framed, plain, shorter
-from llmkit.bench.report.runs import Cell, Run
+from llmkit.bench.report.runs import ResultCell, Run
 from llmkit.bench.report.tables import Report
 from llmkit.bench.request_log import RequestRecord
 
@@ -37,7 +37,9 @@ class _Detailed(msgspec.Struct):
 
 def timeline_views(report: Report) -> dict[str, Figure]:
     """Every marked run, and then the first run of the other cells."""
-    runs: list[tuple[Cell, Run]] = [(c, run) for c in report.cells for run in c.runs if run.mark]
+    runs: list[tuple[ResultCell, Run]] = [
+        (c, run) for c in report.cells for run in c.runs if run.mark
+    ]
     runs += [(cell, cell.runs[0]) for cell in report.cells if cell.runs and not cell.runs[0].mark]
     views = {}
     for cell, run in runs[:_MOST_TIMELINES]:

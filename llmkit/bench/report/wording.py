@@ -3,7 +3,7 @@
 from collections import Counter
 
 from llmkit.bench.report.metrics import OUTPUT_THROUGHPUT, Metric, latency
-from llmkit.bench.report.runs import Cell, Run
+from llmkit.bench.report.runs import ResultCell, Run
 from llmkit.bench.results import ServerInfo
 
 _SPELLINGS = {"llamacpp": "llama.cpp", "vllm": "vLLM", "sglang": "SGLang"}
@@ -16,7 +16,7 @@ def number(value: float) -> str:
     return f"{value:,.{digits}f}"
 
 
-def figure(metric: Metric, cell: Cell) -> str:
+def figure(metric: Metric, cell: ResultCell) -> str:
     found = metric.estimate(cell)
     if found is None:
         return ""

@@ -10,7 +10,7 @@ from llmkit.bench.options.serve import LoadConfig
 from llmkit.bench.request_log import RequestRecord
 from llmkit.bench.results import Details, MetricsSample, Result, percentile_name
 from llmkit.bench.serve.monitor import growth
-from llmkit.bench.serve.plans import Planner
+from llmkit.bench.serve.plans import LoadPlanner
 from llmkit.bench.tally import Tally, meets
 
 _Column = Callable[[RequestRecord], object]
@@ -30,7 +30,7 @@ _DETAILED: dict[str, _Column] = {
 
 
 def flat_keys(
-    planner: Planner, details: Details, tally: Tally, records: Iterable[RequestRecord]
+    planner: LoadPlanner, details: Details, tally: Tally, records: Iterable[RequestRecord]
 ) -> dict[str, Any]:
     config, load, limits = planner.config, planner.config.load, planner.config.metrics.limits
     columns = _ALWAYS | (_DETAILED if config.save.save_detailed else {})
@@ -87,7 +87,7 @@ def _totals(tally: Tally) -> dict[str, Any]:
     }
 
 
-def _latencies(planner: Planner, details: Details) -> dict[str, float]:
+def _latencies(planner: LoadPlanner, details: Details) -> dict[str, float]:
     """A metric with no sample is 0, as in vLLM."""
     metrics, result = planner.config.metrics, Result(flat={}, details=details)
     statistics = ["mean", "median", "std", *(f"p{percentile_name(p)}" for p in metrics.percentiles)]

@@ -11,14 +11,14 @@ from typing import Any
 
 from llmkit.bench.load.arrivals import planned_count
 from llmkit.bench.load.counting import count_tokens
-from llmkit.bench.load.driver import Driver, Plan, Sent
+from llmkit.bench.load.driver import LoadDriver, LoadPlan, Sent
 from llmkit.bench.load.messages import Ended
-from llmkit.bench.load.pool import Pool
+from llmkit.bench.load.pool import ReaderPool
 from llmkit.bench.request_log import RequestLog, RequestRecord
 from llmkit.bench.results import ClientLag, Incident, MetricsSample, Outcome
 from llmkit.bench.serve.monitor import Monitor
-from llmkit.bench.serve.plans import Planner
-from llmkit.bench.serve.progress import Progress
+from llmkit.bench.serve.plans import LoadPlanner
+from llmkit.bench.serve.progress import RunProgress
 from llmkit.bench.serve.target import Peer
 
 _SECONDS_BETWEEN_LOOKS = 0.1
@@ -40,9 +40,9 @@ class Observations:
 class Measurement:
     def __init__(
         self,
-        planner: Planner,
+        planner: LoadPlanner,
         log: RequestLog,
-        progress: Progress,
+        progress: RunProgress,
         on_start: Callable[[float], None] | None,
     ) -> None:
         self._planner, self._log, self._progress, self._on_start = planner, log, progress, on_start
@@ -53,11 +53,11 @@ class Measurement:
         self._doubt = asyncio.Event()  # a request has failed since the server was last checked
         self._ending = asyncio.Event()
 
-    async def run(self, warm_up: Plan, plan: Plan) -> Observations:
+    async def run(self, warm_up: LoadPlan, plan: LoadPlan) -> Observations:
         try:
             with _on_signals(lambda: self._end("interrupted")):
                 async with asyncio.TaskGroup() as tasks:
-                    pool = Pool(
+                    pool = ReaderPool(
                         self._planner.target.route, self._config.load.client_processes, tasks
                     )
                     await self._until_ending(pool.start())
@@ -69,11 +69,11 @@ class Measurement:
             raise first from first.__cause__
         return self._seen
 
-    async def _phases(self, pool: Pool, warm_up: Plan, plan: Plan) -> None:
+    async def _phases(self, pool: ReaderPool, warm_up: LoadPlan, plan: LoadPlan) -> None:
         load, monitor, seen = self._config.load, self._monitor, self._seen
         if load.num_warmups:
             self._progress.begin("Warming up", load.num_warmups, None)
-            await self._drive(Driver(warm_up, pool, self._note_warm_up))
+            await self._drive(LoadDriver(warm_up, pool, self._note_warm_up))
         await self._until_ending(monitor.begin())
         if self._ending.is_set():
             await pool.close()
@@ -81,7 +81,7 @@ class Measurement:
         pool.reset_lag()
         self._failed, seen.started_at = 0, time.time()
         self._progress.begin("Measuring", planned_count(load), load.duration)
-        driver = Driver(plan, pool, self._record)
+        driver = LoadDriver(plan, pool, self._record)
         if self._on_start:
             self._on_start(driver.origin)
         await self._drive(driver, monitor.watch(driver.now, self._config.metrics.metrics_interval))
@@ -90,7 +90,7 @@ class Measurement:
         seen.lag, seen.send_lags = pool.lag(), driver.send_lags
         seen.incidents, seen.samples = list(monitor.incidents.values()), monitor.samples
 
-    async def _drive(self, driver: Driver, *beside: Coroutine[Any, Any, None]) -> None:
+    async def _drive(self, driver: LoadDriver, *beside: Coroutine[Any, Any, None]) -> None:
         watchers = self._watch_tokens(driver), self._watch_life(driver)
         await self._until_ending(driver.run(), *watchers, *beside)
         # The last requests may have failed sooner than the server could be checked.
@@ -110,13 +110,13 @@ class Measurement:
             self._seen.outcome = outcome
         self._ending.set()
 
-    async def _watch_tokens(self, driver: Driver) -> None:
+    async def _watch_tokens(self, driver: LoadDriver) -> None:
         while driver.seconds_without_a_token() < self._config.load.stall_timeout:
             self._progress.update(driver.finished, driver.open, self._failed, driver.now())
             await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
         self._end("hang")
 
-    async def _watch_life(self, driver: Driver) -> None:
+    async def _watch_life(self, driver: LoadDriver) -> None:
         while True:
             await self._doubt.wait()
             self._doubt.clear()

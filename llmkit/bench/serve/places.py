@@ -15,12 +15,12 @@ _REQUESTS_SUFFIX = ".requests.jsonl"
 _MOST_UNSAVED_RUNS = 20
 
 
-class Places(NamedTuple):
+class ResultPaths(NamedTuple):
     result: Path
     requests: Path
 
 
-def choose_places(config: BenchConfig, model: str, path: Path | None) -> Places:
+def choose_places(config: BenchConfig, model: str, path: Path | None) -> ResultPaths:
     """Raises ConfigError now if they cannot be written, rather than after the load."""
     save = config.save
     try:
@@ -40,7 +40,7 @@ def choose_places(config: BenchConfig, model: str, path: Path | None) -> Places:
     except OSError as error:
         where = error.filename or path
         raise ConfigError(f"The result cannot be saved in {where}: {error.strerror}.") from None
-    return Places(path, requests)
+    return ResultPaths(path, requests)
 
 
 def _usual_name(config: BenchConfig, model: str) -> str:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from llmkit.bench.load.arrivals import arrival_times, planned_count
 from llmkit.bench.load.bodies import Bodies
-from llmkit.bench.load.driver import Job, Plan
+from llmkit.bench.load.driver import LoadJob, LoadPlan
 from llmkit.bench.options.serve import BenchConfig
 from llmkit.bench.serve.target import Target
-from llmkit.bench.workloads.item import Context, Item, Workload
+from llmkit.bench.workloads.item import Item, Workload, WorkloadContext
 from llmkit.bench.workloads.words import COMMON_WORDS, Words, words_of
 from llmkit.errors import ConfigError
 from llmkit.frontend.tokenization.tokenizer import Tokenizer
@@ -24,7 +24,7 @@ class TooLongError(ConfigError):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Planner:
+class LoadPlanner:
     config: BenchConfig
     workload: Workload
     target: Target
@@ -39,27 +39,27 @@ class Planner:
         is_chat, is_synthetic = self.config.is_chat, self.workload.is_synthetic
         return Bodies(self.config.request, is_chat=is_chat, is_synthetic=is_synthetic)
 
-    def warm_up(self) -> Plan:
+    def warm_up(self) -> LoadPlan:
         """Its prompts are its own, so that it leaves none of the measured ones in a cache."""
         load = self.config.load
         context = self._context(f"{self.seed} warm-up", load.num_warmups, True, lambda text: None)
         items = itertools.islice(self.workload.items(context), load.num_warmups)
         models = self._models(context)
-        return Plan(
-            jobs=[Job(Item(item.turns[:1], item.system), next(models)) for item in items],
+        return LoadPlan(
+            jobs=[LoadJob(Item(item.turns[:1], item.system), next(models)) for item in items],
             bodies=self.bodies,
             id_prefix=f"{self.id_prefix}warm-up-",
             max_concurrency=load.max_concurrency,
         )
 
-    def measurement(self) -> Plan:
+    def measurement(self) -> LoadPlan:
         load, workload = self.config.load, self.config.workload
         count = planned_count(load)
         context = self._context(str(self.seed), count, workload.fresh_prompts, self.warn)
         jobs = self._jobs(context, itertools.islice(self.workload.items(context), count))
         ready = _take_ahead(jobs, count or 4 * (load.max_concurrency or _MOST_AHEAD))
         self._check_lengths(ready)
-        return Plan(
+        return LoadPlan(
             jobs=itertools.chain(_drain(ready), jobs),
             bodies=self.bodies,
             id_prefix=self.id_prefix,
@@ -70,8 +70,8 @@ class Planner:
 
     def _context(
         self, seed: str, count: int | None, fresh: bool, warn: Callable[[str], None]
-    ) -> Context:
-        return Context(
+    ) -> WorkloadContext:
+        return WorkloadContext(
             seed=seed,
             count=count,
             tokenizer=self.tokenizer,
@@ -87,24 +87,24 @@ class Planner:
         )
         return words._replace(added_tokens=0) if self.config.is_chat else words
 
-    def _models(self, context: Context) -> Iterator[str]:
+    def _models(self, context: WorkloadContext) -> Iterator[str]:
         names = self.config.target.lora_modules or [self.target.request_name]
         generator = context.generator("models")
         return (generator.choice(names) for _ in itertools.count())
 
-    def _jobs(self, context: Context, items: Iterator[Item]) -> Iterator[Job]:
+    def _jobs(self, context: WorkloadContext, items: Iterator[Item]) -> Iterator[LoadJob]:
         load, models = self.config.load, self._models(context)
         if load.has_rate:
             times = arrival_times(load, context.generator("arrivals"))
             pairs = zip(times, items, strict=False)
-            return (Job(item, next(models), round(time, 6)) for time, item in pairs)
+            return (LoadJob(item, next(models), round(time, 6)) for time, item in pairs)
         if load.burstiness != 1:
             self.warn("--burstiness has no effect without --request-rate or a ramp.")
         if duration := load.duration:
             items = itertools.takewhile(lambda item: (item.at or 0) <= duration, items)
-        return (Job(item, next(models), item.at) for item in items)
+        return (LoadJob(item, next(models), item.at) for item in items)
 
-    def _check_lengths(self, jobs: list[Job]) -> None:
+    def _check_lengths(self, jobs: list[LoadJob]) -> None:
         if not (limit := self.target.info.max_model_len) or not jobs:
             return
         totals = [(job.item.turns[0].input_len or 0) + job.item.turns[0].output_len for job in jobs]
@@ -117,7 +117,7 @@ class Planner:
             self.warn(f"Some requests do not fit the server's context of {limit} tokens.")
 
 
-def _take_ahead(jobs: Iterator[Job], count: int) -> list[Job]:
+def _take_ahead(jobs: Iterator[LoadJob], count: int) -> list[LoadJob]:
     ready, characters = [], 0
     for job in itertools.islice(jobs, min(count, _MOST_AHEAD)):
         ready.append(job)
@@ -127,7 +127,7 @@ def _take_ahead(jobs: Iterator[Job], count: int) -> list[Job]:
     return ready
 
 
-def _drain(jobs: list[Job]) -> Iterator[Job]:
+def _drain(jobs: list[LoadJob]) -> Iterator[LoadJob]:
     jobs.reverse()
     while jobs:
         yield jobs.pop()

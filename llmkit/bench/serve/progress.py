@@ -10,7 +10,7 @@ from rich.console import Console
 _SECONDS_BETWEEN_LINES = 5.0
 
 
-class Progress:
+class RunProgress:
     def __init__(self, *, shown: bool) -> None:
         self._shown, self._bar = shown, None
         if shown and sys.stderr.isatty():

@@ -24,8 +24,8 @@ from llmkit.bench.serve import verdict
 from llmkit.bench.serve.flat import flat_keys
 from llmkit.bench.serve.measure import Measurement, Observations
 from llmkit.bench.serve.places import choose_places
-from llmkit.bench.serve.plans import Planner
-from llmkit.bench.serve.progress import Progress
+from llmkit.bench.serve.plans import LoadPlanner
+from llmkit.bench.serve.progress import RunProgress
 from llmkit.bench.serve.target import Target, discover
 from llmkit.bench.serve.tokenizer import find_tokenizer
 from llmkit.bench.tally import Tally
@@ -69,7 +69,7 @@ def run_benchmark(
     try:
         with (
             RequestLog(places.requests) as log,
-            Progress(shown=not config.save.disable_tqdm) as bar,
+            RunProgress(shown=not config.save.disable_tqdm) as bar,
         ):
             seen = uvloop.run(Measurement(planner, log, bar, on_start).run(warm_up, plan))
     except (OSError, LLMKitError) as error:
@@ -83,7 +83,7 @@ def run_benchmark(
     return result
 
 
-def _prepare(config: BenchConfig, warn: Callable[[str], None]) -> Planner:
+def _prepare(config: BenchConfig, warn: Callable[[str], None]) -> LoadPlanner:
     workload = open_workload(config.workload, warn)
     target = uvloop.run(discover(config))
     tokenizer = find_tokenizer(config.target, target.tokenizer, warn)
@@ -91,7 +91,7 @@ def _prepare(config: BenchConfig, warn: Callable[[str], None]) -> Planner:
     seed, prefix = config.load.seed, config.target.request_id_prefix
     if seed is None:
         seed = secrets.randbits(31) if config.workload.fresh_prompts else 0
-    return Planner(
+    return LoadPlanner(
         config=config,
         workload=workload,
         target=target,
@@ -115,7 +115,9 @@ async def _ask_added_tokens(config: BenchConfig, target: Target) -> int:
         return max((await task).record.input_tokens - len(_PROBE.split()), 0)
 
 
-def _conclude(planner: Planner, seen: Observations, requests: Path, known: ServerInfo) -> Result:
+def _conclude(
+    planner: LoadPlanner, seen: Observations, requests: Path, known: ServerInfo
+) -> Result:
     config, records = planner.config, functools.partial(read_requests, requests)
     tally = Tally(records())
     client = verdict.judge_client(config.load, seen, tally)

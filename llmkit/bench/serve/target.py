@@ -13,7 +13,7 @@ import msgspec
 
 from llmkit.bench.load.events import error_message
 from llmkit.bench.load.http import Client, Response, describe
-from llmkit.bench.load.messages import Route
+from llmkit.bench.load.messages import Endpoint
 from llmkit.bench.load.stream import hide_secrets
 from llmkit.bench.options.serve import BenchConfig
 from llmkit.bench.results import ServerInfo
@@ -27,7 +27,7 @@ class UnreachableError(LLMKitError):
 
 
 class Target(NamedTuple):
-    route: Route
+    route: Endpoint
     model: str
     request_name: str  # what requests call it
     tokenizer: str  # where its tokenizer may be
@@ -37,7 +37,7 @@ class Target(NamedTuple):
 class Peer:
     """Asks a server the questions that are not timed."""
 
-    def __init__(self, url: str, route: Route) -> None:
+    def __init__(self, url: str, route: Endpoint) -> None:
         self._url = url
         self._client = Client(msgspec.structs.replace(route, reuse_connections=False))
 
@@ -63,7 +63,7 @@ def as_object(body: bytes) -> dict[str, Any]:
         return {}
 
 
-def route_of(config: BenchConfig) -> Route:
+def route_of(config: BenchConfig) -> Endpoint:
     target = config.target
     headers = {}
     if key := (target.api_key or os.environ.get("OPENAI_API_KEY", "")).strip():
@@ -77,7 +77,7 @@ def route_of(config: BenchConfig) -> Route:
     if path in ("/completions", "/chat/completions") and "/v1" in (target.base_url or "")[-4:]:
         path = f"/v1{path}"  # which `target.url` has lost
     url = f"{target.url}/{path.lstrip('/')}"
-    return Route(url=url, headers=headers, proxy=_proxy_for(url), verify_tls=not target.insecure)
+    return Endpoint(url=url, headers=headers, proxy=_proxy_for(url), verify_tls=not target.insecure)
 
 
 def _proxy_for(url: str) -> str | None:
@@ -117,7 +117,9 @@ async def discover(config: BenchConfig) -> Target:
     )
 
 
-async def _wait_for_models(peer: Peer, config: BenchConfig, route: Route) -> list[dict[str, Any]]:
+async def _wait_for_models(
+    peer: Peer, config: BenchConfig, route: Endpoint
+) -> list[dict[str, Any]]:
     url, deadline = config.target.url, time.monotonic() + config.target.ready_check_timeout_sec
     while True:
         try:

@@ -10,7 +10,7 @@ from llmkit.bench.request_log import RequestRecord
 from llmkit.bench.results import CacheHits, ClientLag, MetricsSample, Steady
 from llmkit.bench.serve.measure import Observations
 from llmkit.bench.serve.monitor import growth
-from llmkit.bench.serve.plans import Planner
+from llmkit.bench.serve.plans import LoadPlanner
 from llmkit.bench.tally import Tally, distribution
 
 Records = Callable[[], Iterable[RequestRecord]]  # reads them anew each time
@@ -65,7 +65,7 @@ def cache_hits(records: Records, samples: list[MetricsSample]) -> CacheHits | No
     return CacheHits(cached_tokens=int(hits), prompt_tokens=int(queries), source="metrics")
 
 
-def warn_of_a_warm_cache(planner: Planner, cache: CacheHits | None) -> None:
+def warn_of_a_warm_cache(planner: LoadPlanner, cache: CacheHits | None) -> None:
     config, is_shared = planner.config, planner.workload.shares_prefixes
     may_repeat = config.load.seed is not None or not config.workload.fresh_prompts
     if cache is None or (is_shared and not may_repeat):

@@ -48,7 +48,7 @@ def moment_to_strike(calm: Iterable[RequestRecord]) -> float:
     return times[len(times) // 3] if times else 0.0
 
 
-class Fault:
+class ChaosFault:
     """Strikes `delay` seconds after `arm`."""
 
     def __init__(self, kind: Kind, worker: psutil.Process, delay: float) -> None:
@@ -83,7 +83,9 @@ class Fault:
                 self._worker.resume()
 
 
-def annotate(calm: Sequence[RequestRecord], fault: Fault, result: Result, note: RunNote) -> RunNote:
+def annotate(
+    calm: Sequence[RequestRecord], fault: ChaosFault, result: Result, note: RunNote
+) -> RunNote:
     """A faulted run is always marked, also if the server said nothing of it."""
     fault.lift()
     if note.mark == "interrupted":
@@ -97,7 +99,7 @@ def annotate(calm: Sequence[RequestRecord], fault: Fault, result: Result, note: 
 
 
 def compare_runs(
-    calm: Sequence[RequestRecord], faulted: Sequence[RequestRecord], fault: Fault
+    calm: Sequence[RequestRecord], faulted: Sequence[RequestRecord], fault: ChaosFault
 ) -> Chaos:
     texts = {(record.index, record.turn): record.text for record in calm if record.ok}
     shared = [record for record in faulted if record.ok and (record.index, record.turn) in texts]

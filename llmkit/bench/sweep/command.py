@@ -8,16 +8,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from llmkit.bench.report.command import publish
-from llmkit.bench.report.runs import Source, load_source, short_name
+from llmkit.bench.report.runs import ResultSet, load_source, short_name
 from llmkit.bench.report.tables import Report
 from llmkit.bench.sweep import commands
 from llmkit.bench.sweep.plan import Cell, context_in_command, plan_cells, reason_to_skip
-from llmkit.bench.sweep.progress import Progress
+from llmkit.bench.sweep.progress import SweepProgress
 from llmkit.bench.sweep.redaction import Redactor
-from llmkit.bench.sweep.runner import Runner, StoppedError, is_done
+from llmkit.bench.sweep.runner import StoppedError, SweepRunner, is_done
 from llmkit.bench.sweep.server import Server, ServerUnavailableError
 from llmkit.bench.sweep.settings import Settings
-from llmkit.bench.sweep.store import Store
+from llmkit.bench.sweep.store import SweepStore
 from llmkit.errors import ConfigError
 from llmkit.util.display import Display
 
@@ -28,7 +28,7 @@ def run_sweep(settings: Settings) -> int:
     redactor = Redactor()
     cells = plan_cells(settings, redactor)
     _check_control(settings, cells, redactor)
-    store = Store(_folder(settings), redactor)
+    store = SweepStore(_folder(settings), redactor)
     store.check_reuse([cell.record for cell in cells], resume=settings.sweep.resume)
     servers: dict[object, list[Cell]] = {}
     for cell in cells:
@@ -37,13 +37,13 @@ def run_sweep(settings: Settings) -> int:
         _print_plan(settings, store, list(servers.values()), redactor)
         return 0
 
-    progress = Progress(len(cells) * settings.num_runs, settings.num_runs)
+    progress = SweepProgress(len(cells) * settings.num_runs, settings.num_runs)
     interrupted, unavailable = False, None
     with store.claim(), _signals_as_interrupts():
         try:
             for group in servers.values():
                 server = Server(group[0], settings.control, store.logs, redactor, progress.say)
-                runner = Runner(settings, store, server, progress)
+                runner = SweepRunner(settings, store, server, progress)
                 try:
                     with contextlib.closing(server):
                         runner.run(group)
@@ -102,7 +102,7 @@ def _folder(settings: Settings) -> Path:
 
 
 def _print_plan(
-    settings: Settings, store: Store, servers: Sequence[Sequence[Cell]], redactor: Redactor
+    settings: Settings, store: SweepStore, servers: Sequence[Sequence[Cell]], redactor: Redactor
 ) -> None:
     display, total = Display(), 0
     for cells in servers:
@@ -135,7 +135,7 @@ def _signals_as_interrupts() -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def _status(source: Source) -> int:
+def _status(source: ResultSet) -> int:
     problems = {cell.problem for cell in source.cells} - {None}
     if problems - {"invalid"} or all(cell.record.skipped for cell in source.cells):
         return FAILED

@@ -22,7 +22,7 @@ _NAME_KEY = "_benchmark_name"
 _NUMBER = r"(?:-?\d+(?:\.\d+)?(?:e-?\d+)?[kmgKMG]?|inf|auto|true|false)"
 
 
-class Entry(NamedTuple):
+class GridEntry(NamedTuple):
     """Options that replace the base's, under the keys that the user wrote."""
 
     values: Located
@@ -33,7 +33,7 @@ class Point(NamedTuple):
     """One server, or one benchmark, of a grid."""
 
     base: Located  # what all points share
-    entry: Entry
+    entry: GridEntry
     axes: Located
 
     @property
@@ -140,7 +140,7 @@ def _typed(word: str) -> object:
     return {"true": True, "false": False}.get(word, word)
 
 
-def expand(base: Located, axes: Located, entries: list[Entry]) -> list[Point]:
+def expand(base: Located, axes: Located, entries: list[GridEntry]) -> list[Point]:
     """Every entry, with every combination of the axes. The last axis varies fastest."""
     for key, values in axes.items():
         if not values:
@@ -157,10 +157,10 @@ def expand(base: Located, axes: Located, entries: list[Entry]) -> list[Point]:
     return [Point(base, entry, point) for entry in entries for point in points]
 
 
-def read_entries(source: object, place: str | None) -> list[Entry]:
+def read_entries(source: object, place: str | None) -> list[GridEntry]:
     """From a parameter file's path, or from the same structure inside a sweep file."""
     if source is None:
-        return [Entry(Located())]
+        return [GridEntry(Located())]
     if isinstance(source, str):
         place, source = source, read_document(Path(source))
     if isinstance(source, Located):
@@ -174,9 +174,11 @@ def read_entries(source: object, place: str | None) -> list[Entry]:
     return entries
 
 
-def _entry(item: object, place: str | None, name: str | None) -> Entry:
+def _entry(item: object, place: str | None, name: str | None) -> GridEntry:
     if not isinstance(item, Located):
         raise complaint(place, 'each entry must be an object, such as {"max_concurrency": 8}.')
     values = item | {}
     name = values.pop(_NAME_KEY, name)
-    return Entry(values, None if name is None else unicodedata.normalize("NFC", str(name).strip()))
+    return GridEntry(
+        values, None if name is None else unicodedata.normalize("NFC", str(name).strip())
+    )

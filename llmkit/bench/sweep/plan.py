@@ -19,7 +19,7 @@ from llmkit.bench.report.format import CellRecord
 from llmkit.bench.sweep import commands
 from llmkit.bench.sweep.grid import (
     MOST_CELLS,
-    Entry,
+    GridEntry,
     Point,
     Vocabulary,
     bench_axis,
@@ -105,7 +105,7 @@ def reason_to_skip(cell: Cell, context: int | None) -> str | None:
     return None
 
 
-def _points(given: Located, entries: list[Entry], known: Vocabulary | None) -> list[Point]:
+def _points(given: Located, entries: list[GridEntry], known: Vocabulary | None) -> list[Point]:
     """`known` is None for a server, whose flags may be anything."""
     base, axes = Located(), Located()
     for key in sorted(given, key=_axis_order) if known else given:

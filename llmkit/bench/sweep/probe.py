@@ -15,7 +15,7 @@ from llmkit.bench.serve.target import UnreachableError, discover, route_of
 _PATIENCE = 5.0
 
 
-class Worker(msgspec.Struct):
+class ReportedWorker(msgspec.Struct):
     pid: int
 
 
@@ -28,7 +28,7 @@ class Status(msgspec.Struct):
     """llmkit's /status."""
 
     state: str
-    workers: list[Worker]
+    workers: list[ReportedWorker]
     incidents: list[ReportedIncident]
 
 

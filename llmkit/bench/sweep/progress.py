@@ -6,7 +6,7 @@ from llmkit.bench.report.wording import number, run_line
 from llmkit.util.display import Display
 
 
-class Progress:
+class SweepProgress:
     def __init__(self, turns: int, runs: int) -> None:
         self._display = Display(stderr=True)
         self._turns, self._runs, self._turn = turns, runs, 0

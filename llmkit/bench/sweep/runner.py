@@ -22,10 +22,10 @@ from llmkit.bench.serve.run import run_benchmark
 from llmkit.bench.serve.target import UnreachableError
 from llmkit.bench.sweep import chaos, slo
 from llmkit.bench.sweep.plan import Cell, context_in_command, reason_to_skip
-from llmkit.bench.sweep.progress import Progress
+from llmkit.bench.sweep.progress import SweepProgress
 from llmkit.bench.sweep.server import Server, ServerUnavailableError
 from llmkit.bench.sweep.settings import Settings
-from llmkit.bench.sweep.store import Store
+from llmkit.bench.sweep.store import SweepStore
 
 _FATAL = ("unavailable", "died", "hang")
 _BREACHES: dict[Mark | None, str] = {
@@ -43,9 +43,9 @@ class StoppedError(Exception):
     """A cell was marked under --no-continue-on-error."""
 
 
-class Runner:
+class SweepRunner:
     def __init__(
-        self, settings: Settings, store: Store, server: Server, progress: Progress
+        self, settings: Settings, store: SweepStore, server: Server, progress: SweepProgress
     ) -> None:
         self._settings, self._store = settings, store
         self._server, self._progress = server, progress
@@ -125,7 +125,7 @@ class Runner:
         number: int,
         *,
         seed: int | None = None,
-        fault: chaos.Fault | None = None,
+        fault: chaos.ChaosFault | None = None,
         annotate: Annotate = lambda _, note: note,
     ) -> Run:
         server, record = self._server, cell.record
@@ -219,7 +219,7 @@ class Runner:
         seed, moment = calm.result.details.seed, chaos.moment_to_strike(requests)
         for delay in (moment, moment / 4, moment / 16):  # sooner, if the run beat the fault
             self._bring_up(cell)
-            with chaos.Fault(kind, self._server.worker(), delay) as fault:
+            with chaos.ChaosFault(kind, self._server.worker(), delay) as fault:
                 annotate = functools.partial(chaos.annotate, requests, fault)
                 run = self._measure(
                     chaos_cell(cell, kind), number, seed=seed, fault=fault, annotate=annotate
@@ -231,7 +231,7 @@ class Runner:
             raise StoppedError
 
 
-def is_done(settings: Settings, store: Store, cell: Cell, number: int) -> bool:
+def is_done(settings: Settings, store: SweepStore, cell: Cell, number: int) -> bool:
     if cell.record.skipped and cell.command:  # the same command has the same context
         return True
     if settings.trials.slo:

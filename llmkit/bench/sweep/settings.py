@@ -10,7 +10,7 @@ from llmkit.bench.options.serve import BenchConfig
 from llmkit.bench.options.sweep import SWEEP_SECTIONS, ControlConfig, SweepConfig, TrialConfig
 from llmkit.bench.samples import samples_folder
 from llmkit.bench.sweep import commands
-from llmkit.bench.sweep.grid import Entry, Vocabulary, kinds_of, plain_key, read_entries
+from llmkit.bench.sweep.grid import GridEntry, Vocabulary, kinds_of, plain_key, read_entries
 from llmkit.config.files import Located, complaint, place_of, read_document
 from llmkit.config.options import Field, build_section
 from llmkit.errors import ConfigError
@@ -34,8 +34,8 @@ class Settings:
     like_vllm: bool  # `sweep serve`, which keeps vLLM's defaults
     bench: Located  # by field name; some values are axes
     serve: Located
-    bench_entries: list[Entry]
-    serve_entries: list[Entry]
+    bench_entries: list[GridEntry]
+    serve_entries: list[GridEntry]
 
     @property
     def num_runs(self) -> int:

@@ -24,7 +24,7 @@ from llmkit.bench.sweep.redaction import Redactor
 from llmkit.errors import ConfigError, LLMKitError
 
 
-class Store:
+class SweepStore:
     def __init__(self, folder: Path, redactor: Redactor) -> None:
         self.folder, self._redactor = folder, redactor
         self.logs = folder / "logs"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from llmkit.bench.options.workload import WorkloadConfig
 from llmkit.bench.workloads.files import find_file, keep_all, passes
-from llmkit.bench.workloads.item import Context, Item, Turn, Workload
+from llmkit.bench.workloads.item import Item, Turn, Workload, WorkloadContext
 from llmkit.bench.workloads.prompts import DEFAULT_OUTPUT_LEN, FILE_OPTIONS
 from llmkit.util.records import Record, RecordError, read_records
 from llmkit.util.records.record import show_json
@@ -67,7 +67,7 @@ class ShareGPT(Workload):
         pairs = ((texts[0], texts[1]) for texts in spoken if len(texts) > 1)
         self._rows = keep_all(self._path, pairs, "conversation of two messages or more")
 
-    def items(self, context: Context) -> Iterator[Item]:
+    def items(self, context: WorkloadContext) -> Iterator[Item]:
         fixed_len, kept = self.config.asked_output_len, 0
         for seen, (tag, (prompt, answer)) in enumerate(passes(self.config, context, self._rows), 1):
             input_len = context.count_tokens(prompt)
@@ -98,7 +98,7 @@ class MultiTurn(Workload):
         asked = (chat for chat in chats if any(role == "user" and text for role, text in chat))
         self._rows = keep_all(path, asked, "conversation with a user's message")
 
-    def items(self, context: Context) -> Iterator[Item]:
+    def items(self, context: WorkloadContext) -> Iterator[Item]:
         for tag, chat in passes(self.config, context, self._rows):
             system = "\n".join(text for role, text in chat if role == "system")
             turns: list[Turn] = []
@@ -108,7 +108,7 @@ class MultiTurn(Workload):
                     turns.append(Turn(opening + message.text, self._length_of(context, after)))
             yield Item(tuple(turns), system=tag + system if system else None)
 
-    def _length_of(self, context: Context, answer: _Message | None) -> int:
+    def _length_of(self, context: WorkloadContext, answer: _Message | None) -> int:
         if self.config.output_len:
             return self.config.output_len
         if answer and answer.role == "assistant" and answer.text:

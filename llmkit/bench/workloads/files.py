@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from llmkit.bench.options.workload import WorkloadConfig
 from llmkit.bench.samples import samples_folder
-from llmkit.bench.workloads.item import Context
+from llmkit.bench.workloads.item import WorkloadContext
 from llmkit.errors import ConfigError
 from llmkit.util.records import RecordError
 
@@ -34,7 +34,7 @@ def keep_all(path: Path, rows: Iterable[Row], what: str) -> list[Row]:
 
 
 def passes(
-    config: WorkloadConfig, context: Context, rows: Sequence[Row]
+    config: WorkloadConfig, context: WorkloadContext, rows: Sequence[Row]
 ) -> Iterator[tuple[str, Row]]:
     """Each row, with the tag to begin its prompt with.
 

@@ -29,7 +29,7 @@ class Item(msgspec.Struct, frozen=True, gc=False):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Context:
+class WorkloadContext:
     seed: str  # the run's, or the warm-up's
     count: int | None  # None if the run goes on until its time is up
     tokenizer: Tokenizer | None
@@ -64,5 +64,5 @@ class Workload(ABC):
         self.warnings: list[str] = []  # about its file
 
     @abstractmethod
-    def items(self, context: Context) -> Iterator[Item]:
+    def items(self, context: WorkloadContext) -> Iterator[Item]:
         """It may yield more than `context.count`."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from llmkit.bench.options.workload import FROM_THE_FILE, LONGEST, WorkloadConfig
 from llmkit.bench.workloads.files import find_file, keep_all, passes
-from llmkit.bench.workloads.item import Context, Item, Turn, Workload
+from llmkit.bench.workloads.item import Item, Turn, Workload, WorkloadContext
 from llmkit.config.frontend import FrontendConfig
 from llmkit.frontend.chat import ChatOptions, ChatRenderer
 from llmkit.util.records import Record, read_records
@@ -31,7 +31,7 @@ class Custom(Workload):
         self._has_unused_lengths |= length is None and record.get("output_tokens") is not None
         return Turn(text, length or DEFAULT_OUTPUT_LEN)
 
-    def items(self, context: Context) -> Iterator[Item]:
+    def items(self, context: WorkloadContext) -> Iterator[Item]:
         if self._has_unused_lengths:
             context.warn("The file's output_tokens are used only with --custom-output-len -1.")
         if context.is_chat and self.config.skip_chat_template:
@@ -39,7 +39,7 @@ class Custom(Workload):
         for tag, row in passes(self.config, context, self._rows):
             yield Item((Turn(self._with_template(context, tag + row.text), row.output_len),))
 
-    def _with_template(self, context: Context, text: str) -> str:
+    def _with_template(self, context: WorkloadContext, text: str) -> str:
         if context.is_chat or self.config.skip_chat_template:
             return text
         if not (context.tokenizer and context.tokenizer.has_chat_template):

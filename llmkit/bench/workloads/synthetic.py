@@ -6,7 +6,7 @@ import random
 from collections.abc import Iterator
 
 from llmkit.bench.options.workload import WorkloadConfig
-from llmkit.bench.workloads.item import Context, Item, Turn, Workload
+from llmkit.bench.workloads.item import Item, Turn, Workload, WorkloadContext
 from llmkit.bench.workloads.words import Words
 
 DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN = 1024, 128
@@ -24,7 +24,7 @@ class RandomWords(Workload):
         super().__init__(config)
         self.shares_prefixes = config.random_prefix_len > 0
 
-    def items(self, context: Context) -> Iterator[Item]:
+    def items(self, context: WorkloadContext) -> Iterator[Item]:
         config, words, generator = self.config, context.words(), context.generator("prompts")
         input_len = words.room_in(config.input_len or DEFAULT_INPUT_LEN)
         output_len = config.asked_output_len or DEFAULT_OUTPUT_LEN
@@ -43,7 +43,7 @@ class PrefixRepetition(Workload):
     is_synthetic = shares_prefixes = True
     options = ("prefix_repetition_",)
 
-    def items(self, context: Context) -> Iterator[Item]:
+    def items(self, context: WorkloadContext) -> Iterator[Item]:
         config, words, generator = self.config, context.words(), context.generator("prompts")
         prefix_len = words.room_in(config.prefix_repetition_prefix_len)
         output_len = config.asked_output_len or DEFAULT_OUTPUT_LEN
@@ -52,7 +52,7 @@ class PrefixRepetition(Workload):
             suffix = words.draw(generator, config.prefix_repetition_suffix_len)
             yield item_of(words, prefix + suffix, output_len)
 
-    def _order(self, context: Context, generator: random.Random) -> Iterator[int]:
+    def _order(self, context: WorkloadContext, generator: random.Random) -> Iterator[int]:
         """Each prefix gets an equal share."""
         prefixes = self.config.prefix_repetition_num_prefixes
         if context.count is None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from llmkit.bench.options.workload import LONGEST, WorkloadConfig
 from llmkit.bench.workloads.files import find_file, keep_all, passes
-from llmkit.bench.workloads.item import Context, Item, Workload
+from llmkit.bench.workloads.item import Item, Workload, WorkloadContext
 from llmkit.bench.workloads.synthetic import item_of
 from llmkit.util.records import Record, RecordError, read_records
 
@@ -43,7 +43,7 @@ class _Trace(Workload):
                 return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
         return record.number(name) * (self.config.timed_trace_sec_multiplier or unit)
 
-    def _in_order(self, context: Context) -> Iterable[_Row]:
+    def _in_order(self, context: WorkloadContext) -> Iterable[_Row]:
         """By time, with the first at 0."""
         rows = sorted(self._rows, key=lambda row: row.time)
         sent = rows[: context.count]
@@ -56,7 +56,7 @@ class _Trace(Workload):
             )
         return (row._replace(time=row.time - rows[0].time) for row in sent)
 
-    def _items_of(self, context: Context, rows: Iterable[_Row]) -> Iterator[Item]:
+    def _items_of(self, context: WorkloadContext, rows: Iterable[_Row]) -> Iterator[Item]:
         words, generator = context.words(), context.generator("prompts")
         for row in rows:
             length, prompt = words.room_in(row.input_len), list[str]()
@@ -116,7 +116,7 @@ class TimedTrace(_Trace):
             raise error
         self.warnings.append(str(error))
 
-    def items(self, context: Context) -> Iterator[Item]:
+    def items(self, context: WorkloadContext) -> Iterator[Item]:
         return self._items_of(context, self._in_order(context))
 
 
@@ -166,7 +166,7 @@ class BurstGPT(_Trace):
             record.integer("Response tokens", 0, LONGEST),
         )
 
-    def items(self, context: Context) -> Iterator[Item]:
+    def items(self, context: WorkloadContext) -> Iterator[Item]:
         if self.config.is_timed:
             return self._items_of(context, self._in_order(context))
         return self._items_of(context, (row for _, row in passes(self.config, context, self._rows)))

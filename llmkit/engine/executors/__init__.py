@@ -9,9 +9,9 @@ from llmkit.engine.executors.local import LocalExecutor
 def open_executors(config: EngineConfig, checkpoint: Checkpoint) -> list[Executor]:
     """One for each replica."""
     if config.scaling.distributed_executor_backend == "ray":
-        from llmkit.engine.executors.ray.executor import Site
+        from llmkit.engine.executors.ray.executor import RayCluster
 
-        return list(Site(config, checkpoint).executors)
+        return list(RayCluster(config, checkpoint).executors)
     ranks, replicas = config.device.ranks, config.scaling.data_parallel_size
     return [
         LocalExecutor(ranks, spares=config.recovery.spare_workers, replica=index, replicas=replicas)

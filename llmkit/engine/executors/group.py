@@ -26,10 +26,10 @@ _REAP_WAIT = 30.0
 
 
 class WorkersFailed(Exception):
-    """`Group.examine` tells why."""
+    """`WorkerGroup.examine` tells why."""
 
 
-class Group:
+class WorkerGroup:
     """Every wait also watches every worker's exit, errors and progress."""
 
     def __init__(

@@ -4,7 +4,7 @@ import asyncio
 import socket
 from typing import Protocol
 
-from llmkit.engine.messages import Seat
+from llmkit.engine.messages import RankPlacement
 from llmkit.engine.recovery.incident import Exit
 from llmkit.util.progress_board import Mark
 
@@ -12,7 +12,7 @@ from llmkit.util.progress_board import Mark
 class Worker(Protocol):
     host: str
     pid: int  # only ever shown
-    seat: Seat
+    seat: RankPlacement
     connection: socket.socket  # for commands and their replies
     copy_connection: socket.socket  # for cache blocks, which must not queue up before steps
     exited: asyncio.Future[Exit]  # done once the process is reaped, or out of reach

@@ -5,7 +5,7 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
-from llmkit.engine.wire import FRAME_HEADER, Decoder
+from llmkit.engine.wire import FRAME_HEADER, MessageDecoder
 
 
 class Link(asyncio.Protocol):
@@ -21,7 +21,7 @@ class Link(asyncio.Protocol):
         on_message: Callable[[Any], None],
         on_error: Callable[[Exception], None] | None = None,
     ) -> None:
-        self._decode: Decoder[Any] = Decoder(incoming)
+        self._decode: MessageDecoder[Any] = MessageDecoder(incoming)
         self._on_message, self._on_error = on_message, on_error
         self._buffer = bytearray()
         self._transport: asyncio.Transport | None = None

@@ -20,7 +20,7 @@ from typing import IO
 import psutil
 
 from llmkit.engine.executors.interface import Worker
-from llmkit.engine.messages import Seat
+from llmkit.engine.messages import RankPlacement
 from llmkit.engine.recovery.incident import Exit
 from llmkit.util.children import child_environment
 from llmkit.util.progress_board import BOARD_BYTES, Board, Mark, Phase
@@ -37,7 +37,8 @@ _SPARE_POLLS = 6000
 class LocalExecutor:
     def __init__(self, ranks: int, *, spares: bool, replica: int = 0, replicas: int = 1) -> None:
         self._seats = [
-            Seat(device=replica * ranks + rank, sharers=replicas * ranks) for rank in range(ranks)
+            RankPlacement(device=replica * ranks + rank, sharers=replicas * ranks)
+            for rank in range(ranks)
         ]
         self._ranks, self._wanted = ranks, ranks if spares else 0
         self._spares: list[LocalWorker] = []
@@ -189,7 +190,7 @@ class WorkerProcess:
 
 class LocalWorker(WorkerProcess):
     def __init__(self) -> None:
-        self.host, self.seat = socket.gethostname(), Seat()
+        self.host, self.seat = socket.gethostname(), RankPlacement()
         self.connection, steps = socket.socketpair()
         self.copy_connection, copies = socket.socketpair()
         with steps, copies:

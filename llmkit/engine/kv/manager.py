@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 
 from llmkit.engine.kv.block_pool import BlockPool
-from llmkit.engine.kv.snapshots import Snapshots
+from llmkit.engine.kv.snapshots import StateSnapshots
 from llmkit.engine.kv.tiers.transfers import Transfers
 from llmkit.engine.scheduler.placement import Placement, Span
 
 
-class Prefixes:
+class KVCacheManager:
     """Accounts for all that one group of workers holds, and ends with that group."""
 
     def __init__(
@@ -16,7 +16,7 @@ class Prefixes:
     ) -> None:
         self.pool = BlockPool(blocks)
         self.snapshots = (
-            None if snapshots is None else Snapshots(snapshots, block_size, tiered=tiered)
+            None if snapshots is None else StateSnapshots(snapshots, block_size, tiered=tiered)
         )
         self.transfers = Transfers(self.pool, self.snapshots) if tiered else None
         self._size, self._shared = block_size, shared

@@ -15,7 +15,7 @@ from llmkit.engine.scheduler.placement import Placement, Span
 from llmkit.engine.step import Ints
 
 
-class Snapshots:
+class StateSnapshots:
     def __init__(self, count: int, block_size: int, *, tiered: bool) -> None:
         self.pool, self._size = BlockPool(count), block_size
         self._tiered = tiered

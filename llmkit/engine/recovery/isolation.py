@@ -5,35 +5,35 @@ from collections.abc import Generator, Sequence
 from typing import NamedTuple
 
 
-class Trial(NamedTuple):
+class SubsetTrial(NamedTuple):
     """Run these requests and no others, until each is past the point where it failed."""
 
     request_ids: Sequence[str]
 
 
-class Control(NamedTuple):
+class ControlTrial(NamedTuple):
     """Run a made-up request in the suspect's place: one token, or as many as the failed step."""
 
     suspect: str
     full_size: bool
 
 
-class Finding(NamedTuple):
+class IsolationResult(NamedTuple):
     guilty: str | None = None  # failed twice alone, and both controls passed
     pair: tuple[str, str] | None = None  # fail together, and neither does alone
     too_large: bool = False  # no request is at fault, and smaller steps may pass
 
 
 # Yields what to run, and is sent whether that failed.
-_Search = Generator[Trial | Control, bool, Finding]
+_Search = Generator[SubsetTrial | ControlTrial, bool, IsolationResult]
 
 
-class Investigation:
+class IsolationSearch:
     def __init__(self, suspects: Sequence[str], failures_alone: Counter[str]) -> None:
         self.suspects = list(suspects)  # those that are not cleared yet
         self._failures_alone = failures_alone  # the supervisor keeps counting
         self._search = self._bisect()
-        self.next: Trial | Control | Finding = next(self._search)
+        self.next: SubsetTrial | ControlTrial | IsolationResult = next(self._search)
 
     def report(self, *, failed: bool) -> None:
         try:
@@ -44,9 +44,9 @@ class Investigation:
     def _bisect(self) -> _Search:
         while len(self.suspects) > 1:
             left, right = halves(self.suspects)
-            if (yield Trial(left)):
+            if (yield SubsetTrial(left)):
                 self.suspects = left
-            elif (yield Trial(right)):
+            elif (yield SubsetTrial(right)):
                 self.suspects = right
             else:
                 return (yield from self._find_pair(left, right))
@@ -54,28 +54,28 @@ class Investigation:
 
     def _confirm(self, suspect: str) -> _Search:
         while self._failures_alone[suspect] < 2:
-            if not (yield Trial([suspect])):
-                return Finding(too_large=True)
-        if (yield Control(suspect, full_size=False)):
-            return Finding()  # anything fails
-        if (yield Control(suspect, full_size=True)):
-            return Finding(too_large=True)
-        return Finding(guilty=suspect)
+            if not (yield SubsetTrial([suspect])):
+                return IsolationResult(too_large=True)
+        if (yield ControlTrial(suspect, full_size=False)):
+            return IsolationResult()  # anything fails
+        if (yield ControlTrial(suspect, full_size=True)):
+            return IsolationResult(too_large=True)
+        return IsolationResult(guilty=suspect)
 
     def _find_pair(self, left: list[str], right: list[str]) -> _Search:
         """Each half passed. If they still fail together, narrow each beside the other."""
-        if not (yield Trial(left + right)):
-            return Finding(too_large=True)
+        if not (yield SubsetTrial(left + right)):
+            return IsolationResult(too_large=True)
         for _ in range(2):
             while len(left) > 1:
                 for half in halves(left):
-                    if (yield Trial(half + right)):
+                    if (yield SubsetTrial(half + right)):
                         left, self.suspects = half, half + right
                         break
                 else:
-                    return Finding(too_large=True)
+                    return IsolationResult(too_large=True)
             left, right = right, left
-        return Finding(pair=(left[0], right[0]))
+        return IsolationResult(pair=(left[0], right[0]))
 
 
 def halves(items: list[str]) -> tuple[list[str], list[str]]:

@@ -9,10 +9,10 @@ from typing import Literal, NamedTuple, Protocol
 from llmkit.config.engine import RecoveryConfig
 from llmkit.engine.limits import StepSize
 from llmkit.engine.recovery.incident import Cause, Kind
-from llmkit.engine.recovery.isolation import Control, Finding, Investigation
+from llmkit.engine.recovery.isolation import ControlTrial, IsolationResult, IsolationSearch
 from llmkit.engine.recovery.throttle import SMALL_STEP, Throttle
-from llmkit.engine.request import Output, Request, TokenParams
-from llmkit.engine.scheduler.scheduler import Committed, Flight, Scheduler
+from llmkit.engine.request import EngineOutput, Request, TokenParams
+from llmkit.engine.scheduler.scheduler import CommitResult, InflightStep, Scheduler
 from llmkit.engine.step import Step, StepResult
 from llmkit.errors import EngineError, UnavailableError
 from llmkit.util.plural import counted
@@ -25,17 +25,17 @@ _CONTROL_ID = "llmkit control"
 _STABLE_AFTER = 600.0  # seconds; an idle server makes no tokens, and must not be given up for it
 
 
-class Driver(Protocol):
+class SupervisorIO(Protocol):
     """The supervisor's hands."""
 
     def send(self, step: Step) -> None: ...
 
-    def send_masks(self, flight: Flight) -> None:
+    def send_masks(self, inflight: InflightStep) -> None:
         """The masks that this step awaits can now be computed. They may take a while."""
 
-    def emit(self, output: Output) -> None: ...
+    def emit(self, output: EngineOutput) -> None: ...
 
-    def record(self, kind: Kind, flight: Flight, requests: Sequence[Request]) -> str:
+    def record(self, kind: Kind, inflight: InflightStep, requests: Sequence[Request]) -> str:
         """Log and dump an incident that the workers survived, and return its id."""
 
 
@@ -48,7 +48,7 @@ class Suspicion(NamedTuple):
 
 class Supervisor:
     def __init__(
-        self, scheduler: Scheduler, config: RecoveryConfig, driver: Driver, depth: int
+        self, scheduler: Scheduler, config: RecoveryConfig, driver: SupervisorIO, depth: int
     ) -> None:
         self.scheduler = scheduler
         self._config, self._driver, self._depth = config, driver, depth
@@ -69,7 +69,7 @@ class Supervisor:
         self._failures_alone: Counter[str] = Counter()
         self._adopted: set[str] = set()  # of the unproven, those that failed on another replica
 
-        self._investigation: Investigation | None = None
+        self._investigation: IsolationSearch | None = None
         self._investigation_ends = math.inf
         self._goals: dict[str, int] = {}  # where the requests of the current trial have to get
 
@@ -117,14 +117,14 @@ class Supervisor:
         self.pump(now)
 
     def on_result(self, result: StepResult, now: float) -> None:
-        flight = self.scheduler.flights[0]
+        inflight = self.scheduler.inflight_steps[0]
         if self._unproven or self._goals or self._lost:
-            self._note_passed(flight)
+            self._note_passed(inflight)
         committed = self.scheduler.commit(result)
         if committed.outputs:
             self._fruitless_restarts, self._fewest_suspects = 0, math.inf
         if committed.non_finite or committed.diverged:
-            self._handle_bad_logits(flight, committed)
+            self._handle_bad_logits(inflight, committed)
         for output in committed.outputs:
             if output.finish_reason or output.error:
                 self._forget(output.request_id)
@@ -140,9 +140,9 @@ class Supervisor:
 
     def on_failure(self, cause: Cause, incident_id: str, now: float) -> bool:
         """Preempt every request, and return whether another restart is worth trying."""
-        spans = [span for flight in self.scheduler.flights for span in flight.spans]
+        spans = [span for inflight in self.scheduler.inflight_steps for span in inflight.spans]
         ends = {s.placement.request.id: s.start + s.length for s in spans}
-        sizes = [flight.size for flight in self.scheduler.flights]
+        sizes = [inflight.size for inflight in self.scheduler.inflight_steps]
         self._lost |= {r.id: len(r.tokens) for r in self.scheduler.running if r.output_len}
         self.scheduler.reset()
         self._incident_id, self._unexamined = incident_id, False
@@ -164,7 +164,7 @@ class Supervisor:
         self._fail(expired, self._error(UnavailableError, f"{message} Try again."))
         if self._investigation and now >= self._investigation_ends:
             suspects = self._investigation.suspects
-            self._conclude(Finding(), now)
+            self._conclude(IsolationResult(), now)
             message = "Workers kept failing on a step of this request, and the cause was not found"
             self._fail(suspects, self._error(UnavailableError, f"{message} in time. Try again."))
             self.pump(now)
@@ -176,26 +176,30 @@ class Supervisor:
             return
         self._release_masks()  # first, since the workers may be waiting for them
         while self._investigation and not self._goals:
-            if scheduler.flights:
+            if scheduler.inflight_steps:
                 return  # they still belong to this trial
             self._investigation.report(failed=False)
             self._follow(now)
         if not self._investigation:
             self._queued.clear()
             scheduler.step_size = self._throttle.size(now)
-        while len(scheduler.flights) < self._depth and (step := scheduler.schedule()):
+        while len(scheduler.inflight_steps) < self._depth and (step := scheduler.schedule()):
             self._driver.send(step)
             self._release_masks()
 
     def _release_masks(self) -> None:
         """Only the oldest step in flight is sure to follow nothing but committed tokens."""
-        flights = self.scheduler.flights
-        if flights and flights[0].step.awaits_masks and flights[0].step.id != self._masked_step:
-            self._masked_step = flights[0].step.id
-            self._driver.send_masks(flights[0])
+        inflight_steps = self.scheduler.inflight_steps
+        if (
+            inflight_steps
+            and inflight_steps[0].step.awaits_masks
+            and inflight_steps[0].step.id != self._masked_step
+        ):
+            self._masked_step = inflight_steps[0].step.id
+            self._driver.send_masks(inflight_steps[0])
 
-    def _note_passed(self, flight: Flight) -> None:
-        for span in flight.spans:
+    def _note_passed(self, inflight: InflightStep) -> None:
+        for span in inflight.spans:
             request_id, end = span.placement.request.id, span.start + span.length
             for table in (self._goals, self._lost):
                 if end >= table.get(request_id, math.inf):
@@ -205,10 +209,10 @@ class Supervisor:
                 self._failures_alone.pop(request_id, None)
                 self._adopted.discard(request_id)
 
-    def _handle_bad_logits(self, flight: Flight, committed: Committed) -> None:
+    def _handle_bad_logits(self, inflight: InflightStep, committed: CommitResult) -> None:
         """The scheduler gives each a second try, without the prefix cache. There is no third."""
         if committed.diverged:
-            self._driver.record("diverged", flight, committed.diverged)
+            self._driver.record("diverged", inflight, committed.diverged)
         first_time = []
         for request in committed.non_finite:
             length, incident_id = self._retried.get(request.id, (-1, ""))
@@ -220,7 +224,7 @@ class Supervisor:
             )
             self._fail([request.id], EngineError(message, incident_id))
         if first_time:
-            incident_id = self._driver.record("non-finite", flight, first_time)
+            incident_id = self._driver.record("non-finite", inflight, first_time)
             self._retried |= {r.id: (len(r.tokens), incident_id) for r in first_time}
 
     def _suspect(
@@ -230,7 +234,7 @@ class Supervisor:
         alive = {id_: end for id_, end in ends.items() if id_ in self.scheduler}
         if len(ends) == 1:
             self._failures_alone.update(alive.keys())
-        if not (self._investigation and isinstance(self._investigation.next, Control)):
+        if not (self._investigation and isinstance(self._investigation.next, ControlTrial)):
             self._failed_size = size
         if not self._investigation:
             self._failed_at = {}
@@ -250,7 +254,7 @@ class Supervisor:
             log.warning(
                 "The failure repeats. Searching %s for the cause.", counted(len(alive), "request")
             )
-            self._investigation = Investigation(list(alive), self._failures_alone)
+            self._investigation = IsolationSearch(list(alive), self._failures_alone)
             self._investigation_ends = now + self._config.blame_timeout
             self._follow(now)
 
@@ -265,10 +269,10 @@ class Supervisor:
         self._count_suspects(len(self._investigation.suspects))
         self.abort(_CONTROL_ID)
         wanted = self._investigation.next
-        if isinstance(wanted, Finding):
+        if isinstance(wanted, IsolationResult):
             self._conclude(wanted, now)
             return
-        if isinstance(wanted, Control):
+        if isinstance(wanted, ControlTrial):
             control = self._control_for(wanted)
             self.scheduler.add(control)
             self._goals = {control.id: control.prompt_len}
@@ -277,7 +281,7 @@ class Supervisor:
             self._goals = {id_: self._failed_at[id_] for id_ in alive}
         self.scheduler.restrict(set(self._goals))
 
-    def _control_for(self, wanted: Control) -> Request:
+    def _control_for(self, wanted: ControlTrial) -> Request:
         """A request that shares nothing with the suspect but, perhaps, the size of its step."""
         used = {t for r in self.scheduler.requests if r.id == wanted.suspect for t in r.tokens}
         token = next((t for t in range(max(used, default=0)) if t not in used), 0)
@@ -287,7 +291,7 @@ class Supervisor:
         control.avoid_cache = True
         return control
 
-    def _conclude(self, finding: Finding, now: float) -> None:
+    def _conclude(self, finding: IsolationResult, now: float) -> None:
         assert self._investigation
         suspects = self._investigation.suspects
         self._investigation, self._goals = None, {}
@@ -325,7 +329,7 @@ class Supervisor:
         for request_id in request_ids:
             if request_id in self.scheduler:
                 self.abort(request_id)
-                self._driver.emit(Output(request_id=request_id, error=error))
+                self._driver.emit(EngineOutput(request_id=request_id, error=error))
 
     def _forget(self, request_id: str) -> None:
         for table in (

@@ -1,6 +1,6 @@
 """Applies a step's result to its requests."""
 
-from llmkit.engine.request import Output, Request, TokenLogprobs
+from llmkit.engine.request import EngineOutput, Request, TokenLogprobs
 from llmkit.engine.scheduler.placement import Span
 from llmkit.engine.step import Step, StepResult, ranges
 from llmkit.errors import EngineError
@@ -20,7 +20,7 @@ class ResultReader:
             rows = ranges(lasts - step.draft_counts, step.draft_counts)
             self._guesses = dict(zip(rows.tolist(), result.drafts.tolist(), strict=True))
 
-    def apply_plain(self, span: Span, row: int) -> Output | None:
+    def apply_plain(self, span: Span, row: int) -> EngineOutput | None:
         """`apply` for nearly every span: a new token that is neither first, last nor special."""
         placement, position = span.placement, span.start
         request = placement.request
@@ -31,7 +31,7 @@ class ResultReader:
         ):
             request.checksums.append(self._checksums[row])
             request.tokens.append(token)
-            return Output(request_id=request.id, token_id=token)
+            return EngineOutput(request_id=request.id, token_id=token)
         return None
 
     def agrees(self, span: Span, row: int) -> bool:
@@ -42,7 +42,7 @@ class ResultReader:
             return True
         return request.checksums[index] == self._checksums[row]
 
-    def apply(self, span: Span, row: int) -> Output | None:
+    def apply(self, span: Span, row: int) -> EngineOutput | None:
         """Record the span's checksums and logprobs, and append its token if it sampled one."""
         request = span.placement.request
         end = span.start + span.length
@@ -54,7 +54,7 @@ class ResultReader:
                 request.prompt_logprobs.append(self._logprobs(at, request.params.prompt_logprobs))
         return self._append(request, row + span.logit_count - 1) if span.samples else None
 
-    def apply_guesses(self, span: Span, row: int) -> list[Output]:
+    def apply_drafts(self, span: Span, row: int) -> list[EngineOutput]:
         """Append the span's samples, up to the first that differs from the guess in its place."""
         request, outputs = span.placement.request, []
         for at in range(row, row + span.length):
@@ -64,9 +64,9 @@ class ResultReader:
                 break
         return outputs
 
-    def _append(self, request: Request, row: int) -> Output:
+    def _append(self, request: Request, row: int) -> EngineOutput:
         params = request.params
-        output = Output(request_id=request.id, cached_tokens=request.cached_tokens or 0)
+        output = EngineOutput(request_id=request.id, cached_tokens=request.cached_tokens or 0)
         if params.prompt_logprobs is not None and not request.output_len:
             output.prompt_logprobs, request.prompt_logprobs = request.prompt_logprobs, []
         if params.max_tokens:
@@ -75,7 +75,7 @@ class ResultReader:
                 try:
                     request.constraint.advance(output.token_id)
                 except EngineError as error:
-                    return Output(request_id=request.id, error=error)
+                    return EngineOutput(request_id=request.id, error=error)
             request.tokens.append(output.token_id)
             if params.logprobs is not None:
                 output.logprobs = self._logprobs(row, params.logprobs)

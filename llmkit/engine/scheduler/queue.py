@@ -9,7 +9,7 @@ def _rank(placement: Placement) -> tuple[int, int]:
     return placement.request.priority, placement.request.arrival
 
 
-class Line:
+class RequestQueue:
     """Placements by request id: the lowest priority value first, and then the oldest."""
 
     def __init__(self) -> None:

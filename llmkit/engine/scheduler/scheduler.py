@@ -8,13 +8,13 @@ from typing import NamedTuple
 import msgspec
 
 from llmkit.engine.kv.block_pool import BlockPool
-from llmkit.engine.kv.manager import Prefixes
+from llmkit.engine.kv.manager import KVCacheManager
 from llmkit.engine.limits import Limits, StepSize
-from llmkit.engine.request import Output, Request
+from llmkit.engine.request import EngineOutput, Request
 from llmkit.engine.scheduler.commit import ResultReader
 from llmkit.engine.scheduler.placement import Placement, Span, build_step
-from llmkit.engine.scheduler.queue import Line
-from llmkit.engine.speculation.proposer import Guesser
+from llmkit.engine.scheduler.queue import RequestQueue
+from llmkit.engine.speculation.proposer import Proposer
 from llmkit.engine.stats import Counters, HitRate, SchedulerStats
 from llmkit.engine.step import Step, StepResult
 
@@ -25,7 +25,7 @@ _MOST_FETCHES = 16
 _arrivals = itertools.count()  # one for all schedulers, so that a request keeps its place anywhere
 
 
-class Flight(NamedTuple):
+class InflightStep(NamedTuple):
     """A step that was scheduled and is not yet committed."""
 
     step: Step
@@ -36,8 +36,8 @@ class Flight(NamedTuple):
         return StepSize(int(self.step.lengths.sum()), len(self.spans))
 
 
-class Committed(NamedTuple):
-    outputs: list[Output]
+class CommitResult(NamedTuple):
+    outputs: list[EngineOutput]
     # These were preempted, and will be computed again without the prefix cache.
     non_finite: list[Request]
     diverged: list[Request]  # a recomputed position had another checksum
@@ -53,15 +53,15 @@ class Scheduler:
         *,
         compare_checksums: bool,
         tiered: bool = False,
-        guesser: Guesser | None = None,
+        proposer: Proposer | None = None,
     ) -> None:
-        self.limits, self.guesser, self._tiered = limits, guesser, tiered
+        self.limits, self.proposer, self._tiered = limits, proposer, tiered
         self.counters = Counters()
-        self.flights: deque[Flight] = deque()
+        self.inflight_steps: deque[InflightStep] = deque()
         self.prefixes = self._new_prefixes()
         self._hash_root = hash_root
         self._compare_checksums = compare_checksums
-        self._running, self._waiting = Line(), Line()
+        self._running, self._waiting = RequestQueue(), RequestQueue()
         self._free_slots = list(range(limits.max_seqs - 1, -1, -1))
         self._draining = 0  # void placements that steps in flight still pin
         self.step_size = StepSize(limits.max_tokens, limits.max_seqs)  # the supervisor may lower it
@@ -122,7 +122,7 @@ class Scheduler:
     def reset(self) -> None:
         """The workers and all that they held are gone: preempt every request."""
         self._preempt_all()
-        self.flights.clear()
+        self.inflight_steps.clear()
         self.prefixes = self._new_prefixes()
         for placement in self._waiting.values():
             placement.fetched = None
@@ -138,8 +138,15 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         """Plan the next step, or return None if nothing can advance yet."""
-        guessing = bool(self.guesser and self._running and self.guesser.is_worthwhile(self._share))
-        if self.guesser and self.flights and self.limits.stages == 1 and self._must_wait(guessing):
+        guessing = bool(
+            self.proposer and self._running and self.proposer.is_worthwhile(self._share)
+        )
+        if (
+            self.proposer
+            and self.inflight_steps
+            and self.limits.stages == 1
+            and self._must_wait(guessing)
+        ):
             return None
         spans: list[Span] = []
         budget = self._advance_running(spans, min(self._budget, self.step_size.tokens), guessing)
@@ -151,14 +158,14 @@ class Scheduler:
         step = build_step(self._next_step_id, spans, **copies)
         self._next_step_id += 1
         self._budget = min(2 * self._budget, self.limits.max_tokens)
-        self.flights.append(Flight(step, spans))
+        self.inflight_steps.append(InflightStep(step, spans))
         return step
 
-    def commit(self, result: StepResult) -> Committed:
+    def commit(self, result: StepResult) -> CommitResult:
         """Apply the result of the oldest step in flight."""
-        step, spans = self.flights.popleft()
+        step, spans = self.inflight_steps.popleft()
         assert step.id == result.step_id, "results come in the order of their steps"
-        committed = Committed([], [], [])
+        committed = CommitResult([], [], [])
         reader, row, snapshots = ResultReader(step, result), 0, self.prefixes.snapshots
         outputs, block_size, plain = committed.outputs, self.limits.block_size, 0
         for span, finite in zip(spans, result.finite.tolist(), strict=True):
@@ -171,7 +178,7 @@ class Scheduler:
             elif not finite:
                 committed.non_finite.append(self._distrust(placement))
             elif span.drafts:
-                self._commit_guesses(span, reader.apply_guesses(span, row), outputs)
+                self._commit_drafts(span, reader.apply_drafts(span, row), outputs)
             elif output := reader.apply_plain(span, row):
                 outputs.append(output)
                 plain += 1
@@ -192,11 +199,11 @@ class Scheduler:
 
     def _must_wait(self, guessing: bool) -> bool:
         """Guesses follow committed tokens, so steps overlap only while there are none to make."""
-        assert self.guesser
-        if self.flights[-1].step.draft_counts.any():
+        assert self.proposer
+        if self.inflight_steps[-1].step.draft_counts.any():
             return True
         share = self._share
-        return guessing and any(self.guesser.guess(p, share) for p in self._running.values())
+        return guessing and any(self.proposer.guess(p, share) for p in self._running.values())
 
     def _advance_running(self, spans: list[Span], budget: int, guessing: bool) -> int:
         """Schedule running requests, and return the budget that is left for new ones."""
@@ -226,9 +233,9 @@ class Scheduler:
 
     def _guess(self, placement: Placement, most: int) -> Sequence[int]:
         """Guesses take only rows and blocks that no request needs."""
-        assert self.guesser
+        assert self.proposer
         guesses, size = (
-            self.guesser.guess(placement, self._share)[: max(most, 0)],
+            self.proposer.guess(placement, self._share)[: max(most, 0)],
             self.limits.block_size,
         )
         while (room := len(placement.blocks) * size - placement.scheduled - 1) < len(guesses):
@@ -288,10 +295,10 @@ class Scheduler:
             return False
         return not any(other in self._running for other in request.apart_from)
 
-    def _new_prefixes(self) -> Prefixes:
+    def _new_prefixes(self) -> KVCacheManager:
         limits = self.limits
         sizes = limits.num_blocks, limits.block_size, limits.snapshots
-        return Prefixes(*sizes, shared=limits.prefix_caching, tiered=self._tiered)
+        return KVCacheManager(*sizes, shared=limits.prefix_caching, tiered=self._tiered)
 
     def _place(self, placement: Placement, blocks: list[int], hit_count: int) -> None:
         request, size = placement.request, self.limits.block_size
@@ -313,20 +320,24 @@ class Scheduler:
             if self.limits.prefix_caching:
                 self._hit_rate.record(request.prompt_len, placement.scheduled - (fetched or 0))
 
-    def _commit_guesses(self, span: Span, new: list[Output], outputs: list[Output]) -> None:
+    def _commit_drafts(
+        self, span: Span, new: list[EngineOutput], outputs: list[EngineOutput]
+    ) -> None:
         """`new` has a token for each right guess, and one more."""
-        assert self.guesser
+        assert self.proposer
         placement = span.placement
         placement.scheduled = span.start + len(new)
-        self.guesser.note_outcome(placement, span.drafts, len(new) - 1)
-        self.counters.count_guesses(span.drafts, len(new) - 1)
+        self.proposer.note_outcome(placement, span.drafts, len(new) - 1)
+        self.counters.count_drafts(span.drafts, len(new) - 1)
         self.counters.generated_tokens += len(new)
         self.prefixes.publish(placement, placement.scheduled)
         outputs += new
         if new[-1].finish_reason:
             self._evict(placement)
 
-    def _commit_span(self, span: Span, output: Output | None, outputs: list[Output]) -> None:
+    def _commit_span(
+        self, span: Span, output: EngineOutput | None, outputs: list[EngineOutput]
+    ) -> None:
         placement, end = span.placement, span.start + span.length
         prompt_len = placement.request.prompt_len
         if span.start < prompt_len:

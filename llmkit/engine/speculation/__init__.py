@@ -4,20 +4,20 @@ from llmkit.checkpoint.footprint import parameter_count
 from llmkit.checkpoint.sharding import shard_of
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.speculation import SpeculationConfig
-from llmkit.engine.speculation.draft import DraftGuesser
-from llmkit.engine.speculation.ngram import LookupGuesser
-from llmkit.engine.speculation.proposer import Guesser
+from llmkit.engine.speculation.draft import DraftModelProposer
+from llmkit.engine.speculation.ngram import NgramProposer
+from llmkit.engine.speculation.proposer import Proposer
 
 
-def open_guesser(config: SpeculationConfig, checkpoint: Checkpoint) -> Guesser | None:
+def open_proposer(config: SpeculationConfig, checkpoint: Checkpoint) -> Proposer | None:
     if not (plan := config.resolve()):
         return None
     if plan.method == "ngram":
         lengths = range(plan.prompt_lookup_min, plan.prompt_lookup_max + 1)
-        return LookupGuesser(plan.num_speculative_tokens, lengths)
+        return NgramProposer(plan.num_speculative_tokens, lengths)
     assert checkpoint.draft, "open_models has opened it"
     draft, target = (
         parameter_count(spec, shard_of(spec, 0, 1), active=True)
         for spec in (checkpoint.draft.spec, checkpoint.spec)
     )
-    return DraftGuesser(plan.num_speculative_tokens, draft / target)
+    return DraftModelProposer(plan.num_speculative_tokens, draft / target)

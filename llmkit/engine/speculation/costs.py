@@ -11,7 +11,7 @@ _CLEAR_CHANGE = 8  # rows; the effect of fewer is partly lost in noise
 _MARGIN = 1.5
 
 
-class Costs:
+class StepCostModel:
     """A step takes `fixed + rows * per_row` seconds."""
 
     def __init__(self) -> None:

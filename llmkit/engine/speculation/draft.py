@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
 from llmkit.engine.scheduler.placement import Placement
-from llmkit.engine.speculation.proposer import Guesser
+from llmkit.engine.speculation.proposer import Proposer
 
 _FIRST_CHANCE, _HOPE = 0.7, 0.9
 _RATE = 0.03
@@ -12,7 +12,7 @@ _RECOVERY = 0.0005  # each time that it is asked; so a draft model that did not 
 _HORIZON = 256  # tokens; most requests stop long before their limit
 
 
-class DraftGuesser(Guesser):
+class DraftModelProposer(Proposer):
     def __init__(self, most: int, share: float) -> None:
         """`share` is the draft model's cost, as a part of the target's."""
         super().__init__(most)

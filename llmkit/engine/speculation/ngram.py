@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
 from llmkit.engine.scheduler.placement import Placement
-from llmkit.engine.speculation.proposer import Guesser
+from llmkit.engine.speculation.proposer import Proposer
 
 _LONGEST = 12  # longer matches count as this long
 _RATE = 0.02
@@ -19,7 +19,7 @@ class _Match:
         self.source = 0
 
 
-class LookupGuesser(Guesser):
+class NgramProposer(Proposer):
     """It learns how often a match goes on from the committed tokens, which costs no rows."""
 
     def __init__(self, most: int, lengths: range) -> None:

@@ -4,12 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from llmkit.engine.scheduler.placement import Placement
-from llmkit.engine.speculation.costs import Costs
+from llmkit.engine.speculation.costs import StepCostModel
 
 
-class Guesser(ABC):
+class Proposer(ABC):
     def __init__(self, most: int) -> None:
-        self.most, self.costs = most, Costs()
+        self.most, self.costs = most, StepCostModel()
 
     def guess(self, placement: Placement, requests: int) -> Sequence[int]:
         """The tokens worth trying after the committed ones, in a step of so many requests."""

@@ -6,7 +6,7 @@ import socket
 import threading
 from typing import Any, Generic, TypeVar
 
-from llmkit.engine.wire import Decoder, frame, receive_frame
+from llmkit.engine.wire import MessageDecoder, frame, receive_frame
 
 T = TypeVar("T")
 
@@ -18,7 +18,7 @@ class Channel(Generic[T]):
         # select() takes only low descriptors, and a busy host may have handed down a high one.
         self._connection = connection.dup()
         self._connection.setblocking(True)
-        self._decode: Decoder[T] = Decoder(incoming)
+        self._decode: MessageDecoder[T] = MessageDecoder(incoming)
         self._sending = threading.Lock()
 
     def has_message(self, *, within: float) -> bool:

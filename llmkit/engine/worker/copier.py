@@ -14,13 +14,13 @@ from torch import Tensor
 
 from llmkit.engine.limits import Limits
 from llmkit.engine.messages import Copying
-from llmkit.engine.wire import Decoder, receive_frame, receive_into
+from llmkit.engine.wire import MessageDecoder, receive_frame, receive_into
 from llmkit.engine.worker.staging import Fence
 from llmkit.kernels.interface import Kernels, KVCache, States
 from llmkit.models.context import Cache
 
 
-class Places:
+class CacheEntries:
     """Tensors whose first index is a place. An entry is the bytes of all of them at one place."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
@@ -37,14 +37,14 @@ class Places:
             each.index_copy_(0, places, part.view(each.dtype).unflatten(1, each.shape[1:]))
 
 
-class Copier:
+class KVCopier:
     def __init__(self, kernels: Kernels, caches: Sequence[Cache], limits: Limits) -> None:
         self._device = kernels.device
-        self.blocks = Places(
+        self.blocks = CacheEntries(
             [view for c in caches if isinstance(c, KVCache) for view in kernels.block_views(c)]
         )
         states = [each for c in caches if isinstance(c, States) for each in (c.recent, c.memories)]
-        self.states = Places([each[limits.first_snapshot :] for each in states])
+        self.states = CacheEntries([each[limits.first_snapshot :] for each in states])
 
     def start(self, connection: socket.socket, on_error: Callable[[Exception], None]) -> None:
         def run() -> None:
@@ -66,7 +66,7 @@ class Copier:
 
     def _serve(self, connection: socket.socket) -> None:
         connection.setblocking(True)
-        decode: Decoder[Copying] = Decoder(Copying)
+        decode: MessageDecoder[Copying] = MessageDecoder(Copying)
         while True:
             command = decode(receive_frame(connection))
             if torch.get_num_threads() > 1:

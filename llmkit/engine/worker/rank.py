@@ -9,7 +9,7 @@ from typing import NoReturn, TypeVar
 import torch
 
 from llmkit.engine.masks import Masks
-from llmkit.engine.messages import Allocate, Command, Failure, Load, Measure
+from llmkit.engine.messages import Allocate, Command, Failure, LoadModel, Measure
 from llmkit.engine.step import Step
 from llmkit.engine.worker.channel import Channel
 from llmkit.engine.worker.runner import Forwarded, Launched
@@ -42,7 +42,7 @@ class Rank:
         self._early: deque[Step] = deque()  # they came before the masks of the step at work
 
     def run(self, copies: socket.socket) -> NoReturn:
-        self._startup = startup = Startup(_checked(self._receive(), Load), self._board)
+        self._startup = startup = Startup(_checked(self._receive(), LoadModel), self._board)
         self._host.send(startup.loaded)
         while isinstance(command := self._receive(), Measure):
             self._host.send(startup.measure(command))

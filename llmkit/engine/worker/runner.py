@@ -14,10 +14,10 @@ from llmkit.engine.messages import Passed
 from llmkit.engine.step import Flags, Ints, Longs, Step, StepResult, ranges
 from llmkit.engine.worker.drafter import Drafter
 from llmkit.engine.worker.recordings import Recordings
-from llmkit.engine.worker.sampler import Plan, Sampled, Sampler
+from llmkit.engine.worker.sampler import Sampled, Sampler, SamplingPlan
 from llmkit.engine.worker.staging import Fence, Staged, gather, scatter, upload
 from llmkit.kernels.interface import Batch, Kernels, States
-from llmkit.models.context import CacheSizes, Pass, Workspace
+from llmkit.models.context import CacheSizes, ForwardContext, Workspace
 from llmkit.models.interface import Model
 from llmkit.util.progress_board import GRACE, STEP, Phase
 
@@ -30,7 +30,7 @@ class Launched(NamedTuple):
     step: Step
     fence: Fence
     finite: Ints
-    plan: Plan
+    plan: SamplingPlan
     tiles: list[Sampled]
     grace: int
     drafts: Ints
@@ -70,7 +70,7 @@ class Forwarded(NamedTuple):
         return Passed()
 
 
-class Runner:
+class ModelRunner:
     """Owns every buffer of a rank. All of it is a cache that steps can rebuild.
 
     It has one slot and one block more than the scheduler knows of, for rows that are padding.
@@ -92,7 +92,7 @@ class Runner:
         self._rope = model.rope_table(limits.max_model_len).to(device)
         self._workspace = Workspace(kernels, limits.max_tokens)
         self._history = _new_history(limits, device) if history is None else history
-        self.draft: Runner | None = None
+        self.draft: ModelRunner | None = None
         self._drafter: Drafter | None = None
         self._slots, self._positions, self._tables, self._finite = (
             Staged(limits.max_tokens, torch.int32, device) for _ in range(4)
@@ -111,7 +111,7 @@ class Runner:
         return self._forward.sizes
 
     def add_draft_model(self, model: Model, kernels: Kernels, *, eager: bool) -> None:
-        self.draft = Runner(model, kernels, self._limits, eager=eager, history=self._history)
+        self.draft = ModelRunner(model, kernels, self._limits, eager=eager, history=self._history)
         self._drafter = Drafter(self.draft.launch, self._limits)
 
     def prepare(self, on_progress: Callable[[int, int], None]) -> None:
@@ -237,7 +237,7 @@ class Runner:
             history=self._history,
             bounds=self._bounds.tensor[: rows + 1],
         )
-        run = Pass(self._kernels, batch, self.caches, self._rope, self._workspace)
+        run = ForwardContext(self._kernels, batch, self.caches, self._rope, self._workspace)
         hidden = run.buffer("hidden", self._model.spec.hidden_size)
         self._model(run, hidden)
         if self.samples:  # a NaN anywhere in a row, or in what it attended to, ends up here

@@ -12,7 +12,7 @@ from llmkit.engine.masks import mask_words
 from llmkit.engine.step import NO_LOGPROBS, NO_MASK, Flags, Floats, Ints, Longs, Step
 from llmkit.engine.worker.recordings import Recordings
 from llmkit.engine.worker.staging import Staged, download
-from llmkit.kernels.interface import Draws, Kernels, Scores
+from llmkit.kernels.interface import Kernels, SamplingMetadata, Scores
 from llmkit.models.context import Workspace
 from llmkit.models.interface import Model
 
@@ -51,7 +51,7 @@ class Sampled(NamedTuple):
         return cls(*map(np.concatenate, columns))
 
 
-class Plan(NamedTuple):
+class SamplingPlan(NamedTuple):
     """The rows of a step that need logits."""
 
     rows: Ints
@@ -92,7 +92,7 @@ class Sampler:
         )
         self._checksums = staged(self._tile_rows, torch.int64)
 
-    def stage(self, step: Step, ends: Ints, spans: Ints, positions: Ints) -> Plan:
+    def stage(self, step: Step, ends: Ints, spans: Ints, positions: Ints) -> SamplingPlan:
         """Prepare for the step's rows that need logits. It needs no result of the forward pass."""
         self._stage_spans(step)
         rows = np.arange(len(spans), dtype=np.int32)
@@ -101,11 +101,13 @@ class Sampler:
         first_sample = (step.starts + step.lengths - step.draft_counts - 1)[spans]
         samples = (positions >= first_sample) & step.samples[spans]
         wanted = np.where(samples, step.logprobs[spans], step.prompt_logprobs[spans])
-        plan = Plan(rows, spans, positions, samples, max(wanted.tolist(), default=NO_LOGPROBS))
+        plan = SamplingPlan(
+            rows, spans, positions, samples, max(wanted.tolist(), default=NO_LOGPROBS)
+        )
         self._stage_tile(plan, 0)
         return plan
 
-    def run(self, plan: Plan) -> list[Sampled]:
+    def run(self, plan: SamplingPlan) -> list[Sampled]:
         tiles = []
         for start in range(0, len(plan.rows), self._tile_rows):
             if start:
@@ -116,7 +118,7 @@ class Sampler:
             tiles.append(self._collect(count, plan.top_width))
         return tiles
 
-    def _stage_tile(self, plan: Plan, start: int) -> None:
+    def _stage_tile(self, plan: SamplingPlan, start: int) -> None:
         if count := min(len(plan.rows) - start, self._tile_rows):
             tile, padded = slice(start, start + count), self.recordings.padded(count)
             self._rows.write_padded(plan.rows[tile], padded, 0)
@@ -156,7 +158,7 @@ class Sampler:
             self._bias_ids.tensor,
             self._bias_values.tensor,
         )
-        draws = Draws(
+        draws = SamplingMetadata(
             spans=self._spans.tensor[:rows],
             positions=self._positions.tensor[:rows],
             samples=self._samples.tensor[:rows],

@@ -17,7 +17,7 @@ from torch import Tensor
 from llmkit.engine.limits import Limits, StepSize
 from llmkit.engine.request import Request, TokenParams
 from llmkit.engine.scheduler.scheduler import Scheduler
-from llmkit.engine.worker.runner import Runner
+from llmkit.engine.worker.runner import ModelRunner
 from llmkit.engine.worker.tracing import TraceStop, TracingKernels
 from llmkit.errors import EngineError
 from llmkit.kernels.interface import Batch, Kernels, Matrix
@@ -43,7 +43,7 @@ _PARAMS = TokenParams(
 )
 
 
-def mend_kernels(
+def replace_failing_kernels(
     model: Decoder, kernels: TritonKernels, block_size: int, pieces: tuple[int, ...] = PIECES
 ) -> None:
     """Replace every kernel that fails, on all ranks alike."""
@@ -91,7 +91,7 @@ def _first_fault(
     )
     prompt = random.Random(0).choices(range(model.spec.vocab_size), k=sum(pieces))
     checker = _Checker(kernels)
-    runner = Runner(model, cast(Kernels, checker), limits, eager=True)
+    runner = ModelRunner(model, cast(Kernels, checker), limits, eager=True)
     for prompts, sizes in (([prompt[-_OTHER_PROMPT:], prompt], [length]), ([prompt], pieces)):
         scheduler = Scheduler(limits, b"", compare_checksums=False)
         for index, tokens in enumerate(prompts):

@@ -9,13 +9,13 @@ import torch
 from llmkit.checkpoint import footprint
 from llmkit.checkpoint.sharding import shard_of
 from llmkit.config.faults import parse_faults
-from llmkit.engine.messages import Allocate, Load, Loaded, Measure, Ready
+from llmkit.engine.messages import Allocate, Loaded, LoadModel, Measure, Ready
 from llmkit.engine.sizing import WORKING_BYTES, format_bytes
 from llmkit.engine.worker import warmup
-from llmkit.engine.worker.copier import Copier
+from llmkit.engine.worker.copier import KVCopier
 from llmkit.engine.worker.device import describe, device_memory, open_kernels
 from llmkit.engine.worker.faults import FaultyKernels
-from llmkit.engine.worker.runner import Runner
+from llmkit.engine.worker.runner import ModelRunner
 from llmkit.engine.worker.tracing import TracingKernels
 from llmkit.errors import ConfigError
 from llmkit.kernels.collectives import Collectives, Neighbours, meet, open_rendezvous
@@ -32,7 +32,7 @@ _GRAPH_BYTES = 512 * 2**20  # the driver's copies of the graphs, and of kernels 
 class Startup:
     """Making it loads the model. `measure` may follow, and then `allocate`."""
 
-    def __init__(self, load: Load, board: Board) -> None:
+    def __init__(self, load: LoadModel, board: Board) -> None:
         self._load, self._board, config = load, board, load.config
         ranks, seat = config.device.ranks, load.seat
         board.enter(Phase.LOADING)
@@ -94,7 +94,7 @@ class Startup:
         self._prepare(command)
         limits, loaded = command.limits, self.loaded
         _release_memory()
-        runner = Runner(self._model, self.kernels, limits, eager=True)
+        runner = ModelRunner(self._model, self.kernels, limits, eager=True)
         if self._draft:
             runner.add_draft_model(self._draft, self.kernels, eager=True)
         warmup.run_worst_step(runner, limits, self._model.spec.vocab_size)
@@ -105,7 +105,7 @@ class Startup:
         taken = loaded.weight_bytes + loaded.free_bytes - free
         return msgspec.structs.replace(loaded, weight_bytes=taken, free_bytes=free)
 
-    def allocate(self, command: Allocate) -> tuple[Runner, Copier, Ready]:
+    def allocate(self, command: Allocate) -> tuple[ModelRunner, KVCopier, Ready]:
         self._prepare(command)
         load, kernels = self._load, self.kernels
         faults = parse_faults(load.config.recovery.inject_fault)
@@ -116,7 +116,7 @@ class Startup:
         if load.trace:
             kernels = cast(Kernels, TracingKernels(kernels))
         eager = load.config.device.enforce_eager or load.trace
-        runner = Runner(self._model, kernels, command.limits, eager=eager)
+        runner = ModelRunner(self._model, kernels, command.limits, eager=eager)
         if self._draft:  # no fault is planted in it, and no trace follows it
             runner.add_draft_model(self._draft, self.kernels, eager=eager)
         if not load.trace:  # the tracer cannot follow a pass that is all padding
@@ -125,7 +125,7 @@ class Startup:
         warmup.run_one_request(runner, command.limits)
         if not load.trace:
             kernels.begin_serving()
-        copier = Copier(self.kernels, runner.caches, command.limits)
+        copier = KVCopier(self.kernels, runner.caches, command.limits)
         return (
             runner,
             copier,
@@ -157,11 +157,13 @@ class Startup:
             return  # it was checked as it loaded, against transformers
         # A trace is there to find a faulty kernel, and must not find it replaced.
         if kernels.name == "triton" and kernels.device.type == "cuda" and not self._load.trace:
-            from llmkit.engine.worker.selftest import mend_kernels
+            from llmkit.engine.worker.selftest import replace_failing_kernels
             from llmkit.kernels.triton import TritonKernels
 
             self._board.enter(Phase.COMPILING)
-            mend_kernels(self._model, cast(TritonKernels, kernels), config.cache.block_size)
+            replace_failing_kernels(
+                self._model, cast(TritonKernels, kernels), config.cache.block_size
+            )
             _release_memory()
 
     def _meet(self, rendezvous: tuple[str, int]) -> None:

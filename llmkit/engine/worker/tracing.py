@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from llmkit.engine.messages import Finding
+from llmkit.engine.messages import TraceFinding
 from llmkit.kernels.interface import (
     Batch,
-    Draws,
     Experts,
     HeadNorms,
     Kernels,
     KVCache,
     Matrix,
-    Router,
+    MoERouter,
     Routes,
+    SamplingMetadata,
     Scores,
     States,
 )
@@ -29,7 +29,7 @@ _TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 
 
 class TraceStop(Exception):
-    def __init__(self, finding: Finding) -> None:
+    def __init__(self, finding: TraceFinding) -> None:
         super().__init__(f"{finding.kernel} {finding.what}")
         self.finding = finding
 
@@ -82,7 +82,7 @@ class TracingKernels:
     def gated_norm(self, gate: Tensor, weight: Tensor, eps: float, x: Tensor) -> None:
         self._compare("gated_norm", (gate, weight, eps, x), [x])
 
-    def route(self, logits: Tensor, router: Router, out: Routes) -> None:
+    def route(self, logits: Tensor, router: MoERouter, out: Routes) -> None:
         wanted = Routes(*(part.clone() for part in vars(out).values()))
         self._reference.route(logits, router, wanted)
         self._run("route", lambda: self._inner.route(logits, router, out))
@@ -128,7 +128,7 @@ class TracingKernels:
     def checksum(self, logits: Tensor, out: Tensor) -> None:
         self._compare("checksum", (logits, out), [out])
 
-    def sample(self, logits: Tensor, draws: Draws, out: Tensor) -> None:
+    def sample(self, logits: Tensor, draws: SamplingMetadata, out: Tensor) -> None:
         self._compare("sample", (logits, draws, out), [out])
 
     def all_reduce(self, x: Tensor) -> None:
@@ -221,7 +221,7 @@ class TracingKernels:
             row = int(bad.int().argmax())
             slot, position = int(self._slots[row]), int(self._positions[row])
             raise TraceStop(
-                Finding(kernel=kernel, weight=weight, what=what, slot=slot, position=position)
+                TraceFinding(kernel=kernel, weight=weight, what=what, slot=slot, position=position)
             )
 
 

@@ -6,7 +6,7 @@ import torch
 from llmkit.engine.limits import Limits
 from llmkit.engine.request import Request, TokenParams
 from llmkit.engine.scheduler.scheduler import Scheduler
-from llmkit.engine.worker.runner import Runner
+from llmkit.engine.worker.runner import ModelRunner
 from llmkit.errors import ConfigError, EngineError
 from llmkit.kernels.interface import Kernels
 from llmkit.models.decoder import Decoder
@@ -40,12 +40,12 @@ def exercise_collectives(kernels: Kernels, model: Decoder, limits: Limits) -> No
         raise EngineError("A collective gave a wrong result. Check the links between the devices.")
 
 
-def run_one_request(runner: Runner, limits: Limits) -> None:
+def run_one_request(runner: ModelRunner, limits: Limits) -> None:
     for each in filter(None, (runner, runner.draft)):
         _run_step(each, limits, [Request("warm-up", [0], _PARAMS)])
 
 
-def run_worst_step(runner: Runner, limits: Limits, vocab_size: int) -> None:
+def run_worst_step(runner: ModelRunner, limits: Limits, vocab_size: int) -> None:
     """As many tokens as a step may have, all with logits and their alternatives."""
     params = msgspec.structs.replace(_PARAMS, prompt_logprobs=min(20, vocab_size))
     length = min(-(-limits.max_tokens // limits.max_seqs), limits.max_model_len - 1)
@@ -53,7 +53,7 @@ def run_worst_step(runner: Runner, limits: Limits, vocab_size: int) -> None:
     _run_step(runner, msgspec.structs.replace(limits, max_span=length), requests)
 
 
-def _run_step(runner: Runner, limits: Limits, requests: list[Request]) -> None:
+def _run_step(runner: ModelRunner, limits: Limits, requests: list[Request]) -> None:
     scheduler = Scheduler(limits, b"", compare_checksums=False)
     for request in requests:
         scheduler.add(request)

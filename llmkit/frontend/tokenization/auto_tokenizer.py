@@ -14,20 +14,20 @@ from typing import Any
 import msgspec
 
 
-class Question(msgspec.Struct, frozen=True, kw_only=True):
+class ClassRequest(msgspec.Struct, frozen=True, kw_only=True):
     folder: str
     hub_id: str | None  # transformers corrects the class of some models by their id
     run_shipped_code: bool
 
 
-class Answer(msgspec.Struct, frozen=True, kw_only=True):
+class ClassReply(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     module: str
     root: str  # the entry of `sys.path` that the module was imported from
 
 
 def main() -> None:
-    question = msgspec.json.decode(sys.stdin.buffer.read(), type=Question)
+    question = msgspec.json.decode(sys.stdin.buffer.read(), type=ClassRequest)
     out = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a tokenizer's code prints is no part of the answer
     # With mistral_common installed, Mistral's models would get a class with another interface.
@@ -38,19 +38,19 @@ def main() -> None:
     modules: dict[str, Any] = sys.modules
     modules.update(dict.fromkeys(hidden))
 
-    answer: Answer | str
+    answer: ClassReply | str
     try:
         chosen = _choose(question)
         file = Path(modules[chosen.__module__].__file__)
         root = file.parents[chosen.__module__.count(".")]
-        answer = Answer(name=chosen.__name__, module=chosen.__module__, root=str(root))
+        answer = ClassReply(name=chosen.__name__, module=chosen.__module__, root=str(root))
     except Exception as error:  # the tokenizers library raises plain Exceptions
         answer = f"{type(error).__name__}: {error}"
     with out:
         out.write(msgspec.json.encode(answer))
 
 
-def _choose(question: Question) -> type:
+def _choose(question: ClassRequest) -> type:
     import transformers
 
     folder, trusted = Path(question.folder), question.run_shipped_code

@@ -16,7 +16,7 @@ from typing import Any
 
 import msgspec
 
-from llmkit.frontend.tokenization.auto_tokenizer import Answer, Question
+from llmkit.frontend.tokenization.auto_tokenizer import ClassReply, ClassRequest
 from llmkit.util.children import child_environment
 from llmkit.util.paths import cache_folder
 
@@ -31,7 +31,7 @@ class TokenizerClassError(Exception):
 def builtin_class(folder: Path) -> Any:
     """One of transformers' classes. The choice is cached, so only a first start waits for it."""
     transformers = _import_transformers()
-    question = Question(folder=str(folder), hub_id=_hub_id(folder), run_shipped_code=False)
+    question = ClassRequest(folder=str(folder), hub_id=_hub_id(folder), run_shipped_code=False)
     key = _cache_key(question, transformers.__version__)
     with contextlib.suppress(OSError, ValueError, AttributeError):  # no note, or half of one
         return getattr(transformers, json.loads((cache_folder("tokenizers") / key).read_bytes()))
@@ -44,14 +44,14 @@ def builtin_class(folder: Path) -> Any:
 def shipped_class(folder: Path) -> Any:
     """The class that ships with the model. This runs the model's code."""
     _import_transformers()
-    answer = _ask(Question(folder=str(folder), hub_id=_hub_id(folder), run_shipped_code=True))
+    answer = _ask(ClassRequest(folder=str(folder), hub_id=_hub_id(folder), run_shipped_code=True))
     if answer.root not in sys.path:
         sys.path.append(answer.root)
     importlib.invalidate_caches()  # the child has only just copied the code there
     return getattr(importlib.import_module(answer.module), answer.name)
 
 
-def _ask(question: Question) -> Answer:
+def _ask(question: ClassRequest) -> ClassReply:
     child = subprocess.run(
         # -P: a file in the user's folder must not shadow a module.
         [sys.executable, "-P", "-m", "llmkit.frontend.tokenization.auto_tokenizer"],
@@ -60,7 +60,7 @@ def _ask(question: Question) -> Answer:
         env=child_environment(),
     )
     try:
-        answer: Answer | str = msgspec.json.decode(child.stdout, type=Answer | str)
+        answer: ClassReply | str = msgspec.json.decode(child.stdout, type=ClassReply | str)
     except msgspec.DecodeError:
         said = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         answer = f"AutoTokenizer ended with the status {child.returncode} ({said!r})"
@@ -76,7 +76,7 @@ def _hub_id(folder: Path) -> str | None:
     return name.replace("--", "/") if is_snapshot else None
 
 
-def _cache_key(question: Question, version: str) -> str:
+def _cache_key(question: ClassRequest, version: str) -> str:
     paths = [Path(question.folder, name) for name in _DECIDING_FILES]
     digests = [path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() for path in paths]
     return hashlib.sha256(json.dumps([version, question.hub_id, digests]).encode()).hexdigest()

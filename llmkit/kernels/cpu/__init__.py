@@ -26,19 +26,19 @@ from llmkit.kernels.cpu import (
 )
 from llmkit.kernels.cpu.memory import Arena, Spare
 from llmkit.kernels.cpu.native import Call, Kernel, source_digest
-from llmkit.kernels.cpu.pool import Pool, Program, work_entry
+from llmkit.kernels.cpu.pool import KernelThreadPool, Program, work_entry
 from llmkit.kernels.cpu.tile import PAGE
 from llmkit.kernels.cpu.vector import LANES
 from llmkit.kernels.interface import (
     Batch,
-    Draws,
     Experts,
     HeadNorms,
     Kernels,
     KVCache,
     Matrix,
-    Router,
+    MoERouter,
     Routes,
+    SamplingMetadata,
     Scores,
     States,
 )
@@ -57,7 +57,7 @@ class CpuKernels(Kernels):
     def __init__(self, threads: int, board: Board | None = None) -> None:
         self.board = board or Board()
         self._threads = threads
-        self._pool = Pool(threads, self.board)
+        self._pool = KernelThreadPool(threads, self.board)
         self._layer = NO_LAYER
         self._arena, self._spare = Arena(), Spare()
         self._recording: list[Call | Callable[[], None]] | None = None
@@ -172,7 +172,7 @@ class CpuKernels(Kernels):
     def gated_norm(self, gate: Tensor, weight: Tensor, eps: float, x: Tensor) -> None:
         self._run(elementwise.gate(gate, weight, eps, x))
 
-    def route(self, logits: Tensor, router: Router, out: Routes) -> None:
+    def route(self, logits: Tensor, router: MoERouter, out: Routes) -> None:
         for each in moe.route(logits, router, out):
             self._run(each)
 
@@ -206,7 +206,7 @@ class CpuKernels(Kernels):
     def checksum(self, logits: Tensor, out: Tensor) -> None:
         self._run(sampling.checksum(logits, out))
 
-    def sample(self, logits: Tensor, draws: Draws, out: Tensor) -> None:
+    def sample(self, logits: Tensor, draws: SamplingMetadata, out: Tensor) -> None:
         self._run(sampling.sample(logits, draws, out))
 
     def score(self, logits: Tensor, tokens: Tensor, out: Scores) -> None:

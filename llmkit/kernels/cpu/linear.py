@@ -31,9 +31,9 @@ from llmkit.kernels.cpu.tile import (
     WIDENED,
     WIDENING_ROWS,
     CodedPanels,
+    PackedBF16Panels,
     Panels,
     Rows,
-    SqueezedPanels,
     multiply_codes,
     multiply_panels,
     multiply_squeezed,
@@ -263,7 +263,7 @@ def _multiply(
                     kind = a.kind + WIDENED * (tile > 0)
                     multiply_codes(kind, height, count, x, coding, depth, start, y)
                 elif a.squeezed and tile == 0:
-                    squeezed = SqueezedPanels(source, a.base, a.spilled, widened)
+                    squeezed = PackedBF16Panels(source, a.base, a.spilled, widened)
                     kind = RESTORING if tiles > 1 else ALONE
                     multiply_squeezed(kind, height, count, x, squeezed, depth, start, y)
                 else:

@@ -19,7 +19,7 @@ from llmkit.kernels.cpu.vector import (
     splat,
     store,
 )
-from llmkit.kernels.interface import Router, Routes
+from llmkit.kernels.interface import MoERouter, Routes
 
 
 class _Route(NamedTuple):
@@ -43,7 +43,7 @@ class _Route(NamedTuple):
     per_task: int
 
 
-def route(logits: Tensor, router: Router, out: Routes) -> list[Call]:
+def route(logits: Tensor, router: MoERouter, out: Routes) -> list[Call]:
     moe, split, biased = router.moe, Split.of(logits), router.bias is not None
     arguments = _Route(
         logits,

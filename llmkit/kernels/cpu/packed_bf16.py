@@ -20,7 +20,7 @@ from llmkit.kernels.cpu.memory import Arena, untouched
 from llmkit.kernels.cpu.native import Address, Call, LongPointer, helper, kernel
 from llmkit.kernels.cpu.panels import PANEL
 from llmkit.kernels.cpu.vector import I32, I64, LANES, broadcast, operation, prefetch
-from llmkit.kernels.interface import Matrix, Squeezed
+from llmkit.kernels.interface import Matrix, PackedBF16
 
 QUAD = 4
 ROW_BYTES = 2 * PANEL * 3 // QUAD  # on average
@@ -71,7 +71,7 @@ def squeeze(matrix: Matrix, arena: Arena, run: Callable[[Call], None]) -> Matrix
     data = arena.shorten(data, (len(data), matrix.inputs // QUAD * 3, PANEL))
     spilled = arena.take((int(spill_count), 2, PANEL), data.dtype)
     spilled.copy_(spare[: len(spilled)])
-    return dataclasses.replace(matrix, data=data, squeezed=Squeezed(base, spilled))
+    return dataclasses.replace(matrix, data=data, squeezed=PackedBF16(base, spilled))
 
 
 @kernel(_Squeeze, common=False)

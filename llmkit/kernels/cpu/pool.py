@@ -67,7 +67,7 @@ class _Thread:
         )
 
 
-class Pool:
+class KernelThreadPool:
     """The calling thread works too. The others sleep between programs."""
 
     def __init__(self, threads: int, board: Board) -> None:

@@ -29,7 +29,7 @@ from llmkit.kernels.cpu.vector import (
     splat,
     where_at_least,
 )
-from llmkit.kernels.interface import Draws
+from llmkit.kernels.interface import SamplingMetadata
 from llmkit.kernels.noise import LARGEST_SCORE, MURMUR_FACTORS, SPLITMIX_FACTORS, SPLITMIX_STEP
 
 _SPLITMIX = tuple(np.uint64(value) for value in (SPLITMIX_STEP, *SPLITMIX_FACTORS))
@@ -83,7 +83,7 @@ class _Sample(NamedTuple):
     masks: IntPointer
 
 
-def sample(logits: Tensor, draws: Draws, out: Tensor) -> Call:
+def sample(logits: Tensor, draws: SamplingMetadata, out: Tensor) -> Call:
     rows, vocab = logits.shape
     arguments = _Sample(logits, out, vocab, draws.history.stride(0), **vars(draws))
     return _sample.call(arguments, rows, 2 * vocab + 1)

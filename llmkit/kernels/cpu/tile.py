@@ -60,7 +60,7 @@ class Panels(NamedTuple):
     ahead_step: int  # for each step along K
 
 
-class SqueezedPanels(NamedTuple):
+class PackedBF16Panels(NamedTuple):
     """A tile that is the first of several leaves bfloat16 panels for the others."""
 
     panels: Panels

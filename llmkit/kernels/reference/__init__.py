@@ -9,12 +9,12 @@ from torch import Tensor
 from llmkit.kernels.codes import Codes, Coding, Groups, join_nibbles
 from llmkit.kernels.interface import (
     Batch,
-    Draws,
     Experts,
     Kernels,
     KVCache,
     Matrix,
     Routes,
+    SamplingMetadata,
     States,
     entries_of,
 )
@@ -97,5 +97,5 @@ class ReferenceKernels(Kernels):
     ) -> None:
         delta.delta_rule(qkv, rates, decays, batch, states, out, self.board.advance)
 
-    def sample(self, logits: Tensor, draws: Draws, out: Tensor) -> None:
+    def sample(self, logits: Tensor, draws: SamplingMetadata, out: Tensor) -> None:
         sampling.sample(logits, draws, out, self.board.advance)

@@ -5,13 +5,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from llmkit.kernels.interface import Experts, Router, Routes
+from llmkit.kernels.interface import Experts, MoERouter, Routes
 from llmkit.kernels.reference.linear import widen
 
 _WIDENED_AT_ONCE = 2**24  # weights
 
 
-def route(logits: Tensor, router: Router, out: Routes) -> None:
+def route(logits: Tensor, router: MoERouter, out: Routes) -> None:
     moe = router.moe
     logits = logits[:, : moe.experts]
     scores, merit = logits.softmax(dim=-1), logits

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from llmkit.kernels.interface import Draws, Scores
+from llmkit.kernels.interface import SamplingMetadata, Scores
 from llmkit.kernels.noise import LARGEST_SCORE, MURMUR_FACTORS, SPLITMIX_FACTORS, SPLITMIX_STEP
 
 _LOW_32, _LOW_64 = 2**32 - 1, 2**64 - 1
@@ -26,7 +26,9 @@ def score(logits: Tensor, tokens: Tensor, out: Scores) -> None:
     out.top_logprobs.copy_(logprobs.gather(1, top))
 
 
-def sample(logits: Tensor, draws: Draws, out: Tensor, advance: Callable[[], None]) -> None:
+def sample(
+    logits: Tensor, draws: SamplingMetadata, out: Tensor, advance: Callable[[], None]
+) -> None:
     rows = zip(draws.spans.tolist(), draws.positions.tolist(), draws.samples.tolist(), strict=True)
     for row, (span, position, samples) in enumerate(rows):
         history = draws.history[draws.slots[span]]
@@ -37,7 +39,7 @@ def sample(logits: Tensor, draws: Draws, out: Tensor, advance: Callable[[], None
         advance()
 
 
-def _adjust(scores: Tensor, history: Tensor, draws: Draws, span: int) -> Tensor:
+def _adjust(scores: Tensor, history: Tensor, draws: SamplingMetadata, span: int) -> Tensor:
     if (start := int(draws.mask_starts[span])) >= 0:
         tokens = torch.arange(len(scores), device=scores.device)
         scores[(draws.masks[start + tokens // 32] >> tokens % 32) & 1 == 0] = -torch.inf
@@ -55,7 +57,7 @@ def _adjust(scores: Tensor, history: Tensor, draws: Draws, span: int) -> Tensor:
     return scores
 
 
-def _choose(scores: Tensor, draws: Draws, span: int, position: int) -> Tensor:
+def _choose(scores: Tensor, draws: SamplingMetadata, span: int, position: int) -> Tensor:
     if draws.temperatures[span] == 0:
         return scores.argmax()
     scores = (scores - scores.max()) / draws.temperatures[span]

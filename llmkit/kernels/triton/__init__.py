@@ -11,13 +11,13 @@ from torch import Tensor
 
 from llmkit.kernels.interface import (
     Batch,
-    Draws,
     Experts,
     HeadNorms,
     KVCache,
     Matrix,
-    Router,
+    MoERouter,
     Routes,
+    SamplingMetadata,
     Scores,
     States,
 )
@@ -35,7 +35,7 @@ from llmkit.kernels.triton import (
 )
 from llmkit.kernels.triton.graphs import Graphs
 from llmkit.kernels.triton.interpreter import InterpretingLauncher, interpreting
-from llmkit.kernels.triton.launch import Launcher, source_digest
+from llmkit.kernels.triton.launch import KernelLauncher, source_digest
 from llmkit.kernels.triton.progress import Milestones
 from llmkit.util.progress_board import NO_LAYER, Board, Phase
 
@@ -59,7 +59,7 @@ class TritonKernels(ReferenceKernels):
     ) -> None:
         super().__init__(device, board)
         self.activation_dtype, self.invariant = dtype, deterministic
-        self.launch = InterpretingLauncher(self.board) if interpreting() else Launcher()
+        self.launch = InterpretingLauncher(self.board) if interpreting() else KernelLauncher()
         self.shared_bytes, self._hardware = _LEAST_SHARED_BYTES, "interpreted"
         if device.type == "cuda":
             self._hardware = torch.cuda.get_device_name(device)  # this also starts the driver
@@ -172,7 +172,7 @@ class TritonKernels(ReferenceKernels):
     def gated_norm(self, gate: Tensor, weight: Tensor, eps: float, x: Tensor) -> None:
         self.launch(elementwise.gate(gate, weight, eps, x))
 
-    def route(self, logits: Tensor, router: Router, out: Routes) -> None:
+    def route(self, logits: Tensor, router: MoERouter, out: Routes) -> None:
         for each in moe.route(logits, router, out):
             self.launch(each)
 
@@ -208,7 +208,7 @@ class TritonKernels(ReferenceKernels):
     def checksum(self, logits: Tensor, out: Tensor) -> None:
         self.launch(sampling.checksum(logits, out))
 
-    def sample(self, logits: Tensor, draws: Draws, out: Tensor) -> None:
+    def sample(self, logits: Tensor, draws: SamplingMetadata, out: Tensor) -> None:
         self.launch(sampling.sample(logits, draws, out, self._scratch))
 
     def score(self, logits: Tensor, tokens: Tensor, out: Scores) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from llmkit.kernels.triton.launch import Call, Launcher
+from llmkit.kernels.triton.launch import Call, KernelLauncher
 from llmkit.util.progress_board import Board
 
 
@@ -15,7 +15,7 @@ def interpreting() -> bool:
     return bool(triton.knobs.runtime.interpret)
 
 
-class InterpretingLauncher(Launcher):
+class InterpretingLauncher(KernelLauncher):
     def __init__(self, board: Board) -> None:
         from triton.runtime.interpreter import InterpreterBuilder
 

@@ -41,7 +41,7 @@ def call(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) ->
     return Call(kernel, grid, arguments, {"enable_fp_fusion": False, **options})
 
 
-class Launcher:
+class KernelLauncher:
     def __init__(self) -> None:
         self.variants: set[Any] = set()
         self.late_compiles = 0

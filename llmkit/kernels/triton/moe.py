@@ -4,13 +4,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from llmkit.kernels.interface import Router, Routes
+from llmkit.kernels.interface import MoERouter, Routes
 from llmkit.kernels.triton.launch import Call, call, jit
 
 _BLOCK = 1024
 
 
-def route(logits: Tensor, router: Router, out: Routes) -> list[Call]:
+def route(logits: Tensor, router: MoERouter, out: Routes) -> list[Call]:
     moe, own = router.moe, len(router.own)
     choose = call(
         _choose,

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from llmkit.kernels import noise
-from llmkit.kernels.interface import Draws
+from llmkit.kernels.interface import SamplingMetadata
 from llmkit.kernels.triton.elementwise import row_options
 from llmkit.kernels.triton.launch import Call, call, jit
 
@@ -35,7 +35,9 @@ def _checksum(logits: tl.tensor, out: tl.tensor, vocab: tl.tensor, BLOCK: tl.con
     tl.store(out + row, tl.sum(total, 0))
 
 
-def sample(logits: Tensor, draws: Draws, out: Tensor, scratch: Callable[[int], Tensor]) -> Call:
+def sample(
+    logits: Tensor, draws: SamplingMetadata, out: Tensor, scratch: Callable[[int], Tensor]
+) -> Call:
     rows, vocab = logits.shape
     room = scratch(2 * rows * vocab)
     return call(

@@ -1,4 +1,4 @@
-"""Reads a `Question` from stdin, and writes the model's spec or the reason for refusing it."""
+"""Reads a `SurveyRequest` from stdin, and writes the model's spec or the reason for refusing it."""
 
 import json
 import os
@@ -6,13 +6,13 @@ import sys
 
 import msgspec
 
-from llmkit.checkpoint.fallback import Question
+from llmkit.checkpoint.fallback import SurveyRequest
 from llmkit.checkpoint.spec import ModelSpec
 from llmkit.errors import ModelError
 
 
 def main() -> None:
-    question = msgspec.json.decode(sys.stdin.buffer.read(), type=Question)
+    question = msgspec.json.decode(sys.stdin.buffer.read(), type=SurveyRequest)
     out = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a model's code prints is no part of the answer
     if not question.trust_remote_code:

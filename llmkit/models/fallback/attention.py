@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from llmkit.kernels.interface import KVCache
-from llmkit.models.context import Pass
+from llmkit.models.context import ForwardContext
 from llmkit.models.fallback.recipe import Unfit
 
 # transformers makes no mask for a name that has no mask function.
@@ -37,7 +37,7 @@ def attending(attend: Attend) -> Iterator[None]:
 class PagedAttention:
     """The attention of one pass. The model takes the step's rows for one long sequence."""
 
-    def __init__(self, run: Pass) -> None:
+    def __init__(self, run: ForwardContext) -> None:
         self._run, self._layers = run, enumerate(run.caches)
 
     def __call__(

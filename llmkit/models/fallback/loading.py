@@ -15,7 +15,7 @@ from llmkit.checkpoint.config_json import read_config
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.engine import ModelConfig
 from llmkit.kernels.interface import Batch, Kernels
-from llmkit.models.context import CacheSizes, Pass, Workspace
+from llmkit.models.context import CacheSizes, ForwardContext, Workspace
 from llmkit.models.fallback.attention import PAGED
 from llmkit.models.fallback.layers import LINEAR, PROBES, LogitCurve, multiply, take_matrix
 from llmkit.models.fallback.model import TransformersModel
@@ -140,7 +140,7 @@ def _check(model: TransformersModel, kernels: Kernels, tokens: Tensor, wanted: T
         zeros, bounds = torch.zeros_like(positions), positions.new_tensor([0, len(positions)])
         batch = Batch(zeros, positions, zeros, zeros, tokens.int(), bounds)
         rows = hidden[int(positions[0]) :][: len(positions)]
-        probed = model.forward(Pass(kernels, batch, caches, rope, workspace), rows)
+        probed = model.forward(ForwardContext(kernels, batch, caches, rope, workspace), rows)
 
     probed = probed[: len(PROBES)].float().cpu()
     model.curve = LogitCurve.fit(probed)

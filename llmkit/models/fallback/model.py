@@ -10,7 +10,7 @@ from torch import Tensor
 from llmkit.checkpoint.sharding import shard_of
 from llmkit.checkpoint.spec import ModelSpec
 from llmkit.kernels.interface import Kernels, Matrix
-from llmkit.models.context import Cache, CacheSizes, Pass
+from llmkit.models.context import Cache, CacheSizes, ForwardContext
 from llmkit.models.fallback.attention import PagedAttention, attending, still_table
 from llmkit.models.fallback.layers import HeadTap, LogitCurve
 from llmkit.util.progress_board import NO_LAYER
@@ -39,13 +39,13 @@ class TransformersModel:
     def rope_table(self, positions: int) -> Tensor:
         return still_table(positions)
 
-    def __call__(self, run: Pass, out: Tensor) -> None:
+    def __call__(self, run: ForwardContext, out: Tensor) -> None:
         def forward() -> None:
             self.forward(run, out)
 
         run.kernels.call(forward)  # a recording would miss what PyTorch does
 
-    def forward(self, run: Pass, out: Tensor) -> Tensor:
+    def forward(self, run: ForwardContext, out: Tensor) -> Tensor:
         """Also returns what the model made of the probes."""
         batch, attention = run.batch, PagedAttention(run)
         tokens = batch.history[batch.slots, batch.positions]

@@ -1,12 +1,12 @@
 """The language model of Qwen3.5, dense or with experts. Its vision and draft layers are not run."""
 
 from llmkit.models.decoder import Family, Layer, Mixer
-from llmkit.models.layers.common import Attention, Site
+from llmkit.models.layers.common import Attention, WeightScope
 from llmkit.models.layers.delta import GatedDeltaNet
 from llmkit.models.layers.moe import experts_or_mlp
 
 
-def layer(site: Site, index: int) -> Layer:
+def layer(site: WeightScope, index: int) -> Layer:
     mixer: Mixer
     if site.spec.delta and index in site.spec.delta.layers:
         mixer = GatedDeltaNet(site / "linear_attn")

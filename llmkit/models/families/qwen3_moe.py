@@ -1,11 +1,11 @@
 """Qwen3-MoE."""
 
 from llmkit.models.decoder import Family, Layer
-from llmkit.models.layers.common import Attention, Site
+from llmkit.models.layers.common import Attention, WeightScope
 from llmkit.models.layers.moe import experts_or_mlp
 
 
-def layer(site: Site, index: int) -> Layer:
+def layer(site: WeightScope, index: int) -> Layer:
     return Layer(site, Attention(site / "self_attn", index), experts_or_mlp(site / "mlp", index))
 
 

@@ -8,12 +8,12 @@ from torch import Tensor
 from llmkit.checkpoint.sharding import Axis, Shard
 from llmkit.checkpoint.spec import ModelSpec
 from llmkit.kernels.interface import HeadNorms, Kernels, KVCache, Matrix
-from llmkit.models.context import CacheSizes, Pass
-from llmkit.models.loader.weights import Rows, Weights
+from llmkit.models.context import CacheSizes, ForwardContext
+from llmkit.models.loader.weights import OutputRows, Weights
 
 
 @dataclasses.dataclass(frozen=True)
-class Site:
+class WeightScope:
     """Where a layer is built: its name in the checkpoint, and this rank's share of the model."""
 
     weights: Weights
@@ -22,22 +22,22 @@ class Site:
     name: str
     norm_offset: float = 0.0  # what a family adds to the stored weights of its norms
 
-    def __truediv__(self, part: str) -> "Site":
+    def __truediv__(self, part: str) -> "WeightScope":
         return dataclasses.replace(self, name=f"{self.name}.{part}")
 
     @property
     def hidden(self) -> Axis:
         return Axis.whole(self.spec.hidden_size)
 
-    def rows(self, layer: str, axis: Axis) -> Rows:
-        return Rows(f"{self.name}.{layer}", axis)
+    def rows(self, layer: str, axis: Axis) -> OutputRows:
+        return OutputRows(f"{self.name}.{layer}", axis)
 
     def norm_weight(self, size: int) -> Tensor:
         return self.weights.floats(f"{self.name}.weight", Axis.whole(size)) + self.norm_offset
 
 
 def project(
-    run: Pass, x: Tensor, matrix: Matrix, buffer: str, dtype: torch.dtype | None = None
+    run: ForwardContext, x: Tensor, matrix: Matrix, buffer: str, dtype: torch.dtype | None = None
 ) -> Tensor:
     out = run.buffer(buffer, matrix.outputs, dtype)
     run.kernels.linear(x, matrix, out)
@@ -45,11 +45,15 @@ def project(
 
 
 class RMSNorm:
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: WeightScope) -> None:
         self.weight, self.eps = site.norm_weight(site.spec.hidden_size), site.spec.norm_eps
 
     def __call__(
-        self, run: Pass, residual: Tensor, update: Tensor | None, out: Tensor | None = None
+        self,
+        run: ForwardContext,
+        residual: Tensor,
+        update: Tensor | None,
+        out: Tensor | None = None,
     ) -> Tensor:
         """Add the previous block's `update` to the residual stream, and normalise the sum."""
         if out is None:
@@ -62,7 +66,7 @@ class RMSNorm:
 
 
 class Attention:
-    def __init__(self, site: Site, index: int) -> None:
+    def __init__(self, site: WeightScope, index: int) -> None:
         spec, weights, size = site.spec, site.weights, site.spec.head_dim
         self._spec, self._kv_heads = spec, len(site.shard.kv_heads.kept)
         self._window = spec.window if index in spec.windowed_layers else 0
@@ -91,7 +95,7 @@ class Attention:
         cache = kernels.new_cache(*shape, getattr(torch, self._spec.dtype))
         return dataclasses.replace(cache, window=self._window)
 
-    def __call__(self, run: Pass, x: Tensor, cache: KVCache) -> Tensor:
+    def __call__(self, run: ForwardContext, x: Tensor, cache: KVCache) -> Tensor:
         qkv = project(run, x, self.qkv, "qkv")
         mixed = run.buffer("mixed", self.output.inputs)
         run.kernels.rope_and_cache(qkv, run.rope, run.batch, cache, self.norms)
@@ -102,13 +106,13 @@ class Attention:
 
 
 class GatedMLP:
-    def __init__(self, site: Site, inner: Axis | None = None) -> None:
+    def __init__(self, site: WeightScope, inner: Axis | None = None) -> None:
         inner, bias = inner or site.shard.intermediate, site.spec.mlp_bias
         parts = [site.rows("gate_proj", inner), site.rows("up_proj", inner)]
         self.gate_up = site.weights.matrix(parts, site.hidden, bias=bias)
         self.down = site.weights.matrix([site.rows("down_proj", site.hidden)], inner, bias=bias)
 
-    def __call__(self, run: Pass, x: Tensor, buffer: str = "update") -> Tensor:
+    def __call__(self, run: ForwardContext, x: Tensor, buffer: str = "update") -> Tensor:
         gated = run.buffer("gated", self.down.inputs)
         run.kernels.silu_mul(project(run, x, self.gate_up, "gate_up"), gated)
         return project(run, gated, self.down, buffer)

@@ -5,12 +5,12 @@ from torch import Tensor
 
 from llmkit.checkpoint.sharding import Axis
 from llmkit.kernels.interface import Kernels, States
-from llmkit.models.context import CacheSizes, Pass
-from llmkit.models.layers.common import Site, project
+from llmkit.models.context import CacheSizes, ForwardContext
+from llmkit.models.layers.common import WeightScope, project
 
 
 class GatedDeltaNet:
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: WeightScope) -> None:
         delta, weights, heads = site.spec.delta, site.weights, site.shard.delta_heads
         assert delta
         value_heads = heads.times(delta.value_heads // delta.key_heads)
@@ -42,7 +42,7 @@ class GatedDeltaNet:
 
         return States(floats(len(self.taps) - 1, self.qkv.outputs), floats(*self._shape))
 
-    def __call__(self, run: Pass, x: Tensor, states: States) -> Tensor:
+    def __call__(self, run: ForwardContext, x: Tensor, states: States) -> Tensor:
         kernels = run.kernels
         qkv, mixed = (
             run.buffer("convolved", self.qkv.outputs),

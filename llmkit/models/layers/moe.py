@@ -4,14 +4,14 @@ import torch
 from torch import Tensor
 
 from llmkit.checkpoint.sharding import Axis
-from llmkit.kernels.interface import Router, Routes
-from llmkit.models.context import Pass
-from llmkit.models.layers.common import GatedMLP, Site, project
-from llmkit.models.loader.weights import Rows
+from llmkit.kernels.interface import MoERouter, Routes
+from llmkit.models.context import ForwardContext
+from llmkit.models.layers.common import GatedMLP, WeightScope, project
+from llmkit.models.loader.weights import OutputRows
 
 
 class MixtureOfExperts:
-    def __init__(self, site: Site, shared_name: str) -> None:
+    def __init__(self, site: WeightScope, shared_name: str) -> None:
         moe, weights, own = site.spec.moe, site.weights, site.shard.experts
         assert moe
         self._moe, every = moe, Axis.whole(moe.experts)
@@ -20,19 +20,24 @@ class MixtureOfExperts:
             gates.append(site.rows("shared_expert_gate", Axis.whole(1)))
         self.gates = weights.matrix(gates, site.hidden)
         bias_name = f"{site.name}.gate.e_score_correction_bias"
-        self.router = Router(
+        self.router = MoERouter(
             moe, own, weights.floats(bias_name, every) if moe.biased_sigmoid else None
         )
 
         name, inner = f"{site.name}.experts", Axis.whole(moe.intermediate_size)
         if f"{name}.gate_up_proj" in weights.source:
             experts = [Axis.one(moe.experts, index) for index in own]
-            gate_up = [[Rows(f"{name}.gate_up_proj", inner.times(2), each)] for each in experts]
-            down = [[Rows(f"{name}.down_proj", site.hidden, each)] for each in experts]
+            gate_up = [
+                [OutputRows(f"{name}.gate_up_proj", inner.times(2), each)] for each in experts
+            ]
+            down = [[OutputRows(f"{name}.down_proj", site.hidden, each)] for each in experts]
         else:
             names = [f"{name}.{index}" for index in own]
-            gate_up = [[Rows(f"{n}.gate_proj", inner), Rows(f"{n}.up_proj", inner)] for n in names]
-            down = [[Rows(f"{n}.down_proj", site.hidden)] for n in names]
+            gate_up = [
+                [OutputRows(f"{n}.gate_proj", inner), OutputRows(f"{n}.up_proj", inner)]
+                for n in names
+            ]
+            down = [[OutputRows(f"{n}.down_proj", site.hidden)] for n in names]
             for index in every.kept:
                 if index not in own:
                     weights.source.skip_name(f"{name}.{index}")
@@ -40,7 +45,7 @@ class MixtureOfExperts:
         self.down = weights.experts(f"{name}.down_proj", down, inner)
         self.shared = GatedMLP(site / shared_name, site.shard.shared) if moe.shared_size else None
 
-    def __call__(self, run: Pass, x: Tensor) -> Tensor:
+    def __call__(self, run: ForwardContext, x: Tensor) -> Tensor:
         kernels, moe, hidden = run.kernels, self._moe, x.shape[1]
 
         def for_each_choice(name: str, width: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -68,7 +73,7 @@ class MixtureOfExperts:
 
 
 def experts_or_mlp(
-    site: Site, index: int, shared_name: str = "shared_expert"
+    site: WeightScope, index: int, shared_name: str = "shared_expert"
 ) -> MixtureOfExperts | GatedMLP:
     sparse = site.spec.moe and index in site.spec.moe.layers
     return MixtureOfExperts(site, shared_name) if sparse else GatedMLP(site)

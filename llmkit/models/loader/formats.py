@@ -13,13 +13,13 @@ from llmkit.checkpoint.sharding import Axis
 from llmkit.checkpoint.spec import QuantSpec
 from llmkit.errors import ModelError
 from llmkit.kernels.codes import Codes, Coding, quantize, split_nibbles
-from llmkit.models.loader.source import RandomSource, Source
+from llmkit.models.loader.source import RandomTensorSource, TensorSource
 
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight outputs lies in its word
 _SYMMETRIC_ZERO = 8  # the middle of the 4-bit codes
 
 
-class Rows(NamedTuple):
+class OutputRows(NamedTuple):
     """Some outputs of a linear layer."""
 
     layer: str
@@ -30,13 +30,13 @@ class Rows(NamedTuple):
     def weight(self) -> str:
         return self.layer if self.expert else f"{self.layer}.weight"
 
-    def read(self, source: Source, inputs: Axis, suffix: str = "") -> Tensor:
+    def read(self, source: TensorSource, inputs: Axis, suffix: str = "") -> Tensor:
         if self.expert:
             return source.read(self.weight + suffix, self.expert, self.axis, inputs)[0]
         return source.read(self.weight + suffix, self.axis, inputs)
 
 
-def read_floats(source: Source, rows: Rows, inputs: Axis) -> Tensor:
+def read_floats(source: TensorSource, rows: OutputRows, inputs: Axis) -> Tensor:
     weight = rows.read(source, inputs)
     if weight.dtype == torch.float8_e4m3fn:
         raise ModelError(
@@ -46,19 +46,19 @@ def read_floats(source: Source, rows: Rows, inputs: Axis) -> Tensor:
     return weight
 
 
-class Format(ABC):
+class WeightFormat(ABC):
     """Codes are unpacked on `device`, where a GPU does it far sooner."""
 
-    def __init__(self, source: Source, spec: QuantSpec, device: torch.device) -> None:
+    def __init__(self, source: TensorSource, spec: QuantSpec, device: torch.device) -> None:
         self._source, self._spec = source, spec
         self._device = device if device.type == "cuda" else torch.device("cpu")
 
     @abstractmethod
-    def holds(self, rows: Rows) -> bool:
+    def holds(self, rows: OutputRows) -> bool:
         """Whether that layer is quantized."""
 
     @abstractmethod
-    def read(self, rows: Rows, inputs: Axis) -> Codes: ...
+    def read(self, rows: OutputRows, inputs: Axis) -> Codes: ...
 
     def coding(self, inputs: Axis) -> Coding:
         size = self._spec.group or inputs.size
@@ -74,13 +74,13 @@ class Format(ABC):
         return words.T if packed_first else words
 
 
-class RoundedAtLoad(Format):
+class RoundedAtLoad(WeightFormat):
     """--quantization int8, and dummy weights in any scheme."""
 
-    def holds(self, rows: Rows) -> bool:
+    def holds(self, rows: OutputRows) -> bool:
         return is_quantized(self._spec, rows.layer)
 
-    def read(self, rows: Rows, inputs: Axis) -> Codes:
+    def read(self, rows: OutputRows, inputs: Axis) -> Codes:
         # Whole groups are read, so that the weights do not depend on the number of ranks.
         coding = self.coding(inputs)
         end = min(self._groups(inputs).kept.stop * coding.group, inputs.size)
@@ -90,7 +90,7 @@ class RoundedAtLoad(Format):
         return codes._replace(values=_kept(codes.values, inputs, coding.group))
 
 
-class _Int4(Format):
+class _Int4(WeightFormat):
     def _scales(self, name: str, *axes: Axis) -> Tensor:
         stored = self._source.read(name, *axes)
         scales = stored.to(self._device, torch.float16)
@@ -110,10 +110,10 @@ class _Int4(Format):
 class Awq(_Int4):
     """AutoAWQ's GEMM layout: a word has eight outputs, the even ones first."""
 
-    def holds(self, rows: Rows) -> bool:
+    def holds(self, rows: OutputRows) -> bool:
         return f"{rows.layer}.qweight" in self._source
 
-    def read(self, rows: Rows, inputs: Axis) -> Codes:
+    def read(self, rows: OutputRows, inputs: Axis) -> Codes:
         def outputs_of(name: str, across: Axis) -> Tensor:
             nibbles = _nibbles(self._words(f"{rows.layer}.{name}", across, rows.axis))
             return _kept(nibbles.unflatten(1, (-1, 8))[..., _AWQ_NIBBLES].flatten(1), rows.axis).T
@@ -126,10 +126,10 @@ class Awq(_Int4):
 class Gptq(_Int4):
     """A word has eight inputs' codes, or eight outputs' zeros."""
 
-    def holds(self, rows: Rows) -> bool:
+    def holds(self, rows: OutputRows) -> bool:
         return f"{rows.layer}.qweight" in self._source
 
-    def read(self, rows: Rows, inputs: Axis) -> Codes:
+    def read(self, rows: OutputRows, inputs: Axis) -> Codes:
         self._check_order(f"{rows.layer}.g_idx", inputs)
         groups = self._groups(inputs)
         words = self._words(f"{rows.layer}.qweight", rows.axis, inputs, packed_first=True)
@@ -144,7 +144,7 @@ class Gptq(_Int4):
             zeros = zeros + 0x11111111
         return Codes(values, scales, _kept(_nibbles(zeros), rows.axis).T)
 
-    def _is_symmetric(self, rows: Rows) -> bool:
+    def _is_symmetric(self, rows: OutputRows) -> bool:
         module = self._source.stored_name(f"{rows.layer}.qweight").removesuffix(".qweight")
         matching = (sym for pattern, sym in self._rules if pattern.match(module))
         return next(matching, self._spec.symmetric)
@@ -166,10 +166,10 @@ class Gptq(_Int4):
 class PackQuantized(_Int4):
     """compressed-tensors: signed codes plus 8, eight inputs to a word."""
 
-    def holds(self, rows: Rows) -> bool:
+    def holds(self, rows: OutputRows) -> bool:
         return f"{rows.weight}_packed" in self._source
 
-    def read(self, rows: Rows, inputs: Axis) -> Codes:
+    def read(self, rows: OutputRows, inputs: Axis) -> Codes:
         name, groups = rows.weight, self._groups(inputs)
         if f"{name}_shape" in self._source:  # config.json implies it
             self._source.read(f"{name}_shape", Axis.whole(2))
@@ -181,13 +181,13 @@ class PackQuantized(_Int4):
         return Codes(values, scales, _kept(_nibbles(zeros), rows.axis).T)
 
 
-class BlockFp8(Format):
+class BlockFp8(WeightFormat):
     """E4M3 codes. Despite its name, `weight_scale_inv` is what a block's are multiplied with."""
 
-    def holds(self, rows: Rows) -> bool:
+    def holds(self, rows: OutputRows) -> bool:
         return f"{rows.weight}_scale_inv" in self._source
 
-    def read(self, rows: Rows, inputs: Axis) -> Codes:
+    def read(self, rows: OutputRows, inputs: Axis) -> Codes:
         stored, height = rows.read(self._source, inputs), self._spec.block_rows
         if stored.dtype != torch.float8_e4m3fn:
             raise ModelError(
@@ -203,15 +203,15 @@ class BlockFp8(Format):
         return Codes(values, each_row.to(self._device))
 
 
-def open_format(source: Source, spec: QuantSpec, device: torch.device) -> Format:
-    stored: dict[str, type[Format]] = {
+def open_format(source: TensorSource, spec: QuantSpec, device: torch.device) -> WeightFormat:
+    stored: dict[str, type[WeightFormat]] = {
         "awq": Awq,
         "gptq": Gptq,
         "gptq_v2": Gptq,
         "compressed-tensors": PackQuantized,
         "fp8": BlockFp8,
     }
-    if spec.scheme == "int8" or isinstance(source, RandomSource):
+    if spec.scheme == "int8" or isinstance(source, RandomTensorSource):
         return RoundedAtLoad(source, spec, device)
     return stored[spec.scheme](source, spec, device)
 

@@ -70,7 +70,7 @@ class _Place(msgspec.Struct, gc=False):
     is_read: bool = False
 
 
-class Source:
+class TensorSource:
     """`renames` turn the stored names, as patterns, into Llama's.
 
     Each file's header is parsed once, so the cost of a read does not depend on the other tensors.
@@ -161,7 +161,7 @@ def _read_part(place: _Place, axes: Sequence[Axis]) -> Tensor:
     return part.view(dtype).squeeze(-1)
 
 
-class RandomSource(Source):
+class RandomTensorSource(TensorSource):
     def __init__(self, checkpoint: Checkpoint, seed: int, device: torch.device) -> None:
         super().__init__(checkpoint, {})
         self._seed, self._dtype = seed, getattr(torch, checkpoint.spec.dtype)

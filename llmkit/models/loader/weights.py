@@ -10,10 +10,10 @@ from llmkit.checkpoint.sharding import Axis
 from llmkit.checkpoint.spec import ModelSpec
 from llmkit.errors import ModelError
 from llmkit.kernels.interface import Experts, Kernels, Matrix
-from llmkit.models.loader.formats import Rows, open_format, read_floats
-from llmkit.models.loader.source import Source
+from llmkit.models.loader.formats import OutputRows, open_format, read_floats
+from llmkit.models.loader.source import TensorSource
 
-__all__ = ["Rows", "Weights"]
+__all__ = ["OutputRows", "Weights"]
 
 _PIECE = 2**24  # weights read at once, so that loading needs little beside the model
 
@@ -22,7 +22,11 @@ class Weights:
     """`on_read` is told the size of each piece."""
 
     def __init__(
-        self, source: Source, spec: ModelSpec, kernels: Kernels, on_read: Callable[[int], None]
+        self,
+        source: TensorSource,
+        spec: ModelSpec,
+        kernels: Kernels,
+        on_read: Callable[[int], None],
     ) -> None:
         self.source = source
         self._kernels, self._on_read = kernels, on_read
@@ -33,7 +37,7 @@ class Weights:
         """A small tensor, which stays as exact as it was stored."""
         return self.source.read(name, *axes).to(self._kernels.device, torch.float32, copy=True)
 
-    def matrix(self, parts: Sequence[Rows], inputs: Axis, *, bias: bool = False) -> Matrix:
+    def matrix(self, parts: Sequence[OutputRows], inputs: Axis, *, bias: bool = False) -> Matrix:
         """The parts, stacked into one."""
         biases = None
         if bias:
@@ -47,7 +51,7 @@ class Weights:
         names = dict.fromkeys(part.layer for part in parts)
         return dataclasses.replace(self._kernels.finish(matrix), name=", ".join(names))
 
-    def experts(self, name: str, each: Sequence[Sequence[Rows]], inputs: Axis) -> Experts:
+    def experts(self, name: str, each: Sequence[Sequence[OutputRows]], inputs: Axis) -> Experts:
         outputs = _height(each[0])
         stride = Experts.stride_for(outputs)
         every = [part for parts in each for part in parts]
@@ -59,7 +63,7 @@ class Weights:
         return Experts(matrix, len(each), outputs)
 
     def _new_matrix(
-        self, outputs: int, parts: Sequence[Rows], inputs: Axis, bias: Tensor | None
+        self, outputs: int, parts: Sequence[OutputRows], inputs: Axis, bias: Tensor | None
     ) -> Matrix:
         """Quantized only if all parts are."""
         if self._format and all(map(self._format.holds, parts)):
@@ -69,7 +73,7 @@ class Weights:
                 return self._kernels.new_quantized(outputs, len(inputs.kept), coding, bias)
         return self._kernels.new_matrix(outputs, len(inputs.kept), self._dtype, bias)
 
-    def _pass_over_biases(self, parts: Sequence[Rows]) -> None:
+    def _pass_over_biases(self, parts: Sequence[OutputRows]) -> None:
         """AutoGPTQ saves a bias of zeros for a layer that has none."""
         for part in parts:
             name = f"{part.layer}.bias"
@@ -80,13 +84,13 @@ class Weights:
                     "Check that the weights and config.json belong to the same model."
                 )
 
-    def _fill(self, matrix: Matrix, row: int, parts: Sequence[Rows], inputs: Axis) -> None:
+    def _fill(self, matrix: Matrix, row: int, parts: Sequence[OutputRows], inputs: Axis) -> None:
         for piece in _pieces(parts, max(_PIECE // inputs.size, 1)):
             self._write(matrix, row, piece, inputs)
             self._on_read(len(piece.axis.kept) * len(inputs.kept))
             row += len(piece.axis.kept)
 
-    def _write(self, matrix: Matrix, row: int, piece: Rows, inputs: Axis) -> None:
+    def _write(self, matrix: Matrix, row: int, piece: OutputRows, inputs: Axis) -> None:
         if self._format and self._format.holds(piece):
             codes = self._format.read(piece, inputs)
             if matrix.groups:
@@ -98,11 +102,11 @@ class Weights:
         self._kernels.write_rows(matrix, row, weight.to(self._dtype))
 
 
-def _height(parts: Sequence[Rows]) -> int:
+def _height(parts: Sequence[OutputRows]) -> int:
     return sum(len(part.axis.kept) for part in parts)
 
 
-def _pieces(parts: Sequence[Rows], most_rows: int) -> Iterator[Rows]:
+def _pieces(parts: Sequence[OutputRows], most_rows: int) -> Iterator[OutputRows]:
     for part in parts:
         size, kept = part.axis
         for start in range(0, len(kept), most_rows):

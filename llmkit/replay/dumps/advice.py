@@ -9,7 +9,7 @@ from llmkit.engine.recovery.diagnosis import software_traceback
 from llmkit.engine.recovery.dumps.format import Dump
 from llmkit.engine.recovery.incident import UNREACHABLE, Cause
 from llmkit.replay.dumps.setup import recorded_option
-from llmkit.replay.report import Report
+from llmkit.replay.report import ReplayReport
 
 _FIND_SENDER = "Look for the sender: an operator, a debugger, a job scheduler or a node agent."
 _CHECK_NODE = "Check that node, its link to the server, and what Ray logged on it."
@@ -24,7 +24,7 @@ class Advice(NamedTuple):
     steps: list[str]
 
 
-class Target(NamedTuple):
+class ReplayTarget(NamedTuple):
     """A file, and the options that a command needs to replay it in the same way again."""
 
     path: Path
@@ -39,7 +39,7 @@ class Target(NamedTuple):
 
 
 def explain(dump: Dump, path: Path) -> Advice:
-    cause, target = dump.manifest.incident.cause, Target(path)
+    cause, target = dump.manifest.incident.cause, ReplayTarget(path)
     meaning, steps = _explain_cause(cause, target)
     if _is_software_error(dump):
         meaning = "Python code raised an exception, so the device is not at fault."
@@ -59,7 +59,7 @@ def _is_software_error(dump: Dump) -> bool:
     return software_traceback(dump.manifest.incident.cause, reports) is not None
 
 
-def _explain_cause(cause: Cause, target: Target) -> Advice:
+def _explain_cause(cause: Cause, target: ReplayTarget) -> Advice:
     replay = f"See whether it repeats: {target.command()}"
     if cause.signature == UNREACHABLE:
         return Advice(
@@ -98,7 +98,7 @@ def _explain_cause(cause: Cause, target: Target) -> Advice:
     return Advice("The worker met an error that it could not handle.", [replay, _trace(target)])
 
 
-def after_clean(dump: Dump, target: Target, report: Report) -> list[str]:
+def after_clean(dump: Dump, target: ReplayTarget, report: ReplayReport) -> list[str]:
     cause = dump.manifest.incident.cause
     if cause.outside:
         return [_CHECK_NODE if cause.signature == UNREACHABLE else _FIND_SENDER]
@@ -112,18 +112,24 @@ def after_clean(dump: Dump, target: Target, report: Report) -> list[str]:
     return [*steps, f"Catch a race or a flaky device: {again}", _DOCTOR, _LIST]
 
 
-def after_divergence(target: Target, *, traced: bool) -> list[str]:
+def after_divergence(target: ReplayTarget, *, traced: bool) -> list[str]:
     steps = [] if traced else [f"Look for a wrong kernel: {target.command(trace=True)}"]
     return [*steps, "Either run may be the wrong one: replay it on another device.", _DOCTOR, _LIST]
 
 
 def after_failure(
-    dump: Dump, target: Target, report: Report, cause: Cause, *, traced: bool, on_reference: bool
+    dump: Dump,
+    target: ReplayTarget,
+    report: ReplayReport,
+    cause: Cause,
+    *,
+    traced: bool,
+    on_reference: bool,
 ) -> list[str]:
     """`dump` is the one in `target`, and `cause` is the replay's."""
     edits, trace = dump.manifest.edits, report.trace
     if report.failures < report.runs:
-        target = Target(target.path, {**target.options, "repeat": report.runs})
+        target = ReplayTarget(target.path, {**target.options, "repeat": report.runs})
     if cause.out_of_memory:
         steps = [_LOWER_MEMORY]
     elif not dump.arrays.steps:
@@ -151,5 +157,5 @@ def more_runs(runs: int) -> int:
     return max(50, 10 * runs)
 
 
-def _trace(target: Target) -> str:
+def _trace(target: ReplayTarget) -> str:
     return f"Find the layer and kernel: {target.command(trace=True)}"

@@ -11,7 +11,7 @@ from llmkit.engine.recovery.dumps.format import Dump, Manifest, RankRecord
 from llmkit.engine.request import TokenParams
 from llmkit.replay.dumps.advice import explain
 from llmkit.replay.dumps.setup import recorded_option
-from llmkit.replay.dumps.step_edit import Lane, failed_lanes, failed_step_index
+from llmkit.replay.dumps.step_edit import RecordedSpan, failed_lanes, failed_step_index
 from llmkit.util.display import Display
 from llmkit.util.plural import counted
 
@@ -110,7 +110,7 @@ def _state_of(rank: RankRecord, failing: int | None) -> str:
     return state + (" (the cause)" if report.rank == failing else echo)
 
 
-def _show_batch(display: Display, dump: Dump, lanes: Sequence[Lane]) -> None:
+def _show_batch(display: Display, dump: Dump, lanes: Sequence[RecordedSpan]) -> None:
     manifest, steps = dump.manifest, dump.arrays.steps
     assert manifest.limits
     size = (

@@ -7,7 +7,7 @@ import msgspec
 from llmkit.engine.recovery.dumps.format import SUFFIX
 from llmkit.engine.recovery.dumps.reader import read_manifest
 from llmkit.errors import DumpError
-from llmkit.replay.dumps.advice import Target
+from llmkit.replay.dumps.advice import ReplayTarget
 from llmkit.replay.dumps.inspect import format_time, name_device
 from llmkit.util.display import Display
 from llmkit.util.plural import counted
@@ -15,7 +15,7 @@ from llmkit.util.plural import counted
 _SHOWN_A_GROUP = 5
 
 
-class Entry(msgspec.Struct, frozen=True):
+class DumpEntry(msgspec.Struct, frozen=True):
     time: float
     id: str
     cause: str
@@ -27,7 +27,7 @@ class DumpGroup(msgspec.Struct):
     signature: str
     rank: int | None
     device: str
-    dumps: list[Entry] = []  # newest first
+    dumps: list[DumpEntry] = []  # newest first
 
 
 class Listing(msgspec.Struct):
@@ -47,7 +47,7 @@ def list_dumps(folder: Path) -> Listing:
         incident, cause = manifest.incident, manifest.incident.cause
         devices = (name_device(rank) for rank in manifest.ranks if rank.report.rank == cause.rank)
         key = (cause.kind, cause.signature, cause.rank, next(devices, "no one device"))
-        entry = Entry(incident.time, incident.id, cause.text, str(path))
+        entry = DumpEntry(incident.time, incident.id, cause.text, str(path))
         groups.setdefault(key, DumpGroup(*key)).dumps.append(entry)
     for group in groups.values():
         group.dumps.sort(key=lambda entry: -entry.time)
@@ -72,4 +72,4 @@ def show_listing(display: Display, listing: Listing) -> None:
         display.bullets(listing.unreadable)
     if listing.groups:
         display.heading("Try next")
-        display.bullets([Target(Path(listing.groups[0].dumps[0].path)).command(inspect=True)])
+        display.bullets([ReplayTarget(Path(listing.groups[0].dumps[0].path)).command(inspect=True)])

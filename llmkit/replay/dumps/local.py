@@ -12,18 +12,18 @@ from llmkit.errors import EngineError
 from llmkit.frontend.progress import Show
 from llmkit.replay.dumps import advice
 from llmkit.replay.dumps.minimize import Minimizer
-from llmkit.replay.dumps.session import Outcome, Session
-from llmkit.replay.dumps.setup import Stage, find_differences
+from llmkit.replay.dumps.session import ReplayOutcome, ReplaySession
+from llmkit.replay.dumps.setup import ReplaySetup, find_differences
 from llmkit.replay.dumps.step_edit import failed_lanes, lanes_of
-from llmkit.replay.report import Report, Trace, Written, shapes_of, share_failed
+from llmkit.replay.report import ReplayReport, Trace, Written, shapes_of, share_failed
 from llmkit.util.plural import counted
 from llmkit.util.progress_board import KERNEL_NAMES, NO_LAYER
 
 
-def describe(dump: Dump) -> Report:
+def describe(dump: Dump) -> ReplayReport:
     cause = dump.manifest.incident.cause
     requests = shapes_of(failed_lanes(dump))
-    return Report(cause=cause.text, kind=cause.kind, rank=cause.rank, requests=requests)
+    return ReplayReport(cause=cause.text, kind=cause.kind, rank=cause.rank, requests=requests)
 
 
 def write(dump: Dump, path: str) -> Written:
@@ -33,13 +33,18 @@ def write(dump: Dump, path: str) -> Written:
 
 class Replay:
     def __init__(
-        self, dump: Dump, target: advice.Target, stage: Stage, config: ReplayConfig, show: Show
+        self,
+        dump: Dump,
+        target: advice.ReplayTarget,
+        stage: ReplaySetup,
+        config: ReplayConfig,
+        show: Show,
     ) -> None:
         self._dump, self._target, self._config, self._show = dump, target, config, show
-        self._session = Session(stage, show, trace=config.trace)
+        self._session = ReplaySession(stage, show, trace=config.trace)
         self._report = describe(dump)
 
-    async def run(self) -> Report:
+    async def run(self) -> ReplayReport:
         config, report = self._config, self._report
         async with self._session:
             failure = await self._judge(self._dump)
@@ -63,10 +68,10 @@ class Replay:
             return advice.after_clean(dump, target, report)
         return advice.after_divergence(target, traced=traced)
 
-    async def _judge(self, dump: Dump) -> Outcome | None:
+    async def _judge(self, dump: Dump) -> ReplayOutcome | None:
         """Run it `--repeat` times, give the verdict, and return the first failure."""
         report, recorded = self._report, dump.manifest.incident.cause
-        failure: Outcome | None = None
+        failure: ReplayOutcome | None = None
         mismatches: list[tuple[str, int]] = []
         for report.runs in range(1, self._config.repeat + 1):
             outcome = await self._run_once(dump, report.runs - 1)
@@ -95,7 +100,7 @@ class Replay:
             report.verdict, report.summary = "clean", self._what_clean_rules_out(dump)
         return failure
 
-    async def _run_once(self, dump: Dump, done: int) -> Outcome:
+    async def _run_once(self, dump: Dump, done: int) -> ReplayOutcome:
         if done:
             self._show("Repeating", done, self._config.repeat)
         outcome = await self._session.run(dump)
@@ -142,7 +147,7 @@ class Replay:
             "rule out a rare race, a flaky device, or a cause outside the worker."
         )
 
-    async def _trace(self, failure: Outcome) -> Trace | None:
+    async def _trace(self, failure: ReplayOutcome) -> Trace | None:
         assert failure.cause
         dump, rank, mark = self._dump, failure.cause.rank, failure.mark
         finding, report = failure.finding, self._report
@@ -171,7 +176,7 @@ class Replay:
             earlier_step=failure.step_index is None,
         )
 
-    async def _minimize(self, failure: Outcome | None, path: str) -> None:
+    async def _minimize(self, failure: ReplayOutcome | None, path: str) -> None:
         config, report = self._config, self._report
         if not failure:
             unwritten = " or ".join(filter(None, [path, config.scrub]))
@@ -180,7 +185,10 @@ class Replay:
 
         def keep(better: Dump) -> None:
             report.minimized = write(better, path)  # each time, so that Ctrl-C loses nothing
-            self._dump, self._target = better, advice.Target(Path(path))  # it holds the overrides
+            self._dump, self._target = (
+                better,
+                advice.ReplayTarget(Path(path)),
+            )  # it holds the overrides
             tokens = sum(lane.end for lane in failed_lanes(better))
             size = (
                 f"{counted(len(better.manifest.requests), 'request')}, {counted(tokens, 'token')}"

@@ -8,9 +8,15 @@ from msgspec.structs import replace
 
 from llmkit.engine.recovery.dumps.environment import versions
 from llmkit.engine.recovery.dumps.format import Dump
-from llmkit.replay.dumps.session import Outcome, Session
+from llmkit.replay.dumps.session import ReplayOutcome, ReplaySession
 from llmkit.replay.dumps.setup import recorded_option
-from llmkit.replay.dumps.step_edit import Lane, compose, keep_positions, keep_requests, lanes_of
+from llmkit.replay.dumps.step_edit import (
+    RecordedSpan,
+    compose,
+    keep_positions,
+    keep_requests,
+    lanes_of,
+)
 
 # A try that fails costs a restart, and one that passes only a step. So small parts go first.
 _SMALL_PARTS = 32
@@ -37,9 +43,9 @@ class Minimizer:
 
     def __init__(
         self,
-        session: Session,
+        session: ReplaySession,
         dump: Dump,
-        outcome: Outcome,
+        outcome: ReplayOutcome,
         repeat: int,
         on_better: Callable[[Dump], None],
     ) -> None:
@@ -62,7 +68,7 @@ class Minimizer:
                 kept = await shrink(list(range(lanes[index].end)), attempt)
                 lanes[index] = self._cut(lanes[index], kept)
 
-    def _one_step(self) -> list[Lane]:
+    def _one_step(self) -> list[RecordedSpan]:
         """The failing step alone, with no block shared and no token that it does not reach."""
         dump, outcome = self.best, self._outcome
         if not dump.arrays.steps:
@@ -79,16 +85,16 @@ class Minimizer:
         cut = [self._cut(lane, range(lane.end)) for lane in lanes.values()]
         return _unshared(cut, dump.manifest.limits.num_blocks)
 
-    def _cut(self, lane: Lane, kept: Sequence[int]) -> Lane:
+    def _cut(self, lane: RecordedSpan, kept: Sequence[int]) -> RecordedSpan:
         assert self.best.manifest.limits
         return keep_positions(lane, kept, self.best.manifest.limits.block_size)
 
-    async def _fails_with(self, lanes: list[Lane], index: int, kept: list[int]) -> bool:
+    async def _fails_with(self, lanes: list[RecordedSpan], index: int, kept: list[int]) -> bool:
         return await self._fails_as(
             [*lanes[:index], self._cut(lanes[index], kept), *lanes[index + 1 :]]
         )
 
-    async def _fails_as(self, lanes: list[Lane]) -> bool:
+    async def _fails_as(self, lanes: list[RecordedSpan]) -> bool:
         return await self._fails(compose(self.best.manifest, lanes, self._step_id))
 
     async def _fails(self, candidate: Dump) -> bool:
@@ -99,7 +105,7 @@ class Minimizer:
                 return True
         return False
 
-    def _accept(self, dump: Dump, outcome: Outcome) -> None:
+    def _accept(self, dump: Dump, outcome: ReplayOutcome) -> None:
         """From here on the dump describes the replay's failure, on the replay's workers."""
         launcher, manifest = self._session.launcher, dump.manifest
         ranks = launcher.records(outcome.reports)
@@ -132,7 +138,7 @@ class Minimizer:
         self._on_better(self.best)
 
 
-def _unshared(lanes: list[Lane], num_blocks: int) -> list[Lane]:
+def _unshared(lanes: list[RecordedSpan], num_blocks: int) -> list[RecordedSpan]:
     """Lanes that may now hold other tokens each. Empty if the cache has no room for that."""
     used = {block for lane in lanes for block in lane.blocks}
     if sum(len(lane.blocks) for lane in lanes) > num_blocks:

@@ -7,22 +7,22 @@ from typing import Self
 
 from msgspec.structs import replace
 
-from llmkit.engine.executors.group import Group, WorkersFailed
+from llmkit.engine.executors.group import WorkerGroup, WorkersFailed
 from llmkit.engine.executors.local import LocalExecutor
-from llmkit.engine.launcher import Launcher
-from llmkit.engine.messages import Finding
+from llmkit.engine.launcher import WorkerLauncher
+from llmkit.engine.messages import TraceFinding
 from llmkit.engine.recovery.diagnosis import bad_logits, start_error
 from llmkit.engine.recovery.dumps.format import Dump
 from llmkit.engine.recovery.incident import Cause, RankReport
 from llmkit.engine.step import NO_COPIES, Step, StepResult
 from llmkit.frontend.progress import Show
-from llmkit.replay.dumps.setup import Stage
-from llmkit.replay.dumps.step_edit import Lane, lanes_of, rebuild_size, rebuild_steps
+from llmkit.replay.dumps.setup import ReplaySetup
+from llmkit.replay.dumps.step_edit import RecordedSpan, lanes_of, rebuild_size, rebuild_steps
 from llmkit.util.progress_board import Mark
 
 
 @dataclass
-class Outcome:
+class ReplayOutcome:
     """What one run of the recorded steps did."""
 
     cause: Cause | None = None
@@ -36,19 +36,19 @@ class Outcome:
     results: list[StepResult] = field(default_factory=list)  # of the recorded steps
 
     @property
-    def finding(self) -> Finding | None:
+    def finding(self) -> TraceFinding | None:
         """The wrong output at which a trace stopped."""
         rank = self.cause.rank if self.cause else None
         failure = None if rank is None else self.reports[rank].failure
         return failure.finding if failure else None
 
 
-class Session:
-    def __init__(self, stage: Stage, show: Show, *, trace: bool = False) -> None:
-        self.launcher = Launcher(stage.config, stage.checkpoint, stage.limits, trace=trace)
+class ReplaySession:
+    def __init__(self, stage: ReplaySetup, show: Show, *, trace: bool = False) -> None:
+        self.launcher = WorkerLauncher(stage.config, stage.checkpoint, stage.limits, trace=trace)
         self._show = show
         self._executor = LocalExecutor(stage.config.device.ranks, spares=False)
-        self._group: Group | None = None
+        self._group: WorkerGroup | None = None
         self._rebuilt: Dump | None = None  # whose cache the workers hold
 
     async def __aenter__(self) -> Self:
@@ -57,10 +57,10 @@ class Session:
     async def __aexit__(self, *_: object) -> None:
         await self._stop()
 
-    async def run(self, dump: Dump) -> Outcome:
+    async def run(self, dump: Dump) -> ReplayOutcome:
         if not dump.arrays.steps:
             await self._stop()  # the start is all that there is to run again
-        outcome = Outcome(started=self._group is not None)
+        outcome = ReplayOutcome(started=self._group is not None)
         try:
             group = self._group or await self._start()
             outcome.started = True
@@ -73,9 +73,9 @@ class Session:
         self._show = lambda *_: None  # later runs are part of a search, which shows its own
         return outcome
 
-    async def _start(self) -> Group:
+    async def _start(self) -> WorkerGroup:
         self._show("Starting workers", 0, 0)
-        self._group = Group(
+        self._group = WorkerGroup(
             await self._executor.launch(), self.launcher.config.recovery, lambda: None
         )
         await self.launcher.bring_up(self._group)
@@ -86,7 +86,7 @@ class Session:
         if group:
             await group.stop()
 
-    async def _rebuild(self, group: Group, dump: Dump, outcome: Outcome) -> None:
+    async def _rebuild(self, group: WorkerGroup, dump: Dump, outcome: ReplayOutcome) -> None:
         self._rebuilt, total, done = None, rebuild_size(dump), 0
         for step, lanes in rebuild_steps(dump):
             self._show("Rebuilding the cache", done, total)
@@ -96,7 +96,7 @@ class Session:
             done += int(step.lengths.sum())
         self._rebuilt = dump
 
-    async def _run_recorded(self, group: Group, dump: Dump, outcome: Outcome) -> None:
+    async def _run_recorded(self, group: WorkerGroup, dump: Dump, outcome: ReplayOutcome) -> None:
         """All of them are sent at once, so that they overlap as they did."""
         steps, finished = dump.arrays.steps, asyncio.Event()
         if dump.manifest.checkpoint.spec.delta:
@@ -118,7 +118,7 @@ class Session:
             await group.unless_failed(finished.wait())
 
     def _check(
-        self, step: Step, lanes: Sequence[Lane], result: StepResult, outcome: Outcome
+        self, step: Step, lanes: Sequence[RecordedSpan], result: StepResult, outcome: ReplayOutcome
     ) -> None:
         bad = [lane.record.id for lane, ok in zip(lanes, result.finite, strict=True) if not ok]
         checksums = result.checksums.tolist()
@@ -134,7 +134,7 @@ class Session:
             outcome.cause, outcome.request_ids = bad_logits("non-finite", bad, len(ranks)), bad
             outcome.reports = [self._group.report(rank) for rank in ranks]
 
-    async def _examine(self, dump: Dump, outcome: Outcome) -> None:
+    async def _examine(self, dump: Dump, outcome: ReplayOutcome) -> None:
         assert self._group
         cause, outcome.reports = await self._group.examine()
         outcome.cause, outcome.mark = cause, self._group.workers[cause.rank or 0].mark()
@@ -145,7 +145,7 @@ class Session:
             raise error
 
 
-def _logit_rows(step: Step, lanes: Sequence[Lane]) -> Iterator[tuple[Lane, int]]:
+def _logit_rows(step: Step, lanes: Sequence[RecordedSpan]) -> Iterator[tuple[RecordedSpan, int]]:
     ends, counts = (step.starts + step.lengths).tolist(), step.logit_counts.tolist()
     for lane, end, count in zip(lanes, ends, counts, strict=True):
         for position in range(end - count, end):

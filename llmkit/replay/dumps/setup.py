@@ -12,7 +12,7 @@ from llmkit.checkpoint.sharding import shard_of
 from llmkit.checkpoint.spec import DTYPE_BYTES, Checkpoint
 from llmkit.config.engine import EngineConfig
 from llmkit.config.replay import Overrides
-from llmkit.engine.launcher import Launcher
+from llmkit.engine.launcher import WorkerLauncher
 from llmkit.engine.limits import Limits
 from llmkit.engine.recovery.dumps.checks import check_dump
 from llmkit.engine.recovery.dumps.environment import versions
@@ -38,7 +38,7 @@ _RECORDED_OPTIONS = {
 }
 
 
-class Stage(NamedTuple):
+class ReplaySetup(NamedTuple):
     config: EngineConfig
     checkpoint: Checkpoint
     limits: Limits | None
@@ -48,7 +48,7 @@ def recorded_option(manifest: Manifest, section: str, name: str) -> Any:
     return manifest.config.get(section, {}).get(name)
 
 
-def set_stage(dump: Dump, overrides: Overrides) -> Stage:
+def set_stage(dump: Dump, overrides: Overrides) -> ReplaySetup:
     manifest = dump.manifest
     config = EngineConfig.from_options(_options(manifest, overrides))
     was_staged = manifest.limits and manifest.limits.stages > 1
@@ -75,7 +75,7 @@ def set_stage(dump: Dump, overrides: Overrides) -> Stage:
         int8 = draft.spec.quantization and draft.spec.quantization.scheme == "int8"
         own = {"model": draft.folder, "revision": None, "quantization": "int8" if int8 else None}
         checkpoint = with_draft(checkpoint, replace(config.model, **own))
-    stage = Stage(config, checkpoint, manifest.limits)
+    stage = ReplaySetup(config, checkpoint, manifest.limits)
     check_room(stage, dump)
     return stage
 
@@ -93,7 +93,7 @@ def _check_recorded_fault(config: EngineConfig, checkpoint: Checkpoint) -> None:
         ) from None
 
 
-def check_room(stage: Stage, dump: Dump) -> None:
+def check_room(stage: ReplaySetup, dump: Dump) -> None:
     """A CPU's cache takes memory as it is written, so too large a one would only fail late."""
     device = stage.config.device.device
     if not stage.limits or not (device == "cpu" or (device == "auto" and not has_gpu())):
@@ -183,7 +183,7 @@ class Differences(NamedTuple):
     other: list[str]
 
 
-def find_differences(manifest: Manifest, launcher: Launcher) -> Differences:
+def find_differences(manifest: Manifest, launcher: WorkerLauncher) -> Differences:
     found = Differences([], [])
 
     def note(into: list[str], what: str, recorded: object, now: object) -> None:

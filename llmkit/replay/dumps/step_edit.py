@@ -19,7 +19,7 @@ REBUILD_STEP_ID = 2**62  # no recorded step has it, and no `step=` fault can nam
 
 
 @dataclass(frozen=True)
-class Lane:
+class RecordedSpan:
     """One request's span in one step, with all that is needed to compute it afresh."""
 
     record: RequestRecord
@@ -53,11 +53,11 @@ def failed_step_index(dump: Dump) -> int:
     return ids.index(began) if began in ids else 0
 
 
-def failed_lanes(dump: Dump) -> list[Lane]:
+def failed_lanes(dump: Dump) -> list[RecordedSpan]:
     return lanes_of(dump, failed_step_index(dump)) if dump.arrays.steps else []
 
 
-def lanes_of(dump: Dump, step_index: int) -> list[Lane]:
+def lanes_of(dump: Dump, step_index: int) -> list[RecordedSpan]:
     step, arrays = dump.arrays.steps[step_index], dump.arrays
     tables = np.split(step.blocks, step.block_counts.cumsum()[:-1])
     tails = np.split(step.tails, step.tail_counts.cumsum()[:-1])
@@ -68,7 +68,7 @@ def lanes_of(dump: Dump, step_index: int) -> list[Lane]:
         tokens = arrays.tokens[request].tolist()
         tokens += tails[span][max(len(tokens) - start, 0) :].tolist()  # guesses
         lanes.append(
-            Lane(
+            RecordedSpan(
                 record=dump.manifest.requests[request],
                 tokens=tokens + [0] * (start + length - len(tokens)),  # sampled, and never seen
                 checksums=arrays.checksums[request].tolist(),
@@ -84,10 +84,10 @@ def lanes_of(dump: Dump, step_index: int) -> list[Lane]:
     return lanes
 
 
-def rebuild_steps(dump: Dump) -> Iterator[tuple[Step, list[Lane]]]:
+def rebuild_steps(dump: Dump) -> Iterator[tuple[Step, list[RecordedSpan]]]:
     """Steps that put back, into the same slots and blocks, what the recorded ones read."""
     limits = dump.manifest.limits
-    spans: list[tuple[Span, Lane]] = []
+    spans: list[tuple[Span, RecordedSpan]] = []
     budget = limits.max_tokens if limits else 0
     for lane, position in _missing(dump):
         assert limits
@@ -111,7 +111,7 @@ def rebuild_size(dump: Dump) -> int:
     return sum(lane.start - position for lane, position in _missing(dump))
 
 
-def _missing(dump: Dump) -> Iterator[tuple[Lane, int]]:
+def _missing(dump: Dump) -> Iterator[tuple[RecordedSpan, int]]:
     """Each request's first span, and where its rebuild starts: a shared block is built once."""
     slots, built = set[int](), set[int]()
     for index in range(len(dump.arrays.steps)):
@@ -128,12 +128,12 @@ def _missing(dump: Dump) -> Iterator[tuple[Lane, int]]:
                 built.update(lane.blocks[: lane.start // size])
 
 
-def _rebuild_step(spans: list[tuple[Span, Lane]]) -> tuple[Step, list[Lane]]:
+def _rebuild_step(spans: list[tuple[Span, RecordedSpan]]) -> tuple[Step, list[RecordedSpan]]:
     step = build_step(REBUILD_STEP_ID, [span for span, _ in spans])
     return step, [lane for _, lane in spans]
 
 
-def compose(manifest: Manifest, lanes: Sequence[Lane], step_id: int) -> Dump:
+def compose(manifest: Manifest, lanes: Sequence[RecordedSpan], step_id: int) -> Dump:
     """A dump of one step made of `lanes`."""
     spans = [Span(x.placement(), x.start, x.length, x.logit_count, x.samples) for x in lanes]
     masks = pack_masks(step_id, [lane.mask for lane in lanes])
@@ -166,7 +166,7 @@ def keep_requests(dump: Dump, kept: Collection[int]) -> Dump:
     return Dump(replace(dump.manifest, requests=records, span_requests=span_requests), arrays)
 
 
-def keep_positions(lane: Lane, kept: Sequence[int], block_size: int) -> Lane:
+def keep_positions(lane: RecordedSpan, kept: Sequence[int], block_size: int) -> RecordedSpan:
     """The same request without its other tokens. Its checksums no longer apply."""
     start = min(sum(position < lane.start for position in kept), len(kept) - 1)
     prompt_len = max(sum(position < lane.record.prompt_len for position in kept), 1)

@@ -19,7 +19,7 @@ class Depth(enum.IntEnum):
     ERROR = 5
 
 
-class Sign(NamedTuple):
+class ErrorPattern(NamedTuple):
     category: Category
     depth: Depth
     fatal: bool = True  # False if a server can live through it
@@ -34,18 +34,20 @@ KEYWORDS = (
 )
 
 _OURS = r"(?i:python|vllm|pt_main|ray::)"  # the kernel also logs other programs' deaths
-_AFTERMATH = Sign("unknown", Depth.AFTERMATH, fatal=False)
-_GAVE_UP = Sign("unknown", Depth.AFTERMATH, noticed=True)
-EXCEPTION = Sign("exception", Depth.ERROR)
+_AFTERMATH = ErrorPattern("unknown", Depth.AFTERMATH, fatal=False)
+_GAVE_UP = ErrorPattern("unknown", Depth.AFTERMATH, noticed=True)
+EXCEPTION = ErrorPattern("exception", Depth.ERROR)
 
 
-def _error(category: Category, *, fatal: bool = True) -> Sign:
-    return Sign(category, Depth.ERROR, fatal)
+def _error(category: Category, *, fatal: bool = True) -> ErrorPattern:
+    return ErrorPattern(category, Depth.ERROR, fatal)
 
 
 # The first match counts.
 _PATTERNS = {
-    r"Watchdog caught collective operation timeout": Sign("collective-timeout", Depth.SYMPTOM),
+    r"Watchdog caught collective operation timeout": ErrorPattern(
+        "collective-timeout", Depth.SYMPTOM
+    ),
     r"shared memory segment|(?:extend|allocate|attach\w*) (?:to )?/dev/shm|No space left.*/dev/shm"
     r"|Bus error|SIGBUS": _error("shared-memory"),
     r"Xid \(.{1,30}\): (?:13|31|43),": _error("illegal-access", fatal=False),
@@ -73,18 +75,18 @@ _PATTERNS = {
     r"NCCL error|nccl\w+Error": _error("nccl-error"),
     rf"{_OURS}\S*\[\d+\]: segfault at": _error("native-crash", fatal=False),
     r"Fatal Python error: Aborted|SIGABRT received|^terminate called|Aborted +\(core dumped"
-    r"|died, exit code: -6\b": Sign("native-crash", Depth.ABORT),
+    r"|died, exit code: -6\b": ErrorPattern("native-crash", Depth.ABORT),
     r"Fatal Python error|SIG(?:SEGV|ILL|FPE) received|Segfault encountered|^Segmentation fault"
     r"|Caught signal \d+|\(core dumped\)": _error("native-crash"),
-    r"died.{0,40}code:? -11\b|exited with code 139": Sign("native-crash", Depth.SYMPTOM),
+    r"died.{0,40}code:? -11\b|exited with code 139": ErrorPattern("native-crash", Depth.SYMPTOM),
     r"died.{0,40}code:? -9\b|exited with code 137|code=killed, status=9|^Killed$"
-    r"|line \d+: +\d+ Killed|Failed core proc.*: -9\b": Sign("killed", Depth.SYMPTOM),
+    r"|line \d+: +\d+ Killed|Failed core proc.*: -9\b": ErrorPattern("killed", Depth.SYMPTOM),
     r"died, exit code: -15": _AFTERMATH,  # the engine ends the other workers itself
-    r"Engine core proc \S+ died": Sign("process-died", Depth.SILENCE, noticed=True),
+    r"Engine core proc \S+ died": ErrorPattern("process-died", Depth.SILENCE, noticed=True),
     r"Worker proc \S+ died|pid \d+ died|actor died unexpectedly|A worker died or was killed"
-    r"|Engine process \(pid \d+\) died": Sign("process-died", Depth.SILENCE),
+    r"|Engine process \(pid \d+\) died": ErrorPattern("process-died", Depth.SILENCE),
     r"RPC call to \w+ timed out|Engine iteration timed out|No heartbeat received"
-    r"|RayChannelTimeoutError": Sign("hang", Depth.SILENCE, noticed=True),
+    r"|RayChannelTimeoutError": ErrorPattern("hang", Depth.SILENCE, noticed=True),
     r"EngineDeadError|EngineCore (?:encountered a fatal|hit an exception|failed to start)"
     r"|Engine (?:background task failed|core initialization failed|process failed to start)"
     r"|Engine (?:is already dead|has failed)|WorkerProc initialization failed|Executor failed"
@@ -111,14 +113,14 @@ _NOISE = re.compile(
 )
 
 
-class Finding(NamedTuple):
-    sign: Sign
+class ErrorMatch(NamedTuple):
+    sign: ErrorPattern
     text: str
     raised: bool = False  # it ends a Python traceback
 
 
 @functools.lru_cache(maxsize=1024)  # a dead engine repeats itself for every request
-def recognise(message: str) -> Finding | None:
+def recognise(message: str) -> ErrorMatch | None:
     if _SOURCE.match(message):
         return None
     text = message.strip()
@@ -126,14 +128,14 @@ def recognise(message: str) -> Finding | None:
     carried = next(filter(None, (carrier.search(text) for carrier in _CARRIERS)), None)
     if carried and not carried[1].startswith("', please"):
         text = _tidy(carried[1])
-        return Finding((_look_up(text) or EXCEPTION)._replace(fatal=True, noticed=True), text)
+        return ErrorMatch((_look_up(text) or EXCEPTION)._replace(fatal=True, noticed=True), text)
     native = text.startswith("what():")
     text = _tidy(text[raised.start(1) :] if raised else text)
     sign = _look_up(text) or (EXCEPTION if raised or native else None)
-    return Finding(sign, text, bool(raised)) if sign else None
+    return ErrorMatch(sign, text, bool(raised)) if sign else None
 
 
-def _look_up(text: str) -> Sign | None:
+def _look_up(text: str) -> ErrorPattern | None:
     return next((sign for pattern, sign in _SIGNS if pattern.search(text)), None)
 
 

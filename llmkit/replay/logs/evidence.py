@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable
 
 from llmkit.replay.logs.crash import LogCrash, LogRequest
-from llmkit.replay.logs.error_patterns import Depth, Sign
+from llmkit.replay.logs.error_patterns import Depth, ErrorPattern
 from llmkit.replay.logs.record import Moment
 from llmkit.replay.logs.secrets import Secrets
 
@@ -20,7 +20,7 @@ _DIGITS = re.compile(r"\d+")
 
 @dataclasses.dataclass(kw_only=True)
 class Event:
-    sign: Sign
+    sign: ErrorPattern
     text: str
     line: int
     moment: Moment
@@ -32,7 +32,7 @@ class Event:
 
 
 @dataclasses.dataclass
-class Setting:
+class ServerSetting:
     version: str | None = None
     model: str | None = None
     tensor_parallel_size: int | None = None
@@ -41,7 +41,7 @@ class Setting:
 
 class Evidence:
     def __init__(self) -> None:
-        self._events: dict[tuple[Sign, str, int | None], Event] = {}
+        self._events: dict[tuple[ErrorPattern, str, int | None], Event] = {}
         self._noticed: Event | None = None
         self._last_heard = Moment()
         self._last_work: Moment | None = None
@@ -76,7 +76,7 @@ class Evidence:
     def noticed(self) -> bool:
         return self._noticed is not None
 
-    def is_over_by(self, sign: Sign, moment: Moment) -> bool:
+    def is_over_by(self, sign: ErrorPattern, moment: Moment) -> bool:
         """Whether a sign belongs to another crash, in a log that does not show the restart."""
         if not self._noticed or (gap := moment.since(self._last_heard)) is None:
             return False
@@ -113,7 +113,7 @@ class Evidence:
     def _forget(self, is_past: Callable[[Event], bool]) -> None:
         self._events = {key: event for key, event in self._events.items() if not is_past(event)}
 
-    def conclude(self, setting: Setting, secrets: Secrets) -> LogCrash | None:
+    def conclude(self, setting: ServerSetting, secrets: Secrets) -> LogCrash | None:
         events = list(self._events.values())
         if not self.fatal:
             events = [e for e in events if e.can_be_last and e.sign.depth > Depth.AFTERMATH]

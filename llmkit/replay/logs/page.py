@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from llmkit.replay.logs.record import COLOUR, Moment, Record, parse
+from llmkit.replay.logs.record import COLOUR, LogLine, Moment, parse
 from llmkit.replay.logs.wrapping import unwrap
 
 _LOOK_BACK = 200  # lines
@@ -48,11 +48,11 @@ class Page:
         self._counted = (start, lines + self.text.count("\n", at, start))
         return self._first_line + self._origins[self._counted[1]]
 
-    def record(self, start: int) -> Record:
+    def record(self, start: int) -> LogLine:
         line = self.text[start : self.end_of(start)]
         return parse(line.rstrip("\r").rpartition("\r")[2])  # a progress bar may come first
 
-    def before(self, start: int) -> Iterator[Record]:
+    def before(self, start: int) -> Iterator[LogLine]:
         """The lines above, nearest first."""
         page = self
         for _ in range(_LOOK_BACK):

@@ -9,10 +9,17 @@ from msgspec.structs import replace
 
 from llmkit.errors import DumpError
 from llmkit.replay.logs.crash import LogCrash
-from llmkit.replay.logs.error_patterns import KEYWORDS, STALL, Depth, Finding, Sign, recognise
-from llmkit.replay.logs.evidence import Event, Evidence, Setting
+from llmkit.replay.logs.error_patterns import (
+    KEYWORDS,
+    STALL,
+    Depth,
+    ErrorMatch,
+    ErrorPattern,
+    recognise,
+)
+from llmkit.replay.logs.evidence import Event, Evidence, ServerSetting
 from llmkit.replay.logs.page import Page
-from llmkit.replay.logs.record import STAMP, Record
+from llmkit.replay.logs.record import STAMP, LogLine
 from llmkit.replay.logs.secrets import Secrets
 from llmkit.replay.logs.source import CutShort, read_pieces
 from llmkit.replay.logs.step import STEP_END, find_prompts, read_step
@@ -89,7 +96,7 @@ class _Reader:
         self._notable = 0
         self._page: Page | None = None
         self._evidence = Evidence()
-        self._setting = Setting()
+        self._setting = ServerSetting()
         self._secrets = Secrets()
         self._ranks: dict[str, int] = {}  # by pid
         self._recent: collections.deque[str] = collections.deque()
@@ -142,13 +149,13 @@ class _Reader:
             if engine[1].startswith("Initializing"):
                 self._restart(None)
             else:
-                self._close_if_over(Sign("exception", Depth.ERROR), record)
+                self._close_if_over(ErrorPattern("exception", Depth.ERROR), record)
             self._setting = _read_setting(engine[2], page.continued(start, "quantization="))
         elif _STEP.match(message):
             self._read_step(page, start, record)
         elif stall := STALL.match(message):
-            sign = Sign("hang", Depth.STALL, fatal=False)
-            self._add(page, start, record, Finding(sign, stall[0] + "s"), waited=int(stall[1]))
+            sign = ErrorPattern("hang", Depth.STALL, fatal=False)
+            self._add(page, start, record, ErrorMatch(sign, stall[0] + "s"), waited=int(stall[1]))
         elif message.startswith("Application startup complete"):
             self._evidence.note_ready()
         elif (own := _OWN_RANK.match(message)) and len(self._ranks) < _MOST_PROCESSES:
@@ -166,16 +173,16 @@ class _Reader:
         self.close_crash()
         self._ranks.clear()
         if version:
-            self._setting = Setting(version)
+            self._setting = ServerSetting(version)
 
-    def _close_if_over(self, sign: Sign, record: Record) -> None:
+    def _close_if_over(self, sign: ErrorPattern, record: LogLine) -> None:
         if self._evidence.is_over_by(sign, record.moment):
             self.close_crash()
 
-    def _read_step(self, page: Page, start: int, record: Record) -> None:
-        sign = Sign("unknown", Depth.AFTERMATH, noticed=True)
+    def _read_step(self, page: Page, start: int, record: LogLine) -> None:
+        sign = ErrorPattern("unknown", Depth.AFTERMATH, noticed=True)
         self._add(
-            page, start, record, Finding(sign, "Dumping scheduler output for model execution")
+            page, start, record, ErrorMatch(sign, "Dumping scheduler output for model execution")
         )
         evidence = self._evidence
         if evidence.step_notes is None:  # with several engines, the first to fail
@@ -185,7 +192,7 @@ class _Reader:
             self._recent = collections.deque([page.text])
 
     def _add(
-        self, page: Page, start: int, record: Record, finding: Finding, waited: float = 0
+        self, page: Page, start: int, record: LogLine, finding: ErrorMatch, waited: float = 0
     ) -> None:
         sign, frame, can_be_last = finding.sign, None, True
         by_request = bool(_REQUEST_LOGGERS.search(record.logger))
@@ -221,7 +228,7 @@ class _Reader:
         )
         self._evidence.add(event)
 
-    def _rank_in(self, page: Page, record: Record, text: str) -> int | None:
+    def _rank_in(self, page: Page, record: LogLine, text: str) -> int | None:
         if (rank := self._rank_of_writer(record)) is not None and "died" not in text:
             return rank
         if named := _NAMED_RANK.search(text):
@@ -232,7 +239,7 @@ class _Reader:
             return self._rank_of_writer(page.record(page.start_of(at)))
         return self._ranks.get(pid[1])
 
-    def _rank_of_writer(self, record: Record) -> int | None:
+    def _rank_of_writer(self, record: LogLine) -> int | None:
         if (rank := record.torch_rank) is not None:
             return rank
         name, pid = record.process
@@ -246,9 +253,9 @@ class _Reader:
         return stage * (shards or 0) + int(worker[2])
 
 
-def _read_setting(version: str, config: str) -> Setting:
+def _read_setting(version: str, config: str) -> ServerSetting:
     model, ranks, dtype = (pattern.search(config) for pattern in (_MODEL, _RANKS, _DTYPE))
-    return Setting(
+    return ServerSetting(
         version,
         model[1] if model else None,
         int(ranks[1]) if ranks else None,
@@ -256,7 +263,7 @@ def _read_setting(version: str, config: str) -> Setting:
     )
 
 
-def _read_traceback(page: Page, start: int, last: Record) -> tuple[str | None, bool]:
+def _read_traceback(page: Page, start: int, last: LogLine) -> tuple[str | None, bool]:
     """The innermost frame, and whether the process caught the exception and went on."""
     writer, frame, at_top = (last.process, last.torch_rank, last.logger), None, False
     for record in page.before(start):

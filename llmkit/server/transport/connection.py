@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from llmkit.server.errors import error_body
 from llmkit.server.logs import AccessLog
-from llmkit.server.transport.gc_tuner import Collector
+from llmkit.server.transport.gc_tuner import GCTuner
 from llmkit.server.transport.pacing import Pacer, is_probe
 from llmkit.server.transport.pipelining import PipelineQueue, RefusedError
 
@@ -27,7 +27,7 @@ class Connections:
     def __init__(self, app: ASGIApp, access_log: AccessLog, client_timeout: float) -> None:
         self.open: set[Connection] = set()
         self.replies: set[asyncio.Future[None]] = set()  # each is done when its reply has ended
-        self.pacer, self.collector, self.client_timeout = Pacer(), Collector(), client_timeout
+        self.pacer, self.collector, self.client_timeout = Pacer(), GCTuner(), client_timeout
         self._app, self._access_log = app, access_log
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -6,7 +6,7 @@ _CROWD = 512  # connections; it is over at half as many
 _MOST_PUT_OFF = 200  # collections of the middle generation; a full one is due after ten
 
 
-class Collector:
+class GCTuner:
     """A full collection walks every connection: 20 to 40 ms for 2,000, in which probes wait.
 
     It is put off while there is a crowd, but not for ever, in case the crowd stays.

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from llmkit.bench.report.format import CellRecord
 from llmkit.bench.report.frontier import frontiers
 from llmkit.bench.report.metrics import latency
-from llmkit.bench.report.runs import Cell, Run, load_source
+from llmkit.bench.report.runs import ResultCell, Run, load_source
 from llmkit.bench.report.timeline import timeline_of
 from llmkit.bench.results import Result
 
@@ -95,7 +95,7 @@ def test_a_gate_that_could_check_nothing_does_not_pass(report, save, vllm_result
 def test_the_frontier_is_the_unmarked_cells_that_none_beats(points):
     def cell(delay, rate, marked):
         result = Result(flat={"completed": 1, "median_e2el_ms": delay, "output_throughput": rate})
-        return Cell(
+        return ResultCell(
             "",
             CellRecord(name=f"{delay} {rate}"),
             [Run(result, 0, None, "hang" if marked else None, "")],

@@ -10,7 +10,7 @@ import pytest
 import uvloop
 
 from llmkit.bench.load.http import Client, Response, describe
-from llmkit.bench.load.messages import Route
+from llmkit.bench.load.messages import Endpoint
 
 OK = b"HTTP/1.1 200 OK\r\n"
 CHUNKED = OK + b"Transfer-Encoding: chunked\r\n\r\n2\r\nab\r\n1\r\nc\r\n"
@@ -40,7 +40,7 @@ def exchange(answer, *, times=1, tls=None, proxy=False, **route):
             url = f"{'https' if tls else 'http'}://{address}/a b"
             via = f"http://me:pw@{address}" if proxy else None
             responses = [Response() for _ in range(times)]
-            with closing(Client(Route(url=url, headers={}, proxy=via, **route))) as client:
+            with closing(Client(Endpoint(url=url, headers={}, proxy=via, **route))) as client:
                 for response in responses:
                     await client.request(url, response)
         return [bytes(response.body) for response in responses]

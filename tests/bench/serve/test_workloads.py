@@ -8,7 +8,7 @@ import pytest
 from llmkit.bench.options.workload import WorkloadConfig
 from llmkit.bench.samples import samples_folder
 from llmkit.bench.workloads.catalog import open_workload
-from llmkit.bench.workloads.item import Context
+from llmkit.bench.workloads.item import WorkloadContext
 from llmkit.bench.workloads.words import COMMON_WORDS, Words, words_of
 from llmkit.errors import ConfigError
 from llmkit.frontend.tokenization.tokenizer import load_tokenizer
@@ -21,7 +21,7 @@ def tokenizer(tiny_model):
 
 def items(count=8, seed="1", tokenizer=None, warnings=None, **options):
     config, warn = WorkloadConfig(**options), ([] if warnings is None else warnings).append
-    context = Context(
+    context = WorkloadContext(
         seed=seed,
         count=count,
         tokenizer=tokenizer,

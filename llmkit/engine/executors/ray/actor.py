@@ -6,7 +6,7 @@ import socket
 import ray
 
 from llmkit.engine.executors.ray.agent import Agent
-from llmkit.engine.executors.ray.auth import Door
+from llmkit.engine.executors.ray.auth import AuthListener
 from llmkit.engine.executors.ray.compatibility import differences
 from llmkit.engine.executors.ray.messages import Greeting, Node
 from llmkit.engine.wire import encode
@@ -21,7 +21,7 @@ class RankActor:
             id=ray.get_runtime_context().get_node_id(), address=ray.util.get_node_ip_address()
         )
         gpu = next(map(str, ray.get_gpu_ids()), None)
-        self._door = Door(node.address)
+        self._door = AuthListener(node.address)
         ticket = self._door.ticket
         return encode(Greeting(node=node, hostname=socket.gethostname(), gpu=gpu, ticket=ticket))
 

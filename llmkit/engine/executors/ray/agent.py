@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.engine.executors.link import Link
 from llmkit.engine.executors.local import WorkerProcess
-from llmkit.engine.executors.ray.auth import Door, break_when_cut
+from llmkit.engine.executors.ray.auth import AuthListener, break_when_cut
 from llmkit.engine.executors.ray.compatibility import find_models
 from llmkit.engine.executors.ray.messages import (
     Answer,
@@ -39,7 +39,7 @@ class Agent(logging.Handler):
         self._address, self._loop = address, asyncio.get_running_loop()
         self._link = Link(Call, self._on_call)
         self._tasks: set[asyncio.Task[None]] = set()
-        self._doors: dict[int, list[Door]] = {}
+        self._doors: dict[int, list[AuthListener]] = {}
         self._workers: dict[int, WorkerProcess] = {}
         self._told_stderr: dict[int, str] = {}
         self._model: tuple[Checkpoint, WeightGuard] | None = None
@@ -83,7 +83,10 @@ class Agent(logging.Handler):
                     worker.forget_oom_kills()
                 return Answer(checkpoint=own)
             case Invite(worker=number):
-                doors = self._doors[number] = [Door(self._address), Door(self._address)]
+                doors = self._doors[number] = [
+                    AuthListener(self._address),
+                    AuthListener(self._address),
+                ]
                 return Answer(tickets=tuple(door.ticket for door in doors))
             case Start():
                 return Answer(pid=await self._start(request))

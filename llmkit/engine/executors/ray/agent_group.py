@@ -9,7 +9,7 @@ from typing import TypeVar
 from llmkit.config.engine import RecoveryConfig
 from llmkit.engine.executors.ray.messages import Check, Greeting, Node
 from llmkit.engine.executors.ray.remote import Refused, RemoteAgent, RemoteWorker, Unreachable
-from llmkit.engine.messages import Seat
+from llmkit.engine.messages import RankPlacement
 from llmkit.util.progress_board import Phase
 
 T = TypeVar("T")
@@ -18,7 +18,7 @@ _POLL = 0.05
 _SPARE_POLLS = 6000
 
 
-class Berth:
+class RankAgent:
     """One rank's agent, and the worker that it will use next."""
 
     def __init__(self, agent: RemoteAgent, gpus: list[str]) -> None:
@@ -68,14 +68,14 @@ class Berth:
             self._begin()
 
 
-class Crew:
+class AgentGroup:
     def __init__(
         self, greetings: Sequence[Greeting], config: RecoveryConfig, release: Callable[[], None]
     ) -> None:
         self.unfit: Node | None = None  # the one that refused
         self._release = release
         self._berths = [
-            Berth(RemoteAgent(greeting, config), gpus) for greeting, gpus in line_up(greetings)
+            RankAgent(RemoteAgent(greeting, config), gpus) for greeting, gpus in line_up(greetings)
         ]
 
     @property
@@ -93,13 +93,13 @@ class Crew:
     async def launch(self, check: Check, ranks_by_node: Counter[Node]) -> list[RemoteWorker]:
         """Raises Unreachable or Refused."""
 
-        async def get_ready(berth: Berth) -> RemoteWorker:
+        async def get_ready(berth: RankAgent) -> RemoteWorker:
             await berth.spare()  # first, so that it imports while the model is checked
             own = (await berth.agent.ask(check)).checkpoint
             await berth.spare()
             worker, agent = berth.hand_over(), berth.agent
             on_error.callback(worker.discard)
-            worker.seat = Seat(
+            worker.seat = RankPlacement(
                 address=agent.node.address,
                 device=berth.gpus.index(agent.gpu) if agent.gpu else 0,
                 sharers=ranks_by_node[agent.node],
@@ -114,7 +114,7 @@ class Crew:
 
     async def prepare(self) -> None:
         with contextlib.suppress(Unreachable, Refused):  # the next launch deals with it
-            spares = await self._on_each(Berth.spare)
+            spares = await self._on_each(RankAgent.spare)
             for _ in range(_SPARE_POLLS):
                 if not any(s.mark().phase == Phase.STARTING and s.is_well() for s in spares):
                     return
@@ -125,8 +125,8 @@ class Crew:
             berth.close()
         self._release()
 
-    async def _on_each(self, work: Callable[[Berth], Awaitable[T]]) -> list[T]:
-        async def run(berth: Berth) -> T:
+    async def _on_each(self, work: Callable[[RankAgent], Awaitable[T]]) -> list[T]:
+        async def run(berth: RankAgent) -> T:
             try:
                 return await work(berth)
             except Refused:

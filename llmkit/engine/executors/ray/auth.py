@@ -14,7 +14,7 @@ _KEEPALIVE_SECONDS = 30  # keeps a firewall from forgetting an idle connection
 _LONGEST_PATIENCE = 86_400
 
 
-class Ticket(msgspec.Struct, frozen=True, kw_only=True):
+class AuthToken(msgspec.Struct, frozen=True, kw_only=True):
     address: str
     port: int
     token: bytes
@@ -23,14 +23,14 @@ class Ticket(msgspec.Struct, frozen=True, kw_only=True):
         return f"Ticket({self.address}, {self.port})"
 
 
-class Door:
+class AuthListener:
     """Listens on one address until it has admitted one connection."""
 
     def __init__(self, address: str) -> None:
         self._listener = socket.create_server((address, 0), family=_family(address))
         self._listener.setblocking(False)
         port = self._listener.getsockname()[1]
-        self.ticket = Ticket(address=address, port=port, token=secrets.token_bytes(_TOKEN_BYTES))
+        self.ticket = AuthToken(address=address, port=port, token=secrets.token_bytes(_TOKEN_BYTES))
 
     async def admit(self) -> socket.socket:
         admitted: asyncio.Future[socket.socket] = asyncio.get_running_loop().create_future()
@@ -72,7 +72,7 @@ class Door:
                 admitted.set_result(socket.socket(fileno=caller.detach()))
 
 
-async def enter(ticket: Ticket) -> socket.socket:
+async def enter(ticket: AuthToken) -> socket.socket:
     """Raises OSError. It has no time limit of its own."""
     loop, connection = asyncio.get_running_loop(), socket.socket(_family(ticket.address))
     try:

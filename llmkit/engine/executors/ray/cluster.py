@@ -52,7 +52,7 @@ def find_address(chosen: str | None) -> str | None:
     return None if address == "local" else address or None
 
 
-class Driver:
+class RayDriver:
     """When it ends, for any reason, Ray ends every actor that it placed."""
 
     def __init__(self, address: str | None, cpus: int) -> None:

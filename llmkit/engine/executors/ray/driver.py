@@ -26,7 +26,7 @@ from llmkit.engine.executors.ray.messages import (
     Returned,
     Setback,
 )
-from llmkit.engine.wire import Decoder, frame, receive_frame
+from llmkit.engine.wire import MessageDecoder, frame, receive_frame
 from llmkit.util.plural import counted
 
 _POLL = 0.1
@@ -35,7 +35,7 @@ _SHUTDOWN_WAIT = 10.0
 _SMALLEST_STORE = 80 * 2**20  # llmkit puts nothing in it
 
 
-class Host:
+class HostConnection:
     def __init__(self, connection: socket.socket) -> None:
         self.orders: queue.SimpleQueue[Order | None] = queue.SimpleQueue()
         self._connection, self._lock = connection, threading.Lock()
@@ -46,7 +46,7 @@ class Host:
             self._connection.sendall(frame(news))
 
     def _read(self) -> None:
-        decode: Decoder[Order] = Decoder(Order)
+        decode: MessageDecoder[Order] = MessageDecoder(Order)
         try:
             while True:
                 self.orders.put(decode(receive_frame(self._connection)))
@@ -59,10 +59,10 @@ class Host:
             os._exit(1)
 
 
-class Placement:
+class ReplicaPlacement:
     """One placement group and its actors, on a thread of their own."""
 
-    def __init__(self, order: Place, host: Host) -> None:
+    def __init__(self, order: Place, host: HostConnection) -> None:
         self.released = threading.Event()
         self._order, self._host = order, host
         threading.Thread(target=self._run).start()
@@ -151,7 +151,7 @@ class Placement:
                 node = _node_of(group, index)
                 text = f"Node {node.address} needs the same build as this server: {answer}."
                 return Setback(order=order.order, text=text, unfit=node)
-            greetings.append(Decoder[Greeting](Greeting)(answer))
+            greetings.append(MessageDecoder[Greeting](Greeting)(answer))
         for actor in actors:
             actor.serve.remote(order.patience)
         return Placed(order=order.order, greetings=greetings)
@@ -227,14 +227,14 @@ def main() -> None:
     descriptor, address, cpus = sys.argv[1:]
     connection = socket.socket(fileno=int(descriptor))
     connection.set_inheritable(False)
-    host, placements = Host(connection), dict[int, Placement]()
+    host, placements = HostConnection(connection), dict[int, ReplicaPlacement]()
     if address:
         _join(address)
     else:
         _start_own_cluster(int(cpus))
     while order := host.orders.get():
         if isinstance(order, Place):
-            placements[order.order] = Placement(order, host)
+            placements[order.order] = ReplicaPlacement(order, host)
         elif placement := placements.pop(order.order, None):
             placement.released.set()
     for placement in placements.values():

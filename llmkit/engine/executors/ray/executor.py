@@ -10,8 +10,8 @@ from llmkit.checkpoint import draft_config
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.engine import EngineConfig
 from llmkit.engine.executors.interface import Worker
-from llmkit.engine.executors.ray.agent_group import Crew
-from llmkit.engine.executors.ray.cluster import Driver, find_address, require_ray
+from llmkit.engine.executors.ray.agent_group import AgentGroup
+from llmkit.engine.executors.ray.cluster import RayDriver, find_address, require_ray
 from llmkit.engine.executors.ray.compatibility import build
 from llmkit.engine.executors.ray.messages import (
     Check,
@@ -37,7 +37,7 @@ class NotPlaced(Exception):
     """Another try may succeed."""
 
 
-class Site:
+class RayCluster:
     """What the replicas share: the driver, and what is known of the nodes."""
 
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
@@ -52,17 +52,17 @@ class Site:
         self.unfit: list[Node] = []
         self.orders = itertools.count()
         self._address = find_address(config.scaling.ray_address)
-        self._driver: Driver | None = None
+        self._driver: RayDriver | None = None
         self._first: asyncio.Task[None] | None = None
 
-    def driver(self) -> Driver:
+    def driver(self) -> RayDriver:
         if not self._driver or self._driver.has_ended:
             where = (
                 f"the Ray cluster at {self._address}" if self._address else "a local Ray cluster"
             )
             log.info("%s %s", "Joining" if self._address else "Starting", where)
             device, replicas = self.config.device, self.config.scaling.data_parallel_size
-            self._driver = Driver(
+            self._driver = RayDriver(
                 self._address, replicas * device.ranks * (device.cpu_threads or 1)
             )
         return self._driver
@@ -97,8 +97,8 @@ class Site:
 
 
 class RayExecutor:
-    def __init__(self, site: Site) -> None:
-        self.crew: Crew | None = None
+    def __init__(self, site: RayCluster) -> None:
+        self.crew: AgentGroup | None = None
         self._site, self._config = site, site.config
         # At the start someone is watching, and a fault is better shown than worked around.
         self._has_launched = False
@@ -138,7 +138,7 @@ class RayExecutor:
             self.crew.close()
             self.crew = None
 
-    async def place(self, deadline: float) -> Crew:
+    async def place(self, deadline: float) -> AgentGroup:
         while True:
             try:
                 if crew := await self._try_to_place(deadline):
@@ -158,7 +158,7 @@ class RayExecutor:
         log.warning("%s Placing the ranks again.", error)
         await asyncio.sleep(_RETRY_WAIT if isinstance(error, NotPlaced) else 0)
 
-    async def _try_to_place(self, deadline: float) -> Crew | None:
+    async def _try_to_place(self, deadline: float) -> AgentGroup | None:
         """None if a lost node has come back, so that there is more room to ask for."""
         site, config = self._site, self._config
         order = Place(
@@ -177,7 +177,7 @@ class RayExecutor:
             match await self._follow(await driver.place(order), deadline):
                 case Placed(greetings=greetings):
                     site.gpu = greetings[0].gpu is not None  # a rank never changes its device
-                    crew = Crew(greetings, config.recovery, release)
+                    crew = AgentGroup(greetings, config.recovery, release)
                 case Returned(node=returned):
                     log.info("Node %s answers again.", returned.address)
                     site.lost = [node for node in site.lost if node != returned]

@@ -4,7 +4,7 @@ import msgspec
 
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.engine import ModelConfig
-from llmkit.engine.executors.ray.auth import Ticket
+from llmkit.engine.executors.ray.auth import AuthToken
 from llmkit.engine.messages import Message
 from llmkit.engine.recovery.incident import Exit
 from llmkit.util.progress_board import Mark
@@ -21,7 +21,7 @@ class Greeting(msgspec.Struct, frozen=True, kw_only=True):
     node: Node
     hostname: str
     gpu: str | None  # the one that Ray gave it, as CUDA_VISIBLE_DEVICES names it
-    ticket: Ticket
+    ticket: AuthToken
 
 
 # To the driver.
@@ -127,7 +127,7 @@ class Answer(Message, frozen=True, kw_only=True):
     number: int = 0
     text: str = ""
     refusal: str | None = None
-    tickets: tuple[Ticket, ...] = ()
+    tickets: tuple[AuthToken, ...] = ()
     pid: int = 0
     checkpoint: Checkpoint | None = None
 

@@ -8,7 +8,7 @@ import socket
 
 from llmkit.config.engine import RecoveryConfig
 from llmkit.engine.executors.link import Link
-from llmkit.engine.executors.ray.auth import Ticket, enter
+from llmkit.engine.executors.ray.auth import AuthToken, enter
 from llmkit.engine.executors.ray.messages import (
     Answer,
     Call,
@@ -23,7 +23,7 @@ from llmkit.engine.executors.ray.messages import (
     Start,
     State,
 )
-from llmkit.engine.messages import Seat
+from llmkit.engine.messages import RankPlacement
 from llmkit.engine.recovery.incident import Exit
 from llmkit.engine.recovery.watchdog import Watchdog
 from llmkit.engine.wire import frame
@@ -110,7 +110,7 @@ class RemoteAgent:
             on_error.pop_all()
         return worker
 
-    async def _enter(self, ticket: Ticket) -> socket.socket:
+    async def _enter(self, ticket: AuthToken) -> socket.socket:
         try:
             async with asyncio.timeout(max(self._patience, _SHORTEST_CONNECT_WAIT)):
                 return await enter(ticket)
@@ -146,7 +146,7 @@ class RemoteWorker:
     def __init__(
         self, agent: RemoteAgent, number: int, steps: socket.socket, copies: socket.socket
     ) -> None:
-        self.host, self.pid, self.seat, self.killed = agent.name, 0, Seat(), False
+        self.host, self.pid, self.seat, self.killed = agent.name, 0, RankPlacement(), False
         self.connection, self.copy_connection = steps, copies
         self.exited: asyncio.Future[Exit] = asyncio.get_running_loop().create_future()
         self._agent, self._number = agent, number

@@ -11,7 +11,7 @@ FIRST_PAUSE = 0.25
 LONGEST_PAUSE = 15.0
 
 
-class Alarm:
+class Backoff:
     def __init__(self, all_clear: str) -> None:
         self.pause = 0.0  # before the next try; it doubles with each failure
         self._all_clear = all_clear

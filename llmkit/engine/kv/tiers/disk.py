@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from llmkit.config.tiers import TierPlan
-from llmkit.engine.kv.tiers.entry import HEADER_BYTES, UnsoundEntry, header_of, payload_of
-from llmkit.engine.kv.tiers.folder import Janitor, own_files
+from llmkit.engine.kv.tiers.entry import HEADER_BYTES, CorruptEntry, header_of, payload_of
+from llmkit.engine.kv.tiers.folder import FolderPruner, own_files
 from llmkit.engine.kv.tiers.store import Entry, Unwritable
 from llmkit.errors import ConfigError
 
@@ -25,7 +25,7 @@ class DiskStore:
     def __init__(self, folder: Path, plan: TierPlan) -> None:
         self.title = f"The KV cache folder {folder}"
         self._root = folder / "llmkit-kv"  # so the folder itself may be anyone's, and hold anything
-        self._janitor: Janitor | None = None
+        self._janitor: FolderPruner | None = None
         writes = plan.role != "kv_consumer"
         try:
             self._make_root()
@@ -35,7 +35,7 @@ class DiskStore:
             cause = getattr(error, "strerror", error)
             raise ConfigError(f"{self.title} cannot be used: {cause}. Name another.") from None
         if writes:
-            self._janitor = Janitor(self._root, plan.folder_bytes, patience=3 * plan.timeout)
+            self._janitor = FolderPruner(self._root, plan.folder_bytes, patience=3 * plan.timeout)
 
     def bytes_held(self) -> int | None:
         return self._janitor.bytes_held() if self._janitor else None
@@ -54,7 +54,7 @@ class DiskStore:
                 if error.errno in _GONE:
                     return
                 if error.errno in _DAMAGED:  # if it is the whole disk, the removal fails too
-                    raise UnsoundEntry(key, f"it cannot be read ({error.strerror})") from None
+                    raise CorruptEntry(key, f"it cannot be read ({error.strerror})") from None
                 raise
             yield payload
 
@@ -150,7 +150,7 @@ def _write_atomically(path: Path, header: bytes, payload: memoryview, use: tuple
 
 
 @contextlib.contextmanager
-def _changing(janitor: Janitor | None = None) -> Iterator[None]:
+def _changing(janitor: FolderPruner | None = None) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -12,7 +12,7 @@ _HEADER = struct.Struct("<6sH40sQQ")  # magic, version, key, payload's length, p
 HEADER_BYTES = _HEADER.size
 
 
-class UnsoundEntry(Exception):
+class CorruptEntry(Exception):
     """What is stored under a key cannot be used."""
 
     def __init__(self, key: bytes, reason: str) -> None:
@@ -20,7 +20,7 @@ class UnsoundEntry(Exception):
         self.key = key
 
 
-class OtherVersion(UnsoundEntry):
+class OtherVersion(CorruptEntry):
     """It may be sound to the llmkit that wrote it."""
 
 
@@ -31,15 +31,15 @@ def header_of(key: bytes, payload: Payload) -> bytes:
 def payload_of(key: bytes, stored: bytes, size: int) -> memoryview:
     """A view into `stored`, once it is known to hold `size` sound bytes for this key."""
     if len(stored) < HEADER_BYTES or not stored.startswith(_MAGIC):
-        raise UnsoundEntry(key, "it has no header")
+        raise CorruptEntry(key, "it has no header")
     _, version, stored_key, length, checksum = _HEADER.unpack_from(stored)
     payload = memoryview(stored)[HEADER_BYTES:]
     if version != VERSION:
         raise OtherVersion(key, f"its format is version {version}, not {VERSION}")
     if stored_key != key:
-        raise UnsoundEntry(key, "it belongs to another key")
+        raise CorruptEntry(key, "it belongs to another key")
     if length != size or len(payload) != size:
-        raise UnsoundEntry(key, "it has the wrong size")
+        raise CorruptEntry(key, "it has the wrong size")
     if xxhash.xxh3_64_intdigest(payload) != checksum:
-        raise UnsoundEntry(key, "its checksum differs")
+        raise CorruptEntry(key, "its checksum differs")
     return payload

@@ -40,7 +40,7 @@ def _listing(folder: str | Path) -> Iterator[os.DirEntry[str]]:
         yield from listing
 
 
-class Janitor:
+class FolderPruner:
     """Counts and evicts on its own thread, which sleeps until enough has been written."""
 
     def __init__(self, root: Path, cap: int, patience: float) -> None:

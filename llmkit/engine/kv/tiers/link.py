@@ -6,8 +6,8 @@ import itertools
 import socket
 from collections.abc import Callable, Iterator, Sequence
 
-from llmkit.engine.executors.group import Group
-from llmkit.engine.kv.tiers.thread_pool import Crew
+from llmkit.engine.executors.group import WorkerGroup
+from llmkit.engine.kv.tiers.thread_pool import IOThreadPool
 from llmkit.engine.kv.tiers.transfers import Copy, Part
 from llmkit.engine.messages import Copying, Ready
 from llmkit.engine.wire import frame, receive_into
@@ -21,9 +21,9 @@ class _Broken(Exception):
 class CopyLink:
     """The bytes move on a thread of its own, so they cost the engine's loop nothing."""
 
-    def __init__(self, group: Group, ranks: Sequence[Ready]) -> None:
+    def __init__(self, group: WorkerGroup, ranks: Sequence[Ready]) -> None:
         self._group = group
-        self._thread = Crew("cache copies", 1)
+        self._thread = IOThreadPool("cache copies", 1)
         # Duplicates, since the thread may be using one when the group closes its own.
         self._sockets = [worker.copy_connection.dup() for worker in group.workers]
         for each in self._sockets:

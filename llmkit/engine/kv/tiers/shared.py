@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable, Sequence
 
 from llmkit.config.tiers import TierPlan
-from llmkit.engine.kv.tiers.backoff import Alarm
-from llmkit.engine.kv.tiers.entry import OtherVersion, UnsoundEntry
-from llmkit.engine.kv.tiers.store import Entry, Store, TierStats, Unwritable
-from llmkit.engine.kv.tiers.thread_pool import Abandoned, Crew, Outcome
+from llmkit.engine.kv.tiers.backoff import Backoff
+from llmkit.engine.kv.tiers.entry import CorruptEntry, OtherVersion
+from llmkit.engine.kv.tiers.store import Entry, KVStore, TierStats, Unwritable
+from llmkit.engine.kv.tiers.thread_pool import Abandoned, IOThreadPool, Outcome
 
 WRITE_TIMEOUTS = 5  # nobody waits for a write, so it may take this many times as long as a read
 _READERS = 4
@@ -22,21 +22,21 @@ _MOST_HIDDEN = 2**17
 
 
 class SharedTier:
-    def __init__(self, store: Store, plan: TierPlan) -> None:
+    def __init__(self, store: KVStore, plan: TierPlan) -> None:
         self._store = store
         self._title = title = store.title
         self._timeout = plan.timeout
         self._queue_bytes = plan.queue_bytes
-        self._readers = Crew("llmkit-tier-read", _READERS)
-        self._writer = Crew("llmkit-tier-write", 1)
+        self._readers = IOThreadPool("llmkit-tier-read", _READERS)
+        self._writer = IOThreadPool("llmkit-tier-write", 1)
         self._stats = TierStats()
         self._has_starved_reader = False
         self._recovery: asyncio.Task[None] | None = None
-        self._down = Alarm(f"{title} works again.")
-        self._full = Alarm(f"{title} takes blocks again.")
-        self._behind = Alarm(f"{title} keeps up with writes again.")
-        self._busy = Alarm(f"{title} keeps up with reads again.")
-        self._damaged = Alarm(f"{title} gives sound blocks again.")
+        self._down = Backoff(f"{title} works again.")
+        self._full = Backoff(f"{title} takes blocks again.")
+        self._behind = Backoff(f"{title} keeps up with writes again.")
+        self._busy = Backoff(f"{title} keeps up with reads again.")
+        self._damaged = Backoff(f"{title} gives sound blocks again.")
 
         self._unwritten: dict[bytes, memoryview] = {}
         self._queued = 0
@@ -244,7 +244,7 @@ class SharedTier:
         self._last_change.add_done_callback(release)
         return self._last_change
 
-    def _submit(self, crew: Crew, work: Callable[[], None], limit: float) -> Outcome:
+    def _submit(self, crew: IOThreadPool, work: Callable[[], None], limit: float) -> Outcome:
         outcome = crew.submit(work, limit)
         outcome.add_done_callback(self._judge)
         return outcome
@@ -257,7 +257,7 @@ class SharedTier:
             self._down.succeed()
             return
         self._stats.errors += 1
-        if isinstance(error, UnsoundEntry):
+        if isinstance(error, CorruptEntry):
             self._damaged.fail(f"{self._title} holds a block that is recomputed, since {error}.")
             if not isinstance(error, OtherVersion):
                 self.delete([error.key])

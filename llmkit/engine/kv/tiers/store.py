@@ -23,7 +23,7 @@ class Unwritable(Exception):
     """A store takes no more entries, but can still be read."""
 
 
-class Store(Protocol):
+class KVStore(Protocol):
     """Its methods block. Any thread may read, and one thread at a time changes it.
 
     Of the keys in one call, the first is the last to be evicted: a prefix is useless without it.

@@ -28,7 +28,7 @@ class _Job:
     timer: asyncio.TimerHandle | None = None
 
 
-class Crew:
+class IOThreadPool:
     """Starts work in the order given. Its methods belong to the event loop."""
 
     def __init__(self, name: str, size: int) -> None:

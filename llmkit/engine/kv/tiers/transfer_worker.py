@@ -18,7 +18,7 @@ _FLUSH_WAIT = 5.0
 _LEAST_RATE = 32 * 2**20  # bytes a second, once a fetch has taken two timeouts
 
 
-class Courier:
+class KVTransferWorker:
     """`on_change` is called whenever the scheduler may have something new to do.
 
     `on_fault` gets an exception of the courier's own, which must not pass for a slow tier.

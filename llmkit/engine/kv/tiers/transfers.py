@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from llmkit.engine.kv.block_pool import BlockPool
-from llmkit.engine.kv.snapshots import Snapshots
+from llmkit.engine.kv.snapshots import StateSnapshots
 from llmkit.engine.scheduler.placement import Placement
 
 Part = Literal["block", "state"]
@@ -33,7 +33,7 @@ class Copy(NamedTuple):
 
 
 class Transfers:
-    def __init__(self, pool: BlockPool, snapshots: Snapshots | None) -> None:
+    def __init__(self, pool: BlockPool, snapshots: StateSnapshots | None) -> None:
         self.unstarted: deque[Fetch] = deque()
         self.doubted: list[bytes] = []  # hashes that the tiers must forget
         # The prefixes of requests that have left. Tails are stored last, and must be evicted first.

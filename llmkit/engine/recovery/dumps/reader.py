@@ -18,7 +18,7 @@ from llmkit.engine.recovery.dumps.format import (
     Dump,
     Manifest,
 )
-from llmkit.engine.wire import Decoder
+from llmkit.engine.wire import MessageDecoder
 from llmkit.errors import DumpError
 
 MIB = 2**20
@@ -53,7 +53,9 @@ def read_manifest(path: Path) -> Manifest:
 def read_dump(path: Path) -> Dump:
     """Raises DumpError unless every index in it is in range, since kernels will follow them."""
     with _open(path) as archive:
-        dump = Dump(_manifest(archive), Decoder[Arrays](Arrays)(_member(archive, ARRAYS_NAME)))
+        dump = Dump(
+            _manifest(archive), MessageDecoder[Arrays](Arrays)(_member(archive, ARRAYS_NAME))
+        )
         check_dump(dump)
         return dump
 

@@ -12,7 +12,7 @@ from typing import get_args
 import msgspec
 import numpy as np
 
-from llmkit.engine.launcher import Launcher
+from llmkit.engine.launcher import WorkerLauncher
 from llmkit.engine.masks import Masks, with_masks
 from llmkit.engine.recovery.diagnosis import software_traceback
 from llmkit.engine.recovery.dumps.environment import device_errors, versions
@@ -25,7 +25,7 @@ from llmkit.engine.recovery.dumps.format import (
     StepSummary,
 )
 from llmkit.engine.recovery.incident import Cause, Incident, Kind, RankReport
-from llmkit.engine.scheduler.scheduler import Flight, Scheduler
+from llmkit.engine.scheduler.scheduler import InflightStep, Scheduler
 from llmkit.engine.stats import IncidentStatus
 from llmkit.engine.step import Step
 
@@ -38,8 +38,8 @@ _CALL_OUT_EVERY = 3  # incidents on one device
 _CLOSE_WAIT = 10.0
 
 
-class Recorder:
-    def __init__(self, launcher: Launcher, replica: int | None = None) -> None:
+class IncidentRecorder:
+    def __init__(self, launcher: WorkerLauncher, replica: int | None = None) -> None:
         """`replica` is None where there is only one."""
         self.incidents: deque[IncidentStatus] = deque(maxlen=_INCIDENTS_SHOWN)
         self.history: deque[StepSummary] = deque(maxlen=_STEPS_REMEMBERED)
@@ -67,7 +67,7 @@ class Recorder:
         cause: Cause,
         reports: Sequence[RankReport],
         scheduler: Scheduler | None,
-        flights: Sequence[Flight],
+        inflight_steps: Sequence[InflightStep],
         request_ids: Sequence[str] = (),
     ) -> str:
         """Copy what the dump needs now, write it on a thread, and return the incident's id."""
@@ -90,7 +90,7 @@ class Recorder:
         elif len(self._unwritten) >= _MOST_UNWRITTEN:
             _log(status, "No dump: earlier ones are still being written")
         else:
-            dump = self._snapshot(incident, reports, scheduler, flights)
+            dump = self._snapshot(incident, reports, scheduler, inflight_steps)
             loop = asyncio.get_running_loop()
             writing = loop.run_in_executor(self._writer, _write, self._folder, dump, status)
             self._unwritten.add(writing)
@@ -111,10 +111,10 @@ class Recorder:
         incident: Incident,
         reports: Sequence[RankReport],
         scheduler: Scheduler | None,
-        flights: Sequence[Flight],
+        inflight_steps: Sequence[InflightStep],
     ) -> Dump:
         launcher = self._launcher
-        spans = [[span.placement.request for span in flight.spans] for flight in flights]
+        spans = [[span.placement.request for span in inflight.spans] for inflight in inflight_steps]
         requests = list({request.id: request for step in spans for request in step}.values())
         index = {request.id: number for number, request in enumerate(requests)}
         manifest = Manifest(
@@ -137,7 +137,7 @@ class Recorder:
             span_requests=[[index[request.id] for request in step] for step in spans],
         )
         arrays = Arrays(
-            steps=[self._as_run(flight.step) for flight in flights],
+            steps=[self._as_run(inflight.step) for inflight in inflight_steps],
             tokens=[np.array(request.tokens, np.int32) for request in requests],
             checksums=[np.array(request.checksums, np.int64) for request in requests],
         )

@@ -21,7 +21,7 @@ from llmkit.engine.sizing import format_bytes
 from llmkit.engine.step import Step
 from llmkit.engine.timings import KernelTime, StepTime, Timings
 from llmkit.engine.worker.device import describe, device_memory, open_kernels
-from llmkit.engine.worker.runner import Runner
+from llmkit.engine.worker.runner import ModelRunner
 from llmkit.engine.worker.timing.clocks import Clock, CpuClock, CudaClock
 from llmkit.engine.worker.timing.timed import TimedKernels
 from llmkit.engine.worker.timing.work import Work
@@ -134,7 +134,7 @@ class _Bench:
     def _run(self, case: _Case) -> TimedKernels:
         timed = TimedKernels(self._kernels, self._clock)
         limits, step = _plan(case, self._model.shard.vocab.kept)
-        runner = Runner(self._model, cast(Kernels, timed), limits, eager=True)
+        runner = ModelRunner(self._model, cast(Kernels, timed), limits, eager=True)
         for cache in runner.caches:
             for tensor in filter(torch.is_tensor, vars(cache).values()):
                 tensor.uniform_(-1, 1)
