@@ -1,1 +1,1 @@
-"""One interface, and the back ends behind it."""
+"""The `Kernels` interface and its back ends: reference, CPU and Triton."""

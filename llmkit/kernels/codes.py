@@ -1,4 +1,4 @@
-"""Quantized weights. Each is `(code - zero) * scale`, and a group of inputs shares both."""
+"""Quantized weights. A weight is `(code - zero) * scale`, with a zero and a scale per group."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,11 +10,11 @@ from llmkit.checkpoint.spec import CodeType
 
 
 class Coding(NamedTuple):
-    """Input k of a matrix is in group `(lead + k) // group`. Only int4 has zeros."""
+    """A quantization scheme. Input k is in group `(lead + k) // group`. Only int4 has zeros."""
 
     type: CodeType
     group: int
-    lead: int = 0  # inputs of the first group that other ranks keep
+    lead: int = 0  # the inputs of the first group that belong to other ranks
 
     def group_count(self, inputs: int) -> int:
         return -(-(self.lead + inputs) // self.group)
@@ -28,14 +28,14 @@ class Coding(NamedTuple):
 
 
 class Codes(NamedTuple):
-    """Some outputs of a matrix, on their way to a back end."""
+    """The quantized weights of some of a matrix's outputs, before a back end packs them."""
 
     values: Tensor  # [outputs, inputs], uint8: one code in each byte
     scales: Tensor  # [outputs, groups]
     zeros: Tensor | None = None  # [outputs, groups], uint8
 
     def decode(self, coding: Coding) -> Tensor:
-        """The weights, in float32."""
+        """Dequantize the weights to float32."""
         inputs = torch.arange(self.values.shape[1], device=self.values.device)
         groups = (coding.lead + inputs) // coding.group
         stored = {"int4": torch.uint8, "int8": torch.int8, "fp8": torch.float8_e4m3fn}
@@ -47,7 +47,7 @@ class Codes(NamedTuple):
 
 @dataclass(frozen=True)
 class Groups:
-    """What turns a matrix's codes into weights. Its layout is the same in every back end."""
+    """The scales and zero points of a quantized matrix, in the same layout in every back end."""
 
     coding: Coding
     scales: Tensor  # [groups, outputs or more]
@@ -62,7 +62,7 @@ class Groups:
 
 
 def join_nibbles(values: Tensor) -> Tensor:
-    """Two codes of the last dimension in each byte, the first in its low half."""
+    """Pack two 4-bit codes of the last dimension into each byte, the first in the low half."""
     even = torch.nn.functional.pad(values, (0, values.shape[-1] % 2))
     return even[..., ::2] | even[..., 1::2] << 4
 
@@ -72,7 +72,7 @@ def split_nibbles(octets: Tensor) -> Tensor:
 
 
 def quantize(weight: Tensor, kind: CodeType, group: int) -> Codes:
-    """Round to the nearest code, with each group's largest magnitude at the largest code."""
+    """Quantize by rounding to nearest. Each group's largest magnitude maps to the largest code."""
     inputs, largest = weight.shape[1], {"int4": 7, "int8": 127, "fp8": 448}[kind]
     groups = torch.nn.functional.pad(weight.float(), (0, -inputs % group)).unflatten(1, (-1, group))
     scales = groups.abs().amax(dim=2) / largest

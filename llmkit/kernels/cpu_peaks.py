@@ -1,6 +1,6 @@
-"""The fastest loops that a CPU can run, for `bench kernels`.
+"""Loops that measure a CPU's peak bandwidth and arithmetic, for `bench kernels`.
 
-They lie outside `cpu/`, so that no server compiles them. Each lets go of the GIL.
+They are outside `cpu/`, so that no server compiles them. Each releases the GIL.
 """
 
 from typing import Any
@@ -15,13 +15,13 @@ READ_STEP = 4 * LANES  # floats; a count to read is a multiple of it
 
 
 def compile_loops() -> tuple[Any, Any]:
-    """`read(floats, count, out)` and `multiply(rounds, out)`. They take addresses."""
+    """Compile `read(floats, count, out)` and `multiply(rounds, out)`, which take addresses."""
     integer = numba.types.int64
     return compile_entry(_read, *[integer] * 3), compile_entry(_multiply, *[integer] * 2)
 
 
 def _read(floats: int, count: int, out: int) -> None:
-    """Four streams, since one alone does not keep a core's prefetchers busy."""
+    """Read memory in four streams, since one does not keep a core's prefetchers busy."""
     values, part = floats_at(floats), count // 4
     a = b = c = d = splat(0.0)
     for i in range(0, part, LANES):
@@ -33,7 +33,7 @@ def _read(floats: int, count: int, out: int) -> None:
 
 
 def _multiply(rounds: int, out: int) -> None:
-    """Twelve chains that depend on no other, which hides each FMA's latency."""
+    """Run twelve independent chains of FMAs, which hides the latency of each."""
     x = splat(floats_at(out)[1])  # unknown to the compiler
     a, b, c, d, e, f = splat(1.0), splat(2.0), splat(3.0), splat(4.0), splat(5.0), splat(6.0)
     g, h, i, j, k, m = splat(7.0), splat(8.0), splat(9.0), splat(10.0), splat(11.0), splat(12.0)

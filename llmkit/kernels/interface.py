@@ -1,9 +1,9 @@
-"""What a model may ask of a device.
+"""The interface between models and devices.
 
-Kernels write into tensors that the caller owns, and read every length but the number of rows
-from a tensor. So the calls of one step can be recorded, and replayed for any other step with as
-many rows. Activations are contiguous `[rows, width]` tensors of `Kernels.activation_dtype`; logits
-are float32.
+Kernels write into tensors that the caller owns, and read every length but the number of rows from a
+tensor. So the calls of one step can be recorded, and replayed for any other step with as many rows.
+Activations are contiguous `[rows, width]` tensors of `Kernels.activation_dtype`; logits are
+float32.
 """
 
 from abc import ABC, abstractmethod
@@ -21,7 +21,7 @@ from llmkit.util.progress_board import LAYER, NO_LAYER, Board, Phase
 
 
 class PackedBF16(NamedTuple):
-    """What it takes to restore bfloat16 weights from the 12 bits that the cpu kernels keep."""
+    """What the CPU kernels need to restore bfloat16 weights from their 12-bit packing."""
 
     base: int
     spilled: Tensor
@@ -37,12 +37,12 @@ class Matrix:
     inputs: int
     name: str = ""  # in the checkpoint
     groups: Groups | None = None  # if `data` holds codes
-    squeezed: PackedBF16 | None = None
+    packed_12bit: PackedBF16 | None = None
 
 
 @dataclass(frozen=True)
 class Experts:
-    """Matrices of one shape, stacked in a tall one. Expert i begins at its row `i * stride`."""
+    """The experts' matrices, stacked into one. Expert i begins at row `i * stride`."""
 
     matrix: Matrix
     count: int
@@ -61,14 +61,14 @@ class Experts:
 class MoERouter:
     moe: MoeSpec
     own: range  # the experts of this rank
-    bias: Tensor | None  # [experts]: sways the choice, and not the weights
+    bias: Tensor | None  # [experts]: affects which experts are chosen, but not their weights
 
 
 @dataclass(frozen=True)
 class Routes:
-    """Where a step's rows go. Choice c is the (c % per_token)th best of row c // per_token."""
+    """The experts chosen for each row. Choice c is row c // per_token's (c % per_token)th best."""
 
-    experts: Tensor  # [rows, per_token]: among this rank's own, or -1 for another rank's
+    experts: Tensor  # [rows, per_token]: an index into this rank's experts, or -1 for another's
     weights: Tensor  # [rows, per_token], float32
     order: Tensor  # [rows * per_token]: the choices, sorted by expert
     bounds: Tensor  # [own + 1]: expert i has those from order[bounds[i]] to order[bounds[i + 1]]
@@ -76,7 +76,7 @@ class Routes:
 
 @dataclass(frozen=True)
 class States:
-    """One layer's recurrent states, by slot, in float32. A span from position 0 ignores its own."""
+    """One layer's float32 recurrent states, by slot. A span at position 0 starts from zeros."""
 
     recent: Tensor  # [slots, kept, channels]: the convolution's input at position p is at p % kept
     memories: Tensor  # [slots, heads, key_dim, value_dim]
@@ -104,10 +104,9 @@ class HeadNorms:
 
 @dataclass(frozen=True)
 class Batch:
-    """Where each row of a step belongs. A request's rows are adjacent and in order. All int32.
+    """Each row's slot, position and block table, in int32. A request's rows are consecutive.
 
-    Rows past the last bound are padding: they have a slot and a block to write to, and their
-    results mean nothing.
+    Rows past the last bound are padding: they write to a spare slot and block, and are ignored.
     """
 
     slots: Tensor  # [rows]
@@ -120,7 +119,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class SamplingMetadata:
-    """How the token after each row of logits is chosen."""
+    """The sampling parameters for each row of logits."""
 
     spans: Tensor  # [rows]: the row's index into the arrays of spans below
     positions: Tensor  # [rows]
@@ -146,7 +145,7 @@ class SamplingMetadata:
 
 @dataclass(frozen=True)
 class Scores:
-    """Log probabilities, a row each. Ranks start at 1, and ties go to the lowest id."""
+    """The log probabilities of each row's token. Ranks start at 1, and ties go to the lowest id."""
 
     logprobs: Tensor  # [rows]
     ranks: Tensor  # [rows]
@@ -161,89 +160,93 @@ def entries_of(blocks: Tensor, per_block: int) -> Tensor:
 
 
 class Kernels(ABC):
+    """The operations that a model runs on a device. Each back end implements all of them."""
+
     name: ClassVar[str]
     invariant: bool  # whether a row's result is bit for bit the same in any batch
     activation_dtype = torch.float32
     device: torch.device
-    board: Board  # every back end counts its work there, inside long kernels too
-    peers: Collectives | None = None  # set once several ranks have met
-    neighbours: Neighbours | None = None  # the same, for several stages
+    board: Board  # the progress board, which long kernels also advance as they run
+    peers: Collectives | None = None  # set if there are several tensor-parallel ranks
+    neighbours: Neighbours | None = None  # set if there are several pipeline stages
 
-    # Logits exist for this many rows at a time, so prompt logprobs need no memory of their own.
+    # Logits are computed for this many rows at a time, so prompt logprobs need no extra memory.
     head_rows = 96
-    # If there are any, a pass is padded to the next of these, and only these are recorded.
+    # If set, a forward pass is padded to the next of these sizes, and only these are recorded.
     padded_rows: Sequence[int] = ()
-    row_classes: Sequence[int] = ()  # passes of these sizes reach every variant of every kernel
-    compiles_variants = False  # each at its first call, so all of them must run before serving
+    row_classes: Sequence[int] = ()  # batch sizes that together reach every variant of every kernel
+    compiles_variants = False  # if so, a variant compiles at its first call, so warm-up runs all
 
     def call(self, function: Callable[[], None]) -> None:
         """Run Python at this point of the step, also when the step is replayed."""
         function()
 
     def enter_phase(self, phase: Phase) -> None:
-        """Say which phase the following calls belong to. It is not recorded."""
+        """Mark the phase that the following calls belong to. `record` does not capture this."""
         self.board.cells[LAYER] = NO_LAYER
         self.board.enter(phase)
 
     def show_progress(self) -> None:  # noqa: B027
-        """Bring the board up to date, on a device that works behind the host's back."""
+        """Update the progress board, for a device that runs asynchronously."""
 
     def begin_serving(self) -> None:  # noqa: B027
-        """The warm-up is over."""
+        """Called once, when the warm-up is over."""
 
     def enter_layer(self, index: int) -> None:
-        """Say which layer the following calls belong to, or NO_LAYER."""
+        """Mark the layer that the following calls belong to, or NO_LAYER."""
         self.board.cells[LAYER] = index
         self.board.advance()
 
     def all_reduce(self, x: Tensor) -> None:
         """Sum `x` over the ranks, in place."""
         if peers := self.peers:
-            self._meet(lambda: peers.sum(x, self.add_in_order))
+            self._run_collective(lambda: peers.sum(x, self.add_in_order))
 
     def all_gather(self, x: Tensor, widths: Sequence[int], out: Tensor) -> None:
-        """Put the ranks' `x` side by side. Only for more than one rank."""
+        """Concatenate the ranks' `x` along the columns. It needs more than one rank."""
         peers = self.peers
         assert peers
-        self._meet(lambda: peers.join_columns(x, widths, out))
+        self._run_collective(lambda: peers.join_columns(x, widths, out))
 
     def receive(self, batch: Batch, *rows: Tensor) -> None:
-        """Fill `rows` with what the stage before has sent for `batch`."""
+        """Fill `rows` with what the previous pipeline stage sent for `batch`."""
         neighbours = self.neighbours
         assert neighbours
-        self._meet(lambda: neighbours.receive(rows), Phase.HANDING_OVER)
+        self._run_collective(lambda: neighbours.receive(rows), Phase.HANDING_OVER)
 
     def send(self, *rows: Tensor) -> None:
         neighbours = self.neighbours
         assert neighbours
-        self._meet(lambda: neighbours.send(rows), Phase.HANDING_OVER)
+        self._run_collective(lambda: neighbours.send(rows), Phase.HANDING_OVER)
 
-    def _meet(self, collective: Callable[[], None], phase: Phase = Phase.COLLECTIVE) -> None:
-        def meet() -> None:
+    def _run_collective(
+        self, collective: Callable[[], None], phase: Phase = Phase.COLLECTIVE
+    ) -> None:
+        def run() -> None:
             with self.board.meeting(phase):
                 collective()
 
-        self.call(meet)
+        self.call(run)
 
     def add_in_order(self, terms: Tensor, out: Tensor) -> None:
-        """Sum `[ranks, size]` over the ranks, from first to last. It runs at once."""
+        """Sum `[ranks, size]` over the ranks, from first to last. It is never deferred."""
         first, second, *rest = terms
         torch.add(first, second, out=out)
         for term in rest:
             out += term
 
     def record(self, calls: Callable[[], None]) -> Callable[[], None]:
-        """Return a function that does what `calls` does. It may not have run `calls`' kernels."""
+        """Return a function that repeats `calls`. Recording need not run the kernels."""
         return calls
 
     def compile(self, on_progress: Callable[[int, int], None]) -> None:  # noqa: B027
         """Build or load all code now, so that no step waits for it. Reports (done, total)."""
 
     def check_block_size(self, block_size: int) -> None:  # noqa: B027
-        """Raise ConfigError if a cache cannot have such blocks."""
+        """Raise ConfigError if this back end does not support the block size."""
 
     def build_id(self) -> str:
-        """Tells apart the builds and hardware that may round differently."""
+        """Identify the build and the hardware, since different ones may round differently."""
         return f"{self.name}, torch {torch.__version__}, {self.device.type}"
 
     def pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
@@ -253,14 +256,14 @@ class Kernels(ABC):
         return self.finish(matrix)
 
     def finish(self, matrix: Matrix) -> Matrix:
-        """The matrix to use in place of one whose rows are all written."""
+        """Return the final form of a matrix, once all of its rows are written."""
         return matrix
 
     @abstractmethod
     def new_matrix(
         self, outputs: int, inputs: int, dtype: torch.dtype, bias: Tensor | None
     ) -> Matrix:
-        """A matrix of zeros."""
+        """Allocate a matrix of zeros."""
 
     @abstractmethod
     def write_rows(self, matrix: Matrix, first: int, weight: Tensor) -> None:
@@ -270,7 +273,7 @@ class Kernels(ABC):
     def new_quantized(
         self, outputs: int, inputs: int, coding: Coding, bias: Tensor | None
     ) -> Matrix:
-        """A matrix of zeros that stays quantized. `embed` takes one only in int8."""
+        """Allocate a quantized matrix of zeros. `embed` accepts only int8 ones."""
 
     @abstractmethod
     def write_codes(self, matrix: Matrix, first: int, codes: Codes) -> None:
@@ -278,13 +281,13 @@ class Kernels(ABC):
 
     @abstractmethod
     def unpack(self, matrix: Matrix) -> Tensor:
-        """`data` as the reference keeps it: the weight that was packed, or its codes."""
+        """Return `data` in the reference kernels' layout: the original weight, or its codes."""
 
     @abstractmethod
     def new_cache(
         self, num_blocks: int, block_size: int, kv_heads: int, head_dim: int, dtype: torch.dtype
     ) -> KVCache:
-        """A cache whose content is undefined until it is written."""
+        """Allocate a KV cache. Its content is undefined until it is written."""
 
     @abstractmethod
     def unpack_cache(self, cache: KVCache, blocks: Tensor) -> tuple[Tensor, Tensor]:
@@ -321,7 +324,7 @@ class Kernels(ABC):
         """Normalise and rotate queries and keys in place, and store keys and values.
 
         A row of `table` holds a position's cosines, then its sines. A head's dimensions past
-        the table's width do not turn.
+        the table's width are not rotated.
         """
 
     @abstractmethod
@@ -338,11 +341,11 @@ class Kernels(ABC):
 
     @abstractmethod
     def route(self, logits: Tensor, router: MoERouter, out: Routes) -> None:
-        """Choose each row's experts by its first float32 logits. Ties go to the lowest."""
+        """Choose each row's experts from its leading float32 logits. Ties go to the lowest id."""
 
     @abstractmethod
     def expert_linear(self, x: Tensor, experts: Experts, routes: Routes, out: Tensor) -> None:
-        """Write a row for each choice of this rank's. `x` has one a token, or one a choice."""
+        """Write a row for each choice of a local expert. `x` has a row per token or per choice."""
 
     @abstractmethod
     def mix_experts(
@@ -353,7 +356,7 @@ class Kernels(ABC):
         gates: Tensor | None,
         out: Tensor,
     ) -> None:
-        """The weighted sum of this rank's choices, plus shared * sigmoid(last column of gates)."""
+        """Write the weighted sum of local experts, plus shared * sigmoid(last column of gates)."""
 
     @abstractmethod
     def convolve(self, x: Tensor, taps: Tensor, batch: Batch, states: States, out: Tensor) -> None:
@@ -381,11 +384,11 @@ class Kernels(ABC):
     def checksum(self, logits: Tensor, out: Tensor) -> None:
         """Write an int64 for each row: the sum of bits[i] * (2 * i + 1), modulo 2**64.
 
-        Integer sums do not depend on their order, and any one changed value changes this one.
+        Integer sums do not depend on their order, and changing any one value changes this sum.
         """
 
     @abstractmethod
-    def sample(self, logits: Tensor, draws: SamplingMetadata, out: Tensor) -> None:
+    def sample(self, logits: Tensor, metadata: SamplingMetadata, out: Tensor) -> None:
         """Write each row's next token to `out`, and a sampled one to the history too.
 
         The order is vLLM's: mask, bias, penalties, temperature, min-p, top-k, top-p. A filter keeps

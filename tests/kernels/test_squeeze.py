@@ -1,4 +1,4 @@
-"""Squeezed weights must give the very bits of whole ones."""
+"""Weights packed in 12 bits must give exactly the same results as unpacked bfloat16."""
 
 import psutil
 import pytest
@@ -38,7 +38,7 @@ def test_products_are_those_of_whole_weights(cpu, rows, outputs, quads, exponent
     weight, bias = weights(outputs, 4 * quads, 2.0**exponent), torch.randn(outputs)
     x, matrix = torch.randn(rows, 4 * quads), cpu.pack(weight, bias)
 
-    assert matrix.squeezed and len(matrix.squeezed.spilled)
+    assert matrix.packed_12bit and len(matrix.packed_12bit.spilled)
     assert torch.equal(cpu.unpack(matrix).view(torch.int16), weight.view(torch.int16))
     assert torch.equal(product_bits(cpu, x, matrix), product_bits(cpu, x, whole(cpu, weight, bias)))
 
@@ -49,7 +49,7 @@ def test_every_bit_pattern_comes_back_from_every_row_of_a_quad(cpu):
     for row in range(4):
         weight[:, 4 * row + 5 + row] = patterns
     matrix = cpu.pack(weight, None)
-    assert matrix.squeezed
+    assert matrix.packed_12bit
     assert torch.equal(cpu.unpack(matrix).view(torch.int16), weight.view(torch.int16))
 
 
@@ -57,7 +57,7 @@ def test_weights_that_look_like_the_mark_of_a_spill_come_back(cpu):
     weight = (2.0 ** torch.randint(-16, 0, (256, 256))).bfloat16()
     weight[:32, :4] = -(1 - 2**-8)  # every bit that is kept is a one
     matrix = cpu.pack(weight, None)
-    assert 1 <= len(matrix.squeezed.spilled) <= 2
+    assert 1 <= len(matrix.packed_12bit.spilled) <= 2
     assert torch.equal(cpu.unpack(matrix), weight)
 
 
@@ -68,7 +68,7 @@ def test_look_ups_give_the_weights(cpu):
     cpu.embed(
         matrix, 1, Batch(rows * 0, rows, rows, rows, rows[None], rows), out := torch.empty(702, 64)
     )
-    assert matrix.squeezed
+    assert matrix.packed_12bit
     wanted = torch.nn.functional.pad(table.float(), (0, 0, 1, 1))
     torch.testing.assert_close(out, wanted, atol=0, rtol=0, equal_nan=True)
 
@@ -76,7 +76,7 @@ def test_look_ups_give_the_weights(cpu):
 def test_a_bell_curve_takes_under_four_fifths_of_its_bytes(cpu):
     torch.manual_seed(0)
     matrix = cpu.pack(weight := weights(1024, 576), None)
-    assert matrix.data.nbytes + matrix.squeezed.spilled.nbytes < 0.8 * weight.nbytes
+    assert matrix.data.nbytes + matrix.packed_12bit.spilled.nbytes < 0.8 * weight.nbytes
 
 
 @pytest.mark.parametrize("case", ["pruned", "no whole quads", "float16"])
@@ -84,7 +84,7 @@ def test_other_matrices_stay_whole(cpu, case):
     weight = weights(256, 66 if case == "no whole quads" else 64)
     if case == "pruned":
         weight[:, ::2] = 0
-    assert not cpu.pack(weight.half() if case == "float16" else weight, None).squeezed
+    assert not cpu.pack(weight.half() if case == "float16" else weight, None).packed_12bit
 
 
 @pytest.mark.parametrize("is_last", [True, False])
@@ -102,7 +102,7 @@ def test_an_arena_reuses_only_the_end_of_its_last_tensor(is_last):
 def test_a_dead_input_does_not_keep_a_matrix_whole(cpu):
     weight = weights(8192, 256)
     weight[:, 0] = 0
-    assert cpu.pack(weight, None).squeezed
+    assert cpu.pack(weight, None).packed_12bit
 
 
 def test_an_end_that_nothing_fits_in_takes_no_memory():

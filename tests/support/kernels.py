@@ -78,7 +78,7 @@ def sample(
         sum(1 << t % 32 for t in set(allowed or ()) if t // 32 == w)
         for w in range(-(-logits.shape[1] // 32))
     ]
-    draws = SamplingMetadata(
+    metadata = SamplingMetadata(
         spans=ints(range(rows)),
         positions=ints([len(tokens) - 1] * rows),
         samples=ints([1] * rows),
@@ -100,8 +100,8 @@ def sample(
         masks=torch.tensor([0, *words]).int(),
     )
     out = torch.empty(rows, dtype=torch.int32)
-    kernels.sample(logits.contiguous(), draws, out)
-    assert torch.equal(draws.history[:, -1], out)
+    kernels.sample(logits.contiguous(), metadata, out)
+    assert torch.equal(metadata.history[:, -1], out)
     return out.tolist()
 
 

@@ -158,7 +158,7 @@ class Sampler:
             self._bias_ids.tensor,
             self._bias_values.tensor,
         )
-        draws = SamplingMetadata(
+        metadata = SamplingMetadata(
             spans=self._spans.tensor[:rows],
             positions=self._positions.tensor[:rows],
             samples=self._samples.tensor[:rows],
@@ -181,7 +181,7 @@ class Sampler:
         self._model.adjust_logits(kernels, logits)
         kernels.all_finite(logits, self._finite.tensor[:rows])
         kernels.checksum(logits, self._checksums.tensor[:rows])
-        kernels.sample(logits, draws, self._tokens.tensor[:rows])
+        kernels.sample(logits, metadata, self._tokens.tensor[:rows])
 
     def _score(self, rows: int, width: int) -> list[NDArray[Any]]:
         device = self._kernels.device

@@ -128,8 +128,8 @@ class TracingKernels:
     def checksum(self, logits: Tensor, out: Tensor) -> None:
         self._compare("checksum", (logits, out), [out])
 
-    def sample(self, logits: Tensor, draws: SamplingMetadata, out: Tensor) -> None:
-        self._compare("sample", (logits, draws, out), [out])
+    def sample(self, logits: Tensor, metadata: SamplingMetadata, out: Tensor) -> None:
+        self._compare("sample", (logits, metadata, out), [out])
 
     def all_reduce(self, x: Tensor) -> None:
         self._run("all_reduce", lambda: self._inner.all_reduce(x))

@@ -24,7 +24,7 @@ from llmkit.kernels.cpu import (
     sampling,
     scoring,
 )
-from llmkit.kernels.cpu.memory import Arena, Spare
+from llmkit.kernels.cpu.memory import Arena, SharedBuffer
 from llmkit.kernels.cpu.native import Call, Kernel, source_digest
 from llmkit.kernels.cpu.pool import KernelThreadPool, Program, work_entry
 from llmkit.kernels.cpu.tile import PAGE
@@ -50,6 +50,8 @@ def host_cpu() -> str:
 
 
 class CpuKernels(Kernels):
+    """The CPU back end. It runs each kernel as a set of tasks on a thread pool."""
+
     name = "cpu"
     invariant = True
     device = torch.device("cpu")
@@ -59,7 +61,7 @@ class CpuKernels(Kernels):
         self._threads = threads
         self._pool = KernelThreadPool(threads, self.board)
         self._layer = NO_LAYER
-        self._arena, self._spare = Arena(), Spare()
+        self._arena, self._shared_buffer = Arena(), SharedBuffer()
         self._recording: list[Call | Callable[[], None]] | None = None
 
     def compile(self, on_progress: Callable[[int, int], None]) -> None:
@@ -101,7 +103,7 @@ class CpuKernels(Kernels):
             self._recording.append(function)
 
     def enter_layer(self, index: int) -> None:
-        self._layer = index  # the pool writes it to the board when it gets there
+        self._layer = index  # the pool writes it to the progress board when it runs the call
 
     def _run(self, call: Call) -> None:
         call = call._replace(layer=self._layer)
@@ -129,7 +131,7 @@ class CpuKernels(Kernels):
     unpack_cache = staticmethod(pages.unpack_cache)
 
     def finish(self, matrix: Matrix) -> Matrix:
-        return packed_bf16.squeeze(matrix, self._arena, self._run_now)
+        return packed_bf16.pack_12bit(matrix, self._arena, self._run_now)
 
     def unpack(self, matrix: Matrix) -> Tensor:
         if matrix.groups:
@@ -163,7 +165,7 @@ class CpuKernels(Kernels):
         self._run(pages.rope_and_cache(qkv, table, batch, cache, norms, self._threads))
 
     def attention(self, qkv: Tensor, batch: Batch, cache: KVCache, out: Tensor) -> None:
-        for each in attention.attention(qkv, batch, cache, out, self._threads, self._spare):
+        for each in attention.attention(qkv, batch, cache, out, self._threads, self._shared_buffer):
             self._run(each)
 
     def sigmoid_mul(self, gate: Tensor, x: Tensor) -> None:
@@ -206,8 +208,8 @@ class CpuKernels(Kernels):
     def checksum(self, logits: Tensor, out: Tensor) -> None:
         self._run(sampling.checksum(logits, out))
 
-    def sample(self, logits: Tensor, draws: SamplingMetadata, out: Tensor) -> None:
-        self._run(sampling.sample(logits, draws, out))
+    def sample(self, logits: Tensor, metadata: SamplingMetadata, out: Tensor) -> None:
+        self._run(sampling.sample(logits, metadata, out))
 
     def score(self, logits: Tensor, tokens: Tensor, out: Scores) -> None:
         self._run(scoring.score(logits, tokens, out))

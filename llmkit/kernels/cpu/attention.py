@@ -1,8 +1,8 @@
-"""Attention over the paged cache.
+"""Attention over the paged KV cache.
 
-The softmax is taken over segments of absolute positions. A query's part for one segment depends on
-no other, and its parts are merged from first to last. So few rows can share their segments out
-among threads, and still get the bits of a long prompt.
+The softmax is computed in segments of absolute positions. A query's partial result for one segment
+does not depend on the others, and the partial results are always merged from first to last. So a
+small batch can split its segments among threads, and still get the same bits as a long prefill.
 """
 
 import math
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from llmkit.kernels.cpu import panels
-from llmkit.kernels.cpu.memory import Spare
+from llmkit.kernels.cpu.memory import SharedBuffer
 from llmkit.kernels.cpu.native import (
     Address,
     Call,
@@ -54,13 +54,14 @@ from llmkit.kernels.cpu.vector import (
 from llmkit.kernels.interface import Batch, KVCache
 
 SEGMENT = 16 * PAGE
-_TASK_TOKENS = 32  # at most; they share each segment while it is in the CPU's cache
+_TASK_TOKENS = 32  # at most; a task's tokens reuse each segment while it is in the CPU's cache
 _FEW_ROWS = 16
-_TASKS_A_THREAD = 4
+_TASKS_PER_THREAD = 4
 _TABLE_BYTES = 8 * SEGMENT // PAGE  # the addresses of a segment's pages
 _TILE_WIDTH = TALL_PANELS * PANEL
 
-# A part is the sum of weighted values, padded to whole panels, then a vector that begins with:
+# A partial result ("part") is the weighted sum of values, padded to whole panels, followed by one
+# vector that begins with the sum of the softmax weights and the largest score.
 _TOTAL, _PEAK = 0, 1
 
 _ZEROS = torch.zeros(_TILE_WIDTH)
@@ -90,16 +91,16 @@ class _Attend(NamedTuple):
     padded: int
     scale: float
     per_task: int
-    shares: int  # the tasks that take turns at the same rows' segments
-    parts: FloatPointer = _ZEROS  # [segments, kv_heads, rows, group], for several shares
+    shares: int  # how many tasks split the segments of the same rows
+    parts: FloatPointer = _ZEROS  # [segments, kv_heads, rows, group], used if shares > 1
     zeros: FloatPointer = _ZEROS
 
 
 def attention(
-    qkv: Tensor, batch: Batch, cache: KVCache, out: Tensor, threads: int, spare: Spare
+    qkv: Tensor, batch: Batch, cache: KVCache, out: Tensor, threads: int, buffer: SharedBuffer
 ) -> list[Call]:
     rows, heads, longest = len(qkv), out.shape[1] // cache.head_dim, batch.history.shape[1]
-    wanted = ceil_div(_TASKS_A_THREAD * threads, cache.kv_heads)  # tasks for each KV head
+    wanted = ceil_div(_TASKS_PER_THREAD * threads, cache.kv_heads)  # tasks for each KV head
     few = rows <= _FEW_ROWS
     a = _Attend(
         **layout(qkv, batch, cache),
@@ -116,17 +117,17 @@ def attention(
     scratch = _TABLE_BYTES + MAX_ROWS * (SEGMENT + part) + 2 * a.per_task * a.group * part
     if a.shares == 1:
         return [_attention.call(a, tasks, scratch)]
-    a = a._replace(parts=spare.floats(ceil_div(longest, SEGMENT) * _FEW_ROWS * heads * part))
+    a = a._replace(parts=buffer.floats(ceil_div(longest, SEGMENT) * _FEW_ROWS * heads * part))
     return [_attention.call(a, tasks, scratch), _merge_shares.call(a, a.kv_heads, part)]
 
 
 class _Scratch(NamedTuple):
     key_pages: Any
     value_pages: Any
-    next_pages: Any  # the keys of the segment that the task comes to next
+    next_pages: Any  # the key pages of the segment that the task reads next
     scores: Any  # [MAX_ROWS, SEGMENT]
-    parts: Any  # of one tile
-    queries: Any  # as far apart as parts
+    parts: Any  # the partial results of one tile
+    queries: Any  # with the same stride as `parts`
     merged: Any
 
 
@@ -197,7 +198,7 @@ def _attend_span(
 
 @helper
 def _first_segment(a: _Attend, row: int, share: int) -> int:
-    """The turns start with the row, so that several short contexts go to different shares."""
+    """The first segment of a share. It rotates with the row, to spread out short contexts."""
     return (max(a.positions[row] + 1 - a.window, 0) // SEGMENT + (share + row) % a.shares) * SEGMENT
 
 
@@ -205,7 +206,7 @@ def _first_segment(a: _Attend, row: int, share: int) -> int:
 def _list_pages(
     a: _Attend, row: int, kv_head: int, segment: int, base: int, page_bytes: int, out: Any
 ) -> None:
-    """The addresses of a segment's pages. The row's own stands in for those after it."""
+    """Write the addresses of a segment's pages. Pages past the row's own repeat its address."""
     last = a.positions[row] // PAGE
     first = min(segment // PAGE, last)
     block, within = divmod(first, a.block_pages)
@@ -227,9 +228,10 @@ def _shared_part(a: _Attend, segment: int, kv_head: int, query: int) -> Any:
 def _attend_tile(
     a: _Attend, s: _Scratch, first: int, height: int, first_sees: int, parts: Any
 ) -> None:
-    """Write some queries' parts for one segment, of which the first row sees `first_sees` keys.
+    """Write the partial results of `height` queries for one segment.
 
-    Values are fetched while keys are multiplied, and the next keys while values are.
+    The span's first row sees `first_sees` keys from the segment's start. The values are prefetched
+    while the keys are multiplied, and the next keys while the values are.
     """
     size, none, stride = a.padded + LANES, int64(0), int64(SEGMENT)
     depth = min(first_sees + (first + height - 1) // a.group, SEGMENT)
@@ -240,7 +242,7 @@ def _attend_tile(
         multiply_keys(a.kind, height, TALL_PANELS, queries, keys, a.head_dim, zeros, scores)
 
     for i in range(height):
-        # What lies past a query's own position may be stale, and gets no weight.
+        # Cache entries past a query's own position may be stale, so they get no weight.
         sees = first_sees + (first + i) // a.group
         seen, weights = min(sees, SEGMENT), advance(s.scores, i * SEGMENT)
         if sees - a.window >= seen:  # the whole segment lies behind this query's window
@@ -280,7 +282,7 @@ def _clear(merged: Any, padded: int) -> None:
 
 @helper
 def _merge(a: _Attend, part: Any, merged: Any) -> None:
-    if part[a.padded + _TOTAL] == 0:  # behind the window
+    if part[a.padded + _TOTAL] == 0:  # the segment is outside the sliding window
         return
     ours, theirs = merged[a.padded + _PEAK], part[a.padded + _PEAK]
     peak, scale, end = max(ours, theirs), splat(a.scale), a.padded + _TOTAL + 1

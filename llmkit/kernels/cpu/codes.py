@@ -1,7 +1,7 @@
-"""Quantized weights in panels.
+"""The panel layout of quantized weights.
 
 A panel's row has a pair of codes for each lane: the first vector's in the low half, and the
-second's in the high half. One widening load then serves both.
+second's in the high half. One widening load then serves both vectors.
 """
 
 from typing import Any
@@ -23,8 +23,9 @@ INT4, INT8, FP8 = range(3)
 KINDS: dict[CodeType, int] = {"int4": INT4, "int8": INT8, "fp8": FP8}
 ROW_BYTES = {INT4: LANES, INT8: PANEL, FP8: PANEL}
 
-# `emit_decode` leaves an 8-bit code where it is cheapest, and the scale makes up for it. In a
-# float16's places, the bits of an E4M3 number mean 1/256 of it, subnormal or not.
+# `emit_decode` leaves an 8-bit code in the cheapest bit position, and these factors correct the
+# scale for that. Read as a float16, the bits of an E4M3 number give 1/256 of its value, even if it
+# is subnormal.
 _CORRECTIONS = {INT8: (2.0**-24, 2.0**-8), FP8: (256.0, 256.0)}
 
 _I8, _I16, _HALF = ir.IntType(8), ir.IntType(16), ir.HalfType()
@@ -73,7 +74,7 @@ def scale_bytes(kind: int) -> int:
 
 
 def emit_factors(builder: Any, kind: int, scales: Any, zeros: Any, vector: int) -> tuple[Any, Any]:
-    """What one vector of a group's columns is multiplied with, and what is then added."""
+    """Load the scale and the offset that decode one vector of a group's columns."""
     if kind == INT4:
         scale = builder.fpext(_load(builder, _HALF, scales, vector), _FLOATS)
         zero = builder.uitofp(_load(builder, _I8, zeros, vector), _FLOATS)
@@ -83,7 +84,7 @@ def emit_factors(builder: Any, kind: int, scales: Any, zeros: Any, vector: int) 
 
 
 def emit_decode(builder: Any, kind: int, row: Any, half: int, factors: tuple[Any, Any]) -> Any:
-    """The weights in one of the two vectors of a panel's row. Those of int8 lack their scale."""
+    """Decode one of the two vectors of a panel's row. int8 weights are left unscaled."""
     b, (scale, offset) = builder, factors
     if kind == INT4:
         both = b.zext(_load(b, _I8, row, 0), _WORDS)
@@ -103,7 +104,7 @@ def emit_decode(builder: Any, kind: int, row: Any, half: int, factors: tuple[Any
 
 @helper
 def read_int8(row: int, column: int) -> Any:
-    """One code of the panel row at the address `row`."""
+    """Read one code from the panel row at the address `row`."""
     return _read_signed(row + 2 * (column % LANES) + column // LANES)
 
 

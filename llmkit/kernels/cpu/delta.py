@@ -1,4 +1,4 @@
-"""The convolution and the recurrence of a gated delta net. Every token takes the same steps."""
+"""The convolution and the recurrence of a gated delta net, computed one token at a time."""
 
 import math
 from typing import Any, NamedTuple
@@ -103,23 +103,24 @@ def _delta_rule(call: Any, task: int, scratch: int) -> None:
             for i in range(size):
                 memory[i] = 0.0
         given = advance(a.qkv, row * a.width + key_head * a.key_dim)
-        _to_length(given, a.key_dim, 1 / math.sqrt(a.key_dim), query)
-        _to_length(advance(given, key_width), a.key_dim, 1.0, key)
+        _scale_to_norm(given, a.key_dim, 1 / math.sqrt(a.key_dim), query)
+        _scale_to_norm(advance(given, key_width), a.key_dim, 1.0, key)
 
         rates = advance(a.rates, 2 * row * a.heads + head)
         step = rates[a.heads] + a.decays[a.heads + head]
         softplus = max(step, 0.0) + math.log1p(math.exp(-abs(step)))
-        fade, strength = (
+        decay, strength = (
             float32(math.exp(-a.decays[head] * softplus)),
             1 / (1 + math.exp(-rates[0])),
         )
         value = advance(a.qkv, row * a.width + 2 * key_width + head * a.value_dim)
         out = advance(a.out, (row * a.heads + head) * a.value_dim)
-        _update(a, memory, query, key, value, fade, float32(strength), out)
+        _update(a, memory, query, key, value, decay, float32(strength), out)
 
 
 @helper
-def _to_length(x: Any, count: int, length: float, out: Any) -> None:
+def _scale_to_norm(x: Any, count: int, length: float, out: Any) -> None:
+    """Write `x`, rescaled so that its L2 norm is `length`."""
     squares = splat(0.0)
     for i in range(0, count, LANES):
         squares = fma(load(x, i, count, 0.0), load(x, i, count, 0.0), squares)
@@ -130,9 +131,13 @@ def _to_length(x: Any, count: int, length: float, out: Any) -> None:
 
 @helper
 def _update(
-    a: _Delta, memory: Any, query: Any, key: Any, value: Any, fade: Any, strength: Any, out: Any
+    a: _Delta, memory: Any, query: Any, key: Any, value: Any, decay: Any, strength: Any, out: Any
 ) -> None:
-    """Two vectors of columns at a time: a whole cache line, and two chains of sums."""
+    """Update one head's state for one token, and write its output.
+
+    It takes two vectors of columns at a time, which fills a cache line and gives two independent
+    sums.
+    """
     end = a.value_dim
     for i in range(0, end, 2 * LANES):
         j = i + LANES
@@ -141,13 +146,13 @@ def _update(
             line, weight = advance(memory, k * end), splat(key[k])
             low = fma(load(line, i, end, 0.0), weight, low)
             high = fma(load(line, j, end, 0.0), weight, high)
-        low_change = (load(value, i, end, 0.0) - low * splat(fade)) * splat(strength)
-        high_change = (load(value, j, end, 0.0) - high * splat(fade)) * splat(strength)
+        low_change = (load(value, i, end, 0.0) - low * splat(decay)) * splat(strength)
+        high_change = (load(value, j, end, 0.0) - high * splat(decay)) * splat(strength)
         low, high = splat(0.0), splat(0.0)
         for k in range(a.key_dim):
             line, weight = advance(memory, k * end), splat(key[k])
-            new_low = fma(low_change, weight, load(line, i, end, 0.0) * splat(fade))
-            new_high = fma(high_change, weight, load(line, j, end, 0.0) * splat(fade))
+            new_low = fma(low_change, weight, load(line, i, end, 0.0) * splat(decay))
+            new_high = fma(high_change, weight, load(line, j, end, 0.0) * splat(decay))
             store(line, i, end, new_low)
             store(line, j, end, new_high)
             low, high = fma(new_low, splat(query[k]), low), fma(new_high, splat(query[k]), high)

@@ -23,7 +23,7 @@ _TASK_FLOATS = 2**13  # fewer are not worth handing to another thread
 
 
 class Split(NamedTuple):
-    """How rows are shared out among tasks."""
+    """How rows are divided among tasks."""
 
     rows: int
     per_task: int
@@ -163,7 +163,7 @@ class _Gate(NamedTuple):
 
 
 def gate(gates: Tensor, weight: Tensor | None, eps: float, x: Tensor) -> Call:
-    """With a weight it is `gated_norm`, and without one `sigmoid_mul`."""
+    """Build a call of `gated_norm` if there is a weight, and of `sigmoid_mul` if not."""
     norms, heads = weight is not None, x if weight is None else x.view(-1, len(weight))
     split = Split.of(heads)
     arguments = _Gate(gates, weight if norms else x, x, norms, eps, heads.shape[1], *split)

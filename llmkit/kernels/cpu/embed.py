@@ -1,4 +1,4 @@
-"""Look-ups in a matrix that is packed for products."""
+"""Embedding lookup in a matrix that is stored in the panel layout of matrix multiplication."""
 
 from typing import Any, NamedTuple
 
@@ -21,8 +21,8 @@ class _Embed(NamedTuple):
     tokens: int
     width: int
     history_stride: int
-    # Only for squeezed weights.
-    squeezed: int = 0
+    # Only for weights packed in 12 bits.
+    packed_12bit: int = 0
     base: int = 0
     spilled: Address = 0
     # Only for int8.
@@ -48,8 +48,8 @@ def embed(table: Matrix, first_token: int, batch: Batch, out: Tensor) -> Call:
         arguments = arguments._replace(
             scales=groups.scales, group_stride=groups.scales.stride(0), group=groups.coding.group
         )
-    if squeezed := table.squeezed:
-        arguments = arguments._replace(squeezed=True, **squeezed._asdict())
+    if packed_12bit := table.packed_12bit:
+        arguments = arguments._replace(packed_12bit=True, **packed_12bit._asdict())
     return _embed.call(arguments, len(out), table.inputs * PANEL // 2)
 
 
@@ -59,7 +59,7 @@ def _embed(call: Any, row: int, scratch: int) -> None:
     token = a.history[a.slots[row] * a.history_stride + a.positions[row]] - a.first_token
     row_bytes = PANEL if a.group else PANEL * panels.item_bytes(a.kind)
     panel = a.table + token // PANEL * a.width * row_bytes
-    if a.squeezed and 0 <= token < a.tokens:
+    if a.packed_12bit and 0 <= token < a.tokens:
         depth, panel = a.width // packed_bf16.QUAD, scratch
         packed_bf16.restore_quads(a.table, token // PANEL * depth, depth, a.base, a.spilled, panel)
     for k in range(a.width):

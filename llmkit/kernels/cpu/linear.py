@@ -1,4 +1,4 @@
-"""Products with a weight matrix."""
+"""Matrix multiplication with dense, quantized and expert weights."""
 
 from typing import Any, NamedTuple
 
@@ -34,20 +34,22 @@ from llmkit.kernels.cpu.tile import (
     PackedBF16Panels,
     Panels,
     Rows,
+    multiply_12bit,
     multiply_codes,
     multiply_panels,
-    multiply_squeezed,
     panels_at_once,
     tile_height,
 )
 from llmkit.kernels.cpu.vector import LANES, advance, copy, floats_at
 from llmkit.kernels.interface import Experts, Matrix, Routes
 
-# A task multiplies a block of rows with a run of panels. A slice of both stays in the L2 cache.
+# A task multiplies a block of rows by a run of panels. A slice of both stays in the L2 cache.
 _BLOCK_ROWS = 16 * MAX_ROWS
-_TASK_WEIGHTS = 2**18  # at most, so that threads finish together and progress shows
+_TASK_WEIGHTS = 2**18  # at most, so that threads finish together and progress is reported often
 _WIDENED_FLOATS = TALL_PANELS * SLICE * PANEL
-_STREAM_AHEAD = 2**13  # bytes. Where memory sets the pace, one stream of panels is the fastest.
+# The prefetch distance in bytes. A memory-bound product is fastest when it reads one panel at a
+# time.
+_STREAM_AHEAD = 2**13
 _ZEROS = torch.zeros(MAX_PANELS * PANEL)
 
 
@@ -102,11 +104,11 @@ class _Linear(NamedTuple):
     bounds: IntPointer = _ZEROS
     stride: int = 0
     repeats: int = 0  # choices that read the same row of x
-    # Only for squeezed weights.
-    squeezed: int = 0
+    # Only for weights packed in 12 bits.
+    packed_12bit: int = 0
     base: int = 0
     spilled: Address = 0
-    # Only for codes.
+    # Only for quantized weights.
     scales: Address = 0
     zeros: Address = 0
     scale_bytes: int = 0
@@ -137,7 +139,8 @@ def _call(arguments: _Linear, tasks: int, scratch: int) -> Call:
 def _arguments(x: Tensor, matrix: Matrix, out: Tensor, row_blocks: int, threads: int) -> _Linear:
     count = ceil_div(out.shape[1], PANEL)
     groups = matrix.groups
-    # A task's first panels come slowly, which weighs most where there is little else to do.
+    # A task's first panels are not prefetched. That costs most when there is little arithmetic for
+    # each byte, so those cases get larger tasks.
     most = _TASK_WEIGHTS * (4 if len(x) == 1 else 2 if groups else 1)
     runs = min(ceil_div(count * PANEL * matrix.inputs, most * threads) * threads, count)
     arguments = _Linear(
@@ -154,9 +157,9 @@ def _arguments(x: Tensor, matrix: Matrix, out: Tensor, row_blocks: int, threads:
         row_blocks,
         runs,
     )
-    if squeezed := matrix.squeezed:
+    if packed_12bit := matrix.packed_12bit:
         return arguments._replace(
-            row_bytes=packed_bf16.ROW_BYTES, squeezed=True, **squeezed._asdict()
+            row_bytes=packed_bf16.ROW_BYTES, packed_12bit=True, **packed_12bit._asdict()
         )
     if not groups:
         return arguments
@@ -172,7 +175,10 @@ def _arguments(x: Tensor, matrix: Matrix, out: Tensor, row_blocks: int, threads:
 
 @kernel(_Linear)
 def _linear(call: Any, task: int, scratch: int) -> None:
-    """Experts share this kernel, since each kernel compiles a copy of every tile."""
+    """Run one task of a dense or an expert product.
+
+    The two share this kernel because each kernel compiles its own copy of every tile.
+    """
     _run_task(call[0], None, task, scratch)
 
 
@@ -183,7 +189,7 @@ def _quantized_linear(call: Any, task: int, scratch: int) -> None:
 
 @inlined
 def _run_task(a: _Linear, coded: bool | None, task: int, widened: int) -> None:
-    """With None for `coded`, the paths for codes are not built; otherwise only those are."""
+    """Run one task. Numba compiles the dense paths if `coded` is None, else the quantized ones."""
     scratch = widened + 4 * _WIDENED_FLOATS
     block, run = divmod(task, a.runs)
     count = (a.outputs + PANEL - 1) // PANEL
@@ -208,7 +214,7 @@ def _run_task(a: _Linear, coded: bool | None, task: int, widened: int) -> None:
 def _multiply_expert(
     a: _Linear, coded: bool | None, widened: int, expert: int, first: int, end: int, x: Any
 ) -> None:
-    """Gathers the expert's rows into `x`, a block at a time, and scatters their products."""
+    """Gather the expert's rows into `x`, a block at a time, multiply, and scatter the results."""
     products = Rows(advance(x, _BLOCK_ROWS * a.inputs), (end - first) * PANEL)
     skipped, column = expert * a.stride // PANEL, first * PANEL
     for top in range(a.bounds[expert], a.bounds[expert + 1], _BLOCK_ROWS):
@@ -234,7 +240,11 @@ def _multiply(
     end: int,
     out: Rows,
 ) -> None:
-    """The first of several tiles decodes the weights, and leaves them at `widened`."""
+    """Multiply `rows` rows by the panels from `first` to `end`.
+
+    If the rows need several tiles, the first tile decodes the weights and stores them at `widened`
+    for the others.
+    """
     panel_bytes = a.inputs * a.row_bytes
     tiles = (rows + MAX_ROWS - 1) // MAX_ROWS
     step = (a.row_bytes + tiles - 1) // tiles  # each tile fetches its share of the next panels
@@ -252,7 +262,7 @@ def _multiply(
             row = 0
             for tile in range(tiles):
                 height = tile_height(rows - row)
-                if (a.group or a.squeezed) and tile == 0 and tiles > 1:
+                if (a.group or a.packed_12bit) and tile == 0 and tiles > 1:
                     height = max(rows - (tiles - 1) * MAX_ROWS, WIDENING_ROWS)
                 x = Rows(advance(given, row * a.inputs + k), a.inputs)
                 y = Rows(advance(out.first, row * out.stride + (panel - first) * PANEL), out.stride)
@@ -262,12 +272,12 @@ def _multiply(
                     coding = _coded(a, source, panel * PANEL, k, widened, tiles > 1)
                     kind = a.kind + WIDENED * (tile > 0)
                     multiply_codes(kind, height, count, x, coding, depth, start, y)
-                elif a.squeezed and tile == 0:
-                    squeezed = PackedBF16Panels(source, a.base, a.spilled, widened)
+                elif a.packed_12bit and tile == 0:
+                    packed_12bit = PackedBF16Panels(source, a.base, a.spilled, widened)
                     kind = RESTORING if tiles > 1 else ALONE
-                    multiply_squeezed(kind, height, count, x, squeezed, depth, start, y)
+                    multiply_12bit(kind, height, count, x, packed_12bit, depth, start, y)
                 else:
-                    if a.squeezed:
+                    if a.packed_12bit:
                         source = Panels(widened, int64(RESTORED_BYTES), wanted, panel_bytes, step)
                     multiply_panels(a.kind, height, count, x, source, depth, start, y)
                 row += height

@@ -1,4 +1,4 @@
-"""Large allocations, placed so that the kernel can back them with huge pages."""
+"""Large allocations, placed so that the operating system can back them with huge pages."""
 
 import contextlib
 import math
@@ -11,8 +11,8 @@ _SLAB_BYTES = 64 * 2**20
 _ALIGNMENT = 64
 
 
-def untouched(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """Zeros that cost no memory until they are written."""
+def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Return a tensor of zeros that takes no physical memory until it is written."""
     return torch.frombuffer(_map(math.prod(shape) * dtype.itemsize), dtype=dtype).view(shape)
 
 
@@ -21,7 +21,10 @@ def _map(size: int) -> mmap.mmap:
 
 
 class Arena:
-    """Zeros on huge pages. Decoding reads every weight once a token, and would miss the TLB."""
+    """Allocates zeroed tensors on huge pages.
+
+    Decoding reads every weight once for each token, so small pages would cause TLB misses.
+    """
 
     def __init__(self) -> None:
         self._mapping: mmap.mmap | None = None
@@ -40,7 +43,7 @@ class Arena:
         return taken.view(dtype).view(shape)
 
     def shorten(self, taken: Tensor, shape: tuple[int, ...]) -> Tensor:
-        """The start of `taken`. If that was the last to be taken, its rest is used again."""
+        """Shrink `taken` to `shape`. If it was the latest allocation, its remainder is reused."""
         kept = taken.view(-1)[: math.prod(shape)]
         start = taken.data_ptr() - self._slab.data_ptr()
         if start >= 0 and start + _aligned(taken.nbytes) == self._used:
@@ -49,7 +52,7 @@ class Arena:
         return kept.view(shape)
 
     def _release_rest(self) -> None:
-        """A slab's end that was given back, and that nothing fitted in, still takes memory."""
+        """Free the unused end of the slab, which still takes memory if `shorten` gave it back."""
         start = _aligned(self._used, mmap.PAGESIZE)
         if self._mapping and start < len(self._mapping):
             self._mapping.madvise(mmap.MADV_DONTNEED, start)
@@ -59,13 +62,13 @@ def _aligned(size: int, unit: int = _ALIGNMENT) -> int:
     return -(-size // unit) * unit
 
 
-class Spare:
-    """Memory that outlasts a task, for calls that never run at the same time."""
+class SharedBuffer:
+    """A buffer that outlasts a task, shared by calls that never run at the same time."""
 
     def __init__(self) -> None:
         self._floats = torch.empty(0)
 
     def floats(self, count: int) -> Tensor:
-        if count > len(self._floats):  # calls that were recorded keep the old one
-            self._floats = untouched((count,), torch.float32)
+        if count > len(self._floats):  # recorded calls keep the old buffer alive
+            self._floats = lazy_zeros((count,), torch.float32)
         return self._floats

@@ -1,4 +1,4 @@
-"""Routing, and the sum over a token's experts. Their products are in `linear`."""
+"""Mixture-of-experts routing and the weighted sum of experts. Their matmuls are in `linear`."""
 
 import math
 from typing import Any, NamedTuple
@@ -30,7 +30,7 @@ class _Route(NamedTuple):
     order: IntPointer
     bounds: IntPointer
     width: int
-    total: int  # of experts
+    total: int  # the number of experts on all ranks
     per_token: int
     biased: int
     groups: int
@@ -73,7 +73,7 @@ def route(logits: Tensor, router: MoERouter, out: Routes) -> list[Call]:
 @kernel(_Route, common=False)
 def _choose(call: Any, task: int, scratch: int) -> None:
     a = call[0]
-    scores, merits = floats_at(scratch), advance(floats_at(scratch), a.total)
+    scores, priorities = floats_at(scratch), advance(floats_at(scratch), a.total)
     for row in rows_of(task, a.rows, a.per_task):
         logits, whole = advance(a.logits, row * a.width), float32(1)
         if not a.biased:
@@ -81,14 +81,14 @@ def _choose(call: Any, task: int, scratch: int) -> None:
         for i in range(a.total):
             if a.biased:
                 scores[i] = 1 / (1 + math.exp(-logits[i]))
-            merits[i] = scores[i] + a.bias[i] if a.biased else logits[i]
+            priorities[i] = scores[i] + a.bias[i] if a.biased else logits[i]
         if a.kept_groups < a.groups:
-            _drop_groups(a, merits, advance(merits, a.total))
+            _drop_groups(a, priorities, advance(priorities, a.total))
 
         first, total = row * a.per_token, float32(1e-20)
         for choice in range(first, first + a.per_token):
-            best = _best(merits, a.total)
-            merits[best] = -math.inf
+            best = _best(priorities, a.total)
+            priorities[best] = -math.inf
             a.experts[choice] = best - a.first_own if 0 <= best - a.first_own < a.own else -1
             a.weights[choice] = scores[best] / whole
             total += a.weights[choice]
@@ -98,7 +98,7 @@ def _choose(call: Any, task: int, scratch: int) -> None:
 
 @helper
 def _best(values: Any, count: int) -> int:
-    """The lowest index of the largest value; a valid one whatever the values are."""
+    """The lowest index of the largest value. The index is valid even if the values are NaN."""
     best = 0
     for i in range(1, count):
         if values[i] > values[best]:
@@ -107,10 +107,10 @@ def _best(values: Any, count: int) -> int:
 
 
 @helper
-def _drop_groups(a: _Route, merits: Any, sums: Any) -> None:
+def _drop_groups(a: _Route, priorities: Any, sums: Any) -> None:
     size = a.total // a.groups
     for group in range(a.groups):
-        members = advance(merits, group * size)
+        members = advance(priorities, group * size)
         best = _best(members, size)
         first, members[best] = members[best], -math.inf
         sums[group] = first + members[_best(members, size)]
@@ -119,7 +119,7 @@ def _drop_groups(a: _Route, merits: Any, sums: Any) -> None:
         sums[_best(sums, a.groups)] = -math.inf
     for i in range(a.total):
         if sums[i // size] != -math.inf:
-            merits[i] = -math.inf
+            priorities[i] = -math.inf
 
 
 @kernel(_Route, common=False)

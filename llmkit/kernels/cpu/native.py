@@ -1,4 +1,4 @@
-"""Compiles kernels with Numba, and describes calls to them as plain rows of integers."""
+"""Compiles kernels with Numba, and encodes each call's arguments as a flat C struct."""
 
 import contextlib
 import functools
@@ -29,7 +29,8 @@ IntPointer = Annotated[Any, types.CPointer(types.int32)]
 LongPointer = Annotated[Any, types.CPointer(types.int64)]
 Address = Annotated[Any, types.int64]  # of weights or a cache, whose element type varies
 
-# Conversions in compiled code. A constant would get a type, and so a compilation, of its own.
+# Casts for use in compiled code. Numba gives a bare constant its own type, and would compile the
+# callee again for it.
 int64 = typing.cast(Callable[[Any], int], np.int64)
 float32 = typing.cast(Callable[[Any], float], np.float32)
 
@@ -43,7 +44,7 @@ def helper(function: F) -> F:
 
 
 def inlined(function: F) -> F:
-    """A helper that is pasted into its callers, which saves compiling its callees once more."""
+    """Declare a helper that Numba inlines, which avoids compiling its callees a second time."""
     return typing.cast(F, numba.njit(inline="always", **_OPTIONS)(function))
 
 
@@ -54,7 +55,10 @@ def intrinsic(define: Callable[..., Any]) -> Callable[..., Any]:
 
 @functools.cache
 def source_digest() -> str:
-    """Names the cache's folder, since Numba misses an edit to a callee in another file."""
+    """Hash the kernels' sources, to name the folder of compiled code.
+
+    Numba's own cache check misses an edit to a callee in another file.
+    """
     here = Path(__file__).parent
     sources = [
         *sorted(here.glob("*.py")),
@@ -93,12 +97,16 @@ def compile_entry(function: Callable[..., None], *arguments: Any) -> Any:
         except Exception:
             if not cache:
                 raise
-            # A damaged cache file or a full disk must cost only time. A real fault raises again.
+            # A damaged cache file or a full disk must only cost time, so compile again without the
+            # cache. A real compilation error is raised again.
             return numba.cfunc(signature, **_OPTIONS)(function)
 
 
 class Kernel:
-    """A function `(pointer to its arguments, task, scratch address)`. Tasks run in any order."""
+    """A function of (pointer to its arguments, task index, scratch address), compiled on first use.
+
+    The tasks of one call may run in any order.
+    """
 
     common: typing.ClassVar[list["Kernel"]] = []
 
@@ -122,6 +130,8 @@ class Kernel:
 
 
 class Call(NamedTuple):
+    """A kernel with its encoded arguments, ready to run on the thread pool."""
+
     address: int
     arguments: bytes
     tasks: int
@@ -131,7 +141,11 @@ class Call(NamedTuple):
 
 
 def kernel(arguments: type, *, common: bool = True) -> Callable[[Callable[..., None]], Kernel]:
-    """One that few models use is compiled only when their warm-up calls it."""
+    """Declare a kernel that takes the named tuple `arguments`.
+
+    Common kernels are compiled at start-up. The others are compiled at their first call, which is
+    during the loading or warm-up of a model that needs them.
+    """
 
     def declare(function: Callable[..., None]) -> Kernel:
         made = Kernel(function, arguments)

@@ -1,8 +1,8 @@
-"""The paged cache: its layout, and the rotary embedding and write of new tokens.
+"""The layout of the paged KV cache, and the kernel that applies RoPE and writes new tokens.
 
-A page has 16 tokens, and is made of panel rows, so that both of attention's products are the tile
-that multiplies weights. A row of keys has two dimensions of a vector of tokens. A row of values
-has two vectors of dimensions of one token.
+A page holds 16 tokens as panel rows, so that both of attention's products can use the same tile as
+weight matrices. A row of keys holds two dimensions for a vector of tokens. A row of values holds
+two vectors of dimensions for one token.
 """
 
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from llmkit.kernels.cpu import panels
 from llmkit.kernels.cpu.elementwise import normalise, rows_of
-from llmkit.kernels.cpu.memory import untouched
+from llmkit.kernels.cpu.memory import lazy_zeros
 from llmkit.kernels.cpu.native import (
     Address,
     Call,
@@ -34,8 +34,8 @@ def new_cache(
     num_blocks: int, block_size: int, kv_heads: int, head_dim: int, dtype: torch.dtype
 ) -> KVCache:
     pages = num_blocks * block_size // PAGE
-    keys = untouched((kv_heads, pages, ceil_div(head_dim, 2), PAGE // LANES, PANEL), dtype)
-    values = untouched((kv_heads, pages, ceil_div(head_dim, PANEL), PAGE, PANEL), dtype)
+    keys = lazy_zeros((kv_heads, pages, ceil_div(head_dim, 2), PAGE // LANES, PANEL), dtype)
+    values = lazy_zeros((kv_heads, pages, ceil_div(head_dim, PANEL), PAGE, PANEL), dtype)
     return KVCache(keys, values, block_size, kv_heads, head_dim)
 
 
@@ -47,7 +47,7 @@ def unpack_cache(cache: KVCache, blocks: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def layout(qkv: Tensor, batch: Batch, cache: KVCache) -> dict[str, Any]:
-    """The arguments of every kernel that finds a row's heads and pages."""
+    """The arguments that a kernel needs to locate a row's heads and cache pages."""
     return {
         "qkv": qkv,
         "positions": batch.positions,

@@ -41,7 +41,7 @@ def emit_widen(builder: Any, kind: int, address: Any, half: int) -> Any:
 
 
 def emit_half(builder: Any, pairs: Any, half: int) -> Any:
-    """The same, of a bfloat16 row that is loaded already."""
+    """Widen one of the two vectors of a bfloat16 panel row that is already loaded."""
     if half:
         return builder.bitcast(builder.and_(pairs, pairs.type([-(2**16)] * LANES)), _FLOATS)
     return builder.bitcast(builder.shl(pairs, pairs.type([16] * LANES)), _FLOATS)
@@ -54,7 +54,7 @@ def item_bytes(kind: int) -> int:
 
 @helper
 def read(kind: int, row: int, column: int) -> Any:
-    """One element of the panel row at the address `row`."""
+    """Read one element of the panel row at the address `row`."""
     if kind == BFLOAT16:
         return _read_bfloat16(row + 4 * (column % LANES) + 2 * (column // LANES))
     if kind == FLOAT16:

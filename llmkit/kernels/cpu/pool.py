@@ -1,8 +1,8 @@
 """Runs a list of kernel calls on several threads, without returning to Python in between.
 
-The tasks of all calls are numbered in one sequence. A thread claims the next task once every
-task of the earlier calls is done. No thread is needed for any one task, so one that the system
-has put aside delays the others by at most the task that it holds.
+The tasks of all calls are numbered in one sequence. A thread claims the next task once every task
+of the earlier calls is done. Any thread can run any task, so a thread that the operating system
+deschedules delays the others only by the task that it has claimed.
 """
 
 import functools
@@ -23,13 +23,19 @@ from llmkit.util.progress_board import LAYER, WORK, Board
 
 _CLAIMED, _DONE, _COUNTERS = 0, 16, 32  # a cache line or two apart
 _ENTRY = 4  # a call's function, its arguments' address, the number after its last task, its layer
-_TASKS_A_MARK = 8  # the board is written this seldom, since all threads share its cache line
-_SPINS = 4000  # some 100 microseconds; a longer wait sleeps, and frees the core for its cause
+_TASKS_PER_UPDATE = (
+    8  # tasks between writes to the progress board, whose cache line all threads share
+)
+# About 100 microseconds. After that a waiting thread sleeps, which frees its core for the thread
+# that it waits for.
+_SPINS = 4000
 
 _COUNTER = types.CPointer(types.int64)
 
 
 class Program:
+    """A sequence of calls, laid out as the table that the compiled work loop reads."""
+
     def __init__(self, calls: Sequence[Call]) -> None:
         self._calls = calls  # they keep their tensors alive
         self._arguments = np.frombuffer(b"".join(call.arguments for call in calls), np.int64).copy()
@@ -44,6 +50,8 @@ class Program:
 
 
 class _Run:
+    """One execution of a program, with its counters of claimed and finished tasks."""
+
     def __init__(self, program: Program, board: Board) -> None:
         self.program, self.board = program, board
         self.counters = np.zeros(_COUNTERS, np.int64)
@@ -61,21 +69,21 @@ class _Thread:
         if len(self._scratch) < program.scratch_floats + 16:
             self._scratch = np.empty(program.scratch_floats + 16, np.float32)
             self._address = -(-self._scratch.ctypes.data // 64) * 64
-        # ctypes lets go of the GIL.
+        # ctypes releases the GIL.
         work_entry().ctypes(
             program.address, program.ends[-1], run.address, self._address, run.board.address
         )
 
 
 class KernelThreadPool:
-    """The calling thread works too. The others sleep between programs."""
+    """Runs programs on the calling thread and on helper threads, which sleep between programs."""
 
     def __init__(self, threads: int, board: Board) -> None:
         self._board = board
         self._own = _Thread()
         self._inboxes = [queue.SimpleQueue[_Run]() for _ in range(threads - 1)]
         for inbox in self._inboxes:
-            threading.Thread(target=_help, args=(inbox,), name="kernels", daemon=True).start()
+            threading.Thread(target=_run_helper, args=(inbox,), name="kernels", daemon=True).start()
 
     def run(self, program: Program) -> None:
         run = _Run(program, self._board)
@@ -84,7 +92,7 @@ class KernelThreadPool:
         self._own.work(run)
 
 
-def _help(inbox: "queue.SimpleQueue[_Run]") -> None:
+def _run_helper(inbox: "queue.SimpleQueue[_Run]") -> None:
     thread = _Thread()
     while True:
         thread.work(inbox.get())
@@ -92,6 +100,7 @@ def _help(inbox: "queue.SimpleQueue[_Run]") -> None:
 
 @functools.cache
 def work_entry() -> Any:
+    """The compiled loop in which each thread claims and runs tasks."""
     return compile_entry(_work, *[types.int64] * 5)
 
 
@@ -107,7 +116,7 @@ def _work(entries: int, tasks: int, counters: int, scratch: int, board: int) -> 
         if _read(done) < first:
             waited = _wait(waited)
         elif _claim(claimed, task):
-            if task % _TASKS_A_MARK == 0 or longs_at(board)[LAYER] != entry[3]:
+            if task % _TASKS_PER_UPDATE == 0 or longs_at(board)[LAYER] != entry[3]:
                 longs_at(board)[LAYER] = entry[3]
                 _increment(advance(longs_at(board), WORK))
             _invoke(entry[0], entry[1], task - first, scratch)

@@ -1,4 +1,4 @@
-"""From logits to tokens and checksums. A task is a row."""
+"""Sampling and checksums of logits. Each task handles one row."""
 
 import math
 from typing import Any, NamedTuple
@@ -35,7 +35,7 @@ from llmkit.kernels.noise import LARGEST_SCORE, MURMUR_FACTORS, SPLITMIX_FACTORS
 _SPLITMIX = tuple(np.uint64(value) for value in (SPLITMIX_STEP, *SPLITMIX_FACTORS))
 _LOW_32 = 2**32 - 1
 _BITS_OF_ONE = 0x3F800000
-_HEAT = 128  # tokens that are ruled out together, without a logarithm
+_CHUNK = 128  # tokens that can be ruled out together, without computing a logarithm
 
 
 class _Checksum(NamedTuple):
@@ -83,9 +83,9 @@ class _Sample(NamedTuple):
     masks: IntPointer
 
 
-def sample(logits: Tensor, draws: SamplingMetadata, out: Tensor) -> Call:
+def sample(logits: Tensor, metadata: SamplingMetadata, out: Tensor) -> Call:
     rows, vocab = logits.shape
-    arguments = _Sample(logits, out, vocab, draws.history.stride(0), **vars(draws))
+    arguments = _Sample(logits, out, vocab, metadata.history.stride(0), **vars(metadata))
     return _sample.call(arguments, rows, 2 * vocab + 1)
 
 
@@ -98,7 +98,7 @@ def _sample(call: Any, row: int, scratch: int) -> None:
         scores, spare = floats_at(scratch), scratch + 4 * a.vocab
         copy(advance(a.logits, row * a.vocab), scores, a.vocab)
         if a.mask_starts[span] >= 0:
-            _forbid(scores, advance(a.masks, a.mask_starts[span]), a.vocab)
+            _apply_mask(scores, advance(a.masks, a.mask_starts[span]), a.vocab)
         for i in range(a.bias_ends[span], a.bias_ends[span + 1]):
             scores[a.bias_ids[i]] += a.bias_values[i]
         _penalize(a, span, scores, history, position + 1, ints_at(spare))
@@ -107,7 +107,7 @@ def _sample(call: Any, row: int, scratch: int) -> None:
 
 
 @helper
-def _forbid(scores: Any, mask: Any, count: int) -> None:
+def _apply_mask(scores: Any, mask: Any, count: int) -> None:
     for first in range(0, count, 32):
         word = mask[first // 32]
         for bit in range(min(count - first, 32)):
@@ -133,7 +133,7 @@ def _penalize(a: _Sample, span: int, scores: Any, history: Any, length: int, cou
             if count:
                 score -= presence
             scores[token] = min(max(score, -LARGEST_SCORE), LARGEST_SCORE)
-            counts[token] = -1  # once for each token
+            counts[token] = -1  # penalize each token only once
 
 
 @helper
@@ -154,20 +154,21 @@ def _choose(a: _Sample, span: int, position: int, scores: Any, spare: int) -> in
         floor = max(floor, _highest_floor(spare, a.vocab, True, wanted))
 
     key = int64(_splitmix(_splitmix(np.uint64(a.seeds[span])) + np.uint64(position)))
-    return _race(weights, a.vocab, floor, key)
+    return _gumbel_max(weights, a.vocab, floor, key)
 
 
 @helper
-def _race(weights: Any, count: int, floor: Any, key: Any) -> int:
-    """Gumbel-max with both sides exponentiated: the largest weight / -log(uniform) wins."""
+def _gumbel_max(weights: Any, count: int, floor: Any, key: Any) -> int:
+    """Sample by the Gumbel-max trick, exponentiated: the largest weight / -log(uniform) wins."""
     winner, best = 0, 0.0
-    for first in range(0, count, _HEAT):
-        # -log(uniform) is above 1 - uniform. This loop has no branch, and so runs on vectors.
-        heat, size, hopefuls = advance(weights, first), min(count - first, _HEAT), 0
+    for first in range(0, count, _CHUNK):
+        # -log(uniform) is greater than 1 - uniform, which bounds each score from above. The first
+        # loop has no branch, so it is vectorized.
+        chunk, size, candidates = advance(weights, first), min(count - first, _CHUNK), 0
         for i in range(size):
-            hopefuls += (heat[i] >= floor) & (heat[i] > best * (1 - _uniform(first + i, key)))
-        for i in range(size if hopefuls else 0):
-            weight, uniform = heat[i], _uniform(first + i, key)
+            candidates += (chunk[i] >= floor) & (chunk[i] > best * (1 - _uniform(first + i, key)))
+        for i in range(size if candidates else 0):
+            weight, uniform = chunk[i], _uniform(first + i, key)
             if weight >= floor and weight > best * (1 - uniform):
                 score = weight / -math.log(uniform)
                 winner, best = first + i if score > best else winner, max(best, score)
@@ -181,7 +182,7 @@ def _uniform(token: int, key: int) -> Any:
 
 @helper
 def _amount_above(weights: Any, count: int, by_mass: bool, floor: Any) -> Any:
-    """The sum, or the number, of the weights that reach `floor`."""
+    """The sum (if `by_mass`) or the number of the weights that are at least `floor`."""
     total = splat(0.0)
     for i in range(0, count, LANES):
         weight = load(weights, i, count, -1.0)
@@ -191,7 +192,10 @@ def _amount_above(weights: Any, count: int, by_mass: bool, floor: Any) -> Any:
 
 @helper
 def _highest_floor(weights: int, count: int, by_mass: bool, wanted: Any) -> Any:
-    """Bisect the floats from 0 to 1, which are ordered as their bits are. No sort is needed."""
+    """Find the highest threshold that keeps at least `wanted` weights, or that much mass.
+
+    Floats from 0 to 1 are ordered like their bits, so bisecting the bits avoids a sort.
+    """
     as_bits, as_float = ints_at(weights + 4 * count), floats_at(weights + 4 * count)
     low, high = 0, _BITS_OF_ONE
     while low < high:

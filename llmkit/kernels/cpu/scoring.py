@@ -1,4 +1,4 @@
-"""Log probabilities, ranks and the likeliest alternatives. A task is a row."""
+"""Log probabilities, ranks and the likeliest alternatives. Each task handles one row."""
 
 import math
 from typing import Any, NamedTuple
@@ -48,7 +48,7 @@ def _score(call: Any, row: int, scratch: int) -> None:
 
 @helper
 def _select(logits: Any, count: int, heap: Any, width: int) -> None:
-    """Leave the `width` likeliest ids in `heap`, in order. Its root is the worst that is kept."""
+    """Write the `width` likeliest ids to `heap`, in order, using a heap whose root is the worst."""
     for i in range(width):
         heap[i] = i
     for i in range(width // 2, -1, -1):

@@ -28,16 +28,19 @@ from llmkit.kernels.cpu.vector import (
     prefetch,
 )
 
-# Six rows of a panel are twelve sums, and two columns, a broadcast and a mask make sixteen
-# registers. With more, a tile grows wider: more rows could all fall in one set of the L1 cache.
+# Six rows of a panel need 12 registers for sums. Two columns, a broadcast and a mask bring that to
+# 16. With more registers a tile grows wider, not taller, because more rows could all map to one set
+# of the L1 cache.
 MAX_ROWS = 6
 TALL_PANELS = REGISTERS // 16
 MAX_PANELS = 4
-SLICE = 768  # of K, which the tiles of many rows finish together
-WIDENING_ROWS = 4  # the least of a tile that widens or restores weights for others
-WIDENED = len(codes.KINDS)  # added to a kind of codes, for the floats that another tile has left
-ALONE, RESTORING = range(2)  # the kinds of a tile of squeezed weights
-RESTORED_BYTES = 2 * SLICE * PANEL  # of each panel that it leaves for others
+SLICE = 768  # the steps along K that all tiles of a row block finish before the next slice
+WIDENING_ROWS = 4  # the fewest rows in a tile that decodes weights for other tiles
+# Added to a quantized kind if the tile reads floats that another decoded.
+WIDENED = len(codes.KINDS)
+# Whether a tile of 12-bit weights also stores them unpacked for other tiles.
+ALONE, RESTORING = range(2)
+RESTORED_BYTES = 2 * SLICE * PANEL  # the size of each panel that such a tile unpacks
 PAGE = 16  # the tokens of a cache page
 
 _BYTES = ir.IntType(8).as_pointer()
@@ -61,19 +64,19 @@ class Panels(NamedTuple):
 
 
 class PackedBF16Panels(NamedTuple):
-    """A tile that is the first of several leaves bfloat16 panels for the others."""
+    """Panels of 12-bit weights. The first of several tiles unpacks them for the others."""
 
     panels: Panels
     base: int
     spilled: int
-    restored: int  # their address
+    restored: int  # the address of the unpacked bfloat16 panels
 
 
 class CodedPanels(NamedTuple):
-    """Panels of codes. A tile that is the first of several leaves floats for the others."""
+    """Panels of quantized weights. The first of several tiles decodes them for the others."""
 
     panels: Panels
-    scales: int  # the addresses of the first panel's, in the first group
+    scales: int  # the addresses of the first panel's scales and zero points, in the first group
     zeros: int
     group_stride: int  # in columns
     group: int
@@ -91,7 +94,7 @@ class Pages(NamedTuple):
 
 
 class _Tile:
-    """Emits the code of one shape."""
+    """Emits the LLVM IR for one tile shape."""
 
     def __init__(self, builder: Any, kind: int, rows: int, count: int, start: Any, y: Any) -> None:
         self.builder, self.kind, self.count = builder, kind, count
@@ -113,7 +116,7 @@ class _Tile:
 
     @contextlib.contextmanager
     def steps(self, first: Any, end: Any) -> Iterator[Any]:
-        """A loop that stays rolled. Unrolled, LLVM mixes its steps and runs out of registers."""
+        """Emit a loop that is not unrolled. If it were, LLVM would run out of registers."""
         b, module = self.builder, self.builder.module
         with cgutils.for_range(b, end, start=first) as loop:
             yield loop.index
@@ -123,7 +126,7 @@ class _Tile:
         latch.terminator.set_metadata("llvm.loop", hints)
 
     def cells(self, rows: Any) -> list[tuple[Any, Any]]:
-        """Each sum, with its place in `rows`."""
+        """Pair each accumulator with its address in `rows`."""
         b, found = self.builder, []
         for row, sums in enumerate(self.sums):
             first = b.bitcast(self.row_of(rows, row), self.floats.as_pointer())
@@ -146,7 +149,7 @@ class _Tile:
         self.multiply_add(x, k, columns)
 
     def multiply_add(self, x: Any, k: Any, columns: list[Any], first: int = 0) -> None:
-        """To each row's sums from `first` on."""
+        """Add x[row, k] * columns to each row's accumulators, from the one at `first` on."""
         b = self.builder
         for row, sums in enumerate(self.sums):
             value = broadcast(b, b.load(b.gep(self.row_of(x, row), [k])))
@@ -157,7 +160,7 @@ class _Tile:
         return call_llvm(self.builder, f"llvm.fma.v{LANES}f32", self.floats, *terms)
 
     def panel_rows(self, source: Any, k: Any, row_bytes: int, rows: int = 1) -> list[Any]:
-        """The address of each panel's row `k`. It prefetches as much as `rows` rows."""
+        """Return the address of each panel's row `k`, and prefetch `rows` rows' worth of bytes."""
         b = self.builder
         address, stride, ahead, ahead_stride, ahead_step = cgutils.unpack_tuple(b, source)
         first = self.at(b.inttoptr(address, _BYTES), k, I64(row_bytes))
@@ -171,7 +174,7 @@ class _Tile:
             rows = self.panel_rows(source, k, self.row_bytes)
             self.accumulate(x, k, rows)
 
-    def walk_squeezed(self, x: Any, source: Any, depth: Any) -> None:
+    def walk_12bit(self, x: Any, source: Any, depth: Any) -> None:
         b, size = self.builder, I64(packed_bf16.QUAD)
         own, base, spilled, restored = cgutils.unpack_tuple(b, source)
         with self.one_chain(), self.steps(I64(0), b.udiv(depth, size)) as index:
@@ -188,9 +191,11 @@ class _Tile:
                     self.multiply_add(x, b.add(k, I64(at)), columns, 2 * panel)
 
     def walk_codes(self, x: Any, source: Any, depth: Any) -> None:
-        """A checkpoint's codes are scaled one by one, and so give the bits of their weights.
+        """Emit a product with quantized weights.
 
-        int8 is made for speed: a group has a chain of its own, which is scaled once.
+        int4 and fp8 codes come from a checkpoint. Each is scaled separately, so the result has the
+        same bits as with dequantized weights. int8 is meant for speed: each group is summed
+        separately, and the sum is scaled once.
         """
         b, kind, vectors = self.builder, self.kind % WIDENED, range(2 * self.count)
         _, scales, zeros, stride, group, lead, *_ = cgutils.unpack_tuple(b, source)
@@ -261,7 +266,7 @@ class _Tile:
         return b.inttoptr(b.add(b.load(b.gep(table, [index])), offset), _BYTES)
 
     def walk_keys(self, x: Any, source: Any, depth: Any) -> None:
-        """The columns are tokens, and a panel row has two steps along K."""
+        """Emit queries times keys. The columns are tokens, and a panel row has two steps of K."""
         b, per_page = self.builder, PAGE // LANES
         *tables, offset = cgutils.unpack_tuple(b, source)
         own, ahead = (
@@ -280,7 +285,7 @@ class _Tile:
             for half in (0, 1):
                 columns = [panels.emit_widen(b, self.kind, row, half) for row in rows]
                 self.multiply_add(x, b.add(b.shl(k, I64(1)), I64(half)), columns)
-                # Has the rows loaded again, since no register is free to keep them in.
+                # This barrier makes LLVM reload the rows, since no register is free to hold them.
                 b.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
     def walk_values(self, x: Any, source: Any, depth: Any) -> None:
@@ -300,7 +305,7 @@ class _Tile:
 
 
 def _tiles(walk: Callable[..., None], cases: Iterable[tuple[int, tuple[int, int]]]) -> Any:
-    """A function that switches to the tile of a kind, a number of rows and a number of panels."""
+    """Build a function that dispatches to a tile by kind, number of rows and number of panels."""
     cases = list(cases)
 
     def generate(context: Any, b: Any, signature: Any, values: Any) -> Any:
@@ -337,13 +342,13 @@ _TALL = [(rows, count) for rows in range(1, MAX_ROWS + 1) for count in range(1, 
 _SHAPES = sorted({*_TALL, (1, 2), (1, 3), (1, 4), (2, 2)})
 _WIDEST = [(rows, count) for rows, count in _TALL if count == TALL_PANELS]
 _FLOAT_KINDS = panels.KINDS.values()
-_SQUEEZED = [
+_PACKED_12BIT = [
     *((ALONE, (rows, 1)) for rows in range(1, MAX_ROWS + 1)),
     *((RESTORING, shape) for shape in _TALL if shape[0] >= WIDENING_ROWS),
 ]
 _CODED = [*product(range(WIDENED), _SHAPES), *product(range(WIDENED, 2 * WIDENED), _TALL)]
 multiply_panels = _tiles(_Tile.walk_panels, product(_FLOAT_KINDS, _TALL))
-multiply_squeezed = _tiles(_Tile.walk_squeezed, _SQUEEZED)
+multiply_12bit = _tiles(_Tile.walk_12bit, _PACKED_12BIT)
 multiply_codes = _tiles(_Tile.walk_codes, _CODED)
 multiply_keys = _tiles(_Tile.walk_keys, product(_FLOAT_KINDS, _WIDEST))
 multiply_values = _tiles(_Tile.walk_values, product(_FLOAT_KINDS, _TALL))
@@ -351,12 +356,12 @@ multiply_values = _tiles(_Tile.walk_values, product(_FLOAT_KINDS, _TALL))
 
 @helper
 def panels_at_once(rows: int) -> int:
-    """Few rows take more panels, since it needs eight independent sums to hide an FMA's latency."""
+    """How many panels a tile takes. It needs eight independent sums to hide an FMA's latency."""
     return MAX_PANELS if rows == 1 else 2 if rows == 2 else TALL_PANELS
 
 
 @helper
 def tile_height(rows: int) -> int:
-    """The height of the next tile, so that the last one is no sliver: 8 rows are 4 + 4."""
+    """The height of the next tile, chosen to keep the tiles even: 8 rows are 4 + 4, not 6 + 2."""
     tiles = (rows + MAX_ROWS - 1) // MAX_ROWS
     return (rows + tiles - 1) // tiles

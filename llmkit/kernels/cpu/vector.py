@@ -1,7 +1,7 @@
-"""A vector of floats for Numba, as wide as the host's registers.
+"""A SIMD vector of floats for Numba, as wide as the CPU's registers.
 
-Left to itself, LLVM may not reorder a sum of floats, and with fast-math it may reorder it any way.
-Explicit vectors fix the order, and are fast.
+By default LLVM may not reorder a sum of floats, so it cannot vectorize one. With fast-math it may
+reorder the sum in any way. Explicit vectors are fast and fix the order.
 """
 
 import math
@@ -53,7 +53,7 @@ def broadcast(builder: Any, value: Any, lanes: int = LANES) -> Any:
 
 
 def prefetch(builder: Any, address: Any, size: int) -> None:
-    """Into the L2 cache. `address` is an integer, or a pointer to bytes."""
+    """Prefetch `size` bytes into the L2 cache. `address` is an integer or a pointer to bytes."""
     if address.type == I64:
         address = builder.inttoptr(address, ir.IntType(8).as_pointer())
     for offset in range(0, size, _LINE):
@@ -115,7 +115,7 @@ def _first_lanes(builder: Any, count: Any) -> Any:
 
 @operation(VECTOR, _POINTER, types.int64, types.int64, types.float32)
 def load(builder: Any, base: Any, start: Any, end: Any, fill: Any) -> Any:
-    """The floats from `start` on. Those from `end` on are not read, and come out as `fill`."""
+    """Load a vector from `start`. Lanes at or past `end` are not read, and are set to `fill`."""
     pointer = builder.bitcast(builder.gep(base, [start]), _FLOATS.as_pointer())
     count, result = builder.sub(end, start), cgutils.alloca_once(builder, _FLOATS)
     with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), True) as (whole, partial):
@@ -130,7 +130,7 @@ def load(builder: Any, base: Any, start: Any, end: Any, fill: Any) -> Any:
 
 @operation(types.void, _POINTER, types.int64, types.int64, VECTOR)
 def store(builder: Any, base: Any, start: Any, end: Any, value: Any) -> None:
-    """Write from `start` on, but not from `end` on."""
+    """Store a vector at `start`, leaving out the lanes at or past `end`."""
     pointer = builder.bitcast(builder.gep(base, [start]), _FLOATS.as_pointer())
     count = builder.sub(end, start)
     with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), True) as (whole, partial):
@@ -224,7 +224,7 @@ def copy(source: Any, target: Any, count: int) -> None:
 
 @helper
 def largest(values: Any, count: int) -> Any:
-    """The largest of `count` floats, with NaN passed over."""
+    """The largest of `count` floats, ignoring NaN."""
     best = splat(-math.inf)
     for i in range(0, count, LANES):
         best = maximum(load(values, i, count, -math.inf), best)

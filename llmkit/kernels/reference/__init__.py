@@ -97,5 +97,5 @@ class ReferenceKernels(Kernels):
     ) -> None:
         delta.delta_rule(qkv, rates, decays, batch, states, out, self.board.advance)
 
-    def sample(self, logits: Tensor, draws: SamplingMetadata, out: Tensor) -> None:
-        sampling.sample(logits, draws, out, self.board.advance)
+    def sample(self, logits: Tensor, metadata: SamplingMetadata, out: Tensor) -> None:
+        sampling.sample(logits, metadata, out, self.board.advance)

@@ -27,49 +27,51 @@ def score(logits: Tensor, tokens: Tensor, out: Scores) -> None:
 
 
 def sample(
-    logits: Tensor, draws: SamplingMetadata, out: Tensor, advance: Callable[[], None]
+    logits: Tensor, metadata: SamplingMetadata, out: Tensor, advance: Callable[[], None]
 ) -> None:
-    rows = zip(draws.spans.tolist(), draws.positions.tolist(), draws.samples.tolist(), strict=True)
+    rows = zip(
+        metadata.spans.tolist(), metadata.positions.tolist(), metadata.samples.tolist(), strict=True
+    )
     for row, (span, position, samples) in enumerate(rows):
-        history = draws.history[draws.slots[span]]
+        history = metadata.history[metadata.slots[span]]
         if samples:
-            scores = _adjust(logits[row].float().clone(), history[: position + 1], draws, span)
-            history[position + 1] = _choose(scores, draws, span, position)
+            scores = _adjust(logits[row].float().clone(), history[: position + 1], metadata, span)
+            history[position + 1] = _choose(scores, metadata, span, position)
         out[row] = history[position + 1]
         advance()
 
 
-def _adjust(scores: Tensor, history: Tensor, draws: SamplingMetadata, span: int) -> Tensor:
-    if (start := int(draws.mask_starts[span])) >= 0:
+def _adjust(scores: Tensor, history: Tensor, metadata: SamplingMetadata, span: int) -> Tensor:
+    if (start := int(metadata.mask_starts[span])) >= 0:
         tokens = torch.arange(len(scores), device=scores.device)
-        scores[(draws.masks[start + tokens // 32] >> tokens % 32) & 1 == 0] = -torch.inf
-    biased = slice(int(draws.bias_ends[span]), int(draws.bias_ends[span + 1]))
-    scores[draws.bias_ids[biased]] += draws.bias_values[biased]
+        scores[(metadata.masks[start + tokens // 32] >> tokens % 32) & 1 == 0] = -torch.inf
+    biased = slice(int(metadata.bias_ends[span]), int(metadata.bias_ends[span + 1]))
+    scores[metadata.bias_ids[biased]] += metadata.bias_values[biased]
 
     seen = history.unique()
     seen = seen[scores[seen] != -torch.inf]
-    penalty = draws.repetition_penalties[span]
-    counts = history[int(draws.prompt_lens[span]) :].bincount(minlength=len(scores))[seen]
+    penalty = metadata.repetition_penalties[span]
+    counts = history[int(metadata.prompt_lens[span]) :].bincount(minlength=len(scores))[seen]
     penalized = torch.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
-    penalized -= counts * draws.frequency_penalties[span]
-    penalized -= (counts > 0) * draws.presence_penalties[span]
+    penalized -= counts * metadata.frequency_penalties[span]
+    penalized -= (counts > 0) * metadata.presence_penalties[span]
     scores[seen] = penalized.clamp(-LARGEST_SCORE, LARGEST_SCORE)
     return scores
 
 
-def _choose(scores: Tensor, draws: SamplingMetadata, span: int, position: int) -> Tensor:
-    if draws.temperatures[span] == 0:
+def _choose(scores: Tensor, metadata: SamplingMetadata, span: int, position: int) -> Tensor:
+    if metadata.temperatures[span] == 0:
         return scores.argmax()
-    scores = (scores - scores.max()) / draws.temperatures[span]
+    scores = (scores - scores.max()) / metadata.temperatures[span]
     weights = scores.exp()
-    floor = draws.min_ps[span]
+    floor = metadata.min_ps[span]
     ranked = weights.sort(descending=True).values
-    if top_k := int(draws.top_ks[span]):
+    if top_k := int(metadata.top_ks[span]):
         floor = floor.maximum(ranked[top_k - 1])
-    if draws.top_ps[span] < 1:
+    if metadata.top_ps[span] < 1:
         mass = (ranked * (ranked >= floor)).double().cumsum(dim=0)
-        floor = floor.maximum(ranked[(mass < draws.top_ps[span] * mass[-1]).sum()])
-    noise = gumbel_noise(int(draws.seeds[span]), position, len(scores)).to(scores.device)
+        floor = floor.maximum(ranked[(mass < metadata.top_ps[span] * mass[-1]).sum()])
+    noise = gumbel_noise(int(metadata.seeds[span]), position, len(scores)).to(scores.device)
     return torch.where(weights >= floor, scores + noise, -torch.inf).argmax()
 
 

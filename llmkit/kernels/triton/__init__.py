@@ -117,7 +117,9 @@ class TritonKernels(ReferenceKernels):
     def show_progress(self) -> None:
         self._milestones.publish()
 
-    def _meet(self, collective: Callable[[], None], phase: Phase = Phase.COLLECTIVE) -> None:
+    def _run_collective(
+        self, collective: Callable[[], None], phase: Phase = Phase.COLLECTIVE
+    ) -> None:
         self._mark(phase)
         collective()
         self._mark(self._phase)
@@ -208,8 +210,8 @@ class TritonKernels(ReferenceKernels):
     def checksum(self, logits: Tensor, out: Tensor) -> None:
         self.launch(sampling.checksum(logits, out))
 
-    def sample(self, logits: Tensor, draws: SamplingMetadata, out: Tensor) -> None:
-        self.launch(sampling.sample(logits, draws, out, self._scratch))
+    def sample(self, logits: Tensor, metadata: SamplingMetadata, out: Tensor) -> None:
+        self.launch(sampling.sample(logits, metadata, out, self._scratch))
 
     def score(self, logits: Tensor, tokens: Tensor, out: Scores) -> None:
         self.launch(scoring.score(logits, tokens, out))

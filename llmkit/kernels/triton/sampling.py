@@ -36,7 +36,7 @@ def _checksum(logits: tl.tensor, out: tl.tensor, vocab: tl.tensor, BLOCK: tl.con
 
 
 def sample(
-    logits: Tensor, draws: SamplingMetadata, out: Tensor, scratch: Callable[[int], Tensor]
+    logits: Tensor, metadata: SamplingMetadata, out: Tensor, scratch: Callable[[int], Tensor]
 ) -> Call:
     rows, vocab = logits.shape
     room = scratch(2 * rows * vocab)
@@ -48,8 +48,8 @@ def sample(
         room,
         room.view(torch.int32),
         vocab,
-        draws.history.stride(0),
-        **vars(draws),
+        metadata.history.stride(0),
+        **vars(metadata),
         **row_options(vocab),
     )
 

@@ -37,7 +37,7 @@ def _rope_and_cache(qkv: Tensor, *_: Any) -> Work:
 
 
 def _stored_bytes(matrix: Matrix) -> int:
-    return matrix.data.nbytes + (matrix.squeezed.spilled.nbytes if matrix.squeezed else 0)
+    return matrix.data.nbytes + (matrix.packed_12bit.spilled.nbytes if matrix.packed_12bit else 0)
 
 
 def _linear(x: Tensor, matrix: Matrix, out: Tensor) -> Work:
