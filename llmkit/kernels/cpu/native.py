@@ -63,7 +63,7 @@ def source_digest() -> str:
     sources = [
         *sorted(here.glob("*.py")),
         here.parent / "noise.py",
-        here.parents[1] / "progress.py",
+        here.parents[1] / "util" / "progress_board.py",
     ]
     content = b"".join(path.read_bytes() for path in sources) + numba.__version__.encode()
     return hashlib.sha256(content).hexdigest()[:16]
