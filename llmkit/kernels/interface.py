@@ -200,28 +200,26 @@ class Kernels(ABC):
     def all_reduce(self, x: Tensor) -> None:
         """Sum `x` over the ranks, in place."""
         if peers := self.peers:
-            self._run_collective(lambda: peers.sum(x, self.add_in_order))
+            self._communicate(lambda: peers.sum(x, self.add_in_order))
 
     def all_gather(self, x: Tensor, widths: Sequence[int], out: Tensor) -> None:
         """Concatenate the ranks' `x` along the columns. It needs more than one rank."""
         peers = self.peers
         assert peers
-        self._run_collective(lambda: peers.join_columns(x, widths, out))
+        self._communicate(lambda: peers.join_columns(x, widths, out))
 
     def receive(self, batch: Batch, *rows: Tensor) -> None:
         """Fill `rows` with what the previous pipeline stage sent for `batch`."""
         neighbours = self.neighbours
         assert neighbours
-        self._run_collective(lambda: neighbours.receive(rows), Phase.HANDING_OVER)
+        self._communicate(lambda: neighbours.receive(rows), Phase.HANDING_OVER)
 
     def send(self, *rows: Tensor) -> None:
         neighbours = self.neighbours
         assert neighbours
-        self._run_collective(lambda: neighbours.send(rows), Phase.HANDING_OVER)
+        self._communicate(lambda: neighbours.send(rows), Phase.HANDING_OVER)
 
-    def _run_collective(
-        self, collective: Callable[[], None], phase: Phase = Phase.COLLECTIVE
-    ) -> None:
+    def _communicate(self, collective: Callable[[], None], phase: Phase = Phase.COLLECTIVE) -> None:
         def run() -> None:
             with self.board.meeting(phase):
                 collective()

@@ -117,9 +117,7 @@ class TritonKernels(ReferenceKernels):
     def show_progress(self) -> None:
         self._milestones.publish()
 
-    def _run_collective(
-        self, collective: Callable[[], None], phase: Phase = Phase.COLLECTIVE
-    ) -> None:
+    def _communicate(self, collective: Callable[[], None], phase: Phase = Phase.COLLECTIVE) -> None:
         self._mark(phase)
         collective()
         self._mark(self._phase)
