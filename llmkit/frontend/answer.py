@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from llmkit.frontend.chat import ChatOptions
-from llmkit.frontend.prompts import Prompt
+from llmkit.frontend.chat.template import ChatOptions
+from llmkit.frontend.inputs.prompts import Prompt
 from llmkit.frontend.service import Job, Service, Setup, open_service
 
 

@@ -1,14 +1,16 @@
-"""Runs a `Service` on a private thread, for callers that block."""
+"""Runs a `Service` on its own thread, and batches of jobs on it, for synchronous callers."""
 
 import asyncio
 import contextlib
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from llmkit.errors import EngineError
-from llmkit.frontend.service import Service, Setup, open_service
+from llmkit.frontend.generation import Delta, Generation
+from llmkit.frontend.service import Job, Service, Setup, open_service
 
 T = TypeVar("T")
 
@@ -76,3 +78,29 @@ class BackgroundService:
         self._calls.add(task)
         task.add_done_callback(self._calls.discard)
         return await work(self.service)
+
+
+Outcome = list[Delta] | EngineError
+
+
+async def run_batch(
+    service: Service, jobs: Sequence[Job], on_progress: Callable[[int], None] | None
+) -> list[Outcome]:
+    """If any job is refused, none runs. `on_progress` hears how many have ended."""
+    ended = 0
+
+    async def settle(generation: Generation) -> Outcome:
+        nonlocal ended
+        outcome: Outcome
+        try:
+            outcome = await generation.result()
+        except EngineError as error:
+            outcome = error
+        ended += 1
+        if on_progress:
+            on_progress(ended)
+        return outcome
+
+    with ExitStack() as stack:
+        generations = [stack.enter_context(each) for each in await service.generate_each(jobs)]
+        return await asyncio.gather(*map(settle, generations))

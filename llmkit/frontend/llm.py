@@ -13,13 +13,12 @@ from llmkit.config.frontend import API_ONLY, FrontendConfig
 from llmkit.config.options import build_section
 from llmkit.config.unsupported_flags import sift_keywords
 from llmkit.errors import ConfigError, EngineError, RequestError
-from llmkit.frontend.background import BackgroundService
-from llmkit.frontend.batch import run_batch
-from llmkit.frontend.chat import ChatOptions
+from llmkit.frontend.background import BackgroundService, run_batch
+from llmkit.frontend.chat.template import ChatOptions
 from llmkit.frontend.checks import check_list, check_text, check_token_ids, refusal
+from llmkit.frontend.inputs.prompts import Prompt
 from llmkit.frontend.outputs import GenerationError, RequestOutput, build_output
 from llmkit.frontend.progress import show_count
-from llmkit.frontend.prompts import Prompt
 from llmkit.frontend.sampling import SamplingParams
 from llmkit.frontend.service import Job, prepare
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from llmkit.engine.request import TokenLogprobs
-from llmkit.frontend.choice import Choice
+from llmkit.frontend.generation import Choice
 from llmkit.frontend.tokenization.tokenizer import Tokenizer
 from llmkit.protocol.responses import (
     ChatAlternative,

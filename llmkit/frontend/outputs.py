@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from llmkit.errors import EngineError
-from llmkit.frontend.choice import Delta
+from llmkit.frontend.generation import Delta
 from llmkit.frontend.logprobs import by_token_id, prompt_by_token_id
 from llmkit.frontend.tokenization.tokenizer import Tokenizer
 from llmkit.protocol.responses import FinishReason, Logprob, PromptLogprobs

@@ -16,19 +16,18 @@ from llmkit.config.engine import EngineConfig
 from llmkit.config.frontend import FrontendConfig
 from llmkit.engine.engine import Engine
 from llmkit.engine.request import Request, TokenParams
+from llmkit.frontend.chat.template import load_chat_template
 from llmkit.frontend.checks import check_integer
-from llmkit.frontend.choice import Choice
 from llmkit.frontend.constraints.guide import Guide
 from llmkit.frontend.constraints.params import Reasoning
 from llmkit.frontend.constraints.rules import RuleMaker, Rules
-from llmkit.frontend.defaults import Defaults, load_defaults
-from llmkit.frontend.generation import Generation
-from llmkit.frontend.planner import RequestPlanner
+from llmkit.frontend.generation import Choice, Generation
+from llmkit.frontend.inputs.defaults import Defaults, load_defaults
+from llmkit.frontend.inputs.planner import RequestPlanner
+from llmkit.frontend.inputs.prompts import Prompt, PromptEncoder
+from llmkit.frontend.inputs.request_ids import RequestIds
 from llmkit.frontend.progress import show_dump_folder, show_start
-from llmkit.frontend.prompts import Prompt, PromptEncoder
-from llmkit.frontend.request_ids import RequestIds
 from llmkit.frontend.sampling import SamplingParams
-from llmkit.frontend.templates import load_chat_template
 from llmkit.frontend.tokenization.tokenizer import Tokenizer, load_tokenizer
 
 T = TypeVar("T")

@@ -10,7 +10,7 @@ import msgspec
 from llmkit.config.batch import RowOptions
 from llmkit.engine.request import derive_seed
 from llmkit.errors import RequestError
-from llmkit.frontend.defaults import SAMPLING_KEYS
+from llmkit.frontend.inputs.defaults import SAMPLING_KEYS
 from llmkit.protocol.requests import ChatRequest, CompletionRequest
 from llmkit.server.bodies import parse_body
 from llmkit.server.errors import check_model

@@ -1,12 +1,16 @@
-"""Who can reach the server: TLS, and warnings about the address."""
+"""Controls who can reach the server: API keys, TLS, and warnings about the address."""
 
+import hashlib
+import hmac
 import ipaddress
 import os
 import ssl
+from collections.abc import Sequence
 from pathlib import Path
 
 from llmkit.config.server import AccessConfig
 from llmkit.errors import ConfigError
+from llmkit.server.errors import UnauthorizedError
 
 _CONTAINER_FILES = ("/.dockerenv", "/run/.containerenv")
 _CONTAINER_VARIABLES = ("KUBERNETES_SERVICE_HOST", "container")
@@ -60,3 +64,22 @@ def address_warning(address: str, config: AccessConfig, *, in_container: bool) -
 def is_container() -> bool:
     marked = any(Path(path).exists() for path in _CONTAINER_FILES)
     return marked or any(map(os.environ.get, _CONTAINER_VARIABLES))
+
+
+class Keys:
+    def __init__(self, keys: Sequence[str]) -> None:
+        self._digests = [_digest(key) for key in keys]
+
+    def check(self, authorization: str) -> None:
+        """Compares digests, and all of them, so that the time tells of no key nor of its length."""
+        if not self._digests:
+            return
+        scheme, _, key = authorization.partition(" ")
+        offered = _digest(key.strip())
+        matches = sum(hmac.compare_digest(offered, digest) for digest in self._digests)
+        if not matches or scheme.lower() != "bearer":
+            raise UnauthorizedError("Send one of this server's keys, as Authorization: Bearer KEY.")
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode()).digest()

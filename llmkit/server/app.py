@@ -16,14 +16,13 @@ from llmkit.config.options import Section
 from llmkit.config.server import AccessConfig, ServerSetup
 from llmkit.errors import LLMKitError
 from llmkit.frontend.service import Service, Setup
+from llmkit.server.access import Keys
 from llmkit.server.bodies import BodyReader
 from llmkit.server.errors import handle_error, json_response
 from llmkit.server.inference import Inference
-from llmkit.server.keys import Keys
 from llmkit.server.metrics import Metrics
-from llmkit.server.openapi import describe_api
 from llmkit.server.operations import Operations
-from llmkit.server.route import Route
+from llmkit.server.routes import Route, describe_api
 from llmkit.server.stats import StatsLog
 from llmkit.server.traffic import Traffic
 from llmkit.server.transport import port

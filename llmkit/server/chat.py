@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from llmkit.errors import RequestError
-from llmkit.frontend.prompts import Prompt
+from llmkit.frontend.inputs.prompts import Prompt
 from llmkit.frontend.sampling import SamplingParams
 from llmkit.frontend.service import Job, Service
 from llmkit.frontend.thread_pools import lane_for, size_of

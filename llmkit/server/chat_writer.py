@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from llmkit.frontend import logprobs
-from llmkit.frontend.choice import Choice, Delta
-from llmkit.frontend.parsers.message import Layout, MessageParser, ReasoningCounter
-from llmkit.frontend.parsers.sink import CallPiece, Parsed
+from llmkit.frontend.chat.parsers.message import Layout, MessageParser, ReasoningCounter
+from llmkit.frontend.chat.parsers.sink import CallPiece, Parsed
+from llmkit.frontend.generation import Choice, Delta
 from llmkit.frontend.service import Service
 from llmkit.protocol.requests import ChatRequest
 from llmkit.protocol.responses import (

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from llmkit.engine.request import TokenLogprobs
 from llmkit.errors import RequestError
 from llmkit.frontend import logprobs
-from llmkit.frontend.choice import Delta
-from llmkit.frontend.prompts import spell_out
+from llmkit.frontend.generation import Delta
+from llmkit.frontend.inputs.prompts import spell_out
 from llmkit.frontend.sampling import SamplingParams
 from llmkit.frontend.service import Job, Service
 from llmkit.protocol.requests import CompletionRequest

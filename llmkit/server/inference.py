@@ -15,7 +15,7 @@ from llmkit.server.chat import chat
 from llmkit.server.completions import complete
 from llmkit.server.errors import check_model
 from llmkit.server.reply import Reply
-from llmkit.server.route import Route
+from llmkit.server.routes import Route
 from llmkit.server.stats import StatsLog
 from llmkit.server.traffic import Traffic
 from llmkit.server.writer import ReplyContext

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from llmkit.errors import RequestError
-from llmkit.frontend.prompts import Prompt
+from llmkit.frontend.inputs.prompts import Prompt
 from llmkit.frontend.sampling import SamplingParams
 
 MAX_CONNECTIONS = 2**14  # or fewer, if the system allows too few open files

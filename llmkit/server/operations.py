@@ -12,7 +12,7 @@ from llmkit.engine.engine import Engine
 from llmkit.engine.stats import EngineStatus
 from llmkit.errors import RequestError, UnavailableError
 from llmkit.server.metrics import MEDIA_TYPE, Metrics
-from llmkit.server.route import Route
+from llmkit.server.routes import Route
 from llmkit.server.traffic import Traffic
 
 _RESET_SWITCHES = ("reset_running_requests", "reset_external")

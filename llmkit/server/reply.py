@@ -11,8 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from llmkit.engine.engine import Engine
 from llmkit.errors import EngineError
-from llmkit.frontend.choice import Delta
-from llmkit.frontend.generation import Generation
+from llmkit.frontend.generation import Delta, Generation
 from llmkit.frontend.thread_pools import lane_for
 from llmkit.server.errors import describe, error_response
 from llmkit.server.writer import Writer

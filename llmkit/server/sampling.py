@@ -4,8 +4,8 @@ import re
 
 from llmkit.errors import RequestError
 from llmkit.frontend.checks import refusal
-from llmkit.frontend.defaults import Defaults
-from llmkit.frontend.prompts import Truncation
+from llmkit.frontend.inputs.defaults import Defaults
+from llmkit.frontend.inputs.prompts import Truncation
 from llmkit.frontend.sampling import SamplingParams
 from llmkit.protocol.requests import GenerationRequest
 from llmkit.server.forms import OutputConstraint

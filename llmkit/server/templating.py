@@ -6,7 +6,7 @@ import msgspec
 
 from llmkit.config.frontend import FrontendConfig
 from llmkit.errors import RequestError
-from llmkit.frontend.chat import ChatOptions
+from llmkit.frontend.chat.template import ChatOptions
 from llmkit.protocol.requests import ChatRequest
 from llmkit.protocol.tokens import TokenizeRequest
 

@@ -1,9 +1,15 @@
 """Decides whether a chat's reply begins with reasoning."""
 
 from llmkit.errors import RequestError
+from llmkit.frontend.chat.parsers.reasoning import (
+    END,
+    START,
+    Thinking,
+    thinking_after,
+    thinking_within,
+)
 from llmkit.frontend.constraints.params import Reasoning
-from llmkit.frontend.parsers.reasoning import END, START, Thinking, thinking_after, thinking_within
-from llmkit.frontend.prompts import Prompt
+from llmkit.frontend.inputs.prompts import Prompt
 from llmkit.frontend.service import Service
 from llmkit.protocol.requests import ChatRequest
 from llmkit.server.templating import template_variables

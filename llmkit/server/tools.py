@@ -8,10 +8,10 @@ import msgspec
 
 from llmkit.config.frontend import FrontendConfig
 from llmkit.errors import RequestError
+from llmkit.frontend.chat.parsers.grammar import calls_grammar, spelling_for
+from llmkit.frontend.chat.parsers.message import CALL_PARSERS, Layout
 from llmkit.frontend.checks import show
 from llmkit.frontend.constraints.params import StructuredOutputsParams
-from llmkit.frontend.parsers.grammar import calls_grammar, spelling_for
-from llmkit.frontend.parsers.message import CALL_PARSERS, Layout
 from llmkit.protocol.requests import ChatRequest, Function, ToolChoice
 from llmkit.server.forms import OutputConstraint
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
-from llmkit.frontend.choice import Delta
+from llmkit.frontend.generation import Delta
 from llmkit.frontend.logprobs import Names
 from llmkit.frontend.service import Service
 from llmkit.protocol.requests import GenerationRequest, StreamOptions

@@ -8,9 +8,8 @@ from llmkit import LLM
 from llmkit.config.frontend import FrontendConfig
 from llmkit.config.options import build_section
 from llmkit.errors import ConfigError, RequestError
-from llmkit.frontend.chat import ChatOptions, ChatRenderer
-from llmkit.frontend.prompts import PromptEncoder, Truncation
-from llmkit.frontend.templates import load_chat_template
+from llmkit.frontend.chat.template import ChatOptions, ChatRenderer, load_chat_template
+from llmkit.frontend.inputs.prompts import PromptEncoder, Truncation
 
 TEMPLATE = (
     "{% for m in messages %}\n{% generation %}é{{ m.content }}{% endgeneration %}\n{% endfor %}"

@@ -4,7 +4,7 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import models
 from transformers import PreTrainedTokenizerFast
 
-from llmkit.frontend.prompts import Prompt, spell_out
+from llmkit.frontend.inputs.prompts import Prompt, spell_out
 from llmkit.frontend.tokenization.detokenizer import Detokenizer
 from llmkit.frontend.tokenization.tokenizer import Tokenizer
 

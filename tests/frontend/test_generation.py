@@ -6,9 +6,8 @@ import pytest
 
 from llmkit import EngineError, SamplingParams
 from llmkit.engine.request import EngineOutput
-from llmkit.frontend.choice import Choice
-from llmkit.frontend.generation import Generation
-from llmkit.frontend.prompts import Prompt
+from llmkit.frontend.generation import Choice, Generation
+from llmkit.frontend.inputs.prompts import Prompt
 
 
 @pytest.fixture

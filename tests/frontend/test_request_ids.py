@@ -1,7 +1,7 @@
 import itertools
 
 from llmkit.engine.request import Request, TokenParams
-from llmkit.frontend.request_ids import RequestIds
+from llmkit.frontend.inputs.request_ids import RequestIds
 
 
 def submit(ids, name, count=1):

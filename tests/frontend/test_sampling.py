@@ -6,9 +6,9 @@ import pytest
 from llmkit import ConfigError, RequestError, SamplingParams
 from llmkit.config.frontend import FrontendConfig
 from llmkit.engine.request import TokenLogprobs
-from llmkit.frontend.defaults import load_defaults
+from llmkit.frontend.inputs.defaults import load_defaults
+from llmkit.frontend.inputs.planner import RequestPlanner
 from llmkit.frontend.logprobs import for_completion
-from llmkit.frontend.planner import RequestPlanner
 
 
 def planner(seed=0):

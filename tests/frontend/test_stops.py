@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llmkit.frontend.stops import StopMatcher
+from llmkit.frontend.generation import StopMatcher
 
 STOPS = st.lists(st.text("abc", min_size=1, max_size=4), min_size=1, max_size=3)
 

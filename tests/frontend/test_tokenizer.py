@@ -10,7 +10,7 @@ from llmkit import ModelError, RequestError
 from llmkit.checkpoint.download import fetch_folder
 from llmkit.config.engine import ModelConfig
 from llmkit.config.frontend import FrontendConfig
-from llmkit.frontend.chat import ChatOptions, ChatRenderer
+from llmkit.frontend.chat.template import ChatOptions, ChatRenderer
 from llmkit.frontend.tokenization.tokenizer import load_tokenizer
 from tests.support.checkpoints import edit_json
 

@@ -9,9 +9,8 @@ import pytest
 from llmkit import EngineError, SamplingParams
 from llmkit.config.frontend import FrontendConfig
 from llmkit.engine.request import EngineOutput
-from llmkit.frontend.choice import Choice
-from llmkit.frontend.generation import Generation
-from llmkit.frontend.prompts import Prompt
+from llmkit.frontend.generation import Choice, Generation
+from llmkit.frontend.inputs.prompts import Prompt
 from llmkit.frontend.tokenization.tokenizer import load_tokenizer
 from llmkit.protocol.requests import CompletionRequest
 from llmkit.server import reply

@@ -10,9 +10,8 @@ from llmkit.bench.options.offline import OfflineConfig
 from llmkit.config.engine import EngineConfig
 from llmkit.config.frontend import FrontendConfig
 from llmkit.errors import ConfigError, EngineError
-from llmkit.frontend.background import BackgroundService
-from llmkit.frontend.batch import run_batch
-from llmkit.frontend.prompts import Prompt
+from llmkit.frontend.background import BackgroundService, run_batch
+from llmkit.frontend.inputs.prompts import Prompt
 from llmkit.frontend.sampling import SamplingParams
 from llmkit.frontend.service import Job, Service, Setup, prepare
 

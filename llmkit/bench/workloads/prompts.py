@@ -6,7 +6,7 @@ from llmkit.bench.options.workload import FROM_THE_FILE, LONGEST, WorkloadConfig
 from llmkit.bench.workloads.files import find_file, keep_all, passes
 from llmkit.bench.workloads.item import Item, Turn, Workload, WorkloadContext
 from llmkit.config.frontend import FrontendConfig
-from llmkit.frontend.chat import ChatOptions, ChatRenderer
+from llmkit.frontend.chat.template import ChatOptions, ChatRenderer
 from llmkit.util.records import Record, read_records
 
 DEFAULT_OUTPUT_LEN = 256

@@ -7,7 +7,7 @@ import msgspec
 
 from llmkit.config.frontend import FrontendConfig
 from llmkit.errors import RequestError
-from llmkit.frontend.chat import ChatOptions, ChatRenderer
+from llmkit.frontend.chat.template import ChatOptions, ChatRenderer
 from llmkit.frontend.checks import check_text, check_token_ids
 from llmkit.frontend.thread_pools import lane_for, size_of
 from llmkit.frontend.tokenization.detokenizer import Detokenizer

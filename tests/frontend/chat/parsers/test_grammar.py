@@ -7,9 +7,9 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 from transformers import PreTrainedTokenizerFast
 
+from llmkit.frontend.chat.parsers.grammar import calls_grammar, spelling_for
+from llmkit.frontend.chat.parsers.message import CALL_PARSERS, Layout, MessageParser
 from llmkit.frontend.constraints.translate import translate
-from llmkit.frontend.parsers.grammar import calls_grammar, spelling_for
-from llmkit.frontend.parsers.message import CALL_PARSERS, Layout, MessageParser
 from llmkit.frontend.tokenization.tokenizer import Tokenizer
 from tests.support.checkpoints import EOS_ID
 

@@ -1,13 +1,26 @@
-"""The OpenAPI document, made from the routes and from the types that they parse and write."""
+"""The declaration of a route, and the OpenAPI document that is generated from the routes."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, NamedTuple
 
 import msgspec
 
 import llmkit
 from llmkit.protocol.responses import ErrorResponse
-from llmkit.server.route import Route
+
+
+class Route(NamedTuple):
+    methods: str  # with spaces between
+    path: str
+    # Takes the HTTP request, and the parsed body if there is one. Returns a `Response`, or a reply.
+    handler: Callable[..., Awaitable[Any]]
+    summary: str
+    body: type | None = None
+    reply: Any = None  # a type for JSON, or a media type
+    switches: tuple[str, ...] = ()  # in the query
+    streams: bool = False
+    public: bool = False  # it needs no key
+
 
 Document = dict[str, Any]
 

@@ -5,8 +5,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llmkit.frontend.parsers.message import CALL_PARSERS, Layout, MessageParser, ReasoningCounter
-from llmkit.frontend.parsers.reasoning import thinking_after
+from llmkit.frontend.chat.parsers.message import (
+    CALL_PARSERS,
+    Layout,
+    MessageParser,
+    ReasoningCounter,
+)
+from llmkit.frontend.chat.parsers.reasoning import thinking_after
 
 PROPERTIES = {
     "text": {"type": "string"},

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from llmkit.frontend.parsers.reader import Reader, Reading, Sink
+from llmkit.frontend.chat.parsers.reader import Reader, Reading, Sink
 
 START, END = "<think>", "</think>"
 

@@ -2,8 +2,8 @@
 
 import msgspec
 
-from llmkit.frontend.parsers.calls import CallParser, is_name
-from llmkit.frontend.parsers.reader import Reading, Sink, discard
+from llmkit.frontend.chat.parsers.calls import CallParser, is_name
+from llmkit.frontend.chat.parsers.reader import Reading, Sink, discard
 
 _DEPTHS = {"{": 1, "[": 1, "}": -1, "]": -1}
 _ARGUMENT_KEYS = ("arguments", "parameters")

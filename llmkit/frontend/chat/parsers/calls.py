@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from llmkit.frontend.parsers.reader import Reader, Reading
-from llmkit.frontend.parsers.sink import MessageSink
+from llmkit.frontend.chat.parsers.reader import Reader, Reading
+from llmkit.frontend.chat.parsers.sink import MessageSink
 
 Schemas = Mapping[str, Mapping[str, Any]]  # each tool's parameters, by its name
 

@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 import msgspec
 
-from llmkit.frontend.parsers.calls import CallParser, Schemas
-from llmkit.frontend.parsers.json_calls import Hermes, Llama, Mistral
+from llmkit.frontend.chat.parsers.calls import CallParser, Schemas
+from llmkit.frontend.chat.parsers.json_calls import Hermes, Llama, Mistral
 
 _ANYTHING = "/(?s:.*)/"
 

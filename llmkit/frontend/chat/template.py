@@ -1,18 +1,22 @@
-"""Renders a conversation with the model's chat template."""
+"""Loads a chat template, and renders messages with it."""
 
 import functools
 import inspect
+import json
 import logging
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
+import jinja2
 import msgspec
 
 from llmkit.config.frontend import FrontendConfig
 from llmkit.errors import ConfigError, RequestError
-from llmkit.frontend.checks import check_text
-from llmkit.frontend.messages import Dialect, read_messages
+from llmkit.frontend.chat.messages import Dialect, read_messages
+from llmkit.frontend.checks import check_text, show
 from llmkit.frontend.tokenization.tokenizer import Tokenizer
+from llmkit.util.text import decode_text
 
 logger = logging.getLogger(__name__)
 
@@ -114,3 +118,49 @@ class ChatRenderer:
         except Exception:
             return False
         return _PROBE in text and f"{_PROBE}'" not in text and f'{_PROBE}"}}]' not in text
+
+
+def load_chat_template(value: str) -> str:
+    is_inline = _is_template(value)
+    source = "--chat-template" if is_inline else f"The chat template {value}"
+    template = value if is_inline else _read(Path(value).expanduser())
+    if not _is_template(template):
+        raise ConfigError(f"{source} is not a Jinja template: it begins {show(template)}.")
+    # transformers adds the tag `generation`, which parses as any block does.
+    plain = template.replace("{% generation", "{% with").replace("{%- generation", "{%- with")
+    try:
+        jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(
+            plain.replace("endgeneration", "endwith")
+        )
+    except jinja2.TemplateSyntaxError as error:
+        raise ConfigError(f"{source} has an error on line {error.lineno}: {error}") from None
+    return template
+
+
+def _is_template(text: str) -> bool:
+    return "{{" in text or "{%" in text
+
+
+def _read(path: Path) -> str:
+    try:
+        text = decode_text(path.read_bytes())
+    except OSError as error:
+        raise ConfigError(f"Cannot read the chat template {path}: {error.strerror}.") from None
+    except ValueError as error:
+        raise ConfigError(f"The chat template {path}, {error}") from None
+    if "\0" in text:
+        raise ConfigError(f"The chat template {path} is not UTF-8 text: it holds a NUL.")
+    return _unwrap(path, text).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _unwrap(path: Path, text: str) -> str:
+    """A model's own template often sits in chat_template.json or tokenizer_config.json."""
+    if path.suffix.lower() != ".json":
+        return text
+    try:
+        template = json.loads(text)["chat_template"]
+    except (ValueError, LookupError, TypeError):
+        template = None
+    if not isinstance(template, str):
+        raise ConfigError(f'{path} is not a JSON object with one template under "chat_template".')
+    return template

@@ -4,13 +4,13 @@ from collections.abc import Iterable
 
 import msgspec
 
+from llmkit.frontend.chat.parsers.calls import CallParser, Schemas
+from llmkit.frontend.chat.parsers.json_calls import Hermes, Llama, Mistral
+from llmkit.frontend.chat.parsers.reader import Reader, Reading
+from llmkit.frontend.chat.parsers.reasoning import END, START, ReasoningParser, Thinking
+from llmkit.frontend.chat.parsers.sink import MessageSink, Parsed, long_call_id, short_call_id
+from llmkit.frontend.chat.parsers.tagged_calls import Glm, QwenCoder
 from llmkit.frontend.logprobs import Names
-from llmkit.frontend.parsers.calls import CallParser, Schemas
-from llmkit.frontend.parsers.json_calls import Hermes, Llama, Mistral
-from llmkit.frontend.parsers.reader import Reader, Reading
-from llmkit.frontend.parsers.reasoning import END, START, ReasoningParser, Thinking
-from llmkit.frontend.parsers.sink import MessageSink, Parsed, long_call_id, short_call_id
-from llmkit.frontend.parsers.tagged_calls import Glm, QwenCoder
 
 CALL_PARSERS: dict[str, type[CallParser]] = {
     "hermes": Hermes,

@@ -2,9 +2,9 @@
 
 import json
 
-from llmkit.frontend.parsers.calls import CallParser, is_name
-from llmkit.frontend.parsers.reader import Reading, discard
-from llmkit.frontend.parsers.values import read_value, types_of
+from llmkit.frontend.chat.parsers.calls import CallParser, is_name
+from llmkit.frontend.chat.parsers.reader import Reading, discard
+from llmkit.frontend.chat.parsers.values import read_value, types_of
 
 
 def _quote(text: str) -> str:

@@ -1,0 +1,1 @@
+"""Chat for every API: templates, tools, reasoning, and parsing of the reply."""

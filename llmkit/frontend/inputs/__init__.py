@@ -1,0 +1,1 @@
+"""Turns prompts and sampling parameters into the checked inputs of engine requests."""
