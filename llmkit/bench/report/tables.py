@@ -107,7 +107,7 @@ def evidence(run: Run) -> list[Path]:
 
 
 def _marks(report: Report) -> Table:
-    table = Table("Marked and skipped cells", ["ResultCell", ">Run", "Mark", "Why", "Log and dump"])
+    table = Table("Marked and skipped cells", ["Cell", ">Run", "Mark", "Why", "Log and dump"])
     for cell in report.cells:
         name, record = report.name(cell), cell.record
         for run in cell.runs:
@@ -128,7 +128,7 @@ def _warnings(report: Report) -> Table:
         for run in cell.runs:
             for warning in run.result.details.warnings if run.result.details else ():
                 cells.setdefault(warning, {})[report.name(cell)] = None
-    table = Table("Warnings", ["ResultCell", "Warning"])
+    table = Table("Warnings", ["Cell", "Warning"])
     for warning, (first, *more) in cells.items():
         table.add(f"{first} and {len(more)} more" if more else first, warning)
     return table
@@ -176,7 +176,7 @@ def _axis_columns(report: Report, cells: Sequence[ResultCell]) -> tuple[list[str
         for cell, point in zip(cells, grid, strict=True)
     )
     if not (cells and is_grid):
-        return ["ResultCell"], [[report.name(cell)] for cell in cells]
+        return ["Cell"], [[report.name(cell)] for cell in cells]
     headings = [">" + key.replace("_", "\n") for key in grid[0]]
     sources = [cell.source if len(report.sources) > 1 else "" for cell in cells]
     return ["Results", *headings], [
@@ -191,7 +191,7 @@ def _cache_hits(cell: ResultCell) -> str:
 
 def _comparison(comparison: Comparison) -> Table:
     old, new = comparison.baseline.name, comparison.source.name
-    columns = ["ResultCell", "Metric", f">{old}", f">{new}", ">Change", ">Noise", "Verdict"]
+    columns = ["Cell", "Metric", f">{old}", f">{new}", ">Change", ">Noise", "Verdict"]
     table = Table(f"{new} against {old}", columns, notes=comparison.breakages + comparison.remarks)
     last = None
     for each in comparison.differences:
@@ -222,7 +222,7 @@ def _searches(report: Report) -> Iterator[tuple[ResultCell, ServerInfo]]:
 
 def _capacity(report: Report) -> Table:
     rates = [">Highest rate\nrequests/s", ">Goodput\nrequests/s", ">Goodput\nper device"]
-    table = Table("Capacity", ["ResultCell", "Limits", *rates, "Bound by", ">Replicas"])
+    table = Table("Capacity", ["Cell", "Limits", *rates, "Bound by", ">Replicas"])
     for cell, server in _searches(report):
         searches, target = cell.record.searches, cell.record.target_rps
         bests = [search.best for search in searches]
@@ -256,7 +256,7 @@ def _binding(search: Search) -> str:
 
 
 def _trials(report: Report) -> Table:
-    columns = ["ResultCell", ">Run", ">Rate\nrequests/s", "Steady window, ms", "Verdict"]
+    columns = ["Cell", ">Run", ">Rate\nrequests/s", "Steady window, ms", "Verdict"]
     table = Table("Rates that were tried", columns)
     for cell, _ in _searches(report):
         for search in cell.record.searches:
@@ -280,7 +280,7 @@ def _check(check: Check) -> str:
 
 def _chaos(report: Report) -> Table:
     stalls = [">Longest stall\ns", ">With no fault\ns"]
-    table = Table("Chaos", ["ResultCell", ">Run", "Fault", ">Requests\nlost", *stalls, "Texts"])
+    table = Table("Chaos", ["Cell", ">Run", "Fault", ">Requests\nlost", *stalls, "Texts"])
     for cell in report.cells:
         for run in cell.runs:
             if run.note and (chaos := run.note.chaos):

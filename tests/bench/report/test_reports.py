@@ -136,3 +136,7 @@ def test_a_newer_sweep_is_refused(report, tmp_path):
     shutil.copytree(SAMPLE, tmp_path / "new")
     (tmp_path / "new/BENCH--base/cell.json").write_text('{"version": 2}')
     assert "newer llmkit" in report(tmp_path / "new").err
+
+
+def test_the_column_of_cell_names_is_headed_cell(report):
+    assert row(report(SAMPLE).out, "Limits")[0] == "Cell"
