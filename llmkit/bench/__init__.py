@@ -1,1 +1,1 @@
-"""Benchmarks. Only `offline` runs the engine; the rest speaks HTTP to any server."""
+"""The benchmarks. `offline` and `kernels` run llmkit's own code; the rest work with any server."""

@@ -1,4 +1,4 @@
-"""When a percentile rests on too few samples."""
+"""Decides whether a percentile has too few samples to be reliable."""
 
 TOO_FEW = (
     "* Too few samples: a percentile needs five beyond it, so p95 needs 100 and p99 needs 500."
@@ -6,11 +6,14 @@ TOO_FEW = (
 
 
 def samples_needed(percentile: float | None) -> int:
-    """For five to lie beyond a percentile: 100 for p95, and 500 for p99. None is the mean."""
+    """Return the sample count that puts five samples beyond a percentile.
+
+    That is 100 for p95, and 500 for p99. None stands for the mean.
+    """
     tail = 50 if percentile is None else min(percentile, 100 - percentile)
     return round(500 / tail) if tail else 1
 
 
-def is_thin(percentile: float | None, samples: float) -> bool:
-    """Whether a table marks the figure. It marks no median."""
+def is_undersampled(percentile: float | None, samples: float) -> bool:
+    """Whether tables mark this percentile as having too few samples. A median is never marked."""
     return percentile != 50 and samples < samples_needed(percentile)

@@ -14,12 +14,14 @@ from llmkit.errors import LLMKitError
 
 VERSION = 1
 
-# http: a status other than 200. connection: none was made. stream: an error event, or nonsense.
-# cut: the stream ended without a finish reason. abandoned: still open when the run was ended.
+# http: the status was not 200. connection: no response arrived. stream: an error or malformed
+# event. cut: the stream ended without a finish reason. abandoned: still open when the run ended.
 ErrorKind = Literal["http", "connection", "stream", "cut", "abandoned"]
 
 
 class RequestRecord(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
+    """The times, token counts and outcome of one request: a line of the request log."""
+
     index: int  # the place in the workload, which a seed fixes; a conversation's turns share it
     turn: int = 0
     id: str = ""  # its X-Request-Id
@@ -58,13 +60,16 @@ class RequestRecord(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
 
     @property
     def tpot(self) -> float | None:
-        """None if no token came after the first chunk."""
+        """The time per output token, or None if no token came after the first chunk."""
         later = sum(self.token_counts[1:])
         return (self.token_times[-1] - self.token_times[0]) / later if later else None
 
     @property
     def itls(self) -> list[float]:
-        """One for each token after the first chunk. A chunk's tokens share its gap."""
+        """The inter-token latency of each token after the first chunk.
+
+        The gap before a chunk is divided equally among its tokens.
+        """
         gaps = zip(itertools.pairwise(self.token_times), self.token_counts[1:], strict=True)
         return [(now - before) / count for (before, now), count in gaps for _ in range(count)]
 
@@ -74,7 +79,7 @@ class _Header(msgspec.Struct):
 
 
 class RequestLog:
-    """Unbuffered, so that a line outlives a client that is killed."""
+    """Writes the request log. It is unbuffered, so a killed client loses no finished line."""
 
     def __init__(self, path: Path) -> None:
         self._file = path.open("wb", buffering=0)
@@ -96,7 +101,7 @@ class RequestLog:
 
 
 def read_requests(path: Path) -> Iterator[RequestRecord]:
-    """In the order they ended. A last line that was cut short is left out."""
+    """Yield the requests in the order they ended, skipping an incomplete last line."""
     decode, number = msgspec.json.Decoder(RequestRecord).decode, 1
     try:
         with path.open("rb") as file:

@@ -19,7 +19,7 @@ Outcome = Literal["completed", "interrupted", "hang", "server_died"]
 
 
 class Distribution(msgspec.Struct, frozen=True, kw_only=True):
-    """In milliseconds."""
+    """Summary statistics of one latency, in milliseconds."""
 
     count: int
     mean: float
@@ -40,6 +40,8 @@ class ServerInfo(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class CacheHits(msgspec.Struct, frozen=True, kw_only=True):
+    """How many prompt tokens were prefix cache hits."""
+
     cached_tokens: int
     prompt_tokens: int
     source: Literal["usage", "metrics"]  # the server's metrics count other clients too
@@ -53,9 +55,9 @@ class ClientLag(msgspec.Struct, frozen=True, kw_only=True):
     """How late the client itself was."""
 
     processes: int = 1
-    read_p99_ms: float = 0.0  # in getting to a chunk, in the worst process
+    read_p99_ms: float = 0.0  # the delay in reading a chunk, in the worst process
     read_max_ms: float = 0.0
-    send_p99_ms: float = 0.0  # in sending a request that was due and had a slot
+    send_p99_ms: float = 0.0  # the delay in sending a request that was due and had a slot
     cpu_share: float = 0.0  # of one core, in the busiest process
     was_the_limit: bool = False
 
@@ -71,12 +73,14 @@ class Incident(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class MetricsSample(msgspec.Struct, frozen=True, kw_only=True):
+    """One reading of the server's /metrics."""
+
     time: float
     values: dict[str, float]  # by name, summed over labels, without histogram buckets
 
 
 class Steady(msgspec.Struct, frozen=True, kw_only=True):
-    """A closed loop without its opening burst and its drain."""
+    """The steady state of a closed-loop run, without its opening burst and its final drain."""
 
     start: float
     end: float
@@ -108,6 +112,8 @@ class Details(msgspec.Struct, kw_only=True):
 
 
 class Result(msgspec.Struct, kw_only=True):
+    """The result of one run, written by llmkit or by vLLM."""
+
     flat: dict[str, Any]  # vLLM's keys
     details: Details | None = None  # None in a result that vLLM wrote
     path: Path | None = None
@@ -119,12 +125,12 @@ class Result(msgspec.Struct, kw_only=True):
         return self.path.parent / Path(self.details.requests_file).name
 
     def requests(self) -> Iterator[RequestRecord]:
-        """Nothing, if the result has no such file beside it."""
+        """Yield the records of the request log, or nothing if there is no log beside the result."""
         path = self.requests_path
         return read_requests(path) if path and path.is_file() else iter(())
 
     def latency(self, metric: str, statistic: str) -> float | None:
-        """Milliseconds. `statistic` is mean, median, std, or a percentile such as p99."""
+        """Return a latency's mean, median, std or percentile (such as "p99"), in milliseconds."""
         if self.details and (found := self.details.latencies.get(metric)):
             known = {f"p{name}": value for name, value in found.percentiles.items()}
             known |= {"mean": found.mean, "std": found.std, "median": known.get("p50", found.mean)}
@@ -137,12 +143,12 @@ class Result(msgspec.Struct, kw_only=True):
 
 
 def percentile_name(percentile: float) -> str:
-    """99 for 99.0, as in `p99_ttft_ms`."""
+    """Format a percentile as result keys do: "99" for 99.0, as in `p99_ttft_ms`."""
     return str(int(percentile)) if percentile == int(percentile) else str(percentile)
 
 
 def save_result(result: Result, path: Path, *, append: bool = False) -> None:
-    """A reader finds the old file or the new one, never a part."""
+    """Replace the file atomically, or with `append` add the result to it as a line."""
     document = result.flat | ({KEY: msgspec.to_builtins(result.details)} if result.details else {})
     line = json.dumps(document).encode() + b"\n"
     try:
@@ -165,7 +171,7 @@ def _ends_a_line(path: Path) -> bool:
 
 
 def load_results(path: Path) -> list[Result]:
-    """The results of llmkit or vLLM in a file: one object, one a line, or a list."""
+    """Read llmkit's or vLLM's results from a file: one object, one per line, or a list."""
     try:
         documents = list(_documents(decode_text(path.read_bytes())))
     except OSError as error:

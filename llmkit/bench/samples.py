@@ -4,7 +4,7 @@ from pathlib import Path
 
 
 def samples_folder() -> Path:
-    """Inside the package once it is installed, and beside it in a checkout."""
+    """Return `datasets/`, which is inside an installed package and beside it in a checkout."""
     package = Path(__file__).parent.parent
     installed = package / "datasets"
     return installed if installed.is_dir() else package.parent / "datasets"

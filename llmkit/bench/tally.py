@@ -15,6 +15,7 @@ STORED_PERCENTILES = (50.0, 90.0, 95.0, 99.0)
 
 
 def distribution(seconds: Sequence[float], percentiles: Iterable[float] = ()) -> Distribution:
+    """Summarize latencies that are given in seconds. The result is in milliseconds."""
     values = np.asarray(seconds, dtype=float) * 1000
     wanted = sorted({*STORED_PERCENTILES, *percentiles})
     found = np.percentile(values, wanted).tolist()
@@ -28,7 +29,7 @@ def distribution(seconds: Sequence[float], percentiles: Iterable[float] = ()) ->
 
 
 def meets(record: RequestRecord, limits_ms: Mapping[str, float]) -> bool:
-    """A wait for a slot counts, as it would for a user."""
+    """Whether a request succeeded within every limit. Waiting for a slot counts, as for a user."""
     seconds = {
         "ttft": record.queue_time + (record.e2el if record.ttft is None else record.ttft),
         "tpot": record.tpot or 0.0,
@@ -38,7 +39,10 @@ def meets(record: RequestRecord, limits_ms: Mapping[str, float]) -> bool:
 
 
 class Tally:
-    """Keeps numbers only: eight bytes a token, and no text. A failed request adds no latency."""
+    """Accumulates the totals and latency samples of a run's requests.
+
+    It keeps eight bytes per token, and no text. A failed request adds no latency sample.
+    """
 
     def __init__(self, records: Iterable[RequestRecord] = ()) -> None:
         self.completed = self.input_tokens = self.output_tokens = 0

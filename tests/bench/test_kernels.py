@@ -25,7 +25,7 @@ def bench(flags, folder):
     return msgspec.json.decode(path.read_bytes(), type=Timings)
 
 
-def test_squeezed_weights_count_as_the_bytes_that_are_read(tiny_model, tmp_path):
+def test_12_bit_packed_weights_count_as_the_bytes_that_are_read(tiny_model, tmp_path):
     decode = bench(f"--model {tiny_model}", tmp_path).steps[0]
     down = next(each for each in decode.kernels if each.shape == "3x176x96")
     assert 12 <= 8 * (down.bytes - 4 * 3 * (176 + 96)) / (176 * 96) < 12.5
@@ -43,8 +43,8 @@ def test_a_model_is_timed_from_its_config_alone(tiny_model, tmp_path, capsys):
     assert prefill["linear", "1x96x503"].calls == 1
     assert decode["attention", "3x6x16"].flops == 4 * 3 * 20 * 96
     assert prefill["attention", "8x6x16"].flops == 4 * sum(range(1, 9)) * 96
-    rivalled = {kernel for (kernel, _), each in decode.items() if each.torch_seconds}
-    assert rivalled == {"linear", "attention"}
+    compared = {kernel for (kernel, _), each in decode.items() if each.torch_seconds}
+    assert compared == {"linear", "attention"}
     for step in result.steps:
         assert step.seconds == pytest.approx(sum(k.calls * k.seconds for k in step.kernels))
         assert step.recurrence_share is None
@@ -74,7 +74,7 @@ def test_the_stored_result_is_read_and_written_alike():
 
 
 @pytest.mark.parametrize(
-    ("flags", "complaint"),
+    ("flags", "expected_error"),
     [
         ("", "either --model or --shape"),
         ("--model a --shape b", "either --model or --shape"),
@@ -86,8 +86,8 @@ def test_the_stored_result_is_read_and_written_alike():
         ("--shape glm-4.5 --output-json /no/such/a.json", "--output-json cannot be"),
     ],
 )
-def test_a_mistake_gets_one_line(capsys, flags, complaint):
+def test_a_bad_option_gives_a_one_line_error(capsys, flags, expected_error):
     assert main(f"bench kernels {flags}".split()) == 2
     out, err = capsys.readouterr()
     assert not out
-    assert complaint in err
+    assert expected_error in err

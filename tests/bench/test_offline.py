@@ -46,7 +46,7 @@ def test_latency_times_each_batch_under_vllms_keys(tiny_model, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("flags", "output", "status", "complaint"),
+    ("flags", "output", "status", "expected_error"),
     [
         ("latency --use-beam-search", "a.json", 2, "no option --use-beam-search"),
         ("throughput --backend hf", "a.json", 2, "--backend cannot be 'hf'"),
@@ -63,10 +63,10 @@ def test_latency_times_each_batch_under_vllms_keys(tiny_model, tmp_path):
         ),
     ],
 )
-def test_no_figure_comes_of_a_mistake_or_a_crash(
-    tiny_model, tmp_path, capsys, flags, output, status, complaint
+def test_no_result_is_reported_after_a_bad_option_or_a_crash(
+    tiny_model, tmp_path, capsys, flags, output, status, expected_error
 ):
     assert bench(flags, tiny_model, tmp_path / output) == status
     out, err = capsys.readouterr()
     assert (out, (tmp_path / output).exists()) == ("", False)
-    assert complaint in err.splitlines()[-1]
+    assert expected_error in err.splitlines()[-1]

@@ -26,7 +26,7 @@ CACHE_BLOCK = 4
 
 @dataclass
 class Behaviour:
-    """Any of it may change while the server runs. Counts of requests of 0 mean never."""
+    """The mock's settings, which may change while it runs. A request count of 0 means never."""
 
     model: str = "mock"
     max_model_len: int = 4096
@@ -41,7 +41,7 @@ class Behaviour:
     usage: str = "continuous"  # if asked for; or "final", "none", or "llama.cpp" for its dialect
     prefix_cache: bool = False
     metrics: bool = True
-    empty_first_chunk: bool = False  # at once, as a role is
+    empty_first_chunk: bool = False  # sent immediately, like a chat's role chunk
     crlf: bool = False
     comments: bool = False
     split: bool = False  # each event comes in two reads, cut inside a character if it has one
@@ -54,10 +54,10 @@ class Behaviour:
 
 @dataclass
 class Served:
-    """Times are `time.monotonic()`."""
+    """A request that the mock received, and its response. Times are `time.monotonic()`."""
 
     body: dict
-    headers: Mapping  # in any case
+    headers: Mapping  # case-insensitive
     received: float
     prompt_tokens: int
     cached_tokens: int = 0
@@ -75,6 +75,8 @@ def prompt_of(body):
 
 
 class MockServer:
+    """The server. `served` lists the requests that it has received."""
+
     def __init__(self, behaviour, port=0):
         self.behaviour = behaviour
         self.served = []
@@ -87,7 +89,7 @@ class MockServer:
         self._blocks = set()
 
     async def run(self):
-        """Until `died` is set."""
+        """Serve until `died` is set."""
         app = web.Application(client_max_size=2**28)
         app.router.add_get("/{route:.*}", self._get)
         app.router.add_post("/v1/completions", self._generate)
@@ -193,6 +195,8 @@ class MockServer:
 
 
 class _Events:
+    """Writes the server-sent events of one response."""
+
     def __init__(self, how, response, served):
         self.served, self.write, self._how, self._tokens = served, response.write, how, 0
         options = served.body.get("stream_options") or {}
@@ -255,7 +259,7 @@ class _Events:
 
 @contextmanager
 def mock_server(port=0, **behaviour):
-    """On a thread of this process."""
+    """Run a MockServer on a thread of this process."""
     server, loop = MockServer(Behaviour(**behaviour), port), asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_until_complete, args=[server.run()])
     thread.start()

@@ -12,7 +12,7 @@ import time
 from contextlib import contextmanager
 from unittest.mock import patch
 
-_START = 1000.0  # not 0, so that confusing a reading of the clock with a duration shows
+_START = 1000.0  # not 0, so that a test fails if it confuses a clock reading with a duration
 _LONGEST_RUN = 3600.0
 
 
@@ -29,10 +29,10 @@ class _Selector(selectors.DefaultSelector):
 
 
 class VirtualLoop(asyncio.SelectorEventLoop):
-    """Clients reach only this loop's servers, and do so over socket pairs.
+    """An event loop on virtual time, whose clients reach only its own servers.
 
-    A socket pair delivers within the call that sends. TCP may deliver later, even on loopback,
-    and the clock would have moved on by then.
+    They connect over socket pairs, which deliver within the call that sends. TCP may deliver later,
+    even on loopback, and the clock would have moved on by then.
     """
 
     def __init__(self):
@@ -78,7 +78,10 @@ class SkippingClock:
         return self._real() + self._skipped
 
     async def skip_until(self, condition):
-        """Use it only while the work that should time out cannot finish."""
+        """Skip ahead until `condition()` holds.
+
+        Use it only while the work that should time out cannot finish.
+        """
         for _ in range(100_000):
             if condition():
                 return

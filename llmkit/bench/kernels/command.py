@@ -1,4 +1,4 @@
-"""`llmkit bench kernels`: finds the model's shape, has it timed, and reports."""
+"""`llmkit bench kernels`: finds the model's shape, times its kernels and reports the times."""
 
 import msgspec
 

@@ -1,1 +1,1 @@
-"""Sends requests on time, and times their streams."""
+"""The load generator: sends requests on schedule and times their streamed responses."""

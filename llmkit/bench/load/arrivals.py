@@ -1,4 +1,4 @@
-"""When each request of an open loop is due."""
+"""Computes the arrival time of each request in an open-loop run."""
 
 import itertools
 import math
@@ -10,7 +10,7 @@ from llmkit.bench.options.serve import LoadConfig
 
 
 def planned_count(load: LoadConfig) -> int | None:
-    """None if it cannot be known before the run."""
+    """Return how many requests the run will send, or None if that is not known in advance."""
     if load.duration and math.isfinite(load.request_rate):
         in_time = max(round(load.duration * load.request_rate), 1)
         return min(in_time, load.num_prompts or in_time)
@@ -18,19 +18,21 @@ def planned_count(load: LoadConfig) -> int | None:
 
 
 def arrival_times(load: LoadConfig, generator: random.Random) -> Iterator[float]:
-    """Seconds from the start. The first request waits a gap too."""
+    """Return each arrival time in seconds from the start, with a gap before the first too."""
     gaps = _unit_gaps(load.burstiness, generator)
     if load.ramp_up_strategy:
         return _ramp(load, gaps)
     count = planned_count(load)
     assert count
     times = array("d", itertools.accumulate(itertools.islice(gaps, count)))
-    # Stretched to end on time, so that chance does not change the rate that is offered.
+    # Scale the gaps so that the last request is due at count / rate. Otherwise the offered rate
+    # would vary by chance.
     scale = count / load.request_rate / (times[-1] or 1.0)
     return (time * scale for time in times)
 
 
 def ramp_rate(load: LoadConfig, progress: float) -> float:
+    """Return the request rate at `progress`, which runs from 0 to 1 over the ramp."""
     start, end = load.ramp_up_start_rps, load.ramp_up_end_rps
     assert start and end
     if load.ramp_up_strategy == "linear":
@@ -39,7 +41,10 @@ def ramp_rate(load: LoadConfig, progress: float) -> float:
 
 
 def ramp_progress(load: LoadConfig, index: int, time: float) -> float:
-    """By the count of requests, as in vLLM, unless only a duration is given."""
+    """Return how far the ramp has come, from 0 to 1.
+
+    Progress follows the request count, as in vLLM, or the time if only a duration is given.
+    """
     if load.count:
         return index / max(load.count - 1, 1)
     assert load.duration
@@ -64,7 +69,11 @@ def _ramp(load: LoadConfig, gaps: Iterator[float]) -> Iterator[float]:
 
 
 def _after_gap(load: LoadConfig, time: float, gap: float) -> float:
-    """In small steps, since the rate changes during a gap. At a slow start it changes a lot."""
+    """Return the time of the next arrival in a ramp that follows the time.
+
+    It advances in small steps, because the rate changes during a gap, and changes a lot if the ramp
+    starts slowly.
+    """
     assert load.duration
     step = load.duration / 1000
     while time <= load.duration:

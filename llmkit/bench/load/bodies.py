@@ -1,4 +1,4 @@
-"""Writes the body of each request."""
+"""Builds the JSON body of each benchmark request."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from llmkit.bench.options.serve import RequestConfig
 
 Message = dict[str, str]
 
-_PASSED_ON = (
+_SAMPLING_OPTIONS = (
     "temperature",
     "top_p",
     "top_k",
@@ -19,7 +19,9 @@ _PASSED_ON = (
 )
 
 
-class Bodies:
+class BodyBuilder:
+    """Builds request bodies from the sampling options that all requests of a run share."""
+
     def __init__(self, config: RequestConfig, *, is_chat: bool, is_synthetic: bool) -> None:
         self._is_chat, self._extra = is_chat, config.extra_body
         options = {"include_usage": True}
@@ -32,7 +34,7 @@ class Bodies:
             common |= {"repetition_penalty": 1.0, "logprobs": config.logprobs}
         if is_synthetic if config.ignore_eos is None else config.ignore_eos:
             common["ignore_eos"] = True
-        given = {name: getattr(config, name) for name in _PASSED_ON}
+        given = {name: getattr(config, name) for name in _SAMPLING_OPTIONS}
         self._common = common | {name: value for name, value in given.items() if value is not None}
 
     @property
@@ -40,7 +42,7 @@ class Bodies:
         return bool((self._common | self._extra).get("ignore_eos"))
 
     def write(self, model: str, messages: list[Message], output_len: int) -> msgspec.Raw:
-        """A completion's prompt is the last message."""
+        """Encode one request's body. The completions API gets the last message as its prompt."""
         own: dict[str, Any] = {"prompt": messages[-1]["content"], "max_tokens": output_len}
         if self._is_chat:
             own = {"messages": messages, "max_completion_tokens": output_len}

@@ -1,10 +1,10 @@
-"""Reads one answer's server-sent events, and notes when each token came."""
+"""Parses a response's server-sent events, and records when each token arrived."""
 
 from typing import Any
 
 import msgspec
 
-from llmkit.bench.load.messages import Ended
+from llmkit.bench.load.messages import FinishedRequest
 from llmkit.bench.request_log import ErrorKind, RequestRecord
 
 _LONGEST_EVENT = 2**26
@@ -47,6 +47,8 @@ _decode = msgspec.json.Decoder(_Chunk).decode
 
 
 class StreamError(Exception):
+    """A response that counts as a failed request."""
+
     def __init__(self, kind: ErrorKind, message: str) -> None:
         super().__init__(message)
         self.kind = kind
@@ -65,7 +67,7 @@ def error_message(body: bytes) -> str:
 
 
 class StreamedAnswer:
-    """Takes a stream's bytes however they are cut."""
+    """Parses one streamed response into a `RequestRecord`, wherever its bytes are split."""
 
     def __init__(self, record: RequestRecord) -> None:
         self.record = record
@@ -75,11 +77,11 @@ class StreamedAnswer:
         self._data: list[bytes] = []  # the lines of the event so far
         self._pieces: list[str] = []
         self._answer: list[str] = []
-        self._totals: list[int | None] = []  # the server's count of tokens at each piece
+        self._totals: list[int | None] = []  # the server's running token count at each piece
         self._total: int | None = None
 
     def feed(self, data: bytes, now: float) -> None:
-        """Raises StreamError at an error event, or at one that makes no sense."""
+        """Parse bytes that arrived at `now`. Raises StreamError at an error or malformed event."""
         if not data:
             return
         if self._after_cr and data.startswith(b"\n"):
@@ -98,7 +100,7 @@ class StreamedAnswer:
                 raise StreamError("stream", f"Error event: {error_message(line[6:])}")
 
     def close(self, now: float) -> None:
-        """At the end of the body. Raises StreamError unless the answer is whole."""
+        """Handle the end of the body. Raises StreamError unless the answer is complete."""
         self.feed(b"\n\n\n", now)
         if self.record.finish_reason is None:
             raise StreamError("cut", "The stream ended without a finish reason.")
@@ -136,30 +138,35 @@ class StreamedAnswer:
             answer = delta.content or ""
             piece = (delta.reasoning_content or delta.reasoning or "") + answer
             piece += "".join(map(_text_of_call, delta.tool_calls or ()))
-        # A chunk with no text is a token only if the server counts it: part of a character, or EOS.
+        # A chunk with no text holds a token only if the server's count went up, as it does for part
+        # of a character or for EOS.
         if piece or (total or 0) > before:
             self.last_token_at = now
             record.token_times.append(
                 int(now * 1e6) / 1e6
-            )  # short in the log, and quicker than round
+            )  # whole microseconds keep the log short; round() is slower
             self._pieces.append(piece)
             self._answer.append(answer)
             self._totals.append(total)
 
-    def ended(self) -> Ended:
+    def ended(self) -> FinishedRequest:
+        """Complete the record, with each chunk's token count if the server reported it."""
         record, totals = self.record, self._totals
         record.text = "".join(self._pieces)
-        ended = Ended(record=record, answer="".join(self._answer), total_tokens=self._total)
+        ended = FinishedRequest(
+            record=record, answer="".join(self._answer), total_tokens=self._total
+        )
         if not totals or None in totals:
             ended.piece_lengths = list(map(len, self._pieces))
             return ended
         if totals == list(range(1, len(totals) + 1)) and totals[-1] == self._total:
-            # The usual case, at once: a thousand streams may end together.
+            # A fast path for the usual case of one token per chunk, because a thousand streams may
+            # end together.
             record.token_counts = [1] * len(totals)
             return ended
         times, record.token_times, counted = record.token_times, [], 0
         for time, total in zip(times, [*totals[:-1], self._total], strict=True):
-            if total and total > counted:  # or else it is text that was held back
+            if total and total > counted:  # otherwise the chunk is text that was held back
                 record.token_times.append(time)
                 record.token_counts.append(total - counted)
                 counted = total

@@ -17,15 +17,19 @@ import httptools
 
 from llmkit.bench.load.messages import Endpoint
 
-# Below the five seconds after which most servers close an idle connection. A request that met
-# that closing would fail through no fault of the server's.
+# Most servers close an idle connection after five seconds, so the client drops it sooner. A request
+# sent just as the server closed it would fail through no fault of the server's.
 _KEEP_ALIVE_SECONDS = 2.0
 _LONGEST_BODY = 2**25
 _NOT_STREAMS = (b"application/json", b"text/html")
 
 
 class Response:
-    """`on_stream` gets the body of a stream, and may raise to end it. Other bodies are kept."""
+    """The status and body of an HTTP response.
+
+    A streamed body is passed to `on_stream`, which may raise to end it. Any other body is collected
+    in `body`.
+    """
 
     def __init__(self, on_stream: Callable[[bytes], None] | None = None) -> None:
         self.status = 0  # until the headers have come
@@ -35,7 +39,7 @@ class Response:
 
 
 class _Connection(asyncio.Protocol):
-    """The `on_` methods are the parser's callbacks."""
+    """One HTTP connection. The `on_` methods are the callbacks of the httptools parser."""
 
     transport: asyncio.Transport
 
@@ -61,7 +65,7 @@ class _Connection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         done = self._done
-        if done is None or done.done():  # nothing was asked
+        if done is None or done.done():  # no request is waiting for this data
             self.transport.abort()
             return
         failure: Exception | None = None
@@ -103,7 +107,7 @@ class _Connection(asyncio.Protocol):
 
     def on_headers_complete(self) -> None:
         response, status = self._response, self._parser.get_status_code()
-        if status >= 200:  # or the real headers follow
+        if status >= 200:  # a 1xx status is followed by the real headers
             is_document = self._headers.get(b"content-type", b"").startswith(_NOT_STREAMS)
             response.status, response.is_stream = status, status == 200 and not is_document
             self._is_whole = self._is_tunnel
@@ -117,7 +121,7 @@ class _Connection(asyncio.Protocol):
 
 
 class Client:
-    """Speaks to the server of one route. Every failure of the network is an OSError."""
+    """An HTTP client for one endpoint's server. Every network failure raises an OSError."""
 
     def __init__(self, route: Endpoint) -> None:
         self._route, self._server = route, urlsplit(route.url)
@@ -132,7 +136,7 @@ class Client:
     async def request(
         self, url: str, response: Response, body: bytes | None = None, request_id: str = ""
     ) -> None:
-        """A POST if there is a body. It returns once `response` is whole."""
+        """Send a POST if there is a body, or else a GET, and wait until `response` is complete."""
         connection = self._take_idle() or await self._connect()
         try:
             await connection.exchange(self._head(url, body, request_id) + (body or b""), response)
@@ -152,7 +156,7 @@ class Client:
     def _head(self, url: str, body: bytes | None, request_id: str) -> bytes:
         host = self._server.netloc
         target = quote(url.partition(host)[2], safe="/%?&=:@+,;")
-        # A compressor would hold chunks back.
+        # Ask for no compression, which would delay chunks.
         headers = {"Host": host, "User-Agent": "llmkit", "Accept-Encoding": "identity"}
         if body is not None:
             headers |= {"Content-Type": "application/json", "X-Request-Id": request_id}
@@ -219,6 +223,7 @@ def _login(proxy: SplitResult) -> dict[str, str]:
 
 
 def describe(error: OSError) -> str:
+    """Explain a network error in words that fit inside a sentence."""
     if isinstance(error, ssl.SSLCertVerificationError):
         return f"its certificate is not trusted: {error.verify_message}; see --insecure"
     if isinstance(error, ssl.SSLError):

@@ -1,4 +1,4 @@
-"""What the driver and its reader processes say to each other: a line of JSON a message."""
+"""The messages between the driver and its reader processes. Each is one line of JSON."""
 
 import msgspec
 
@@ -8,7 +8,11 @@ LONGEST_LINE = 2**30
 
 
 class Endpoint(msgspec.Struct, frozen=True, kw_only=True):
-    """A reader's first message. It holds secrets, so it is never an argument."""
+    """Where and how to send requests.
+
+    This is a reader's first message. It holds secrets, so it is never passed as a command-line
+    argument.
+    """
 
     url: str
     headers: dict[str, str]
@@ -17,7 +21,9 @@ class Endpoint(msgspec.Struct, frozen=True, kw_only=True):
     reuse_connections: bool = True
 
 
-class Order(msgspec.Struct, frozen=True, kw_only=True, gc=False):
+class SendOrder(msgspec.Struct, frozen=True, kw_only=True, gc=False):
+    """Tells a reader to send one request."""
+
     id: str
     index: int
     turn: int = 0
@@ -26,8 +32,12 @@ class Order(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     planned: float | None = None  # it is not sent before then
 
 
-class Ended(msgspec.Struct, tag=True, kw_only=True, gc=False):
-    """If the server did not count each chunk's tokens, `record.token_counts` is left to fill."""
+class FinishedRequest(msgspec.Struct, tag=True, kw_only=True, gc=False):
+    """A reader's report of a request that has ended.
+
+    `record.token_counts` is empty if the server did not count each chunk's tokens. `count_tokens`
+    then fills it in.
+    """
 
     record: RequestRecord
     answer: str = ""  # the text without its reasoning
@@ -35,10 +45,10 @@ class Ended(msgspec.Struct, tag=True, kw_only=True, gc=False):
     total_tokens: int | None = None
 
 
-class Beat(msgspec.Struct, tag=True, frozen=True, kw_only=True):
-    """What a reader has seen since its last beat. The first says that it is ready."""
+class Heartbeat(msgspec.Struct, tag=True, frozen=True, kw_only=True):
+    """A reader's statistics since its last heartbeat. The first one says that it is ready."""
 
-    lags: dict[int, int] = {}  # tenths of a millisecond, and how often
+    lags: dict[int, int] = {}  # a histogram of event loop lag, in tenths of a millisecond
     seconds: float = 0.0
     cpu_seconds: float = 0.0
     last_token_at: float = 0.0  # `time.monotonic()`

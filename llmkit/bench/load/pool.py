@@ -1,4 +1,4 @@
-"""The reader processes: starts them, adds one when they are busy, and adds up their lag."""
+"""Starts the reader processes, adds one when they are all busy, and collects their lag."""
 
 import asyncio
 import sys
@@ -9,20 +9,29 @@ from contextlib import suppress
 
 import msgspec
 
-from llmkit.bench.load.messages import LONGEST_LINE, Beat, Ended, Endpoint, Order, encode_line
+from llmkit.bench.load.messages import (
+    LONGEST_LINE,
+    Endpoint,
+    FinishedRequest,
+    Heartbeat,
+    SendOrder,
+    encode_line,
+)
 from llmkit.bench.results import ClientLag
 from llmkit.errors import LLMKitError
 from llmkit.util.children import child_environment
 from llmkit.util.machine import usable_cores
 
 _BUSY_SHARE = 0.6  # of a core; lag climbs steeply beyond it
-_BEATS_OF_BUSY = 3
-_SECONDS_TO_END = 10.0
+_BUSY_HEARTBEATS = 3
+_SHUTDOWN_SECONDS = 10.0
 
-_decode = msgspec.json.Decoder(Ended | Beat).decode
+_decode = msgspec.json.Decoder(FinishedRequest | Heartbeat).decode
 
 
 class _Reader:
+    """The driver's handle on one reader process."""
+
     def __init__(self, process: asyncio.subprocess.Process) -> None:
         assert process.stdin and process.stdout
         self.process, self.orders, self.messages = process, process.stdin, process.stdout
@@ -33,9 +42,9 @@ class _Reader:
     def reset(self) -> None:
         self.lags: Counter[int] = Counter()
         self.seconds = self.cpu_seconds = 0.0
-        self.recent_shares: deque[float] = deque([0.0] * _BEATS_OF_BUSY, _BEATS_OF_BUSY)
+        self.recent_shares: deque[float] = deque([0.0] * _BUSY_HEARTBEATS, _BUSY_HEARTBEATS)
 
-    def hear(self, beat: Beat) -> None:
+    def record_heartbeat(self, beat: Heartbeat) -> None:
         if self.ready.is_set():
             self.lags.update(beat.lags)
             self.seconds += beat.seconds
@@ -44,7 +53,7 @@ class _Reader:
         self.ready.set()
 
     def lag_ms(self, share: float) -> float:
-        """The lag that this share of its ticks stayed within."""
+        """Return a quantile of the reader's event loop lag. `share` is from 0 to 1."""
         wanted, seen = share * self.lags.total(), 0
         for lag, count in sorted(self.lags.items()):
             if (seen := seen + count) >= wanted:
@@ -53,12 +62,16 @@ class _Reader:
 
 
 class ReaderPool:
-    """`count` is None for as many as are needed. A reader's death is raised in `tasks`."""
+    """The reader processes of a run.
+
+    If `count` is None, readers are added as they are needed. If a reader dies, the error is raised
+    in `tasks`.
+    """
 
     def __init__(self, route: Endpoint, count: int | None, tasks: asyncio.TaskGroup) -> None:
-        self.on_ended: Callable[[Ended], None] = lambda ended: None
+        self.on_ended: Callable[[FinishedRequest], None] = lambda ended: None
         self.last_token_at = 0.0  # `time.monotonic()`
-        self.heard_at = 0.0
+        self.last_heartbeat_at = 0.0
         self._route, self._tasks = route, tasks
         self._least, self._most = count or 1, count or usable_cores()
         self._readers: list[_Reader] = []
@@ -71,7 +84,8 @@ class ReaderPool:
         while sum(reader.ready.is_set() for reader in self._readers) < self._least:
             await asyncio.sleep(0.005)
 
-    def send(self, order: Order) -> None:
+    def send(self, order: SendOrder) -> None:
+        """Pass a request to the reader that has the fewest open requests."""
         ready = (reader for reader in self._readers if reader.ready.is_set())
         reader = min(ready, key=lambda reader: reader.open)
         reader.open += 1
@@ -92,26 +106,26 @@ class ReaderPool:
         )
 
     async def close(self) -> None:
-        """Open requests are abandoned, and `on_ended` hears of each."""
+        """Stop the readers. Open requests are abandoned, and each is reported to `on_ended`."""
         self._closing = True
         for reader in self._readers:
             reader.orders.close()
         if self._listeners:
-            _, late = await asyncio.wait(self._listeners, timeout=_SECONDS_TO_END)
+            _, late = await asyncio.wait(self._listeners, timeout=_SHUTDOWN_SECONDS)
             for listener in late:
                 listener.cancel()
 
     def _add(self) -> None:
-        self._listeners.append(self._tasks.create_task(self._keep_reader()))
+        self._listeners.append(self._tasks.create_task(self._run_reader()))
 
-    async def _keep_reader(self) -> None:
+    async def _run_reader(self) -> None:
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", "llmkit.bench.load.reader"),
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             limit=LONGEST_LINE,
             env=child_environment(),
-            start_new_session=True,  # Ctrl-C is for the driver, which then collects what is open
+            start_new_session=True,  # only the driver gets Ctrl-C, and it collects open requests
         )
         try:
             if not self._closing:
@@ -128,13 +142,13 @@ class ReaderPool:
         reader.orders.write(encode_line(self._route))
         while (line := await reader.messages.readline()).endswith(b"\n"):
             message = _decode(line)
-            if isinstance(message, Ended):
+            if isinstance(message, FinishedRequest):
                 reader.open -= 1
                 self.on_ended(message)
             else:
-                reader.hear(message)
+                reader.record_heartbeat(message)
                 self.last_token_at = max(self.last_token_at, message.last_token_at)
-                self.heard_at = time.monotonic()
+                self.last_heartbeat_at = time.monotonic()
                 self._grow_if_busy()
 
     def _grow_if_busy(self) -> None:

@@ -5,7 +5,7 @@ import time
 
 from llmkit.bench.load.events import StreamedAnswer, StreamError, error_message
 from llmkit.bench.load.http import Client, Response, describe
-from llmkit.bench.load.messages import Ended, Endpoint, Order
+from llmkit.bench.load.messages import Endpoint, FinishedRequest, SendOrder
 from llmkit.bench.request_log import ErrorKind, RequestRecord
 
 _LONGEST_ERROR = 500
@@ -13,15 +13,17 @@ _SHORTEST_SECRET = 4
 
 
 def hide_secrets(text: str, route: Endpoint) -> str:
-    """A server may quote a key that it refuses."""
+    """Mask the header values in `text`, because a server may quote a key that it refuses."""
     for secret in (value.rpartition(" ")[2] for value in route.headers.values()):
         if len(secret) >= _SHORTEST_SECRET:
             text = text.replace(secret, "***")
     return text
 
 
-class Exchange:
-    def __init__(self, client: Client, route: Endpoint, order: Order) -> None:
+class TimedRequest:
+    """Sends one request and records the timing of its response."""
+
+    def __init__(self, client: Client, route: Endpoint, order: SendOrder) -> None:
         self._client, self._route, self._order = client, route, order
         self._record = RequestRecord(
             index=order.index, turn=order.turn, id=order.id, planned=order.planned, sent=0, ended=0
@@ -30,14 +32,14 @@ class Exchange:
 
     @property
     def last_token_at(self) -> float:
-        """By `time.monotonic()`, or 0 before the first."""
+        """The `time.monotonic()` of the latest token, or 0 before the first."""
         return self._answer.last_token_at and self._order.origin + self._answer.last_token_at
 
     def _now(self) -> float:
         return time.monotonic() - self._order.origin
 
-    async def run(self) -> Ended:
-        """A failure is in the record. So is being cancelled."""
+    async def run(self) -> FinishedRequest:
+        """Send the request. A failure or a cancellation is stored in the record, not raised."""
         self._record.sent = round(self._now(), 6)
         order, response = self._order, Response(lambda data: self._answer.feed(data, self._now()))
         try:

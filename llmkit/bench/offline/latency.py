@@ -20,7 +20,7 @@ def measure_latency(
     with open_session(engine, frontend, offline) as session:
 
         def time_batches(label: str, count: int) -> list[float]:
-            """Each has prompts of its own, so that a prefix cache cannot help."""
+            """Time `count` batches. Each has new prompts, so that a prefix cache cannot help."""
             ids, size, times = range(session.vocab_size), config.batch_size, []
             with show_count(label, count) as on_progress:
                 for done in range(1, count + 1):

@@ -1,4 +1,4 @@
-"""The file of `--output-json`, if one is named."""
+"""Checks and writes the `--output-json` file, if one is named."""
 
 import json
 import os

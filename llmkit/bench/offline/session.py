@@ -17,6 +17,8 @@ from llmkit.frontend.service import Job, Service, Setup, prepare
 
 
 class Timing(NamedTuple):
+    """The duration and token counts of one batch of requests."""
+
     seconds: float
     input_tokens: int
     output_tokens: int
@@ -24,6 +26,8 @@ class Timing(NamedTuple):
 
 
 class OfflineSession:
+    """A running engine on which the offline benchmarks time batches."""
+
     def __init__(self, setup: Setup, background: BackgroundService, config: OfflineConfig) -> None:
         self.vocab_size = setup.checkpoint.spec.vocab_size
         self.tokenizer = background.service.tokenizer
@@ -38,7 +42,10 @@ class OfflineSession:
         output_lens: Sequence[int],
         on_progress: Callable[[int], None] | None = None,
     ) -> Timing:
-        """Raises if a request fails or a worker is restarted, since the time then means nothing."""
+        """Run the prompts as one batch, and time it.
+
+        Raises if a request fails or a worker is restarted, since the time is then meaningless.
+        """
         pairs = list(zip(prompts, output_lens, strict=True))
         longest = max(len(prompt.token_ids) + length for prompt, length in pairs)
         if longest > (limit := self._background.service.engine.max_model_len):
@@ -89,5 +96,6 @@ def open_session(
 
 
 def save(config: OfflineConfig, engine: EngineConfig, result: dict[str, Any]) -> None:
+    """Write the result to `--output-json`, with the model and whether it ran deterministically."""
     setting = {"model_id": engine.model.model, "deterministic": engine.device.deterministic}
     write_result(config.output_json, setting | result)

@@ -32,7 +32,7 @@ def measure_throughput(
         raise ConfigError("All prompts go at once here. For turns or times, use `bench serve`.")
     if source.dataset_name in TRACES:
         source = msgspec.structs.replace(source, self_timed=False)
-    warn = functools.cache(functools.partial(logger.warning, "%s"))  # each text once
+    warn = functools.cache(functools.partial(logger.warning, "%s"))  # log each warning only once
     workload, seed = open_workload(source, warn), engine.model.seed
     with open_session(engine, frontend, offline) as session:
         run = functools.partial(_run, session, workload, warn)

@@ -92,7 +92,7 @@ class TargetConfig(Section, frozen=True, kw_only=True):
 
     @property
     def url(self) -> str:
-        """The server's root, without `/v1` or a last slash."""
+        """The server's root URL, without `/v1` or a trailing slash."""
         if self.base_url is None:
             bare_ipv6 = ":" in self.host and not self.host.startswith("[")
             return f"http://{f'[{self.host}]' if bare_ipv6 else self.host}:{self.port}"
@@ -101,7 +101,7 @@ class TargetConfig(Section, frozen=True, kw_only=True):
 
 
 def _check_url(url: str) -> None:
-    if set(url) & set("@?#"):  # not quoted, since it may hold a secret
+    if set(url) & set("@?#"):  # the error does not quote the URL, which may hold a secret
         raise ConfigError(
             "The server's URL is stored, so it cannot hold a password or a query: "
             "use --api-key or --header."
@@ -175,7 +175,7 @@ class LoadConfig(Section, frozen=True, kw_only=True):
 
     @property
     def count(self) -> int | None:
-        """None if only the time ends the run."""
+        """The number of requests to send, or None if only `--duration` ends the run."""
         return self.num_prompts or (None if self.duration else DEFAULT_NUM_PROMPTS)
 
 
@@ -235,7 +235,7 @@ class MetricsConfig(Section, frozen=True, kw_only=True):
     ] = 1.0
 
     def __post_init__(self) -> None:
-        _ = self.names, self.percentiles, self.limits  # each refuses what it cannot read
+        _ = self.names, self.percentiles, self.limits  # each property validates its option
 
     @property
     def names(self) -> list[str]:
@@ -257,7 +257,7 @@ class MetricsConfig(Section, frozen=True, kw_only=True):
 
     @property
     def limits(self) -> dict[str, float]:
-        """In milliseconds."""
+        """The `--goodput` limits by metric, in milliseconds."""
         limits = {}
         for text in self.goodput or ():
             name, _, value = text.lower().partition(":")
@@ -301,6 +301,8 @@ class SaveConfig(Section, frozen=True, kw_only=True):
 
 
 class BenchConfig(Sections, frozen=True, kw_only=True):
+    """All options of `llmkit bench serve`."""
+
     target: TargetConfig = TargetConfig()
     load: LoadConfig = LoadConfig()
     workload: WorkloadConfig = WorkloadConfig()
@@ -333,6 +335,6 @@ class BenchConfig(Sections, frozen=True, kw_only=True):
         return self.backend == "openai-chat"
 
     def to_arguments(self) -> list[str]:
-        """The flags that send the same requests. They hold no secret, and save nothing."""
+        """Return flags that send the same requests, without secrets or the options for saving."""
         sections = (self.target, self.load, self.workload, self.request, self.metrics)
         return [word for section in sections for word in as_flags(section)]

@@ -11,7 +11,7 @@ from llmkit.config.engine import Seconds
 from llmkit.config.options import Option, Section
 from llmkit.errors import ConfigError
 
-# The sweep names its own files.
+# The options that a sweep does not take, because it names its own result files.
 FILE_OPTIONS = ("result_dir", "result_filename", "append_result", "save_result")
 
 _LIMIT = re.compile(
@@ -20,6 +20,8 @@ _LIMIT = re.compile(
 
 
 class Limit(NamedTuple):
+    """One latency limit of `--slo`, such as `ttft:p99:500`."""
+
     metric: str
     percentile: float | None  # None is the mean
     milliseconds: float

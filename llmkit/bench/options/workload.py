@@ -116,11 +116,12 @@ class WorkloadConfig(Section, frozen=True, kw_only=True):
 
     @property
     def asked_output_len(self) -> int | None:
-        """None if it is left to the workload."""
+        """The output length that the user set, or None if the workload decides."""
         return self.output_len or getattr(self, f"{self.dataset_name}_output_len", None)
 
     @property
     def is_timed(self) -> bool:
+        """Whether requests are sent at the timestamps in the file."""
         if self.dataset_name in TRACES:
             return self.self_timed is not False
         return self.dataset_name == "burstgpt" and bool(self.self_timed)

@@ -1,1 +1,1 @@
-"""Reads stored runs, and makes tables, comparisons and pages of them."""
+"""Reads stored runs, and turns them into tables, comparisons and an HTML page."""

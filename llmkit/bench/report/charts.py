@@ -27,6 +27,8 @@ _MOST_LABELS = 24
 
 
 class Chart(NamedTuple):
+    """One chart of the HTML page, with the views that the user can switch between."""
+
     title: str
     about: str
     views: dict[str, Figure]  # the reader picks one
@@ -40,7 +42,7 @@ def charts_of(report: Report) -> list[Chart]:
             "Throughput against latency",
             "Up and to the left is better. The grey band is the frontier of each workload; marked "
             "cells are red crosses, and stay off it. Bars are 95% confidence intervals.",
-            {delay.label: _trade_off(report, cells, delay) for delay in delays},
+            {delay.label: _throughput_vs_latency(report, cells, delay) for delay in delays},
         ),
         Chart(
             "Percentiles",
@@ -58,7 +60,8 @@ def charts_of(report: Report) -> list[Chart]:
     return [chart for chart in charts if chart.views]
 
 
-def _trade_off(report: Report, cells: Sequence[ResultCell], delay: Metric) -> Figure:
+def _throughput_vs_latency(report: Report, cells: Sequence[ResultCell], delay: Metric) -> Figure:
+    """Plot output throughput against the latency metric `delay`."""
     cells = [cell for cell in cells if delay.values(cell) and OUTPUT_THROUGHPUT.values(cell)]
     servers = list(dict.fromkeys(map(report.server_name, cells)))
     shapes = list(dict.fromkeys(cell.shape for cell in cells))
@@ -72,7 +75,7 @@ def _trade_off(report: Report, cells: Sequence[ResultCell], delay: Metric) -> Fi
         x, y = _means(delay, group), _means(OUTPUT_THROUGHPUT, group)
         return {"type": "scatter", "x": x, "y": y, "hovertext": hover, "hoverinfo": "text"}
 
-    labelled = _with_room_for_a_label(cells, delay)
+    labelled = _cells_to_label(cells, delay)
     bands = [each for each in frontiers(cells, delay) if len(each) > 1]
     band = {"color": "rgba(96,100,108,0.18)", "width": 11}
     data = [
@@ -120,7 +123,7 @@ def _trade_off(report: Report, cells: Sequence[ResultCell], delay: Metric) -> Fi
     )
 
 
-def _with_room_for_a_label(cells: Sequence[ResultCell], delay: Metric) -> set[ResultCell]:
+def _cells_to_label(cells: Sequence[ResultCell], delay: Metric) -> set[ResultCell]:
     xs = [math.log(max(x or 0, 1e-3)) for x in _means(delay, cells)]
     ys = [y or 0 for y in _means(OUTPUT_THROUGHPUT, cells)]
     placed: dict[ResultCell, tuple[float, float]] = {}
@@ -139,7 +142,7 @@ def _error_bars(metric: Metric, cells: Iterable[ResultCell], colour: str) -> dic
     found = [each for cell in cells if (each := metric.estimate(cell))]
     return {
         "array": [each.margin for each in found],
-        # A wide interval reaches below zero, where neither a figure nor a log axis can.
+        # Clip a wide interval above zero: no metric is negative, and the axis may be logarithmic.
         "arrayminus": [each.margin and min(each.margin, 0.9 * each.mean) for each in found],
         "color": f"{colour}66",
         "thickness": 1,

@@ -14,7 +14,7 @@ from llmkit.util.display import Display
 
 
 def run_report(names: Sequence[str], config: ReportConfig) -> int:
-    """Return the exit status."""
+    """Show the results at these paths, compare them with the first, and return the exit status."""
     threshold = config.fail_on_regression
     if threshold is not None and len(names) < 2:
         raise ConfigError("--fail-on-regression needs a baseline, and then the results to check.")
@@ -40,7 +40,10 @@ def run_report(names: Sequence[str], config: ReportConfig) -> int:
 
 
 def publish(report: Report, folder: Path | None) -> None:
-    """The files come first, so that a closed pipe costs only the tables."""
+    """Write the report's files, if there is a folder, and print its tables.
+
+    The files come first, so that they are written even if stdout is a closed pipe.
+    """
     written = _write_files(report, folder) if folder else []
     display = Display()
     for table in [*report.findings(), *report.figures()]:
@@ -66,7 +69,7 @@ def _write_files(report: Report, folder: Path) -> list[Path]:
 
 
 def _distinct_names(paths: Sequence[Path]) -> list[str]:
-    """As few of each path's last parts as tell it from the others."""
+    """Name each path by the fewest trailing parts that make all the names different."""
     parts = [path.resolve().parts for path in paths]
     for count in range(1, max(map(len, parts)) + 1):
         if len(set(names := ["/".join(each[-count:]) for each in parts])) == len(paths):

@@ -1,11 +1,11 @@
-"""Pairs the cells of two sources, and says which of their differences exceed the noise."""
+"""Pairs the cells of two result sets, and finds the differences that exceed the noise."""
 
 import math
 import statistics
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from llmkit.bench.report.load import has_like_lengths
+from llmkit.bench.report.load import has_similar_lengths
 from llmkit.bench.report.metrics import COMPARED, Metric
 from llmkit.bench.report.runs import ResultCell, ResultSet
 from llmkit.bench.report.statistics import difference
@@ -15,17 +15,20 @@ Verdict = Literal["better", "worse", "within noise", "noise unknown"]
 
 
 class Difference(NamedTuple):
+    """The change in one metric between a baseline cell and its counterpart."""
+
     baseline: ResultCell
     cell: ResultCell
     metric: Metric
     before: float
     after: float
     percent: float
-    noise: float | None  # in percent: the change that chance exceeds one time in twenty
+    noise: float | None  # half the width of the change's 95% confidence interval, in percent
     too_few_samples: bool
 
     @property
     def loss(self) -> float:
+        """How much worse the metric became, in percent. An improvement is negative."""
         return self.percent if self.metric.latency else -self.percent
 
     @property
@@ -37,16 +40,22 @@ class Difference(NamedTuple):
         return "worse" if self.loss > 0 else "better"
 
     def is_regression(self, threshold: float) -> bool:
-        """Single runs are taken at their word, but for a tail that rests on a few requests."""
+        """Whether the loss exceeds both `threshold` and the noise.
+
+        With single runs the noise is unknown, so the threshold alone decides. A percentile with too
+        few samples is then never a regression.
+        """
         is_trusted = self.verdict == "noise unknown" and not self.too_few_samples
         return self.loss > threshold and (self.verdict == "worse" or is_trusted)
 
 
 class Comparison(NamedTuple):
+    """All differences between a result set and the baseline."""
+
     baseline: ResultSet
     source: ResultSet
     differences: list[Difference]
-    breakages: list[str]  # regressions that are not numbers
+    breakages: list[str]  # regressions with no number: marked, skipped or missing cells
     remarks: list[str]
 
     def regressions(self, threshold: float) -> list[str]:
@@ -58,6 +67,7 @@ class Comparison(NamedTuple):
 
 
 def compare(baseline: ResultSet, source: ResultSet) -> Comparison:
+    """Pair the cells of `source` with those of `baseline`, and compare their metrics."""
     olds, news = (_comparable(each) for each in (baseline, source))
     pairs = [(old, new) for new in news if (old := _counterpart(new, olds))]
     remarks, breakages = [], []
@@ -91,7 +101,7 @@ def _comparable(source: ResultSet) -> list[ResultCell]:
 
 
 def _counterpart(cell: ResultCell, candidates: Sequence[ResultCell]) -> ResultCell | None:
-    """The same load, under the same name if there are several."""
+    """Find the candidate with the same load. Among several, prefer one with the same name."""
 
     def fits(other: ResultCell) -> bool:
         if other.record.kind != cell.record.kind or other.record.limits != cell.record.limits:
@@ -113,7 +123,7 @@ def _has_same_load(one: ResultCell, other: ResultCell) -> bool:
         return False
     if first.details and second.details:
         return one.shape == other.shape
-    return has_like_lengths(first, second)
+    return has_similar_lengths(first, second)
 
 
 def _differences(old: ResultCell, new: ResultCell) -> list[Difference]:
@@ -134,6 +144,10 @@ def _differences(old: ResultCell, new: ResultCell) -> list[Difference]:
 
 
 def _resolution(cell: ResultCell) -> float:
-    """Searches may agree exactly, and still know the rate only to lie between two trials."""
+    """Return the widest gap between a search's best rate and its lowest failed rate.
+
+    Repeated searches may agree exactly, yet each only knows that the true rate lies within this
+    gap.
+    """
     ends = ((search.best, search.ceiling) for search in cell.record.searches)
     return max((high.rate - low.rate for low, high in ends if low and high), default=0.0)

@@ -16,20 +16,20 @@ T = TypeVar("T")
 
 
 class Check(msgspec.Struct, frozen=True, kw_only=True):
-    """One limit, against one run."""
+    """The result of checking one latency limit against one run."""
 
     limit: str  # such as ttft:p99:500
     milliseconds: float | None  # None if no request had such a time
-    share: float  # of the limit
+    share: float  # the measured value divided by the limit
     samples: int
     too_few: bool
 
 
 class Trial(msgspec.Struct, frozen=True, kw_only=True):
-    """One rate of a search, judged over its steady window."""
+    """One rate that a capacity search tried, judged over the run's steady window."""
 
     rate: float
-    breach: str | None  # the limit, or what else, that it failed on
+    breach: str | None  # the limit or other cause that it failed on; None if it passed
     checks: list[Check] = []
     goodput: float = 0.0  # requests a second that each met every limit
     throughput: float = 0.0
@@ -38,22 +38,27 @@ class Trial(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Search(msgspec.Struct, frozen=True, kw_only=True):
+    """One search for the highest request rate that meets the `--slo` limits."""
+
     run: int
     trials: list[Trial]  # in the order they ran
 
     @property
     def best(self) -> Trial | None:
+        """The trial with the highest rate that passed."""
         passed = (trial for trial in self.trials if trial.breach is None)
         return max(passed, key=lambda trial: trial.rate, default=None)
 
     @property
     def ceiling(self) -> Trial | None:
-        """The lowest rate that failed, whose breach is the limit that binds."""
+        """The trial with the lowest rate that failed. Its `breach` is what limits the capacity."""
         failed = (trial for trial in self.trials if trial.breach)
         return min(failed, key=lambda trial: trial.rate, default=None)
 
 
 class Chaos(msgspec.Struct, frozen=True, kw_only=True):
+    """The outcome of a run with an injected fault, compared with the same run without one."""
+
     kind: Literal["kill", "hang"]
     time: float | None  # of the fault; None if the run ended first
     requests: int
@@ -69,7 +74,7 @@ class Chaos(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class RunNote(msgspec.Struct, frozen=True, kw_only=True):
-    """Under `llmkit_sweep` in a run's result."""
+    """What the sweep adds to a run's result, under the key `llmkit_sweep`."""
 
     version: int = VERSION
     mark: Mark | None = None
@@ -81,6 +86,8 @@ class RunNote(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class CellRecord(msgspec.Struct, kw_only=True):
+    """The content of `cell.json`. A cell is one server configuration under one load."""
+
     version: int = VERSION
     name: str
     order: int = 0
@@ -90,15 +97,16 @@ class CellRecord(msgspec.Struct, kw_only=True):
     serve_overrides: dict[str, Any] = {}
     bench_overrides: dict[str, Any] = {}
     serve_command: list[str] = []
-    fingerprint: str = ""  # of all that decides its results, for --resume
+    fingerprint: str = ""  # a hash of the options that affect its results, for --resume
     num_runs: int = 0
-    skipped: str | None = None  # why
+    skipped: str | None = None  # the reason, if it was skipped
     limits: list[str] = []
     target_rps: float | None = None
     searches: list[Search] = []
 
 
 def read_cell(folder: Path) -> CellRecord | None:
+    """Read the folder's `cell.json`, or return None if it has none."""
     path = folder / CELL_FILE
     try:
         return read_versioned(msgspec.json.decode(path.read_bytes()), CellRecord, path)
@@ -109,6 +117,7 @@ def read_cell(folder: Path) -> CellRecord | None:
 
 
 def read_versioned(document: object, kind: type[T], path: Path | None) -> T:
+    """Convert stored JSON to `kind`. Raises if it is damaged or comes from a newer llmkit."""
     version = document.get("version") if isinstance(document, dict) else None
     if isinstance(version, int) and version > VERSION:
         raise LLMKitError(f"{path} comes from a newer llmkit: upgrade to read it.")
@@ -119,7 +128,7 @@ def read_versioned(document: object, kind: type[T], path: Path | None) -> T:
 
 
 def write_file(path: Path, data: bytes) -> None:
-    """A reader finds the old file or the new one, never a part."""
+    """Replace a file atomically, so that a reader never sees a partly written one."""
     draft = path.with_name(f".{path.name}.part")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""What all figures share. Plotly reads tags in any text, so names pass through `plain`."""
+"""The colours, axes and caption that all charts share."""
 
 import html
 import shlex
@@ -12,7 +12,7 @@ from llmkit.util.text import printable
 
 Figure = dict[str, Any]
 
-# Mostly Okabe and Ito's colours, which survive colour blindness. Red is kept for what failed.
+# Mostly Okabe and Ito's palette, which suits colour-blind readers. Red is kept for failures.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#6b4c9a", "#7f7f7f")
 BAD = "#c62828"
 SYMBOLS = ("circle", "square", "diamond", "triangle-up", "pentagon", "star", "hexagon")
@@ -23,15 +23,20 @@ _AXIS = {"gridcolor": "#e6e8eb", "linecolor": "#b9bbc6", "zeroline": False, "aut
 
 
 def plain(text: object) -> str:
+    """Escape a name for Plotly, which interprets HTML tags in any text."""
     return html.escape(printable(text), quote=False)
 
 
 def shorter(text: str) -> str:
+    """Shorten a long label to 72 characters by cutting out its middle."""
     return text if len(text) <= 72 else f"{text[:34]}…{text[-37:]}"
 
 
 def framed(report: Report, data: list[Any], height: int, **layout: Any) -> Figure:
-    """With the servers named beneath it, so that a saved picture still says what was measured."""
+    """Build a figure with the common layout, and a caption that names the servers.
+
+    With the caption, a saved picture still says what was measured.
+    """
     lines = _caption(report)
     below = 70 + _LINE * len(lines)
     for key in [key for key in layout if "axis" in key]:
@@ -57,7 +62,7 @@ def framed(report: Report, data: list[Any], height: int, **layout: Any) -> Figur
 
 
 def log_axis(title: str, values: Iterable[float | None]) -> dict[str, Any]:
-    """Linear if the values lie close together, where a logarithmic axis would have no ticks."""
+    """Return a logarithmic axis, or a linear one if the range is too narrow for log ticks."""
     known = [value for value in values if value and value > 0]
     if not known or max(known) < 5 * min(known):
         return {"title": title, "tickformat": ",~r", "rangemode": "tozero"}

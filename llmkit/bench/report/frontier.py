@@ -1,4 +1,4 @@
-"""The cells that no other cell with the same requests beats on both throughput and latency."""
+"""Finds the Pareto frontier: cells that no other cell beats on both throughput and latency."""
 
 from collections.abc import Iterable
 
@@ -7,7 +7,7 @@ from llmkit.bench.report.runs import ResultCell
 
 
 def frontiers(cells: Iterable[ResultCell], latency: Metric) -> list[list[ResultCell]]:
-    """One for each workload, from the lowest latency up. A marked cell is on none."""
+    """Return each workload's frontier, from the lowest latency up. Marked cells are left out."""
     groups: dict[object, list[tuple[float, float, ResultCell]]] = {}
     for cell in cells:
         delay, throughput = latency.estimate(cell), OUTPUT_THROUGHPUT.estimate(cell)

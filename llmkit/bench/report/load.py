@@ -1,4 +1,4 @@
-"""What a stored run asked of its server, so that like is compared and drawn with like."""
+"""Describes the load of a stored run, so that only like runs are compared or drawn together."""
 
 import math
 from typing import NamedTuple
@@ -12,7 +12,7 @@ _LENGTH_FLAGS = {"--input-len", "--output-len", "--random-output-len"}
 
 
 class LoadShape(NamedTuple):
-    """The requests, whatever their number and pace."""
+    """What a run's requests look like, apart from their number and rate."""
 
     input_len: int | None
     output_len: int | None
@@ -25,6 +25,8 @@ class LoadShape(NamedTuple):
 
 
 class Pace(NamedTuple):
+    """How fast a run sent its requests."""
+
     concurrency: int | None
     rate: float | None
     burstiness: float
@@ -37,7 +39,7 @@ class Pace(NamedTuple):
 
 
 def number_at(result: Result, key: str) -> float | None:
-    """Other tools wrote some of these files, so any key may hold anything."""
+    """Return the number under `key`, or None. A file from another tool may hold anything there."""
     value = result.flat.get(key)
     is_number = isinstance(value, int | float) and not isinstance(value, bool)
     return float(value) if is_number and abs(value) < 1e100 else None  # type: ignore[arg-type]
@@ -51,18 +53,23 @@ def pace_of(result: Result) -> Pace:
 
 
 def mean_lengths(result: Result) -> tuple[float, float] | None:
+    """Return the mean input and output length of a request, if the result has them."""
     totals = (number_at(result, f"total_{side}_tokens") for side in ("input", "output"))
     (inputs, outputs), count = totals, number_at(result, "completed")
     return (inputs / count, outputs / count) if count and inputs and outputs else None
 
 
-def has_like_lengths(one: Result, other: Result) -> bool:
-    """Within a tenth, which allows for another tokenizer or another draw from a file."""
+def has_similar_lengths(one: Result, other: Result) -> bool:
+    """Whether two results' mean lengths agree within 10%.
+
+    That allows for another tokenizer, or another sample from the same file.
+    """
     pairs = zip(mean_lengths(one) or (), mean_lengths(other) or (), strict=False)
     return all(math.isclose(*pair, rel_tol=0.1, abs_tol=1) for pair in pairs)
 
 
 def shape_of(result: Result) -> LoadShape:
+    """Read the load's shape from llmkit's stored command, or else from vLLM's keys."""
     if result.details is None:
         means = mean_lengths(result) or (0, 0)
         asked = (number_at(result, f"random_{side}_len") for side in ("input", "output"))

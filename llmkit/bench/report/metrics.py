@@ -1,9 +1,9 @@
-"""The figures that reports show, and how each is read from a run."""
+"""The metrics that reports show, and how each is read from a run."""
 
 import math
 from typing import NamedTuple
 
-from llmkit.bench.percentiles import is_thin
+from llmkit.bench.percentiles import is_undersampled
 from llmkit.bench.report.load import number_at
 from llmkit.bench.report.runs import ResultCell, Run
 from llmkit.bench.report.statistics import Estimate, estimate
@@ -18,10 +18,12 @@ PERCENTILES = (50, 90, 95, 99)
 
 
 class Metric(NamedTuple):
+    """A quantity that reports show and compare, such as p99 TTFT."""
+
     key: str  # as in a result's JSON
     label: str
     unit: str
-    latency: str | None = None  # less of a latency is better, and more of anything else
+    latency: str | None = None  # which latency it is, if any; only for a latency is lower better
     percentile: int | None = None
 
     def of(self, run: Run) -> float | None:
@@ -31,6 +33,7 @@ class Metric(NamedTuple):
         return value if value is not None and math.isfinite(value) else None
 
     def values(self, cell: ResultCell) -> list[float]:
+        """Return one value for each measured run of the cell, or for each of its searches."""
         if self is SLO_RATE:
             return [each.best.rate if each.best else 0.0 for each in cell.record.searches]
         return [value for run in cell.measured if (value := self.of(run)) is not None]
@@ -42,10 +45,11 @@ class Metric(NamedTuple):
         if self.latency is None:
             return False
         counts = (_samples(run, self.latency) for run in cell.measured)
-        return any(is_thin(self.percentile, count) for count in counts)
+        return any(is_undersampled(self.percentile, count) for count in counts)
 
 
 def latency(name: str, percentile: int) -> Metric:
+    """Return the metric for one percentile of a latency, such as `latency("ttft", 99)`."""
     statistic = "median" if percentile == 50 else f"p{percentile}"
     return Metric(f"{statistic}_{name}_ms", f"{name.upper()} p{percentile}", "ms", name, percentile)
 

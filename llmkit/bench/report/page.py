@@ -1,4 +1,7 @@
-"""One HTML file that needs no network, and whose policy lets only its own two scripts run."""
+"""Renders the report as one HTML file that needs no network.
+
+Its content security policy lets only its own two scripts run.
+"""
 
 import base64
 import hashlib
@@ -20,7 +23,7 @@ from llmkit.util.text import printable
 
 
 def render_page(report: Report, charts: Sequence[Chart], folder: Path) -> bytes:
-    """`folder` is where the page will lie, for its links."""
+    """Return the page. Its links are relative to `folder`, where it will be saved."""
     files = resources.files(__package__)
     scripts = [get_plotlyjs(), files.joinpath("page.js").read_text("utf-8")]
     environment = jinja2.Environment(
@@ -65,7 +68,7 @@ def _summary(report: Report) -> str:
 
 
 def _link(path: Path, folder: Path) -> str:
-    """Relative and quoted, so that a path from a server can name no scheme and no host."""
+    """Return a quoted, relative link, so that a server's path cannot name a scheme or a host."""
     relative = os.path.relpath(printable(path), folder)
     return f"./{quote(relative)}"
 

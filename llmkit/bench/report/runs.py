@@ -1,4 +1,4 @@
-"""Loads a sweep's folder, or any result files, as cells that each hold the repeats of one run."""
+"""Loads a sweep's folder, or any result files, and groups repeated runs into cells."""
 
 import functools
 import re
@@ -15,7 +15,14 @@ from llmkit.bench.report.format import (
     read_cell,
     read_versioned,
 )
-from llmkit.bench.report.load import LoadShape, Pace, has_like_lengths, number_at, pace_of, shape_of
+from llmkit.bench.report.load import (
+    LoadShape,
+    Pace,
+    has_similar_lengths,
+    number_at,
+    pace_of,
+    shape_of,
+)
 from llmkit.bench.results import Result, ServerInfo, load_results
 from llmkit.errors import LLMKitError
 
@@ -26,6 +33,8 @@ _WORST_FIRST = ("died", "hang", "incident", "failures", "unavailable", "interrup
 
 @dataclass(frozen=True)
 class Run:
+    """One stored benchmark run. Its `mark` says what went wrong, if anything did."""
+
     result: Result
     number: int
     note: RunNote | None
@@ -35,6 +44,8 @@ class Run:
 
 @dataclass(eq=False)
 class ResultCell:
+    """The repeated runs of one server configuration under one load."""
+
     source: str
     record: CellRecord
     runs: list[Run]
@@ -46,12 +57,17 @@ class ResultCell:
 
     @property
     def mark(self) -> Mark | None:
+        """The most serious mark of any of the cell's runs."""
         marks = [run.mark for run in self.runs if run.mark]
         return min(marks, key=_WORST_FIRST.index, default=None)
 
     @property
     def problem(self) -> str | None:
-        """A search overloads its server, and chaos faults it, on purpose."""
+        """What went wrong in this cell, leaving out the marks that were expected.
+
+        A capacity search overloads its server on purpose, and a chaos run causes an incident on
+        purpose.
+        """
         if self.record.kind == "search" and any(not each.best for each in self.record.searches):
             return "no rate meets the limits"
         if self.record.kind == "trial" and self.mark in ("failures", "invalid"):
@@ -62,7 +78,7 @@ class ResultCell:
 
     @functools.cached_property
     def measured(self) -> list[Run]:
-        """The good runs. Where there are none, those that got some way."""
+        """The unmarked runs or, if there are none, the runs that completed any request."""
         good = [run for run in self.runs if run.mark is None]
         return good or [run for run in self.runs if number_at(run.result, "completed")]
 
@@ -79,17 +95,20 @@ class ResultCell:
 
 @dataclass(frozen=True)
 class ResultSet:
+    """The cells loaded from one folder or file."""
+
     name: str
     cells: list[ResultCell]
 
-    def runs_behind(self, cell: ResultCell) -> list[Run]:
-        """A search's runs are those of its trials."""
+    def runs_of(self, cell: ResultCell) -> list[Run]:
+        """Return the cell's runs. For a search, these include the runs of its trials."""
         prefix = f"{cell.record.name}-RATE--"
         trials = [each for each in self.cells if each.record.name.startswith(prefix)]
         return [run for each in (*trials, cell) for run in each.runs]
 
 
 def server_of(runs: Sequence[Run]) -> ServerInfo:
+    """Return the first server description in these runs, preferring one that names its engine."""
     known = [run.result.details.server for run in runs if run.result.details]
     return next((each for each in known if each.engine), known[0] if known else ServerInfo())
 
@@ -102,11 +121,11 @@ def short_name(folder_name: str) -> str:
 
 
 def diagnose(result: Result) -> tuple[Mark | None, str]:
-    """Why a run's numbers cannot stand, if they cannot."""
+    """Return the mark and the reason if a run's numbers cannot be trusted, or else (None, "")."""
     details = result.details
     completed = number_at(result, "completed") or 0
     failed = number_at(result, "failed")
-    if failed is None:  # older releases of vLLM leave it to a subtraction
+    if failed is None:  # older releases of vLLM do not store this count
         failed = (number_at(result, "num_prompts") or completed) - completed
     reasons = " ".join(details.reasons) if details else ""
     if details and details.outcome != "completed":
@@ -135,6 +154,7 @@ def load_run(path: Path) -> Run:
 
 
 def load_source(path: Path, name: str | None = None) -> ResultSet:
+    """Load a sweep's folder, a folder of result files or one result file."""
     name = name or path.resolve().name
     try:
         cells = _load_folder(path, name) if path.is_dir() else _group(load_results(path), name)
@@ -144,7 +164,7 @@ def load_source(path: Path, name: str | None = None) -> ResultSet:
 
 
 def _load_folder(path: Path, name: str) -> list[ResultCell]:
-    # Cells lie in the folder, or in its one experiment; or the folder is a cell.
+    # The folder may be a cell, hold cells, or hold one experiment that holds cells.
     for pattern in ("", "*/", "*/*/"):
         files = [*path.glob(f"{pattern}run=*.json"), *path.glob(f"{pattern}{CELL_FILE}")]
         folders = sorted({file.parent for file in files}, key=lambda each: _natural(each.name))
@@ -177,7 +197,7 @@ def _load_cell(folder: Path, source: str) -> ResultCell:
 
 
 def _group(results: Iterable[Result], source: str) -> list[ResultCell]:
-    """Results with the same model, server, label and load are repeats."""
+    """Group results into cells. Those with the same model, server, label and load are repeats."""
     groups: list[list[Result]] = []
     for result in results:
         group = next((each for each in groups if _is_repeat(each[0], result)), None)
@@ -210,7 +230,7 @@ def _is_repeat(first: Result, other: Result) -> bool:
         )
 
     return identity(first) == identity(other) and (
-        bool(first.details) or has_like_lengths(first, other)
+        bool(first.details) or has_similar_lengths(first, other)
     )
 
 
@@ -231,5 +251,5 @@ def _as_run(result: Result, number: int) -> Run:
 
 
 def _natural(name: str) -> list[tuple[int, str]]:
-    """So that 8 comes before 32."""
+    """Return a sort key that orders numbers by value, so that 8 comes before 32."""
     return [(len(part) if part.isdigit() else 0, part) for part in re.split(r"(\d+)", name)]

@@ -1,4 +1,4 @@
-"""The CSV files. No text in one can become a formula, or begin another row."""
+"""Builds a report's CSV files. Text is escaped so that it cannot be a formula or start a row."""
 
 import json
 import re
@@ -75,16 +75,17 @@ def _run_row(names: dict[str, str], cell: ResultCell, run: Run) -> dict[str, Any
             "chaos_longest_stall": chaos.longest_stall,
             "chaos_differing_texts": chaos.differing,
         }
-    return names | own | flat | about | names | own  # in this order, and safe from --metadata
+    # Names and own come first, and are repeated so that --metadata cannot replace them.
+    return names | own | flat | about | names | own
 
 
 def _as_csv(rows: Iterable[dict[str, Any]]) -> bytes:
-    inert = [{_inert(key): _inert(value) for key, value in row.items()} for row in rows]
-    # As objects, whole numbers stay whole beside an empty field.
+    inert = [{_escape_cell(key): _escape_cell(value) for key, value in row.items()} for row in rows]
+    # With dtype=object, pandas keeps integers as integers in a column that has empty fields.
     return pd.DataFrame(inert, dtype=object).to_csv(index=False, lineterminator="\n").encode()
 
 
-def _inert(value: Any) -> Any:
+def _escape_cell(value: Any) -> Any:
     if isinstance(value, dict | list):
         value = json.dumps(value)
     if not isinstance(value, str):

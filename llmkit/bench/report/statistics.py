@@ -26,12 +26,17 @@ _T_95 = {
 
 
 class Estimate(NamedTuple):
+    """A mean with its 95% confidence interval."""
+
     mean: float
     margin: float | None  # half the width of the 95% interval; one run gives none
 
 
 def t_95(freedom: float) -> float:
-    """Interpolated in 1 / freedom, where t is convex, so any error widens an interval."""
+    """Return Student's t for a two-sided 95% interval with these degrees of freedom.
+
+    The table is interpolated in 1 / freedom, where t is convex, so any error widens the interval.
+    """
     return float(np.interp(1 / freedom, [1 / each for each in _T_95], list(_T_95.values())))
 
 
@@ -43,7 +48,10 @@ def estimate(values: Sequence[float]) -> Estimate:
 
 
 def difference(before: Sequence[float], after: Sequence[float]) -> Estimate:
-    """Of the means, by Welch's method. A side with one run is given the other's spread."""
+    """Estimate the difference of the means, by Welch's method.
+
+    A side with only one run is assumed to have the other side's variance.
+    """
     change = statistics.fmean(after) - statistics.fmean(before)
     repeated = [side for side in (before, after) if len(side) > 1]
     if not repeated:

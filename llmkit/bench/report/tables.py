@@ -1,4 +1,4 @@
-"""A report's tables, as plain text that the terminal and the page each lay out."""
+"""Builds a report's tables as plain text, which the terminal and the HTML page each lay out."""
 
 import functools
 import math
@@ -28,12 +28,16 @@ Value = str | list[Path]
 
 @dataclass
 class Row:
+    """One row of a table."""
+
     values: list[Value]
     tone: str = ""  # bad, good or quiet
 
 
 @dataclass
 class Table:
+    """A table's content, with no layout."""
+
     title: str
     columns: list[str]  # a name that begins with > is aligned to the right
     rows: list[Row] = field(default_factory=list)
@@ -44,7 +48,7 @@ class Table:
         self.rows.append(Row(list(values), tone))
 
     def without(self, *dropped: str) -> "Table":
-        """Empty columns go too."""
+        """Return a copy without the named columns, and without any column that is empty."""
         kept = [i for i, name in enumerate(self.columns) if name not in dropped]
         kept = [i for i in kept if any(row.values[i] for row in self.rows)]
         rows = [Row([row.values[i] for i in kept], row.tone) for row in self.rows]
@@ -52,6 +56,8 @@ class Table:
 
 
 class Report:
+    """The result sets and comparisons that one report shows."""
+
     def __init__(
         self, sources: Sequence[ResultSet], comparisons: Sequence[Comparison] = ()
     ) -> None:
@@ -62,13 +68,16 @@ class Report:
         return f"{cell.source}: {cell.name}" if len(self.sources) > 1 else cell.name
 
     def server_name(self, cell: ResultCell) -> str:
-        """Empty if the report has only one."""
+        """Return the name of the cell's server, which is empty if the report has only one."""
         parts = (cell.source if len(self.sources) > 1 else "", cell.record.serve_name)
         return ": ".join(filter(None, parts))
 
     @functools.cached_property
     def servers(self) -> list[tuple[str, str, ServerInfo]]:
-        """The name, model and facts of each. One that changed before a --resume comes twice."""
+        """The name, model and description of each server.
+
+        A server that changed before a `--resume` is listed twice.
+        """
         found: dict[object, tuple[str, str, ServerInfo]] = {}
         for cell in self.cells:
             for run in cell.measured:
@@ -84,13 +93,14 @@ class Report:
         return list(found.values())
 
     def findings(self) -> list[Table]:
-        """What went wrong comes first."""
+        """Return the tables that summarize the outcome, starting with what went wrong."""
         compared = map(_comparison, self.comparisons)
         return _filled(
             _marks(self), _warnings(self), _servers(self), *compared, _capacity(self), _chaos(self)
         )
 
     def figures(self) -> list[Table]:
+        """Return the tables of detailed measurements."""
         return _filled(_trials(self), _cells(self))
 
 
@@ -99,6 +109,7 @@ def _filled(*tables: Table) -> list[Table]:
 
 
 def evidence(run: Run) -> list[Path]:
+    """Return the paths of the run's server log and dumps."""
     paths = []
     if run.note and run.note.log and run.result.path:
         paths.append(run.result.path.parent.parent / "logs" / Path(run.note.log).name)
@@ -168,7 +179,11 @@ def _cells(report: Report) -> Table:
 
 
 def _axis_columns(report: Report, cells: Sequence[ResultCell]) -> tuple[list[str], list[list[str]]]:
-    """A column for each axis of a plain grid, which reads better than names. Otherwise, names."""
+    """Return the headings and values of the columns that identify each cell.
+
+    A plain grid gets a column for each axis, which is easier to read. Otherwise one column holds
+    the cells' names.
+    """
     grid = [cell.record.serve_overrides | cell.record.bench_overrides for cell in cells]
     is_grid = all(
         list(point) == list(grid[0])
@@ -217,7 +232,7 @@ def _searches(report: Report) -> Iterator[tuple[ResultCell, ServerInfo]]:
     for source in report.sources:
         for cell in source.cells:
             if cell.record.searches:
-                yield cell, server_of(source.runs_behind(cell))
+                yield cell, server_of(source.runs_of(cell))
 
 
 def _capacity(report: Report) -> Table:
@@ -227,7 +242,7 @@ def _capacity(report: Report) -> Table:
         searches, target = cell.record.searches, cell.record.target_rps
         bests = [search.best for search in searches]
         goodput = sum(best.goodput for best in bests if best) / len(bests)
-        lowest = min(SLO_RATE.values(cell))  # a plan should hold on the worst day that was seen
+        lowest = min(SLO_RATE.values(cell))  # plan replicas for the worst repeat
         too_few = any(check.too_few for best in bests if best for check in best.checks)
         table.add(
             report.name(cell),
@@ -235,7 +250,7 @@ def _capacity(report: Report) -> Table:
             (figure(SLO_RATE, cell) if any(bests) else "none") + "*" * too_few,
             number(goodput),
             number(goodput / len(server.devices)) if server.devices else "",
-            "; ".join(dict.fromkeys(map(_binding, searches))),
+            "; ".join(dict.fromkeys(map(_limiting_cause, searches))),
             f"{math.ceil(target / lowest - 1e-9)} for {target:g}/s" if target and lowest else "",
             tone="bad" if cell.problem else "",
         )
@@ -250,7 +265,7 @@ def _capacity(report: Report) -> Table:
     return table
 
 
-def _binding(search: Search) -> str:
+def _limiting_cause(search: Search) -> str:
     ceiling = search.ceiling
     return f"{ceiling.breach} at {ceiling.rate:g}/s" if ceiling else "nothing: no rate failed"
 

@@ -33,7 +33,7 @@ def show_table(display: Display, table: Table) -> None:
 
 
 def _least_width(table: Table) -> int:
-    """With its figures whole, and its words wrapped."""
+    """Return the width that the table needs if text is wrapped and numbers are not."""
     total = 0
     for index, column in enumerate(table.columns):
         texts = [*column.lstrip(">").split("\n"), *(str(row.values[index]) for row in table.rows)]

@@ -1,4 +1,4 @@
-"""A run's course over time, from its requests."""
+"""Charts a run's throughput, open requests and failures over time."""
 
 import itertools
 from collections.abc import Iterator
@@ -14,10 +14,13 @@ from llmkit.bench.request_log import RequestRecord
 
 _MOST_BINS, _FEWEST_BINS = 150, 30
 _MOST_TIMELINES = 60
-_MOMENTS_IN_A_BIN = 5  # with fewer, the rate shows only where the edges fell
+# Distinct token times; with fewer, the rate depends on where the bin edges fall.
+_TIMES_PER_BIN = 5
 
 
 class Timeline(NamedTuple):
+    """One run's activity, in bins of time."""
+
     edges: list[float]  # of the bins
     tokens_per_second: list[float]
     open_requests: list[float]
@@ -36,7 +39,7 @@ class _Detailed(msgspec.Struct):
 
 
 def timeline_views(report: Report) -> dict[str, Figure]:
-    """Every marked run, and then the first run of the other cells."""
+    """Return a figure for every marked run, and for each cell's first run, up to a limit."""
     runs: list[tuple[ResultCell, Run]] = [
         (c, run) for c in report.cells for run in c.runs if run.mark
     ]
@@ -99,7 +102,7 @@ def timeline_of(run: Run) -> Timeline | None:
         return None
     times = [time for record in records for time in record.token_times]
     counts = [count for record in records for count in record.token_counts]
-    bins = min(max(len(set(np.round(times, 2))) // _MOMENTS_IN_A_BIN, _FEWEST_BINS), _MOST_BINS)
+    bins = min(max(len(set(np.round(times, 2))) // _TIMES_PER_BIN, _FEWEST_BINS), _MOST_BINS)
     tokens, edges = np.histogram(times, bins=bins, range=(0, end), weights=counts)
     moments = np.linspace(0, end, bins * 8 + 1)[:-1] + end / bins / 16
     began = np.searchsorted(np.sort([record.sent for record in records]), moments)
@@ -134,7 +137,7 @@ def _detailed_requests(run: Run) -> Iterator[RequestRecord]:
     )
     for index, (start, ttft, gaps, length, error) in enumerate(rows):
         times = [] if error else list(itertools.accumulate([start - origin + ttft, *gaps]))
-        # It timed chunks, so the tokens are spread evenly over them.
+        # vLLM times chunks and not tokens, so spread the tokens evenly over the chunks.
         totals = [length * count // max(len(times), 1) for count in range(len(times) + 1)]
         yield RequestRecord(
             index=index,

@@ -1,4 +1,4 @@
-"""Numbers and servers, as the terminal and the page both write them."""
+"""Formats numbers and server descriptions, for both the terminal and the HTML page."""
 
 from collections import Counter
 
@@ -10,13 +10,14 @@ _SPELLINGS = {"llamacpp": "llama.cpp", "vllm": "vLLM", "sglang": "SGLang"}
 
 
 def number(value: float) -> str:
-    """Three significant digits, and no exponent."""
+    """Format a number with about three significant digits, and no exponent."""
     size = abs(value)
     digits = 0 if size >= 99.95 or not size else 1 if size >= 9.995 else 2 if size >= 0.1 else 3
     return f"{value:,.{digits}f}"
 
 
 def figure(metric: Metric, cell: ResultCell) -> str:
+    """Format a cell's metric as its mean, its margin, and a `*` if it has too few samples."""
     found = metric.estimate(cell)
     if found is None:
         return ""
@@ -29,6 +30,7 @@ def figure(metric: Metric, cell: ResultCell) -> str:
 
 
 def run_line(run: Run) -> str:
+    """Summarize a run in one line: output throughput, and median TTFT and TPOT."""
     metrics = (OUTPUT_THROUGHPUT, latency("ttft", 50), latency("tpot", 50))
     values = ((metric, metric.of(run)) for metric in metrics)
     return ", ".join(

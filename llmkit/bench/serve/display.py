@@ -1,4 +1,4 @@
-"""Prints a result. What went wrong comes first."""
+"""Prints the result of a run, starting with anything that went wrong."""
 
 import shlex
 
@@ -6,7 +6,7 @@ from rich import box
 from rich.table import Table
 
 from llmkit.bench.options.serve import BenchConfig
-from llmkit.bench.percentiles import TOO_FEW, is_thin
+from llmkit.bench.percentiles import TOO_FEW, is_undersampled
 from llmkit.bench.results import Details, Result, percentile_name
 from llmkit.util.display import Display
 
@@ -19,7 +19,7 @@ _LABELS = {
     "ttft_including_client_queue": "TTFT from planned time",
     "e2el_including_client_queue": "End to end from planned time",
 }
-_FROM_THE_PLAN = ("ttft_including_client_queue", "e2el_including_client_queue")
+_FROM_PLANNED_TIME = ("ttft_including_client_queue", "e2el_including_client_queue")
 
 
 def print_result(result: Result, config: BenchConfig) -> None:
@@ -83,7 +83,7 @@ def _facts(result: Result, details: Details) -> list[tuple[str, str]]:
 
 def _names(config: BenchConfig) -> list[str]:
     is_planned = config.load.has_rate or config.workload.is_timed
-    wanted = {*config.metrics.names, "e2el", *(_FROM_THE_PLAN if is_planned else ())}
+    wanted = {*config.metrics.names, "e2el", *(_FROM_PLANNED_TIME if is_planned else ())}
     return [name for name in _LABELS if name in wanted]
 
 
@@ -100,7 +100,7 @@ def _show_latencies(display: Display, details: Details, config: BenchConfig) -> 
         if found:
             tails = [
                 f"{found.percentiles[percentile_name(each)]:,.2f}"
-                + "*" * is_thin(each, found.count)
+                + "*" * is_undersampled(each, found.count)
                 for each in percentiles
             ]
             marked |= any(tail.endswith("*") for tail in tails)

@@ -1,4 +1,4 @@
-"""The keys that `vllm bench serve` writes, under its names."""
+"""Builds the top-level keys of a result, which are those that `vllm bench serve` writes."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -32,6 +32,7 @@ _DETAILED: dict[str, _Column] = {
 def flat_keys(
     planner: LoadPlanner, details: Details, tally: Tally, records: Iterable[RequestRecord]
 ) -> dict[str, Any]:
+    """Return vLLM's keys for a run, followed by the user's `--metadata`."""
     config, load, limits = planner.config, planner.config.load, planner.config.metrics.limits
     columns = _ALWAYS | (_DETAILED if config.save.save_detailed else {})
     rows, plans, good = {}, {}, 0
@@ -88,7 +89,7 @@ def _totals(tally: Tally) -> dict[str, Any]:
 
 
 def _latencies(planner: LoadPlanner, details: Details) -> dict[str, float]:
-    """A metric with no sample is 0, as in vLLM."""
+    """Return the latency keys. A metric with no samples is 0, as in vLLM."""
     metrics, result = planner.config.metrics, Result(flat={}, details=details)
     statistics = ["mean", "median", "std", *(f"p{percentile_name(p)}" for p in metrics.percentiles)]
     return {

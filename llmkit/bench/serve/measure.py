@@ -11,23 +11,23 @@ from typing import Any
 
 from llmkit.bench.load.arrivals import planned_count
 from llmkit.bench.load.counting import count_tokens
-from llmkit.bench.load.driver import LoadDriver, LoadPlan, Sent
-from llmkit.bench.load.messages import Ended
+from llmkit.bench.load.driver import LoadDriver, LoadPlan, SentRequest
+from llmkit.bench.load.messages import FinishedRequest
 from llmkit.bench.load.pool import ReaderPool
 from llmkit.bench.request_log import RequestLog, RequestRecord
 from llmkit.bench.results import ClientLag, Incident, MetricsSample, Outcome
-from llmkit.bench.serve.monitor import Monitor
+from llmkit.bench.serve.monitor import ServerMonitor
 from llmkit.bench.serve.plans import LoadPlanner
 from llmkit.bench.serve.progress import RunProgress
-from llmkit.bench.serve.target import Peer
+from llmkit.bench.serve.target import QueryClient
 
-_SECONDS_BETWEEN_LOOKS = 0.1
+_POLL_SECONDS = 0.1
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @dataclass(kw_only=True)
 class Observations:
-    """What the request log does not hold."""
+    """What was observed during a run, apart from the requests in the request log."""
 
     outcome: Outcome = "completed"
     started_at: float = field(default_factory=time.time)
@@ -38,6 +38,8 @@ class Observations:
 
 
 class Measurement:
+    """Runs the warm-up and the timed load, and stops at a hang, a dead server or a signal."""
+
     def __init__(
         self,
         planner: LoadPlanner,
@@ -47,10 +49,12 @@ class Measurement:
     ) -> None:
         self._planner, self._log, self._progress, self._on_start = planner, log, progress, on_start
         self._config, self._warn = planner.config, planner.warn
-        self._monitor = Monitor(Peer(planner.config.target.url, planner.target.route))
+        self._monitor = ServerMonitor(QueryClient(planner.config.target.url, planner.target.route))
         self._seen = Observations()
         self._failed = 0
-        self._doubt = asyncio.Event()  # a request has failed since the server was last checked
+        self._needs_health_check = (
+            asyncio.Event()
+        )  # a request has failed since the server was last checked
         self._ending = asyncio.Event()
 
     async def run(self, warm_up: LoadPlan, plan: LoadPlan) -> Observations:
@@ -86,19 +90,19 @@ class Measurement:
             self._on_start(driver.origin)
         await self._drive(driver, monitor.watch(driver.now, self._config.metrics.metrics_interval))
         await pool.close()
-        await monitor.look(driver.now)
+        await monitor.poll(driver.now)
         seen.lag, seen.send_lags = pool.lag(), driver.send_lags
         seen.incidents, seen.samples = list(monitor.incidents.values()), monitor.samples
 
     async def _drive(self, driver: LoadDriver, *beside: Coroutine[Any, Any, None]) -> None:
-        watchers = self._watch_tokens(driver), self._watch_life(driver)
+        watchers = self._watch_for_hang(driver), self._watch_health(driver)
         await self._until_ending(driver.run(), *watchers, *beside)
         # The last requests may have failed sooner than the server could be checked.
         if self._failed and not self._ending.is_set() and await self._monitor.is_dead(lambda: None):
             self._end("server_died")
 
     async def _until_ending(self, *work: Coroutine[Any, Any, None]) -> None:
-        """Until the first of `work` is done, or the run is ended."""
+        """Run `work` until the first of it finishes or the run is ended, and cancel the rest."""
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(each) for each in (self._ending.wait(), *work)]
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -110,32 +114,34 @@ class Measurement:
             self._seen.outcome = outcome
         self._ending.set()
 
-    async def _watch_tokens(self, driver: LoadDriver) -> None:
+    async def _watch_for_hang(self, driver: LoadDriver) -> None:
+        """Update the progress display, and end the run if no token arrives for too long."""
         while driver.seconds_without_a_token() < self._config.load.stall_timeout:
             self._progress.update(driver.finished, driver.open, self._failed, driver.now())
-            await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
+            await asyncio.sleep(_POLL_SECONDS)
         self._end("hang")
 
-    async def _watch_life(self, driver: LoadDriver) -> None:
+    async def _watch_health(self, driver: LoadDriver) -> None:
+        """Check the server's health after a request fails, and end the run if it is dead."""
         while True:
-            await self._doubt.wait()
-            self._doubt.clear()
-            if await self._monitor.is_dead(on_doubt=driver.may_send.clear):
+            await self._needs_health_check.wait()
+            self._needs_health_check.clear()
+            if await self._monitor.is_dead(on_first_failure=driver.may_send.clear):
                 return self._end("server_died")
             driver.may_send.set()
-            await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
+            await asyncio.sleep(_POLL_SECONDS)
 
     def _note_failure(self, record: RequestRecord) -> None:
         if not record.ok:
             self._failed += 1
-            self._doubt.set()
+            self._needs_health_check.set()
 
-    def _note_warm_up(self, ended: Ended, sent: Sent) -> None:
+    def _note_warm_up(self, ended: FinishedRequest, sent: SentRequest) -> None:
         self._note_failure(ended.record)
         if self._failed == 1 and not ended.record.ok:
             self._warn(f"A warm-up request failed. {ended.record.error}")
 
-    def _record(self, ended: Ended, sent: Sent) -> None:
+    def _record(self, ended: FinishedRequest, sent: SentRequest) -> None:
         record = ended.record
         count_tokens(ended, self._planner.tokenizer, self._warn)
         if record.ok:
@@ -143,7 +149,7 @@ class Measurement:
         self._log.add(record)
         self._note_failure(record)
 
-    def _check_lengths(self, record: RequestRecord, sent: Sent) -> None:
+    def _check_lengths(self, record: RequestRecord, sent: SentRequest) -> None:
         tokenizer, meant = self._planner.tokenizer, sent.turn.input_len
         if not record.input_tokens:
             texts = (message["content"] for message in sent.messages)
@@ -161,7 +167,10 @@ class Measurement:
 
 @contextmanager
 def _on_signals(action: Callable[[], None]) -> Iterator[None]:
-    """The caller's own handlers come back afterwards. A signal that is ignored stays so."""
+    """Call `action` on a stop signal, and restore the previous handlers afterwards.
+
+    A signal that was being ignored stays ignored.
+    """
     loop, before = asyncio.get_running_loop(), {}
     if threading.current_thread() is threading.main_thread():
         for number in _ENDING_SIGNALS:

@@ -1,4 +1,4 @@
-"""Watches a server during a run: its /metrics, its incidents, and whether it lives."""
+"""Watches a server's /metrics, incidents and health during a run."""
 
 import asyncio
 import math
@@ -11,16 +11,18 @@ from typing import Any
 from prometheus_client.parser import text_string_to_metric_families
 
 from llmkit.bench.results import Incident, MetricsSample
-from llmkit.bench.serve.target import Peer, as_object
+from llmkit.bench.serve.target import QueryClient, as_object
 
-_SECONDS_TO_ANSWER = 2.0
+_TIMEOUT_SECONDS = 2.0
 _SECONDS_BETWEEN_CHECKS = 0.2
-# An engine's own metrics, such as `vllm:num_requests_running`. Buckets are most of the text.
+# Matches an engine's own metrics, such as `vllm:num_requests_running`. Histogram buckets, which are
+# most of the text, are left out.
 _WANTED = re.compile(r"^\w+:[\w:]+(?<!_bucket)(?<!_created)(?<!_info)[{ ].*", re.MULTILINE)
-_POSITION = "position"  # the one label that is kept apart
+_POSITION = "position"  # the only label whose values are not summed together
 
 
 def parse_metrics(text: str) -> dict[str, float]:
+    """Parse Prometheus text into one value per metric, summed over labels."""
     values: dict[str, float] = defaultdict(float)
     for line in _WANTED.findall(text):
         with suppress(ValueError, IndexError):
@@ -31,25 +33,28 @@ def parse_metrics(text: str) -> dict[str, float]:
     return dict(values)
 
 
-class Monitor:
-    def __init__(self, peer: Peer) -> None:
+class ServerMonitor:
+    """Polls a server's /metrics and /status, and checks /health on request."""
+
+    def __init__(self, peer: QueryClient) -> None:
         self.incidents: dict[str, Incident] = {}
         self.samples: list[MetricsSample] = []
         self._peer = peer
         self._earlier_incidents: set[str] = set()
-        self._missing: set[str] = set()  # routes, which are asked for only once
+        self._missing: set[str] = set()  # routes that the server lacks; not requested again
 
     async def begin(self) -> None:
-        """Note where the counters stand, and which incidents are not this run's."""
-        await self.look(lambda: 0.0)
+        """Sample the counters before the run, and note earlier incidents so as to ignore them."""
+        await self.poll(lambda: 0.0)
         self._earlier_incidents, self.incidents = set(self.incidents), {}
 
     async def watch(self, clock: Callable[[], float], interval: float) -> None:
         while True:
             await asyncio.sleep(interval)
-            await self.look(clock)
+            await self.poll(clock)
 
-    async def look(self, clock: Callable[[], float]) -> None:
+    async def poll(self, clock: Callable[[], float]) -> None:
+        """Take one sample of /metrics, and record any new incidents in /status."""
         metrics, status = await asyncio.gather(self._get("/metrics"), self._get("/status"))
         now = round(clock(), 3)
         if values := parse_metrics(metrics.decode(errors="replace")):
@@ -73,25 +78,28 @@ class Monitor:
     async def _get(self, path: str) -> bytes:
         if path not in self._missing:
             with suppress(OSError):
-                status, body = await self._peer.get(path, _SECONDS_TO_ANSWER)
+                status, body = await self._peer.get(path, _TIMEOUT_SECONDS)
                 if status == 200:
                     return body
                 if status < 500 or status == 501:
                     self._missing.add(path)
         return b""
 
-    async def is_dead(self, on_doubt: Callable[[], None]) -> bool:
-        """Twice in a row it takes no connection, or says that its engine is gone."""
-        if await self._lives():
-            return False
-        on_doubt()
-        await asyncio.sleep(_SECONDS_BETWEEN_CHECKS)
-        return not await self._lives()
+    async def is_dead(self, on_first_failure: Callable[[], None]) -> bool:
+        """Whether /health fails twice in a row, with a connection error or a server error.
 
-    async def _lives(self) -> bool:
+        `on_first_failure` is called between the two checks.
+        """
+        if await self._is_alive():
+            return False
+        on_first_failure()
+        await asyncio.sleep(_SECONDS_BETWEEN_CHECKS)
+        return not await self._is_alive()
+
+    async def _is_alive(self) -> bool:
         try:
-            status, _ = await self._peer.get("/health", _SECONDS_TO_ANSWER)
-        except TimeoutError:  # busy, or hung, which the lack of tokens will show
+            status, _ = await self._peer.get("/health", _TIMEOUT_SECONDS)
+        except TimeoutError:  # the server is busy or hung; the stall timeout detects a hang
             return True
         except OSError:
             return False
@@ -99,7 +107,7 @@ class Monitor:
 
 
 def growth(samples: list[MetricsSample], name: str) -> float | None:
-    """How much a counter grew. None if the server has none, or was restarted."""
+    """Return a counter's increase over the samples, or None if it is missing or was reset."""
     if len(samples) < 2 or name not in samples[-1].values:
         return None
     grown = samples[-1].values[name] - samples[0].values.get(name, 0.0)

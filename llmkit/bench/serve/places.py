@@ -16,12 +16,14 @@ _MOST_UNSAVED_RUNS = 20
 
 
 class ResultPaths(NamedTuple):
+    """The files of a run's result and of its request log."""
+
     result: Path
     requests: Path
 
 
-def choose_places(config: BenchConfig, model: str, path: Path | None) -> ResultPaths:
-    """Raises ConfigError now if they cannot be written, rather than after the load."""
+def choose_result_paths(config: BenchConfig, model: str, path: Path | None) -> ResultPaths:
+    """Choose a run's files, and raise ConfigError before any load if they are not writable."""
     save = config.save
     try:
         if path is None and save.result_filename:
@@ -29,12 +31,12 @@ def choose_places(config: BenchConfig, model: str, path: Path | None) -> ResultP
         elif path is None:
             is_asked = save.save_result or save.append_result or save.result_dir
             folder = Path(save.result_dir or ".").expanduser() if is_asked else _unsaved_folder()
-            path = _first_free(folder, _usual_name(config, model), ".json", _REQUESTS_SUFFIX)
+            path = _first_free(folder, _default_name(config, model), ".json", _REQUESTS_SUFFIX)
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
             raise ConfigError(f"The result cannot be saved in {path}: it is not a writable file.")
         requests = path.with_name(path.stem + _REQUESTS_SUFFIX)
-        if save.append_result:  # the earlier lines keep theirs
+        if save.append_result:  # do not overwrite the logs of the file's earlier results
             requests = _first_free(path.parent, path.stem, _REQUESTS_SUFFIX, _REQUESTS_SUFFIX)
         requests.touch()
     except OSError as error:
@@ -43,7 +45,7 @@ def choose_places(config: BenchConfig, model: str, path: Path | None) -> ResultP
     return ResultPaths(path, requests)
 
 
-def _usual_name(config: BenchConfig, model: str) -> str:
+def _default_name(config: BenchConfig, model: str) -> str:
     load, parts = config.load, [config.save.label or config.backend]
     if load.ramp_up_strategy:
         rates = f"{load.ramp_up_start_rps:g}qps-{load.ramp_up_end_rps:g}qps"
@@ -63,7 +65,7 @@ def _first_free(folder: Path, stem: str, suffix: str, taken_by: str) -> Path:
 
 
 def _unsaved_folder() -> Path:
-    """A run that was not asked to be saved is kept for a while all the same."""
+    """Return the cache folder for runs that were not asked to be saved, and prune old runs."""
     folder = cache_folder("bench")
     logs = sorted(folder.glob(f"*{_REQUESTS_SUFFIX}"), key=lambda path: path.stat().st_mtime)
     for log in logs[: 1 - _MOST_UNSAVED_RUNS]:

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from llmkit.bench.load.arrivals import arrival_times, planned_count
-from llmkit.bench.load.bodies import Bodies
+from llmkit.bench.load.bodies import BodyBuilder
 from llmkit.bench.load.driver import LoadJob, LoadPlan
 from llmkit.bench.options.serve import BenchConfig
 from llmkit.bench.serve.target import Target
-from llmkit.bench.workloads.item import Item, Workload, WorkloadContext
-from llmkit.bench.workloads.words import COMMON_WORDS, Words, words_of
+from llmkit.bench.workloads.item import Workload, WorkloadContext, WorkloadItem
+from llmkit.bench.workloads.words import COMMON_WORDS, WordList, words_of
 from llmkit.errors import ConfigError
 from llmkit.frontend.tokenization.tokenizer import Tokenizer
 
@@ -25,6 +25,8 @@ class TooLongError(ConfigError):
 
 @dataclass(frozen=True, kw_only=True)
 class LoadPlanner:
+    """Builds the load plans of one run."""
+
     config: BenchConfig
     workload: Workload
     target: Target
@@ -35,24 +37,27 @@ class LoadPlanner:
     warn: Callable[[str], None]
 
     @functools.cached_property
-    def bodies(self) -> Bodies:
+    def bodies(self) -> BodyBuilder:
         is_chat, is_synthetic = self.config.is_chat, self.workload.is_synthetic
-        return Bodies(self.config.request, is_chat=is_chat, is_synthetic=is_synthetic)
+        return BodyBuilder(self.config.request, is_chat=is_chat, is_synthetic=is_synthetic)
 
     def warm_up(self) -> LoadPlan:
-        """Its prompts are its own, so that it leaves none of the measured ones in a cache."""
+        """Plan the warm-up. It uses other prompts, so that no measured prompt is cached."""
         load = self.config.load
         context = self._context(f"{self.seed} warm-up", load.num_warmups, True, lambda text: None)
         items = itertools.islice(self.workload.items(context), load.num_warmups)
         models = self._models(context)
         return LoadPlan(
-            jobs=[LoadJob(Item(item.turns[:1], item.system), next(models)) for item in items],
+            jobs=[
+                LoadJob(WorkloadItem(item.turns[:1], item.system), next(models)) for item in items
+            ],
             bodies=self.bodies,
             id_prefix=f"{self.id_prefix}warm-up-",
             max_concurrency=load.max_concurrency,
         )
 
     def measurement(self) -> LoadPlan:
+        """Plan the timed load. Raises TooLongError if no request fits the server's context."""
         load, workload = self.config.load, self.config.workload
         count = planned_count(load)
         context = self._context(str(self.seed), count, workload.fresh_prompts, self.warn)
@@ -81,9 +86,11 @@ class LoadPlanner:
             warn=warn,
         )
 
-    def _words(self) -> Words:
+    def _words(self) -> WordList:
         words = (
-            words_of(self.tokenizer) if self.tokenizer else Words(COMMON_WORDS, self.added_tokens)
+            words_of(self.tokenizer)
+            if self.tokenizer
+            else WordList(COMMON_WORDS, self.added_tokens)
         )
         return words._replace(added_tokens=0) if self.config.is_chat else words
 
@@ -92,7 +99,7 @@ class LoadPlanner:
         generator = context.generator("models")
         return (generator.choice(names) for _ in itertools.count())
 
-    def _jobs(self, context: WorkloadContext, items: Iterator[Item]) -> Iterator[LoadJob]:
+    def _jobs(self, context: WorkloadContext, items: Iterator[WorkloadItem]) -> Iterator[LoadJob]:
         load, models = self.config.load, self._models(context)
         if load.has_rate:
             times = arrival_times(load, context.generator("arrivals"))

@@ -1,4 +1,4 @@
-"""Shows how a run goes, on stderr: a live bar on a terminal, and a line now and then elsewhere."""
+"""Shows a run's progress on stderr."""
 
 import sys
 import time
@@ -11,6 +11,8 @@ _SECONDS_BETWEEN_LINES = 5.0
 
 
 class RunProgress:
+    """A live bar on a terminal, and a line every few seconds elsewhere."""
+
     def __init__(self, *, shown: bool) -> None:
         self._shown, self._bar = shown, None
         if shown and sys.stderr.isatty():
@@ -21,7 +23,7 @@ class RunProgress:
                 progress.TimeElapsedColumn(),
                 console=Console(stderr=True),
                 transient=True,
-                auto_refresh=False,  # its thread would take turns with the one that sends
+                auto_refresh=False,  # its thread would compete with the one that sends
                 redirect_stdout=False,
             )
 

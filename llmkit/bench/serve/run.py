@@ -13,17 +13,17 @@ from pathlib import Path
 import msgspec
 import uvloop
 
-from llmkit.bench.load.bodies import Bodies
+from llmkit.bench.load.bodies import BodyBuilder
 from llmkit.bench.load.http import Client
-from llmkit.bench.load.messages import Order
-from llmkit.bench.load.stream import Exchange
+from llmkit.bench.load.messages import SendOrder
+from llmkit.bench.load.stream import TimedRequest
 from llmkit.bench.options.serve import BenchConfig
 from llmkit.bench.request_log import RequestLog, read_requests
 from llmkit.bench.results import Details, Result, ServerInfo, save_result
 from llmkit.bench.serve import verdict
 from llmkit.bench.serve.flat import flat_keys
 from llmkit.bench.serve.measure import Measurement, Observations
-from llmkit.bench.serve.places import choose_places
+from llmkit.bench.serve.places import choose_result_paths
 from llmkit.bench.serve.plans import LoadPlanner
 from llmkit.bench.serve.progress import RunProgress
 from llmkit.bench.serve.target import Target, discover
@@ -45,11 +45,11 @@ def run_benchmark(
     server: ServerInfo | None = None,
     on_start: Callable[[float], None] | None = None,
 ) -> Result:
-    """Send the load, save the result with its requests beside it, and return it.
+    """Send the load, save the result with its request log beside it, and return the result.
 
-    `path` is the result's file, in place of the one that `config.save` names. `server` is what the
-    caller knows of the server, and wins over what the server tells. `on_start` hears the
-    `time.monotonic()` from which the result's times count, after the warm-up; it must not block.
+    `path` overrides the result file that `config.save` names. `server` is what the caller knows
+    about the server, and overrides what the server reports. `on_start` is called after the warm-up
+    with the `time.monotonic()` from which the result's times count; it must not block.
 
     A hang, a dead server or Ctrl-C ends the run early, and `details.outcome` says so. Before any
     load, bad options or files raise ConfigError, and a server that does not answer raises
@@ -63,23 +63,24 @@ def run_benchmark(
 
     planner = _prepare(config, warn)
     warm_up, plan = planner.warm_up(), planner.measurement()
-    places = choose_places(config, planner.target.model, path)
+    paths = choose_result_paths(config, planner.target.model, path)
     for warning in () if config.save.disable_tqdm else warnings:
-        logger.warning("%s", warning)  # early enough to stop a long run that is wrong
+        # Now, so that the user can stop a long run that is set up wrong.
+        logger.warning("%s", warning)
     try:
         with (
-            RequestLog(places.requests) as log,
+            RequestLog(paths.requests) as log,
             RunProgress(shown=not config.save.disable_tqdm) as bar,
         ):
             seen = uvloop.run(Measurement(planner, log, bar, on_start).run(warm_up, plan))
     except (OSError, LLMKitError) as error:
         raise LLMKitError(
-            f"The run failed: {str(error).rstrip('.')}. What had ended is in {places.requests}."
+            f"The run failed: {str(error).rstrip('.')}. What had ended is in {paths.requests}."
         ) from error
-    result = _conclude(planner, seen, places.requests, server or ServerInfo())
+    result = _build_result(planner, seen, paths.requests, server or ServerInfo())
     assert result.details
     result.details.warnings = warnings
-    save_result(result, places.result, append=config.save.append_result)
+    save_result(result, paths.result, append=config.save.append_result)
     return result
 
 
@@ -105,17 +106,19 @@ def _prepare(config: BenchConfig, warn: Callable[[str], None]) -> LoadPlanner:
 
 async def _ask_added_tokens(config: BenchConfig, target: Target) -> int:
     """How many tokens, such as a BOS, the server adds to a prompt. 0 if it does not tell."""
-    bodies = Bodies(config.request, is_chat=False, is_synthetic=False)
+    bodies = BodyBuilder(config.request, is_chat=False, is_synthetic=False)
     body = bodies.write(target.request_name, [{"content": _PROBE}], 1)
-    order = Order(id=f"probe-{secrets.token_hex(4)}", index=0, body=body, origin=time.monotonic())
+    order = SendOrder(
+        id=f"probe-{secrets.token_hex(4)}", index=0, body=body, origin=time.monotonic()
+    )
     with closing(Client(target.route)) as client:
-        task = asyncio.create_task(Exchange(client, target.route, order).run())
+        task = asyncio.create_task(TimedRequest(client, target.route, order).run())
         await asyncio.wait([task], timeout=min(_PROBE_SECONDS, config.load.stall_timeout))
         task.cancel()
         return max((await task).record.input_tokens - len(_PROBE.split()), 0)
 
 
-def _conclude(
+def _build_result(
     planner: LoadPlanner, seen: Observations, requests: Path, known: ServerInfo
 ) -> Result:
     config, records = planner.config, functools.partial(read_requests, requests)
@@ -123,7 +126,7 @@ def _conclude(
     client = verdict.judge_client(config.load, seen, tally)
     reasons = verdict.reasons(config.load, seen, tally, client)
     cache = verdict.cache_hits(records, seen.samples)
-    verdict.warn_of_a_warm_cache(planner, cache)
+    verdict.warn_if_cache_was_warm(planner, cache)
     seeded = msgspec.structs.replace(
         config, load=msgspec.structs.replace(config.load, seed=planner.seed)
     )
@@ -138,7 +141,7 @@ def _conclude(
         started_at=seen.started_at,
         server=msgspec.structs.replace(planner.target.info, **given),
         latencies=tally.latencies(config.metrics.percentiles),
-        steady=verdict.steady_part(config, records),
+        steady=verdict.steady_state(config, records),
         errors=dict(tally.errors.most_common(_MOST_ERRORS)),
         cache=cache,
         client=client,

@@ -19,7 +19,7 @@ from llmkit.bench.options.serve import BenchConfig
 from llmkit.bench.results import ServerInfo
 from llmkit.errors import ConfigError, LLMKitError
 
-_SECONDS_TO_ANSWER = 10.0
+_TIMEOUT_SECONDS = 10.0
 
 
 class UnreachableError(LLMKitError):
@@ -27,29 +27,31 @@ class UnreachableError(LLMKitError):
 
 
 class Target(NamedTuple):
+    """The server and the model that a run measures."""
+
     route: Endpoint
     model: str
-    request_name: str  # what requests call it
-    tokenizer: str  # where its tokenizer may be
+    request_name: str  # the `model` field of each request
+    tokenizer: str  # a folder or hub id that may hold the tokenizer
     info: ServerInfo
 
 
-class Peer:
-    """Asks a server the questions that are not timed."""
+class QueryClient:
+    """Sends the GET requests that are not timed, such as /v1/models and /metrics."""
 
     def __init__(self, url: str, route: Endpoint) -> None:
         self._url = url
         self._client = Client(msgspec.structs.replace(route, reuse_connections=False))
 
-    async def get(self, path: str, seconds: float = _SECONDS_TO_ANSWER) -> tuple[int, bytes]:
-        """Raises OSError, of which TimeoutError is one."""
+    async def get(self, path: str, seconds: float = _TIMEOUT_SECONDS) -> tuple[int, bytes]:
+        """Return the status and the body. Raises OSError, which includes TimeoutError."""
         response = Response()
         async with asyncio.timeout(seconds):
             await self._client.request(self._url + path, response)
         return response.status, bytes(response.body)
 
     async def get_object(self, path: str) -> dict[str, Any]:
-        """Empty if the server has nothing of the kind."""
+        """Return the JSON object at `path`, or an empty one if the server does not give one."""
         with suppress(OSError):
             status, body = await self.get(path)
             return as_object(body) if status == 200 else {}
@@ -57,13 +59,15 @@ class Peer:
 
 
 def as_object(body: bytes) -> dict[str, Any]:
+    """Decode a JSON object, or return an empty one if `body` is anything else."""
     try:
         return msgspec.json.decode(body, type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         return {}
 
 
-def route_of(config: BenchConfig) -> Endpoint:
+def endpoint_of(config: BenchConfig) -> Endpoint:
+    """Work out the URL, headers and proxy for the benchmark's requests."""
     target = config.target
     headers = {}
     if key := (target.api_key or os.environ.get("OPENAI_API_KEY", "")).strip():
@@ -75,7 +79,7 @@ def route_of(config: BenchConfig) -> Endpoint:
         headers[name.strip().title()] = value.strip()
     path = target.endpoint or ("/v1/chat/completions" if config.is_chat else "/v1/completions")
     if path in ("/completions", "/chat/completions") and "/v1" in (target.base_url or "")[-4:]:
-        path = f"/v1{path}"  # which `target.url` has lost
+        path = f"/v1{path}"  # `target.url` strips the /v1
     url = f"{target.url}/{path.lstrip('/')}"
     return Endpoint(url=url, headers=headers, proxy=_proxy_for(url), verify_tls=not target.insecure)
 
@@ -99,8 +103,9 @@ def _proxy_for(url: str) -> str | None:
 
 
 async def discover(config: BenchConfig) -> Target:
-    target, route = config.target, route_of(config)
-    peer = Peer(target.url, route)
+    """Wait for the server, and ask it for its model, engine and context length."""
+    target, route = config.target, endpoint_of(config)
+    peer = QueryClient(target.url, route)
     cards = await _wait_for_models(peer, config, route)
     name = target.served_model_name or target.model
     card = next((each for each in cards if name in (None, each["id"], each.get("root"))), {})
@@ -118,7 +123,7 @@ async def discover(config: BenchConfig) -> Target:
 
 
 async def _wait_for_models(
-    peer: Peer, config: BenchConfig, route: Endpoint
+    peer: QueryClient, config: BenchConfig, route: Endpoint
 ) -> list[dict[str, Any]]:
     url, deadline = config.target.url, time.monotonic() + config.target.ready_check_timeout_sec
     while True:
@@ -142,7 +147,7 @@ async def _wait_for_models(
         await asyncio.sleep(0.25)
 
 
-async def _describe(peer: Peer, url: str, card: dict[str, Any]) -> ServerInfo:
+async def _describe(peer: QueryClient, url: str, card: dict[str, Any]) -> ServerInfo:
     engine, context = _of_type(card.get("owned_by"), str), card.get("max_model_len")
     if engine == "llamacpp":
         properties = await peer.get_object("/props")

@@ -17,7 +17,10 @@ _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(?<!\.gguf)")
 def find_tokenizer(
     config: TargetConfig, model: str, warn: Callable[[str], None]
 ) -> Tokenizer | None:
-    """A model's name may be a file, an alias, or a path on another machine. Then there is none."""
+    """Load the tokenizer that `--tokenizer` or the model's name points to.
+
+    Returns None if the name is a file, an alias or a path on another machine.
+    """
     if config.tokenizer:
         return _load(config.tokenizer, config.trust_remote_code)
     if config.skip_tokenizer_init or not (_has_tokenizer(model) or _HUB_ID.fullmatch(model)):

@@ -13,14 +13,15 @@ from llmkit.bench.serve.monitor import growth
 from llmkit.bench.serve.plans import LoadPlanner
 from llmkit.bench.tally import Tally, distribution
 
-Records = Callable[[], Iterable[RequestRecord]]  # reads them anew each time
+Records = Callable[[], Iterable[RequestRecord]]  # each call reads the request log again
 
 _FEWEST_STEADY_WAVES = 2
-_HARMLESS_SEND_LAG = 0.1  # of the median request's latency; a burst cannot leave in an instant
+_HARMLESS_SEND_LAG = 0.1  # as a share of the median latency; a burst takes time to send
 _SUSPECT_HIT_RATE, _SUSPECT_HIT_RATE_IF_SHARED = 0.5, 0.9
 
 
 def judge_client(load: LoadConfig, seen: Observations, tally: Tally) -> ClientLag:
+    """Return the client's lag, and whether the client, not the server, limited the run."""
     send_p99 = distribution(seen.send_lags or [0.0]).percentiles["99"]
     typical = distribution(tally.samples["e2el"] or [0.0]).percentiles["50"]
     late_sends = send_p99 > max(load.max_client_lag, _HARMLESS_SEND_LAG * typical)
@@ -50,6 +51,7 @@ def reasons(load: LoadConfig, seen: Observations, tally: Tally, client: ClientLa
 
 
 def cache_hits(records: Records, samples: list[MetricsSample]) -> CacheHits | None:
+    """Count prefix cache hits from the responses' usage, or else from the server's /metrics."""
     cached, prompt_tokens = None, 0
     for record in records():
         if record.ok:
@@ -65,7 +67,8 @@ def cache_hits(records: Records, samples: list[MetricsSample]) -> CacheHits | No
     return CacheHits(cached_tokens=int(hits), prompt_tokens=int(queries), source="metrics")
 
 
-def warn_of_a_warm_cache(planner: LoadPlanner, cache: CacheHits | None) -> None:
+def warn_if_cache_was_warm(planner: LoadPlanner, cache: CacheHits | None) -> None:
+    """Warn if more of the prompts came from the prefix cache than the workload explains."""
     config, is_shared = planner.config, planner.workload.shares_prefixes
     may_repeat = config.load.seed is not None or not config.workload.fresh_prompts
     if cache is None or (is_shared and not may_repeat):
@@ -78,10 +81,10 @@ def warn_of_a_warm_cache(planner: LoadPlanner, cache: CacheHits | None) -> None:
         )
 
 
-def steady_part(config: BenchConfig, records: Records) -> Steady | None:
-    """From a closed loop's first send after its opening burst, to its last send.
+def steady_state(config: BenchConfig, records: Records) -> Steady | None:
+    """Measure a closed loop from its first send after the opening burst to its last send.
 
-    Both ends are sends, so that requests which move in step are measured over whole cycles.
+    Both ends are sends, so that requests that move in lockstep are measured over whole cycles.
     """
     cap = config.load.max_concurrency
     if not cap or config.load.has_rate or config.workload.is_timed:

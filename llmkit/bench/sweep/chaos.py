@@ -1,4 +1,4 @@
-"""Faults one worker during a run, and compares that run with one that had no fault."""
+"""Injects a fault into one worker during a run, and compares the run with a fault-free one."""
 
 import contextlib
 import itertools
@@ -20,9 +20,10 @@ Kind = Literal["kill", "hang"]
 
 
 def pick_worker(descendants: Sequence[psutil.Process], reported: Sequence[int]) -> psutil.Process:
-    """The last rank that the server reports, or else its busiest descendant.
+    """Choose the last rank that the server reports, or else its busiest descendant.
 
-    A reported pid only chooses among `descendants`: it may be another namespace's, or a lie.
+    A reported pid only selects among `descendants`, because it may be wrong or belong to another
+    pid namespace.
     """
     by_pid = {process.pid: process for process in descendants}
     ranks = [by_pid[pid] for pid in reported if pid in by_pid]
@@ -42,27 +43,27 @@ def _cpu_seconds(process: psutil.Process) -> float:
     return -1.0
 
 
-def moment_to_strike(calm: Iterable[RequestRecord]) -> float:
-    """When a third of the tokens had come, so that the fault meets open streams."""
-    times = sorted(when for record in calm for when in record.token_times)
+def fault_delay(baseline: Iterable[RequestRecord]) -> float:
+    """Return when a third of the tokens had arrived, so that the fault hits open streams."""
+    times = sorted(when for record in baseline for when in record.token_times)
     return times[len(times) // 3] if times else 0.0
 
 
 class ChaosFault:
-    """Strikes `delay` seconds after `arm`."""
+    """Kills or stops a worker `delay` seconds after `arm` is called."""
 
     def __init__(self, kind: Kind, worker: psutil.Process, delay: float) -> None:
         self.kind = kind
         self.time: float | None = None
         self._worker = worker
-        self._timer = threading.Timer(delay, self._strike)
+        self._timer = threading.Timer(delay, self._inject)
         self._origin = 0.0
 
     def arm(self, origin: float) -> None:
         self._origin = origin
         self._timer.start()
 
-    def _strike(self) -> None:
+    def _inject(self) -> None:
         with contextlib.suppress(psutil.Error):  # psutil refuses a pid that was reused
             self._worker.send_signal(signal.SIGKILL if self.kind == "kill" else signal.SIGSTOP)
             self.time = time.monotonic() - self._origin
@@ -71,10 +72,10 @@ class ChaosFault:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.lift()
+        self.cancel()
 
-    def lift(self) -> None:
-        """No strike comes after this, and a stopped worker that is still there goes on."""
+    def cancel(self) -> None:
+        """Cancel the fault if it is still pending, and resume the worker if it was stopped."""
         self._timer.cancel()
         if self._timer.is_alive():
             self._timer.join()
@@ -84,13 +85,13 @@ class ChaosFault:
 
 
 def annotate(
-    calm: Sequence[RequestRecord], fault: ChaosFault, result: Result, note: RunNote
+    baseline: Sequence[RequestRecord], fault: ChaosFault, result: Result, note: RunNote
 ) -> RunNote:
-    """A faulted run is always marked, also if the server said nothing of it."""
-    fault.lift()
+    """Add the fault's outcome to `note`. The run is marked even if the server reported nothing."""
+    fault.cancel()
     if note.mark == "interrupted":
         return note
-    outcome = compare_runs(calm, list(result.requests()), fault)
+    outcome = compare_runs(baseline, list(result.requests()), fault)
     if note.mark in (None, "invalid") and outcome.time is None:
         note = replace(note, mark="invalid", reason="The run ended before the fault.")
     elif note.mark in (None, "invalid"):
@@ -99,9 +100,10 @@ def annotate(
 
 
 def compare_runs(
-    calm: Sequence[RequestRecord], faulted: Sequence[RequestRecord], fault: ChaosFault
+    baseline: Sequence[RequestRecord], faulted: Sequence[RequestRecord], fault: ChaosFault
 ) -> Chaos:
-    texts = {(record.index, record.turn): record.text for record in calm if record.ok}
+    """Count the lost requests and changed texts of the faulted run, and find its longest stall."""
+    texts = {(record.index, record.turn): record.text for record in baseline if record.ok}
     shared = [record for record in faulted if record.ok and (record.index, record.turn) in texts]
     met_requests = fault.time is not None and any(record.ended > fault.time for record in faulted)
     return Chaos(
@@ -110,7 +112,7 @@ def compare_runs(
         requests=len(faulted),
         lost=sum(not record.ok for record in faulted),
         longest_stall=_longest_stall(faulted),
-        usual_stall=_longest_stall(calm),
+        usual_stall=_longest_stall(baseline),
         compared=len(shared),
         differing=sum(record.text != texts[record.index, record.turn] for record in shared),
     )

@@ -1,4 +1,4 @@
-"""A sweep from its options to its exit status."""
+"""`llmkit bench sweep`: plans the cells, runs them and writes the report."""
 
 import contextlib
 import shlex
@@ -15,8 +15,8 @@ from llmkit.bench.sweep.plan import Cell, context_in_command, plan_cells, reason
 from llmkit.bench.sweep.progress import SweepProgress
 from llmkit.bench.sweep.redaction import Redactor
 from llmkit.bench.sweep.runner import StoppedError, SweepRunner, is_done
-from llmkit.bench.sweep.server import Server, ServerUnavailableError
-from llmkit.bench.sweep.settings import Settings
+from llmkit.bench.sweep.server import ManagedServer, ServerUnavailableError
+from llmkit.bench.sweep.settings import SweepSettings
 from llmkit.bench.sweep.store import SweepStore
 from llmkit.errors import ConfigError
 from llmkit.util.display import Display
@@ -24,7 +24,8 @@ from llmkit.util.display import Display
 FAILED, INVALID, INTERRUPTED = 1, 3, 130
 
 
-def run_sweep(settings: Settings) -> int:
+def run_sweep(settings: SweepSettings) -> int:
+    """Run the sweep, and return its exit status."""
     redactor = Redactor()
     cells = plan_cells(settings, redactor)
     _check_control(settings, cells, redactor)
@@ -42,14 +43,16 @@ def run_sweep(settings: Settings) -> int:
     with store.claim(), _signals_as_interrupts():
         try:
             for group in servers.values():
-                server = Server(group[0], settings.control, store.logs, redactor, progress.say)
+                server = ManagedServer(
+                    group[0], settings.control, store.logs, redactor, progress.say
+                )
                 runner = SweepRunner(settings, store, server, progress)
                 try:
                     with contextlib.closing(server):
                         runner.run(group)
                 except ServerUnavailableError as error:
                     if len(servers) == 1 and not server.was_up:
-                        raise  # a mistake in the options, most likely, and nothing to report
+                        raise  # probably a mistake in the options, and there is nothing to report
                     runner.mark_unavailable(group, error)
                     progress.say(str(unavailable := error))
                     if not settings.sweep.continue_on_error:
@@ -66,7 +69,7 @@ def run_sweep(settings: Settings) -> int:
     return INTERRUPTED if interrupted else FAILED if unavailable else _status(source)
 
 
-def _check_control(settings: Settings, cells: Sequence[Cell], redactor: Redactor) -> None:
+def _check_control(settings: SweepSettings, cells: Sequence[Cell], redactor: Redactor) -> None:
     control, is_started = settings.control, all(cell.command for cell in cells)
     for flag, command in (
         ("--stop-cmd", control.stop_cmd),
@@ -88,7 +91,7 @@ def _check_control(settings: Settings, cells: Sequence[Cell], redactor: Redactor
             )
 
 
-def _folder(settings: Settings) -> Path:
+def _folder(settings: SweepSettings) -> Path:
     sweep = settings.sweep
     folder = Path(sweep.output_dir or "results").expanduser()
     if sweep.experiment_name:
@@ -102,17 +105,20 @@ def _folder(settings: Settings) -> Path:
 
 
 def _print_plan(
-    settings: Settings, store: SweepStore, servers: Sequence[Sequence[Cell]], redactor: Redactor
+    settings: SweepSettings,
+    store: SweepStore,
+    servers: Sequence[Sequence[Cell]],
+    redactor: Redactor,
 ) -> None:
     display, total = Display(), 0
     for cells in servers:
         display.line(f"Server: {shlex.join(cells[0].record.serve_command) or cells[0].url}", "bold")
         for cell in cells:
             numbers = range(settings.num_runs)
-            owed = sum(not is_done(settings, store, cell, number) for number in numbers)
+            pending = sum(not is_done(settings, store, cell, number) for number in numbers)
             skipped = cell.record.skipped or reason_to_skip(cell, context_in_command(cell))
-            total += 0 if skipped else owed
-            state = f"skipped. {skipped}" if skipped else f"{owed} of {len(numbers)} to run"
+            total += 0 if skipped else pending
+            state = f"skipped. {skipped}" if skipped else f"{pending} of {len(numbers)} to run"
             display.line(f"  {short_name(cell.record.name)}: {state}")
             flags = redactor.command(cell.config.to_arguments())
             display.line(f"    llmkit bench serve {shlex.join(flags)}", "dim")
@@ -124,7 +130,10 @@ def _print_plan(
 
 @contextlib.contextmanager
 def _signals_as_interrupts() -> Iterator[None]:
-    """The server has a session of its own, and would outlive a sweep that just died."""
+    """Treat SIGTERM and SIGHUP like Ctrl-C, so that the sweep stops its server.
+
+    The server runs in its own session, so it would outlive a sweep that simply died.
+    """
 
     numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
     before = {number: signal.signal(number, signal.default_int_handler) for number in numbers}

@@ -1,4 +1,4 @@
-"""Reads and edits a server's command line, as a list of words. No shell ever sees one."""
+"""Reads and edits a server's command line as a list of words. No command runs in a shell."""
 
 import json
 import os
@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from llmkit.errors import ConfigError
 
-PORT = "{port}"  # stands for a free one
+PORT = "{port}"  # replaced with a free port
 
 _SHELL_OPERATORS = {"|", "||", "&", "&&", ";", ">", ">>", "<", "2>", "2>&1", "&>"}
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
@@ -22,7 +22,10 @@ _SHORT_FLAGS = {
 
 
 def split(command: str, flag: str) -> list[str]:
-    """The words of the value of `flag`. An error does not quote it, as it may hold a secret."""
+    """Split `command`, the value of `flag`, into words.
+
+    Errors do not quote the command, because it may hold a secret.
+    """
     try:
         words = shlex.split(re.sub(r"\\\s*\n|\\ (?=-)", " ", command))
     except ValueError as error:
@@ -37,7 +40,7 @@ def split(command: str, flag: str) -> list[str]:
 
 
 def program_and_environment(words: Sequence[str]) -> tuple[list[str], dict[str, str]]:
-    """Leading `NAME=value` words set variables, as they do in a shell."""
+    """Separate a command from its leading `NAME=value` words, as a shell does."""
     count = next(index for index, word in enumerate(words) if not _ASSIGNMENT.match(word))
     variables = dict(word.split("=", 1) for word in words[:count])
     return [os.path.expanduser(words[count]), *words[count + 1 :]], variables  # noqa: PTH111
@@ -82,7 +85,10 @@ def with_flags(words: Sequence[str], overrides: Mapping[str, object]) -> list[st
 
 
 def flag_words(key: str, value: object) -> list[str]:
-    """`key` is a long flag's name, or a flag with its dashes, such as llama.cpp's `-np`."""
+    """Return the command-line words that set a flag to `value`.
+
+    `key` is a long flag's name, or a flag with its dashes, such as llama.cpp's `-np`.
+    """
     head, dot, inner = key.partition(".")
     flag = key if key.startswith("-") else f"--{head.replace('_', '-')}{dot}{inner}"
     if value is None:

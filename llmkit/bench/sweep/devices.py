@@ -11,13 +11,16 @@ from llmkit.util.machine import usable_cores
 
 
 def parse_devices(text: str) -> list[str]:
-    """`2x H100` is two devices."""
+    """Expand `--devices` into one name per device: `2x H100` gives two."""
     found = re.fullmatch(r"(\d+)\s*x\s+(\S.*)", text, re.DOTALL)
     return [found[2]] * int(found[1]) if found else [text]
 
 
 def local_devices(pids: Collection[int]) -> list[str]:
-    """The GPUs that these processes use, or else the CPU. Nothing if that is in doubt."""
+    """Name the GPUs that these processes use, or the CPU if no process uses a GPU.
+
+    The list is empty if GPUs are in use but none can be matched to these processes.
+    """
     users = _gpu_users()
     if not users:
         return [f"{_cpu_name()} ({usable_cores()} cores)"]

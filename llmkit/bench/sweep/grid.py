@@ -29,7 +29,7 @@ class GridEntry(NamedTuple):
     name: str | None = None
 
 
-class Point(NamedTuple):
+class GridPoint(NamedTuple):
     """One server, or one benchmark, of a grid."""
 
     base: Located  # what all points share
@@ -46,34 +46,34 @@ class Point(NamedTuple):
         return "-".join([self.entry.name, *pairs] if self.entry.name else pairs)
 
 
-class Vocabulary:
-    """The options of some sections, under every spelling."""
+class OptionIndex:
+    """Looks up the options of some config sections by any of their spellings."""
 
     def __init__(self, sections: Iterable[type[Section]]) -> None:
         self._fields = {
-            plain_key(spelling): field
+            normalize_key(spelling): field
             for section in sections
             for field in fields_of(section)
             for spelling in (field.name, *field.option.aliases)
         }
 
     def __contains__(self, key: str) -> bool:
-        return plain_key(key).partition(".")[0] in self._fields
+        return normalize_key(key).partition(".")[0] in self._fields
 
     def field(self, key: str, place: str | None = None) -> Field:
-        name = plain_key(key).partition(".")[0]
+        name = normalize_key(key).partition(".")[0]
         if name not in self._fields:
             close = difflib.get_close_matches(name, self._fields, n=1, cutoff=0.75)
             hint = f" Did you mean {close[0].replace('_', '-')}?" if close else ""
             raise complaint(place, f"there is no option {key!r}.{hint}")
         return self._fields[name]
 
-    def respell(self, values: Mapping[str, Any]) -> Located:
-        """Under the fields' own names. Dotted keys keep what follows the dot."""
+    def canonicalize(self, values: Mapping[str, Any]) -> Located:
+        """Rename each key to its field's name. A dotted key keeps what follows the dot."""
         result = Located()
         for key, value in values.items():
             place = place_of(values, key)
-            if key not in self and (positive := plain_key(key).removeprefix("no_")) in self:
+            if key not in self and (positive := normalize_key(key).removeprefix("no_")) in self:
                 if not isinstance(value, bool):
                     raise complaint(place, f"{key} takes true or false.")
                 key, value = positive, not value
@@ -89,8 +89,8 @@ class Vocabulary:
         return result
 
 
-def plain_key(key: str) -> str:
-    """`--Max-Concurrency` and `max concurrency` are `max_concurrency`."""
+def normalize_key(key: str) -> str:
+    """Normalize a key: `--Max-Concurrency` and `max concurrency` become `max_concurrency`."""
     head, dot, inner = key.strip().lstrip("-").partition(".")
     return re.sub(r"[-\s]+", "_", head).lower() + dot + inner
 
@@ -121,7 +121,10 @@ def bench_axis(field: Field, value: object) -> list[Any] | None:
 
 
 def serve_axis(value: object) -> list[Any] | None:
-    """A server's flags are not known, so only numbers and truth values are split at commas."""
+    """Return the values to sweep a server flag over, or None if `value` is a single one.
+
+    The types of a server's flags are unknown, so only numbers and booleans are split at commas.
+    """
     if isinstance(value, str) and re.fullmatch(rf"{_NUMBER}(\s*[,;]\s*{_NUMBER})+", value):
         return _split(value)
     return value if isinstance(value, list) else None
@@ -140,7 +143,7 @@ def _typed(word: str) -> object:
     return {"true": True, "false": False}.get(word, word)
 
 
-def expand(base: Located, axes: Located, entries: list[GridEntry]) -> list[Point]:
+def expand(base: Located, axes: Located, entries: list[GridEntry]) -> list[GridPoint]:
     """Every entry, with every combination of the axes. The last axis varies fastest."""
     for key, values in axes.items():
         if not values:
@@ -154,11 +157,11 @@ def expand(base: Located, axes: Located, entries: list[GridEntry]) -> list[Point
         points.append(point := Located())
         for key, value in zip(axes, values, strict=True):
             point.put(key, value, place_of(axes, key))
-    return [Point(base, entry, point) for entry in entries for point in points]
+    return [GridPoint(base, entry, point) for entry in entries for point in points]
 
 
 def read_entries(source: object, place: str | None) -> list[GridEntry]:
-    """From a parameter file's path, or from the same structure inside a sweep file."""
+    """Read grid entries from a parameter file's path, or from the same data in a sweep file."""
     if source is None:
         return [GridEntry(Located())]
     if isinstance(source, str):

@@ -20,15 +20,15 @@ from llmkit.bench.sweep import commands
 from llmkit.bench.sweep.grid import (
     MOST_CELLS,
     GridEntry,
-    Point,
-    Vocabulary,
+    GridPoint,
+    OptionIndex,
     bench_axis,
     expand,
-    plain_key,
+    normalize_key,
     serve_axis,
 )
 from llmkit.bench.sweep.redaction import Redactor
-from llmkit.bench.sweep.settings import BENCH, Settings, build_located, coerce
+from llmkit.bench.sweep.settings import BENCH, SweepSettings, build_located, coerce
 from llmkit.bench.workloads.catalog import open_workload
 from llmkit.bench.workloads.synthetic import DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN
 from llmkit.config.engine import EngineConfig
@@ -41,7 +41,7 @@ from llmkit.errors import ConfigError
 OWN_SERVER = [sys.executable, "-P", "-m", "llmkit", "serve"]
 ADDRESS = ("base_url", "host", "port")
 
-_SERVE = Vocabulary([ServerConfig, *EngineConfig.sections().values(), FrontendConfig])
+_SERVE = OptionIndex([ServerConfig, *EngineConfig.sections().values(), FrontendConfig])
 _SLOWEST_FIRST = (TargetConfig, WorkloadConfig, RequestConfig, LoadConfig)
 _DEFAULT_SECONDS = 30
 _LONGEST_NAME = 200  # bytes, which leaves a file system room for a suffix
@@ -49,13 +49,15 @@ _LONGEST_NAME = 200  # bytes, which leaves a file system room for a suffix
 
 @dataclass(frozen=True)
 class Cell:
+    """One planned combination of a server and a benchmark."""
+
     record: CellRecord
     config: BenchConfig
-    command: tuple[str, ...]  # starts its server; empty for one that is already there
+    command: tuple[str, ...]  # starts its server; empty if the server is already running
     url: str  # may hold {port}, as the command may
 
 
-def plan_cells(settings: Settings, redactor: Redactor) -> list[Cell]:
+def plan_cells(settings: SweepSettings, redactor: Redactor) -> list[Cell]:
     servers = _points(settings.serve, settings.serve_entries, None)
     benchmarks = _points(settings.bench, settings.bench_entries, BENCH)
     if (count := len(servers) * len(benchmarks)) > MOST_CELLS:
@@ -73,12 +75,12 @@ def plan_cells(settings: Settings, redactor: Redactor) -> list[Cell]:
                 "drop one, or give each entry a _benchmark_name."
             )
     for workload in dict.fromkeys(cell.config.workload for cell in cells):
-        open_workload(workload, warn=lambda _: None)  # a bad file must not end the sweep halfway
+        open_workload(workload, warn=lambda _: None)  # find a bad file before the sweep starts
     return cells
 
 
 def tokens_needed(cell: Cell) -> int | None:
-    """By the longest request. None if that depends on a file."""
+    """Return the context length that the longest request needs, or None if a file decides it."""
     workload = cell.config.workload
     output = workload.asked_output_len or DEFAULT_OUTPUT_LEN
     if workload.dataset_name == "prefix_repetition":
@@ -93,6 +95,7 @@ def tokens_needed(cell: Cell) -> int | None:
 
 
 def context_in_command(cell: Cell) -> int | None:
+    """Return the `--max-model-len` in the cell's server command, if it has one."""
     with contextlib.suppress(ValueError):
         return max(parse_count(commands.flag_value(cell.command, "max-model-len") or ""), 0) or None
     return None
@@ -105,8 +108,8 @@ def reason_to_skip(cell: Cell, context: int | None) -> str | None:
     return None
 
 
-def _points(given: Located, entries: list[GridEntry], known: Vocabulary | None) -> list[Point]:
-    """`known` is None for a server, whose flags may be anything."""
+def _points(given: Located, entries: list[GridEntry], known: OptionIndex | None) -> list[GridPoint]:
+    """Expand options into grid points. `known` is None for server flags, which may be anything."""
     base, axes = Located(), Located()
     for key in sorted(given, key=_axis_order) if known else given:
         value, place = given[key], place_of(given, key)
@@ -121,33 +124,36 @@ def _points(given: Located, entries: list[GridEntry], known: Vocabulary | None) 
                 key if re.match("-[^-]", key) else key.lstrip("-").replace("-", "_"), axis, place
             )
     for entry in entries:
-        own = known.respell(entry.values) if known else entry.values
+        own = known.canonicalize(entry.values) if known else entry.values
         for key in own:
-            if plain_key(key) in map(plain_key, axes):
+            if normalize_key(key) in map(normalize_key, axes):
                 raise complaint(place_of(own, key), f"{key} is also an axis of the grid.")
     return expand(base, axes, entries)
 
 
 def _axis_order(key: str) -> int:
-    """The same for a file as for flags, so that cells get the same names. The load comes last."""
+    """Return an axis's sort key, which puts the load options last.
+
+    The order is the same for a file as for flags, so that cells get the same names.
+    """
     names = [field.name for section in _SLOWEST_FIRST for field in fields_of(section)]
     return names.index(name) if (name := key.partition(".")[0]) in names else -1
 
 
-def _is_linked(settings: Settings, serve: Point, bench: Point) -> bool:
-    flags = {plain_key(key): value for key, value in (serve.base | serve.overrides).items()}
-    options = bench.base | BENCH.respell(bench.overrides)
+def _is_linked(settings: SweepSettings, serve: GridPoint, bench: GridPoint) -> bool:
+    flags = {normalize_key(key): value for key, value in (serve.base | serve.overrides).items()}
+    options = bench.base | BENCH.canonicalize(bench.overrides)
     for left, right in settings.sweep.links:
-        pair = flags.get(plain_key(left)), options.get(BENCH.field(right, "--link-vars").name)
+        pair = flags.get(normalize_key(left)), options.get(BENCH.field(right, "--link-vars").name)
         if None in pair or str(pair[0]) != str(pair[1]):
             return False
     return True
 
 
 def _plan_cell(
-    settings: Settings, redactor: Redactor, order: int, serve: Point, bench: Point
+    settings: SweepSettings, redactor: Redactor, order: int, serve: GridPoint, bench: GridPoint
 ) -> Cell:
-    options = _checkable(bench.base | BENCH.respell(bench.overrides), BENCH)
+    options = _normalize_values(bench.base | BENCH.canonicalize(bench.overrides), BENCH)
     for key in FILE_OPTIONS:
         if key in options and (key, options[key]) != ("save_result", True):
             raise complaint(place_of(options, key), f"a sweep names its files: drop {key}, use -o.")
@@ -156,7 +162,7 @@ def _plan_cell(
     build_located(options, lambda given: BenchConfig.from_options(_for_trials(settings, given)))
     config = BenchConfig.from_options(_with_length(settings, _for_trials(settings, options)))
 
-    redactor.options(options)  # so that it knows the keys among them
+    redactor.options(options)  # teaches the redactor the secrets among them
     shown = redactor.command(command)
     if shown[: len(OWN_SERVER)] == OWN_SERVER:
         shown[: len(OWN_SERVER)] = ["llmkit", "serve"]
@@ -202,8 +208,8 @@ def _url(command: list[str], config: BenchConfig, has_address: bool) -> str:
     return f"http://{f'[{host}]' if ':' in host else host}:{port}"
 
 
-def _checkable(values: Located, known: Vocabulary) -> Located:
-    """With dotted keys folded into their objects, and without nulls, which mean the default."""
+def _normalize_values(values: Located, known: OptionIndex) -> Located:
+    """Fold dotted keys into their objects, and drop nulls, which stand for the default."""
     result = Located()
     for key, value in sorted(values.items(), key=lambda item: "." in item[0]):
         name, *path = key.split(".")
@@ -222,9 +228,12 @@ def _with_path(document: object, path: list[str], value: object) -> object:
 
 
 def _server_command(
-    settings: Settings, flags: Located, options: Located, has_address: bool
+    settings: SweepSettings, flags: Located, options: Located, has_address: bool
 ) -> list[str]:
-    """Takes out of `options` what belongs to a server of llmkit's own."""
+    """Return the command that starts the server, which is empty if it is already running.
+
+    If the sweep starts llmkit, the model's names are moved from `options` into the command.
+    """
     if settings.control.serve_cmd:
         return commands.with_flags(commands.split(settings.control.serve_cmd, "--serve-cmd"), flags)
     if has_address and flags:
@@ -242,7 +251,7 @@ def _server_command(
             own.put(key, options.pop(key), place_of(options, key))
     if options.get("trust_remote_code"):
         own["trust_remote_code"] = True
-    own = _checkable(own | _SERVE.respell(flags), _SERVE)
+    own = _normalize_values(own | _SERVE.canonicalize(flags), _SERVE)
     if "model" not in own:
         raise ConfigError(
             "Give --model to start llmkit, --serve-cmd for another server, or --base-url."
@@ -254,8 +263,8 @@ def _server_command(
     return commands.with_flags([*OWN_SERVER, str(own.pop("model"))], defaults | own)
 
 
-def _for_trials(settings: Settings, options: Mapping[str, Any]) -> dict[str, Any]:
-    """What --slo and --chaos need of every run."""
+def _for_trials(settings: SweepSettings, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return `options` with the values that `--slo` and `--chaos` need in every run."""
     result = dict(options)
     if settings.trials.chaos and str(result.setdefault("temperature", 0)) not in ("0", "0.0"):
         raise ConfigError("--temperature must be 0 with --chaos, which compares the texts.")
@@ -272,8 +281,11 @@ def _for_trials(settings: Settings, options: Mapping[str, Any]) -> dict[str, Any
     return result
 
 
-def _with_length(settings: Settings, options: dict[str, Any]) -> dict[str, Any]:
-    """A thousand requests, the default of a single run, would take hours at a concurrency of 1."""
+def _with_length(settings: SweepSettings, options: dict[str, Any]) -> dict[str, Any]:
+    """Give a cell a default duration or request count that suits its load.
+
+    A single run's default of 1,000 requests would take hours at a concurrency of 1.
+    """
     config = BenchConfig.from_options(options)
     load = config.load
     if settings.like_vllm or load.num_prompts or load.duration or config.workload.is_timed:
@@ -286,7 +298,7 @@ def _with_length(settings: Settings, options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _folder_name(serve: str, bench: str) -> str:
-    """vLLM's layout, but the only cell of a sweep has a folder too."""
+    """Name a cell's folder as vLLM does. Unlike in vLLM, a sweep's only cell gets one too."""
     parts = [f"{side}--{name}" for side, name in (("SERVE", serve), ("BENCH", bench)) if name]
     encoding = sys.getfilesystemencoding()
     name = ("-".join(parts) or "BENCH--base").encode(encoding, "replace").decode(encoding)

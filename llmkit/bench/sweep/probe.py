@@ -10,16 +10,20 @@ import uvloop
 
 from llmkit.bench.options.serve import BenchConfig
 from llmkit.bench.results import ServerInfo
-from llmkit.bench.serve.target import UnreachableError, discover, route_of
+from llmkit.bench.serve.target import UnreachableError, discover, endpoint_of
 
-_PATIENCE = 5.0
+_TIMEOUT_SECONDS = 5.0
 
 
 class ReportedWorker(msgspec.Struct):
+    """A worker in llmkit's /status."""
+
     pid: int
 
 
 class ReportedIncident(msgspec.Struct):
+    """An incident in llmkit's /status."""
+
     id: str
     dump: str | None = None
 
@@ -36,16 +40,18 @@ class _Reset(msgspec.Struct):
     success: bool = True
 
 
-class Probe:
+class ServerProbe:
+    """A blocking client for the checks that a sweep makes between runs."""
+
     def __init__(self, config: BenchConfig) -> None:
-        self._config, self._route = config, route_of(config)
+        self._config, self._route = config, endpoint_of(config)
         self._http = httpx.Client(
             base_url=config.target.url,
             headers=self._route.headers,
             proxy=self._route.proxy,
             verify=self._route.verify_tls and ssl.create_default_context(),
-            timeout=_PATIENCE,
-            limits=httpx.Limits(max_keepalive_connections=0),  # the server may be another by then
+            timeout=_TIMEOUT_SECONDS,
+            limits=httpx.Limits(max_keepalive_connections=0),  # the server may be restarted
             trust_env=False,
         )
 
@@ -53,6 +59,7 @@ class Probe:
         self._http.close()
 
     def answers(self) -> bool:
+        """Whether anything accepts a connection at the server's address."""
         try:
             self._http.get("/v1/models")
         except httpx.HTTPError as error:
@@ -60,7 +67,7 @@ class Probe:
         return True
 
     def is_up(self) -> bool:
-        """By its own account."""
+        """Whether the server's own health routes say that it is up."""
         try:
             routes = ("/v1/models", "/health", "/ready")
             return all(self._http.get(route).status_code not in (502, 503, 504) for route in routes)
@@ -68,7 +75,10 @@ class Probe:
             return False
 
     def describe(self, seconds: float) -> ServerInfo | None:
-        """None unless a token can be had. A refusal counts, for the benchmark will explain it."""
+        """Ask the server for one token, and return its description, or None if that fails.
+
+        A 4xx response counts as success here, because the benchmark will report it with its cause.
+        """
         try:
             target = uvloop.run(discover(self._config))
             chat = {"messages": [{"role": "user", "content": "Hi"}]}
@@ -96,7 +106,7 @@ class Probe:
 
 
 def _success(reply: httpx.Response) -> bool:
-    """vLLM answers 200 and false while blocks are held."""
+    """Whether the reset worked. vLLM answers 200 with `success: false` while blocks are in use."""
     with contextlib.suppress(msgspec.DecodeError):
         return msgspec.json.decode(reply.content, type=_Reset).success
     return True

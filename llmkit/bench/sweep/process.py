@@ -1,4 +1,4 @@
-"""A server that the sweep started: its log, its descendants, and an end that leaves none."""
+"""Runs a server or a hook as a child process, logs its output, and stops all its descendants."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ from llmkit.bench.sweep.redaction import Redactor
 from llmkit.errors import ConfigError
 from llmkit.util.text import printable
 
-_LAST_WORDS = 300
+_LAST_LINE_CHARACTERS = 300
 
 
 class Process:
@@ -45,17 +45,17 @@ class Process:
         except OSError as error:
             raise ConfigError(f"Cannot run {program[0]!r}: {error.strerror}.") from None
         self._root = psutil.Process(self._child.pid)
-        # A dead server's workers get another parent, so they are noted while they can be found.
+        # A dead server's workers are reparented, so remember them while they can still be found.
         self._seen: set[psutil.Process] = set()
         self.last_line = ""
-        # Servers print their own flags, keys included, so the log passes through here.
-        self._pump = threading.Thread(
+        # Servers print their own flags, API keys included, so this thread redacts the log.
+        self._log_thread = threading.Thread(
             target=self._copy, args=(self._child.stdout, log, redactor, echo), daemon=True
         )
-        self._pump.start()
+        self._log_thread.start()
 
-    def ending(self) -> str | None:
-        """How it ended, or None while it runs."""
+    def exit_reason(self) -> str | None:
+        """Describe how the process ended, or return None while it runs."""
         status = self._child.poll()
         if status is None:
             return None
@@ -68,6 +68,7 @@ class Process:
         return self._child.poll() == 0
 
     def descendants(self) -> list[psutil.Process]:
+        """Return the current descendants, and remember them so that `stop` can kill them."""
         try:
             found = self._root.children(recursive=True)
         except psutil.Error:
@@ -79,10 +80,10 @@ class Process:
         return {self._child.pid, *(process.pid for process in self.descendants())}
 
     def wait(self, seconds: float) -> None:
-        """Until it has ended and its output is in the log, or the time is up."""
+        """Wait up to `seconds` for the process to end, and briefly for its output to be logged."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._child.wait(seconds)
-            self._pump.join(1)
+            self._log_thread.join(1)
 
     def stop(self, grace: float) -> None:
         """SIGTERM, then SIGKILL for whatever is left after `grace` seconds or a second Ctrl-C."""
@@ -100,7 +101,7 @@ class Process:
             self.wait(grace)
 
     def _signal_group(self, number: signal.Signals) -> None:
-        # Once the leader is reaped and its group is empty, the number may go to a stranger.
+        # Once the leader is reaped and its group is empty, an unrelated process may get its pid.
         if self._child.poll() is None or not psutil.pid_exists(self._child.pid):
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._child.pid, number)
@@ -109,7 +110,7 @@ class Process:
         with output:
             for raw in output:
                 line = redactor.text(raw.decode(errors="replace"))
-                self.last_line = line.strip()[-_LAST_WORDS:] or self.last_line
+                self.last_line = line.strip()[-_LAST_LINE_CHARACTERS:] or self.last_line
                 # A full disk must not stop the reading, which would block the server.
                 with contextlib.suppress(OSError), log.open("a", encoding="utf-8") as file:
                     file.write(line)

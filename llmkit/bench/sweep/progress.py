@@ -7,6 +7,8 @@ from llmkit.util.display import Display
 
 
 class SweepProgress:
+    """Prints where the sweep has got to, and the outcome of each run."""
+
     def __init__(self, turns: int, runs: int) -> None:
         self._display = Display(stderr=True)
         self._turns, self._runs, self._turn = turns, runs, 0

@@ -15,14 +15,19 @@ HIDDEN = "REDACTED"
 
 _PAIR = re.compile(r"([\w.-]+)(?:=|:\s+)(.+)", re.DOTALL)
 _QUERY_PAIR = re.compile(rf"""([?&][\w.-]*?{ANY_NAME}=)([^&\s'"\\]+)""", re.IGNORECASE)
-# A shorter secret is hidden only where it stands alone: hiding each "1" would ruin a log.
-_DISTINCTIVE = 6
+# A secret shorter than this is hidden only after a name such as `key`. Hiding every "1" would ruin
+# a log.
+_MIN_DISTINCTIVE_LENGTH = 6
 
 
 class Redactor:
+    """Learns secrets from the environment, commands and options, and hides them in any text."""
+
     def __init__(self) -> None:
         self._secrets = {value for name, value in os.environ.items() if is_secret(name)}
-        self._secrets = {value for value in self._secrets if len(value) >= 2 * _DISTINCTIVE}
+        self._secrets = {
+            value for value in self._secrets if len(value) >= 2 * _MIN_DISTINCTIVE_LENGTH
+        }
 
     def command(self, words: Sequence[str]) -> list[str]:
         """The words with their secrets hidden. From now on, `text` hides those too."""
@@ -36,19 +41,21 @@ class Redactor:
         return shown
 
     def options(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """The same, for flags by name."""
+        """Like `command`, for options that are given by name."""
         return {name: self._option(value, is_secret(name)) for name, value in values.items()}
 
     def text(self, text: str) -> str:
+        """Hide the secrets seen so far, and anything that has the form of a secret."""
         for secret in sorted(self._secrets, key=len, reverse=True):
-            if len(secret) >= _DISTINCTIVE:
+            if len(secret) >= _MIN_DISTINCTIVE_LENGTH:
                 text = text.replace(secret, HIDDEN)
             elif secret in text:
                 named = rf"((?:{ANY_NAME}|bearer)\W+){re.escape(secret)}(?!\w)"
                 text = re.sub(named, rf"\1{HIDDEN}", text, flags=re.IGNORECASE)
-        return _by_shape(text, lambda _: HIDDEN)
+        return _hide_by_pattern(text, lambda _: HIDDEN)
 
     def document(self, value: Any) -> Any:
+        """Apply `text` to every string value in a JSON document."""
         if isinstance(value, dict):
             return {key: self.document(each) for key, each in value.items()}
         if isinstance(value, list | tuple):
@@ -80,7 +87,7 @@ class Redactor:
         if len(inner := _words_of(word)) > 1:  # the script of sh -c or ssh
             shown_words = self.command(inner)
             return word if shown_words == inner else shlex.join(shown_words)
-        return _by_shape(word, self._hide)
+        return _hide_by_pattern(word, self._hide)
 
     def _hide(self, secret: str) -> str:
         # "Bearer abc" may come back as "abc", and "a,b" as either key.
@@ -96,7 +103,7 @@ def _words_of(text: str) -> list[str]:
         return text.split()
 
 
-def _by_shape(text: str, hide: Callable[[str], str]) -> str:
+def _hide_by_pattern(text: str, hide: Callable[[str], str]) -> str:
     def login(found: re.Match[str]) -> str:
         user = found["user"] or ""
         return user + hide(found[0].removeprefix(user))

@@ -1,4 +1,4 @@
-"""Runs the cells of one server, and decides what each run's ending means for the next."""
+"""Runs the cells of one server, and decides after each run whether to go on or restart it."""
 
 import contextlib
 import dataclasses
@@ -23,8 +23,8 @@ from llmkit.bench.serve.target import UnreachableError
 from llmkit.bench.sweep import chaos, slo
 from llmkit.bench.sweep.plan import Cell, context_in_command, reason_to_skip
 from llmkit.bench.sweep.progress import SweepProgress
-from llmkit.bench.sweep.server import Server, ServerUnavailableError
-from llmkit.bench.sweep.settings import Settings
+from llmkit.bench.sweep.server import ManagedServer, ServerUnavailableError
+from llmkit.bench.sweep.settings import SweepSettings
 from llmkit.bench.sweep.store import SweepStore
 
 _FATAL = ("unavailable", "died", "hang")
@@ -44,39 +44,46 @@ class StoppedError(Exception):
 
 
 class SweepRunner:
+    """Runs and stores the benchmarks of all cells that share a server."""
+
     def __init__(
-        self, settings: Settings, store: SweepStore, server: Server, progress: SweepProgress
+        self,
+        settings: SweepSettings,
+        store: SweepStore,
+        server: ManagedServer,
+        progress: SweepProgress,
     ) -> None:
         self._settings, self._store = settings, store
         self._server, self._progress = server, progress
         self._given_up: set[str] = set()
 
     def run(self, cells: Sequence[Cell]) -> None:
-        """In rounds, so that a machine's drift widens the intervals, and favours no cell."""
+        """Run each cell once per round, so that drift widens the intervals and favours no cell."""
         for number in range(self._settings.num_runs):
             for cell in cells:
                 self._progress.advance()
-                if self._is_owed(cell, number) and not self._turn(cell, number):
+                if self._is_pending(cell, number) and not self._run_or_skip(cell, number):
                     self._given_up.add(cell.record.name)
 
     def mark_unavailable(self, cells: Sequence[Cell], error: ServerUnavailableError) -> None:
+        """Store a failed run for each unfinished cell of a server that did not come up."""
         log = self._server.log.name if self._server.log else None
         note = RunNote(mark="unavailable", reason=str(error), log=log)
         for cell in cells:
-            owed = (n for n in range(self._settings.num_runs) if self._is_owed(cell, n))
-            # An earlier failure says more than this one, and stays in sight.
-            number = next((n for n in owed if not self._store.has(cell.record, n)), None)
+            pending = (n for n in range(self._settings.num_runs) if self._is_pending(cell, n))
+            # Do not replace an earlier failure, which says more than this one.
+            number = next((n for n in pending if not self._store.has(cell.record, n)), None)
             if number is not None:
                 self._store.begin(cell.record, number)
-                result = self._empty_result(self._server.aim(cell.config), str(error))
+                result = self._empty_result(self._server.point_at(cell.config), str(error))
                 self._store.end(cell.record, number, result, note)
 
-    def _is_owed(self, cell: Cell, number: int) -> bool:
+    def _is_pending(self, cell: Cell, number: int) -> bool:
         is_wanted = cell.record.name not in self._given_up
         return is_wanted and not is_done(self._settings, self._store, cell, number)
 
-    def _turn(self, cell: Cell, number: int) -> bool:
-        """Whether the cell's further runs are worth making."""
+    def _run_or_skip(self, cell: Cell, number: int) -> bool:
+        """Run or skip one repeat of a cell, and return whether to make its remaining runs."""
         record = cell.record
         record.skipped = reason_to_skip(cell, context_in_command(cell))
         if not record.skipped:
@@ -99,8 +106,8 @@ class SweepRunner:
         if self._settings.trials.chaos and run.mark in (
             None,
             "invalid",
-        ):  # a slow client spoils no text
-            self._fault(cell, number, run)
+        ):  # "invalid" means a slow client, which does not change the texts
+            self._run_with_fault(cell, number, run)
         if run.mark and not self._settings.sweep.continue_on_error:
             raise StoppedError
         return run.mark not in _FATAL
@@ -109,7 +116,7 @@ class SweepRunner:
         if not self._server.ensure_up():
             return
         if self._settings.trials.chaos:
-            self._server.worker()  # if it has none, say so before any load
+            self._server.worker()  # raises before any load if there is no worker to signal
         count = self._settings.control.warmup_num_prompts
         if count and not reason_to_skip(cell, self._server.info.max_model_len):
             self._progress.say(f"Warming up with {count} requests")
@@ -134,7 +141,7 @@ class SweepRunner:
         self._progress.begin(record, number)
         was_reset = server.before_run()
         config = _with_load(cell.config, seed=_seed(cell, number) if seed is None else seed)
-        if fault and not was_reset:  # cache hits would hasten the run, and may change a text
+        if fault and not was_reset:  # cache hits would speed up the run, and may change a text
             body = config.request.extra_body | {"cache_salt": secrets.token_hex(8)}
             config = replace(config, request=replace(config.request, extra_body=body))
         if idle := self._settings.sweep.idle:
@@ -143,9 +150,11 @@ class SweepRunner:
         result = self._benchmark(config, path, fault.arm if fault else None)
 
         mark, reason = diagnose(result)
-        ending = server.wait_for_death() if mark in ("died", "failures") else server.death()
-        if ending and mark != "interrupted":
-            mark, reason = "died", f"The server {ending}."
+        exit_reason = (
+            server.wait_for_death() if mark in ("died", "failures") else server.death_reason()
+        )
+        if exit_reason and mark != "interrupted":
+            mark, reason = "died", f"The server {exit_reason}."
         log = server.log.name if server.log else None
         note = annotate(result, RunNote(mark=mark, reason=reason, log=log, cache_reset=was_reset))
         run = self._store.end(record, number, result, note)
@@ -153,7 +162,7 @@ class SweepRunner:
         if mark == "interrupted":
             raise KeyboardInterrupt
         if mark in _FATAL:
-            server.give_up_on()
+            server.discard()
         elif mark == "incident" or fault:
             server.await_recovery()
             if _add_dumps(result, server.dumps()):
@@ -164,7 +173,7 @@ class SweepRunner:
     def _benchmark(
         self, config: BenchConfig, path: Path, on_start: Callable[[float], None] | None = None
     ) -> Result:
-        config = self._server.aim(config)
+        config = self._server.point_at(config)
         names = dict.fromkeys([*config.metrics.names, "e2el"])
         config = replace(
             config, metrics=replace(config.metrics, percentile_metrics=",".join(names))
@@ -213,11 +222,11 @@ class SweepRunner:
         record.searches.append(search)
         self._store.write_cell(record)
 
-    def _fault(self, cell: Cell, number: int, calm: Run) -> None:
-        kind, requests = self._settings.trials.chaos, list(calm.result.requests())
-        assert kind and calm.result.details
-        seed, moment = calm.result.details.seed, chaos.moment_to_strike(requests)
-        for delay in (moment, moment / 4, moment / 16):  # sooner, if the run beat the fault
+    def _run_with_fault(self, cell: Cell, number: int, baseline: Run) -> None:
+        kind, requests = self._settings.trials.chaos, list(baseline.result.requests())
+        assert kind and baseline.result.details
+        seed, moment = baseline.result.details.seed, chaos.fault_delay(requests)
+        for delay in (moment, moment / 4, moment / 16):  # retry sooner if the run ended first
             self._bring_up(cell)
             with chaos.ChaosFault(kind, self._server.worker(), delay) as fault:
                 annotate = functools.partial(chaos.annotate, requests, fault)
@@ -231,7 +240,8 @@ class SweepRunner:
             raise StoppedError
 
 
-def is_done(settings: Settings, store: SweepStore, cell: Cell, number: int) -> bool:
+def is_done(settings: SweepSettings, store: SweepStore, cell: Cell, number: int) -> bool:
+    """Whether run `number` of the cell needs no more work."""
     if cell.record.skipped and cell.command:  # the same command has the same context
         return True
     if settings.trials.slo:
@@ -241,6 +251,7 @@ def is_done(settings: Settings, store: SweepStore, cell: Cell, number: int) -> b
 
 
 def trial_cell(cell: Cell, rate: float) -> Cell:
+    """Derive the cell that stores a search's runs at one rate."""
     overrides = cell.record.bench_overrides | {"request_rate": rate}
     name = f"{cell.record.name}-RATE--{rate:g}"
     record = replace(cell.record, name=name, kind="trial", bench_overrides=overrides, searches=[])
@@ -250,6 +261,7 @@ def trial_cell(cell: Cell, rate: float) -> Cell:
 
 
 def chaos_cell(cell: Cell, kind: str) -> Cell:
+    """Derive the cell that stores the runs with an injected fault."""
     record = replace(cell.record, name=f"{cell.record.name}-CHAOS--{kind}", kind="chaos")
     return dataclasses.replace(cell, record=record)
 
@@ -259,7 +271,10 @@ def _with_load(config: BenchConfig, **changes: Any) -> BenchConfig:
 
 
 def _seed(cell: Cell, number: int) -> int | None:
-    """Under --seed every server gets the same requests, and yet no server gets any twice."""
+    """Derive a run's seed from `--seed`.
+
+    Every server then gets the same requests, and no server gets the same request twice.
+    """
     load = cell.config.load
     if load.seed is None or not cell.config.workload.fresh_prompts:
         return load.seed
@@ -268,6 +283,7 @@ def _seed(cell: Cell, number: int) -> int | None:
 
 
 def _add_dumps(result: Result, dumps: dict[str, str]) -> bool:
+    """Fill in the dump paths of the result's incidents, and return whether any changed."""
     assert result.details
     before = result.details.incidents
     result.details.incidents = [

@@ -1,4 +1,4 @@
-"""Keeps the server of some cells fit to measure: starts it, waits for it, and replaces it."""
+"""Manages the server that a sweep measures."""
 
 import itertools
 import socket
@@ -18,7 +18,7 @@ from llmkit.bench.sweep import commands
 from llmkit.bench.sweep.chaos import pick_worker
 from llmkit.bench.sweep.devices import local_devices, parse_devices
 from llmkit.bench.sweep.plan import OWN_SERVER, Cell
-from llmkit.bench.sweep.probe import Probe
+from llmkit.bench.sweep.probe import ServerProbe
 from llmkit.bench.sweep.process import Process
 from llmkit.bench.sweep.redaction import Redactor
 from llmkit.errors import LLMKitError
@@ -30,10 +30,12 @@ _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
 class ServerUnavailableError(LLMKitError):
-    """It did not start, or did not come back."""
+    """The server did not start, or did not come back after a failure."""
 
 
-class Server:
+class ManagedServer:
+    """Starts a server or waits for a running one, and replaces it after a hang or a crash."""
+
     def __init__(
         self,
         cell: Cell,
@@ -47,14 +49,14 @@ class Server:
         port = str(_free_port())
         self._command = [word.replace(commands.PORT, port) for word in cell.command]
         self.url = cell.url.replace(commands.PORT, port)
-        self._probe = Probe(self.aim(cell.config))
+        self._probe = ServerProbe(self.point_at(cell.config))
         self._process: Process | None = None
         self._is_up = self.was_up = False
         self.log: Path | None = None
         self.info = self._complete(ServerInfo(url=self.url))
 
-    def aim(self, config: BenchConfig) -> BenchConfig:
-        """`config`, with this server's address and key."""
+    def point_at(self, config: BenchConfig) -> BenchConfig:
+        """Return `config` with this server's address and API key."""
         key = config.target.api_key or commands.flag_value(self._command, "api-key")
         address = {} if config.target.url == self.url else {"base_url": self.url}
         target = msgspec.structs.replace(
@@ -63,12 +65,12 @@ class Server:
         return msgspec.structs.replace(config, target=target)
 
     def ensure_up(self) -> bool:
-        """Whether it has just been started, or has just come back."""
-        if self._is_up and not self.death():
+        """Start or wait for the server if it is not up, and return whether that was needed."""
+        if self._is_up and not self.death_reason():
             return False
         if self._is_up:
-            self._say(f"The server {self.death()} between two runs. Log: {self.log}")
-            self.give_up_on()
+            self._say(f"The server {self.death_reason()} between two runs. Log: {self.log}")
+            self.discard()
         if self._command:
             self._start()
         elif self.was_up or self._cell.config.target.ready_check_timeout_sec:
@@ -81,22 +83,26 @@ class Server:
         self._is_up = self.was_up = True
         return True
 
-    def death(self) -> str | None:
-        """How its process ended. `docker run -d` ends well, and leaves the server running."""
+    def death_reason(self) -> str | None:
+        """Describe how the server's process died, or return None if it has not.
+
+        With `--stop-cmd`, exit status 0 is not a death: `docker run -d` exits and leaves the server
+        running.
+        """
         if self._process is None:
             return None
         self._process.descendants()
-        ending = self._process.ending()  # first, since it may end between two looks
-        return None if self._process.succeeded and self._control.stop_cmd else ending
+        exit_reason = self._process.exit_reason()  # read first: it may exit between the two checks
+        return None if self._process.succeeded and self._control.stop_cmd else exit_reason
 
     def wait_for_death(self) -> str | None:
-        """A port closes a moment before its process is gone."""
+        """Like `death_reason`, but wait briefly: a port closes just before its process exits."""
         if self._process:
             self._process.wait(1)
-        return self.death()
+        return self.death_reason()
 
-    def give_up_on(self) -> None:
-        """After a hang or a death. The next `ensure_up` brings a new one, or waits for one."""
+    def discard(self) -> None:
+        """Stop a hung or dead server. The next `ensure_up` starts a new one, or waits for one."""
         self._is_up = False
         if self._command:
             self._stop(_HUNG_GRACE)
@@ -108,7 +114,7 @@ class Server:
         self._probe.close()
 
     def before_run(self) -> bool:
-        """Whether its prefix cache is known to be empty."""
+        """Reset the prefix cache if that is enabled, and return whether it is now empty."""
         wanted = self._control.reset_cache and not self._control.after_bench_cmd
         return wanted and self._probe.reset_prefix_cache()
 
@@ -117,19 +123,20 @@ class Server:
             self._run_hook(self._control.after_bench_cmd, "--after-bench-cmd")
 
     def await_recovery(self) -> None:
-        """An incident's restart must not be timed as part of the next run."""
+        """Wait until the server has recovered, so that the next run does not time its restart."""
         deadline = time.monotonic() + self._control.server_ready_timeout
         while not self._probe.is_up():
-            if self.death() or time.monotonic() > deadline:
-                return self.give_up_on()
+            if self.death_reason() or time.monotonic() > deadline:
+                return self.discard()
             time.sleep(_POLL)
 
     def dumps(self) -> dict[str, str]:
-        """By incident. A dump may be written only after the run has ended."""
+        """Return the dump paths by incident id. A dump may appear only after the run has ended."""
         status = self._probe.status()
         return {each.id: each.dump for each in status.incidents if each.dump} if status else {}
 
     def worker(self) -> psutil.Process:
+        """Return the worker process that `--chaos` will signal."""
         status = self._probe.status()
         reported = [worker.pid for worker in status.workers] if status else []
         return pick_worker(self._process.descendants() if self._process else [], reported)
@@ -153,19 +160,19 @@ class Server:
         )
 
     def _wait_until_it_generates(self) -> ServerInfo:
-        """A server that hangs passes its health check, so only a token counts."""
+        """Wait until the server generates a token, since a hung one still passes /health."""
         seconds = max(
             self._control.server_ready_timeout, self._cell.config.target.ready_check_timeout_sec
         )
         deadline = time.monotonic() + seconds
         while (left := deadline - time.monotonic()) > 0:
-            patience = min(left, self._cell.config.load.stall_timeout)
-            if self._probe.is_up() and (told := self._probe.describe(patience)):
-                return told
-            if self._process and self.death():
+            timeout = min(left, self._cell.config.load.stall_timeout)
+            if self._probe.is_up() and (reported := self._probe.describe(timeout)):
+                return reported
+            if self._process and self.death_reason():
                 self._process.wait(1)
                 raise ServerUnavailableError(
-                    f"The server {self.death()} before it was ready. "
+                    f"The server {self.death_reason()} before it was ready. "
                     f"Its last line: {self._process.last_line or '(none)'}"
                 )
             time.sleep(_POLL)
@@ -194,18 +201,18 @@ class Server:
         try:
             hook.wait(self._control.server_ready_timeout)
         finally:
-            ending = hook.ending()
-            if ending is None:  # what a finished one leaves running may be the new server
+            exit_reason = hook.exit_reason()
+            if exit_reason is None:  # a hook that finished may have left the new server running
                 hook.stop(_HUNG_GRACE)
         if not hook.succeeded:
-            self._say(f"{flag} {ending or 'took too long'}: {hook.last_line}")
+            self._say(f"{flag} {exit_reason or 'took too long'}: {hook.last_line}")
 
     def _new_log(self) -> Path:
         paths = (self._logs / f"server-{number}.log" for number in itertools.count(1))
         return next(path for path in paths if not path.exists())
 
-    def _complete(self, told: ServerInfo) -> ServerInfo:
-        """Adds what the user and the sweep know to what the server tells."""
+    def _complete(self, reported: ServerInfo) -> ServerInfo:
+        """Combine what the server reports with what the user and the sweep know about it."""
         control, is_own = self._control, self._command[: len(OWN_SERVER)] == OWN_SERVER
         flags = self._cell.record.serve_command
         if control.engine_flags:
@@ -215,11 +222,11 @@ class Server:
             devices = local_devices(self._process.pids())
         return ServerInfo(
             url=self.url,
-            engine=control.engine_name or ("llmkit" if is_own else told.engine),
-            version=control.engine_version or (llmkit.__version__ if is_own else told.version),
+            engine=control.engine_name or ("llmkit" if is_own else reported.engine),
+            version=control.engine_version or (llmkit.__version__ if is_own else reported.version),
             flags=flags,
             devices=devices,
-            max_model_len=told.max_model_len,
+            max_model_len=reported.max_model_len,
         )
 
 

@@ -1,4 +1,4 @@
-"""Gathers a sweep's options. The command line beats the file, and the file beats --bench-cmd."""
+"""Merges a sweep's options. Flags override the sweep file, which overrides `--bench-cmd`."""
 
 import json
 from collections.abc import Callable, Iterable, Mapping
@@ -10,15 +10,15 @@ from llmkit.bench.options.serve import BenchConfig
 from llmkit.bench.options.sweep import SWEEP_SECTIONS, ControlConfig, SweepConfig, TrialConfig
 from llmkit.bench.samples import samples_folder
 from llmkit.bench.sweep import commands
-from llmkit.bench.sweep.grid import GridEntry, Vocabulary, kinds_of, plain_key, read_entries
+from llmkit.bench.sweep.grid import GridEntry, OptionIndex, kinds_of, normalize_key, read_entries
 from llmkit.config.files import Located, complaint, place_of, read_document
 from llmkit.config.options import Field, build_section
 from llmkit.errors import ConfigError
 
 VERSION = 1
-BENCH = Vocabulary(BenchConfig.sections().values())
+BENCH = OptionIndex(BenchConfig.sections().values())
 
-_EVERYTHING = Vocabulary([*SWEEP_SECTIONS, *BenchConfig.sections().values()])
+_ALL_OPTIONS = OptionIndex([*SWEEP_SECTIONS, *BenchConfig.sections().values()])
 _OTHER_VLLM_SWEEPS = ("serve_workload", "serve_sla", "startup", "plot", "plot_pareto")
 _PATHS = ("dataset_path", "bench_params", "serve_params")
 
@@ -27,7 +27,9 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Settings:
+class SweepSettings:
+    """All options of a sweep, before they are expanded into cells."""
+
     sweep: SweepConfig
     control: ControlConfig
     trials: TrialConfig
@@ -42,8 +44,10 @@ class Settings:
         return self.sweep.num_runs or (3 if self.like_vllm else 1)
 
 
-def gather(target: str | None, flags: Mapping[str, object], parse: ParseBenchFlags) -> Settings:
-    """`target` is a sweep file, the name of a ready one, or the word `serve`."""
+def gather(
+    target: str | None, flags: Mapping[str, object], parse: ParseBenchFlags
+) -> SweepSettings:
+    """Merge the options. `target` is a sweep file, a built-in sweep's name or the word `serve`."""
     from_file = Located() if target in (None, "serve") else _read_sweep_file(_find(str(target)))
     values = _fold_dotted_keys(_with_overrides(from_file, flags), "serve")
     if values.get("bench_cmd") is not None:
@@ -55,8 +59,8 @@ def gather(target: str | None, flags: Mapping[str, object], parse: ParseBenchFla
     )
     own = Located()
     for key in [key for key in values if key not in BENCH]:
-        own.put(key, coerce(_EVERYTHING.field(key), values.pop(key)), place_of(values, key))
-    return Settings(
+        own.put(key, coerce(_ALL_OPTIONS.field(key), values.pop(key)), place_of(values, key))
+    return SweepSettings(
         sweep=build_located(own, lambda given: build_section(SweepConfig, given)),
         control=build_located(own, lambda given: build_section(ControlConfig, given)),
         trials=build_located(own, lambda given: build_section(TrialConfig, given)),
@@ -69,7 +73,7 @@ def gather(target: str | None, flags: Mapping[str, object], parse: ParseBenchFla
 
 
 def coerce(field: Field, value: Any) -> object:
-    """Files have types where flags have only text, so `label: 7` and `goodput: ttft:5` are fine."""
+    """Convert a value from a file to its field's type, so `label: 7` and `goodput: ttft:5` work."""
     kinds = kinds_of(field)
     if isinstance(value, list) and (list in kinds or "percentile" in field.name):
         words = list(map(commands.as_text, value))
@@ -85,11 +89,15 @@ def coerce(field: Field, value: Any) -> object:
 
 
 def build_located(values: Located, build: Callable[[Mapping[str, Any]], T]) -> T:
+    """Call `build(values)`, and add the file and line to any ConfigError."""
     return located(values, values, lambda: build(values))
 
 
 def located(values: Located, keys: Iterable[str], build: Callable[[], T]) -> T:
-    """Puts the line before an error: that of the flag which it names first, or of the only key."""
+    """Call `build`, and put the file and line before the message of any ConfigError.
+
+    The line is that of the first flag that the message names, or of the only key.
+    """
     try:
         return build()
     except ConfigError as error:
@@ -104,14 +112,15 @@ def located(values: Located, keys: Iterable[str], build: Callable[[], T]) -> T:
         raise complaint(place, message) from None
 
 
-def ready_sweeps() -> dict[str, Path]:
+def builtin_sweeps() -> dict[str, Path]:
+    """Return the sweep files that ship with llmkit, by name."""
     return {path.stem: path for path in sorted((samples_folder() / "sweeps").glob("*.yaml"))}
 
 
 def _find(target: str) -> Path:
     path = Path(target).expanduser()
-    if target in ready_sweeps() and not path.is_file():
-        return ready_sweeps()[target]
+    if target in builtin_sweeps() and not path.is_file():
+        return builtin_sweeps()[target]
     if target in _OTHER_VLLM_SWEEPS and not path.is_file():
         raise ConfigError(
             f"There is no `sweep {target}`: list the levels, as in --max-concurrency 1,8,32, or "
@@ -119,7 +128,7 @@ def _find(target: str) -> Path:
         )
     if not path.exists():
         raise ConfigError(
-            f"{target} is neither a file nor a ready sweep ({', '.join(ready_sweeps())}). "
+            f"{target} is neither a file nor a ready sweep ({', '.join(builtin_sweeps())}). "
             "A model follows --model."
         )
     return path
@@ -129,10 +138,10 @@ def _read_sweep_file(path: Path) -> Located:
     document = read_document(path)
     if not isinstance(document, Located):
         raise ConfigError(f"{path}, line 1: a sweep file maps options to values, as in `model: M`.")
-    for key in [key for key in document if plain_key(key) == "version"]:
+    for key in [key for key in document if normalize_key(key) == "version"]:
         if str(document.pop(key)) != str(VERSION):
             raise complaint(place_of(document, key), f"this llmkit reads only version {VERSION}.")
-    values = _EVERYTHING.respell(document)
+    values = _ALL_OPTIONS.canonicalize(document)
     for key, value in values.items():
         if value is None:
             raise complaint(place_of(values, key), f"{key.replace('_', '-')} has no value.")
@@ -141,7 +150,7 @@ def _read_sweep_file(path: Path) -> Located:
 
 
 def _anchor_paths(values: object, folder: Path) -> None:
-    """A file beside the sweep file wins over one in the working folder."""
+    """Resolve paths in place, preferring a file in `folder` to one in the working directory."""
 
     def anchored(value: object) -> object:
         if isinstance(value, list):
@@ -150,14 +159,19 @@ def _anchor_paths(values: object, folder: Path) -> None:
         return str(folder / str(value)) if is_beside else value
 
     if isinstance(values, dict):
-        values.update({key: anchored(v) for key, v in values.items() if plain_key(key) in _PATHS})
+        values.update(
+            {key: anchored(v) for key, v in values.items() if normalize_key(key) in _PATHS}
+        )
         values = list(values.values())
     for inner in values if isinstance(values, list) else ():
         _anchor_paths(inner, folder)
 
 
 def _with_overrides(base: Located, overrides: Mapping[str, Any]) -> Located:
-    """One way to name the server replaces the other, and server flags add up."""
+    """Apply `overrides` to `base`.
+
+    `--base-url` replaces `--host` and `--port`, and the reverse. Server flags are merged.
+    """
     merged = base | overrides
     if "base_url" in overrides:
         for key in {"host", "port"} - overrides.keys():
@@ -165,9 +179,9 @@ def _with_overrides(base: Located, overrides: Mapping[str, Any]) -> Located:
     elif overrides.keys() & {"host", "port"}:
         merged.pop("base_url", None)
     if isinstance(base.get("serve"), dict) and isinstance(overrides.get("serve"), dict):
-        replaced = set(map(plain_key, overrides["serve"]))
+        replaced = set(map(normalize_key, overrides["serve"]))
         kept = Located() | base["serve"]
-        for key in [key for key in kept if plain_key(key) in replaced]:
+        for key in [key for key in kept if normalize_key(key) in replaced]:
             del kept[key]
         merged["serve"] = kept | overrides["serve"]
     return merged

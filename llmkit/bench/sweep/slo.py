@@ -16,12 +16,13 @@ FAILED_REQUESTS = "failed requests"
 _MOST_TRIALS = 24
 _FEWEST_REQUESTS = 5  # in a run; a rate that sends fewer says nothing
 _RAMP, _LONGEST_RAMP = 0.2, 0.5  # shares of the run
-_GROWTH = 0.03  # the share of arrivals that may stay behind
+_GROWTH = 0.03  # the share of arrivals by which the open requests may grow
 
 
 def judge(
     records: Sequence[RequestRecord], limits: Sequence[Limit], rate: float, duration: float
 ) -> Trial:
+    """Check a run's steady window against the limits, and check that its queue did not grow."""
     if not records or not all(record.ok for record in records):
         return Trial(rate=rate, breach=FAILED_REQUESTS)
     # The server is still filling until the first requests have ended, and the last ones to be
@@ -41,7 +42,8 @@ def judge(
         rate=rate,
         breach=worst.limit if worst.share > 1 else GROWING_QUEUE if grows else None,
         checks=checks,
-        goodput=rate * good / len(steady),  # not counted, or it would follow the luck of arrivals
+        # Scaled from the rate, so that random arrivals add no noise.
+        goodput=rate * good / len(steady),
         throughput=finished / (duration - start),
         window=(start, end),
         too_short=latency > _LONGEST_RAMP * duration,
@@ -49,7 +51,10 @@ def judge(
 
 
 def next_rate(search: Search, first: float, duration: float, tolerance: float) -> float | None:
-    """Widens until one rate passes and another fails, then bisects. None ends the search."""
+    """Return the next rate to try, or None when the search is over.
+
+    The search widens until one rate passes and another fails, and then bisects.
+    """
     best, ceiling = search.best, search.ceiling
     if best and ceiling:
         if ceiling.rate <= best.rate * (1 + tolerance):
@@ -74,7 +79,7 @@ def _due(record: RequestRecord) -> float:
 
 
 def _samples(record: RequestRecord, metric: str) -> list[float]:
-    """In seconds. A late send counts against the request, as it would for a user."""
+    """Return a request's latencies in seconds. A late send counts, as it would for a user."""
     if metric == "itl":
         return record.itls
     value: float | None = getattr(record, metric)

@@ -25,12 +25,17 @@ from llmkit.errors import ConfigError, LLMKitError
 
 
 class SweepStore:
+    """Reads and writes a sweep's folder, and redacts the results that it stores."""
+
     def __init__(self, folder: Path, redactor: Redactor) -> None:
         self.folder, self._redactor = folder, redactor
         self.logs = folder / "logs"
 
     def check_reuse(self, records: Sequence[CellRecord], *, resume: bool) -> None:
-        """Never overwrite a result, and never mix it with those of other options."""
+        """Refuse to overwrite results, or to mix them with results of other options.
+
+        With `resume`, this also copies each cell's stored searches and skip reason into `records`.
+        """
         patterns = ("*/run=*.json", "summary.csv", "report.html")
         if not resume and any(next(self.folder.glob(each), None) for each in patterns):
             raise ConfigError(f"{self.folder} holds results: add --resume, or choose another -o.")
@@ -50,6 +55,7 @@ class SweepStore:
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
+        """Create the folder, and lock it against other sweeps."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             descriptor = os.open(self.folder, os.O_RDONLY)
@@ -71,30 +77,33 @@ class SweepStore:
         write_file(self.folder / record.name / CELL_FILE, data + b"\n")
 
     def finished(self, record: CellRecord, number: int) -> Run | None:
+        """Return run `number` of the cell, if it has finished."""
         path = self.folder / record.name / f"run={number}.json"
         run = load_run(path) if path.is_file() else None
-        return run if run and run.note else None  # without one, the sweep was killed just then
+        return run if run and run.note else None  # no note: the sweep was killed before adding it
 
     def has(self, record: CellRecord, number: int) -> bool:
+        """Whether run `number` of the cell has any file, even that of a failure."""
         return any((self.folder / record.name).glob(f"run={number}.*"))
 
     def begin(self, record: CellRecord, number: int) -> Path:
-        """Where the run's result goes. What an earlier attempt left is moved aside, not lost."""
+        """Return the path for a run's result, after moving any earlier attempt's files aside."""
         self.write_cell(record)
         folder = self.folder / record.name
         if leftovers := list(folder.glob(f"run={number}.*")):
             places = (folder / f"attempt={count}" for count in itertools.count(1))
             aside = next(place for place in places if not any(place.glob(f"run={number}.*")))
-            with _explained(folder):
+            with _write_errors(folder):
                 aside.mkdir(exist_ok=True)
                 for path in leftovers:
                     path.rename(aside / path.name)
         return folder / f"run={number}.json"
 
     def end(self, record: CellRecord, number: int, result: Result, note: RunNote) -> Run:
+        """Store a run with its note and without secrets, and update the cell's summary."""
         folder = self.folder / record.name
         usual = folder / f"run={number}.json"
-        # A fault that was asked for is a finished run, whatever came of it.
+        # A run whose injected fault happened is finished, whatever its outcome.
         is_done = note.mark is None or (note.chaos and note.chaos.time is not None)
         overrides = record.serve_overrides | record.bench_overrides
         own = {"run_number": number, NOTE_KEY: msgspec.to_builtins(note)}
@@ -103,7 +112,7 @@ class SweepStore:
         result.details = msgspec.convert(details, Details)
         path = usual if is_done else folder / f"run={number}.failure.json"
         save_result(result, path)
-        with _explained(folder):
+        with _write_errors(folder):
             if not is_done:
                 usual.unlink(missing_ok=True)
             if result.flat.get("failed") and (requests := result.requests_path):
@@ -115,13 +124,13 @@ class SweepStore:
         paths = (path for path in folder.glob("run=*.json") if path.stem[4:].isdigit())
         runs = [json.loads(path.read_bytes()) for path in paths]
         runs = sorted((run for run in runs if NOTE_KEY in run), key=lambda run: run["run_number"])
-        # The readers of this file make a table of it.
+        # Tools load this file as a table, so leave out the nested objects.
         flat = [{key: run[key] for key in run if key not in (KEY, NOTE_KEY)} for run in runs]
         write_file(folder / "summary.json", json.dumps(flat, indent=1).encode() + b"\n")
 
 
 @contextlib.contextmanager
-def _explained(folder: Path) -> Iterator[None]:
+def _write_errors(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

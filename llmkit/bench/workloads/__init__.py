@@ -1,1 +1,1 @@
-"""What a benchmark sends."""
+"""The workloads: the prompts, output lengths and times that a benchmark sends."""

@@ -24,14 +24,14 @@ _READ_BY_ALL = ("dataset_", "output_len", "fresh_prompts")
 
 
 def open_workload(config: WorkloadConfig, warn: Callable[[str], None]) -> Workload:
-    """Raises ConfigError, with the line at fault, if its file cannot be used."""
+    """Create the configured workload. Raises ConfigError, with the line, if its file is bad."""
     name = config.dataset_name
     workload = _KINDS[name](config)
     for warning in workload.warnings:
         warn(warning)
     if name not in ("random", "prefix_repetition") and not config.dataset_path:
         warn(f"With no --dataset-path, the small {name} sample is used.")
-    # vLLM takes these without a word, so a command written for it may well have some.
+    # vLLM silently ignores options of other workloads, so its commands often have some.
     unused = [
         field.flag
         for field in fields_of(WorkloadConfig)

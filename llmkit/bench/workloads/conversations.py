@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from llmkit.bench.options.workload import WorkloadConfig
-from llmkit.bench.workloads.files import find_file, keep_all, passes
-from llmkit.bench.workloads.item import Item, Turn, Workload, WorkloadContext
+from llmkit.bench.workloads.files import find_file, passes, require_rows
+from llmkit.bench.workloads.item import Turn, Workload, WorkloadContext, WorkloadItem
 from llmkit.bench.workloads.prompts import DEFAULT_OUTPUT_LEN, FILE_OPTIONS
 from llmkit.util.records import Record, RecordError, read_records
 from llmkit.util.records.record import show_json
@@ -65,9 +65,9 @@ class ShareGPT(Workload):
         chats = _read_chats(self._path, "conversations", self.warnings.append)
         spoken = ([each.text for each in chat if each.role != "system"] for chat in chats)
         pairs = ((texts[0], texts[1]) for texts in spoken if len(texts) > 1)
-        self._rows = keep_all(self._path, pairs, "conversation of two messages or more")
+        self._rows = require_rows(self._path, pairs, "conversation of two messages or more")
 
-    def items(self, context: WorkloadContext) -> Iterator[Item]:
+    def items(self, context: WorkloadContext) -> Iterator[WorkloadItem]:
         fixed_len, kept = self.config.asked_output_len, 0
         for seen, (tag, (prompt, answer)) in enumerate(passes(self.config, context, self._rows), 1):
             input_len = context.count_tokens(prompt)
@@ -75,7 +75,7 @@ class ShareGPT(Workload):
             fits = input_len <= _LONGEST_PROMPT and input_len + output_len <= _LONGEST_TOTAL
             if fits and input_len >= _SHORTEST and (fixed_len or output_len >= _SHORTEST):
                 kept += 1
-                yield Item((Turn(tag + prompt, output_len),))
+                yield WorkloadItem((Turn(tag + prompt, output_len),))
             if seen == len(self._rows) and not kept:
                 raise RecordError(
                     self._path,
@@ -86,7 +86,7 @@ class ShareGPT(Workload):
 
 
 class MultiTurn(Workload):
-    """The user's messages in turn. The history holds the server's answers, not the file's."""
+    """Sends a conversation's user messages in turn, with the server's answers as the history."""
 
     shares_prefixes = True
     options = ("multi_turn_", *FILE_OPTIONS)
@@ -96,9 +96,9 @@ class MultiTurn(Workload):
         path = find_file(config)
         chats = _read_chats(path, "messages", self.warnings.append)
         asked = (chat for chat in chats if any(role == "user" and text for role, text in chat))
-        self._rows = keep_all(path, asked, "conversation with a user's message")
+        self._rows = require_rows(path, asked, "conversation with a user's message")
 
-    def items(self, context: WorkloadContext) -> Iterator[Item]:
+    def items(self, context: WorkloadContext) -> Iterator[WorkloadItem]:
         for tag, chat in passes(self.config, context, self._rows):
             system = "\n".join(text for role, text in chat if role == "system")
             turns: list[Turn] = []
@@ -106,7 +106,7 @@ class MultiTurn(Workload):
                 if message.role == "user" and message.text:
                     opening = "" if system or turns else tag
                     turns.append(Turn(opening + message.text, self._length_of(context, after)))
-            yield Item(tuple(turns), system=tag + system if system else None)
+            yield WorkloadItem(tuple(turns), system=tag + system if system else None)
 
     def _length_of(self, context: WorkloadContext, answer: _Message | None) -> int:
         if self.config.output_len:

@@ -15,7 +15,7 @@ Row = TypeVar("Row")
 
 
 def find_file(config: WorkloadConfig) -> Path:
-    """A file of the user's wins over a sample of the same name."""
+    """Return the workload's file. The user's own file is preferred to a sample of that name."""
     name = config.dataset_path
     if name and (path := Path(name).expanduser()).exists():
         return path
@@ -27,7 +27,8 @@ def find_file(config: WorkloadConfig) -> Path:
     raise ConfigError(f"There is no file {name}. Check the path, or name a sample: {samples}.")
 
 
-def keep_all(path: Path, rows: Iterable[Row], what: str) -> list[Row]:
+def require_rows(path: Path, rows: Iterable[Row], what: str) -> list[Row]:
+    """Return the rows as a list. Raises RecordError if there are none."""
     if not (kept := list(rows)):
         raise RecordError(path, None, f"it holds no {what}")
     return kept
@@ -36,10 +37,10 @@ def keep_all(path: Path, rows: Iterable[Row], what: str) -> list[Row]:
 def passes(
     config: WorkloadConfig, context: WorkloadContext, rows: Sequence[Row]
 ) -> Iterator[tuple[str, Row]]:
-    """Each row, with the tag to begin its prompt with.
+    """Yield each row with a tag to put before its prompt, going through the file repeatedly.
 
-    A pass has one tag. So prompts share what they share in the file, and nothing with another
-    pass or another run.
+    Each pass has one tag. Prompts therefore share the prefixes that they share in the file, but
+    share none with another pass or another run.
     """
     for number in itertools.count() if config.oversample else [0]:
         generator = context.generator("pass", number)

@@ -1,4 +1,4 @@
-"""What every workload yields, and what it is given to make it."""
+"""The base class of workloads, the items that they yield and the context that they get."""
 
 import random
 from abc import ABC, abstractmethod
@@ -8,19 +8,21 @@ from dataclasses import dataclass
 import msgspec
 
 from llmkit.bench.options.workload import WorkloadConfig
-from llmkit.bench.workloads.words import Words
+from llmkit.bench.workloads.words import WordList
 from llmkit.frontend.tokenization.tokenizer import Tokenizer
 
-_CHARACTERS_A_TOKEN = 4
+_CHARACTERS_PER_TOKEN = 4
 
 
 class Turn(msgspec.Struct, frozen=True, gc=False):
+    """One prompt, and the number of output tokens to ask for."""
+
     text: str
     output_len: int
     input_len: int | None = None  # known only for a prompt of random words
 
 
-class Item(msgspec.Struct, frozen=True, gc=False):
+class WorkloadItem(msgspec.Struct, frozen=True, gc=False):
     """A request, or a conversation whose every turn waits for the answer before it."""
 
     turns: tuple[Turn, ...]
@@ -30,30 +32,32 @@ class Item(msgspec.Struct, frozen=True, gc=False):
 
 @dataclass(frozen=True, kw_only=True)
 class WorkloadContext:
+    """What a workload needs to know about the run to generate its items."""
+
     seed: str  # the run's, or the warm-up's
     count: int | None  # None if the run goes on until its time is up
     tokenizer: Tokenizer | None
-    words: Callable[[], Words]  # slow to find, and not always needed
+    words: Callable[[], WordList]  # slow to find, and not always needed
     is_chat: bool
     fresh: bool
     warn: Callable[[str], None]
 
     def generator(self, *purpose: object) -> random.Random:
-        """Seeded from text, which gives the same numbers in every process."""
+        """Return a random generator for one purpose, which is the same in every process."""
         return random.Random(repr((self.seed, *purpose)))
 
     def count_tokens(self, text: str) -> int:
         if self.tokenizer:
             return len(self.tokenizer.encode(text, add_special_tokens=False))
         self.warn(
-            f"With no tokenizer, the file's texts count as {_CHARACTERS_A_TOKEN} characters a "
+            f"With no tokenizer, the file's texts count as {_CHARACTERS_PER_TOKEN} characters a "
             "token. Name one with --tokenizer."
         )
-        return -(-len(text) // _CHARACTERS_A_TOKEN)
+        return -(-len(text) // _CHARACTERS_PER_TOKEN)
 
 
 class Workload(ABC):
-    """Reads and checks its whole file, if it has one, when it is made."""
+    """A source of requests. The constructor reads and checks the whole file, if there is one."""
 
     is_synthetic = False  # its prompts are random words, of exact lengths
     shares_prefixes = False  # cache hits are its purpose
@@ -64,5 +68,5 @@ class Workload(ABC):
         self.warnings: list[str] = []  # about its file
 
     @abstractmethod
-    def items(self, context: WorkloadContext) -> Iterator[Item]:
-        """It may yield more than `context.count`."""
+    def items(self, context: WorkloadContext) -> Iterator[WorkloadItem]:
+        """Yield the items to send. There may be more than `context.count`."""

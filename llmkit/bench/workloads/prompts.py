@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from llmkit.bench.options.workload import FROM_THE_FILE, LONGEST, WorkloadConfig
-from llmkit.bench.workloads.files import find_file, keep_all, passes
-from llmkit.bench.workloads.item import Item, Turn, Workload, WorkloadContext
+from llmkit.bench.workloads.files import find_file, passes, require_rows
+from llmkit.bench.workloads.item import Turn, Workload, WorkloadContext, WorkloadItem
 from llmkit.config.frontend import FrontendConfig
 from llmkit.frontend.chat.template import ChatOptions, ChatRenderer
 from llmkit.util.records import Record, read_records
@@ -14,6 +14,8 @@ FILE_OPTIONS = ("oversample", "disable_shuffle")
 
 
 class Custom(Workload):
+    """Sends the prompts of a file, with the chat template applied if one is known."""
+
     options = ("custom_", "skip_chat_template", *FILE_OPTIONS)
 
     def __init__(self, config: WorkloadConfig) -> None:
@@ -22,7 +24,7 @@ class Custom(Workload):
         self._chat: ChatRenderer | None = None
         path = find_file(config)
         records = read_records(path, ["prompt"], text_field="prompt", warn=self.warnings.append)
-        self._rows = keep_all(path, map(self._read, records), "prompts")
+        self._rows = require_rows(path, map(self._read, records), "prompts")
 
     def _read(self, record: Record) -> Turn:
         text, length = record.text("prompt"), self.config.asked_output_len
@@ -31,13 +33,15 @@ class Custom(Workload):
         self._has_unused_lengths |= length is None and record.get("output_tokens") is not None
         return Turn(text, length or DEFAULT_OUTPUT_LEN)
 
-    def items(self, context: WorkloadContext) -> Iterator[Item]:
+    def items(self, context: WorkloadContext) -> Iterator[WorkloadItem]:
         if self._has_unused_lengths:
             context.warn("The file's output_tokens are used only with --custom-output-len -1.")
         if context.is_chat and self.config.skip_chat_template:
             context.warn("--skip-chat-template cannot stop a chat route from applying its own.")
         for tag, row in passes(self.config, context, self._rows):
-            yield Item((Turn(self._with_template(context, tag + row.text), row.output_len),))
+            yield WorkloadItem(
+                (Turn(self._with_template(context, tag + row.text), row.output_len),)
+            )
 
     def _with_template(self, context: WorkloadContext, text: str) -> str:
         if context.is_chat or self.config.skip_chat_template:

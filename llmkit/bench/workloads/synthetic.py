@@ -6,17 +6,24 @@ import random
 from collections.abc import Iterator
 
 from llmkit.bench.options.workload import WorkloadConfig
-from llmkit.bench.workloads.item import Item, Turn, Workload, WorkloadContext
-from llmkit.bench.workloads.words import Words
+from llmkit.bench.workloads.item import Turn, Workload, WorkloadContext, WorkloadItem
+from llmkit.bench.workloads.words import WordList
 
 DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN = 1024, 128
 
 
-def item_of(words: Words, prompt: list[str], output_len: int, at: float | None = None) -> Item:
-    return Item((Turn(" ".join(prompt), output_len, len(prompt) + words.added_tokens),), at=at)
+def item_of(
+    words: WordList, prompt: list[str], output_len: int, at: float | None = None
+) -> WorkloadItem:
+    """Make a one-turn item from a list of one-token words."""
+    return WorkloadItem(
+        (Turn(" ".join(prompt), output_len, len(prompt) + words.added_tokens),), at=at
+    )
 
 
 class RandomWords(Workload):
+    """Prompts of random words, with an optional shared prefix."""
+
     is_synthetic = True
     options = ("input_len", "random_")
 
@@ -24,9 +31,9 @@ class RandomWords(Workload):
         super().__init__(config)
         self.shares_prefixes = config.random_prefix_len > 0
 
-    def items(self, context: WorkloadContext) -> Iterator[Item]:
+    def items(self, context: WorkloadContext) -> Iterator[WorkloadItem]:
         config, words, generator = self.config, context.words(), context.generator("prompts")
-        input_len = words.room_in(config.input_len or DEFAULT_INPUT_LEN)
+        input_len = words.words_for(config.input_len or DEFAULT_INPUT_LEN)
         output_len = config.asked_output_len or DEFAULT_OUTPUT_LEN
         prefix = words.draw(generator, config.random_prefix_len)
         while True:
@@ -40,12 +47,14 @@ class RandomWords(Workload):
 
 
 class PrefixRepetition(Workload):
+    """Prompts that each consist of one of a few shared prefixes and a random suffix."""
+
     is_synthetic = shares_prefixes = True
     options = ("prefix_repetition_",)
 
-    def items(self, context: WorkloadContext) -> Iterator[Item]:
+    def items(self, context: WorkloadContext) -> Iterator[WorkloadItem]:
         config, words, generator = self.config, context.words(), context.generator("prompts")
-        prefix_len = words.room_in(config.prefix_repetition_prefix_len)
+        prefix_len = words.words_for(config.prefix_repetition_prefix_len)
         output_len = config.asked_output_len or DEFAULT_OUTPUT_LEN
         for number in self._order(context, generator):
             prefix = words.draw(context.generator("prefix", number), prefix_len)
@@ -53,7 +62,7 @@ class PrefixRepetition(Workload):
             yield item_of(words, prefix + suffix, output_len)
 
     def _order(self, context: WorkloadContext, generator: random.Random) -> Iterator[int]:
-        """Each prefix gets an equal share."""
+        """Return the prefix number of each request. Each prefix gets an equal share."""
         prefixes = self.config.prefix_repetition_num_prefixes
         if context.count is None:
             return (generator.randrange(prefixes) for _ in itertools.count())

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from llmkit.bench.options.workload import LONGEST, WorkloadConfig
-from llmkit.bench.workloads.files import find_file, keep_all, passes
-from llmkit.bench.workloads.item import Item, Workload, WorkloadContext
+from llmkit.bench.workloads.files import find_file, passes, require_rows
+from llmkit.bench.workloads.item import Workload, WorkloadContext, WorkloadItem
 from llmkit.bench.workloads.synthetic import item_of
 from llmkit.util.records import Record, RecordError, read_records
 
@@ -32,7 +32,7 @@ class _Row(NamedTuple):
 class _Trace(Workload):
     is_synthetic = True
     _rows: list[_Row]
-    _tokens_a_hash = 0
+    _tokens_per_hash = 0
 
     def _read_time(self, record: Record, name: str, unit: float) -> float:
         if not self.config.is_timed:
@@ -44,7 +44,7 @@ class _Trace(Workload):
         return record.number(name) * (self.config.timed_trace_sec_multiplier or unit)
 
     def _in_order(self, context: WorkloadContext) -> Iterable[_Row]:
-        """By time, with the first at 0."""
+        """Return the rows sorted by time, with the first at time 0."""
         rows = sorted(self._rows, key=lambda row: row.time)
         sent = rows[: context.count]
         if len(sent) < len(rows):
@@ -56,12 +56,12 @@ class _Trace(Workload):
             )
         return (row._replace(time=row.time - rows[0].time) for row in sent)
 
-    def _items_of(self, context: WorkloadContext, rows: Iterable[_Row]) -> Iterator[Item]:
+    def _items_of(self, context: WorkloadContext, rows: Iterable[_Row]) -> Iterator[WorkloadItem]:
         words, generator = context.words(), context.generator("prompts")
         for row in rows:
-            length, prompt = words.room_in(row.input_len), list[str]()
+            length, prompt = words.words_for(row.input_len), list[str]()
             for hash_id in row.hash_ids:
-                size = min(self._tokens_a_hash, length - len(prompt))
+                size = min(self._tokens_per_hash, length - len(prompt))
                 prompt += words.draw(context.generator("hash", hash_id), size)
             prompt += words.draw(generator, length - len(prompt))
             at = row.time if self.config.is_timed else None
@@ -69,7 +69,7 @@ class _Trace(Workload):
 
 
 class TimedTrace(_Trace):
-    """Equal hash ids stand for equal stretches of a prompt, as in Mooncake's traces."""
+    """Replays a trace in which equal hash ids stand for equal prompt blocks, as Mooncake's do."""
 
     shares_prefixes = True
     options = ("timed_trace_", "self_timed")
@@ -77,11 +77,11 @@ class TimedTrace(_Trace):
     def __init__(self, config: WorkloadConfig) -> None:
         super().__init__(config)
         size, self._unit = (512, 0.001) if config.dataset_name == "mooncake" else (16, 1.0)
-        self._tokens_a_hash = config.timed_trace_chunk_hash_size or size
+        self._tokens_per_hash = config.timed_trace_chunk_hash_size or size
         path = find_file(config)
         lengths = [config.timed_trace_label_input_length, config.timed_trace_label_output_length]
         records = read_records(path, lengths, warn=self.warnings.append)
-        self._rows = keep_all(path, map(self._read, records), "requests")
+        self._rows = require_rows(path, map(self._read, records), "requests")
         self._check_block_size(path)
 
     def _read(self, record: Record) -> _Row:
@@ -96,7 +96,7 @@ class TimedTrace(_Trace):
 
     def _check_block_size(self, path: Path) -> None:
         """Refuse ids that stand for another block size, unless the user stated the size."""
-        size = self._tokens_a_hash
+        size = self._tokens_per_hash
         rows = [row for row in self._rows if row.hash_ids]
         if not (misfits := [row for row in rows if not row.fits(size)]):
             return
@@ -116,7 +116,7 @@ class TimedTrace(_Trace):
             raise error
         self.warnings.append(str(error))
 
-    def items(self, context: WorkloadContext) -> Iterator[Item]:
+    def items(self, context: WorkloadContext) -> Iterator[WorkloadItem]:
         return self._items_of(context, self._in_order(context))
 
 
@@ -145,7 +145,7 @@ def _read_hash_ids(record: Record, name: str) -> tuple[str, ...]:
 
 
 class BurstGPT(_Trace):
-    """The GPT-4 rows that got an answer, as in vLLM."""
+    """Replays the GPT-4 rows of a BurstGPT trace that have response tokens, as vLLM does."""
 
     options = ("self_timed", "timed_trace_sec_multiplier", "oversample", "disable_shuffle")
 
@@ -157,7 +157,7 @@ class BurstGPT(_Trace):
         of_gpt_4 = (each for each in records if each.text("Model").strip().upper() == "GPT-4")
         rows = map(self._read, of_gpt_4)
         answered = (row for row in rows if row.output_len)
-        self._rows = keep_all(path, answered, "GPT-4 row with response tokens")
+        self._rows = require_rows(path, answered, "GPT-4 row with response tokens")
 
     def _read(self, record: Record) -> _Row:
         return _Row(
@@ -166,7 +166,7 @@ class BurstGPT(_Trace):
             record.integer("Response tokens", 0, LONGEST),
         )
 
-    def items(self, context: WorkloadContext) -> Iterator[Item]:
+    def items(self, context: WorkloadContext) -> Iterator[WorkloadItem]:
         if self.config.is_timed:
             return self._items_of(context, self._in_order(context))
         return self._items_of(context, (row for _, row in passes(self.config, context, self._rows)))

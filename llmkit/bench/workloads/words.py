@@ -16,7 +16,8 @@ _MOST_CANDIDATES = 8192
 _FEWEST_WORDS = 16
 _WORD_TOKEN = re.compile("[Ġ▁]?([a-z]+)")  # after a byte-level or a SentencePiece space
 
-# So common that a vocabulary of tens of thousands has each, with and without a space before it.
+# These words are so common that a vocabulary of tens of thousands of tokens has each one, with and
+# without a leading space.
 _COMMON = """
 the and for that with this from have not are was but all can will one out use new more when time
 which they you your has any some other into only over also than then them there these what where
@@ -31,20 +32,23 @@ after before about through between each same own two three four year week month 
 COMMON_WORDS = tuple(_COMMON.split())
 
 
-class Words(NamedTuple):
+class WordList(NamedTuple):
+    """One-token words from which to build prompts."""
+
     choices: Sequence[str]
     added_tokens: int = 0  # those that the server puts around any prompt, such as a BOS
 
     def draw(self, generator: random.Random, count: int) -> list[str]:
         return generator.choices(self.choices, k=count)
 
-    def room_in(self, tokens: int) -> int:
-        """How many words make a prompt of this many tokens."""
+    def words_for(self, tokens: int) -> int:
+        """Return how many words make a prompt of this many tokens."""
         return max(tokens - self.added_tokens, 1)
 
 
 @functools.lru_cache(maxsize=2)
-def words_of(tokenizer: Tokenizer) -> Words:
+def words_of(tokenizer: Tokenizer) -> WordList:
+    """Find the words that are one token for this tokenizer, with or without a leading space."""
     vocabulary = tokenizer.pretrained.get_vocab()
     matches = map(_WORD_TOKEN.fullmatch, sorted(vocabulary, key=vocabulary.get))
     found = dict.fromkeys(match[1] for match in matches if match)
@@ -54,4 +58,6 @@ def words_of(tokenizer: Tokenizer) -> Words:
     )
     safe = [word for word, ids in zip(candidates, pairs["input_ids"], strict=True) if len(ids) == 2]
     with_added, bare = (tokenizer.encode("a", add_special_tokens=add) for add in (True, False))
-    return Words(safe if len(safe) >= _FEWEST_WORDS else COMMON_WORDS, len(with_added) - len(bare))
+    return WordList(
+        safe if len(safe) >= _FEWEST_WORDS else COMMON_WORDS, len(with_added) - len(bare)
+    )

@@ -34,6 +34,6 @@ def report(
 
     try:
         status = run_report(paths, config)
-    except LLMKitError as error:  # whose own status, 1, would read as a regression
+    except LLMKitError as error:  # its usual exit status, 1, would look like a regression
         raise ConfigError(str(error)) from None
     raise typer.Exit(status)

@@ -1,4 +1,4 @@
-"""Whatever a server or a file calls things stays text."""
+"""Names from a server or a file are never interpreted as HTML, formulas or terminal escapes."""
 
 import csv
 import html
@@ -11,7 +11,7 @@ import pytest
 
 from tests.bench.report.browser import CHROMIUM, open_page
 
-NASTY = (
+HOSTILE = (
     '=1+1;@A1</script><img src=x onerror="document.title=7">'
     '<a href="//e.invalid">x</a>\x1b[2J[red]\n+1'
 )
@@ -21,9 +21,9 @@ NASTY = (
 def folder(tmp_path, save, vllm_result, report):
     incident = {
         "time": 0.5,
-        "id": NASTY,
-        "kind": NASTY,
-        "cause": NASTY,
+        "id": HOSTILE,
+        "kind": HOSTILE,
+        "cause": HOSTILE,
         "dump": "javascript:alert(1)",
     }
     for number, (input_len, output_len) in enumerate([(8, 4), (8, 16), (64, 4), (64, 16)]):
@@ -37,10 +37,15 @@ def folder(tmp_path, save, vllm_result, report):
                 "--output-len",
                 str(output_len),
                 "--x",
-                NASTY,
+                HOSTILE,
             ],
-            "server": {"engine": NASTY, "version": NASTY, "flags": [NASTY], "devices": [NASTY]},
-            "warnings": [NASTY],
+            "server": {
+                "engine": HOSTILE,
+                "version": HOSTILE,
+                "flags": [HOSTILE],
+                "devices": [HOSTILE],
+            },
+            "warnings": [HOSTILE],
             "incidents": [incident] * (number == 3),
             "requests_file": "requests",
             "latencies": {
@@ -49,8 +54,8 @@ def folder(tmp_path, save, vllm_result, report):
             },
         }
         cell = f"sweep/BENCH--{number}"
-        save(f"{cell}/run=0.json", vllm_result(model_id=NASTY, llmkit=details, **{NASTY: -1}))
-        save(f"{cell}/cell.json", {"name": f"{number}{NASTY}", "serve_name": NASTY})
+        save(f"{cell}/run=0.json", vllm_result(model_id=HOSTILE, llmkit=details, **{HOSTILE: -1}))
+        save(f"{cell}/cell.json", {"name": f"{number}{HOSTILE}", "serve_name": HOSTILE})
         request = {"index": 0, "sent": 0, "ended": 1, "token_times": [1], "token_counts": [4]}
         save(f"{cell}/requests", {"llmkit_requests": 1}, request, request)
     done = report(tmp_path / "sweep", "-o", tmp_path)
@@ -89,7 +94,7 @@ def test_the_page_loads_nothing_and_its_figures_are_valid(folder):
 
 
 @pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
-def test_a_browser_draws_every_chart_and_runs_no_name(folder):
+def test_a_browser_draws_every_chart_and_runs_no_injected_script(folder):
     opened = open_page(folder / "report.html", "--dump-dom")
     assert ":CONSOLE" not in opened.stderr
     page = re.sub(r"<script.*?</script>", "", opened.stdout, flags=re.DOTALL)

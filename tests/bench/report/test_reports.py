@@ -41,7 +41,7 @@ def test_the_gate_needs_a_loss_beyond_both_threshold_and_noise(
     assert (row(done.out, "Output, tokens/s")[-1], done.status) == (verdict, status)
 
 
-def test_more_latency_is_worse_but_a_thin_tail_gates_nothing(report, save, vllm_result):
+def test_higher_latency_is_a_regression_unless_it_has_too_few_samples(report, save, vllm_result):
     slower = report(save("a", vllm_result()), save("b", vllm_result(ttft=60)), *GATE)
     assert slower.status == 1 and "TTFT p50 is 20.0% worse" in slower.out
     few = vllm_result(count=20)

@@ -5,7 +5,7 @@ import pytest
 from llmkit.bench.options.serve import BenchConfig
 from llmkit.bench.serve.run import run_benchmark
 
-# The limit on lag is out of the way, since a loaded machine would pass any other.
+# The limit on client lag is huge, since a busy machine would exceed any realistic one.
 SMALL = {"num_prompts": 6, "output_len": 8, "max_client_lag": 1e6, "disable_tqdm": True}
 
 

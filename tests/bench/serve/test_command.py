@@ -81,7 +81,7 @@ def test_llama_cpp_needs_no_tokenizer_for_exact_lengths(capsys):
     assert "/m/\\x1b[2J[b].gguf on llamacpp b1-abc" in capsys.readouterr().out
 
 
-def test_a_thin_percentile_is_marked_as_the_reports_mark_it(capsys):
+def test_a_percentile_with_too_few_samples_is_marked(capsys):
     with mock_server() as mock:
         assert serve(mock, f"{QUICK} --num-prompts 20 --metric-percentiles 75,90") == 0
     out = capsys.readouterr().out
@@ -103,7 +103,7 @@ def test_failures_lead_the_report_and_set_the_status(capsys):
 
 
 @pytest.mark.parametrize(
-    ("flags", "complaint"),
+    ("flags", "expected_error"),
     [
         ("--probe-request-rate 1", "no option --probe-request-rate"),
         ("--backend openai-embeddings", "--backend cannot be 'openai-embeddings'"),
@@ -126,11 +126,11 @@ def test_failures_lead_the_report_and_set_the_status(capsys):
         ("--output-len 4 --random-output-len 5", "disagree"),
     ],
 )
-def test_a_mistake_is_one_line(capsys, flags, complaint):
+def test_a_bad_option_gives_a_one_line_error(capsys, flags, expected_error):
     with mock_server() as mock:
         given = flags.replace("ADDRESS", f"127.0.0.1:{mock.port}").split()
         assert main(["bench", "serve", "--base-url", mock.url, *given]) == 2
     assert mock.served == []
     [line] = capsys.readouterr().err.splitlines()
-    assert complaint in line
+    assert expected_error in line
     assert "secret" not in line

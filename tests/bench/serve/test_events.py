@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llmkit.bench.load.counting import count_tokens, share_out
+from llmkit.bench.load.counting import apportion, count_tokens
 from llmkit.bench.load.events import StreamedAnswer, StreamError
 from llmkit.bench.request_log import RequestRecord
 from llmkit.frontend.tokenization.tokenizer import load_tokenizer
@@ -77,14 +77,14 @@ def test_the_tokenizer_counts_where_the_server_does_not(tiny_model):
 
 
 @given(st.integers(1, 500), st.lists(st.integers(0, 50), min_size=1, max_size=30))
-def test_shares_add_up(total, weights):
-    shares = share_out(total, weights)
+def test_apportioned_counts_add_up_to_the_total(total, weights):
+    shares = apportion(total, weights)
     assert sum(shares) == total
     assert min(shares) >= (total >= len(weights))
 
 
 @pytest.mark.parametrize(
-    ("last", "complaint"),
+    ("last", "expected_error"),
     [
         (b'data: {"error": {"message": "Boom"}}\n\n', "Error event: Boom"),
         (b'event: error\ndata: {"object": "error", "message": "Boom"}\n\n', "Error event: Boom"),
@@ -95,6 +95,6 @@ def test_shares_add_up(total, weights):
         (event(finish="abort"), "finish reason is abort"),
     ],
 )
-def test_a_stream_that_goes_wrong_after_its_first_token_fails(last, complaint):
-    with pytest.raises(StreamError, match=complaint):
+def test_a_stream_that_goes_wrong_after_its_first_token_fails(last, expected_error):
+    with pytest.raises(StreamError, match=expected_error):
         read(event("a"), last)

@@ -15,7 +15,7 @@ from tests.support.mock_server import mock_server
 from tests.support.servers import LLMKIT, has_ended, wait_until
 from tests.support.virtual_bench import virtual_mock_server
 
-CHAT = {"backend": "openai-chat"}  # which sends no probe, so that the mock's counts are plain
+CHAT = {"backend": "openai-chat"}  # chat sends no probe, so the mock sees only measured requests
 
 
 def readers(parent=None):
@@ -58,7 +58,7 @@ def test_tokens_that_come_just_within_the_timeout_are_no_hang(bench):
     assert result.details.valid
 
 
-def test_a_quiet_spell_with_nothing_open_is_no_hang(bench):
+def test_idle_time_with_no_open_request_is_not_a_hang(bench):
     with virtual_mock_server(ttft=0.5) as mock:
         result = bench(mock, num_prompts=2, request_rate=0.1, stall_timeout=1, seed=0, **CHAT)
     assert result.details.valid
@@ -94,7 +94,7 @@ def test_a_client_that_was_held_up_marks_the_run_invalid(bench, pause, valid):
 
 
 @pytest.mark.parametrize(("cpu_share", "processes"), [(0.55, 1), (0.65, 3)])
-def test_busy_readers_are_joined_by_others_up_to_the_cores(
+def test_readers_are_added_while_busy_up_to_the_core_count(
     bench, monkeypatch, cpu_share, processes
 ):
     monkeypatch.setattr(pool, "usable_cores", lambda: 3)
@@ -126,7 +126,7 @@ def test_a_reader_that_dies_is_an_error_and_no_hang(bench):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "kill"])
-def test_an_ended_client_loses_no_finished_request(tmp_path, ending):
+def test_an_interrupted_or_killed_client_loses_no_finished_request(tmp_path, ending):
     path, log = tmp_path / "run.json", tmp_path / "run.requests.jsonl"
     with mock_server(hang_after=3) as mock:
         flags = ["--base-url", mock.url, "--endpoint", "/v1/chat/completions", "--output-len", "4"]

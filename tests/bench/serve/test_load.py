@@ -9,7 +9,7 @@ from llmkit.bench.options.serve import LoadConfig
 from tests.support.mock_server import mock_server
 from tests.support.virtual_bench import exactly, virtual_mock_server
 
-CHAT = {"backend": "openai-chat"}  # which sends no probe, so that the mock's counts are plain
+CHAT = {"backend": "openai-chat"}  # chat sends no probe, so the mock sees only measured requests
 
 
 def times(**options):

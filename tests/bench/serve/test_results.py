@@ -8,7 +8,7 @@ from llmkit.bench.request_log import RequestRecord, read_requests
 from llmkit.bench.results import MetricsSample, load_results, save_result
 from llmkit.bench.serve.flat import _speculation
 from llmkit.bench.serve.monitor import parse_metrics
-from llmkit.bench.serve.verdict import cache_hits, steady_part
+from llmkit.bench.serve.verdict import cache_hits, steady_state
 from llmkit.bench.tally import Tally, meets
 from llmkit.errors import LLMKitError
 
@@ -37,7 +37,7 @@ def test_vllms_own_results_load(tmp_path, text):
 
 
 @pytest.mark.parametrize(
-    ("text", "complaint"),
+    ("text", "expected_error"),
     [
         ("", "holds no result"),
         ('{"a": 1}', "not a result of `bench serve`"),
@@ -46,9 +46,9 @@ def test_vllms_own_results_load(tmp_path, text):
         (json.dumps(VLLM | {"llmkit": {"version": 1}}), "damaged"),
     ],
 )
-def test_a_file_that_is_no_result_is_refused(tmp_path, text, complaint):
+def test_a_file_that_is_no_result_is_refused(tmp_path, text, expected_error):
     (path := tmp_path / "a.json").write_text(text)
-    with pytest.raises(LLMKitError, match=complaint):
+    with pytest.raises(LLMKitError, match=expected_error):
         load_results(path)
 
 
@@ -89,7 +89,7 @@ def test_the_steady_part_of_a_closed_loop_is_whole_cycles_after_the_opening_burs
             RequestRecord(index=i, sent=a, ended=b, token_times=[b - 1, b], token_counts=[1, 4])
             for i, (a, b) in enumerate(zip(starts, ends, strict=True))
         ]
-        return steady_part(BenchConfig.from_options({"max_concurrency": 2}), lambda: records)
+        return steady_state(BenchConfig.from_options({"max_concurrency": 2}), lambda: records)
 
     found = steady(8)
     assert (found.start, found.end, found.output_throughput) == (10, 14, 5)

@@ -9,7 +9,7 @@ from llmkit.bench.options.workload import WorkloadConfig
 from llmkit.bench.samples import samples_folder
 from llmkit.bench.workloads.catalog import open_workload
 from llmkit.bench.workloads.item import WorkloadContext
-from llmkit.bench.workloads.words import COMMON_WORDS, Words, words_of
+from llmkit.bench.workloads.words import COMMON_WORDS, WordList, words_of
 from llmkit.errors import ConfigError
 from llmkit.frontend.tokenization.tokenizer import load_tokenizer
 
@@ -25,7 +25,7 @@ def items(count=8, seed="1", tokenizer=None, warnings=None, **options):
         seed=seed,
         count=count,
         tokenizer=tokenizer,
-        words=lambda: words_of(tokenizer) if tokenizer else Words(COMMON_WORDS),
+        words=lambda: words_of(tokenizer) if tokenizer else WordList(COMMON_WORDS),
         is_chat=False,
         fresh=config.fresh_prompts,
         warn=warn,
@@ -185,7 +185,7 @@ def test_custom_prompts_get_the_template_their_lengths_and_a_new_tag_each_pass(t
 
 
 @pytest.mark.parametrize(
-    ("kind", "rows", "complaint"),
+    ("kind", "rows", "expected_error"),
     [
         ("custom", [], "it holds no prompts"),
         ("sharegpt", [{"prompt": "a"}], "line 1: expected a list of messages"),
@@ -195,6 +195,6 @@ def test_custom_prompts_get_the_template_their_lengths_and_a_new_tag_each_pass(t
         ("burstgpt", [{"Model": "ChatGPT"}], "no GPT-4 row"),
     ],
 )
-def test_a_file_of_the_wrong_shape_is_refused(tmp_path, kind, rows, complaint):
-    with pytest.raises(ConfigError, match=complaint):
+def test_a_file_of_the_wrong_shape_is_refused(tmp_path, kind, rows, expected_error):
+    with pytest.raises(ConfigError, match=expected_error):
         items(dataset_name=kind, dataset_path=saved(tmp_path, rows))

@@ -41,12 +41,12 @@ def test_losses_stalls_and_changed_texts_are_counted():
             index=index, sent=0, ended=times[-1], token_times=times, text=text, error=error
         )
 
-    calm = [record(index, "same", [0.1, 0.3]) for index in range(3)]
+    baseline = [record(index, "same", [0.1, 0.3]) for index in range(3)]
     faulted = [record(2, "same", [0.1, 4.1]), record(1, "other", [1]), record(0, "", [1], "cut")]
-    found = compare_runs(calm, faulted, SimpleNamespace(kind="kill", time=0.2))
+    found = compare_runs(baseline, faulted, SimpleNamespace(kind="kill", time=0.2))
     assert (found.lost, found.compared, found.differing, found.survived) == (1, 2, 1, False)
     assert (found.longest_stall, found.usual_stall) == pytest.approx((4, 0.2))
-    assert compare_runs(calm, calm, SimpleNamespace(kind="kill", time=0.5)).time is None
+    assert compare_runs(baseline, baseline, SimpleNamespace(kind="kill", time=0.5)).time is None
 
 
 @pytest.mark.parametrize("kind", ["kill", pytest.param("hang", marks=pytest.mark.full)])

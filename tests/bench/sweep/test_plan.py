@@ -7,7 +7,7 @@ import pytest
 
 from llmkit.bench.sweep.commands import with_flags
 from llmkit.bench.sweep.plan import tokens_needed
-from llmkit.bench.sweep.settings import ready_sweeps
+from llmkit.bench.sweep.settings import builtin_sweeps
 from llmkit.errors import ConfigError
 
 CLEAN = """\
@@ -19,7 +19,7 @@ serve:
 """
 
 
-def essence(cells):
+def comparable(cells):
     return [(cell.record.name, cell.config, cell.command) for cell in cells]
 
 
@@ -35,15 +35,15 @@ def test_one_line_is_a_grid(plan):
     assert cells[0].record.serve_command[:3] == ["llmkit", "serve", "M"]
 
 
-def test_a_file_says_what_flags_say(plan):
+def test_a_sweep_file_gives_the_same_cells_as_flags(plan):
     flags = plan(
         model="M", max_concurrency="1,8", input_len="128,1024", serve={"max_num_seqs": "4,16"}
     )
-    assert essence(plan(CLEAN)) == essence(flags)
+    assert comparable(plan(CLEAN)) == comparable(flags)
     assert flags[-1].command[-2:] == ("--max-num-seqs", "16")
 
 
-def test_flags_beat_the_file(plan):
+def test_flags_override_the_file(plan):
     cells = plan(CLEAN, input_len="64", serve={"max_num_seqs": 2, "block-size": 32})
     assert [cell.config.workload.input_len for cell in cells] == [64, 64]
     assert cells[0].command[-4:] == ("--max-num-seqs", "2", "--block-size", "32")
@@ -79,8 +79,8 @@ def test_lists_that_are_one_value_make_no_axis(plan):
     ],
     ids=itertools.count(),
 )
-def test_a_file_as_people_save_it_reads_as_the_clean_one(plan, saved):
-    assert essence(plan(saved)) == essence(plan(CLEAN))
+def test_encoding_and_formatting_do_not_change_a_sweep_file(plan, saved):
+    assert comparable(plan(saved)) == comparable(plan(CLEAN))
 
 
 @pytest.mark.parametrize(
@@ -203,13 +203,13 @@ def test_the_longest_request_decides_what_fits(plan):
     assert tokens_needed(cell) == 7 + 150 + 15
 
 
-@pytest.mark.parametrize("name", ready_sweeps())
-def test_every_ready_sweep_plans(plan, name):
+@pytest.mark.parametrize("name", builtin_sweeps())
+def test_every_builtin_sweep_can_be_planned(plan, name):
     assert plan(target=name, model="M")
 
 
-def test_the_burst_is_500_chats_at_once_after_a_quiet_spell(plan):
-    settings = ready_sweeps()["burst"].read_text()
+def test_the_burst_is_500_chats_at_once_after_idling(plan):
+    settings = builtin_sweeps()["burst"].read_text()
     [cell] = plan(target="burst", model="M")
     load = cell.config.load
     assert cell.config.is_chat and "idle: 60" in settings

@@ -17,7 +17,7 @@ signal.pause()
 """
 
 
-def test_a_stubborn_server_ends_with_its_workers_and_its_log_has_no_secret(tmp_path):
+def test_a_server_that_ignores_sigterm_is_killed_with_its_workers_and_logs_no_secret(tmp_path):
     words = ["MY_TOKEN=first-secret", sys.executable, "-c", STUBBORN, "--api-key", "second-secret"]
     redactor = Redactor()
     redactor.command(words)
@@ -27,7 +27,7 @@ def test_a_stubborn_server_ends_with_its_workers_and_its_log_has_no_secret(tmp_p
         [worker] = process.descendants()
     finally:
         process.stop(0.2)
-    assert "signal 9" in wait_until(process.ending, "its end")
+    assert "signal 9" in wait_until(process.exit_reason, "its end")
     wait_until(lambda: has_ended(worker), "the worker's end")
     assert (tmp_path / "log").read_text() == "ready with REDACTED ['--api-key', 'REDACTED']\n"
 

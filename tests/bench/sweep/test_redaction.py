@@ -34,7 +34,7 @@ SECRET = "s3cr3t-value"
         "curl -H 'Authorization: Bearer {0}' url",
     ],
 )
-def test_a_secret_leaves_the_command_and_any_later_text(command):
+def test_a_secret_is_redacted_in_the_command_and_in_later_text(command):
     redactor = Redactor()
     shown = shlex.join(redactor.command(shlex.split(command.format(SECRET))))
     assert SECRET not in shown and "REDACTED" in shown
@@ -50,7 +50,7 @@ def test_flags_that_only_sound_secret_stay():
 
 @pytest.mark.parametrize("password", ["pw", "r", "a@b", "a/b+c==", "/a", "a:b", "a%2Fb", 'a"b'])
 @pytest.mark.parametrize("user", ["", "me"])
-def test_a_urls_password_goes_whatever_it_holds_and_wherever_it_is_seen(user, password):
+def test_any_url_password_is_redacted_in_commands_options_and_text(user, password):
     url, hidden = (f"redis://{user}:{each}@cache:6379/0" for each in (password, "REDACTED"))
     assert Redactor().command(["--kv-remote-url", url]) == ["--kv-remote-url", hidden]
     config = {"kv_transfer_config": {"extra": {"remote_url": url}}}

@@ -45,13 +45,13 @@ def test_the_search_ends_when_no_rate_passes():
     assert found.best is None and found.ceiling.rate == pytest.approx(5 / SECONDS, rel=0.05)
 
 
-def test_a_growing_queue_binds_when_the_limits_are_loose():
+def test_a_growing_queue_sets_the_capacity_when_the_limits_are_loose():
     found = search(lambda rate: judge(simulate(rate), LOOSE, rate, SECONDS))
     assert 9 <= found.best.rate <= 11
     assert found.ceiling.breach == GROWING_QUEUE
 
 
-def test_the_tightest_limit_binds():
+def test_the_tightest_limit_sets_the_capacity():
     limits = [Limit.parse("tpot:p95:50"), Limit.parse("ttft:p99:400")]
     found = search(lambda rate: judge(simulate(rate), limits, rate, SECONDS))
     assert 3 < found.best.rate < 8.5

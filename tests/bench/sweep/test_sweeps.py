@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 from llmkit.bench.options.serve import BenchConfig
-from llmkit.bench.sweep.probe import Probe
-from llmkit.bench.sweep.server import Server
+from llmkit.bench.sweep.probe import ServerProbe
+from llmkit.bench.sweep.server import ManagedServer
 from llmkit.cli import main
 from tests.support.mock_server import mock_server
 from tests.support.servers import LLMKIT, has_ended, wait_until
@@ -77,7 +77,7 @@ def test_a_dry_run_starts_and_writes_nothing(sweep):
 def test_a_dead_a_hung_and_a_broken_server_are_marked_and_the_sweep_goes_on(
     sweep, mock_command, tmp_path
 ):
-    """Each server fails in its first cell, after the two requests that look it over."""
+    """Each server fails in its first cell, after the sweep's two probe requests."""
     params = tmp_path / "serve.json"
     params.write_text(
         json.dumps({"dies": {"die_after": 5}, "hangs": {"hang_after": 5}, "broken": {"nope": 1}})
@@ -118,7 +118,7 @@ def test_an_incident_marks_its_cell_and_a_resume_keeps_the_evidence(sweep):
 
 
 @pytest.mark.full
-def test_a_hung_server_of_anothers_is_waited_for_until_it_gives_a_token(sweep):
+def test_a_hung_external_server_is_waited_for_until_it_gives_a_token(sweep):
     with virtual_mock_server(hang_after=3) as mock:
         done = sweep(
             f"--base-url {mock.url} {SMALL} --max-concurrency 1,2",
@@ -142,11 +142,11 @@ def test_a_server_that_detaches_is_ended_by_the_stop_command(sweep, mock_command
         wait_until(lambda: has_ended(server), "the server's end")
 
 
-def test_a_command_that_detaches_while_it_is_looked_at_has_not_died():
-    process = SimpleNamespace(succeeded=False, ending=lambda: "exited with status 0")
+def test_a_command_that_detaches_during_the_check_has_not_died():
+    process = SimpleNamespace(succeeded=False, exit_reason=lambda: "exited with status 0")
     process.descendants = lambda: setattr(process, "succeeded", True)
     server = SimpleNamespace(_process=process, _control=SimpleNamespace(stop_cmd="docker stop"))
-    assert Server.death(server) is None
+    assert ManagedServer.death_reason(server) is None
 
 
 @pytest.mark.parametrize(
@@ -159,7 +159,7 @@ def test_the_cache_reset_is_optional(monkeypatch, status, body, was_reset):
         return httpx.Response(status, text=body)
 
     monkeypatch.setattr(httpx.HTTPTransport, "handle_request", answer)
-    assert Probe(BenchConfig()).reset_prefix_cache() is was_reset
+    assert ServerProbe(BenchConfig()).reset_prefix_cache() is was_reset
 
 
 @pytest.mark.full
@@ -217,7 +217,7 @@ def test_a_seed_gives_each_server_the_same_requests_and_each_run_its_own(sweep, 
 
 
 @pytest.mark.full
-def test_the_quiet_spell_comes_after_the_warm_up(sweep):
+def test_the_idle_time_comes_after_the_warm_up(sweep):
     with virtual_mock_server() as mock:
         assert sweep(f"--base-url {mock.url} {SMALL} --idle 60 --warmup-num-prompts 3").status == 0
     times = [each.received for each in mock.served if each.prompt_tokens == 8]
