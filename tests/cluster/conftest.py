@@ -15,7 +15,7 @@ def cluster():
 
 @pytest.fixture(scope="session")
 def local(tiny_model):
-    """What an audience gets from local processes in a layout."""
+    """Return a function that gives the expected results of a layout, from local processes."""
 
     @functools.cache
     def run(*layout):

@@ -1,4 +1,7 @@
-"""A node dies or is cut off. Each has room for one rank, and the server runs on the first."""
+"""Recovery when a node dies or is cut off.
+
+Each node has room for one rank, and the server runs on the first node.
+"""
 
 import re
 import subprocess
@@ -11,9 +14,9 @@ from tests.support.rig import read_manifest
 from tests.support.servers import LLMKIT, wait_until
 from tests.support.streams import StreamFailed
 
-SILENCE = 5  # a --step-timeout that a busy machine does not reach by accident
-# Ray would take an hour to find that a node is dead, so all that happens is llmkit's doing.
-BLIND_RAY = {"RAY_health_check_failure_threshold": "1200"}
+STEP_TIMEOUT = 5  # a --step-timeout that a busy machine does not reach by accident
+# With this, Ray takes an hour to detect a dead node, so only llmkit's own detection is tested.
+SLOW_HEALTH_CHECK = {"RAY_health_check_failure_threshold": "1200"}
 
 
 def victim_of(cluster):
@@ -33,7 +36,7 @@ def check_incident(server, node, how):
 
 
 def test_a_killed_node_changes_no_token(cluster, tiny_model):
-    cluster.grow(3, BLIND_RAY)
+    cluster.grow(3, SLOW_HEALTH_CHECK)
     flags = [*cluster.flags, *SMALL, "-tp", 2, "--no-spare-workers"]
     with cluster.head.serve(tiny_model, *flags) as server:
         expected, victim = Audience(server).results(), victim_of(cluster)
@@ -47,12 +50,12 @@ def test_a_killed_node_changes_no_token(cluster, tiny_model):
 @pytest.mark.full
 @pytest.mark.parametrize("layout", ["-tp", "-pp"])
 def test_a_cut_link_changes_no_token(cluster, tiny_model, local, layout):
-    cluster.grow(3, BLIND_RAY)
-    flags = [*cluster.flags, *SMALL, layout, 2, "--step-timeout", SILENCE]
+    cluster.grow(3, SLOW_HEALTH_CHECK)
+    flags = [*cluster.flags, *SMALL, layout, 2, "--step-timeout", STEP_TIMEOUT]
     with cluster.head.serve(tiny_model, *flags) as server:
         victim = victim_of(cluster)
         results = Audience(server).interrupt(lambda: cluster.cut(victim)).results()
-        dump, _ = check_incident(server, victim, f"no answer for {SILENCE} s")
+        dump, _ = check_incident(server, victim, f"no answer for {STEP_TIMEOUT} s")
         wait_until(lambda: not victim.workers(), "the cut-off workers to end")
         assert victim.processes("raylet")
     assert results == local(layout, 2)
@@ -65,8 +68,8 @@ def test_a_cut_link_changes_no_token(cluster, tiny_model, local, layout):
 
 @pytest.mark.full
 def test_without_room_it_waits_for_a_node_and_then_gives_up(cluster, tiny_model):
-    head, other = cluster.grow(2, BLIND_RAY)
-    flags = [*cluster.flags, *SMALL, "-pp", 2, "--step-timeout", SILENCE]
+    head, other = cluster.grow(2, SLOW_HEALTH_CHECK)
+    flags = [*cluster.flags, *SMALL, "-pp", 2, "--step-timeout", STEP_TIMEOUT]
     with head.serve(tiny_model, *flags, "--ray-placement-timeout", 45) as server:
         expected = Audience(server).results()
         cluster.cut(other)  # while the server is idle
@@ -75,10 +78,10 @@ def test_without_room_it_waits_for_a_node_and_then_gives_up(cluster, tiny_model)
             f"{other.address} cannot be reached"
         )
         server.wait_for_log(rf"Waiting up to \d+ s for room in the Ray cluster: {re.escape(room)}")
-        check_incident(server, other, f"no answer for {SILENCE} s")
+        check_incident(server, other, f"no answer for {STEP_TIMEOUT} s")
         assert server.http.get("/ready").status_code == 503
         waiting = Audience(server)
-        cluster.mend(other)
+        cluster.reconnect(other)
         assert waiting.results() == expected
 
         with pytest.raises(StreamFailed, match="no room within 45 s") as failure:
@@ -89,7 +92,7 @@ def test_without_room_it_waits_for_a_node_and_then_gives_up(cluster, tiny_model)
 
 
 @pytest.mark.full
-def test_an_unfit_node_is_passed_over_for_one_that_joins_later(cluster, tiny_model):
+def test_an_unusable_node_is_skipped_for_one_that_joins_later(cluster, tiny_model):
     head, victim = cluster.grow(2)
     with head.serve(tiny_model, *cluster.flags, *SMALL, "-pp", 2) as server:
         expected, empty = Audience(server).results(), cluster.add_machine()

@@ -1,4 +1,4 @@
-"""What can be shown without a cluster."""
+"""The parts of the Ray executor that can be tested without a cluster."""
 
 import asyncio
 import importlib.util
@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from llmkit import LLM
 from llmkit.config.engine import EngineConfig, RecoveryConfig
 from llmkit.engine.executors.ray import remote
-from llmkit.engine.executors.ray.agent_group import AgentGroup, line_up
-from llmkit.engine.executors.ray.auth import AuthListener, AuthToken, enter
+from llmkit.engine.executors.ray.agent_group import AgentGroup, assign_ranks
+from llmkit.engine.executors.ray.auth import AuthListener, AuthToken, connect_with_token
 from llmkit.engine.executors.ray.cluster import RayDriver, find_address
-from llmkit.engine.executors.ray.messages import Answer, Greeting, Node, Place
+from llmkit.engine.executors.ray.messages import AgentInfo, Answer, Node, Place
 from llmkit.engine.executors.ray.remote import Refused, RemoteAgent, RemoteWorker, Unreachable
 from llmkit.engine.messages import Failure
 from llmkit.engine.recovery.diagnosis import diagnose
@@ -26,9 +26,11 @@ from llmkit.errors import ConfigError
 RAY = {"distributed_executor_backend": "ray"}
 
 
-def greeting_of(node, gpu=None):
-    ticket = AuthToken(address=node, port=7, token=b"")
-    return Greeting(node=Node(id=node, address=node), hostname=node, gpu=gpu, ticket=ticket)
+def agent_info(node, gpu=None):
+    auth_token = AuthToken(address=node, port=7, token=b"")
+    return AgentInfo(
+        node=Node(id=node, address=node), hostname=node, gpu=gpu, auth_token=auth_token
+    )
 
 
 @pytest.mark.parametrize(
@@ -61,7 +63,7 @@ def test_a_chosen_gpu_and_a_missing_package_are_refused(tiny_model, monkeypatch)
         LLM(tiny_model, **RAY)
 
 
-def test_the_flag_wins_over_the_variable_and_that_over_a_started_cluster(tmp_path, monkeypatch):
+def test_the_address_comes_from_the_flag_then_the_variable_then_ray_start(tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     assert find_address(None) is None
@@ -77,17 +79,19 @@ def test_the_flag_wins_over_the_variable_and_that_over_a_started_cluster(tmp_pat
         find_address(None)
 
 
-def test_a_door_admits_its_token_once_and_nobody_else():
+def test_a_listener_admits_its_token_once_and_no_other():
     async def run():
-        loop, door = asyncio.get_running_loop(), AuthListener("127.0.0.1")
-        ticket, admitting = door.ticket, asyncio.create_task(door.admit())
-        wrong = AuthToken(address=ticket.address, port=ticket.port, token=bytes(len(ticket.token)))
-        with socket.create_connection((ticket.address, ticket.port)) as silent:
+        loop, listener = asyncio.get_running_loop(), AuthListener("127.0.0.1")
+        auth_token, admitting = listener.auth_token, asyncio.create_task(listener.admit())
+        wrong = AuthToken(
+            address=auth_token.address, port=auth_token.port, token=bytes(len(auth_token.token))
+        )
+        with socket.create_connection((auth_token.address, auth_token.port)) as silent:
             silent.setblocking(False)
-            with await enter(wrong) as stranger:
+            with await connect_with_token(wrong) as stranger:
                 assert await loop.sock_recv(stranger, 1) == b""
             assert not admitting.done()
-            with await enter(ticket) as ours:
+            with await connect_with_token(auth_token) as ours:
                 ours.send(b"first step")
                 with await admitting as theirs:
                     assert await loop.sock_recv(theirs, 99) == b"first step"
@@ -95,8 +99,8 @@ def test_a_door_admits_its_token_once_and_nobody_else():
                         assert end.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
             assert await loop.sock_recv(silent, 1) == b""
         with pytest.raises(ConnectionRefusedError):
-            await enter(ticket)
-        assert str(ticket.token) not in repr(ticket)
+            await connect_with_token(auth_token)
+        assert str(auth_token.token) not in repr(auth_token)
 
     asyncio.run(run())
 
@@ -106,9 +110,9 @@ def test_a_port_that_drops_packets_is_said_to_give_no_answer(monkeypatch):
         raise TimeoutError
 
     async def run():
-        await RemoteAgent(greeting_of("a"), RecoveryConfig()).connect()
+        await RemoteAgent(agent_info("a"), RecoveryConfig()).connect()
 
-    monkeypatch.setattr(remote, "enter", time_out)
+    monkeypatch.setattr(remote, "connect_with_token", time_out)
     with pytest.raises(Unreachable, match=r"its port 7 takes no connection \(no answer\)"):
         asyncio.run(run())
 
@@ -127,10 +131,10 @@ def test_a_launch_that_one_node_refuses_closes_the_sockets_of_all(monkeypatch):
         return Answer()
 
     async def run():
-        crew = AgentGroup([greeting_of("a"), greeting_of("b")], RecoveryConfig(), lambda: None)
+        agents = AgentGroup([agent_info("a"), agent_info("b")], RecoveryConfig(), lambda: None)
         with pytest.raises(Refused):
-            await crew.launch(None, Counter())
-        crew.close()
+            await agents.launch(None, Counter())
+        agents.close()
 
     monkeypatch.setattr(RemoteAgent, "start_worker", start_worker)
     monkeypatch.setattr(RemoteAgent, "ask", check)
@@ -139,41 +143,41 @@ def test_a_launch_that_one_node_refuses_closes_the_sockets_of_all(monkeypatch):
 
 
 def test_the_driver_is_reaped_with_no_thread_to_wait_on(monkeypatch):
-    """As in an exit handler, which closes an LLM that was left open."""
+    """No thread is available in an exit handler, which closes an LLM that was left open."""
 
     async def run():
         await asyncio.get_running_loop().shutdown_default_executor()
         driver = RayDriver("unused:1", 1)
-        needs = {"ranks": 1, "cpus": 1, "gpu": False, "build": {}, "patience": 1}
-        news = await driver.place(Place(order=0, lost=[], unfit=[], **needs))
+        needs = {"ranks": 1, "cpus": 1, "gpu": False, "build": {}, "peer_timeout": 1}
+        replies = await driver.place(Place(placement_id=0, lost=[], unusable=[], **needs))
         await driver.close()
-        assert "its driver ended with status 1" in news.get_nowait().text
+        assert "its driver ended with status 1" in replies.get_nowait().text
 
     monkeypatch.setattr("sys.executable", shutil.which("false"))
     asyncio.run(run())
 
 
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.sampled_from("0123")), unique=True))
-def test_the_ranks_of_a_node_are_neighbours_and_see_the_same_gpus(places):
-    ranks = line_up([greeting_of(node, gpu) for node, gpu in places])
-    nodes = [greeting.hostname for greeting, _ in ranks]
+def test_the_ranks_of_a_node_are_consecutive_and_see_the_same_gpus(places):
+    ranks = assign_ranks([agent_info(node, gpu) for node, gpu in places])
+    nodes = [info.hostname for info, _ in ranks]
     assert sorted((g.hostname, g.gpu) for g, _ in ranks) == sorted(places)
     assert nodes == sorted(nodes, key=nodes.index)
-    for greeting, gpus in ranks:
-        assert gpus == sorted(gpu for node, gpu in places if node == greeting.hostname)
+    for info, gpus in ranks:
+        assert gpus == sorted(gpu for node, gpu in places if node == info.hostname)
 
 
 @pytest.mark.parametrize(
-    "echo",
+    "secondary_error",
     [
         {"failure": Failure(error="RuntimeError", message="reset", traceback="")},
         {"exit": Exit(signal="SIGABRT")},
         {"in_collective": True},
     ],
 )
-def test_a_lost_node_is_the_cause_whatever_the_other_ranks_did(echo):
+def test_a_lost_node_is_the_cause_whatever_the_other_ranks_did(secondary_error):
     lost = {"phase": "forward", "host": "b", "exit": Exit(unreachable="no answer for 10 s")}
-    reports = [RankReport(rank=0, phase="collective", **echo)]
+    reports = [RankReport(rank=0, phase="collective", **secondary_error)]
     cause = diagnose([*reports, RankReport(rank=1, **lost), RankReport(rank=2, **lost)], 10)
     assert (cause.rank, cause.outside) == (1, True)
     assert cause.text == "rank 1 on b cannot be reached, nor can rank 2 on b: no answer for 10 s"

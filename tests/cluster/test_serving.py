@@ -1,4 +1,4 @@
-"""On two sound nodes, all is as it is with local processes."""
+"""On two healthy Ray nodes, the server behaves as it does with local processes."""
 
 import contextlib
 import re
@@ -40,6 +40,7 @@ def replaced(node, folder, other):
 
 
 def refusal(machine, model, *flags):
+    """Start a server that must fail, and return the last line of its log."""
     with machine.launch(model, *SMALL, *flags) as server:
         assert server.process.wait(300) != 0
         assert "Traceback" not in server.log
@@ -65,7 +66,7 @@ def test_two_nodes_give_the_tokens_of_local_processes(pair, tiny_model, local, l
     wait_until_cleared(pair.nodes)
 
 
-def test_a_crash_a_hang_and_a_kill_are_told_as_they_are_locally(pair, tiny_model, local):
+def test_a_crash_a_hang_and_a_kill_are_reported_as_they_are_locally(pair, tiny_model, local):
     faults = f"segfault:token={SEGFAULT},rank=1;hang:token={HANG},rank=1,layer=1"
     flags = [*SMALL, "-tp", 2, "--inject-fault", faults, "--step-timeout", 5]
     expected, second = local("-tp", 2), pair.nodes[1]

@@ -1,4 +1,4 @@
-"""Replicas share the load, take over each other's requests, and contain a guilty one."""
+"""Replicas share the load, take over each other's requests, and isolate a faulty request."""
 
 import os
 import random
@@ -58,15 +58,15 @@ def test_a_failed_replicas_requests_leave_at_once():
 
 @pytest.mark.parametrize("cause", [CRASHED, STARVED])
 @pytest.mark.parametrize("seed", range(20))
-def test_a_guilty_request_takes_down_two_replicas_and_no_more(seed, cause):
+def test_a_faulty_request_takes_down_two_replicas_and_no_more(seed, cause):
     fleet, draw = fleet_of(4, seed, cause), random.Random(seed)
     requests = [request(index, draw.choices(TOKENS, k=9), 30) for index in range(24)]
-    requests.insert(draw.randrange(24), request("guilty", [3, CRASH, 4]))
+    requests.insert(draw.randrange(24), request("faulty", [3, CRASH, 4]))
     fleet.run(requests, arrival=0.7)
     assert sorted(replica.incidents.total() for replica in fleet.replicas)[:3] == [0, 0, 1]
-    assert "makes the worker fail" in str(fleet.outputs.pop("guilty")[0].error)
+    assert "makes the worker fail" in str(fleet.outputs.pop("faulty")[0].error)
     for each in requests:
-        if each.id != "guilty":
+        if each.id != "faulty":
             tokens = [output.token_id for output in fleet.outputs[each.id]]
             assert tokens == run_alone(each.tokens[:9], each.params)[0]
 
@@ -88,13 +88,13 @@ def test_streams_end_on_the_other_replica_with_the_same_tokens(tiny_model, undis
 
 
 @pytest.mark.full
-def test_a_real_guilty_request_is_bisected_on_one_replica(tiny_model, undisturbed):
+def test_a_real_faulty_request_is_bisected_on_one_replica(tiny_model, undisturbed):
     fault = f"segfault:token={MARKERS[0]}"
     with Rig(tiny_model, data_parallel_size=3, inject_fault=fault) as rig:
         rig.decode_a_little(streams := rig.submit(JOBS))
-        (guilty,) = rig.submit([marked(MARKERS[0])])
-        assert rig.finish([*streams, guilty])[:-1] == undisturbed()
-        assert "makes the worker fail" in str(guilty.error)
+        (faulty,) = rig.submit([marked(MARKERS[0])])
+        assert rig.finish([*streams, faulty])[:-1] == undisturbed()
+        assert "makes the worker fail" in str(faulty.error)
         first, *others = [incident.replica for incident in rig.new_incidents()]
         assert len(set(others)) == 1 and first not in others
 

@@ -1,4 +1,4 @@
-"""Pipeline stages give the very logits of one worker, and fail and replay like one."""
+"""Pipeline stages give exactly the logits of one worker, and fail and replay as one worker does."""
 
 import signal
 
@@ -29,7 +29,7 @@ def test_two_stages_equal_one_through_a_kill(tiny_model, undisturbed):
 
 
 @pytest.mark.parametrize("stages", [2, 3])
-def test_every_stage_has_a_step_of_its_share(stages):
+def test_each_stage_has_an_inflight_step_with_an_equal_share_of_requests(stages):
     sizes = {"num_blocks": 99, "block_size": 4, "max_model_len": 40, "max_seqs": 12}
     world = Simulation(Limits(**sizes, max_tokens=99, max_span=99, stages=stages), depth=stages)
     for index in range(12):
@@ -86,13 +86,15 @@ def test_stages_of_sharded_families(tmp_path, family):
 
 @pytest.mark.full
 @pytest.mark.parametrize(("kind", "rank"), [("hang", 0), ("hang", 1), ("raise", 0), ("raise", 1)])
-def test_the_failing_stage_is_named_and_its_request_blamed(tiny_model, undisturbed, kind, rank):
+def test_the_failing_stage_is_named_and_the_faulty_request_is_isolated(
+    tiny_model, undisturbed, kind, rank
+):
     fault = f"{kind}:token={MARKERS[0]},rank={rank}"
     with Rig(tiny_model, inject_fault=fault, step_timeout=HANG_AFTER, **TWO) as rig:
         rig.decode_a_little(streams := rig.submit(JOBS[:2]))
-        (guilty,) = rig.submit([marked(MARKERS[0])])
-        assert rig.finish([*streams, guilty])[:2] == undisturbed()[:2]
-        assert "makes the worker fail" in str(guilty.error)
+        (faulty,) = rig.submit([marked(MARKERS[0])])
+        assert rig.finish([*streams, faulty])[:2] == undisturbed()[:2]
+        assert "makes the worker fail" in str(faulty.error)
         assert {incident.rank for incident in rig.new_incidents()} == {rank}
 
 

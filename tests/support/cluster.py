@@ -1,7 +1,7 @@
 """Real Ray nodes, each a small container with no route outside.
 
 A node has its own network, processes, host name and /dev/shm, where Ray keeps its files. Nothing
-is named or changed outside, and all of it ends with the process that made it.
+is created or changed outside the containers, and they end with the process that made them.
 """
 
 import ctypes
@@ -31,6 +31,7 @@ _UNSHARE = ["unshare", "--net", "--uts", "--pid", "--fork", "--kill-child", "--m
 
 @functools.cache
 def _obstacle():
+    """Return the reason why cluster tests cannot run here, or None if they can."""
     if not importlib.util.find_spec("ray"):
         return "Ray is not installed"
     if missing := [tool for tool in ("ip", "unshare", "nsenter") if not shutil.which(tool)]:
@@ -46,6 +47,8 @@ def require_cluster():
 
 
 class Machine:
+    """A set of Linux namespaces that acts as a separate machine."""
+
     def __init__(self, name, address="127.0.0.1"):
         self.name, self.address = name, address
         self.environment = child_environment() | {
@@ -87,7 +90,7 @@ class Machine:
         return done.stdout
 
     def processes(self, pattern=""):
-        """Those inside whose command line contains `pattern`."""
+        """Return the machine's processes whose command line contains `pattern`."""
         own, found = _namespace(self.first.pid), []
         for process in psutil.process_iter(["cmdline"]):
             if pattern in " ".join(process.info["cmdline"] or []):
@@ -102,7 +105,7 @@ class Machine:
         return found
 
     def kill(self):
-        """The kernel kills every process inside, together with the first."""
+        """Kill the machine's first process, which makes the kernel kill all of its others."""
         if self._holder.poll() is None:
             self.first.kill()
         with self._holder:
@@ -111,7 +114,7 @@ class Machine:
     close = kill
 
     def listening(self):
-        """The addresses at which anything inside takes TCP connections."""
+        """Return the addresses on which the machine's processes listen for TCP connections."""
         rows = self.run("ss", "--listening", "--tcp", "--numeric", "--no-header").splitlines()
         hosts = (row.split()[3].rpartition(":")[0] for row in rows)
         return {host.strip("[]").removeprefix("::ffff:") for host in hosts}
@@ -129,7 +132,7 @@ class Machine:
 
     @contextmanager
     def launch(self, model, *flags, start=servers.launch):
-        """A server with the Ray backend. Its `main` is the process itself, under nsenter."""
+        """Start a server with the Ray backend. `server.main` is its process, a child of nsenter."""
         command = [*self.prefix, *servers.LLMKIT]
         with (
             self.network(),
@@ -149,7 +152,7 @@ class Machine:
 
 
 class Cluster(ExitStack):
-    """Each node has one CPU, and so room for one rank. The head holds the bridge."""
+    """Ray nodes with one CPU each, and so room for one rank. The head has the network bridge."""
 
     def __init__(self):
         require_cluster()
@@ -195,6 +198,7 @@ class Cluster(ExitStack):
         return node
 
     def grow(self, count, environment=None):
+        """Add `count` machines, and start Ray on them."""
         machines = [self.add_machine() for _ in range(count)]
         for machine in machines:
             machine.environment |= environment or {}
@@ -202,10 +206,10 @@ class Cluster(ExitStack):
             return list(pool.map(self.start_ray, machines))
 
     def cut(self, node):
-        """Its packets vanish, and neither end is told."""
+        """Drop all of the node's packets, without notifying either end."""
         self.head.run("ip", "link", "set", node.name, "nomaster")
 
-    def mend(self, node):
+    def reconnect(self, node):
         self.head.run("ip", "link", "set", node.name, "master", "eth0")
 
 

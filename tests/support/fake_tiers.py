@@ -1,10 +1,10 @@
-"""A courier for the simulation. Every copy takes some turns, and entries get lost."""
+"""A fake `KVTransferWorker` for the simulation. Copies take several turns, and entries get lost."""
 
 from collections import Counter
 
 
 class FakeTransferWorker:
-    """Like the real one, it belongs to one worker. `store` outlives both."""
+    """Like the real transfer worker, it serves one worker. `store` outlives both."""
 
     def __init__(self, store, transfers, worker, draw):
         self.store, self.transfers, self.worker, self.draw = store, transfers, worker, draw
@@ -37,8 +37,8 @@ class FakeTransferWorker:
             yield from [None] * self.draw.choice([1, 2, 15])
             again = [self.worker.read(copy.part, place) for place in copy.places]
             assert again == entries, "a step wrote to what was being copied"
-            sound = self.transfers.end_export(copy)
-            for block_hash, entry, ok in zip(copy.hashes, entries, sound, strict=True):
+            valid = self.transfers.end_export(copy)
+            for block_hash, entry, ok in zip(copy.hashes, entries, valid, strict=True):
                 if ok:
                     assert copy.part == "state" or self.worker.nan_token not in entry
                     self.store[copy.part, block_hash] = entry
@@ -48,13 +48,13 @@ class FakeTransferWorker:
         while recurrent and end and ("state", fetch.hashes[end - 1]) not in self.store:
             end -= 1
         blocks = fetch.found
-        while blocks < end and (yield from self._bring("block", fetch.hashes[blocks])):
+        while blocks < end and (yield from self._import_entry("block", fetch.hashes[blocks])):
             blocks += 1
         if recurrent and fetch.usable < end <= blocks:
-            yield from self._bring("state", fetch.hashes[end - 1])
+            yield from self._import_entry("state", fetch.hashes[end - 1])
         self.transfers.end_fetch(fetch, blocks)
 
-    def _bring(self, part, block_hash):
+    def _import_entry(self, part, block_hash):
         yield
         entry = self.store.get((part, block_hash))
         if entry is None or not (copy := self.transfers.begin_import(part, [block_hash])):
@@ -67,5 +67,7 @@ class FakeTransferWorker:
 
 
 class FakeStore(dict):
+    """The entries of the fake tier, with a count of those that were imported."""
+
     def __init__(self):
         self.imported = Counter()

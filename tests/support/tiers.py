@@ -32,14 +32,14 @@ def file_of(folder, key):
 
 
 class KnownTiers(Tiers):
-    """Each key's payload follows from the key."""
+    """Tiers in which each payload is derived from its key, so that every read can be checked."""
 
     async def store(self, keys, size=SIZE):
         self.put(entries_of(keys, size))
         await self.flush()
 
     async def run_length(self, keys, size=SIZE):
-        """How many of `keys` come back. Each must be right."""
+        """Return how many leading `keys` are found, and check the payload of each."""
         found = await self.get(keys, size)
         assert found == payloads_of(keys[: len(found)], size)
         return len(found)
@@ -55,6 +55,6 @@ async def opened(**plan):
 
 
 async def fill(keys, **plan):
-    """As an earlier server would have left the tier."""
+    """Store `keys` and close the tiers, as an earlier server would have done."""
     async with opened(**plan) as tiers:
         await tiers.store(keys)

@@ -19,7 +19,10 @@ def pytest_pyfunc_call(pyfuncitem):
 
 @pytest.fixture
 def warnings(caplog):
-    """Call it for the warnings so far. Nothing may be worse, such as a callback that raised."""
+    """A function that returns the warnings so far.
+
+    The test fails if anything is logged at a higher level, such as a callback's exception.
+    """
     yield lambda: [r.getMessage() for r in caplog.records if r.levelno >= logging.WARNING]
     assert not [r for r in caplog.get_records("call") if r.levelno > logging.WARNING]
 

@@ -1,4 +1,4 @@
-"""The folder: its format, its cap, and its neighbours."""
+"""The disk tier: its format, its size cap, and sharing its folder with other servers and files."""
 
 import errno
 import os
@@ -29,12 +29,12 @@ async def test_the_stored_sample_opens(tmp_path):
         assert await tiers.get([SAMPLE_KEY], len(SAMPLE_PAYLOAD)) == [SAMPLE_PAYLOAD]
 
 
-def test_every_flipped_bit_and_every_cut_is_noticed():
-    sound = header_of(SAMPLE_KEY, SAMPLE_PAYLOAD) + SAMPLE_PAYLOAD
-    assert sound == file_of(SAMPLE, SAMPLE_KEY).read_bytes()
-    number = int.from_bytes(sound)
-    flipped = [(number ^ 1 << bit).to_bytes(len(sound)) for bit in range(8 * len(sound))]
-    for stored in [*flipped, *(sound[:end] for end in range(len(sound))), sound + b"\0"]:
+def test_every_flipped_bit_and_every_truncation_is_detected():
+    valid = header_of(SAMPLE_KEY, SAMPLE_PAYLOAD) + SAMPLE_PAYLOAD
+    assert valid == file_of(SAMPLE, SAMPLE_KEY).read_bytes()
+    number = int.from_bytes(valid)
+    flipped = [(number ^ 1 << bit).to_bytes(len(valid)) for bit in range(8 * len(valid))]
+    for stored in [*flipped, *(valid[:end] for end in range(len(valid))), valid + b"\0"]:
         with pytest.raises(CorruptEntry):
             payload_of(SAMPLE_KEY, stored, len(SAMPLE_PAYLOAD))
 
@@ -52,7 +52,7 @@ def test_every_flipped_bit_and_every_cut_is_noticed():
     ],
     ids=["flipped", "cut", "longer", "empty", "size", "key", "version"],
 )
-async def test_an_unsound_entry_is_a_miss_and_one_warning(tmp_path, damage, is_kept, warnings):
+async def test_a_corrupt_entry_is_a_miss_and_one_warning(tmp_path, damage, is_kept, warnings):
     async with opened(folder=tmp_path) as tiers:
         await tiers.store(A + B)
         for path in (file_of(tmp_path, A[2]), file_of(tmp_path, B[1])):
@@ -197,7 +197,7 @@ async def test_a_small_disk_keeps_some_free_space(tmp_path, monkeypatch, warning
 
 
 @pytest.mark.full
-async def test_a_killed_writer_leaves_only_sound_entries(tmp_path, warnings):
+async def test_a_killed_writer_leaves_only_valid_entries(tmp_path, warnings):
     program = """
 import asyncio, pathlib, sys
 from tests.support.tiers import entries_of, keys_of, opened

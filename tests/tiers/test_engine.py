@@ -1,4 +1,4 @@
-"""Blocks leave real workers and come back, and no tier can change a token."""
+"""Real workers store blocks in the tiers and load them again, and no tier changes a token."""
 
 import asyncio
 import random
@@ -31,12 +31,12 @@ def tiered(model, **options):
 
 
 def run_long(rig, salt="shared"):
-    """What it gives, and how many tokens were not computed."""
+    """Run the long request, and return its result and its number of cached tokens."""
     (stream,) = streams = rig.submit([LONG], salt)
     return rig.finish(streams), stream.outputs[0].cached_tokens
 
 
-def test_redis_gives_blocks_back_and_its_death_changes_nothing(
+def test_redis_serves_hits_and_killing_it_changes_no_token(
     tiny_model, undisturbed, tmp_path, caplog
 ):
     with (
@@ -207,7 +207,7 @@ def test_nothing_of_a_failed_step_is_stored(tiny_model, tmp_path, kind):
 
 
 @pytest.mark.full
-def test_a_stopped_redis_holds_up_no_running_stream(tiny_model, undisturbed, tmp_path):
+def test_a_stopped_redis_delays_no_running_stream(tiny_model, undisturbed, tmp_path):
     with (
         RedisServer(tmp_path) as redis,
         tiered(tiny_model, kv_remote_url=redis.url, kv_tier_timeout=300) as rig,
@@ -222,7 +222,7 @@ def test_a_stopped_redis_holds_up_no_running_stream(tiny_model, undisturbed, tmp
 
 
 @pytest.mark.full
-def test_a_hang_is_still_a_hang_with_its_stacks(tiny_model):
+def test_a_hang_is_reported_with_its_stacks_when_a_tier_is_on(tiny_model):
     with tiered(
         tiny_model, kv_offloading_size=0.1, step_timeout=2, inject_fault="hang:step=3"
     ) as rig:
@@ -233,7 +233,7 @@ def test_a_hang_is_still_a_hang_with_its_stacks(tiny_model):
 
 
 @pytest.mark.full
-def test_a_tier_that_trickles_is_left(tiny_model, monkeypatch, caplog):
+def test_a_fetch_from_a_slow_tier_is_cut_short(tiny_model, monkeypatch, caplog):
     async def get_slowly(tiers, keys, size, get=Tiers.get):
         await asyncio.sleep(0.3 * tiers.timeout)
         return await get(tiers, keys, size)

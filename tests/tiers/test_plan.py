@@ -90,7 +90,7 @@ def test_the_offloading_connector(warnings):
     assert ignored(warnings) == ["kv_port", "block_size"]
 
 
-def test_a_memory_tier_is_cut_to_the_machine(warnings):
+def test_a_memory_tier_larger_than_free_memory_is_reduced(warnings):
     assert plan(kv_offloading_size=100).memory_bytes == 32 * GIB
     (notice,) = warnings()
     assert "from 100 to 32.0 GiB" in notice
@@ -162,7 +162,7 @@ def test_refusals_name_the_cause_and_no_password(transfer, cause, warnings):
         "unix://:a@/hunter2@/socket",
     ],
 )
-def test_a_bad_url_is_refused_unseen(url):
+def test_a_bad_url_is_refused_without_showing_its_password(url):
     with pytest.raises(ConfigError, match="--kv-remote-url") as raised:
         plan(kv_remote_url=url)
     assert "hunter2" not in str(raised.value)

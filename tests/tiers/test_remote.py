@@ -1,4 +1,4 @@
-"""A real Redis, well and unwell."""
+"""The Redis tier against a real server, both healthy and failing."""
 
 import asyncio
 import re
@@ -98,7 +98,7 @@ async def test_damaged_values_are_misses(server, warnings):
 
 
 @pytest.mark.full
-async def test_a_stopped_server_is_skipped_and_forgets_no_removal(server, warnings, clock):
+async def test_a_stopped_server_is_skipped_and_its_removals_are_retried(server, warnings, clock):
     async with opened(remote_url=server.url) as tiers:
         await tiers.store(A + B)
         server.stop()

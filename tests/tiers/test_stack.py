@@ -1,4 +1,4 @@
-"""The tiers as one store: what comes back, in what order, and under which faults."""
+"""The tiers as one store: reads, eviction order, and behaviour under faults."""
 
 import asyncio
 import errno
@@ -18,7 +18,7 @@ from tests.support.tiers import NAMESPACE, SIZE, A, B, C, entries_of, file_of, f
 
 @pytest.fixture
 def hold(monkeypatch):
-    """Makes methods of the disk wait until the event that it returns is set."""
+    """A function that makes `DiskStore` methods block until the event that it returns is set."""
     gate = threading.Event()
     gate.calls = []  # the names of the methods that have reached it
 
@@ -63,8 +63,8 @@ async def test_memory_evicts_the_tail_of_the_least_used_prefix():
         assert tiers.stats()["memory"].dropped == 1
 
 
-async def test_memory_gives_way_when_the_machine_runs_short(monkeypatch, warnings):
-    monkeypatch.setattr(memory, "_BYTES_BETWEEN_LOOKS", SIZE)
+async def test_the_memory_tier_shrinks_when_the_machine_is_short_of_memory(monkeypatch, warnings):
+    monkeypatch.setattr(memory, "_MEMORY_CHECK_BYTES", SIZE)
     async with opened(memory_bytes=100 * SIZE) as tiers:
         await tiers.store(A)
         monkeypatch.setattr(memory, "host_memory", lambda: (9 * SIZE, 100 * SIZE))
@@ -95,14 +95,14 @@ async def test_what_a_shared_tier_lost_is_written_again_from_memory(tmp_path):
 @pytest.mark.parametrize("memory_bytes", [0, 3 * SIZE])
 @pytest.mark.parametrize("seed", range(4))
 async def test_any_history_agrees_with_a_dictionary(tmp_path, seed, memory_bytes, warnings):
-    chance, model = random.Random(seed), {}
+    rng, model = random.Random(seed), {}
     keys = A + keys_of("other", 3, b"model-02")
     async with opened(folder=tmp_path, memory_bytes=memory_bytes) as tiers:
         for _ in range(150):
-            some = chance.sample(keys, chance.randint(0, 4))
-            match chance.choice(["put"] * 4 + ["get"] * 3 + ["delete", "has", "touch", "clear"]):
+            some = rng.sample(keys, rng.randint(0, 4))
+            match rng.choice(["put"] * 4 + ["get"] * 3 + ["delete", "has", "touch", "clear"]):
                 case "put":
-                    entries = [(key, chance.randbytes(SIZE)) for key in some]
+                    entries = [(key, rng.randbytes(SIZE)) for key in some]
                     tiers.put(entries)
                     model.update(entries)
                 case "get":
@@ -166,7 +166,7 @@ async def test_a_stuck_disk_is_skipped_until_it_answers(
         await until(lambda: tiers.stats()["disk"].up)
         assert await tiers.run_length(B) == 0
         await until(lambda: not file_of(tmp_path, B[0]).exists())
-        monkeypatch.setattr(backoff, "CALM_SECONDS", 0)
+        monkeypatch.setattr(backoff, "RECOVERY_SECONDS", 0)
         assert await tiers.run_length(A) == 4
         gate.clear()
         gate.calls.clear()

@@ -1,4 +1,4 @@
-"""Who waits for a fetch, and who does not."""
+"""Which requests wait for a fetch from the tiers, and which are scheduled meanwhile."""
 
 from llmkit.engine.limits import Limits
 from llmkit.engine.request import Request, TokenParams
@@ -14,22 +14,22 @@ def scheduler_with(prompts, blocks):
     return scheduler, scheduler.prefixes.transfers
 
 
-def arrive(transfers):
+def complete_fetch(transfers):
     fetch = transfers.unstarted.popleft()
     transfers.end_import(transfers.begin_import("block", fetch.hashes))
     transfers.end_fetch(fetch, len(fetch.hashes))
 
 
-def test_twins_share_a_fetch_and_others_pass_them():
+def test_equal_prompts_share_a_fetch_and_other_requests_run_meanwhile():
     scheduler, transfers = scheduler_with({"a": [1] * 41, "b": [1] * 41, "c": [2]}, blocks=15)
     scheduler.schedule()
     assert [request.id for request in scheduler.running] == ["c"] and transfers.fetching == 1
-    arrive(transfers)
+    complete_fetch(transfers)
     assert scheduler.schedule().starts.tolist() == [40, 40]
 
 
 def test_fetches_do_not_evict_each_other():
     scheduler, transfers = scheduler_with({"a": [1] * 41, "b": [2] * 41}, blocks=15)
     assert scheduler.schedule() is None and transfers.fetching == 1
-    arrive(transfers)
+    complete_fetch(transfers)
     assert scheduler.schedule().starts.tolist() == [40] and not transfers.fetching

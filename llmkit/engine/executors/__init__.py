@@ -7,7 +7,7 @@ from llmkit.engine.executors.local import LocalExecutor
 
 
 def open_executors(config: EngineConfig, checkpoint: Checkpoint) -> list[Executor]:
-    """One for each replica."""
+    """Create one executor for each replica."""
     if config.scaling.distributed_executor_backend == "ray":
         from llmkit.engine.executors.ray.executor import RayCluster
 

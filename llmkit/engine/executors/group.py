@@ -1,4 +1,4 @@
-"""One generation of workers: they start together, and when one fails they all go."""
+"""One generation of workers. They start together, and when one fails all are stopped."""
 
 import asyncio
 import contextlib
@@ -20,24 +20,29 @@ from llmkit.util.progress_board import Phase
 
 T = TypeVar("T")
 
-_ECHO_WAIT = 0.05  # for the cause behind an error in a collective
-_EXIT_WAIT = 5.0  # for the status of a process that has closed its socket
+# An error in a collective may be a secondary error, so the rank that caused it gets this long to
+# show its own failure.
+_ROOT_CAUSE_WAIT = 0.05
+_EXIT_WAIT = 5.0  # for the exit status of a process that has closed its socket
 _REAP_WAIT = 30.0
 
 
 class WorkersFailed(Exception):
-    """`WorkerGroup.examine` tells why."""
+    """A worker has crashed, raised an error or hung. `WorkerGroup.examine` finds the cause."""
 
 
 class WorkerGroup:
-    """Every wait also watches every worker's exit, errors and progress."""
+    """Sends commands to the workers of one replica, and collects their replies.
+
+    While it waits, it also watches every worker for an exit, an error or a lack of progress.
+    """
 
     def __init__(
         self, workers: Sequence[Worker], config: RecoveryConfig, on_look: Callable[[], None]
     ) -> None:
         self.workers = workers
-        self.starting = True  # the deadlines of loading apply
-        self.held_up = False  # the workers may be waiting for the host, which is no hang
+        self.starting = True  # while true, the watchdog applies the timeout for loading
+        self.held_up = False  # the workers may be waiting for the host, which is not a hang
         self._loop = asyncio.get_running_loop()
         self._watchdog, self._on_look = Watchdog(config), on_look
         self._timer: asyncio.TimerHandle | None = None
@@ -51,9 +56,9 @@ class WorkerGroup:
         ]
         self._replies: list[deque[Reply]] = [deque() for _ in workers]
         self._awaited: deque[Callable[[list[Any]], None]] = deque()
-        self._owed = 0
+        self._other_waits = 0
         self._failures: dict[int, Failure] = {}
-        self._failed_ranks: dict[int, None] = {}  # in the order of their first sign
+        self._failed_ranks: dict[int, None] = {}  # in the order in which they failed
         self._hung_for: float | None = None
         self._fault: BaseException | None = None
         self.failed: asyncio.Future[None] = self._loop.create_future()
@@ -77,21 +82,22 @@ class WorkerGroup:
 
     @contextlib.contextmanager
     def owing(self) -> Iterator[None]:
-        """The workers owe something besides a reply, and may hang over that too."""
-        self._owed += 1
+        """Watch for hangs while the host waits for something other than a reply, such as a copy."""
+        self._other_waits += 1
         self._watch()
         try:
             yield
         finally:
-            self._owed -= 1
+            self._other_waits -= 1
             if not self._awaited:
                 self._watchdog.rest()
 
     def note_broken(self, rank: int) -> None:
+        """Fail the group, because the copy socket of `rank` has broken."""
         self._on_gone(rank, None)
 
     def abort(self, fault: BaseException) -> None:
-        """The host's own code has failed beside the steps. Every wait raises that."""
+        """Fail the group after an exception in a host task. Every wait then raises `fault`."""
         self._fault = self._fault or fault
         self._fail()
 
@@ -102,11 +108,13 @@ class WorkerGroup:
             link.send(data)
 
     async def ask(self, commands: Command | Sequence[Command]) -> list[Any]:
+        """Like `send`, but wait for the ranks' replies and return them."""
         replies: asyncio.Future[list[Any]] = self._loop.create_future()
         self.send(commands, replies.set_result)
         return await self.unless_failed(asyncio.shield(replies))
 
     async def unless_failed(self, work: Awaitable[T]) -> T:
+        """Await `work`. If the group fails first, cancel `work` and raise."""
         task = asyncio.ensure_future(work)
         try:
             either: list[asyncio.Future[Any]] = [task, self.failed]
@@ -118,10 +126,10 @@ class WorkerGroup:
             task.cancel()
 
     async def examine(self) -> tuple[Cause, list[RankReport]]:
-        """After a failure: its cause, and every rank's state, stacks and last output."""
+        """Return the cause of a failure, and every rank's state, stacks and last output."""
         only_errors = self._failures and len(self._failures) == len(self._failed_ranks)
         if only_errors and len(self.workers) > 1:
-            await asyncio.sleep(_ECHO_WAIT)
+            await asyncio.sleep(_ROOT_CAUSE_WAIT)
         gone = [self.workers[r].exited for r in self._failed_ranks if r not in self._failures]
         if gone:
             await asyncio.wait(gone, timeout=_EXIT_WAIT)
@@ -131,6 +139,7 @@ class WorkerGroup:
         return diagnose([reports[rank] for rank in order], self._hung_for), reports
 
     def report(self, rank: int, stack: str = "") -> RankReport:
+        """Describe the current state of one rank, for an incident."""
         worker = self.workers[rank]
         mark = worker.mark()
         return RankReport(
@@ -151,7 +160,7 @@ class WorkerGroup:
         )
 
     async def stop(self) -> list[int]:
-        """Kill and reap every worker. Returns the ranks that would not go."""
+        """Kill and reap every worker. Return the ranks that did not exit in time."""
         self._fail()
         for worker, link in zip(self.workers, self._links, strict=True):
             worker.kill()
@@ -170,7 +179,11 @@ class WorkerGroup:
             self._awaited.popleft()([replies.popleft() for replies in self._replies])
 
     def _on_host_error(self, rank: int, error: Exception) -> None:
-        """The step is lost, so recovery follows as after a crash. The report names the host."""
+        """Handle an exception that the host raised while it processed a reply.
+
+        The step is lost, so recovery follows as after a crash. The report says that the host
+        failed.
+        """
         failure = Failure(
             error=type(error).__name__,
             message=str(error),
@@ -193,13 +206,13 @@ class WorkerGroup:
     def _watch(self) -> None:
         if not self._timer and not self.failed.done():
             self._watchdog.rest()
-            self._timer = self._loop.call_later(self._watchdog.interval, self._look)
+            self._timer = self._loop.call_later(self._watchdog.interval, self._check_progress)
 
-    def _look(self) -> None:
-        if not (self._awaited or self._owed):
+    def _check_progress(self) -> None:
+        if not (self._awaited or self._other_waits):
             self._timer = None  # an idle engine has no timers
             return
-        self._timer = self._loop.call_later(self._watchdog.interval, self._look)
+        self._timer = self._loop.call_later(self._watchdog.interval, self._check_progress)
         if self.held_up:
             self._watchdog.rest()
         self._hung_for = self._watchdog.look(

@@ -1,4 +1,4 @@
-"""What the engine needs of whatever runs its ranks."""
+"""The interfaces that the engine requires of an executor and of its workers."""
 
 import asyncio
 import socket
@@ -10,23 +10,26 @@ from llmkit.util.progress_board import Mark
 
 
 class Worker(Protocol):
+    """The host's handle on one worker process, which may be local or remote."""
+
     host: str
-    pid: int  # only ever shown
+    pid: int  # only for display, since the process may be on another machine
     seat: RankPlacement
     connection: socket.socket  # for commands and their replies
-    copy_connection: socket.socket  # for cache blocks, which must not queue up before steps
-    exited: asyncio.Future[Exit]  # done once the process is reaped, or out of reach
+    copy_connection: socket.socket  # for cache blocks, so that they never delay a step
+    exited: asyncio.Future[Exit]  # done once the process is reaped, or is unreachable
 
     def mark(self) -> Mark:
-        """The latest state of its progress board."""
+        """Return the latest state of the worker's progress board."""
 
-    def is_stopped(self) -> bool: ...
+    def is_stopped(self) -> bool:
+        """Return whether the process is suspended, as by SIGSTOP or a debugger."""
 
     def stderr(self) -> str:
-        """The last lines that it wrote."""
+        """Return the last lines of the worker's output."""
 
     async def stacks(self) -> str:
-        """Its Python threads now, or as it died. Empty if it cannot tell."""
+        """Return the Python stacks, now or at the worker's death. Empty if they are unavailable."""
 
     def kill(self) -> None: ...
 
@@ -35,10 +38,10 @@ class Executor(Protocol):
     """Runs the ranks of one replica."""
 
     async def launch(self) -> list[Worker]:
-        """Start a worker for each rank. An LLMKitError means that another try is of no use."""
+        """Start a worker for each rank. An `LLMKitError` means that a retry would not help."""
 
     async def prepare(self) -> None:
-        """Do ahead of time what makes the next `launch` quick."""
+        """Start spare workers ahead of time, so that the next `launch` is quick."""
 
     async def close(self) -> None:
         """End whatever `prepare` left running."""

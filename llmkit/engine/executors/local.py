@@ -1,4 +1,4 @@
-"""Ranks as child processes of the host."""
+"""The executor that runs ranks as child processes of the host."""
 
 import asyncio
 import contextlib
@@ -35,8 +35,10 @@ _SPARE_POLLS = 6000
 
 
 class LocalExecutor:
+    """Runs the ranks of one replica on this machine, and can keep a spare worker for each."""
+
     def __init__(self, ranks: int, *, spares: bool, replica: int = 0, replicas: int = 1) -> None:
-        self._seats = [
+        self._placements = [
             RankPlacement(device=replica * ranks + rank, sharers=replicas * ranks)
             for rank in range(ranks)
         ]
@@ -47,17 +49,20 @@ class LocalExecutor:
         self._drop_broken_spares()
         self._start_spares(self._ranks)
         workers, self._spares = self._spares, []
-        for worker, seat in zip(workers, self._seats, strict=True):
+        for worker, seat in zip(workers, self._placements, strict=True):
             worker.seat = seat
-            worker.forget_oom_kills()
+            worker.reset_oom_baseline()
         return list(workers)
 
     async def prepare(self) -> None:
-        """Most of a worker's start is importing torch, which a spare has behind it."""
+        """Start the spare workers, and wait until they have finished their imports.
+
+        Importing torch takes most of a worker's start-up time, so a spare starts much sooner.
+        """
         self._drop_broken_spares()
         self._start_spares(self._wanted)
         for _ in range(_SPARE_POLLS):
-            if not any(s.mark().phase == Phase.STARTING and s.is_well() for s in self._spares):
+            if not any(s.mark().phase == Phase.STARTING and s.is_healthy() for s in self._spares):
                 return
             await asyncio.sleep(5 * _POLL)
 
@@ -74,26 +79,29 @@ class LocalExecutor:
             spare.exited.add_done_callback(functools.partial(self._replace_spare, spare))
 
     def _replace_spare(self, spare: "LocalWorker", _: object) -> None:
-        # One that died in its imports would only do so again.
+        # A spare that died during its imports is not replaced, since the next would die there too.
         if spare in self._spares and spare.mark().phase == Phase.IDLE:
             self._drop_broken_spares()
             self._start_spares(self._wanted)
 
     def _drop_broken_spares(self) -> None:
-        for spare in [spare for spare in self._spares if not spare.is_well()]:
+        for spare in [spare for spare in self._spares if not spare.is_healthy()]:
             spare.discard()
             self._spares.remove(spare)
 
 
 class WorkerProcess:
-    """It inherits its sockets and two nameless files, so a death leaves nothing behind."""
+    """A worker that runs as a child process.
+
+    It inherits its sockets and two anonymous files, so nothing is left behind when it dies.
+    """
 
     def __init__(
         self, steps: socket.socket, copies: socket.socket, environment: Mapping[str, str]
     ) -> None:
-        self.forget_oom_kills()
-        self._stacks = nameless_file()
-        with nameless_file() as board:
+        self.reset_oom_baseline()
+        self._stacks = anonymous_file()
+        with anonymous_file() as board:
             board.truncate(BOARD_BYTES)
             self._board = Board(board.fileno())
             inherited = [each.fileno() for each in (steps, copies, board, self._stacks)]
@@ -120,7 +128,8 @@ class WorkerProcess:
     def is_stopped(self) -> bool:
         return self._status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 
-    def is_well(self) -> bool:
+    def is_healthy(self) -> bool:
+        """Return whether the process is alive and not suspended."""
         return self._status() not in (None, psutil.STATUS_ZOMBIE) and not self.is_stopped()
 
     def stderr(self) -> str:
@@ -128,7 +137,7 @@ class WorkerProcess:
 
     async def stacks(self) -> str:
         # faulthandler answers the signal from C, even while another thread holds the GIL.
-        if self.mark().work and self.is_well():
+        if self.mark().work and self.is_healthy():
             before = seen = self._read_stacks()
             self._process.send_signal(signal.SIGUSR1)
             for _ in range(_STACK_POLLS):
@@ -142,12 +151,13 @@ class WorkerProcess:
     def kill(self) -> None:
         self._process.kill()
         self._stacks.close()
-        # The mapping holds a descriptor, which must not wait for the garbage collector.
+        # The board's memory map holds a file descriptor. Replace the board with a private copy, so
+        # that the descriptor is closed without waiting for the garbage collector.
         shared, self._board = self._board, Board()
         self._board.cells[:] = shared.cells
 
-    def forget_oom_kills(self) -> None:
-        """Those so far say nothing of how this process ends."""
+    def reset_oom_baseline(self) -> None:
+        """Ignore the OOM kills so far when deciding whether this process was OOM-killed."""
         self._oom_kills_before = _count_oom_kills()
 
     def _read_stacks(self) -> str:
@@ -175,8 +185,8 @@ class WorkerProcess:
         if code >= 0:
             return Exit(code=code)
         name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
-        starved = code == -signal.SIGKILL and _count_oom_kills() > self._oom_kills_before
-        return Exit(signal=name, by_oom_killer=starved)
+        oom_killed = code == -signal.SIGKILL and _count_oom_kills() > self._oom_kills_before
+        return Exit(signal=name, by_oom_killer=oom_killed)
 
     def _read_stderr(self) -> None:
         assert self._process.stdout
@@ -189,6 +199,8 @@ class WorkerProcess:
 
 
 class LocalWorker(WorkerProcess):
+    """A worker process that is connected to the host by two Unix socket pairs."""
+
     def __init__(self) -> None:
         self.host, self.seat = socket.gethostname(), RankPlacement()
         self.connection, steps = socket.socketpair()
@@ -197,19 +209,21 @@ class LocalWorker(WorkerProcess):
             super().__init__(steps, copies, {})
 
     def discard(self) -> None:
+        """Kill a worker that will not be used, and close its sockets."""
         self.kill()
         self.connection.close()
         self.copy_connection.close()
 
 
-def nameless_file() -> IO[bytes]:
+def anonymous_file() -> IO[bytes]:
+    """Open a temporary file that has no path, in memory where the system allows it."""
     if hasattr(os, "memfd_create"):  # needs no folder, so a full disk cannot stop a recovery
         return os.fdopen(os.memfd_create("llmkit"), "w+b")
     return tempfile.TemporaryFile()
 
 
 def _count_oom_kills() -> int:
-    """Kills by the kernel for lack of memory: in this container, or else on this machine."""
+    """Count the kernel's OOM kills in this container, or else on this machine."""
     for path in ("/sys/fs/cgroup/memory.events", "/proc/vmstat"):
         with contextlib.suppress(OSError):
             if found := re.search(r"^oom_kill (\d+)", Path(path).read_text(), re.MULTILINE):

@@ -1,4 +1,4 @@
-"""Runs in a rank's Ray actor: starts workers as child processes, and tells the host of them."""
+"""The agent in a rank's Ray actor, which starts workers and reports their state to the host."""
 
 import asyncio
 import functools
@@ -10,17 +10,17 @@ from msgspec.structs import replace
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.engine.executors.link import Link
 from llmkit.engine.executors.local import WorkerProcess
-from llmkit.engine.executors.ray.auth import AuthListener, break_when_cut
+from llmkit.engine.executors.ray.auth import AuthListener, set_peer_timeout
 from llmkit.engine.executors.ray.compatibility import find_models
 from llmkit.engine.executors.ray.messages import (
     Answer,
     Call,
-    Check,
-    Examine,
-    Invite,
+    CheckModel,
+    GetStacks,
     Kill,
-    Look,
-    Remark,
+    LogLine,
+    OpenPorts,
+    PollStates,
     Report,
     Request,
     Start,
@@ -32,20 +32,20 @@ from llmkit.errors import LLMKitError
 
 
 class Agent(logging.Handler):
-    """It serves one connection. When that closes or is cut, its workers end."""
+    """Serves one connection from the host, and kills its workers when that connection ends."""
 
     def __init__(self, address: str) -> None:
         super().__init__(logging.WARNING)
         self._address, self._loop = address, asyncio.get_running_loop()
         self._link = Link(Call, self._on_call)
         self._tasks: set[asyncio.Task[None]] = set()
-        self._doors: dict[int, list[AuthListener]] = {}
+        self._listeners: dict[int, list[AuthListener]] = {}
         self._workers: dict[int, WorkerProcess] = {}
-        self._told_stderr: dict[int, str] = {}
+        self._sent_stderr: dict[int, str] = {}
         self._model: tuple[Checkpoint, WeightGuard] | None = None
 
-    async def serve(self, connection: socket.socket, patience: float) -> None:
-        break_when_cut(connection, patience)
+    async def serve(self, connection: socket.socket, peer_timeout: float) -> None:
+        set_peer_timeout(connection, peer_timeout)
         logging.getLogger("llmkit").addHandler(self)
         try:
             await self._link.connect(connection)
@@ -56,8 +56,8 @@ class Agent(logging.Handler):
                 worker.kill()
 
     def emit(self, record: logging.LogRecord) -> None:
-        """A worker's warnings, and news of a download, belong in the host's log."""
-        self._loop.call_soon_threadsafe(self._send, Remark(text=record.getMessage()))
+        """Forward a log record, such as a worker's warning or a download notice, to the host."""
+        self._loop.call_soon_threadsafe(self._send, LogLine(text=record.getMessage()))
 
     def _send(self, report: Report) -> None:
         self._link.send(frame(report))
@@ -71,40 +71,40 @@ class Agent(logging.Handler):
             answer = await self._do(call.request)
         except LLMKitError as error:
             answer = Answer(refusal=str(error))
-        except Exception as error:  # or the host would wait for ever
+        except Exception as error:  # without an answer, the host would wait for ever
             answer = Answer(refusal=f"{type(error).__name__}: {error}.")
         self._send(replace(answer, number=call.number))
 
     async def _do(self, request: Request) -> Answer:
         match request:
-            case Check():
+            case CheckModel():
                 own = await asyncio.to_thread(self._check, request)
                 for worker in self._workers.values():
-                    worker.forget_oom_kills()
+                    worker.reset_oom_baseline()
                 return Answer(checkpoint=own)
-            case Invite(worker=number):
-                doors = self._doors[number] = [
+            case OpenPorts(worker=number):
+                listeners = self._listeners[number] = [
                     AuthListener(self._address),
                     AuthListener(self._address),
                 ]
-                return Answer(tickets=tuple(door.ticket for door in doors))
+                return Answer(auth_tokens=tuple(listener.auth_token for listener in listeners))
             case Start():
                 return Answer(pid=await self._start(request))
-            case Look():
+            case PollStates():
                 for number in self._workers:
-                    self._tell(number)
-            case Examine(worker=number):
+                    self._send_state(number)
+            case GetStacks(worker=number):
                 stacks = await self._workers[number].stacks()
-                self._tell(number)
+                self._send_state(number)
                 return Answer(text=stacks)
             case Kill(worker=number) if number in self._workers:
                 self._workers[number].kill()
                 await self._workers[number].exited
-                self._tell(number)
-                del self._workers[number], self._told_stderr[number]
+                self._send_state(number)
+                del self._workers[number], self._sent_stderr[number]
         return Answer()
 
-    def _check(self, request: Check) -> Checkpoint:
+    def _check(self, request: CheckModel) -> Checkpoint:
         if not self._model:
             own = find_models(request.model, request.draft, request.checkpoint)
             self._model = own, WeightGuard(own)
@@ -113,17 +113,17 @@ class Agent(logging.Handler):
         return own
 
     async def _start(self, request: Start) -> int:
-        doors, visible = self._doors.pop(request.worker), ",".join(request.gpus)
-        steps, copies = await asyncio.gather(*(door.admit() for door in doors))
+        listeners, visible = self._listeners.pop(request.worker), ",".join(request.gpus)
+        steps, copies = await asyncio.gather(*(listener.admit() for listener in listeners))
         with steps, copies:
             steps.setblocking(True)
             copies.setblocking(True)
             worker = WorkerProcess(steps, copies, {"CUDA_VISIBLE_DEVICES": visible})
         self._workers[request.worker] = worker
-        worker.exited.add_done_callback(functools.partial(self._tell, request.worker))
+        worker.exited.add_done_callback(functools.partial(self._send_state, request.worker))
         return worker.pid
 
-    def _tell(self, number: int, _: object = None) -> None:
+    def _send_state(self, number: int, _: object = None) -> None:
         if not (worker := self._workers.get(number)):
             return
         stderr = worker.stderr()
@@ -132,8 +132,8 @@ class Agent(logging.Handler):
                 worker=number,
                 mark=worker.mark(),
                 stopped=worker.is_stopped(),
-                stderr=None if stderr == self._told_stderr.get(number) else stderr,
+                stderr=None if stderr == self._sent_stderr.get(number) else stderr,
                 exit=worker.exited.result() if worker.exited.done() else None,
             )
         )
-        self._told_stderr[number] = stderr
+        self._sent_stderr[number] = stderr

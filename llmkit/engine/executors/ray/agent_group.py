@@ -1,4 +1,4 @@
-"""The agents of one replica, for as long as none of them is lost, and their spare workers."""
+"""The agents of one replica, and their spare workers."""
 
 import asyncio
 import contextlib
@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
 from llmkit.config.engine import RecoveryConfig
-from llmkit.engine.executors.ray.messages import Check, Greeting, Node
+from llmkit.engine.executors.ray.messages import AgentInfo, CheckModel, Node
 from llmkit.engine.executors.ray.remote import Refused, RemoteAgent, RemoteWorker, Unreachable
 from llmkit.engine.messages import RankPlacement
 from llmkit.util.progress_board import Phase
@@ -27,32 +27,37 @@ class RankAgent:
         self._starting: asyncio.Task[None] | None = None
 
     async def spare(self) -> RemoteWorker:
-        """A start goes on if its caller is cancelled, so that no worker is left unowned."""
-        if not (self._spare and self._spare.is_well()):
+        """Return a healthy spare worker, and start one if there is none.
+
+        The start continues if the caller is cancelled, so that no worker is left without an owner.
+        """
+        if not (self._spare and self._spare.is_healthy()):
             self._begin()
         while self._starting:
             await asyncio.shield(self._starting)
         assert self._spare
         return self._spare
 
-    def hand_over(self) -> RemoteWorker:
+    def take_spare(self) -> RemoteWorker:
+        """Return the spare worker, which the caller owns from now on."""
         assert self._spare
         worker, self._spare = self._spare, None
         return worker
 
     def close(self) -> None:
         if self._spare:
-            self.hand_over().discard()
+            self.take_spare().discard()
         if self._starting:
             self._starting.cancel()
         self.agent.close("it was released")
 
     def _begin(self) -> None:
         if self._spare:
-            self.hand_over().discard()
+            self.take_spare().discard()
         if not self._starting:
             self._starting = asyncio.create_task(self._start())
-            # Whoever next needs a worker meets the same error.
+            # The exception is ignored here, because the next caller that needs a worker gets the
+            # same error.
             self._starting.add_done_callback(lambda task: task.cancelled() or task.exception())
 
     async def _start(self) -> None:
@@ -63,45 +68,50 @@ class RankAgent:
         spare.exited.add_done_callback(lambda _: self._replace(spare))
 
     def _replace(self, spare: RemoteWorker) -> None:
-        # One that died in its imports would only do so again.
+        # A spare that died during its imports is not replaced, since the next would die there too.
         if spare is self._spare and spare.mark().phase == Phase.IDLE and not self.agent.lost:
             self._begin()
 
 
 class AgentGroup:
+    """The agents of one placement of a replica. When one is lost, the whole group is replaced."""
+
     def __init__(
-        self, greetings: Sequence[Greeting], config: RecoveryConfig, release: Callable[[], None]
+        self, infos: Sequence[AgentInfo], config: RecoveryConfig, release: Callable[[], None]
     ) -> None:
-        self.unfit: Node | None = None  # the one that refused
+        self.unusable: Node | None = None  # the node that refused a request
         self._release = release
-        self._berths = [
-            RankAgent(RemoteAgent(greeting, config), gpus) for greeting, gpus in line_up(greetings)
+        self._ranks = [
+            RankAgent(RemoteAgent(info, config), gpus) for info, gpus in assign_ranks(infos)
         ]
 
     @property
     def nodes(self) -> list[Node]:
-        """One for each rank."""
-        return [berth.agent.node for berth in self._berths]
+        """The node of each rank, in rank order."""
+        return [rank.agent.node for rank in self._ranks]
 
     @property
     def lost(self) -> list[Node]:
-        return [berth.agent.node for berth in self._berths if berth.agent.lost]
+        return [rank.agent.node for rank in self._ranks if rank.agent.lost]
 
     async def connect(self) -> None:
-        await self._on_each(lambda berth: berth.agent.connect())
+        await self._on_each(lambda rank: rank.agent.connect())
 
-    async def launch(self, check: Check, ranks_by_node: Counter[Node]) -> list[RemoteWorker]:
-        """Raises Unreachable or Refused."""
+    async def launch(self, check: CheckModel, ranks_by_node: Counter[Node]) -> list[RemoteWorker]:
+        """Check the model on every node, and return a worker for each rank.
 
-        async def get_ready(berth: RankAgent) -> RemoteWorker:
-            await berth.spare()  # first, so that it imports while the model is checked
-            own = (await berth.agent.ask(check)).checkpoint
-            await berth.spare()
-            worker, agent = berth.hand_over(), berth.agent
+        Raises `Unreachable` or `Refused`.
+        """
+
+        async def get_ready(rank: RankAgent) -> RemoteWorker:
+            await rank.spare()  # started first, so that its imports overlap with the model check
+            own = (await rank.agent.ask(check)).checkpoint
+            await rank.spare()
+            worker, agent = rank.take_spare(), rank.agent
             on_error.callback(worker.discard)
             worker.seat = RankPlacement(
                 address=agent.node.address,
-                device=berth.gpus.index(agent.gpu) if agent.gpu else 0,
+                device=rank.gpus.index(agent.gpu) if agent.gpu else 0,
                 sharers=ranks_by_node[agent.node],
                 checkpoint=own,
             )
@@ -113,27 +123,28 @@ class AgentGroup:
         return workers
 
     async def prepare(self) -> None:
+        """Start the spare workers, and wait until they have finished their imports."""
         with contextlib.suppress(Unreachable, Refused):  # the next launch deals with it
             spares = await self._on_each(RankAgent.spare)
             for _ in range(_SPARE_POLLS):
-                if not any(s.mark().phase == Phase.STARTING and s.is_well() for s in spares):
+                if not any(s.mark().phase == Phase.STARTING and s.is_healthy() for s in spares):
                     return
                 await asyncio.sleep(_POLL)
 
     def close(self) -> None:
-        for berth in self._berths:
-            berth.close()
+        for rank in self._ranks:
+            rank.close()
         self._release()
 
     async def _on_each(self, work: Callable[[RankAgent], Awaitable[T]]) -> list[T]:
-        async def run(berth: RankAgent) -> T:
+        async def run(rank: RankAgent) -> T:
             try:
-                return await work(berth)
+                return await work(rank)
             except Refused:
-                self.unfit = berth.agent.node
+                self.unusable = rank.agent.node
                 raise
 
-        tasks = [asyncio.create_task(run(berth)) for berth in self._berths]
+        tasks = [asyncio.create_task(run(rank)) for rank in self._ranks]
         try:
             return await asyncio.gather(*tasks)
         finally:
@@ -141,17 +152,12 @@ class AgentGroup:
                 task.cancel()
 
 
-def line_up(greetings: Sequence[Greeting]) -> list[tuple[Greeting, list[str]]]:
-    """In the order of ranks, each with the GPUs that it may see.
+def assign_ranks(infos: Sequence[AgentInfo]) -> list[tuple[AgentInfo, list[str]]]:
+    """Sort the agents into rank order, and pair each with the GPUs that it may see.
 
-    A node's ranks are neighbours, so that a stage stays on one node where it can. They see each
-    other's GPUs, which NCCL needs to use the links between them.
+    The ranks of a node are consecutive, so that a pipeline stage stays on one node where it can.
+    They see each other's GPUs, which NCCL needs in order to use the links between them.
     """
-    sizes = Counter(greeting.node for greeting in greetings)
-    ordered = sorted(
-        greetings, key=lambda g: (-sizes[g.node], g.node.address, g.node.id, g.gpu or "")
-    )
-    return [
-        (greeting, [g.gpu for g in ordered if g.gpu and g.node == greeting.node])
-        for greeting in ordered
-    ]
+    sizes = Counter(info.node for info in infos)
+    ordered = sorted(infos, key=lambda g: (-sizes[g.node], g.node.address, g.node.id, g.gpu or ""))
+    return [(info, [g.gpu for g in ordered if g.gpu and g.node == info.node]) for info in ordered]

@@ -9,18 +9,20 @@ import socket
 import msgspec
 
 _TOKEN_BYTES = 32
-_MOST_CALLERS = 64  # that have yet to show a token; the oldest makes way
+_MAX_CALLERS = 64  # connections that have not sent a token yet; above this, the oldest is closed
 _KEEPALIVE_SECONDS = 30  # keeps a firewall from forgetting an idle connection
-_LONGEST_PATIENCE = 86_400
+_MAX_PEER_TIMEOUT = 86_400
 
 
 class AuthToken(msgspec.Struct, frozen=True, kw_only=True):
+    """The address and port of an `AuthListener`, and the one-time secret that it accepts."""
+
     address: str
     port: int
     token: bytes
 
     def __repr__(self) -> str:
-        return f"Ticket({self.address}, {self.port})"
+        return f"AuthToken({self.address}, {self.port})"
 
 
 class AuthListener:
@@ -30,9 +32,12 @@ class AuthListener:
         self._listener = socket.create_server((address, 0), family=_family(address))
         self._listener.setblocking(False)
         port = self._listener.getsockname()[1]
-        self.ticket = AuthToken(address=address, port=port, token=secrets.token_bytes(_TOKEN_BYTES))
+        self.auth_token = AuthToken(
+            address=address, port=port, token=secrets.token_bytes(_TOKEN_BYTES)
+        )
 
     async def admit(self) -> socket.socket:
+        """Return the first connection that sends the right token, and stop listening."""
         admitted: asyncio.Future[socket.socket] = asyncio.get_running_loop().create_future()
         accepting = asyncio.create_task(self._accept(admitted))
         try:
@@ -45,50 +50,57 @@ class AuthListener:
             self._listener.close()
 
     async def _accept(self, admitted: asyncio.Future[socket.socket]) -> socket.socket:
-        """Callers are heard side by side, so that a silent one holds up no other."""
+        """Accept connections and check them concurrently, so that a silent one delays no other."""
         callers: list[asyncio.Task[None]] = []
         try:
             while True:
                 with contextlib.suppress(ConnectionError):
                     caller, _ = await asyncio.get_running_loop().sock_accept(self._listener)
-                    callers.append(asyncio.create_task(self._hear(caller, admitted)))
-                    await asyncio.sleep(0)  # a task that never began would not close its socket
+                    callers.append(asyncio.create_task(self._check_token(caller, admitted)))
+                    # Let the task start, since one that is cancelled before it starts would not
+                    # close its socket.
+                    await asyncio.sleep(0)
                 callers = [task for task in callers if not task.done()]
-                if len(callers) > _MOST_CALLERS:
+                if len(callers) > _MAX_CALLERS:
                     callers.pop(0).cancel()
         finally:
             for task in callers:
                 task.cancel()
 
-    async def _hear(self, caller: socket.socket, admitted: asyncio.Future[socket.socket]) -> None:
+    async def _check_token(
+        self, caller: socket.socket, admitted: asyncio.Future[socket.socket]
+    ) -> None:
         loop, shown = asyncio.get_running_loop(), b""
         with caller, contextlib.suppress(OSError):
             while len(shown) < _TOKEN_BYTES:
                 if not (more := await loop.sock_recv(caller, _TOKEN_BYTES - len(shown))):
                     return
                 shown += more
-            if secrets.compare_digest(shown, self.ticket.token) and not admitted.done():
+            if secrets.compare_digest(shown, self.auth_token.token) and not admitted.done():
                 _tune(caller)
                 admitted.set_result(socket.socket(fileno=caller.detach()))
 
 
-async def enter(ticket: AuthToken) -> socket.socket:
-    """Raises OSError. It has no time limit of its own."""
-    loop, connection = asyncio.get_running_loop(), socket.socket(_family(ticket.address))
+async def connect_with_token(auth_token: AuthToken) -> socket.socket:
+    """Connect to an `AuthListener` and send its token. Raises `OSError`, and has no timeout."""
+    loop, connection = asyncio.get_running_loop(), socket.socket(_family(auth_token.address))
     try:
         connection.setblocking(False)
         _tune(connection)
-        await loop.sock_connect(connection, (ticket.address, ticket.port))
-        await loop.sock_sendall(connection, ticket.token)
+        await loop.sock_connect(connection, (auth_token.address, auth_token.port))
+        await loop.sock_sendall(connection, auth_token.token)
     except BaseException:
         connection.close()
         raise
     return connection
 
 
-def break_when_cut(connection: socket.socket, patience: float) -> None:
-    """Have the kernel end it once the peer's kernel is silent. A paused peer is not cut off."""
-    milliseconds = math.ceil(1000 * min(patience, _LONGEST_PATIENCE))
+def set_peer_timeout(connection: socket.socket, peer_timeout: float) -> None:
+    """Make the kernel close the connection once the peer's machine stops answering.
+
+    A peer process that is only paused stays connected, because its kernel still answers.
+    """
+    milliseconds = math.ceil(1000 * min(peer_timeout, _MAX_PEER_TIMEOUT))
     _set(connection, TCP_KEEPIDLE=1, TCP_KEEPINTVL=1, TCP_USER_TIMEOUT=milliseconds)
 
 

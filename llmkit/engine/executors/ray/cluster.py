@@ -14,19 +14,19 @@ from pathlib import Path
 
 from llmkit.config.engine import check_ray_address
 from llmkit.engine.executors.link import Link
-from llmkit.engine.executors.local import nameless_file
-from llmkit.engine.executors.ray.messages import News, Place, Release, Setback
+from llmkit.engine.executors.local import anonymous_file
+from llmkit.engine.executors.ray.messages import DriverReply, Place, PlacementFailed, Release
 from llmkit.engine.wire import frame
 from llmkit.errors import ConfigError
 from llmkit.util.children import child_environment
 
-_EXIT_WAIT = 15.0  # the driver gives itself less
+_EXIT_WAIT = 15.0  # longer than the driver's own shutdown timeout
 _POLL = 0.02
 _LAST_BYTES = 2000
 _ALWAYS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_AUTO_CONNECT": "0"}
 _OWN_CLUSTER = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray to loopback
-    "RAY_AUTH_MODE": "token",  # and this keeps out the machine's other users
+    "RAY_AUTH_MODE": "token",  # keeps out the machine's other users
     "RAY_worker_niceness": "0",
 }
 
@@ -39,7 +39,10 @@ def require_ray() -> None:
 
 
 def find_address(chosen: str | None) -> str | None:
-    """In the order of `ray.init`. None means a cluster of llmkit's own."""
+    """Find the cluster's address, trying the same sources in the same order as `ray.init`.
+
+    None means that llmkit starts a cluster of its own.
+    """
     address = chosen
     if not address and (address := os.environ.get("RAY_ADDRESS")):
         check_ray_address(address, "RAY_ADDRESS")
@@ -47,19 +50,19 @@ def find_address(chosen: str | None) -> str | None:
         root = os.environ.get("RAY_TMPDIR") or (
             sys.platform == "linux" and os.environ.get("TMPDIR")
         )
-        with contextlib.suppress(OSError):  # `ray start` leaves this note
+        with contextlib.suppress(OSError):  # `ray start` writes this file
             address = Path(root or "/tmp", "ray", "ray_current_cluster").read_text().strip()
     return None if address == "local" else address or None
 
 
 class RayDriver:
-    """When it ends, for any reason, Ray ends every actor that it placed."""
+    """The child process that makes Ray's calls. If it ends, Ray ends every actor that it placed."""
 
     def __init__(self, address: str | None, cpus: int) -> None:
-        """Without an address it starts a cluster of `cpus`, however few cores there are."""
-        self._address, self._output = address, nameless_file()
-        self._news: dict[int, asyncio.Queue[News]] = {}
-        self._link = Link(News, self._on_news)
+        """Without an address, start a cluster with `cpus` CPUs, however few cores there are."""
+        self._address, self._output = address, anonymous_file()
+        self._replies: dict[int, asyncio.Queue[DriverReply]] = {}
+        self._link = Link(DriverReply, self._on_reply)
         self._connection, theirs = socket.socketpair()
         module, descriptor = "llmkit.engine.executors.ray.driver", theirs.fileno()
         with theirs:
@@ -80,41 +83,47 @@ class RayDriver:
     def has_ended(self) -> bool:
         return self._link.closed.done()
 
-    async def place(self, order: Place) -> asyncio.Queue[News]:
-        news = self._news[order.order] = asyncio.Queue()
+    async def place(self, request: Place) -> asyncio.Queue[DriverReply]:
+        """Send a placement request, and return the queue in which the driver's replies arrive."""
+        replies = self._replies[request.placement_id] = asyncio.Queue()
         await asyncio.shield(self._connected)
-        self._link.send(frame(order))
-        return news
+        self._link.send(frame(request))
+        return replies
 
-    def release(self, order: int) -> None:
-        self._news.pop(order, None)
-        self._link.send(frame(Release(order=order)))
+    def release(self, placement_id: int) -> None:
+        """End the actors of a placement, and free its resources."""
+        self._replies.pop(placement_id, None)
+        self._link.send(frame(Release(placement_id=placement_id)))
 
     async def close(self) -> None:
         await self._connected
         self._link.close(self._connection)
         await self._ended
 
-    def _on_news(self, news: News) -> None:
-        if news.order in self._news:
-            self._news[news.order].put_nowait(news)
+    def _on_reply(self, reply: DriverReply) -> None:
+        if reply.placement_id in self._replies:
+            self._replies[reply.placement_id].put_nowait(reply)
 
     async def _watch(self) -> None:
         await asyncio.shield(self._link.closed)
         deadline = time.monotonic() + _EXIT_WAIT
-        while self._process.poll() is None:  # an exit handler can have no thread to wait on
+        # Polled, because an exit handler cannot start a thread to wait in.
+        while self._process.poll() is None:
             if time.monotonic() > deadline:
                 self._process.kill()
             await asyncio.sleep(_POLL)
         where = f"at {self._address}" if self._address else "that llmkit starts"
         why = next(self._last_lines(), f"its driver ended with status {self._process.returncode}")
         text = f"The Ray cluster {where} cannot be used: {why.rstrip('.')}."
-        for order in self._news:
-            self._on_news(Setback(order=order, text=text))
+        for placement_id in self._replies:
+            self._on_reply(PlacementFailed(placement_id=placement_id, text=text))
         self._output.close()
 
     def _last_lines(self) -> Iterator[str]:
-        """Newest first. They say why it ended only if it chose to."""
+        """Return the driver's last lines of output, newest first.
+
+        They explain its end only if it exited with an error status, so otherwise there are none.
+        """
         size = os.fstat(self._output.fileno()).st_size
         tail = os.pread(self._output.fileno(), _LAST_BYTES, max(size - _LAST_BYTES, 0))
         lines = tail.decode(errors="replace").splitlines() if self._process.returncode > 0 else []
@@ -124,7 +133,7 @@ class RayDriver:
 def _environment(*, own_cluster: bool) -> dict[str, str]:
     rays = {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
     environment = child_environment() | rays | _ALWAYS
-    environment.pop("RAY_ADDRESS", None)  # it would win over --ray-address auto
+    environment.pop("RAY_ADDRESS", None)  # it would override --ray-address auto
     if own_cluster:
         environment |= _OWN_CLUSTER | {"RAY_AUTH_TOKEN": secrets.token_hex()}
     return environment

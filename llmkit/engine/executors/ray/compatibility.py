@@ -1,4 +1,4 @@
-"""Whether a node would compute what the host's own workers would: the same code, the same model."""
+"""Checks that a node has the same code and the same model as the host."""
 
 import functools
 import hashlib
@@ -18,10 +18,12 @@ from llmkit.errors import ModelError
 
 @functools.cache
 def build() -> dict[str, str]:
+    """Return the versions of the packages that affect outputs, and a hash of llmkit's source."""
     root, digest = Path(__file__).parents[3], hashlib.sha256()
     for path in sorted(root.rglob("*.py")):
         digest.update(path.read_bytes())
-    # What follows a plus names a variant, and a host needs no CUDA.
+    # A version's suffix, such as +cpu, is ignored: the host needs no CUDA build, even if the nodes
+    # do.
     packages = {
         name: versions().get(name, "missing").partition("+")[0]
         for name in ("llmkit", "torch", "numba", "transformers")
@@ -29,39 +31,44 @@ def build() -> dict[str, str]:
     return packages | {"llmkit's source": digest.hexdigest()[:12]}
 
 
-def differences(hosts: Mapping[str, str]) -> list[str]:
+def differences(host_build: Mapping[str, str]) -> list[str]:
+    """Describe each difference between this node's build and the host's."""
     own = build()
     return [
         f"{name} is {own.get(name)} there and {value} here"
-        for name, value in hosts.items()
+        for name, value in host_build.items()
         if own.get(name) != value
     ]
 
 
-def find_models(model: ModelConfig, draft: ModelConfig | None, hosts: Checkpoint) -> Checkpoint:
-    own = open_checkpoint(_locate(model, hosts))
-    _compare(own, hosts)
-    if draft and hosts.draft:
-        own = with_draft(own, _locate(draft, hosts.draft))
+def find_models(model: ModelConfig, draft: ModelConfig | None, on_host: Checkpoint) -> Checkpoint:
+    """Open this node's copy of the model and any draft model, and check that they match."""
+    own = open_checkpoint(_locate(model, on_host))
+    _compare(own, on_host)
+    if draft and on_host.draft:
+        own = with_draft(own, _locate(draft, on_host.draft))
         assert own.draft
-        _compare(own.draft, hosts.draft)
+        _compare(own.draft, on_host.draft)
     return own
 
 
-def _locate(config: ModelConfig, hosts: Checkpoint) -> ModelConfig:
-    """At the host's path, or else the same commit from the hub, with this node's own login."""
-    folder = Path(hosts.folder)
-    if all((folder / name).exists() for name in (CONFIG_FILE, *hosts.weights)):
-        return replace(config, model=hosts.folder, revision=None)
+def _locate(config: ModelConfig, on_host: Checkpoint) -> ModelConfig:
+    """Use the host's path if the model is there, or else the same commit from the hub.
+
+    A download uses this node's own login.
+    """
+    folder = Path(on_host.folder)
+    if all((folder / name).exists() for name in (CONFIG_FILE, *on_host.weights)):
+        return replace(config, model=on_host.folder, revision=None)
     is_snapshot = folder.parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", folder.name)
     if is_snapshot and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", config.model):
         return replace(config, revision=folder.name)
     raise ModelError(f"The model is not in {folder}: put it at the same path on every node.")
 
 
-def _compare(own: Checkpoint, hosts: Checkpoint) -> None:
-    names = own.weights.keys() | hosts.weights.keys()
-    changed = sorted(name for name in names if own.weights.get(name) != hosts.weights.get(name))
-    if changed or own.spec != hosts.spec:
+def _compare(own: Checkpoint, on_host: Checkpoint) -> None:
+    names = own.weights.keys() | on_host.weights.keys()
+    changed = sorted(name for name in names if own.weights.get(name) != on_host.weights.get(name))
+    if changed or own.spec != on_host.spec:
         path = Path(own.folder, changed[0] if changed else CONFIG_FILE)
         raise ModelError(f"{path} differs from the server's: copy the model again.")

@@ -1,4 +1,8 @@
-"""Makes Ray's calls for the host: `python -m` this module, a descriptor, an address and CPUs."""
+"""The driver process, which makes Ray's calls for the host.
+
+It runs as `python -m`, with three arguments: the descriptor of its socket to the host, the
+cluster's address (empty to start a cluster), and the number of CPUs for a cluster that it starts.
+"""
 
 import os
 import queue
@@ -16,15 +20,15 @@ from ray.util.scheduling_strategies import (
 
 from llmkit.engine.executors.ray.actor import RankActor
 from llmkit.engine.executors.ray.messages import (
-    Greeting,
-    News,
+    AgentInfo,
+    DriverReply,
+    DriverRequest,
     Node,
+    NodeReturned,
     NoRoom,
-    Order,
     Place,
     Placed,
-    Returned,
-    Setback,
+    PlacementFailed,
 )
 from llmkit.engine.wire import MessageDecoder, frame, receive_frame
 from llmkit.util.plural import counted
@@ -32,29 +36,32 @@ from llmkit.util.plural import counted
 _POLL = 0.1
 _CONNECT_WAIT = 5.0
 _SHUTDOWN_WAIT = 10.0
-_SMALLEST_STORE = 80 * 2**20  # llmkit puts nothing in it
+_SMALLEST_STORE = 80 * 2**20  # llmkit puts nothing in Ray's object store
 
 
 class HostConnection:
+    """The socket to the host. A thread queues its requests, and then None once it closes."""
+
     def __init__(self, connection: socket.socket) -> None:
-        self.orders: queue.SimpleQueue[Order | None] = queue.SimpleQueue()
+        self.requests: queue.SimpleQueue[DriverRequest | None] = queue.SimpleQueue()
         self._connection, self._lock = connection, threading.Lock()
         threading.Thread(target=self._read, daemon=True).start()
 
-    def send(self, news: News) -> None:
+    def send(self, reply: DriverReply) -> None:
         with self._lock:
-            self._connection.sendall(frame(news))
+            self._connection.sendall(frame(reply))
 
     def _read(self) -> None:
-        decode: MessageDecoder[Order] = MessageDecoder(Order)
+        decode: MessageDecoder[DriverRequest] = MessageDecoder(DriverRequest)
         try:
             while True:
-                self.orders.put(decode(receive_frame(self._connection)))
+                self.requests.put(decode(receive_frame(self._connection)))
         except ConnectionError:
             pass  # the host has gone
         finally:
-            self.orders.put(None)
-            # Ray may be stuck in a call. It clears away what a dead driver had made.
+            self.requests.put(None)
+            # Ray may be stuck in a call, so exit by force after a while. The cluster cleans up
+            # whatever a dead driver has created.
             threading.Event().wait(_SHUTDOWN_WAIT)
             os._exit(1)
 
@@ -62,64 +69,75 @@ class HostConnection:
 class ReplicaPlacement:
     """One placement group and its actors, on a thread of their own."""
 
-    def __init__(self, order: Place, host: HostConnection) -> None:
+    def __init__(self, request: Place, host: HostConnection) -> None:
         self.released = threading.Event()
-        self._order, self._host = order, host
+        self._request, self._host = request, host
         threading.Thread(target=self._run).start()
 
     def _run(self) -> None:
-        order, group = self._order, None
+        request, group = self._request, None
         try:
-            gpu = any(map(_has_gpu, ray.nodes())) if order.gpu is None else order.gpu
-            self._bundle = {"CPU": order.cpus} | ({"GPU": 1} if gpu else {})
+            gpu = any(map(_has_gpu, ray.nodes())) if request.gpu is None else request.gpu
+            self._bundle = {"CPU": request.cpus} | ({"GPU": 1} if gpu else {})
             group = self._ask_for_room()
             if self._wait_for_room(group):
-                actors = [self._start_actor(group, index) for index in range(order.ranks)]
+                actors = [self._start_actor(group, index) for index in range(request.ranks)]
                 self._host.send(self._greet(group, actors))
                 self.released.wait()
         except Exception as error:
-            self._host.send(Setback(order=order.order, text=f"Ray failed: {_last_line(error)}"))
+            self._host.send(
+                PlacementFailed(
+                    placement_id=request.placement_id, text=f"Ray failed: {_last_line(error)}"
+                )
+            )
         finally:
             if group:
                 ray.util.remove_placement_group(group)
 
     def _ask_for_room(self) -> Any:
-        order = self._order
-        avoided = ",".join(node.id for node in order.lost + order.unfit)
-        selectors = [{"ray.io/node-id": f"!in({avoided})"}] * order.ranks if avoided else None
-        bundles = [self._bundle] * order.ranks
+        request = self._request
+        avoided = ",".join(node.id for node in request.lost + request.unusable)
+        selectors = [{"ray.io/node-id": f"!in({avoided})"}] * request.ranks if avoided else None
+        bundles = [self._bundle] * request.ranks
         return ray.util.placement_group(bundles, "PACK", bundle_label_selector=selectors)
 
     def _wait_for_room(self, group: Any) -> bool:
-        """Meanwhile an autoscaler sees what is wanted, and a lost node may show that it is back."""
-        order, probes = self._order, None
+        """Wait until the group is placed, or return False if the host releases it first.
+
+        Meanwhile an autoscaler can see the pending group, and lost nodes are probed to find out
+        whether they are back.
+        """
+        request, probes = self._request, None
         while not self.released.wait(_POLL):
             if _is_placed(group):
                 return True
             if probes is None:
-                probes = {_probe(node): node for node in order.lost}
+                probes = {_probe(node): node for node in request.lost}
             for probe in ray.wait(list(probes), timeout=0)[0] if probes else []:
                 node = probes.pop(probe)
                 if _succeeded(probe):
-                    self._host.send(Returned(order=order.order, node=node))
-            self._host.send(NoRoom(order=order.order, text=self._describe_room()))
+                    self._host.send(NodeReturned(placement_id=request.placement_id, node=node))
+            self._host.send(NoRoom(placement_id=request.placement_id, text=self._describe_room()))
         return False
 
     def _describe_room(self) -> str:
-        """Ray's public calls give the size of each node, but what is free only as a total."""
-        order = self._order
-        avoided = {node.id for node in order.lost + order.unfit}
+        """Describe the resources that are needed, and those that the cluster has.
+
+        Ray's public API gives the size of each node, but the free resources only as a total.
+        """
+        request = self._request
+        avoided = {node.id for node in request.lost + request.unusable}
         nodes = [
             f"{node['NodeManagerAddress']} has {self._describe(node['Resources'])}"
             for node in ray.nodes()
             if node["Alive"] and node["NodeID"] not in avoided
         ]
-        nodes += [f"{node.address} cannot be reached" for node in order.lost]
-        nodes += [f"{node.address} cannot run the model" for node in order.unfit]
+        nodes += [f"{node.address} cannot be reached" for node in request.lost]
+        nodes += [f"{node.address} cannot run the model" for node in request.unusable]
         total, free = ray.cluster_resources(), ray.available_resources()
         used = {kind: total.get(kind, 0) - free.get(kind, 0) for kind in self._bundle}
         return (
-            f"llmkit needs {counted(order.ranks, 'rank')} of {self._describe(self._bundle)}; "
+            f"llmkit needs {counted(request.ranks, 'rank')} of {self._describe(self._bundle)}; "
             f"{', '.join(nodes)}; the cluster has {self._describe(used)} in use"
         )
 
@@ -133,13 +151,16 @@ class ReplicaPlacement:
         cpus, gpus = self._bundle["CPU"], self._bundle.get("GPU", 0)
         return _ACTOR.options(num_cpus=cpus, num_gpus=gpus, scheduling_strategy=strategy).remote()
 
-    def _greet(self, group: Any, actors: list[Any]) -> Placed | Setback:
-        order = self._order
-        calls = [actor.greet.remote(order.build) for actor in actors]
+    def _greet(self, group: Any, actors: list[Any]) -> Placed | PlacementFailed:
+        """Collect each actor's `AgentInfo`, and start the agents if every build matches."""
+        request = self._request
+        calls = [actor.greet.remote(request.build) for actor in actors]
         while ray.wait(calls, num_returns=len(calls), timeout=_POLL)[1]:
             if self.released.is_set() or not _is_placed(group):
-                return Setback(order=order.order, text="A node was lost as its rank started.")
-        greetings = []
+                return PlacementFailed(
+                    placement_id=request.placement_id, text="A node was lost as its rank started."
+                )
+        infos = []
         for index, call in enumerate(calls):
             try:
                 answer = ray.get(call)
@@ -150,11 +171,11 @@ class ReplicaPlacement:
             if isinstance(answer, str):
                 node = _node_of(group, index)
                 text = f"Node {node.address} needs the same build as this server: {answer}."
-                return Setback(order=order.order, text=text, unfit=node)
-            greetings.append(MessageDecoder[Greeting](Greeting)(answer))
+                return PlacementFailed(placement_id=request.placement_id, text=text, unusable=node)
+            infos.append(MessageDecoder[AgentInfo](AgentInfo)(answer))
         for actor in actors:
-            actor.serve.remote(order.patience)
-        return Placed(order=order.order, greetings=greetings)
+            actor.serve.remote(request.peer_timeout)
+        return Placed(placement_id=request.placement_id, infos=infos)
 
 
 def _has_gpu(node: dict[str, Any]) -> bool:
@@ -173,7 +194,7 @@ def _node_of(group: Any, index: int) -> Node:
 
 def _probe(node: Node) -> Any:
     strategy = NodeAffinitySchedulingStrategy(node.id, soft=False)
-    return _NOTHING.options(num_cpus=0, max_retries=0, scheduling_strategy=strategy).remote()
+    return _NO_OP.options(num_cpus=0, max_retries=0, scheduling_strategy=strategy).remote()
 
 
 def _succeeded(call: Any) -> bool:
@@ -189,13 +210,13 @@ def _last_line(error: Exception) -> str:
 
 
 _ACTOR = ray.remote(RankActor)
-_NOTHING = ray.remote(lambda: None)
+_NO_OP = ray.remote(lambda: None)
 
 
 def _join(address: str) -> None:
     if address != "auto":
         host, _, port = address.rpartition(":")
-        try:  # Ray would try for many minutes
+        try:  # Ray itself would keep retrying for many minutes
             socket.create_connection((host.strip("[]"), int(port)), _CONNECT_WAIT).close()
         except OSError as error:
             sys.exit(f"nothing answers there ({error.strerror or error})")
@@ -232,10 +253,10 @@ def main() -> None:
         _join(address)
     else:
         _start_own_cluster(int(cpus))
-    while order := host.orders.get():
-        if isinstance(order, Place):
-            placements[order.order] = ReplicaPlacement(order, host)
-        elif placement := placements.pop(order.order, None):
+    while request := host.requests.get():
+        if isinstance(request, Place):
+            placements[request.placement_id] = ReplicaPlacement(request, host)
+        elif placement := placements.pop(request.placement_id, None):
             placement.released.set()
     for placement in placements.values():
         placement.released.set()  # Ray shuts down at the exit, once their threads have ended

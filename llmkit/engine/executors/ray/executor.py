@@ -14,48 +14,51 @@ from llmkit.engine.executors.ray.agent_group import AgentGroup
 from llmkit.engine.executors.ray.cluster import RayDriver, find_address, require_ray
 from llmkit.engine.executors.ray.compatibility import build
 from llmkit.engine.executors.ray.messages import (
-    Check,
-    News,
+    CheckModel,
+    DriverReply,
     Node,
+    NodeReturned,
     NoRoom,
     Place,
     Placed,
-    Returned,
-    Setback,
+    PlacementFailed,
 )
 from llmkit.engine.executors.ray.remote import Refused, Unreachable
 from llmkit.errors import ConfigError, EngineError
 
 log = logging.getLogger(__name__)
 
-_QUIET_WAIT = 2.0  # Ray needs a moment to free the room of the ranks before
+# Seconds before a wait is reported, since Ray needs a moment to free the resources of the previous
+# ranks.
+_REPORT_WAIT_AFTER = 2.0
 _RETRY_WAIT = 1.0
 _LOST_REMEMBERED = 64
 
 
 class NotPlaced(Exception):
-    """Another try may succeed."""
+    """The ranks could not be placed, but a retry may succeed."""
 
 
 class RayCluster:
-    """What the replicas share: the driver, and what is known of the nodes."""
+    """The state that all replicas share: the driver, and the lists of lost and unusable nodes."""
 
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
         self.config, self.gpu = config, _wants_gpu(config)
         require_ray()
         model, draft = config.model.without_secrets(), draft_config(config)
-        self.check = Check(
+        self.check = CheckModel(
             model=model, draft=draft and draft.without_secrets(), checkpoint=checkpoint
         )
         self.executors = [RayExecutor(self) for _ in range(config.scaling.data_parallel_size)]
         self.lost: list[Node] = []
-        self.unfit: list[Node] = []
-        self.orders = itertools.count()
+        self.unusable: list[Node] = []
+        self.placement_ids = itertools.count()
         self._address = find_address(config.scaling.ray_address)
         self._driver: RayDriver | None = None
         self._first: asyncio.Task[None] | None = None
 
     def driver(self) -> RayDriver:
+        """Return the driver, and start a new one if none is running."""
         if not self._driver or self._driver.has_ended:
             where = (
                 f"the Ray cluster at {self._address}" if self._address else "a local Ray cluster"
@@ -68,21 +71,25 @@ class RayCluster:
         return self._driver
 
     async def place_all_once(self) -> None:
-        """No rank knows its share of a node before every replica has its place."""
+        """Place every replica on the first call. Later calls wait for that same placement.
+
+        A rank's share of its node's cores is known only once every replica has been placed.
+        """
         self._first = self._first or asyncio.create_task(self._place_all())
         await asyncio.shield(self._first)
 
     def count_ranks(self) -> Counter[Node]:
-        return Counter(node for each in self.executors if each.crew for node in each.crew.nodes)
+        return Counter(node for each in self.executors if each.agents for node in each.agents.nodes)
 
     def note_lost(self, nodes: list[Node]) -> None:
         self.lost = list(dict.fromkeys(self.lost + nodes))[-_LOST_REMEMBERED:]
 
     async def leave(self, executor: "RayExecutor") -> None:
+        """Release one replica's agents, and close the driver after the last replica."""
         if self._first:
             self._first.cancel()
             await asyncio.wait([self._first])
-        executor.disband()
+        executor.release_agents()
         self.executors = [each for each in self.executors if each is not executor]
         if self._driver and not self.executors:
             await self._driver.close()
@@ -97,61 +104,66 @@ class RayCluster:
 
 
 class RayExecutor:
-    def __init__(self, site: RayCluster) -> None:
-        self.crew: AgentGroup | None = None
-        self._site, self._config = site, site.config
-        # At the start someone is watching, and a fault is better shown than worked around.
+    """Runs the ranks of one replica on a Ray cluster."""
+
+    def __init__(self, cluster: RayCluster) -> None:
+        self.agents: AgentGroup | None = None
+        self._cluster, self._config = cluster, cluster.config
+        # Until the first launch, most placement errors are raised and not retried. Someone is
+        # watching the start-up, so it is better to show a fault than to work around it.
         self._has_launched = False
 
     async def launch(self) -> list[Worker]:
-        site = self._site
-        await site.place_all_once()
+        cluster = self._cluster
+        await cluster.place_all_once()
         deadline = self.deadline()
         while True:
-            if self.crew and self.crew.lost:
-                self.disband()
-            crew = self.crew or await self.place(deadline)
+            if self.agents and self.agents.lost:
+                self.release_agents()
+            agents = self.agents or await self.place(deadline)
             try:
-                workers = await crew.launch(site.check, site.count_ranks())
+                workers = await agents.launch(cluster.check, cluster.count_ranks())
             except (Unreachable, Refused) as error:
-                if isinstance(error, Refused) and crew.unfit:
-                    site.unfit.append(crew.unfit)
-                self.disband()
-                await self._put_up_with(error, deadline)
+                if isinstance(error, Refused) and agents.unusable:
+                    cluster.unusable.append(agents.unusable)
+                self.release_agents()
+                await self._retry_or_raise(error, deadline)
             else:
                 self._has_launched = True
                 return list(workers)
 
     async def prepare(self) -> None:
-        if self.crew and self._config.recovery.spare_workers:
-            await self.crew.prepare()
+        if self.agents and self._config.recovery.spare_workers:
+            await self.agents.prepare()
 
     async def close(self) -> None:
-        await self._site.leave(self)
+        await self._cluster.leave(self)
 
     def deadline(self) -> float:
+        """Return the event loop's time at which a placement that starts now times out."""
         return asyncio.get_running_loop().time() + self._config.scaling.placement_timeout
 
-    def disband(self) -> None:
-        if self.crew:
-            self._site.note_lost(self.crew.lost)
-            self.crew.close()
-            self.crew = None
+    def release_agents(self) -> None:
+        if self.agents:
+            self._cluster.note_lost(self.agents.lost)
+            self.agents.close()
+            self.agents = None
 
     async def place(self, deadline: float) -> AgentGroup:
+        """Place the replica and connect to its agents, with retries until `deadline`."""
         while True:
             try:
-                if crew := await self._try_to_place(deadline):
-                    self.crew = crew
-                    await crew.connect()
-                    addresses = ", ".join(node.address for node in crew.nodes)
+                if agents := await self._try_to_place(deadline):
+                    self.agents = agents
+                    await agents.connect()
+                    addresses = ", ".join(node.address for node in agents.nodes)
                     log.info("Ray placed the ranks on %s", addresses)
-                    return crew
+                    return agents
             except (NotPlaced, Unreachable, Refused) as error:
-                self.disband()
-                await self._put_up_with(error, deadline)
+                self.release_agents()
+                await self._retry_or_raise(error, deadline)
 
-    async def _put_up_with(self, error: Exception, deadline: float) -> None:
+    async def _retry_or_raise(self, error: Exception, deadline: float) -> None:
         is_late = asyncio.get_running_loop().time() >= deadline
         if is_late or not (self._has_launched or isinstance(error, Unreachable)):
             raise EngineError(str(error)) from None
@@ -159,67 +171,72 @@ class RayExecutor:
         await asyncio.sleep(_RETRY_WAIT if isinstance(error, NotPlaced) else 0)
 
     async def _try_to_place(self, deadline: float) -> AgentGroup | None:
-        """None if a lost node has come back, so that there is more room to ask for."""
-        site, config = self._site, self._config
-        order = Place(
-            order=next(site.orders),
+        """Make one placement request.
+
+        Returns None if a lost node has come back, so that the caller can ask again with that node
+        included.
+        """
+        cluster, config = self._cluster, self._config
+        request = Place(
+            placement_id=next(cluster.placement_ids),
             ranks=config.device.ranks,
             cpus=config.device.cpu_threads or 1,
-            gpu=site.gpu,
+            gpu=cluster.gpu,
             build=await asyncio.to_thread(build),
-            patience=2 * config.recovery.step_timeout,  # so that the host is the first to tell
-            lost=site.lost,
-            unfit=site.unfit,
+            # Longer than the host's timeout, so that the host notices a cut link first.
+            peer_timeout=2 * config.recovery.step_timeout,
+            lost=cluster.lost,
+            unusable=cluster.unusable,
         )
-        driver, crew = site.driver(), None
-        release = functools.partial(driver.release, order.order)
+        driver, agents = cluster.driver(), None
+        release = functools.partial(driver.release, request.placement_id)
         try:
-            match await self._follow(await driver.place(order), deadline):
-                case Placed(greetings=greetings):
-                    site.gpu = greetings[0].gpu is not None  # a rank never changes its device
-                    crew = AgentGroup(greetings, config.recovery, release)
-                case Returned(node=returned):
+            match await self._await_reply(await driver.place(request), deadline):
+                case Placed(infos=infos):
+                    cluster.gpu = infos[0].gpu is not None  # a rank never changes its device
+                    agents = AgentGroup(infos, config.recovery, release)
+                case NodeReturned(node=returned):
                     log.info("Node %s answers again.", returned.address)
-                    site.lost = [node for node in site.lost if node != returned]
-                case Setback(text=text, unfit=unfit):
-                    site.unfit += [unfit] if unfit else []
-                    raise (Refused if unfit else NotPlaced)(text)
+                    cluster.lost = [node for node in cluster.lost if node != returned]
+                case PlacementFailed(text=text, unusable=unusable):
+                    cluster.unusable += [unusable] if unusable else []
+                    raise (Refused if unusable else NotPlaced)(text)
         finally:
-            if not crew:
+            if not agents:
                 release()
-        return crew
+        return agents
 
-    async def _follow(self, queue: asyncio.Queue[News], deadline: float) -> News:
-        """The news that ends an order's wait."""
+    async def _await_reply(self, queue: asyncio.Queue[DriverReply], deadline: float) -> DriverReply:
+        """Return the driver's final reply to a placement request, and log any wait for room."""
         loop, shown = asyncio.get_running_loop(), ""
         began, load_timeout = None, self._config.recovery.load_timeout
         while True:
             try:
                 async with asyncio.timeout(load_timeout):
-                    news = await queue.get()
+                    reply = await queue.get()
             except TimeoutError:
                 raise NotPlaced(f"Ray gave no answer for {load_timeout:g} s.") from None
-            if isinstance(news, NoRoom):
+            if isinstance(reply, NoRoom):
                 began = began or loop.time()
-                if loop.time() - began < _QUIET_WAIT:
+                if loop.time() - began < _REPORT_WAIT_AFTER:
                     continue
                 if (left := deadline - loop.time()) <= 0:
                     raise EngineError(
                         f"The Ray cluster had no room within "
                         f"{self._config.scaling.placement_timeout:g} s (--ray-placement-timeout): "
-                        f"{news.text}. Add a node, or use fewer ranks."
+                        f"{reply.text}. Add a node, or use fewer ranks."
                     )
-                if shown != news.text:
-                    shown = news.text
+                if shown != reply.text:
+                    shown = reply.text
                     log.warning(
                         "Waiting up to %.0f s for room in the Ray cluster: %s.", left, shown
                     )
             else:
-                return news
+                return reply
 
 
 def _wants_gpu(config: EngineConfig) -> bool | None:
-    """None leaves it to what the cluster has."""
+    """Return whether each rank needs a GPU. None means to use GPUs if the cluster has any."""
     device = config.device.device
     if device not in ("auto", "cpu", "cuda"):
         raise ConfigError(

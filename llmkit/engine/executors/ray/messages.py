@@ -1,4 +1,4 @@
-"""What the host says to the driver and to an agent, and what they say back."""
+"""The messages between the host and the driver, and between the host and an agent."""
 
 import msgspec
 
@@ -11,17 +11,19 @@ from llmkit.util.progress_board import Mark
 
 
 class Node(msgspec.Struct, frozen=True, kw_only=True):
-    id: str  # Ray's, which is new each time a machine joins
+    """A machine in the Ray cluster."""
+
+    id: str  # Ray's node id, which is new each time a machine joins
     address: str
 
 
-class Greeting(msgspec.Struct, frozen=True, kw_only=True):
+class AgentInfo(msgspec.Struct, frozen=True, kw_only=True):
     """How to reach a new agent. It passes through Ray, as bytes."""
 
     node: Node
     hostname: str
-    gpu: str | None  # the one that Ray gave it, as CUDA_VISIBLE_DEVICES names it
-    ticket: AuthToken
+    gpu: str | None  # the GPU that Ray assigned, as CUDA_VISIBLE_DEVICES names it
+    auth_token: AuthToken
 
 
 # To the driver.
@@ -30,92 +32,104 @@ class Greeting(msgspec.Struct, frozen=True, kw_only=True):
 class Place(Message, frozen=True, kw_only=True):
     """Start an agent for each rank of one replica, and keep them until `Release`."""
 
-    order: int
+    placement_id: int
     ranks: int
-    cpus: int  # of each rank
+    cpus: int  # for each rank
     gpu: bool | None  # None takes GPUs if the cluster has any
     build: dict[str, str]
-    patience: float  # seconds after which an agent counts the host as cut off
+    peer_timeout: float  # seconds after which an agent counts the host as cut off
     lost: list[Node]  # avoided until they answer again
-    unfit: list[Node]  # avoided for good
+    unusable: list[Node]  # avoided for good
 
 
 class Release(Message, frozen=True, kw_only=True):
-    order: int
+    """End the agents of a placement, and free its resources."""
+
+    placement_id: int
 
 
 # From the driver.
 
 
 class NoRoom(Message, frozen=True, kw_only=True):
-    order: int
-    text: str  # what is needed, and what there is
+    """The placement is still waiting for resources."""
+
+    placement_id: int
+    text: str  # describes what is needed, and what the cluster has
 
 
-class Returned(Message, frozen=True, kw_only=True):
+class NodeReturned(Message, frozen=True, kw_only=True):
     """A lost node has answered."""
 
-    order: int
+    placement_id: int
     node: Node
 
 
 class Placed(Message, frozen=True, kw_only=True):
-    order: int
-    greetings: list[Greeting]
+    """Every rank has an agent, which is waiting for the host to connect."""
+
+    placement_id: int
+    infos: list[AgentInfo]
 
 
-class Setback(Message, frozen=True, kw_only=True):
-    order: int
+class PlacementFailed(Message, frozen=True, kw_only=True):
+    """The placement has failed, for the reason in `text`."""
+
+    placement_id: int
     text: str
-    unfit: Node | None = None  # the node that can never serve, if that is the cause
+    unusable: Node | None = None  # the node that can never serve, if that is the cause
 
 
-Order = Place | Release
-News = NoRoom | Returned | Placed | Setback
+DriverRequest = Place | Release
+DriverReply = NoRoom | NodeReturned | Placed | PlacementFailed
 
 
 # To an agent. Each request gets one answer. The host numbers the workers.
 
 
-class Check(Message, frozen=True, kw_only=True):
-    """Find the model and see that it is the host's. The answer has that copy."""
+class CheckModel(Message, frozen=True, kw_only=True):
+    """Find the model and check that it matches the host's. The answer has the node's copy."""
 
     model: ModelConfig
     draft: ModelConfig | None
     checkpoint: Checkpoint
 
 
-class Invite(Message, frozen=True, kw_only=True):
-    """The answer has the tickets of the worker's two sockets."""
+class OpenPorts(Message, frozen=True, kw_only=True):
+    """Listen for a new worker's two connections. The answer has their auth tokens."""
 
     worker: int
 
 
 class Start(Message, frozen=True, kw_only=True):
-    """The answer has its pid."""
+    """Start the worker on those connections. The answer has its pid."""
 
     worker: int
-    gpus: list[str]  # those that it may see
+    gpus: list[str]  # the GPUs that the worker may see
 
 
-class Look(Message, frozen=True, kw_only=True):
-    """Send each worker's state. It is also the host's test of the link."""
+class PollStates(Message, frozen=True, kw_only=True):
+    """Send each worker's state. The host also uses this as a heartbeat."""
 
 
-class Examine(Message, frozen=True, kw_only=True):
-    """Send this worker's state. The answer is its stacks."""
+class GetStacks(Message, frozen=True, kw_only=True):
+    """Send this worker's state. The answer has its stacks."""
 
     worker: int
 
 
 class Kill(Message, frozen=True, kw_only=True):
+    """Kill this worker, and send its final state."""
+
     worker: int
 
 
-Request = Check | Invite | Start | Look | Examine | Kill
+Request = CheckModel | OpenPorts | Start | PollStates | GetStacks | Kill
 
 
 class Call(msgspec.Struct, frozen=True):
+    """A request, with the number that its answer will carry."""
+
     number: int
     request: Request
 
@@ -124,15 +138,19 @@ class Call(msgspec.Struct, frozen=True):
 
 
 class Answer(Message, frozen=True, kw_only=True):
+    """The reply to a `Call`. If the request failed, `refusal` says why."""
+
     number: int = 0
     text: str = ""
     refusal: str | None = None
-    tickets: tuple[AuthToken, ...] = ()
+    auth_tokens: tuple[AuthToken, ...] = ()
     pid: int = 0
     checkpoint: Checkpoint | None = None
 
 
 class State(Message, frozen=True, kw_only=True):
+    """One worker's progress, output and exit status."""
+
     worker: int
     mark: Mark = Mark()
     stopped: bool = False
@@ -140,10 +158,10 @@ class State(Message, frozen=True, kw_only=True):
     exit: Exit | None = None
 
 
-class Remark(Message, frozen=True, kw_only=True):
+class LogLine(Message, frozen=True, kw_only=True):
     """A line for the host's log."""
 
     text: str
 
 
-Report = Answer | State | Remark
+Report = Answer | State | LogLine

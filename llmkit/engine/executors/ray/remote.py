@@ -8,16 +8,16 @@ import socket
 
 from llmkit.config.engine import RecoveryConfig
 from llmkit.engine.executors.link import Link
-from llmkit.engine.executors.ray.auth import AuthToken, enter
+from llmkit.engine.executors.ray.auth import AuthToken, connect_with_token
 from llmkit.engine.executors.ray.messages import (
+    AgentInfo,
     Answer,
     Call,
-    Examine,
-    Greeting,
-    Invite,
+    GetStacks,
     Kill,
-    Look,
-    Remark,
+    LogLine,
+    OpenPorts,
+    PollStates,
     Report,
     Request,
     Start,
@@ -31,27 +31,32 @@ from llmkit.util.progress_board import Mark
 
 log = logging.getLogger(__name__)
 
-_KILL_PATIENCE = 10.0  # under a long --step-timeout, a cut link must not pass for a stuck worker
+# The timeout while a worker is being killed, so that under a long --step-timeout a cut link is not
+# mistaken for a worker that will not exit.
+_KILL_TIMEOUT = 10.0
 _SHORTEST_CONNECT_WAIT = 5.0  # TCP takes a second to repeat a lost first packet
 
 
 class Unreachable(Exception):
-    pass
+    """The node does not answer, or its connection has broken."""
 
 
 class Refused(Exception):
-    """The node answers, and cannot do what was asked."""
+    """The node answers, but cannot do what was asked."""
 
 
 class RemoteAgent:
-    """It asks for its workers' states a few times a second, and so learns of a silent node too."""
+    """The host's connection to one agent.
 
-    def __init__(self, greeting: Greeting, config: RecoveryConfig) -> None:
-        self.node, self.gpu = greeting.node, greeting.gpu
-        self.name = f"{greeting.hostname} ({greeting.node.address})"
-        self.lost: str | None = None  # how it showed
-        self._ticket, self._loop = greeting.ticket, asyncio.get_running_loop()
-        self._patience, self._interval = config.step_timeout, Watchdog(config).interval
+    It polls the workers' states a few times a second, which also detects a node that is silent.
+    """
+
+    def __init__(self, info: AgentInfo, config: RecoveryConfig) -> None:
+        self.node, self.gpu = info.node, info.gpu
+        self.name = f"{info.hostname} ({info.node.address})"
+        self.lost: str | None = None  # why the agent counts as lost, if it does
+        self._auth_token, self._loop = info.auth_token, asyncio.get_running_loop()
+        self._peer_timeout, self._interval = config.step_timeout, Watchdog(config).interval
         self._link = Link(Report, self._on_report)
         self._connection: socket.socket | None = None
         self._numbers = itertools.count(1)
@@ -61,13 +66,13 @@ class RemoteAgent:
         self._silence = 0.0
 
     async def connect(self) -> None:
-        self._connection = await self._enter(self._ticket)
+        self._connection = await self._connect_with_token(self._auth_token)
         await self._link.connect(self._connection)
         self._link.closed.add_done_callback(lambda _: self.close("its connection broke"))
-        self._look()
+        self._poll()
 
     def close(self, why: str) -> None:
-        """Its workers count as ended from now on. The agent ends them as soon as it notices."""
+        """Disconnect, and count the workers as exited. The agent kills them once it notices."""
         if self.lost:
             return
         self.lost = why
@@ -81,14 +86,16 @@ class RemoteAgent:
         for number in list(self._workers):
             self._on_report(State(worker=number, exit=Exit(unreachable=why)))
 
-    def tell(self, request: Request) -> int:
+    def send(self, request: Request) -> int:
+        """Send a request without waiting for its answer, and return its number."""
         self._link.send(frame(Call(number := next(self._numbers), request)))
         return number
 
     async def ask(self, request: Request) -> Answer:
+        """Send a request and return its answer. Raises `Unreachable` or `Refused`."""
         answer = None
         if not self.lost:
-            number = self.tell(request)
+            number = self.send(request)
             self._answers[number] = self._loop.create_future()
             try:
                 answer = await self._answers[number]
@@ -102,36 +109,44 @@ class RemoteAgent:
 
     async def start_worker(self, gpus: list[str]) -> "RemoteWorker":
         number = next(self._numbers)
-        tickets = (await self.ask(Invite(worker=number))).tickets
+        auth_tokens = (await self.ask(OpenPorts(worker=number))).auth_tokens
         with contextlib.ExitStack() as on_error:
-            steps, copies = [on_error.enter_context(await self._enter(t)) for t in tickets]
+            steps, copies = [
+                on_error.enter_context(await self._connect_with_token(t)) for t in auth_tokens
+            ]
             worker = self._workers[number] = RemoteWorker(self, number, steps, copies)
             worker.pid = (await self.ask(Start(worker=number, gpus=gpus))).pid
             on_error.pop_all()
         return worker
 
-    async def _enter(self, ticket: AuthToken) -> socket.socket:
+    async def _connect_with_token(self, auth_token: AuthToken) -> socket.socket:
         try:
-            async with asyncio.timeout(max(self._patience, _SHORTEST_CONNECT_WAIT)):
-                return await enter(ticket)
+            async with asyncio.timeout(max(self._peer_timeout, _SHORTEST_CONNECT_WAIT)):
+                return await connect_with_token(auth_token)
         except OSError as error:
-            self.close(f"its port {ticket.port} takes no connection ({str(error) or 'no answer'})")
+            self.close(
+                f"its port {auth_token.port} takes no connection ({str(error) or 'no answer'})"
+            )
             raise Unreachable(f"Node {self.name} cannot be reached: {self.lost}.") from None
 
-    def _look(self) -> None:
-        """Silence is counted in looks, so that a pause of the host adds only one."""
+    def _poll(self) -> None:
+        """Ask for the workers' states, or give up on an agent that has been silent too long.
+
+        Silence is counted in polls and not by the clock, so a pause of the host adds only one
+        interval.
+        """
         killing = any(worker.killed for worker in self._workers.values())
-        patience = min(self._patience, _KILL_PATIENCE) if killing else self._patience
-        if self._silence >= patience:
-            self.close(f"no answer for {patience:g} s")
+        peer_timeout = min(self._peer_timeout, _KILL_TIMEOUT) if killing else self._peer_timeout
+        if self._silence >= peer_timeout:
+            self.close(f"no answer for {peer_timeout:g} s")
         elif not self.lost:
             self._silence += self._interval
-            self.tell(Look())
-            self._timer = self._loop.call_later(self._interval, self._look)
+            self.send(PollStates())
+            self._timer = self._loop.call_later(self._interval, self._poll)
 
     def _on_report(self, report: Report) -> None:
         self._silence = 0.0
-        if isinstance(report, Remark):
+        if isinstance(report, LogLine):
             log.warning("On %s: %s", self.name, report.text)
         elif isinstance(report, State):
             if worker := self._workers.get(report.worker):
@@ -143,6 +158,8 @@ class RemoteAgent:
 
 
 class RemoteWorker:
+    """A worker on a Ray node, with the state that its agent last reported."""
+
     def __init__(
         self, agent: RemoteAgent, number: int, steps: socket.socket, copies: socket.socket
     ) -> None:
@@ -153,7 +170,8 @@ class RemoteWorker:
         self._mark, self._stopped, self._stderr = Mark(), False, ""
 
     def update(self, state: State) -> None:
-        if not (state.exit and state.exit.unreachable):  # or the last that is known stays
+        # An unreachable worker keeps its last known state.
+        if not (state.exit and state.exit.unreachable):
             self._mark, self._stopped = state.mark, state.stopped
         if state.stderr is not None:
             self._stderr = state.stderr
@@ -166,23 +184,23 @@ class RemoteWorker:
     def is_stopped(self) -> bool:
         return self._stopped
 
-    def is_well(self) -> bool:
+    def is_healthy(self) -> bool:
         return not (self._stopped or self.exited.done())
 
     def stderr(self) -> str:
         return self._stderr
 
     async def stacks(self) -> str:
-        """Afterwards its state is fresh, or else it is known to be out of reach."""
+        """Fetch the stacks. This also refreshes the state, or finds the node unreachable."""
         try:
-            return (await self._agent.ask(Examine(worker=self._number))).text
+            return (await self._agent.ask(GetStacks(worker=self._number))).text
         except (Unreachable, Refused):
             return ""
 
     def kill(self) -> None:
         if not self.killed:
             self.killed = True
-            self._agent.tell(Kill(worker=self._number))
+            self._agent.send(Kill(worker=self._number))
 
     def discard(self) -> None:
         self.kill()

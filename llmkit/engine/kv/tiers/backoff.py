@@ -1,20 +1,23 @@
-"""One warning for a fault, however often it shows."""
+"""Exponential backoff for a failing tier, which logs one warning however often it fails."""
 
 import logging
 import time
 
 logger = logging.getLogger(__name__)
 
-# A tier that is barely coping fails and works by turns. That is one fault, and not many.
-CALM_SECONDS = 10.0
+# An overloaded tier alternates between failing and working. To report that as one fault, a fault
+# counts as over only after the tier has worked for this long.
+RECOVERY_SECONDS = 10.0
 FIRST_PAUSE = 0.25
 LONGEST_PAUSE = 15.0
 
 
 class Backoff:
-    def __init__(self, all_clear: str) -> None:
-        self.pause = 0.0  # before the next try; it doubles with each failure
-        self._all_clear = all_clear
+    """Tracks one kind of fault: when to retry, and whether its warning has been logged."""
+
+    def __init__(self, recovery_message: str) -> None:
+        self.pause = 0.0  # seconds before the next retry; doubles each time a retry fails
+        self._recovery_message = recovery_message
         self._retry_at = 0.0
         self._working_since: float | None = None
 
@@ -23,6 +26,7 @@ class Backoff:
         return time.monotonic() < self._retry_at
 
     def fail(self, warning: str) -> None:
+        """Record a failure, and log `warning` if the failure starts a new fault."""
         if not self.pause:
             logger.warning("%s", warning)
         if not self.is_pausing:
@@ -31,11 +35,12 @@ class Backoff:
         self._working_since = None
 
     def succeed(self) -> None:
+        """Record a success, and end the fault once there has been no failure for long enough."""
         if not self.pause:
             return
         now = time.monotonic()
         if self._working_since is None:
             self._working_since = now
-        if now - self._working_since >= CALM_SECONDS:
+        if now - self._working_since >= RECOVERY_SECONDS:
             self.pause = self._retry_at = 0.0
-            logger.info("%s", self._all_clear)
+            logger.info("%s", self._recovery_message)

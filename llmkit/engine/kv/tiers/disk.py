@@ -1,4 +1,4 @@
-"""The store in a folder: one file an entry, `llmkit-kv/<namespace>/<hash>.kv`."""
+"""The disk tier's store, with one file for each entry: `llmkit-kv/<namespace>/<hash>.kv`."""
 
 import contextlib
 import errno
@@ -15,17 +15,22 @@ from llmkit.engine.kv.tiers.folder import FolderPruner, own_files
 from llmkit.engine.kv.tiers.store import Entry, Unwritable
 from llmkit.errors import ConfigError
 
-_GONE = (errno.ENOENT, errno.ESTALE)  # NFS says the second when another server evicts an open file
-_DAMAGED = (errno.EIO, errno.EBADMSG)  # a bad sector, or the file system's own checksum
+# NFS reports ESTALE when another server evicts a file that is open here.
+_GONE = (errno.ENOENT, errno.ESTALE)
+_DAMAGED = (errno.EIO, errno.EBADMSG)  # a bad sector, or a failed file system checksum
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 _UNWRITABLE = (*_FULL, errno.EROFS, errno.EACCES, errno.EPERM, errno.EFBIG)
 
 
 class DiskStore:
+    """A `KVStore` in a folder, which several servers may share."""
+
     def __init__(self, folder: Path, plan: TierPlan) -> None:
         self.title = f"The KV cache folder {folder}"
-        self._root = folder / "llmkit-kv"  # so the folder itself may be anyone's, and hold anything
-        self._janitor: FolderPruner | None = None
+        # Entries go in a private subfolder, so `folder` itself may have any owner and other
+        # contents.
+        self._root = folder / "llmkit-kv"
+        self._pruner: FolderPruner | None = None
         writes = plan.role != "kv_consumer"
         try:
             self._make_root()
@@ -35,25 +40,27 @@ class DiskStore:
             cause = getattr(error, "strerror", error)
             raise ConfigError(f"{self.title} cannot be used: {cause}. Name another.") from None
         if writes:
-            self._janitor = FolderPruner(self._root, plan.folder_bytes, patience=3 * plan.timeout)
+            self._pruner = FolderPruner(self._root, plan.folder_bytes, max_wait=3 * plan.timeout)
 
     def bytes_held(self) -> int | None:
-        return self._janitor.bytes_held() if self._janitor else None
+        return self._pruner.bytes_held() if self._pruner else None
 
     def probe(self) -> None:
         self._make_root()
 
     def read(self, keys: Sequence[bytes], size: int) -> Iterator[memoryview]:
-        for key, use in zip(keys, _uses(), strict=False):
+        for key, times in zip(keys, _decreasing_times(), strict=False):
             try:
                 with self._path(key).open("rb") as file:
                     payload = payload_of(key, file.read(HEADER_BYTES + size + 1), size)
                     with contextlib.suppress(OSError):  # a consumer's folder may be read-only
-                        os.utime(file.fileno(), ns=use)
+                        os.utime(file.fileno(), ns=times)
             except OSError as error:
                 if error.errno in _GONE:
                     return
-                if error.errno in _DAMAGED:  # if it is the whole disk, the removal fails too
+                # If the whole disk has failed, removing the entry fails too, and the tier is marked
+                # as down.
+                if error.errno in _DAMAGED:
                     raise CorruptEntry(key, f"it cannot be read ({error.strerror})") from None
                 raise
             yield payload
@@ -63,27 +70,27 @@ class DiskStore:
 
     def touch(self, keys: Sequence[bytes]) -> list[bool]:
         found = []
-        with _changing():
-            for key, use in zip(keys, _uses(), strict=False):
+        with _detect_unwritable():
+            for key, times in zip(keys, _decreasing_times(), strict=False):
                 try:
-                    os.utime(self._path(key), ns=use)
+                    os.utime(self._path(key), ns=times)
                     found.append(True)
                 except FileNotFoundError:
                     found.append(False)
         return found
 
     def write(self, entries: Sequence[Entry]) -> Iterator[bytes]:
-        assert self._janitor, "a consumer writes nothing"
-        with _changing(self._janitor):
+        assert self._pruner, "a consumer writes nothing"
+        with _detect_unwritable(self._pruner):
             self._make_root()  # someone may have emptied the folder
             for namespace in {key[:8] for key, _ in entries}:
                 (self._root / namespace.hex()).mkdir(mode=0o700, exist_ok=True)
-            for (key, payload), use in zip(entries, _uses(), strict=False):
+            for (key, payload), times in zip(entries, _decreasing_times(), strict=False):
                 path, size = self._path(key), HEADER_BYTES + len(payload)
-                self._janitor.make_room(size)
+                self._pruner.make_room(size)
                 replaced = _size_of(path)
-                _write_atomically(path, header_of(key, payload), payload, use)
-                self._janitor.note_growth(size - replaced)
+                _write_atomically(path, header_of(key, payload), payload, times)
+                self._pruner.note_growth(size - replaced)
                 yield key
 
     def remove(self, keys: Sequence[bytes]) -> None:
@@ -96,21 +103,25 @@ class DiskStore:
                 self._unlink(Path(file))
 
     def close(self) -> None:
-        if self._janitor:
-            self._janitor.close()
+        if self._pruner:
+            self._pruner.close()
 
     def _path(self, key: bytes) -> Path:
         return self._root / f"{key[:8].hex()}/{key[8:].hex()}.kv"
 
     def _unlink(self, path: Path) -> None:
         size = _size_of(path)
-        with _changing():
+        with _detect_unwritable():
             path.unlink(missing_ok=True)
-        if self._janitor:
-            self._janitor.note_growth(-size)
+        if self._pruner:
+            self._pruner.note_growth(-size)
 
     def _make_root(self) -> None:
-        """Entries tell of prompts and decide outputs, so nobody else may read or write them."""
+        """Create the root folder if it is missing, and make sure that it is private.
+
+        Entries reveal information about prompts and affect outputs, so no other user may read or
+        write them.
+        """
         self._root.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._root.mkdir(mode=0o700, exist_ok=True)
         status = self._root.lstat()
@@ -122,8 +133,8 @@ class DiskStore:
             self._root.chmod(0o700)
 
 
-def _uses() -> Iterator[tuple[int, int]]:
-    """File times that fall, so that the tail of a prefix is evicted before its head."""
+def _decreasing_times() -> Iterator[tuple[int, int]]:
+    """Yield decreasing file times, so that the tail of a prefix is evicted before its head."""
     return ((moment, moment) for moment in range(time.time_ns(), 0, -1))
 
 
@@ -134,14 +145,19 @@ def _size_of(path: Path) -> int:
         return 0
 
 
-def _write_atomically(path: Path, header: bytes, payload: memoryview, use: tuple[int, int]) -> None:
-    """With no fsync: a file that a power cut tears fails its checksum."""
+def _write_atomically(
+    path: Path, header: bytes, payload: memoryview, times: tuple[int, int]
+) -> None:
+    """Write a temporary file and rename it to `path`.
+
+    There is no fsync, because a file that is torn by a power cut fails its checksum.
+    """
     temporary = path.with_suffix(f".{secrets.token_hex(8)}.tmp")
     try:
         with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.write(header)
             file.write(payload)
-        os.utime(temporary, ns=use)
+        os.utime(temporary, ns=times)
         temporary.replace(path)
     except OSError:
         with contextlib.suppress(OSError):
@@ -150,12 +166,13 @@ def _write_atomically(path: Path, header: bytes, payload: memoryview, use: tuple
 
 
 @contextlib.contextmanager
-def _changing(janitor: FolderPruner | None = None) -> Iterator[None]:
+def _detect_unwritable(pruner: FolderPruner | None = None) -> Iterator[None]:
+    """Turn the errors of a full or read-only file system into `Unwritable`."""
     try:
         yield
     except OSError as error:
         if error.errno not in _UNWRITABLE:
             raise
-        if janitor and error.errno in _FULL:
-            janitor.note_refusal()
+        if pruner and error.errno in _FULL:
+            pruner.note_refusal()
         raise Unwritable(error.strerror) from None

@@ -1,4 +1,4 @@
-"""The stored form of one entry: a header of 64 bytes, then the payload."""
+"""The stored format of one KV entry: a header of 64 bytes, then the payload."""
 
 import struct
 
@@ -13,7 +13,7 @@ HEADER_BYTES = _HEADER.size
 
 
 class CorruptEntry(Exception):
-    """What is stored under a key cannot be used."""
+    """The data that is stored under a key is damaged or otherwise unusable."""
 
     def __init__(self, key: bytes, reason: str) -> None:
         super().__init__(reason)
@@ -21,15 +21,19 @@ class CorruptEntry(Exception):
 
 
 class OtherVersion(CorruptEntry):
-    """It may be sound to the llmkit that wrote it."""
+    """The entry has another format version, and may be valid for the llmkit that wrote it."""
 
 
 def header_of(key: bytes, payload: Payload) -> bytes:
+    """Build the header that is stored in front of `payload`."""
     return _HEADER.pack(_MAGIC, VERSION, key, len(payload), xxhash.xxh3_64_intdigest(payload))
 
 
 def payload_of(key: bytes, stored: bytes, size: int) -> memoryview:
-    """A view into `stored`, once it is known to hold `size` sound bytes for this key."""
+    """Validate a stored entry, and return its payload as a view into `stored`.
+
+    Raises `CorruptEntry` unless the entry belongs to `key` and holds `size` undamaged bytes.
+    """
     if len(stored) < HEADER_BYTES or not stored.startswith(_MAGIC):
         raise CorruptEntry(key, "it has no header")
     _, version, stored_key, length, checksum = _HEADER.unpack_from(stored)

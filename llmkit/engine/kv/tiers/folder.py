@@ -1,7 +1,7 @@
-"""The files of a cache folder, and keeping them under its cap.
+"""Lists the files of a cache folder, and evicts them to keep the folder under its size cap.
 
-The folder is its own index: a file's time of modification is its last use. So it survives any
-crash, and servers that share it need no lock.
+There is no separate index: a file's modification time records its last use. So the cache survives
+any crash, and servers that share the folder need no lock.
 """
 
 import contextlib
@@ -19,15 +19,18 @@ from llmkit.engine.kv.tiers.store import Unwritable
 
 _NAMESPACE = re.compile(r"[0-9a-f]{16}")
 _OWN_FILE = re.compile(r"[0-9a-f]{64}\.(kv|[0-9a-f]{16}\.tmp)")
-_STALE_NS = 600 * 10**9  # a younger temporary file may be another server's, and in use
-_MOST_RESERVE = 2**28  # of free space, which is left for dumps and logs
-# Shares of the cap. Eviction starts before a writer has to wait, and goes far enough to be rare.
-_HIGH, _LOW = 0.95, 0.85
-_RECOUNT = 0.1  # other servers' files show only in a count
+_STALE_NS = 600 * 10**9  # a younger temporary file may still be in use by another server
+_MAX_RESERVE = 2**28  # the most disk space that is kept free for dumps and logs
+# Fractions of the cap. Eviction starts at the high one, before a writer has to wait, and goes down
+# to the low one, so that it runs rarely.
+_HIGH_WATER, _LOW_WATER = 0.95, 0.85
+# The folder is counted again after it has grown by this fraction of the cap, because only a count
+# finds the files of other servers.
+_RECOUNT = 0.1
 
 
 def own_files(root: Path) -> Iterator[tuple[str, os.DirEntry[str]]]:
-    """Each with its namespace. Links are never followed."""
+    """Yield the namespace and file of each entry or temporary file, without following links."""
     for folder in _listing(root):
         if _NAMESPACE.fullmatch(folder.name) and folder.is_dir(follow_symlinks=False):
             for file in _listing(folder.path):
@@ -41,25 +44,31 @@ def _listing(folder: str | Path) -> Iterator[os.DirEntry[str]]:
 
 
 class FolderPruner:
-    """Counts and evicts on its own thread, which sleeps until enough has been written."""
+    """Measures the folder's size, and evicts the least recently used entries.
 
-    def __init__(self, root: Path, cap: int, patience: float) -> None:
+    It works on its own thread, which sleeps until enough has been written.
+    """
+
+    def __init__(self, root: Path, cap: int, max_wait: float) -> None:
         self._root = root
         self._cap = cap
-        self._patience = patience
+        self._max_wait = max_wait
         self._changed = threading.Condition()
         self._counted: int | None = None
-        self._growth = 0  # since that count began
-        self._needed = 0  # by a writer that waits
-        self._is_refused = False  # by the file system, whatever it says is free
+        self._growth = 0  # bytes added since the last count began
+        self._needed = 0  # bytes that a waiting writer needs
+        # The file system has refused a write for lack of space, whatever free space it reports.
+        self._is_refused = False
         self._is_due = True
         self._is_closed = False
         threading.Thread(target=self._serve, name="llmkit-tier-evict", daemon=True).start()
 
     def bytes_held(self) -> int | None:
+        """The folder's estimated size, or None until it has been counted once."""
         return None if self._counted is None else self._held()
 
     def make_room(self, size: int) -> None:
+        """Block until `size` more bytes fit in the folder, or raise `Unwritable`."""
         if size > self._cap:
             raise Unwritable("one block is larger than --kv-cache-dir-size")
         limit = self._limit(self._held())
@@ -70,20 +79,22 @@ class FolderPruner:
                 raise Unwritable("its disk is full")
             self._needed = size
             self._wake()
-            has_room = self._changed.wait_for(lambda: self._held() + size <= limit, self._patience)
+            has_room = self._changed.wait_for(lambda: self._held() + size <= limit, self._max_wait)
             self._needed = 0
         if not has_room:
             raise Unwritable("old blocks are not evicted in time")
 
     def note_growth(self, size: int) -> None:
+        """Record a change in the folder's size, and start a sweep if one is due."""
         with self._changed:
             self._growth += size
             if size > 0 and (
-                self._growth > self._cap * _RECOUNT or self._held() > self._cap * _HIGH
+                self._growth > self._cap * _RECOUNT or self._held() > self._cap * _HIGH_WATER
             ):
                 self._wake()
 
     def note_refusal(self) -> None:
+        """Start a sweep that evicts entries, because the file system has run out of space."""
         with self._changed:
             self._is_refused = True
             self._wake()
@@ -98,9 +109,9 @@ class FolderPruner:
 
     def _limit(self, held: int) -> int:
         disk = shutil.disk_usage(self._root)
-        if not disk.total:  # some network file systems do not say
+        if not disk.total:  # some network file systems do not report their size
             return self._cap
-        return min(self._cap, held + disk.free - min(disk.total // 50, _MOST_RESERVE))
+        return min(self._cap, held + disk.free - min(disk.total // 50, _MAX_RESERVE))
 
     def _wake(self) -> None:
         self._is_due = True
@@ -117,7 +128,8 @@ class FolderPruner:
                 self._is_refused = False
             try:
                 counted = self._sweep(needed, is_refused)
-            except OSError:  # the writer meets the same fault, or runs out of room, and reports it
+            # The writer reports the problem, when it gets the same error or runs out of room.
+            except OSError:
                 continue
             with self._changed:
                 self._counted = counted
@@ -125,28 +137,29 @@ class FolderPruner:
                 self._changed.notify_all()
 
     def _sweep(self, needed: int, is_refused: bool) -> int:
-        """Returns the bytes that remain."""
-        paths, sizes, uses, held = [], [], [], 0
+        """Count the entries, evict the oldest if necessary, and return the bytes that remain."""
+        paths, sizes, last_used, held = [], [], [], 0
         for _, file in own_files(self._root):
             with contextlib.suppress(FileNotFoundError):
                 status = file.stat(follow_symlinks=False)
                 if file.name.endswith(".kv"):
                     paths.append(file.path)
                     sizes.append(status.st_size)
-                    uses.append(status.st_mtime_ns)
+                    last_used.append(status.st_mtime_ns)
                     held += status.st_size
                 elif time.time_ns() - status.st_mtime_ns > _STALE_NS:
                     Path(file).unlink()
         limit = held if is_refused else self._limit(held)
-        if held + needed <= limit * _HIGH:
+        if held + needed <= limit * _HIGH_WATER:
             return held
-        goal = min(limit * _LOW, limit - needed)
-        for index in np.argsort(uses):  # unlike sorted(), it lets the event loop run
+        goal = min(limit * _LOW_WATER, limit - needed)
+        # Unlike sorted(), argsort releases the GIL, so the event loop keeps running.
+        for index in np.argsort(last_used):
             if held <= goal:
                 break
             with contextlib.suppress(FileNotFoundError):
                 path = Path(paths[index])
-                if path.stat().st_mtime_ns != uses[index]:  # it was used since the count
+                if path.stat().st_mtime_ns != last_used[index]:  # it was used since the count
                     continue
                 path.unlink()
             held -= sizes[index]

@@ -1,4 +1,7 @@
-"""The host's end of the workers' copy sockets. An entry is every rank's bytes, end to end."""
+"""The host's end of the sockets that copy cache entries to and from the workers.
+
+An entry is the concatenation of every rank's bytes, in rank order.
+"""
 
 import asyncio
 import contextlib
@@ -13,18 +16,21 @@ from llmkit.engine.messages import Copying, Ready
 from llmkit.engine.wire import frame, receive_into
 
 
-class _Broken(Exception):
+class _BrokenSocket(Exception):
+    """The copy socket of one rank has failed."""
+
     def __init__(self, rank: int) -> None:
         self.rank = rank
 
 
 class CopyLink:
-    """The bytes move on a thread of its own, so they cost the engine's loop nothing."""
+    """Reads and writes the workers' caches on its own thread, so the event loop is not blocked."""
 
     def __init__(self, group: WorkerGroup, ranks: Sequence[Ready]) -> None:
         self._group = group
         self._thread = IOThreadPool("cache copies", 1)
-        # Duplicates, since the thread may be using one when the group closes its own.
+        # The sockets are duplicated, because the thread may still be using one when the group
+        # closes the originals.
         self._sockets = [worker.copy_connection.dup() for worker in group.workers]
         for each in self._sockets:
             each.setblocking(True)
@@ -34,14 +40,17 @@ class CopyLink:
         }
 
     def entry_bytes(self, part: Part) -> int:
+        """The size of one entry of this kind, summed over all ranks."""
         return self._bounds[part][-1]
 
     async def read(self, copy: Copy) -> list[bytearray]:
+        """Copy the entries at `copy.places` out of the workers."""
         entries: list[bytearray] = []
         await self._run(lambda: entries.extend(self._read(copy)))
         return entries
 
     async def write(self, copy: Copy, entries: Sequence[memoryview]) -> None:
+        """Copy `entries` into the workers at `copy.places`, and wait until they are in place."""
         await self._run(lambda: self._write(copy, entries))
 
     def close(self) -> None:
@@ -55,10 +64,13 @@ class CopyLink:
             each.close()
 
     async def _run(self, work: Callable[[], None]) -> None:
-        """If a worker fails, this waits to be cancelled."""
+        """Run `work` on the copy thread.
+
+        If a worker's socket breaks, this reports it to the group and then waits to be cancelled.
+        """
         with self._group.owing():
             error = await self._thread.submit(work, None)
-        if isinstance(error, _Broken):
+        if isinstance(error, _BrokenSocket):
             self._group.note_broken(error.rank)
             await asyncio.Future()
         elif error:
@@ -66,36 +78,38 @@ class CopyLink:
 
     def _read(self, copy: Copy) -> list[bytearray]:
         command = frame(Copying(part=copy.part, places=copy.places, inward=False))
-        for rank, connection, _ in self._shares(copy.part):
-            with _blaming(rank):
+        for rank, connection, _ in self._rank_slices(copy.part):
+            with _attribute_errors_to(rank):
                 connection.sendall(command)
         entries = [bytearray(self.entry_bytes(copy.part)) for _ in copy.places]
-        for rank, connection, own in self._shares(copy.part):
-            with _blaming(rank):
+        for rank, connection, own in self._rank_slices(copy.part):
+            with _attribute_errors_to(rank):
                 for entry in entries:
                     receive_into(connection, memoryview(entry)[own])
         return entries
 
     def _write(self, copy: Copy, entries: Sequence[memoryview]) -> None:
         command = frame(Copying(part=copy.part, places=copy.places, inward=True))
-        for rank, connection, own in self._shares(copy.part):
-            with _blaming(rank):
+        for rank, connection, own in self._rank_slices(copy.part):
+            with _attribute_errors_to(rank):
                 connection.sendall(command)
                 for entry in entries:
                     connection.sendall(entry[own])
-        for rank, connection, _ in self._shares(copy.part):
-            with _blaming(rank):
-                receive_into(connection, memoryview(bytearray(1)))  # it is in place
+        for rank, connection, _ in self._rank_slices(copy.part):
+            with _attribute_errors_to(rank):
+                receive_into(connection, memoryview(bytearray(1)))  # the rank's acknowledgement
 
-    def _shares(self, part: Part) -> Iterator[tuple[int, socket.socket, slice]]:
+    def _rank_slices(self, part: Part) -> Iterator[tuple[int, socket.socket, slice]]:
+        """Yield each rank that holds some of an entry, with its socket and its slice."""
         for rank, (start, end) in enumerate(itertools.pairwise(self._bounds[part])):
             if end > start:  # a stage may have no layer of this kind
                 yield rank, self._sockets[rank], slice(start, end)
 
 
 @contextlib.contextmanager
-def _blaming(rank: int) -> Iterator[None]:
+def _attribute_errors_to(rank: int) -> Iterator[None]:
+    """Turn a socket error into an exception that names the rank."""
     try:
         yield
     except OSError:
-        raise _Broken(rank) from None
+        raise _BrokenSocket(rank) from None

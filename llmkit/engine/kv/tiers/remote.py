@@ -1,4 +1,4 @@
-"""The store in Redis or Valkey: one string an entry, `llmkit:kv:<key in hex>`."""
+"""The Redis or Valkey tier's store, with one string for each entry: `llmkit:kv:<key in hex>`."""
 
 import contextlib
 import itertools
@@ -20,14 +20,17 @@ _READ_BYTES = 2**20
 
 
 class RedisStore:
+    """A `KVStore` on a Redis or Valkey server."""
+
     def __init__(self, url: str, plan: TierPlan) -> None:
         self.title = f"The KV cache server {address_of(url)}"
         self._ttl = plan.remote_ttl
         self._pool: Any = redis.ConnectionPool.from_url(
             url,
-            protocol=2,  # which every server and proxy speaks
+            protocol=2,  # every server and proxy supports RESP2
             socket_connect_timeout=plan.timeout,
-            socket_timeout=WRITE_TIMEOUTS * plan.timeout,  # only frees the thread
+            # This only frees a blocked thread; `SharedTier` enforces the deadlines.
+            socket_timeout=WRITE_TIMEOUTS * plan.timeout,
             socket_read_size=_READ_BYTES,
             retry=Retry(NoBackoff(), 0),
         )
@@ -47,10 +50,11 @@ class RedisStore:
             names = list(itertools.compress(names, itertools.takewhile(bool, self.has(keys))))
         if not names:
             return
-        # MGET, because it takes a value of another type for an absent one.
+        # Unlike GET, MGET treats a value of another type as absent, and does not fail on it.
         reads = [("MGET", name) for name in names]
         renewals = [("EXPIRE", name, self._ttl) for name in names if self._ttl]
-        replies = self._exchange([*reads, *renewals])  # a replica refuses renewals, harmlessly
+        # A read-only Redis replica refuses the renewals, which does no harm.
+        replies = self._exchange([*reads, *renewals])
         for key, (stored,) in zip(keys, _checked(replies[: len(names)]), strict=False):
             if stored is None:
                 return
@@ -64,7 +68,7 @@ class RedisStore:
             ("EXPIRE", _name(key), self._ttl) if self._ttl else ("TOUCH", _name(key))
             for key in keys
         ]
-        with _changing():
+        with _detect_unwritable():
             return [bool(count) for count in self._ask(commands)]
 
     def write(self, entries: Sequence[Entry]) -> Iterator[bytes]:
@@ -73,16 +77,16 @@ class RedisStore:
                 connection.send_packed_command(self._pack_set(key, payload))
             replies = _replies(connection, len(entries))
         yield from (key for (key, _), reply in zip(entries, replies, strict=True) if reply == b"OK")
-        with _changing():
+        with _detect_unwritable():
             _checked(replies)
 
     def remove(self, keys: Sequence[bytes]) -> None:
-        with _changing():
+        with _detect_unwritable():
             self._ask([("UNLINK", *map(_name, keys))])
 
     def clear(self, prefix: bytes) -> None:
         cursor = None
-        with _changing():
+        with _detect_unwritable():
             while cursor != b"0":
                 scan = ("SCAN", cursor or 0, "MATCH", _name(prefix) + b"*", "COUNT", 1000)
                 ((cursor, names),) = self._ask([scan])
@@ -93,7 +97,11 @@ class RedisStore:
         self._pool.disconnect()
 
     def _pack_set(self, key: bytes, payload: memoryview) -> list[bytes | memoryview]:
-        """redis-py takes a value only in one piece, which would mean a copy of the payload."""
+        """Encode a SET command without copying the payload.
+
+        redis-py takes a value only as one buffer, so the header and payload would have to be
+        joined.
+        """
         name, ttl = _name(key), b"%d" % self._ttl
         head = b"*%d\r\n$3\r\nSET\r\n$%d\r\n%s\r\n" % (5 if self._ttl else 3, len(name), name)
         value = b"$%d\r\n%s" % (HEADER_BYTES + len(payload), header_of(key, payload))
@@ -101,10 +109,11 @@ class RedisStore:
         return [head + value, payload, b"\r\n" + expiry]
 
     def _ask(self, commands: Sequence[tuple[object, ...]]) -> list[Any]:
+        """Like `_exchange`, but raise the first error reply."""
         return _checked(self._exchange(commands))
 
     def _exchange(self, commands: Sequence[tuple[object, ...]]) -> list[Any]:
-        """One round trip. A refusal is among the replies."""
+        """Send the commands in one round trip. An error reply is returned, and not raised."""
         with self._connection() as connection:
             connection.send_packed_command(connection.pack_commands(commands))
             return _replies(connection, len(commands))
@@ -114,13 +123,14 @@ class RedisStore:
         try:
             connection = self._pool.get_connection()
         except redis.ResponseError as error:
-            # Only its first words, since a server that lacks AUTH quotes the arguments.
+            # Keep only the start of the message. A server without the AUTH command goes on to quote
+            # the arguments, which include the password.
             cause = str(error).partition(",")[0]
             raise redis.ConnectionError(f"it refused the login ({cause})") from None
         try:
             yield connection
         except BaseException:
-            connection.disconnect()  # or the next caller would read this one's replies
+            connection.disconnect()  # otherwise the next caller would read this one's replies
             raise
         finally:
             self._pool.release(connection)
@@ -149,8 +159,11 @@ def _checked(replies: Iterable[Any]) -> list[Any]:
 
 
 @contextlib.contextmanager
-def _changing() -> Iterator[None]:
-    """A server that is out of memory, or a replica, refuses changes and goes on answering."""
+def _detect_unwritable() -> Iterator[None]:
+    """Turn an error reply into `Unwritable`.
+
+    A Redis server that is out of memory, or is a replica, refuses writes but still serves reads.
+    """
     try:
         yield
     except redis.ResponseError as refusal:

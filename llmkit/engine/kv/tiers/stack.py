@@ -1,4 +1,4 @@
-"""The tiers as one store. Its methods belong to one event loop, and never block it."""
+"""Combines the memory, disk and Redis tiers into one store."""
 
 import asyncio
 import itertools
@@ -13,7 +13,11 @@ from llmkit.engine.kv.tiers.store import TierStats
 
 
 class Tiers:
-    """A key is 8 bytes of namespace and 32 of hash. Give keys in the order of their prefix."""
+    """Stores entries in every tier, and reads each from the fastest tier that has it.
+
+    A key is 8 bytes of namespace followed by 32 bytes of hash. Pass the keys of a prefix in order,
+    first block first. All methods must be called from one event loop, and never block it.
+    """
 
     def __init__(self, plan: TierPlan) -> None:
         self.timeout = plan.timeout
@@ -28,12 +32,12 @@ class Tiers:
         if self._shared:
             _recycle_buffers()
         self._written = [] if plan.role == "kv_consumer" else list(self._shared.values())
-        self.stores = bool(plan.memory_bytes or self._written)  # or `put` keeps nothing
+        self.stores = bool(plan.memory_bytes or self._written)  # whether `put` stores anything
         # For each read under way, the keys and prefixes that were removed since it began.
         self._removed_during: dict[object, list[bytes]] = {}
 
     async def get(self, keys: Sequence[bytes], size: int) -> list[memoryview]:
-        """Read-only payloads of the longest leading run of `keys` that is present and sound."""
+        """Return read-only payloads for the longest leading run of `keys` with valid entries."""
         held = {
             key: payload
             for key in keys
@@ -54,7 +58,7 @@ class Tiers:
         return [found[key] for key in run]
 
     async def present(self, keys: Sequence[bytes]) -> list[bool]:
-        """Whether some tier has each key. An entry's soundness shows only when it is read."""
+        """Return whether some tier has each key. Entries are validated only when they are read."""
         deadline = time.monotonic() + self.timeout
         absent = [key for key in keys if self._memory.peek(key) is None]
         for tier in self._shared.values():
@@ -64,23 +68,26 @@ class Tiers:
         return [key not in lacking for key in keys]
 
     def touch(self, keys: Sequence[bytes]) -> None:
-        """Count a use of a whole prefix, so that its head is the last of it to be evicted.
+        """Mark a whole prefix as used, so that its head is evicted after its tail.
 
-        What a shared tier has lost of it is written again, if memory still has it.
+        Entries that a shared tier has lost are written again, if the memory tier still has them.
         """
         self._memory.touch(keys)
         for tier in self._written if keys else ():
             tier.touch(list(keys), self._memory.peek)
 
     def put(self, entries: Sequence[tuple[bytes, bytes | bytearray]]) -> None:
-        """Replaces what is stored. The payloads are kept, and must not change afterwards."""
+        """Store or replace entries. The payloads are not copied, and must not change afterwards."""
         views = [(key, memoryview(payload).toreadonly()) for key, payload in entries]
         self._memory.put(views)
         for tier in self._written:
             tier.put(views)
 
     def delete(self, keys: Sequence[bytes]) -> None:
-        """From every tier, whatever the role. A tier that is down removes them once it is back."""
+        """Remove `keys` from every tier, whatever the server's `kv_role`.
+
+        A tier that is down removes them once it is back.
+        """
         self._memory.delete(keys)
         for removed in self._removed_during.values():
             removed.extend(keys)
@@ -109,12 +116,16 @@ class Tiers:
                 tier.close()
 
     def stats(self) -> dict[str, TierStats]:
-        """Of the tiers that the plan has."""
+        """Return the statistics of each configured tier, by name."""
         memory = {"memory": self._memory.stats()} if self._memory.capacity else {}
         return memory | {name: tier.stats() for name, tier in self._shared.items()}
 
     async def _fetch(self, keys: list[bytes], size: int) -> dict[bytes, memoryview]:
-        """Tiers take turns, since each may hold a different part, until all lack the same key."""
+        """Read a leading run of `keys` from the shared tiers.
+
+        Each tier may hold a different part of the run, so they are asked in turn until all of them
+        miss the same key.
+        """
         deadline = time.monotonic() + self.timeout
         payloads: list[memoryview] = []
         turns, misses = itertools.cycle(self._shared.values()), 0
@@ -126,8 +137,9 @@ class Tiers:
 
 
 def _recycle_buffers() -> None:
-    """Once glibc has freed a block this large, it reuses smaller ones (see mallopt(3)).
+    """Allocate and free one large block, so that glibc reuses smaller ones (see mallopt(3)).
 
-    Until then it returns each read's pages to the system, and the faults double a read's cost.
+    Until then, glibc returns the pages of each read to the system, and the resulting page faults
+    double the cost of a read.
     """
     bytes(2**24)

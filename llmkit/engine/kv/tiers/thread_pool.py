@@ -1,6 +1,7 @@
-"""Daemon threads for blocking calls.
+"""A pool of daemon threads for blocking calls.
 
-An executor joins its threads at exit, even if they are stuck, and refuses an exit handler's work.
+`ThreadPoolExecutor` is not used, because it joins its threads at exit even if they are stuck, and
+it refuses work that an exit handler submits.
 """
 
 import asyncio
@@ -11,7 +12,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-Outcome = asyncio.Future[Exception | None]  # what the work raised
+Outcome = asyncio.Future[Exception | None]  # the exception that the work raised, if any
 
 
 class Abandoned(Exception):
@@ -29,7 +30,7 @@ class _Job:
 
 
 class IOThreadPool:
-    """Starts work in the order given. Its methods belong to the event loop."""
+    """Starts work in the order of submission. Call its methods only from the event loop."""
 
     def __init__(self, name: str, size: int) -> None:
         self._loop = asyncio.get_running_loop()
@@ -40,7 +41,11 @@ class IOThreadPool:
             threading.Thread(target=self._serve, name=name, daemon=True).start()
 
     def submit(self, work: Callable[[], object], limit: float | None) -> Outcome:
-        """Work that runs for `limit` seconds, not counting its wait, ends in a TimeoutError."""
+        """Queue `work`, and return a future for its outcome.
+
+        If it runs for `limit` seconds, not counting its time in the queue, the outcome is a
+        `TimeoutError`.
+        """
         job = _Job(work, self._loop.create_future(), limit)
         self._jobs[job.outcome] = job
         self._queue.put(job)
@@ -48,7 +53,7 @@ class IOThreadPool:
         return job.outcome
 
     def withdraw(self, outcome: Outcome) -> bool:
-        """Drop work that has not begun."""
+        """Drop the work if it has not started, and return whether it was dropped."""
         job = self._jobs.get(outcome)
         if job is None or job.started is not None:
             return False
@@ -56,10 +61,12 @@ class IOThreadPool:
         return True
 
     def abandon(self) -> None:
+        """End the outcome of every job with `Abandoned`. Running work is not interrupted."""
         for job in list(self._jobs.values()):
             self._finish(job, Abandoned())
 
     def close(self, last_work: Callable[[], object] | None = None) -> None:
+        """Abandon all jobs, queue `last_work`, and let the threads exit without joining them."""
         self.abandon()
         if last_work:
             self.submit(last_work, None)
@@ -76,7 +83,7 @@ class IOThreadPool:
             self._finish(job, TimeoutError(f"no answer in {job.limit:g} s"))
 
     def _finish(self, job: _Job, error: Exception | None) -> None:
-        job.work = None  # frees its payloads, even behind a thread that is stuck
+        job.work = None  # frees its payloads, even if it is queued behind a stuck thread
         if job.timer:
             job.timer.cancel()
         if self._jobs.pop(job.outcome, None) and not job.outcome.done():
@@ -93,7 +100,7 @@ class IOThreadPool:
             if work := job.work:
                 work()
         except Exception as error:
-            failure = error.with_traceback(None)  # whose frames would keep payloads alive
+            failure = error.with_traceback(None)  # the frames would keep payloads alive
         job.has_ended = True
         with contextlib.suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._finish, job, failure)

@@ -1,4 +1,4 @@
-"""Carries cache entries between one group of workers and the tiers, beside the steps."""
+"""Copies cache entries between one group of workers and the tiers, while steps run."""
 
 import asyncio
 import hashlib
@@ -13,15 +13,17 @@ from llmkit.engine.kv.tiers.transfers import Fetch, Part, Transfers
 
 log = logging.getLogger(__name__)
 
-_BATCH_BYTES = 4 * 2**20  # of one copy, and so of what it pins
+_BATCH_BYTES = 4 * 2**20  # the size of one copy, which also bounds how much is pinned
 _FLUSH_WAIT = 5.0
-_LEAST_RATE = 32 * 2**20  # bytes a second, once a fetch has taken two timeouts
+# A fetch is cut short if it takes two timeouts longer than it would at this many bytes a second.
+_MIN_RATE = 32 * 2**20
 
 
 class KVTransferWorker:
-    """`on_change` is called whenever the scheduler may have something new to do.
+    """Carries out the fetches, stores and deletions that the scheduler queues in `Transfers`.
 
-    `on_fault` gets an exception of the courier's own, which must not pass for a slow tier.
+    `on_change` is called whenever the scheduler may have something new to do. `on_fault` receives
+    any exception from this class's own tasks, so that a bug is not mistaken for a slow tier.
     """
 
     def __init__(
@@ -58,7 +60,7 @@ class KVTransferWorker:
             self._storing = self._start(self._store())
 
     async def flush(self) -> None:
-        """Wait, for a bounded time, until what is computed by now is in the shared tiers."""
+        """Wait, for a bounded time, until the blocks computed so far are in the shared tiers."""
         self.poll()
         if self._storing:
             await asyncio.wait([self._storing], timeout=_FLUSH_WAIT)
@@ -82,40 +84,44 @@ class KVTransferWorker:
     async def _store(self) -> None:
         while copy := self._transfers.begin_export(self._batch):
             entries = await self._link.read(copy)
-            keys, sound = self._keys(copy.part, copy.hashes), self._transfers.end_export(copy)
-            self._tiers.put([(k, e) for k, e, ok in zip(keys, entries, sound, strict=True) if ok])
+            keys, valid = self._keys(copy.part, copy.hashes), self._transfers.end_export(copy)
+            self._tiers.put([(k, e) for k, e, ok in zip(keys, entries, valid, strict=True) if ok])
             self._on_change()
         while self._transfers.used:
             self._tiers.touch(self._keys("block", self._transfers.used.popleft()))
 
     async def _fetch(self, fetch: Fetch) -> None:
         end = await self._last_state(fetch) if self._recurrent else len(fetch.hashes)
-        blocks = fetch.found + await self._bring(fetch, "block", fetch.hashes[fetch.found : end])
+        blocks = fetch.found + await self._import_entries(
+            fetch, "block", fetch.hashes[fetch.found : end]
+        )
         if self._recurrent:
             whole = fetch.usable < end <= blocks
             blocks = (
-                end if whole and await self._bring(fetch, "state", [fetch.hashes[end - 1]]) else 0
+                end
+                if whole and await self._import_entries(fetch, "state", [fetch.hashes[end - 1]])
+                else 0
             )
         self._transfers.end_fetch(fetch, blocks)
         self._on_change()
 
     async def _last_state(self, fetch: Fetch) -> int:
-        """The most blocks after which the tiers have a recurrent state."""
+        """Return the length in blocks of the longest prefix whose recurrent state is in a tier."""
         present = await self._tiers.present(self._keys("state", fetch.hashes[fetch.usable :]))
         return max((end for end, has in enumerate(present, fetch.usable + 1) if has), default=0)
 
-    async def _bring(self, fetch: Fetch, part: Part, hashes: Sequence[bytes]) -> int:
+    async def _import_entries(self, fetch: Fetch, part: Part, hashes: Sequence[bytes]) -> int:
         """Import entries up to the first miss, and return how many there were."""
-        size, most, done = self._link.entry_bytes(part), self._batch[part], 0
+        size, batch_size, done = self._link.entry_bytes(part), self._batch[part], 0
         keys, began = self._keys(part, hashes), time.monotonic()
-        entries = await self._tiers.get(keys[:most], size) if keys else []
+        entries = await self._tiers.get(keys[:batch_size], size) if keys else []
         while entries:
             end = done + len(entries)
             if not (copy := self._transfers.begin_import(part, hashes[done:end])):
                 break
             writing = self._start(self._link.write(copy, entries))
             # The next batch is read while this one is written.
-            more = keys[end : end + most] if len(entries) == most else []
+            more = keys[end : end + batch_size] if len(entries) == batch_size else []
             if more and (fetch.placement.void or self._is_slow(end * size, began)):
                 more = []
             reading = asyncio.ensure_future(self._tiers.get(more, size)) if more else None
@@ -126,8 +132,11 @@ class KVTransferWorker:
         return done
 
     def _is_slow(self, size: int, began: float) -> bool:
-        """Each read has its timeout, but a long prefix has many reads."""
-        slow = time.monotonic() - began > 2 * self._tiers.timeout + size / _LEAST_RATE
+        """Return whether a fetch has become too slow to continue.
+
+        Each read has its own timeout, but a long prefix takes many reads.
+        """
+        slow = time.monotonic() - began > 2 * self._tiers.timeout + size / _MIN_RATE
         if slow and not self._warned:
             self._warned = True
             log.warning("A KV tier is slow. The rest of a long prefix is computed instead.")

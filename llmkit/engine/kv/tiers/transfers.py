@@ -1,7 +1,7 @@
-"""The scheduler's side of the tiers: what to store, what to fetch, and the pins meanwhile.
+"""The scheduler's record of what to store in the tiers and what to fetch from them.
 
-A block is pinned only while a worker copies it, and never while a tier is asked. So a slow tier
-holds up nothing but the request that waits for it.
+A block is pinned only while a worker copies it, and never during a call to a tier. So a slow tier
+delays only the request that waits for it.
 """
 
 from collections import OrderedDict, deque
@@ -14,18 +14,20 @@ from llmkit.engine.scheduler.placement import Placement
 
 Part = Literal["block", "state"]
 
-_MOST_USED = 256
+_MAX_USED = 256
 
 
 class Fetch(NamedTuple):
+    """A request's lookup of its prefix in the tiers."""
+
     placement: Placement
     hashes: list[bytes]  # of every block that the request could reuse
-    found: int  # how many of them the workers have
-    usable: int  # of those; fewer where a recurrent state is missing
+    found: int  # how many of those blocks are already in the workers' cache
+    usable: int  # how many found blocks can be reused; fewer if a recurrent state is missing
 
 
 class Copy(NamedTuple):
-    """Pinned places in the workers, and the hashes of their content."""
+    """The pinned blocks or state slots of one copy, and the hashes of their contents."""
 
     part: Part
     hashes: Sequence[bytes]
@@ -33,17 +35,25 @@ class Copy(NamedTuple):
 
 
 class Transfers:
+    """Tracks pending fetches and stores, and pins blocks while they are copied.
+
+    It does no I/O: `KVTransferWorker` polls it and makes the copies. An export copies entries from
+    the workers to the tiers, and an import copies them back.
+    """
+
     def __init__(self, pool: BlockPool, snapshots: StateSnapshots | None) -> None:
         self.unstarted: deque[Fetch] = deque()
-        self.doubted: list[bytes] = []  # hashes that the tiers must forget
-        # The prefixes of requests that have left. Tails are stored last, and must be evicted first.
-        self.used: deque[list[bytes]] = deque(maxlen=_MOST_USED)
+        self.doubted: list[bytes] = []  # hashes that may be corrupt, to be deleted from the tiers
+        # The prefixes of requests that have left, to be marked as used in the tiers. A prefix's
+        # tail is stored last, so it would otherwise be evicted after its head.
+        self.used: deque[list[bytes]] = deque(maxlen=_MAX_USED)
         self.copies = 0
         self._pools: dict[Part, BlockPool] = {"block": pool}
         if snapshots:
             self._pools["state"] = snapshots.pool
         self._fetches: dict[Placement, Fetch] = {}
-        # Only hashes wait. What is evicted or withdrawn before its turn is passed over.
+        # The hashes that wait to be stored. Their blocks are not pinned, so one that is evicted or
+        # invalidated before its turn is skipped.
         self._offered = {part: OrderedDict[bytes, None]() for part in self._pools}
 
     @property
@@ -56,14 +66,18 @@ class Transfers:
 
     @property
     def reserved(self) -> int:
-        """The blocks that fetches will fill. Whatever took them would evict what has arrived."""
+        """The number of blocks that pending fetches will fill.
+
+        Allocating them to another request would evict the blocks that have already been fetched.
+        """
         return sum(len(fetch.hashes) - fetch.found + 1 for fetch in self._fetches.values())
 
     def is_awaited(self, placement: Placement) -> bool:
+        """Return whether the request is waiting for its own fetch, or for one that it joined."""
         return placement in self._fetches or placement.follows in self._fetches
 
     def join(self, placement: Placement, index: int, block_hash: bytes) -> bool:
-        """Let it wait for a fetch that asks for this block, if there is one."""
+        """Make the request wait for a pending fetch of this block. Return whether there is one."""
         for leader, fetch in self._fetches.items():
             if fetch.hashes[index : index + 1] == [block_hash]:
                 placement.follows = leader
@@ -73,25 +87,28 @@ class Transfers:
     def request(
         self, placement: Placement, hashes: list[bytes], found: list[int], usable: int
     ) -> None:
-        self._pools["block"].touch(found)  # or what arrives might evict them
+        """Queue a fetch of the blocks in `hashes` that come after the `found` ones."""
+        self._pools["block"].touch(found)  # otherwise the fetched blocks might evict them
         self._fetches[placement] = fetch = Fetch(placement, hashes, len(found), usable)
         self.unstarted.append(fetch)
 
     def end_fetch(self, fetch: Fetch, blocks: int) -> None:
-        """With what has arrived, the request can reuse `blocks` blocks."""
+        """Finish a fetch, after which the request can reuse `blocks` blocks in total."""
         del self._fetches[fetch.placement]
         fetch.placement.fetched = max(blocks - fetch.usable, 0)
 
     def offer(self, part: Part, hashes: Sequence[bytes]) -> None:
+        """Queue entries to be stored. If too many are waiting, the oldest are dropped."""
         offered = self._offered[part]
         offered.update(dict.fromkeys(hashes))
         while len(offered) > 2 * self._pools[part].num_blocks:
             offered.popitem(last=False)
 
-    def begin_export(self, most: dict[Part, int]) -> Copy | None:
+    def begin_export(self, batch_size: dict[Part, int]) -> Copy | None:
+        """Pin the next batch of offered entries. Return None if none is left."""
         for part, pool in self._pools.items():
             offered, hashes = self._offered[part], list[bytes]()
-            while offered and len(hashes) < most[part]:
+            while offered and len(hashes) < batch_size[part]:
                 if pool.find_prefix([block_hash := offered.popitem(last=False)[0]]):
                     hashes.append(block_hash)
             if places := pool.find_prefix(hashes):
@@ -101,14 +118,17 @@ class Transfers:
         return None
 
     def end_export(self, copy: Copy) -> list[bool]:
-        """Whether each entry may be stored. One that came into doubt meanwhile may not."""
+        """Unpin the entries, and return whether each may be stored.
+
+        An entry that was invalidated during the copy must not be stored.
+        """
         pool, pairs = self._pools[copy.part], zip(copy.hashes, copy.places, strict=True)
-        sound = [pool.find_prefix([block_hash]) == [place] for block_hash, place in pairs]
+        valid = [pool.find_prefix([block_hash]) == [place] for block_hash, place in pairs]
         self._unpin(copy)
-        return sound
+        return valid
 
     def begin_import(self, part: Part, hashes: Sequence[bytes]) -> Copy | None:
-        """None if there is no room."""
+        """Allocate and pin places for fetched entries. Return None if there is no room."""
         places = self._pools[part].allocate(len(hashes))
         if places is None:
             return None
@@ -116,6 +136,7 @@ class Transfers:
         return Copy(part, hashes, places)
 
     def end_import(self, copy: Copy) -> None:
+        """Add the imported entries to the prefix cache, and unpin them."""
         for block_hash, place in zip(copy.hashes, copy.places, strict=True):
             self._pools[copy.part].publish(place, block_hash)
         self._unpin(copy)
