@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from typing import Self
+from typing import Literal, Self
 
 import msgspec
 
@@ -13,7 +13,8 @@ from llmkit.frontend.inputs.prompts import Prompt
 from llmkit.frontend.sampling import SamplingParams
 from llmkit.frontend.tokenization.detokenizer import Detokenizer
 from llmkit.frontend.tokenization.tokenizer import Tokenizer
-from llmkit.protocol.responses import FinishReason
+
+FinishReason = Literal["stop", "length"]
 
 
 class StopMatcher:

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from llmkit.errors import EngineError
-from llmkit.frontend.generation import Delta
+from llmkit.frontend.generation import Delta, FinishReason
 from llmkit.frontend.logprobs import by_token_id, prompt_by_token_id
 from llmkit.frontend.tokenization.tokenizer import Tokenizer
-from llmkit.protocol.responses import FinishReason, Logprob, PromptLogprobs
+from llmkit.protocol.responses import Logprob, PromptLogprobs
 
 
 @dataclass

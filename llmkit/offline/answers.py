@@ -8,11 +8,10 @@ from llmkit.errors import LLMKitError, RequestError, UnavailableError
 from llmkit.frontend.service import Service
 from llmkit.offline.requests import Request, RequestMaker
 from llmkit.offline.source import InputRow
-from llmkit.protocol.requests import ChatRequest
-from llmkit.server.chat import chat
-from llmkit.server.completions import complete
-from llmkit.server.reply import Reply
-from llmkit.server.writer import ReplyContext
+from llmkit.protocol.openai.chat import start_chat
+from llmkit.protocol.openai.completions import start_completion
+from llmkit.protocol.openai.requests import ChatRequest
+from llmkit.protocol.openai.writer import Reply, ReplyContext
 from llmkit.util.records import RecordError
 
 logger = logging.getLogger(__name__)
@@ -81,8 +80,8 @@ class Answerer:
             return None
         try:
             if isinstance(request, ChatRequest):
-                return await chat(self._service, request, context)
-            return await complete(self._service, request, context)
+                return await start_chat(self._service, request, context)
+            return await start_completion(self._service, request, context)
         except UnavailableError:
             if engine.state in _ENDED:
                 raise

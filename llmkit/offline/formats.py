@@ -13,8 +13,8 @@ from llmkit.errors import ConfigError, LLMKitError
 from llmkit.offline.answers import RowOutcome
 from llmkit.offline.requests import NotBatchableError
 from llmkit.offline.source import MOST_COLUMNS, InputFile, InputRow
-from llmkit.protocol.responses import ErrorResponse
-from llmkit.server.errors import describe
+from llmkit.protocol.openai.errors import describe
+from llmkit.protocol.openai.responses import ErrorResponse
 from llmkit.util.records import Record
 from llmkit.util.text import as_cell, printable
 

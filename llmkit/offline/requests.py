@@ -11,10 +11,9 @@ from llmkit.config.batch import RowOptions
 from llmkit.engine.request import derive_seed
 from llmkit.errors import RequestError
 from llmkit.frontend.inputs.defaults import SAMPLING_KEYS
-from llmkit.protocol.requests import ChatRequest, CompletionRequest
-from llmkit.server.bodies import parse_body
-from llmkit.server.errors import check_model
-from llmkit.server.limits import MAX_NESTING
+from llmkit.protocol.openai.errors import check_model
+from llmkit.protocol.openai.parsing import MAX_NESTING, parse_body
+from llmkit.protocol.openai.requests import ChatRequest, CompletionRequest
 from llmkit.util.records import Record
 
 Request = ChatRequest | CompletionRequest

@@ -1,1 +1,1 @@
-"""The OpenAI API as vLLM extends it: the types on the wire."""
+"""The wire formats of APIs, and their translation to and from the frontend: one folder an API."""

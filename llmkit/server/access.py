@@ -10,7 +10,7 @@ from pathlib import Path
 
 from llmkit.config.server import AccessConfig
 from llmkit.errors import ConfigError
-from llmkit.server.errors import UnauthorizedError
+from llmkit.protocol.openai.errors import UnauthorizedError
 
 _CONTAINER_FILES = ("/.dockerenv", "/run/.containerenv")
 _CONTAINER_VARIABLES = ("KUBERNETES_SERVICE_HOST", "container")

@@ -6,11 +6,10 @@ from starlette.requests import ClientDisconnect, Request
 
 from llmkit.errors import RequestError, UnavailableError
 from llmkit.frontend.thread_pools import lane_for
-from llmkit.protocol.parsing import parse_request
-from llmkit.protocol.requests import ChatRequest, ModelRequest
-from llmkit.protocol.tokens import TokenizeRequest
-from llmkit.server import limits, shape
-from llmkit.server.errors import BodyTooLargeError
+from llmkit.protocol.openai.errors import BodyTooLargeError
+from llmkit.protocol.openai.parsing import parse_body
+from llmkit.protocol.openai.requests import ModelRequest
+from llmkit.server import limits
 
 R = TypeVar("R", bound=ModelRequest)
 
@@ -56,12 +55,3 @@ def _check_size(size: int) -> None:
         raise BodyTooLargeError(
             f"The body is larger than {limits.MAX_BODY_BYTES // 2**20} MiB. Split the request."
         )
-
-
-def parse_body(body: bytes | bytearray, kind: type[R]) -> R:
-    document = bytes(body)
-    shape.check_body(document)
-    request = parse_request(document, kind)
-    if isinstance(request, ChatRequest | TokenizeRequest):
-        shape.check_arguments(request.messages or ())
-    return request

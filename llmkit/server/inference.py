@@ -8,17 +8,22 @@ from starlette.requests import Request
 from llmkit.config.server import ServerConfig
 from llmkit.errors import RequestError
 from llmkit.frontend.service import Service
-from llmkit.protocol import responses, tokens
-from llmkit.protocol.requests import ChatRequest, CompletionRequest, GenerationRequest
-from llmkit.server import tokenize
-from llmkit.server.chat import chat
-from llmkit.server.completions import complete
-from llmkit.server.errors import check_model
-from llmkit.server.reply import Reply
+from llmkit.protocol.openai import responses, tokenize
+from llmkit.protocol.openai.chat import start_chat
+from llmkit.protocol.openai.completions import start_completion
+from llmkit.protocol.openai.errors import check_model
+from llmkit.protocol.openai.requests import (
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    GenerationRequest,
+    TokenizeRequest,
+)
+from llmkit.protocol.openai.writer import ReplyContext
+from llmkit.server.reply import ReplyResponse
 from llmkit.server.routes import Route
 from llmkit.server.stats import StatsLog
 from llmkit.server.traffic import Traffic
-from llmkit.server.writer import ReplyContext
 
 
 class Inference:
@@ -61,20 +66,20 @@ class Inference:
                 "/tokenize",
                 self.tokenize,
                 "Turn a prompt or messages into token ids",
-                tokens.TokenizeRequest,
-                tokens.TokenizeResponse,
+                TokenizeRequest,
+                responses.TokenizeResponse,
             ),
             Route(
                 "POST",
                 "/detokenize",
                 self.detokenize,
                 "Turn token ids into text",
-                tokens.DetokenizeRequest,
-                tokens.DetokenizeResponse,
+                DetokenizeRequest,
+                responses.DetokenizeResponse,
             ),
         ]
         if self._config.enable_tokenizer_info_endpoint:
-            summary, reply = "Special tokens and the chat template", tokens.TokenizerInfo
+            summary, reply = "Special tokens and the chat template", responses.TokenizerInfo
             routes.append(Route("GET", "/tokenizer_info", self.describe, summary, reply=reply))
         return routes
 
@@ -93,17 +98,19 @@ class Inference:
         ]
         return responses.ModelList(cards)
 
-    async def completions(self, http: Request, request: CompletionRequest) -> Reply:
-        return await complete(self._service, request, self._admit(http, request))
+    async def completions(self, http: Request, request: CompletionRequest) -> ReplyResponse:
+        reply = await start_completion(self._service, request, self._admit(http, request))
+        return ReplyResponse(reply, self._service.engine)
 
-    async def chat_completions(self, http: Request, request: ChatRequest) -> Reply:
-        return await chat(self._service, request, self._admit(http, request))
+    async def chat_completions(self, http: Request, request: ChatRequest) -> ReplyResponse:
+        reply = await start_chat(self._service, request, self._admit(http, request))
+        return ReplyResponse(reply, self._service.engine)
 
-    async def tokenize(self, http: Request, request: tokens.TokenizeRequest) -> object:
+    async def tokenize(self, http: Request, request: TokenizeRequest) -> object:
         check_model(request.model, self.names)
         return await tokenize.tokenize(self._service, request)
 
-    async def detokenize(self, http: Request, request: tokens.DetokenizeRequest) -> object:
+    async def detokenize(self, http: Request, request: DetokenizeRequest) -> object:
         check_model(request.model, self.names)
         return await tokenize.detokenize(self._service, request)
 

@@ -7,7 +7,7 @@ import msgspec
 from starlette.types import Scope
 
 from llmkit.config.server import ServerSetup
-from llmkit.protocol.requests import GenerationRequest
+from llmkit.protocol.openai.requests import GenerationRequest
 
 logger = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import aclosing
 
 import msgspec
@@ -11,10 +11,10 @@ from starlette.types import Receive, Scope, Send
 
 from llmkit.engine.engine import Engine
 from llmkit.errors import EngineError
-from llmkit.frontend.generation import Delta, Generation
-from llmkit.frontend.thread_pools import lane_for
-from llmkit.server.errors import describe, error_response
-from llmkit.server.writer import Writer
+from llmkit.frontend.generation import Delta
+from llmkit.protocol.openai.errors import describe
+from llmkit.protocol.openai.writer import Reply
+from llmkit.server.errors import error_response
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -24,19 +24,16 @@ _STREAM_HEADERS = [
 _DONE = b"data: [DONE]\n\n"
 _KEEP_ALIVE = b": keep-alive\n\n"  # a comment, which readers of server-sent events skip
 _KEEP_ALIVE_SECONDS = 1.0
-_MOST_ITEMS_ON_THE_LOOP = 2000  # a few milliseconds of formatting
-_CHARACTERS_AN_ITEM = 2  # as many take as long to tokenize as an item takes to format
 
 _encode = msgspec.json.encode
 
 
-class Reply(Response):
+class ReplyResponse(Response):
     """Speaks ASGI itself, since this is the path that every streamed token takes."""
 
-    def __init__(self, generation: Generation, writer: Writer, engine: Engine) -> None:
+    def __init__(self, reply: Reply, engine: Engine) -> None:
         super().__init__()
-        self._generation = generation
-        self._writer = writer
+        self._reply, self._generation, self._writer = reply, reply.generation, reply.writer
         self._engine = engine
         self._begun = False
 
@@ -46,7 +43,7 @@ class Reply(Response):
             if self._writer.request.stream:
                 await self._stream(send)
             elif results := await self._generation.result():
-                body = await self._format(self._whole, results)
+                body = await self._reply.encode_whole(results)
                 await Response(body, media_type="application/json")(scope, receive, send)
         except EngineError as error:
             if self._begun:
@@ -57,11 +54,6 @@ class Reply(Response):
         finally:
             watcher.cancel()
             self._generation.abort()
-
-    async def whole_body(self) -> bytes:
-        """The reply's JSON, for a caller with no socket. A failure raises an `EngineError`."""
-        with self._generation:
-            return await self._format(self._whole, await self._generation.result())
 
     async def _abort_on_disconnect(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -79,7 +71,7 @@ class Reply(Response):
                     if not deltas and self._engine.state != "ready":
                         continue
                     await self._begin(send)
-                body = await self._format(self._events, deltas) if deltas else _KEEP_ALIVE
+                body = await self._reply.format(self._events, deltas) if deltas else _KEEP_ALIVE
                 now = time.monotonic()
                 # Under `--stream-interval`, tokens can come while the client hears nothing.
                 if body or now - sent_at >= _KEEP_ALIVE_SECONDS:
@@ -93,16 +85,6 @@ class Reply(Response):
     async def _begin(self, send: Send) -> None:
         self._begun = True
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-
-    async def _format(
-        self, write: Callable[[Sequence[Delta]], bytes], deltas: Sequence[Delta]
-    ) -> bytes:
-        if (items := self._writer.count_items(deltas)) <= _MOST_ITEMS_ON_THE_LOOP:
-            return write(deltas)
-        return await lane_for(items * _CHARACTERS_AN_ITEM).run(lambda: write(deltas))
-
-    def _whole(self, results: Sequence[Delta]) -> bytes:
-        return _encode(self._writer.whole(results))
 
     def _events(self, deltas: Sequence[Delta]) -> bytes:
         return b"".join([_event(chunk) for delta in deltas for chunk in self._writer.chunks(delta)])

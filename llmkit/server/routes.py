@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 import llmkit
-from llmkit.protocol.responses import ErrorResponse
+from llmkit.protocol.openai.responses import ErrorResponse
 
 
 class Route(NamedTuple):

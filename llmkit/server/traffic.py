@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from llmkit.config.server import ServerSetup
 from llmkit.errors import RequestError
-from llmkit.protocol.requests import LONGEST_LABEL, GenerationRequest
+from llmkit.protocol.openai.requests import LONGEST_LABEL, GenerationRequest
 from llmkit.server.errors import CrowdedError
 from llmkit.server.logs import log_arrival, log_end
 

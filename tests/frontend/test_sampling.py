@@ -8,7 +8,7 @@ from llmkit.config.frontend import FrontendConfig
 from llmkit.engine.request import TokenLogprobs
 from llmkit.frontend.inputs.defaults import load_defaults
 from llmkit.frontend.inputs.planner import RequestPlanner
-from llmkit.frontend.logprobs import for_completion
+from llmkit.protocol.openai.completions import completion_logprobs
 
 
 def planner(seed=0):
@@ -84,7 +84,7 @@ def test_unseeded_requests_follow_from_the_global_seed():
 
 def test_tokens_that_read_the_same_do_not_hide_the_best():
     entry = TokenLogprobs(7, float("-inf"), 9, [1, 2], [-0.5, -1.5])
-    written = for_completion([7], [entry], [0], 2, lambda _: "\ufffd")
+    written = completion_logprobs([7], [entry], [0], 2, lambda _: "\ufffd")
     assert (written.token_logprobs, written.top_logprobs) == ([-9999.0], [{"\ufffd": -0.5}])
 
 

@@ -121,7 +121,7 @@ def answer(monkeypatch, *events):
             raise event
         return event
 
-    monkeypatch.setattr(answers, "complete", complete)
+    monkeypatch.setattr(answers, "start_completion", complete)
     service = SimpleNamespace(engine=SimpleNamespace(state="ready"))
     maker = SimpleNamespace(make=lambda *_: SimpleNamespace(request_id=None), names=["m"])
     return asyncio.run(

@@ -14,7 +14,7 @@ from llmkit.offline.answers import RowOutcome
 from llmkit.offline.formats import BatchLines, CsvRows, PlainLines
 from llmkit.offline.requests import RequestMaker
 from llmkit.offline.source import InputFile, InputRow
-from llmkit.protocol.requests import CompletionRequest
+from llmkit.protocol.openai.requests import CompletionRequest
 from llmkit.util.records import Record
 
 USAGE = {"prompt_tokens": 1, "completion_tokens": 2}

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from llmkit.protocol.requests import ChatRequest, CompletionRequest
+from llmkit.protocol.openai.requests import ChatRequest, CompletionRequest
 from tests.support.checkpoints import TINY_LLAMA
 
 VOCAB = TINY_LLAMA["vocab_size"]

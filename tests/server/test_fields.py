@@ -9,9 +9,9 @@ import pytest
 from llmkit.config.engine import EngineConfig
 from llmkit.config.frontend import FrontendConfig
 from llmkit.frontend.service import open_service, prepare
-from llmkit.protocol.requests import ChatRequest
-from llmkit.server.chat import chat as answer
-from llmkit.server.writer import ReplyContext
+from llmkit.protocol.openai.chat import start_chat
+from llmkit.protocol.openai.requests import ChatRequest
+from llmkit.protocol.openai.writer import ReplyContext
 from tests.support.checkpoints import TINY_LLAMA
 
 SCHEMA = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]}
@@ -122,7 +122,7 @@ def test_a_whole_reply_needs_no_socket(tiny_model, chat):
         async with open_service(
             prepare(EngineConfig.from_options(options), FrontendConfig())
         ) as service:
-            reply = await answer(service, request, ReplyContext(request_id="row", model="tiny"))
+            reply = await start_chat(service, request, ReplyContext(request_id="row", model="tiny"))
             return json.loads(await reply.whole_body())
 
     body = asyncio.run(run())

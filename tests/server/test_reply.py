@@ -12,10 +12,10 @@ from llmkit.engine.request import EngineOutput
 from llmkit.frontend.generation import Choice, Generation
 from llmkit.frontend.inputs.prompts import Prompt
 from llmkit.frontend.tokenization.tokenizer import load_tokenizer
-from llmkit.protocol.requests import CompletionRequest
+from llmkit.protocol.openai.completions import CompletionWriter
+from llmkit.protocol.openai.requests import CompletionRequest
+from llmkit.protocol.openai.writer import Reply, ReplyContext
 from llmkit.server import reply
-from llmkit.server.completions import CompletionWriter
-from llmkit.server.writer import ReplyContext
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def events_of(tiny_model, monkeypatch):
         writer = CompletionWriter(service, request, ReplyContext(request_id="a", model="m"), 1)
         choice = Choice(0, Prompt([5]), SamplingParams(), tokenizer, frozenset())
         generation = Generation({"a": choice}, lambda *_: None)
-        answer = reply.Reply(generation, writer, SimpleNamespace(state="ready"))
+        answer = reply.ReplyResponse(Reply(generation, writer), SimpleNamespace(state="ready"))
         sending = asyncio.create_task(answer({"type": "http"}, asyncio.Event().wait, send))
         for letter in letters:
             clock.now += gap

@@ -10,11 +10,12 @@ from llmkit.config.engine import EngineConfig
 from llmkit.config.frontend import FrontendConfig
 from llmkit.engine.speculation.costs import StepCostModel
 from llmkit.frontend.service import open_service, prepare
-from llmkit.protocol.parsing import parse_request
-from llmkit.protocol.requests import ChatRequest, CompletionRequest
-from llmkit.server.chat import chat
-from llmkit.server.completions import complete
-from llmkit.server.writer import ReplyContext
+from llmkit.protocol.openai.chat import start_chat
+from llmkit.protocol.openai.completions import start_completion
+from llmkit.protocol.openai.parsing import parse_request
+from llmkit.protocol.openai.requests import ChatRequest, CompletionRequest
+from llmkit.protocol.openai.writer import ReplyContext
+from llmkit.server.reply import ReplyResponse
 from tests.server.test_tools import SCRIPT, SPECIAL, TOOLS
 from tests.support.scripted import build_scripted
 
@@ -45,7 +46,9 @@ def ask(tiny_model, tmp_path_factory):
         patch.setattr(
             StepCostModel, "least_chance", lambda costs, requests: 0.0 if guessing else 2.0
         )
-        route, kind = (chat, ChatRequest) if "messages" in body else (complete, CompletionRequest)
+        is_chat = "messages" in body
+        route = start_chat if is_chat else start_completion
+        kind = ChatRequest if is_chat else CompletionRequest
         before, sent = sum(service.engine.stats().counters.accepted_by_position), []
 
         async def send(message):
@@ -53,7 +56,7 @@ def ask(tiny_model, tmp_path_factory):
 
         request = parse_request(json.dumps(body).encode(), kind)
         reply = await route(service, request, ReplyContext(request_id="a", model="m"))
-        await reply({"type": "http"}, asyncio.Event().wait, send)
+        await ReplyResponse(reply, service.engine)({"type": "http"}, asyncio.Event().wait, send)
         assert service.engine.stats().running == 0
         text = re.sub(r'chatcmpl-tool-\w+|(?<="created":)\d+', "0", b"".join(sent).decode())
         documents = re.findall(r"^(?:data: )?(\{.*)$", text, re.MULTILINE)

@@ -9,10 +9,10 @@ import pytest
 
 from llmkit.config.frontend import FrontendConfig
 from llmkit.errors import RequestError
-from llmkit.protocol.parsing import parse_request
-from llmkit.protocol.requests import ChatRequest
-from llmkit.server.forms import read_form
-from llmkit.server.tools import plan_tools
+from llmkit.frontend.chat.tools import plan_tools
+from llmkit.protocol.openai.chat import to_conversation
+from llmkit.protocol.openai.parsing import parse_request
+from llmkit.protocol.openai.requests import ChatRequest
 from tests.support.checkpoints import CHAT_TEMPLATE
 from tests.support.scripted import build_scripted
 from tests.support.servers import serve
@@ -255,4 +255,4 @@ def test_an_answer_that_could_pass_for_a_strict_call_is_refused():
     request = parse_request(json.dumps(body).encode(), ChatRequest)
     config = FrontendConfig(enable_auto_tool_choice=True, tool_call_parser="llama3_json")
     with pytest.raises(RequestError, match="could not be told from"):
-        plan_tools(request, read_form(request), config, {})
+        plan_tools(to_conversation(request), config, {})

@@ -8,8 +8,12 @@ import msgspec
 from llmkit.engine.request import TokenParams, derive_seed
 from llmkit.errors import RequestError
 from llmkit.frontend.checks import check_token_ids, refusal
+from llmkit.frontend.inputs.prompts import Prompt
 from llmkit.frontend.sampling import SamplingParams
 
+MAX_CHOICES = 4096  # prompts times `n`
+MAX_PROMPT_TOKENS = 2**24  # over all choices
+MAX_PROMPT_LOGPROBS = 2**21  # over all choices, alternatives included
 _MIN_TEMPERATURE = 0.01  # as in vLLM: dividing by less could overflow
 _MIN_TOP_P = 1e-30  # keeps only the best token, as anything less would, and is not 0 in float32
 _MAX_BIAS = 100.0
@@ -105,3 +109,32 @@ class RequestPlanner:
 
     def _seed(self, seed: int | None) -> int:
         return next(self._spare_seeds) if seed is None or seed == -1 else seed % 2**64
+
+
+def check_choice_count(prompts: int, n: int) -> None:
+    if prompts * n > MAX_CHOICES:
+        raise RequestError(
+            f"prompt holds {prompts} prompts and n is {n}, but a request may ask for "
+            f"{MAX_CHOICES} choices at most. Split it.",
+            "prompt",
+        )
+
+
+def check_volume(prompts: Sequence[Prompt], params: SamplingParams) -> None:
+    """A single choice always passes: it could not be split."""
+    if len(prompts) * params.n == 1:
+        return
+    tokens = params.n * sum(len(prompt.token_ids) for prompt in prompts)
+    if tokens > MAX_PROMPT_TOKENS:
+        raise RequestError(
+            f"prompt has {tokens} tokens over all of its choices, but a request may have "
+            f"{MAX_PROMPT_TOKENS} at most. Split it.",
+            "prompt",
+        )
+    count = 0 if params.prompt_logprobs is None else tokens * (params.prompt_logprobs + 1)
+    if count > MAX_PROMPT_LOGPROBS:
+        raise RequestError(
+            f"prompt would be given {count} logprobs over all of its choices, but a reply may hold "
+            f"{MAX_PROMPT_LOGPROBS} at most. Split the request, or ask for fewer alternatives.",
+            "prompt",
+        )

@@ -8,7 +8,7 @@ import msgspec
 from llmkit.config.frontend import FrontendConfig
 from llmkit.errors import RequestError
 from llmkit.frontend.chat.template import ChatOptions, ChatRenderer
-from llmkit.frontend.checks import check_text, check_token_ids
+from llmkit.frontend.checks import check_text, check_token_ids, refusal
 from llmkit.frontend.thread_pools import lane_for, size_of
 from llmkit.frontend.tokenization.detokenizer import Detokenizer
 from llmkit.frontend.tokenization.tokenizer import Tokenizer
@@ -26,6 +26,23 @@ class Prompt(msgspec.Struct, frozen=True):
 class Truncation(msgspec.Struct, frozen=True):
     keep: int  # tokens
     side: Literal["left", "right"]  # the one that is dropped
+
+
+def resolve_truncation(
+    keep: int | None, side: Literal["left", "right"], max_tokens: int | None, max_model_len: int
+) -> Truncation | None:
+    """Reads `truncate_prompt_tokens`. -1 keeps as many tokens as leave room for `max_tokens`."""
+    if keep is None:
+        return None
+    if keep == 0 or keep < -1:
+        raise refusal("truncate_prompt_tokens", "at least 1, or -1 for as many as fit", keep)
+    if keep == -1 and (keep := max_model_len - (max_tokens or 1)) < 1:
+        raise RequestError(
+            f"truncate_prompt_tokens would keep nothing: an output of {max_tokens} tokens fills "
+            f"the maximum context length of {max_model_len}.",
+            "truncate_prompt_tokens",
+        )
+    return Truncation(keep, side)
 
 
 class PromptEncoder:

@@ -11,7 +11,7 @@ from typing import Any, cast
 import msgspec
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from llmkit.server.errors import error_body
+from llmkit.protocol.openai.errors import error_body
 from llmkit.server.logs import AccessLog
 from llmkit.server.transport.gc_tuner import GCTuner
 from llmkit.server.transport.pacing import Pacer, is_probe

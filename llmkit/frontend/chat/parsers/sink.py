@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 import msgspec
 
+from llmkit.frontend.chat.events import ToolCallEvent
+
 _ID_LETTERS = string.ascii_letters + string.digits
 
 
@@ -17,21 +19,12 @@ def short_call_id() -> str:
     return "".join(secrets.choice(_ID_LETTERS) for _ in range(9))
 
 
-class CallPiece(msgspec.Struct):
-    """A call's first piece has its id and name. The pieces' arguments add up to JSON."""
-
-    index: int
-    id: str | None = None
-    name: str | None = None
-    arguments: str = ""
-
-
 class Parsed(msgspec.Struct):
     """What some text has added to a message. A whole message is one large `Parsed`."""
 
     reasoning: str = ""
     content: str = ""
-    calls: list[CallPiece] = []
+    calls: list[ToolCallEvent] = []
 
 
 class MessageSink:
@@ -76,13 +69,13 @@ class MessageSink:
         self._dropping = bool(self.call_count) and not self._parallel
         self._call_is_open = not self._dropping
         if not self._dropping:
-            self._parsed.calls.append(CallPiece(self.call_count, self._new_id(), name))
+            self._parsed.calls.append(ToolCallEvent(self.call_count, self._new_id(), name))
             self.call_count += 1
 
     def arguments(self, text: str) -> None:
         if text and not self._dropping:
             if not self._parsed.calls:
-                self._parsed.calls.append(CallPiece(self.call_count - 1))
+                self._parsed.calls.append(ToolCallEvent(self.call_count - 1))
             self._parsed.calls[-1].arguments += text
 
     def end_call(self) -> None:

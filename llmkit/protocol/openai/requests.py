@@ -143,3 +143,22 @@ class ChatRequest(GenerationRequest, frozen=True, kw_only=True):
     reasoning_effort: ReasoningEffort | None = None
     include_reasoning: bool = True
     thinking_token_budget: Annotated[int, Meta(ge=-1, le=2**31)] = -1  # -1 is no limit
+
+
+class TokenizeRequest(ModelRequest, frozen=True, kw_only=True):
+    """Takes `prompt`, or `messages` with the fields that shape a chat's prompt."""
+
+    prompt: str | None = None
+    messages: list[dict[str, Any]] | None = None
+    add_special_tokens: bool | None = None  # true for a prompt, and false for messages
+    return_token_strs: bool = False
+    tools: list[Tool] = msgspec.field(default_factory=list)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
+    reasoning_effort: ReasoningEffort | None = None
+
+
+class DetokenizeRequest(ModelRequest, frozen=True, kw_only=True):
+    tokens: list[int]

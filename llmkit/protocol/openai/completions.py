@@ -4,48 +4,60 @@ from collections.abc import Sequence
 
 from llmkit.engine.request import TokenLogprobs
 from llmkit.errors import RequestError
-from llmkit.frontend import logprobs
+from llmkit.frontend.chat.conversation import OutputConstraint
 from llmkit.frontend.generation import Delta
-from llmkit.frontend.inputs.prompts import spell_out
+from llmkit.frontend.inputs.planner import check_choice_count, check_volume
+from llmkit.frontend.inputs.prompts import resolve_truncation, spell_out
+from llmkit.frontend.logprobs import MIN_LOGPROB, Names, prompt_by_token_id, top_alternatives
 from llmkit.frontend.sampling import SamplingParams
 from llmkit.frontend.service import Job, Service
-from llmkit.protocol.requests import CompletionRequest
-from llmkit.protocol.responses import Completion, CompletionChoice, CompletionLogprobs
-from llmkit.server.forms import OutputConstraint, blaming, read_form
-from llmkit.server.limits import check_choice_count, check_volume
-from llmkit.server.reply import Reply
-from llmkit.server.sampling import priority, sampling_params, truncation
-from llmkit.server.writer import ReplyContext, Writer, encode_each
+from llmkit.protocol.openai.params import read_constraint, read_priority, read_sampling
+from llmkit.protocol.openai.requests import CompletionRequest
+from llmkit.protocol.openai.responses import Completion, CompletionChoice, CompletionLogprobs
+from llmkit.protocol.openai.writer import Reply, ReplyContext, Writer, encode_each
 
 _DEFAULT_MAX_TOKENS = 16
 
 
-async def complete(service: Service, request: CompletionRequest, context: ReplyContext) -> Reply:
-    form = read_form(request)
-    with blaming(form.field):
-        params = _params(service, request, form)
+async def start_completion(
+    service: Service, request: CompletionRequest, context: ReplyContext
+) -> Reply:
+    """Submits a completion request, and returns its reply, which is still being generated."""
+    constraint = read_constraint(request)
+    with constraint.naming_field():
+        params = _params(service, request, constraint)
         inputs = request.prompts()
         check_choice_count(len(inputs), params.n)
+        truncation = resolve_truncation(
+            request.truncate_prompt_tokens,
+            request.truncation_side,
+            params.max_tokens,
+            service.engine.max_model_len,
+        )
         prompts = await service.encoder.encode(
-            inputs,
-            add_special_tokens=request.add_special_tokens,
-            truncation=truncation(request, params.max_tokens, service.engine.max_model_len),
+            inputs, add_special_tokens=request.add_special_tokens, truncation=truncation
         )
         check_volume(prompts, params)
         prompt_tokens = sum(len(prompt.token_ids) for prompt in prompts)
         writer = CompletionWriter(service, request, context, prompt_tokens)
-        job = Job(writer.id, prompts, params, request.cache_salt or "", priority(request, context))
-        return Reply(await service.generate(job), writer, service.engine)
+        priority = read_priority(request, context.priority_header)
+        job = Job(writer.id, prompts, params, request.cache_salt or "", priority)
+        return Reply(await service.generate(job), writer)
 
 
-def _params(service: Service, request: CompletionRequest, form: OutputConstraint) -> SamplingParams:
+def _params(
+    service: Service, request: CompletionRequest, constraint: OutputConstraint
+) -> SamplingParams:
     max_tokens = request.max_tokens
     if max_tokens is None:
         max_tokens = min(_DEFAULT_MAX_TOKENS, service.engine.max_model_len)
     if max_tokens == 0 and not request.echo:
         raise RequestError("max_tokens must be at least 1, or 0 with echo.", "max_tokens")
-    params = sampling_params(
-        request, service.defaults, form, max_tokens=max_tokens, logprobs=request.logprobs
+    params = service.defaults.fill(
+        **read_sampling(request),
+        max_tokens=max_tokens,
+        logprobs=request.logprobs,
+        structured_outputs=constraint.params,
     )
     if request.echo and request.logprobs is not None:
         params.prompt_logprobs = max(request.logprobs, request.prompt_logprobs or 0)
@@ -75,8 +87,10 @@ class CompletionWriter(Writer):
         return [self._envelope(self.chunk_name, [self._choice(delta)])]
 
     def _choice(self, delta: Delta) -> CompletionChoice:
-        self._count(delta)
         request, choice = self.request, delta.choice
+        self._completion_tokens += len(delta.token_ids)
+        if delta.first and choice.index % request.n == 0:  # once for each prompt
+            self._cached_tokens += choice.cached_tokens
         echo, echo_offsets = "", None
         if request.echo and delta.first:
             echo, echo_offsets = spell_out(self._tokenizer, choice.prompt)
@@ -91,7 +105,7 @@ class CompletionWriter(Writer):
         )
         if delta.first:
             count = request.prompt_logprobs
-            written.prompt_logprobs = logprobs.prompt_by_token_id(choice, count, self._names)
+            written.prompt_logprobs = prompt_by_token_id(choice, count, self._names)
             written.prompt_token_ids = choice.prompt.token_ids if request.return_token_ids else None
         return written
 
@@ -108,4 +122,27 @@ class CompletionWriter(Writer):
             token_ids = choice.prompt.token_ids + token_ids
             entries = [None, *(choice.prompt_logprobs or ()), *entries]
         count = self.request.logprobs
-        return logprobs.for_completion(token_ids, entries, offsets, count, self._names)
+        return completion_logprobs(token_ids, entries, offsets, count, self._names)
+
+
+def completion_logprobs(
+    token_ids: Sequence[int],
+    entries: Sequence[TokenLogprobs | None],
+    text_offsets: list[int],
+    count: int,
+    names: Names,
+) -> CompletionLogprobs:
+    return CompletionLogprobs(
+        tokens=[names(token_id) for token_id in token_ids],
+        token_logprobs=[max(entry.logprob, MIN_LOGPROB) if entry else None for entry in entries],
+        top_logprobs=[_by_name(entry, count, names) if entry else None for entry in entries],
+        text_offset=text_offsets,
+    )
+
+
+def _by_name(entry: TokenLogprobs, count: int, names: Names) -> dict[str, float]:
+    """Of tokens that read the same the likeliest stands, since clients look for the maximum."""
+    named: dict[str, float] = {}
+    for token_id, logprob in (*top_alternatives(entry, count), (entry.token_id, entry.logprob)):
+        named.setdefault(names(token_id), max(logprob, MIN_LOGPROB))
+    return named

@@ -2,15 +2,25 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import msgspec
 
-from llmkit.frontend.generation import Delta
+from llmkit.frontend.generation import Delta, Generation
 from llmkit.frontend.logprobs import Names
 from llmkit.frontend.service import Service
-from llmkit.protocol.requests import GenerationRequest, StreamOptions
-from llmkit.protocol.responses import Choices, Completion, ObjectName, PromptTokensDetails, Usage
+from llmkit.frontend.thread_pools import lane_for
+from llmkit.protocol.openai.requests import GenerationRequest, StreamOptions
+from llmkit.protocol.openai.responses import (
+    Choices,
+    Completion,
+    ObjectName,
+    PromptTokensDetails,
+    Usage,
+)
+
+_MOST_ITEMS_ON_THE_LOOP = 2000  # a few milliseconds of formatting
+_CHARACTERS_AN_ITEM = 2  # as many take as long to tokenize as an item takes to format
 
 
 class ReplyContext(msgspec.Struct, frozen=True, kw_only=True):
@@ -108,11 +118,6 @@ class Writer(ABC):
             return None
         return msgspec.structs.replace(self._envelope(self.chunk_name, []), usage=self._usage())
 
-    def _count(self, delta: Delta) -> None:
-        self._completion_tokens += len(delta.token_ids)
-        if delta.first and delta.choice.index % self.request.n == 0:  # once for each prompt
-            self._cached_tokens += delta.choice.cached_tokens
-
     def _envelope(self, name: ObjectName, choices: Choices) -> Completion:
         with_usage = self._usage_always or not self.request.stream
         return Completion(
@@ -133,3 +138,26 @@ class Writer(ABC):
         if self._config.enable_prompt_tokens_details:
             usage.prompt_tokens_details = PromptTokensDetails(cached_tokens=self._cached_tokens)
         return usage
+
+
+class Reply(msgspec.Struct, frozen=True):
+    """A request that is running, and the writer that formats its output."""
+
+    generation: Generation
+    writer: Writer
+
+    async def whole_body(self) -> bytes:
+        """Waits for the whole reply, and returns its JSON. A failure raises an `EngineError`."""
+        with self.generation:
+            return await self.encode_whole(await self.generation.result())
+
+    async def encode_whole(self, results: Sequence[Delta]) -> bytes:
+        return await self.format(lambda all_: msgspec.json.encode(self.writer.whole(all_)), results)
+
+    async def format(
+        self, write: Callable[[Sequence[Delta]], bytes], deltas: Sequence[Delta]
+    ) -> bytes:
+        """Calls `write(deltas)`, in a thread if it would block the event loop for too long."""
+        if (items := self.writer.count_items(deltas)) <= _MOST_ITEMS_ON_THE_LOOP:
+            return write(deltas)
+        return await lane_for(items * _CHARACTERS_AN_ITEM).run(lambda: write(deltas))

@@ -1,15 +1,28 @@
-"""Reads a request body, and names the field at fault when it cannot."""
+"""Parses a request body within the limits on its JSON, and names the field in each error."""
 
 import json
 import re
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
+import numpy as np
 
 from llmkit.errors import RequestError
-from llmkit.protocol.requests import GenerationRequest, ModelRequest
+from llmkit.protocol.openai.errors import BodyTooLargeError
+from llmkit.protocol.openai.requests import (
+    ChatRequest,
+    GenerationRequest,
+    ModelRequest,
+    TokenizeRequest,
+)
 
 R = TypeVar("R", bound=ModelRequest)
+
+# These are checked before parsing, which holds the GIL, for seconds if the JSON is large.
+MAX_NESTING = 128  # of JSON arrays and objects
+MAX_CONTAINERS = 2**17  # the number of those
+MAX_VALUES = 2**21
 
 # Fields of OpenAI's or vLLM's that change the result and that llmkit lacks, each with the values
 # that ask for nothing. To ignore one would be to answer a different question with a 200.
@@ -40,6 +53,15 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "vllm_xargs": ({},),
     "web_search_options": (),
 }
+
+
+def parse_body(body: bytes | bytearray, kind: type[R]) -> R:
+    document = bytes(body)
+    check_body(document)
+    request = parse_request(document, kind)
+    if isinstance(request, ChatRequest | TokenizeRequest):
+        check_arguments(request.messages or ())
+    return request
 
 
 def parse_request(body: bytes, kind: type[R]) -> R:
@@ -104,3 +126,59 @@ def _explain(error: msgspec.ValidationError) -> RequestError:
     if found := re.search(r"missing required field `(\w+)`", reason):
         return RequestError(f"{found[1]} is required.", found[1])
     return RequestError(f"The body is not valid: {error}.")
+
+
+_ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
+_DEPTH_CHANGES = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
+
+
+class JsonShape(NamedTuple):
+    depth: int
+    containers: int  # arrays and objects
+    commas: int
+
+
+def shape_of(document: bytes) -> JsonShape:
+    unescaped = document.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(None, _ALL_BUT_STRUCTURE), np.uint8)
+    marks = marks[~np.logical_xor.accumulate(marks == ord('"'))]  # those outside strings
+    changes = _DEPTH_CHANGES[marks]
+    return JsonShape(
+        depth=int(np.cumsum(changes, dtype=np.int32).max(initial=0)),
+        containers=int(np.count_nonzero(changes == 1)),
+        commas=int(np.count_nonzero(marks == ord(","))),
+    )
+
+
+def check_body(document: bytes) -> None:
+    # Most bodies are too plain to be near any limit.
+    if len(document) > MAX_VALUES or sum(map(document.count, b"[{")) > MAX_NESTING:
+        shape = shape_of(document)
+        if shape.depth > MAX_NESTING:
+            raise RequestError(f"The body nests arrays and objects over {MAX_NESTING} deep.")
+        _check_counts("A body", [shape])
+
+
+def check_arguments(messages: Iterable[Mapping[str, Any]]) -> None:
+    """Earlier tool calls bring JSON inside strings, which is parsed for the template."""
+    texts = list(_arguments_in(messages))
+    if sum(map(len, texts)) > MAX_CONTAINERS:
+        _check_counts("The arguments of tool calls", [shape_of(text.encode()) for text in texts])
+
+
+def _arguments_in(messages: Iterable[Mapping[str, Any]]) -> Iterator[str]:
+    for message in messages:
+        calls = message.get("tool_calls")
+        for call in calls if isinstance(calls, list) else ():
+            match call:
+                case {"function": {"arguments": str(text)}}:
+                    yield text
+
+
+def _check_counts(what: str, shapes: list[JsonShape]) -> None:
+    containers, commas = sum(s.containers for s in shapes), sum(s.commas for s in shapes)
+    if containers > MAX_CONTAINERS or commas >= MAX_VALUES:
+        raise BodyTooLargeError(
+            f"{what} may hold {MAX_VALUES} values, in {MAX_CONTAINERS} arrays and "
+            "objects. Split the request."
+        )

@@ -1,22 +1,19 @@
-"""`/tokenize`, `/detokenize` and `/tokenizer_info`. Each returns the body of its reply."""
+"""`/tokenize`, `/detokenize` and `/tokenizer_info`. Each function returns a response body."""
 
 from llmkit.errors import RequestError
+from llmkit.frontend.chat.conversation import Conversation
+from llmkit.frontend.chat.prepare import chat_options
 from llmkit.frontend.service import Service
-from llmkit.protocol.tokens import (
-    DetokenizeRequest,
-    DetokenizeResponse,
-    TokenizeRequest,
-    TokenizeResponse,
-    TokenizerInfo,
-)
-from llmkit.server.templating import chat_options
+from llmkit.protocol.openai.chat import read_tools
+from llmkit.protocol.openai.requests import DetokenizeRequest, TokenizeRequest
+from llmkit.protocol.openai.responses import DetokenizeResponse, TokenizeResponse, TokenizerInfo
 
 
 async def tokenize(service: Service, request: TokenizeRequest) -> TokenizeResponse:
     if (request.prompt is None) == (request.messages is None):
         raise RequestError("Send either prompt or messages.", "prompt")
     if request.prompt is None:
-        options = chat_options(service.config, request)
+        options = chat_options(service.config, _to_conversation(request))
         text = await service.encoder.render(request.messages, options)
         name, special = "messages", bool(request.add_special_tokens)
     else:
@@ -43,4 +40,16 @@ async def tokenizer_info(service: Service) -> TokenizerInfo:
         pad_token=pretrained.pad_token,
         unk_token=pretrained.unk_token,
         chat_template=pretrained.chat_template,
+    )
+
+
+def _to_conversation(request: TokenizeRequest) -> Conversation:
+    return Conversation(
+        messages=request.messages or (),
+        tools=read_tools(request.tools),
+        reasoning_effort=request.reasoning_effort,
+        template=request.chat_template,
+        template_kwargs=request.chat_template_kwargs,
+        add_generation_prompt=request.add_generation_prompt,
+        continue_final_message=request.continue_final_message,
     )

@@ -8,52 +8,51 @@ import msgspec
 
 from llmkit.config.frontend import FrontendConfig
 from llmkit.errors import RequestError
+from llmkit.frontend.chat.conversation import (
+    Conversation,
+    OutputConstraint,
+    ToolDefinition,
+    ToolMode,
+)
 from llmkit.frontend.chat.parsers.grammar import calls_grammar, spelling_for
 from llmkit.frontend.chat.parsers.message import CALL_PARSERS, Layout
 from llmkit.frontend.checks import show
 from llmkit.frontend.constraints.params import StructuredOutputsParams
-from llmkit.protocol.requests import ChatRequest, Function, ToolChoice
-from llmkit.server.forms import OutputConstraint
 
 MAX_TOOLS = 1024
 
 _ANY_OBJECT = {"type": "object"}
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
-Mode = Literal["none", "auto", "required", "named"]
 
-
-class ToolUse(msgspec.Struct, frozen=True):
-    mode: Mode
+class ToolPlan(msgspec.Struct, frozen=True):
     layout: Layout
-    form: OutputConstraint  # of the whole answer, calls included
+    constraint: OutputConstraint  # of the whole answer, calls included
 
 
 def plan_tools(
-    request: ChatRequest,
-    form: OutputConstraint,
-    config: FrontendConfig,
-    added_ids: Mapping[str, int],
-) -> ToolUse:
-    """`form` is what the request asks of an answer that calls nothing."""
-    mode, functions = _choose(request)
+    conversation: Conversation, config: FrontendConfig, added_ids: Mapping[str, int]
+) -> ToolPlan:
+    """`constraint` is what the request asks of an answer that calls nothing."""
+    mode, functions = _callable_tools(conversation)
+    constraint = conversation.constraint
     if mode == "none":
-        return ToolUse(mode, Layout(), form)
+        return ToolPlan(Layout(), constraint)
     if mode == "auto" and not config.enable_auto_tool_choice:
         raise RequestError(
             'tool_choice "auto", the default with tools, needs a server started with '
             "--enable-auto-tool-choice and --tool-call-parser.",
             "tool_choice",
         )
-    parallel = request.parallel_tool_calls and mode != "named"
-    is_limited = len(functions) < len(request.tools) or any(each.strict for each in functions)
-    if mode == "auto" and not is_limited and form.params is None:
+    parallel = conversation.parallel_tool_calls and mode != "named"
+    is_limited = len(functions) < len(conversation.tools) or any(each.strict for each in functions)
+    if mode == "auto" and not is_limited and constraint.params is None:
         assert config.tool_call_parser
         schemas: dict[str, Any] = {each.name: each.parameters or {} for each in functions}
         calls = CALL_PARSERS[config.tool_call_parser]
-        return ToolUse(mode, Layout(calls=calls, schemas=schemas, parallel=parallel), form)
+        return ToolPlan(Layout(calls=calls, schemas=schemas, parallel=parallel), constraint)
 
-    otherwise = _instead_of_calls(mode, form)
+    otherwise = _instead_of_calls(mode, constraint)
     schemas = {
         each.name: _arguments_schema(each) if each.strict or mode != "auto" else _ANY_OBJECT
         for each in functions
@@ -69,27 +68,22 @@ def plan_tools(
         parallel=parallel,
         calls_come_first=otherwise != "text" or not spelling.lead,
     )
-    return ToolUse(
-        mode, layout, OutputConstraint("tools", StructuredOutputsParams(grammar=grammar))
-    )
+    return ToolPlan(layout, OutputConstraint("tools", StructuredOutputsParams(grammar=grammar)))
 
 
-def _choose(request: ChatRequest) -> tuple[Mode, Sequence[Function]]:
-    """The mode, and the functions that may be called."""
-    offered, choice = _by_name([tool.function for tool in request.tools]), request.tool_choice
-    if not offered and choice in ("none", "auto"):
+def _callable_tools(conversation: Conversation) -> tuple[ToolMode, Sequence[ToolDefinition]]:
+    """Checks the tool policy, and returns its mode and the tools that the model may call."""
+    offered = _by_name(conversation.tools)
+    mode, names = conversation.tool_policy.mode, conversation.tool_policy.names
+    if not offered and names is None and mode in ("none", "auto"):
         return "none", ()
     if not offered:
         raise RequestError("tool_choice asks for a call, but there are no tools.", "tool_choice")
-    if not isinstance(choice, ToolChoice):
-        return choice, list(offered.values())
-    mode: Mode
-    if choice.type == "function" and choice.function:
-        mode, names = "named", [choice.function.name]
-    elif choice.type == "allowed_tools" and (allowed := choice.allowed_tools) and allowed.tools:
-        mode, names = allowed.mode, [tool.function.name for tool in allowed.tools]
-    else:
-        raise RequestError(f"tool_choice names no function under {choice.type}.", "tool_choice")
+    if names is None:
+        return mode, list(offered.values())
+    if not names:
+        key = "function" if mode == "named" else "allowed_tools"
+        raise RequestError(f"tool_choice names no function under {key}.", "tool_choice")
     if unknown := [name for name in names if name not in offered]:
         raise RequestError(
             f"tool_choice names {show(unknown[0])}, which is not among tools.", "tool_choice"
@@ -97,7 +91,7 @@ def _choose(request: ChatRequest) -> tuple[Mode, Sequence[Function]]:
     return mode, [offered[name] for name in dict.fromkeys(names)]
 
 
-def _by_name(functions: list[Function]) -> dict[str, Function]:
+def _by_name(functions: Sequence[ToolDefinition]) -> dict[str, ToolDefinition]:
     if len(functions) > MAX_TOOLS:
         raise RequestError(f"tools has {len(functions)}, but {MAX_TOOLS} is the most.", "tools")
     for name, count in Counter(each.name for each in functions).most_common(1):
@@ -107,19 +101,20 @@ def _by_name(functions: list[Function]) -> dict[str, Function]:
 
 
 def _instead_of_calls(
-    mode: Mode, form: OutputConstraint
+    mode: ToolMode, constraint: OutputConstraint
 ) -> Mapping[str, Any] | Literal["text"] | None:
-    if form.params is None:
+    if constraint.params is None:
         return "text" if mode == "auto" else None
-    if form.field != "response_format":
+    if constraint.field != "response_format":
         raise RequestError(
-            f"{form.field} fixes the whole output, so no tool could be called. Set tool_choice "
-            'to "none", or use response_format, which binds only an answer that calls nothing.',
-            form.field,
+            f"{constraint.field} fixes the whole output, so no tool could be called. Set "
+            'tool_choice to "none", or use response_format, which binds only an answer that calls '
+            "nothing.",
+            constraint.field,
         )
     if mode != "auto":
         return None
-    return form.params.json if isinstance(form.params.json, dict) else _ANY_OBJECT
+    return constraint.params.json if isinstance(constraint.params.json, dict) else _ANY_OBJECT
 
 
 def _refuse_lookalike(answer: Mapping[str, Any]) -> None:
@@ -135,7 +130,7 @@ def _refuse_lookalike(answer: Mapping[str, Any]) -> None:
         )
 
 
-def _arguments_schema(function: Function) -> Mapping[str, Any]:
+def _arguments_schema(function: ToolDefinition) -> Mapping[str, Any]:
     if not function.parameters:
         return _NO_ARGUMENTS
     if function.parameters.get("type", "object") != "object":

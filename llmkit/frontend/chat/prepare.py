@@ -1,0 +1,207 @@
+"""The entry point for chat: turns a `Conversation` into a job, and the job's output into events.
+
+    chat = await prepare_chat(service, conversation)
+    with await chat.submit("request-1") as generation:
+        async for deltas in generation.stream():
+            events = [event for delta in deltas for event in chat.events(delta)]
+
+The caller asks for each delta's events, so that it can first merge deltas, or move a large one to
+a thread.
+"""
+
+from collections import defaultdict
+
+import msgspec
+
+from llmkit.config.frontend import FrontendConfig
+from llmkit.errors import RequestError
+from llmkit.frontend.chat.conversation import Conversation, OutputConstraint
+from llmkit.frontend.chat.events import (
+    ChatEvent,
+    FinishEvent,
+    ReasoningEvent,
+    TextEvent,
+    UsageEvent,
+)
+from llmkit.frontend.chat.parsers.message import Layout, MessageParser, ReasoningCounter
+from llmkit.frontend.chat.parsers.reasoning import (
+    END,
+    START,
+    Thinking,
+    thinking_after,
+    thinking_within,
+)
+from llmkit.frontend.chat.template import ChatOptions
+from llmkit.frontend.chat.tools import ToolPlan, plan_tools
+from llmkit.frontend.constraints.params import Reasoning
+from llmkit.frontend.generation import Delta, Generation
+from llmkit.frontend.inputs.planner import check_volume
+from llmkit.frontend.inputs.prompts import Prompt, resolve_truncation
+from llmkit.frontend.sampling import SamplingParams
+from llmkit.frontend.service import Job, Service
+from llmkit.frontend.thread_pools import lane_for, size_of
+
+_TAIL_TOKENS = 32  # enough for a marker that is spelled in ordinary tokens, and the space after it
+
+
+class Chat:
+    """A conversation that is checked and tokenized, with the parsers for its reply."""
+
+    def __init__(
+        self,
+        service: Service,
+        prompt: Prompt,
+        params: SamplingParams,
+        constraint: OutputConstraint,
+        reasoning: Reasoning | None,
+        layout: Layout,
+    ) -> None:
+        self.prompt = prompt
+        self.needs_parsing = bool(layout.markers)  # if not, all output is the answer's text
+        self._service, self._params, self._constraint = service, params, constraint
+        self._reasoning, self._layout = reasoning, layout
+        # Both are keyed by the index of the choice.
+        self._parsers: dict[int, MessageParser] = defaultdict(lambda: MessageParser(layout))
+        self._counters: dict[int, ReasoningCounter] = defaultdict(
+            lambda: ReasoningCounter(layout, service.tokenizer.token_text)
+        )
+
+    async def submit(self, name: str, *, cache_salt: str = "", priority: int = 0) -> Generation:
+        """Starts generating. `name` identifies the request in logs and dumps."""
+        added = self._service.tokenizer.added_ids
+        marker_ids = frozenset(added[each] for each in self._layout.markers if each in added)
+        job = Job(
+            name, [self.prompt], self._params, cache_salt, priority, self._reasoning, marker_ids
+        )
+        with self._constraint.naming_field():
+            return await self._service.generate(job)
+
+    def events(self, delta: Delta) -> list[ChatEvent]:
+        """Returns the events in a delta. Pass each delta of a choice once, and in order."""
+        index = delta.choice.index
+        cached = delta.choice.cached_tokens if delta.first and index == 0 else 0
+        usage = UsageEvent(len(delta.token_ids), cached)
+        events: list[ChatEvent]
+        if self.needs_parsing:
+            usage.reasoning_tokens = self._counters[index].add(delta.token_ids)
+            parsed = self._parsers[index].add(delta.text, last=delta.finish_reason is not None)
+            events = [ReasoningEvent(parsed.reasoning)] if parsed.reasoning else []
+            if parsed.content:
+                events.append(TextEvent(parsed.content))
+            events += parsed.calls
+            events.append(usage)
+        else:
+            events = [TextEvent(delta.text), usage]
+        if reason := delta.finish_reason:
+            called = reason == "stop" and self.needs_parsing and self._parsers[index].made_calls
+            events.append(FinishEvent("tool_calls" if called else reason, delta.stop_reason))
+        return events
+
+
+async def prepare_chat(service: Service, conversation: Conversation) -> Chat:
+    """Checks a conversation, renders and tokenizes it, and decides how to parse the reply."""
+    tools = await _plan_tools(service, conversation)
+    with tools.constraint.naming_field():
+        params = _sampling_params(service, conversation, tools.constraint)
+    prompt = await _encode(service, conversation, params)
+    thinking, reasoning = _plan_reasoning(service, conversation, prompt)
+    constrained = tools.constraint.params is not None
+    layout = msgspec.structs.replace(tools.layout, thinking=thinking, constrained=constrained)
+    return Chat(service, prompt, params, tools.constraint, reasoning, layout)
+
+
+def chat_options(config: FrontendConfig, conversation: Conversation) -> ChatOptions:
+    """Returns what the chat template needs to render a client's conversation."""
+    if conversation.template is not None and not config.trust_request_chat_template:
+        raise RequestError(
+            "chat_template is a program, and this server runs none that a request brings. "
+            "Start it with --trust-request-chat-template, or with --chat-template.",
+            "chat_template",
+        )
+    functions = msgspec.to_builtins(conversation.tools)
+    return ChatOptions(
+        add_generation_prompt=conversation.add_generation_prompt,
+        continue_final_message=conversation.continue_final_message,
+        add_special_tokens=conversation.add_special_tokens,
+        template=conversation.template,
+        template_kwargs=conversation.template_variables(),
+        tools=[{"type": "function", "function": function} for function in functions],
+    )
+
+
+async def _plan_tools(service: Service, conversation: Conversation) -> ToolPlan:
+    def plan() -> ToolPlan:
+        return plan_tools(conversation, service.config, service.tokenizer.added_ids)
+
+    if not conversation.tools:
+        return plan()
+    return await lane_for(size_of(conversation.tools, conversation.constraint)).run(plan)
+
+
+def _sampling_params(
+    service: Service, conversation: Conversation, constraint: OutputConstraint
+) -> SamplingParams:
+    if conversation.max_tokens == 0:
+        raise RequestError("max_tokens must be at least 1.", "max_tokens")
+    if conversation.top_logprobs and not conversation.logprobs:
+        raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+    return service.defaults.fill(
+        **conversation.sampling,
+        max_tokens=conversation.max_tokens,
+        logprobs=conversation.top_logprobs if conversation.logprobs else None,
+        structured_outputs=constraint.params,
+    )
+
+
+async def _encode(service: Service, conversation: Conversation, params: SamplingParams) -> Prompt:
+    options = chat_options(service.config, conversation)
+    truncation = resolve_truncation(
+        conversation.truncate_prompt_tokens,
+        conversation.truncation_side,
+        params.max_tokens,
+        service.engine.max_model_len,
+    )
+    [prompt] = await service.encoder.encode_chats([conversation.messages], options, truncation)
+    check_volume([prompt], params)
+    return prompt
+
+
+def _plan_reasoning(
+    service: Service, conversation: Conversation, prompt: Prompt
+) -> tuple[Thinking, Reasoning | None]:
+    """Returns the parser's initial state, and the reasoning markers for the output constraint."""
+    config, tokenizer = service.config, service.tokenizer
+    parser, budget = config.reasoning_parser, conversation.thinking_token_budget
+    if parser is None:
+        if budget is not None or not conversation.include_reasoning:
+            field = "include_reasoning" if budget is None else "thinking_token_budget"
+            raise RequestError(f"{field} needs a server started with --reasoning-parser.", field)
+        return "closed", None
+
+    def encode(text: str) -> tuple[int, ...]:
+        return tuple(tokenizer.encode(text, add_special_tokens=False))
+
+    tail = "".join(map(tokenizer.token_text, prompt.token_ids[-_TAIL_TOKENS:]))
+    thinking = thinking_after(tail, _default_thinking(config, conversation))
+    is_off = thinking == "undecided" and budget is None and _thinking_is_off(config, conversation)
+    if thinking == "closed" or is_off:  # an output constraint then applies from the first token
+        return thinking, None
+    # GLM writes a line break before the marker, and its prompt does not include that line break.
+    start = "\n" + START if parser == "glm45" and not tail.endswith("\n") else START
+    start_ids = () if thinking == "open" else encode(start)
+    return thinking, Reasoning(end_token_ids=encode(END), start_token_ids=start_ids, budget=budget)
+
+
+def _default_thinking(config: FrontendConfig, conversation: Conversation) -> Thinking:
+    """Returns the state of the reasoning for a prompt that does not end with a marker."""
+    messages = conversation.messages
+    if conversation.continue_final_message and (content := messages[-1].get("content")):
+        return thinking_within(str(content))
+    # R1 always reasons, and sometimes omits the opening marker.
+    always = config.reasoning_parser == "deepseek_r1"
+    return "open" if always and not _thinking_is_off(config, conversation) else "undecided"
+
+
+def _thinking_is_off(config: FrontendConfig, conversation: Conversation) -> bool:
+    variables = config.default_chat_template_kwargs | conversation.template_variables()
+    return False in (variables.get("enable_thinking"), variables.get("thinking"))
