@@ -89,7 +89,7 @@ class Replica:
         finally:
             self.has_ended = True
             if self.started.is_set():
-                self.supervisor.halt(self._loop.time(), examined_later=False)
+                self.supervisor.halt(self._loop.time(), diagnosis_follows=False)
             if self._padding:
                 self._padding.flush()
 

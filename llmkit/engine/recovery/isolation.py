@@ -1,7 +1,6 @@
-"""Searches the requests of a repeated failure for its cause, one trial at a time."""
+"""Isolates the cause of a repeated failure by bisecting its requests, one trial at a time."""
 
-from collections import Counter
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple
 
 
@@ -19,19 +18,23 @@ class ControlTrial(NamedTuple):
 
 
 class IsolationResult(NamedTuple):
-    guilty: str | None = None  # failed twice alone, and both controls passed
-    pair: tuple[str, str] | None = None  # fail together, and neither does alone
+    """The outcome of a search. No field is set if the cause was not found."""
+
+    faulty: str | None = None  # this request failed twice alone, and both controls passed
+    pair: tuple[str, str] | None = None  # these fail together, but neither fails alone
     too_large: bool = False  # no request is at fault, and smaller steps may pass
 
 
-# Yields what to run, and is sent whether that failed.
+# A generator that yields each trial to run, and is sent whether that trial failed.
 _Search = Generator[SubsetTrial | ControlTrial, bool, IsolationResult]
 
 
 class IsolationSearch:
-    def __init__(self, suspects: Sequence[str], failures_alone: Counter[str]) -> None:
-        self.suspects = list(suspects)  # those that are not cleared yet
-        self._failures_alone = failures_alone  # the supervisor keeps counting
+    """A search in progress. Run the trial in `next`, and `report` it, until `next` is a result."""
+
+    def __init__(self, suspects: Sequence[str], failures_alone: Callable[[str], int]) -> None:
+        self.suspects = list(suspects)  # the requests that are not yet ruled out
+        self._failures_alone = failures_alone  # gives the supervisor's current count for an id
         self._search = self._bisect()
         self.next: SubsetTrial | ControlTrial | IsolationResult = next(self._search)
 
@@ -53,17 +56,17 @@ class IsolationSearch:
         return (yield from self._confirm(self.suspects[0]))
 
     def _confirm(self, suspect: str) -> _Search:
-        while self._failures_alone[suspect] < 2:
+        while self._failures_alone(suspect) < 2:
             if not (yield SubsetTrial([suspect])):
                 return IsolationResult(too_large=True)
         if (yield ControlTrial(suspect, full_size=False)):
-            return IsolationResult()  # anything fails
+            return IsolationResult()  # even a trivial request fails, so the suspect is not at fault
         if (yield ControlTrial(suspect, full_size=True)):
             return IsolationResult(too_large=True)
-        return IsolationResult(guilty=suspect)
+        return IsolationResult(faulty=suspect)
 
     def _find_pair(self, left: list[str], right: list[str]) -> _Search:
-        """Each half passed. If they still fail together, narrow each beside the other."""
+        """Look for two requests that fail only together, after each half has passed alone."""
         if not (yield SubsetTrial(left + right)):
             return IsolationResult(too_large=True)
         for _ in range(2):
