@@ -99,7 +99,7 @@ class Request:
         return len(self.tokens) - self.prompt_len
 
     @property
-    def first_owed(self) -> int:
+    def logits_from(self) -> int:
         """The first position whose logits an admission computes.
 
         That includes the last one with a checksum, which proves that the cache was rebuilt right.

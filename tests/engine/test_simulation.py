@@ -44,7 +44,7 @@ def simulate(seed):
         return HUNG if HANG in tokens else size_fault if len(tokens) > most_rows else None
 
     patient = dict.fromkeys(["blame_timeout", "recovery_queue_timeout"], 1e9)
-    features = {"guesses": not limits.snapshots and draw.random() < 0.4}
+    features = {"speculative": not limits.snapshots and draw.random() < 0.4}
     features["store"] = draw.choice([None, FakeStore()]) if limits.prefix_caching else None
     settings = {"depth": seed % 3 + 1, "step_timeout": 1, "max_restarts": 40, **patient, **features}
     worlds = [
@@ -73,6 +73,7 @@ def check(world, requests):
         check_request(world, request)
     assert world.supervisor.state == "ready"
     assert not world.scheduler.requests
+    assert not world.supervisor._records
     assert world.scheduler.pool.held == 0
     snapshots = world.scheduler.prefixes.snapshots
     assert not (snapshots and snapshots.pool.held)

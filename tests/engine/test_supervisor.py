@@ -120,6 +120,23 @@ def test_non_finite_values_cost_one_retry_one_incident_and_no_restart():
     assert sum(NAN in step.tokens for step in world.steps) == 2
 
 
+def test_requests_have_records_only_until_they_have_recovered():
+    world, records = Simulation(LIMITS), []
+    world.on_change = lambda: records.append(len(world.supervisor._records))
+    for request in batch(4):
+        world.add(request)
+    for _ in range(10):
+        world.turn()
+    assert not any(records)
+    world.fail(CRASHED)
+    assert records[-1] == 4
+    while world.supervisor.state != "ready" or world.supervisor.rebuilding:
+        world.turn()
+    for _ in range(10):
+        world.turn()
+    assert len(world.scheduler.running) == 4 and records[-1] == 0
+
+
 def test_the_throttle_gives_the_size_back_and_waits_longer_if_that_fails():
     throttle = Throttle(StepSize(2048, 128))
     assert throttle.halve(StepSize(1000, 40), now=0) == (500, 20)

@@ -32,10 +32,10 @@ def lookup(**prices):
 
 def test_it_guesses_what_followed_the_longest_match():
     prompt = [1, 2, 3, 4, 50, 51, 52, 9, 3, 4, 60, 61]
-    assert lookup(per_row=1e-9).guess(placed(prompt, [2, 3, 4]), 1) == [50, 51, 52, 9]
-    assert lookup(per_row=1e-9).guess(placed(prompt, [7, 3, 4]), 1) == [60, 61, 7, 3]
-    assert lookup(per_row=1e-9).guess(placed([8, 9, 8], [9, 8]), 1) == [9, 8, 9, 8]
-    assert not lookup().guess(placed(prompt, [7, 4]), 1)
+    assert lookup(per_row=1e-9).propose(placed(prompt, [2, 3, 4]), 1) == [50, 51, 52, 9]
+    assert lookup(per_row=1e-9).propose(placed(prompt, [7, 3, 4]), 1) == [60, 61, 7, 3]
+    assert lookup(per_row=1e-9).propose(placed([8, 9, 8], [9, 8]), 1) == [9, 8, 9, 8]
+    assert not lookup().propose(placed(prompt, [7, 4]), 1)
 
 
 def test_every_guess_follows_a_real_match():
@@ -46,7 +46,7 @@ def test_every_guess_follows_a_real_match():
     for _ in range(300):
         known = tokens.tolist()
         followers = {known[i + 2] for i in range(len(known) - 2) if known[i : i + 2] == known[-2:]}
-        guesses = proposer.guess(placement, 1)
+        guesses = proposer.propose(placement, 1)
         assert guesses[0] in followers if followers else not guesses
         tokens.extend(draw.choices(alphabet, k=draw.randint(1, 3)))
 
@@ -56,18 +56,18 @@ def test_it_stops_where_matches_do_not_go_on_and_resumes_where_they_do():
     placement = placed(draw.choices(range(30), k=3000), [1])
     tokens, guessed = placement.request.tokens, []
     for index in range(700):
-        guessed.append(len(proposer.guess(placement, 1)))
+        guessed.append(len(proposer.propose(placement, 1)))
         tokens.append(draw.randrange(30) if index < 600 else tokens[index])
     assert sum(guessed[:20]) > 5 and sum(guessed[400:600]) < 8 and guessed[-1] == 4
 
 
 def test_no_guess_passes_a_limit_a_ban_or_a_constraint():
     repeating = [1, 2] * 9
-    assert len(lookup().guess(placed(repeating, [1, 2], max_tokens=5), 1)) == 2
-    assert not lookup().guess(placed(repeating, [1, 2], min_tokens=3), 1)
+    assert len(lookup().propose(placed(repeating, [1, 2], max_tokens=5), 1)) == 2
+    assert not lookup().propose(placed(repeating, [1, 2], min_tokens=3), 1)
     constrained = placed(repeating, [1, 2])
     constrained.request.constraint = FakeConstraint(0)
-    assert not lookup().guess(constrained, 1)
+    assert not lookup().propose(constrained, 1)
 
 
 def test_costs_are_learnt_from_noisy_steps_and_a_full_batch_gets_no_guesses():
@@ -84,7 +84,7 @@ def test_costs_are_learnt_from_noisy_steps_and_a_full_batch_gets_no_guesses():
 def test_a_draft_model_backs_off_and_is_tried_again_seldom():
     proposer, placement, tries = priced(DraftModelProposer(4, 0.3)), placed([1] * 9, [2]), []
     for _ in range(3000):
-        drafts = len(proposer.guess(placement, 1)) if proposer.is_worthwhile(1) else 0
+        drafts = len(proposer.propose(placement, 1)) if proposer.is_worthwhile(1) else 0
         if drafts:
             proposer.note_outcome(placement, drafts, 0)
         tries.append(drafts)
@@ -93,8 +93,8 @@ def test_a_draft_model_backs_off_and_is_tried_again_seldom():
 
 def test_a_draft_model_does_not_read_a_long_prompt_for_a_short_answer():
     proposer = priced(DraftModelProposer(4, 0.3))
-    assert not proposer.guess(placed([1] * 2000, [2], max_tokens=16), 1)
-    assert proposer.guess(placed([1] * 100, [2], max_tokens=200), 1)
+    assert not proposer.propose(placed([1] * 2000, [2], max_tokens=16), 1)
+    assert proposer.propose(placed([1] * 100, [2], max_tokens=200), 1)
 
 
 def resolve(**options):

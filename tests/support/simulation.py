@@ -106,7 +106,7 @@ class Simulation:
         depth=2,
         seed=0,
         fails=lambda inputs: None,
-        guesses=False,
+        speculative=False,
         store=None,
         **config,
     ):
@@ -118,7 +118,7 @@ class Simulation:
             b"",
             compare_checksums=True,
             tiered=store is not None,
-            proposer=FakeProposer(self.draw) if guesses else None,
+            proposer=FakeProposer(self.draw) if speculative else None,
         )
         self.supervisor = Supervisor(self.scheduler, self.config, self, depth)
         self.watchdog = Watchdog(self.config)

@@ -1,4 +1,4 @@
-"""Accounts for the blocks of the KV cache. The bytes themselves live in the workers."""
+"""Tracks which KV cache blocks are free, in use or cached. Their contents live in the workers."""
 
 import hashlib
 from collections import OrderedDict
@@ -6,19 +6,23 @@ from collections.abc import Iterable, Sequence
 
 
 def chain_hash(parent: bytes, content: bytes) -> bytes:
-    """Name a block by all that came before it. Collisions would leak one prompt into another."""
+    """Hash a block together with its whole prefix.
+
+    The hash is cryptographic, because a collision would leak one prompt into another.
+    """
     return hashlib.sha256(parent + content).digest()
 
 
 class BlockPool:
-    """A block is free, filling (held, with no hash) or valid (published under a hash).
+    """A reference-counted pool of blocks, with a prefix cache that evicts by LRU.
 
-    A valid block that nobody holds stays findable until its space is needed.
+    A block is free, filling (held, with no hash) or valid (published under a hash). A valid block
+    that no request holds stays in the prefix cache until its space is needed.
     """
 
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
-        self._holders = [0] * num_blocks
+        self._ref_counts = [0] * num_blocks
         # A stack, so that the same few blocks are reused and the others cost no memory.
         self._free = list(range(num_blocks - 1, -1, -1))
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -34,7 +38,7 @@ class BlockPool:
         return self.num_blocks - self.available
 
     def find_prefix(self, hashes: Iterable[bytes]) -> list[int]:
-        """The valid blocks of `hashes`, up to the first miss."""
+        """Return the cached blocks for `hashes`, up to the first miss."""
         found = []
         for block_hash in hashes:
             block = self._block_of.get(block_hash)
@@ -44,17 +48,18 @@ class BlockPool:
         return found
 
     def fits(self, count: int, shared: Sequence[int] = ()) -> bool:
+        """Whether `count` new blocks can be allocated without evicting any of `shared`."""
         return count <= self.available - sum(block in self._evictable for block in shared)
 
     def allocate(self, count: int, shared: Sequence[int] = ()) -> list[int] | None:
-        """Hold `shared` and `count` new blocks, and return them all; or hold nothing."""
+        """Hold and return `shared` and `count` new blocks. Returns None if they do not fit."""
         if not self.fits(count, shared):
             return None
         for block in shared:
             self._evictable.pop(block, None)
         blocks = [*shared, *(self._take() for _ in range(count))]
         for block in blocks:
-            self._holders[block] += 1
+            self._ref_counts[block] += 1
         return blocks
 
     def touch(self, blocks: Sequence[int]) -> None:
@@ -63,27 +68,28 @@ class BlockPool:
         self.release(blocks)
 
     def publish(self, block: int, block_hash: bytes) -> None:
-        # Of two equal blocks the first is shared, and the second stays its owner's alone.
+        """Add a full block to the prefix cache."""
+        # If an equal block is already cached, this one stays private to its request.
         if self._block_of.setdefault(block_hash, block) == block:
             self._hash_of[block] = block_hash
 
-    def withdraw(self, blocks: Iterable[int]) -> None:
-        """Make held blocks unfindable, because their content is in doubt."""
+    def invalidate(self, blocks: Iterable[int]) -> None:
+        """Remove held blocks from the prefix cache, because their contents may be wrong."""
         for block in blocks:
             if block in self._hash_of:
                 del self._block_of[self._hash_of.pop(block)]
 
-    def withdraw_all(self) -> None:
+    def invalidate_all(self) -> None:
         self._block_of.clear()
         self._hash_of.clear()
         self._free.extend(self._evictable)
         self._evictable.clear()
 
     def release(self, blocks: Sequence[int]) -> None:
-        # Tails go first: a block is of no use once the one before it is evicted.
+        # Later blocks are evicted first, since a block is useless without the one before it.
         for block in reversed(blocks):
-            self._holders[block] -= 1
-            if self._holders[block]:
+            self._ref_counts[block] -= 1
+            if self._ref_counts[block]:
                 continue
             if block in self._hash_of:
                 self._evictable[block] = None

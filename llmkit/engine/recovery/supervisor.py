@@ -302,7 +302,7 @@ class Supervisor:
         self.scheduler.restrict(set(goals))
 
     def _control_for(self, wanted: ControlTrial) -> Request:
-        """Make up a request that shares no token with the suspect, and at most its step's size."""
+        """Make up a request that shares nothing with the suspect, except perhaps its step size."""
         used = {t for r in self.scheduler.requests if r.id == wanted.suspect for t in r.tokens}
         token = next((t for t in range(max(used, default=0)) if t not in used), 0)
         longest = self.scheduler.limits.max_model_len - 1

@@ -7,21 +7,24 @@ from llmkit.errors import EngineError
 
 
 class ResultReader:
-    """Reads a result span by span. `row` is the index of a span's first position with logits."""
+    """Applies a result span by span. `row` is the index of a span's first position with logits."""
 
     def __init__(self, step: Step, result: StepResult) -> None:
         self._result = result
         self._checksums: list[int] = result.checksums.tolist()
         self._tokens: list[int] = result.tokens.tolist()
-        # The token that was run after each position with logits, where that was a guess.
-        self._guesses: dict[int, int] = {}
+        # By row: the draft token that was run at the next position.
+        self._drafts: dict[int, int] = {}
         if len(result.drafts):
             lasts = step.logit_counts.cumsum() - 1
             rows = ranges(lasts - step.draft_counts, step.draft_counts)
-            self._guesses = dict(zip(rows.tolist(), result.drafts.tolist(), strict=True))
+            self._drafts = dict(zip(rows.tolist(), result.drafts.tolist(), strict=True))
 
     def apply_plain(self, span: Span, row: int) -> EngineOutput | None:
-        """`apply` for nearly every span: a new token that is neither first, last nor special."""
+        """A fast `apply` for an ordinary decode. Returns None if the span needs the general one.
+
+        The token must not be the first or the last, and must have no logprobs or output constraint.
+        """
         placement, position = span.placement, span.start
         request = placement.request
         if (
@@ -34,8 +37,8 @@ class ResultReader:
             return EngineOutput(request_id=request.id, token_id=token)
         return None
 
-    def agrees(self, span: Span, row: int) -> bool:
-        """Whether a position that was computed before gave the same logits again."""
+    def checksum_matches(self, span: Span, row: int) -> bool:
+        """Return False if the span recomputed a position, and its logits differ from before."""
         request = span.placement.request
         index = span.start + span.length - span.logit_count - request.first_scored
         if not span.logit_count or index >= len(request.checksums):
@@ -55,12 +58,12 @@ class ResultReader:
         return self._append(request, row + span.logit_count - 1) if span.samples else None
 
     def apply_drafts(self, span: Span, row: int) -> list[EngineOutput]:
-        """Append the span's samples, up to the first that differs from the guess in its place."""
+        """Append the span's samples, up to and including the first that differs from its draft."""
         request, outputs = span.placement.request, []
         for at in range(row, row + span.length):
             request.checksums.append(self._checksums[at])
             outputs.append(output := self._append(request, at))
-            if output.finish_reason or output.token_id != self._guesses.get(at):
+            if output.finish_reason or output.token_id != self._drafts.get(at):
                 break
         return outputs
 

@@ -1,4 +1,4 @@
-"""Where a request lives in the workers, and the spans of work that are scheduled for it."""
+"""A request's slot and blocks in the workers, its spans, and how spans are packed into a step."""
 
 import itertools
 import struct
@@ -36,19 +36,19 @@ class Placement:
     def __init__(self, request: Request, hash_root: bytes) -> None:
         self.request = request
         self.void = False  # the request has since ended or been preempted
-        self.first_owed = request.first_owed
-        # The last token that a request may sample is never fed back.
+        self.logits_from = request.logits_from
+        # One past the last position to compute. The final sampled token is never fed back.
         self.end = request.prompt_len + max(request.params.max_tokens - 1, 0)
         self.slot = -1
         self.blocks = array("i")
-        self.scheduled = 0  # positions that steps were sent for
-        self.published = 0  # blocks that were offered to the prefix cache
-        self.in_flight = 0  # steps that pin the slot and blocks
+        self.scheduled = 0  # the number of positions that are cached, computed or in flight
+        self.published = 0  # the number of leading blocks that were added to the prefix cache
+        self.in_flight = 0  # the number of in-flight steps, which pin the slot and blocks
         self.tokens_sent = False
-        self.stops: list[int] = []  # positions before which a recurrent state is saved
-        self.resumed_at = 0  # the position before which one was restored
-        self.fetched: int | None = None  # blocks that the tiers gave; None until they were asked
-        self.follows: Placement | None = None  # whose fetch it waits for
+        self.snapshot_positions: list[int] = []  # a recurrent state is saved before each of these
+        self.resumed_at = 0  # the position before which a recurrent state was restored
+        self.fetched: int | None = None  # blocks fetched from the tiers; None until a fetch ends
+        self.follows: Placement | None = None  # another request whose fetch this one waits for
         self.is_plain = request.params.logprobs is None and not request.constraint
         self.is_biased = bool(request.params.logit_bias or request.params.min_tokens)
         self.constants = _pack_constants(request)
@@ -64,44 +64,50 @@ class Placement:
         return hashes
 
     def take_span(self, length: int) -> "Span":
-        """It may be shorter, since a state can be saved only between two steps."""
+        """Schedule the next `length` positions, or fewer if a snapshot position comes first.
+
+        A recurrent state can only be saved between two steps.
+        """
         start = self.scheduled
-        for stop in self.stops:
+        for stop in self.snapshot_positions:
             length = min(length, stop - start) if stop > start else length
         end = start + length
         self.scheduled = end
         self.in_flight += 1
-        logit_count = max(end - max(start, self.first_owed), 0)
+        logit_count = max(end - max(start, self.logits_from), 0)
         return Span(self, start, length, logit_count, end >= len(self.request.tokens))
 
-    def take_last(self) -> "Span":
-        """`take_span` for the one position that samples, which is nearly every span."""
+    def take_decode(self) -> "Span":
+        """Schedule one position that samples. This is the fast path for nearly every span."""
         self.scheduled += 1
         self.in_flight += 1
         return Span(self, self.scheduled - 1, 1, 1, True)
 
-    def take_committed(self, guesses: Sequence[int] = ()) -> "Span":
-        """`take_last` once its token is known, and then a position for each guess."""
-        start, length = self.scheduled, 1 + len(guesses)
+    def take_committed(self, drafts: Sequence[int] = ()) -> "Span":
+        """Schedule a decode whose token the host knows and sends, followed by any draft tokens."""
+        start, length = self.scheduled, 1 + len(drafts)
         self.scheduled += length
         self.in_flight += 1
-        tail = (self.request.tokens[start], *guesses)
-        return Span(self, start, length, length, True, len(guesses), tail)
+        tail = (self.request.tokens[start], *drafts)
+        return Span(self, start, length, length, True, len(drafts), tail)
 
 
 class Span(msgspec.Struct, frozen=True, gc=False):
+    """A run of consecutive positions of one request, computed in one step."""
+
     placement: Placement
     start: int
     length: int
-    logit_count: int
-    samples: bool
-    drafts: int = 0
-    tail: tuple[int, ...] = ()
+    logit_count: int  # how many positions at its end need logits
+    samples: bool  # whether its last position samples a token
+    drafts: int = 0  # how many tokens at its end are draft tokens
+    tail: tuple[int, ...] = ()  # the tokens from `start` on, if the host must send them
 
 
 def build_step(
     step_id: int, spans: Sequence[Span], restores: Ints = NO_COPIES, saves: Ints = NO_COPIES
 ) -> Step:
+    """Pack spans into the flat arrays of a step."""
     placements, starts, lengths, logit_counts, samples, drafts, tails = zip(
         *map(msgspec.structs.astuple, spans), strict=True
     )
@@ -145,11 +151,12 @@ def build_step(
 
 
 def _ints(values: Sequence[int]) -> Ints:
-    """Several times quicker than np.array."""
+    """Convert to an int32 array, several times faster than `np.array` does."""
     return np.frombuffer(struct.pack(f"{len(values)}i", *values), np.int32)
 
 
 def _bias(span: Span) -> dict[int, float]:
+    """Return the logit bias. `min_tokens` is enforced by masking out the stop tokens."""
     request = span.placement.request
     params = request.params
     if span.start + span.length - request.prompt_len < params.min_tokens:

@@ -1,16 +1,16 @@
-"""Requests in the order in which they are served."""
+"""The queue that holds running or waiting requests in the order in which they are served."""
 
 import bisect
 
 from llmkit.engine.scheduler.placement import Placement
 
 
-def _rank(placement: Placement) -> tuple[int, int]:
+def _sort_key(placement: Placement) -> tuple[int, int]:
     return placement.request.priority, placement.request.arrival
 
 
 class RequestQueue:
-    """Placements by request id: the lowest priority value first, and then the oldest."""
+    """Placements, found by request id and ordered by priority (lowest first), then by arrival."""
 
     def __init__(self) -> None:
         self._by_id: dict[str, Placement] = {}
@@ -26,15 +26,15 @@ class RequestQueue:
         return self._by_id[request_id]
 
     def values(self) -> list[Placement]:
-        """Not a copy."""
+        """Return the placements in order. The list is not a copy, and changes with the queue."""
         return self._in_order
 
     def add(self, placement: Placement) -> None:
         self._by_id[placement.request.id] = placement
-        bisect.insort(self._in_order, placement, key=_rank)
+        bisect.insort(self._in_order, placement, key=_sort_key)
 
     def pop(self, request_id: str) -> Placement:
         placement = self._by_id.pop(request_id)
-        first = bisect.bisect_left(self._in_order, _rank(placement), key=_rank)
+        first = bisect.bisect_left(self._in_order, _sort_key(placement), key=_sort_key)
         del self._in_order[self._in_order.index(placement, first)]
         return placement

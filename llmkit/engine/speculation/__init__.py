@@ -1,4 +1,4 @@
-"""Decides which tokens to guess ahead. A guess stands only where it equals the model's sample."""
+"""Speculative decoding. A draft token is accepted only if it equals the model's own sample."""
 
 from llmkit.checkpoint.footprint import parameter_count
 from llmkit.checkpoint.sharding import shard_of
@@ -10,6 +10,7 @@ from llmkit.engine.speculation.proposer import Proposer
 
 
 def open_proposer(config: SpeculationConfig, checkpoint: Checkpoint) -> Proposer | None:
+    """Create the configured proposer, or return None if speculative decoding is off."""
     if not (plan := config.resolve()):
         return None
     if plan.method == "ngram":

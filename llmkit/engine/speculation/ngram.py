@@ -1,4 +1,4 @@
-"""Prompt lookup: guesses that the text goes on as it did where its end occurred before."""
+"""Prompt lookup, a proposer that runs on the host and needs no model."""
 
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
@@ -6,51 +6,61 @@ from weakref import WeakKeyDictionary
 from llmkit.engine.scheduler.placement import Placement
 from llmkit.engine.speculation.proposer import Proposer
 
-_LONGEST = 12  # longer matches count as this long
-_RATE = 0.02
+_MAX_MATCH = 12  # longer matches count as this long
+_RATE = 0.02  # the weight of one outcome in the moving averages
 
 
 class _Match:
+    """An earlier occurrence of the suffix of a request's tokens."""
+
     __slots__ = ("length", "seen", "source")
 
     def __init__(self) -> None:
-        self.seen = 0  # the request's tokens so far
-        self.length = 0  # of their end, that stands before `source` too
-        self.source = 0
+        self.seen = 0  # how many tokens the request had when this was last updated
+        self.length = 0  # the length of the suffix; 0 if there is no match
+        self.source = 0  # the position that follows the earlier occurrence
 
 
 class NgramProposer(Proposer):
-    """It learns how often a match goes on from the committed tokens, which costs no rows."""
+    """Finds the longest suffix that occurred earlier, and proposes the tokens that followed it.
 
-    def __init__(self, most: int, lengths: range) -> None:
-        super().__init__(most)
+    It learns from committed tokens how often a match of each length continues, so learning costs no
+    computation in the workers.
+    """
+
+    def __init__(self, max_drafts: int, lengths: range) -> None:
+        super().__init__(max_drafts)
         self._lengths = lengths
-        self._chances = [length / (length + 2.5) for length in range(_LONGEST + 1)]
+        self._acceptance = [length / (length + 2.5) for length in range(_MAX_MATCH + 1)]
         self._matches: WeakKeyDictionary[Placement, _Match] = WeakKeyDictionary()
 
-    def is_worthwhile(self, requests: int) -> bool:
-        return self.costs.least_chance(requests) < 1
+    def is_worthwhile(self, batch_size: int) -> bool:
+        return self.costs.least_chance(batch_size) < 1
 
-    def _guess(self, placement: Placement, room: int, requests: int) -> Sequence[int]:
-        tokens, match = placement.request.tokens, self._follow(placement)
-        least, chance, guesses = self.costs.least_chance(requests), 1.0, list[int]()
-        while match.length and len(guesses) < room:
-            chance *= self._chances[min(match.length + len(guesses), _LONGEST)]
-            if chance < least:
+    def _guess(self, placement: Placement, room: int, batch_size: int) -> Sequence[int]:
+        tokens, match = placement.request.tokens, self._update_match(placement)
+        threshold, chance, drafts = self.costs.least_chance(batch_size), 1.0, list[int]()
+        while match.length and len(drafts) < room:
+            chance *= self._acceptance[min(match.length + len(drafts), _MAX_MATCH)]
+            if chance < threshold:
                 break
-            at = match.source + len(guesses)  # past the end, if the text repeats itself
-            guesses.append(tokens[at] if at < len(tokens) else guesses[at - len(tokens)])
-        return guesses
+            at = match.source + len(drafts)  # past the end, if the text repeats itself
+            drafts.append(tokens[at] if at < len(tokens) else drafts[at - len(tokens)])
+        return drafts
 
-    def _follow(self, placement: Placement) -> _Match:
+    def _update_match(self, placement: Placement) -> _Match:
+        """Extend the request's match over its new tokens, and then look for a longer one."""
         tokens = placement.request.tokens
         if not (match := self._matches.get(placement)):
             match = self._matches[placement] = _Match()
         if match.seen == len(tokens):
             return match
         while match.length and match.seen < len(tokens):
-            right, bucket = tokens[match.source] == tokens[match.seen], min(match.length, _LONGEST)
-            self._chances[bucket] += _RATE * (right - self._chances[bucket])
+            right, bucket = (
+                tokens[match.source] == tokens[match.seen],
+                min(match.length, _MAX_MATCH),
+            )
+            self._acceptance[bucket] += _RATE * (right - self._acceptance[bucket])
             match.length = match.length + 1 if right else 0
             match.source, match.seen = match.source + 1, match.seen + 1
         match.seen = len(tokens)
@@ -59,7 +69,7 @@ class NgramProposer(Proposer):
         return match
 
     def _search(self, text: bytes, size: int, match: _Match) -> None:
-        """Move to the latest of the longest matches, if that is longer."""
+        """Switch to a longer match if there is one. Among equals, take the most recent."""
         for length in range(max(self._lengths[0], match.length + 1), self._lengths.stop):
             end = text[-length * size :]
             at = text.rfind(end, 0, len(text) - size)
