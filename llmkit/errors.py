@@ -2,7 +2,7 @@
 
 
 class LLMKitError(Exception):
-    """The root of the tree."""
+    """The base class of all llmkit's errors."""
 
 
 class ConfigError(LLMKitError, ValueError):
@@ -30,7 +30,7 @@ class EngineError(LLMKitError):
 
     def __init__(self, message: str, incident_id: str | None = None) -> None:
         super().__init__(message)
-        self.incident_id = incident_id  # of the failure behind this error, if there was one
+        self.incident_id = incident_id  # the incident that caused this error, if any
 
 
 class UnavailableError(EngineError):

@@ -1,4 +1,4 @@
-"""The entry point: gathers the commands, and turns every failure into one line."""
+"""The entry point: registers the commands, and prints each expected error as one line."""
 
 import os
 import sys
@@ -37,7 +37,7 @@ app.command(cls=VllmStyleCommand, epilog=doctor.EXAMPLE)(doctor.doctor)
 @app.command(cls=ForwardingCommand)
 def bench(context: typer.Context) -> None:
     """Benchmark llmkit, or any server with the OpenAI API."""
-    # Building its hundreds of flags would double the time that every other command takes to start.
+    # Imported late: building its hundreds of flags would double every other command's start time.
     from llmkit.cli.bench import app as commands
 
     group = typer.main.get_group(commands)
@@ -62,14 +62,14 @@ def _options(
 
 
 def main(args: Sequence[str] | None = None) -> int:
-    """Return the exit status."""
+    """Run the command line, and return the exit status."""
     status = _run(sys.argv[1:] if args is None else args)
     exit_if_download_abandoned(status)
     return status
 
 
 def _run(args: Sequence[str]) -> int:
-    # The cores belong to the kernels, and a pool of tokenizer threads would take them all.
+    # The kernels need the cores, and the tokenizer's thread pool would take all of them.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     try:
         return int(app(list(args) or ["--help"], prog_name="llmkit", standalone_mode=False) or 0)

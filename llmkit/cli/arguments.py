@@ -1,4 +1,4 @@
-"""Rewrites the spellings that vLLM's parser takes into the ones that Typer takes."""
+"""Rewrites command-line arguments from the syntax that vLLM accepts to the one that Typer does."""
 
 import difflib
 import itertools
@@ -11,8 +11,11 @@ from llmkit.errors import ConfigError
 
 
 class Flag(NamedTuple):
-    name: str  # the spelling to pass on
-    takes: Literal["nothing", "one", "many", "json", "anything"]  # the last: dotted keys are lost
+    """A flag's canonical name, and the kind of value that it takes."""
+
+    name: str  # the spelling that is passed to Typer
+    # "anything" accepts dotted keys, and discards them.
+    takes: Literal["nothing", "one", "many", "json", "anything"]
 
 
 def normalise(args: Sequence[str], flags: Mapping[str, Flag]) -> list[str]:
@@ -44,7 +47,10 @@ def normalise(args: Sequence[str], flags: Mapping[str, Flag]) -> list[str]:
 
 
 def refuse_stray_values(words: Sequence[str], allowed: int, argument: str = "the model") -> None:
-    """Of normalised words. Typer would quote a stray one, which may be half of a secret."""
+    """Raise ConfigError if the normalised `words` have more than `allowed` positional arguments.
+
+    Typer's own error would quote the extra word, which may be part of a secret.
+    """
     pairs = itertools.pairwise([None, *itertools.takewhile(lambda word: word != "--", words)])
     strays = [before for before, word in pairs if word and not word.startswith("-")][allowed:]
     if strays:
@@ -68,7 +74,8 @@ def _look_up(spelling: str, flags: Mapping[str, Flag], *, dotted: bool) -> Flag:
 
 
 def _take_values(flag: Flag, rest: deque[str]) -> list[str]:
-    # A value may begin with a dash, as a prompt can. One that reads as a long flag was left out.
+    # A value may begin with a dash, as a prompt can. But if the next word looks like a long flag,
+    # the value is missing.
     if not rest or (rest[0].startswith("--") and rest[0][2:3].isalpha() and " " not in rest[0]):
         raise ConfigError(f"{flag.name} needs a value.")
     values = [rest.popleft()]
@@ -78,6 +85,7 @@ def _take_values(flag: Flag, rest: deque[str]) -> list[str]:
 
 
 def _merge(document: dict[str, Any], keys: list[str], text: str, flag: Flag) -> None:
+    """Set the dotted `keys` in a JSON flag's document. A key that ends in + appends to a list."""
     try:
         value = json.loads(text)
     except (ValueError, RecursionError):

@@ -1,4 +1,4 @@
-"""The kinds of command that read vLLM's spellings, and group their help by section."""
+"""Typer command classes that accept vLLM's flag syntax, and group their help by section."""
 
 from typing import Any
 
@@ -12,7 +12,9 @@ _UNBREAKABLE = "\N{NON-BREAKING HYPHEN}"
 
 
 class VllmStyleCommand(TyperCommand):
-    more_help: tuple[tuple[str, str], ...] = ()  # for flags that `rewrite` takes away
+    """A command that rewrites vLLM's flag syntax before Typer parses it."""
+
+    more_help: tuple[tuple[str, str], ...] = ()  # help rows for flags that `rewrite` consumes
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         flags: dict[str, Flag] = {}
@@ -47,13 +49,15 @@ class VllmStyleCommand(TyperCommand):
         return ["[OPTIONS]", *names]
 
     def format_epilog(self, ctx: Any, formatter: Any) -> None:
-        """Unwrapped, so that an example can be copied."""
+        """Write the epilog without wrapping it, so that an example can be copied."""
         formatter.write(f"\n{self.epilog}\n")
 
 
 class CommandGroup(TyperGroup):
+    """A group of commands whose help shows summaries and examples in full."""
+
     def format_commands(self, ctx: Any, formatter: Any) -> None:
-        """Each summary in full, where Typer would cut it to one line."""
+        """Write each command's whole summary, which Typer would cut to one line."""
         rows = [(name, command.help or "") for name, command in self.commands.items()]
         _write_section(formatter, "Commands", rows)
 
@@ -62,7 +66,7 @@ class CommandGroup(TyperGroup):
 
 
 class ForwardingCommand(TyperCommand):
-    """Reads none of its arguments, and leaves them all in `context.args`."""
+    """A command that parses none of its arguments, and leaves them all in `context.args`."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         ctx.args = args
@@ -70,14 +74,14 @@ class ForwardingCommand(TyperCommand):
 
 
 def _write_section(formatter: Any, title: str, rows: list[tuple[str, str]]) -> None:
-    """Lines break only at spaces, so that a flag or a value can be searched for and copied."""
+    """Write a help section without breaking lines at hyphens, so that flags can be copied."""
     with formatter.section(title):
         formatter.write_dl([(name, text.replace("-", _UNBREAKABLE)) for name, text in rows])
     formatter.buffer[:] = [piece.replace(_UNBREAKABLE, "-") for piece in formatter.buffer]
 
 
 def _help_row(parameter: Any, context: Any) -> tuple[str, str] | None:
-    """Without the Python types and ranges that Typer would add."""
+    """Return a parameter's names and help, without the types and ranges that Typer would add."""
     if (row := parameter.get_help_record(context)) is None:
         return None
     if isinstance(parameter, TyperArgument):

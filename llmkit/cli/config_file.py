@@ -1,4 +1,4 @@
-"""Turns the file of `--config` into the flags that it stands for."""
+"""Converts a `--config` file to the equivalent command-line flags."""
 
 import json
 import logging
@@ -12,9 +12,10 @@ from llmkit.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
-_TRUTHS = {"true": True, "yes": True, "on": True, "1": True}
-_TRUTHS |= {"false": False, "no": False, "off": False, "0": False}
-# Leaving one of these out lets more clients in, so an empty value is never taken for that.
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
+_BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
+# Omitting one of these flags admits more clients, so an empty value is an error rather than a
+# request for the default.
 _RESTRICTS_ACCESS = ("--api-key", "--ssl-", "--uds", "--allowed-methods", "--allowed-headers")
 
 
@@ -24,7 +25,10 @@ def read_flags(
     overridden: Collection[str] = (),
     warn: Callable[[str], None] = logger.warning,
 ) -> list[str]:
-    """Return normalised words. `overridden` names, without dashes, the command line's options."""
+    """Return the file's options as normalised arguments.
+
+    `overridden` names the options that the command line sets, without their leading dashes.
+    """
     document = read_document(path, as_flags=True)
     if not isinstance(document, Located):
         raise ConfigError(f"{path} must map flag names to values, as in `max-model-len: 4096`.")
@@ -43,7 +47,7 @@ def read_flags(
                     warn(f"{document.places[key]}: {name} has no value, so its default is used.")
                 continue
             entry = _words(name, dot + inner, value, flags)
-            normalise(entry, flags)  # alone first, while its line is known
+            normalise(entry, flags)  # check each entry alone, so that an error can name its line
         except ConfigError as error:
             raise complaint(document.places.get(key), error) from None
         words += entry
@@ -75,10 +79,10 @@ def _words(name: str, keys: str, value: object, flags: Mapping[str, Flag]) -> li
 
 
 def _switch(name: str, keys: str, value: object, flags: Mapping[str, Flag]) -> list[str]:
-    truth = _TRUTHS.get(str(value).strip().lower())
-    if truth is None:
+    enabled = _BOOLEANS.get(str(value).strip().lower())
+    if enabled is None:
         raise ConfigError(f"{name} takes true or false.")
     opposite = f"--{name[5:]}" if name.startswith("--no-") else f"--no-{name[2:]}"
-    if truth:
+    if enabled:
         return [name + keys]
     return [opposite + keys] if opposite in flags else []

@@ -22,16 +22,16 @@ _MODEL_SECTIONS = (ModelConfig, CacheConfig, SchedulerConfig, SpeculationConfig)
 
 @with_options(DoctorConfig, *_MODEL_SECTIONS, model_argument=True, model=None)
 def doctor(options: Options) -> None:
-    """Check what breaks deployments, or with --model, whether that model fits."""
+    """Check this machine for common problems, or with --model, whether that model fits."""
     config = build_section(DoctorConfig, options)
     configure_logging(logging.WARNING)
 
     from llmkit.doctor.command import run, run_for_model
 
     if options["model"] is None:
-        of_a_model = [field.name for section in _MODEL_SECTIONS for field in fields_of(section)]
-        of_a_layout = ["device_memory", "pipeline_parallel_size", "data_parallel_size"]
-        _refuse(options, [*of_a_layout, *of_a_model], "needs --model")
+        model_options = [field.name for section in _MODEL_SECTIONS for field in fields_of(section)]
+        layout_options = ["device_memory", "pipeline_parallel_size", "data_parallel_size"]
+        _refuse(options, [*layout_options, *model_options], "needs --model")
         raise typer.Exit(0 if run(config) else 1)
     _refuse(options, ["kernels", "dump_dir"], "has no use beside --model")
     raise typer.Exit(0 if run_for_model(config, EngineConfig.from_options(options)) else 1)

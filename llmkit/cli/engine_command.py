@@ -1,4 +1,4 @@
-"""The kind of command that starts an engine: it reads `--config`, and knows all of vLLM's flags."""
+"""The command class for commands that start an engine."""
 
 import json
 from pathlib import Path
@@ -6,19 +6,24 @@ from pathlib import Path
 from llmkit.cli.arguments import Flag, normalise, refuse_stray_values
 from llmkit.cli.command import VllmStyleCommand
 from llmkit.cli.logs import log_once_configured
-from llmkit.config.unsupported_flags import judge
+from llmkit.config.unsupported_flags import check_unsupported
 from llmkit.config.vllm_flags import BY_NAME
 from llmkit.errors import ConfigError
 
 
 class EngineCommand(VllmStyleCommand):
+    """A command that also reads `--config`, and handles the vLLM flags that llmkit lacks."""
+
     more_help = (
-        ("--config FILE", "A YAML file of flags, named without dashes. The command line wins."),
+        (
+            "--config FILE",
+            "A YAML file of flags, named without dashes. The command line overrides it.",
+        ),
     )
 
     def rewrite(self, args: list[str], flags: dict[str, Flag]) -> list[str]:
-        lacking = _lacking_flags(flags)
-        known = lacking | flags
+        unsupported = _unsupported_flags(flags)
+        known = unsupported | flags
         words = normalise(args, known | {"--config": Flag("--config", "one")})
         end = words.index("--") if "--" in words else len(words)
         words, rest = words[:end], words[end:]
@@ -29,24 +34,26 @@ class EngineCommand(VllmStyleCommand):
         from_file = [word for word in in_file if _option_of(word) not in named]
 
         own: list[str] = []
-        foreign: dict[str, object] = {}
+        given_unsupported: dict[str, object] = {}
         for word in from_file + words:
             name, equals, text = word.partition("=")
             if name == "--config":
                 continue
-            if name not in lacking:
+            if name not in unsupported:
                 own.append(word)
-            elif lacking[name].takes != "nothing":
-                foreign[name] = json.loads(text) if lacking[name].takes == "json" else text
+            elif unsupported[name].takes != "nothing":
+                given_unsupported[name] = (
+                    json.loads(text) if unsupported[name].takes == "json" else text
+                )
             elif equals:
                 raise ConfigError(f"{name} takes no value.")
             else:
-                foreign[f"--{_option_of(word)}"] = not name.startswith("--no-")
-        log_once_configured(notices + judge(foreign))
+                given_unsupported[f"--{_option_of(word)}"] = not name.startswith("--no-")
+        log_once_configured(notices + check_unsupported(given_unsupported))
         return own + rest
 
 
-def _lacking_flags(own: dict[str, Flag]) -> dict[str, Flag]:
+def _unsupported_flags(own: dict[str, Flag]) -> dict[str, Flag]:
     flags: dict[str, Flag] = {}
     for name, (flag, _) in BY_NAME.items():
         if name in own:
@@ -60,7 +67,7 @@ def _lacking_flags(own: dict[str, Flag]) -> dict[str, Flag]:
 
 
 def _option_of(word: str) -> str:
-    """The same for every spelling of one option."""
+    """Return the name of the option that a normalised word sets, without `--` or `--no-`."""
     if not word.startswith("-"):
         return "model"
     return word.partition("=")[0].removeprefix("--no-").removeprefix("--")

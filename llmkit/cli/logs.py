@@ -15,7 +15,7 @@ _early_notices: list[str] = []
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            # Looked up each time, because a progress bar replaces it while it is drawn.
+            # sys.stderr is looked up each time, because a progress bar replaces it temporarily.
             print(self.format(record), file=sys.stderr, flush=True)
         except OSError:
             self.handleError(record)
@@ -23,13 +23,13 @@ class _Handler(logging.Handler):
 
 class _Formatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
-        """Keep text from clients and model files from steering a terminal or forging a line."""
+        """Escape untrusted text, which could otherwise control a terminal or forge a line."""
         first, *more = super().formatMessage(record).split("\n")
         return "\n    ".join(map(printable, (first, *more)))
 
 
 class _JsonFormatter(logging.Formatter):
-    """One object a line. A record's `fields`, if it was given any, become keys of their own."""
+    """Writes one JSON object for each record. The record's `fields`, if any, become extra keys."""
 
     def format(self, record: logging.LogRecord) -> str:
         entry = {
@@ -45,7 +45,7 @@ class _JsonFormatter(logging.Formatter):
 
 
 def print_error(message: str) -> None:
-    """One line, which may quote a file that came from anyone."""
+    """Print an error as one line, escaped because it may quote an untrusted file."""
     if any(isinstance(handler.formatter, _JsonFormatter) for handler in logging.root.handlers):
         logger.error("%s", message)
     else:
@@ -53,12 +53,12 @@ def print_error(message: str) -> None:
 
 
 def log_once_configured(notices: list[str]) -> None:
-    """For what the parser has to say, before the log's format is known."""
+    """Hold the argument parser's notices until `configure_logging` has set the log format."""
     _early_notices[:] = notices
 
 
 def configure_logging(level: int, *, as_json: bool = False) -> None:
-    """`level` is for llmkit's own lines. Libraries log only their warnings."""
+    """Log to stderr. `level` applies to llmkit, and libraries log only warnings and errors."""
     handler = _Handler()
     text = _Formatter("%(levelname)s %(asctime)s %(message)s", "%m-%d %H:%M:%S")
     handler.setFormatter(_JsonFormatter() if as_json else text)

@@ -16,7 +16,7 @@ from llmkit.config.options import Field, Section, fields_of
 from llmkit.errors import ConfigError
 
 Command = Callable[..., None]
-Options = Mapping[str, object]  # only those that were set, for `build_section`
+Options = Mapping[str, object]  # the options that were set, as `build_section` takes them
 
 _METAVARS = {int: "N", float: "X"}
 _MODEL_ARGUMENT = "model_argument"
@@ -28,8 +28,8 @@ def with_options(
     """Give a command a flag for each field of `sections`, collected in its first parameter.
 
     Typer only gathers text. The sections convert and check it, as they do for `LLM(...)`.
-    `defaults` replace the sections' own, for this command. A model that is required may also come
-    right after the command, and with `model_argument` so may one that is not.
+    `defaults` replace the sections' own defaults for this command. A required model may also be
+    given as a positional argument, and `model_argument` allows that for an optional model.
     """
     fields = {field.name: field for section in sections for field in fields_of(section)}
     fields |= {name: fields[name]._replace(default=value) for name, value in defaults.items()}
@@ -130,7 +130,7 @@ def _is_json(field: Field) -> bool:
 
 
 def _bare(kind: Any) -> Any:
-    """The type without its limits and without None."""
+    """Return the type without its constraints and without None."""
     if typing.get_origin(kind) in (Annotated, typing.Union, types.UnionType):
         return _bare(next(arg for arg in typing.get_args(kind) if arg is not types.NoneType))
     return kind

@@ -38,14 +38,14 @@ def replay(
     """Explain a crash, run its step again, and shrink it to its cause."""
     config, overrides = build_section(ReplayConfig, options), build_section(Overrides, options)
     configure_logging(logging.WARNING)
-    # Python's own status for an uncaught error is 1, which here would read as a verdict.
+    # Catch every error: Python would exit with 1, which here means "reproduced".
     status = _UNUSABLE
     try:
         from llmkit.replay.command import run
 
         status = _STATUS[run(target, config, overrides)]
     except BrokenPipeError:
-        pass  # the reader, such as head, has had enough
+        pass  # the reader, such as head, has closed the pipe
     except (LLMKitError, OSError) as error:
         print_error(str(error))
     except Exception:

@@ -21,17 +21,19 @@ EXAMPLE = (
 )
 
 
-# A spare worker would double the cost of a start, to speed up a restart that seldom comes.
+# A spare worker would double the cost of starting, only to speed up a rare restart.
 @with_options(FilesConfig, *EngineConfig.sections().values(), FrontendConfig, spare_workers=False)
 def run(
     options: Options,
     prompt: Annotated[
         str | None,
-        typer.Option("--prompt", "-p", metavar="TEXT", help="What to ask. - reads stdin."),
+        typer.Option("--prompt", "-p", metavar="TEXT", help="The prompt. - reads it from stdin."),
     ] = None,
     prompt_column: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="The column or key of -i to ask. Default: prompt."),
+        typer.Option(
+            metavar="NAME", help="The column or key of -i that holds the prompt. Default: prompt."
+        ),
     ] = None,
     system: Annotated[
         str | None, typer.Option(metavar="TEXT", help="A system message to put first.")

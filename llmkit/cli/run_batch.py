@@ -31,9 +31,9 @@ def run_batch(options: Options) -> None:
     engine = EngineConfig.from_options(options)
     frontend = build_section(FrontendConfig, options)
     files = build_section(FilesConfig, options)
-    lacking = build_section(VllmBatchConfig, options)
+    unsupported = build_section(VllmBatchConfig, options)
     configure_logging(logging.WARNING)
-    for notice in lacking.notices():
+    for notice in unsupported.notices():
         logger.warning("%s", notice)
 
     from llmkit.offline.job import run_file

@@ -1,1 +1,1 @@
-"""Options: one frozen struct a concern."""
+"""Declares llmkit's options, in one frozen struct for each group of related options."""

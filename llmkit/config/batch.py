@@ -16,7 +16,7 @@ class FilesConfig(Section, frozen=True, kw_only=True):
     input_file: Annotated[Name | None, Option("The file of requests.", aliases=("-i",))] = None
     output_file: Annotated[
         Name | None,
-        Option("Where the answers go. The same command resumes it.", aliases=("-o",)),
+        Option("The file for the answers. Run the same command again to resume.", aliases=("-o",)),
     ] = None
     served_model_name: Annotated[
         list[Name],
@@ -43,6 +43,7 @@ class VllmBatchConfig(Section, frozen=True, kw_only=True):
             )
 
     def notices(self) -> list[str]:
+        """Return a warning for each flag that was given and has no effect."""
         reasons = {
             "--host has no effect: a batch opens no port.": self.host,
             "--port has no effect: a batch opens no port.": self.port is not None,
@@ -53,7 +54,7 @@ class VllmBatchConfig(Section, frozen=True, kw_only=True):
 
 
 class RowOptions(msgspec.Struct, frozen=True, kw_only=True):
-    """What the command line adds to each row. A row's own values win."""
+    """Defaults from the command line for each row. A row's own values override them."""
 
     prompt_column: str = "prompt"
     system: str | None = None
@@ -70,7 +71,7 @@ class RowOptions(msgspec.Struct, frozen=True, kw_only=True):
 def _path(flag: str, text: str | None) -> Path:
     if text is None:
         raise ConfigError(f"{flag} is missing: a batch needs both -i IN and -o OUT.")
-    if "://" in text:  # it is not repeated, since a signed URL is a secret
+    if "://" in text:  # the error omits the URL, since a signed URL is a secret
         remedy = "Download the file first" if flag == "-i" else "Upload the file afterwards"
         raise ConfigError(f"{flag} takes a path, and a URL is not supported. {remedy}.")
     if text == "-":

@@ -23,16 +23,17 @@ class KernelsBenchConfig(Section, frozen=True, kw_only=True):
         Literal["auto", "bfloat16", "float16", "float32"], Option("The type of the weights.")
     ] = "auto"
     batch_size: Annotated[
-        list[Count], Option("Requests in a decode step; a table for each. Default: 1 32.")
+        list[Count],
+        Option("Requests in a decode step. Each value gets its own table. Default: 1 32."),
     ] = msgspec.field(default_factory=lambda: [1, 32])
     context_len: Annotated[
-        Count, Option("Tokens that each of them attends to.", parse=parse_count)
+        Count, Option("The context length of each decoding request.", parse=parse_count)
     ] = 1024
     rows: Annotated[
         Count | None,
         Option("Tokens in the prefill step. Default: 8192 on a GPU, else 512.", parse=parse_count),
     ] = None
-    num_iters: Annotated[Count, Option("Times to run each step. The median counts.")] = 5
+    num_iters: Annotated[Count, Option("Times to run each step. The median is reported.")] = 5
     output_json: Annotated[str | None, Option("A file to save the result in.")] = None
 
     device: Annotated[str, Option("cpu or cuda. auto is CUDA if there is a GPU.")] = "auto"
@@ -44,7 +45,9 @@ class KernelsBenchConfig(Section, frozen=True, kw_only=True):
         Annotated[int, Meta(ge=1, le=1024)] | None,
         Option("Compute threads. Default: the usable cores."),
     ] = None
-    deterministic: Annotated[bool, Option("Without it, a GPU multiplies with cuBLAS.")] = True
+    deterministic: Annotated[
+        bool, Option("Use batch-invariant kernels. When this is off, a GPU multiplies with cuBLAS.")
+    ] = True
 
     def __post_init__(self) -> None:
         if (self.model is None) == (self.shape is None):

@@ -15,7 +15,7 @@ from llmkit.errors import ConfigError
 
 Role = Literal["kv_both", "kv_producer", "kv_consumer"]
 Gibibytes = Annotated[float, Meta(ge=0, le=2**30)]
-Aspect = Literal["memory", "folder", "folder_size", "url"]
+TierSetting = Literal["memory", "folder", "folder_size", "url"]
 T = TypeVar("T")
 
 _LMCACHE = ("LMCacheConnector", "LMCacheConnectorV1", "LMCacheConnectorV1Dynamic")
@@ -47,10 +47,13 @@ _REASONS = {
 
 
 class Setting(NamedTuple):
-    source: str  # its name, as the user would look for it
+    """A connector's setting, with the name under which the user gave it."""
+
+    source: str  # the name to use in messages
     value: Any
 
     def read(self, kind: Any, expected: str) -> Any:
+        """Convert the value to `kind`, or raise ConfigError saying that it must be `expected`."""
         value = self.value
         if kind is bool and isinstance(value, str):
             value = {"yes": True, "on": True, "no": False, "off": False}.get(value.lower(), value)
@@ -61,34 +64,37 @@ class Setting(NamedTuple):
 
 
 class ConnectorSettings:
-    """What a connector asks for."""
+    """The tier settings that a connector's configuration asks for, and notices on ignored ones."""
 
     def __init__(self) -> None:
         self.role: Role = "kv_both"
-        self.settings: dict[Aspect, Setting] = {}
+        self.settings: dict[TierSetting, Setting] = {}
         self.default_memory: float | None = None
         self.notices: list[str] = []
 
     def ignore(self, source: str, reason: str) -> None:
         self.notices.append(f"{source} has no effect: {reason}.")
 
-    def choose(self, aspect: Aspect, flag: str, given: T | None) -> T | None:
-        """llmkit's own flag wins."""
-        wish = self.settings.get(aspect)
+    def choose(self, key: TierSetting, flag: str, given: T | None) -> T | None:
+        """Return a setting's value. `given`, from llmkit's own flag, overrides the connector's."""
+        setting = self.settings.get(key)
         if given is not None:
-            if wish and wish.value != given:
-                self.ignore(wish.source, f"{flag} takes its place")
-            wish = self.settings[aspect] = Setting(flag, given)
-        chosen: Any = wish.value if wish else self.default_memory if aspect == "memory" else None
+            if setting and setting.value != given:
+                self.ignore(setting.source, f"{flag} takes its place")
+            setting = self.settings[key] = Setting(flag, given)
+        chosen: Any = setting.value if setting else self.default_memory if key == "memory" else None
         return chosen  # type: ignore[no-any-return]
 
-    def source(self, aspect: Aspect) -> str:
-        return self.settings[aspect].source
+    def source(self, key: TierSetting) -> str:
+        return self.settings[key].source
 
 
 def read_connector(transfer: dict[str, Any], *, lmcache: bool) -> ConnectorSettings:
-    """With `lmcache`, LMCache's settings are read even if no connector is named."""
-    wishes, given = ConnectorSettings(), _settings(transfer, "{} in --kv-transfer-config")
+    """Translate --kv-transfer-config into tier settings.
+
+    With `lmcache`, LMCache's settings are read even if no connector is named.
+    """
+    requested, given = ConnectorSettings(), _settings(transfer, "{} in --kv-transfer-config")
     connector = _take(given, "kv_connector", str, "a name")
     if connector and connector not in _CONNECTORS:
         named = connector if re.fullmatch(r"\w+", connector) else "such connector"
@@ -97,27 +103,29 @@ def read_connector(transfer: dict[str, Any], *, lmcache: bool) -> ConnectorSetti
             "LMCacheMPConnector and OffloadingConnector onto its tiers; to share blocks between "
             "servers, use --kv-cache-dir or --kv-remote-url."
         )
-    wishes.role = _take(given, "kv_role", Role, " or ".join(get_args(Role))) or "kv_both"
+    requested.role = _take(given, "kv_role", Role, " or ".join(get_args(Role))) or "kv_both"
     extra = _settings(
         _take(given, "kv_connector_extra_config", dict[str, Any], "an object") or {},
         "{} in kv_connector_extra_config",
     )
     policy = Literal["recompute", "fail"]
     if _take(given, "kv_load_failure_policy", policy, "recompute or fail") == "fail":
-        wishes.ignore("kv_load_failure_policy", "a block that cannot be loaded is computed again")
+        requested.ignore(
+            "kv_load_failure_policy", "a block that cannot be loaded is computed again"
+        )
     for name, setting in given.items():
         if name not in _OWN_TRANSPORT:
             raise ConfigError(f"--kv-transfer-config has no key {name!r}.")
-        wishes.ignore(setting.source, "llmkit moves blocks with its own code")
+        requested.ignore(setting.source, "llmkit moves blocks with its own code")
     if connector == "OffloadingConnector":
-        _map_offloading(extra, wishes)
+        _map_offloading(extra, requested)
     elif connector or lmcache:
         names = [name for name in extra if name.startswith("lmcache.")]
         overrides = {name.removeprefix("lmcache."): extra.pop(name) for name in names}
-        _map_lmcache(_read_lmcache(wishes) | overrides, wishes)
+        _map_lmcache(_read_lmcache(requested) | overrides, requested)
     for setting in extra.values():
-        wishes.ignore(setting.source, "llmkit's tiers have no such setting")
-    return wishes
+        requested.ignore(setting.source, "llmkit's tiers have no such setting")
+    return requested
 
 
 def _settings(values: dict[str, Any], source: str) -> dict[str, Setting]:
@@ -132,7 +140,7 @@ def _take(settings: dict[str, Setting], name: str, kind: Any, expected: str) -> 
     return settings.pop(name).read(kind, expected) if name in settings else None
 
 
-def _map_offloading(extra: dict[str, Setting], wishes: ConnectorSettings) -> None:
+def _map_offloading(extra: dict[str, Setting], requested: ConnectorSettings) -> None:
     if "secondary_tiers" in extra:
         raise ConfigError(
             "llmkit cannot honour secondary_tiers in kv_connector_extra_config: "
@@ -140,10 +148,10 @@ def _map_offloading(extra: dict[str, Setting], wishes: ConnectorSettings) -> Non
         )
     if size := extra.pop("cpu_bytes_to_use", None):
         count = size.read(Annotated[float, Meta(ge=0, le=2**60)], "a number of bytes")
-        wishes.settings["memory"] = Setting(size.source, count / 2**30)
+        requested.settings["memory"] = Setting(size.source, count / 2**30)
 
 
-def _read_lmcache(wishes: ConnectorSettings) -> dict[str, Setting]:
+def _read_lmcache(requested: ConnectorSettings) -> dict[str, Setting]:
     variables = {
         name.removeprefix("LMCACHE_").lower(): Setting(name, value)
         for name, value in sorted(os.environ.items())
@@ -157,18 +165,18 @@ def _read_lmcache(wishes: ConnectorSettings) -> dict[str, Setting]:
     if not isinstance(document, dict):
         raise ConfigError(f"{file.value}, which LMCACHE_CONFIG_FILE names, must hold a mapping.")
     for setting in variables.values():
-        wishes.ignore(setting.source, "LMCACHE_CONFIG_FILE is read instead")
+        requested.ignore(setting.source, "LMCACHE_CONFIG_FILE is read instead")
     return _settings(document, "{} in " + file.value)
 
 
-def _map_lmcache(settings: dict[str, Setting], wishes: ConnectorSettings) -> None:
+def _map_lmcache(settings: dict[str, Setting], requested: ConnectorSettings) -> None:
     _refuse_lmcache(settings)
-    wishes.notices.append(
+    requested.notices.append(
         "LMCache's settings map onto llmkit's own KV tiers. The stored format is llmkit's own, "
         "so entries are not shared with LMCache."
     )
-    wishes.default_memory = _LMCACHE_MEMORY_GIB
-    for aspect, name, kind, expected in (
+    requested.default_memory = _LMCACHE_MEMORY_GIB
+    for key, name, kind, expected in (
         ("memory", "max_local_cpu_size", Gibibytes, "a number of GiB"),
         ("folder_size", "max_local_disk_size", Gibibytes, "a number of GiB"),
         ("folder", "local_disk", str, "a folder"),
@@ -176,16 +184,16 @@ def _map_lmcache(settings: dict[str, Setting], wishes: ConnectorSettings) -> Non
     ):
         if setting := settings.pop(name, None):
             value = setting.read(kind, expected)
-            value = _folder_of(setting) if aspect == "folder" else value
-            wishes.settings[aspect] = Setting(setting.source, value)  # type: ignore[index]
+            value = _folder_of(setting) if key == "folder" else value
+            requested.settings[key] = Setting(setting.source, value)  # type: ignore[index]
     if (switch := settings.pop("local_cpu", None)) and not switch.read(bool, "true or false"):
-        if size := wishes.settings.get("memory"):
-            wishes.ignore(size.source, "local_cpu is false")
-        wishes.settings["memory"] = Setting(switch.source, 0.0)
+        if size := requested.settings.get("memory"):
+            requested.ignore(size.source, "local_cpu is false")
+        requested.settings["memory"] = Setting(switch.source, 0.0)
     if (policy := settings.get("cache_policy")) and str(policy.value).upper() == "LRU":
         del settings["cache_policy"]
     for name, setting in settings.items():
-        wishes.ignore(setting.source, _REASONS.get(name, "llmkit's tiers have no such setting"))
+        requested.ignore(setting.source, _REASONS.get(name, "llmkit's tiers have no such setting"))
 
 
 def _refuse_lmcache(settings: dict[str, Setting]) -> None:

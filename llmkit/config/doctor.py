@@ -14,23 +14,24 @@ class DoctorConfig(Section, frozen=True, kw_only=True):
     tensor_parallel_size: Annotated[
         Annotated[int, Meta(ge=1, le=64)] | None,
         Option(
-            "The ranks of the collective (2, and 1 skips it), or of --model (1).", aliases=("-tp",)
+            "Ranks for the collective check (default 2; 1 skips it), or for --model (default 1).",
+            aliases=("-tp",),
         ),
     ] = None
     pipeline_parallel_size: Annotated[
         Annotated[int, Meta(ge=1, le=64)] | None,
-        Option("With --model, its stages.", aliases=("-pp",)),
+        Option("With --model, the number of pipeline stages.", aliases=("-pp",)),
     ] = None
     data_parallel_size: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
-        Option("With --model, its replicas.", aliases=("-dp",)),
+        Option("With --model, the number of replicas.", aliases=("-dp",)),
     ] = None
     device: Annotated[str, Option("The PyTorch device.")] = "auto"
     device_memory: Annotated[
         Annotated[int, Meta(ge=2**20, lt=2**60)] | None,
         Option(
-            "With --model, plan for GPUs of this size, such as 80G, or for such a machine under "
-            "--device cpu. Default: what this machine has free.",
+            "With --model, plan for GPUs with this much memory, such as 80G. With --device cpu, "
+            "it is the whole machine's memory. Default: what this machine has free.",
             parse=parse_count,
         ),
     ] = None

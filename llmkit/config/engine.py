@@ -1,4 +1,4 @@
-"""The engine's options, one struct a concern. Names and meanings are vLLM's."""
+"""The engine's options, grouped in sections. Their names and meanings are vLLM's."""
 
 import re
 from typing import Annotated, Any, Literal, get_args
@@ -32,7 +32,7 @@ def _parse_quantization(text: str) -> str:
 
 
 def check_ray_address(address: str, source: str) -> None:
-    """The value is not shown, since a URL may hold a password."""
+    """Check the format of a Ray address. The error omits it, since a URL may hold a password."""
     found = re.fullmatch(r"auto|local|(?:\w[\w.-]*|\[[0-9a-fA-F:.]+\]):([0-9]{1,5})", address)
     if not found or not 0 < int(found[1] or 1) < 2**16:
         raise ConfigError(
@@ -66,8 +66,8 @@ class ModelConfig(Section, frozen=True, kw_only=True):
     quantization: Annotated[
         QuantizationName | None,
         Option(
-            "int8 quantizes a model as it loads. Any other name must be the checkpoint's own "
-            "format, which is found without it.",
+            "int8 quantizes a model as it loads. Any other name must match the checkpoint's "
+            "format, which is detected without this flag.",
             aliases=("-q",),
             parse=_parse_quantization,
         ),
@@ -75,24 +75,27 @@ class ModelConfig(Section, frozen=True, kw_only=True):
     max_model_len: Annotated[
         Annotated[int, Meta(ge=-1, lt=2**31)] | None,
         Option(
-            "The most tokens of prompt plus output. auto or -1 is the longest that fits. "
-            "Default: the model's own.",
+            "The maximum length of prompt plus output, in tokens. auto or -1 is the longest that "
+            "fits. Default: the model's own.",
             parse=_parse_length,
         ),
     ] = None
-    hf_overrides: Annotated[dict[str, Any], Option("Values to lay over config.json.")] = (
-        msgspec.field(default_factory=dict)
-    )
+    hf_overrides: Annotated[
+        dict[str, Any], Option("Values that override those in config.json.")
+    ] = msgspec.field(default_factory=dict)
     model_impl: Annotated[
         Literal["auto", "llmkit", "vllm", "transformers"],
-        Option("Whose code runs the model. auto prefers llmkit's, and vllm means llmkit's too."),
+        Option(
+            "Which implementation runs the model. auto prefers llmkit's own, and vllm is a "
+            "synonym for llmkit."
+        ),
     ] = "auto"
     language_model_only: Annotated[
         bool, Option("Skip a multimodal model's other parts. llmkit has no other mode.")
     ] = True
     seed: Annotated[
         Annotated[int, Meta(ge=0, le=2**63 - 1)],
-        Option("Seeds dummy weights, and requests that bring no seed."),
+        Option("The seed for dummy weights, and for requests that have no seed."),
     ] = 0
 
     def __post_init__(self) -> None:
@@ -128,18 +131,20 @@ class SchedulerConfig(Section, frozen=True, kw_only=True):
     """Scheduling"""
 
     max_num_seqs: Annotated[
-        Count | None, Option("The most requests in one step. Default: 128 to 1024, by device.")
+        Count | None,
+        Option("The maximum number of requests in one step. Default: 128 to 1024, by device."),
     ] = None
     max_num_batched_tokens: Annotated[
         Count | None,
         Option(
-            "The most tokens in one step. Default: 2048 to 16384, by device.",
+            "The maximum number of tokens in one step. Default: 2048 to 16384, by device.",
             parse=parse_count,
         ),
     ] = None
     enable_chunked_prefill: Annotated[bool, Option("Split long prompts over steps.")] = True
     long_prefill_token_threshold: Annotated[
-        Annotated[int, Meta(ge=0)], Option("The most tokens of one request in a step; 0 is no cap.")
+        Annotated[int, Meta(ge=0)],
+        Option("The maximum number of one request's tokens in a step; 0 is no limit."),
     ] = 0
     async_scheduling: Annotated[bool, Option("Schedule the next step while this one runs.")] = True
     scheduling_policy: Annotated[
@@ -148,12 +153,17 @@ class SchedulerConfig(Section, frozen=True, kw_only=True):
     ] = "fcfs"
     max_num_queued_reqs: Annotated[
         Count | None,
-        Option("The most sequences, waiting or running. More get a 503.", parse=parse_count),
+        Option(
+            "The maximum number of sequences, waiting or running. Further requests get a 503.",
+            parse=parse_count,
+        ),
     ] = 2**14
     max_num_queued_tokens: Annotated[
         Annotated[int, Meta(ge=1)] | None,
         Option(
-            "The most prompt tokens that wait for a first token. More get a 503.", parse=parse_count
+            "The maximum number of prompt tokens in requests that have no output yet. Further "
+            "requests get a 503.",
+            parse=parse_count,
         ),
     ] = 2**26
 
@@ -179,7 +189,7 @@ class DeviceConfig(Section, frozen=True, kw_only=True):
         Count, Option("Split the model over this many ranks.", aliases=("-tp",))
     ] = 1
     pipeline_parallel_size: Annotated[
-        Count, Option("Split the layers over this many stages of such ranks.", aliases=("-pp",))
+        Count, Option("Split the layers over this many pipeline stages.", aliases=("-pp",))
     ] = 1
     cpu_threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
@@ -191,7 +201,7 @@ class DeviceConfig(Section, frozen=True, kw_only=True):
     deterministic: Annotated[
         bool,
         Option(
-            "Keep logits the same in any batch. Without it, cuBLAS and the library's own "
+            "Keep logits batch-invariant. When this is off, cuBLAS and the library's own "
             "all-reduce are used, and tokens after a recovery may differ."
         ),
     ] = True
@@ -199,7 +209,7 @@ class DeviceConfig(Section, frozen=True, kw_only=True):
 
     @property
     def ranks(self) -> int:
-        """Of one replica. They are numbered stage by stage."""
+        """The number of ranks in one replica. They are numbered stage by stage."""
         return self.tensor_parallel_size * self.pipeline_parallel_size
 
 
@@ -212,8 +222,8 @@ class ScalingConfig(Section, frozen=True, kw_only=True):
     distributed_executor_backend: Annotated[
         Literal["mp", "uni", "ray"] | None,
         Option(
-            "Where workers run: ray is the nodes of a Ray cluster. mp and uni, the default, both "
-            "mean processes on this machine."
+            "Where workers run. ray uses the nodes of a Ray cluster. mp and uni both use "
+            "processes on this machine, which is the default."
         ),
     ] = None
     ray_address: Annotated[
@@ -244,21 +254,31 @@ class ScalingConfig(Section, frozen=True, kw_only=True):
 class RecoveryConfig(Section, frozen=True, kw_only=True):
     """Recovery"""
 
-    step_timeout: Annotated[Seconds, Option("Seconds without progress that make a hang.")] = 10.0
-    load_timeout: Annotated[Seconds, Option("The same, while a worker starts and loads.")] = 300.0
-    compile_timeout: Annotated[Seconds, Option("The same, while it compiles.")] = 600.0
+    step_timeout: Annotated[
+        Seconds, Option("Seconds without progress after which a worker counts as hung.")
+    ] = 10.0
+    load_timeout: Annotated[
+        Seconds, Option("Like --step-timeout, while a worker starts and loads the model.")
+    ] = 300.0
+    compile_timeout: Annotated[
+        Seconds, Option("Like --step-timeout, while a worker compiles kernels.")
+    ] = 600.0
     max_restarts: Annotated[
         Annotated[int, Meta(ge=0)],
-        Option("Give up after this many restarts with neither a new token nor fewer suspects."),
+        Option(
+            "Give up after this many restarts that neither produce a token nor narrow the search "
+            "for a faulty request."
+        ),
     ] = 5
     recovery_queue_timeout: Annotated[
         Seconds, Option("Seconds that a new request waits for a recovery, before it gets a 503.")
     ] = 60.0
     blame_timeout: Annotated[
-        Seconds, Option("Seconds to search for the request behind a repeated failure.")
+        Seconds, Option("Seconds to spend isolating the request that causes a repeated failure.")
     ] = 300.0
     spare_workers: Annotated[
-        bool, Option("Keep a process with its imports done for each rank, to restart sooner.")
+        bool,
+        Option("Keep a spare process for each rank, with its imports done, to restart faster."),
     ] = True
     inject_fault: Annotated[
         str | None,
@@ -273,17 +293,20 @@ class DumpConfig(Section, frozen=True, kw_only=True):
     """Dumps"""
 
     dump_dir: Annotated[
-        str | None, Option("Where incidents are saved. Default: ~/.local/state/llmkit/dumps.")
+        str | None, Option("The folder for dumps. Default: ~/.local/state/llmkit/dumps.")
     ] = None
     max_dumps: Annotated[
-        Annotated[int, Meta(ge=0)], Option("The most dumps to keep; 0 writes none.")
+        Annotated[int, Meta(ge=0)], Option("The maximum number of dumps to keep; 0 writes none.")
     ] = 50
     max_dump_bytes: Annotated[
-        Annotated[int, Meta(ge=1)], Option("The most bytes of dumps to keep.", parse=parse_count)
+        Annotated[int, Meta(ge=1)],
+        Option("The maximum total size of the dumps that are kept.", parse=parse_count),
     ] = 2**30
 
 
 class EngineConfig(Sections, frozen=True, kw_only=True):
+    """All the options of an engine."""
+
     model: ModelConfig
     cache: CacheConfig = CacheConfig()
     scheduler: SchedulerConfig = SchedulerConfig()

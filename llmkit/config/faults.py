@@ -16,15 +16,15 @@ _SYNTAX = (
 
 
 class Fault(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """It fires in every step that meets all of its conditions."""
+    """An injected fault, which fires in every step that meets all of its conditions."""
 
     kind: Literal["segfault", "illegal-access", "raise", "hang", "nan", "oom"]
     step: Index | None = None  # steps count from 0, and go on counting across restarts
-    token: tuple[Index, ...] = ()  # the step computes all of these, written 7+9
+    token: tuple[Index, ...] = ()  # the step computes all of these token ids, written as 7+9
     rows: Index = 0  # the step has at least this many tokens
     probability: Annotated[float, Meta(gt=0, le=1)] = 1.0
     rank: Index = 0
-    layer: Index | None = None  # by default, the first of the rank
+    layer: Index | None = None  # by default, the rank's first layer
     at: Literal["attention", "collective"] = "attention"
 
 

@@ -1,4 +1,4 @@
-"""Reads files of options as people save them, and remembers the line of every key."""
+"""Reads YAML and JSON files of options, and records the line of every key for error messages."""
 
 import re
 from contextlib import suppress
@@ -17,12 +17,12 @@ _INFINITY = re.compile(r"[-+]?\.(inf|Inf|INF)")
 _TAG = re.compile(r"tag:yaml\.org,2002:(map|seq|str|int|float|bool|null|timestamp|value|merge)")
 _READ_AS_DATA = re.compile(r"^[ \t]*//|^ *[\w.-]+:\xa0|\xa0[ \t]*$", re.MULTILINE)
 _MERGE = "tag:yaml.org,2002:merge"
-_MOST_BYTES = 2**22
-_MOST_VALUES = 100_000  # aliases let a small file stand for a huge one
+_MAX_BYTES = 2**22
+_MAX_VALUES = 100_000  # YAML aliases let a small file expand to a huge one
 
 
 class Located(dict[str, Any]):
-    """A mapping that knows where each of its keys was written."""
+    """A mapping that records the file and line in which each of its keys was written."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -43,15 +43,17 @@ class Located(dict[str, Any]):
 
 
 def place_of(mapping: object, key: str) -> str | None:
+    """Return the file and line of a key, if the mapping was read from a file."""
     return mapping.places.get(key) if isinstance(mapping, Located) else None
 
 
 def complaint(place: str | None, cause: object) -> ConfigError:
+    """Return a ConfigError whose message begins with the file and line, if they are known."""
     return ConfigError(f"{place}: {cause}" if place else str(cause))
 
 
 def read_document(path: Path, *, as_flags: bool = False) -> Any:
-    """YAML, or JSON, which is read as YAML for the sake of its line numbers.
+    """Read a YAML or JSON file. JSON is parsed as YAML too, because that gives line numbers.
 
     With `as_flags`, values outside nested mappings stay text, so that the name 3.10 is not 3.1.
     """
@@ -62,7 +64,7 @@ def read_document(path: Path, *, as_flags: bool = False) -> Any:
             raise ConfigError(f"{path} is empty.")
         return _Builder(path).build(node, 2 if as_flags else 0)
     except yaml.MarkedYAMLError as error:
-        # Its own text quotes the line, which may hold a secret.
+        # PyYAML's own message quotes the line, which may hold a secret.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         began = error.context_mark.line + 1 if error.context_mark else line
         context = f" ({error.context}, from line {began})" if began != line else ""
@@ -78,10 +80,10 @@ def read_document(path: Path, *, as_flags: bool = False) -> Any:
 def _read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
-            data = file.read(_MOST_BYTES + 1)
+            data = file.read(_MAX_BYTES + 1)
     except OSError as error:
         raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
-    if len(data) > _MOST_BYTES:
+    if len(data) > _MAX_BYTES:
         raise ConfigError(f"{path} is too large to hold options. Is it a workload?")
     try:
         text = decode_text(data)
@@ -91,7 +93,7 @@ def _read_text(path: Path) -> str:
 
 
 def _compose(text: str) -> yaml.Node | None:
-    """Parse the text as it is, if it is a valid collection with nothing to repair."""
+    """Parse the text, repairing its layout first unless it is already a valid collection."""
     # YAML would take a // comment, or a no-break space around a value, for part of the value.
     if not _READ_AS_DATA.search(text):
         with suppress(yaml.YAMLError):
@@ -124,15 +126,17 @@ def _repair_layout(text: str) -> str:
 
 
 class _Builder:
+    """Converts YAML nodes to Python values, with `Located` for mappings."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._values = 0
 
     def build(self, node: yaml.Node, text_levels: int) -> Any:
-        """Scalars stay text until `text_levels` mappings have been entered."""
+        """Convert a node. Scalars stay text until `text_levels` mappings have been entered."""
         self._values += 1
-        if self._values > _MOST_VALUES:
-            raise ConfigError(f"{self._path} holds more than {_MOST_VALUES:,} values.")
+        if self._values > _MAX_VALUES:
+            raise ConfigError(f"{self._path} holds more than {_MAX_VALUES:,} values.")
         if not _TAG.fullmatch(node.tag):
             raise complaint(self._place(node), f"the tag {node.tag} is not supported.")
         if isinstance(node, yaml.MappingNode):
@@ -177,7 +181,7 @@ def _scalar(node: yaml.Node, *, typed: bool) -> object:
         return int(text, 0)
     if typed and kind == "float" and _INFINITY.fullmatch(text):
         return float(text.replace(".", ""))
-    # PyYAML follows YAML 1.1, to which JSON's 1e-5 is text.
+    # PyYAML follows YAML 1.1, which reads JSON's 1e-5 as text.
     has_exponent = getattr(node, "style", None) is None and "e" in text.lower()
     if typed and (kind == "float" or has_exponent) and _FLOAT.fullmatch(text):
         return float(text)

@@ -1,4 +1,4 @@
-"""The options for text in and out, which the server, `llmkit run` and `LLM` share."""
+"""The options for tokenization, chat and sampling, shared by the server, `llmkit run` and `LLM`."""
 
 from typing import Annotated, Any, Literal
 
@@ -11,7 +11,7 @@ from llmkit.errors import ConfigError
 ToolCallParser = Literal["hermes", "llama3_json", "qwen3_coder", "qwen3_xml", "glm45", "mistral"]
 ReasoningParser = Literal["qwen3", "deepseek_r1", "glm45"]
 
-# These shape the API's replies, which `LLM` does not make.
+# These options affect only the API's replies, which `LLM` does not produce.
 API_ONLY = (
     "trust_request_chat_template",
     "enable_auto_tool_choice",
@@ -37,11 +37,14 @@ class FrontendConfig(Section, frozen=True, kw_only=True):
         ),
     ] = "auto"
     override_generation_config: Annotated[
-        dict[str, Any], Option('Sampling defaults on top of those, such as {"temperature": 0.5}.')
+        dict[str, Any],
+        Option(
+            'Sampling defaults that override --generation-config, such as {"temperature": 0.5}.'
+        ),
     ] = msgspec.field(default_factory=dict)
     max_logprobs: Annotated[
         Annotated[int, Meta(ge=0, le=1024)],
-        Option("The most alternatives that a request may ask for at each position."),
+        Option("The maximum number of logprobs that a request may ask for at each position."),
     ] = 20
     chat_template: Annotated[
         Annotated[str, Meta(min_length=1)] | None,
@@ -53,7 +56,9 @@ class FrontendConfig(Section, frozen=True, kw_only=True):
     ] = "auto"
     default_chat_template_kwargs: Annotated[
         dict[str, Any],
-        Option('Template variables, such as {"enable_thinking": false}. A request\'s own win.'),
+        Option(
+            'Template variables, such as {"enable_thinking": false}. A request can override them.'
+        ),
     ] = msgspec.field(default_factory=dict)
     trust_request_chat_template: Annotated[
         bool, Option("Let a request bring its own chat template.")
@@ -74,7 +79,8 @@ class FrontendConfig(Section, frozen=True, kw_only=True):
         bool, Option("Put usage in every chunk of every stream.")
     ] = False
     stream_interval: Annotated[
-        Annotated[int, Meta(ge=1)], Option("The fewest tokens in a chunk, but the first and last.")
+        Annotated[int, Meta(ge=1)],
+        Option("The minimum number of tokens in a streamed chunk, except the first and the last."),
     ] = 1
 
     def __post_init__(self) -> None:

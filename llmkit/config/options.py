@@ -17,7 +17,7 @@ from llmkit.errors import ConfigError
 
 @dataclass(frozen=True)
 class Option:
-    """Annotates a field of a `Section`."""
+    """The help text and parsing rules of an option. It annotates a field of a `Section`."""
 
     help: str
     aliases: tuple[str, ...] = ()
@@ -26,7 +26,7 @@ class Option:
 
 
 class Section(msgspec.Struct, frozen=True, kw_only=True):
-    """The options of one concern."""
+    """A group of related options. A subclass's docstring is the group's heading in --help."""
 
     def without_secrets(self) -> Self:
         secrets = {field.name: None for field in fields_of(type(self)) if field.option.secret}
@@ -38,7 +38,7 @@ class Section(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Sections(msgspec.Struct, frozen=True, kw_only=True):
-    """Options of several concerns: each field is a `Section`."""
+    """A configuration that consists of several groups: each field is a `Section`."""
 
     @classmethod
     def sections(cls) -> dict[str, type[Section]]:
@@ -52,6 +52,8 @@ class Sections(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Field(NamedTuple):
+    """One option of a section: its name, type, default and `Option` annotation."""
+
     name: str
     type: Any
     default: Any  # msgspec.NODEFAULT if the option is required
@@ -86,9 +88,9 @@ def build_section(section: type[S], values: Mapping[str, object]) -> S:
 
 
 def as_flags(section: Section, *, attached: bool = False) -> Iterator[str]:
-    """The words that would set the section's options again, but for secrets.
+    """Yield the command-line arguments that reproduce the section's options, except secrets.
 
-    A value follows its flag after `=` if `attached`, or if it could be read as a flag.
+    A value is joined to its flag with `=` if `attached` is set, or if it could be read as a flag.
     """
     for field in fields_of(type(section)):
         value = getattr(section, field.name)
@@ -106,14 +108,15 @@ def as_flags(section: Section, *, attached: bool = False) -> Iterator[str]:
 
 
 def refuse_unknown(names: Iterable[str], sections: Iterable[type[Section]]) -> None:
+    """Raise ConfigError for names that no section has, and suggest close matches."""
     known = [field.name for section in sections for field in fields_of(section)]
-    complaints = []
+    unknown = []
     for name in names:
         if name not in known:
             close = difflib.get_close_matches(name, known, n=1, cutoff=0.75)
-            complaints.append(f"{name!r} (did you mean {close[0]!r}?)" if close else repr(name))
-    if complaints:
-        raise ConfigError(f"llmkit has no option {', '.join(complaints)}.")
+            unknown.append(f"{name!r} (did you mean {close[0]!r}?)" if close else repr(name))
+    if unknown:
+        raise ConfigError(f"llmkit has no option {', '.join(unknown)}.")
 
 
 def _convert(field: Field, value: object) -> object:

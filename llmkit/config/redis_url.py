@@ -1,4 +1,4 @@
-"""Checks the URL of a Redis server. No message repeats any of it, for it may hold a password."""
+"""Checks the URL of a Redis server. Errors never quote the URL, since it may hold a password."""
 
 import re
 from urllib.parse import parse_qs, urlsplit
@@ -24,24 +24,24 @@ _TLS_OPTIONS = (
 
 
 def check_redis_url(url: str, source: str) -> str:
-    """The URL as redis-py spells it. `source` names the setting that gave it."""
+    """Check the URL, and return it with redis-py's scheme. Errors name the setting `source`."""
     match = re.fullmatch(r"([a-z][a-z0-9+-]*)://(.*)", url.strip(), re.IGNORECASE)
     if not match or match[1].lower() not in _SCHEMES:
         found = f"llmkit cannot use {match[1]}://" if match else "it is not a URL"
         raise ConfigError(f"{source}: {found}. Use redis://, rediss://, valkey:// or unix://.")
     url = f"{_SCHEMES[match[1].lower()]}://{match[2]}"
-    if fault := _find_fault(url):
-        raise ConfigError(f"{source}: {fault}. In a password, percent-encode / ? # and brackets.")
+    if problem := _find_problem(url):
+        raise ConfigError(f"{source}: {problem}. In a password, percent-encode / ? # and brackets.")
     return url
 
 
 def address_of(url: str) -> str:
-    """The part of a checked URL that may be shown."""
+    """Return the host and port, or the socket path, of a checked URL. These are safe to log."""
     parts = urlsplit(url)
     return parts.path if parts.scheme == "unix" else parts.netloc.rpartition("@")[2]
 
 
-def _find_fault(url: str) -> str | None:
+def _find_problem(url: str) -> str | None:
     try:
         parts = urlsplit(url)
         host, _ = parts.hostname, parts.port

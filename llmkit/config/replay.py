@@ -12,16 +12,18 @@ class ReplayConfig(Section, frozen=True, kw_only=True):
 
     inspect: Annotated[bool, Option("Only explain the file. Needs no model.")] = False
     show_text: Annotated[bool, Option("With --inspect, show the prompts too.")] = False
-    repeat: Annotated[Count, Option("Run the failed step this often, to catch a rare fault.")] = 1
+    repeat: Annotated[
+        Count, Option("Run the failed step this many times, to catch a rare fault.")
+    ] = 1
     trace: Annotated[
         bool, Option("Check each kernel against the reference, and name the first bad one.")
     ] = False
     minimize: Annotated[
         str | None, Option("Write the fewest requests and tokens that still fail to this file.")
     ] = None
-    minimize_timeout: Annotated[Seconds, Option("Seconds after which the best so far stands.")] = (
-        900.0
-    )
+    minimize_timeout: Annotated[
+        Seconds, Option("Seconds after which --minimize stops, and keeps its best result.")
+    ] = 900.0
     scrub: Annotated[
         str | None, Option("Write a dump with all tokens and user text replaced to this file.")
     ] = None
@@ -29,7 +31,8 @@ class ReplayConfig(Section, frozen=True, kw_only=True):
         str | None, Option("Send the requests to the OpenAI-compatible server at this URL.")
     ] = None
     crash: Annotated[
-        Count | None, Option("Which crash of a vLLM log. Default: the first that has a step.")
+        Count | None,
+        Option("Which crash of a vLLM log to use. Default: the first that has a step."),
     ] = None
     json: Annotated[bool, Option("Print the result as JSON.")] = False
     bisect: Annotated[
@@ -41,26 +44,29 @@ class ReplayConfig(Section, frozen=True, kw_only=True):
 
 
 class Overrides(Section, frozen=True, kw_only=True):
-    """Unlike the recording"""
+    """Changes from the recorded setup"""
 
     model: Annotated[str | None, Option("Where the model is now: a hub id or a folder.")] = None
-    allow_other_weights: Annotated[bool, Option("Go on although the weights differ.")] = False
-    trust_remote_code: Annotated[
-        bool, Option("Allow the code that ships with the model to run. No dump can.")
+    allow_other_weights: Annotated[
+        bool, Option("Replay even if the weights are not the recorded ones.")
     ] = False
-    device: Annotated[str | None, Option("Another PyTorch device.")] = None
-    kernels: Annotated[KernelsName | None, Option("Other kernels.")] = None
+    trust_remote_code: Annotated[
+        bool, Option("Allow the code that ships with the model to run. A dump cannot allow this.")
+    ] = False
+    device: Annotated[str | None, Option("Replay on this PyTorch device.")] = None
+    kernels: Annotated[KernelsName | None, Option("Replay with these kernels.")] = None
     tensor_parallel_size: Annotated[
-        Count | None, Option("Another number of ranks.", aliases=("-tp",))
+        Count | None, Option("Replay with this many tensor-parallel ranks.", aliases=("-tp",))
     ] = None
     pipeline_parallel_size: Annotated[
-        Count | None, Option("Another number of stages.", aliases=("-pp",))
+        Count | None, Option("Replay with this many pipeline stages.", aliases=("-pp",))
     ] = None
     step_timeout: Annotated[
-        Seconds | None, Option("Other seconds without progress that make a hang or a timeout.")
+        Seconds | None,
+        Option("Seconds without progress that count as a hang, or as a timeout with --against."),
     ] = None
     inject_fault: Annotated[
-        str | None, Option("Another fault in place of a drill's own, or none for no fault.")
+        str | None, Option("Inject this fault instead of the recorded one. none injects no fault.")
     ] = None
 
     def __post_init__(self) -> None:

@@ -55,14 +55,14 @@ class AccessConfig(Section, frozen=True, kw_only=True):
     api_key: Annotated[
         list[str] | None,
         Option(
-            "Requests must bring one of these keys, except to the probes and /metrics. "
-            "Default: VLLM_API_KEY.",
+            "Require one of these keys on every route except the probes and /metrics. Default: "
+            "VLLM_API_KEY.",
             secret=True,
         ),
     ] = None
     ssl_certfile: Annotated[Name | None, Option("Serve HTTPS with this PEM certificate.")] = None
     ssl_keyfile: Annotated[
-        Name | None, Option("Its private key, unless the same file holds it.")
+        Name | None, Option("The certificate's private key, if it is in a separate file.")
     ] = None
     ssl_ca_certs: Annotated[
         Name | None, Option("The authorities that may sign clients' certificates.")
@@ -75,13 +75,13 @@ class AccessConfig(Section, frozen=True, kw_only=True):
     allowed_origins: Annotated[
         list[Name], Option("The web origins whose pages may call the server. Default: none.")
     ] = msgspec.field(default_factory=list)
-    allowed_methods: Annotated[list[Name], Option("The methods that they may use. Default: *.")] = (
-        msgspec.field(default_factory=lambda: ["*"])
-    )
-    allowed_headers: Annotated[
-        list[Name], Option("The headers that they may send. Default: *.")
+    allowed_methods: Annotated[
+        list[Name], Option("The HTTP methods that allowed origins may use. Default: *.")
     ] = msgspec.field(default_factory=lambda: ["*"])
-    allow_credentials: Annotated[bool, Option("Let them send cookies.")] = False
+    allowed_headers: Annotated[
+        list[Name], Option("The headers that allowed origins may send. Default: *.")
+    ] = msgspec.field(default_factory=lambda: ["*"])
+    allow_credentials: Annotated[bool, Option("Let allowed origins send cookies.")] = False
 
     def __post_init__(self) -> None:
         if self.api_key == []:
@@ -112,7 +112,7 @@ class LogConfig(Section, frozen=True, kw_only=True):
     ] = 10.0
     disable_uvicorn_access_log: Annotated[bool, Option("Do not log each HTTP request.")] = False
     disable_access_log_for_endpoints: Annotated[
-        str, Option("Paths to leave out of that log, such as /health,/metrics.")
+        str, Option("Paths to leave out of the access log, such as /health,/metrics.")
     ] = ""
     uvicorn_log_level: Annotated[
         Literal["critical", "error", "warning", "info", "debug", "trace"],
@@ -121,6 +121,8 @@ class LogConfig(Section, frozen=True, kw_only=True):
 
 
 class ServerSetup(NamedTuple):
+    """All the options of the HTTP server."""
+
     http: ServerConfig
     access: AccessConfig
     logs: LogConfig
@@ -139,7 +141,7 @@ def _clean_key(key: str) -> str:
 
 
 def _unpack(name: str, values: list[str]) -> list[str]:
-    """vLLM takes these lists as one JSON array."""
+    """Expand a single value that is a JSON array, which is how vLLM takes these lists."""
     if len(values) != 1 or not values[0].lstrip().startswith("["):
         return values
     try:

@@ -14,11 +14,14 @@ _NGRAM_NAMES = ("ngram", "[ngram]")
 
 
 class Speculation(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The checked settings of speculative decoding, merged from all of its flags."""
+
     method: Literal["ngram", "draft_model"]
     model: str | None = None
     revision: str | None = None
     quantization: Literal["int8"] | None = None
-    num_speculative_tokens: Length = 8  # at most; each step runs as many as are likely to pay
+    # An upper limit: each step drafts only as many tokens as are likely to save time.
+    num_speculative_tokens: Length = 8
     prompt_lookup_min: Length = 2
     prompt_lookup_max: Length = 5
 
@@ -29,24 +32,31 @@ class SpeculationConfig(Section, frozen=True, kw_only=True):
     speculative_config: Annotated[
         dict[str, Any] | None,
         Option(
-            """Guess tokens ahead, as with '{"method": "ngram"}' or '{"model": "DRAFT"}'. """
+            'Use speculative decoding, as with \'{"method": "ngram"}\' or \'{"model": "DRAFT"}\'. '
             "The output stays the same.",
             aliases=("-sc",),
         ),
     ] = None
-    spec_method: Annotated[str | None, Option("Its method: ngram or draft_model.")] = None
+    spec_method: Annotated[
+        str | None, Option("The speculative decoding method: ngram or draft_model.")
+    ] = None
     spec_model: Annotated[
-        str | None, Option("Its draft model.", aliases=("--speculative-model",))
+        str | None,
+        Option("The draft model for speculative decoding.", aliases=("--speculative-model",)),
     ] = None
     spec_tokens: Annotated[
         Length | None,
-        Option("Its most guesses in a step. Default: 8.", aliases=("--num-speculative-tokens",)),
+        Option(
+            "The maximum number of draft tokens for a request in a step. Default: 8.",
+            aliases=("--num-speculative-tokens",),
+        ),
     ] = None
 
     def __post_init__(self) -> None:
         self.resolve()
 
     def resolve(self) -> Speculation | None:
+        """Merge and check the flags. Returns None if speculative decoding is off."""
         keys = self._keys()
         if not keys:
             return None

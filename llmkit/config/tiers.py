@@ -28,14 +28,14 @@ class TierConfig(Section, frozen=True, kw_only=True):
     ] = None
     kv_offloading_backend: Annotated[
         Literal["native", "lmcache"],
-        Option("Both mean llmkit's memory tier. lmcache also reads LMCache's settings."),
+        Option("Both values use llmkit's memory tier. lmcache also reads LMCache's settings."),
     ] = "native"
     kv_cache_dir: Annotated[
         str | None, Option("A folder for KV blocks, which outlive the server.")
     ] = None
     kv_cache_dir_size: Annotated[
         Annotated[float, Meta(gt=0, le=2**30)] | None,
-        Option(f"The most GiB to keep in that folder. Default: {_FOLDER_GIB}."),
+        Option(f"The maximum GiB to keep in --kv-cache-dir. Default: {_FOLDER_GIB}."),
     ] = None
     kv_remote_url: Annotated[
         str | None,
@@ -46,7 +46,7 @@ class TierConfig(Section, frozen=True, kw_only=True):
     ] = None
     kv_remote_ttl: Annotated[
         Annotated[int, Meta(ge=0, lt=2**31)] | None,
-        Option("Seconds that it keeps an unused block; 0 is for ever. Default: a day."),
+        Option("Seconds that Redis keeps an unused block; 0 is for ever. Default: a day."),
     ] = None
     kv_tier_timeout: Annotated[
         Annotated[float, Meta(gt=0, le=3600)],
@@ -60,6 +60,8 @@ class TierConfig(Section, frozen=True, kw_only=True):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TierPlan:
+    """The KV tiers to use, merged from llmkit's flags and any connector's settings."""
+
     memory_bytes: int = 0
     folder: Path | None = None
     folder_bytes: int = _FOLDER_GIB * GIB
@@ -67,7 +69,7 @@ class TierPlan:
     remote_ttl: int = _REMOTE_TTL  # 0 is for ever
     timeout: float = 1.0
     role: Role = "kv_both"
-    queue_bytes: int = GIB // 2  # that may wait to be written, to each shared tier
+    queue_bytes: int = GIB // 2  # limit on the bytes queued for writing to each shared tier
 
     @property
     def is_shared(self) -> bool:
@@ -83,23 +85,26 @@ class TierPlan:
 
 
 def plan_tiers(config: TierConfig) -> TierPlan | None:
-    """None if there is no tier. Logs notices, so call it once."""
+    """Resolve the options to a plan, or to None if no tier is configured.
+
+    It logs a notice for each ignored setting, so call it only once.
+    """
     offloads_to_lmcache = config.kv_offloading_backend == "lmcache"
-    wishes = read_connector(
+    requested = read_connector(
         config.kv_transfer_config or {},
         lmcache=offloads_to_lmcache and bool(config.kv_offloading_size),
     )
     if offloads_to_lmcache and not config.kv_offloading_size:
-        wishes.ignore("--kv-offloading-backend", "it needs --kv-offloading-size")
-    folder, folder_bytes = _plan_folder(config, wishes)
+        requested.ignore("--kv-offloading-backend", "it needs --kv-offloading-size")
+    folder, folder_bytes = _plan_folder(config, requested)
     plan = TierPlan(
-        memory_bytes=_plan_memory(config, wishes),
+        memory_bytes=_plan_memory(config, requested),
         folder=folder,
         folder_bytes=folder_bytes,
-        remote_url=_plan_remote(config, wishes),
+        remote_url=_plan_remote(config, requested),
         remote_ttl=_REMOTE_TTL if config.kv_remote_ttl is None else config.kv_remote_ttl,
         timeout=config.kv_tier_timeout,
-        role=wishes.role,
+        role=requested.role,
     )
     if not plan.is_shared:
         if plan.role != "kv_both":
@@ -108,17 +113,17 @@ def plan_tiers(config: TierConfig) -> TierPlan | None:
                 "add --kv-cache-dir or --kv-remote-url."
             )
         if config.kv_tier_timeout != TierConfig().kv_tier_timeout:
-            wishes.ignore("--kv-tier-timeout", "it needs --kv-cache-dir or --kv-remote-url")
+            requested.ignore("--kv-tier-timeout", "it needs --kv-cache-dir or --kv-remote-url")
     has_tier = plan.is_shared or plan.memory_bytes > 0
     if config.kv_transfer_config and not has_tier:
-        wishes.ignore("--kv-transfer-config", "no tier has any room")
-    for notice in wishes.notices:
+        requested.ignore("--kv-transfer-config", "no tier has any room")
+    for notice in requested.notices:
         logger.warning("%s", notice)
     return plan if has_tier else None
 
 
-def _plan_memory(config: TierConfig, wishes: ConnectorSettings) -> int:
-    size = wishes.choose("memory", "--kv-offloading-size", config.kv_offloading_size)
+def _plan_memory(config: TierConfig, requested: ConnectorSettings) -> int:
+    size = requested.choose("memory", "--kv-offloading-size", config.kv_offloading_size)
     if not size:
         return 0
     from llmkit.util.machine import host_memory  # psutil would slow --help
@@ -126,39 +131,40 @@ def _plan_memory(config: TierConfig, wishes: ConnectorSettings) -> int:
     free, _ = host_memory()
     if size * GIB <= free:
         return int(size * GIB)
-    wishes.notices.append(
+    requested.notices.append(
         f"The KV memory tier is cut from {size:g} to {free / 2 / GIB:.1f} GiB, "
         "which is half of the free memory."
     )
     return max(free // 2, 1)
 
 
-def _plan_folder(config: TierConfig, wishes: ConnectorSettings) -> tuple[Path | None, int]:
-    folder = wishes.choose("folder", "--kv-cache-dir", config.kv_cache_dir or None)
-    size = wishes.choose("folder_size", "--kv-cache-dir-size", config.kv_cache_dir_size)
+def _plan_folder(config: TierConfig, requested: ConnectorSettings) -> tuple[Path | None, int]:
+    folder = requested.choose("folder", "--kv-cache-dir", config.kv_cache_dir or None)
+    size = requested.choose("folder_size", "--kv-cache-dir-size", config.kv_cache_dir_size)
     if folder is None and size:
-        wishes.ignore(wishes.source("folder_size"), "no folder is named")
+        requested.ignore(requested.source("folder_size"), "no folder is named")
     elif folder is not None and not size and not config.kv_cache_dir:
-        wishes.ignore(wishes.source("folder"), "max_local_disk_size is 0")
+        requested.ignore(requested.source("folder"), "max_local_disk_size is 0")
         folder = None
     try:
         path = Path(folder).expanduser().absolute() if folder else None
     except RuntimeError:
-        raise ConfigError(f"{wishes.source('folder')} names an unknown user's home.") from None
+        raise ConfigError(f"{requested.source('folder')} names an unknown user's home.") from None
     return path, int((size or _FOLDER_GIB) * GIB)
 
 
-def _plan_remote(config: TierConfig, wishes: ConnectorSettings) -> str | None:
-    url = wishes.choose("url", "--kv-remote-url", config.kv_remote_url or None)
+def _plan_remote(config: TierConfig, requested: ConnectorSettings) -> str | None:
+    url = requested.choose("url", "--kv-remote-url", config.kv_remote_url or None)
     if url is None:
         if config.kv_remote_ttl is not None:
-            wishes.ignore("--kv-remote-ttl", "it needs --kv-remote-url")
+            requested.ignore("--kv-remote-ttl", "it needs --kv-remote-url")
         return None
-    checked = check_redis_url(url, wishes.source("url"))
+    checked = check_redis_url(url, requested.source("url"))
     try:
-        importlib.import_module("redis")  # here, so that the event loop need not wait for it
+        # Imported now, so that the import does not block the event loop later.
+        importlib.import_module("redis")
     except ImportError:
         raise ConfigError(
-            f"{wishes.source('url')} needs the redis package: pip install 'llmkit[redis]'."
+            f"{requested.source('url')} needs the redis package: pip install 'llmkit[redis]'."
         ) from None
     return checked

@@ -1,4 +1,4 @@
-"""Gives each of vLLM's options that llmkit lacks its fate: no word, a notice, or a refusal."""
+"""Handles the vLLM options that llmkit lacks: accepts them silently, warns, or refuses them."""
 
 import logging
 from collections import defaultdict
@@ -11,24 +11,24 @@ from llmkit.errors import ConfigError
 logger = logging.getLogger(__name__)
 
 
-def judge(given: Mapping[str, object], *, as_keywords: bool = False) -> list[str]:
-    """A notice for each flag that only tunes. Raises one error with all of the refusals.
+def check_unsupported(given: Mapping[str, object], *, as_keywords: bool = False) -> list[str]:
+    """Return a notice for each ignored flag, or raise one error that names all the refused flags.
 
-    No value is repeated, since a connector's settings can hold a password.
+    The messages never quote a value, since a connector's settings can hold a password.
     """
     notices: list[str] = []
     refusals: dict[str, list[str]] = defaultdict(list)
     for name, value in given.items():
         flag, group = BY_NAME[name]
         shown = _keyword(name) if as_keywords else name
-        if _is_same(flag, value):
+        if _is_no_op(flag, value):
             continue
-        if group.fate == "notice":
+        if group.handling == "notice":
             notices.append(f"{shown} has no effect: {group.reason}.")
         elif isinstance(value, dict) and value.keys() <= set(flag.tuning_keys):
             notices.append(f"{shown} has no effect: llmkit has no choice of {', '.join(value)}.")
         else:
-            others = [str(same) for same in flag.same if flag.takes == "one" and same != ""]
+            others = [str(each) for each in flag.no_op_values if flag.takes == "one" and each != ""]
             refusals[group.reason].append(
                 shown + (f" other than {' or '.join(others)}" * bool(others))
             )
@@ -39,13 +39,13 @@ def judge(given: Mapping[str, object], *, as_keywords: bool = False) -> list[str
 
 
 def sift_keywords(options: Mapping[str, object], sections: Iterable[type[Section]]) -> None:
-    """Judge the keyword arguments that none of `sections` has, and log the notices."""
+    """Check the keyword arguments that are not in `sections`, and warn of ignored ones."""
     sections = list(sections)
     real = {field.name for section in sections for field in fields_of(section)}
-    lacking = {_keyword(name): name for name in BY_NAME if _keyword(name) not in real}
-    refuse_unknown([name for name in options if name not in lacking], sections)
-    given = {lacking[name]: value for name, value in options.items() if name in lacking}
-    for notice in judge(given, as_keywords=True):
+    unsupported = {_keyword(name): name for name in BY_NAME if _keyword(name) not in real}
+    refuse_unknown([name for name in options if name not in unsupported], sections)
+    given = {unsupported[name]: value for name, value in options.items() if name in unsupported}
+    for notice in check_unsupported(given, as_keywords=True):
         logger.warning("%s", notice)
 
 
@@ -53,10 +53,10 @@ def _keyword(flag: str) -> str:
     return flag[2:].replace("-", "_")
 
 
-def _is_same(flag: VllmFlag, value: object) -> bool:
-    if value in (None, "None", [], *flag.same):  # vLLM's parser reads None as left out
+def _is_no_op(flag: VllmFlag, value: object) -> bool:
+    if value in (None, "None", [], *flag.no_op_values):  # vLLM's parser treats "None" as not given
         return True
     try:
-        return isinstance(value, str) and float(value) in flag.same
+        return isinstance(value, str) and float(value) in flag.no_op_values
     except ValueError:
         return False

@@ -1,32 +1,38 @@
-"""The flags that vLLM has and llmkit lacks. A real option of the same name always wins."""
+"""The flags that vLLM has and llmkit lacks. An llmkit option of the same name takes precedence."""
 
 from typing import Literal, NamedTuple
 
-Takes = Literal["nothing", "one", "many", "json", "anything"]
+Arity = Literal["nothing", "one", "many", "json", "anything"]
 
 
 class VllmFlag(NamedTuple):
+    """An unsupported vLLM flag, and how to parse its value."""
+
     name: str
-    takes: Takes = "one"
-    same: tuple[object, ...] = ()  # the values that ask for what llmkit does anyway
+    takes: Arity = "one"
+    no_op_values: tuple[object, ...] = ()  # values that ask for what llmkit does anyway
     alias: str | None = None
-    tuning_keys: tuple[str, ...] = ()  # of its JSON object, which alone earn only a notice
+    # A JSON value with only these keys gets a notice instead of an error.
+    tuning_keys: tuple[str, ...] = ()
 
 
 class FlagGroup(NamedTuple):
-    """`notice` is for flags that only tune, and `refused` for those that change what is served."""
+    """Unsupported flags that are handled in the same way, for the same reason.
 
-    fate: Literal["notice", "refused"]
+    `notice` is for flags that only tune vLLM, and `refused` for flags that change what is served.
+    """
+
+    handling: Literal["notice", "refused"]
     reason: str
     flags: tuple[VllmFlag, ...]
 
 
-def _value(name: str, *same: object, alias: str | None = None) -> VllmFlag:
-    return VllmFlag(name, "one", same, alias)
+def _value(name: str, *no_op_values: object, alias: str | None = None) -> VllmFlag:
+    return VllmFlag(name, "one", no_op_values, alias)
 
 
-def _switch(name: str, *same: bool, alias: str | None = None) -> VllmFlag:
-    return VllmFlag(name, "nothing", same or (False,), alias)
+def _switch(name: str, *no_op_values: bool, alias: str | None = None) -> VllmFlag:
+    return VllmFlag(name, "nothing", no_op_values or (False,), alias)
 
 
 def _object(name: str, alias: str | None = None, tuning: tuple[str, ...] = ()) -> VllmFlag:
@@ -34,7 +40,7 @@ def _object(name: str, alias: str | None = None, tuning: tuple[str, ...] = ()) -
 
 
 def _anything(name: str, alias: str | None = None) -> VllmFlag:
-    """JSON today, and a number or a list of pairs in older scripts."""
+    """A flag that takes JSON today, but a number or a list of pairs in older scripts."""
     return VllmFlag(name, "anything", (), alias)
 
 

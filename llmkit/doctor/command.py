@@ -17,7 +17,7 @@ _STYLES = {"ok": "green", "warning": "yellow", "failed": "bold red", "skipped": 
 
 
 def run(config: DoctorConfig) -> bool:
-    """Whether no check failed."""
+    """Check this machine, print the results, and return whether no check failed."""
     environment = describe_environment()
     checks = [
         system.check_devices(),
@@ -43,7 +43,7 @@ def run(config: DoctorConfig) -> bool:
 
 
 def run_for_model(config: DoctorConfig, engine: EngineConfig) -> bool:
-    """Whether the model fits."""
+    """Print whether the model fits in memory, and return that answer."""
     fit, checks = check_fit(engine, config.device_memory)
     if config.json:
         print(json.dumps(msgspec.to_builtins({"model": fit, "checks": checks}), indent=2))

@@ -1,4 +1,4 @@
-"""Says from config.json alone whether a model fits, by the rules that a start follows."""
+"""Predicts from config.json alone whether a model fits, using the engine's own sizing rules."""
 
 import os
 import subprocess
@@ -28,14 +28,14 @@ from llmkit.util.machine import host_memory
 from llmkit.util.nvidia import has_gpu
 
 _MIB = 2**20
-# A start measures these on a GPU. Here they are estimates.
+# On a GPU the engine measures these when it starts. Here they are estimates.
 _CONTEXT_BYTES = 512 * _MIB
 _GRAPH_BYTES = 512 * _MIB
 _LOGIT_BYTES = 256 * 2 * 4  # for each token of the vocabulary: two float32 tiles of the head
 
 
 class Fit(msgspec.Struct, kw_only=True):
-    """Bytes are those of the largest rank, and of the smallest device."""
+    """The predicted memory use of the largest rank, and the memory of the smallest device."""
 
     ranks: int
     device: str
@@ -57,6 +57,7 @@ class _Memory(NamedTuple):
 
 
 def check_fit(config: EngineConfig, stated_bytes: int | None) -> tuple[Fit, list[Check]]:
+    """Predict the sizes of the weights and the KV cache. `stated_bytes` is --device-memory."""
     checkpoint = open_models(config, _without_weights)
     spec, specs = checkpoint.spec, [each.spec for each in (checkpoint, checkpoint.draft) if each]
     check_layout(config, spec)
@@ -97,7 +98,7 @@ def _without_weights(config: ModelConfig) -> Checkpoint:
 def _check_cache(
     config: EngineConfig, specs: list[ModelSpec], ranks: list[Loaded], fit: Fit
 ) -> Check:
-    """Fills in the rest of `fit`. `specs` has the model, and then any draft model."""
+    """Size the KV cache, and fill in the rest of `fit`. `specs` is the model, then any draft."""
     spec, on_gpu = specs[0], ranks[0].device.is_cuda
     try:
         if on_gpu:
@@ -123,6 +124,7 @@ def _check_cache(
 
 
 def _loaded(config: EngineConfig, specs: list[ModelSpec], rank: int, memory: _Memory) -> Loaded:
+    """Estimate what a rank would report after loading its weights."""
     layout = config.device
     sizes = layout.tensor_parallel_size, layout.pipeline_parallel_size
     parts = [(spec, shard_of(spec, rank % layout.ranks, *sizes)) for spec in specs]
@@ -147,6 +149,7 @@ def _after_worst_step(loaded: Loaded, specs: list[ModelSpec], limits: Limits, ra
 
 
 def _step_bytes(spec: ModelSpec, limits: Limits, ranks: int) -> int:
+    """Estimate the GPU memory that the largest step needs besides weights and KV cache."""
     inner = spec.intermediate_size or 4 * spec.hidden_size
     split = 2 * (spec.num_heads + spec.num_kv_heads) * spec.head_dim + 3 * inner
     row = 4 * spec.hidden_size + split // ranks
@@ -158,7 +161,7 @@ def _step_bytes(spec: ModelSpec, limits: Limits, ranks: int) -> int:
 
 
 def _memories(config: EngineConfig, stated: int | None) -> list[_Memory]:
-    """One for each rank of each replica."""
+    """Return the device and memory of each rank of each replica."""
     name, ranks = config.device.device, config.device.ranks * config.scaling.data_parallel_size
     if name == "auto":
         hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")

@@ -15,7 +15,7 @@ from llmkit.engine.sizing import format_bytes
 from llmkit.util.machine import host_memory
 
 GIB = 2**30
-_ENOUGH_FILES = 4096  # a connection is a file
+_ENOUGH_FILES = 4096  # each connection uses a file descriptor
 
 
 def check_devices() -> Check:

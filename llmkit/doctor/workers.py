@@ -1,4 +1,4 @@
-"""Checks that run a small made-up model on real workers."""
+"""Checks that run a small synthetic model on real workers."""
 
 import asyncio
 
@@ -10,12 +10,12 @@ from llmkit.engine.request import TokenParams
 from llmkit.errors import LLMKitError
 from llmkit.replay.dumps.session import ReplaySession
 from llmkit.replay.dumps.setup import ReplaySetup
-from llmkit.replay.dumps.synthetic import make_dump, make_lanes
+from llmkit.replay.dumps.synthetic import make_dump, make_spans
 from llmkit.replay.report import RequestShape
 
 _DTYPES: tuple[DType, ...] = ("bfloat16", "float16", "float32")
 _VOCAB = 1001
-# A decode past the first softmax segment, a later chunk, and a new prompt.
+# The step has a decode beyond the first softmax segment, a later prefill chunk and a new prompt.
 _SHAPES = [RequestShape("decode", 300, 1), RequestShape("chunk", 20, 37), RequestShape("new", 0, 5)]
 _PARAMS = TokenParams(
     max_tokens=1, temperature=0.8, top_k=40, top_p=0.9, repetition_penalty=1.1, logprobs=3
@@ -23,6 +23,7 @@ _PARAMS = TokenParams(
 
 
 def check_kernels(config: DoctorConfig) -> Check:
+    """Compare each kernel with the reference kernels, in each dtype."""
     for dtype in _DTYPES:
         problem, where = asyncio.run(_run(config, dtype, 1))
         if problem:
@@ -38,6 +39,7 @@ def check_kernels(config: DoctorConfig) -> Check:
 
 
 def check_collective(config: DoctorConfig) -> Check:
+    """Run a step on several tensor-parallel ranks, to check that they can communicate."""
     ranks = config.tensor_parallel_size or 2
     if ranks == 1:
         return Check("collective", "skipped", "one rank has none")
@@ -49,7 +51,7 @@ def check_collective(config: DoctorConfig) -> Check:
 
 
 async def _run(config: DoctorConfig, dtype: DType, ranks: int) -> tuple[str, str]:
-    """What went wrong, if anything, and the build that ran, if one did."""
+    """Run one step, and return the error and the kernels' build. Either is "" if there is none."""
     spec = ModelSpec(
         family="llama",
         dtype=dtype,
@@ -64,11 +66,11 @@ async def _run(config: DoctorConfig, dtype: DType, ranks: int) -> tuple[str, str
         norm_eps=1e-5,
     )
     checkpoint = Checkpoint(folder="", spec=spec, weights={}, eos_token_ids=())
-    dump = make_dump(make_lanes(_SHAPES, _VOCAB, _PARAMS), checkpoint, "")
+    dump = make_dump(make_spans(_SHAPES, _VOCAB, _PARAMS), checkpoint, "")
     chosen = {"device": config.device, "kernels": config.kernels, "tensor_parallel_size": ranks}
     engine = EngineConfig.from_options({"model": "", "load_timeout": 60, **chosen})
-    stage = ReplaySetup(engine, checkpoint, dump.manifest.limits)
-    async with ReplaySession(stage, lambda *_: None, trace=ranks == 1) as session:
+    setup = ReplaySetup(engine, checkpoint, dump.manifest.limits)
+    async with ReplaySession(setup, lambda *_: None, trace=ranks == 1) as session:
         try:
             cause = (await session.run(dump)).cause
         except LLMKitError as error:

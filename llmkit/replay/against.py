@@ -8,37 +8,38 @@ from typing import Any
 import httpx
 
 from llmkit.errors import ConfigError, EngineError
-from llmkit.replay.dumps.advice import more_runs
+from llmkit.replay.dumps.advice import suggested_repeats
 from llmkit.replay.dumps.step_edit import RecordedSpan
-from llmkit.replay.report import ReplayReport, share_failed
+from llmkit.replay.report import ReplayReport, failure_count_prefix
 from llmkit.util.plural import counted
 
-_OUTPUT_TOKENS = 16  # enough for the requests to meet in the server's decode steps
+_OUTPUT_TOKENS = 16  # enough for the requests to share the server's decode steps
 _DEFAULT_TIMEOUT = 600.0
 
 
 async def replay_against(
     url: str,
-    lanes: Sequence[RecordedSpan],
+    spans: Sequence[RecordedSpan],
     report: ReplayReport,
     *,
     model: str | None,
     repeat: int,
     timeout: float | None,
 ) -> ReplayReport:
-    patience = timeout or _DEFAULT_TIMEOUT
+    """Send the spans' requests to the server `repeat` times, and record the verdict in `report`."""
+    wait_seconds = timeout or _DEFAULT_TIMEOUT
     async with _client(url) as client:
         card = await _find_model(client, model)
         problems: list[str] = []
         while report.runs < repeat:
             report.runs += 1
-            found = await _send_all(client, [_body(lane, card) for lane in lanes], patience)
+            found = await _send_all(client, [_body(span, card) for span in spans], wait_seconds)
             report.failures += bool(found)
             problems = problems or found
             if found and not await _get(client, "v1/models"):
                 report.notes.append("The server no longer answers.")
                 break
-    times = share_failed(report)
+    times = failure_count_prefix(report)
     if problems:
         report.verdict, report.cause, report.rank = "reproduced", problems[0], None
         more = f" ({counted(len(problems) - 1, 'more failure')})" if len(problems) > 1 else ""
@@ -46,9 +47,9 @@ async def replay_against(
         report.advice = ["The server's own log has the cause."]
     else:
         report.verdict = "clean"
-        report.summary = f"{times}the server answered {counted(len(lanes), 'request')}."
-        rare = "A rare fault, or one that needs the very same batch, takes more tries"
-        report.advice = [f"{rare}: --repeat {more_runs(repeat)}"]
+        report.summary = f"{times}the server answered {counted(len(spans), 'request')}."
+        rare = "A rare fault, or one that needs exactly the same batch, takes more tries"
+        report.advice = [f"{rare}: --repeat {suggested_repeats(repeat)}"]
     report.notes.append("The server forms its own batches, and no checksum can be compared.")
     return report
 
@@ -102,17 +103,17 @@ async def _find_model(client: httpx.AsyncClient, name: str | None) -> dict[str, 
     return next((card for card in cards if name in (None, card.get("id"))), {"id": name})
 
 
-def _body(lane: RecordedSpan, card: dict[str, Any]) -> dict[str, Any]:
-    params, longest = lane.record.params, card.get("max_model_len")
-    room = longest - lane.end if isinstance(longest, int) else _OUTPUT_TOKENS
+def _body(span: RecordedSpan, card: dict[str, Any]) -> dict[str, Any]:
+    params, longest = span.record.params, card.get("max_model_len")
+    room = longest - span.end if isinstance(longest, int) else _OUTPUT_TOKENS
     body = {
         "model": card.get("id"),
-        "prompt": lane.tokens[: lane.end],
+        "prompt": span.tokens[: span.end],
         "max_tokens": max(min(_OUTPUT_TOKENS, room), 1),
         "temperature": params.temperature,
         "seed": params.seed % 2**63,
     }
-    # Only what the request set, since a server may not know every field.
+    # Send only the fields that the request set, since a server may not know all of them.
     unset = type(params)(max_tokens=0)
     names = ("top_k", "top_p", "min_p", "logit_bias", "logprobs", "prompt_logprobs")
     for name in (*names, "repetition_penalty", "presence_penalty", "frequency_penalty"):
@@ -122,18 +123,21 @@ def _body(lane: RecordedSpan, card: dict[str, Any]) -> dict[str, Any]:
 
 
 async def _send_all(
-    client: httpx.AsyncClient, bodies: list[dict[str, Any]], patience: float
+    client: httpx.AsyncClient, bodies: list[dict[str, Any]], wait_seconds: float
 ) -> list[str]:
-    """What went wrong. An llmkit server hides a failure from its clients, but lists it."""
+    """Send the requests concurrently, and return a description of each failure.
+
+    An llmkit server hides a worker's failure from its clients, so its incidents are checked too.
+    """
     before = await _incidents(client)
     posts = [asyncio.create_task(client.post("v1/completions", json=body)) for body in bodies]
-    await _cancel_after_silence(posts, patience)
+    await _cancel_when_stalled(posts, wait_seconds)
     replies = await asyncio.gather(*posts, return_exceptions=True)
     problems = [cause for id_, cause in (await _incidents(client)).items() if id_ not in before]
     refusals: list[str] = []
     for reply in replies:
         if isinstance(reply, asyncio.CancelledError):
-            problems.append(f"a request got no answer in {patience:g} s")
+            problems.append(f"a request got no answer in {wait_seconds:g} s")
         elif isinstance(reply, httpx.HTTPError):
             problems.append(f"the connection broke ({type(reply).__name__})")
         elif isinstance(reply, BaseException):
@@ -146,8 +150,11 @@ async def _send_all(
     return problems
 
 
-async def _cancel_after_silence(posts: list[asyncio.Task[httpx.Response]], seconds: float) -> None:
-    """Each answer restarts the clock: a server that works through a long queue has not hung."""
+async def _cancel_when_stalled(posts: list[asyncio.Task[httpx.Response]], seconds: float) -> None:
+    """Cancel the unanswered requests once no answer has arrived for `seconds`.
+
+    Each answer restarts the timer, because a server that works through a long queue has not hung.
+    """
     waiting = set(posts)
     while waiting:
         done, waiting = await asyncio.wait(waiting, timeout=seconds, return_when="FIRST_COMPLETED")

@@ -1,4 +1,4 @@
-"""Finds out what `llmkit replay` was given and asked, and does it."""
+"""Implements `llmkit replay`: identifies the input, checks the options and runs the chosen mode."""
 
 import asyncio
 import glob
@@ -18,18 +18,18 @@ from llmkit.engine.request import TokenParams
 from llmkit.errors import ConfigError, DumpError
 from llmkit.frontend.progress import show_steps
 from llmkit.replay.dumps.advice import ReplayTarget, explain
-from llmkit.replay.dumps.inspect import show_dump, texts_of
+from llmkit.replay.dumps.inspect import decode_requests, show_dump
 from llmkit.replay.dumps.listing import list_dumps, show_listing
 from llmkit.replay.dumps.local import Replay, describe, write
 from llmkit.replay.dumps.scrub import scrub
-from llmkit.replay.dumps.setup import ReplaySetup, check_room, override_options, set_stage
-from llmkit.replay.dumps.step_edit import RecordedSpan, failed_lanes
-from llmkit.replay.dumps.synthetic import make_dump, make_lanes
+from llmkit.replay.dumps.setup import ReplaySetup, check_memory_fits, override_options, set_stage
+from llmkit.replay.dumps.step_edit import RecordedSpan, failed_spans
+from llmkit.replay.dumps.synthetic import make_dump, make_spans
 from llmkit.replay.report import ReplayReport, RequestShape, Verdict, show_report
 from llmkit.util.display import Display
 from llmkit.util.paths import dump_folder
 
-_ANY_VOCABULARY = 256  # ids that every server's model has
+_SAFE_VOCAB_SIZE = 256  # token ids below this are valid for any server's model
 _PICKLE = (
     "{} is a pickle, and opening one runs whatever code it holds, so llmkit never does. "
     "Give the server's log instead."
@@ -37,6 +37,7 @@ _PICKLE = (
 
 
 def run(target: str | None, config: ReplayConfig, overrides: Overrides) -> Verdict | None:
+    """Run the command and print its result. Returns None if it only listed or inspected."""
     path = _resolve(target, config)
     if path.is_dir() or target is None:
         allowed = {"json", "dump_dir"} if target is None else {"json"}
@@ -49,6 +50,7 @@ def run(target: str | None, config: ReplayConfig, overrides: Overrides) -> Verdi
 
 
 def _resolve(target: str | None, config: ReplayConfig) -> Path:
+    """Find the file or folder that `target` names. It may be the start of an incident id."""
     folder = dump_folder(config.dump_dir)
     if target is None:
         if config.dump_dir and not folder.is_dir():
@@ -103,6 +105,7 @@ def _check_options(path: Path, config: ReplayConfig, overrides: Overrides) -> No
 
 
 def _allow_only(mode: str, allowed: set[str], *sections: msgspec.Struct) -> None:
+    """Raise ConfigError if an option outside `allowed` was changed from its default."""
     for section in sections:
         for field in msgspec.structs.fields(section):
             if field.name not in allowed and getattr(section, field.name) != field.default:
@@ -115,7 +118,7 @@ def _on_dump(path: Path, config: ReplayConfig, overrides: Overrides) -> Verdict 
     dump = read_dump(path)
     if config.inspect and config.json:
         meaning, steps = explain(dump, path)
-        texts = {"texts": texts_of(dump)} if config.show_text else {}
+        texts = {"texts": decode_requests(dump)} if config.show_text else {}
         facts = {
             name: getattr(dump.manifest, name)
             for name in ("incident", "ranks", "history", "limits")
@@ -126,11 +129,11 @@ def _on_dump(path: Path, config: ReplayConfig, overrides: Overrides) -> Verdict 
         show_dump(Display(), dump, path, show_text=config.show_text)
         return None
     if config.against:
-        return _print(_against(failed_lanes(dump), describe(dump), config, overrides), config)
+        return _print(_against(failed_spans(dump), describe(dump), config, overrides), config)
     if config.scrub and not config.minimize:
         return _print(_scrub(dump, config, overrides), config)
     report = _replay(dump, path, set_stage(dump, overrides), config, overrides)
-    return _print(_then_scrub(report, config, overrides), config)
+    return _print(_scrub_minimized(report, config, overrides), config)
 
 
 def _on_log(path: Path, config: ReplayConfig, overrides: Overrides) -> Verdict | None:
@@ -154,8 +157,8 @@ def _on_log(path: Path, config: ReplayConfig, overrides: Overrides) -> Verdict |
         lacks = f"{path} does not hold the step that failed. --inspect tells what it has."
         raise DumpError(" ".join([lacks, *crash.notes]))
     if config.against:
-        lanes = make_lanes(shapes, _ANY_VOCABULARY, TokenParams(max_tokens=1))
-        report = _against(lanes, report, config, overrides)
+        spans = make_spans(shapes, _SAFE_VOCAB_SIZE, TokenParams(max_tokens=1))
+        report = _against(spans, report, config, overrides)
     else:
         report = _replay_shape(report, crash.model, path, config, overrides)
         if crash.tensor_parallel_size not in (None, ranks := overrides.tensor_parallel_size or 1):
@@ -170,46 +173,50 @@ def _on_log(path: Path, config: ReplayConfig, overrides: Overrides) -> Verdict |
 def _replay_shape(
     logged: ReplayReport, model: str | None, path: Path, config: ReplayConfig, overrides: Overrides
 ) -> ReplayReport:
+    """Replay a step from a vLLM log on llmkit's workers, with synthetic tokens."""
     if not (overrides.model or model):
         raise DumpError("The log does not name its model. Give one with --model.")
     if overrides.allow_other_weights or (config.scrub and not config.minimize):
         raise ConfigError("A log has no weights to compare, and no tokens to scrub.")
-    # A shape needs no trained weights, so the log's own model costs no large download.
+    # Replaying a shape needs no trained weights, so dummy weights save a large download.
     source = {} if overrides.model else {"model": model, "load_format": "dummy"}
     engine = EngineConfig.from_options(source | override_options(overrides))
     checkpoint = open_checkpoint(engine.model)
-    lanes = make_lanes(logged.requests, checkpoint.spec.vocab_size, TokenParams(max_tokens=1))
-    dump = make_dump(lanes, checkpoint, logged.cause)
-    stage = ReplaySetup(engine, checkpoint, dump.manifest.limits)
-    check_room(stage, dump)
-    report = _replay(dump, path, stage, config, overrides)
+    spans = make_spans(logged.requests, checkpoint.spec.vocab_size, TokenParams(max_tokens=1))
+    dump = make_dump(spans, checkpoint, logged.cause)
+    setup = ReplaySetup(engine, checkpoint, dump.manifest.limits)
+    check_memory_fits(setup, dump)
+    report = _replay(dump, path, setup, config, overrides)
     if report.verdict == "clean":
         report.kind, report.rank = logged.kind, logged.rank
         again = ReplayTarget(path).command(crash=config.crash, against="URL")
         report.advice = [f"These were llmkit's kernels. Try the shape on vLLM's own: {again}"]
-    return _then_scrub(report, config, overrides)
+    return _scrub_minimized(report, config, overrides)
 
 
 def _replay(
-    dump: Dump, path: Path, stage: ReplaySetup, config: ReplayConfig, overrides: Overrides
+    dump: Dump, path: Path, setup: ReplaySetup, config: ReplayConfig, overrides: Overrides
 ) -> ReplayReport:
     target = ReplayTarget(path, {"crash": config.crash, **msgspec.structs.asdict(overrides)})
 
     async def run_it() -> ReplayReport:
-        return await Replay(dump, target, stage, config, show).run()
+        return await Replay(dump, target, setup, config, show).run()
 
     with show_steps() as show:
         return asyncio.run(run_it())
 
 
 def _scrub(dump: Dump, config: ReplayConfig, overrides: Overrides) -> ReplayReport:
-    """The verdict is that of the scrubbed dump, which is written even if it cannot be replayed."""
+    """Write a scrubbed copy of the dump, then replay that copy and return its report.
+
+    The copy is written even if it cannot be replayed.
+    """
     assert config.scrub
     scrubbed = scrub(dump)
     written = write(scrubbed, config.scrub)
     Display(stderr=True).line(f"Wrote {config.scrub}. Checking whether it still reproduces.")
-    stage, config = set_stage(dump, overrides), replace(config, minimize=None, crash=None)
-    report = _replay(scrubbed, Path(written.path), stage, config, overrides)
+    setup, config = set_stage(dump, overrides), replace(config, minimize=None, crash=None)
+    report = _replay(scrubbed, Path(written.path), setup, config, overrides)
     report.scrubbed = written
     still = "still reproduces" if report.verdict == "reproduced" else "does not reproduce"
     report.notes.insert(0, f"The scrubbed dump {still} the failure.")
@@ -223,7 +230,10 @@ def _scrub(dump: Dump, config: ReplayConfig, overrides: Overrides) -> ReplayRepo
     return report
 
 
-def _then_scrub(report: ReplayReport, config: ReplayConfig, overrides: Overrides) -> ReplayReport:
+def _scrub_minimized(
+    report: ReplayReport, config: ReplayConfig, overrides: Overrides
+) -> ReplayReport:
+    """Scrub the minimized dump, if one was written and --scrub was given."""
     if config.scrub and report.minimized:
         second = _scrub(read_dump(Path(report.minimized.path)), config, overrides)
         report.scrubbed, report.advice = second.scrubbed, second.advice
@@ -232,16 +242,16 @@ def _then_scrub(report: ReplayReport, config: ReplayConfig, overrides: Overrides
 
 
 def _against(
-    lanes: list[RecordedSpan], report: ReplayReport, config: ReplayConfig, overrides: Overrides
+    spans: list[RecordedSpan], report: ReplayReport, config: ReplayConfig, overrides: Overrides
 ) -> ReplayReport:
     from llmkit.replay.against import replay_against
 
-    if not lanes:
+    if not spans:
         raise DumpError("No step was in flight, so there is no request to send.")
     assert config.against
     sending = replay_against(
         config.against,
-        lanes,
+        spans,
         report,
         model=overrides.model,
         repeat=config.repeat,
@@ -256,5 +266,5 @@ def _print(report: ReplayReport, config: ReplayConfig) -> Verdict | None:
 
 
 def _print_json(result: msgspec.Struct, **more: Any) -> None:
-    # Escaped to ASCII, so that it is as harmless on a terminal as the text is.
+    # The JSON is escaped to ASCII, so that text from a dump cannot control the terminal.
     print(json.dumps(msgspec.to_builtins(result) | msgspec.to_builtins(more), indent=2))

@@ -13,13 +13,15 @@ Verdict = Literal["clean", "reproduced", "diverged"]
 
 
 class RequestShape(msgspec.Struct, frozen=True):
+    """A request's size in a step: its tokens already computed, and those that the step computes."""
+
     id: str
     computed_tokens: int
     scheduled_tokens: int
 
 
-def shapes_of(lanes: Sequence[RecordedSpan]) -> list[RequestShape]:
-    return [RequestShape(lane.record.id, lane.start, lane.length) for lane in lanes]
+def shapes_of(spans: Sequence[RecordedSpan]) -> list[RequestShape]:
+    return [RequestShape(span.record.id, span.start, span.length) for span in spans]
 
 
 class Trace(msgspec.Struct, frozen=True, kw_only=True):
@@ -32,17 +34,21 @@ class Trace(msgspec.Struct, frozen=True, kw_only=True):
     what: str
     requests: list[str]
     position: int | None
-    earlier_step: bool  # it was found while the cache was rebuilt
+    earlier_step: bool  # True if it went wrong while the KV cache was being rebuilt
 
 
-class Written(msgspec.Struct, frozen=True, kw_only=True):
+class WrittenDump(msgspec.Struct, frozen=True, kw_only=True):
+    """A dump file that --minimize or --scrub wrote."""
+
     path: str
     requests: list[RequestShape]
 
 
 class ReplayReport(msgspec.Struct, kw_only=True):
+    """The result of a replay. `--json` prints it, so its field names must not change."""
+
     verdict: Verdict | None = None  # None if nothing was run
-    cause: str  # of the replay's failure if it had one, and otherwise the recorded one
+    cause: str  # the replay's failure if it had one, and otherwise the recorded failure
     kind: str
     rank: int | None
     requests: list[RequestShape]
@@ -54,8 +60,8 @@ class ReplayReport(msgspec.Struct, kw_only=True):
     notes: list[str] = []
     advice: list[str] = []
     trace: Trace | None = None
-    minimized: Written | None = None
-    scrubbed: Written | None = None
+    minimized: WrittenDump | None = None
+    scrubbed: WrittenDump | None = None
 
 
 def show_report(display: Display, report: ReplayReport) -> None:
@@ -73,14 +79,17 @@ def show_report(display: Display, report: ReplayReport) -> None:
             display.line(f"{verb}: {written.path} has {size}.")
     for note in report.notes:
         display.line(note)
-    for title, items in (("Unlike the recording", report.differences), ("Try next", report.advice)):
+    for title, items in (
+        ("Differences from the recording", report.differences),
+        ("Try next", report.advice),
+    ):
         if items:
             display.heading(title)
             display.bullets(items)
 
 
-def share_failed(report: ReplayReport) -> str:
-    """The start of a summary."""
+def failure_count_prefix(report: ReplayReport) -> str:
+    """Return "k of N runs failed: " to begin a summary, or "" if there was only one run."""
     return f"{report.failures} of {report.runs} runs failed: " if report.runs > 1 else ""
 
 

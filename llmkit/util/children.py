@@ -1,4 +1,4 @@
-"""What llmkit's own child processes inherit."""
+"""Builds the environment of llmkit's child processes."""
 
 import os
 from pathlib import Path
@@ -7,9 +7,12 @@ from llmkit.util.secrecy import is_secret_variable
 
 
 def child_environment() -> dict[str, str]:
-    """Without secrets: no child has a use for them, and a worker's output goes into dumps."""
+    """Return this process's environment variables, without secrets.
+
+    No child needs a secret, and a worker's output is copied into dumps.
+    """
     environment = {key: value for key, value in os.environ.items() if not is_secret_variable(key)}
-    # The child must run this very copy of llmkit, however its parent came to find it.
+    # The child must import the same copy of llmkit as its parent, however the parent found it.
     home = Path(__file__).parents[2]
     if home.name not in ("site-packages", "dist-packages"):
         paths = filter(None, [str(home), environment.get("PYTHONPATH")])

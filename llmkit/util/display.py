@@ -1,4 +1,4 @@
-"""Prints text from dumps, logs, servers and files, which must never drive the terminal."""
+"""Prints untrusted text from dumps, logs, servers and files, with control characters escaped."""
 
 import io
 from collections.abc import Iterable, Sequence
@@ -15,12 +15,12 @@ _WIDTH_IN_A_FILE = 240
 
 
 def as_line(text: object, style: str = "") -> Text:
-    """A line break in it could pass for a line of llmkit's own."""
+    """Return the text as one escaped line, so that it cannot forge a line of llmkit's output."""
     return Text(printable(str(text).replace("\n", " ")), style)
 
 
 class Display:
-    """Everything that it is given is shown as text: no escape code or markup has an effect."""
+    """Prints lines, lists and tables. Escape codes and markup in the text have no effect."""
 
     def __init__(self, *, stderr: bool = False, least_width: int = 0) -> None:
         self._console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
@@ -61,5 +61,5 @@ class Display:
         self.draw(Padding.indent(table, 2))
 
     def draw(self, drawing: RenderableType) -> None:
-        """Text in it that is not llmkit's own must have passed `as_line`."""
+        """Print a Rich object. Any untrusted text in it must have gone through `as_line`."""
         self._console.print(drawing)

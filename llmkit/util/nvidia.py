@@ -1,4 +1,4 @@
-"""What can be told of NVIDIA's devices and driver without torch."""
+"""Detects NVIDIA devices and the driver's version without importing torch."""
 
 import re
 from pathlib import Path
@@ -10,7 +10,7 @@ _BUILDS = ((580, "13.0"), (570, "12.8"), (525, "12.6"))
 
 
 def has_gpu() -> bool:
-    """A container that was given no GPU still sees the host's driver, but no device."""
+    """Whether there is a GPU device file. A container with no GPU still sees the host's driver."""
     return any(_DEVICES.glob("nvidia[0-9]*"))
 
 
@@ -23,7 +23,7 @@ def driver_version() -> str | None:
 
 
 def explain_unusable(torch_version: str, torch_cuda: str | None) -> str:
-    """Why PyTorch does not see a GPU that is there, and what to install."""
+    """Return a message that says why PyTorch cannot use the GPU, and how to fix that."""
     driver = driver_version()
     built = f"is built for CUDA {torch_cuda}" if torch_cuda else "is built without CUDA"
     fits = next((cuda for first, cuda in _BUILDS if driver and int(driver[:3]) >= first), None)

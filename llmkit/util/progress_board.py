@@ -1,7 +1,7 @@
-"""A few integers through which a rank shows where it is and how much it has done.
+"""A few integers in shared memory, through which a rank reports its phase and progress.
 
-They live in memory that the rank's executor maps too. Reading them needs nothing of the rank, so
-they are exact even when it is stopped, stuck with the GIL held, or dead.
+The rank's executor maps the same memory. Reading it needs no help from the rank, so the values are
+exact even when the rank is stopped, stuck with the GIL held, or dead.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ PHASE, LAYER, WORK, STEP, COLLECTIVES, DONE, TOTAL, KERNEL, GRACE = range(9)
 BOARD_BYTES = 9 * 8
 NO_LAYER = -1
 
-# Only a traced rank says which kernel it is in.
+# A rank records its current kernel only under `llmkit replay --trace`.
 KERNEL_NAMES = (
     "",
     "embed",
@@ -42,6 +42,8 @@ KERNEL_NAMES = (
 
 
 class Phase(enum.IntEnum):
+    """What a rank is doing."""
+
     STARTING = 0
     LOADING = enum.auto()
     COMPILING = enum.auto()
@@ -50,10 +52,11 @@ class Phase(enum.IntEnum):
     FORWARD = enum.auto()
     COLLECTIVE = enum.auto()
     SAMPLING = enum.auto()
-    HANDING_OVER = enum.auto()  # between two stages
+    HANDING_OVER = enum.auto()  # passing activations between two pipeline stages
 
     @property
     def meets_others(self) -> bool:
+        """Whether a rank in this phase communicates with other ranks, and so may wait for them."""
         return self in (Phase.COLLECTIVE, Phase.HANDING_OVER)
 
     @property
@@ -62,17 +65,17 @@ class Phase(enum.IntEnum):
 
 
 class Mark(NamedTuple):
-    """What a board showed at one moment."""
+    """A snapshot of a progress board."""
 
     phase: Phase = Phase.STARTING
     layer: int = NO_LAYER
     work: int = 0  # changes only when work was done
     step: int = -1
     collectives: int = 0  # how many this rank has entered
-    done: int = 0  # of loading or compiling
+    done: int = 0  # progress of loading or compiling, out of `total`
     total: int = 0
     kernel: int = 0  # an index into KERNEL_NAMES
-    grace: int = 0  # milliseconds that the step's work may rightly add between two counts
+    grace: int = 0  # extra milliseconds that this step may take between two changes of `work`
 
     @property
     def label(self) -> str:
@@ -81,6 +84,8 @@ class Mark(NamedTuple):
 
 
 class Board:
+    """One rank's progress counters, which the rank writes and its executor reads."""
+
     def __init__(self, descriptor: int = -1) -> None:
         """Map a file of BOARD_BYTES, or private memory if there is none."""
         self.cells = memoryview(mmap.mmap(descriptor, BOARD_BYTES)).cast("q")
@@ -100,9 +105,9 @@ class Board:
 
     @contextlib.contextmanager
     def meeting(self, phase: Phase = Phase.COLLECTIVE) -> Iterator[None]:
-        """Tells the host that a wait or an error in here may be another rank's doing."""
+        """Mark a communication with other ranks, in which a wait or an error may be their fault."""
         before = Phase(self.cells[PHASE])
         self.cells[COLLECTIVES] += phase == Phase.COLLECTIVE
         self.enter(phase)
         yield
-        self.enter(before)  # not after an error, which belongs to the collective
+        self.enter(before)  # skipped after an error, so that the board still shows the collective

@@ -90,7 +90,7 @@ def test_version():
     ],
     ids=str,
 )
-def test_a_mistake_is_one_line(args, status, complaint):
+def test_a_usage_error_is_printed_as_one_line(args, status, complaint):
     assert_one_line(run(*args), status, complaint)
 
 
@@ -127,6 +127,6 @@ def test_run_draws_a_progress_bar_on_a_terminal(tiny_model):
     assert "━" in drawn.decode()
 
 
-def test_logged_text_cannot_steer_a_terminal_or_forge_a_line():
+def test_logged_text_cannot_control_a_terminal_or_forge_a_line():
     record = logging.makeLogRecord({"msg": "got %s", "args": ("a\x1b[2J\r\nINFO b",)})
     assert _Formatter().format(record) == "got a\\x1b[2J\\r\n    INFO b"

@@ -75,7 +75,7 @@ def config(tmp_path):
     ],
     ids=["plain", "windows", "tabs", "case"],
 )
-def test_a_file_means_what_its_flags_do(config, text, encoding):
+def test_a_config_file_is_equivalent_to_its_flags(config, text, encoding):
     assert parse(config(text, encoding)) == parse(FLAGS)
 
 
@@ -94,7 +94,7 @@ def test_comments_and_pasted_spaces_are_no_part_of_a_value(config, text, flags):
     assert parse(f"m {config(text)}") == parse(f"m {flags}")
 
 
-def test_the_command_line_beats_the_file(config):
+def test_the_command_line_overrides_the_file(config):
     line = f"other {config(FILE)} --served-model-name a --enable_prefix_caching --swap-space 0"
     options, notices = parse(line)
     assert (options["model"], options["served_model_name"], notices) == ("other", ["a"], [])
@@ -145,7 +145,7 @@ def test_any_other_option_without_a_value_gets_a_notice(config):
 
 
 @pytest.mark.parametrize("text", ['api-key: ""', 'api-key: [k, " "]', 'ssl-certfile: ""'])
-def test_empty_text_is_no_key_or_certificate(config, text):
+def test_an_empty_key_or_certificate_is_refused(config, text):
     options, _ = parse(config(text) + " a")
     with pytest.raises(ConfigError, match=r"is empty|cannot be ''"):
         build_section(AccessConfig, options)
@@ -156,7 +156,7 @@ def test_an_empty_list_of_keys_is_refused():
         AccessConfig(api_key=[])
 
 
-def test_an_empty_variable_is_no_key_unless_the_flag_replaces_it(monkeypatch):
+def test_an_empty_key_variable_is_refused_unless_the_flag_overrides_it(monkeypatch):
     started = []
     monkeypatch.setenv("VLLM_API_KEY", "")
     monkeypatch.setattr("llmkit.cli.serve.configure_logging", lambda *_, **__: None)
@@ -198,7 +198,7 @@ def test_nested_numbers_are_those_that_yaml_versions_agree_on(config):
     assert found == [0.5, 1, 1e-5, 16, "5", "5", "010", "1:30"]
 
 
-def test_values_that_ask_for_what_llmkit_does_pass_without_a_word():
+def test_no_op_values_of_unsupported_flags_are_accepted_silently():
     line = """a -dcp 1 -dpl=1 --kv-cache-dtype auto --data-parallel-backend mp --no-enable-lora
     --cpu-offload-gb 0.0 --task generate --disable-log-requests --kv-events-config {}"""
     assert parse(line) == ({"model": "a"}, [])
@@ -234,7 +234,7 @@ def test_all_refusals_come_in_one_message_without_their_values():
     assert not any(word in str(raised.value) for word in ("hunter2", "swap-space", "\n"))
 
 
-def test_a_real_option_wins_over_the_table():
+def test_a_supported_option_overrides_the_table_of_unsupported_flags():
     assert "--disable-log-stats" in BY_NAME
     assert parse("a --disable-log-stats") == ({"model": "a", "disable_log_stats": True}, [])
 
@@ -250,7 +250,7 @@ def test_a_stray_word_is_not_quoted():
     switch=st.booleans(),
     attached=st.booleans(),
 )
-def test_a_sections_flags_give_the_same_options_again(names, patch, switch, attached):
+def test_a_section_round_trips_through_its_flags(names, patch, switch, attached):
     sections = [
         ServerConfig(served_model_name=names, enable_request_id_headers=switch, port=1),
         FrontendConfig(override_generation_config=patch),

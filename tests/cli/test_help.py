@@ -78,7 +78,7 @@ def test_an_optional_model_may_come_right_after_the_command(command, capsys):
         ("replay a secret", "FILE"),
     ],
 )
-def test_a_stray_word_is_placed_and_never_quoted(words, after, capsys):
+def test_a_stray_word_is_located_but_never_quoted(words, after, capsys):
     assert main(words.split()) == 2
     complaint = f"llmkit: error: The word after {after} belongs to no flag. See --help.\n"
     assert capsys.readouterr().err == complaint

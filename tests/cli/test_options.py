@@ -1,4 +1,4 @@
-"""A section that the command line has never seen gets its flags, in all of vLLM's spellings."""
+"""A new section gets its flags, in all of vLLM's spellings, with no change to the CLI's code."""
 
 import shlex
 from typing import Annotated, Any

@@ -1,4 +1,4 @@
-"""Every flag of vLLM's has one fate, and the table in the docs tells it."""
+"""Each vLLM flag is honoured, ignored with a notice or refused, as the table in the docs says."""
 
 import re
 from pathlib import Path
@@ -41,13 +41,15 @@ def row_of(group):
     cells = []
     for flag in group.flags:
         if flag.name not in REAL:
-            same = [f"`{value}`" for value in flag.same if flag.takes == "one" and value != ""]
+            no_op_values = [
+                f"`{value}`" for value in flag.no_op_values if flag.takes == "one" and value != ""
+            ]
             names = "/".join(f"`{name}`" for name in (flag.name, flag.alias) if name)
-            cells.append(names + (f" (unless {' or '.join(same)})" if same else ""))
-    return cells and f"| {group.fate.capitalize()}: {group.reason} | {', '.join(cells)} |"
+            cells.append(names + (f" (unless {' or '.join(no_op_values)})" if no_op_values else ""))
+    return cells and f"| {group.handling.capitalize()}: {group.reason} | {', '.join(cells)} |"
 
 
-def test_the_docs_table_is_the_codes():
+def test_the_table_in_the_docs_matches_the_code():
     rows = re.findall(r"^\| (?:Notice|Refused): .*", PAGE, re.MULTILINE)
     expected = list(filter(None, map(row_of, GROUPS)))
     assert rows == expected, "The table needs these rows:\n" + "\n".join(expected)
@@ -65,7 +67,7 @@ def test_no_flag_is_listed_twice():
     assert len(set(filter(None, names))) == len(list(filter(None, names)))
 
 
-def test_keyword_arguments_have_the_same_fates(caplog):
+def test_keyword_arguments_are_handled_like_flags(caplog):
     sections = EngineConfig.sections().values()
     sift_keywords(
         {"seed": 1, "swap_space": 4, "enable_lora": False, "rope_scaling": None}, sections

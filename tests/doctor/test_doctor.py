@@ -87,7 +87,9 @@ def test_a_failed_check_is_shown_with_its_remedy(monkeypatch, capsys, tmp_path):
         ("echo H100: version mismatch; exit 18", "2.11.0", "failed", "reinstall the NVIDIA driver"),
     ],
 )
-def test_the_driver(monkeypatch, tmp_path, script, torch, status, remedy):
+def test_the_device_check_reports_driver_problems(
+    monkeypatch, tmp_path, script, torch, status, remedy
+):
     (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{script}\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
@@ -117,7 +119,7 @@ def test_memory_in_a_container(monkeypatch, free, status):
 @pytest.mark.parametrize(
     ("limit", "status"), [(1024, "warning"), (65536, "ok"), (resource.RLIM_INFINITY, "ok")]
 )
-def test_open_files_goes_by_the_hard_limit(monkeypatch, limit, status):
+def test_the_open_files_check_uses_the_hard_limit(monkeypatch, limit, status):
     monkeypatch.setattr(resource, "getrlimit", lambda _: (1024, limit))
     check = system.check_open_files()
     assert (check.status, "ulimit" in check.remedy) == (status, status != "ok")

@@ -1,4 +1,4 @@
-"""`llmkit doctor --model` foretells a start."""
+"""`llmkit doctor --model` predicts whether a server would start, and the size of its cache."""
 
 import json
 import subprocess
@@ -46,7 +46,7 @@ def doctor(*flags):
 @pytest.mark.parametrize(
     ("ranks", "statuses"), [(1, ["failed"]), (2, ["ok", "warning"]), (4, ["ok", "ok"])]
 )
-def test_a_large_model_on_stated_gpus(large, ranks, statuses):
+def test_a_large_model_is_planned_for_a_given_device_memory(large, ranks, statuses):
     fit, checks = plan(large, 80 * GIB, tensor_parallel_size=ranks)
     assert [check.status for check in checks] == statuses
     assert fit.weight_bytes == pytest.approx(2 * 70.55e9 / ranks, rel=1e-3)
@@ -114,7 +114,7 @@ def test_the_command(large):
         ("qwen3_5_moe", {"tensor_parallel_size": 2, "kv_cache_memory_bytes": "2M"}),
     ],
 )
-def test_it_agrees_with_a_real_start(tmp_path, family, options):
+def test_the_prediction_agrees_with_a_real_start(tmp_path, family, options):
     folder = build_family(tmp_path, family)[1]
     if "spec_method" in options:
         options = options | {"spec_model": str(folder)}

@@ -25,7 +25,7 @@ def replay():
 
 @pytest.fixture
 def replay_here(capsys):
-    """The same in this process, which saves half a second."""
+    """Runs `llmkit replay` in this process, which saves half a second."""
 
     def run(*arguments):
         capsys.readouterr()

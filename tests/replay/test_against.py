@@ -15,12 +15,12 @@ from tests.support.virtual_time import virtual_time
 
 
 class Mock(ThreadingHTTPServer):
-    """Answers `guilty` to the prompt with the guilty token: a status, "drop" or "hang"."""
+    """Gives `faulty_reply` to the prompt with the faulty token: a status, "drop" or "hang"."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.guilty, self.models = 200, [{"id": "first"}, {"id": "second"}]
+        self.faulty_reply, self.models = 200, [{"id": "first"}, {"id": "second"}]
         self.bodies, self.keys, self.closing = [], set(), threading.Event()
 
 
@@ -32,7 +32,7 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.bodies.append(body)
         self.server.keys.add(self.headers["Authorization"])
-        status = self.server.guilty if GUILTY_TOKEN in body["prompt"] else 200
+        status = self.server.faulty_reply if GUILTY_TOKEN in body["prompt"] else 200
         if status == "hang":
             self.server.closing.wait()
         elif status != "drop":
@@ -76,24 +76,25 @@ def test_a_logs_shape_is_sent(replay_here, mock, tmp_path):
     assert sorted(len(body["prompt"]) for body in mock.bodies) == [32, 40, 51]
 
 
-def test_a_dash_is_a_log_on_stdin():
+def test_a_dash_reads_a_log_from_stdin():
     command = [*LLMKIT, "replay", "-", "--inspect"]
     done = subprocess.run(command, input=samples.illegal_access(), capture_output=True, text=True)
     assert done.returncode == 0 and samples.ILLEGAL in done.stdout
 
 
 @pytest.mark.parametrize(
-    ("guilty", "said"), [(500, 'answered 500: {"said": "this"}'), ("drop", "the connection broke")]
+    ("faulty_reply", "said"),
+    [(500, 'answered 500: {"said": "this"}'), ("drop", "the connection broke")],
 )
-def test_a_failing_server_is_a_reproduction(replay_here, mock, guilty, said):
-    mock.guilty = guilty
+def test_a_failing_server_is_a_reproduction(replay_here, mock, faulty_reply, said):
+    mock.faulty_reply = faulty_reply
     result = replay_here(SAMPLE, "--against", mock.url, "--repeat", 3, "--json")
     assert (result.returncode, result.data["verdict"]) == (1, "reproduced")
     assert said in result.data["cause"] and result.data["summary"].startswith("3 of 3 runs")
 
 
-def test_silence_is_a_reproduction(replay_here, mock):
-    mock.guilty = "hang"
+def test_a_timeout_is_a_reproduction(replay_here, mock):
+    mock.faulty_reply = "hang"
     result = replay_here(SAMPLE, "--against", mock.url, "--step-timeout", 0.2)
     assert result.returncode == 1 and "no answer in 0.2 s" in result.stdout
 
@@ -101,7 +102,9 @@ def test_silence_is_a_reproduction(replay_here, mock):
 @pytest.mark.parametrize(
     ("seconds_each", "status", "said"), [(9.9, 0, "answered 4 requests"), (10.1, 1, "no answer in")]
 )
-def test_a_queue_that_moves_is_no_hang(replay_here, mock, monkeypatch, seconds_each, status, said):
+def test_a_slow_queue_that_advances_is_not_a_hang(
+    replay_here, mock, monkeypatch, seconds_each, status, said
+):
     turn = asyncio.Lock()
 
     async def answer(transport, request):
@@ -117,13 +120,13 @@ def test_a_queue_that_moves_is_no_hang(replay_here, mock, monkeypatch, seconds_e
     assert result.returncode == status and said in result.stdout
 
 
-def test_a_refusal_is_no_verdict(refusal, mock):
-    mock.guilty = 400
+def test_a_rejected_request_gives_no_verdict(refusal, mock):
+    mock.faulty_reply = 400
     assert "could not be sent: the server answered 400" in refusal(SAMPLE, "--against", mock.url)
 
 
 @pytest.mark.parametrize("models", [[], 5, ["name"]])
-def test_a_server_without_a_model_is_no_verdict(refusal, mock, models):
+def test_a_server_without_a_model_gives_no_verdict(refusal, mock, models):
     mock.models = models
     assert "lists no model" in refusal(SAMPLE, "--against", mock.url)
 
@@ -134,7 +137,7 @@ def test_a_failed_connection_names_its_cause(refusal, mock):
 
 
 @pytest.mark.parametrize("url", ["nothing", "http://", "http://127.0.0.1:99999"])
-def test_what_is_no_url_is_refused(refusal, url):
+def test_an_invalid_url_is_refused(refusal, url):
     assert "takes a URL" in refusal(SAMPLE, "--against", url)
 
 

@@ -1,4 +1,4 @@
-"""What needs no worker: the listing, --inspect, the advice and the options."""
+"""The parts of `llmkit replay` that need no worker: listing, --inspect, advice and options."""
 
 import re
 import shlex
@@ -31,7 +31,7 @@ def test_the_diagnosis_comes_first_and_the_evidence_after(replay_here):
     in_order = [
         "this may be a drill",
         "Try next",
-        r"0 +raised RuntimeError \(an echo\) +collective at layer 1",
+        r"0 +raised RuntimeError \(secondary\) +collective at layer 1",
         r"1 +ended by SIGSEGV \(the cause\) +forward at layer 1 +cpu znver3 on node-1",
         "Step 9: 4 requests, 21 tokens",
         rf"{GUILTY_ID} +18 +0 +18 +2 +greedy",
@@ -71,7 +71,7 @@ def test_json_has_the_promised_fields(replay_here):
 def test_prompts_need_show_text(replay_here, tiny_model, tmp_path, form):
     checkpoint = replace(MANIFEST.checkpoint, folder=str(tiny_model))
     here = edit_dump(SAMPLE, tmp_path / "here.llmdump", checkpoint=checkpoint)
-    # Tokens 20 to 27 of the guilty prompt, and what stands for them without a tokenizer.
+    # Tokens 20 to 27 of the faulty prompt, and the ids that are shown without a tokenizer.
     for path, prompt in [(here, "23456789"), (SAMPLE, "[20, 21, 22, ")]:
         assert prompt not in replay_here(path, "--inspect", *form).stdout
         assert prompt in replay_here(path, "--inspect", "--show-text", *form).stdout
@@ -85,7 +85,7 @@ def test_inspect_imports_no_torch():
 
 
 @pytest.mark.parametrize("flags", [("--inspect", "--show-text"), ("--inspect", "--json"), None])
-def test_a_dumps_text_cannot_drive_the_terminal(replay_here, tmp_path, monkeypatch, flags):
+def test_text_in_a_dump_cannot_control_the_terminal(replay_here, tmp_path, monkeypatch, flags):
     text = "\x1b]0;title\x07\x1b[2J\x9b2J\r\N{RIGHT-TO-LEFT OVERRIDE}[blink]here[/nothing]"
     rank = MANIFEST.ranks[1]
     report = replace(rank.report, host=text, phase=text, stack=text, stderr=text)
@@ -122,7 +122,7 @@ def test_the_listing_groups_by_cause_and_device(replay_here, tmp_path):
     assert [len(g["dumps"]) for g in replay_here(tmp_path, "--json").data["groups"]] == [1, 2, 1]
 
 
-def test_a_default_folder_that_is_not_there_is_empty(replay_here, tmp_path, monkeypatch):
+def test_a_missing_default_folder_is_listed_as_empty(replay_here, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     assert replay_here().stdout.startswith("0 dumps in ")
     assert not list(tmp_path.iterdir())
@@ -151,7 +151,7 @@ def test_the_start_of_an_id_finds_its_dump(replay_here, refusal, tmp_path):
         (["--crash", 1], "this is a dump"),
     ],
 )
-def test_options_that_do_not_fit_are_refused(refusal, tmp_path, monkeypatch, flags, said):
+def test_incompatible_options_are_refused(refusal, tmp_path, monkeypatch, flags, said):
     monkeypatch.chdir(tmp_path)
     assert said in refusal(SAMPLE, *flags)
     assert not list(tmp_path.iterdir())
@@ -174,7 +174,7 @@ def test_advice_fits_the_cause(cause, first, when_clean):
     assert when_clean in after_clean(dump, ReplayTarget(SAMPLE), describe(dump))[0]
 
 
-def test_a_dump_without_a_step_is_not_sent_to_trace():
+def test_trace_is_not_advised_for_a_dump_without_a_step():
     advice = explain(Dump(MANIFEST, Arrays()), SAMPLE)
     assert "No step was in flight" in advice.meaning and "--trace" not in str(advice.steps)
 

@@ -28,7 +28,7 @@ from llmkit.util.display import Display
 from tests.support.crashes import GUILTY_ID, GUILTY_TOKEN, SAMPLE
 
 BYTES, DUMP = SAMPLE.read_bytes(), read_dump(SAMPLE)
-WITH_GUESSES = read_dump(SAMPLE.with_name("version-2.llmdump"))
+WITH_DRAFT_TOKENS = read_dump(SAMPLE.with_name("version-2.llmdump"))
 with zipfile.ZipFile(SAMPLE) as sample:
     MEMBERS = {name: sample.read(name) for name in sample.namelist()}
 
@@ -59,8 +59,8 @@ def test_the_sample_of_version_1_opens():
 
 
 def test_the_sample_of_version_2_opens(tmp_path):
-    """Of two stages that run guesses. Like the first, it is never recorded again."""
-    dump = WITH_GUESSES
+    """The sample has two pipeline stages and draft tokens. Like version 1, it is never remade."""
+    dump = WITH_DRAFT_TOKENS
     assert (dump.manifest.version, dump.manifest.limits.stages) == (2, 2)
     assert any(step.draft_counts.any() and len(step.tails) for step in dump.arrays.steps)
     save_dump(dump, tmp_path / "copy.llmdump")
@@ -135,7 +135,7 @@ def scratch(tmp_path_factory):
 
 
 def use(path, content):
-    """All that llmkit does with a dump before any worker starts."""
+    """Do everything that llmkit does with a dump before it starts a worker."""
     path.write_bytes(content)
     with contextlib.redirect_stdout(io.StringIO()), contextlib.suppress(DumpError):
         show_listing(Display(), list_dumps(path.parent))
@@ -151,7 +151,7 @@ def test_damaged_bytes_are_refused_or_harmless(scratch, start, cut, inserted):
 
 
 @given(st.integers(0, len(MEMBERS[ARRAYS_NAME]) - 1), st.integers(0, 255))
-def test_any_byte_in_the_arrays(scratch, at, byte):
+def test_any_changed_byte_in_the_arrays_is_refused_or_harmless(scratch, at, byte):
     content = bytearray(MEMBERS[ARRAYS_NAME])
     content[at] = byte
     if dump := use(scratch, packed({ARRAYS_NAME: bytes(content)})):
@@ -175,7 +175,7 @@ ODD_VALUES = [None, True, -1, 0, 1, 2**31, 2**64, 10**400, 1e308, "", "\0", [], 
 @given(
     st.sampled_from(list(places(json.loads(MEMBERS[MANIFEST_NAME])))), st.sampled_from(ODD_VALUES)
 )
-def test_any_value_in_the_manifest(scratch, place, value):
+def test_any_changed_value_in_the_manifest_is_refused_or_harmless(scratch, place, value):
     parent = manifest = json.loads(MEMBERS[MANIFEST_NAME])
     for key in place[:-1]:
         parent = parent[key]
@@ -190,7 +190,7 @@ INDICES = [n for n in (*SPAN_ARRAYS, *RAGGED) if getattr(DUMP.arrays.steps[0], n
 @pytest.mark.parametrize("value", [-2, 2**31 - 1])
 @pytest.mark.parametrize("name", INDICES)
 def test_no_index_out_of_range_reaches_a_kernel(name, value):
-    dump = WITH_GUESSES if name == "tails" else DUMP
+    dump = WITH_DRAFT_TOKENS if name == "tails" else DUMP
     first, *rest = dump.arrays.steps
     (changed := getattr(first, name).copy())[-1] = value
     arrays = replace(dump.arrays, steps=[replace(first, **{name: changed}), *rest])

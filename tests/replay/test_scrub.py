@@ -60,7 +60,7 @@ def test_no_text_of_a_user_is_left(tmp_path):
     assert hub_commit(scrubbed.manifest) == commit  # the model can still be found
 
 
-def test_a_fault_of_the_shape_survives(replay_here, segfault_dump, tmp_path):
+def test_a_fault_that_depends_on_the_shape_survives_scrubbing(replay_here, segfault_dump, tmp_path):
     safe = tmp_path / "safe.llmdump"
     result = replay_here(segfault_dump, "--scrub", safe, "--inject-fault", "raise:rows=40")
     assert result.returncode == 1
@@ -70,7 +70,9 @@ def test_a_fault_of_the_shape_survives(replay_here, segfault_dump, tmp_path):
 
 
 @pytest.mark.full
-def test_a_fault_of_one_token_does_not(replay_here, segfault_dump, tmp_path):
+def test_a_fault_that_depends_on_a_token_does_not_survive_scrubbing(
+    replay_here, segfault_dump, tmp_path
+):
     outputs = ["--minimize", tmp_path / "minimal.llmdump", "--scrub", tmp_path / "safe.llmdump"]
     result = replay_here(segfault_dump, *outputs)
     assert "The scrubbed dump does not reproduce the failure." in result.stdout
@@ -78,7 +80,7 @@ def test_a_fault_of_one_token_does_not(replay_here, segfault_dump, tmp_path):
     assert read_dump(tmp_path / "safe.llmdump").manifest.edits == ("minimized", "scrubbed")
 
 
-def test_it_is_written_even_where_the_model_is_missing(replay_here, tmp_path):
+def test_the_scrubbed_dump_is_written_even_if_the_model_is_missing(replay_here, tmp_path):
     result = replay_here(SAMPLE, "--scrub", tmp_path / "safe.llmdump")
     assert result.returncode == 2 and "Name it with --model" in result.stderr
     assert read_dump(tmp_path / "safe.llmdump").manifest.edits == ("scrubbed",)

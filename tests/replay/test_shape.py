@@ -37,7 +37,7 @@ def test_a_shape_that_fails_shrinks_to_a_dump(replay_here, log, tiny_model, tmp_
     assert replay_here(minimal).returncode == 1
 
 
-def test_what_a_log_cannot_give_is_refused(refusal, log, tmp_path):
+def test_a_replay_that_needs_more_than_the_log_has_is_refused(refusal, log, tmp_path):
     assert "past the log's last crash, 1" in refusal(log, "--crash", 2)
     assert "no tokens to scrub" in refusal(log, "--scrub", tmp_path / "safe.llmdump")
     log.write_text(samples.worker_error(1, 0, samples.ILLEGAL) + samples.death(5))

@@ -7,7 +7,7 @@ from llmkit.replay.dumps.minimize import shrink
 
 
 def search(size, needed):
-    """What is left, and how many tries failed."""
+    """Return the items that are left, and the number of tries that failed."""
     failures = []
 
     async def fails(kept):
@@ -23,6 +23,6 @@ def test_exactly_the_needed_items_are_left(data, size):
     assert search(size, needed)[0] == sorted(needed)
 
 
-def test_one_guilty_item_costs_few_restarts():
+def test_one_faulty_item_costs_few_restarts():
     assert search(32, {31}) == ([31], 1)
     assert search(1000, {567}) == ([567], 2)

@@ -75,7 +75,7 @@ def test_a_fault_is_traced_to_its_kernel_and_request(replay_here, segfault_dump,
 
 
 @pytest.mark.full
-def test_a_sound_step_agrees_with_the_reference(replay_here, segfault_dump):
+def test_a_correct_step_agrees_with_the_reference_kernels(replay_here, segfault_dump):
     result = replay_here(segfault_dump, "--trace", "--inject-fault", "none")
     assert result.returncode == 0
     assert "every kernel call agrees" in result.stdout and "checksums matched" in result.stdout

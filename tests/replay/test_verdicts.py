@@ -133,7 +133,7 @@ def diverging_dump(segfault_dump, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "status"), [((), 3), pytest.param(("--bisect",), 125, marks=pytest.mark.full)]
 )
-def test_another_checksum_is_a_divergence(replay_here, diverging_dump, flags, status):
+def test_a_checksum_mismatch_is_a_divergence(replay_here, diverging_dump, flags, status):
     result = replay_here(diverging_dump, *NO_FAULT, *flags)
     assert result.returncode == status
     assert result.stdout.startswith("diverged: nothing failed, but request cmpl-3 gave")
@@ -154,7 +154,7 @@ def test_bisect_skips_an_unusable_dump(replay_here, tmp_path):
     ],
 )
 @pytest.mark.full
-def test_an_override_is_named_and_only_the_failure_judged(
+def test_an_override_is_reported_and_checksums_are_not_compared(
     replay_here, diverging_dump, flags, difference
 ):
     report = replay_here(diverging_dump, *NO_FAULT, *flags, "--json").data
@@ -170,7 +170,7 @@ def test_other_weights_are_refused(refusal, segfault_dump, tmp_path):
     assert "vocabulary" in refusal(segfault_dump, "--model", smaller, "--allow-other-weights")
 
 
-def test_a_model_that_is_not_here_is_asked_for(refusal):
+def test_a_missing_model_is_asked_for(refusal):
     assert "/models/tiny, which is not here. Name it with --model" in refusal(SAMPLE)
 
 
@@ -188,7 +188,7 @@ def test_sizes_that_would_exhaust_the_machine_are_refused(refusal, segfault_dump
 
 
 @pytest.mark.full
-def test_a_device_that_is_not_here_is_no_verdict(replay_here, segfault_dump):
+def test_a_missing_device_gives_no_verdict(replay_here, segfault_dump):
     result = replay_here(segfault_dump, "--device", "cuda:99")
     assert result.returncode == 2 and "--device cuda:99 cannot be used" in result.stderr
 

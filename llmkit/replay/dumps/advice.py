@@ -20,17 +20,20 @@ _LIST = "See whether dumps share a device: llmkit replay"
 
 
 class Advice(NamedTuple):
+    """An explanation of a failure, and the steps to try next."""
+
     meaning: str
     steps: list[str]
 
 
 class ReplayTarget(NamedTuple):
-    """A file, and the options that a command needs to replay it in the same way again."""
+    """A dump or log, with the options that are needed to replay it in the same way again."""
 
     path: Path
     options: Mapping[str, object] = {}
 
     def command(self, **more: object) -> str:
+        """Return the shell command that replays this target, with `more` options added."""
         words = ["llmkit", "replay", str(self.path)]
         for name, value in {**self.options, **more}.items():
             if value:
@@ -39,6 +42,7 @@ class ReplayTarget(NamedTuple):
 
 
 def explain(dump: Dump, path: Path) -> Advice:
+    """Return advice on the recorded failure, without running anything."""
     cause, target = dump.manifest.incident.cause, ReplayTarget(path)
     meaning, steps = _explain_cause(cause, target)
     if _is_software_error(dump):
@@ -80,8 +84,8 @@ def _explain_cause(cause: Cause, target: ReplayTarget) -> Advice:
         )
     if cause.kind == "diverged":
         return Advice(
-            "The same tokens gave other logits the second time. Suspect faulty memory, a damaged "
-            "cache block, or a kernel that depends on its batch.",
+            "The same tokens gave different logits the second time. Suspect faulty memory, a "
+            "damaged cache block, or a kernel that is not batch-invariant.",
             [f"See whether a fresh worker gives the first result: {target.command()}"],
         )
     if cause.kind == "hang":
@@ -99,6 +103,7 @@ def _explain_cause(cause: Cause, target: ReplayTarget) -> Advice:
 
 
 def after_clean(dump: Dump, target: ReplayTarget, report: ReplayReport) -> list[str]:
+    """Return the steps to try after a replay in which nothing failed."""
     cause = dump.manifest.incident.cause
     if cause.outside:
         return [_CHECK_NODE if cause.signature == UNREACHABLE else _FIND_SENDER]
@@ -106,13 +111,14 @@ def after_clean(dump: Dump, target: ReplayTarget, report: ReplayReport) -> list[
     if cause.out_of_memory:
         less = "A replay fills only this step's part of the cache, and so needs less memory."
         return [*steps, f"{less} {_LOWER_MEMORY}", _DOCTOR]
-    again = target.command(repeat=more_runs(report.runs))
+    again = target.command(repeat=suggested_repeats(report.runs))
     if _is_software_error(dump):
         return [*steps, f"Catch a race: {again}", _REPORT_BUG]
     return [*steps, f"Catch a race or a flaky device: {again}", _DOCTOR, _LIST]
 
 
 def after_divergence(target: ReplayTarget, *, traced: bool) -> list[str]:
+    """Return the steps to try after a replay whose logits differ from the recorded ones."""
     steps = [] if traced else [f"Look for a wrong kernel: {target.command(trace=True)}"]
     return [*steps, "Either run may be the wrong one: replay it on another device.", _DOCTOR, _LIST]
 
@@ -126,7 +132,10 @@ def after_failure(
     traced: bool,
     on_reference: bool,
 ) -> list[str]:
-    """`dump` is the one in `target`, and `cause` is the replay's."""
+    """Return the steps to try after a replay that failed.
+
+    `dump` is the content of `target`, and `cause` is the replay's failure, not the recorded one.
+    """
     edits, trace = dump.manifest.edits, report.trace
     if report.failures < report.runs:
         target = ReplayTarget(target.path, {**target.options, "repeat": report.runs})
@@ -143,7 +152,7 @@ def after_failure(
     else:
         steps = [] if traced else [_trace(target)]
         if not on_reference:
-            steps.append(f"Tell a kernel from the data: {target.command(kernels='reference')}")
+            steps.append(f"Check if a kernel is at fault: {target.command(kernels='reference')}")
     if dump.arrays.steps and "minimized" not in edits:
         steps.append(f"Shrink it for a bug report: {target.command(minimize='minimal.llmdump')}")
     elif "scrubbed" in edits:
@@ -153,7 +162,7 @@ def after_failure(
     return steps
 
 
-def more_runs(runs: int) -> int:
+def suggested_repeats(runs: int) -> int:
     return max(50, 10 * runs)
 
 

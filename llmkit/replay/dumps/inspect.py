@@ -1,4 +1,4 @@
-"""Explains a dump from the file alone."""
+"""Implements `llmkit replay --inspect`, which explains a dump without running a model."""
 
 import contextlib
 import datetime
@@ -11,7 +11,7 @@ from llmkit.engine.recovery.dumps.format import Dump, Manifest, RankRecord
 from llmkit.engine.request import TokenParams
 from llmkit.replay.dumps.advice import explain
 from llmkit.replay.dumps.setup import recorded_option
-from llmkit.replay.dumps.step_edit import RecordedSpan, failed_lanes, failed_step_index
+from llmkit.replay.dumps.step_edit import RecordedSpan, failed_spans, failed_step_index
 from llmkit.util.display import Display
 from llmkit.util.plural import counted
 
@@ -33,28 +33,29 @@ def name_device(rank: RankRecord) -> str:
 
 
 def show_dump(display: Display, dump: Dump, path: Path, *, show_text: bool) -> None:
-    manifest, lanes = dump.manifest, failed_lanes(dump)
+    """Print the diagnosis, then the failed step, the earlier steps and each rank's stack."""
+    manifest, spans = dump.manifest, failed_spans(dump)
     incident, advice = manifest.incident, explain(dump, path)
     display.line(f"{incident.cause.text[:1].upper()}{incident.cause.text[1:]}.", "bold red")
     display.line(advice.meaning)
     display.heading("Try next")
     display.bullets(advice.steps)
     _show_setting(display, manifest)
-    if lanes:
-        _show_batch(display, dump, lanes)
+    if spans:
+        _show_batch(display, dump, spans)
     _show_history(display, manifest)
     _show_merged(display, manifest.ranks, "Stack", _stack_of)
     _show_merged(display, manifest.ranks, "Last output", _last_output)
     if show_text:
-        for name, text in texts_of(dump).items():
+        for name, text in decode_requests(dump).items():
             display.heading(f"Text of {name}")
             display.block(text)
 
 
-def texts_of(dump: Dump) -> dict[str, str]:
-    """Each request's prompt and output, or its token ids where there is no tokenizer."""
+def decode_requests(dump: Dump) -> dict[str, str]:
+    """Return each request's prompt and output as text, or as token ids without a tokenizer."""
     decode: Callable[[list[int]], str] = "(no tokenizer here) token ids {}".format
-    with contextlib.suppress(Exception):  # the library raises nothing narrower
+    with contextlib.suppress(Exception):  # tokenizers raises plain Exception
         from tokenizers import Tokenizer
 
         file = Path(dump.manifest.checkpoint.folder, "tokenizer.json")
@@ -74,9 +75,7 @@ def _show_setting(display: Display, manifest: Manifest) -> None:
     display.line(f"  {model}: {spec.num_layers} layers in {spec.dtype}, {kernels} kernels")
     display.line("  " + ", ".join(f"{name} {value}" for name, value in manifest.versions.items()))
     if not manifest.assured:
-        display.line(
-            "  Logits were not assured to be the same in any batch: checksums prove nothing."
-        )
+        display.line("  The kernels were not batch-invariant, so checksums cannot be compared.")
     rows = [
         [
             r.report.rank,
@@ -106,27 +105,27 @@ def _state_of(rank: RankRecord, failing: int | None) -> str:
         state = f"ended by {report.exit.signal or f'status {report.exit.code}'}"
     else:
         state = "stopped" if report.stopped else "alive"
-    echo = " (an echo)" if report.failure or report.exit else ""
-    return state + (" (the cause)" if report.rank == failing else echo)
+    secondary = " (secondary)" if report.failure or report.exit else ""
+    return state + (" (the cause)" if report.rank == failing else secondary)
 
 
-def _show_batch(display: Display, dump: Dump, lanes: Sequence[RecordedSpan]) -> None:
+def _show_batch(display: Display, dump: Dump, spans: Sequence[RecordedSpan]) -> None:
     manifest, steps = dump.manifest, dump.arrays.steps
     assert manifest.limits
     size = (
-        f"{counted(len(lanes), 'request')}, {counted(sum(lane.length for lane in lanes), 'token')}"
+        f"{counted(len(spans), 'request')}, {counted(sum(span.length for span in spans), 'token')}"
     )
     display.heading(f"Step {steps[failed_step_index(dump)].id}: {size}")
     rows = [
         [
-            lane.record.id + " (at fault)" * (lane.record.id in manifest.incident.request_ids),
-            lane.record.prompt_len,
-            lane.start,
-            lane.length,
-            len(lane.blocks),
-            _sampling_of(lane.record.params),
+            span.record.id + " (at fault)" * (span.record.id in manifest.incident.request_ids),
+            span.record.prompt_len,
+            span.start,
+            span.length,
+            len(span.blocks),
+            _sampling_of(span.record.params),
         ]
-        for lane in lanes
+        for span in spans
     ]
     display.table(["request", "prompt", "computed", "scheduled", "blocks", "sampling"], rows)
     held, limits = manifest.held_blocks, manifest.limits
@@ -166,7 +165,7 @@ def _stack_of(rank: RankRecord) -> str:
     if report.failure:
         return report.failure.traceback
     stack = _THREAD_ADDRESS.sub("", report.stack).partition("\nExtension modules:")[0]
-    # faulthandler can put the thread that failed below every one that was only waiting.
+    # faulthandler may list the failing thread after the waiting ones, so move it to the top.
     parts = stack.strip("\n").split("\n\n")
     return "\n\n".join(sorted(parts, key=lambda part: part.startswith("Thread")))
 
@@ -178,6 +177,7 @@ def _last_output(rank: RankRecord) -> str:
 def _show_merged(
     display: Display, ranks: Sequence[RankRecord], title: str, text_of: Callable[[RankRecord], str]
 ) -> None:
+    """Print each rank's text. Ranks whose text is identical share one section."""
     owners: dict[str, list[str]] = {}
     for rank in ranks:
         if text := text_of(rank).strip("\n"):

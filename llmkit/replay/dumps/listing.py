@@ -12,10 +12,12 @@ from llmkit.replay.dumps.inspect import format_time, name_device
 from llmkit.util.display import Display
 from llmkit.util.plural import counted
 
-_SHOWN_A_GROUP = 5
+_SHOWN_PER_GROUP = 5
 
 
 class DumpEntry(msgspec.Struct, frozen=True):
+    """One dump in a listing."""
+
     time: float
     id: str
     cause: str
@@ -23,6 +25,8 @@ class DumpEntry(msgspec.Struct, frozen=True):
 
 
 class DumpGroup(msgspec.Struct):
+    """The dumps that have the same kind of failure, on the same rank and device."""
+
     kind: str
     signature: str
     rank: int | None
@@ -31,8 +35,10 @@ class DumpGroup(msgspec.Struct):
 
 
 class Listing(msgspec.Struct):
+    """The dumps of one folder. `--json` prints it, so its field names must not change."""
+
     folder: str
-    groups: list[DumpGroup] = []  # that of the newest dump first
+    groups: list[DumpGroup] = []  # the group with the newest dump comes first
     unreadable: list[str] = []
 
 
@@ -63,10 +69,10 @@ def show_listing(display: Display, listing: Listing) -> None:
         where = group.device if group.rank is None else f"rank {group.rank}, {group.device}"
         display.heading(f"{len(group.dumps)} x {what}: {where}")
         display.line(f"  {group.dumps[0].cause}")
-        for entry in group.dumps[:_SHOWN_A_GROUP]:
+        for entry in group.dumps[:_SHOWN_PER_GROUP]:
             display.line(f"  {format_time(entry.time)}  {Path(entry.path).name}", "dim")
-        if len(group.dumps) > _SHOWN_A_GROUP:
-            display.line(f"  and {len(group.dumps) - _SHOWN_A_GROUP} older", "dim")
+        if len(group.dumps) > _SHOWN_PER_GROUP:
+            display.line(f"  and {len(group.dumps) - _SHOWN_PER_GROUP} older", "dim")
     if listing.unreadable:
         display.heading("Unreadable")
         display.bullets(listing.unreadable)

@@ -1,4 +1,4 @@
-"""Replays a dump on llmkit's own workers, and judges what happened."""
+"""Replays a dump on llmkit's own workers, and decides the verdict."""
 
 import asyncio
 import contextlib
@@ -14,40 +14,43 @@ from llmkit.replay.dumps import advice
 from llmkit.replay.dumps.minimize import Minimizer
 from llmkit.replay.dumps.session import ReplayOutcome, ReplaySession
 from llmkit.replay.dumps.setup import ReplaySetup, find_differences
-from llmkit.replay.dumps.step_edit import failed_lanes, lanes_of
-from llmkit.replay.report import ReplayReport, Trace, Written, shapes_of, share_failed
+from llmkit.replay.dumps.step_edit import failed_spans, lanes_of
+from llmkit.replay.report import ReplayReport, Trace, WrittenDump, failure_count_prefix, shapes_of
 from llmkit.util.plural import counted
 from llmkit.util.progress_board import KERNEL_NAMES, NO_LAYER
 
 
 def describe(dump: Dump) -> ReplayReport:
+    """Return a report of the recorded failure, with no verdict yet."""
     cause = dump.manifest.incident.cause
-    requests = shapes_of(failed_lanes(dump))
+    requests = shapes_of(failed_spans(dump))
     return ReplayReport(cause=cause.text, kind=cause.kind, rank=cause.rank, requests=requests)
 
 
-def write(dump: Dump, path: str) -> Written:
+def write(dump: Dump, path: str) -> WrittenDump:
     save_dump(dump, Path(path))
-    return Written(path=path, requests=shapes_of(failed_lanes(dump)))
+    return WrittenDump(path=path, requests=shapes_of(failed_spans(dump)))
 
 
 class Replay:
+    """One replay of a dump, followed by --trace or --minimize if they were asked for."""
+
     def __init__(
         self,
         dump: Dump,
         target: advice.ReplayTarget,
-        stage: ReplaySetup,
+        setup: ReplaySetup,
         config: ReplayConfig,
         show: Show,
     ) -> None:
         self._dump, self._target, self._config, self._show = dump, target, config, show
-        self._session = ReplaySession(stage, show, trace=config.trace)
+        self._session = ReplaySession(setup, show, trace=config.trace)
         self._report = describe(dump)
 
     async def run(self) -> ReplayReport:
         config, report = self._config, self._report
         async with self._session:
-            failure = await self._judge(self._dump)
+            failure = await self._run_and_classify(self._dump)
             if config.trace and failure:
                 report.trace = await self._trace(failure)
             elif config.trace and self._dump.arrays.steps:
@@ -68,8 +71,8 @@ class Replay:
             return advice.after_clean(dump, target, report)
         return advice.after_divergence(target, traced=traced)
 
-    async def _judge(self, dump: Dump) -> ReplayOutcome | None:
-        """Run it `--repeat` times, give the verdict, and return the first failure."""
+    async def _run_and_classify(self, dump: Dump) -> ReplayOutcome | None:
+        """Run the dump `--repeat` times, set the report's verdict, and return the first failure."""
         report, recorded = self._report, dump.manifest.incident.cause
         failure: ReplayOutcome | None = None
         mismatches: list[tuple[str, int]] = []
@@ -88,7 +91,7 @@ class Replay:
             report.notes.append(
                 f"{counted(report.checksums_compared, 'checksum')} matched the recording."
             )
-        unlike = "request {} gave other logits than recorded, first at position {}"
+        unlike = "request {} gave different logits from the recording, first at position {}"
         if failure:
             assert failure.cause
             self._reproduced(failure.cause, recorded, traced=bool(failure.finding))
@@ -111,6 +114,10 @@ class Replay:
         return outcome
 
     def _why_not_compared(self, dump: Dump) -> str:
+        """Return why checksums cannot be compared with the recording, or "" if they can.
+
+        It also stores the differences from the recording in the report.
+        """
         manifest, launcher = dump.manifest, self._session.launcher
         decisive, other = find_differences(manifest, launcher) if manifest.ranks else ([], [])
         self._report.differences = decisive + other
@@ -132,10 +139,11 @@ class Replay:
             cause.kind,
             cause.rank,
         )
-        report.summary = f"{share_failed(report)}{cause.text}."
-        # A log's cause has no signature, and a trace stops before the failure itself.
+        report.summary = f"{failure_count_prefix(report)}{cause.text}."
+        # A cause from a vLLM log has no signature to compare, and a trace stops before the recorded
+        # failure would occur.
         if recorded.signature not in ("", cause.signature) and not traced:
-            report.notes.append(f"The recorded failure was another: {recorded.text}.")
+            report.notes.append(f"The recorded failure was different: {recorded.text}.")
 
     def _what_clean_rules_out(self, dump: Dump) -> str:
         if not dump.arrays.steps:
@@ -148,6 +156,7 @@ class Replay:
         )
 
     async def _trace(self, failure: ReplayOutcome) -> Trace | None:
+        """Identify the kernel call and the requests that caused a failure under --trace."""
         assert failure.cause
         dump, rank, mark = self._dump, failure.cause.rank, failure.mark
         finding, report = failure.finding, self._report
@@ -155,12 +164,12 @@ class Replay:
             report.notes.append("Trace: the failure was in no kernel.")
             return None
         if finding:
-            lanes = (x for index in range(len(dump.arrays.steps)) for x in lanes_of(dump, index))
-            requests = [next(lane.record.id for lane in lanes if lane.slot == finding.slot)]
-            report.summary = f"{share_failed(report)}a kernel's output went wrong."
+            spans = (x for index in range(len(dump.arrays.steps)) for x in lanes_of(dump, index))
+            requests = [next(span.record.id for span in spans if span.slot == finding.slot)]
+            report.summary = f"{failure_count_prefix(report)}a kernel's output went wrong."
             report.cause = f"{finding.kernel} {finding.what}"
             report.kind = "non-finite" if "non-finite" in finding.what else "diverged"
-        else:  # a crash does not say for which row, so the requests are bisected
+        else:  # a crash does not identify a row, so bisect the requests
             self._show("Looking for the request", 0, 0)
             minimizer = Minimizer(self._session, dump, failure, self._config.repeat, lambda _: None)
             await minimizer.fewest_requests()
@@ -184,12 +193,10 @@ class Replay:
             return
 
         def keep(better: Dump) -> None:
-            report.minimized = write(better, path)  # each time, so that Ctrl-C loses nothing
-            self._dump, self._target = (
-                better,
-                advice.ReplayTarget(Path(path)),
-            )  # it holds the overrides
-            tokens = sum(lane.end for lane in failed_lanes(better))
+            report.minimized = write(better, path)  # saved each time, so Ctrl-C loses nothing
+            # The minimized dump records the overrides, so its target needs no options.
+            self._dump, self._target = better, advice.ReplayTarget(Path(path))
+            tokens = sum(span.end for span in failed_spans(better))
             size = (
                 f"{counted(len(better.manifest.requests), 'request')}, {counted(tokens, 'token')}"
             )

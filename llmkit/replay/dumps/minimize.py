@@ -18,14 +18,15 @@ from llmkit.replay.dumps.step_edit import (
     lanes_of,
 )
 
-# A try that fails costs a restart, and one that passes only a step. So small parts go first.
+# A candidate that fails costs a worker restart, while one that passes costs only a step. Small
+# parts are therefore tried before halves, to reach the result with fewer failures.
 _SMALL_PARTS = 32
 
 
 async def shrink(
     items: list[int], fails: Callable[[list[int]], Awaitable[bool]], beside: Sequence[int] = ()
 ) -> list[int]:
-    """A part of `items` that fails together with `beside`, and needs each of its members."""
+    """Return a minimal subset of `items` that still fails when it is combined with `beside`."""
     if len(items) == 1:
         return items
     left, right = items[: len(items) // 2], items[len(items) // 2 :]
@@ -39,7 +40,10 @@ async def shrink(
 
 
 class Minimizer:
-    """`best` always fails as the original did, so the search can be cut short at any time."""
+    """Searches for a smaller dump that fails with the same signature as the original.
+
+    `best` is always such a dump, so the search can be stopped at any time.
+    """
 
     def __init__(
         self,
@@ -55,47 +59,49 @@ class Minimizer:
         self._accept(dump, outcome)
 
     async def fewest_requests(self) -> None:
+        """Remove the requests that the failure does not need."""
         dump = self.best
         if dump.manifest.requests:
-            everyone = list(range(len(dump.manifest.requests)))
-            await shrink(everyone, lambda kept: self._fails(keep_requests(dump, kept)))
+            indices = list(range(len(dump.manifest.requests)))
+            await shrink(indices, lambda kept: self._fails(keep_requests(dump, kept)))
 
     async def fewest_tokens(self) -> None:
-        lanes = self._one_step()
-        if lanes and await self._fails_as(lanes):
-            for index in range(len(lanes)):
-                attempt = functools.partial(self._fails_with, lanes, index)
-                kept = await shrink(list(range(lanes[index].end)), attempt)
-                lanes[index] = self._cut(lanes[index], kept)
+        """Keep only the failing step, and remove the tokens that the failure does not need."""
+        spans = self._one_step()
+        if spans and await self._fails_as(spans):
+            for index in range(len(spans)):
+                attempt = functools.partial(self._fails_with, spans, index)
+                kept = await shrink(list(range(spans[index].end)), attempt)
+                spans[index] = self._cut(spans[index], kept)
 
     def _one_step(self) -> list[RecordedSpan]:
-        """The failing step alone, with no block shared and no token that it does not reach."""
+        """Return the failing step's spans, with no shared blocks and no tokens past their ends."""
         dump, outcome = self.best, self._outcome
         if not dump.arrays.steps:
             return []
         assert dump.manifest.limits
         index = outcome.step_index or 0
         self._step_id = dump.arrays.steps[index].id
-        lanes = {lane.slot: lane for lane in lanes_of(dump, index)}
+        spans = {span.slot: span for span in lanes_of(dump, index)}
         for step, result in zip(dump.arrays.steps[:index], outcome.results, strict=False):
             ends, rows = step.starts + step.lengths, step.logit_counts.cumsum() - 1
             for slot, end, row, samples in zip(step.slots, ends, rows, step.samples, strict=True):
-                if samples and slot in lanes:
-                    lanes[slot].tokens[end] = int(result.tokens[row])
-        cut = [self._cut(lane, range(lane.end)) for lane in lanes.values()]
-        return _unshared(cut, dump.manifest.limits.num_blocks)
+                if samples and slot in spans:
+                    spans[slot].tokens[end] = int(result.tokens[row])
+        cut = [self._cut(span, range(span.end)) for span in spans.values()]
+        return _unshare_blocks(cut, dump.manifest.limits.num_blocks)
 
-    def _cut(self, lane: RecordedSpan, kept: Sequence[int]) -> RecordedSpan:
+    def _cut(self, span: RecordedSpan, kept: Sequence[int]) -> RecordedSpan:
         assert self.best.manifest.limits
-        return keep_positions(lane, kept, self.best.manifest.limits.block_size)
+        return keep_positions(span, kept, self.best.manifest.limits.block_size)
 
-    async def _fails_with(self, lanes: list[RecordedSpan], index: int, kept: list[int]) -> bool:
+    async def _fails_with(self, spans: list[RecordedSpan], index: int, kept: list[int]) -> bool:
         return await self._fails_as(
-            [*lanes[:index], self._cut(lanes[index], kept), *lanes[index + 1 :]]
+            [*spans[:index], self._cut(spans[index], kept), *spans[index + 1 :]]
         )
 
-    async def _fails_as(self, lanes: list[RecordedSpan]) -> bool:
-        return await self._fails(compose(self.best.manifest, lanes, self._step_id))
+    async def _fails_as(self, spans: list[RecordedSpan]) -> bool:
+        return await self._fails(compose(self.best.manifest, spans, self._step_id))
 
     async def _fails(self, candidate: Dump) -> bool:
         for _ in range(self._repeat):
@@ -106,7 +112,7 @@ class Minimizer:
         return False
 
     def _accept(self, dump: Dump, outcome: ReplayOutcome) -> None:
-        """From here on the dump describes the replay's failure, on the replay's workers."""
+        """Make `dump` the best so far, and record the replay's failure and workers in it."""
         launcher, manifest = self._session.launcher, dump.manifest
         ranks = launcher.records(outcome.reports)
         same_logits = [(r.device, r.ready) for r in ranks] == [
@@ -117,7 +123,7 @@ class Minimizer:
         if not (same_logits and manifest.assured):
             arrays = replace(arrays, checksums=[own[:0] for own in arrays.checksums])
         if manifest.checkpoint.folder == launcher.checkpoint.folder:
-            # The replay opened the folder, but another machine needs the name on the hub.
+            # The replay opened a local folder, but another machine needs the model's hub id.
             config["model"]["model"] = (
                 recorded_option(manifest, "model", "model") or config["model"]["model"]
             )
@@ -138,15 +144,18 @@ class Minimizer:
         self._on_better(self.best)
 
 
-def _unshared(lanes: list[RecordedSpan], num_blocks: int) -> list[RecordedSpan]:
-    """Lanes that may now hold other tokens each. Empty if the cache has no room for that."""
-    used = {block for lane in lanes for block in lane.blocks}
-    if sum(len(lane.blocks) for lane in lanes) > num_blocks:
+def _unshare_blocks(spans: list[RecordedSpan], num_blocks: int) -> list[RecordedSpan]:
+    """Give each span its own blocks, so that its tokens can be changed independently.
+
+    Returns an empty list if the cache has too few blocks.
+    """
+    used = {block for span in spans for block in span.blocks}
+    if sum(len(span.blocks) for span in spans) > num_blocks:
         return []
     spare, seen = (block for block in range(num_blocks) if block not in used), set[int]()
     result = []
-    for lane in lanes:
-        blocks = [next(spare) if block in seen else block for block in lane.blocks]
+    for span in spans:
+        blocks = [next(spare) if block in seen else block for block in span.blocks]
         seen.update(blocks)
-        result.append(dataclasses.replace(lane, blocks=blocks))
+        result.append(dataclasses.replace(span, blocks=blocks))
     return result

@@ -1,4 +1,4 @@
-"""Replaces everything in a dump that users wrote, and keeps its shape."""
+"""Replaces all user content in a dump, while keeping the shape of its steps."""
 
 import hashlib
 import re
@@ -25,9 +25,10 @@ _PRIVATE_OPTIONS = (
 
 
 def scrub(dump: Dump) -> Dump:
+    """Return a copy of the dump without users' tokens, request ids, error text or host names."""
     manifest, arrays = dump.manifest, dump.arrays
     vocab = manifest.checkpoint.spec.vocab_size
-    key = secrets.token_bytes(32)  # thrown away, so that nobody can test a guess at the text
+    key = secrets.token_bytes(32)  # never stored, so nobody can test a guess at the text
     tokens = [_replace_tokens(original, key, vocab) for original in arrays.tokens]
     names = {record.id: f"request-{index}" for index, record in enumerate(manifest.requests)}
     incident, draft = manifest.incident, manifest.checkpoint.draft
@@ -44,7 +45,8 @@ def scrub(dump: Dump) -> Dump:
             }
             for section, options in manifest.config.items()
         },
-        # The hub's cache is in someone's home, and the commit alone finds the model.
+        # The path of the hub cache reveals a home folder, and the commit is enough to find the
+        # model.
         checkpoint=replace(
             manifest.checkpoint,
             folder=hub_commit(manifest) or manifest.checkpoint.folder,
@@ -58,17 +60,21 @@ def scrub(dump: Dump) -> Dump:
         _scrub_step(step, [tokens[request] for request in requests], vocab)
         for step, requests in zip(arrays.steps, manifest.span_requests, strict=True)
     ]
-    # A checksum would confirm a guess at the tokens before it.
+    # Checksums are dropped, because they would let someone confirm a guess at the tokens.
     checksums = [original[:0] for original in arrays.checksums]
     return Dump(manifest, Arrays(steps=steps, tokens=tokens, checksums=checksums))
 
 
 def _replace_tokens(tokens: Ints, key: bytes, vocab: int) -> Ints:
-    """Each is a hash of all up to it: shared prefixes stay shared, and repeats do not show."""
+    """Replace each token using a keyed hash of all the tokens up to and including it.
+
+    Shared prefixes therefore stay shared, but repeated tokens cannot be recognised.
+    """
     state, replaced = key, []
     for token in tokens.tolist():
         state = hashlib.sha256(state + token.to_bytes(4, "little")).digest()
-        shift = 1 + int.from_bytes(state[:8], "little") % max(vocab - 1, 1)  # none stays itself
+        # Never 0, so every token changes.
+        shift = 1 + int.from_bytes(state[:8], "little") % max(vocab - 1, 1)
         replaced.append((token + shift) % vocab)
     return np.array(replaced, np.int32)
 
@@ -84,7 +90,7 @@ def _scrub_step(step: Step, tokens: list[Ints], vocab: int) -> Step:
         tails=np.concatenate(tails),
         bias_ids=np.concatenate(biased),
     )
-    # A mask spells out the next piece of a schema.
+    # A token mask reveals what the schema allows next, so each is replaced by one that allows all.
     anything = b"\xff" * 4 * mask_words(vocab)
     masks = [None if start == NO_MASK else anything for start in step.mask_starts]
     return with_masks(step, pack_masks(step.id, masks))
@@ -100,7 +106,7 @@ def _scrub_request(record: RequestRecord, name: str) -> RequestRecord:
 
 
 def _scrub_cause(cause: Cause, ranks: list[RankRecord]) -> Cause:
-    """An error's message can quote a tensor of tokens, and a request's id."""
+    """Drop the error message, which may quote a tensor of tokens or a request id."""
     where = (
         "" if cause.rank is None else f" on rank {cause.rank} ({ranks[cause.rank].report.phase})"
     )

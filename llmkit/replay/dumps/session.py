@@ -26,10 +26,11 @@ class ReplayOutcome:
     """What one run of the recorded steps did."""
 
     cause: Cause | None = None
-    request_ids: list[str] = field(default_factory=list)  # those with non-finite values
+    request_ids: list[str] = field(default_factory=list)  # requests with non-finite values
     reports: list[RankReport] = field(default_factory=list)
-    mark: Mark | None = None  # of the failing rank
-    step_index: int | None = None  # of the failure; None if it came before the recorded steps
+    mark: Mark | None = None  # the failing rank's progress board
+    # The recorded step that failed; None if the failure came before those steps.
+    step_index: int | None = None
     started: bool = True
     compared: int = 0
     mismatches: list[tuple[str, int]] = field(default_factory=list)  # request and position
@@ -37,19 +38,21 @@ class ReplayOutcome:
 
     @property
     def finding(self) -> TraceFinding | None:
-        """The wrong output at which a trace stopped."""
+        """The incorrect kernel output at which --trace stopped, if there was one."""
         rank = self.cause.rank if self.cause else None
         failure = None if rank is None else self.reports[rank].failure
         return failure.finding if failure else None
 
 
 class ReplaySession:
-    def __init__(self, stage: ReplaySetup, show: Show, *, trace: bool = False) -> None:
-        self.launcher = WorkerLauncher(stage.config, stage.checkpoint, stage.limits, trace=trace)
+    """Runs dumps on local workers, which it reuses until a failure ends them."""
+
+    def __init__(self, setup: ReplaySetup, show: Show, *, trace: bool = False) -> None:
+        self.launcher = WorkerLauncher(setup.config, setup.checkpoint, setup.limits, trace=trace)
         self._show = show
-        self._executor = LocalExecutor(stage.config.device.ranks, spares=False)
+        self._executor = LocalExecutor(setup.config.device.ranks, spares=False)
         self._group: WorkerGroup | None = None
-        self._rebuilt: Dump | None = None  # whose cache the workers hold
+        self._rebuilt: Dump | None = None  # the dump whose KV cache the workers hold
 
     async def __aenter__(self) -> Self:
         return self
@@ -58,8 +61,9 @@ class ReplaySession:
         await self._stop()
 
     async def run(self, dump: Dump) -> ReplayOutcome:
+        """Start workers and rebuild the KV cache if necessary, then run the recorded steps."""
         if not dump.arrays.steps:
-            await self._stop()  # the start is all that there is to run again
+            await self._stop()  # with no steps, only the workers' start can be replayed
         outcome = ReplayOutcome(started=self._group is not None)
         try:
             group = self._group or await self._start()
@@ -70,7 +74,7 @@ class ReplaySession:
                 await self._run_recorded(group, dump, outcome)
         except WorkersFailed:
             await self._examine(dump, outcome)
-        self._show = lambda *_: None  # later runs are part of a search, which shows its own
+        self._show = lambda *_: None  # later runs belong to a search, which shows its own progress
         return outcome
 
     async def _start(self) -> WorkerGroup:
@@ -88,19 +92,20 @@ class ReplaySession:
 
     async def _rebuild(self, group: WorkerGroup, dump: Dump, outcome: ReplayOutcome) -> None:
         self._rebuilt, total, done = None, rebuild_size(dump), 0
-        for step, lanes in rebuild_steps(dump):
+        for step, spans in rebuild_steps(dump):
             self._show("Rebuilding the cache", done, total)
-            self._check(step, lanes, (await group.ask(step))[-1], outcome)
+            self._check(step, spans, (await group.ask(step))[-1], outcome)
             if outcome.cause:
                 return
             done += int(step.lengths.sum())
         self._rebuilt = dump
 
     async def _run_recorded(self, group: WorkerGroup, dump: Dump, outcome: ReplayOutcome) -> None:
-        """All of them are sent at once, so that they overlap as they did."""
+        """Send all the recorded steps at once, so that they overlap as they did in the server."""
         steps, finished = dump.arrays.steps, asyncio.Event()
         if dump.manifest.checkpoint.spec.delta:
-            # The rebuild made the states that were restored, and these steps overwrite them.
+            # The rebuild has already computed the recurrent states that these steps restored. The
+            # steps overwrite those states, so the next run must rebuild again.
             steps, self._rebuilt = [replace(step, restores=NO_COPIES) for step in steps], None
 
         def take(replies: list[StepResult]) -> None:
@@ -118,16 +123,17 @@ class ReplaySession:
             await group.unless_failed(finished.wait())
 
     def _check(
-        self, step: Step, lanes: Sequence[RecordedSpan], result: StepResult, outcome: ReplayOutcome
+        self, step: Step, spans: Sequence[RecordedSpan], result: StepResult, outcome: ReplayOutcome
     ) -> None:
-        bad = [lane.record.id for lane, ok in zip(lanes, result.finite, strict=True) if not ok]
+        """Record non-finite logits and checksum mismatches in `outcome`."""
+        bad = [span.record.id for span, ok in zip(spans, result.finite, strict=True) if not ok]
         checksums = result.checksums.tolist()
-        for checksum, (lane, position) in zip(checksums, _logit_rows(step, lanes), strict=True):
-            index = position - lane.record.first_scored
-            if 0 <= index < len(lane.checksums) and lane.record.id not in bad:
+        for checksum, (span, position) in zip(checksums, _logit_rows(step, spans), strict=True):
+            index = position - span.record.first_scored
+            if 0 <= index < len(span.checksums) and span.record.id not in bad:
                 outcome.compared += 1
-                if checksum != lane.checksums[index]:
-                    outcome.mismatches.append((lane.record.id, position))
+                if checksum != span.checksums[index]:
+                    outcome.mismatches.append((span.record.id, position))
         if bad:
             assert self._group
             ranks = range(len(self._group.workers))
@@ -135,6 +141,7 @@ class ReplaySession:
             outcome.reports = [self._group.report(rank) for rank in ranks]
 
     async def _examine(self, dump: Dump, outcome: ReplayOutcome) -> None:
+        """Record in `outcome` why and where the workers failed, and stop them."""
         assert self._group
         cause, outcome.reports = await self._group.examine()
         outcome.cause, outcome.mark = cause, self._group.workers[cause.rank or 0].mark()
@@ -145,8 +152,9 @@ class ReplaySession:
             raise error
 
 
-def _logit_rows(step: Step, lanes: Sequence[RecordedSpan]) -> Iterator[tuple[RecordedSpan, int]]:
+def _logit_rows(step: Step, spans: Sequence[RecordedSpan]) -> Iterator[tuple[RecordedSpan, int]]:
+    """Yield the span and the position for each row of the step's logits."""
     ends, counts = (step.starts + step.lengths).tolist(), step.logit_counts.tolist()
-    for lane, end, count in zip(lanes, ends, counts, strict=True):
+    for span, end, count in zip(spans, ends, counts, strict=True):
         for position in range(end - count, end):
-            yield lane, position
+            yield span, position

@@ -1,4 +1,4 @@
-"""Decides on which model, device and layout a dump is replayed, and what differs from its own."""
+"""Chooses the model, device and parallel layout of a replay, and compares them with the dump's."""
 
 import re
 from pathlib import Path
@@ -22,7 +22,8 @@ from llmkit.errors import ConfigError, DumpError
 from llmkit.util.machine import host_memory
 from llmkit.util.nvidia import has_gpu
 
-# Only these are taken from a dump: none names a place to write, a secret, or code to trust.
+# A dump is untrusted, so only these options are taken from it. None of them names a path to write
+# to, a secret, or code to run.
 _RECORDED_OPTIONS = {
     "model": ("load_format", "quantization", "seed", "hf_overrides", "model_impl"),
     "device": (
@@ -39,6 +40,8 @@ _RECORDED_OPTIONS = {
 
 
 class ReplaySetup(NamedTuple):
+    """Everything that is needed to start the workers of a replay."""
+
     config: EngineConfig
     checkpoint: Checkpoint
     limits: Limits | None
@@ -49,10 +52,15 @@ def recorded_option(manifest: Manifest, section: str, name: str) -> Any:
 
 
 def set_stage(dump: Dump, overrides: Overrides) -> ReplaySetup:
+    """Combine the recorded options with `overrides`, open the model, and check that it can run."""
     manifest = dump.manifest
     config = EngineConfig.from_options(_options(manifest, overrides))
-    was_staged = manifest.limits and manifest.limits.stages > 1
-    if config.device.pipeline_parallel_size > 1 and not was_staged and len(dump.arrays.steps) > 1:
+    was_pipelined = manifest.limits and manifest.limits.stages > 1
+    if (
+        config.device.pipeline_parallel_size > 1
+        and not was_pipelined
+        and len(dump.arrays.steps) > 1
+    ):
         raise DumpError(
             "The dump's second step needs the samples of its first, which only one stage can pass "
             "on. Drop --pipeline-parallel-size, or use --minimize first."
@@ -75,15 +83,18 @@ def set_stage(dump: Dump, overrides: Overrides) -> ReplaySetup:
         int8 = draft.spec.quantization and draft.spec.quantization.scheme == "int8"
         own = {"model": draft.folder, "revision": None, "quantization": "int8" if int8 else None}
         checkpoint = with_draft(checkpoint, replace(config.model, **own))
-    stage = ReplaySetup(config, checkpoint, manifest.limits)
-    check_room(stage, dump)
-    return stage
+    setup = ReplaySetup(config, checkpoint, manifest.limits)
+    check_memory_fits(setup, dump)
+    return setup
 
 
 def _check_recorded_fault(config: EngineConfig, checkpoint: Checkpoint) -> None:
-    """A drill's fault may have no place in another layout, and the user did not type it."""
-    faultless = replace(config, recovery=replace(config.recovery, inject_fault=None))
-    check_layout(faultless, checkpoint.spec)
+    """Check that the dump's --inject-fault is valid in this layout.
+
+    It gets its own error message, because the user did not type that option.
+    """
+    without_fault = replace(config, recovery=replace(config.recovery, inject_fault=None))
+    check_layout(without_fault, checkpoint.spec)
     try:
         check_layout(config, checkpoint.spec)
     except ConfigError as error:
@@ -93,12 +104,15 @@ def _check_recorded_fault(config: EngineConfig, checkpoint: Checkpoint) -> None:
         ) from None
 
 
-def check_room(stage: ReplaySetup, dump: Dump) -> None:
-    """A CPU's cache takes memory as it is written, so too large a one would only fail late."""
-    device = stage.config.device.device
-    if not stage.limits or not (device == "cpu" or (device == "auto" and not has_gpu())):
+def check_memory_fits(setup: ReplaySetup, dump: Dump) -> None:
+    """Raise DumpError if a replay on the CPU needs more memory than is free.
+
+    A CPU's KV cache takes memory only as it is written, so it would otherwise fail much later.
+    """
+    device = setup.config.device.device
+    if not setup.limits or not (device == "cpu" or (device == "auto" and not has_gpu())):
         return
-    spec, limits = stage.checkpoint.spec, stage.limits
+    spec, limits = setup.checkpoint.spec, setup.limits
     blocks = {block for step in dump.arrays.steps for block in step.blocks.tolist()}
     per_token = token_bytes(spec, shard_of(spec, 0, 1))
     rope_table = limits.max_model_len * spec.head_dim * DTYPE_BYTES["float32"]
@@ -111,6 +125,7 @@ def check_room(stage: ReplaySetup, dump: Dump) -> None:
 
 
 def override_options(overrides: Overrides) -> dict[str, object]:
+    """Return the engine options that the command line overrides."""
     names = (
         "model",
         "device",
@@ -135,7 +150,7 @@ def _options(manifest: Manifest, overrides: Overrides) -> dict[str, object]:
         for name in names
         if (value := recorded_option(manifest, section, name)) is not None
     }
-    options["dtype"] = manifest.checkpoint.spec.dtype  # what auto chooses differs between releases
+    options["dtype"] = manifest.checkpoint.spec.dtype  # "auto" differs between releases
     if manifest.limits:
         options["block_size"] = manifest.limits.block_size
     return (
@@ -144,7 +159,10 @@ def _options(manifest: Manifest, overrides: Overrides) -> dict[str, object]:
 
 
 def hub_commit(manifest: Manifest) -> str | None:
-    """Of a model that was given by its hub id: a snapshot's folder is named by its commit."""
+    """Return the model's commit if the model was given by its hub id, and otherwise None.
+
+    The hub cache names each snapshot folder after its commit.
+    """
     folder, name = Path(manifest.checkpoint.folder), recorded_option(manifest, "model", "model")
     is_id = isinstance(name, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
     return folder.name if is_id and re.fullmatch("[0-9a-f]{40}", folder.name) else None
@@ -177,7 +195,7 @@ def _is_recorded_model(checkpoint: Checkpoint, recorded: Checkpoint) -> bool:
 
 
 class Differences(NamedTuple):
-    """What a replay does otherwise than the recording did."""
+    """The ways in which a replay's setup differs from the recorded one."""
 
     decisive: list[str]  # any of these may change the logits, so checksums are not compared
     other: list[str]
@@ -193,7 +211,7 @@ def find_differences(manifest: Manifest, launcher: WorkerLauncher) -> Difference
     if not _is_recorded_model(launcher.checkpoint, manifest.checkpoint):
         found.decisive.append("weights: not the recorded ones")
     if manifest.checkpoint.draft and not launcher.checkpoint.draft:
-        found.other.append("draft model: not here, so every guess is token 0")
+        found.other.append("draft model: not found, so every draft token is 0")
     stages, layout = (
         recorded_option(manifest, "device", "pipeline_parallel_size"),
         launcher.config.device,

@@ -1,4 +1,4 @@
-"""Takes a dump's steps apart by request, and puts new steps together."""
+"""Splits a dump's steps into one span for each request, and builds new steps from such spans."""
 
 import dataclasses
 import itertools
@@ -15,12 +15,12 @@ from llmkit.engine.request import Request
 from llmkit.engine.scheduler.placement import Placement, Span, build_step
 from llmkit.engine.step import Step, select_spans
 
-REBUILD_STEP_ID = 2**62  # no recorded step has it, and no `step=` fault can name it
+REBUILD_STEP_ID = 2**62  # no recorded step has this id, and no `step=` fault can match it
 
 
 @dataclass(frozen=True)
 class RecordedSpan:
-    """One request's span in one step, with all that is needed to compute it afresh."""
+    """One request's span in one step, with everything that is needed to recompute it."""
 
     record: RequestRecord
     tokens: list[int]
@@ -47,107 +47,113 @@ class RecordedSpan:
 
 
 def failed_step_index(dump: Dump) -> int:
-    """The step that the failing rank was in; otherwise the oldest in flight."""
+    """Return the index of the step that the failing rank was in, or else of the oldest step."""
     ids, rank = [step.id for step in dump.arrays.steps], dump.manifest.incident.cause.rank
     began = -1 if rank is None else dump.manifest.ranks[rank].report.step
     return ids.index(began) if began in ids else 0
 
 
-def failed_lanes(dump: Dump) -> list[RecordedSpan]:
+def failed_spans(dump: Dump) -> list[RecordedSpan]:
     return lanes_of(dump, failed_step_index(dump)) if dump.arrays.steps else []
 
 
 def lanes_of(dump: Dump, step_index: int) -> list[RecordedSpan]:
+    """Return the spans of one recorded step."""
     step, arrays = dump.arrays.steps[step_index], dump.arrays
     tables = np.split(step.blocks, step.block_counts.cumsum()[:-1])
     tails = np.split(step.tails, step.tail_counts.cumsum()[:-1])
     masks = unpack_masks(step, dump.manifest.checkpoint.spec.vocab_size)
-    lanes = []
-    for span, request in enumerate(dump.manifest.span_requests[step_index]):
-        start, length = int(step.starts[span]), int(step.lengths[span])
+    spans = []
+    for index, request in enumerate(dump.manifest.span_requests[step_index]):
+        start, length = int(step.starts[index]), int(step.lengths[index])
         tokens = arrays.tokens[request].tolist()
-        tokens += tails[span][max(len(tokens) - start, 0) :].tolist()  # guesses
-        lanes.append(
+        tokens += tails[index][max(len(tokens) - start, 0) :].tolist()  # draft tokens
+        spans.append(
             RecordedSpan(
                 record=dump.manifest.requests[request],
-                tokens=tokens + [0] * (start + length - len(tokens)),  # sampled, and never seen
+                # The zeros stand for sampled tokens that the host had not yet received.
+                tokens=tokens + [0] * (start + length - len(tokens)),
                 checksums=arrays.checksums[request].tolist(),
-                slot=int(step.slots[span]),
-                blocks=tables[span].tolist(),
+                slot=int(step.slots[index]),
+                blocks=tables[index].tolist(),
                 start=start,
                 length=length,
-                logit_count=int(step.logit_counts[span]),
-                samples=bool(step.samples[span]),
-                mask=masks[span],
+                logit_count=int(step.logit_counts[index]),
+                samples=bool(step.samples[index]),
+                mask=masks[index],
             )
         )
-    return lanes
+    return spans
 
 
 def rebuild_steps(dump: Dump) -> Iterator[tuple[Step, list[RecordedSpan]]]:
-    """Steps that put back, into the same slots and blocks, what the recorded ones read."""
+    """Yield steps that recompute the KV cache of the recorded steps, in its original blocks."""
     limits = dump.manifest.limits
-    spans: list[tuple[Span, RecordedSpan]] = []
+    planned: list[tuple[Span, RecordedSpan]] = []
     budget = limits.max_tokens if limits else 0
-    for lane, position in _missing(dump):
+    for span, position in _rebuild_starts(dump):
         assert limits
-        placement, scored = lane.placement(), lane.record.first_scored
-        # One token more than the dump has, in case a recorded span scores a dropped one.
+        placement, scored = span.placement(), span.record.first_scored
+        # Append a placeholder, in case a span scores a token that the dump no longer has.
         placement.request.tokens.append(0)
-        while position < lane.start:
-            length = min(lane.start - position, budget)
+        while position < span.start:
+            length = min(span.start - position, budget)
             position += length
-            logits = min(max(position - scored, 0), length) if lane.checksums else 0
-            spans.append((Span(placement, position - length, length, logits, False), lane))
+            logits = min(max(position - scored, 0), length) if span.checksums else 0
+            planned.append((Span(placement, position - length, length, logits, False), span))
             budget -= length
             if not budget:
-                yield _rebuild_step(spans)
-                spans, budget = [], limits.max_tokens
-    if spans:
-        yield _rebuild_step(spans)
+                yield _rebuild_step(planned)
+                planned, budget = [], limits.max_tokens
+    if planned:
+        yield _rebuild_step(planned)
 
 
 def rebuild_size(dump: Dump) -> int:
-    return sum(lane.start - position for lane, position in _missing(dump))
+    """Return the number of tokens that `rebuild_steps` computes."""
+    return sum(span.start - position for span, position in _rebuild_starts(dump))
 
 
-def _missing(dump: Dump) -> Iterator[tuple[RecordedSpan, int]]:
-    """Each request's first span, and where its rebuild starts: a shared block is built once."""
+def _rebuild_starts(dump: Dump) -> Iterator[tuple[RecordedSpan, int]]:
+    """Yield each request's first span, and the position at which its rebuild starts.
+
+    A block that several requests share is computed only once.
+    """
     slots, built = set[int](), set[int]()
     for index in range(len(dump.arrays.steps)):
         assert dump.manifest.limits
         size = dump.manifest.limits.block_size
-        for lane in lanes_of(dump, index):
-            if lane.slot not in slots:
-                slots.add(lane.slot)
-                reusable = max(min(lane.start - 1, lane.record.first_scored), 0) // size
+        for span in lanes_of(dump, index):
+            if span.slot not in slots:
+                slots.add(span.slot)
+                reusable = max(min(span.start - 1, span.record.first_scored), 0) // size
                 if dump.manifest.checkpoint.spec.delta:
-                    reusable = 0  # its state follows from every token
-                shared = itertools.takewhile(built.__contains__, lane.blocks[:reusable])
-                yield lane, len(list(shared)) * size
-                built.update(lane.blocks[: lane.start // size])
+                    reusable = 0  # a recurrent state depends on every earlier token
+                shared = itertools.takewhile(built.__contains__, span.blocks[:reusable])
+                yield span, len(list(shared)) * size
+                built.update(span.blocks[: span.start // size])
 
 
-def _rebuild_step(spans: list[tuple[Span, RecordedSpan]]) -> tuple[Step, list[RecordedSpan]]:
-    step = build_step(REBUILD_STEP_ID, [span for span, _ in spans])
-    return step, [lane for _, lane in spans]
+def _rebuild_step(planned: list[tuple[Span, RecordedSpan]]) -> tuple[Step, list[RecordedSpan]]:
+    step = build_step(REBUILD_STEP_ID, [new for new, _ in planned])
+    return step, [span for _, span in planned]
 
 
-def compose(manifest: Manifest, lanes: Sequence[RecordedSpan], step_id: int) -> Dump:
-    """A dump of one step made of `lanes`."""
-    spans = [Span(x.placement(), x.start, x.length, x.logit_count, x.samples) for x in lanes]
-    masks = pack_masks(step_id, [lane.mask for lane in lanes])
+def compose(manifest: Manifest, spans: Sequence[RecordedSpan], step_id: int) -> Dump:
+    """Return a dump with a single step that consists of `spans`."""
+    planned = [Span(x.placement(), x.start, x.length, x.logit_count, x.samples) for x in spans]
+    masks = pack_masks(step_id, [span.mask for span in spans])
     arrays = Arrays(
-        steps=[with_masks(build_step(step_id, spans), masks)],
-        tokens=[np.array(lane.tokens, np.int32) for lane in lanes],
-        checksums=[np.array(lane.checksums, np.int64) for lane in lanes],
+        steps=[with_masks(build_step(step_id, planned), masks)],
+        tokens=[np.array(span.tokens, np.int32) for span in spans],
+        checksums=[np.array(span.checksums, np.int64) for span in spans],
     )
-    records, order = [lane.record for lane in lanes], list(range(len(lanes)))
+    records, order = [span.record for span in spans], list(range(len(spans)))
     return Dump(replace(manifest, requests=records, span_requests=[order]), arrays)
 
 
 def keep_requests(dump: Dump, kept: Collection[int]) -> Dump:
-    """The same steps without the spans of other requests."""
+    """Return the dump with only the requests whose indices are in `kept`."""
     numbers = {old: new for new, old in enumerate(sorted(kept))}
     steps, span_requests = [], []
     for step, requests in zip(dump.arrays.steps, dump.manifest.span_requests, strict=True):
@@ -166,19 +172,19 @@ def keep_requests(dump: Dump, kept: Collection[int]) -> Dump:
     return Dump(replace(dump.manifest, requests=records, span_requests=span_requests), arrays)
 
 
-def keep_positions(lane: RecordedSpan, kept: Sequence[int], block_size: int) -> RecordedSpan:
-    """The same request without its other tokens. Its checksums no longer apply."""
-    start = min(sum(position < lane.start for position in kept), len(kept) - 1)
-    prompt_len = max(sum(position < lane.record.prompt_len for position in kept), 1)
+def keep_positions(span: RecordedSpan, kept: Sequence[int], block_size: int) -> RecordedSpan:
+    """Return the span with only the tokens at the `kept` positions, and without checksums."""
+    start = min(sum(position < span.start for position in kept), len(kept) - 1)
+    prompt_len = max(sum(position < span.record.prompt_len for position in kept), 1)
     length = len(kept) - start
     return dataclasses.replace(
-        lane,
-        record=replace(lane.record, prompt_len=prompt_len, first_scored=prompt_len - 1),
-        tokens=[lane.tokens[position] for position in kept],
+        span,
+        record=replace(span.record, prompt_len=prompt_len, first_scored=prompt_len - 1),
+        tokens=[span.tokens[position] for position in kept],
         checksums=[],
-        blocks=lane.blocks[: -(-len(kept) // block_size)],
+        blocks=span.blocks[: -(-len(kept) // block_size)],
         start=start,
         length=length,
-        logit_count=min(lane.logit_count, length),
-        samples=lane.logit_count > 0,
+        logit_count=min(span.logit_count, length),
+        samples=span.logit_count > 0,
     )

@@ -1,4 +1,4 @@
-"""Makes a dump with made-up tokens from the shape of a step."""
+"""Builds a dump with random tokens from the shape of a step."""
 
 import itertools
 import random
@@ -15,17 +15,18 @@ from llmkit.replay.dumps.step_edit import RecordedSpan, compose
 from llmkit.replay.report import RequestShape
 
 BLOCK_SIZE = 16
-_MOST_TOKENS = 2**25
-_LEAST_STEP = 2048  # tokens; the cache is rebuilt in steps of this size
+_MAX_TOKENS = 2**25
+_MIN_STEP_TOKENS = 2048  # the cache is rebuilt in steps of at least this size
 
 
-def make_lanes(
+def make_spans(
     shapes: Sequence[RequestShape], vocab_size: int, params: TokenParams
 ) -> list[RecordedSpan]:
+    """Return spans of the given shapes, with seeded random tokens and no shared blocks."""
     shapes = [shape for shape in shapes if shape.scheduled_tokens > 0 <= shape.computed_tokens]
     ends = [shape.computed_tokens + shape.scheduled_tokens for shape in shapes]
-    if not 0 < sum(ends) <= _MOST_TOKENS:
-        raise DumpError(f"A step to replay has 1 to {_MOST_TOKENS} tokens, not {sum(ends)}.")
+    if not 0 < sum(ends) <= _MAX_TOKENS:
+        raise DumpError(f"A step to replay has 1 to {_MAX_TOKENS} tokens, not {sum(ends)}.")
     draw, blocks = random.Random(0), itertools.count()
     return [
         RecordedSpan(
@@ -41,13 +42,14 @@ def make_lanes(
     ]
 
 
-def make_dump(lanes: Sequence[RecordedSpan], checkpoint: Checkpoint, cause: str) -> Dump:
-    step_tokens = max(sum(lane.length for lane in lanes), _LEAST_STEP)
+def make_dump(spans: Sequence[RecordedSpan], checkpoint: Checkpoint, cause: str) -> Dump:
+    """Return a dump of one step, with limits that are just large enough for `spans`."""
+    step_tokens = max(sum(span.length for span in spans), _MIN_STEP_TOKENS)
     limits = Limits(
-        num_blocks=sum(len(lane.blocks) for lane in lanes),
+        num_blocks=sum(len(span.blocks) for span in spans),
         block_size=BLOCK_SIZE,
-        max_model_len=max(lane.end for lane in lanes) + 1,
-        max_seqs=len(lanes),
+        max_model_len=max(span.end for span in spans) + 1,
+        max_seqs=len(spans),
         max_tokens=step_tokens,
         max_span=step_tokens,
     )
@@ -61,4 +63,4 @@ def make_dump(lanes: Sequence[RecordedSpan], checkpoint: Checkpoint, cause: str)
         ranks=[],
         edits=("synthetic",),
     )
-    return compose(manifest, lanes, step_id=0)
+    return compose(manifest, spans, step_id=0)

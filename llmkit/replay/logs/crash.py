@@ -1,4 +1,4 @@
-"""What a log tells of one crash."""
+"""The description of one crash that was found in a vLLM log."""
 
 import functools
 from typing import Literal
@@ -26,6 +26,8 @@ Category = Literal[
 
 
 class LogRequest(msgspec.Struct, frozen=True):
+    """A request in the step that failed."""
+
     id: str
     computed_tokens: int
     scheduled_tokens: int
@@ -33,7 +35,10 @@ class LogRequest(msgspec.Struct, frozen=True):
 
 
 class LogCrash(msgspec.Struct, kw_only=True, dict=True):
-    """A field is None where the log does not say."""
+    """One crash. A field is None if the log does not give it.
+
+    `--json` prints it, so its field names must not change.
+    """
 
     kind: Literal["crash", "hang"]
     category: Category
@@ -48,10 +53,10 @@ class LogCrash(msgspec.Struct, kw_only=True, dict=True):
     tensor_parallel_size: int | None = None
     dtype: str | None = None
     requests: list[LogRequest] = []
-    echoes: list[str] = []
+    echoes: list[str] = []  # secondary errors
     notes: list[str] = []
 
     @functools.cached_property
     def prompts(self) -> dict[str, str]:
-        """By request id. This is no field, so that encoding a crash never leaks a prompt."""
+        """Prompts by request id. This is not a field, so encoding a crash never leaks a prompt."""
         return {}

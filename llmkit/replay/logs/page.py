@@ -1,9 +1,9 @@
-"""A piece of a log, searched as one string, so that most lines are never looked at."""
+"""Searches a chunk of a log as one string, so that most lines never have to be parsed."""
 
 import re
 from collections.abc import Iterable, Iterator
 
-from llmkit.replay.logs.record import COLOUR, LogLine, Moment, parse
+from llmkit.replay.logs.record import COLOUR, LogLine, Timestamp, parse
 from llmkit.replay.logs.wrapping import unwrap
 
 _LOOK_BACK = 200  # lines
@@ -11,22 +11,28 @@ _LINE_END = re.compile(r"\r{1,2}\n")  # a terminal inside a terminal doubles the
 
 
 class Page:
+    """A chunk of a log, with colour codes removed and wrapped lines joined.
+
+    Lines are addressed by the offset in `text` at which they start.
+    """
+
     def __init__(self, text: str, first_line: int, earlier: "Page | None") -> None:
         self.line_count = text.count("\n")
         if "\r" in text:
             text = _LINE_END.sub("\n", text)
         self._first_line = first_line
-        # Wrapping counted the colour codes if a program did it, and did not if a terminal did.
+        # A program that wraps lines counts colour codes in the width, and a terminal does not. Try
+        # both, and keep the one that joins more lines.
         readings = [COLOUR.sub("", text), text] if "\x1b" in text else [text]
         text, self._origins = min(map(unwrap, readings), key=lambda whole: len(whole[1]))
         self.text = COLOUR.sub("", text) if "\x1b" in text else text
-        self._counted = (0, 0)  # a position, and the lines before it
+        self._counted = (0, 0)  # the last offset that was numbered, and the lines before it
         self._earlier = earlier
         if earlier:
             earlier._earlier = None  # or every page would stay in memory
 
     def find(self, words: Iterable[str]) -> list[int]:
-        """Where each line that holds one of the words begins."""
+        """Return the start of each line that contains one of the words."""
         text, starts = self.text, set()
         for word in words:
             at = text.find(word)
@@ -43,7 +49,7 @@ class Page:
         return len(self.text) if end < 0 else end
 
     def number(self, start: int) -> int:
-        """The line's number in the file. Lines are asked for in order."""
+        """Return a line's number in the file. Calls must come in the order of the lines."""
         at, lines = self._counted
         self._counted = (start, lines + self.text.count("\n", at, start))
         return self._first_line + self._origins[self._counted[1]]
@@ -53,7 +59,7 @@ class Page:
         return parse(line.rstrip("\r").rpartition("\r")[2])  # a progress bar may come first
 
     def before(self, start: int) -> Iterator[LogLine]:
-        """The lines above, nearest first."""
+        """Yield the preceding lines, nearest first."""
         page = self
         for _ in range(_LOOK_BACK):
             if not start and page._earlier:
@@ -64,11 +70,13 @@ class Page:
             start = page.start_of(start - 1)
             yield page.record(start)
 
-    def last_moment(self, start: int) -> Moment:
-        return next((record.moment for record in self.before(start) if record.own_time), Moment())
+    def last_timestamp(self, start: int) -> Timestamp:
+        return next(
+            (record.timestamp for record in self.before(start) if record.own_time), Timestamp()
+        )
 
     def continued(self, start: int, until: str) -> str:
-        """A message with the lines that continue it, such as Docker's 16 KiB parts."""
+        """Return a message joined with its continuation lines, such as Docker's 16 KiB parts."""
         first = self.record(start)
         parts, others = [first.message], 0
         while until not in "".join(parts[-2:]) and others < 20:

@@ -12,23 +12,23 @@ from llmkit.replay.logs.crash import LogCrash
 from llmkit.replay.logs.error_patterns import (
     KEYWORDS,
     STALL,
-    Depth,
     ErrorMatch,
     ErrorPattern,
+    Specificity,
     recognise,
 )
-from llmkit.replay.logs.evidence import Event, Evidence, ServerSetting
+from llmkit.replay.logs.evidence import Event, Evidence, LoggedConfig
 from llmkit.replay.logs.page import Page
 from llmkit.replay.logs.record import STAMP, LogLine
 from llmkit.replay.logs.secrets import Secrets
-from llmkit.replay.logs.source import CutShort, read_pieces
+from llmkit.replay.logs.source import ReadStopped, read_chunks
 from llmkit.replay.logs.step import STEP_END, find_prompts, read_step
 
-MOST_CRASHES = 1000
-_MOST_NOTABLE_LINES = 5_000_000
+MAX_CRASHES = 1000
+_MAX_KEYWORD_LINES = 5_000_000
 _LONGEST_MESSAGE = 4000
 _RECENT_TEXT = 2**24  # characters before a step in which its prompts are looked for
-_MOST_PROCESSES = 4096
+_MAX_PROCESSES = 4096
 
 _KEYWORDS = (
     *KEYWORDS,
@@ -55,7 +55,8 @@ _WORKER = re.compile(r"(?:PP(\d{1,4})\w*?)?(?:TP|rank=)(\d{1,6})|PP(\d{1,4})")
 _NAMED_RANK = re.compile(r"(?:VllmWorker-|\bRank )(\d{1,6})")
 _NAMED_PID = re.compile(r"(?:\bpid[ =]|Killed process |\[(?=\d+\]: segfault))(\d+)")
 
-# An exception that these log has ended a step. Others belong to one request, or are handled.
+# An exception from these loggers has ended a step. Other exceptions affect only one request, or are
+# handled.
 _ENGINE_LOGGERS = re.compile(
     r"(?:core|engine|async_llm|async_llm_engine|worker_base|multiproc_\w+|ray_\w+)\.py"
 )
@@ -70,9 +71,9 @@ def read_log(path: Path) -> list[LogCrash]:
     """Every crash in a vLLM server's log, in order. Raises DumpError if there is none."""
     reader, cut = _Reader(), ""
     try:
-        for text in read_pieces(path):
+        for text in read_chunks(path):
             reader.read(text)
-    except CutShort as error:
+    except ReadStopped as error:
         cut = f"was read only up to line {reader.next_line:,}, because {error}."
     reader.close_crash()
     if reader.crashes:
@@ -89,14 +90,16 @@ def read_log(path: Path) -> list[LogCrash]:
 
 
 class _Reader:
+    """Parses a log chunk by chunk, and starts a new crash at each restart of the server."""
+
     def __init__(self) -> None:
         self.crashes: list[LogCrash] = []
         self.is_vllm = False
         self.next_line = 1
-        self._notable = 0
+        self._keyword_lines = 0
         self._page: Page | None = None
         self._evidence = Evidence()
-        self._setting = ServerSetting()
+        self._config = LoggedConfig()
         self._secrets = Secrets()
         self._ranks: dict[str, int] = {}  # by pid
         self._recent: collections.deque[str] = collections.deque()
@@ -109,34 +112,38 @@ class _Reader:
             self._recent.popleft()
         starts = page.find(_KEYWORDS)
         for previous, start in itertools.pairwise([0, *starts]):
-            self._look_for_life(page, previous, start)
+            self._note_activity(page, previous, start)
             self._read_line(page, start)
-            if len(self.crashes) >= MOST_CRASHES:
+            if len(self.crashes) >= MAX_CRASHES:
                 self._evidence, self.next_line = Evidence(), page.number(start)
-                raise CutShort(f"it has more than {MOST_CRASHES:,} crashes")
-        self._look_for_life(page, starts[-1] if starts else 0, len(page.text))
+                raise ReadStopped(f"it has more than {MAX_CRASHES:,} crashes")
+        self._note_activity(page, starts[-1] if starts else 0, len(page.text))
         self.next_line += page.line_count
-        self._notable += len(starts)
-        if self._notable > _MOST_NOTABLE_LINES:
-            raise CutShort(f"it has more than {_MOST_NOTABLE_LINES:,} lines of errors")
+        self._keyword_lines += len(starts)
+        if self._keyword_lines > _MAX_KEYWORD_LINES:
+            raise ReadStopped(f"it has more than {_MAX_KEYWORD_LINES:,} lines of errors")
 
     def close_crash(self) -> None:
+        """Finish the current crash, if the evidence shows one, and start collecting the next."""
         evidence, self._evidence = self._evidence, Evidence()
-        crash = evidence.conclude(self._setting, self._secrets)
+        crash = evidence.conclude(self._config, self._secrets)
         if crash and (self.is_vllm or evidence.fatal or crash.category != "exception"):
             self.crashes.append(crash)
 
-    def _look_for_life(self, page: Page, start: int, end: int) -> None:
-        """Of the routine lines between two notable ones, only the last of each kind matters."""
+    def _note_activity(self, page: Page, start: int, end: int) -> None:
+        """Look between two keyword lines for signs that the server was still working.
+
+        Only the last successful response and the last statistics line with work in it matter.
+        """
         if page.text.rfind('" 200', start, end) >= 0:
             self._evidence.note_answer()
         while (end := page.text.rfind("Avg prompt throughput", start, end)) >= 0:
             work = _WORK.search(page.text, end, end + 200)
             if work and (work[1], work[2]) != ("0.0", "0.0"):
-                moment = page.record(page.start_of(end)).moment
-                if self._evidence.outlived_by(moment):
+                timestamp = page.record(page.start_of(end)).timestamp
+                if self._evidence.outlived_by(timestamp):
                     self.close_crash()
-                self._evidence.note_work(moment, unfinished=work[3] != "0")
+                self._evidence.note_work(timestamp, unfinished=work[3] != "0")
                 return
 
     def _read_line(self, page: Page, start: int) -> None:
@@ -149,16 +156,18 @@ class _Reader:
             if engine[1].startswith("Initializing"):
                 self._restart(None)
             else:
-                self._close_if_over(ErrorPattern("exception", Depth.ERROR), record)
-            self._setting = _read_setting(engine[2], page.continued(start, "quantization="))
+                self._close_if_over(ErrorPattern("exception", Specificity.ERROR), record)
+            self._config = _read_logged_config(engine[2], page.continued(start, "quantization="))
         elif _STEP.match(message):
             self._read_step(page, start, record)
         elif stall := STALL.match(message):
-            sign = ErrorPattern("hang", Depth.STALL, fatal=False)
-            self._add(page, start, record, ErrorMatch(sign, stall[0] + "s"), waited=int(stall[1]))
+            pattern = ErrorPattern("hang", Specificity.STALL, fatal=False)
+            self._add(
+                page, start, record, ErrorMatch(pattern, stall[0] + "s"), waited=int(stall[1])
+            )
         elif message.startswith("Application startup complete"):
             self._evidence.note_ready()
-        elif (own := _OWN_RANK.match(message)) and len(self._ranks) < _MOST_PROCESSES:
+        elif (own := _OWN_RANK.match(message)) and len(self._ranks) < _MAX_PROCESSES:
             self._ranks[record.process[1]] = int(own[1])
         elif not record.routine and (finding := recognise(message)):
             waited = _WAITED.search(message)
@@ -169,23 +178,23 @@ class _Reader:
 
     def _restart(self, version: str | None) -> None:
         if not self._evidence.fatal and not version:
-            self._evidence = Evidence()  # the same start has only got further
+            self._evidence = Evidence()  # this is a later phase of the same start, not a restart
         self.close_crash()
         self._ranks.clear()
         if version:
-            self._setting = ServerSetting(version)
+            self._config = LoggedConfig(version)
 
-    def _close_if_over(self, sign: ErrorPattern, record: LogLine) -> None:
-        if self._evidence.is_over_by(sign, record.moment):
+    def _close_if_over(self, pattern: ErrorPattern, record: LogLine) -> None:
+        if self._evidence.ended_before(pattern, record.timestamp):
             self.close_crash()
 
     def _read_step(self, page: Page, start: int, record: LogLine) -> None:
-        sign = ErrorPattern("unknown", Depth.AFTERMATH, noticed=True)
+        pattern = ErrorPattern("unknown", Specificity.AFTERMATH, engine_died=True)
         self._add(
-            page, start, record, ErrorMatch(sign, "Dumping scheduler output for model execution")
+            page, start, record, ErrorMatch(pattern, "Dumping scheduler output for model execution")
         )
         evidence = self._evidence
-        if evidence.step_notes is None:  # with several engines, the first to fail
+        if evidence.step_notes is None:  # with several engines, keep the first step that failed
             requests, evidence.step_notes = read_step(page.continued(start, STEP_END))
             evidence.requests = [replace(r, id=self._secrets.hide(r.id)) for r in requests]
             evidence.prompts = find_prompts(self._recent, evidence.requests)
@@ -194,37 +203,37 @@ class _Reader:
     def _add(
         self, page: Page, start: int, record: LogLine, finding: ErrorMatch, waited: float = 0
     ) -> None:
-        sign, frame, can_be_last = finding.sign, None, True
+        pattern, frame, fatal_if_last = finding.pattern, None, True
         by_request = bool(_REQUEST_LOGGERS.search(record.logger))
-        if finding.raised and sign.depth == Depth.ERROR:
-            if by_request and sign.category == "exception":
+        if finding.raised and pattern.specificity == Specificity.ERROR:
+            if by_request and pattern.category == "exception":
                 return
             frame, handled = _read_traceback(page, start, record)
-            if handled and sign.category == "exception":
+            if handled and pattern.category == "exception":
                 return
-            can_be_last = not record.level
+            fatal_if_last = not record.level
             in_engine = _ENGINE_LOGGERS.fullmatch(record.logger)
-            if by_request or (sign.category == "exception" and not in_engine):
-                sign = sign._replace(fatal=False)
-        elif by_request and sign.depth == Depth.ERROR and not sign.noticed:
+            if by_request or (pattern.category == "exception" and not in_engine):
+                pattern = pattern._replace(fatal=False)
+        elif by_request and pattern.specificity == Specificity.ERROR and not pattern.engine_died:
             return
-        moment = record.moment
-        timed = bool(moment.text)
+        timestamp = record.timestamp
+        timed = bool(timestamp.text)
         if timed:
-            self._close_if_over(sign, record)
-        elif sign.depth > Depth.AFTERMATH:
-            moment = page.last_moment(start)
+            self._close_if_over(pattern, record)
+        elif pattern.specificity > Specificity.AFTERMATH:
+            timestamp = page.last_timestamp(start)
         message = record.message[:_LONGEST_MESSAGE]
         event = Event(
-            sign=sign,
+            pattern=pattern,
             text=finding.text,
             line=page.number(start),
-            moment=moment,
+            timestamp=timestamp,
             timed=timed,
-            rank=None if sign.category == "hang" else self._rank_in(page, record, message),
+            rank=None if pattern.category == "hang" else self._rank_in(page, record, message),
             frame=frame,
             waited=waited,
-            can_be_last=can_be_last,
+            fatal_if_last=fatal_if_last,
         )
         self._evidence.add(event)
 
@@ -247,15 +256,15 @@ class _Reader:
             return self._ranks.get(pid) if pid else None
         if worker[3]:
             return int(worker[3])
-        stage, shards = int(worker[1] or 0), self._setting.tensor_parallel_size
+        stage, shards = int(worker[1] or 0), self._config.tensor_parallel_size
         if stage and not shards:
             return self._ranks.get(pid)
         return stage * (shards or 0) + int(worker[2])
 
 
-def _read_setting(version: str, config: str) -> ServerSetting:
+def _read_logged_config(version: str, config: str) -> LoggedConfig:
     model, ranks, dtype = (pattern.search(config) for pattern in (_MODEL, _RANKS, _DTYPE))
-    return ServerSetting(
+    return LoggedConfig(
         version,
         model[1] if model else None,
         int(ranks[1]) if ranks else None,
@@ -264,7 +273,7 @@ def _read_setting(version: str, config: str) -> ServerSetting:
 
 
 def _read_traceback(page: Page, start: int, last: LogLine) -> tuple[str | None, bool]:
-    """The innermost frame, and whether the process caught the exception and went on."""
+    """Return the innermost frame, and whether the process caught the exception and continued."""
     writer, frame, at_top = (last.process, last.torch_rank, last.logger), None, False
     for record in page.before(start):
         if record.logger != last.logger and not at_top:

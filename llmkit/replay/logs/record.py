@@ -1,4 +1,4 @@
-"""Splits one line into its message and what collectors, processes and loggers put before it."""
+"""Splits a log line into its message and the prefixes of collectors, processes and loggers."""
 
 import contextlib
 import datetime
@@ -12,7 +12,7 @@ _NAMED_DATE = rf"(?:{'|'.join(_MONTHS)}) [ \d]?\d {_CLOCK}"
 _ISO_DATE = rf"\d{{4}}-\d\d-\d\d[T ]{_CLOCK}(?:[.,]\d+)?(?:Z|[+-]\d\d:?\d\d)?"
 _LEVELS = "DEBUG|INFO|WARNING|ERROR|CRITICAL"
 
-# The escape character itself is often lost or spelled out on the way to a file.
+# In a saved log, the escape character itself is often missing or written out as text.
 COLOUR = re.compile(r"\x1b\[[0-?]{0,40}[ -/]?[@-~]|\x1b\][^\x07\x1b\n]{0,200}(?:\x07|\x1b\\)")
 _SPELLED_COLOUR = re.compile(r"(?:\^\[|#033|\\x1b|\\033|[␛\ufffd])?\[\d{1,2}(?:;\d{1,3}){0,4}m")
 
@@ -31,11 +31,14 @@ _TORCH_TIME = re.compile(rf"\[[EF](\d?\d)(\d\d) ({_CLOCK})")
 _OUTER_TIME = re.compile(rf"\d{{4}}-(\d\d-\d\d)[T ]({_CLOCK})|(\w{{3}}) ([ \d]?\d) ({_CLOCK})")
 _PROCESS = re.compile(r"\(((?:[\w.:=-]+ ){0,3})pid=(\d+)")
 _TORCH_RANK = re.compile(r"\[rank(\d{1,6})\]:")
-_HEAD = 400  # characters in which the prefixes must end
+_HEAD = 400  # the prefixes must end within this many characters
 
 
-class Moment(NamedTuple):
-    """Times as `MM-DD HH:MM:SS`. A collector's zone may differ, so the clocks are never mixed."""
+class Timestamp(NamedTuple):
+    """The times that the logger and the log collector gave a line, as `MM-DD HH:MM:SS`.
+
+    The two may use different time zones, so one is never subtracted from the other.
+    """
 
     own: str | None = None
     collected: str | None = None
@@ -44,7 +47,7 @@ class Moment(NamedTuple):
     def text(self) -> str | None:
         return self.own or self.collected
 
-    def since(self, earlier: "Moment") -> float | None:
+    def since(self, earlier: "Timestamp") -> float | None:
         for end, start in zip(self, earlier, strict=True):
             if end and start:
                 with contextlib.suppress(ValueError):
@@ -60,6 +63,8 @@ def _seconds_between(start: str, end: str) -> float:
 
 
 class LogLine(NamedTuple):
+    """One parsed line of a log."""
+
     head: str  # all that comes before the message
     message: str
     level: str = ""
@@ -68,17 +73,18 @@ class LogLine(NamedTuple):
 
     @property
     def routine(self) -> bool:
+        """Whether the line has a log level below ERROR."""
         return self.level not in ("", "ERROR", "CRITICAL")
 
     @property
-    def moment(self) -> Moment:
+    def timestamp(self) -> Timestamp:
         found = _OUTER_TIME.search(self.head)
         if found and found[1]:
-            return Moment(self.own_time, f"{found[1]} {found[2]}")
+            return Timestamp(self.own_time, f"{found[1]} {found[2]}")
         if found and found[3] in _MONTHS:
             date = f"{_MONTHS.index(found[3]) + 1:02}-{int(found[4]):02}"
-            return Moment(self.own_time, f"{date} {found[5]}")
-        return Moment(self.own_time)
+            return Timestamp(self.own_time, f"{date} {found[5]}")
+        return Timestamp(self.own_time)
 
     @property
     def process(self) -> tuple[str, str]:
@@ -109,7 +115,7 @@ def parse(line: str) -> LogLine:
 
 
 def _from_json(line: str) -> str:
-    """A line of Docker's json-file driver, or of `journalctl -o json`."""
+    """Convert a line of Docker's json-file driver, or of `journalctl -o json`, to plain text."""
     with contextlib.suppress(ValueError, RecursionError):
         entry = json.loads(line)
         if isinstance(text := entry.get("log", entry.get("MESSAGE")), str):

@@ -2,13 +2,14 @@
 
 import re
 
-from llmkit.util.secrecy import KNOWN_SHAPE, SURE_NAME, URL_LOGIN
+from llmkit.util.secrecy import CERTAIN_SECRET_NAME, KNOWN_SHAPE, URL_LOGIN
 
 _HIDDEN = "(hidden)"
-_MOST_KNOWN = 64
+_MAX_KNOWN_SECRETS = 64
 _VALUE = r"""\[[^\]]*\]?|'[^']*'?|"[^"]*"?|[^\s,)}]+"""
 _SETTING = re.compile(
-    rf"""(?i)({SURE_NAME}['"]?\s?[=:]\s?|--{SURE_NAME} |\btoken=|\bbearer |authorization: \w+ )"""
+    rf"""(?i)({CERTAIN_SECRET_NAME}['"]?\s?[=:]\s?|--{CERTAIN_SECRET_NAME} """
+    r"""|\btoken=|\bbearer |authorization: \w+ )"""
     f"({_VALUE})"
 )
 _URL_QUERY = r"""(?<=\w\?)\w+=[^\s'"]+"""
@@ -19,15 +20,16 @@ _USER_TEXT = re.compile(
 
 
 class Secrets:
-    """Hides secrets by their names and shapes, and by the values that the server started with."""
+    """Hides secrets that it recognises by name, by format, or from the server's arguments."""
 
     def __init__(self) -> None:
         self._known: set[str] = set()
 
     def learn(self, arguments: str) -> None:
+        """Remember the secret values in the server's logged arguments."""
         for found in _SETTING.finditer(arguments):
             for value in re.findall(r"""[^\s'",\[\]]{6,}""", found[2]):
-                if len(self._known) < _MOST_KNOWN:
+                if len(self._known) < _MAX_KNOWN_SECRETS:
                     self._known.add(value)
 
     def hide(self, text: str) -> str:
@@ -37,5 +39,6 @@ class Secrets:
         return text
 
     def quote(self, message: str, longest: int = 600) -> str:
+        """Return the message without secrets or users' text, cut to `longest` characters."""
         text = self.hide(_USER_TEXT.sub(rf"\1{_HIDDEN}", message))
         return text if len(text) <= longest else f"{text[: longest - 3]}..."

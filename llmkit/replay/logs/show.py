@@ -11,11 +11,11 @@ _KERNEL_LOG = "Read the kernel's log for that minute (dmesg -T): look for Xid an
 _STACKS = "When it hangs again, take each worker's stack: py-spy dump --native --pid PID"
 _COLLECTIVE = "Check the machine, and a collective across its ranks: llmkit doctor"
 
-# What it means, then what to try.
+# For each category: an explanation, followed by the steps to try.
 _ADVICE: dict[Category, tuple[str, ...]] = {
     "illegal-access": (
         "A GPU kernel used memory that is not its own. That is usually a bug in the kernel, and "
-        "the error surfaces later, so the stack may be an innocent call's.",
+        "the error surfaces later, so the stack may show an unrelated call.",
         _EAGER,
         "If it is always the same GPU, suspect the device.",
     ),
@@ -35,7 +35,7 @@ _ADVICE: dict[Category, tuple[str, ...]] = {
         "See whether another process uses the GPU: nvidia-smi",
     ),
     "host-memory": (
-        "The machine or the container ran out of main memory; the GPU's is not the matter.",
+        "The machine or the container ran out of main memory, not GPU memory.",
         "Raise the memory limit, or shrink what vLLM keeps there: swap space, offload, caches.",
     ),
     "cache-too-small": (
@@ -43,7 +43,7 @@ _ADVICE: dict[Category, tuple[str, ...]] = {
         "Lower --max-model-len, free the GPU, or fit --gpu-memory-utilization to what is free.",
     ),
     "shared-memory": (
-        "Shared memory could not be had: /dev/shm is most likely too small or full.",
+        "Shared memory could not be allocated: /dev/shm is most likely too small or full.",
         "Docker: run with --shm-size 8g or --ipc=host.",
         "Kubernetes: mount an emptyDir with medium Memory at /dev/shm.",
     ),
@@ -85,7 +85,7 @@ _ADVICE: dict[Category, tuple[str, ...]] = {
         "Read the traceback that ends at that line, and search vLLM's issues for its last frame.",
     ),
     "unknown": (
-        "The engine died, but this log has only the echoes of the first error.",
+        "The engine died, but this log has only secondary errors, not the first one.",
         "Save more of the log: its earlier lines, its stderr, and the other nodes'.",
     ),
 }
@@ -133,7 +133,7 @@ def _show_facts(display: Display, crash: LogCrash) -> None:
     for fact in filter(None, facts):
         display.line(f"  {fact}")
     if crash.echoes:
-        display.heading("Its echoes")
+        display.heading("Secondary errors")
         display.bullets(crash.echoes)
 
 

@@ -1,4 +1,4 @@
-"""Turns a file or a pipe into pieces of text of bounded size."""
+"""Reads a file or a pipe as chunks of text of bounded size."""
 
 import codecs
 import gzip
@@ -13,19 +13,19 @@ from llmkit.util.text import encoding_of
 
 READ_SIZE = 2**18
 LONGEST_LINE = 2**22  # characters; a step of 1,024 long requests fits
-MOST_UNPACKED = 2**31
-_MOST_RATIO, _ANY_RATIO_BELOW = 600, 2**26  # gzip's best is 1,032; one line repeated gives 350
+MAX_UNPACKED_BYTES = 2**31
+_MAX_RATIO, _ANY_RATIO_BELOW = 600, 2**26  # gzip's best is 1,032; one line repeated gives 350
 
-_OTHER_PACKINGS = {b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zXZ": "xz", b"BZh9": "bzip2"}
+_OTHER_COMPRESSORS = {b"\x28\xb5\x2f\xfd": "zstd", b"\xfd7zXZ": "xz", b"BZh9": "bzip2"}
 _NOT_TEXT = re.compile("[\x00-\x06\x0e-\x1a\x1c-\x1f\ufffd]")
 
 
-class CutShort(Exception):
-    """The rest of the log cannot be read. What came before it still counts."""
+class ReadStopped(Exception):
+    """The rest of the log cannot be read. The part that was already read is still reported."""
 
 
-class _Rewound:
-    """A stream whose first bytes have been looked at, since a pipe cannot seek."""
+class _PeekedStream:
+    """A stream whose first bytes are available as `head`, even if it is a pipe that cannot seek."""
 
     def __init__(self, file: io.BufferedIOBase) -> None:
         self._file = file
@@ -42,8 +42,8 @@ class _Rewound:
         raise io.UnsupportedOperation
 
 
-def read_pieces(path: Path) -> Iterator[str]:
-    """Each piece is whole lines, and keeps a record together with the lines that continue it."""
+def read_chunks(path: Path) -> Iterator[str]:
+    """Yield chunks of whole lines, keeping each log record with its continuation lines."""
     held, skipping = "", False
     try:
         for text in _decode(path):
@@ -59,14 +59,14 @@ def read_pieces(path: Path) -> Iterator[str]:
             if cut:
                 yield held[:cut]
                 held = held[cut:]
-    except CutShort:
+    except ReadStopped:
         yield held
         raise
     yield held
 
 
 def _last_record(text: str) -> int:
-    """Where to cut, leaving enough on each side to tell whether its lines are wrapped."""
+    """Return where to end a chunk, leaving enough text on each side to detect wrapped lines."""
     first, last = READ_SIZE // 4, max(len(text) - READ_SIZE // 4, 0)
     level = max(text.rfind("INFO ", first, last), text.rfind("ERROR ", first, last), 0)
     return text.rfind("\n", 0, level) + 1
@@ -89,7 +89,7 @@ def _decode(path: Path) -> Iterator[str]:
 def _read(path: Path) -> Iterator[bytes]:
     try:
         with path.open("rb") as file:
-            source = _Rewound(file)
+            source = _PeekedStream(file)
             if source.head.startswith(b"\x1f\x8b"):
                 yield from _unpack(source)
             else:
@@ -98,27 +98,27 @@ def _read(path: Path) -> Iterator[bytes]:
         raise DumpError(f"{path} cannot be read: {error.strerror}.") from error
 
 
-def _unpack(source: _Rewound) -> Iterator[bytes]:
+def _unpack(source: _PeekedStream) -> Iterator[bytes]:
     total, held = 0, b""
     with gzip.GzipFile(fileobj=source, mode="rb") as file:
         try:
             while data := file.read1(READ_SIZE):  # read() would lose what came before a fault
                 total, held = total + len(data), held + data
-                if total > MOST_UNPACKED:
-                    raise CutShort(f"it unpacks to more than {MOST_UNPACKED >> 30} GiB")
-                if total > max(_ANY_RATIO_BELOW, _MOST_RATIO * source.position):
-                    raise CutShort(f"it unpacks to more than {_MOST_RATIO} times its size")
+                if total > MAX_UNPACKED_BYTES:
+                    raise ReadStopped(f"it unpacks to more than {MAX_UNPACKED_BYTES >> 30} GiB")
+                if total > max(_ANY_RATIO_BELOW, _MAX_RATIO * source.position):
+                    raise ReadStopped(f"it unpacks to more than {_MAX_RATIO} times its size")
                 if len(held) >= READ_SIZE:
                     yield held
                     held = b""
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             yield held
-            raise CutShort("its gzip data is truncated or damaged") from error
+            raise ReadStopped("its gzip data is truncated or damaged") from error
     yield held
 
 
 def _require_text(path: Path, head: bytes, sample: str) -> None:
-    for magic, tool in _OTHER_PACKINGS.items():
+    for magic, tool in _OTHER_COMPRESSORS.items():
         if head.startswith(magic):
             raise DumpError(f"{path} is packed with {tool}. Unpack it first: {tool} -d")
     if len(_NOT_TEXT.findall(sample)) > len(sample) / 4:

@@ -27,7 +27,7 @@ _QUOTED = re.compile(r"""(['"])((?:\\.|(?!\1)[^\\])*)""")
 
 
 def read_step(text: str) -> tuple[list[LogRequest], list[str]]:
-    """The step's requests, and notes on whatever is missing from it."""
+    """Return the step's requests, and notes on whatever is missing from the logged text."""
     text = "".join(_DOCKER_TIME.sub("", text).split())  # wrapping adds and drops spaces
     contexts, prompt_lengths = _read_contexts(text)
     scheduled = _read_scheduled(text)
@@ -47,8 +47,10 @@ def read_step(text: str) -> tuple[list[LogRequest], list[str]]:
         if name not in scheduled
     ]
     note = "The logged step is cut short or altered, so requests may be missing."
-    if guessed := len(contexts.keys() - scheduled.keys()):
-        note += f" The scheduled tokens of {guessed} are a guess: the rest of a new prompt, or 1."
+    if estimated := len(contexts.keys() - scheduled.keys()):
+        note += (
+            f" The scheduled tokens of {estimated} are estimates: the rest of a new prompt, or 1."
+        )
     return requests, [note]
 
 
@@ -81,7 +83,7 @@ def _read_scheduled(text: str) -> dict[str, int]:
 
 
 def find_prompts(texts: Iterable[str], requests: Iterable[LogRequest]) -> dict[str, str]:
-    """The prompts that vLLM's request log has for these requests, still escaped as it has them."""
+    """Return these requests' prompts from vLLM's request log, with their escapes unchanged."""
     names = [request.id for request in requests]
     # Newer engines add a suffix to the id under which the request was logged.
     owners = {name.rpartition("-")[0]: name for name in names} | {name: name for name in names}

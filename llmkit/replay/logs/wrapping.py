@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from llmkit.replay.logs.record import COLOUR, PREFIX, STAMP, parse
 
 _NARROWEST, _WIDEST_BY_WORD = 40, 1000
-_SHORTEST_MEAN = 8  # of the lines' lengths; below it, this is no log worth splitting
-_INDENT = 6  # of a traceback's source line, with the space after the prefix
+_SHORTEST_MEAN = 8  # text with a shorter mean line length is not a wrapped log
+_INDENT = 6  # the indent of a traceback's source line, with the space after the prefix
 _LONG_WORD = 16
 _SAMPLE = 100
 _BARE_START = re.compile(
@@ -19,7 +19,7 @@ _EXCEPTION_START = re.compile(r"[\w.]+(?:Error|Exception)\b|\S+\.cuh?:\d|  ")
 
 
 def unwrap(text: str) -> tuple[str, Sequence[int]]:
-    """The text with whole lines, and the index of the line at which each of them began."""
+    """Return the text with wrapped lines joined, and the original index of each resulting line."""
     unchanged = text, range(text.count("\n") + 1)
     if len(text) < _SHORTEST_MEAN * len(unchanged[1]):
         return unchanged
@@ -30,9 +30,9 @@ def unwrap(text: str) -> tuple[str, Sequence[int]]:
     pairs = itertools.pairwise(lines)
     full = itertools.islice((pair for pair in pairs if len(pair[0]) > width - _LONG_WORD), _SAMPLE)
     broken = [line for line, after in full if not _begins(after) and after[:2] != "  "]
-    # Only a break by column fills the line every time, and falls inside words.
+    # Only wrapping by column fills every line completely, and breaks inside words.
     exact = [line for line in broken if len(line) == width and not line.endswith(" ")]
-    kinds = set(broken)  # a prefix that happens to fill the line repeats
+    kinds = set(broken)  # distinct lines only: a repeated prefix may fill a line by chance
     filled = sum(len(line) >= width - 1 for line in kinds)
     if len(exact) >= 2 and filled >= 0.75 * len(kinds):
         return _join(lines, width, by_word=False)
@@ -53,23 +53,29 @@ def _begins(line: str) -> bool:
 def _join(lines: list[str], width: int, *, by_word: bool) -> tuple[str, list[int]]:
     groups, starts = [[lines[0]]], [0]
     for index, (before, line) in enumerate(itertools.pairwise(lines), 1):
-        glue = _word_glue(before, line, width) if by_word else _column_glue(before, width)
-        if glue is None and before.endswith("]") and line.lstrip().startswith(("File", "raise")):
-            glue = " " if len(before) + _INDENT + len("raise") >= width else None
-        if glue is not None and _continues(groups[-1], line, by_word):
-            groups[-1].append(glue + line)
+        separator = (
+            _word_separator(before, line, width) if by_word else _column_separator(before, width)
+        )
+        if (
+            separator is None
+            and before.endswith("]")
+            and line.lstrip().startswith(("File", "raise"))
+        ):
+            separator = " " if len(before) + _INDENT + len("raise") >= width else None
+        if separator is not None and _continues(groups[-1], line, by_word):
+            groups[-1].append(separator + line)
         else:
             groups.append([line])
             starts.append(index)
     return "\n".join("".join(group) for group in groups), starts
 
 
-def _column_glue(before: str, width: int) -> str | None:
+def _column_separator(before: str, width: int) -> str | None:
     # A copy from a terminal drops the space in the last column.
     return {0: "", 1: " "}.get(width - len(before))
 
 
-def _word_glue(before: str, line: str, width: int) -> str | None:
+def _word_separator(before: str, line: str, width: int) -> str | None:
     word = line.partition(" ")[0]
     if len(before) + 1 + len(word) < width:
         return None

@@ -1,4 +1,4 @@
-"""Opens a file of records, and reads those that are JSON or plain lines."""
+"""Opens a file of records, and parses it if it is JSON or plain text."""
 
 import codecs
 import gzip
@@ -83,7 +83,7 @@ def read_records(
 
 
 def _open_text(path: Path, raw: io.BufferedReader) -> IO[str]:
-    """Line ends are kept as they are, since a quoted cell may hold them."""
+    """Open the file as text. Line ends are not translated, since a quoted cell may hold them."""
     data: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
     start = data.peek(4)[:4]
     if start in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1"):
@@ -111,7 +111,7 @@ def _single_lines(
 def _json_values(
     path: Path, buffer: str, read: Callable[[int], str], text_field: str | None
 ) -> Iterator[Record | RecordError]:
-    """The items of an array, or objects that span lines. Nothing can follow a bad one."""
+    """Yield the items of a JSON array, or multi-line objects. A syntax error ends the file."""
     decoder, position, line, is_open = json.JSONDecoder(strict=False), 0, 1, False
     while True:
         gap = _BETWEEN_VALUES.match(buffer, position)

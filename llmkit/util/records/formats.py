@@ -9,8 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from llmkit.util.records.record import PADDING, Warn, plain_name
-from llmkit.util.records.tables import MOST_TITLE_ROWS, Header, read_header
+from llmkit.util.records.record import PADDING, Warn, normalize_name
+from llmkit.util.records.tables import MAX_TITLE_ROWS, Header, read_header
 
 _OPENS_OBJECT = re.compile(r'(\[\s*)?\{\s*"')
 _AFTER_VALUE = re.compile(f"[{PADDING},]*")
@@ -20,17 +20,18 @@ _REQUEST_KEYS = ("messages", "body")  # a row of JSON may have one of these in p
 def choose_format(
     path: Path, head: str, is_whole: bool, columns: Sequence[str], may_be_text: bool, warn: Warn
 ) -> Literal["json", "table", "text"]:
-    """Decide from the file's ending and `head`, its first characters.
+    """Choose the format from the file's extension and `head`, its first characters.
 
-    The content counts too, since files get the wrong ending. A prompt can look like anything, so
-    a file that may be plain text is taken for something else only if its other lines agree.
+    The content counts too, since files often have the wrong extension. A prompt can look like
+    anything, so a file that may be plain text is read as JSON or a table only if its other lines
+    agree.
     """
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     is_table, is_json = suffix in (".csv", ".tsv"), suffix in (".json", ".jsonl", ".ndjson")
     may_be_text = may_be_text and not (is_table or is_json)
     start = head.lstrip(PADDING)
     lines = io.StringIO(start, newline=None).readlines()
-    top = lines[:MOST_TITLE_ROWS]
+    top = lines[:MAX_TITLE_ROWS]
     json_rows = sum(_is_json_row(line, columns) for line in top) if may_be_text else 0
     is_mostly_json = 2 * json_rows >= sum(bool(line.strip(PADDING)) for line in top)
     opens_object = bool(_OPENS_OBJECT.match(start))
@@ -64,10 +65,10 @@ def may_be_cut(error: Exception, text: str) -> bool:
 
 
 def _is_json_row(line: str, columns: Sequence[str]) -> bool:
-    wanted = set(map(plain_name, (*columns, *_REQUEST_KEYS)))
+    wanted = set(map(normalize_name, (*columns, *_REQUEST_KEYS)))
     with suppress(ValueError, RecursionError):
         value = json.loads(line.strip(PADDING + ",[]"), strict=False)
-        return isinstance(value, dict) and not wanted.isdisjoint(map(plain_name, value))
+        return isinstance(value, dict) and not wanted.isdisjoint(map(normalize_name, value))
     return False
 
 
@@ -79,7 +80,7 @@ def _is_all_json(text: str, is_whole: bool) -> bool:
         try:
             gap = _AFTER_VALUE.match(text, decoder.raw_decode(text, position)[1])
         except (ValueError, RecursionError) as error:
-            # A quote that stays open over several lines is prose, and no string that was cut.
+            # A quote that stays open over several lines is prose, not a truncated JSON string.
             rest = text[getattr(error, "pos", 0) :].rstrip()
             return not is_whole and may_be_cut(error, text) and (len(rest) < 16 or "\n" not in rest)
         assert gap
@@ -97,9 +98,9 @@ def _rows_fit(header: Header, lines: list[str], is_whole: bool, columns: Sequenc
                 widths.append(len(row))
     if not is_whole and not (widths := widths[:-1]):  # the last row may be cut short
         return len(header.names) > 1
-    names = list(map(plain_name, header.names))
+    names = list(map(normalize_name, header.names))
     if header.delimiter == "\t":  # a row may leave out its last, empty cells
-        least = 1 + max(names.index(plain_name(column)) for column in columns)
+        least = 1 + max(names.index(normalize_name(column)) for column in columns)
         fitting = [width for width in widths if width >= least]
     else:
         fitting = [width for width in widths if width == len(names)]

@@ -1,4 +1,4 @@
-"""One row of a user's file, whose values are read as people type them."""
+"""One row of a user's file, with lenient conversion of its values to text and numbers."""
 
 import functools
 import json
@@ -30,31 +30,38 @@ class RecordError(ConfigError):
 
 
 class Record(NamedTuple):
-    """Names are looked up whatever their case and spacing: `Output Tokens` is `output_tokens`."""
+    """One row. Names match in any case and spacing: `Output Tokens` is `output_tokens`."""
 
     path: Path
-    line: int  # where it begins
+    line: int  # the line on which the row begins
     fields: dict[str, Any]  # as the file names them; a table's values are text
 
     def error(self, cause: str) -> RecordError:
         return RecordError(self.path, self.line, cause)
 
     def get(self, name: str) -> Any:
-        """None if it is missing or blank."""
+        """Return a field's value, or None if it is missing or blank."""
         value = self.fields.get(name)
         if value is None:
             found = (
-                each for key, each in self.fields.items() if plain_name(key) == plain_name(name)
+                each
+                for key, each in self.fields.items()
+                if normalize_name(key) == normalize_name(name)
             )
             value = next(found, None)
         return None if isinstance(value, str) and not value.strip(PADDING) else value
 
     def among(self, names: Collection[str]) -> dict[str, Any]:
-        """The values of those of `names` that have one. White space counts: it can be a stop."""
+        """Return the fields among `names` that have a value.
+
+        White space counts as a value, because it can be a stop string.
+        """
         own = {
-            plain_name(key): value for key, value in self.fields.items() if value not in (None, "")
+            normalize_name(key): value
+            for key, value in self.fields.items()
+            if value not in (None, "")
         }
-        return {name: own[plain] for name in names if (plain := plain_name(name)) in own}
+        return {name: own[plain] for name in names if (plain := normalize_name(name)) in own}
 
     def require(self, name: str) -> Any:
         if (value := self.get(name)) is None:
@@ -95,7 +102,7 @@ class Record(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def plain_name(name: str) -> str:
+def normalize_name(name: str) -> str:
     return re.sub(r"[\s_\ufeff-]", "", name).casefold()
 
 

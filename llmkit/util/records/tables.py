@@ -1,4 +1,4 @@
-"""Reads CSV and its kin, as spreadsheets save them."""
+"""Reads CSV and other delimited tables, as spreadsheets save them."""
 
 import csv
 import itertools
@@ -15,10 +15,10 @@ from llmkit.util.records.record import (
     Record,
     RecordError,
     Warn,
-    plain_name,
+    normalize_name,
 )
 
-MOST_TITLE_ROWS = 50
+MAX_TITLE_ROWS = 50
 
 _LONGEST_CELL = 2**26
 _DELIMITERS = ",;\t|"
@@ -30,6 +30,8 @@ _QUOTED = re.compile(r'"((?:[^"]++|"")*+)"')
 
 
 class Header(NamedTuple):
+    """A table's header row."""
+
     delimiter: str
     names: list[str]
     is_padded: bool  # it has spaces around a name, as in `id, prompt`
@@ -41,13 +43,13 @@ class _Cells(NamedTuple):
 
 
 def read_header(line: str, columns: Sequence[str]) -> Header | None:
-    """The header that the line is, if it names all of `columns`."""
-    wanted, found = set(map(plain_name, columns)), []
+    """Parse the line as a header, or return None if it does not name all of `columns`."""
+    wanted, found = set(map(normalize_name, columns)), []
     for delimiter in _NO_DELIMITER + _DELIMITERS:
         with suppress(csv.Error):
             row = next(csv.reader([line.strip("\ufeff\r\n")], delimiter=delimiter), [])
             names = list(map(_as_name, row))
-            if wanted <= set(map(plain_name, names)):
+            if wanted <= set(map(normalize_name, names)):
                 is_padded = any(name != name.strip(PADDING) for name in row)
                 found.append(Header(delimiter, names, is_padded))
     return max(found, key=lambda header: len(header.names), default=None)
@@ -56,11 +58,11 @@ def read_header(line: str, columns: Sequence[str]) -> Header | None:
 def table_rows(
     path: Path, lines: Iterator[str], columns: Sequence[str], warn: Warn
 ) -> Iterator[Record | RecordError]:
-    """Cells are exact, except that unquoted ones are trimmed under a padded header."""
+    """Yield each row, or its error. Under a padded header, unquoted cells are trimmed."""
     header_line, (delimiter, names, is_padded) = _find_header(path, lines, columns, warn)
-    plain = list(map(plain_name, names))
+    plain = list(map(normalize_name, names))
     for name in names:
-        if plain_name(name) and plain.count(plain_name(name)) > 1:
+        if normalize_name(name) and plain.count(normalize_name(name)) > 1:
             raise RecordError(path, header_line, f"two columns are named {name!r}")
     repeats, first_repeat = 0, 0
     for line, row in _split_rows(path, lines, delimiter, header_line + 1):
@@ -75,7 +77,7 @@ def table_rows(
             repeats, first_repeat = repeats + 1, first_repeat or line
         elif _is_totals(trimmed):
             yield RecordError(path, line, "this is a spreadsheet's row of totals; delete it")
-        elif any(cell and not name for cell, name in _past_the_names(trimmed, names)):
+        elif any(cell and not name for cell, name in _cells_with_names(trimmed, names)):
             cause = f"there are more cells than columns; quote a cell that holds {delimiter!r}"
             yield RecordError(path, line, cause)
         else:
@@ -101,7 +103,7 @@ def _find_header(
             return number, header
         if line.strip(PADDING + _DELIMITERS + '"'):
             titles.append(number)
-        if len(titles) >= MOST_TITLE_ROWS:
+        if len(titles) >= MAX_TITLE_ROWS:
             break
     raise RecordError(path, 1, f"no header row has {', '.join(map(repr, columns))}")
 
@@ -171,6 +173,6 @@ def _is_totals(cells: list[str]) -> bool:
     return bool(is_label) and not any(map(_LETTER.search, cells[1:]))
 
 
-def _past_the_names(cells: list[str], names: list[str]) -> Iterator[tuple[str, str]]:
-    """Without the first column, which pandas leaves unnamed for its index."""
+def _cells_with_names(cells: list[str], names: list[str]) -> Iterator[tuple[str, str]]:
+    """Pair cells with column names, except the first, which pandas leaves unnamed for its index."""
     return itertools.zip_longest(cells[1:], names[1:], fillvalue="")

@@ -1,4 +1,4 @@
-"""The cause is found beneath its echoes, and what a server lives through is no crash."""
+"""The root cause is told from secondary errors, and errors that a server survives are ignored."""
 
 import itertools
 
@@ -50,7 +50,7 @@ def test_a_worker_s_error_is_the_cause_of_the_timeout_five_minutes_later(read):
     assert (crash.vllm_version, crash.model) == ("0.11.0", "acme/tiny")
     assert (crash.tensor_parallel_size, crash.dtype) == (2, "bfloat16")
     assert list(map(astuple, crash.requests)) == samples.STEP
-    assert any(samples.RPC_TIMEOUT in echo for echo in crash.echoes)
+    assert any(samples.RPC_TIMEOUT in error for error in crash.echoes)
 
 
 CASES = {
@@ -155,7 +155,7 @@ CASES = {
         1,
         SHM,
     ),
-    "an error carried by its echo": (
+    "an error quoted by a secondary error": (
         death(100, f"RuntimeError: Worker failed with error '{OOM}', please check the stack trace"),
         "device-memory",
         None,
@@ -214,7 +214,7 @@ CASES = {
         1,
         OOM,
     ),
-    "only echoes": (
+    "only secondary errors": (
         say(API, 100, traceback(samples.DEAD), logger="async_llm.py"),
         "unknown",
         None,
@@ -255,7 +255,7 @@ def test_a_hang_names_no_rank_and_counts_from_when_work_stopped(read, log, secon
     assert (crash.kind, crash.rank, crash.seconds_lost) == ("hang", None, seconds)
 
 
-def test_time_lost_runs_over_the_new_year(read):
+def test_time_lost_is_correct_across_the_new_year(read):
     log = worker_error(1, 0, ILLEGAL).replace("05-06 10:00", "12-31 23:58")
     assert read(log + death(0).replace("05-06 10:00", "01-01 00:03"))[0].seconds_lost == 300
 
@@ -276,7 +276,7 @@ def test_time_lost_runs_over_the_new_year(read):
     ],
     ids=itertools.count(),
 )
-def test_what_the_server_lives_through_is_no_crash(read, noise):
+def test_an_error_that_the_server_survives_is_not_a_crash(read, noise):
     with pytest.raises(DumpError, match="has no crash"):
         read(start() + noise)
 

@@ -1,4 +1,4 @@
-"""However a log was saved it reads the same, and whatever a file holds it is read safely."""
+"""A log gives the same result however it was saved, and any file's content is read safely."""
 
 import contextlib
 import gzip
@@ -29,7 +29,7 @@ def reading(crashes):
 
 
 @given(st.booleans(), st.sampled_from(list(COLLECTORS)), st.sampled_from(list(ENCODINGS)))
-def test_decorations_change_nothing(read, coloured, collector, encoding):
+def test_prefixes_and_encodings_do_not_change_the_result(read, coloured, collector, encoding):
     log = COLLECTORS[collector](samples.colour(LOG) if coloured else LOG)
     assert read(ENCODINGS[encoding](log)) == read(LOG)
 
@@ -45,7 +45,7 @@ def test_docker_s_json_file(read):
 
 
 @pytest.mark.parametrize("wrap", [str, samples.wrap_columns(100)], ids=["whole", "wrapped"])
-def test_a_crash_reads_the_same_wherever_a_read_ends(read, monkeypatch, wrap):
+def test_chunk_boundaries_do_not_change_the_result(read, monkeypatch, wrap):
     log = wrap(samples.stats(1) * 40 + LOG + samples.stats(402, 0.0) * 40)
     expected = read(log)
     for size in range(5000, 11000, 97):
@@ -103,15 +103,15 @@ def test_a_limit_or_damage_keeps_the_crashes_before_it(read, monkeypatch):
     packed = gzip.compress((LOG + samples.stats(402, 0.0) * 5000).encode())
     [crash] = read(packed[:-20])
     assert crash.cause == ILLEGAL and "truncated" in crash.notes[-1]
-    monkeypatch.setattr(source, "MOST_UNPACKED", 2**19)
+    monkeypatch.setattr(source, "MAX_UNPACKED_BYTES", 2**19)
     assert "unpacks to more than" in read(packed)[0].notes[-1]
-    monkeypatch.setattr(reader, "MOST_CRASHES", 3)
+    monkeypatch.setattr(reader, "MAX_CRASHES", 3)
     crashes = read(LOG * 5)
     assert len(crashes) == 3 and "more than 3 crashes" in crashes[-1].notes[-1]
 
 
 @given(st.sampled_from([b"", b"\x1f\x8b\x08", b"\xff\xfe", b'{"log": "Error']), st.binary())
-def test_arbitrary_bytes_give_a_reading_or_a_refusal(read, head, rest):
+def test_arbitrary_bytes_are_read_or_refused(read, head, rest):
     with contextlib.suppress(DumpError):
         assert read(head + rest)
 
@@ -120,7 +120,7 @@ SCRAPS = st.sampled_from([b"\n", b"\r", b"9" * 5000, b"99", b",", b"\x1b[", b"\x
 
 
 @given(st.lists(st.tuples(st.integers(0, len(LOG)), st.integers(0, 30), st.binary() | SCRAPS)))
-def test_a_damaged_log_gives_a_reading_or_a_refusal(read, edits):
+def test_a_damaged_log_is_read_or_refused(read, edits):
     log = bytearray(LOG.encode())
     for at, length, replacement in edits:
         log[at : at + length] = replacement

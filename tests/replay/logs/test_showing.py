@@ -64,7 +64,7 @@ def test_secrets_and_text_in_an_error_are_hidden(read, show, words):
     assert "SESAME" not in show(crashes, show_text=True) + repr(crashes)
 
 
-def test_nothing_in_a_log_drives_the_terminal(read, show):
+def test_a_log_cannot_control_the_terminal(read, show):
     evil = "\x1bc\x1b]52;c;\x9b2J\x08\u202e[red]"
     log = PROMPT + illegal_access()
     for word in ("encountered", "acme", "cmpl-b", "diary", "gpu_worker"):

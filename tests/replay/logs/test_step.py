@@ -1,4 +1,4 @@
-"""The failed step is read in each form that vLLM has printed it in."""
+"""The failed step is read in each format that vLLM has printed it in."""
 
 import pytest
 from msgspec.structs import astuple
@@ -20,7 +20,7 @@ LENGTHS_ONLY = (
 
 
 @pytest.mark.parametrize("cached", [ONE_EACH, COLUMNS, LENGTHS_ONLY], ids=["0.9", "0.10", "0.16"])
-def test_each_version_s_form(read, cached):
+def test_the_format_of_each_vllm_version_is_read(read, cached):
     [crash] = read(step(9, cached) + death(9, "KeyError: 3"))
     assert (list(map(astuple, crash.requests)), crash.notes) == (STEP, [])
 
@@ -42,4 +42,4 @@ def test_a_step_cut_anywhere_says_so_and_has_no_wrong_context():
         requests, [note] = read_step(text[:length])
         assert "cut short" in note
         assert {(r.id, r.computed_tokens) for r in requests} <= {row[:2] for row in STEP}
-        assert "guess" in note or set(map(astuple, requests)) <= set(STEP)
+        assert "estimates" in note or set(map(astuple, requests)) <= set(STEP)
