@@ -35,7 +35,7 @@ STREAM_HEAD = (
 
 
 def event(text: str, tokens: int, finish_reason: str | None = None) -> bytes:
-    """One of vLLM's size, framed as a chunk of HTTP."""
+    """Encode a stream event as large as vLLM's, framed as an HTTP chunk."""
     choice = {"index": 0, "delta": {"content": text}, "logprobs": None}
     payload = {
         "id": "chatcmpl-" + "0" * 32,
@@ -49,8 +49,8 @@ def event(text: str, tokens: int, finish_reason: str | None = None) -> bytes:
     return f"{len(data):x}\r\n{data}\r\n".encode() + b"0\r\n\r\n" * bool(finish_reason)
 
 
-class Firehose(asyncio.Protocol):
-    """Writes ready-made events. The tests' mock needs more than a core at this rate."""
+class FastMockServer(asyncio.Protocol):
+    """A mock server that writes prebuilt events. The tests' mock needs over a core at this rate."""
 
     def __init__(self, events: list[bytes], gap: float) -> None:
         self._events, self._gap = events, gap
@@ -84,14 +84,14 @@ def serve(listener: socket.socket, length: int, gap: float) -> None:
 
     async def forever() -> None:
         loop = asyncio.get_running_loop()
-        await loop.create_server(lambda: Firehose(events, gap), sock=listener, backlog=4096)
+        await loop.create_server(lambda: FastMockServer(events, gap), sock=listener, backlog=4096)
         await asyncio.Future()
 
     uvloop.run(forever())
 
 
 def sample(mock_pid: int, samples: list[tuple[float, float, int]], done: threading.Event) -> None:
-    """The time, CPU seconds and resident bytes of this process and its readers."""
+    """Sample the time, CPU seconds and resident bytes of this process and its readers."""
     me = psutil.Process()
     family = [me, *(child for child in me.children() if child.pid != mock_pid)]
     while not done.wait(0.5):

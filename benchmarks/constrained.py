@@ -18,14 +18,16 @@ PERSON = {
     "required": ["name", "age", "role", "about"],
     "additionalProperties": False,
 }
-# It cannot end early, so that both kinds of run compute the same steps.
+# This output cannot end early, so runs with and without the schema compute the same steps.
 PEOPLE = StructuredOutputsParams(json={"type": "array", "items": PERSON, "minItems": 100})
 
 
-def measure(llm: LLM, streams: int, tokens: int, form: StructuredOutputsParams | None) -> float:
-    """Tokens a second."""
+def measure(
+    llm: LLM, streams: int, tokens: int, constraint: StructuredOutputsParams | None
+) -> float:
+    """Generate, and return the tokens per second."""
     params = [
-        SamplingParams(seed=seed, max_tokens=tokens, ignore_eos=True, structured_outputs=form)
+        SamplingParams(seed=seed, max_tokens=tokens, ignore_eos=True, structured_outputs=constraint)
         for seed in range(streams)
     ]
     began = time.perf_counter()
@@ -48,7 +50,7 @@ def main() -> None:
         print(f"Compiling the schema: {1000 * (first - again):.0f} ms")
         for streams in options.streams:
             rounds = [
-                [measure(llm, streams, options.tokens, form) for form in (None, PEOPLE)]
+                [measure(llm, streams, options.tokens, constraint) for constraint in (None, PEOPLE)]
                 for _ in range(options.rounds)
             ]
             free, bound = map(statistics.median, zip(*rounds, strict=True))

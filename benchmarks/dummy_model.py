@@ -13,7 +13,7 @@ _SPACE = "\N{LATIN CAPITAL LETTER G WITH DOT ABOVE}"  # as byte-level tokenizers
 
 
 def write_dummy_model(folder: Path, spec: ModelSpec) -> Path:
-    """Each token is a word of four letters."""
+    """Write the model's files to `folder`. Each token is a word of four letters."""
     folder.mkdir()
     config = {
         "architectures": ["LlamaForCausalLM"],

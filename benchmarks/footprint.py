@@ -1,4 +1,4 @@
-"""How soon a server is ready, what it holds and burns, and what its safety checks cost."""
+"""A server's start-up time, memory and idle CPU time, and the cost of its safety checks."""
 
 import argparse
 import statistics
@@ -31,7 +31,7 @@ def seconds(work: Callable[[], object], runs: int) -> float:
 
 
 def measure_server(model: str) -> None:
-    import openai  # noqa: F401  # or `serve` would import it on the clock
+    import openai  # noqa: F401  # or `serve` would import it while it is timed
 
     began = time.perf_counter()
     with serve(model, "--kv-cache-memory-bytes", f"{CACHE_MIB}M") as server:
@@ -52,7 +52,7 @@ def measure_server(model: str) -> None:
 
 
 def measure_checks(model: str) -> None:
-    """The checksum and both tests for finiteness, against whole decode steps on one thread."""
+    """Time the checksum and both finiteness checks against whole decode steps, on one thread."""
     inline = InlineModel(model, kernels := CpuKernels(threads=1))
     spec, steps = inline.model.spec, 64
     for rows in (1, 16):

@@ -74,7 +74,7 @@ def time_steps(requests: int) -> tuple[list[float], list[float]]:
 
 
 async def stream(port: int, tokens: int, lagging: psutil.Process | None = None) -> list[int]:
-    """The tokens in each event. A lagging client reads once that server is idle."""
+    """Return the number of tokens in each event. With `lagging`, read once that server is idle."""
     connection, loop = socket.socket(), asyncio.get_running_loop()
     if lagging:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)

@@ -1,4 +1,4 @@
-"""A worker that costs nothing, and `llmkit` with such workers.
+"""A worker that answers each step at once, and a way to run `llmkit` with such workers.
 
 python -m benchmarks.instant_worker serve MODEL --load-format dummy
 """

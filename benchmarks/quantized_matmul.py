@@ -1,4 +1,4 @@
-"""Times all matrices of SmolLM2-135M on the cpu kernels, in 16 bits and in each type of code.
+"""Times all of SmolLM2-135M's matmuls on the CPU kernels, in bfloat16 and each quantized type.
 
 python -m benchmarks.quantized_matmul [THREADS]
 """

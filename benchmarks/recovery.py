@@ -53,7 +53,7 @@ def read_streams(server: Server, midway: threading.Event, load: Load) -> tuple[l
 
 
 def wait_for_spares(host: psutil.Process, ranks: int) -> None:
-    """A spare that is still importing would be measured in the recovery's place."""
+    """Wait until the spare workers are idle, so that their imports do not count as recovery."""
 
     def cpu_times() -> list[object]:
         return [child.cpu_times() for child in host.children()]
@@ -83,7 +83,7 @@ def measure_stall(server: Server, ranks: int, number: int, load: Load) -> float:
 
 
 def measure_detection(rig: Rig, *, kill: bool) -> float:
-    """From a kill, or from the sending of a step that raises in its first layer."""
+    """Seconds until the host sees a kill, or an exception in the first layer of a step."""
     streams = rig.submit([JOBS[0] if kill else marked(MARKERS[0])])
     if kill:
         rig.until(lambda: streams[0].outputs)

@@ -113,7 +113,7 @@ def median(samples: list[Usage]) -> Usage:
 
 
 def report_growth(name: str, samples: list[Usage]) -> bool:
-    """Compare the last quarter of the run with the second. In the first, pools still fill."""
+    """Whether usage grew from the run's second quarter to its last. Pools fill in the first."""
     quarter = len(samples) // 4
     if not quarter:
         print(f"{name}: too few bursts to tell. Raise --seconds.")

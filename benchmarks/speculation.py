@@ -1,4 +1,4 @@
-"""One stream at a time on the editing workload, with and without speculation, in turns."""
+"""Measures speculative decoding on the editing workload, one stream at a time, against none."""
 
 import argparse
 import json
@@ -32,22 +32,22 @@ def main() -> None:
     options = parser.parse_args()
     rows = [json.loads(line) for line in WORKLOAD.read_text().splitlines()]
     flags = ["--speculative-config", options.speculative_config]
-    with serve(options.model) as plain, serve(options.model, *flags) as guessing:
+    with serve(options.model) as plain, serve(options.model, *flags) as speculating:
         rates: tuple[list[float], list[float]] = [], []
         for _ in range(options.runs):
             pairs = [
-                [answer(s, row, options.temperature) for s in (plain, guessing)] for row in rows
+                [answer(s, row, options.temperature) for s in (plain, speculating)] for row in rows
             ]
             if any(first[0] != second[0] for first, second in pairs):
                 raise SystemExit("Speculation has changed a stream.")
             for rate, answers in zip(rates, zip(*pairs, strict=True), strict=True):
                 rate.append(sum(a[1] for a in answers) / sum(a[2] for a in answers))
-        metrics = guessing.metrics()
+        metrics = speculating.metrics()
     without, with_it = map(statistics.median, rates)
-    guessed = metrics["vllm:spec_decode_num_draft_tokens_total"]
-    right = metrics["vllm:spec_decode_num_accepted_tokens_total"] / max(guessed, 1)
+    drafted = metrics["vllm:spec_decode_num_draft_tokens_total"]
+    accepted = metrics["vllm:spec_decode_num_accepted_tokens_total"] / max(drafted, 1)
     print(f"{without:.1f} tokens/s without, {with_it:.1f} with: {with_it / without:.2f}x")
-    print(f"{guessed:.0f} guesses, {right:.0%} of them right")
+    print(f"{drafted:.0f} draft tokens, {accepted:.0%} of them accepted")
 
 
 if __name__ == "__main__":

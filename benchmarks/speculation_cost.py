@@ -1,7 +1,7 @@
-"""What speculation costs where it has little to guess: on random prompts, with and without it.
+"""The cost of speculative decoding on random prompts, where few draft tokens are accepted.
 
-Single runs differ by more than the effect. So both servers get the same prompts, in turns that
-alternate in order, and the result is the mean of the pairs' ratios.
+Single runs differ by more than the effect. So a server with speculation and one without get the
+same prompts, in alternating order, and the result is the mean of the pairs' ratios.
 """
 
 import argparse
@@ -56,8 +56,8 @@ def describe(ratios: list[float]) -> str:
     return f"{math.exp(mean):.3f} ({low:.3f} to {high:.3f})"
 
 
-def compare(plain: Server, guessing: Server, name: str, options: argparse.Namespace) -> None:
-    load, draw, before = WORKLOADS[name], random.Random(name), guessing.metrics()
+def compare(plain: Server, speculating: Server, name: str, options: argparse.Namespace) -> None:
+    load, draw, before = WORKLOADS[name], random.Random(name), speculating.metrics()
     speeds, costs, deadline = [], [], time.monotonic() + options.seconds
     while len(speeds) < 2 or time.monotonic() < deadline:
         prompts = [
@@ -65,18 +65,19 @@ def compare(plain: Server, guessing: Server, name: str, options: argparse.Namesp
         ]
         body = {"prompt": prompts, "max_tokens": load.output_len, "ignore_eos": True, "seed": 0}
         body["temperature"], order = options.temperature, (-1) ** len(speeds)
-        without, with_it = [run(server, body) for server in (plain, guessing)[::order]][::order]
+        without, with_it = [run(server, body) for server in (plain, speculating)[::order]][::order]
         if without.texts != with_it.texts:
             raise SystemExit("Speculation has changed an output.")
         speeds.append(without.seconds / with_it.seconds)
         costs.append(with_it.cpu_seconds / without.cpu_seconds)
-    after = guessing.metrics()
+    after = speculating.metrics()
     series = (f"vllm:spec_decode_num_{kind}_tokens_total" for kind in ("draft", "accepted"))
-    guessed, right = (after[each] - before[each] for each in series)
+    drafted, accepted = (after[each] - before[each] for each in series)
     rows = len(speeds) * load.requests * (load.prompt_len + load.output_len - 1)
     print(
         f"{name}: {len(speeds)} pairs, speed {describe(speeds)}, CPU time {describe(costs)}, "
-        f"{guessed:.0f} guesses, {right:.0f} right, {(guessed - right) / rows:.1%} more rows",
+        f"{drafted:.0f} draft tokens, {accepted:.0f} accepted, "
+        f"{(drafted - accepted) / rows:.1%} more rows",
         flush=True,
     )
 
@@ -90,9 +91,9 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     options = parser.parse_args()
     flags = ["--speculative-config", options.speculative_config]
-    with serve(options.model) as plain, serve(options.model, *flags) as guessing:
+    with serve(options.model) as plain, serve(options.model, *flags) as speculating:
         for name in options.workloads:
-            compare(plain, guessing, name, options)
+            compare(plain, speculating, name, options)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
-"""Checks in real time that a worker which gets little CPU is not taken for hung.
+"""Checks in real time that a worker which gets little CPU is not reported as hung.
 
     python -m benchmarks.starved_worker
 
-The worker computes one layer of a long prompt. It is stopped and continued in turns, until the
+The worker computes one layer of a long prompt. It is repeatedly stopped and continued, until the
 step has lasted twice `--step-timeout`. Run it on a quiet machine.
 """
 

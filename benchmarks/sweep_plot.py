@@ -22,7 +22,7 @@ LOADS = ("solo", "batch", "prefill", "mixed")
 CURVE = ("batch of 1", "batch of 4", "batch")
 WIDTH, HEIGHT = 1100, 360
 
-# An answer of one token adds a thousandth to the prompt's.
+# This includes the one output token, which adds a thousandth to the prompt's tokens.
 PROMPT_THROUGHPUT = Metric("total_token_throughput", "Prompt", "tokens/s")
 
 

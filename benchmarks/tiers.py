@@ -45,7 +45,7 @@ def stall_after_kill(server: Server, body: dict[str, object]) -> tuple[object, f
 
 
 def cpu_seconds(server: Server, others: list[psutil.Process]) -> tuple[float, float]:
-    """Of the threads that compute, and of all else: the host, the copying thread and Redis."""
+    """CPU seconds of the kernel threads, and of the rest: the host, the copy thread and Redis."""
     host = psutil.Process(server.process.pid)
     worker = psutil.Process(server.http.get("/status").json()["workers"][0]["pid"])
     threads = sorted(thread.user_time + thread.system_time for thread in worker.threads())

@@ -64,14 +64,14 @@ def _seconds(text: str) -> float:
 
 
 def job_environment(site: Path, scratch: Path, *, rehearse: bool) -> dict[str, str]:
-    """Workers and pytest's processes inherit it, and so see the same packages."""
+    """The environment of a job. Workers and pytest's processes inherit it, with its packages."""
     paths = filter(None, [str(ROOT), str(site), os.environ.get("PYTHONPATH")])
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(paths),
         "PYTHONUNBUFFERED": "1",
         "HF_HUB_OFFLINE": "1",
         "XDG_STATE_HOME": str(scratch / "state"),
-        # The machine's own pytest plugins may not work with the carried pytest.
+        # The machine's own pytest plugins may not work with the pytest from the bundled wheels.
         "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
         "COLUMNS": "120",
     }
@@ -88,7 +88,7 @@ def check(args: argparse.Namespace, results: Results, scratch: Path) -> int:
     settings = Settings(scratch / "models", args.rehearse)
 
     def plan(stage: Callable[[Settings, Path], list[Job]]) -> Callable[[Path], list[Job]]:
-        unlimited = {"share": 1.0} if args.rehearse else {}  # the shares suit a GPU's speed
+        unlimited = {"share": 1.0} if args.rehearse else {}  # the shares are set for a GPU's speed
         return lambda folder: [job._replace(**unlimited) for job in stage(settings, folder)]
 
     if not runner.run("setup", plan(setup), min(_SETUP_SECONDS, args.seconds)):

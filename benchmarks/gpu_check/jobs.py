@@ -16,25 +16,30 @@ from benchmarks.gpu_check import ROOT
 from benchmarks.gpu_check.results import Results
 
 PASSED = "passed"
-_SAVE_SECONDS = 15  # the most of a running job's log that is lost if the check is killed
-_INTERRUPT_SECONDS = 5  # for a job that is out of time to print what it has
+_SAVE_SECONDS = 15  # at most this much of a running job's log is lost if the check is killed
+_INTERRUPT_SECONDS = 5  # how long a job that is out of time gets to print its output
 _FAILURE_LINES = 40
 
 
 class Job(NamedTuple):
+    """One Python command of a stage."""
+
     name: str
-    arguments: Sequence[object]  # of Python
-    share: float = 1.0  # of the stage's time at most, so that a hang leaves some to later jobs
+    arguments: Sequence[object]  # the arguments to Python
+    # Its largest share of the stage's time, so that a hang leaves some for later jobs.
+    share: float = 1.0
     shown_lines: int = 60  # from the end of its output
     only_if_failed: str | None = None  # the name of an earlier job
 
 
 class StageRunner:
+    """Runs a stage's jobs, and records their logs and verdicts."""
+
     def __init__(self, results: Results, environment: Mapping[str, str]) -> None:
         self._results, self._environment = results, environment
 
     def run(self, stage: str, plan: Callable[[Path], Sequence[Job]], seconds: float) -> bool:
-        """Whether every job passed. `plan` is given the folder for the stage's results."""
+        """Run a stage, and return whether every job passed. `plan` gets its results folder."""
         folder, deadline = self._results.begin_stage(stage), time.monotonic() + seconds
         jobs = plan(folder)
         verdicts = {job.name: "not run" for job in jobs if not job.only_if_failed}
@@ -88,7 +93,7 @@ class StageRunner:
                 process.wait(_INTERRUPT_SECONDS)
             return None
         finally:
-            # Also after a normal exit: a server that it left behind would hold the GPU's memory.
+            # Kill the group after a normal exit too: a leftover server would hold the GPU's memory.
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
             with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in the driver

@@ -8,18 +8,18 @@ import subprocess
 from importlib import metadata
 from pathlib import Path
 
-from benchmarks.gpu_check.wheels import PREINSTALLED, carried_requirements, name_of
+from benchmarks.gpu_check.wheels import PREINSTALLED, bundled_requirements, name_of
 
 _QUANTIZATION = {
     "awq": {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm"},
     "fp8": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
-    "int8": None,  # a flag of the server
+    "int8": None,  # set by a server flag, not by the checkpoint
 }
 
 
 def check_packages() -> None:
     versions, missing = [], []
-    for name in (*PREINSTALLED, *(name_of(r) for r in carried_requirements() if ";" not in r)):
+    for name in (*PREINSTALLED, *(name_of(r) for r in bundled_requirements() if ";" not in r)):
         try:
             versions.append(f"{name} {metadata.version(name)}")
         except metadata.PackageNotFoundError:

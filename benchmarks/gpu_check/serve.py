@@ -1,7 +1,8 @@
-"""Checks llmkit's main promise on a real server with dummy weights.
+"""Checks batch invariance and recovery on a real server with dummy weights.
 
-A few requests run alone, from the prefix cache, in a crowd, and through a kill of the worker. Their
-tokens and log probabilities must be the same every time. Unknown flags go to `llmkit serve`.
+A few requests run alone, from the prefix cache, among many others, and through a kill of the
+worker. Their tokens and log probabilities must be the same every time. Unknown flags go to `llmkit
+serve`.
 """
 
 import argparse
@@ -40,16 +41,18 @@ Stream = dict[str, Any]
 class Load(NamedTuple):
     prompt_lengths: tuple[int, ...]  # of the requests that are compared
     new_tokens: int
-    crowds: tuple[int, ...]  # how many other requests run beside them
+    other_requests: tuple[int, ...]  # how many other requests run beside them
 
 
-# The crowds reach each matrix tile, steps too large for a graph, and attention with and without
-# split-KV. The longest prompt needs two steps.
-REAL = Load(prompt_lengths=(5, 40, 300, 1500, 9000), new_tokens=96, crowds=(0, 20, 90, 200))
-REHEARSAL = Load(prompt_lengths=(5, 40, 300), new_tokens=400, crowds=(4,))
+# The batch sizes reach every matmul tile, steps too large for a graph, and attention with and
+# without split-KV. The longest prompt needs two steps.
+REAL = Load(prompt_lengths=(5, 40, 300, 1500, 9000), new_tokens=96, other_requests=(0, 20, 90, 200))
+REHEARSAL = Load(prompt_lengths=(5, 40, 300), new_tokens=400, other_requests=(4,))
 
 
 class Server:
+    """A client for the server under test."""
+
     def __init__(self, url: str, log: Path, vocab_size: int) -> None:
         self._url, self._log, self._vocab_size = url, log, vocab_size
 
@@ -59,7 +62,7 @@ class Server:
     def log_lines(self, pattern: str) -> list[str]:
         return re.findall(f".*(?:{pattern}).*", self._log.read_text(errors="replace"))
 
-    def forget_prefixes(self) -> None:
+    def reset_prefix_cache(self) -> None:
         url = f"{self._url}/reset_prefix_cache?reset_running_requests=true"
         if not httpx.post(url, trust_env=False, timeout=60).raise_for_status().json()["success"]:
             raise SystemExit("The server did not reset its prefix cache.")
@@ -72,7 +75,7 @@ class Server:
     def run(
         self, bodies: Sequence[Body], on_tokens: Callable[[int], None] = lambda count: None
     ) -> list[Stream]:
-        """Sends all at once. `on_tokens` follows the first."""
+        """Send all requests at once. `on_tokens` gets the token counts of the first one."""
 
         def read(index: int) -> Stream:
             follow = [] if index else [on_tokens]
@@ -109,7 +112,7 @@ def _text(path: Path) -> str:
 
 
 def first_difference(wanted: Sequence[Stream], got: Sequence[Stream]) -> str:
-    """Empty if there is none."""
+    """Describe the first difference between two sets of streams, or return an empty string."""
     for index, streams in enumerate(zip(wanted, got, strict=True)):
         before, after = (list(zip(s["ids"], s["logprobs"], strict=True)) for s in streams)
         for position, (old, new) in enumerate(zip(before, after, strict=False)):
@@ -148,7 +151,7 @@ def check_start(server: Server, findings: Findings, kernels: str) -> None:
 def check_invariance(
     server: Server, findings: Findings, load: Load, bodies: list[Body]
 ) -> list[Stream]:
-    """Returns what each request gives alone."""
+    """Compare the requests alone, cached and batched. Returns their streams when run alone."""
     alone, cached = ([server.run([body])[0] for body in bodies] for _ in range(2))
     complete = all(
         len(stream["ids"]) == load.new_tokens and all(map(math.isfinite, stream["logprobs"]))
@@ -159,10 +162,10 @@ def check_invariance(
     greedy = alone[0]["logprobs"]
     findings.check("the logits depend on the input", len(set(greedy)) == 1 and "all are equal")
     findings.check("the same from the prefix cache", first_difference(alone, cached))
-    for size in load.crowds:
-        server.forget_prefixes()
-        crowd = [server.request(100 + n, 3 + n % 50, load.new_tokens) for n in range(size)]
-        together = server.run([*bodies, *crowd])[: len(bodies)]
+    for size in load.other_requests:
+        server.reset_prefix_cache()
+        others = [server.request(100 + n, 3 + n % 50, load.new_tokens) for n in range(size)]
+        together = server.run([*bodies, *others])[: len(bodies)]
         claim = f"the same among {len(bodies) + size} concurrent requests"
         findings.check(claim, first_difference(alone, together))
     findings.check("no worker failed by itself", server.get("/status")["incidents"])
@@ -170,8 +173,8 @@ def check_invariance(
 
 
 def check_kill(server: Server, findings: Findings, bodies: list[Body], wanted: list[Stream]) -> str:
-    """Returns the path of the incident's dump, or an empty string."""
-    server.forget_prefixes()
+    """Kill the worker mid-stream. Returns the path of the dump, or an empty string."""
+    server.reset_prefix_cache()
     before, killed = server.get("/status"), threading.Event()
     pid, arrivals = before["workers"][0]["pid"], list[float]()
 

@@ -55,7 +55,7 @@ class Timer:
         self._llm, self._tokens, self._random = llm, range(2, vocab_size), random.Random(0)
 
     def prompts(self, count: int, length: int) -> list[list[int]]:
-        """New ones on each call, so that none is in the prefix cache."""
+        """Return new prompts on each call, so that none is in the prefix cache."""
         return [self._random.choices(self._tokens, k=length) for _ in range(count)]
 
     def seconds(self, prompts: list[list[int]], new_tokens: int) -> float:
@@ -91,7 +91,7 @@ def time_engine(model: Path, spec: ModelSpec, plan: Plan, mode: str, path: Path)
 
 
 def decode_bytes(spec: ModelSpec, batch: Batch) -> float:
-    """Read for each output token: every matrix but the embedding, and the mean context."""
+    """The bytes that decoding reads: per token, all weights but the embedding, and the KV cache."""
     shard = shard_of(spec, 0, 1)
     embedding = spec.vocab_size * spec.hidden_size * DTYPE_BYTES[spec.dtype]
     context = (batch.input_len + batch.output_len / 2) * footprint.token_bytes(spec, shard)

@@ -12,7 +12,7 @@ _FALLBACK = "tests/families/test_fallback.py::test_the_triton_kernels_with_their
 _ENGINE = "tests/gpu/test_engine.py"
 _MEMORY = f"{_ENGINE}::test_the_cache_takes_what_the_worst_step_leaves"
 _COMPILE = "tests/gpu/test_compile.py::test_the_installed_triton[llama-3.1-8b-90-[8]]"
-_STAND_IN = "tests/gpu/test_cuda_paths.py::test_a_rank_starts_and_serves"
+_FAKE_CUDA = "tests/gpu/test_cuda_paths.py::test_a_rank_starts_and_serves"
 _SCHEMES = ("awq", "fp8", "int8")
 _SHAPE_RANKS = {"qwen3.5-122b-a10b": 8, "qwen3-235b-a22b": 8, "glm-4.5": 8, "exaone-3.5-32b": 4}
 
@@ -25,7 +25,7 @@ class Settings(NamedTuple):
         return ["-m", f"benchmarks.gpu_check.{name}", *arguments, *["--rehearse"] * self.rehearse]
 
     def pytest(self, name: str, tests: list[str], rehearsed: str, share: float = 1.0) -> Job:
-        """A rehearsal finds every test, and runs those that the expression `rehearsed` selects."""
+        """A pytest job. A rehearsal collects all tests, and runs those that match `rehearsed`."""
         command = ["-m", "pytest", "-v", "-rfEs", "--tb=short", "--durations=10", "--timeout=400"]
         command += ["-p", "no:cacheprovider", "-p", "pytest_timeout", "-p", "xdist.plugin"]
         if self.rehearse:
@@ -59,8 +59,8 @@ def kernels(settings: Settings, folder: Path) -> list[Job]:
     """Test each kernel against the reference, and graphs against eager steps."""
     tests = [f"tests/gpu/test_{name}.py" for name in ("kernels", "runner", "mixtures")]
     tests += [_FAMILIES, _FALLBACK]
-    if settings.rehearse:  # what can be learnt of the machine's PyTorch and Triton without a GPU
-        tests += [_COMPILE, _STAND_IN]
+    if settings.rehearse:  # these check the machine's PyTorch and Triton without a GPU
+        tests += [_COMPILE, _FAKE_CUDA]
     return [settings.pytest("tests", tests, "board_follows or installed_triton or a_rank_starts")]
 
 

@@ -17,8 +17,8 @@ from benchmarks.gpu_check import ROOT
 
 WHEELS = ROOT / ".whl"
 MAX_BYTES = 50 * 2**20
-# The machine must have these: they are large, or tied to its build of PyTorch. Every other
-# dependency is carried, because the machine's own copy may be too old.
+# The machine must have these, because they are large or tied to its build of PyTorch. Every other
+# dependency is bundled as a wheel, because the machine's own copy may be too old.
 PREINSTALLED = (
     "torch",
     "triton",
@@ -43,7 +43,7 @@ def name_of(requirement: str) -> str:
     return re.split(r"[^\w.-]", requirement)[0].lower().replace("_", "-")
 
 
-def carried_requirements() -> list[str]:
+def bundled_requirements() -> list[str]:
     own = [each for each in project()["dependencies"] if name_of(each) not in PREINSTALLED]
     return [*own, *TEST_TOOLS]
 
@@ -62,7 +62,7 @@ def download(folder: Path, python_version: str, machine: str) -> None:
             *("--only-binary=:all:", "--implementation=cp", f"--python-version={python_version}"),
             *(f"--platform={tag}_{machine}" for tag in tags),
         ]
-        if subprocess.run([*command, *carried_requirements()]).returncode:
+        if subprocess.run([*command, *bundled_requirements()]).returncode:
             raise SystemExit(f"pip could not download the wheels. {folder} is unchanged.")
         replace_wheels(folder, sorted(fetched.glob("*.whl")))
 
@@ -95,7 +95,7 @@ def fits_this_python(wheel: Path) -> bool:
 
 
 def make_site(folder: Path, site: Path) -> str:
-    """Fills `site`, a folder for PYTHONPATH, from the wheels in `folder`. Says what it used."""
+    """Unpack the wheels in `folder` into `site`, for PYTHONPATH. Returns a message for the user."""
     # llmkit runs from the source tree, and reads its version from installed metadata.
     version = project()["version"]
     (metadata := site / f"llmkit-{version}.dist-info").mkdir(parents=True)

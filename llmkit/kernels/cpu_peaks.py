@@ -10,7 +10,7 @@ import numba
 from llmkit.kernels.cpu.native import compile_entry
 from llmkit.kernels.cpu.vector import LANES, floats_at, fma, lane_sum, load, splat
 
-FLOPS_A_ROUND = 2 * 12 * LANES
+FLOPS_PER_ROUND = 2 * 12 * LANES
 READ_STEP = 4 * LANES  # floats; a count to read is a multiple of it
 
 

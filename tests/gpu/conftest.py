@@ -16,7 +16,7 @@ def device(pytestconfig):
 
 @pytest.fixture(scope="session")
 def triton_in(device):
-    """Makes new kernels of a type."""
+    """A function that makes new Triton kernels for a dtype."""
     from llmkit.kernels.triton import TritonKernels
 
     return lambda dtype=torch.float32, **options: TritonKernels(device, dtype, **options)
@@ -29,15 +29,15 @@ def reference(device):
 
 @pytest.fixture
 def gpus(device):
-    """Stand-in GPUs, for the length of one test."""
+    """Fake GPUs, for the duration of one test."""
     if device.type == "cuda":
-        pytest.skip("the stand-in needs Triton's interpreter")
+        pytest.skip("the fake CUDA needs Triton's interpreter")
     with fake_gpus() as gpus:
         yield gpus
 
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    """Smaller still, since the interpreter takes a tenth of a second for a tile of attention."""
+    """A model even smaller than usual: the interpreter takes 0.1 s for a tile of attention."""
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 3, "num_key_value_heads": 1}
     return build_checkpoint(tmp_path_factory.mktemp("tinier"), hidden_size=60, **sizes)

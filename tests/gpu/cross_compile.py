@@ -3,7 +3,7 @@
     python -m tests.gpu.cross_compile SHAPE[:DTYPE][+SCHEME] CAPABILITY RANKS...
 
 The real runner warms up at the model's real sizes, on memory that is never touched. Triton is told
-that it has such a device, and each launch stops short of running.
+that it has a device of that capability, and each launch compiles its kernel without running it.
 """
 
 import json
@@ -30,7 +30,7 @@ from llmkit.models import load_model
 from llmkit.models.loader.weights import Weights
 
 SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
-# Every 4-bit format is the same to the kernels, but for the size of its groups.
+# To the kernels, the 4-bit formats differ only in the size of their groups.
 SCHEMES = {
     "awq": QuantSpec(scheme="awq", group=128),
     "compressed-tensors": QuantSpec(scheme="compressed-tensors", group=32),
@@ -54,7 +54,7 @@ class CompileOnly(KernelLauncher):
         return call.kernel.run(*call.arguments, grid=call.grid, warmup=True, **call.options)
 
 
-class HollowKernels(TritonKernels):
+class UninitializedKernels(TritonKernels):
     def new_matrix(self, outputs, inputs, dtype, bias):
         return Matrix(torch.empty((outputs, inputs), dtype=dtype), bias, outputs, inputs)
 
@@ -71,11 +71,11 @@ class AbsentPeers:
 
 
 def compile_variants(spec, capability, ranks):
-    kernels = HollowKernels(torch.device("cpu"), getattr(torch, spec.dtype))
+    kernels = UninitializedKernels(torch.device("cpu"), getattr(torch, spec.dtype))
     kernels.launch, kernels.shared_bytes = CompileOnly(), SHARED_BYTES[capability]
     kernels.peers = AbsentPeers(ranks) if ranks > 1 else None
     checkpoint = Checkpoint(folder="", spec=spec, weights={}, eos_token_ids=())
-    rank = ranks - 1 if spec.quantization else 0  # the first never begins within a group
+    rank = ranks - 1 if spec.quantization else 0  # only a later rank can begin within a group
     model = load_model(checkpoint, kernels, shard_of(spec, rank, ranks))
     runner = ModelRunner(model, kernels, LIMITS, eager=False)
     runner.prepare(lambda done, total: None)
@@ -88,7 +88,7 @@ def compile_variants(spec, capability, ranks):
         for index in range(requests):
             scheduler.add(Request(str(index), [index] * length, params))
         runner.run(scheduler.schedule())
-    assert tiles.STEADY.shared_bytes <= kernels.shared_bytes
+    assert tiles.FIXED_TILE.shared_bytes <= kernels.shared_bytes
     return kernels.launch
 
 

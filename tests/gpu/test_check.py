@@ -1,4 +1,4 @@
-"""`make gpu-check` and `make gpu-wheels`, apart from the jobs that they start."""
+"""`make gpu-check` and `make gpu-wheels`, without the real jobs that they start."""
 
 import json
 import os
@@ -126,14 +126,14 @@ def test_bad_arguments_are_named(arguments, said, capsys):
 
 
 def test_the_children_of_a_job_see_the_wheels_first_and_llmkits_version(run, tmp_path):
-    files = {"msgspec.py": "print('carried')", "b-1.data/platlib/native.py": ""}
+    files = {"msgspec.py": "print('bundled')", "b-1.data/platlib/native.py": ""}
     write_wheel(tmp_path / "wheels", "b-1-py3-none-any.whl", files)
     inner = "import msgspec, native, llmkit; print(llmkit.__version__)"
     code = (
         f"import subprocess, sys; subprocess.run([sys.executable, '-S', '-c', {inner!r}], cwd='/')"
     )
     log = run(only=[python("job", code)])[1]["only/job.log"]
-    assert log.split() == ["carried", wheels.project()["version"]]
+    assert log.split() == ["bundled", wheels.project()["version"]]
 
 
 @pytest.mark.parametrize(
@@ -164,24 +164,24 @@ def test_new_wheels_replace_the_old_unless_they_are_too_large(tmp_path, monkeypa
     assert os.listdir(folder) == ["a-2-py3-none-any.whl"]  # noqa: PTH208
 
 
-def test_every_dependency_is_carried_or_preinstalled():
-    carried = set(map(wheels.name_of, wheels.carried_requirements()))
+def test_every_dependency_is_bundled_or_preinstalled():
+    bundled = set(map(wheels.name_of, wheels.bundled_requirements()))
     needed = set(map(wheels.name_of, wheels.project()["dependencies"]))
-    assert needed - carried <= set(wheels.PREINSTALLED)
-    assert not carried & set(wheels.PREINSTALLED)
-    assert carried >= {"llguidance", "msgspec", "typer", "pytest"}
+    assert needed - bundled <= set(wheels.PREINSTALLED)
+    assert not bundled & set(wheels.PREINSTALLED)
+    assert bundled >= {"llguidance", "msgspec", "typer", "pytest"}
 
 
-def test_the_carried_packages_are_small():
+def test_the_bundled_packages_are_small():
     """A new large dependency belongs in PREINSTALLED. A wheel is about a third of its content."""
-    names = map(wheels.name_of, wheels.carried_requirements())
+    names = map(wheels.name_of, wheels.bundled_requirements())
     sizes = {name: sum(file.size or 0 for file in metadata.files(name)) for name in names}
     assert sum(sizes.values()) < 3 * wheels.MAX_BYTES, sizes
 
 
 def test_a_missing_package_is_named_with_its_remedy(monkeypatch):
     monkeypatch.setattr(machine, "PREINSTALLED", ("torch",))
-    monkeypatch.setattr(machine, "carried_requirements", lambda: ["no_such_package>=1"])
+    monkeypatch.setattr(machine, "bundled_requirements", lambda: ["no_such_package>=1"])
     with pytest.raises(SystemExit, match=r"lacks no-such-package\. Run `make gpu-wheels`"):
         machine.check_packages()
 

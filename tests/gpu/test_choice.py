@@ -1,4 +1,4 @@
-"""Which device is chosen, and what is said when a GPU cannot be used."""
+"""The choice of device, and the error when a GPU cannot be used."""
 
 import logging
 
@@ -45,7 +45,7 @@ def test_a_gpu_that_torch_cannot_use_stops_the_start(
             open_kernels(DeviceConfig(device=device), torch.float16, 0, 1, Board())
 
 
-def test_the_cpu_beside_a_gpu_is_asked_for_or_announced(unusable_gpu, monkeypatch, caplog):
+def test_using_the_cpu_despite_a_gpu_needs_a_flag_or_warns(unusable_gpu, monkeypatch, caplog):
     assert choose_device(DeviceConfig(device="cpu")) == "cpu"
     assert choose_device(DeviceConfig(kernels="cpu")) == "cpu"
     assert not caplog.text

@@ -1,4 +1,4 @@
-"""Every variant that a server would launch builds for each GPU, with no GPU at hand."""
+"""Every kernel variant that a server would launch compiles for each GPU, with no GPU present."""
 
 import json
 import os
@@ -62,7 +62,7 @@ def compile_for(model, capability, layouts, path=""):
         pytest.param("qwen3.5-122b-a10b+fp8", 89, [4], marks=full),
         pytest.param("exaone-3.5-32b+compressed-tensors", 100, [8], marks=full),
         pytest.param("llama-3.1-8b+compressed-tensors", 89, [3], marks=full),
-        pytest.param("llama-3.1-8b+int8", 89, [3], marks=full),  # three ranks cut its groups
+        pytest.param("llama-3.1-8b+int8", 89, [3], marks=full),  # three ranks split its groups
     ],
     ids=str,
 )

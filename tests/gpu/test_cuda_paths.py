@@ -1,4 +1,4 @@
-"""The Python that runs only with a GPU, on the stand-in for CUDA."""
+"""The Python code that runs only with a GPU, tested on the fake CUDA."""
 
 import gc
 import logging
@@ -53,7 +53,7 @@ def requests():
 
 
 def start(model, **options):
-    """What a worker and the launcher do between them."""
+    """Run the start-up exchange between the host and a worker, in this process."""
     config = EngineConfig.from_options({"model": str(model)} | SMALL | options)
     checkpoint, seat = open_models(config), RankPlacement(address="127.0.0.1", device=0, sharers=1)
     startup = Startup(LoadModel(config=config, checkpoint=checkpoint, rank=0, seat=seat), Board())
@@ -64,7 +64,7 @@ def start(model, **options):
 
 
 def generate(runner, limits):
-    """With two steps on the device at a time, as a rank has them."""
+    """Generate with two steps in flight, as a rank does."""
     scheduler, launched = Scheduler(limits, b"", compare_checksums=False), deque()
     for request in (batch := requests()):
         scheduler.add(request)
@@ -103,11 +103,11 @@ def test_a_rank_starts_and_serves(tiny_model, gpus, caplog):
     assert (measured.device.name, measured.device.model) == ("cuda:0", NAME)
     assert (ready.kernels, ready.assured, ready.padded_sizes) == ("triton", True, (1, 2, 4))
     assert startup.kernels.shared_bytes == SHARED_BYTES
-    # The profile leaves out 512 MiB for graphs, which the stand-in's do not take.
+    # The memory profile reserves 512 MiB for graphs, which the fake graphs do not use.
     assert 0.1 * TOTAL_BYTES - gpus.allocated[0] == pytest.approx(512 * 2**20, abs=2**20)
     waits, replays = gpus.waits, gpus.replays
     assert generate(runner, limits) == [list(request.tokens) for request in wanted]
-    steps = gpus.waits - waits  # the only wait of a step is that for its result
+    steps = gpus.waits - waits  # each step waits once, for its result
     assert 2 * steps >= gpus.replays - replays > steps >= 4
     assert startup.kernels.launch.late_compiles == 0
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
@@ -137,7 +137,7 @@ def test_a_rank_serves_with_other_options(tiny_model, gpus, options):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_real_workers_survive_a_kill(tiny_model, device, ranks):
     if device.type == "cuda":
-        pytest.skip("the stand-in needs Triton's interpreter")
+        pytest.skip("the fake CUDA needs Triton's interpreter")
     with Rig(tiny_model, device="cpu", kernels="reference", dtype="float32") as rig:
         wanted = tokens(rig.run(JOBS))
     options = SMALL | {"max_num_batched_tokens": 8, "step_timeout": 300, "spare_workers": False}

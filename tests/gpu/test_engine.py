@@ -45,7 +45,7 @@ def need_devices(device, ranks):
 
 
 def kill_at_the_first_token(rig, rank):
-    """A GPU could finish every job between two looks of `rig.until`."""
+    """Kill from the output callback: a GPU could finish every job between polls of `rig.until`."""
     (replica,) = rig.engine.replicas
     emit = replica.emit
 
@@ -125,7 +125,7 @@ def test_blocks_come_back_from_a_tier(tiny_model, options, wanted):
 
 
 @pytest.mark.full
-def test_a_draft_models_guesses_are_verified(tiny_model, options, wanted, monkeypatch):
+def test_a_draft_models_tokens_are_verified(tiny_model, options, wanted, monkeypatch):
     monkeypatch.setattr(
         DraftModelProposer, "_guess", lambda proposer, placement, room, _: [0] * room
     )

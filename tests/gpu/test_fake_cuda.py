@@ -1,4 +1,4 @@
-"""The stand-in for CUDA refuses what a GPU would refuse."""
+"""The fake CUDA refuses what a GPU would refuse."""
 
 import ast
 from pathlib import Path

@@ -9,8 +9,8 @@ from tests.support.kernels import (
     attention_extras,
     ints,
     sample,
+    sampling_settings,
     score,
-    settings_of_a_request,
 )
 
 dtypes = st.sampled_from([torch.bfloat16, torch.float16, torch.float32])
@@ -57,7 +57,7 @@ def test_the_tiles_of_a_wide_matrix(triton_in, reference):
     check(triton_in, reference, 130, 8200, 8, torch.bfloat16, False)
 
 
-def test_without_determinism_linear_is_the_library_s(triton_in, reference):
+def test_without_determinism_linear_uses_torch_mm(triton_in, reference):
     kernels, x = triton_in(deterministic=False), torch.randn(5, 40)
     matrix = kernels.pack(torch.randn(30, 40), None)
     assert torch.equal(multiply(kernels, x, matrix), x @ matrix.data.T)
@@ -94,7 +94,7 @@ def test_all_finite_finds_one_bad_value_anywhere(triton_in, bad):
     assert out.tolist() == [0, 0, 0, 1]
 
 
-scenes = st.tuples(
+attention_cases = st.tuples(
     st.lists(st.integers(1, 24), min_size=1, max_size=3),
     st.integers(1, 2),
     st.integers(1, 7),
@@ -110,12 +110,12 @@ def scene_for(kernels, scene):
 
 
 @pytest.mark.full
-@given(scenes, st.integers(1, 9))
+@given(attention_cases, st.integers(1, 9))
 @settings(max_examples=6)
 def test_attention_is_right_and_the_same_in_any_chunks(triton_in, reference, scene, chunk):
     ours, theirs = scene_for(triton_in(scene[5]), scene), scene_for(reference, scene)
     whole = ours.at_once()
-    # A query or key that rounds the other way moves a sharp softmax by several times as much.
+    # In a sharp softmax, a query or key that rounds differently causes a larger error.
     torch.testing.assert_close(whole, theirs.at_once(), atol=10 * TOLERANCE[scene[5]], rtol=0)
     assert_close(ours.cache.keys, theirs.cache.keys)
     assert_close(ours.cache.values, theirs.cache.values)
@@ -143,9 +143,9 @@ def test_a_pool_past_32_bits_of_offsets(triton_in):
     assert torch.equal(scene.at_once(), near)
 
 
-@given(settings_of_a_request)
+@given(sampling_settings)
 @settings(max_examples=30)
-def test_draws_equal_the_reference_s(triton_in, reference, chosen):
+def test_samples_match_the_reference(triton_in, reference, chosen):
     torch.manual_seed(0)
     logits = torch.randn(3, 101) * 2
     before = logits.clone()

@@ -1,4 +1,4 @@
-"""The runner over the Triton kernels, in this process."""
+"""The model runner on the Triton kernels, in this process."""
 
 import gc
 import logging
@@ -38,7 +38,7 @@ def model_in(tiny_model, triton_in):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.full)])
-def test_padded_batches_give_the_bits_of_eager_requests_alone(model_in, dtype):
+def test_padded_batches_match_eager_single_requests_exactly(model_in, dtype):
     model = model_in(dtype)
     assert trace(model, max_tokens=11) == trace(model, together=False, eager=True, depth=1)
 
@@ -68,7 +68,7 @@ def test_the_board_follows_the_device(triton_in, device):
     mark = kernels.board.read()
     assert mark.label == "forward at layer 3"
     kernels.show_progress()
-    assert kernels.board.read().work == mark.work, "looking is no work"
+    assert kernels.board.read().work == mark.work, "polling must not count as progress"
 
 
 def test_a_compile_while_serving_is_counted_and_logged(device, caplog):
@@ -108,14 +108,14 @@ def test_the_self_test_allows_a_near_tie_of_experts_and_no_more(device):
         assert torch.equal(_allowing_near_ties(got, wanted), got) == allowed
 
 
-def mend(model):
+def run_self_test(model):
     from llmkit.engine.worker.selftest import replace_failing_kernels
 
     replace_failing_kernels(model.model, model.kernels, 16, PIECES)
 
 
-def test_the_self_test_passes_sound_kernels(model_in, caplog):
-    mend(model := model_in("float16"))
+def test_the_self_test_passes_correct_kernels(model_in, caplog):
+    run_self_test(model := model_in("float16"))
     assert model.kernels.invariant
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
@@ -145,16 +145,16 @@ def varying(kernels):
 @pytest.mark.full
 def test_a_failing_kernel_is_replaced_loudly(model_in, tiny_model, reference, caplog, spoil, said):
     spoil((model := model_in("float32")).kernels)
-    mend(model)
+    run_self_test(model)
     assert f"the kernel silu_mul {said}" in caplog.text
-    assert caplog.text.count("CONTRACT IS NOT ASSURED") == 1
+    assert caplog.text.count("OUTPUTS ARE NOT BATCH-INVARIANT") == 1
     assert not model.kernels.invariant
     wanted = trace(InlineModel(tiny_model, reference, dtype="float32"))
     assert [tokens for tokens, _ in trace(model)] == [tokens for tokens, _ in wanted]
 
 
 @pytest.mark.full
-def test_tiles_that_round_apart_give_way_to_one_tile(model_in):
+def test_tiles_that_round_differently_fall_back_to_one_tile(model_in):
     kernels = (model := model_in("float32")).kernels
     right = kernels.linear
 
@@ -163,6 +163,6 @@ def test_tiles_that_round_apart_give_way_to_one_tile(model_in):
         out.mul_(1 if kernels.one_tile or len(x) > 16 else 1 + 1e-6)
 
     kernels.linear = by_tile
-    mend(model)
+    run_self_test(model)
     assert kernels.one_tile
     assert kernels.invariant

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from llmkit.kernels.cpu import CpuKernels
 from tests.support.kernels import Scene, attention_extras
 
-scenes = st.tuples(
+attention_cases = st.tuples(
     st.lists(st.integers(1, 70), min_size=1, max_size=4),
     st.integers(1, 3),
     st.integers(1, 8),
@@ -19,7 +19,7 @@ LONG = ([600, 256, 257], 2, 3, 32, 16, torch.float32)  # crosses the softmax's s
 WINDOWED = (*LONG, {"window": 200})
 
 
-@given(scenes)
+@given(attention_cases)
 @example(LONG)
 @example(WINDOWED)
 @settings(max_examples=40)
@@ -37,7 +37,7 @@ def test_attention_and_cache_match_the_reference(cpu, reference, scene):
     )
 
 
-@given(scenes, st.integers(2, 40))
+@given(attention_cases, st.integers(2, 40))
 @example(LONG, 100)
 @example(WINDOWED, 100)
 @settings(max_examples=25)
@@ -49,7 +49,7 @@ def test_attention_is_the_same_in_prefill_chunks_and_decode(cpu, scene, chunk):
 
 @pytest.mark.parametrize("threads", [1, 2, 5])
 @pytest.mark.parametrize("window", [0, 300])
-def test_threads_that_share_out_segments_give_the_bits_of_a_prompt(cpu, threads, window):
+def test_segments_split_among_threads_match_prefill_exactly(cpu, threads, window):
     lengths, drafts = [1100, 40, 515, 768], [3, 1, 7, 2]
     shape = (lengths, 3, 3, 33, 16, torch.bfloat16, {"window": window, "partial": True})
     whole = Scene(cpu, *shape).at_once().split(lengths)

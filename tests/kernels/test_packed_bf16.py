@@ -12,7 +12,7 @@ from llmkit.kernels.interface import Batch
 ODD = [0.0, -0.0, 1e-40, -3e-12, 5e4, -3e38, torch.inf, torch.nan]
 
 
-def whole(cpu, weight, bias=None):
+def unpacked(cpu, weight, bias=None):
     matrix = cpu.new_matrix(*weight.shape, weight.dtype, bias)
     cpu.write_rows(matrix, 0, weight)
     return matrix
@@ -24,7 +24,7 @@ def product_bits(cpu, x, matrix):
 
 
 def weights(outputs, inputs, scale=0.02):
-    """A bell curve, with a few weights that no run of exponents holds."""
+    """Normally distributed weights, with a few outside any range of 16 exponents."""
     weight = (torch.randn(outputs, inputs) * scale).bfloat16()
     places = torch.randperm(weight.numel())[: len(ODD)]
     weight.view(-1)[places] = torch.tensor(ODD).bfloat16()
@@ -33,14 +33,16 @@ def weights(outputs, inputs, scale=0.02):
 
 @given(st.integers(1, 20), st.integers(600, 700), st.integers(16, 40), st.integers(-100, 100))
 @example(200, 700, 401, 0)  # several row blocks, runs and slices of K
-def test_products_are_those_of_whole_weights(cpu, rows, outputs, quads, exponent):
+def test_products_match_unpacked_weights(cpu, rows, outputs, quads, exponent):
     torch.manual_seed(outputs)
     weight, bias = weights(outputs, 4 * quads, 2.0**exponent), torch.randn(outputs)
     x, matrix = torch.randn(rows, 4 * quads), cpu.pack(weight, bias)
 
     assert matrix.packed_12bit and len(matrix.packed_12bit.spilled)
     assert torch.equal(cpu.unpack(matrix).view(torch.int16), weight.view(torch.int16))
-    assert torch.equal(product_bits(cpu, x, matrix), product_bits(cpu, x, whole(cpu, weight, bias)))
+    assert torch.equal(
+        product_bits(cpu, x, matrix), product_bits(cpu, x, unpacked(cpu, weight, bias))
+    )
 
 
 def test_every_bit_pattern_comes_back_from_every_row_of_a_quad(cpu):
@@ -73,14 +75,14 @@ def test_look_ups_give_the_weights(cpu):
     torch.testing.assert_close(out, wanted, atol=0, rtol=0, equal_nan=True)
 
 
-def test_a_bell_curve_takes_under_four_fifths_of_its_bytes(cpu):
+def test_normal_weights_take_under_four_fifths_of_their_bytes(cpu):
     torch.manual_seed(0)
     matrix = cpu.pack(weight := weights(1024, 576), None)
     assert matrix.data.nbytes + matrix.packed_12bit.spilled.nbytes < 0.8 * weight.nbytes
 
 
 @pytest.mark.parametrize("case", ["pruned", "no whole quads", "float16"])
-def test_other_matrices_stay_whole(cpu, case):
+def test_unsuitable_matrices_are_not_packed(cpu, case):
     weight = weights(256, 66 if case == "no whole quads" else 64)
     if case == "pruned":
         weight[:, ::2] = 0
@@ -99,13 +101,13 @@ def test_an_arena_reuses_only_the_end_of_its_last_tensor(is_last):
     assert (kept == 1).all() and (second == 2).all() and not after.any()
 
 
-def test_a_dead_input_does_not_keep_a_matrix_whole(cpu):
+def test_an_all_zero_input_does_not_prevent_packing(cpu):
     weight = weights(8192, 256)
     weight[:, 0] = 0
     assert cpu.pack(weight, None).packed_12bit
 
 
-def test_an_end_that_nothing_fits_in_takes_no_memory():
+def test_the_unused_end_of_a_slab_is_freed():
     arena, size, process = Arena(), 2**27, psutil.Process()
     kept = arena.shorten(arena.take((size,), torch.uint8).fill_(1), (size // 2 + 1,))
     before = process.memory_info().rss

@@ -3,10 +3,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.kernels import ints, sample, score, settings_of_a_request
+from tests.support.kernels import ints, sample, sampling_settings, score
 
 
-@given(settings_of_a_request)
+@given(sampling_settings)
 def test_both_back_ends_draw_the_same_tokens(cpu, reference, chosen):
     torch.manual_seed(0)
     logits = torch.randn(8, 101) * 2

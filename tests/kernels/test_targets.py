@@ -1,4 +1,4 @@
-"""Builds for other CPUs. Numba fixes its target at import, so each has a process of its own."""
+"""Builds for other CPUs. Each runs in its own process, since Numba fixes its target at import."""
 
 import importlib
 import os
@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[2]
 AVX2 = ["avx2", "fma", "f16c"]
 HOST_OF_NEON = (
     ("x86-64", AVX2) if platform.machine() == "x86_64" else ("generic", [])
-)  # same shapes
+)  # an x86 target with NEON's tile shapes
 TARGETS = {
     "avx2": ("x86-64", AVX2, 8),
     "avx512": ("x86-64", [*AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl"], 16),

@@ -16,6 +16,8 @@ from llmkit.models import open_model
 
 
 class InlineModel:
+    """Runs requests through the real scheduler and model runner, with no worker process."""
+
     def __init__(self, model, kernels, **options):
         config = ModelConfig(model=str(model), **options)
         checkpoint = open_checkpoint(config)

@@ -12,7 +12,7 @@ from llmkit.models.layers.rope import rope_table
 
 
 class Scene:
-    """Requests whose blocks lie scattered in a cache that is otherwise full of NaN."""
+    """Attention inputs whose blocks are scattered in a cache that is otherwise full of NaN."""
 
     def __init__(self, kernels, lengths, kv_heads, group, head_dim, block_size, dtype, extras=()):
         extras = dict(extras)
@@ -106,7 +106,7 @@ def sample(
 
 
 token_ids = st.integers(0, 100)
-settings_of_a_request = st.fixed_dictionaries(
+sampling_settings = st.fixed_dictionaries(
     {},
     optional={
         "seed": st.integers(-(2**63), 2**63 - 100),

@@ -1,1 +1,1 @@
-"""The other side of the socket: one rank, with torch and the device."""
+"""The worker process: one rank, which imports torch and owns a device."""

@@ -1,4 +1,7 @@
-"""A local rank: `python -m llmkit.engine.worker PARENT_PID`, and then four descriptors."""
+"""The entry point of a local worker.
+
+It is run as `python -m llmkit.engine.worker PARENT_PID`, followed by four file descriptors.
+"""
 
 import ctypes
 import faulthandler
@@ -15,7 +18,10 @@ _PR_SET_PDEATHSIG = 1
 
 
 def _die_with(parent: int) -> None:
-    """Works even while this process is stopped or stuck. Elsewhere, the closed socket ends it."""
+    """Have Linux kill this process when its parent dies, even if it is stopped or stuck.
+
+    On other systems, the process exits when it finds its socket closed.
+    """
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
@@ -28,11 +34,11 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     faulthandler.enable(stacks)
     faulthandler.register(signal.SIGUSR1, stacks)
-    logging.basicConfig(format="llmkit: %(message)s")  # the host repeats such lines in its log
+    logging.basicConfig(format="llmkit: %(message)s")  # the host copies these lines to its log
     board = Board(board_file)
     board.enter(Phase.STARTING)
 
-    gc.disable()  # the imports make no garbage, and looking for it is a sixth of their time
+    gc.disable()  # the imports make no garbage, and collection takes a sixth of their time
     from llmkit.engine.worker.rank import serve
 
     gc.freeze()

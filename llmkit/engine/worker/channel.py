@@ -12,10 +12,11 @@ T = TypeVar("T")
 
 
 class Channel(Generic[T]):
-    """A worker has no use without its host, so a closed socket ends the process."""
+    """Exchanges messages with the host. If the socket closes, the worker process exits."""
 
     def __init__(self, connection: socket.socket, incoming: Any) -> None:
-        # select() takes only low descriptors, and a busy host may have handed down a high one.
+        # select() accepts only low descriptors, and a busy host may have passed a high one. The
+        # duplicate gets the lowest free number.
         self._connection = connection.dup()
         self._connection.setblocking(True)
         self._decode: MessageDecoder[T] = MessageDecoder(incoming)

@@ -1,7 +1,8 @@
-"""Copies cache blocks and recurrent states out of the device and into it, beside the steps.
+"""Copies KV blocks and recurrent states to and from the device, concurrently with the steps.
 
-The host names only places that no step in flight writes, or reads before they are filled. So the
-copies need no order with the steps: they have a thread, and on a GPU a stream, of their own.
+The host never asks to copy an entry that an in-flight step writes, and no step reads an entry
+before its copy has arrived. So copies need no ordering with steps. They run on their own thread
+and, on a GPU, on their own stream.
 """
 
 import contextlib
@@ -21,7 +22,7 @@ from llmkit.models.context import Cache
 
 
 class CacheEntries:
-    """Tensors whose first index is a place. An entry is the bytes of all of them at one place."""
+    """Reads and writes cache entries. Entry i is the bytes of every tensor at first index i."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._tensors = tensors
@@ -38,6 +39,8 @@ class CacheEntries:
 
 
 class KVCopier:
+    """Serves the host's requests to copy KV blocks and state snapshots, on its own thread."""
+
     def __init__(self, kernels: Kernels, caches: Sequence[Cache], limits: Limits) -> None:
         self._device = kernels.device
         self.blocks = CacheEntries(
@@ -52,7 +55,7 @@ class KVCopier:
                 with torch.inference_mode(), self._own_stream():
                     self._serve(connection)
             except ConnectionError:
-                pass  # the host is done with this worker, but has yet to examine it
+                pass  # the host has closed the socket, but may still inspect this worker
             except Exception as error:
                 on_error(error)
 
@@ -70,7 +73,7 @@ class KVCopier:
         while True:
             command = decode(receive_frame(connection))
             if torch.get_num_threads() > 1:
-                torch.set_num_threads(1)  # of this thread: the cores are the steps'
+                torch.set_num_threads(1)  # for this thread only, to leave the cores to the steps
             target = self.blocks if command.part == "block" else self.states
             places = torch.tensor(command.places, device=self._device)
             if not command.inward:

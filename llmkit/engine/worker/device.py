@@ -22,13 +22,14 @@ _OLDEST_CAPABILITY = (8, 0)  # Triton's
 
 
 def device_memory(device: torch.device) -> tuple[int, int]:
-    """Free and total bytes."""
+    """Return the device's free and total bytes."""
     return torch.cuda.mem_get_info(device) if device.type == "cuda" else host_memory()
 
 
 def open_kernels(
     config: DeviceConfig, dtype: torch.dtype, seat: int, threads: int, board: Board
 ) -> Kernels:
+    """Open a rank's device, and return the kernel back end that `config` selects for it."""
     device = _open_device(choose_device(config), seat)
     name = _best_kernels(device) if config.kernels == "auto" else config.kernels
     if name == "reference":
@@ -48,6 +49,7 @@ def describe(device: torch.device) -> Device:
 
 
 def choose_device(config: DeviceConfig) -> str:
+    """Resolve `--device auto`. It refuses to ignore an NVIDIA GPU that PyTorch cannot use."""
     if config.device != "auto":
         return config.device
     if config.kernels == "cpu":
@@ -62,7 +64,7 @@ def choose_device(config: DeviceConfig) -> str:
 
 
 def _open_device(name: str, seat: int) -> torch.device:
-    """Ranks take consecutive devices, from the one that is named."""
+    """Open a rank's device. Ranks take consecutive devices, starting from the one in `name`."""
     try:
         device = torch.device(name)
         if device.type != "cpu":
@@ -71,7 +73,7 @@ def _open_device(name: str, seat: int) -> torch.device:
             _select_gpu(device)
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:  # torch raises all three
-        # After its first sentence, one of them lists every back end.
+        # Keep only the first sentence, since one of these errors goes on to list every back end.
         reason = str(error).splitlines()[0].partition(". ")[0].rstrip(".")
         raise ConfigError(f"--device {name} cannot be used: {reason}. Try --device cpu.") from error
     return device
@@ -96,8 +98,8 @@ def _best_kernels(device: torch.device) -> str:
     if is_nvidia and torch.cuda.get_device_capability(device) >= _OLDEST_CAPABILITY:
         return "triton"
     log.warning(
-        "llmkit is untested on %s. It uses its slow reference kernels there, and the contract "
-        "is not assured.",
+        "llmkit is untested on %s. It uses its slow reference kernels there, and outputs are "
+        "not batch-invariant.",
         describe(device).model or device,
     )
     return "reference"
@@ -122,7 +124,7 @@ def _open_triton(
 
 
 def _check_compiler() -> None:
-    """Triton builds its launchers with the system's C compiler, which slim images lack."""
+    """Check for the C compiler that Triton builds its launchers with. Slim images lack one."""
     import triton
 
     try:

@@ -1,7 +1,7 @@
-"""Runs a draft model ahead of a step, and leaves its guesses among the requests' tokens.
+"""Runs a draft model before a step, and writes its draft tokens into the requests' histories.
 
-It samples with the requests' own seeds, and so with the target's noise: where the two models
-nearly agree they draw the same token, at any temperature.
+The draft model samples with the requests' own seeds, and so with the same noise as the target
+model. Where the two models nearly agree they sample the same token, at any temperature.
 """
 
 from collections.abc import Callable
@@ -16,32 +16,36 @@ from llmkit.engine.step import NO_LOGPROBS, Ints, Step, select_spans
 _NONE: Ints = np.empty(0, np.int32)
 
 
-class Drafter:
-    """`launch` runs a step on the draft model, with the target's tokens and block tables."""
+class DraftModelRunner:
+    """Proposes draft tokens with a draft model.
+
+    `launch` runs a step on the draft model, with the target model's tokens and block tables.
+    """
 
     def __init__(self, launch: Callable[[Step], object], limits: Limits) -> None:
         self._launch, self._most_rows = launch, limits.max_tokens
-        # No prefix hit covers its cache, so it reads each request from the start.
-        self._read = np.zeros(limits.max_seqs, np.int32)
+        # How many tokens of each slot the draft model has processed. Prefix cache hits do not cover
+        # its KV cache, so it processes each request from the start.
+        self._num_computed = np.zeros(limits.max_seqs, np.int32)
 
-    def guess(self, step: Step) -> None:
-        """It must see every step."""
-        slots, read = step.slots, self._read
-        read[slots] = np.where(step.token_counts, 0, np.minimum(read[slots], step.starts))
+    def propose(self, step: Step) -> None:
+        """Write the step's draft tokens. Call it for every step, even one with no draft tokens."""
+        slots, computed = step.slots, self._num_computed
+        computed[slots] = np.where(step.token_counts, 0, np.minimum(computed[slots], step.starts))
         if not step.draft_counts.any():
             return
-        for span in np.flatnonzero((step.draft_counts > 0) & (read[slots] < step.starts - 1)):
+        for span in np.flatnonzero((step.draft_counts > 0) & (computed[slots] < step.starts - 1)):
             alone = np.arange(len(slots)) == span
-            while read[slots[span]] < step.starts[span]:
-                ends = np.minimum(read[slots] + self._most_rows, step.starts)
+            while computed[slots[span]] < step.starts[span]:
+                ends = np.minimum(computed[slots] + self._most_rows, step.starts)
                 self._advance(step, alone, ends, samples=False)
         for index in range(step.draft_counts.max()):
             self._advance(step, step.draft_counts > index, step.starts + index + 1, samples=True)
 
     def _advance(self, step: Step, chosen: NDArray[np.bool_], ends: Ints, *, samples: bool) -> None:
         part, ends = select_spans(step, chosen), ends[chosen]
-        starts, zeros = self._read[part.slots], np.zeros(len(ends), np.int32)
-        self._read[part.slots] = ends
+        starts, zeros = self._num_computed[part.slots], np.zeros(len(ends), np.int32)
+        self._num_computed[part.slots] = ends
         self._launch(
             replace(
                 part,

@@ -1,4 +1,4 @@
-"""Makes a real worker fail, inside its stream of kernel calls."""
+"""Fault injection for `--inject-fault`: makes a real worker fail between its kernel calls."""
 
 import ctypes
 import random
@@ -17,11 +17,14 @@ from llmkit.util.progress_board import COLLECTIVES, NO_LAYER, STEP, Phase
 
 
 class InjectedFault(RuntimeError):
-    pass
+    """The error that an injected fault raises."""
 
 
 class FaultyKernels:
-    """Stands in for `inner`. Conditions are tested when a step runs, not when it is recorded."""
+    """Wraps `inner` and injects faults.
+
+    A fault's conditions are tested each time a step runs, not when its calls are recorded.
+    """
 
     def __init__(self, inner: Kernels, faults: Sequence[Fault], first_layer: int = 0) -> None:
         self._inner = inner
@@ -39,33 +42,33 @@ class FaultyKernels:
     def attention(self, qkv: Tensor, batch: Batch, cache: KVCache, out: Tensor) -> None:
         self._batch = batch
         self._inner.attention(qkv, batch, cache, out)
-        self._plant("attention", out)
+        self._inject("attention", out)
 
     def delta_rule(
         self, qkv: Tensor, rates: Tensor, decays: Tensor, batch: Batch, states: States, out: Tensor
     ) -> None:
         self._batch = batch
         self._inner.delta_rule(qkv, rates, decays, batch, states, out)
-        self._plant("attention", out)
+        self._inject("attention", out)
 
     def all_reduce(self, x: Tensor) -> None:
-        self._plant("collective", x)
+        self._inject("collective", x)
         self._batch = None  # only the layer's first collective
         self._inner.all_reduce(x)
 
-    def _plant(self, place: str, out: Tensor) -> None:
+    def _inject(self, place: str, out: Tensor) -> None:
         batch = self._batch
         faults = [f for f in self._faults if f.at == place and f.layer == self._layer]
         if batch and faults:
-            self._inner.call(lambda: self._try(faults, batch, out))
+            self._inner.call(lambda: self._fire_matching(faults, batch, out))
 
-    def _try(self, faults: Sequence[Fault], batch: Batch, out: Tensor) -> None:
+    def _fire_matching(self, faults: Sequence[Fault], batch: Batch, out: Tensor) -> None:
         board = self._inner.board
         step = board.cells[STEP]
         rows = int(batch.bounds[-1])  # without the padding
         slots = batch.slots[:rows]
         tokens = batch.history[slots, batch.positions[:rows]]
-        self._inner.show_progress()  # reading the bounds has waited for the device
+        self._inner.show_progress()  # reading the bounds has synchronized with the device
         for fault in faults:
             matches = [tokens == token for token in fault.token]
             if (
@@ -82,12 +85,12 @@ class FaultyKernels:
                     board.cells[COLLECTIVES] += 1
                     board.enter(Phase.COLLECTIVE)
                 if fault.kind == "illegal-access":
-                    self._read_far_away(out)
+                    self._read_out_of_bounds(out)
                 else:
                     _fail(fault)
 
-    def _read_far_away(self, x: Tensor) -> None:
-        """A real kernel reads where nothing is. A GPU reports that later, in another call."""
+    def _read_out_of_bounds(self, x: Tensor) -> None:
+        """Make a real kernel read out of bounds. A GPU reports that later, from another call."""
         _forbid_core_file()
         row = torch.tensor([2**31 - 1], dtype=torch.int32, device=x.device)
         self._inner.gather_rows(x, row, x[:1])

@@ -1,4 +1,4 @@
-"""The life of a rank: start, then run steps until the host goes away."""
+"""A rank's main loop: start up, then run steps until the host closes the connection."""
 
 import gc
 import socket
@@ -12,7 +12,7 @@ from llmkit.engine.masks import Masks
 from llmkit.engine.messages import Allocate, Command, Failure, LoadModel, Measure
 from llmkit.engine.step import Step
 from llmkit.engine.worker.channel import Channel
-from llmkit.engine.worker.runner import Forwarded, Launched
+from llmkit.engine.worker.runner import ForwardedStep, LaunchedStep
 from llmkit.engine.worker.startup import Startup
 from llmkit.engine.worker.tracing import TraceStop
 from llmkit.errors import EngineError
@@ -20,26 +20,32 @@ from llmkit.util.progress_board import GRACE, Board, Phase
 
 C = TypeVar("C", bound=Command)
 
-_POLL = 1e-4  # seconds between two looks at a device that is at work
+_POLL_SECONDS = 1e-4  # seconds between polls of a busy device
 
 
 def serve(connection: socket.socket, copies: socket.socket, board: Board) -> NoReturn:
+    """Run a rank. After an error, report it to the host and wait to be stopped."""
     host: Channel[Command] = Channel(connection, Command)
     try:
         with torch.inference_mode():
             Rank(host, board).run(copies)
     except Exception as error:
         host.send(_describe_failure(error))
-        # To exit now would make the other ranks raise too, and hide what they were doing.
+        # Exiting now would cause secondary errors on the other ranks, and hide what they were
+        # doing.
         while True:
             host.receive()
 
 
 class Rank:
+    """Executes the host's commands, and sends back each step's result when it is ready."""
+
     def __init__(self, host: Channel[Command], board: Board) -> None:
         self._host, self._board = host, board
-        self._launched: deque[Launched | Forwarded] = deque()
-        self._early: deque[Step] = deque()  # they came before the masks of the step at work
+        self._launched: deque[LaunchedStep | ForwardedStep] = deque()
+        self._early_steps: deque[Step] = (
+            deque()
+        )  # steps that arrived before the current step's masks
 
     def run(self, copies: socket.socket) -> NoReturn:
         self._startup = startup = Startup(_checked(self._receive(), LoadModel), self._board)
@@ -51,28 +57,28 @@ class Rank:
         gc.freeze()  # a full collection of torch's objects would stall a step
         self._host.send(ready)
         while True:
-            if self._early:
-                self._deliver()
-            command = self._early.popleft() if self._early else self._receive()
+            if self._early_steps:
+                self._send_finished_results()
+            command = self._early_steps.popleft() if self._early_steps else self._receive()
             if runner.samples or not isinstance(command, Masks):
                 self._launched.append(runner.launch(_checked(command, Step), self._wait_for_masks))
 
     def _wait_for_masks(self) -> Masks:
         while isinstance(command := self._receive(), Step):
-            self._early.append(command)
+            self._early_steps.append(command)
         return _checked(command, Masks)
 
     def _receive(self) -> Command:
-        """Wait for the next command, and meanwhile deliver each step that the device finishes."""
+        """Wait for the next command, and meanwhile send the result of each step that finishes."""
         while self._launched:
             self._startup.kernels.show_progress()
-            self._deliver()
-            if self._launched and self._host.has_message(within=_POLL):
+            self._send_finished_results()
+            if self._launched and self._host.has_message(within=_POLL_SECONDS):
                 return self._host.receive()
         self._board.enter(Phase.IDLE)
         return self._host.receive()
 
-    def _deliver(self) -> None:
+    def _send_finished_results(self) -> None:
         launched = self._launched
         while launched and launched[0].fence.passed():
             self._host.send(launched.popleft().result())

@@ -1,4 +1,4 @@
-"""Remembers the kernel calls of a pass by its number of rows. On CUDA they are graphs."""
+"""Records a pass's kernel calls for each batch size, and replays them. On CUDA they are graphs."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 from llmkit.engine.padding import pad, padded_sizes
 from llmkit.kernels.interface import Kernels
 
-_KEPT = 160  # every decode batch of a default server, and some prefills
+_MAX_RECORDINGS = 160  # enough for every decode batch size of a default server, and some prefills
 
 
 class Recordings:
-    """Does what `calls(rows)` does, without dispatching each kernel again."""
+    """Runs `calls(rows)` from a recording where possible, to avoid dispatching each kernel."""
 
     def __init__(
         self, kernels: Kernels, calls: Callable[[int], None], most_rows: int, eager: bool
@@ -18,7 +18,7 @@ class Recordings:
         self._kernels, self._calls, self._most_rows = kernels, calls, most_rows
         self.sizes = () if eager else padded_sizes(kernels.padded_rows, most_rows)
         self._on_demand = not eager and not self.sizes
-        self._recording = functools.lru_cache(_KEPT)(
+        self._recording = functools.lru_cache(_MAX_RECORDINGS)(
             lambda rows: kernels.record(lambda: calls(rows))
         )
 
@@ -32,7 +32,10 @@ class Recordings:
             self._calls(rows)
 
     def preparations(self) -> Iterator[Callable[[], object]]:
-        """What must run before serving, while every row is padding. The largest goes first."""
+        """Yield the compilations and recordings to run before serving, largest first.
+
+        The caller must have staged a batch in which every row is padding.
+        """
         if self._kernels.compiles_variants:
             for rows in sorted({min(r, self._most_rows) for r in self._kernels.row_classes})[::-1]:
                 yield functools.partial(self._calls, rows)

@@ -1,4 +1,4 @@
-"""Runs one step: stages its arrays, runs the model, and samples."""
+"""Runs one step: uploads its inputs, runs the model, and samples."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,19 +12,19 @@ from llmkit.engine.limits import Limits
 from llmkit.engine.masks import Masks, with_masks
 from llmkit.engine.messages import Passed
 from llmkit.engine.step import Flags, Ints, Longs, Step, StepResult, ranges
-from llmkit.engine.worker.drafter import Drafter
+from llmkit.engine.worker.drafter import DraftModelRunner
 from llmkit.engine.worker.recordings import Recordings
 from llmkit.engine.worker.sampler import Sampled, Sampler, SamplingPlan
-from llmkit.engine.worker.staging import Fence, Staged, gather, scatter, upload
+from llmkit.engine.worker.staging import Fence, StagedTensor, gather, scatter, upload
 from llmkit.kernels.interface import Batch, Kernels, States
 from llmkit.models.context import CacheSizes, ForwardContext, Workspace
 from llmkit.models.interface import Model
 from llmkit.util.progress_board import GRACE, STEP, Phase
 
-_SLOWEST_FLOPS = 1e12  # far below any GPU that is well
+_SLOWEST_FLOPS = 1e12  # far below the speed of any healthy GPU
 
 
-class Launched(NamedTuple):
+class LaunchedStep(NamedTuple):
     """A step that the device may still be working on."""
 
     step: Step
@@ -59,8 +59,8 @@ class Launched(NamedTuple):
         return np.minimum.reduceat(self.finite, lengths.cumsum() - lengths).astype(np.uint8)
 
 
-class Forwarded(NamedTuple):
-    """The same, on a stage that does not sample."""
+class ForwardedStep(NamedTuple):
+    """A launched step on a pipeline stage that does not sample."""
 
     fence: Fence
     grace: int
@@ -71,9 +71,9 @@ class Forwarded(NamedTuple):
 
 
 class ModelRunner:
-    """Owns every buffer of a rank. All of it is a cache that steps can rebuild.
+    """Runs steps on one rank, and owns its buffers. Steps can rebuild everything in them.
 
-    It has one slot and one block more than the scheduler knows of, for rows that are padding.
+    It has one slot and one block more than the scheduler knows of, for padding rows.
     """
 
     def __init__(
@@ -93,13 +93,13 @@ class ModelRunner:
         self._workspace = Workspace(kernels, limits.max_tokens)
         self._history = _new_history(limits, device) if history is None else history
         self.draft: ModelRunner | None = None
-        self._drafter: Drafter | None = None
+        self._drafter: DraftModelRunner | None = None
         self._slots, self._positions, self._tables, self._finite = (
-            Staged(limits.max_tokens, torch.int32, device) for _ in range(4)
+            StagedTensor(limits.max_tokens, torch.int32, device) for _ in range(4)
         )
-        self._bounds = Staged(limits.max_seqs + 1, torch.int32, device)
+        self._bounds = StagedTensor(limits.max_seqs + 1, torch.int32, device)
         table_entries = limits.max_seqs * -(-limits.max_model_len // limits.block_size)
-        self._blocks = Staged(table_entries + 1, torch.int32, device)
+        self._blocks = StagedTensor(table_entries + 1, torch.int32, device)
         self._forward = Recordings(kernels, self._call_kernels, limits.max_tokens, eager)
         hidden = self._workspace.get("hidden", limits.max_tokens, spec.hidden_size)
         self.samples = model.shard.is_last
@@ -112,10 +112,10 @@ class ModelRunner:
 
     def add_draft_model(self, model: Model, kernels: Kernels, *, eager: bool) -> None:
         self.draft = ModelRunner(model, kernels, self._limits, eager=eager, history=self._history)
-        self._drafter = Drafter(self.draft.launch, self._limits)
+        self._drafter = DraftModelRunner(self.draft.launch, self._limits)
 
     def prepare(self, on_progress: Callable[[int, int], None]) -> None:
-        """Compile and record now what would otherwise stall a step."""
+        """Compile kernels and record calls now, so that no step has to wait for that."""
         self._kernels.board.cells[STEP] = -1
         none = np.empty(0, np.int32)
         self._stage(none, none, none, none, none, self._limits.max_tokens)
@@ -137,49 +137,53 @@ class ModelRunner:
 
     def launch(
         self, step: Step, wait_for_masks: Callable[[], Masks] | None = None
-    ) -> Launched | Forwarded:
-        """Queue the step behind those before it, whose samples it finds on the device."""
+    ) -> LaunchedStep | ForwardedStep:
+        """Queue the step on the device, without waiting for earlier steps to finish.
+
+        The step reads the tokens that they sample from the history on the device.
+        """
         kernels = self._kernels
         ends = step.lengths.cumsum(dtype=np.int32)
         rows = np.arange(ends[-1], dtype=np.int32)
         spans = np.arange(len(ends), dtype=np.int32).repeat(step.lengths)
         positions = rows + (step.starts + step.lengths - ends)[spans]
-        grace, cells = self._grace(positions), kernels.board.cells
+        grace, cells = self._grace_ms(positions), kernels.board.cells
         cells[STEP], cells[GRACE] = step.id, max(cells[GRACE], grace)
         kernels.enter_phase(Phase.FORWARD)
         if len(step.tokens):
-            self._admit(step)
+            self._upload_tokens(step)
         if len(step.tails):
-            scatter(step.tails, self._places(step, 0, step.tail_counts), self._history)
+            scatter(step.tails, self._history_indices(step, 0, step.tail_counts), self._history)
         if self._drafter:
-            self._drafter.guess(step)
+            self._drafter.propose(step)
             kernels.enter_phase(Phase.FORWARD)
         padded = self._forward.padded(len(rows))
         tables = (step.block_counts.cumsum() - step.block_counts)[spans]
         self._stage(step.slots[spans], positions, tables, step.blocks, ends, padded)
-        # A CPU's pass drives the interpreter out of the caches, so there it does its work at once.
-        is_early = self.samples and kernels.device.type == "cpu" and not step.awaits_masks
-        plan = self._sampler.stage(step, ends, spans, positions) if is_early else None
+        # On a CPU, the forward pass evicts the Python interpreter from the caches. So the sampler's
+        # inputs are staged before the pass, while Python is still fast.
+        stage_early = self.samples and kernels.device.type == "cpu" and not step.awaits_masks
+        plan = self._sampler.stage(step, ends, spans, positions) if stage_early else None
         for slot, snapshot in self._snapshots(step.restores):
             self._copy_state(snapshot, slot)
         self._forward.run(padded)
         for slot, snapshot in self._snapshots(step.saves):
             self._copy_state(slot, snapshot)
         if not self.samples:
-            return Forwarded(Fence(kernels.device), grace)
+            return ForwardedStep(Fence(kernels.device), grace)
 
         if step.awaits_masks:
             assert wait_for_masks
             step = with_masks(step, wait_for_masks())
-            cells[GRACE] = max(cells[GRACE], grace)  # delivering an earlier step has lowered it
+            cells[GRACE] = max(cells[GRACE], grace)  # sending an earlier result may have lowered it
         kernels.enter_phase(Phase.SAMPLING)
-        drafts = self._read_drafts(step)  # before samples take their places
+        drafts = self._read_drafts(step)  # before sampling overwrites them
         plan = plan or self._sampler.stage(step, ends, spans, positions)
         tiles, finite = self._sampler.run(plan), self._finite.read(len(rows))
-        return Launched(step, Fence(kernels.device), finite, plan, tiles, grace, drafts)
+        return LaunchedStep(step, Fence(kernels.device), finite, plan, tiles, grace, drafts)
 
     def _snapshots(self, pairs: Ints) -> list[tuple[int, int]]:
-        """Their states lie behind those of the slots."""
+        """Return (slot, state index) pairs. Snapshots are stored after the slots' states."""
         first = self._limits.first_snapshot
         return [(slot, first + index) for slot, index in pairs.reshape(-1, 2).tolist()]
 
@@ -189,8 +193,11 @@ class ModelRunner:
                 cache.recent[target] = cache.recent[source]
                 cache.memories[target] = cache.memories[source]
 
-    def _grace(self, positions: Ints) -> int:
-        """A CPU counts its progress inside kernels. Other devices do so once a layer."""
+    def _grace_ms(self, positions: Ints) -> int:
+        """The extra milliseconds that the watchdog should allow for one layer of this step.
+
+        A CPU needs none, as it reports progress inside kernels. Other devices report once a layer.
+        """
         if self._kernels.device.type == "cpu":
             return 0
         spec, shard = self._model.spec, self._model.shard
@@ -200,7 +207,7 @@ class ModelRunner:
         attention = 4 * int(positions.sum()) * len(shard.heads.kept) * spec.head_dim
         return int(1000 * (products + attention) / _SLOWEST_FLOPS)
 
-    def _admit(self, step: Step) -> None:
+    def _upload_tokens(self, step: Step) -> None:
         ends = step.token_counts.cumsum()
         for span in np.flatnonzero(step.token_counts):
             known = step.tokens[ends[span] - step.token_counts[span] : ends[span]]
@@ -210,10 +217,10 @@ class ModelRunner:
         if not len(step.tails):
             return step.tails
         counts = step.draft_counts
-        return gather(self._history, self._places(step, step.lengths - counts, counts))
+        return gather(self._history, self._history_indices(step, step.lengths - counts, counts))
 
-    def _places(self, step: Step, offsets: Ints | int, counts: Ints) -> Longs:
-        """In the history, of `counts` tokens of each span."""
+    def _history_indices(self, step: Step, offsets: Ints | int, counts: Ints) -> Longs:
+        """The flat indices in the history of `counts` tokens of each span, from `offsets` on."""
         firsts = step.slots.astype(np.int64) * self._history.shape[1] + step.starts
         return ranges(firsts + offsets, counts)
 
@@ -240,12 +247,12 @@ class ModelRunner:
         run = ForwardContext(self._kernels, batch, self.caches, self._rope, self._workspace)
         hidden = run.buffer("hidden", self._model.spec.hidden_size)
         self._model(run, hidden)
-        if self.samples:  # a NaN anywhere in a row, or in what it attended to, ends up here
+        if self.samples:  # any NaN in a row, or in what it attended to, reaches `hidden`
             self._kernels.all_finite(hidden, self._finite.tensor[:rows])
 
 
 def _new_history(limits: Limits, device: torch.device) -> Tensor:
     shape = (limits.max_seqs + 1, limits.max_model_len + 1)
     history = torch.empty(shape, dtype=torch.int32, device=device)
-    history[:, :2] = 0  # what padding reads
+    history[:, :2] = 0  # padding rows read these
     return history

@@ -1,4 +1,4 @@
-"""Runs the head over the positions that need logits, and turns those into results."""
+"""Runs the LM head on the positions that need logits, then samples and scores tokens."""
 
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from llmkit.engine.limits import Limits
 from llmkit.engine.masks import mask_words
 from llmkit.engine.step import NO_LOGPROBS, NO_MASK, Flags, Floats, Ints, Longs, Step
 from llmkit.engine.worker.recordings import Recordings
-from llmkit.engine.worker.staging import Staged, download
+from llmkit.engine.worker.staging import StagedTensor, download
 from llmkit.kernels.interface import Kernels, SamplingMetadata, Scores
 from llmkit.models.context import Workspace
 from llmkit.models.interface import Model
@@ -62,6 +62,8 @@ class SamplingPlan(NamedTuple):
 
 
 class Sampler:
+    """Computes logits and samples, in tiles of at most `Kernels.head_rows` rows."""
+
     def __init__(
         self,
         model: Model,
@@ -76,8 +78,8 @@ class Sampler:
         self._workspace = Workspace(kernels, self._tile_rows)
         self.recordings = Recordings(kernels, self._call_kernels, self._tile_rows, eager)
 
-        def staged(size: int, dtype: torch.dtype = torch.int32) -> Staged:
-            return Staged(size, dtype, kernels.device)
+        def staged(size: int, dtype: torch.dtype = torch.int32) -> StagedTensor:
+            return StagedTensor(size, dtype, kernels.device)
 
         spans, biases = limits.max_seqs, limits.max_seqs * _BIASES_PER_SPAN
         self._by_span = {name: staged(spans, dtype) for name, dtype in _SPAN_ARRAYS.items()}
@@ -93,7 +95,7 @@ class Sampler:
         self._checksums = staged(self._tile_rows, torch.int64)
 
     def stage(self, step: Step, ends: Ints, spans: Ints, positions: Ints) -> SamplingPlan:
-        """Prepare for the step's rows that need logits. It needs no result of the forward pass."""
+        """Upload the step's sampling inputs. This can run before the forward pass."""
         self._stage_spans(step)
         rows = np.arange(len(spans), dtype=np.int32)
         rows = rows[rows >= (ends - step.logit_counts)[spans]]

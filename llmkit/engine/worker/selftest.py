@@ -1,7 +1,8 @@
-"""Before a GPU serves, checks each kernel on one of the model's own layers of each kind.
+"""The GPU self-test: before serving, checks each kernel on one model layer of each kind.
 
-A long prompt runs twice: whole, behind another request, and alone in pieces that reach every
-tile. Each call must agree with the reference, and give each position the same bits both times.
+A long prompt runs twice: first whole, batched after another request, and then alone, in chunks
+whose sizes reach every tile. Each kernel call must agree with the reference kernels, and must give
+each position the same bits both times.
 """
 
 import logging
@@ -29,7 +30,7 @@ log = logging.getLogger(__name__)
 
 PIECES = (400, 100, 30, 16, 13, 1)
 _OTHER_PROMPT = 5
-_NEAR_TIES = 2  # rows of one call
+_NEAR_TIES = 2  # the most rows of one call that may choose other experts than the reference
 _VARIES = "depends on the batch"
 _PARAMS = TokenParams(
     max_tokens=1,
@@ -46,10 +47,12 @@ _PARAMS = TokenParams(
 def replace_failing_kernels(
     model: Decoder, kernels: TritonKernels, block_size: int, pieces: tuple[int, ...] = PIECES
 ) -> None:
-    """Replace every kernel that fails, on all ranks alike."""
+    """Run the self-test, and replace each kernel that fails on any rank, on every rank."""
     shallow = model.one_layer_of_each_kind()
     replaced: set[str] = set()
-    while faults := _agree(kernels, _first_fault(shallow, kernels, block_size, pieces)):
+    while faults := _faults_of_all_ranks(
+        kernels, _first_fault(shallow, kernels, block_size, pieces)
+    ):
         for kernel, what in faults.items():
             if kernel.endswith("linear") and not kernels.one_tile and kernels.invariant:
                 log.warning("The kernel %s %s. Trying one tile for all batches.", kernel, what)
@@ -58,8 +61,8 @@ def replace_failing_kernels(
             if kernel in replaced:
                 raise EngineError(f"The kernel {kernel} {what}, and so does the reference's.")
             log.warning(
-                "SELF-TEST FAILED: the kernel %s %s. The slow reference replaces it, and THE "
-                "CONTRACT IS NOT ASSURED. Please report this, with the output of llmkit doctor.",
+                "SELF-TEST FAILED: the kernel %s %s. The slow reference replaces it, and OUTPUTS "
+                "ARE NOT BATCH-INVARIANT. Please report this, with the output of llmkit doctor.",
                 kernel,
                 what,
             )
@@ -67,7 +70,7 @@ def replace_failing_kernels(
             replaced.add(kernel)
 
 
-def _agree(kernels: Kernels, own: dict[str, str]) -> dict[str, str]:
+def _faults_of_all_ranks(kernels: Kernels, own: dict[str, str]) -> dict[str, str]:
     if not kernels.peers:
         return own
     votes = torch.tensor([float(name in own) for name in KERNEL_NAMES], device=kernels.device)
@@ -106,13 +109,13 @@ def _first_fault(
 
 
 def _allowing_near_ties(got: Tensor, wanted: Tensor) -> Tensor:
-    """Two right sigmoids differ in the last bit, which now and then swaps two experts."""
+    """Excuse a few rows. Correct sigmoids can differ in the last bit, and so swap two experts."""
     odd = (got.float() - wanted.float()).abs().amax(dim=1, keepdim=True) > 1e-5
     return torch.where(odd, got, wanted) if odd.sum() <= _NEAR_TIES else wanted
 
 
 class _Checker(TracingKernels):
-    """Notes the first fault and goes on, since the other ranks wait in the next collective."""
+    """Records the first fault but keeps running, since other ranks wait in the next collective."""
 
     def __init__(self, inner: Kernels) -> None:
         super().__init__(inner)
@@ -127,7 +130,7 @@ class _Checker(TracingKernels):
         super().embed(table, first_token, batch, out)
 
     def _take_rows(self, batch: Batch, rows: tuple[Tensor, ...]) -> None:
-        """Stages are checked apart, so a later one makes up its rows from their positions."""
+        """Stages are checked separately, so derive a later stage's inputs from the positions."""
         self._stage, self._calls = "forward", Counter()
         for each in rows:
             columns = torch.arange(each.shape[1], device=each.device)
@@ -143,14 +146,14 @@ class _Checker(TracingKernels):
     def _run(self, kernel: str, call: Callable[[], None]) -> None:
         try:
             super()._run(kernel, call)
-        except Exception as error:  # Triton's compiler has no one class of error
+        except Exception as error:  # Triton's compiler errors have no common class
             if kernel == "all_reduce" or isinstance(error, torch.OutOfMemoryError):
                 raise
             self._note(kernel, f"raises {type(error).__name__}: {str(error).strip()[-200:]!r}")
 
-    def _judge(self, kernel: str, got: Tensor, wanted: Tensor, weight: str = "") -> None:
+    def _check(self, kernel: str, got: Tensor, wanted: Tensor, weight: str = "") -> None:
         if not wanted.isfinite().all():
-            return  # the weights' fault, or an earlier kernel's
+            return  # the cause is the weights or an earlier kernel
         if kernel == "route":
             wanted = _allowing_near_ties(got, wanted)
         try:
@@ -164,8 +167,10 @@ class _Checker(TracingKernels):
         self._calls[kernel] += 1
         octets = got.reshape(len(self._slots), -1).contiguous().view(torch.uint8)
         factors = torch.arange(1, octets.shape[1] + 1, device=got.device)
-        prints = torch.cat([(part * factors).sum(dim=1) for part in octets.split(16)])
-        rows = zip(self._slots.tolist(), self._positions.tolist(), prints.tolist(), strict=True)
+        fingerprints = torch.cat([(part * factors).sum(dim=1) for part in octets.split(16)])
+        rows = zip(
+            self._slots.tolist(), self._positions.tolist(), fingerprints.tolist(), strict=True
+        )
         for slot, position, fingerprint in rows:
             key = (self._stage, kernel, self._calls[kernel], position)
             if (

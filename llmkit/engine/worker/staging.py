@@ -1,4 +1,4 @@
-"""Arrays at fixed addresses on the device, written and read from the host without waiting."""
+"""Asynchronous copies between host arrays and tensors at fixed addresses on the device."""
 
 import weakref
 from collections import defaultdict, deque
@@ -34,7 +34,7 @@ class PinnedBuffers:
         self._by_size: defaultdict[int, deque[_PinnedBuffer]] = defaultdict(deque)
 
     def take(self, size: int) -> _PinnedBuffer:
-        """The caller must record the buffer's event after its copy."""
+        """Return a free buffer. The caller must record its `copied` event after the copy."""
         size = max(1 << (size - 1).bit_length(), _SMALLEST_BUFFER)
         buffers = self._by_size[size]  # in the order of their last copies
         oldest = next((b for b in buffers if b.reader is None or b.reader() is None), None)
@@ -50,6 +50,7 @@ _pinned = PinnedBuffers()
 
 
 def upload(values: NDArray[Any], target: Tensor) -> None:
+    """Queue a copy of `values` to the start of `target`."""
     count = len(values)
     if not target.is_cuda:
         target[:count].copy_(torch.tensor(values, dtype=target.dtype, device="cpu"))
@@ -62,7 +63,7 @@ def upload(values: NDArray[Any], target: Tensor) -> None:
 
 
 def scatter(values: NDArray[Any], places: NDArray[Any], target: Tensor) -> None:
-    """Write to these places of the flattened `target`."""
+    """Write `values` at the indices `places` of the flattened `target`."""
     if target.device.type == "cpu":
         target.numpy().put(places, values)
         return
@@ -76,7 +77,7 @@ def scatter(values: NDArray[Any], places: NDArray[Any], target: Tensor) -> None:
 
 
 def gather(source: Tensor, places: NDArray[Any]) -> NDArray[Any]:
-    """As `download`, from these places of the flattened `source`."""
+    """Download the indices `places` of the flattened `source`. See `download`."""
     if source.device.type == "cpu":
         return source.numpy().take(places)
     upload(places, indices := source.new_empty(len(places), dtype=torch.int64))
@@ -84,7 +85,7 @@ def gather(source: Tensor, places: NDArray[Any]) -> NDArray[Any]:
 
 
 def download(source: Tensor) -> NDArray[Any]:
-    """The array is filled only once a `Fence` that was made after it has passed."""
+    """Queue a copy to the host. The array is valid only after a later `Fence` has passed."""
     if not source.is_cuda:
         return source.view(-1).to("cpu", copy=True).numpy()
     buffer = _pinned.take(source.nbytes)
@@ -96,7 +97,7 @@ def download(source: Tensor) -> NDArray[Any]:
 
 
 class Fence:
-    """A point in the device's queue of work."""
+    """Marks a point in the device's queue of work, which the host can poll or wait for."""
 
     def __init__(self, device: torch.device) -> None:
         self._event = torch.cuda.Event() if device.type == "cuda" else None
@@ -111,8 +112,11 @@ class Fence:
             self._event.synchronize()
 
 
-class Staged:
-    """Either the host writes it, or the device. On a CPU both see the same memory."""
+class StagedTensor:
+    """A device tensor that is written either by the host or by kernels, but never by both.
+
+    On a CPU, the host and the kernels share its memory.
+    """
 
     def __init__(self, size: int, dtype: torch.dtype, device: torch.device) -> None:
         self.tensor = torch.zeros(size, dtype=dtype, device=device)
@@ -122,7 +126,7 @@ class Staged:
     def write(self, values: NDArray[Any]) -> None:
         if self._shared is not None:
             self._shared[: len(values)] = values
-        elif (content := values.tobytes()) != self._written:  # most stay so from step to step
+        elif (content := values.tobytes()) != self._written:  # most are unchanged between steps
             upload(values, self.tensor)
             self._written = content
 
@@ -131,7 +135,7 @@ class Staged:
         self.write(np.append(values, np.full(missing, fill, values.dtype)) if missing else values)
 
     def read(self, count: int) -> NDArray[Any]:
-        """As `download`."""
+        """Download the first `count` elements. See `download`."""
         if self._shared is None:
             return download(self.tensor[:count])
         return self._shared[:count].copy()

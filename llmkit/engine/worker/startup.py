@@ -1,4 +1,4 @@
-"""The start of a rank: load, meet the others, measure, allocate and warm up."""
+"""A rank's start-up: load the model, join the other ranks, profile memory, allocate, warm up."""
 
 import gc
 from typing import cast
@@ -30,7 +30,7 @@ _GRAPH_BYTES = 512 * 2**20  # the driver's copies of the graphs, and of kernels 
 
 
 class Startup:
-    """Making it loads the model. `measure` may follow, and then `allocate`."""
+    """The stages of start-up: the constructor loads, then `measure` (optional), then `allocate`."""
 
     def __init__(self, load: LoadModel, board: Board) -> None:
         self._load, self._board, config = load, board, load.config
@@ -41,7 +41,7 @@ class Startup:
         dtype = getattr(torch, load.checkpoint.spec.dtype)
         self.kernels = open_kernels(config.device, dtype, seat.device, self._threads, board)
         self.kernels.check_block_size(config.cache.block_size)
-        # It serves for as long as it is referenced.
+        # The rendezvous store runs for as long as this reference is kept.
         self._store = open_rendezvous(seat.address, ranks) if ranks > 1 and not load.rank else None
         self._model, self._draft, self.loaded = self._load_models()
         self._prepared = False
@@ -90,7 +90,7 @@ class Startup:
         )
 
     def measure(self, command: Measure) -> Loaded:
-        """What is left for the cache once the worst legal step has had all that it needs."""
+        """Run the largest step that the limits allow, and report the memory left for the cache."""
         self._prepare(command)
         limits, loaded = command.limits, self.loaded
         _release_memory()
@@ -106,6 +106,7 @@ class Startup:
         return msgspec.structs.replace(loaded, weight_bytes=taken, free_bytes=free)
 
     def allocate(self, command: Allocate) -> tuple[ModelRunner, KVCopier, Ready]:
+        """Allocate the cache, compile and record the kernels, and warm up."""
         self._prepare(command)
         load, kernels = self._load, self.kernels
         faults = parse_faults(load.config.recovery.inject_fault)
@@ -117,7 +118,7 @@ class Startup:
             kernels = cast(Kernels, TracingKernels(kernels))
         eager = load.config.device.enforce_eager or load.trace
         runner = ModelRunner(self._model, kernels, command.limits, eager=eager)
-        if self._draft:  # no fault is planted in it, and no trace follows it
+        if self._draft:  # fault injection and tracing do not apply to the draft model
             runner.add_draft_model(self._draft, self.kernels, eager=eager)
         if not load.trace:  # the tracer cannot follow a pass that is all padding
             runner.prepare(self._show_compiling)
@@ -154,8 +155,8 @@ class Startup:
         if kernels.peers:
             warmup.exercise_collectives(kernels, cast(Decoder, self._model), command.limits)
         if not isinstance(self._model, Decoder):
-            return  # it was checked as it loaded, against transformers
-        # A trace is there to find a faulty kernel, and must not find it replaced.
+            return  # a transformers fallback model was checked when it loaded
+        # A trace looks for a faulty kernel, so the self-test must not replace that kernel first.
         if kernels.name == "triton" and kernels.device.type == "cuda" and not self._load.trace:
             from llmkit.engine.worker.selftest import replace_failing_kernels
             from llmkit.kernels.triton import TritonKernels

@@ -1,4 +1,4 @@
-"""Checks each kernel call against the reference, and stops at the first that goes wrong."""
+"""Checks each kernel call against the reference kernels, and stops at the first wrong result."""
 
 import dataclasses
 from collections.abc import Callable
@@ -24,19 +24,24 @@ from llmkit.kernels.interface import (
 from llmkit.kernels.reference import ReferenceKernels
 from llmkit.util.progress_board import KERNEL, KERNEL_NAMES, LAYER, NO_LAYER, STEP
 
-# Of the largest value in the row. Two right kernels differ by their sums' order and by rounding.
+# Relative to the largest value in the row. Two correct kernels differ in the order of their sums
+# and in rounding.
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 
 
 class TraceStop(Exception):
+    """Raised at the first kernel call whose result is wrong."""
+
     def __init__(self, finding: TraceFinding) -> None:
         super().__init__(f"{finding.kernel} {finding.what}")
         self.finding = finding
 
 
 class TracingKernels:
-    """Stands in for `inner`, which must run eagerly. The board names the kernel that is running,
-    so that the host knows it even after a segfault."""
+    """Wraps `inner`, which must run eagerly, and compares each call with the reference kernels.
+
+    It writes the running kernel to the progress board, so the host knows it even after a segfault.
+    """
 
     def __init__(self, inner: Kernels) -> None:
         self._inner, self._reference = inner, ReferenceKernels(inner.device, inner.board)
@@ -86,8 +91,8 @@ class TracingKernels:
         wanted = Routes(*(part.clone() for part in vars(out).values()))
         self._reference.route(logits, router, wanted)
         self._run("route", lambda: self._inner.route(logits, router, out))
-        self._judge("route", out.weights, wanted.weights)
-        self._judge("route", out.experts, wanted.experts)
+        self._check("route", out.weights, wanted.weights)
+        self._check("route", out.experts, wanted.experts)
 
     def expert_linear(self, x: Tensor, experts: Experts, routes: Routes, out: Tensor) -> None:
         out.zero_()  # the rows of other ranks' experts are not written, and may hold anything
@@ -107,7 +112,7 @@ class TracingKernels:
         wanted = out.clone()
         self._reference.convolve(x, taps, *_copied(batch, states), wanted)
         self._run("convolve", lambda: self._inner.convolve(x, taps, batch, states, out))
-        self._judge("convolve", out, wanted)
+        self._check("convolve", out, wanted)
 
     def delta_rule(
         self, qkv: Tensor, rates: Tensor, decays: Tensor, batch: Batch, states: States, out: Tensor
@@ -115,7 +120,7 @@ class TracingKernels:
         wanted, given = out.clone(), (qkv, rates, decays)
         self._reference.delta_rule(*given, *_copied(batch, states), wanted)
         self._run("delta_rule", lambda: self._inner.delta_rule(*given, batch, states, out))
-        self._judge("delta_rule", out, wanted)
+        self._check("delta_rule", out, wanted)
 
     def gather_rows(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
         assert self._batch, "the head follows a pass"
@@ -133,14 +138,14 @@ class TracingKernels:
 
     def all_reduce(self, x: Tensor) -> None:
         self._run("all_reduce", lambda: self._inner.all_reduce(x))
-        self._judge("all_reduce", x, x)
+        self._check("all_reduce", x, x)
 
     def score(self, logits: Tensor, tokens: Tensor, out: Scores) -> None:
         wanted = Scores(*(part.clone() for part in vars(out).values()))
         self._reference.score(logits, tokens, wanted)
         self._run("score", lambda: self._inner.score(logits, tokens, out))
         for name, part in vars(out).items():
-            self._judge("score", part, getattr(wanted, name))
+            self._check("score", part, getattr(wanted, name))
 
     def rope_and_cache(
         self, qkv: Tensor, table: Tensor, batch: Batch, cache: KVCache, norms: HeadNorms | None
@@ -151,20 +156,20 @@ class TracingKernels:
         self._run(
             "rope_and_cache", lambda: self._inner.rope_and_cache(qkv, table, batch, cache, norms)
         )
-        self._judge("rope_and_cache", qkv, wanted)
+        self._check("rope_and_cache", qkv, wanted)
         stored = self._unpacked(batch, cache)[1]
         places = batch.tables.long() * cache.block_size + batch.positions
-        self._judge("rope_and_cache", stored.keys[places], wanted_cache.keys[places])
-        self._judge("rope_and_cache", stored.values[places], wanted_cache.values[places])
+        self._check("rope_and_cache", stored.keys[places], wanted_cache.keys[places])
+        self._check("rope_and_cache", stored.values[places], wanted_cache.values[places])
 
     def attention(self, qkv: Tensor, batch: Batch, cache: KVCache, out: Tensor) -> None:
         wanted = out.clone()
         self._reference.attention(qkv, *self._unpacked(batch, cache), wanted)
         self._run("attention", lambda: self._inner.attention(qkv, batch, cache, out))
-        self._judge("attention", out, wanted)
+        self._check("attention", out, wanted)
 
     def _unpacked(self, batch: Batch, cache: KVCache) -> tuple[Batch, KVCache]:
-        """The step's own blocks in the reference's layout, one after the other."""
+        """Copy the step's blocks into a compact cache in the reference kernels' layout."""
         used = int((batch.tables + batch.positions // cache.block_size).max()) + 1
         keys, values = self._inner.unpack_cache(cache, batch.blocks[:used])
         in_order = torch.arange(used, device=keys.device)
@@ -182,7 +187,7 @@ class TracingKernels:
         )
         self._run(kernel, lambda: getattr(self._inner, kernel)(*arguments))
         for output in outputs:
-            self._judge(kernel, output, wanted[id(output)], weight)
+            self._check(kernel, output, wanted[id(output)], weight)
 
     def _for_reference(self, argument: Any) -> Any:
         if isinstance(argument, Experts):
@@ -199,8 +204,8 @@ class TracingKernels:
             torch.accelerator.synchronize(device)
         cells[KERNEL] = 0
 
-    def _judge(self, kernel: str, got: Tensor, wanted: Tensor, weight: str = "") -> None:
-        if self._inner.board.cells[STEP] >= 0:  # the warm-up is no part of the recording
+    def _check(self, kernel: str, got: Tensor, wanted: Tensor, weight: str = "") -> None:
+        if self._inner.board.cells[STEP] >= 0:  # warm-up steps are not traced
             self._stop_if_wrong(kernel, got, wanted, weight)
 
     def _stop_if_wrong(self, kernel: str, got: Tensor, wanted: Tensor, weight: str) -> None:
@@ -226,7 +231,7 @@ class TracingKernels:
 
 
 def _copied(batch: Batch, states: States) -> tuple[Batch, States]:
-    """The step's own states, for the reference to overwrite."""
+    """Copy the step's recurrent states, so that the reference kernels can overwrite them."""
     used, slots = batch.slots.unique(return_inverse=True)
     return dataclasses.replace(batch, slots=slots), States(
         states.recent[used], states.memories[used]

@@ -1,4 +1,4 @@
-"""Takes a rank through every path that it will use, so that a broken one fails before serving."""
+"""Warm-up: runs every path that a rank will use, so that a broken one fails before serving."""
 
 import msgspec
 import torch
@@ -17,7 +17,7 @@ _PARAMS = TokenParams(
 
 
 def exercise_collectives(kernels: Kernels, model: Decoder, limits: Limits) -> None:
-    """At their largest, since a library may set up its transports only when it needs them."""
+    """Run the collectives at their largest sizes, since a library may set up transports lazily."""
     spec, widths, device = model.spec, model.shard.vocab_widths, kernels.device
     totals = [
         torch.ones((rows, spec.hidden_size), dtype=kernels.activation_dtype, device=device)
@@ -46,7 +46,7 @@ def run_one_request(runner: ModelRunner, limits: Limits) -> None:
 
 
 def run_worst_step(runner: ModelRunner, limits: Limits, vocab_size: int) -> None:
-    """As many tokens as a step may have, all with logits and their alternatives."""
+    """Run a step with the most tokens allowed, all with logits and top log probabilities."""
     params = msgspec.structs.replace(_PARAMS, prompt_logprobs=min(20, vocab_size))
     length = min(-(-limits.max_tokens // limits.max_seqs), limits.max_model_len - 1)
     requests = [Request(str(index), [0] * length, params) for index in range(limits.max_seqs)]

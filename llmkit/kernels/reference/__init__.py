@@ -1,4 +1,4 @@
-"""Plain PyTorch: the specification of every kernel, and the fallback on any device."""
+"""The reference kernels, in plain PyTorch: every kernel's specification, and the fallback."""
 
 import dataclasses
 from typing import ClassVar
@@ -23,6 +23,8 @@ from llmkit.util.progress_board import Board
 
 
 class ReferenceKernels(Kernels):
+    """A slow back end that runs on any device, and is not batch-invariant."""
+
     name: ClassVar[str] = "reference"
     invariant = False  # PyTorch picks the order of a sum by the shape of the batch
 

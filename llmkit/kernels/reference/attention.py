@@ -9,7 +9,7 @@ from torch import Tensor
 from llmkit.kernels.interface import Batch, HeadNorms, KVCache
 from llmkit.kernels.reference.elementwise import rms_norm
 
-_QUERIES_AT_ONCE = 128  # keeps the scores linear in the context's length
+_QUERIES_AT_ONCE = 128  # keeps the scores' memory linear in the context length
 
 
 def rope_and_cache(

@@ -35,11 +35,11 @@ def delta_rule(
     both = both * torch.rsqrt(both.square().sum(dim=-1, keepdim=True) + 1e-6)
     queries, keys = both.repeat_interleave(heads // both.shape[2], dim=2).unbind(1)
     strengths = rates[:, :heads, None].sigmoid()
-    fades = torch.exp(-decays[0] * softplus(rates[:, heads:] + decays[1]))
+    decay_factors = torch.exp(-decays[0] * softplus(rates[:, heads:] + decays[1]))
     for rows, slot, first in _spans(batch):
         memory = states.memories[slot] if first else states.memories[slot].zero_()
         for row in range(rows.start, rows.stop):
-            memory *= fades[row, :, None, None]
+            memory *= decay_factors[row, :, None, None]
             change = (values[row] - (keys[row, :, :, None] * memory).sum(dim=1)) * strengths[row]
             memory += keys[row, :, :, None] * change[:, None]
             out[row] = (queries[row, :, :, None] * memory).sum(dim=1).flatten() * key_dim**-0.5
@@ -47,7 +47,7 @@ def delta_rule(
 
 
 def _spans(batch: Batch) -> Iterator[tuple[slice, int, int]]:
-    """The rows, slot and first position of each."""
+    """Yield the rows, slot and first position of each span that is not empty."""
     for top, bottom in itertools.pairwise(batch.bounds.tolist()):
         if top < bottom:
             yield slice(top, bottom), int(batch.slots[top]), int(batch.positions[top])

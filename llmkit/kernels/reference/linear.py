@@ -1,4 +1,4 @@
-"""Products with a weight matrix, and look-ups in one."""
+"""Matrix multiplication and embedding lookup."""
 
 from collections.abc import Callable
 
@@ -8,12 +8,12 @@ from torch import Tensor
 from llmkit.kernels.codes import Codes, split_nibbles
 from llmkit.kernels.interface import Batch, Matrix
 
-_ROWS_AT_ONCE = 512  # so that a long prompt shows progress on a starved machine
+_ROWS_AT_ONCE = 512  # so that a long prompt reports progress even on an overloaded machine
 _WIDENED_AT_ONCE = 2**20  # weights; a whole vocabulary in float32 would not fit beside the model
 
 
 def widen(matrix: Matrix, outputs: slice | Tensor) -> Tensor:
-    """The weights of those outputs, in float32."""
+    """Return the weights of the given outputs, in float32."""
     values, groups = matrix.data[outputs], matrix.groups
     if not groups:
         return values.float()

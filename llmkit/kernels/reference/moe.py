@@ -1,4 +1,4 @@
-"""Routing, and the products of a mixture of experts."""
+"""Mixture-of-experts routing and matrix multiplication."""
 
 from collections.abc import Callable
 
@@ -14,15 +14,15 @@ _WIDENED_AT_ONCE = 2**24  # weights
 def route(logits: Tensor, router: MoERouter, out: Routes) -> None:
     moe = router.moe
     logits = logits[:, : moe.experts]
-    scores, merit = logits.softmax(dim=-1), logits
+    scores, priority = logits.softmax(dim=-1), logits
     if router.bias is not None:
         scores = logits.sigmoid()
-        merit = scores + router.bias
+        priority = scores + router.bias
     if moe.kept_groups < moe.groups:
-        groups = merit.unflatten(1, (moe.groups, -1))
+        groups = priority.unflatten(1, (moe.groups, -1))
         ranks = _best_first(groups.topk(2).values.sum(dim=-1)).argsort()
-        merit = groups.masked_fill(ranks[..., None] >= moe.kept_groups, -torch.inf).flatten(1)
-    chosen = _best_first(merit)[:, : moe.per_token]
+        priority = groups.masked_fill(ranks[..., None] >= moe.kept_groups, -torch.inf).flatten(1)
+    chosen = _best_first(priority)[:, : moe.per_token]
     weights = scores.gather(1, chosen)
     if moe.normalised:
         weights = weights / (weights.sum(dim=-1, keepdim=True) + 1e-20)
@@ -30,7 +30,7 @@ def route(logits: Tensor, router: MoERouter, out: Routes) -> None:
 
     count, own = len(router.own), chosen - router.own.start
     out.experts.copy_(torch.where((own >= 0) & (own < count), own, -1))
-    keys = out.experts.flatten().long() % (count + 1)  # another rank's go last
+    keys = out.experts.flatten().long() % (count + 1)  # other ranks' experts sort last
     out.order.copy_(keys.argsort(stable=True))
     out.bounds[0], out.bounds[1:] = 0, keys.bincount(minlength=count + 1).cumsum(0)[:count]
 
@@ -42,7 +42,7 @@ def _best_first(values: Tensor) -> Tensor:
 def expert_linear(
     x: Tensor, experts: Experts, routes: Routes, out: Tensor, advance: Callable[[], None]
 ) -> None:
-    """Each choice is multiplied with a copy of its expert, a bounded number at a time."""
+    """Multiply each choice by a copy of its expert's weights, a bounded number at a time."""
     matrix, within = experts.matrix, torch.arange(experts.outputs, device=x.device)
     chosen = routes.experts.flatten().long()
     at_once = max(_WIDENED_AT_ONCE // (experts.outputs * matrix.inputs), 1)

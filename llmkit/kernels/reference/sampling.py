@@ -1,4 +1,4 @@
-"""From logits to tokens, log probabilities and checksums."""
+"""Sampling, log probabilities and checksums of logits."""
 
 from collections.abc import Callable
 

@@ -1,6 +1,7 @@
 """Triton kernels for NVIDIA GPUs. Activations have the weights' type; sums are float32.
 
-Weights and the cache lie as the reference's do, so it can stand in for any one kernel.
+Weights and the KV cache have the same layout as in the reference kernels, so a reference kernel can
+replace any one of these.
 """
 
 from collections.abc import Callable
@@ -36,7 +37,7 @@ from llmkit.kernels.triton import (
 from llmkit.kernels.triton.graphs import Graphs
 from llmkit.kernels.triton.interpreter import InterpretingLauncher, interpreting
 from llmkit.kernels.triton.launch import KernelLauncher, source_digest
-from llmkit.kernels.triton.progress import Milestones
+from llmkit.kernels.triton.progress import DeviceProgress
 from llmkit.util.progress_board import NO_LAYER, Board, Phase
 
 _LEAST_SHARED_BYTES = 99 * 2**10  # sm_86 and sm_89
@@ -44,6 +45,8 @@ _GRAPH_ROWS = (1, 2, 4, *range(8, 256, 8), *range(256, 513, 16))
 
 
 class TritonKernels(ReferenceKernels):
+    """The GPU back end. It launches Triton kernels, and records steps as CUDA graphs."""
+
     name = "triton"
     head_rows = 256
     padded_rows = _GRAPH_ROWS
@@ -69,7 +72,7 @@ class TritonKernels(ReferenceKernels):
         self.one_tile = False
         self._uses_cublas = not deterministic
         self._replaced: list[str] = []
-        self._milestones = Milestones(device, self.board)
+        self._progress = DeviceProgress(device, self.board)
         self._phase, self._layer = Phase.FORWARD, NO_LAYER
         self._scratches: list[Tensor] = []
         self._needs_host = False
@@ -81,7 +84,7 @@ class TritonKernels(ReferenceKernels):
         return ", ".join([*parts, *(f"reference {name}" for name in self._replaced)])
 
     def fall_back(self, kernel: str) -> None:
-        """Let the reference do that kernel's work from now on."""
+        """Replace `kernel` with the reference kernel from now on. This loses batch invariance."""
         setattr(self, kernel, getattr(ReferenceKernels(self.device), kernel))
         self._replaced.append(kernel)
         self.invariant = False
@@ -95,7 +98,8 @@ class TritonKernels(ReferenceKernels):
             calls()  # nothing may be compiled or set up during a capture
         if self.device.type != "cuda":
             return calls
-        # NCCL wants a collective captured by all of its ranks, or by none. Stages do not vote.
+        # NCCL needs a collective to be captured by all of its ranks or by none, so the ranks agree
+        # first. Pipeline stages have no such agreement, and never capture.
         if self.neighbours or (
             self.peers.any(self._needs_host) if self.peers else self._needs_host
         ):
@@ -115,7 +119,7 @@ class TritonKernels(ReferenceKernels):
         self._mark(self._phase)
 
     def show_progress(self) -> None:
-        self._milestones.publish()
+        self._progress.publish()
 
     def _communicate(self, collective: Callable[[], None], phase: Phase = Phase.COLLECTIVE) -> None:
         self._mark(phase)
@@ -123,11 +127,11 @@ class TritonKernels(ReferenceKernels):
         self._mark(self._phase)
 
     def _mark(self, phase: Phase) -> None:
-        self.launch(self._milestones.mark(phase, self._layer))
-        self._milestones.publish()
+        self.launch(self._progress.mark(phase, self._layer))
+        self._progress.publish()
 
     def _scratch(self, floats: int) -> Tensor:
-        # One that is outgrown stays, because graphs hold its address.
+        # Old buffers are kept because CUDA graphs hold their addresses.
         if not self._scratches or len(self._scratches[-1]) < floats:
             size = max(floats, attention.SCRATCH_FLOATS)
             self._scratches.append(torch.empty(size, dtype=torch.float32, device=self.device))
@@ -144,7 +148,7 @@ class TritonKernels(ReferenceKernels):
             torch.mm(x, matrix.data.T, out=out)
             return
         tile = tiles.choose_tile(len(x), matrix.outputs, self.shared_bytes)
-        self.launch(linear.linear(x, matrix, out, tiles.STEADY if self.one_tile else tile))
+        self.launch(linear.linear(x, matrix, out, tiles.FIXED_TILE if self.one_tile else tile))
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
         self.launch(elementwise.rms_norm(x, None, weight, eps, out))
@@ -177,7 +181,7 @@ class TritonKernels(ReferenceKernels):
             self.launch(each)
 
     def expert_linear(self, x: Tensor, experts: Experts, routes: Routes, out: Tensor) -> None:
-        tile = tiles.STEADY if self.one_tile else tiles.choose_expert_tile(len(routes.experts))
+        tile = tiles.FIXED_TILE if self.one_tile else tiles.choose_expert_tile(len(routes.experts))
         self.launch(linear.expert_linear(x, experts, routes, out, tile))
 
     def mix_experts(

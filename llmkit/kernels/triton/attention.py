@@ -1,9 +1,9 @@
-"""Attention over the paged cache, for any mix of prefills and decodes.
+"""Attention over the paged KV cache, for any mix of prefills and decodes.
 
-Each segment of absolute positions gets a softmax of its own, and `_merge` folds them from first
-to last. A large step does both in one program. A small one would leave most of the device idle,
-so it spreads the segments over programs, and `_join` folds them. One compiled kernel serves both,
-and the fold has no reduction in it, so the bits are the same.
+Each segment of absolute positions gets its own softmax, and `_merge` combines the segments from
+first to last. A large step does both in one program. A small step would leave most of the device
+idle, so it spreads the segments over programs (split-KV), and `_join` merges them. One compiled
+kernel serves both cases, and merging involves no reduction, so the bits are the same.
 """
 
 import math
@@ -117,15 +117,15 @@ def _attend(
     place = (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * HEAD_DIM + d
     queries = tl.load(qkv + place, wanted, 0.0)
 
-    all_mixed, all_peak, all_total = _nothing(QUERIES, DIMS)
+    all_mixed, all_peak, all_total = _empty_softmax(QUERIES, DIMS)
     begin = _first_seen(first, WINDOW)
     for segment in range(
         begin // SEGMENT + tl.program_id(2), tl.cdiv(end, SEGMENT), tl.num_programs(2)
     ):
-        mixed, peak, total = _nothing(QUERIES, DIMS)
+        mixed, peak, total = _empty_softmax(QUERIES, DIMS)
         for start in range(segment * SEGMENT, tl.minimum((segment + 1) * SEGMENT, end), KEYS):
             at = start + tl.arange(0, KEYS)
-            # What lies outside may be stale, and a NaN would survive a weight of zero.
+            # Entries outside this range may be stale, and a NaN would survive a weight of zero.
             known = (at >= begin) & (at < end)
             block = tl.load(table + at // BLOCK_SIZE, known, 0).to(tl.int64)
             entry = ((block * BLOCK_SIZE + at % BLOCK_SIZE) * KV_HEADS + kv_head)[
@@ -138,9 +138,9 @@ def _attend(
             scores = tl.dot(queries, tl.trans(k), input_precision="ieee") * scale
             scores = tl.where(seen, scores, -float("inf"))
             higher = tl.maximum(peak, tl.max(scores, 1))
-            fade, weights = tl.exp2(peak - higher), tl.exp2(scores - higher[:, None])
-            peak, total = higher, total * fade + tl.sum(weights, 1)
-            mixed = tl.dot(weights.to(v.dtype), v, mixed * fade[:, None], input_precision="ieee")
+            rescale, weights = tl.exp2(peak - higher), tl.exp2(scores - higher[:, None])
+            peak, total = higher, total * rescale + tl.sum(weights, 1)
+            mixed = tl.dot(weights.to(v.dtype), v, mixed * rescale[:, None], input_precision="ieee")
         if split != 0:
             part = partial + ((row * HEADS + head) * segments + segment) * (DIMS + 2)
             tl.store(part[:, None] + d, mixed, real[:, None])
@@ -166,7 +166,7 @@ def _join(
     query = tl.program_id(0).to(tl.int64) * HEADS + tl.program_id(1)
     position = tl.load(positions + tl.program_id(0))
     one, d = tl.arange(0, 1), tl.arange(0, DIMS)[None, :]
-    mixed, peak, total = _nothing(1, DIMS)
+    mixed, peak, total = _empty_softmax(1, DIMS)
     first = _first_seen(position, WINDOW) // SEGMENT
     for segment in tl.range(first, position // SEGMENT + 1, loop_unroll_factor=4):
         part = partial + (query * segments + segment) * (DIMS + 2)
@@ -181,7 +181,7 @@ def _join(
 def _rows_of_tile(
     tile: tl.tensor, bounds: tl.tensor, span_count: tl.tensor, TOKENS: tl.constexpr
 ) -> tl.tensor:
-    """Span i owns the tiles from bounds[i] // TOKENS + i on, which are always enough for it."""
+    """The rows of a tile. Span i's tiles start at bounds[i] // TOKENS + i, which leaves enough."""
     span = -1
     for start in range(0, span_count, _SPANS_AT_ONCE):
         i = start + tl.arange(0, _SPANS_AT_ONCE)
@@ -198,7 +198,7 @@ def _first_seen(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
 
 
 @jit
-def _nothing(QUERIES: tl.constexpr, DIMS: tl.constexpr) -> tl.tensor:
+def _empty_softmax(QUERIES: tl.constexpr, DIMS: tl.constexpr) -> tl.tensor:
     peak = tl.full((QUERIES,), _NO_PEAK, tl.float32)
     return tl.zeros((QUERIES, DIMS), tl.float32), peak, tl.zeros((QUERIES,), tl.float32)
 
@@ -213,6 +213,6 @@ def _merge(
     its_total: tl.tensor,
 ) -> tl.tensor:
     higher = tl.maximum(peak, its_peak)
-    fade, its_fade = tl.exp2(peak - higher), tl.exp2(its_peak - higher)
-    mixed = mixed * fade[:, None] + more * its_fade[:, None]
-    return mixed, higher, total * fade + its_total * its_fade
+    rescale, its_rescale = tl.exp2(peak - higher), tl.exp2(its_peak - higher)
+    mixed = mixed * rescale[:, None] + more * its_rescale[:, None]
+    return mixed, higher, total * rescale + its_total * its_rescale

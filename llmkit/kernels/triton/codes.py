@@ -1,4 +1,4 @@
-"""The product with quantized weights, which are widened on their way to the tensor cores."""
+"""Matrix multiplication with quantized weights, which are dequantized just before `tl.dot`."""
 
 import triton.language as tl
 
@@ -51,7 +51,7 @@ def _of_groups(
     GROUP: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> tl.tensor:
-    """The scale or zero of each weight of a step, which touches at most `SPAN` groups."""
+    """Load the scale or zero of each weight in a step along K, which has at most `SPAN` groups."""
     places, start, end = step
     first = start // GROUP
     found = tl.load(table + first * stride, real, 0).to(tl.float32)
@@ -70,7 +70,7 @@ def _widen(octets: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
     elif CODE == "int8":
         values = octets.to(tl.int8, bitcast=True).to(tl.float32)
     else:
-        # Not every GPU converts E4M3. In a float16's places, its bits mean 1/256 of it.
+        # Not every GPU can convert E4M3. Read as a float16, its bits give 1/256 of its value.
         bits = octets.to(tl.uint16)
         half = ((bits & 128) << 8 | (bits & 127) << 7).to(tl.float16, bitcast=True)
         values = half.to(tl.float32) * 256

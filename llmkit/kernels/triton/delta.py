@@ -1,4 +1,4 @@
-"""The convolution and the recurrence of a gated delta net. Every token takes the same steps."""
+"""The convolution and the recurrence of a gated delta net, computed one token at a time."""
 
 import triton
 import triton.language as tl
@@ -20,7 +20,9 @@ def convolve(x: Tensor, taps: Tensor, batch: Batch, states: States, out: Tensor)
     shared = (x, states.recent, batch.slots, batch.positions, channels)
     return [
         call(_convolve, grid, *shared, taps, out, **options),
-        call(_remember, grid, *shared, rows, **options),  # only once every row has read the ring
+        call(
+            _save_recent, grid, *shared, rows, **options
+        ),  # after every row has read the ring buffer
     ]
 
 
@@ -51,7 +53,7 @@ def _convolve(
 
 
 @jit
-def _remember(
+def _save_recent(
     x: tl.tensor,
     recent: tl.tensor,
     slots: tl.tensor,

@@ -1,4 +1,4 @@
-"""Kernels that work on one row at a time. Their blocks follow the width, never the batch."""
+"""Kernels that work on one row at a time. Block sizes depend on the width, never on the batch."""
 
 import triton
 import triton.language as tl
@@ -66,7 +66,7 @@ def _gather_rows(
 
 
 def row_options(width: int) -> dict[str, int]:
-    """For a kernel whose program walks one whole row, however wide."""
+    """Launch options for a kernel in which one program loops over a whole row."""
     block = min(triton.next_power_of_2(width), _WIDEST)
     return {"BLOCK": block, "num_warps": warps_for(block)}
 
@@ -106,7 +106,7 @@ def _add_in_order(
 
 
 def gate(gates: Tensor, weight: Tensor | None, eps: float, x: Tensor) -> Call:
-    """With a weight it is `gated_norm`, and without one `sigmoid_mul`."""
+    """Build a call of `gated_norm` if there is a weight, and of `sigmoid_mul` if not."""
     rows, width = x.shape
     size = width if weight is None else len(weight)
     block = triton.next_power_of_2(size)

@@ -16,6 +16,8 @@ def interpreting() -> bool:
 
 
 class InterpretingLauncher(KernelLauncher):
+    """Launches kernels under Triton's interpreter, with a batch-invariant `tl.dot`."""
+
     def __init__(self, board: Board) -> None:
         from triton.runtime.interpreter import InterpreterBuilder
 
@@ -26,7 +28,7 @@ class InterpretingLauncher(KernelLauncher):
             _fix_loop_bounds()
 
     def _launch(self, call: Call) -> Any:
-        with np.errstate(all="ignore"):  # a GPU does not warn of the lanes that are masked away
+        with np.errstate(all="ignore"):  # masked lanes may hold anything, and a GPU would not warn
             super()._launch(call)
         self._board.advance()
         return None
@@ -50,7 +52,7 @@ def _fix_loop_bounds() -> None:
 
 
 def _dot_in_order(builder: Any, a: Any, b: Any, start: Any, *_: Any) -> Any:
-    """The interpreter's own product rounds by a row's place in the tile, and lacks bfloat16."""
+    """A fixed-order `tl.dot`. The interpreter's rounds differently by row, and lacks bfloat16."""
     left, right, total = _widen(a), _widen(b), start.data.copy()
     for k in range(len(right)):
         total += left[:, k, None] * right[k]

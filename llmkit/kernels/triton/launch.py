@@ -12,13 +12,14 @@ log = logging.getLogger(__name__)
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# Triton compiles a variant for each alignment of an integer. These differ from step to step.
+# Triton compiles a variant for each alignment of an integer argument. These arguments change from
+# step to step, so they are not specialized.
 _VARYING = {"rows", "span_count", "split", "segments", "history_stride", "top_width"}
 _VARYING |= {"phase", "layer", "entered"}
 
 
 def jit(function: F) -> F:
-    """A kernel, or a function that kernels call."""
+    """Declare a Triton kernel, or a function that kernels call."""
     varying = [name for name in function.__annotations__ if name in _VARYING]
     return cast(F, triton.jit(function, do_not_specialize=varying))
 
@@ -30,6 +31,8 @@ def source_digest() -> str:
 
 
 class Call(NamedTuple):
+    """A kernel with its grid and arguments, ready to launch."""
+
     kernel: Any
     grid: tuple[int, ...]
     arguments: tuple[Any, ...]
@@ -37,11 +40,13 @@ class Call(NamedTuple):
 
 
 def call(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> Call:
-    # Whether a multiply and an add are fused could differ between variants, and so the rounding.
+    # FMA fusion is off, because it could differ between variants and so change the rounding.
     return Call(kernel, grid, arguments, {"enable_fp_fusion": False, **options})
 
 
 class KernelLauncher:
+    """Launches kernels, and warns when one is compiled after the warm-up."""
+
     def __init__(self) -> None:
         self.variants: set[Any] = set()
         self.late_compiles = 0
@@ -65,5 +70,5 @@ class KernelLauncher:
 
 
 def warps_for(elements: int) -> int:
-    """Enough for each thread to load 16 bytes at once."""
+    """The number of warps at which each thread loads 16 bytes of a block."""
     return min(max(elements // 256, 1), 16)

@@ -1,4 +1,4 @@
-"""Products with a weight matrix, and look-ups in one."""
+"""Matrix multiplication with dense, quantized and expert weights, and embedding lookup."""
 
 import math
 from typing import Any
@@ -54,7 +54,7 @@ def _groups(matrix: Matrix) -> tuple[Any, ...]:
 def _options(x: Tensor, matrix: Matrix, tile: Tile) -> dict[str, Any]:
     depth = DEPTH_BYTES // x.element_size()
     code, group, lead = matrix.groups.coding if matrix.groups else ("", 0, 0)
-    # A step may begin this far into a group, at most.
+    # The furthest into a quantization group that a step along K can begin.
     latest = group - math.gcd(group, lead, depth)
     return {
         "ROWS": tile.rows,

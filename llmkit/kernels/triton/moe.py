@@ -1,4 +1,4 @@
-"""Routing, and the sum over a token's experts. Their products are in `linear`."""
+"""Mixture-of-experts routing and the weighted sum of experts. Their matmuls are in `linear`."""
 
 import triton
 import triton.language as tl
@@ -53,21 +53,21 @@ def _choose(
     BLOCK: tl.constexpr,
 ) -> None:
     row, i = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    merits = tl.load(logits + row * width + i, i < COUNT, -float("inf"))
+    priorities = tl.load(logits + row * width + i, i < COUNT, -float("inf"))
     if bias is None:
-        scores = tl.exp(merits - tl.max(merits, 0))
+        scores = tl.exp(priorities - tl.max(priorities, 0))
         scores /= tl.sum(scores, 0)
     else:
-        scores = 1 / (1 + tl.exp(-merits))
-        merits = scores + tl.load(bias + i, i < COUNT, -float("inf"))
+        scores = 1 / (1 + tl.exp(-priorities))
+        priorities = scores + tl.load(bias + i, i < COUNT, -float("inf"))
     if KEPT_GROUPS < GROUPS:
-        merits = _drop_groups(merits, i, COUNT // GROUPS, GROUPS, KEPT_GROUPS)
+        priorities = _drop_groups(priorities, i, COUNT // GROUPS, GROUPS, KEPT_GROUPS)
 
     # Lane k collects the kth choice.
     chosen, shares = tl.zeros((BLOCK,), tl.int32), tl.zeros((BLOCK,), tl.float32)
     for choice in range(PER_TOKEN):
-        _, best = _best(merits, i, COUNT)
-        merits = tl.where(i == best, -float("inf"), merits)
+        _, best = _best(priorities, i, COUNT)
+        priorities = tl.where(i == best, -float("inf"), priorities)
         chosen = tl.where(i == choice, best - first_own, chosen)
         shares = tl.where(i == choice, tl.sum(tl.where(i == best, scores, 0.0), 0), shares)
     if NORMALISED:
@@ -79,26 +79,30 @@ def _choose(
 
 @jit
 def _best(values: tl.tensor, i: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    """The largest value and its lowest index, which is valid whatever the values are."""
+    """The largest value and its lowest index. The index is valid even if the values are NaN."""
     peak = tl.max(values, 0)
     return peak, tl.min(tl.where((values == peak) & (i < COUNT), i, COUNT - 1), 0)
 
 
 @jit
 def _drop_groups(
-    merits: tl.tensor, i: tl.tensor, SIZE: tl.constexpr, GROUPS: tl.constexpr, KEPT: tl.constexpr
+    priorities: tl.tensor,
+    i: tl.tensor,
+    SIZE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    KEPT: tl.constexpr,
 ) -> tl.tensor:
-    sums = tl.full(merits.shape, -float("inf"), tl.float32)
+    sums = tl.full(priorities.shape, -float("inf"), tl.float32)
     for group in range(GROUPS):
-        members = tl.where(i // SIZE == group, merits, -float("inf"))
+        members = tl.where(i // SIZE == group, priorities, -float("inf"))
         first, best = _best(members, i, SIZE * GROUPS)
         second = tl.max(tl.where(i == best, -float("inf"), members), 0)
         sums = tl.where(i == group, first + second, sums)
-    kept = tl.full(merits.shape, -float("inf"), tl.float32)
+    kept = tl.full(priorities.shape, -float("inf"), tl.float32)
     for _ in range(KEPT):
         _peak, winner = _best(sums, i, GROUPS)
         sums = tl.where(i == winner, -float("inf"), sums)
-        kept = tl.where(i // SIZE == winner, merits, kept)
+        kept = tl.where(i // SIZE == winner, priorities, kept)
     return kept
 
 
@@ -106,7 +110,7 @@ def _drop_groups(
 def _sort(
     experts: tl.tensor, order: tl.tensor, bounds: tl.tensor, rows: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
-    """A program finds the choices of one expert, and where they go. It needs no atomics."""
+    """Sort the choices by expert. Each program places one expert's choices, with no atomics."""
     expert, place = tl.program_id(0), 0
     for start in range(0, rows, BLOCK):
         i = start + tl.arange(0, BLOCK)

@@ -1,4 +1,4 @@
-"""Lets the device itself say how far it has come, since a launch only queues work."""
+"""Progress reports that the GPU writes itself, since a launch only queues work."""
 
 import torch
 import triton.language as tl
@@ -7,10 +7,11 @@ from llmkit.kernels.triton.launch import Call, call, jit
 from llmkit.util.progress_board import COLLECTIVES, LAYER, PHASE, Board, Phase
 
 
-class Milestones:
-    """A tiny kernel, in the stream and so in its graphs too, writes to the host's memory.
+class DeviceProgress:
+    """Reports the device's progress through a tiny kernel that writes to pinned host memory.
 
-    Reading that needs no call to the driver, which a stuck device might block.
+    The kernel runs in the stream, so CUDA graphs include it. The host reads the memory without
+    calling the driver, which could block if the device is stuck.
     """
 
     def __init__(self, device: torch.device, board: Board) -> None:
@@ -25,7 +26,7 @@ class Milestones:
         return call(_mark, (1,), self._counts, self._shown, int(phase), layer, entered, num_warps=1)
 
     def publish(self) -> None:
-        """Copy to the board what the device has passed since the last time."""
+        """Copy the device's latest progress to the progress board."""
         passed, collectives, phase, layer = self._shown.tolist()
         if passed != self._passed:
             cells = self._board.cells

@@ -1,4 +1,4 @@
-"""The norm of queries and keys, their rotation and the cache write, in one kernel."""
+"""QK norm, rotary embedding and the KV cache write, fused in one kernel."""
 
 import triton
 import triton.language as tl

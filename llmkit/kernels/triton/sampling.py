@@ -1,4 +1,4 @@
-"""From logits to tokens and checksums, with no word from the host. A program is a row."""
+"""Sampling and checksums of logits, entirely on the device. Each program handles one row."""
 
 from collections.abc import Callable
 
@@ -39,14 +39,14 @@ def sample(
     logits: Tensor, metadata: SamplingMetadata, out: Tensor, scratch: Callable[[int], Tensor]
 ) -> Call:
     rows, vocab = logits.shape
-    room = scratch(2 * rows * vocab)
+    buffer = scratch(2 * rows * vocab)
     return call(
         _sample,
         (rows,),
         logits,
         out,
-        room,
-        room.view(torch.int32),
+        buffer,
+        buffer.view(torch.int32),
         vocab,
         metadata.history.stride(0),
         **vars(metadata),
@@ -58,8 +58,8 @@ def sample(
 def _sample(
     logits: tl.tensor,
     out: tl.tensor,
-    float_room: tl.tensor,
-    int_room: tl.tensor,
+    float_scratch: tl.tensor,
+    int_scratch: tl.tensor,
     vocab: tl.tensor,
     history_stride: tl.tensor,
     spans: tl.tensor,
@@ -90,7 +90,7 @@ def _sample(
         tl.store(out + row, tl.load(tokens + position + 1))
         return
 
-    scores, counts = float_room + 2 * row * vocab, int_room + (2 * row + 1) * vocab
+    scores, counts = float_scratch + 2 * row * vocab, int_scratch + (2 * row + 1) * vocab
     _copy_allowed(logits + row * vocab, scores, masks, tl.load(mask_starts + span), vocab, BLOCK)
     first, end = tl.load(bias_ends + span), tl.load(bias_ends + span + 1)
     _add_bias(scores, bias_ids + first, bias_values + first, end - first, BLOCK)
@@ -111,7 +111,7 @@ def _sample(
             mass, _, _ = _part_at(scores, floor.to(tl.int32, bitcast=True), True, vocab, BLOCK)
             floor = tl.maximum(floor, _highest_floor(scores, top_p * mass, True, vocab, BLOCK))
         key = _splitmix(_splitmix(tl.load(seeds + span).to(tl.uint64)) + position.to(tl.uint64))
-        winner = _race(scores, floor, key, vocab, BLOCK)
+        winner = _gumbel_max(scores, floor, key, vocab, BLOCK)
     tl.store(tokens + position + 1, winner)
     tl.store(out + row, winner)
 
@@ -159,7 +159,7 @@ def _count(
     vocab: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Integer atomics give the same result in any order."""
+    """Count each token's occurrences. Integer atomics give the same result in any order."""
     for start in range(0, vocab, BLOCK):
         i = start + tl.arange(0, BLOCK)
         tl.store(counts + i, 0, i < vocab)
@@ -197,9 +197,9 @@ def _penalize(
 def largest(
     values: tl.tensor, count: tl.tensor, below: tl.tensor, after: tl.tensor, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """The value and index that follow (`below`, `after`), largest first and lowest of a tie.
+    """Find the next value and its index after (`below`, `after`), in descending order.
 
-    The index is valid whatever the values are.
+    Ties go to the lowest index. The index is valid even if the values are NaN.
     """
     best, index = tl.full((BLOCK,), -float("inf"), tl.float32), tl.zeros((BLOCK,), tl.int32)
     for start in range(0, count, BLOCK):
@@ -239,9 +239,9 @@ def _part_at(
     vocab: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The sum or number of the weights that reach `floor`, and the nearest on either side.
+    """Sum or count the weights of at least `floor`, and find the nearest weight on either side.
 
-    All three floors are floats as their bits, which are in the same order.
+    `floor` and the two nearest weights are float bit patterns, which are ordered like the floats.
     """
     amount = tl.zeros((BLOCK,), tl.float32)
     above, under = tl.full((BLOCK,), _BITS_OF_ONE, tl.int32), tl.zeros((BLOCK,), tl.int32)
@@ -264,7 +264,10 @@ def _highest_floor(
     vocab: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """Bisect, with no sort. Each end moves on to a weight that exists, which saves most passes."""
+    """Find the highest threshold that keeps at least `wanted` weights, or that much mass.
+
+    It bisects instead of sorting. Each bound moves to an actual weight, which saves most passes.
+    """
     low, high = tl.full((), 0, tl.int32), tl.full((), _BITS_OF_ONE, tl.int32)
     while low < high:
         amount, above, under = _part_at(weights, (low + high + 1) // 2, BY_MASS, vocab, BLOCK)
@@ -273,15 +276,15 @@ def _highest_floor(
 
 
 @jit
-def _race(
+def _gumbel_max(
     weights: tl.tensor, floor: tl.tensor, key: tl.tensor, vocab: tl.tensor, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """Gumbel-max with both sides exponentiated: the largest weight / -log(uniform) wins."""
+    """Sample by the Gumbel-max trick, exponentiated: the largest weight / -log(uniform) wins."""
     best, index = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.int32)
     for start in range(0, vocab, BLOCK):
         i = start + tl.arange(0, BLOCK)
         bits = _murmur(_murmur(i.to(tl.uint32) ^ key.to(tl.uint32)) + (key >> 32).to(tl.uint32))
-        # Winners have a uniform near 1, where float32 holds only its distance from 1 well.
+        # A winner's uniform is near 1, where float32 is precise only for the distance from 1.
         gap = ((bits ^ tl.full((), 2**32 - 1, tl.uint32)).to(tl.float32) + 0.5) * 2.0**-32
         series = gap * (1 + gap * (1 / 2 + gap * (1 / 3 + gap * (1 / 4 + gap / 5))))
         wait = tl.where(gap < 1 / 32, series, -tl.log((bits.to(tl.float32) + 0.5) * 2.0**-32))

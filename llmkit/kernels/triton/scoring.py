@@ -1,4 +1,4 @@
-"""Log probabilities, ranks and the likeliest alternatives. A program is a row."""
+"""Log probabilities, ranks and the likeliest alternatives. Each program handles one row."""
 
 import triton.language as tl
 from torch import Tensor

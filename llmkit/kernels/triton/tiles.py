@@ -1,10 +1,10 @@
-"""Which tile multiplies a matrix, by its shape and the number of rows."""
+"""Chooses a matmul's tile from the matrix's shape and the number of rows."""
 
 from typing import NamedTuple
 
 # The depth of a tile is the same for every batch: it fixes the order of each sum.
 DEPTH_BYTES = 128
-_WIDE = 8192  # outputs; fewer need narrow tiles, to give every multiprocessor one
+_WIDE = 8192  # outputs; a narrower matrix needs narrow tiles to occupy every multiprocessor
 
 
 class Tile(NamedTuple):
@@ -18,8 +18,9 @@ class Tile(NamedTuple):
         return (self.rows + self.columns) * DEPTH_BYTES * self.stages
 
 
-# Up to this many rows: the tile for a narrow matrix, and for a wide one. Few rows are bound by
-# the weights' bandwidth, and get many stages; many rows by arithmetic, and get large tiles.
+# For batches of up to this many rows: the tile for a narrow matrix, and for a wide one. Small
+# batches are bound by memory bandwidth, and get many stages. Large batches are bound by arithmetic,
+# and get large tiles.
 _TILES = {
     16: (Tile(16, 32, 4, 8), Tile(16, 64, 4, 6)),
     32: (Tile(32, 32, 4, 8), Tile(32, 64, 4, 6)),
@@ -27,7 +28,7 @@ _TILES = {
     512: (Tile(64, 128, 4, 4), Tile(128, 128, 8, 3)),
 }
 _LARGEST = (Tile(128, 256, 8, 3), Tile(128, 128, 8, 3))  # the first that fits
-STEADY = Tile(64, 64, 4, 5)  # for a device on which tiles of two shapes round differently
+FIXED_TILE = Tile(64, 64, 4, 5)  # used for every batch if two tile shapes round differently
 
 ROW_CLASSES = (*_TILES, max(_TILES) + 1)  # one number of rows for each tile
 
@@ -36,11 +37,14 @@ def choose_tile(rows: int, outputs: int, shared_bytes: int) -> Tile:
     for most, tiles in _TILES.items():
         if rows <= most:
             return tiles[outputs >= _WIDE]
-    return next((tile for tile in _LARGEST if tile.shared_bytes <= shared_bytes), STEADY)
+    return next((tile for tile in _LARGEST if tile.shared_bytes <= shared_bytes), FIXED_TILE)
 
 
 def choose_expert_tile(rows: int) -> Tile:
-    """An expert gets some tenth of the rows or fewer, and all experts together are wide."""
+    """Choose a tile for experts, which each get few of the rows but together are a wide matrix.
+
+    An expert gets about a tenth of the rows, or fewer.
+    """
     if rows <= 128:
         return _TILES[16][1]
-    return STEADY if rows <= max(_TILES) else _TILES[512][0]
+    return FIXED_TILE if rows <= max(_TILES) else _TILES[512][0]

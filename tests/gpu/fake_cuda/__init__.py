@@ -1,8 +1,8 @@
-"""A strict stand-in for CUDA, under which llmkit's GPU code runs on a CPU.
+"""A strict fake of CUDA, under which llmkit's GPU code runs on a CPU.
 
-Tensors live in host memory but say that they are on a GPU, and Triton's interpreter runs the
-kernels. Every call must fit the installed PyTorch's own signature. A use that would fail or race
-on a GPU raises `CudaMisuse`. It does not model speed, rounding, or the order between streams.
+Tensors live in host memory but report that they are on a GPU, and Triton's interpreter runs the
+kernels. Every call must fit the installed PyTorch's own signature. A use that would fail or race on
+a GPU raises `CudaMisuse`. The fake does not model speed, rounding, or the order between streams.
 """
 
 import contextlib
@@ -27,7 +27,7 @@ _SELF_TEST_PIECES = (2, 1)  # the interpreter would take minutes for the real on
 
 
 def checked(real, fake):
-    """`fake`, refusing any arguments that `real` refuses. For a class, so do its methods."""
+    """Wrap `fake`, and the methods of a class, to refuse any arguments that `real` refuses."""
     signature = inspect.signature(real)
     if not inspect.isclass(fake):
 
@@ -80,12 +80,12 @@ def _triton_patches(gpus):
     from llmkit.kernels.triton.interpreter import InterpretingLauncher, interpreting
     from llmkit.util.progress_board import Board
 
-    assert interpreting(), "the stand-in needs TRITON_INTERPRET=1"
+    assert interpreting(), "the fake CUDA needs TRITON_INTERPRET=1"
     InterpretingLauncher(Board())  # this gives the interpreter llmkit's ordered matrix product
     interpret, compiled = InterpretedFunction.run, set()
 
     def launch(kernel, *args, **options):
-        """Returns what tells a compiled variant from the others."""
+        """Run a kernel, and return a key that identifies its compiled variant."""
         with gpus.bypass():
             for tensor in tensors_in((args, options)):
                 reachable = not tensor.numel() or place_of(tensor) in (gpus.resolve(), PINNED)
@@ -117,7 +117,7 @@ def _triton_patches(gpus):
 
 
 def _nccl_patches(gpus):
-    """Gloo does the work."""
+    """Check NCCL's rules on each collective, and run it on Gloo."""
     from llmkit.kernels import collectives
 
     initialize = dist.init_process_group
@@ -164,7 +164,7 @@ def fake_gpus(count=4, capability=(9, 0)):
 
 
 def worker_environment():
-    """Variables under which llmkit's worker processes get the stand-in too."""
+    """Environment variables that make llmkit's worker processes use the fake CUDA too."""
     here = Path(__file__).parent
     paths = filter(None, [str(here / "site"), str(here.parents[2]), os.environ.get("PYTHONPATH")])
     return {"PYTHONPATH": os.pathsep.join(paths), "TRITON_INTERPRET": "1"}

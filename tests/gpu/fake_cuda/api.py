@@ -1,4 +1,4 @@
-"""The parts of `torch.cuda` that llmkit uses, over the stand-in GPUs."""
+"""The parts of `torch.cuda` that llmkit uses, implemented on the fake GPUs."""
 
 import contextlib
 import gc
@@ -32,7 +32,7 @@ def event_class(gpus):
             self._time, self._asked = time.perf_counter(), False
 
         def query(self):
-            """The device is always still busy the first time."""
+            """The first query never advances the stream, as if the device were still busy."""
             gpus.outside_capture("querying an event")
             require(self._queue, "an event was queried before it was recorded")
             if self._asked:
@@ -117,7 +117,7 @@ def graph_api(gpus):
 
 
 def cuda_api(gpus):
-    """By name in `torch.cuda`."""
+    """The fake functions and classes, by their names in `torch.cuda`."""
 
     def set_device(device):
         require(isinstance(device, int) or torch.device(device).index is not None, "no index")

@@ -1,4 +1,4 @@
-"""Runs the tests that are meant for a GPU on the stand-in, to find mistakes in those tests.
+"""Runs the tests that need a GPU on the fake CUDA, to find mistakes in those tests.
 
 python -m pytest -p tests.gpu.fake_cuda.plugin --gpu tests/gpu/test_kernels.py
 """

@@ -1,4 +1,4 @@
-"""The state of the stand-in GPUs: memory, streams, events and graph capture."""
+"""The state of the fake GPUs: memory, streams, events and graph capture."""
 
 import threading
 import weakref
@@ -47,7 +47,7 @@ def tensors_in(value):
 
 
 class _Address:
-    """What a graph knows of a tensor. Like a pointer, it does not keep the memory alive."""
+    """A graph's reference to a tensor. Like a pointer, it does not keep the memory alive."""
 
     def __init__(self, tensor):
         self._storage, self._dtype = weakref.ref(tensor.untyped_storage()), tensor.dtype
@@ -60,7 +60,7 @@ class _Address:
 
 
 class Queue:
-    """A stream's work runs at once, but the host sees a copy end only when it waits for it."""
+    """A stream. Its work runs at once, but a copy completes only when the host waits for it."""
 
     def __init__(self):
         self.submitted = self.completed = 0
@@ -109,7 +109,7 @@ class Gpus:
 
     @contextmanager
     def bypass(self):
-        """Inside, tensors are the CPU tensors that they really are."""
+        """Within this context, tensors behave as the CPU tensors that they really are."""
         before, self.thread.bypassed = self.thread.bypassed, True
         try:
             yield
@@ -132,7 +132,7 @@ class Gpus:
             self.wait("synchronize()", queue)
 
     def place(self, tensor, where):
-        """Marks newly allocated memory."""
+        """Mark newly allocated memory as pinned, or as belonging to a device."""
         storage = tensor.untyped_storage()
         storage.fake_place = where
         if where == PINNED:
@@ -162,7 +162,7 @@ class Gpus:
         self.reserved = list(self.allocated)
 
     def submit(self, function, *args, **kwargs):
-        """Runs work of the device now, or only records it during a capture."""
+        """Run device work now or, during a graph capture, only record it."""
         with self.bypass():
             if capture := self.thread.capture:
                 capture.calls.append((function, map_tensors(_Address, (args, kwargs))))

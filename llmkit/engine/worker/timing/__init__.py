@@ -40,12 +40,13 @@ _SMALLER = "Lower --batch-size, --context-len or --rows, or raise --tensor-paral
 class _Case(NamedTuple):
     phase: Literal["decode", "prefill"]
     requests: int
-    length: int  # of each one's span, which ends its context
+    length: int  # of each request's span, which is the end of its context
     context: int
 
 
 @torch.inference_mode()
 def time_kernels(spec: ModelSpec, config: KernelsBenchConfig) -> Timings:
+    """Time every kernel of a decode step at each batch size, and of one prefill step."""
     threads, dtype = config.cpu_threads or usable_cores(), getattr(torch, spec.dtype)
     torch.set_num_threads(threads)
     choice = DeviceConfig(
@@ -81,7 +82,7 @@ def time_kernels(spec: ModelSpec, config: KernelsBenchConfig) -> Timings:
 
 
 def _check_memory(spec: ModelSpec, shard: Shard, cases: list[_Case], device: torch.device) -> None:
-    """Roughly: a CPU that runs out of memory gives no error to catch."""
+    """Estimate the memory needed, since a CPU that runs out gives no error to catch."""
     row_bytes = 4 * (16 * spec.hidden_size + 3 * len(shard.intermediate.kept))
     needed = footprint.weight_bytes(spec, shard) + 4 * len(shard.vocab.kept) * spec.hidden_size
     needed += max(
@@ -109,7 +110,7 @@ class _Bench:
         self._layers_like[NO_LAYER] = 1
 
     def time(self, case: _Case) -> StepTime:
-        gc.collect()  # the buffers of the case before
+        gc.collect()  # frees the previous case's buffers
         timed = self._run(case)
         assert timed.readings
         works: dict[_Key, Work] = {}
@@ -156,13 +157,13 @@ class _Bench:
             bytes=work.bytes,
             flops=work.flops,
             ceiling_share=least / seconds,
-            torch_seconds=self._time_rival(work),
+            torch_seconds=self._time_torch_baseline(work),
         )
 
-    def _time_rival(self, work: Work) -> float | None:
-        if not work.rival:
+    def _time_torch_baseline(self, work: Work) -> float | None:
+        if not work.torch_baseline:
             return None
-        call, samples = work.rival(), []
+        call, samples = work.torch_baseline(), []
         call()
         for _ in range(self._repeats):
             self._clock.evict()
@@ -175,7 +176,7 @@ def _kind(spec: ModelSpec, layer: int) -> tuple[bool, ...]:
 
 
 def _plan(case: _Case, vocabulary: range) -> tuple[Limits, Step]:
-    """The last step of each request's context, as if all before it had been computed."""
+    """Build the last step of each request's context, as if the earlier tokens were cached."""
     each, spans, draw = -(-case.context // _BLOCK_SIZE), [], random.Random(0)
     for slot in range(case.requests):
         prompt = draw.choices(vocabulary, k=case.context)

@@ -1,4 +1,4 @@
-"""How a device is timed, and its ceilings."""
+"""Timers for each kind of device, and measurements of its peak bandwidth and FLOP rate."""
 
 import time
 from abc import ABC, abstractmethod
@@ -10,18 +10,20 @@ import torch
 from llmkit.engine.timings import Ceilings
 from llmkit.kernels import cpu_peaks
 
-Reading = Callable[[], float]  # of seconds; it waits for the device
+Reading = Callable[[], float]  # waits for the device, and returns seconds
 
-_TRIES = 20  # the best counts, since other work can only slow one down
+_TRIES = 20  # the fastest try counts, since other load can only slow a try down
 
 
 class Clock(ABC):
+    """Times calls on one kind of device."""
+
     @abstractmethod
     def time(self, call: Callable[[], object]) -> Reading: ...
 
     @abstractmethod
     def evict(self) -> None:
-        """Drive all weights out of the device's caches, as the other layers of a model would."""
+        """Evict the weights from the device's caches, as a model's other layers would."""
 
     @abstractmethod
     def ceilings(self) -> Ceilings: ...
@@ -33,7 +35,8 @@ class Clock(ABC):
 class CudaClock(Clock):
     _BYTES = 2**31
     _SIDE = 8192
-    _EVICTIONS = 16  # some 10 ms, in which the host queues a step; no call then waits for it
+    # About 10 ms, in which the host queues a whole step, so that no timed call waits for the host.
+    _EVICTIONS = 16
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self._floats, self._dtype = torch.rand(self._BYTES // 4, device=device), dtype
@@ -90,7 +93,7 @@ class CpuClock(Clock):
         def multiply(out: torch.Tensor) -> None:
             self._multiply.ctypes(self._ROUNDS, out.data_ptr())
 
-        flops = len(self._sums) * self._ROUNDS * cpu_peaks.FLOPS_A_ROUND
+        flops = len(self._sums) * self._ROUNDS * cpu_peaks.FLOPS_PER_ROUND
         return Ceilings(
             bytes_per_second=self._floats.nbytes / self._best(self.evict),
             flops_per_second=flops / self._best(lambda: list(self._pool.map(multiply, self._sums))),

@@ -1,4 +1,4 @@
-"""Times each kernel call where it stands in a real step."""
+"""Times each kernel call within a real step."""
 
 import functools
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from llmkit.util.progress_board import KERNEL_NAMES, NO_LAYER
 
 
 class TimedKernels:
-    """Stands in for `inner`. The first step only notes its calls; the same step follows, timed."""
+    """Wraps `inner`. It lists the calls of a first step, and times them when the step repeats."""
 
     def __init__(self, inner: Kernels, clock: Clock) -> None:
         self._inner, self._clock = inner, clock
@@ -30,7 +30,7 @@ class TimedKernels:
         self._layer = index
 
     def all_reduce(self, x: Tensor) -> None:
-        """The rank is alone."""
+        """Do nothing, since the benchmark runs only one rank."""
 
     def all_gather(self, x: Tensor, widths: Sequence[int], out: Tensor) -> None:
         out.copy_(x.repeat(1, -(-out.shape[1] // x.shape[1]))[:, : out.shape[1]])
@@ -40,6 +40,6 @@ class TimedKernels:
         if self.readings is None:
             self.calls.append((kernel, self._layer, work_of(kernel, arguments)))
             call()
-        else:  # a server replays recorded calls, and so does not pay for their dispatch
+        else:  # a server replays recorded calls, so their dispatch is not timed
             recorded = self._inner.name == "cpu"
             self.readings.append(self._clock.time(self._inner.record(call) if recorded else call))

@@ -1,4 +1,4 @@
-"""The least work that a kernel call takes, and what PyTorch would run in its place."""
+"""The minimum bytes and FLOPs of each kernel call, and the PyTorch call to compare it with."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,11 +16,16 @@ class Work(NamedTuple):
     shape: tuple[int, ...]
     bytes: int
     flops: int = 0
-    rival: Callable[[], Call] | None = None  # makes operands of its own, and returns its call
+    torch_baseline: Callable[[], Call] | None = (
+        None  # allocates operands, and returns PyTorch's call
+    )
 
 
 def work_of(kernel: str, arguments: tuple[Any, ...]) -> Work:
-    """It may wait for the device. A step is one prompt, or decodes of equal contexts."""
+    """Count the work of one call. This may synchronize with the device.
+
+    The step must be one prompt, or decodes whose contexts are equally long.
+    """
     if kernel in _SPECIAL:
         return _SPECIAL[kernel](*arguments)
     tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
@@ -41,14 +46,14 @@ def _stored_bytes(matrix: Matrix) -> int:
 
 
 def _linear(x: Tensor, matrix: Matrix, out: Tensor) -> Work:
-    def rival() -> Call:
+    def torch_baseline() -> Call:
         left, weight = _like(x, *x.shape), _like(x, matrix.outputs, matrix.inputs)
         product = x.new_empty(out.shape)
         return lambda: torch.mm(left, weight.T, out=product)
 
     size = matrix.outputs * matrix.inputs
     moved = _stored_bytes(matrix) + x.nbytes + out.nbytes
-    return Work((*x.shape, matrix.outputs), moved, 2 * len(x) * size, rival)
+    return Work((*x.shape, matrix.outputs), moved, 2 * len(x) * size, torch_baseline)
 
 
 def _expert_linear(x: Tensor, experts: Experts, routes: Routes, out: Tensor) -> Work:
@@ -72,7 +77,7 @@ def _attention(qkv: Tensor, batch: Batch, cache: KVCache, out: Tensor) -> Work:
     seen = seen.clamp(max=cache.window) if cache.window else seen
     context = max(int(seen.max()), length)
 
-    def rival() -> Call:
+    def torch_baseline() -> Call:
         queries = _like(qkv, spans, heads, length, cache.head_dim)
         keys, values = _like(qkv, 2, spans, cache.kv_heads, context, cache.head_dim)
         return lambda: scaled_dot_product_attention(
@@ -83,7 +88,7 @@ def _attention(qkv: Tensor, batch: Batch, cache: KVCache, out: Tensor) -> Work:
     flops = 4 * int(seen.sum()) * out.shape[1]
     comparable = not 0 < cache.window < length  # PyTorch's has no window
     shape = (len(qkv), heads, cache.head_dim)
-    return Work(shape, stored + 2 * out.nbytes, flops, rival if comparable else None)
+    return Work(shape, stored + 2 * out.nbytes, flops, torch_baseline if comparable else None)
 
 
 def _delta_rule(
@@ -91,12 +96,12 @@ def _delta_rule(
 ) -> Work:
     memory = states.memories[0]
     moved = qkv.nbytes + out.nbytes + 2 * len(batch.slots.unique()) * memory.nbytes
-    # Each entry is faded, and takes part in three multiply-adds.
+    # Each entry is multiplied by the decay, and takes part in three multiply-adds.
     return Work((len(qkv), *memory.shape), moved, 7 * len(qkv) * memory.numel())
 
 
 def _like(x: Tensor, *shape: int) -> Tensor:
-    """Not zeros, with which a GPU draws less power and runs faster."""
+    """Random values like `x`. With zeros, a GPU would draw less power and run faster."""
     return x.new_empty(shape).uniform_(-1, 1)
 
 

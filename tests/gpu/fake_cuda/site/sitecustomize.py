@@ -1,4 +1,4 @@
-"""Gives the CUDA stand-in to a worker process that has this folder on its PYTHONPATH."""
+"""Installs the fake CUDA in a worker process that has this folder on its PYTHONPATH."""
 
 import sys
 
