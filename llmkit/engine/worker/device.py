@@ -27,10 +27,10 @@ def device_memory(device: torch.device) -> tuple[int, int]:
 
 
 def open_kernels(
-    config: DeviceConfig, dtype: torch.dtype, seat: int, threads: int, board: Board
+    config: DeviceConfig, dtype: torch.dtype, device_offset: int, threads: int, board: Board
 ) -> Kernels:
     """Open a rank's device, and return the kernel back end that `config` selects for it."""
-    device = _open_device(choose_device(config), seat)
+    device = _open_device(choose_device(config), device_offset)
     name = _best_kernels(device) if config.kernels == "auto" else config.kernels
     if name == "reference":
         return ReferenceKernels(device, board)
@@ -63,12 +63,12 @@ def choose_device(config: DeviceConfig) -> str:
     return "cpu"
 
 
-def _open_device(name: str, seat: int) -> torch.device:
+def _open_device(name: str, device_offset: int) -> torch.device:
     """Open a rank's device. Ranks take consecutive devices, starting from the one in `name`."""
     try:
         device = torch.device(name)
         if device.type != "cpu":
-            device = torch.device(device.type, (device.index or 0) + seat)
+            device = torch.device(device.type, (device.index or 0) + device_offset)
         if device.type == "cuda":
             _select_gpu(device)
         torch.zeros(1, device=device).item()

@@ -16,9 +16,8 @@ class Work(NamedTuple):
     shape: tuple[int, ...]
     bytes: int
     flops: int = 0
-    torch_baseline: Callable[[], Call] | None = (
-        None  # allocates operands, and returns PyTorch's call
-    )
+    # Allocates its own operands, and returns PyTorch's call.
+    torch_baseline: Callable[[], Call] | None = None
 
 
 def work_of(kernel: str, arguments: tuple[Any, ...]) -> Work:
