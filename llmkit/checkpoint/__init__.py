@@ -9,6 +9,7 @@ from llmkit.checkpoint.config_json import read_eos_token_ids, read_spec
 from llmkit.checkpoint.digests import sha256_of
 from llmkit.checkpoint.download import fetch_folder
 from llmkit.checkpoint.fallback import FALLBACK
+from llmkit.checkpoint.families import family_of
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.checkpoint.tying import has_own_head
 from llmkit.checkpoint.weights import check_tensors, check_weight_file, list_weight_files
@@ -35,8 +36,9 @@ def open_checkpoint(config: ModelConfig) -> Checkpoint:
             "transformers' code runs this model (--model-impl transformers). That is slower than "
             "llmkit's own families, and the contract is not assured."
         )
-    elif spec.tied_embeddings and has_own_head(folder / name for name in names):
-        spec = replace(spec, tied_embeddings=False)
+    elif spec.tied_embeddings:
+        paths, renames = [folder / name for name in names], family_of(spec).tensor_renames
+        spec = replace(spec, tied_embeddings=not has_own_head(paths, renames))
     return Checkpoint(
         folder=str(folder),
         spec=spec,

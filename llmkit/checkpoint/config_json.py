@@ -8,7 +8,8 @@ import msgspec
 
 from llmkit.checkpoint.declaration import find_declaration
 from llmkit.checkpoint.fallback import cannot_run, survey
-from llmkit.checkpoint.families import FAMILIES, FIXED, FamilyConfig
+from llmkit.checkpoint.families import all_families
+from llmkit.checkpoint.family import Family
 from llmkit.checkpoint.fields import Fields, unsupported
 from llmkit.checkpoint.files import bad_value, convert, read_json
 from llmkit.checkpoint.quantization import with_quantization
@@ -28,6 +29,14 @@ _DTYPE_OPTIONS: dict[str, DType] = {
 }
 # Their activations overflow float16, so vLLM never chooses it for them.
 _NEED_BFLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2")
+# Keys that change the logits in vLLM, and that no tensor reveals. In every family, llmkit
+# implements only the values that are listed, and refuses the others.
+_SUPPORTED_VALUES: Mapping[str, tuple[object, ...]] = {
+    "is_causal": (True,),
+    "logit_scale": (1,),
+    "llama_4_scaling": (None,),
+    "output_gate_type": ("silu", "swish"),
+}
 _UNSUPPORTED_ROPE_KEYS = ("rope_dim", "use_fope", "llama_4_scaling_beta")
 _AS_PUBLISHED = ModelConfig(model="")
 
@@ -81,15 +90,13 @@ def read_spec(
         document = _patched(document | identity.text_config, config.hf_overrides)
         if identity.tie_word_embeddings:
             document["tie_word_embeddings"] = True
-    respelled = {
-        family.spellings[key]: document[key] for key in family.spellings if key in document
-    }
-    fields = convert(path, {**family.defaults, **document, **respelled}, Fields)
+    aliased = {name: document[key] for key, name in family.key_aliases.items() if key in document}
+    fields: Fields = convert(path, {**document, **aliased}, family.config)
     _refuse_unimplemented_keys(path, document, family)
     declared = fields.dtype or fields.torch_dtype or identity.declared_dtype
     spec = _llama_spec(path, family, fields, _choose_dtype(config.dtype, declared, stored_dtypes))
     try:
-        spec = msgspec.structs.replace(spec, **family.read(fields))
+        spec = msgspec.structs.replace(spec, **family.read_config(fields))
     except ValueError as error:
         raise bad_value(path, str(error)) from None
     return with_quantization(spec, path, quantization, config.quantization)
@@ -118,27 +125,30 @@ def _patched(document: Mapping[str, Any], patch: Mapping[str, Any]) -> dict[str,
     return {**document, **patch, **nested}
 
 
-def _find_family(path: Path, identity: _Identity, impl: str) -> FamilyConfig | None:
+def _find_family(path: Path, identity: _Identity, impl: str) -> Family[Any] | None:
     """None if transformers is to run the model."""
     names, kind = identity.architectures or [], (identity.model_type or "").removesuffix("_text")
     if not names and not kind:
         raise bad_value(path, "it has neither `architectures` nor `model_type`")
-    by_kind = next((family for family in FAMILIES if family.name == kind), None)
-    by_name = next((family for family in FAMILIES if set(family.architectures) & set(names)), None)
-    # transformers runs EXAONE as a Llama, and saves it under that architecture.
-    found = (by_kind if kind == "exaone" and by_name else by_name) if names else by_kind
+    families = all_families().values()
+    by_kind = all_families().get(kind)
+    by_name = next(
+        (each for name in names for each in families if name in each.architectures), None
+    )
+    kind_decides = not names or (by_name and by_kind and by_kind.model_type_decides)
+    found = by_kind if kind_decides else by_name
     if impl == "transformers" or (impl == "auto" and not found):
         return None
     if not found:
         what = f"the architecture {names[0]!r}" if names else f"the model type {kind!r}"
-        raise unsupported(path, what, "one of " + ", ".join(f.architectures[0] for f in FAMILIES))
+        raise unsupported(path, what, "one of " + ", ".join(f.architectures[0] for f in families))
     return found
 
 
 def _refuse_unimplemented_keys(
-    path: Path, document: Mapping[str, Any], family: FamilyConfig
+    path: Path, document: Mapping[str, Any], family: Family[Any]
 ) -> None:
-    for key, supported in {**FIXED, **family.fixed}.items():
+    for key, supported in {**_SUPPORTED_VALUES, **family.supported_values}.items():
         if document.get(key) not in (None, *supported):
             raise unsupported(path, f"{key} {document[key]!r}", f"{key} {supported[0]!r}")
     for section in ("rope_parameters", "rope_scaling"):
@@ -148,11 +158,11 @@ def _refuse_unimplemented_keys(
                 raise unsupported(path, f"{key!r} in {section}", "no such key")
 
 
-def _llama_spec(path: Path, family: FamilyConfig, fields: Fields, dtype: DType) -> ModelSpec:
+def _llama_spec(path: Path, family: Family[Any], fields: Fields, dtype: DType) -> ModelSpec:
     if fields.hidden_act not in ("silu", "swish"):
         raise unsupported(path, f"the activation {fields.hidden_act!r}", "silu")
     rope = read_rope(path, fields)
-    if rope.share != 1 and "partial_rotary_factor" not in family.defaults:
+    if rope.share != 1 and not family.partial_rope:
         raise unsupported(path, f"partial_rotary_factor {rope.share}", "RoPE over whole heads")
     return ModelSpec(
         family=family.name,

@@ -14,6 +14,7 @@ MOST_POSITIONS = 2**31 - 1  # positions are int32
 Size = Annotated[int, Meta(ge=1, le=2**24)]
 Count = Annotated[int, Meta(ge=0, le=2**24)]
 Positions = Annotated[int, Meta(ge=2, le=MOST_POSITIONS)]
+Window = Annotated[int, Meta(ge=1, le=MOST_POSITIONS)]
 Positive = Annotated[float, Meta(gt=0, le=sys.float_info.max)]  # so neither NaN nor infinite
 Share = Annotated[float, Meta(gt=0, le=1)]
 
@@ -36,7 +37,10 @@ class RopeFields(msgspec.Struct):
 
 
 class Fields(msgspec.Struct, kw_only=True):
-    """Defaults are those of transformers' LlamaConfig. A family may bring its own."""
+    """The keys that every family has, with the defaults of transformers' LlamaConfig.
+
+    A family subclasses this to add keys of its own, or to change a default.
+    """
 
     vocab_size: Size
     hidden_size: Size
@@ -51,7 +55,6 @@ class Fields(msgspec.Struct, kw_only=True):
     tie_word_embeddings: bool = False
     attention_bias: bool = False
     mlp_bias: bool = False
-    use_qk_norm: bool = False
     dtype: str | None = None
     torch_dtype: str | None = None
 
@@ -62,30 +65,6 @@ class Fields(msgspec.Struct, kw_only=True):
     partial_rotary_factor: Share | None = None
 
     layer_types: list[str] | None = None
-    sliding_window: Annotated[int, Meta(ge=1, le=MOST_POSITIONS)] | None = None
-    use_sliding_window: bool = False
-    max_window_layers: Count = 28
-
-    num_experts: Count = 0
-    num_experts_per_tok: Size = 8
-    moe_intermediate_size: Size | None = None
-    norm_topk_prob: bool = False
-    decoder_sparse_step: Size = 1
-    mlp_only_layers: list[int] | None = None
-    shared_expert_intermediate_size: Count = 0
-    n_shared_experts: Count = 1
-    first_k_dense_replace: Count = 1
-    routed_scaling_factor: Positive = 1.0
-    n_group: Size = 1
-    topk_group: Size = 1
-
-    attn_output_gate: bool = True
-    full_attention_interval: Size = 4
-    linear_num_key_heads: Size = 16
-    linear_num_value_heads: Size = 32
-    linear_key_head_dim: Size = 128
-    linear_value_head_dim: Size = 128
-    linear_conv_kernel_dim: Annotated[int, Meta(ge=2, le=16)] = 4
 
 
 def unsupported(path: Path, found: str, supported: str) -> ModelError:

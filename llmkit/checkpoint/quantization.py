@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Meta
 
 from llmkit.checkpoint.declaration import Declaration
+from llmkit.checkpoint.families import layers_of
 from llmkit.checkpoint.fields import Size, unsupported
 from llmkit.checkpoint.files import bad_value, convert
 from llmkit.checkpoint.spec import ModelSpec, QuantSpec
@@ -113,7 +114,7 @@ def with_quantization(
     try:
         for pattern, _ in found.symmetric_rules:
             re.compile(pattern)
-        excluded = tuple(_excluded_blocks(spec, config))
+        excluded = tuple(_excluded_modules(spec, config))
     except re.error as error:
         raise bad_value(path, f"{error.pattern!r} is no regular expression") from None
     return msgspec.structs.replace(
@@ -202,36 +203,24 @@ def _compressed_tensors(config: _Config, require: _Require) -> QuantSpec:
 _READERS = {"awq": _awq, "gptq": _gptq, "fp8": _fp8, "compressed-tensors": _compressed_tensors}
 
 
-def blocks_of(spec: ModelSpec, layers: range | None = None) -> Iterator[tuple[str, str]]:
-    """The parts of each layer that checkpoints quantize or leave as a whole: (name, kind)."""
-    for index in layers or range(spec.num_layers):
-        kinds = ["linear_attn" if spec.delta and index in spec.delta.layers else "self_attn"]
-        if spec.moe and index in spec.moe.layers:
-            kinds += ["mlp.experts", *["mlp.shared_expert"] * bool(spec.moe.shared_size)]
-        else:
-            kinds.append("mlp")
-        yield from ((f"layers.{index}.{kind}", kind) for kind in kinds)
-
-
-def _excluded_blocks(spec: ModelSpec, config: _Config) -> Iterator[str]:
-    """A block counts as excluded if its last matrix is."""
+def _excluded_modules(spec: ModelSpec, config: _Config) -> Iterator[str]:
+    """Yield the modules that the config leaves unquantized, judging each by its last matrix."""
     listed = [*(config.modules_to_not_convert or ()), *(config.ignored_layers or ())]
     listed += config.ignore or ()
     patterns = [entry.removeprefix("re:") for entry in listed if entry.startswith("re:")]
     patterns += [key.removeprefix("-:") for key in config.dynamic or () if key.startswith("-:")]
     expressions = [re.compile(pattern) for pattern in patterns]
-    last = {
-        "self_attn": [".o_proj"],
-        "linear_attn": [".out_proj"],
-        "mlp": [".down_proj"],
-        "mlp.experts": [".0.down_proj"],
-        "mlp.shared_expert": [".down_proj", "s.down_proj"],
+    modules = {
+        f"layers.{index}.{name}": suffixes
+        for index, layer in layers_of(spec).items()
+        for sublayer in layer
+        for name, suffixes in sublayer.quantizable_modules().items()
     }
-    for block, kind in blocks_of(spec):
-        tops = ("model.", "model.language_model.")
-        names = [top + block + end for top in tops for end in last[kind]]
+    for module, suffixes in modules.items():
+        prefixes = ("model.", "model.language_model.")
+        names = [prefix + module + suffix for prefix in prefixes for suffix in suffixes]
         text = " ".join(names)
         if any(entry in text for entry in listed) or any(
             expression.match(name) for expression in expressions for name in names
         ):
-            yield block
+            yield module

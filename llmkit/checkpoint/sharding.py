@@ -90,15 +90,3 @@ def shard_of(spec: ModelSpec, rank: int, ranks: int, stages: int = 1) -> Shard:
         delta_heads=split(spec.delta.key_heads if spec.delta else 0),
         layers=Axis(spec.num_layers, share(spec.num_layers, stages, stage)),
     )
-
-
-def most_ranks(spec: ModelSpec) -> int:
-    """Every rank needs a part of everything that is split."""
-    if spec.parameters:  # transformers runs it, and nothing is split
-        return 1
-    sizes = [spec.num_heads, spec.vocab_size]
-    if not spec.moe or len(spec.moe.layers) < spec.num_layers:
-        sizes.append(spec.intermediate_size)
-    if spec.moe:
-        sizes += [spec.moe.experts, spec.moe.shared_size or spec.moe.experts]
-    return min(*sizes, spec.delta.key_heads) if spec.delta else min(sizes)

@@ -91,6 +91,14 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     delta: DeltaSpec | None = None
     quantization: QuantSpec | None = None
 
+    def moe_at(self, index: int) -> MoeSpec | None:
+        """The experts of the layer at `index`, or None if it has a dense MLP."""
+        return self.moe if self.moe and index in self.moe.layers else None
+
+    def delta_at(self, index: int) -> DeltaSpec | None:
+        """The gated delta net of the layer at `index`, or None if it has attention."""
+        return self.delta if self.delta and index in self.delta.layers else None
+
 
 class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
     """A model on the local disk, whole and supported."""

@@ -5,15 +5,16 @@ vLLM and transformers then use that head. Others store a second copy of the embe
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from llmkit.checkpoint.family import rename_tensor
 from llmkit.checkpoint.files import unreadable
 from llmkit.checkpoint.header import StoredTensor, read_header
 
 _HEAD = re.compile(r"lm_head\.(weight|qweight|weight_packed)")
-_EMBEDDING = re.compile(r"(model\.(language_model\.)*embed_tokens|transformer\.wte)\.weight")
+_EMBEDDING = "model.embed_tokens.weight"
 _CHUNK_BYTES = 2**20
 
 
@@ -23,15 +24,16 @@ class _Found(NamedTuple):
     tensor: StoredTensor
 
 
-def has_own_head(paths: Iterable[Path]) -> bool:
+def has_own_head(paths: Iterable[Path], renames: Mapping[str, str]) -> bool:
     """Whether the weight files have a head that is no exact copy of the embedding."""
     head = embedding = None
     for path in paths:
         start, tensors = read_header(path)
         for name, tensor in tensors.items():
-            if _HEAD.fullmatch(name):
+            renamed = rename_tensor(name, renames)
+            if _HEAD.fullmatch(renamed):
                 head = _Found(path, start, tensor)
-            elif _EMBEDDING.fullmatch(name):
+            elif renamed == _EMBEDDING:
                 embedding = _Found(path, start, tensor)
     if not head or not embedding:
         return head is not None

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import msgspec
 
 from llmkit.checkpoint.fallback import FALLBACK
-from llmkit.checkpoint.sharding import most_ranks, share
+from llmkit.checkpoint.footprint import most_ranks
+from llmkit.checkpoint.sharding import share
 from llmkit.checkpoint.spec import Checkpoint, ModelSpec
 from llmkit.config.engine import LONGEST_THAT_FITS, CacheConfig, EngineConfig
 from llmkit.config.faults import parse_faults

@@ -1,16 +1,17 @@
 """Models, written over the `Kernels` interface."""
 
 import hashlib
+import inspect
 from collections.abc import Callable
 from pathlib import Path
 
+from llmkit.checkpoint import families, family, sublayers
 from llmkit.checkpoint.fallback import FALLBACK
 from llmkit.checkpoint.sharding import Shard
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.engine import ModelConfig
 from llmkit.kernels.interface import Kernels
 from llmkit.models.decoder import Decoder
-from llmkit.models.families import FAMILIES
 from llmkit.models.interface import Model
 from llmkit.models.loader.source import RandomTensorSource, TensorSource
 from llmkit.models.loader.weights import Weights
@@ -39,15 +40,17 @@ def load_model(
     on_read: Callable[[int], None] = lambda size: None,
 ) -> Decoder:
     """A checkpoint with no files gets random weights from `seed`."""
-    spec, family = checkpoint.spec, FAMILIES[checkpoint.spec.family]
+    spec = checkpoint.spec
     if checkpoint.weights:
-        source = TensorSource(checkpoint, family.renames)
+        source = TensorSource(checkpoint, families.family_of(spec).tensor_renames)
     else:
         source = RandomTensorSource(checkpoint, seed, kernels.device)
-    return Decoder(family, Weights(source, spec, kernels, on_read), spec, shard)
+    return Decoder(Weights(source, spec, kernels, on_read), spec, shard)
 
 
 def source_digest() -> str:
-    """Changes with the models' code, which may change their logits."""
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    """A hash of the models' code and the families' declarations, since both affect the logits."""
+    folders = [Path(__file__).parent, *map(Path, families.__path__)]
+    sources = [path for folder in folders for path in sorted(folder.rglob("*.py"))]
+    sources += [Path(inspect.getfile(module)) for module in (family, sublayers)]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:8]

@@ -1,16 +1,26 @@
 """What all families have in common: an embedding, layers of two blocks each, a norm and a head."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, Protocol, Self
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol, Self
 
 from torch import Tensor
 
+from llmkit.checkpoint.families import family_of, layers_of
 from llmkit.checkpoint.sharding import Shard
 from llmkit.checkpoint.spec import ModelSpec
+from llmkit.checkpoint.sublayers import (
+    DenseMLP,
+    LayerSpec,
+    LinearAttention,
+    SelfAttention,
+    SparseMoE,
+)
 from llmkit.kernels.interface import Kernels
 from llmkit.models.context import Cache, CacheSizes, ForwardContext
-from llmkit.models.layers.common import RMSNorm, WeightScope
+from llmkit.models.layers.common import Attention, GatedMLP, RMSNorm, WeightScope
+from llmkit.models.layers.delta import GatedDeltaNet
+from llmkit.models.layers.moe import MixtureOfExperts
 from llmkit.models.layers.rope import rope_table
 from llmkit.models.loader.weights import OutputRows, Weights
 from llmkit.util.progress_board import NO_LAYER
@@ -25,11 +35,13 @@ class Mixer(Protocol):
 
 
 class Layer:
-    def __init__(
-        self, site: WeightScope, mixer: Mixer, mlp: Callable[[ForwardContext, Tensor], Tensor]
-    ) -> None:
-        self.mixer_norm, self.mixer = RMSNorm(site / "input_layernorm"), mixer
-        self.mlp_norm, self.mlp = RMSNorm(site / "post_attention_layernorm"), mlp
+    """A pre-norm decoder layer, built from the family's description of it."""
+
+    def __init__(self, site: WeightScope, layer: LayerSpec, index: int) -> None:
+        self.mixer = _build_mixer(site, layer, index)
+        self.mlp = _build_mlp(site, layer)
+        self.mixer_norm = RMSNorm(site / "input_layernorm")
+        self.mlp_norm = RMSNorm(site / "post_attention_layernorm")
 
     def __call__(
         self, run: ForwardContext, residual: Tensor, update: Tensor | None, cache: Cache
@@ -41,31 +53,27 @@ class Layer:
         return update
 
 
-class Family(NamedTuple):
-    layer: Callable[[WeightScope, int], Layer]
-    renames: Mapping[str, str] = {}  # from patterns in the stored names to Llama's
-    unused: Callable[[ModelSpec], list[str]] = lambda spec: []  # patterns of weights to skip
-    norm_offset: float = 0.0
-
-
 class Decoder:
     """One stage of a model, which may be the only one."""
 
     invariant = True
 
-    def __init__(self, family: Family, weights: Weights, spec: ModelSpec, shard: Shard) -> None:
-        self.spec, self.shard = spec, shard
+    def __init__(self, weights: Weights, spec: ModelSpec, shard: Shard) -> None:
+        self.spec, self.shard, family = spec, shard, family_of(spec)
         site = WeightScope(weights, spec, shard, "model", family.norm_offset)
         if shard.is_first or (shard.is_last and spec.tied_embeddings):
             self.embedding = weights.matrix([site.rows("embed_tokens", shard.vocab)], site.hidden)
-        self.layers = [family.layer(site / f"layers.{i}", i) for i in shard.layers.kept]
+        self.layers = [
+            Layer(site / f"layers.{index}", layer, index)
+            for index, layer in layers_of(spec, shard.layers.kept).items()
+        ]
         if shard.is_last:
             self.norm = RMSNorm(site / "norm")
             if spec.tied_embeddings:
                 self.head = self.embedding
             else:
                 self.head = weights.matrix([OutputRows("lm_head", shard.vocab)], site.hidden)
-        for pattern in (*family.unused(spec), *_left_to_others(spec, shard)):
+        for pattern in (*family.unused_tensors(spec), *_left_to_others(spec, shard)):
             weights.source.skip(pattern)
         weights.source.finish()
 
@@ -104,6 +112,22 @@ class Decoder:
         else:
             assert update is not None, "every stage has a layer"
             run.kernels.send(residual, update)
+
+
+def _build_mixer(site: WeightScope, layer: LayerSpec, index: int) -> Mixer:
+    match layer.mixer:
+        case SelfAttention():
+            return Attention(site / "self_attn", index)
+        case LinearAttention(delta):
+            return GatedDeltaNet(site / "linear_attn", delta)
+
+
+def _build_mlp(site: WeightScope, layer: LayerSpec) -> Callable[[ForwardContext, Tensor], Tensor]:
+    match layer.mlp:
+        case DenseMLP():
+            return GatedMLP(site / "mlp")
+        case SparseMoE(moe, shared_name):
+            return MixtureOfExperts(site / "mlp", moe, shared_name)
 
 
 def _left_to_others(spec: ModelSpec, shard: Shard) -> Iterator[str]:

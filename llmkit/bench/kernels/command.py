@@ -6,8 +6,8 @@ from llmkit.bench.kernels.display import show
 from llmkit.bench.offline.output import check_writable, write_result
 from llmkit.checkpoint.config_json import read_spec
 from llmkit.checkpoint.download import fetch_config
+from llmkit.checkpoint.footprint import most_ranks
 from llmkit.checkpoint.shapes import SHAPES
-from llmkit.checkpoint.sharding import most_ranks
 from llmkit.checkpoint.spec import ModelSpec
 from llmkit.config.bench_kernels import KernelsBenchConfig
 from llmkit.config.engine import ModelConfig

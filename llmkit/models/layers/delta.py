@@ -4,15 +4,15 @@ import torch
 from torch import Tensor
 
 from llmkit.checkpoint.sharding import Axis
+from llmkit.checkpoint.spec import DeltaSpec
 from llmkit.kernels.interface import Kernels, States
 from llmkit.models.context import CacheSizes, ForwardContext
 from llmkit.models.layers.common import WeightScope, project
 
 
 class GatedDeltaNet:
-    def __init__(self, site: WeightScope) -> None:
-        delta, weights, heads = site.spec.delta, site.weights, site.shard.delta_heads
-        assert delta
+    def __init__(self, site: WeightScope, delta: DeltaSpec) -> None:
+        weights, heads = site.weights, site.shard.delta_heads
         value_heads = heads.times(delta.value_heads // delta.key_heads)
         keys, values = heads.times(delta.key_dim), value_heads.times(delta.value_dim)
         channels = Axis.joined(keys, keys, values)

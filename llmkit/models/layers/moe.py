@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from llmkit.checkpoint.sharding import Axis
+from llmkit.checkpoint.spec import MoeSpec
 from llmkit.kernels.interface import MoERouter, Routes
 from llmkit.models.context import ForwardContext
 from llmkit.models.layers.common import GatedMLP, WeightScope, project
@@ -11,9 +12,8 @@ from llmkit.models.loader.weights import OutputRows
 
 
 class MixtureOfExperts:
-    def __init__(self, site: WeightScope, shared_name: str) -> None:
-        moe, weights, own = site.spec.moe, site.weights, site.shard.experts
-        assert moe
+    def __init__(self, site: WeightScope, moe: MoeSpec, shared_name: str) -> None:
+        weights, own = site.weights, site.shard.experts
         self._moe, every = moe, Axis.whole(moe.experts)
         gates = [site.rows("gate", every)]
         if moe.shared_gate:
@@ -70,10 +70,3 @@ class MixtureOfExperts:
         update = run.buffer("update", hidden)
         kernels.mix_experts(outputs, routes, shared, logits if moe.shared_gate else None, update)
         return update
-
-
-def experts_or_mlp(
-    site: WeightScope, index: int, shared_name: str = "shared_expert"
-) -> MixtureOfExperts | GatedMLP:
-    sparse = site.spec.moe and index in site.spec.moe.layers
-    return MixtureOfExperts(site, shared_name) if sparse else GatedMLP(site)

@@ -13,6 +13,7 @@ import msgspec
 import torch
 from torch import Tensor
 
+from llmkit.checkpoint.family import rename_tensor
 from llmkit.checkpoint.files import unreadable
 from llmkit.checkpoint.header import read_header
 from llmkit.checkpoint.sharding import Axis
@@ -88,9 +89,7 @@ class TensorSource:
         shapes: dict[tuple[int, ...], tuple[int, ...]] = {}  # shared, since there are few
         while tensors:  # emptied on the way, so that the two tables are never both whole
             stored_name, tensor = tensors.popitem()
-            name = stored_name
-            for pattern, replacement in renames.items():
-                name = re.sub(pattern, replacement, name)
+            name = rename_tensor(stored_name, renames)
             shape, offset = shapes.setdefault(tensor.shape, tensor.shape), tensor.data_offsets[0]
             place = _Place(file, stored_name, sys.intern(tensor.dtype), shape, start + offset)
             if self._places.setdefault(name, place) is not place:

@@ -1,0 +1,138 @@
+"""The kinds of sublayer that a family builds its layers from, and the sizes of each kind.
+
+These are descriptions with no tensors, so the host can size a model without importing torch.
+A worker builds the matching modules of `llmkit.models.layers` from them.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from llmkit.checkpoint.sharding import Shard
+from llmkit.checkpoint.spec import DTYPE_BYTES, DeltaSpec, ModelSpec, MoeSpec
+
+
+class Sublayer(ABC):
+    """One half of a decoder layer: the token mixer or the MLP."""
+
+    @abstractmethod
+    def weight_rows(self, spec: ModelSpec, shard: Shard, active: bool) -> Iterator[tuple[str, int]]:
+        """Yield each module's name, and the size of a rank's part of its matrices.
+
+        Sizes count vectors of the hidden size. With `active`, only the weights that one token
+        uses are counted.
+        """
+
+    @abstractmethod
+    def quantizable_modules(self) -> dict[str, tuple[str, ...]]:
+        """The modules that a checkpoint quantizes or excludes as a whole.
+
+        Each name maps to the suffixes that may turn it into the name of the module's last matrix.
+        """
+
+    @abstractmethod
+    def most_ranks(self, spec: ModelSpec) -> int:
+        """The largest tensor-parallel size that leaves every rank a part of this sublayer."""
+
+    def token_bytes(self, spec: ModelSpec, shard: Shard) -> int:
+        """The bytes of KV cache that a rank needs for each token."""
+        return 0
+
+    def state_bytes(self, shard: Shard) -> int:
+        """The bytes of recurrent state that a rank needs for each request."""
+        return 0
+
+
+@dataclass(frozen=True)
+class SelfAttention(Sublayer):
+    """Grouped-query attention with RoPE. `ModelSpec` sets its biases, norms, gate and window."""
+
+    def weight_rows(self, spec: ModelSpec, shard: Shard, active: bool) -> Iterator[tuple[str, int]]:
+        # A query head has rows in q_proj and o_proj, and perhaps a gate.
+        heads = (2 + spec.attention_gate) * len(shard.heads.kept) + 2 * len(shard.kv_heads.kept)
+        yield "self_attn", heads * spec.head_dim
+
+    def quantizable_modules(self) -> dict[str, tuple[str, ...]]:
+        return {"self_attn": (".o_proj",)}
+
+    def most_ranks(self, spec: ModelSpec) -> int:
+        return spec.num_heads
+
+    def token_bytes(self, spec: ModelSpec, shard: Shard) -> int:
+        return 2 * len(shard.kv_heads.kept) * spec.head_dim * DTYPE_BYTES[spec.dtype]
+
+
+@dataclass(frozen=True)
+class LinearAttention(Sublayer):
+    """A gated delta net, which keeps a float32 state for each request and has no KV cache."""
+
+    delta: DeltaSpec
+
+    def weight_rows(self, spec: ModelSpec, shard: Shard, active: bool) -> Iterator[tuple[str, int]]:
+        value_heads = self._value_heads(shard)
+        yield "linear_attn", self._conv_channels(shard) + 2 * value_heads * self.delta.value_dim
+        yield "linear_attn.in_proj_a", 2 * value_heads  # and in_proj_b; neither is quantized
+
+    def quantizable_modules(self) -> dict[str, tuple[str, ...]]:
+        return {"linear_attn": (".out_proj",)}
+
+    def most_ranks(self, spec: ModelSpec) -> int:
+        return self.delta.key_heads
+
+    def state_bytes(self, shard: Shard) -> int:
+        matrices = self._value_heads(shard) * self.delta.key_dim * self.delta.value_dim
+        conv_inputs = (self.delta.conv_width - 1) * self._conv_channels(shard)
+        return DTYPE_BYTES["float32"] * (matrices + conv_inputs)
+
+    def _value_heads(self, shard: Shard) -> int:
+        return len(shard.delta_heads.kept) * self.delta.value_heads // self.delta.key_heads
+
+    def _conv_channels(self, shard: Shard) -> int:
+        queries_and_keys = 2 * len(shard.delta_heads.kept) * self.delta.key_dim
+        return queries_and_keys + self._value_heads(shard) * self.delta.value_dim
+
+
+@dataclass(frozen=True)
+class DenseMLP(Sublayer):
+    """A SwiGLU MLP: `down_proj(silu(gate_proj(x)) * up_proj(x))`."""
+
+    def weight_rows(self, spec: ModelSpec, shard: Shard, active: bool) -> Iterator[tuple[str, int]]:
+        yield "mlp", 3 * len(shard.intermediate.kept)
+
+    def quantizable_modules(self) -> dict[str, tuple[str, ...]]:
+        return {"mlp": (".down_proj",)}
+
+    def most_ranks(self, spec: ModelSpec) -> int:
+        return spec.intermediate_size
+
+
+@dataclass(frozen=True)
+class SparseMoE(Sublayer):
+    """A router, SwiGLU experts, and optionally a shared expert that every token uses."""
+
+    moe: MoeSpec
+    shared_name: str = "shared_expert"  # the shared expert's name in the checkpoint
+
+    def weight_rows(self, spec: ModelSpec, shard: Shard, active: bool) -> Iterator[tuple[str, int]]:
+        moe = self.moe
+        experts = min(moe.per_token, len(shard.experts)) if active else len(shard.experts)
+        yield "mlp.gate", moe.experts + moe.shared_gate
+        yield "mlp.experts", 3 * experts * moe.intermediate_size
+        yield "mlp.shared_expert", 3 * len(shard.shared.kept)
+
+    def quantizable_modules(self) -> dict[str, tuple[str, ...]]:
+        modules: dict[str, tuple[str, ...]] = {"mlp.experts": (".0.down_proj",)}
+        if self.moe.shared_size:
+            modules["mlp.shared_expert"] = (".down_proj", "s.down_proj")
+        return modules
+
+    def most_ranks(self, spec: ModelSpec) -> int:
+        return min(self.moe.experts, self.moe.shared_size or self.moe.experts)
+
+
+class LayerSpec(NamedTuple):
+    """A pre-norm decoder layer: `x += mixer(rms_norm(x))`, then `x += mlp(rms_norm(x))`."""
+
+    mixer: SelfAttention | LinearAttention
+    mlp: DenseMLP | SparseMoE

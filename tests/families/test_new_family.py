@@ -1,0 +1,112 @@
+"""One new file in `llmkit/checkpoint/families/` is enough to add a family."""
+
+import sys
+
+import msgspec
+import pytest
+import torch
+
+from llmkit.checkpoint import families, footprint, open_checkpoint
+from llmkit.checkpoint.shapes import SHAPES
+from llmkit.checkpoint.sharding import shard_of
+from llmkit.config.engine import ModelConfig
+from llmkit.errors import ModelError
+from llmkit.kernels.reference import ReferenceKernels
+from llmkit.models import load_model, source_digest
+from tests.families.test_every_family import PROMPT, all_logprobs, assert_as_transformers
+from tests.support.checkpoints import build_checkpoint
+from tests.support.families import FAMILIES
+from tests.support.inline import InlineModel
+
+# Mixtral has config keys and tensor names of its own, and llmkit does not ship it.
+MIXTRAL = r"""
+from llmkit.checkpoint.family import EXPERT_ALIASES, Family, read_moe, sliding_windows
+from llmkit.checkpoint.fields import Fields, Size, Window
+from llmkit.checkpoint.sublayers import LayerSpec, SelfAttention, SparseMoE
+
+
+class MixtralConfig(Fields, kw_only=True):
+    sliding_window: Window | None = None
+    num_experts: Size = 8
+    num_experts_per_tok: Size = 2
+
+    @property
+    def moe_intermediate_size(self):
+        return self.intermediate_size
+
+
+def read_config(config):
+    moe = read_moe(config, range(config.num_hidden_layers))
+    return {"moe": moe, **sliding_windows(config, config.sliding_window)}
+
+
+FAMILY = Family(
+    name="mixtral",
+    architectures=("MixtralForCausalLM",),
+    config=MixtralConfig,
+    key_aliases=EXPERT_ALIASES,
+    read_config=read_config,
+    layer=lambda spec, index: LayerSpec(SelfAttention(), SparseMoE(spec.moe)),
+    tensor_renames={
+        r"\.block_sparse_moe\.": ".mlp.",
+        r"\.w1\.": ".gate_proj.",
+        r"\.w2\.": ".down_proj.",
+        r"\.w3\.": ".up_proj.",
+    },
+)
+"""
+
+
+@pytest.fixture
+def add_family(tmp_path, monkeypatch):
+    """Adds a module to the families' package, in a folder outside the source tree."""
+    folder = tmp_path / "families"
+
+    def add(source):
+        folder.mkdir()
+        (folder / "added.py").write_text(source)
+        monkeypatch.setattr(families, "__path__", [*families.__path__, str(folder)])
+        families.all_families.cache_clear()
+
+    yield add
+    sys.modules.pop(f"{families.__name__}.added", None)
+    families.all_families.cache_clear()
+
+
+def test_one_file_adds_a_family(tmp_path, add_family):
+    sizes = {"num_local_experts": 5, "sliding_window": 21}
+    folder = build_checkpoint(tmp_path / "model", model_type="mixtral", **sizes)
+    config, digest = ModelConfig(model=str(folder), model_impl="llmkit"), source_digest()
+    with pytest.raises(ModelError, match="the architecture 'MixtralForCausalLM'"):
+        open_checkpoint(config)
+
+    add_family(MIXTRAL)
+    checkpoint, kernels = open_checkpoint(config), ReferenceKernels(torch.device("cpu"))
+    assert checkpoint.spec.family == "mixtral"
+    assert source_digest() != digest
+    model = InlineModel(folder, kernels, dtype="float32")
+    assert_as_transformers(folder, all_logprobs(model, PROMPT, max_tokens=32))
+
+    shard, loaded = shard_of(checkpoint.spec, 1, 3), []
+    load_model(checkpoint, kernels, shard, 0, loaded.append)
+    assert sum(loaded) == footprint.parameter_count(checkpoint.spec, shard)
+    assert footprint.most_ranks(checkpoint.spec) == 5
+
+
+@pytest.mark.parametrize(
+    ("own", "taken"), [("mixtral", "llama"), ("MixtralForCausalLM", "LlamaForCausalLM")]
+)
+def test_two_families_cannot_share_a_name_or_an_architecture(add_family, own, taken):
+    add_family(MIXTRAL.replace(own, taken))
+    with pytest.raises(RuntimeError, match="repeats the name or an architecture of 'llama'"):
+        families.all_families()
+
+
+def test_every_family_has_a_tiny_checkpoint():
+    assert set(families.all_families()) == set(FAMILIES)
+
+
+def test_an_unknown_family_in_a_stored_spec_is_named():
+    spec = msgspec.structs.replace(SHAPES["llama-3.1-8b"], family="llama9")
+    with pytest.raises(ModelError, match="no model family 'llama9'"):
+        footprint.token_bytes(spec, shard_of(spec, 0, 1))
