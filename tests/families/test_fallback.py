@@ -19,7 +19,7 @@ from llmkit.engine.request import Request, TokenParams
 from llmkit.engine.sizing import check_layout
 from llmkit.errors import ConfigError, ModelError
 from llmkit.kernels.cpu import CpuKernels
-from llmkit.models.fallback.recipe import Recipe
+from llmkit.models.fallback.builder import Recipe
 from llmkit.models.fallback.survey import survey
 from tests.accuracy import reference
 from tests.families.test_every_family import PROMPT, all_logprobs, assert_as_transformers

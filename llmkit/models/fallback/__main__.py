@@ -18,7 +18,7 @@ def main() -> None:
     if not question.trust_remote_code:
         os.environ["HF_HUB_OFFLINE"] = "1"  # some configs name another model to look up
 
-    from llmkit.models.fallback.recipe import Recipe
+    from llmkit.models.fallback.builder import Recipe
     from llmkit.models.fallback.survey import survey
 
     recipe = Recipe(question.folder, json.loads(question.document), question.trust_remote_code)

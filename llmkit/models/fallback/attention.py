@@ -11,7 +11,7 @@ from transformers import AttentionInterface
 
 from llmkit.kernels.interface import KVCache
 from llmkit.models.context import ForwardContext
-from llmkit.models.fallback.recipe import Unfit
+from llmkit.models.fallback.builder import Unfit
 
 # transformers makes no mask for a name that has no mask function.
 PAGED = "llmkit"

@@ -17,9 +17,9 @@ from llmkit.config.engine import ModelConfig
 from llmkit.kernels.interface import Batch, Kernels
 from llmkit.models.context import CacheSizes, ForwardContext, Workspace
 from llmkit.models.fallback.attention import PAGED
+from llmkit.models.fallback.builder import Recipe, Unfit
 from llmkit.models.fallback.layers import LINEAR, PROBES, LogitCurve, multiply, take_matrix
 from llmkit.models.fallback.model import TransformersModel
-from llmkit.models.fallback.recipe import Recipe, Unfit
 
 _CHECKED_TOKENS = 12
 _BLOCK_SIZE = 16

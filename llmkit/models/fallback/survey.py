@@ -11,7 +11,7 @@ from llmkit.checkpoint.fallback import FALLBACK
 from llmkit.checkpoint.fields import MOST_POSITIONS
 from llmkit.checkpoint.spec import ModelSpec
 from llmkit.models.fallback.attention import attending, register
-from llmkit.models.fallback.recipe import Recipe, Unfit
+from llmkit.models.fallback.builder import Recipe, Unfit
 from llmkit.models.fallback.weightless import ZeroWeights
 
 _NAME = "llmkit_survey"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from llmkit.models.fallback.recipe import Unfit
+from llmkit.models.fallback.builder import Unfit
 
 
 class ZeroWeights(TorchFunctionMode):
