@@ -24,7 +24,7 @@ Opener = Callable[[ModelConfig], Checkpoint]
 
 
 def open_checkpoint(config: ModelConfig) -> Checkpoint:
-    """Download the model if need be. Raises ModelError unless it is whole and supported."""
+    """Download the model if necessary. Raises ModelError unless it is complete and supported."""
     folder = fetch_folder(config, weights=True)
     names = [] if config.load_format == "dummy" else list_weight_files(folder)
     stored_dtypes = {dtype for name in names for dtype in check_weight_file(folder / name)}
@@ -34,7 +34,7 @@ def open_checkpoint(config: ModelConfig) -> Checkpoint:
     if spec.family == FALLBACK:
         log.warning(
             "transformers' code runs this model (--model-impl transformers). That is slower than "
-            "llmkit's own families, and the contract is not assured."
+            "llmkit's own families, and batch invariance is not guaranteed."
         )
     elif spec.tied_embeddings:
         paths, renames = [folder / name for name in names], family_of(spec).tensor_renames
@@ -48,23 +48,25 @@ def open_checkpoint(config: ModelConfig) -> Checkpoint:
 
 
 def open_models(config: EngineConfig, opener: Opener = open_checkpoint) -> Checkpoint:
-    """The model, with its draft model if it has one."""
+    """Open the target model, and its draft model if speculative decoding uses one."""
     target, draft = opener(config.model), draft_config(config)
     return with_draft(target, draft, opener) if draft else target
 
 
 def draft_config(config: EngineConfig) -> ModelConfig | None:
+    """The draft model's options, or None if there is no draft model."""
     plan = config.speculation.resolve()
     if not (plan and plan.model):
         return None
-    own = {"model": plan.model, "revision": plan.revision, "quantization": plan.quantization}
-    return replace(config.model, **own)
+    overrides = {"model": plan.model, "revision": plan.revision, "quantization": plan.quantization}
+    return replace(config.model, **overrides)
 
 
 def with_draft(
     target: Checkpoint, config: ModelConfig, opener: Opener = open_checkpoint
 ) -> Checkpoint:
-    # One set of kernels runs both, and on a GPU it has one type of activations.
+    """Open the draft model that `config` names, and attach it to `target`."""
+    # Both models run on the same kernels, which on a GPU have a single activation dtype.
     draft = opener(replace(config, dtype=target.spec.dtype, hf_overrides={}))
     if draft.spec.vocab_size != target.spec.vocab_size:
         raise ConfigError(

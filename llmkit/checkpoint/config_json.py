@@ -27,7 +27,7 @@ _DTYPE_OPTIONS: dict[str, DType] = {
     "float32": "float32",
     "float": "float32",
 }
-# Their activations overflow float16, so vLLM never chooses it for them.
+# These models' activations overflow float16, so vLLM never chooses it for them.
 _NEED_BFLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2")
 # Keys that change the logits in vLLM, and that no tensor reveals. In every family, llmkit
 # implements only the values that are listed, and refuses the others.
@@ -38,11 +38,14 @@ _SUPPORTED_VALUES: Mapping[str, tuple[object, ...]] = {
     "output_gate_type": ("silu", "swish"),
 }
 _UNSUPPORTED_ROPE_KEYS = ("rope_dim", "use_fope", "llama_4_scaling_beta")
-_AS_PUBLISHED = ModelConfig(model="")
+_DEFAULT_OPTIONS = ModelConfig(model="")
 
 
 class _Identity(msgspec.Struct):
-    """Read first, so that another family is refused by its name and not by a field it lacks."""
+    """The keys that identify a model.
+
+    They are read first, so that an unsupported family is refused by name, not for a missing key.
+    """
 
     architectures: list[str] | None = None
     model_type: str | None = None
@@ -56,20 +59,23 @@ class _Identity(msgspec.Struct):
         return self.dtype or self.torch_dtype
 
 
-class _Stops(msgspec.Struct):
+class _EosFields(msgspec.Struct):
     eos_token_id: int | list[int] | None = None
-    text_config: "_Stops | None" = None
+    text_config: "_EosFields | None" = None
 
 
 def read_config(folder: Path, config: ModelConfig) -> dict[str, Any]:
-    """The file as it is, with --hf-overrides laid over it."""
+    """Read config.json, and apply --hf-overrides to it."""
     return _patched(read_json(folder / CONFIG_FILE, dict[str, Any]), config.hf_overrides)
 
 
 def read_spec(
-    folder: Path, config: ModelConfig = _AS_PUBLISHED, stored_dtypes: Collection[DType] = ()
+    folder: Path, config: ModelConfig = _DEFAULT_OPTIONS, stored_dtypes: Collection[DType] = ()
 ) -> ModelSpec:
-    """`stored_dtypes`, those of the weights, count if the file names none."""
+    """Describe the model in `folder`, or raise ModelError if llmkit cannot run it.
+
+    `stored_dtypes` are the weights' dtypes. They decide `--dtype auto` if config.json names none.
+    """
     path, document = folder / CONFIG_FILE, read_config(folder, config)
     identity = convert(path, document, _Identity)
     text = convert(path, identity.text_config or {}, _Identity)
@@ -86,7 +92,7 @@ def read_spec(
         dtype = _choose_dtype(config.dtype, declared or text.declared_dtype, stored_dtypes)
         return survey(folder, document, dtype, trusted=config.trust_remote_code)
     if identity.text_config:
-        # An override at the top is meant for the language model, since nothing else is run.
+        # A top-level override applies to the language model, which is the only part that runs.
         document = _patched(document | identity.text_config, config.hf_overrides)
         if identity.tie_word_embeddings:
             document["tie_word_embeddings"] = True
@@ -103,18 +109,18 @@ def read_spec(
 
 
 def read_eos_token_ids(folder: Path, config: ModelConfig, vocab_size: int) -> tuple[int, ...]:
-    """Every id that ends a text. One outside the vocabulary is never sampled, so it is left out."""
-    own = convert(folder / CONFIG_FILE, read_config(folder, config), _Stops)
+    """Collect the EOS ids of both config files, except those outside the vocabulary."""
+    own = convert(folder / CONFIG_FILE, read_config(folder, config), _EosFields)
     path = folder / GENERATION_CONFIG_FILE
     ids: set[int] = set()
-    for stops in (own, own.text_config, read_json(path, _Stops) if path.exists() else None):
+    for stops in (own, own.text_config, read_json(path, _EosFields) if path.exists() else None):
         eos = stops and stops.eos_token_id
         ids.update([eos] if isinstance(eos, int) else eos or ())
     return tuple(sorted(token for token in ids if 0 <= token < vocab_size))
 
 
 def _patched(document: Mapping[str, Any], patch: Mapping[str, Any]) -> dict[str, Any]:
-    """As in vLLM, a nested config is patched, and any other value is replaced whole."""
+    """Apply overrides as vLLM does: merge a nested `*_config`, and replace any other value."""
     nested = {
         key: _patched(document[key], value)
         for key, value in patch.items()
@@ -126,17 +132,17 @@ def _patched(document: Mapping[str, Any], patch: Mapping[str, Any]) -> dict[str,
 
 
 def _find_family(path: Path, identity: _Identity, impl: str) -> Family[Any] | None:
-    """None if transformers is to run the model."""
+    """Choose the native family for a model, or return None if transformers should run it."""
     names, kind = identity.architectures or [], (identity.model_type or "").removesuffix("_text")
     if not names and not kind:
         raise bad_value(path, "it has neither `architectures` nor `model_type`")
     families = all_families().values()
-    by_kind = all_families().get(kind)
-    by_name = next(
+    by_type = all_families().get(kind)
+    by_architecture = next(
         (each for name in names for each in families if name in each.architectures), None
     )
-    kind_decides = not names or (by_name and by_kind and by_kind.model_type_decides)
-    found = by_kind if kind_decides else by_name
+    type_decides = not names or (by_architecture and by_type and by_type.model_type_decides)
+    found = by_type if type_decides else by_architecture
     if impl == "transformers" or (impl == "auto" and not found):
         return None
     if not found:
@@ -204,15 +210,15 @@ def _num_kv_heads(path: Path, fields: Fields) -> int:
     return kv_heads
 
 
-def _head_dim(path: Path, fields: Fields, turning: float) -> int:
+def _head_dim(path: Path, fields: Fields, rotary_share: float) -> int:
     hidden, heads = fields.hidden_size, fields.num_attention_heads
     if fields.head_dim is None and hidden % heads:
         raise bad_value(path, f"hidden_size {hidden} is no multiple of num_attention_heads {heads}")
     head_dim = fields.head_dim or hidden // heads
     if head_dim % 2:
-        raise bad_value(path, f"head_dim {head_dim} is odd, and RoPE turns pairs")
-    if (turned := int(head_dim * turning)) % 2 or not turned:
+        raise bad_value(path, f"head_dim {head_dim} is odd, and RoPE rotates pairs")
+    if (rotary_dim := int(head_dim * rotary_share)) % 2 or not rotary_dim:
         raise bad_value(
-            path, f"partial_rotary_factor leaves {turned} dimensions, which are no pairs"
+            path, f"partial_rotary_factor leaves {rotary_dim} dimensions, which RoPE cannot pair"
         )
     return head_dim

@@ -10,9 +10,9 @@ from llmkit.checkpoint.files import bad_value, read_bytes, read_json
 
 _Settings = dict[str, Any]
 
-# The keys of config.json, in the order in which they count.
+# The keys of config.json, in order of precedence.
 _KEYS = ("quantization_config", "compression_config", "quantization")
-# The files that count if config.json declares nothing. A download fetches them before any weights.
+# The files that are read if config.json declares nothing. They are downloaded before any weights.
 QUANTIZATION_FILES = (
     "hf_quant_config.json",  # ModelOpt
     "quantize_config.json",  # AutoGPTQ and GPTQModel
@@ -28,24 +28,29 @@ class _MistralParams(msgspec.Struct):
     quantization_config: _Settings | None = None
 
 
-class Declaration(NamedTuple):
+class QuantDeclaration(NamedTuple):
+    """A checkpoint's quantization settings, and the file that holds them."""
+
     path: Path
     method: str  # as `quant_method` spells it
     settings: Mapping[str, Any]
 
     def describe(self) -> str:
-        """The method, with ModelOpt's number formats if it names any."""
+        """Name the method for an error message, with ModelOpt's number formats if any."""
         formats = [f"{key} {value!r}" for key, value in _modelopt_formats(self.settings).items()]
         details = f" ({', '.join(formats)})" if formats else ""
         return f"the quantization {self.method!r}{details}"
 
 
-def find_declaration(config_path: Path, document: Mapping[str, Any]) -> Declaration | None:
-    """`document` is config.json with its overrides. None means that nothing is quantized."""
+def find_declaration(config_path: Path, document: Mapping[str, Any]) -> QuantDeclaration | None:
+    """Find the first declaration of a quantization, or return None if there is none.
+
+    `document` is the content of config.json, with its overrides applied.
+    """
     return next(_declarations(config_path, document), None)
 
 
-def _declarations(config_path: Path, document: Mapping[str, Any]) -> Iterator[Declaration]:
+def _declarations(config_path: Path, document: Mapping[str, Any]) -> Iterator[QuantDeclaration]:
     for key in _KEYS:
         for part in (document, document.get("text_config") or {}):
             if (settings := part.get(key)) and not _is_harmless(key, settings):
@@ -54,14 +59,14 @@ def _declarations(config_path: Path, document: Mapping[str, Any]) -> Iterator[De
                 # MLX repeats its `quantization` as a `quantization_config` that has no method.
                 is_mlx = "bits" in settings and part.get("quantization") == settings
                 method = _method_of(settings, "mlx" if is_mlx else None)
-                yield Declaration(config_path, method or "unnamed", settings)
+                yield QuantDeclaration(config_path, method or "unnamed", settings)
     for path in (config_path.with_name(name) for name in QUANTIZATION_FILES):
         if path.exists() and (declared := _read_side_file(path)):
             yield declared
 
 
 def _is_harmless(key: str, settings: Any) -> bool:
-    """Whether an entry of config.json leaves the weights as they are."""
+    """Whether an entry of config.json has no effect on how the weights are stored."""
     if not isinstance(settings, dict):
         return key == "quantization"  # models use this word for other things too
     sparsity = settings.get("sparsity_config")
@@ -69,8 +74,8 @@ def _is_harmless(key: str, settings: Any) -> bool:
     return is_stored_densely and not settings.get("config_groups")
 
 
-def _read_side_file(path: Path) -> Declaration | None:
-    """None if the file is about something else, as the quantize_config.json of ONNX exports is."""
+def _read_side_file(path: Path) -> QuantDeclaration | None:
+    """Return None if the file is unrelated, such as the quantize_config.json of an ONNX export."""
     if path.name == "params.json":
         return _read_mistral_params(path)
     content = read_json(path, _Settings)
@@ -79,21 +84,21 @@ def _read_side_file(path: Path) -> Declaration | None:
     if "bits" in settings:
         implied = "awq" if "w_bit" in content or "zero_point" in content else "gptq"
     method = _method_of(settings, implied)
-    return Declaration(path, method, settings) if method else None
+    return QuantDeclaration(path, method, settings) if method else None
 
 
-def _read_mistral_params(path: Path) -> Declaration | None:
-    """It describes Mistral's own tensor names, so llmkit reads it in no format."""
+def _read_mistral_params(path: Path) -> QuantDeclaration | None:
+    """Report any quantization here as unsupported, since it uses Mistral's own tensor names."""
     try:
         params = msgspec.json.decode(read_bytes(path), type=_MistralParams)
     except msgspec.DecodeError:  # other tools write a file of this name too
         return None
     is_quantized = params.quantization or params.quantization_config
-    return Declaration(path, "mistral", {}) if is_quantized else None
+    return QuantDeclaration(path, "mistral", {}) if is_quantized else None
 
 
 def _method_of(settings: _Settings, implied: str | None) -> str | None:
-    """Older tools write no `quant_method`, and are known by their keys."""
+    """Return `quant_method`, or infer it from the other keys, since older tools omit it."""
     if method := settings.get("quant_method"):
         return str(method).lower()
     if _modelopt_formats(settings):

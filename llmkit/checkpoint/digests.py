@@ -1,4 +1,4 @@
-"""The SHA-256 of weight files, which a start should rarely have to read them for."""
+"""Finds the SHA-256 of weight files, and caches it so that a start rarely has to read them."""
 
 import contextlib
 import hashlib
@@ -13,17 +13,18 @@ from llmkit.checkpoint.files import unreadable
 from llmkit.util.paths import cache_folder
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")
-_QUIET_BYTES = 256 << 20  # less is read too soon to be worth a message
-# File times are coarse: a file this young can change again and keep its time.
+_QUIET_BYTES = 256 << 20  # a smaller file is hashed too quickly to need a log message
+# Timestamps are coarse: a file modified this recently can change again and keep its mtime.
 _SETTLE_NS = 2 * 10**9
 
 
 def sha256_of(folder: Path, names: Sequence[str]) -> dict[str, str]:
+    """Map each of the file names in `folder` to the file's SHA-256."""
     digests = {}
     for name in names:
         path = folder / name
         try:
-            digests[name] = _hub_blob_name(path) or _recall_or_compute(path)
+            digests[name] = _hub_blob_name(path) or _cached_or_computed(path)
         except OSError as error:
             raise unreadable(path, error) from None
     return digests
@@ -38,23 +39,23 @@ def _hub_blob_name(path: Path) -> str | None:
     return blob.name if is_blob and _SHA256.fullmatch(blob.name) else None
 
 
-def _recall_or_compute(path: Path) -> str:
+def _cached_or_computed(path: Path) -> str:
     status = path.stat()
     stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ino}"
     with contextlib.suppress(OSError, ValueError):
-        noted_stamp, _, digest = _note_for(path).read_text().rpartition(" ")
-        if noted_stamp == stamp and _SHA256.fullmatch(digest):
+        cached_stamp, _, digest = _cache_entry(path).read_text().rpartition(" ")
+        if cached_stamp == stamp and _SHA256.fullmatch(digest):
             return digest
 
     settled = abs(time.time_ns() - status.st_mtime_ns) > _SETTLE_NS
     digest = _compute(path, status.st_size)
     if settled:
-        with contextlib.suppress(OSError):  # a half-written note fails the checks above
-            _note_for(path).write_text(f"{stamp} {digest}")
+        with contextlib.suppress(OSError):  # a half-written entry fails the checks above
+            _cache_entry(path).write_text(f"{stamp} {digest}")
     return digest
 
 
-def _note_for(path: Path) -> Path:
+def _cache_entry(path: Path) -> Path:
     return cache_folder("digests") / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()
 
 

@@ -33,7 +33,7 @@ _TOKENIZER_FILES = (
 
 
 def fetch_folder(config: ModelConfig, *, weights: bool) -> Path:
-    """The absolute folder of a supported model: its configs, tokenizer and, if asked, weights."""
+    """Return the absolute folder of a supported model, with its weights if `weights` is set."""
     folder = _local_folder(config)
     if folder is None:
         return _download(config, weights and config.load_format != "dummy")
@@ -42,12 +42,12 @@ def fetch_folder(config: ModelConfig, *, weights: bool) -> Path:
 
 
 def fetch_config(config: ModelConfig) -> Path:
-    """A folder that has what `read_spec` needs, and perhaps no more."""
+    """Return a folder with the files that `read_spec` needs. It may lack all others."""
     return _local_folder(config) or _download_config(config)[1]
 
 
 def fetch_tokenizer(config: ModelConfig) -> Path:
-    """The folder of the tokenizer that `config.model` names. No model need be beside it."""
+    """Return the folder of the tokenizer that `config.model` names. It need not hold a model."""
     if folder := _existing_folder(config.model, "the tokenizer's files"):
         return folder
     snapshot = _open_snapshot(config)
@@ -76,7 +76,10 @@ def _local_folder(config: ModelConfig) -> Path | None:
 
 
 def _existing_folder(name: str, contents: str) -> Path | None:
-    """None if the name may be a hub id. `contents` says, for an error, what the folder holds."""
+    """Resolve `name` to a local folder, or return None if it may be a hub id.
+
+    `contents` tells the user, in an error message, what the folder should hold.
+    """
     if not name.strip() or not name.isprintable():
         raise ModelError(f"{name!r} names no model: pass a Hugging Face model id, or a folder.")
     path = Path(name).expanduser() if name.startswith("~/") else Path(name)
@@ -114,7 +117,7 @@ def _download_config(config: ModelConfig) -> tuple["Snapshot", Path]:
 
 def _download(config: ModelConfig, weights: bool) -> Path:
     snapshot, folder = _download_config(config)
-    spec = read_spec(folder, config)  # refuses an unsupported model before gigabytes of it arrive
+    spec = read_spec(folder, config)  # refuses an unsupported model before its weights download
 
     snapshot.fetch_all(_matching(snapshot, [GENERATION_CONFIG_FILE, *_TOKENIZER_FILES]))
     if weights:

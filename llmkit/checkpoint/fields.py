@@ -1,4 +1,4 @@
-"""The keys of config.json that llmkit reads, as transformers 4 and 5 write them."""
+"""The keys of config.json that all families share, as transformers 4 and 5 write them."""
 
 import sys
 from pathlib import Path
@@ -9,17 +9,19 @@ from msgspec import Meta
 
 from llmkit.errors import ModelError
 
-MOST_POSITIONS = 2**31 - 1  # positions are int32
+MAX_POSITIONS = 2**31 - 1  # positions are int32
 
 Size = Annotated[int, Meta(ge=1, le=2**24)]
 Count = Annotated[int, Meta(ge=0, le=2**24)]
-Positions = Annotated[int, Meta(ge=2, le=MOST_POSITIONS)]
-Window = Annotated[int, Meta(ge=1, le=MOST_POSITIONS)]
+Positions = Annotated[int, Meta(ge=2, le=MAX_POSITIONS)]
+Window = Annotated[int, Meta(ge=1, le=MAX_POSITIONS)]
 Positive = Annotated[float, Meta(gt=0, le=sys.float_info.max)]  # so neither NaN nor infinite
 Share = Annotated[float, Meta(gt=0, le=1)]
 
 
 class RopeFields(msgspec.Struct):
+    """The keys of `rope_parameters`, or of the older `rope_scaling`."""
+
     rope_type: str | None = None
     type: str | None = None  # the older name of `rope_type`
     rope_theta: Positive | None = None
@@ -68,6 +70,7 @@ class Fields(msgspec.Struct, kw_only=True):
 
 
 def unsupported(path: Path, found: str, supported: str) -> ModelError:
+    """Build the error for a valid setting in `path` that llmkit does not implement."""
     return ModelError(
         f"llmkit does not support {found}, which {path} asks for: choose a model with {supported}."
     )

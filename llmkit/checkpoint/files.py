@@ -30,7 +30,7 @@ def read_bytes(path: Path, limit: int = -1) -> bytes:
 
 def read_json(path: Path, shape: type[T]) -> T:
     try:
-        # The standard parser knows byte order marks, and the NaN that Python writes.
+        # Unlike msgspec, `json` accepts byte order marks, and the NaN that Python writes.
         document = json.loads(read_bytes(path))
     except (ValueError, RecursionError) as error:
         raise ModelError(
@@ -40,6 +40,7 @@ def read_json(path: Path, shape: type[T]) -> T:
 
 
 def convert(path: Path, document: object, shape: type[T]) -> T:
+    """Validate a parsed document as `shape`. An error names `path`, the file that it came from."""
     try:
         return msgspec.convert(document, shape, strict=False)
     except msgspec.ValidationError as error:

@@ -1,6 +1,6 @@
 """Reads the header of a safetensors file, which says where each tensor lies.
 
-The safetensors library does not give out offsets. It either maps the whole file, whose pages then
+The safetensors library does not expose offsets. It either maps the whole file, whose pages then
 stay resident, or reads a whole tensor for every slice of it.
 """
 
@@ -16,13 +16,15 @@ _LONGEST_HEADER = 100_000_000  # the format's own limit
 
 
 class StoredTensor(msgspec.Struct, gc=False):
+    """One tensor's entry in the header."""
+
     dtype: str
     shape: tuple[int, ...]
     data_offsets: tuple[int, int]  # from the end of the header
 
 
 def read_header(path: Path) -> tuple[int, dict[str, StoredTensor]]:
-    """The offset at which the file's data starts, and its tensors by name."""
+    """Return the offset at which the file's data starts, and its tensors by name."""
     try:
         with path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size

@@ -1,4 +1,4 @@
-"""One commit of a hub model: from the hub if it answers, and otherwise from the cache."""
+"""Fetches one commit of a hub model: from the hub if it answers, and otherwise from the cache."""
 
 import errno
 import functools
@@ -29,6 +29,8 @@ _RETRY_PAUSES = (1, 2, 4)  # seconds
 
 @dataclass(frozen=True)
 class HubSnapshot:
+    """A commit on the hub, whose files are downloaded on demand."""
+
     config: ModelConfig
     commit: str  # every file comes from it, even if the branch moves meanwhile
     files: list[str]
@@ -48,7 +50,7 @@ class HubSnapshot:
         missing = [name for name in names if not (folder and (folder / name).is_file())]
         if folder and not missing:
             return folder
-        # The client draws its bars on terminals alone, and a log should explain the wait too.
+        # The client shows progress bars only on a terminal, so explain the wait in the log.
         if shards := [name for name in missing if name.endswith(".safetensors")]:
             what = shards[0] if len(shards) == 1 else f"{len(shards)} weight files"
             log.warning("Downloading %s of %s...", what, model)
@@ -58,13 +60,14 @@ class HubSnapshot:
         return entry_file(self.config.model, self.files)
 
     def remember_revision(self, *, is_whole: bool) -> None:
-        """Have the cache note the branch's commit, which is how an offline start finds it.
+        """Record the branch's commit in the cache, where an offline start looks for it.
 
-        Only a whole model replaces an older commit, so an interrupted update leaves that usable.
+        Only a complete download replaces an older commit, so that an interrupted update leaves
+        the older one usable.
         """
         cached = _cached_folder(self.config, self.config.revision)
         if cached is None or (is_whole and cached.name != self.commit):
-            # A download by the branch's name writes the note. This file is already cached.
+            # Downloading by the branch's name records its commit. The file is already cached.
             name = next(name for name in (CONFIG_FILE, *self.files) if self._is_cached(name))
             _download(self.config, [name], self.config.revision)
 
@@ -75,6 +78,8 @@ class HubSnapshot:
 
 @dataclass(frozen=True)
 class CachedSnapshot:
+    """A commit in the local cache, which is used when the hub cannot be reached."""
+
     folder: Path
     files: list[str]
     failure: ModelError  # why the hub cannot supply what the cache lacks
@@ -91,10 +96,11 @@ class CachedSnapshot:
         return SINGLE_FILE if SINGLE_FILE in self.files else INDEX_FILE
 
     def remember_revision(self, *, is_whole: bool) -> None:
-        """The cache was found through that note, so it has it already."""
+        """Do nothing: this snapshot was found through the commit that the cache had recorded."""
 
 
 def open_snapshot(config: ModelConfig) -> HubSnapshot | CachedSnapshot:
+    """Resolve the model's revision on the hub, or in the cache if that request fails."""
     _check_options(config)
     folder = _cached_folder(config, config.revision)
     ask = functools.partial(
@@ -169,10 +175,10 @@ def _download(config: ModelConfig, names: Sequence[str], revision: str | None) -
 
 
 def _with_retries(call: Callable[[], T]) -> T:
-    """Repeat a call that fails in one of the ways that the client does not retry by itself.
+    """Retry a call after the failures that the hub client does not retry by itself.
 
-    It retries a request for a file's metadata, and resumes a transfer that is cut. It gives up at
-    once if the request for the model's commit fails, or if a transfer is answered with a 5xx.
+    The client retries a request for a file's metadata, and resumes an interrupted transfer. It
+    gives up at once if the request for the model's commit fails, or if a transfer gets a 5xx.
     """
     for pause in _RETRY_PAUSES:
         try:
@@ -190,7 +196,10 @@ def _with_retries(call: Callable[[], T]) -> T:
 
 
 def _explain(error: BaseException, config: ModelConfig) -> ModelError:
-    """Raise it `from None`: the cause holds the request, and so the token."""
+    """Turn a hub client's error into a ModelError that does not contain the token.
+
+    Raise the result `from None`, because the original error holds the request and its token.
+    """
     if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
         error = error.__cause__  # it says only that a request failed and the cache had no copy
     message = " ".join(_describe(error, config).split())
@@ -225,7 +234,7 @@ def _describe(error: BaseException, config: ModelConfig) -> str:
 def _describe_failed_transfer(error: BaseException, config: ModelConfig) -> str:
     model, cache = config.model, _cache_root(config)
     code = error.errno if isinstance(error, OSError) else None
-    # The hub's native downloader reports a full disk in words alone.
+    # The hub's native downloader reports a full disk only in its message, with no errno.
     if code in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error):
         return f"The disk of {cache} has no room for {model}: free some, or pass --download-dir."
     if isinstance(error, OSError) and error.filename is not None:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from llmkit.checkpoint.declaration import Declaration
+from llmkit.checkpoint.declaration import QuantDeclaration
 from llmkit.checkpoint.families import layers_of
 from llmkit.checkpoint.fields import Size, unsupported
 from llmkit.checkpoint.files import bad_value, convert
@@ -19,17 +19,17 @@ _INT8 = QuantSpec(scheme="int8", group=64)
 
 _GroupSize = Annotated[int, Meta(ge=-1, le=2**24)]  # -1 is a whole row
 
-# What --quantization may say of each `quant_method`.
-_NAMES = {
+# The values of --quantization that match each `quant_method`.
+_OPTION_VALUES = {
     "awq": ("awq", "awq_marlin", "moe_wna16"),
     "gptq": ("gptq", "gptq_marlin", "moe_wna16"),
     "compressed-tensors": ("compressed-tensors",),
     "fp8": ("fp8",),
 }
 
-# Routers and the delta net's rates are small, and a little error in them changes much.
+# Routers and the delta net's `in_proj_a` and `in_proj_b` are small and sensitive to rounding.
 _SENSITIVE = re.compile(r"\.(gate|shared_expert_gate|in_proj_[ab])$")
-_BLOCK = re.compile(r"layers\.\d+\.(self_attn|linear_attn|mlp(\.experts|\.shared_expert)?)")
+_MODULE = re.compile(r"layers\.\d+\.(self_attn|linear_attn|mlp(\.experts|\.shared_expert)?)")
 
 
 class _Weights(msgspec.Struct):
@@ -84,13 +84,14 @@ class _Config(msgspec.Struct):
     transform_config: Any = None
 
 
-_Require = Callable[..., None]  # a key, its value, and the values that are supported
+# Takes a key, its value and the supported values, and raises ModelError for any other value.
+_Require = Callable[..., None]
 
 
 def with_quantization(
-    spec: ModelSpec, path: Path, declared: Declaration | None, option: str | None
+    spec: ModelSpec, path: Path, declared: QuantDeclaration | None, option: str | None
 ) -> ModelSpec:
-    """`path` is config.json, and `option` is --quantization."""
+    """Add the quantization to `spec`. `path` is config.json, and `option` is --quantization."""
     if not declared:
         if option not in (None, "int8"):
             raise ConfigError(
@@ -102,7 +103,7 @@ def with_quantization(
     path, method = declared.path, declared.method
     if method not in _READERS:
         raise unsupported(path, declared.describe(), "one of " + ", ".join(_READERS))
-    if option and option not in _NAMES[method]:
+    if option and option not in _OPTION_VALUES[method]:
         raise ConfigError(f"--quantization is {option}, and {path} says {method}: drop the option.")
 
     def require(key: str, value: object, *supported: object) -> None:
@@ -123,9 +124,12 @@ def with_quantization(
 
 
 def is_quantized(quantization: QuantSpec, layer: str) -> bool:
-    """By the config alone. Where there is a quantized checkpoint, its tensors decide."""
-    if block := _BLOCK.search(layer):
-        return block[0] not in quantization.unquantized and not _SENSITIVE.search(layer)
+    """Whether the config implies that a layer is quantized.
+
+    When a quantized checkpoint is loaded, its stored tensors decide instead.
+    """
+    if module := _MODULE.search(layer):
+        return module[0] not in quantization.unquantized and not _SENSITIVE.search(layer)
     return quantization.scheme == "int8"  # the embedding and the head
 
 
@@ -133,7 +137,7 @@ def _awq(config: _Config, require: _Require) -> QuantSpec:
     require("bits", config.bits, 4)
     require("version", str(config.version or config.format or "gemm").lower(), "gemm")
     require("zero_point", config.zero_point, True)
-    if config.backend == "llm-awq":  # the others name kernels, and this one a layout
+    if config.backend == "llm-awq":  # this names a layout; other back ends only name kernels
         require("backend", config.backend, "autoawq")
     return QuantSpec(scheme="awq", group=max(config.group_size, 0))
 

@@ -1,17 +1,17 @@
-"""Reads a model's rotary embedding, and the length that it allows."""
+"""Reads a model's RoPE settings, and the context length that they allow."""
 
 import math
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from llmkit.checkpoint.fields import MOST_POSITIONS, Fields, RopeFields, unsupported
+from llmkit.checkpoint.fields import MAX_POSITIONS, Fields, RopeFields, unsupported
 from llmkit.checkpoint.files import bad_value
 from llmkit.checkpoint.spec import RopeSpec
 
 
 def read_rope(path: Path, fields: Fields) -> RopeSpec:
-    # Given both, transformers follows `rope_scaling`: it is the one that people add by hand.
+    # If both keys are present, transformers uses `rope_scaling`, which users add by hand.
     given = [rope for rope in (fields.rope_scaling, fields.rope_parameters) if rope]
     rope = next((rope for rope in given if rope != RopeFields()), RopeFields())
     sources: list[RopeFields | Fields] = [*given, fields]
@@ -44,12 +44,12 @@ def read_rope(path: Path, fields: Fields) -> RopeSpec:
 
 
 def max_positions(fields: Fields, rope: RopeSpec) -> int:
-    """Linear scaling stretches the stated length, and YaRN the original one."""
+    """The context length: linear scaling multiplies the stated one, and YaRN the original one."""
     length = (
         rope.original_max_positions if rope.scaling == "yarn" else fields.max_position_embeddings
     )
     stretch = max(rope.factor, 1) if rope.scaling in ("linear", "yarn") else 1
-    return int(min(length * stretch, MOST_POSITIONS))
+    return int(min(length * stretch, MAX_POSITIONS))
 
 
 def _llama3(path: Path, rope: RopeFields, spec: RopeSpec) -> RopeSpec:

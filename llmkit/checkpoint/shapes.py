@@ -1,6 +1,6 @@
 """The sizes of some large published models, for timing and compiling with no download.
 
-RoPE's angles change no shape, and are left at their defaults.
+RoPE's frequencies affect no tensor shape, so they are left at their defaults.
 """
 
 from msgspec.structs import replace

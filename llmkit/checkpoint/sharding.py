@@ -1,4 +1,4 @@
-"""Which part of a model each rank keeps."""
+"""Decides which part of a model each rank keeps, under tensor and pipeline parallelism."""
 
 import itertools
 from typing import NamedTuple
@@ -22,12 +22,13 @@ class Axis(NamedTuple):
 
     @classmethod
     def joined(cls, *axes: "Axis") -> list["Axis"]:
-        """The same parts, of one dimension that holds the axes end to end."""
+        """Concatenate the axes into one dimension, and return each kept part's place in it."""
         *starts, size = itertools.accumulate((axis.size for axis in axes), initial=0)
         pairs = zip(starts, axes, strict=True)
         return [cls(size, range(at + axis.kept.start, at + axis.kept.stop)) for at, axis in pairs]
 
     def times(self, factor: int) -> "Axis":
+        """Expand each entry into `factor` entries, such as heads into their dimensions."""
         return Axis(self.size * factor, range(self.kept.start * factor, self.kept.stop * factor))
 
     @property
@@ -36,11 +37,13 @@ class Axis(NamedTuple):
 
 
 class Shard(NamedTuple):
+    """The part of each sharded dimension that one rank keeps."""
+
     heads: Axis
     kv_heads: Axis
     intermediate: Axis
     vocab: Axis
-    vocab_widths: tuple[int, ...]  # of every rank
+    vocab_widths: tuple[int, ...]  # the size of each rank's part of the vocabulary
     experts: range
     shared: Axis  # the inner size of the shared expert
     delta_heads: Axis  # key heads, each with its value heads
@@ -48,12 +51,12 @@ class Shard(NamedTuple):
 
     @property
     def is_first(self) -> bool:
-        """Of the stages. It embeds the tokens."""
+        """Whether this is the first pipeline stage, which embeds the tokens."""
         return self.layers.kept.start == 0
 
     @property
     def is_last(self) -> bool:
-        """Of the stages. It has the head, and samples."""
+        """Whether this is the last pipeline stage, which has the LM head and samples."""
         return self.layers.kept.stop == self.layers.size
 
 
@@ -63,16 +66,19 @@ def share(size: int, parts: int, index: int) -> range:
 
 
 def shard_of(spec: ModelSpec, rank: int, ranks: int, stages: int = 1) -> Shard:
-    """Each stage has `ranks`. A rank's KV heads all serve the same number of its query heads."""
+    """Compute the shard of the global `rank`, with `ranks` ranks in each of `stages` stages.
+
+    Each of a rank's KV heads serves the same number of its query heads.
+    """
     stage, rank = divmod(rank, ranks)
     group = spec.num_heads // spec.num_kv_heads
     if ranks <= spec.num_kv_heads:
         kv_heads = share(spec.num_kv_heads, ranks, rank)
         heads = range(kv_heads.start * group, kv_heads.stop * group)
-    else:  # a team of ranks repeats one KV head, and shares out its query heads
-        teams = [share(ranks, spec.num_kv_heads, head) for head in range(spec.num_kv_heads)]
-        head = next(head for head, team in enumerate(teams) if rank in team)
-        within = share(group, len(teams[head]), teams[head].index(rank))
+    else:  # several ranks replicate each KV head, and split its query heads
+        ranks_by_head = [share(ranks, spec.num_kv_heads, head) for head in range(spec.num_kv_heads)]
+        head = next(head for head, holders in enumerate(ranks_by_head) if rank in holders)
+        within = share(group, len(ranks_by_head[head]), ranks_by_head[head].index(rank))
         kv_heads = range(head, head + 1)
         heads = range(head * group + within.start, head * group + within.stop)
 

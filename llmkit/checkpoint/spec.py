@@ -1,4 +1,4 @@
-"""What the engine knows of a model without loading it."""
+"""What the engine knows about a model without loading it. Dumps store these structs."""
 
 from typing import Literal
 
@@ -10,31 +10,36 @@ CodeType = Literal["int4", "int8", "fp8"]
 
 
 class RopeSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """The rotary position embedding, and its scaling to longer contexts."""
+
     theta: float = 10_000.0
     scaling: Literal["default", "linear", "llama3", "yarn"] = "default"
     factor: float = 1.0
     original_max_positions: int = 8192
-    # Llama 3 and YaRN stretch the rotations that turn less often than this in the original
-    # length, keep those that turn more often than that, and blend the rest.
+    # Llama 3 and YaRN count each frequency's full rotations over the original length. They scale
+    # those below the low factor, keep those above the high factor, and interpolate in between.
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
-    whole_bounds: bool = True  # YaRN rounds both to whole dimensions
-    magnitude: float = 1.0  # of the cosines and sines
-    share: float = 1.0  # of a head's dimensions that turn
+    whole_bounds: bool = True  # YaRN rounds both bounds to whole dimensions
+    magnitude: float = 1.0  # multiplies the cosines and sines
+    share: float = 1.0  # the fraction of each head's dimensions that is rotated
 
 
 class MoeSpec(msgspec.Struct, frozen=True, kw_only=True):
-    layers: tuple[int, ...]  # the others have a plain MLP
+    """The layers that have a mixture of experts, and how tokens are routed in them."""
+
+    layers: tuple[int, ...]  # the other layers have a dense MLP
     experts: int
     per_token: int
     intermediate_size: int
-    normalised: bool = True  # a token's weights sum to 1
+    normalised: bool = True  # a token's routing weights sum to 1
     scale: float = 1.0
-    # Scores are sigmoids, and the choice adds a bias and keeps to the best groups; else a softmax.
+    # If set, the router scores with a sigmoid, adds a bias when it selects experts, and selects
+    # only from the best `kept_groups`. Otherwise it scores with a softmax.
     biased_sigmoid: bool = False
     groups: int = 1
     kept_groups: int = 1
-    shared_size: int = 0  # of an expert that every token uses
+    shared_size: int = 0  # the intermediate size of the shared expert, which every token uses
     shared_gate: bool = False
 
 
@@ -53,12 +58,12 @@ class QuantSpec(msgspec.Struct, frozen=True, kw_only=True):
     """How weights are quantized: as the checkpoint stores them, or to int8 while they load."""
 
     scheme: Literal["awq", "gptq", "gptq_v2", "compressed-tensors", "fp8", "int8"]
-    group: int  # inputs that share a scale; 0 is all
-    block_rows: int = 1  # outputs that share one in the checkpoint
+    group: int  # inputs that share a scale; 0 means a whole row
+    block_rows: int = 1  # outputs that share a scale in the checkpoint
     symmetric: bool = False  # the zero point of 4-bit codes is 8, whatever the checkpoint stores
     # GPTQ's exceptions to `symmetric`. The first pattern that matches a module's name decides.
     symmetric_rules: tuple[tuple[str, bool], ...] = ()
-    unquantized: tuple[str, ...] = ()  # blocks that the config excludes, such as "layers.0.mlp"
+    unquantized: tuple[str, ...] = ()  # modules that the config excludes, such as "layers.0.mlp"
 
     @property
     def code_type(self) -> CodeType:
@@ -66,6 +71,8 @@ class QuantSpec(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """A model's sizes and features, in the same terms for every family."""
+
     family: str
     dtype: DType  # as run, with --dtype applied
     vocab_size: int
@@ -80,11 +87,11 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     rope: RopeSpec = RopeSpec()
     tied_embeddings: bool = False
     attention_bias: bool = False  # in all four projections
-    qkv_bias: bool = False  # in the first three only
+    qkv_bias: bool = False  # in the query, key and value projections only
     mlp_bias: bool = False
     qk_norm: bool = False
     attention_gate: bool = False
-    parameters: int = 0  # only of a model that transformers runs, whose layers are not described
+    parameters: int = 0  # set only if transformers runs the model, whose layers are not described
     window: int = 0
     windowed_layers: tuple[int, ...] = ()
     moe: MoeSpec | None = None
@@ -101,10 +108,10 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
-    """A model on the local disk, whole and supported."""
+    """A model on the local disk, checked to be complete and supported."""
 
     folder: str  # absolute
     spec: ModelSpec
     weights: dict[str, str]  # file name -> SHA-256; empty with dummy weights
-    eos_token_ids: tuple[int, ...]  # of config.json and generation_config.json together
-    draft: "Checkpoint | None" = None  # the model that guesses for it
+    eos_token_ids: tuple[int, ...]  # from both config.json and generation_config.json
+    draft: "Checkpoint | None" = None  # the draft model for speculative decoding

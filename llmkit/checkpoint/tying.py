@@ -1,4 +1,4 @@
-"""Decides from the weights whether a model's head really is its embedding.
+"""Decides from the weights whether a model's LM head is really tied to its embedding.
 
 Some checkpoints keep `tie_word_embeddings` from their base model and store a head of their own.
 vLLM and transformers then use that head. Others store a second copy of the embedding.
@@ -18,23 +18,23 @@ _EMBEDDING = "model.embed_tokens.weight"
 _CHUNK_BYTES = 2**20
 
 
-class _Found(NamedTuple):
+class _TensorLocation(NamedTuple):
     path: Path
     data_start: int
     tensor: StoredTensor
 
 
 def has_own_head(paths: Iterable[Path], renames: Mapping[str, str]) -> bool:
-    """Whether the weight files have a head that is no exact copy of the embedding."""
+    """Whether the weight files have an LM head that is not an exact copy of the embedding."""
     head = embedding = None
     for path in paths:
         start, tensors = read_header(path)
         for name, tensor in tensors.items():
             renamed = rename_tensor(name, renames)
             if _HEAD.fullmatch(renamed):
-                head = _Found(path, start, tensor)
+                head = _TensorLocation(path, start, tensor)
             elif renamed == _EMBEDDING:
-                embedding = _Found(path, start, tensor)
+                embedding = _TensorLocation(path, start, tensor)
     if not head or not embedding:
         return head is not None
     if (head.tensor.dtype, head.tensor.shape) != (embedding.tensor.dtype, embedding.tensor.shape):
@@ -42,12 +42,12 @@ def has_own_head(paths: Iterable[Path], renames: Mapping[str, str]) -> bool:
     return any(a != b for a, b in zip(_chunks(head), _chunks(embedding), strict=True))
 
 
-def _chunks(found: _Found) -> Iterator[bytes]:
-    first, end = found.tensor.data_offsets
+def _chunks(location: _TensorLocation) -> Iterator[bytes]:
+    first, end = location.tensor.data_offsets
     try:
-        with found.path.open("rb") as file:
-            file.seek(found.data_start + first)
+        with location.path.open("rb") as file:
+            file.seek(location.data_start + first)
             for offset in range(first, end, _CHUNK_BYTES):
                 yield file.read(min(_CHUNK_BYTES, end - offset))
     except OSError as error:
-        raise unreadable(found.path, error) from None
+        raise unreadable(location.path, error) from None

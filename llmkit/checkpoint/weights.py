@@ -18,7 +18,7 @@ INDEX_FILE = "model.safetensors.index.json"
 
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth")
 _DTYPES: dict[str, DType] = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
-# By the end of its name, the types that a tensor of a quantized layer may have.
+# The dtypes that a tensor of a quantized layer may have, by the last part of its name.
 _QUANTIZED_DTYPES = {
     **dict.fromkeys(("qweight", "qzeros", "weight_packed"), ("I32",)),
     "weight_zero_point": ("I32", "I8"),  # older symmetric checkpoints store unpacked zeros
@@ -28,7 +28,7 @@ _QUANTIZED_DTYPES = {
         ("weight_scale_inv", "gate_up_proj_scale_inv", "down_proj_scale_inv"), (*_DTYPES, "F8_E8M0")
     ),
 }
-# The ends of names that only a quantized checkpoint has: GPTQ and AWQ, compressed-tensors and
+# Name suffixes that only a quantized checkpoint has: GPTQ and AWQ, compressed-tensors and
 # ModelOpt, FP8, bitsandbytes, MXFP4, Mistral, ExLlama and torchao.
 _QUANTIZED_NAME = re.compile(
     r"qweight|qzeros|weight_packed|weight_(global_)?scale(_2)?|\w+_scale_inv"
@@ -41,6 +41,7 @@ class _Index(msgspec.Struct):
 
 
 def list_weight_files(folder: Path) -> list[str]:
+    """The names of the safetensors files that hold the model's weights."""
     try:
         present = [path.name for path in folder.iterdir()]
     except OSError as error:
@@ -50,7 +51,7 @@ def list_weight_files(folder: Path) -> list[str]:
 
 
 def entry_file(model: str, files: Collection[str]) -> str:
-    """Which of a model's `files` holds or lists its weights. The order is transformers'."""
+    """Pick the file that holds or lists a model's weights, with transformers' precedence."""
     for name in (SINGLE_FILE, INDEX_FILE):
         if name in files:
             return name

@@ -1,4 +1,4 @@
-"""Models, written over the `Kernels` interface."""
+"""Builds and runs models on the `Kernels` interface. `checkpoint.families` declares them."""
 
 import hashlib
 import inspect
@@ -24,7 +24,7 @@ def open_model(
     shard: Shard,
     on_read: Callable[[int], None] = lambda size: None,
 ) -> Model:
-    """A model of one of llmkit's families, or else one of transformers'."""
+    """Load a rank's part of a model, as a native family or through the transformers fallback."""
     if checkpoint.spec.family != FALLBACK:
         return load_model(checkpoint, kernels, shard, config.seed, on_read)
     from llmkit.models.fallback.loading import load_fallback  # transformers is slow to import
@@ -39,7 +39,7 @@ def load_model(
     seed: int = 0,
     on_read: Callable[[int], None] = lambda size: None,
 ) -> Decoder:
-    """A checkpoint with no files gets random weights from `seed`."""
+    """Load a model of a native family. A checkpoint with no files gets weights from `seed`."""
     spec = checkpoint.spec
     if checkpoint.weights:
         source = TensorSource(checkpoint, families.family_of(spec).tensor_renames)

@@ -1,4 +1,4 @@
-"""What a model is given for one pass."""
+"""The inputs, caches and buffers of one forward pass."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,13 +13,15 @@ Cache = KVCache | States
 
 
 class CacheSizes(NamedTuple):
+    """How many KV blocks and recurrent states each layer allocates."""
+
     blocks: int
     block_size: int
     states: int
 
 
 class Workspace:
-    """Named activation buffers at fixed addresses, which recorded steps rely on."""
+    """Named activation buffers at fixed addresses, which recorded steps and CUDA graphs need."""
 
     def __init__(self, kernels: Kernels, max_rows: int) -> None:
         self._kernels = kernels
@@ -38,12 +40,14 @@ class Workspace:
 
 @dataclass(frozen=True)
 class ForwardContext:
+    """Everything that a layer needs in a forward pass, besides its weights and its input."""
+
     kernels: Kernels
     batch: Batch
-    caches: Sequence[Cache]  # one a layer
+    caches: Sequence[Cache]  # one for each layer
     rope: Tensor
     workspace: Workspace
 
     def buffer(self, name: str, width: int, dtype: torch.dtype | None = None) -> Tensor:
-        """A row for each token. It is overwritten by the next user of the same name."""
+        """Return a buffer with a row for each token. Callers of one name and width share it."""
         return self.workspace.get(name, len(self.batch.positions), width, dtype)

@@ -1,4 +1,4 @@
-"""What all families have in common: an embedding, layers of two blocks each, a norm and a head."""
+"""The decoder that every native family runs as: an embedding, layers, a norm and an LM head."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -27,53 +27,56 @@ from llmkit.util.progress_board import NO_LAYER
 
 
 class Mixer(Protocol):
-    """The block that looks at other positions. Like an MLP, it gives this rank's term of a sum."""
+    """The sublayer that mixes information across positions: attention or a delta net.
+
+    Like an MLP, it returns this rank's partial output, which the layer then all-reduces.
+    """
 
     def new_cache(self, kernels: Kernels, sizes: CacheSizes) -> Cache: ...
 
-    def __call__(self, run: ForwardContext, x: Tensor, cache: Any, /) -> Tensor: ...
+    def __call__(self, ctx: ForwardContext, x: Tensor, cache: Any, /) -> Tensor: ...
 
 
 class Layer:
     """A pre-norm decoder layer, built from the family's description of it."""
 
-    def __init__(self, site: WeightScope, layer: LayerSpec, index: int) -> None:
-        self.mixer = _build_mixer(site, layer, index)
-        self.mlp = _build_mlp(site, layer)
-        self.mixer_norm = RMSNorm(site / "input_layernorm")
-        self.mlp_norm = RMSNorm(site / "post_attention_layernorm")
+    def __init__(self, scope: WeightScope, layer: LayerSpec, index: int) -> None:
+        self.mixer = _build_mixer(scope, layer, index)
+        self.mlp = _build_mlp(scope, layer)
+        self.mixer_norm = RMSNorm(scope / "input_layernorm")
+        self.mlp_norm = RMSNorm(scope / "post_attention_layernorm")
 
     def __call__(
-        self, run: ForwardContext, residual: Tensor, update: Tensor | None, cache: Cache
+        self, ctx: ForwardContext, residual: Tensor, update: Tensor | None, cache: Cache
     ) -> Tensor:
-        update = self.mixer(run, self.mixer_norm(run, residual, update), cache)
-        run.kernels.all_reduce(update)
-        update = self.mlp(run, self.mlp_norm(run, residual, update))
-        run.kernels.all_reduce(update)
+        update = self.mixer(ctx, self.mixer_norm(ctx, residual, update), cache)
+        ctx.kernels.all_reduce(update)
+        update = self.mlp(ctx, self.mlp_norm(ctx, residual, update))
+        ctx.kernels.all_reduce(update)
         return update
 
 
 class Decoder:
-    """One stage of a model, which may be the only one."""
+    """A rank's part of one pipeline stage of a model. Without a pipeline, it has every layer."""
 
     invariant = True
 
     def __init__(self, weights: Weights, spec: ModelSpec, shard: Shard) -> None:
         self.spec, self.shard, family = spec, shard, family_of(spec)
-        site = WeightScope(weights, spec, shard, "model", family.norm_offset)
+        scope = WeightScope(weights, spec, shard, "model", family.norm_offset)
         if shard.is_first or (shard.is_last and spec.tied_embeddings):
-            self.embedding = weights.matrix([site.rows("embed_tokens", shard.vocab)], site.hidden)
+            self.embedding = weights.matrix([scope.rows("embed_tokens", shard.vocab)], scope.hidden)
         self.layers = [
-            Layer(site / f"layers.{index}", layer, index)
+            Layer(scope / f"layers.{index}", layer, index)
             for index, layer in layers_of(spec, shard.layers.kept).items()
         ]
         if shard.is_last:
-            self.norm = RMSNorm(site / "norm")
+            self.norm = RMSNorm(scope / "norm")
             if spec.tied_embeddings:
                 self.head = self.embedding
             else:
-                self.head = weights.matrix([OutputRows("lm_head", shard.vocab)], site.hidden)
-        for pattern in (*family.unused_tensors(spec), *_left_to_others(spec, shard)):
+                self.head = weights.matrix([OutputRows("lm_head", shard.vocab)], scope.hidden)
+        for pattern in (*family.unused_tensors(spec), *_not_read_by_stage(spec, shard)):
             weights.source.skip(pattern)
         weights.source.finish()
 
@@ -84,54 +87,56 @@ class Decoder:
         return rope_table(self.spec.rope, self.spec.head_dim, positions)
 
     def adjust_logits(self, kernels: Kernels, logits: Tensor) -> None:
-        """No family does anything after its head."""
+        """Do nothing, since no native family scales or caps its logits."""
 
     def one_layer_of_each_kind(self) -> Self:
-        """A short model that calls every kernel at the same shapes."""
+        """Return a shallow model that still calls every kernel, with the same shapes."""
         short = copy.copy(self)
         kinds = {(type(layer.mixer), type(layer.mlp)): layer for layer in self.layers}
         short.layers = list(kinds.values())
         return short
 
-    def __call__(self, run: ForwardContext, out: Tensor) -> None:
-        """Write the hidden state of each row, ready for the head; or pass the rows on."""
-        residual, update = run.buffer("residual", self.spec.hidden_size), None
+    def __call__(self, ctx: ForwardContext, out: Tensor) -> None:
+        """Write each token's final hidden state to `out`, or send it on to the next stage."""
+        residual, update = ctx.buffer("residual", self.spec.hidden_size), None
         if self.shard.is_first:
-            run.kernels.embed(self.embedding, self.shard.vocab.kept.start, run.batch, residual)
-            run.kernels.all_reduce(residual)
-        else:  # the two travel apart, so that stages round as one would
-            update = run.buffer("update", self.spec.hidden_size)
-            run.kernels.receive(run.batch, residual, update)
-        layers = zip(self.layers, run.caches, strict=True)
+            ctx.kernels.embed(self.embedding, self.shard.vocab.kept.start, ctx.batch, residual)
+            ctx.kernels.all_reduce(residual)
+        else:
+            # The residual and the update are sent separately, so that the sum is rounded exactly
+            # as it is without a pipeline.
+            update = ctx.buffer("update", self.spec.hidden_size)
+            ctx.kernels.receive(ctx.batch, residual, update)
+        layers = zip(self.layers, ctx.caches, strict=True)
         for index, (layer, cache) in enumerate(layers, self.shard.layers.kept.start):
-            run.kernels.enter_layer(index)
-            update = layer(run, residual, update, cache)
-        run.kernels.enter_layer(NO_LAYER)
+            ctx.kernels.enter_layer(index)
+            update = layer(ctx, residual, update, cache)
+        ctx.kernels.enter_layer(NO_LAYER)
         if self.shard.is_last:
-            self.norm(run, residual, update, out)
+            self.norm(ctx, residual, update, out)
         else:
             assert update is not None, "every stage has a layer"
-            run.kernels.send(residual, update)
+            ctx.kernels.send(residual, update)
 
 
-def _build_mixer(site: WeightScope, layer: LayerSpec, index: int) -> Mixer:
+def _build_mixer(scope: WeightScope, layer: LayerSpec, index: int) -> Mixer:
     match layer.mixer:
         case SelfAttention():
-            return Attention(site / "self_attn", index)
+            return Attention(scope / "self_attn", index)
         case LinearAttention(delta):
-            return GatedDeltaNet(site / "linear_attn", delta)
+            return GatedDeltaNet(scope / "linear_attn", delta)
 
 
-def _build_mlp(site: WeightScope, layer: LayerSpec) -> Callable[[ForwardContext, Tensor], Tensor]:
+def _build_mlp(scope: WeightScope, layer: LayerSpec) -> Callable[[ForwardContext, Tensor], Tensor]:
     match layer.mlp:
         case DenseMLP():
-            return GatedMLP(site / "mlp")
+            return GatedMLP(scope / "mlp")
         case SparseMoE(moe, shared_name):
-            return MixtureOfExperts(site / "mlp", moe, shared_name)
+            return MixtureOfExperts(scope / "mlp", moe, shared_name)
 
 
-def _left_to_others(spec: ModelSpec, shard: Shard) -> Iterator[str]:
-    """Patterns of the weights that other stages read, or that a tied head repeats."""
+def _not_read_by_stage(spec: ModelSpec, shard: Shard) -> Iterator[str]:
+    """Patterns of the weights that other stages read, and of a tied head's stored copy."""
     if layers := [str(i) for i in range(spec.num_layers) if i not in shard.layers.kept]:
         yield rf"^model\.layers\.({'|'.join(layers)})\."
     if not shard.is_first:

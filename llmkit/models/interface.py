@@ -1,4 +1,4 @@
-"""What a runner needs of a model."""
+"""The interface between the model runner and a model."""
 
 from typing import Protocol
 
@@ -11,17 +11,19 @@ from llmkit.models.context import Cache, CacheSizes, ForwardContext
 
 
 class Model(Protocol):
+    """A loaded model: a native `Decoder`, or a `TransformersModel`."""
+
     spec: ModelSpec
     shard: Shard
     head: Matrix
-    invariant: bool  # whether it keeps the contract, on kernels that do
+    invariant: bool  # whether it is batch-invariant, given kernels that are
 
     def new_caches(self, kernels: Kernels, sizes: CacheSizes) -> list[Cache]: ...
 
     def rope_table(self, positions: int) -> Tensor: ...
 
-    def __call__(self, run: ForwardContext, out: Tensor) -> None:
-        """Write the hidden state of each row, ready for the head."""
+    def __call__(self, ctx: ForwardContext, out: Tensor) -> None:
+        """Write each token's final hidden state, the input of the LM head, to `out`."""
 
     def adjust_logits(self, kernels: Kernels, logits: Tensor) -> None:
-        """Do in place whatever follows the head."""
+        """Apply in place any scaling or soft cap that follows the LM head."""

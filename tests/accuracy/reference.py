@@ -1,4 +1,4 @@
-"""The same two questions, put to transformers and to llmkit."""
+"""Gets prompt logprobs and greedy tokens from both transformers and llmkit, for comparison."""
 
 import numpy as np
 

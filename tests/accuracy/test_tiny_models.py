@@ -47,7 +47,7 @@ FEATURES = {
     "odd_sizes": {"hidden_size": 102, "intermediate_size": 131, "head_dim": 18},
     "large_eps": {"rms_norm_eps": 0.1},
 }
-# Two starts cover each feature once. The full matrix then tells them apart.
+# Two engine starts cover every feature. The full matrix also tests them separately.
 MIXES = [
     "sharded+float16+llama3_rope+attention_bias+mqa+head_dim_22",
     "float32+linear_rope+tied+mlp_bias+mha+odd_sizes+large_eps",

@@ -270,7 +270,7 @@ KEYS += ["rope_parameters", "rope_theta", "rms_norm_eps", "dtype", "quantization
 
 @settings(max_examples=300)
 @given(fields=st.dictionaries(st.sampled_from(KEYS), SCALARS | ROPES, max_size=2))
-def test_any_file_gives_a_sound_spec_or_one_line(tmp_path_factory, fields):
+def test_any_file_gives_a_valid_spec_or_a_one_line_error(tmp_path_factory, fields):
     folder = tmp_path_factory.getbasetemp() / "any-config"
     folder.mkdir(exist_ok=True)
     try:

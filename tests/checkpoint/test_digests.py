@@ -67,7 +67,7 @@ def test_a_change_within_one_tick_of_the_clock_is_noticed(path, monkeypatch):
 @pytest.mark.parametrize(
     "damage", [lambda note: note[:-1], lambda note: b"\xff\xfe", lambda _: b""]
 )
-def test_a_damaged_note_only_costs_time(path, reads, private_cache, damage):
+def test_a_damaged_cache_entry_only_costs_time(path, reads, private_cache, damage):
     assert_right_digest(path)
     (note,) = (private_cache / "llmkit" / "digests").iterdir()
     note.write_bytes(damage(note.read_bytes()))

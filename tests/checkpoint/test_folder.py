@@ -1,4 +1,4 @@
-"""Models in a folder: whole ones open, and each kind of damage is named."""
+"""Models in a folder: complete ones open, and each kind of damage gets its own error."""
 
 import subprocess
 import sys

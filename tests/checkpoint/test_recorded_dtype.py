@@ -1,4 +1,4 @@
-"""Runs and dumps from when `--dtype auto` made float16 of float32 go on in their recorded type."""
+"""Older runs and dumps, in which `--dtype auto` turned float32 into float16, keep that dtype."""
 
 import json
 

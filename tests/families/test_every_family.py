@@ -1,4 +1,4 @@
-"""Each entry of `tests/support/families.py` goes through all of this."""
+"""The checks that every family in `tests/support/families.py` must pass."""
 
 import json
 import random
@@ -24,10 +24,11 @@ from tests.support.servers import LLMKIT
 
 VOCAB = TINY_LLAMA["vocab_size"]
 PROMPT = random.Random(0).choices(range(VOCAB), k=70)
-RICHEST = "qwen3_5_moe"
+MOST_FEATURES = "qwen3_5_moe"
 
 
-def all_but(*quick):
+def full_except(*quick):
+    """Every family as a parameter, marked `full` unless it is one of `quick`."""
     return [
         pytest.param(name, marks=() if name in quick else pytest.mark.full) for name in FAMILIES
     ]
@@ -57,7 +58,7 @@ def test_logits_are_those_of_transformers(built, name):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["glm4_moe", RICHEST])
+@pytest.mark.parametrize("name", ["glm4_moe", MOST_FEATURES])
 def test_the_triton_kernels_are_right_and_invariant(built, name, pytestconfig):
     from llmkit.engine.worker.selftest import replace_failing_kernels
     from llmkit.kernels.triton import TritonKernels
@@ -81,7 +82,7 @@ def trace(batch):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_the_contract(built, name):
+def test_batch_invariance(built, name):
     model, alone = InlineModel(built(name)[1], CpuKernels(threads=2)), requests()
     model.run(*([request] for request in alone), depth=1, prefix_caching=False)
 
@@ -89,9 +90,9 @@ def test_the_contract(built, name):
     assert [request.cached_tokens for request in second] == [32, 32, 64, 224]
     assert trace(first) == trace(second) == trace(alone)
 
-    squeezed = requests()[:3]
-    assert model.run(squeezed, num_blocks=7, depth=3).counters.preemptions
-    assert trace(squeezed) == trace(alone[:3])
+    preempted = requests()[:3]
+    assert model.run(preempted, num_blocks=7, depth=3).counters.preemptions
+    assert trace(preempted) == trace(alone[:3])
 
     InlineModel(built(name)[1], CpuKernels(threads=1)).run(single := requests(), max_span=7)
     assert trace(single) == trace(alone)
@@ -106,7 +107,7 @@ def test_the_footprint_is_what_gets_loaded(built, name):
         assert sum(sizes) == footprint.parameter_count(checkpoint.spec, shard)
 
 
-@pytest.mark.parametrize("name", all_but(RICHEST))
+@pytest.mark.parametrize("name", full_except(MOST_FEATURES))
 def test_two_ranks_a_kill_and_a_replay(built, name):
     saved, published = built(name)
     scoring = (PROMPT, TokenParams(max_tokens=1, prompt_logprobs=VOCAB))

@@ -19,7 +19,7 @@ from llmkit.engine.request import Request, TokenParams
 from llmkit.engine.sizing import check_layout
 from llmkit.errors import ConfigError, ModelError
 from llmkit.kernels.cpu import CpuKernels
-from llmkit.models.fallback.builder import Recipe
+from llmkit.models.fallback.builder import ModelBuilder
 from llmkit.models.fallback.survey import survey
 from tests.accuracy import reference
 from tests.families.test_every_family import PROMPT, all_logprobs, assert_as_transformers
@@ -81,12 +81,14 @@ def build(folder, kind, **overrides):
 def inline(monkeypatch):
     """Surveys in this process, which saves a child's import of torch."""
 
-    def ask(question):
-        recipe = Recipe(question.folder, json.loads(question.document), question.trust_remote_code)
-        with recipe.refusing():
-            return survey(recipe)
+    def ask(request):
+        builder = ModelBuilder(
+            request.folder, json.loads(request.document), request.trust_remote_code
+        )
+        with builder.explaining_errors():
+            return survey(builder)
 
-    monkeypatch.setattr(fallback, "_ask", ask)
+    monkeypatch.setattr(fallback, "_survey_in_child", ask)
     return lambda folder, **options: InlineModel(folder, CpuKernels(2), **FORCED | options)
 
 
@@ -153,11 +155,11 @@ def test_batches_prefix_hits_and_preemption(tmp_path, inline, kind):
         params = TokenParams(max_tokens=20, temperature=0)
         return [Request(str(n), PROMPT[:40] + [7] * n, params) for n in (0, 1, 30)]
 
-    model, alone, squeezed = inline(build(tmp_path, kind)), requests(), requests()
+    model, alone, preempted = inline(build(tmp_path, kind)), requests(), requests()
     model.run(*([request] for request in alone), prefix_caching=False)
-    assert model.run(squeezed, num_blocks=7, max_tokens=50).counters.preemptions
-    assert any(request.cached_tokens for request in squeezed)
-    assert [each.tokens for each in squeezed] == [each.tokens for each in alone]
+    assert model.run(preempted, num_blocks=7, max_tokens=50).counters.preemptions
+    assert any(request.cached_tokens for request in preempted)
+    assert [each.tokens for each in preempted] == [each.tokens for each in alone]
 
 
 @pytest.mark.full
@@ -216,7 +218,7 @@ def test_the_notice_and_the_single_rank(tmp_path, inline, caplog):
     config = EngineConfig.from_options(options)
     with pytest.raises(ConfigError, match="one rank"):
         check_layout(config, open_checkpoint(config.model).spec)
-    assert "the contract is not assured" in caplog.text
+    assert "batch invariance is not guaranteed" in caplog.text
 
 
 def test_the_check_at_load_catches_what_the_survey_cannot(tmp_path, inline, monkeypatch):

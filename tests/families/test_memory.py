@@ -72,7 +72,7 @@ def test_loading_needs_the_ranks_own_weights_and_a_gibibyte(large_model, ranks):
     spec = read_spec(large_model)
     with Rig(large_model, tensor_parallel_size=ranks, spare_workers=False) as rig:
         for rank, pid in enumerate(rig.pids):
-            own = weight_bytes(spec, shard_of(spec, rank, ranks)) * 12 // 16  # they are squeezed
+            own = weight_bytes(spec, shard_of(spec, rank, ranks)) * 12 // 16  # 12-bit packing
             peak = peak_bytes(pid)
             print(f"rank {rank} of {ranks}: weights {own // MIB} MiB, peak {peak // MIB} MiB")
             assert own < peak <= own + GIB
@@ -88,7 +88,7 @@ DELTA = {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
     [("qwen2", {"num_hidden_layers": 1}, 2**17), ("qwen3_5", DELTA, 2048)],
     ids=["in one step", "hybrid, in chunks"],
 )
-def test_a_long_prompt_takes_linear_memory_and_is_no_hang(
+def test_a_long_prompt_takes_linear_memory_and_is_not_taken_for_a_hang(
     tmp_path, monkeypatch, family, sizes, step_tokens
 ):
     monkeypatch.setattr(rig_module, "PATIENCE", 500)
@@ -97,7 +97,7 @@ def test_a_long_prompt_takes_linear_memory_and_is_no_hang(
     options |= {"max_num_batched_tokens": step_tokens, "step_timeout": HANG_AFTER}
     with Rig(folder, spare_workers=False, **options) as rig:
         (pid,) = rig.pids
-        Path(f"/proc/{pid}/clear_refs").write_text("5")  # forgets the start's peak
+        Path(f"/proc/{pid}/clear_refs").write_text("5")  # resets the peak that loading left
         before = peak_bytes(pid)
         for length in (25_000, 100_000):
             prompt = random.Random(length).choices(range(500), k=length)

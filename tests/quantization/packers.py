@@ -21,7 +21,7 @@ def words(codes, axis, order=range(8)):
 
 
 def four_bits(weight, group, symmetric=False):
-    """Random codes [outputs, inputs], zeros and scales [outputs, groups], and what they mean."""
+    """Random codes [outputs, inputs], zeros and scales [outputs, groups], and their weights."""
     group = group if group > 0 else weight.shape[1]
     shape = (len(weight), -(-weight.shape[1] // group))
     codes, zeros = torch.randint(16, weight.shape), torch.randint(16, shape)
@@ -39,7 +39,7 @@ def awq(name, weight, config):
 
 
 def gptq(name, weight, config):
-    """`stored_zeros` is no key of the format. It says what `qzeros` holds in a symmetric layer."""
+    """`stored_zeros` is a test-only key, which sets what `qzeros` holds in a symmetric layer."""
     module, rules = name.removesuffix(".weight"), config.get("dynamic", {}).items()
     own = next((rule for key, rule in rules if re.match(key.removeprefix("+:"), module)), {})
     symmetric = own.get("sym", config["sym"])
@@ -121,7 +121,7 @@ _LINEAR = r"_proj(_qkv|_z)?(\.weight)?$"
 
 
 def quantize_checkpoint(source, folder, format_name, layers=_LINEAR):
-    """Returns a quantized copy, and a float32 one with the weights that its codes mean."""
+    """Returns a quantized copy, and a float32 one with its dequantized weights."""
     pack, config = FORMATS[format_name]
     plain, stored = load_file(source / "model.safetensors"), {}
     meant = {name: weight.float() for name, weight in plain.items()}

@@ -108,7 +108,7 @@ def test_what_cannot_be_run_is_refused_by_name(tmp_path, declared, cause):
         compressed() | {"ignore": ["lm_head", r"re:.*layers\.0\.", "re:.*shared_experts.*"]},
     ],
 )
-def test_excluded_blocks_are_known_from_the_config(tmp_path, declared):
+def test_excluded_modules_are_known_from_the_config(tmp_path, declared):
     wanted = ("layers.0.self_attn", "layers.0.mlp", "layers.1.mlp.shared_expert")
     assert scheme_of(tmp_path, declared).unquantized == wanted
 
@@ -123,7 +123,7 @@ VALUES = st.recursive(
 
 @settings(max_examples=40)
 @given(st.sampled_from([AWQ, GPTQ, FP8, compressed()]), st.sampled_from(KEYS), VALUES)
-def test_any_value_gives_a_scheme_or_one_line(tmp_path_factory, declared, key, value):
+def test_any_value_gives_a_scheme_or_a_one_line_error(tmp_path_factory, declared, key, value):
     folder = tmp_path_factory.getbasetemp() / "any-quantization"
     folder.mkdir(exist_ok=True)
     try:

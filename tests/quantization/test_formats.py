@@ -1,4 +1,4 @@
-"""One known word of each format, and checkpoints that are not what they claim."""
+"""Decodes a known packed word of each format, and refuses tensors that contradict the format."""
 
 import pytest
 import torch
@@ -25,7 +25,7 @@ def source_of(folder, tensors):
 
 
 def weights_of(folder, scheme, tensors, **rules):
-    """The 8 by 8 matrix that the tensors mean, a row for each output."""
+    """The 8 by 8 matrix that the tensors encode, a row for each output."""
     spec = QuantSpec(scheme=scheme, group=8, **rules)
     stored = open_format(source := source_of(folder, tensors), spec, torch.device("cpu"))
     weights = stored.read(OutputRows("w", EIGHT), EIGHT).decode(stored.coding(EIGHT))

@@ -1,4 +1,4 @@
-"""Products with codes, in every back end."""
+"""Matmuls with quantized weights, in every kernel back end."""
 
 import pytest
 import torch
@@ -22,7 +22,7 @@ def triton_in(pytestconfig):
 
 
 def random_matrix(kernels, outputs, inputs, coding, bias=None):
-    """It holds every code. Also returns the weights, worked out apart from `Codes.decode`."""
+    """Return a matrix that holds every code, and its weights, computed without `Codes.decode`."""
     torch.manual_seed(outputs)
     values = torch.randint(16 if coding.type == "int4" else 256, (outputs, inputs)).byte()
     shape, zeros = (outputs, coding.group_count(inputs)), None

@@ -1,4 +1,4 @@
-"""A quantized model is the model with its dequantized weights."""
+"""A quantized model gives the same results as a model with its dequantized weights."""
 
 import json
 import shutil
@@ -82,7 +82,7 @@ def test_a_shard_may_cut_words_groups_and_blocks(quantized, family, name):
 
 
 def test_the_tensors_decide_which_layers_are_quantized(quantized, cpu):
-    """Here the embedding, the head and one part of a stacked matrix are."""
+    """The embedding, the head and one part of a stacked matrix are quantized here."""
     packed, plain = quantized("glm4_moe", "fp8", layers=r"(embed_tokens|lm_head|k_proj)\.weight")
     assert [name for name, matrix in matrices(packed)[0].items() if matrix.groups] == ["lm_head"]
     assert torch.equal(logprobs(packed, cpu), logprobs(plain, cpu))
@@ -145,7 +145,7 @@ def test_the_footprint_counts_packed_bytes(quantized, cpu, name, load_format):
     assert logprobs(folder, cpu, load_format=load_format).isfinite().all()
 
 
-def test_the_contract(quantized, cpu):
+def test_batch_invariance(quantized, cpu):
     folder, alone = quantized("glm4_moe", "awq")[0], requests()
     InlineModel(folder, CpuKernels(threads=1)).run(*([r] for r in alone), depth=1)
     InlineModel(folder, cpu).run(together := requests(), max_tokens=50)

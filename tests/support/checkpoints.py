@@ -56,7 +56,7 @@ def edit_json(path, **changes):
 
 
 def _randomise(model, seed):
-    """Give every weight a say in the output.
+    """Randomise the weights so that every one of them affects the output.
 
     Under transformers' own initialisation norms are 1, biases are 0 and attention is nearly
     uniform, so a model that ignored positions or dropped a bias would still look right.

@@ -57,13 +57,13 @@ def as_exaone(tensors, config):
     return tensors, config | {"architectures": ["ExaoneForCausalLM"], "model_type": "exaone"}
 
 
-def with_draft_layer(tensors, config):
+def with_mtp_layer(tensors, config):
     extra = f"model.layers.{config['num_hidden_layers']}.eh_proj.weight"
     return tensors | {extra: tensors["model.norm.weight"].clone()}, config
 
 
 def as_multimodal(tensors, config):
-    """The experts are fused, and vision and draft layers lie beside the language model."""
+    """Fuse the experts, and add vision and multi-token prediction tensors, as Qwen3.5 has."""
     import torch
 
     tensors = {
@@ -89,24 +89,26 @@ def as_multimodal(tensors, config):
     return tensors, {"architectures": [architecture], "model_type": kind, "text_config": config}
 
 
-class Tiny(NamedTuple):
+class TinyModel(NamedTuple):
+    """A transformers model type, its config overrides, and a converter to the published layout."""
+
     model_type: str
     overrides: dict
     publish: object = as_saved
 
 
 FAMILIES = {
-    "llama": Tiny("llama", {"rope_parameters": YARN}),
-    "mistral": Tiny("mistral", {"sliding_window": 21}),
-    "qwen2": Tiny("qwen2", WINDOWS | {"tie_word_embeddings": True}),
-    "qwen3": Tiny("qwen3", {"head_dim": 24, "rope_parameters": YARN | {"truncate": False}}),
-    "qwen3_moe": Tiny("qwen3_moe", EXPERTS | {"mlp_only_layers": [0]}),
-    "exaone": Tiny("llama", {}, as_exaone),
-    "glm4_moe": Tiny(
-        "glm4_moe", GLM_EXPERTS | {"use_qk_norm": True, "attention_bias": True}, with_draft_layer
+    "llama": TinyModel("llama", {"rope_parameters": YARN}),
+    "mistral": TinyModel("mistral", {"sliding_window": 21}),
+    "qwen2": TinyModel("qwen2", WINDOWS | {"tie_word_embeddings": True}),
+    "qwen3": TinyModel("qwen3", {"head_dim": 24, "rope_parameters": YARN | {"truncate": False}}),
+    "qwen3_moe": TinyModel("qwen3_moe", EXPERTS | {"mlp_only_layers": [0]}),
+    "exaone": TinyModel("llama", {}, as_exaone),
+    "glm4_moe": TinyModel(
+        "glm4_moe", GLM_EXPERTS | {"use_qk_norm": True, "attention_bias": True}, with_mtp_layer
     ),
-    "qwen3_5": Tiny("qwen3_5_text", HYBRID, as_multimodal),
-    "qwen3_5_moe": Tiny(
+    "qwen3_5": TinyModel("qwen3_5_text", HYBRID, as_multimodal),
+    "qwen3_5_moe": TinyModel(
         "qwen3_5_moe_text",
         HYBRID | EXPERTS | {"shared_expert_intermediate_size": 50},
         as_multimodal,
@@ -115,7 +117,7 @@ FAMILIES = {
 
 
 def build_family(folder, name, **overrides):
-    """Returns the folder that transformers saved, and the published one."""
+    """Return the folder that transformers saved, and a copy in the family's published layout."""
     from safetensors.torch import load_file, save_file
 
     tiny = FAMILIES[name]

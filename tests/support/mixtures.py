@@ -1,4 +1,4 @@
-"""Runs of the expert and recurrent kernels, to compare back ends and batches."""
+"""Runs the expert and recurrent kernels, to compare back ends and batches."""
 
 import itertools
 
@@ -27,7 +27,10 @@ mixtures = st.builds(
 
 
 def mix(kernels, moe, rows, part=slice(None), spoil=None):
-    """`part` of the rows through a rank that lacks the first expert. Buffers begin as NaN."""
+    """Run `part` of the rows through a rank that lacks the first expert. Buffers start as NaN.
+
+    `spoil` overwrites the first row's router logits.
+    """
     torch.manual_seed(0)
     own, width, inputs = range(1, moe.experts), moe.intermediate_size, 37
     x, logits, shared = (
@@ -53,7 +56,7 @@ def mix(kernels, moe, rows, part=slice(None), spoil=None):
 
 
 def recur(kernels, lengths, key_heads, group, key_dim, value_dim, taps, chunk=None):
-    """Requests side by side, `chunk` tokens of each in a step. States begin as NaN."""
+    """Run a batch through the delta net, `chunk` tokens of each a step. States start as NaN."""
     torch.manual_seed(0)
     heads = key_heads * group
     channels, width = 2 * key_heads * key_dim + heads * value_dim, heads * value_dim

@@ -1,1 +1,1 @@
-"""Runs a model of any other family with transformers' code, over llmkit's cache and kernels."""
+"""Runs a model that has no native family with transformers' code, on llmkit's cache and kernels."""

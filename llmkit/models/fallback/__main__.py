@@ -12,20 +12,20 @@ from llmkit.errors import ModelError
 
 
 def main() -> None:
-    question = msgspec.json.decode(sys.stdin.buffer.read(), type=SurveyRequest)
+    request = msgspec.json.decode(sys.stdin.buffer.read(), type=SurveyRequest)
     out = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # whatever a model's code prints is no part of the answer
-    if not question.trust_remote_code:
+    os.dup2(2, 1)  # keep anything that the model's code prints out of the answer
+    if not request.trust_remote_code:
         os.environ["HF_HUB_OFFLINE"] = "1"  # some configs name another model to look up
 
-    from llmkit.models.fallback.builder import Recipe
+    from llmkit.models.fallback.builder import ModelBuilder
     from llmkit.models.fallback.survey import survey
 
-    recipe = Recipe(question.folder, json.loads(question.document), question.trust_remote_code)
+    builder = ModelBuilder(request.folder, json.loads(request.document), request.trust_remote_code)
     answer: ModelSpec | str
     try:
-        with recipe.refusing():
-            answer = survey(recipe)
+        with builder.explaining_errors():
+            answer = survey(builder)
     except ModelError as error:
         answer = str(error)
     with out:

@@ -1,4 +1,4 @@
-"""What stands in for some of a model's own modules."""
+"""Replacements for a transformers model's linear layers and LM head."""
 
 import math
 from typing import NamedTuple
@@ -11,12 +11,13 @@ from llmkit.kernels.interface import Kernels, Matrix
 
 LINEAR = (nn.Linear, Conv1D)  # GPT-2's is a linear layer that is stored transposed
 _SMALL, _HUGE = 1e-4, 1e20
-# Logits from which a model's last touches can be read: two to fit them, and the rest to check.
+# Test logits that reveal a model's final scale and soft cap. The first two determine those values,
+# and the rest verify them.
 PROBES = torch.tensor([_SMALL, _HUGE, -40.0, -3.0, 0.0, 1.0, 15.0, 90.0])
 
 
 def take_matrix(layer: nn.Linear | Conv1D, kernels: Kernels) -> Matrix:
-    """Pack the layer's weight, and leave only its shape and type there."""
+    """Pack the layer's weight for the kernels, and replace it with a meta tensor to free it."""
     weight = layer.weight.data
     bias = None if layer.bias is None else layer.bias.data
     layer.weight = nn.Parameter(weight.to("meta"), requires_grad=False)
@@ -24,7 +25,10 @@ def take_matrix(layer: nn.Linear | Conv1D, kernels: Kernels) -> Matrix:
 
 
 def multiply(kernels: Kernels, matrix: Matrix, x: Tensor) -> Tensor:
-    """PyTorch's 16-bit product is many times slower on a CPU, and shows no progress."""
+    """Run a linear layer on llmkit's kernels.
+
+    PyTorch's 16-bit matmul is many times slower on a CPU, and reports no progress to the watchdog.
+    """
     rows = x.reshape(-1, matrix.inputs).to(kernels.activation_dtype).contiguous()
     out = rows.new_empty((len(rows), matrix.outputs))
     if len(rows):
@@ -32,8 +36,8 @@ def multiply(kernels: Kernels, matrix: Matrix, x: Tensor) -> Tensor:
     return out.view(*x.shape[:-1], matrix.outputs).to(x.dtype)
 
 
-class HeadTap:
-    """Keeps what the head is given, since the sampler runs it. The model gets probes instead."""
+class HeadStub:
+    """Replaces the LM head, which the sampler runs: it saves its input, and returns `PROBES`."""
 
     def __init__(self, vocab_size: int, device: torch.device) -> None:
         self.hidden = torch.empty(0)
@@ -45,14 +49,17 @@ class HeadTap:
         return self._probes.clone()
 
 
-class LogitCurve(NamedTuple):
-    """`cap * tanh(scale * x / cap)`. Each family has keys of its own for these, so they are fit."""
+class LogitTransform(NamedTuple):
+    """The transform `cap * tanh(scale * x / cap)` that a model applies to its logits.
+
+    Families use different config keys for the two values, so they are measured with `PROBES`.
+    """
 
     scale: float = 1.0
     cap: float = math.inf
 
     @classmethod
-    def fit(cls, probed: Tensor) -> "LogitCurve":
+    def fit(cls, probed: Tensor) -> "LogitTransform":
         small, huge = probed[:2].tolist()
         scale = float(f"{small / _SMALL:.6g}")  # without float32's rounding, so that 1 stays 1
         return cls(scale, huge if huge < _HUGE**0.5 else math.inf)

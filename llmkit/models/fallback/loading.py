@@ -17,13 +17,14 @@ from llmkit.config.engine import ModelConfig
 from llmkit.kernels.interface import Batch, Kernels
 from llmkit.models.context import CacheSizes, ForwardContext, Workspace
 from llmkit.models.fallback.attention import PAGED
-from llmkit.models.fallback.builder import Recipe, Unfit
-from llmkit.models.fallback.layers import LINEAR, PROBES, LogitCurve, multiply, take_matrix
+from llmkit.models.fallback.builder import ModelBuilder, UnsupportedModel
+from llmkit.models.fallback.layers import LINEAR, PROBES, LogitTransform, multiply, take_matrix
 from llmkit.models.fallback.model import TransformersModel
 
 _CHECKED_TOKENS = 12
 _BLOCK_SIZE = 16
-# Of the logits' spread. transformers rounds to the weights' type in places where llmkit does not.
+# The allowed error, as a fraction of the logits' spread. transformers rounds to the weights' dtype
+# in places where llmkit does not.
 _TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
 # Constants that earlier versions of transformers saved with the weights, and that it now computes.
 _OLD_BUFFER = re.compile(r"(masked_bias|causal_mask|inv_freq|position_ids|(attn|attention)\.bias)$")
@@ -32,40 +33,43 @@ _OLD_BUFFER = re.compile(r"(masked_bias|causal_mask|inv_freq|position_ids|(attn|
 def load_fallback(
     checkpoint: Checkpoint, config: ModelConfig, kernels: Kernels, on_read: Callable[[int], None]
 ) -> TransformersModel:
+    """Load a transformers model, and move its attention and linear layers to llmkit's kernels."""
     spec, document = checkpoint.spec, read_config(Path(checkpoint.folder), config)
-    recipe = Recipe(checkpoint.folder, document, config.trust_remote_code)
+    builder = ModelBuilder(checkpoint.folder, document, config.trust_remote_code)
     count = min(_CHECKED_TOKENS, spec.max_positions)
     ids = random.Random(0).choices(range(spec.vocab_size), k=count)
     tokens = torch.tensor([ids], device=kernels.device)
-    with recipe.refusing(), torch.no_grad():
-        module = _build(recipe, checkpoint, config.seed).eval().to(kernels.device)
-        _show_progress(module, kernels)
-        wanted, called = _run_as_it_is(module, tokens)
+    with builder.explaining_errors(), torch.no_grad():
+        module = _build(builder, checkpoint, config.seed).eval().to(kernels.device)
+        _report_expert_progress(module, kernels)
+        wanted, called = _run_unmodified(module, tokens)
 
         head = module.get_output_embeddings()
         model = TransformersModel(module, take_matrix(head, kernels), spec, kernels.device)
         on_read(head.weight.numel())
-        for layer in called:  # of the others, such as a router, the weight may be read directly
+        # Only layers that were called are replaced. The model may read the weight of any other,
+        # such as a router, directly.
+        for layer in called:
             if layer is not head:
                 layer.forward = functools.partial(multiply, kernels, take_matrix(layer, kernels))
                 on_read(layer.weight.numel())
         for weight in [*module.parameters(), *module.buffers()]:
             if not weight.is_meta:
-                weight.data = weight.data.clone()  # it may still lie in its file
+                weight.data = weight.data.clone()  # it may still be mapped from its file
                 on_read(weight.numel())
         module.set_attn_implementation(PAGED)
         _check(model, kernels, tokens, wanted)
     return model
 
 
-def _build(recipe: Recipe, checkpoint: Checkpoint, seed: int) -> Any:
-    kind, config = recipe.classes()
-    # It keeps transformers' default attention. The eager one overflows float16 in Pythia.
+def _build(builder: ModelBuilder, checkpoint: Checkpoint, seed: int) -> Any:
+    kind, config = builder.classes()
+    # Keep transformers' default attention, because the eager one overflows float16 in Pythia.
     options = {"dtype": getattr(torch, checkpoint.spec.dtype)}
     if not checkpoint.weights:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            return recipe.build(config, **options)
+            return builder.build(config, **options)
     # Given the folder, transformers would also look there for adapters and for code.
     tensors: dict[str, Tensor] = {}
     for name in checkpoint.weights:
@@ -87,7 +91,7 @@ def _build(recipe: Recipe, checkpoint: Checkpoint, seed: int) -> Any:
     ):
         if names:
             remedy = "check that the weights and config.json belong to the same model"
-            raise Unfit(f"the weight {min(names)!r} {what}", remedy)
+            raise UnsupportedModel(f"the weight {min(names)!r} {what}", remedy)
     return module
 
 
@@ -106,16 +110,16 @@ def _stored_as_integers(module: Any, tensors: dict[str, Tensor]) -> list[str]:
     ]
 
 
-def _show_progress(module: nn.Module, kernels: Kernels) -> None:
-    """Kernels count their own work. Experts run in PyTorch, and this counts theirs."""
+def _report_expert_progress(module: nn.Module, kernels: Kernels) -> None:
+    """Make the experts, which run in PyTorch, report progress as llmkit's kernels do."""
     for experts in module.modules():
         if any(weight.dim() == 3 for weight in experts.parameters(recurse=False)):
             for part in experts.modules():
                 part.register_forward_hook(lambda *_: kernels.board.advance())
 
 
-def _run_as_it_is(module: Any, tokens: Tensor) -> tuple[Tensor, list[Any]]:
-    """The logits, and the linear layers that were called for them."""
+def _run_unmodified(module: Any, tokens: Tensor) -> tuple[Tensor, list[Any]]:
+    """Run the unmodified model, and return its logits and the linear layers that it called."""
     called: dict[nn.Module, None] = {}
     hooks = [
         layer.register_forward_hook(lambda layer, *_: called.setdefault(layer))
@@ -126,12 +130,17 @@ def _run_as_it_is(module: Any, tokens: Tensor) -> tuple[Tensor, list[Any]]:
     for hook in hooks:
         hook.remove()
     if not logits.isfinite().all():
-        raise Unfit("its own logits are not finite", "try --dtype bfloat16, or other weights")
+        raise UnsupportedModel(
+            "its own logits are not finite", "try --dtype bfloat16, or other weights"
+        )
     return logits, list(called)
 
 
 def _check(model: TransformersModel, kernels: Kernels, tokens: Tensor, wanted: Tensor) -> None:
-    """In two chunks, so that whatever joins positions outside of attention makes a difference."""
+    """Fit the model's logit transform, and check that the paged model gives the `wanted` logits.
+
+    The tokens run in two chunks, to expose any layer that mixes positions outside of attention.
+    """
     count, device = tokens.shape[1], kernels.device
     caches = model.new_caches(kernels, CacheSizes(1, _BLOCK_SIZE, 0))
     rope, workspace = model.rope_table(count).to(device), Workspace(kernels, count)
@@ -143,16 +152,16 @@ def _check(model: TransformersModel, kernels: Kernels, tokens: Tensor, wanted: T
         probed = model.forward(ForwardContext(kernels, batch, caches, rope, workspace), rows)
 
     probed = probed[: len(PROBES)].float().cpu()
-    model.curve = LogitCurve.fit(probed)
-    if not torch.allclose(model.curve.apply(PROBES.clone()), probed, rtol=1e-4):
-        raise Unfit("it changes its logits by more than a scale and a soft cap")
+    model.logit_transform = LogitTransform.fit(probed)
+    if not torch.allclose(model.logit_transform.apply(PROBES.clone()), probed, rtol=1e-4):
+        raise UnsupportedModel("it changes its logits by more than a scale and a soft cap")
     got = torch.empty_like(wanted)
     kernels.linear(hidden, model.head, got)
     dtype = getattr(torch, model.spec.dtype)
     spread = (wanted - wanted.mean(dim=1, keepdim=True)).norm()
-    error = (model.curve.apply(got) - wanted).norm()
+    error = (model.logit_transform.apply(got) - wanted).norm()
     if not error <= _TOLERANCE[dtype] * spread + torch.finfo(dtype).eps * wanted.norm():
-        raise Unfit(
+        raise UnsupportedModel(
             f"over llmkit's cache its logits are {error / spread:.1%} away from transformers' own",
             "choose another model, or try --dtype float32",
         )

@@ -1,4 +1,4 @@
-"""A model of transformers', in the form that the runner needs."""
+"""Adapts a transformers model to the model runner's interface."""
 
 import dataclasses
 import functools
@@ -11,19 +11,21 @@ from llmkit.checkpoint.sharding import shard_of
 from llmkit.checkpoint.spec import ModelSpec
 from llmkit.kernels.interface import Kernels, Matrix
 from llmkit.models.context import Cache, CacheSizes, ForwardContext
-from llmkit.models.fallback.attention import PagedAttention, attending, still_table
-from llmkit.models.fallback.layers import HeadTap, LogitCurve
+from llmkit.models.fallback.attention import PagedAttention, attending, identity_rope_table
+from llmkit.models.fallback.layers import HeadStub, LogitTransform
 from llmkit.util.progress_board import NO_LAYER
 
 
 class TransformersModel:
-    invariant = False  # PyTorch's own operations may round by the shape of the batch
+    """A transformers model whose attention uses llmkit's paged KV cache."""
+
+    invariant = False  # PyTorch's own operations may round differently for another batch shape
 
     def __init__(self, module: Any, head: Matrix, spec: ModelSpec, device: torch.device) -> None:
         self.spec, self.shard, self.head = spec, shard_of(spec, 0, 1), head
-        self.curve = LogitCurve()
-        self._module, self._tap = module, HeadTap(spec.vocab_size, device)
-        module.get_output_embeddings().forward = self._tap
+        self.logit_transform = LogitTransform()
+        self._module, self._head_stub = module, HeadStub(spec.vocab_size, device)
+        module.get_output_embeddings().forward = self._head_stub
 
     def new_caches(self, kernels: Kernels, sizes: CacheSizes) -> list[Cache]:
         spec = self.spec
@@ -37,17 +39,17 @@ class TransformersModel:
         ]
 
     def rope_table(self, positions: int) -> Tensor:
-        return still_table(positions)
+        return identity_rope_table(positions)
 
-    def __call__(self, run: ForwardContext, out: Tensor) -> None:
+    def __call__(self, ctx: ForwardContext, out: Tensor) -> None:
         def forward() -> None:
-            self.forward(run, out)
+            self.forward(ctx, out)
 
-        run.kernels.call(forward)  # a recording would miss what PyTorch does
+        ctx.kernels.call(forward)  # a recorded step would miss PyTorch's own operations
 
-    def forward(self, run: ForwardContext, out: Tensor) -> Tensor:
-        """Also returns what the model made of the probes."""
-        batch, attention = run.batch, PagedAttention(run)
+    def forward(self, ctx: ForwardContext, out: Tensor) -> Tensor:
+        """Write the hidden states to `out`. Returns `PROBES` after the model's scale and cap."""
+        batch, attention = ctx.batch, PagedAttention(ctx)
         tokens = batch.history[batch.slots, batch.positions]
         with torch.no_grad(), attending(attention):
             probed: Tensor = self._module(
@@ -56,13 +58,13 @@ class TransformersModel:
                 use_cache=False,
             ).logits
         attention.finish()
-        run.kernels.enter_layer(NO_LAYER)
-        out.copy_(self._tap.hidden)
+        ctx.kernels.enter_layer(NO_LAYER)
+        out.copy_(self._head_stub.hidden)
         return probed[0, 0]
 
     def adjust_logits(self, kernels: Kernels, logits: Tensor) -> None:
-        if self.curve != LogitCurve():
-            kernels.call(functools.partial(self._apply_curve, logits))
+        if self.logit_transform != LogitTransform():
+            kernels.call(functools.partial(self._transform_logits, logits))
 
-    def _apply_curve(self, logits: Tensor) -> None:
-        self.curve.apply(logits)
+    def _transform_logits(self, logits: Tensor) -> None:
+        self.logit_transform.apply(logits)

@@ -1,4 +1,4 @@
-"""Follows one pass through a model that has no weights, to learn its shapes or to refuse it."""
+"""Traces one forward pass of a model without weights, to learn its shapes or to refuse it."""
 
 import contextlib
 from typing import Any, NamedTuple
@@ -8,19 +8,31 @@ from torch import Tensor, nn
 from transformers import AttentionMaskInterface
 
 from llmkit.checkpoint.fallback import FALLBACK
-from llmkit.checkpoint.fields import MOST_POSITIONS
+from llmkit.checkpoint.fields import MAX_POSITIONS
 from llmkit.checkpoint.spec import ModelSpec
 from llmkit.models.fallback.attention import attending, register
-from llmkit.models.fallback.builder import Recipe, Unfit
+from llmkit.models.fallback.builder import ModelBuilder, UnsupportedModel
 from llmkit.models.fallback.weightless import ZeroWeights
 
 _NAME = "llmkit_survey"
 _ROWS = 3
 _TOKEN = 7  # the lowest ids are often padding, which some models give no position
 _LAYER_TYPES = {"full_attention", "sliding_attention", "attention"}
-# Arguments of the attention interface. The mask, and not the argument, decides the window.
-_HONOURED = {"scaling", "dropout", "sliding_window", "is_causal", "position_ids", "use_cache"}
-_HONOURED |= {"output_attentions", "output_hidden_states", "output_router_logits", "return_dict"}
+# The supported arguments of the attention interface. The window is taken from the mask.
+_SUPPORTED_ARGUMENTS = {
+    "scaling",
+    "dropout",
+    "sliding_window",
+    "is_causal",
+    "position_ids",
+    "use_cache",
+}
+_SUPPORTED_ARGUMENTS |= {
+    "output_attentions",
+    "output_hidden_states",
+    "output_router_logits",
+    "return_dict",
+}
 _FEATURES = {
     "softcap": "soft-capping",
     "s_aux": "sinks",
@@ -39,22 +51,23 @@ class _Heads(NamedTuple):
     size: int
 
 
-def survey(recipe: Recipe) -> ModelSpec:
-    _, config = recipe.classes()
+def survey(builder: ModelBuilder) -> ModelSpec:
+    """Return the model's spec, or raise `UnsupportedModel` if llmkit would run it incorrectly."""
+    _, config = builder.classes()
     text = config.get_text_config(decoder=True)
     _check_config(text)
     observer = _Observer()
     register(_NAME)
     AttentionMaskInterface.register(_NAME, observer.mask)
     with torch.device("meta"):
-        model = recipe.build(
+        model = builder.build(
             config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
         ).eval()
     # This changes nothing in a model that computes attention itself, and the observer sees no call.
     model.set_attn_implementation(_NAME)
     head = model.get_output_embeddings()
     if type(head) is not nn.Linear:
-        raise Unfit("its head is no plain linear layer")
+        raise UnsupportedModel("its head is no plain linear layer")
     with attending(observer.attend), ZeroWeights():
         _run(model, first_position=0)
     heads, window = observer.common_heads(), observer.common_window()
@@ -79,7 +92,7 @@ def survey(recipe: Recipe) -> ModelSpec:
 
 
 def _run(model: Any, first_position: int | None) -> None:
-    """With None, the model numbers the positions itself."""
+    """Run a short forward pass. If `first_position` is None, no `position_ids` are passed."""
     inputs = {"input_ids": torch.full((1, _ROWS), _TOKEN)}
     if first_position is not None:
         inputs["position_ids"] = first_position + torch.arange(_ROWS)[None]
@@ -88,7 +101,7 @@ def _run(model: Any, first_position: int | None) -> None:
 
 
 def _check_positions(model: Any) -> None:
-    """A table of position embeddings must be read at the positions that llmkit passes."""
+    """Check that any learned position embedding is read at the positions that llmkit passes."""
 
     def stop(*_: object, **__: object) -> Tensor:
         raise _ReachedAttention
@@ -102,38 +115,42 @@ def _check_positions(model: Any) -> None:
     if not own:  # it has no such table, or it keeps its own positions in a buffer
         return
     if own != rows_read(0):
-        raise Unfit("it does not count its positions from 0")
+        raise UnsupportedModel("it does not count its positions from 0")
     if own == rows_read(1):
-        raise Unfit("its position embeddings ignore `position_ids`")
+        raise UnsupportedModel("its position embeddings ignore `position_ids`")
 
 
 def _check_config(config: Any) -> None:
     if config.is_encoder_decoder or getattr(config, "add_cross_attention", False):
-        raise Unfit("it is an encoder-decoder")
+        raise UnsupportedModel("it is an encoder-decoder")
     if getattr(config, "alibi", False) or config.model_type in ("bloom", "mpt"):
-        raise Unfit("it uses ALiBi")
+        raise UnsupportedModel("it uses ALiBi")
     if others := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
-        raise Unfit(f"it has layers of the type {min(others)!r}")
+        raise UnsupportedModel(f"it has layers of the type {min(others)!r}")
     # Llama 4 scales queries by their row in the pass, which shows only after thousands of tokens.
     if getattr(config, "attn_temperature_tuning", False) and not all(config.no_rope_layers):
-        raise Unfit("its attention has temperature tuning")
+        raise UnsupportedModel("its attention has temperature tuning")
 
 
 def _max_positions(config: Any) -> int:
     length = getattr(config, "max_position_embeddings", None)
-    if not isinstance(length, int) or not 2 <= length <= MOST_POSITIONS:
-        raise Unfit("it states no length", "give max_position_embeddings in --hf-overrides")
+    if not isinstance(length, int) or not 2 <= length <= MAX_POSITIONS:
+        raise UnsupportedModel(
+            "it states no length", "give max_position_embeddings in --hf-overrides"
+        )
     ropes = getattr(config, "rope_parameters", None) or {}
     for rope in [ropes, *(each for each in ropes.values() if isinstance(each, dict))]:
-        # Past this, LongRoPE changes every angle of the batch, by its longest request.
+        # Beyond its original length, LongRoPE's angles depend on the batch's longest request.
         if rope.get("rope_type") == "longrope":
             length = min(length, rope["original_max_position_embeddings"])
     return length
 
 
 class _Observer:
+    """Stands in for the mask and attention functions, and records each layer's heads and window."""
+
     def __init__(self) -> None:
-        self.windows: list[int] = []  # of each call
+        self.windows: list[int] = []  # one for each attention call
         self._heads: set[_Heads] = set()
         self._masks: list[tuple[Tensor, int | None]] = []  # with their windows, if they are causal
 
@@ -158,28 +175,32 @@ class _Observer:
         **options: Any,
     ) -> Tensor:
         for name, given in options.items():
-            if name not in _HONOURED and given is not None:
-                raise Unfit(f"its attention has {_FEATURES.get(name, f'the argument {name!r}')}")
+            if name not in _SUPPORTED_ARGUMENTS and given is not None:
+                raise UnsupportedModel(
+                    f"its attention has {_FEATURES.get(name, f'the argument {name!r}')}"
+                )
         window = next((size for mask, size in self._masks if mask is attention_mask), None)
         if window is None:
-            raise Unfit("its attention has a mask or a bias that is not plainly causal")
+            raise UnsupportedModel("its attention has a mask or a bias that is not plainly causal")
         _, heads, rows, size = query.shape
         if key.shape != value.shape or key.shape[3] != size or heads % key.shape[1]:
-            raise Unfit("its queries, keys and values have heads of differing shapes")
+            raise UnsupportedModel("its queries, keys and values have heads of differing shapes")
         if (len(query), rows, key.shape[2]) != (1, _ROWS, _ROWS):
-            raise Unfit("its attention does not have one key and one query for each token")
+            raise UnsupportedModel(
+                "its attention does not have one key and one query for each token"
+            )
         self._heads.add(_Heads(heads, key.shape[1], size))
         self.windows.append(window)
         return query.transpose(1, 2).contiguous()
 
     def common_heads(self) -> _Heads:
         if not self._heads:
-            raise Unfit("its code does not use the attention interface")
+            raise UnsupportedModel("its code does not use the attention interface")
         if len(self._heads) > 1:
-            raise Unfit("its layers have heads of differing shapes")
+            raise UnsupportedModel("its layers have heads of differing shapes")
         return next(iter(self._heads))
 
     def common_window(self) -> int:
         if len(set(self.windows) - {0}) > 1:
-            raise Unfit("its layers have sliding windows of differing sizes")
+            raise UnsupportedModel("its layers have sliding windows of differing sizes")
         return max(self.windows)

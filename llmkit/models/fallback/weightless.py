@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from llmkit.models.fallback.builder import Unfit
+from llmkit.models.fallback.builder import UnsupportedModel
 
 
 class ZeroWeights(TorchFunctionMode):
@@ -30,7 +30,7 @@ class ZeroWeights(TorchFunctionMode):
     ) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name == "conv1d":
-            raise Unfit("it has convolutional layers")
+            raise UnsupportedModel("it has convolutional layers")
         if name == "embedding":
             self.lookups.append(_zeros_if_meta(args[0]).flatten().tolist())
         tensors: list[Tensor] = []

@@ -14,7 +14,10 @@ from llmkit.models.loader.weights import OutputRows, Weights
 
 @dataclasses.dataclass(frozen=True)
 class WeightScope:
-    """Where a layer is built: its name in the checkpoint, and this rank's share of the model."""
+    """A module's name prefix in the checkpoint, with the means to load this rank's part of it.
+
+    `scope / "mlp"` gives the scope of a submodule.
+    """
 
     weights: Weights
     spec: ModelSpec
@@ -37,57 +40,62 @@ class WeightScope:
 
 
 def project(
-    run: ForwardContext, x: Tensor, matrix: Matrix, buffer: str, dtype: torch.dtype | None = None
+    ctx: ForwardContext, x: Tensor, matrix: Matrix, buffer: str, dtype: torch.dtype | None = None
 ) -> Tensor:
-    out = run.buffer(buffer, matrix.outputs, dtype)
-    run.kernels.linear(x, matrix, out)
+    """Multiply `x` by `matrix`, into the workspace buffer that is named `buffer`."""
+    out = ctx.buffer(buffer, matrix.outputs, dtype)
+    ctx.kernels.linear(x, matrix, out)
     return out
 
 
 class RMSNorm:
-    def __init__(self, site: WeightScope) -> None:
-        self.weight, self.eps = site.norm_weight(site.spec.hidden_size), site.spec.norm_eps
+    """An RMS norm that is fused with the residual addition before it."""
+
+    def __init__(self, scope: WeightScope) -> None:
+        self.weight, self.eps = scope.norm_weight(scope.spec.hidden_size), scope.spec.norm_eps
 
     def __call__(
         self,
-        run: ForwardContext,
+        ctx: ForwardContext,
         residual: Tensor,
         update: Tensor | None,
         out: Tensor | None = None,
     ) -> Tensor:
-        """Add the previous block's `update` to the residual stream, and normalise the sum."""
+        """Add the previous sublayer's `update` to the residual stream, and normalise the sum."""
         if out is None:
-            out = run.buffer("normed", len(self.weight))
+            out = ctx.buffer("normed", len(self.weight))
         if update is None:
-            run.kernels.rms_norm(residual, self.weight, self.eps, out)
+            ctx.kernels.rms_norm(residual, self.weight, self.eps, out)
         else:
-            run.kernels.add_rms_norm(residual, update, self.weight, self.eps, out)
+            ctx.kernels.add_rms_norm(residual, update, self.weight, self.eps, out)
         return out
 
 
 class Attention:
-    def __init__(self, site: WeightScope, index: int) -> None:
-        spec, weights, size = site.spec, site.weights, site.spec.head_dim
-        self._spec, self._kv_heads = spec, len(site.shard.kv_heads.kept)
+    """Grouped-query attention with RoPE, over this rank's heads of the paged KV cache."""
+
+    def __init__(self, scope: WeightScope, index: int) -> None:
+        spec, weights, size = scope.spec, scope.weights, scope.spec.head_dim
+        self._spec, self._kv_heads = spec, len(scope.shard.kv_heads.kept)
         self._window = spec.window if index in spec.windowed_layers else 0
-        query, kv = site.shard.heads.times(size), site.shard.kv_heads.times(size)
+        query, kv = scope.shard.heads.times(size), scope.shard.kv_heads.times(size)
         bias = spec.attention_bias or spec.qkv_bias
 
-        queries, self.gate = [site.rows("q_proj", query)], None
+        queries, self.gate = [scope.rows("q_proj", query)], None
         if spec.attention_gate:  # in `q_proj`, each head's gate follows its query
             halves = [
-                site.rows("q_proj", Axis.one(2 * spec.num_heads, half).times(size))
-                for half in site.shard.heads.times(2).kept
+                scope.rows("q_proj", Axis.one(2 * spec.num_heads, half).times(size))
+                for half in scope.shard.heads.times(2).kept
             ]
-            queries, self.gate = halves[::2], weights.matrix(halves[1::2], site.hidden, bias=bias)
-        parts = [*queries, site.rows("k_proj", kv), site.rows("v_proj", kv)]
-        self.qkv = weights.matrix(parts, site.hidden, bias=bias)
+            queries, self.gate = halves[::2], weights.matrix(halves[1::2], scope.hidden, bias=bias)
+        parts = [*queries, scope.rows("k_proj", kv), scope.rows("v_proj", kv)]
+        self.qkv = weights.matrix(parts, scope.hidden, bias=bias)
         self.output = weights.matrix(
-            [site.rows("o_proj", site.hidden)], query, bias=spec.attention_bias
+            [scope.rows("o_proj", scope.hidden)], query, bias=spec.attention_bias
         )
         self.norms = None
         if spec.qk_norm:
-            both = [(site / name).norm_weight(size) for name in ("q_norm", "k_norm")]
+            both = [(scope / name).norm_weight(size) for name in ("q_norm", "k_norm")]
             self.norms = HeadNorms(torch.stack(both), spec.norm_eps)
 
     def new_cache(self, kernels: Kernels, sizes: CacheSizes) -> KVCache:
@@ -95,24 +103,26 @@ class Attention:
         cache = kernels.new_cache(*shape, getattr(torch, self._spec.dtype))
         return dataclasses.replace(cache, window=self._window)
 
-    def __call__(self, run: ForwardContext, x: Tensor, cache: KVCache) -> Tensor:
-        qkv = project(run, x, self.qkv, "qkv")
-        mixed = run.buffer("mixed", self.output.inputs)
-        run.kernels.rope_and_cache(qkv, run.rope, run.batch, cache, self.norms)
-        run.kernels.attention(qkv, run.batch, cache, mixed)
+    def __call__(self, ctx: ForwardContext, x: Tensor, cache: KVCache) -> Tensor:
+        qkv = project(ctx, x, self.qkv, "qkv")
+        mixed = ctx.buffer("mixed", self.output.inputs)
+        ctx.kernels.rope_and_cache(qkv, ctx.rope, ctx.batch, cache, self.norms)
+        ctx.kernels.attention(qkv, ctx.batch, cache, mixed)
         if self.gate:
-            run.kernels.sigmoid_mul(project(run, x, self.gate, "gate"), mixed)
-        return project(run, mixed, self.output, "update")
+            ctx.kernels.sigmoid_mul(project(ctx, x, self.gate, "gate"), mixed)
+        return project(ctx, mixed, self.output, "update")
 
 
 class GatedMLP:
-    def __init__(self, site: WeightScope, inner: Axis | None = None) -> None:
-        inner, bias = inner or site.shard.intermediate, site.spec.mlp_bias
-        parts = [site.rows("gate_proj", inner), site.rows("up_proj", inner)]
-        self.gate_up = site.weights.matrix(parts, site.hidden, bias=bias)
-        self.down = site.weights.matrix([site.rows("down_proj", site.hidden)], inner, bias=bias)
+    """A SwiGLU MLP, over this rank's part of the intermediate dimension."""
 
-    def __call__(self, run: ForwardContext, x: Tensor, buffer: str = "update") -> Tensor:
-        gated = run.buffer("gated", self.down.inputs)
-        run.kernels.silu_mul(project(run, x, self.gate_up, "gate_up"), gated)
-        return project(run, gated, self.down, buffer)
+    def __init__(self, scope: WeightScope, inner: Axis | None = None) -> None:
+        inner, bias = inner or scope.shard.intermediate, scope.spec.mlp_bias
+        parts = [scope.rows("gate_proj", inner), scope.rows("up_proj", inner)]
+        self.gate_up = scope.weights.matrix(parts, scope.hidden, bias=bias)
+        self.down = scope.weights.matrix([scope.rows("down_proj", scope.hidden)], inner, bias=bias)
+
+    def __call__(self, ctx: ForwardContext, x: Tensor, buffer: str = "update") -> Tensor:
+        gated = ctx.buffer("gated", self.down.inputs)
+        ctx.kernels.silu_mul(project(ctx, x, self.gate_up, "gate_up"), gated)
+        return project(ctx, gated, self.down, buffer)

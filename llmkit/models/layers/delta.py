@@ -11,30 +11,32 @@ from llmkit.models.layers.common import WeightScope, project
 
 
 class GatedDeltaNet:
-    def __init__(self, site: WeightScope, delta: DeltaSpec) -> None:
-        weights, heads = site.weights, site.shard.delta_heads
+    """Linear attention by the gated delta rule, over this rank's heads."""
+
+    def __init__(self, scope: WeightScope, delta: DeltaSpec) -> None:
+        weights, heads = scope.weights, scope.shard.delta_heads
         value_heads = heads.times(delta.value_heads // delta.key_heads)
         keys, values = heads.times(delta.key_dim), value_heads.times(delta.value_dim)
         channels = Axis.joined(keys, keys, values)
         self._shape = (len(value_heads.kept), delta.key_dim, delta.value_dim)
-        self._eps = site.spec.norm_eps
+        self._eps = scope.spec.norm_eps
 
         self.qkv = weights.matrix(
-            [site.rows("in_proj_qkv", part) for part in channels], site.hidden
+            [scope.rows("in_proj_qkv", part) for part in channels], scope.hidden
         )
-        self.gate = weights.matrix([site.rows("in_proj_z", values)], site.hidden)
-        rates = [site.rows(name, value_heads) for name in ("in_proj_b", "in_proj_a")]
-        self.rates = weights.matrix(rates, site.hidden)
-        self.output = weights.matrix([site.rows("out_proj", site.hidden)], values)
+        self.gate = weights.matrix([scope.rows("in_proj_z", values)], scope.hidden)
+        rates = [scope.rows(name, value_heads) for name in ("in_proj_b", "in_proj_a")]
+        self.rates = weights.matrix(rates, scope.hidden)
+        self.output = weights.matrix([scope.rows("out_proj", scope.hidden)], values)
 
         tap_axes = Axis.whole(1), Axis.whole(delta.conv_width)
-        taps = [weights.floats(f"{site.name}.conv1d.weight", part, *tap_axes) for part in channels]
+        taps = [weights.floats(f"{scope.name}.conv1d.weight", part, *tap_axes) for part in channels]
         self.taps = torch.cat(taps)[:, 0].T.contiguous()
-        speeds, offsets = (
-            weights.floats(f"{site.name}.{n}", value_heads) for n in ("A_log", "dt_bias")
+        a_log, dt_bias = (
+            weights.floats(f"{scope.name}.{n}", value_heads) for n in ("A_log", "dt_bias")
         )
-        self.decays = torch.stack([speeds.exp(), offsets])
-        self.norm = weights.floats(f"{site.name}.norm.weight", Axis.whole(delta.value_dim))
+        self.decays = torch.stack([a_log.exp(), dt_bias])
+        self.norm = weights.floats(f"{scope.name}.norm.weight", Axis.whole(delta.value_dim))
 
     def new_cache(self, kernels: Kernels, sizes: CacheSizes) -> States:
         def floats(*shape: int) -> Tensor:
@@ -42,14 +44,14 @@ class GatedDeltaNet:
 
         return States(floats(len(self.taps) - 1, self.qkv.outputs), floats(*self._shape))
 
-    def __call__(self, run: ForwardContext, x: Tensor, states: States) -> Tensor:
-        kernels = run.kernels
+    def __call__(self, ctx: ForwardContext, x: Tensor, states: States) -> Tensor:
+        kernels = ctx.kernels
         qkv, mixed = (
-            run.buffer("convolved", self.qkv.outputs),
-            run.buffer("mixed", self.gate.outputs),
+            ctx.buffer("convolved", self.qkv.outputs),
+            ctx.buffer("mixed", self.gate.outputs),
         )
-        kernels.convolve(project(run, x, self.qkv, "qkv"), self.taps, run.batch, states, qkv)
-        rates = project(run, x, self.rates, "rates", torch.float32)
-        kernels.delta_rule(qkv, rates, self.decays, run.batch, states, mixed)
-        kernels.gated_norm(project(run, x, self.gate, "gate"), self.norm, self._eps, mixed)
-        return project(run, mixed, self.output, "update")
+        kernels.convolve(project(ctx, x, self.qkv, "qkv"), self.taps, ctx.batch, states, qkv)
+        rates = project(ctx, x, self.rates, "rates", torch.float32)
+        kernels.delta_rule(qkv, rates, self.decays, ctx.batch, states, mixed)
+        kernels.gated_norm(project(ctx, x, self.gate, "gate"), self.norm, self._eps, mixed)
+        return project(ctx, mixed, self.output, "update")

@@ -20,11 +20,11 @@ _SYMMETRIC_ZERO = 8  # the middle of the 4-bit codes
 
 
 class OutputRows(NamedTuple):
-    """Some outputs of a linear layer."""
+    """A range of a linear layer's outputs, which are rows of its weight."""
 
     layer: str
     axis: Axis
-    expert: Axis | None = None  # if the layer's tensor stacks all experts
+    expert: Axis | None = None  # which expert, if the layer's tensor stacks all of them
 
     @property
     def weight(self) -> str:
@@ -37,6 +37,7 @@ class OutputRows(NamedTuple):
 
 
 def read_floats(source: TensorSource, rows: OutputRows, inputs: Axis) -> Tensor:
+    """Read the rows of an unquantized weight."""
     weight = rows.read(source, inputs)
     if weight.dtype == torch.float8_e4m3fn:
         raise ModelError(
@@ -47,7 +48,7 @@ def read_floats(source: TensorSource, rows: OutputRows, inputs: Axis) -> Tensor:
 
 
 class WeightFormat(ABC):
-    """Codes are unpacked on `device`, where a GPU does it far sooner."""
+    """Reads one quantization format. It unpacks on `device` if that is a GPU, which is faster."""
 
     def __init__(self, source: TensorSource, spec: QuantSpec, device: torch.device) -> None:
         self._source, self._spec = source, spec
@@ -55,12 +56,13 @@ class WeightFormat(ABC):
 
     @abstractmethod
     def holds(self, rows: OutputRows) -> bool:
-        """Whether that layer is quantized."""
+        """Whether the layer of `rows` is quantized in this format."""
 
     @abstractmethod
     def read(self, rows: OutputRows, inputs: Axis) -> Codes: ...
 
     def coding(self, inputs: Axis) -> Coding:
+        """The code type and the grouping of this rank's part of `inputs`."""
         size = self._spec.group or inputs.size
         return Coding(self._spec.code_type, size, inputs.kept.start % size)
 
@@ -68,14 +70,14 @@ class WeightFormat(ABC):
         return _covering(inputs, self._spec.group or inputs.size)
 
     def _words(self, name: str, across: Axis, along: Axis, *, packed_first: bool = False) -> Tensor:
-        """`[across, words]`: the words that hold the kept 4-bit codes of `along`."""
+        """Read the int32 words that hold the kept 4-bit codes of `along`, as `[across, words]`."""
         axes = (_covering(along, 8), across) if packed_first else (across, _covering(along, 8))
         words = self._source.read(name, *axes).to(self._device)
         return words.T if packed_first else words
 
 
-class RoundedAtLoad(WeightFormat):
-    """--quantization int8, and dummy weights in any scheme."""
+class QuantizedAtLoad(WeightFormat):
+    """Quantizes while loading: for --quantization int8, and for dummy weights in any scheme."""
 
     def holds(self, rows: OutputRows) -> bool:
         return is_quantized(self._spec, rows.layer)
@@ -102,13 +104,13 @@ class _Int4(WeightFormat):
         return scales
 
     def _symmetric(self, values: Tensor, scales: Tensor, zeros_name: str) -> Codes:
-        """Stored zeros are not read: tools disagree on what to write there, and vLLM skips them."""
+        """Use the zero point 8, as vLLM does. Tools disagree on which value to store."""
         self._source.skip_name(zeros_name)
         return Codes(values, scales, torch.full_like(scales, _SYMMETRIC_ZERO, dtype=torch.uint8))
 
 
 class Awq(_Int4):
-    """AutoAWQ's GEMM layout: a word has eight outputs, the even ones first."""
+    """AutoAWQ's GEMM layout: each int32 word packs eight outputs, the even ones first."""
 
     def holds(self, rows: OutputRows) -> bool:
         return f"{rows.layer}.qweight" in self._source
@@ -124,7 +126,7 @@ class Awq(_Int4):
 
 
 class Gptq(_Int4):
-    """A word has eight inputs' codes, or eight outputs' zeros."""
+    """GPTQ: each int32 word packs the codes of eight inputs, or the zeros of eight outputs."""
 
     def holds(self, rows: OutputRows) -> bool:
         return f"{rows.layer}.qweight" in self._source
@@ -139,7 +141,7 @@ class Gptq(_Int4):
             return self._symmetric(values, scales, f"{rows.layer}.qzeros")
         zeros = self._words(f"{rows.layer}.qzeros", groups, rows.axis)
         if self._spec.scheme == "gptq":
-            # Version 1 stores each zero less one. GPTQModel subtracts from whole words, so that
+            # Version 1 stores each zero point minus 1. GPTQModel subtracts from whole words, so
             # a zero of 0 borrows from its neighbour.
             zeros = zeros + 0x11111111
         return Codes(values, scales, _kept(_nibbles(zeros), rows.axis).T)
@@ -182,7 +184,7 @@ class PackQuantized(_Int4):
 
 
 class BlockFp8(WeightFormat):
-    """E4M3 codes. Despite its name, `weight_scale_inv` is what a block's are multiplied with."""
+    """Block-scaled FP8 E4M3. Despite its name, `weight_scale_inv` multiplies a block's codes."""
 
     def holds(self, rows: OutputRows) -> bool:
         return f"{rows.weight}_scale_inv" in self._source
@@ -204,6 +206,7 @@ class BlockFp8(WeightFormat):
 
 
 def open_format(source: TensorSource, spec: QuantSpec, device: torch.device) -> WeightFormat:
+    """Choose the reader for a checkpoint's quantization scheme."""
     stored: dict[str, type[WeightFormat]] = {
         "awq": Awq,
         "gptq": Gptq,
@@ -212,20 +215,20 @@ def open_format(source: TensorSource, spec: QuantSpec, device: torch.device) -> 
         "fp8": BlockFp8,
     }
     if spec.scheme == "int8" or isinstance(source, RandomTensorSource):
-        return RoundedAtLoad(source, spec, device)
+        return QuantizedAtLoad(source, spec, device)
     return stored[spec.scheme](source, spec, device)
 
 
 def _covering(axis: Axis, size: int) -> Axis:
-    """The runs of `size` entries that hold the kept ones."""
+    """Split the axis into groups of `size`, and keep the groups that overlap its kept part."""
     return Axis(-(-axis.size // size), range(axis.kept.start // size, -(-axis.kept.stop // size)))
 
 
 def _kept(covered: Tensor, axis: Axis, size: int = 8) -> Tensor:
-    """Cut the columns of the runs that `_covering` chose down to the kept ones."""
+    """Trim the columns of the groups that `_covering` chose to the axis's kept part."""
     return covered[:, axis.kept.start % size :][:, : len(axis.kept)]
 
 
 def _nibbles(words: Tensor) -> Tensor:
-    """Each word's eight codes, from its lowest bits up."""
+    """Unpack each word into its eight 4-bit codes, starting from the lowest bits."""
     return split_nibbles(words.flatten().contiguous().view(torch.uint8)).view(len(words), -1)

@@ -1,4 +1,4 @@
-"""Reads parts of a checkpoint's tensors by name, or makes them up if it has no files."""
+"""Reads parts of a checkpoint's tensors by name, or generates them if it has no files."""
 
 import itertools
 import math
@@ -34,6 +34,8 @@ _DTYPES = {
 
 
 class _WeightFile:
+    """A safetensors file, which must not change while the model loads."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
@@ -60,8 +62,8 @@ class _WeightFile:
         return status.st_size, status.st_mtime_ns
 
 
-class _Place(msgspec.Struct, gc=False):
-    """Where a tensor lies. There may be 100,000 of these, so it is kept small."""
+class _TensorEntry(msgspec.Struct, gc=False):
+    """Where a tensor is stored. A model may have 100,000 of these, so the struct is kept small."""
 
     file: _WeightFile
     name: str  # as stored
@@ -72,14 +74,15 @@ class _Place(msgspec.Struct, gc=False):
 
 
 class TensorSource:
-    """`renames` turn the stored names, as patterns, into Llama's.
+    """Reads slices of a checkpoint's tensors, and tracks which tensors have been read.
 
+    Callers use Llama's tensor names, which `renames` derives from the stored ones.
     Each file's header is parsed once, so the cost of a read does not depend on the other tensors.
     """
 
     def __init__(self, checkpoint: Checkpoint, renames: Mapping[str, str]) -> None:
-        self._places: dict[str, _Place] = {}
-        self._copies: dict[str, list[_Place]] = {}  # of the names that are stored more than once
+        self._entries: dict[str, _TensorEntry] = {}
+        self._copies: dict[str, list[_TensorEntry]] = {}  # for names that are stored more than once
         for name in checkpoint.weights:
             self._add(_WeightFile(Path(checkpoint.folder, name)), renames)
         self._skipped_patterns, self._skipped_names = [_DERIVED], set[str]()
@@ -87,30 +90,31 @@ class TensorSource:
     def _add(self, file: _WeightFile, renames: Mapping[str, str]) -> None:
         start, tensors = read_header(file.path)
         shapes: dict[tuple[int, ...], tuple[int, ...]] = {}  # shared, since there are few
-        while tensors:  # emptied on the way, so that the two tables are never both whole
+        while tensors:  # emptied as it is read, so that both tables are never full at once
             stored_name, tensor = tensors.popitem()
             name = rename_tensor(stored_name, renames)
             shape, offset = shapes.setdefault(tensor.shape, tensor.shape), tensor.data_offsets[0]
-            place = _Place(file, stored_name, sys.intern(tensor.dtype), shape, start + offset)
-            if self._places.setdefault(name, place) is not place:
-                self._copies.setdefault(name, []).append(place)
+            entry = _TensorEntry(file, stored_name, sys.intern(tensor.dtype), shape, start + offset)
+            if self._entries.setdefault(name, entry) is not entry:
+                self._copies.setdefault(name, []).append(entry)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._places
+        return name in self._entries
 
     def stored_name(self, name: str) -> str:
-        return self._places[name].name
+        return self._entries[name].name
 
     def read(self, name: str, *axes: Axis) -> Tensor:
-        if name not in self._places:
+        """Read the kept part of a tensor. Raises ModelError unless its shape matches `axes`."""
+        if name not in self._entries:
             raise ModelError(f"The checkpoint lacks the weight {name!r}. {_REMEDY}")
-        place = self._places[name]
-        place.is_read = True
-        tensor = _read_part(place, axes)
+        entry = self._entries[name]
+        entry.is_read = True
+        tensor = _read_part(entry, axes)
         for copy in self._copies.get(name, ()):
             if not torch.equal(_read_part(copy, axes).double(), tensor.double()):
                 raise ModelError(
-                    f"The weight {place.name!r} is in both {place.file.path} and "
+                    f"The weight {entry.name!r} is in both {entry.file.path} and "
                     f"{copy.file.path}, with different values. Save the model again."
                 )
         return tensor
@@ -124,7 +128,8 @@ class TensorSource:
         self._skipped_names.add(name)
 
     def finish(self) -> None:
-        unread = (name for name, place in self._places.items() if not place.is_read)
+        """Raise ModelError if any tensor was neither read nor skipped."""
+        unread = (name for name, entry in self._entries.items() if not entry.is_read)
         unused = [name for name in unread if not self._is_skipped_by_name(name)]
         for pattern in self._skipped_patterns:
             unused = list(itertools.filterfalse(re.compile(pattern).search, unused))
@@ -140,27 +145,29 @@ class TensorSource:
         return bool(name)
 
 
-def _read_part(place: _Place, axes: Sequence[Axis]) -> Tensor:
+def _read_part(entry: _TensorEntry, axes: Sequence[Axis]) -> Tensor:
     expected = [axis.size for axis in axes]
-    if list(place.shape) != expected:
+    if list(entry.shape) != expected:
         raise ModelError(
-            f"The weight {place.name!r} has the shape {list(place.shape)}, "
+            f"The weight {entry.name!r} has the shape {list(entry.shape)}, "
             f"and config.json implies {expected}. {_REMEDY}"
         )
-    if place.dtype not in _DTYPES:
+    if entry.dtype not in _DTYPES:
         raise ModelError(
-            f"llmkit does not support the type {place.dtype}, which {place.name!r} has in "
-            f"{place.file.path}: choose another model."
+            f"llmkit does not support the type {entry.dtype}, which {entry.name!r} has in "
+            f"{entry.file.path}: choose another model."
         )
-    dtype = _DTYPES[place.dtype]
-    octets = place.file.map(place.offset, math.prod(place.shape) * dtype.itemsize)
-    part = octets.view(*place.shape, dtype.itemsize)[tuple(axis.part for axis in axes)]
-    if place.offset % dtype.itemsize:  # the format does not promise alignment, and PyTorch needs it
+    dtype = _DTYPES[entry.dtype]
+    raw = entry.file.map(entry.offset, math.prod(entry.shape) * dtype.itemsize)
+    part = raw.view(*entry.shape, dtype.itemsize)[tuple(axis.part for axis in axes)]
+    if entry.offset % dtype.itemsize:  # the format does not promise alignment, and PyTorch needs it
         part = part.clone()
     return part.view(dtype).squeeze(-1)
 
 
 class RandomTensorSource(TensorSource):
+    """Generates seeded dummy weights, for --load-format dummy."""
+
     def __init__(self, checkpoint: Checkpoint, seed: int, device: torch.device) -> None:
         super().__init__(checkpoint, {})
         self._seed, self._dtype = seed, getattr(torch, checkpoint.spec.dtype)

@@ -1,4 +1,4 @@
-"""Hands a model its weights: sharded, stacked and packed, a piece at a time."""
+"""Loads a model's weights piece by piece, and shards, stacks and packs them for the kernels."""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
@@ -15,11 +15,11 @@ from llmkit.models.loader.source import TensorSource
 
 __all__ = ["OutputRows", "Weights"]
 
-_PIECE = 2**24  # weights read at once, so that loading needs little beside the model
+_PIECE = 2**24  # the most weights read at once, which bounds the extra memory of loading
 
 
 class Weights:
-    """`on_read` is told the size of each piece."""
+    """Builds the kernels' matrices from a source. `on_read` gets each piece's number of weights."""
 
     def __init__(
         self,
@@ -34,28 +34,29 @@ class Weights:
         self._format = spec.quantization and open_format(source, spec.quantization, kernels.device)
 
     def floats(self, name: str, *axes: Axis) -> Tensor:
-        """A small tensor, which stays as exact as it was stored."""
+        """Read a small tensor as float32, so that it loses none of its stored precision."""
         return self.source.read(name, *axes).to(self._kernels.device, torch.float32, copy=True)
 
     def matrix(self, parts: Sequence[OutputRows], inputs: Axis, *, bias: bool = False) -> Matrix:
-        """The parts, stacked into one."""
+        """Load `parts` and stack their rows into one matrix."""
         biases = None
         if bias:
             biases = torch.cat([self.floats(f"{part.layer}.bias", part.axis) for part in parts])
             if inputs.kept.start:  # the ranks' outputs are summed, so only the first adds it
                 biases = None
         else:
-            self._pass_over_biases(parts)
+            self._skip_zero_biases(parts)
         matrix = self._new_matrix(_height(parts), parts, inputs, biases)
         self._fill(matrix, 0, parts, inputs)
         names = dict.fromkeys(part.layer for part in parts)
         return dataclasses.replace(self._kernels.finish(matrix), name=", ".join(names))
 
     def experts(self, name: str, each: Sequence[Sequence[OutputRows]], inputs: Axis) -> Experts:
+        """Load the parts of each expert, and stack all experts into one matrix."""
         outputs = _height(each[0])
         stride = Experts.stride_for(outputs)
         every = [part for parts in each for part in parts]
-        self._pass_over_biases(every)
+        self._skip_zero_biases(every)
         matrix = self._new_matrix(len(each) * stride, every, inputs, None)
         for index, parts in enumerate(each):
             self._fill(matrix, index * stride, parts, inputs)
@@ -65,16 +66,16 @@ class Weights:
     def _new_matrix(
         self, outputs: int, parts: Sequence[OutputRows], inputs: Axis, bias: Tensor | None
     ) -> Matrix:
-        """Quantized only if all parts are."""
+        """Allocate a matrix, which is quantized only if all of its parts are."""
         if self._format and all(map(self._format.holds, parts)):
             coding = self._format.coding(inputs)
-            # Kernels look up no other codes.
+            # The embedding kernels support no quantization but int8.
             if coding.type == "int8" or not parts[0].layer.endswith("embed_tokens"):
                 return self._kernels.new_quantized(outputs, len(inputs.kept), coding, bias)
         return self._kernels.new_matrix(outputs, len(inputs.kept), self._dtype, bias)
 
-    def _pass_over_biases(self, parts: Sequence[OutputRows]) -> None:
-        """AutoGPTQ saves a bias of zeros for a layer that has none."""
+    def _skip_zero_biases(self, parts: Sequence[OutputRows]) -> None:
+        """Accept the all-zero bias that AutoGPTQ saves for a layer that has none."""
         for part in parts:
             name = f"{part.layer}.bias"
             is_extra = self._format and name in self.source and self._format.holds(part)
