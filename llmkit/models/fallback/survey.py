@@ -26,8 +26,6 @@ _SUPPORTED_ARGUMENTS = {
     "is_causal",
     "position_ids",
     "use_cache",
-}
-_SUPPORTED_ARGUMENTS |= {
     "output_attentions",
     "output_hidden_states",
     "output_router_logits",
