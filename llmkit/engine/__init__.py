@@ -1,1 +1,1 @@
-"""Tokens in, tokens out. Only `worker` imports torch."""
+"""The engine takes token ids and generates token ids. Only its `worker` package imports torch."""

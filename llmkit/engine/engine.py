@@ -1,4 +1,4 @@
-"""Holds the open requests and their readers, and runs the replicas that serve them, on one loop."""
+"""The engine's entry point: it accepts requests, runs the replicas and delivers their outputs."""
 
 import asyncio
 import logging
@@ -24,6 +24,8 @@ Sink = Callable[[EngineOutput], None]
 
 
 class Engine:
+    """Serves token requests on one or more replicas. All of it runs on one event loop."""
+
     max_model_len: int
     device_type: str
 
@@ -52,7 +54,7 @@ class Engine:
         self._state: str | None = "starting"  # None while the replicas' state is the engine's
         self._failed: asyncio.Future[EngineError] = self._loop.create_future()
         self._drained = asyncio.Event()
-        self._lives: list[asyncio.Task[None]] = []
+        self._replica_tasks: list[asyncio.Task[None]] = []
         self._handovers: set[asyncio.Task[None]] = set()
         self._closing: asyncio.Task[None] | None = None
 
@@ -67,7 +69,9 @@ class Engine:
                 self.tiers = Tiers(self._plan)
                 log.info("KV tiers: %s.", self._plan.describe())
             self.replicas[0].recorder.announce()
-            self._lives = [asyncio.create_task(self._live(each)) for each in self.replicas]
+            self._replica_tasks = [
+                asyncio.create_task(self._run_replica(each)) for each in self.replicas
+            ]
             await self._until_started()
         except BaseException:
             await self.close()
@@ -98,17 +102,18 @@ class Engine:
             waiting.cancel()
 
     async def close(self) -> None:
+        """Fail the open requests, and stop the workers."""
         if self._state not in ("failed", "stopped"):
             self._end("stopped", UnavailableError("The engine is shutting down."))
-        self._closing = self._closing or asyncio.create_task(self._clear_away())
+        self._closing = self._closing or asyncio.create_task(self._shut_down())
         await asyncio.wait([self._closing])
 
     async def wait_failed(self) -> EngineError:
-        """Return when the engine can serve no more, for any reason but `close`."""
+        """Wait until the engine can no longer serve, for any reason other than `close`."""
         return await asyncio.shield(self._failed)
 
     def submit(self, requests: Sequence[Request], sink: Sink, n: int = 1) -> None:
-        """Queue all of `requests`, which are `n` for each prompt, or none.
+        """Queue all of `requests`, of which there are `n` per prompt, or raise and queue none.
 
         `sink` gets their outputs, and must not block.
         """
@@ -131,12 +136,12 @@ class Engine:
         for request in requests:
             self._sinks[request.id] = sink
             self._router.add(request, self._loop.time())
-        self._loop.call_soon(self._pump)  # so that arrivals of the same turn share a step
+        self._loop.call_soon(self._pump)  # so that requests that arrive together share a step
 
     def abort(self, request_id: str, reason: Ending = "abort") -> None:
         if request_id in self._sinks:
-            homes = (each for each in self.replicas if request_id in each.supervisor.scheduler)
-            replica = next(homes, self.replicas[0])  # its last output may be on the way
+            holders = (each for each in self.replicas if request_id in each.supervisor.scheduler)
+            replica = next(holders, self.replicas[0])  # its last output may be on the way
             self._forget(request_id, reason, replica)
             replica.supervisor.abort(request_id)
             self._loop.call_soon(replica.pump)
@@ -144,8 +149,10 @@ class Engine:
     async def reset_prefix_cache(
         self, reset_running_requests: bool = False, reset_external: bool = False
     ) -> bool:
-        """Forget every cached prefix. Returns False, having done nothing, if requests are running
-        and may not be preempted."""
+        """Empty the prefix cache, and also the tiers if `reset_external`.
+
+        Returns False and does nothing if requests are running and may not be preempted.
+        """
         schedulers = [replica.supervisor.scheduler for replica in self.replicas]
         if any(scheduler.running for scheduler in schedulers) and not reset_running_requests:
             return False
@@ -158,7 +165,7 @@ class Engine:
         return True
 
     def observe(self, *observers: Observer) -> None:
-        """One for each replica."""
+        """Set the metrics observers, one for each replica."""
         self.tracker.observers = observers
 
     def stats(self, replica: int = 0) -> EngineStats:
@@ -172,7 +179,7 @@ class Engine:
             incidents=sorted(incidents, key=lambda incident: incident.time),
         )
 
-    # The replicas' owner.
+    # The methods of ReplicaOwner.
 
     def deliver(self, output: EngineOutput, replica: Replica) -> None:
         if output.token_id is not None and output.request_id in self._sinks:
@@ -187,11 +194,14 @@ class Engine:
         if self._router.rebalance(self._loop.time()):
             self._pump()
 
-    def show(self, progress: StartupProgress) -> None:
+    def report_progress(self, progress: StartupProgress) -> None:
         self._on_progress(progress)
 
     async def _hand_over(self, output: EngineOutput, replica: Replica) -> None:
-        """A consumer is asked as soon as the producer has answered, and must find the blocks."""
+        """Emit a KV producer's last output only after its blocks are stored in the tiers.
+
+        The consumer gets the request as soon as the producer has answered, and must find them.
+        """
         await replica.flush()
         self._emit(output, replica)
 
@@ -220,18 +230,20 @@ class Engine:
 
         started = asyncio.create_task(all_started())
         try:
-            done, _ = await asyncio.wait([started, *self._lives], return_when="FIRST_COMPLETED")
+            done, _ = await asyncio.wait(
+                [started, *self._replica_tasks], return_when="FIRST_COMPLETED"
+            )
         finally:
             started.cancel()
         for task in done:
             task.result()
 
-    async def _live(self, replica: Replica) -> None:
+    async def _run_replica(self, replica: Replica) -> None:
         try:
-            await replica.live()
+            await replica.run()
         except Exception as error:
             if not isinstance(error, LLMKitError):
-                log.exception("The engine has a fault of its own.")
+                log.exception("The engine failed with an internal error.")
             if self._state == "starting":
                 raise
             # The open requests are not at fault, and another server may take them.
@@ -258,11 +270,11 @@ class Engine:
                 self.abort(request_id, "error")
                 sink(EngineOutput(request_id=request_id, error=error))
 
-    async def _clear_away(self) -> None:
+    async def _shut_down(self) -> None:
         await asyncio.gather(*(replica.flush() for replica in self.replicas))
-        for replica, life in zip(self.replicas, self._lives, strict=False):
-            if not replica.has_ended:  # else it is already clearing away
-                life.cancel()
-        await asyncio.gather(*self._lives, return_exceptions=True)
+        for replica, task in zip(self.replicas, self._replica_tasks, strict=False):
+            if not replica.has_ended:  # otherwise it is already shutting down
+                task.cancel()
+        await asyncio.gather(*self._replica_tasks, return_exceptions=True)
         if self.tiers:
             await self.tiers.close()

@@ -1,4 +1,4 @@
-"""Brings a new group of workers up to where it can take steps, with the same sizes every time."""
+"""Starts a group of workers: loads the model, sizes and allocates the KV cache, and warms up."""
 
 import asyncio
 import hashlib
@@ -38,11 +38,15 @@ log = logging.getLogger(__name__)
 
 
 class StartTimes(NamedTuple):
+    """The seconds that the two phases of a start took."""
+
     load: float
     warm_up: float
 
 
 class WorkerLauncher:
+    """Starts each successive group of workers of one replica, always with the same limits."""
+
     def __init__(
         self,
         config: EngineConfig,
@@ -62,12 +66,13 @@ class WorkerLauncher:
         self.devices: dict[int, Device] = {}
         self.ready: dict[int, Ready] = {}
         self._last_workers: list[tuple[str, int]] = []  # the host and pid of each rank
-        self._foreign_code = _foreign_code(config, checkpoint)
+        self._fallback_inputs = _fallback_inputs(config, checkpoint)
         self._weights = WeightGuard(checkpoint)
         self._has_run_a_step = False
 
     @property
     def assured(self) -> bool:
+        """Whether every rank is batch-invariant."""
         return bool(self.ready) and all(ready.assured for ready in self.ready.values())
 
     @property
@@ -76,17 +81,20 @@ class WorkerLauncher:
 
     @property
     def hash_root(self) -> bytes:
-        """Covers all that the contract names: weights, build, hardware and layout."""
+        """The root of all block hashes. It covers the weights, build, hardware and layout."""
         config, checkpoint = self.config, self.checkpoint
         builds = [(ready.build, ready.torch) for ready in self.ready.values()]
-        seed = None if checkpoint.weights else config.model.seed  # it makes dummy weights
-        model = (checkpoint.spec, sorted(checkpoint.weights.values()), seed, self._foreign_code)
+        seed = None if checkpoint.weights else config.model.seed  # dummy weights depend on it
+        model = (checkpoint.spec, sorted(checkpoint.weights.values()), seed, self._fallback_inputs)
         layout = (config.device.tensor_parallel_size, config.device.deterministic)
         return hashlib.sha256(encode((model, builds, layout, config.cache.block_size))).digest()
 
     @property
     def namespace(self) -> bytes:
-        """Of the tiers' keys. Unlike a scheduler's hashes, it follows a move to other hardware."""
+        """The prefix of the tiers' keys.
+
+        A scheduler keeps its first hash root, but this changes if a rank moves to other hardware.
+        """
         return self.hash_root[:8]
 
     def records(self, reports: Sequence[RankReport]) -> list[RankRecord]:
@@ -115,7 +123,10 @@ class WorkerLauncher:
     async def bring_up(
         self, group: WorkerGroup, on_loaded: Callable[[], None] = lambda: None
     ) -> StartTimes:
-        """Raises WorkersFailed, or an LLMKitError where another try would be of no use."""
+        """Take new workers to the point where they can run steps.
+
+        Raises WorkersFailed, or an LLMKitError if a retry would not help.
+        """
         started = time.monotonic()
         await group.connect()
         ranks = range(len(group.workers))
@@ -131,7 +142,7 @@ class WorkerLauncher:
         ]
         loaded: list[Loaded] = await group.ask(loads)
         on_loaded()
-        # After the load, so that a change in the middle of it is seen too.
+        # Check after the load, so that a change during the load is detected too.
         await group.unless_failed(asyncio.to_thread(self._weights.check))
         self.devices = {rank: loaded[rank].device for rank in ranks}
         spec, port = self.checkpoint.spec, loaded[0].rendezvous_port
@@ -155,7 +166,7 @@ class WorkerLauncher:
         return StartTimes(allocating - started, time.monotonic() - allocating)
 
     def _warn_of_changes(self, before: dict[int, Ready], workers: Sequence[Worker]) -> None:
-        """A rank may come back on another machine. Going on there is better than not at all."""
+        """Warn if a rank came back on different hardware. Continuing is better than stopping."""
         for rank, earlier in before.items():
             was, now = _build_of(earlier), _build_of(self.ready[rank])
             if now != was:
@@ -167,7 +178,7 @@ class WorkerLauncher:
 
     def _check_room(self, rank: int, host: str, loaded: Loaded, limits: Limits) -> None:
         missing = loaded.cache_bytes(limits) - loaded.free_bytes
-        # A CPU's free memory comes and goes with other programs, and the cache fills only by use.
+        # A CPU's free memory varies with other programs, and its cache takes memory only when used.
         if missing <= 0 or loaded.device.name == "cpu":
             return
         device, (last_host, pid) = self.name_device(rank, host), self._last_workers[rank]
@@ -200,8 +211,8 @@ def _build_of(ready: Ready) -> str:
     return f"{ready.build}, PyTorch {ready.torch}"
 
 
-def _foreign_code(config: EngineConfig, checkpoint: Checkpoint) -> list[object]:
-    """What decides the logits of a model that transformers runs, and is not in its spec."""
+def _fallback_inputs(config: EngineConfig, checkpoint: Checkpoint) -> list[object]:
+    """Return what determines the logits of a transformers fallback model, besides its spec."""
     if checkpoint.spec.family != FALLBACK:
         return []
     folder = Path(checkpoint.folder)

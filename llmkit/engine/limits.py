@@ -1,4 +1,4 @@
-"""The sizes of an engine, and of its steps."""
+"""The size limits of an engine and of its steps."""
 
 from typing import NamedTuple
 
@@ -12,16 +12,16 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     block_size: int
     max_model_len: int
     max_seqs: int
-    max_tokens: int  # in one step
-    max_span: int  # of one request in one step
+    max_tokens: int  # the token budget of one step
+    max_span: int  # the most tokens of one request in one step
     chunked_prefill: bool = True
     prefix_caching: bool = True
-    snapshots: int | None = None  # of recurrent states; None for a model that has no such state
-    stages: int = 1
+    snapshots: int | None = None  # how many recurrent states are saved; None without such state
+    stages: int = 1  # pipeline stages
 
     @property
     def states(self) -> int:
-        """One for each slot, one for padding, and the snapshots."""
+        """The number of recurrent states: one per slot, one for padding, and the snapshots."""
         return self.first_snapshot + (self.snapshots or 0)
 
     @property
@@ -30,5 +30,7 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class StepSize(NamedTuple):
+    """The number of tokens and of requests in a step."""
+
     tokens: int
     seqs: int

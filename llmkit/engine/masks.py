@@ -14,24 +14,27 @@ from llmkit.engine.step import NO_MASK, Ints, Step
 
 
 class Masks(msgspec.Struct, frozen=True, kw_only=True, tag=True, eq=False):
+    """The token masks of one step."""
+
     step_id: int
-    starts: Ints  # one a span: where its mask begins in `words`, or NO_MASK
+    starts: Ints  # one entry per span: where its mask begins in `words`, or NO_MASK
     words: Ints
 
 
 def mask_words(vocab_size: int) -> int:
+    """Return the number of 32-bit words in one mask."""
     return -(-vocab_size // 32)
 
 
 def compute_masks(spans: Sequence[Span]) -> Iterator[bytes | None]:
-    """A mask for each span, once all earlier steps are committed."""
+    """Yield each span's mask, or None. All earlier steps must be committed first."""
     for span in spans:
         constraint = span.placement.request.constraint
         yield constraint.mask() if constraint and span.samples and not span.placement.void else None
 
 
 def pack_masks(step_id: int, masks: Sequence[bytes | None]) -> Masks:
-    """Equal masks are common, as inside JSON strings, and travel once."""
+    """Pack masks into a message. Equal masks, which are common in JSON strings, are sent once."""
     known: dict[bytes, int] = {}
     starts = [known.setdefault(m, len(known) * len(m) // 4) if m else NO_MASK for m in masks]
     words = np.frombuffer(b"".join(known), np.int32)
@@ -39,13 +42,14 @@ def pack_masks(step_id: int, masks: Sequence[bytes | None]) -> Masks:
 
 
 def unpack_masks(step: Step, vocab_size: int) -> list[bytes | None]:
+    """Return the mask of each span of a step that holds its masks, or None for no mask."""
     size, starts = mask_words(vocab_size), step.mask_starts.tolist()
     masks = {at: step.masks[at : at + size].tobytes() for at in set(starts) - {NO_MASK}}
     return [masks.get(start) for start in starts]
 
 
 def with_masks(step: Step, masks: Masks | None) -> Step:
-    """The step as one whole message. Without `masks`, it no longer waits for any."""
+    """Return the step with its masks included. With None, it simply no longer awaits any."""
     if masks is None:
         return msgspec.structs.replace(step, awaits_masks=False)
     assert masks.step_id == step.id, "masks come in the order of their steps"

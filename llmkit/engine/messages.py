@@ -1,7 +1,8 @@
-"""What the host and a worker say to each other, besides steps and their results.
+"""The messages between the host and a worker, other than steps and their results.
 
-In order: `LoadModel` and `Loaded`; at a GPU's first start, `Measure` and `Loaded` again;
-`Allocate` and `Ready`; then steps. `Failure` can be the reply to any of them. `Masks` has no reply.
+The host sends `LoadModel`, and the worker answers `Loaded`. At the first start on a GPU, the host
+then sends `Measure`, which gets another `Loaded`. Next, `Allocate` gets `Ready`, and steps follow.
+`Failure` can be the reply to any of these. `Masks` has no reply.
 """
 
 from typing import Literal
@@ -22,13 +23,15 @@ class Message(msgspec.Struct, frozen=True, kw_only=True, tag=True):
 class RankPlacement(msgspec.Struct, frozen=True, kw_only=True):
     """A rank's place on its machine, which only its executor knows."""
 
-    address: str = "127.0.0.1"  # at which the other ranks reach it
+    address: str = "127.0.0.1"  # where the other ranks can reach it
     device: int = 0  # counted from the one that --device names
-    sharers: int = 1  # the ranks of all replicas that divide the machine's cores and memory
+    sharers: int = 1  # how many ranks, of all replicas, share the machine's cores and memory
     checkpoint: Checkpoint | None = None  # the machine's own copy, if it is not the host's
 
 
 class LoadModel(Message, frozen=True, kw_only=True):
+    """Tells a worker which rank it is, and to load its part of the model."""
+
     config: EngineConfig
     checkpoint: Checkpoint
     rank: int
@@ -37,7 +40,9 @@ class LoadModel(Message, frozen=True, kw_only=True):
 
 
 class Device(msgspec.Struct, frozen=True, kw_only=True):
-    name: str  # PyTorch's, such as "cpu" or "cuda:1"
+    """The device that a rank runs on."""
+
+    name: str  # as PyTorch names it, such as "cpu" or "cuda:1"
     model: str = ""
     uuid: str | None = None
 
@@ -47,11 +52,13 @@ class Device(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Loaded(Message, frozen=True, kw_only=True):
+    """A rank's memory use after loading, from which the host sizes the KV cache."""
+
     device: Device
-    block_bytes: int  # of one block, over all of this rank's layers
-    state_bytes: int = 0  # of one request's recurrent state
-    weight_bytes: int  # with all else but the cache
-    free_bytes: int  # what the cache could have now
+    block_bytes: int  # the size of one block, over all of this rank's layers
+    state_bytes: int = 0  # the size of one request's recurrent state
+    weight_bytes: int  # the weights, and everything else except the cache
+    free_bytes: int  # the memory that is now available for the cache
     total_bytes: int  # this rank's share of its device
     rendezvous_port: int | None = None  # where the first of several ranks awaits the others
 
@@ -60,31 +67,39 @@ class Loaded(Message, frozen=True, kw_only=True):
 
 
 class Measure(Message, frozen=True, kw_only=True):
-    """Run the worst step of these limits, and say how much memory is left."""
+    """Tells a worker to run the largest step of these limits, and report the memory left."""
 
     limits: Limits
     rendezvous: tuple[str, int] | None = None
 
 
 class Allocate(Message, frozen=True, kw_only=True):
+    """Tells a worker to allocate its KV cache and warm up."""
+
     limits: Limits
     rendezvous: tuple[str, int] | None = None
 
 
 class Ready(Message, frozen=True, kw_only=True):
+    """A rank can take steps. It describes the kernels and hardware that determine its logits."""
+
     kernels: str
     threads: int
     build: str  # differs between builds and hardware that may round differently
-    assured: bool  # whether logits are bit-identical in any batch
-    padded_sizes: tuple[int, ...] = ()  # the rows of its CUDA graphs
+    assured: bool  # whether it is batch-invariant: logits are bit-identical in any batch
+    padded_sizes: tuple[int, ...] = ()  # the row counts that it has CUDA graphs for
     torch: str = ""
-    # Of its part of a tier's entry.
+    # The sizes of this rank's part of an entry in a KV tier.
     block_bytes: int = 0
     state_bytes: int = 0
 
 
 class Copying(msgspec.Struct, frozen=True, kw_only=True):
-    """On the copy socket. The entries' bytes follow it, and one byte answers; or they answer."""
+    """A request on the copy socket to move KV entries into or out of a worker.
+
+    If `inward`, the entries' bytes follow it, and the worker answers with one byte. Otherwise the
+    worker answers with the entries' bytes.
+    """
 
     part: Literal["block", "state"]
     places: list[int]
@@ -102,7 +117,7 @@ class TraceFinding(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Failure(Message, frozen=True, kw_only=True):
-    """An exception, after which the worker does no more."""
+    """Reports an exception. The worker does no more work after it."""
 
     error: str  # the exception's class
     message: str

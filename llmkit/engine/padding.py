@@ -11,17 +11,18 @@ _INTERVAL = 10.0
 
 
 def padded_sizes(wanted: Sequence[int], most_rows: int) -> tuple[int, ...]:
+    """Return the wanted graph sizes in order, each capped at `most_rows`."""
     return tuple(sorted({min(rows, most_rows) for rows in wanted}))
 
 
 def pad(rows: int, sizes: Sequence[int]) -> int:
-    """A step past the largest size stays as it is."""
+    """Round `rows` up to the next of `sizes`. A step larger than all of them is not padded."""
     index = bisect.bisect_left(sizes, rows)
     return sizes[index] if index < len(sizes) else rows
 
 
 class PaddingLog:
-    """What `--cudagraph-metrics` prints: every ten seconds of work, and at the end."""
+    """Logs the padding for `--cudagraph-metrics`, every ten seconds of work and at the end."""
 
     def __init__(self, sizes: Sequence[int], now: float) -> None:
         self._sizes, self._logged_at = sizes, now

@@ -40,7 +40,7 @@ _START_PHASES = (Phase.STARTING, Phase.LOADING, Phase.COMPILING, Phase.WARMING_U
 
 
 class ReplicaOwner(Protocol):
-    """What replicas have in common."""
+    """What a replica needs from the engine, which all replicas share."""
 
     tracker: RequestTracker
     tiers: Tiers | None
@@ -48,13 +48,15 @@ class ReplicaOwner(Protocol):
     def deliver(self, output: EngineOutput, replica: "Replica") -> None: ...
 
     def rebalance(self) -> None:
-        """A replica has gone down or come up."""
+        """Move requests between replicas, because one has gone down or come up."""
 
-    def show(self, progress: StartupProgress) -> None: ...
+    def report_progress(self, progress: StartupProgress) -> None: ...
 
 
 class Replica:
-    supervisor: Supervisor  # once it has started
+    """Runs workers for one supervisor, restarts them when they fail, and does its I/O."""
+
+    supervisor: Supervisor  # set by the first start
 
     def __init__(
         self,
@@ -81,8 +83,8 @@ class Replica:
         self._step_began = 0.0
         self._padding: PaddingLog | None = None
 
-    async def live(self) -> None:
-        """Serve until it is cancelled. An exception means that it has given up."""
+    async def run(self) -> None:
+        """Serve until cancelled. Raises an exception if the replica gives up."""
         try:
             while True:
                 await self._run_group()
@@ -98,13 +100,14 @@ class Replica:
         await self.recorder.close()
 
     async def flush(self) -> None:
-        """Wait until the tiers have what was computed."""
+        """Wait until the computed blocks are stored in the tiers."""
         if self._transfer_worker:
             await self._transfer_worker.flush()
 
     def pump(self) -> None:
+        """Send more steps, if there is work and room for them."""
         self.supervisor.pump(self._loop.time())
-        self._note_changes()
+        self._after_event()
 
     def stats(self) -> EngineStats:
         scheduler = self.supervisor.scheduler
@@ -127,7 +130,7 @@ class Replica:
             if not worker.exited.done()
         ]
 
-    # The supervisor's driver.
+    # The methods of SupervisorIO.
 
     def send(self, step: Step) -> None:
         assert self._group
@@ -145,7 +148,8 @@ class Replica:
         group, pending, done = self._group, compute_masks(inflight.spans), list[bytes | None]()
 
         def work() -> None:
-            # In slices on the loop: most masks take less time than the handover to a thread would.
+            # This runs on the event loop, in time slices, because most masks take less time than
+            # handing them to a thread would.
             if group.failed.done():
                 return
             deadline = time.monotonic() + _MASK_SLICE
@@ -171,10 +175,10 @@ class Replica:
         cause = bad_logits(kind, ids, len(reports))
         return self.recorder.record(cause, reports, self.supervisor.scheduler, [inflight], ids)
 
-    # The workers' life.
+    # Starting and restarting the workers.
 
     async def _run_group(self) -> None:
-        """Start workers, let them serve until they fail, and clear them away."""
+        """Start a group of workers, serve until it fails, and then stop its processes."""
         group = self._group = await self._launch()
         try:
             await (self._restart(group) if self.started.is_set() else self._first_start(group))
@@ -192,25 +196,27 @@ class Replica:
                 )
 
     async def _launch(self) -> WorkerGroup:
-        """A cluster may take long to find room, and requests have deadlines meanwhile."""
+        """Launch the processes. A cluster may be slow to place them, so keep enforcing timeouts."""
         ticking = asyncio.create_task(self._tick())
         try:
-            return WorkerGroup(await self._executor.launch(), self._config.recovery, self._on_look)
+            return WorkerGroup(await self._executor.launch(), self._config.recovery, self._on_poll)
         finally:
             ticking.cancel()
 
     async def _tick(self) -> None:
         while self.started.is_set():
             await asyncio.sleep(_TICK)
-            self._on_look()
+            self._on_poll()
 
     async def _first_start(self, group: WorkerGroup) -> None:
-        show, config, launcher = self._owner.show, self._config, self.launcher
-        show(StartupProgress(Phase.STARTING.label))
+        report_progress, config, launcher = self._owner.report_progress, self._config, self.launcher
+        report_progress(StartupProgress(Phase.STARTING.label))
         spares = asyncio.create_task(self._executor.prepare())
         try:
-            # A quick load could pass unseen between two looks.
-            await launcher.bring_up(group, lambda: show(StartupProgress(Phase.LOADING.label)))
+            # Report the loading phase explicitly, since a quick load could fall between two polls.
+            await launcher.bring_up(
+                group, lambda: report_progress(StartupProgress(Phase.LOADING.label))
+            )
             await group.unless_failed(spares)
         finally:
             spares.cancel()
@@ -239,7 +245,7 @@ class Replica:
         self._owner.rebalance()
         await group.unless_failed(self._rebuilt.wait())
         self._note_restart(times, self._loop.time() - began)
-        await group.unless_failed(self._executor.prepare())  # only now: it competes for cores
+        await group.unless_failed(self._executor.prepare())  # last, since spares compete for cores
 
     def _begin_serving(self, group: WorkerGroup) -> None:
         tiers, transfers = self._owner.tiers, self.supervisor.scheduler.prefixes.transfers
@@ -250,7 +256,7 @@ class Replica:
                 tiers, link, transfers, namespace, self.pump, group.abort
             )
         self.supervisor.on_ready(self._loop.time())
-        self._note_changes()
+        self._after_event()
 
     def _stop_transfer_worker(self) -> None:
         transfer_worker, self._transfer_worker = self._transfer_worker, None
@@ -265,7 +271,7 @@ class Replica:
             self._owner.tracker.note_recovery(self._loop.time() - down_since, self.index)
 
     async def _handle_failure(self, group: WorkerGroup) -> None:
-        """Return if the workers should be started again."""
+        """Record the incident. Returns if the workers should be restarted, and raises if not."""
         supervisor = self.supervisor if self.started.is_set() else None
         if supervisor:
             supervisor.halt(self._loop.time())
@@ -291,17 +297,20 @@ class Replica:
             )
         self._owner.rebalance()
 
-    def _on_look(self) -> None:
+    def _on_poll(self) -> None:
+        """On each poll of the workers, enforce timeouts, or report the first start's progress."""
         if self.started.is_set():
             self._owner.rebalance()
             self.supervisor.tick(self._loop.time())
-            self._note_changes()
+            self._after_event()
             return
         assert self._group
         marks = [worker.mark() for worker in self._group.workers]
         if starting := [mark for mark in marks if mark.phase in _START_PHASES]:
             slowest = min(starting, key=lambda mark: (mark.phase, mark.done))
-            self._owner.show(StartupProgress(slowest.phase.label, slowest.done, slowest.total))
+            self._owner.report_progress(
+                StartupProgress(slowest.phase.label, slowest.done, slowest.total)
+            )
 
     def _on_results(self, results: list[StepResult]) -> None:
         now, scheduler = self._loop.time(), self.supervisor.scheduler
@@ -318,9 +327,9 @@ class Replica:
         self.recorder.history.append(summary)
         if self._padding:
             self._padding.count(size.tokens, now)
-        self._note_changes()
+        self._after_event()
 
-    def _note_changes(self) -> None:
+    def _after_event(self) -> None:
         if not self.supervisor.rebuilding:
             self._rebuilt.set()
         if self._transfer_worker:

@@ -1,4 +1,4 @@
-"""A request, and what the engine reports of it."""
+"""A request, its sampling parameters, and the outputs that the engine produces for it."""
 
 import hashlib
 from array import array
@@ -15,7 +15,7 @@ class TokenParams(msgspec.Struct, frozen=True, kw_only=True):
 
     max_tokens: int  # 0 only scores the prompt; prompt + max_tokens fits the model's length
     min_tokens: int = 0  # until then, `stop_token_ids` cannot be sampled
-    stop_token_ids: frozenset[int] = frozenset()  # with EOS, unless the request ignores it
+    stop_token_ids: frozenset[int] = frozenset()  # includes EOS, unless the request ignores it
     seed: int = 0  # in [0, 2**64)
     temperature: float = 0.0  # 0 is greedy
     top_k: int = 0  # 0 is off; at most the vocabulary's size
@@ -45,7 +45,7 @@ class EngineOutput(msgspec.Struct, kw_only=True, gc=False):
     request_id: str
     token_id: int | None = None  # None only with an error, or with `max_tokens` 0
     logprobs: TokenLogprobs | None = None
-    # In the first event only: an entry for each prompt token but the first.
+    # In the first event only: an entry for each prompt token except the first.
     prompt_logprobs: list[TokenLogprobs] | None = None
     cached_tokens: int = 0
     finish_reason: Literal["stop", "length"] | None = None  # on "stop", `token_id` is the cause
@@ -53,20 +53,23 @@ class EngineOutput(msgspec.Struct, kw_only=True, gc=False):
 
 
 class Constraint(Protocol):
-    """Limits a request's tokens. It follows the committed ones, so no worker's death harms it."""
+    """An output constraint, which limits the tokens that a request may sample.
+
+    It advances only on committed tokens, so a worker's failure does not affect it.
+    """
 
     def mask(self) -> bytes | None:
-        """What may come next, or None for anything.
+        """Return a bit mask of the tokens that may come next, or None if any token may.
 
         Token t is bit t % 8 of byte t // 8, in whole 32-bit words. At least one is set.
         """
 
     def advance(self, token_id: int) -> None:
-        """Take in the next token. An EngineError discards the token, and ends the request."""
+        """Accept the next token. Raising EngineError discards it, and ends the request."""
 
 
 class Request:
-    """All that is needed to go on with a request, whatever becomes of schedulers and workers."""
+    """Everything needed to continue a request. It outlives schedulers and workers."""
 
     def __init__(
         self,
@@ -89,10 +92,10 @@ class Request:
         self.first_scored = self.prompt_len - 1 if params.prompt_logprobs is None else 0
         self.checksums = array("q")
         self.prompt_logprobs: list[TokenLogprobs] = []
-        self.cached_tokens: int | None = None  # the prefix hit at the first admission
-        self.avoid_cache = False  # set once a cached prefix is in doubt
-        self.apart_from: set[str] = set()  # requests that it crashed a worker with
-        self.arrival = -1  # its place among those of its priority
+        self.cached_tokens: int | None = None  # the prefix cache hit at the first admission
+        self.avoid_cache = False  # set after bad logits, which a cached prefix may have caused
+        self.apart_from: set[str] = set()  # ids of requests that must not run together with it
+        self.arrival = -1  # its place in the queue among requests of the same priority
 
     @property
     def output_len(self) -> int:
@@ -100,14 +103,15 @@ class Request:
 
     @property
     def logits_from(self) -> int:
-        """The first position whose logits an admission computes.
+        """The first position whose logits must be computed when the request is admitted.
 
-        That includes the last one with a checksum, which proves that the cache was rebuilt right.
+        After a preemption that is the last position with a checksum. Comparing the two checksums
+        verifies that the KV cache was rebuilt correctly.
         """
         return self.first_scored + max(len(self.checksums) - 1, 0)
 
 
 def derive_seed(seed: int, index: int) -> int:
-    """The `index`th seed that follows from `seed`, unrelated to those of any other seed."""
+    """Return the `index`th child of `seed`, which is unrelated to any other seed's children."""
     digest = hashlib.blake2b(f"{seed}/{index}".encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little")

@@ -1,4 +1,4 @@
-"""Follows each request from its arrival to its end: bounds the queue, and informs an observer."""
+"""Tracks each request from its arrival to its end, to bound the queue and to feed metrics."""
 
 from collections.abc import Sequence
 from typing import Literal, Protocol
@@ -13,7 +13,10 @@ Ending = Literal["stop", "length", "abort", "error"]
 
 
 class RequestReport(msgspec.Struct, kw_only=True, gc=False):
-    """One choice of one prompt. Times are the event loop's, and None where it never got so far."""
+    """The sizes and times of one choice of one prompt.
+
+    Times are on the event loop's clock, and are None for events that did not happen.
+    """
 
     prompt_tokens: int
     max_tokens: int
@@ -26,11 +29,15 @@ class RequestReport(msgspec.Struct, kw_only=True, gc=False):
 
 
 class Observer(Protocol):
-    """Called on the engine's loop, so it must be quick."""
+    """Receives events for metrics. It is called on the engine's event loop, so it must be quick."""
 
     def on_step(self, tokens: int, first_waits: Sequence[float], gaps: Sequence[float]) -> None:
-        """A step computed `tokens`. For each token that it sampled there is either the seconds
-        since the request was queued, or since the request's previous token."""
+        """A step has computed `tokens` tokens.
+
+        Each token that it sampled has one entry, in seconds: in `first_waits` the time since its
+        request was queued, if it is the first, and otherwise in `gaps` the time since the previous
+        token.
+        """
 
     def on_request_end(self, report: RequestReport) -> None: ...
 
@@ -38,7 +45,7 @@ class Observer(Protocol):
         """The last of a prompt's `n` choices has ended."""
 
     def on_recovery(self, seconds: float) -> None:
-        """The time from a failure of the workers until the streams went on."""
+        """Streams have resumed, `seconds` after the workers failed."""
 
 
 class _Choices(msgspec.Struct):
@@ -48,17 +55,19 @@ class _Choices(msgspec.Struct):
 
 
 class RequestTracker:
+    """Enforces the queue's limits, and reports each request's timings to the observers."""
+
     def __init__(self, config: SchedulerConfig) -> None:
         self.observers: Sequence[Observer] = ()  # none, or one for each replica
         self._config = config
         self._reports: dict[str, RequestReport] = {}
         self._choices: dict[str, _Choices] = {}
-        self._queued_tokens = 0  # in the prompts that have no answer yet
+        self._queued_tokens = 0  # the prompt tokens of requests with no output yet
         self._first_waits: list[float] = []
         self._gaps: list[float] = []
 
     def admit(self, requests: Sequence[Request], n: int, now: float) -> None:
-        """Take in all of `requests`, which are `n` for each prompt, or raise."""
+        """Accept all of `requests`, of which there are `n` per prompt, or raise and accept none."""
         config, tokens = self._config, sum(request.prompt_len for request in requests)
         _check_room("reqs", len(self._reports), len(requests), config.max_num_queued_reqs)
         _check_room("tokens", self._queued_tokens, tokens, config.max_num_queued_tokens)
@@ -117,6 +126,6 @@ def _check_room(unit: Literal["reqs", "tokens"], held: int, more: int, limit: in
         return
     what = "sequences" if unit == "reqs" else "prompt tokens"
     bound = f"{limit} {what} (--max-num-queued-{unit})"
-    if more > limit:  # to try again would never help
+    if more > limit:  # a retry could never succeed
         raise RequestError(f"The request has {more} {what}, and the queue holds at most {bound}.")
     raise UnavailableError(f"The queue is full: it holds at most {bound}. Try again.")

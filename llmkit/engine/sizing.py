@@ -1,4 +1,4 @@
-"""Turns the options and the workers' memory into the sizes that stay fixed from then on."""
+"""Computes the engine's `Limits` from the options and the workers' memory, once at the start."""
 
 import logging
 from collections.abc import Sequence
@@ -21,8 +21,8 @@ log = logging.getLogger(__name__)
 WORKING_BYTES = 256 * 2**20  # activations, logits and the interpreter's own growth
 _DEFAULT_CACHE_BYTES = 4 * 2**30
 _DEFAULT_GPU_SHARE = 0.92
-_MOST_SNAPSHOTS = 32
-_MOST_BLOCK_ENTRIES = 2**31 - 1  # block tables are indexed with 32 bits
+_MAX_SNAPSHOTS = 32
+_MAX_BLOCK_ENTRIES = 2**31 - 1  # block tables are indexed with 32 bits
 
 
 def format_bytes(count: float) -> str:
@@ -30,11 +30,12 @@ def format_bytes(count: float) -> str:
 
 
 def check_speculation(config: EngineConfig, checkpoint: Checkpoint) -> None:
+    """Refuse speculative decoding if this model or layout cannot support it."""
     draft, layout = checkpoint.draft, config.device
     if config.speculation.resolve() and (checkpoint.spec.delta or (draft and draft.spec.delta)):
         raise ConfigError(
-            "A recurrent state cannot take back a wrong guess, so this model cannot speculate. "
-            "Drop --speculative-config."
+            "A recurrent state cannot be rolled back after a rejected draft token, so this model "
+            "cannot use speculative decoding. Drop --speculative-config."
         )
     if draft and layout.pipeline_parallel_size > 1:
         raise ConfigError(
@@ -45,7 +46,7 @@ def check_speculation(config: EngineConfig, checkpoint: Checkpoint) -> None:
 
 
 def check_layout(config: EngineConfig, spec: ModelSpec) -> None:
-    """Refuse what cannot work with this model, before any worker starts."""
+    """Refuse a length, parallel layout or injected fault that cannot work with this model."""
     _wanted_length(config, spec)
     ranks = config.device.tensor_parallel_size
     stages = config.device.pipeline_parallel_size
@@ -93,13 +94,14 @@ def _wanted_length(config: EngineConfig, spec: ModelSpec) -> int:
 
 
 def plan_limits(config: EngineConfig, spec: ModelSpec, ranks: Sequence[Loaded]) -> Limits:
+    """Size the KV cache, the steps and the longest request to fit the memory of every rank."""
     cache, wanted, size = config.cache, _wanted_length(config, spec), _step_size(config, ranks[0])
     per_request = -(-wanted // cache.block_size)
     rooms = [(rank, _cache_bytes(cache, rank, per_request, size.seqs)) for rank in ranks]
     states, snapshots = 0, None
     if spec.delta:
         fitting = min(room // 2 // rank.state_bytes for rank, room in rooms if rank.state_bytes)
-        seqs, snapshots = _share_states(config, size.seqs, fitting)
+        seqs, snapshots = _divide_states(config, size.seqs, fitting)
         size, states = size._replace(seqs=seqs), seqs + 1 + snapshots
     num_blocks = cache.num_gpu_blocks_override or min(
         (room - states * rank.state_bytes) // rank.block_bytes
@@ -112,11 +114,11 @@ def plan_limits(config: EngineConfig, spec: ModelSpec, ranks: Sequence[Loaded]) 
     return msgspec.structs.replace(_limits(config, size, num_blocks, length), snapshots=snapshots)
 
 
-def _share_states(config: EngineConfig, seqs: int, fitting: int) -> tuple[int, int]:
-    """The slots and the snapshots. Recurrent states may take half of the cache's memory."""
-    if config.cache.num_gpu_blocks_override:  # it sizes the blocks, and says nothing of states
-        fitting = seqs + 1 + _MOST_SNAPSHOTS
-    snapshots = min(max(fitting // 4, 1), _MOST_SNAPSHOTS)
+def _divide_states(config: EngineConfig, seqs: int, fitting: int) -> tuple[int, int]:
+    """Divide the `fitting` states, which fill half of the cache, into slots and snapshots."""
+    if config.cache.num_gpu_blocks_override:  # this flag does not limit the states
+        fitting = seqs + 1 + _MAX_SNAPSHOTS
+    snapshots = min(max(fitting // 4, 1), _MAX_SNAPSHOTS)
     most = max(fitting - 1 - snapshots, 1)
     if most < seqs:
         if config.scheduler.max_num_seqs:
@@ -142,7 +144,7 @@ def probe_limits(config: EngineConfig, spec: ModelSpec, ranks: Sequence[Loaded])
 
 
 def _step_size(config: EngineConfig, rank: Loaded) -> StepSize:
-    """vLLM's defaults for the device. The tokens are only the default, too."""
+    """Return vLLM's default step size for the device. Only `--max-num-seqs` is applied here."""
     size = StepSize(2048, 256 if rank.device.is_cuda else 128)
     if rank.device.is_cuda and rank.total_bytes >= 70 * 2**30 and "A100" not in rank.device.model:
         size = StepSize(16384 if rank.total_bytes >= 160 * 2**30 else 8192, 1024)
@@ -151,7 +153,7 @@ def _step_size(config: EngineConfig, rank: Loaded) -> StepSize:
 
 def _limits(config: EngineConfig, size: StepSize, num_blocks: int, length: int) -> Limits:
     cache, scheduler = config.cache, config.scheduler
-    if -(-length // cache.block_size) * size.seqs > _MOST_BLOCK_ENTRIES:
+    if -(-length // cache.block_size) * size.seqs > _MAX_BLOCK_ENTRIES:
         raise ConfigError("--max-num-seqs is too large for this --max-model-len. Lower either.")
     chunked = scheduler.enable_chunked_prefill
     default = size.tokens if chunked else max(length, size.tokens)

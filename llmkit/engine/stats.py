@@ -1,4 +1,4 @@
-"""What the engine tells of itself."""
+"""The statistics and status that the engine reports."""
 
 from collections import deque
 
@@ -8,22 +8,25 @@ import msgspec
 class Counters(msgspec.Struct, kw_only=True):
     """Totals since the start."""
 
-    prompt_tokens: int = 0  # of the requests that were admitted, cached ones included
+    prompt_tokens: int = 0  # of all admitted requests, including cached tokens
     prefix_cache_queries: int = 0  # in tokens, like the hits
     prefix_cache_hits: int = 0
     computed_prompt_tokens: int = 0
     generated_tokens: int = 0
     preemptions: int = 0
-    tier_queries: int = 0  # of what the workers did not have
+    tier_queries: int = 0  # prompt tokens that missed the workers' prefix cache
     tier_hits: int = 0
-    drafts: int = 0  # spans with guesses
+    drafts: int = 0  # spans with draft tokens
     draft_tokens: int = 0
     accepted_by_position: tuple[int, ...] = ()
 
     def count_prompt(
         self, tokens: int, cached: int, fetched: int | None, *, looked_up: bool
     ) -> None:
-        """`fetched` is the part of `cached` that came from the tiers, if there are any."""
+        """Count an admitted prompt.
+
+        `fetched` is the part of `cached` that came from the tiers, or None if there are no tiers.
+        """
         own = cached - (fetched or 0)
         self.prompt_tokens += tokens
         if looked_up:
@@ -41,36 +44,40 @@ class Counters(msgspec.Struct, kw_only=True):
 
 
 class SchedulerStats(msgspec.Struct, frozen=True, kw_only=True):
+    """A scheduler's current load, and its totals."""
+
     running: int
     waiting: int
     cache_usage: float  # the share of blocks that are held, from 0 to 1
-    prefix_hit_rate: float | None  # of the last 1,000 requests' tokens; None before the first
+    prefix_hit_rate: float | None  # in tokens, over the last 1,000 requests; None at first
     counters: Counters
 
 
 class RankInfo(msgspec.Struct, frozen=True, kw_only=True):
+    """The device and kernels of one rank."""
+
     rank: int
     device: str  # such as "cpu" or "cuda:1"
     device_model: str
     kernels: str
-    assured: bool  # whether logits are bit-identical in any batch
+    assured: bool  # whether it is batch-invariant: logits are bit-identical in any batch
 
 
 class EngineStats(SchedulerStats, frozen=True, kw_only=True):
-    """Of one replica."""
+    """The statistics of one replica."""
 
     ready: bool = True
     block_size: int = 0
     num_blocks: int = 0
     prefix_caching: bool = False
     restarts: int = 0
-    incidents: dict[str, int] = {}  # by kind, since the start; every kind is there
-    step_age: float = 0.0  # seconds for which the workers have had the current step; 0 without one
+    incidents: dict[str, int] = {}  # by kind, since the start; every kind has an entry
+    step_age: float = 0.0  # seconds that the workers have spent on the current step; 0 if idle
     ranks: list[RankInfo] = []
 
 
 class StartupProgress(msgspec.Struct, frozen=True):
-    """How far the start has come."""
+    """The progress of the engine's first start."""
 
     phase: str  # "starting", "loading", "compiling" or "warming up"
     done: int = 0
@@ -78,6 +85,8 @@ class StartupProgress(msgspec.Struct, frozen=True):
 
 
 class WorkerStatus(msgspec.Struct, frozen=True, kw_only=True):
+    """One live worker process."""
+
     rank: int
     pid: int
     phase: str
@@ -85,6 +94,8 @@ class WorkerStatus(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class IncidentStatus(msgspec.Struct, kw_only=True):
+    """The summary of one incident."""
+
     id: str
     kind: str
     rank: int | None
@@ -95,6 +106,8 @@ class IncidentStatus(msgspec.Struct, kw_only=True):
 
 
 class EngineStatus(msgspec.Struct, frozen=True, kw_only=True):
+    """The engine's state, workers and recent incidents."""
+
     state: str  # starting, ready, recovering, bisecting, draining, stopped or failed
     workers: list[WorkerStatus]
     incidents: list[IncidentStatus]  # the last hundred of each replica, oldest first

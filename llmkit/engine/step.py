@@ -1,7 +1,7 @@
 """One step of work and its result: immutable records of flat, named arrays.
 
 A step is a list of spans, each a run of consecutive positions of one request. A ragged array
-holds the spans' entries end to end, and has a `*_counts` array beside it.
+holds the entries of all spans concatenated, and has a `*_counts` array beside it.
 """
 
 from typing import Any
@@ -22,17 +22,19 @@ NO_COPIES = _NO_INTS
 
 
 class Step(msgspec.Struct, frozen=True, kw_only=True, tag=True, eq=False):
+    """The input of one forward pass. Arrays have one entry per span, unless they are ragged."""
+
     id: int
 
     slots: Ints  # where the worker keeps the request's tokens
     starts: Ints  # the first position
     lengths: Ints
     logit_counts: Ints  # how many positions at the span's end need logits
-    samples: Flags  # the last position samples; the others score the token that follows them
+    samples: Flags  # whether the last position samples; others score the known next token
 
     block_counts: Ints
     blocks: Ints
-    # A request's tokens travel once, in its first span; the worker appends its own samples.
+    # A request's tokens are sent once, with its first span; the worker appends its own samples.
     token_counts: Ints
     tokens: Ints
     bias_counts: Ints
@@ -55,17 +57,18 @@ class Step(msgspec.Struct, frozen=True, kw_only=True, tag=True, eq=False):
     restores: Ints = NO_COPIES
     saves: Ints = NO_COPIES
 
-    # Tokens from a span's first position on that not every rank has: drafts, or the last stage's.
+    # A span's tail is its tokens from its first position on. It is sent when some rank does not
+    # have them: they are draft tokens, or were sampled by the last pipeline stage.
     tail_counts: Ints = _NO_INTS
     tails: Ints = _NO_INTS
-    # How many tokens at a span's end are guesses. Then each of its positions samples. A rank with
-    # a draft model puts that model's guesses in their place.
+    # How many tokens at a span's end are draft tokens. If there are any, every position of the span
+    # samples. A rank with a draft model replaces them with that model's tokens.
     draft_counts: Ints = _NO_INTS
 
     # A live step awaits its masks (see masks.py). A dump's step holds them.
     awaits_masks: bool = False
     mask_starts: Ints = _NO_INTS  # where the span's mask begins in `masks`, or NO_MASK
-    masks: Ints = _NO_INTS  # spans share them
+    masks: Ints = _NO_INTS  # spans with equal masks share one copy
 
     def __post_init__(self) -> None:
         for name, fill in (("mask_starts", NO_MASK), ("tail_counts", 0), ("draft_counts", 0)):
@@ -74,24 +77,27 @@ class Step(msgspec.Struct, frozen=True, kw_only=True, tag=True, eq=False):
 
 
 class StepResult(msgspec.Struct, frozen=True, kw_only=True, tag=True, eq=False):
-    step_id: int
-    finite: Flags  # one a span
+    """The output of one step."""
 
-    # One a position with logits.
+    step_id: int
+    finite: Flags  # one entry per span
+
+    # One entry per position with logits.
     checksums: Longs
     tokens: Ints  # the token that follows the position, sampled or given
 
-    # The same, but empty if no span asked for logprobs. The last two have `top_width` a position.
+    # These are empty if no span asked for logprobs. Otherwise they have one entry per position with
+    # logits, except `top_ids` and `top_logprobs`, which have `top_width` entries per position.
     logprobs: Floats
     ranks: Ints
     top_width: int
     top_ids: Ints
     top_logprobs: Floats
 
-    drafts: Ints = _NO_INTS  # the guesses that were run, span by span
+    drafts: Ints = _NO_INTS  # the draft tokens that were run, span by span
 
 
-# Each ragged array of a step, and the array of its lengths. The others have one entry a span.
+# Each ragged array of a step, and the array of its lengths. The others have one entry per span.
 RAGGED = {
     "blocks": "block_counts",
     "tokens": "token_counts",
@@ -100,12 +106,14 @@ RAGGED = {
     "bias_values": "bias_counts",
 }
 COPIES = ("restores", "saves")
-_OF_THE_STEP = ("id", "awaits_masks", "masks", *COPIES)
-SPAN_ARRAYS = tuple(name for name in Step.__struct_fields__ if name not in (*_OF_THE_STEP, *RAGGED))
+_PER_STEP_FIELDS = ("id", "awaits_masks", "masks", *COPIES)
+SPAN_ARRAYS = tuple(
+    name for name in Step.__struct_fields__ if name not in (*_PER_STEP_FIELDS, *RAGGED)
+)
 
 
 def select_spans(step: Step, chosen: NDArray[np.bool_]) -> Step:
-    """The same step without its other spans. Their masks stay in it."""
+    """Return the step with only the chosen spans. The masks of the others are not removed."""
     fields = {name: getattr(step, name)[chosen] for name in SPAN_ARRAYS}
     for name, counts in RAGGED.items():
         fields[name] = getattr(step, name)[chosen.repeat(getattr(step, counts))]
@@ -113,6 +121,6 @@ def select_spans(step: Step, chosen: NDArray[np.bool_]) -> Step:
 
 
 def ranges(firsts: NDArray[Any], counts: Ints) -> Longs:
-    """A run of consecutive numbers from each of `firsts`, end to end."""
+    """Concatenate `range(first, first + count)` for each pair of `firsts` and `counts`."""
     offsets: Longs = firsts.astype(np.int64) - (counts.cumsum() - counts)
     return offsets.repeat(counts) + np.arange(counts.sum())

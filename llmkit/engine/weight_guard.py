@@ -1,4 +1,4 @@
-"""Keeps a restart from loading other weights than those that the open streams began with."""
+"""Prevents a restart from loading weights that differ from those the engine started with."""
 
 from pathlib import Path
 
@@ -8,12 +8,14 @@ from llmkit.errors import ModelError
 
 
 class WeightGuard:
+    """Detects changes to a checkpoint's weight files."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._folder, self._digests = Path(checkpoint.folder), checkpoint.weights
         self._stamps = self._read_stamps()
 
     def check(self) -> None:
-        """Raise ModelError if a file has other content now. Only a touched file is read."""
+        """Raise ModelError if a file's content changed. Only files with new metadata are hashed."""
         stamps = self._read_stamps()
         touched = [name for name, stamp in stamps.items() if stamp != self._stamps[name]]
         for name, digest in sha256_of(self._folder, touched).items():

@@ -1,4 +1,4 @@
-"""The encoding of records: MessagePack, with each array as its little-endian bytes."""
+"""Encodes messages for sockets and dumps: MessagePack, with arrays as little-endian bytes."""
 
 import functools
 import socket
@@ -16,11 +16,13 @@ encode = msgspec.msgpack.Encoder(enc_hook=np.ndarray.tobytes).encode
 
 
 def frame(message: object) -> bytes:
+    """Encode a message, and prefix it with its length."""
     body = encode(message)
     return FRAME_HEADER.pack(len(body)) + body
 
 
 def receive_into(connection: socket.socket, room: memoryview) -> None:
+    """Fill `room` from the socket. Raises ConnectionResetError if the socket closes first."""
     while room:
         if not (count := connection.recv_into(room, 0, socket.MSG_WAITALL)):
             raise ConnectionResetError
@@ -34,6 +36,8 @@ def receive_frame(connection: socket.socket) -> bytearray:
 
 
 class MessageDecoder(Generic[T]):
+    """Decodes messages of the type `kind`, including their NumPy arrays."""
+
     def __init__(self, kind: Any) -> None:
         self._decoder = msgspec.msgpack.Decoder(kind, dec_hook=_to_array)
 

@@ -1,4 +1,4 @@
-"""A request's logits are the same bit for bit, whatever else happens. Checksums stand for them."""
+"""Batch invariance: a request's logits, compared by checksum, do not depend on anything else."""
 
 import random
 

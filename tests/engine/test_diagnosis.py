@@ -23,7 +23,7 @@ def rank(number, collectives=5, waits=True, **state):
         (Exit(code=3), False),
     ],
 )
-def test_an_exit_is_the_cause_even_if_its_echo_came_first(exit, outside):
+def test_an_exit_is_the_cause_even_if_a_secondary_error_came_first(exit, outside):
     cause = diagnose([rank(0, failure=ECHO), rank(1, exit=exit)])
     assert (cause.rank, cause.outside, cause.out_of_memory) == (1, outside, exit.by_oom_killer)
 
@@ -70,5 +70,5 @@ IMPORT_ERROR = 'Traceback (most recent call last):\n  File "x.py"\nImportError: 
         (rank(0, exit=Exit(signal="SIGSEGV"), stderr=IMPORT_ERROR), None),
     ],
 )
-def test_an_error_in_python_code_is_told_from_one_that_a_device_may_cause(report, traceback):
+def test_python_errors_are_distinguished_from_possible_device_errors(report, traceback):
     assert software_traceback(diagnose([report]), [report]) == traceback

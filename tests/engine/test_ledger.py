@@ -12,7 +12,7 @@ def requests(names, prompt_len=4):
     return [Request(name, [1] * prompt_len, TokenParams(max_tokens=9)) for name in names]
 
 
-def test_the_observer_hears_of_steps_requests_and_prompts():
+def test_the_observer_is_told_of_steps_requests_and_prompts():
     tracker = RequestTracker(SchedulerConfig())
     tracker.observers = [observer := Mock()]
     tracker.admit(requests("ab"), 2, now=1)

@@ -57,7 +57,7 @@ def rig(tiny_model):
 
 
 def start(rig, count=4, max_tokens=60, delay=0.0):
-    """The first is unconstrained."""
+    """Submit `count` requests, of which only the first is unconstrained."""
     streams = [Stream(f"{time.monotonic()}-{index}") for index in range(count)]
     for index, stream in enumerate(streams):
         params = TokenParams(

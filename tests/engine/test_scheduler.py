@@ -67,7 +67,7 @@ def test_equal_prompts_that_arrive_together_are_computed_once():
 @pytest.mark.parametrize(
     ("options", "cached"), [({}, 12), ({"salt": "other"}, 0), ({"prompt_logprobs": 0}, 0)]
 )
-def test_a_hit_stops_before_the_first_position_owed(options, cached):
+def test_a_prefix_cache_hit_stops_before_the_first_position_that_needs_logits(options, cached):
     bench = Bench()
     bench.add("first", [1] * 16)
     bench.finish()
@@ -76,7 +76,7 @@ def test_a_hit_stops_before_the_first_position_owed(options, cached):
     assert second.cached_tokens == cached
 
 
-def test_the_newest_request_gives_way():
+def test_the_newest_request_is_preempted():
     bench = Bench(num_blocks=4, prefix_caching=False)
     requests = [bench.add("old", [1] * 8), bench.add("new", [2] * 8)]
     bench.step()
@@ -106,9 +106,9 @@ def test_after_a_reset_rebuilt_requests_decode_while_the_rest_wait():
     assert bench.step() == {"a": (128, 1), "b": (0, 128), "c": (0, 127)}
 
 
-@pytest.mark.parametrize("assured", [True, False])
-def test_a_rebuild_checks_the_last_checksum_where_the_contract_is_assured(assured):
-    bench = Bench(compare_checksums=assured)
+@pytest.mark.parametrize("batch_invariant", [True, False])
+def test_a_rebuild_checks_the_last_checksum_if_batch_invariant(batch_invariant):
+    bench = Bench(compare_checksums=batch_invariant)
     request = bench.add("a", [1] * 5)
     bench.step()
     before = list(request.tokens)
@@ -116,13 +116,13 @@ def test_a_rebuild_checks_the_last_checksum_where_the_contract_is_assured(assure
     result = bench.worker.run(bench.scheduler.schedule())
     wrong = msgspec.structs.replace(result, checksums=result.checksums + 1)
 
-    assert bench.scheduler.commit(wrong).diverged == ([request] if assured else [])
+    assert bench.scheduler.commit(wrong).diverged == ([request] if batch_invariant else [])
     bench.finish()
     assert list(request.tokens[:6]) == before
     assert request.output_len == 8
 
 
-def test_blocks_of_a_non_finite_request_are_withdrawn_and_never_offered_again():
+def test_blocks_of_a_non_finite_request_are_invalidated_and_never_cached_again():
     bench = Bench(max_span=8)
     bad = bench.add("bad", [1] * 8 + [NAN])
     bench.step()

@@ -43,10 +43,16 @@ def simulate(seed):
             return CRASHED
         return HUNG if HANG in tokens else size_fault if len(tokens) > most_rows else None
 
-    patient = dict.fromkeys(["blame_timeout", "recovery_queue_timeout"], 1e9)
+    no_timeouts = dict.fromkeys(["blame_timeout", "recovery_queue_timeout"], 1e9)
     features = {"speculative": not limits.snapshots and draw.random() < 0.4}
     features["store"] = draw.choice([None, FakeStore()]) if limits.prefix_caching else None
-    settings = {"depth": seed % 3 + 1, "step_timeout": 1, "max_restarts": 40, **patient, **features}
+    settings = {
+        "depth": seed % 3 + 1,
+        "step_timeout": 1,
+        "max_restarts": 40,
+        **no_timeouts,
+        **features,
+    }
     worlds = [
         simulation.Simulation(limits, seed=seed + index, fails=fails, **settings)
         for index in range(draw.choice([1, 1, 1, 2, 3]))
@@ -109,7 +115,7 @@ def test_seeds(first):
             raise
 
 
-def test_requests_that_take_turns_to_fail_are_searched():
+def test_requests_that_take_turns_to_fail_are_isolated():
     """In this seed, no request is in two failed steps in a row."""
     assert simulate(43330).incidents["crash"] > 2
 

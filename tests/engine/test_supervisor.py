@@ -27,24 +27,24 @@ def errors(world):
     return {name: last.error for name, (*_, last) in world.outputs.items() if last.error}
 
 
-@pytest.mark.parametrize("guilty", [0, 13, 31])
-def test_one_guilty_request_of_32_fails_alone_within_the_default_restarts(guilty):
+@pytest.mark.parametrize("faulty", [0, 13, 31])
+def test_one_faulty_request_of_32_fails_alone_within_the_default_restarts(faulty):
     world = Simulation(LIMITS, fails=fails_if(lambda tokens: CRASH in tokens))
-    world.run(batch(32, {guilty: CRASH}))
+    world.run(batch(32, {faulty: CRASH}))
     ((name, error),) = errors(world).items()
-    assert name == str(guilty)
+    assert name == str(faulty)
     assert error.incident_id in str(error)
     assert not isinstance(error, UnavailableError)
     assert world.incidents["crash"] <= 2 + 5 + 1  # the repeat, the halvings, a second time alone
 
 
-def test_a_request_is_not_blamed_before_it_failed_twice_alone():
+def test_a_request_is_not_removed_before_it_failed_twice_alone():
     crashes = iter([CRASHED])
     world = Simulation(LIMITS, fails=lambda inputs: next(crashes, None)).run(batch(1))
     assert (world.incidents["crash"], errors(world)) == (1, {})
 
 
-def test_a_guilty_pair_runs_apart_at_full_size():
+def test_a_faulty_pair_runs_apart_at_full_size():
     def together(inputs):
         return CRASHED if {LEFT, RIGHT} <= {h[3] for h in running(inputs)} else None
 
@@ -61,13 +61,13 @@ def test_a_guilty_pair_runs_apart_at_full_size():
 
 @pytest.mark.parametrize("cause", [CRASHED, STARVED])
 @pytest.mark.parametrize("count", [1, 8])
-def test_steps_that_are_too_large_shrink_and_blame_nobody(cause, count):
+def test_steps_that_are_too_large_shrink_and_fail_no_request(cause, count):
     world = Simulation(LIMITS, fails=fails_if(lambda tokens: len(tokens) > 100, cause))
     world.run(batch(count, length=300))
     assert not errors(world) and not world.gave_up
 
 
-def test_outside_kills_blame_nobody_however_often_they_hit_the_same_step():
+def test_outside_kills_fail_no_request_however_often_they_hit_the_same_step():
     kills = iter([KILLED] * 5)
     world = Simulation(LIMITS, fails=lambda inputs: next(kills, None)).run(batch(1))
     assert not errors(world) and not world.gave_up
@@ -75,7 +75,7 @@ def test_outside_kills_blame_nobody_however_often_they_hit_the_same_step():
 
 
 @pytest.mark.parametrize("count", [1, 32])
-def test_a_device_that_fails_every_step_is_given_up_and_blames_nobody(count):
+def test_a_device_that_fails_every_step_is_given_up_without_isolating_a_request(count):
     world = Simulation(LIMITS, fails=lambda inputs: CRASHED).run(batch(count))
     assert world.gave_up
     assert not any(world.outputs.values())
@@ -103,7 +103,7 @@ def test_past_the_time_budget_the_remaining_suspects_get_a_retryable_error():
     assert all(isinstance(error, UnavailableError) for error in failed.values())
 
 
-def test_only_requests_that_came_during_a_long_recovery_are_turned_away():
+def test_only_requests_that_arrived_during_a_long_recovery_time_out():
     world = Simulation(LIMITS, recovery_queue_timeout=5)
     before, during = batch(2)
     world.add(before)
@@ -137,7 +137,7 @@ def test_requests_have_records_only_until_they_have_recovered():
     assert len(world.scheduler.running) == 4 and records[-1] == 0
 
 
-def test_the_throttle_gives_the_size_back_and_waits_longer_if_that_fails():
+def test_the_throttle_restores_the_size_and_waits_longer_if_that_fails():
     throttle = Throttle(StepSize(2048, 128))
     assert throttle.halve(StepSize(1000, 40), now=0) == (500, 20)
     assert throttle.size(29) == (500, 20)

@@ -39,5 +39,5 @@ def test_the_deadline_grows_with_the_step_s_work():
     assert first_alarm(lambda now: [Mark(), Mark(grace=4000)]) == 14
 
 
-def test_pauses_in_a_row_count_as_one_look_each():
+def test_consecutive_pauses_count_as_one_interval_each():
     assert first_alarm(lambda now: [Mark()], times=range(0, 40_000, 1000)) is None

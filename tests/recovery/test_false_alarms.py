@@ -1,4 +1,4 @@
-"""Slow is not hung: kernels report progress often, and the host times only its absence.
+"""A slow step is not a hang: kernels report progress often, and only its absence times out.
 
 `python -m benchmarks.starved_worker` shows both together, on a real worker in real time.
 """
@@ -64,7 +64,7 @@ async def worker_waits_for_the_host(group, board):
 
 
 @pytest.mark.parametrize("script", [slow_step, paused_host, worker_waits_for_the_host])
-def test_only_silence_is_a_hang_and_it_is_found_on_time(script):
+def test_only_a_lack_of_progress_is_a_hang_and_it_is_detected_on_time(script):
     assert seconds_until_failure(script) == pytest.approx(CONFIG.step_timeout, abs=INTERVAL + 1e-6)
 
 

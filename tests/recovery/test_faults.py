@@ -1,4 +1,4 @@
-"""Faults injected into real workers: who is named, who is blamed, and who goes on."""
+"""Faults injected into real workers: which rank is named, and which requests fail."""
 
 import re
 
@@ -11,7 +11,7 @@ SEGFAULT, RAISE, HANG, DEADLOCK, NAN, LEFT, RIGHT = MARKERS[:7]
 
 
 def fail_once(rig, marker, expected):
-    """The incident of a marked request that leaves at once, so that nothing repeats."""
+    """Return the incident of a marked request, which is aborted so that it fails only once."""
     trigger, *others = rig.submit([marked(marker), *JOBS])
     rig.until(rig.has_new_incident)
     rig.engine.abort(trigger.id)
@@ -22,13 +22,13 @@ def fail_once(rig, marker, expected):
 
 def check_only_the_marked_request_fails(rig, marker, expected):
     streams = rig.submit([*JOBS[:2], marked(marker), *JOBS[2:]])
-    guilty = streams.pop(2)
-    assert rig.finish([guilty, *streams])[1:] == expected
+    faulty = streams.pop(2)
+    assert rig.finish([faulty, *streams])[1:] == expected
     incidents = rig.new_incidents()
-    assert type(guilty.error) is EngineError
-    assert guilty.error.incident_id in [incident.id for incident in incidents]
-    assert guilty.error.incident_id in str(guilty.error)
-    return guilty, incidents
+    assert type(faulty.error) is EngineError
+    assert faulty.error.incident_id in [incident.id for incident in incidents]
+    assert faulty.error.incident_id in str(faulty.error)
+    return faulty, incidents
 
 
 class TestOneRank:
@@ -41,15 +41,15 @@ class TestOneRank:
 
     def test_non_finite_values_fail_only_their_request(self, rig, undisturbed):
         pids = rig.pids
-        guilty, (incident,) = check_only_the_marked_request_fails(rig, NAN, undisturbed())
+        faulty, (incident,) = check_only_the_marked_request_fails(rig, NAN, undisturbed())
         assert incident.kind == "non-finite"
         assert rig.pids == pids
         manifest = rig.manifest(incident)
-        assert manifest["incident"]["request_ids"] == [guilty.id]
-        assert guilty.id in [request["id"] for request in manifest["requests"]]
+        assert manifest["incident"]["request_ids"] == [faulty.id]
+        assert faulty.id in [request["id"] for request in manifest["requests"]]
         assert rig.run(JOBS) == undisturbed()  # in blocks that now hold NaN
 
-    def test_a_guilty_request_fails_alone(self, rig, undisturbed, caplog):
+    def test_a_faulty_request_fails_alone(self, rig, undisturbed, caplog):
         _, incidents = check_only_the_marked_request_fails(rig, SEGFAULT, undisturbed())
         assert {i.cause for i in incidents} == {"rank 0 died of SIGSEGV (forward at layer 1)"}
         (rank,) = rig.manifest(incidents[0])["ranks"]
@@ -58,7 +58,7 @@ class TestOneRank:
         assert re.search(r"Repeated incidents on one device: .* cpu of rank 0", caplog.text)
 
     @pytest.mark.full
-    def test_a_guilty_pair_runs_apart(self, rig, undisturbed, caplog):
+    def test_a_faulty_pair_runs_apart(self, rig, undisturbed, caplog):
         pair = [marked(LEFT), marked(RIGHT)]
         alone = [rig.run([each])[0] for each in pair]
         assert rig.run([pair[0], JOBS[0], pair[1]]) == [alone[0], undisturbed()[0], alone[1]]
@@ -100,7 +100,7 @@ class TestTwoRanks:
         assert "faults.py" in reports[1]["stack"]
 
     @pytest.mark.full
-    def test_the_echo_of_a_crash_is_not_the_cause(self, rig, undisturbed):
+    def test_a_secondary_error_is_not_reported_as_the_cause(self, rig, undisturbed):
         incident, _ = fail_once(rig, SEGFAULT, undisturbed(2))
         assert incident.cause == "rank 1 died of SIGSEGV (forward at layer 0)"
 
@@ -113,17 +113,17 @@ class TestTwoRanks:
 
 
 @pytest.mark.full
-def test_a_passing_nan_and_a_lack_of_memory_cost_no_request(tiny_model, undisturbed, caplog):
+def test_a_transient_nan_and_running_out_of_memory_fail_no_request(tiny_model, undisturbed, caplog):
     with Rig(tiny_model, inject_fault="nan:step=30;oom:rows=300") as rig:
         assert rig.run(JOBS) == undisturbed()
-        starved, non_finite = rig.new_incidents()
-    assert "MemoryError" in starved.cause
+        out_of_memory, non_finite = rig.new_incidents()
+    assert "MemoryError" in out_of_memory.cause
     assert non_finite.kind == "non-finite"
     assert "No request is blamed" in caplog.text
 
 
 @pytest.mark.full
-def test_a_crash_of_large_steps_blames_nobody(tiny_model, undisturbed, caplog):
+def test_a_crash_of_large_steps_fails_no_request(tiny_model, undisturbed, caplog):
     with Rig(tiny_model, inject_fault="segfault:rows=120") as rig:
         assert rig.run(JOBS) == undisturbed()
     assert "No request is blamed" in caplog.text

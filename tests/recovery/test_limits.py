@@ -1,4 +1,4 @@
-"""What a restart cannot mend ends in a clear error, and never in other tokens."""
+"""A failure that a restart cannot fix ends in a clear error, and never in different tokens."""
 
 import asyncio
 import os

@@ -102,7 +102,7 @@ class TestOneServer:
             assert len(arrays.checksums[choice]) == len(output)
 
     @pytest.mark.parametrize("trouble", ["full", pytest.param("gone", marks=pytest.mark.full)])
-    def test_a_bad_disk_costs_only_the_dump(self, server, trouble, request):
+    def test_a_bad_disk_loses_only_the_dump(self, server, trouble, request):
         host, start = psutil.Process(server.process.pid), len(server.log)
         (worker,) = ranks(server)
         before = set(server.dumps.iterdir())
@@ -144,7 +144,7 @@ def test_a_killed_host_leaves_nothing(tiny_model, tmp_path, size):
     ) as server:
         workers = server.workers()
         assert len(workers) == 2 * size  # each rank has a spare
-        # Nothing that has a name can outlive them, if they hold nothing that has one.
+        # If they hold no named resource, they cannot leave one behind.
         for process in [*workers, psutil.Process(server.process.pid)]:
             held = [file.path for file in (*process.open_files(), *process.memory_maps())]
             assert not [

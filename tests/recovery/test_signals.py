@@ -95,7 +95,7 @@ class TestOneRank:
 
     @pytest.mark.parametrize("number", [SIGKILL, SIGSTOP])
     @pytest.mark.full
-    def test_a_broken_spare_costs_no_incident(self, rig, undisturbed, number):
+    def test_a_broken_spare_causes_no_incident(self, rig, undisturbed, number):
         rig.until(lambda: spares(rig))
         (spare,) = spares(rig)
         spare.send_signal(number)
@@ -161,7 +161,7 @@ def test_llm_generate(tiny_model, ranks, numbers):
         results = llm.generate(prompts, params, use_tqdm=False)
         return [(result.prompt_logprobs, result.outputs) for result in results]
 
-    async def strike(number, tokens):
+    async def send_signal(number, tokens):
         await until(lambda: engine.stats().counters.generated_tokens >= tokens)
         os.kill(engine.status().workers[-1].pid, number)
 
@@ -171,8 +171,8 @@ def test_llm_generate(tiny_model, ranks, numbers):
         for number in numbers:
             tokens = engine.stats().counters.generated_tokens + 100
             # On the engine's own loop, so that the signal cannot come too late.
-            striking = strike(number, tokens)
-            struck = pool.submit(llm._background.call, lambda _, striking=striking: striking)
+            sending = send_signal(number, tokens)
+            struck = pool.submit(llm._background.call, lambda _, sending=sending: sending)
             assert generate() == expected
             struck.result()
         kinds = [incident.kind for incident in engine.status().incidents]

@@ -1,4 +1,4 @@
-"""A sharded model computes what a whole one does, and keeps the contract."""
+"""A sharded model computes what a whole one does, and is batch-invariant."""
 
 import ipaddress
 
@@ -24,7 +24,7 @@ def open_rig(model, ranks, **options):
 
 
 def logprobs(rig):
-    """Of each token and its likeliest alternatives, through prefill and greedy decode."""
+    """The logprobs of each token and its likeliest alternatives, in prefill and greedy decode."""
     (stream,) = streams = rig.submit([SCORED])
     rig.finish(streams)
     entries = stream.outputs[0].prompt_logprobs + [output.logprobs for output in stream.outputs]

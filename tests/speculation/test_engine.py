@@ -1,4 +1,4 @@
-"""On real workers, guesses change no token and no logprob, at any temperature."""
+"""On real workers, speculative decoding changes no token and no logprob, at any temperature."""
 
 import signal
 
@@ -22,10 +22,10 @@ NGRAM = {"method": "ngram", "prompt_lookup_min": 1}
 
 @pytest.fixture(autouse=True)
 def _rows_are_free(monkeypatch):
-    """Otherwise the clock would decide whether anything is guessed."""
+    """Otherwise the clock would decide whether any token is drafted."""
     monkeypatch.setattr(StepCostModel, "least_chance", lambda costs, requests: 0.01)
     monkeypatch.setattr(
-        DraftModelProposer, "_guess", lambda proposer, placement, room, _: [0] * room
+        DraftModelProposer, "_count_drafts", lambda proposer, placement, room, _: room
     )
     monkeypatch.setattr(DraftModelProposer, "is_worthwhile", lambda proposer, requests: True)
 
@@ -85,7 +85,7 @@ def test_an_unrelated_draft_model_on_two_ranks(tiny_model, tmp_path):
 
 @pytest.mark.full
 @pytest.mark.parametrize("method", ["ngram", "draft_model"])
-def test_a_step_with_guesses_replays(tiny_model, tmp_path, method):
+def test_a_step_with_draft_tokens_replays(tiny_model, tmp_path, method):
     plan = NGRAM if method == "ngram" else {"model": str(tiny_model)}
     fault = f"segfault:token={GUILTY_TOKEN}"
     dump = record_dump(tiny_model, tmp_path, inject_fault=fault, speculative_config=plan)

@@ -1,4 +1,4 @@
-"""What is guessed, when guessing stops, and the options that ask for it."""
+"""Which draft tokens are proposed, when proposing stops, and the options that turn it on."""
 
 import random
 
@@ -21,56 +21,56 @@ def placed(prompt, output, max_tokens=10_000, **params):
     return Placement(request, b"")
 
 
-def priced(proposer, fixed=0.010, per_row=0.001):
+def with_costs(proposer, fixed=0.010, per_row=0.001):
     proposer.costs.fixed, proposer.costs.per_row = fixed, per_row
     return proposer
 
 
-def lookup(**prices):
-    return priced(NgramProposer(4, range(2, 6)), **prices)
+def ngram(**costs):
+    return with_costs(NgramProposer(4, range(2, 6)), **costs)
 
 
-def test_it_guesses_what_followed_the_longest_match():
+def test_ngram_proposes_what_followed_the_longest_match():
     prompt = [1, 2, 3, 4, 50, 51, 52, 9, 3, 4, 60, 61]
-    assert lookup(per_row=1e-9).propose(placed(prompt, [2, 3, 4]), 1) == [50, 51, 52, 9]
-    assert lookup(per_row=1e-9).propose(placed(prompt, [7, 3, 4]), 1) == [60, 61, 7, 3]
-    assert lookup(per_row=1e-9).propose(placed([8, 9, 8], [9, 8]), 1) == [9, 8, 9, 8]
-    assert not lookup().propose(placed(prompt, [7, 4]), 1)
+    assert ngram(per_row=1e-9).propose(placed(prompt, [2, 3, 4]), 1) == [50, 51, 52, 9]
+    assert ngram(per_row=1e-9).propose(placed(prompt, [7, 3, 4]), 1) == [60, 61, 7, 3]
+    assert ngram(per_row=1e-9).propose(placed([8, 9, 8], [9, 8]), 1) == [9, 8, 9, 8]
+    assert not ngram().propose(placed(prompt, [7, 4]), 1)
 
 
-def test_every_guess_follows_a_real_match():
+def test_every_ngram_draft_follows_a_real_match():
     draw = random.Random(0)
     alphabet = [1, 256, 257, 65536, 0]  # their bytes match across the tokens' bounds
-    proposer, placement = lookup(per_row=1e-9), placed(draw.choices(alphabet, k=9), [1])
+    proposer, placement = ngram(per_row=1e-9), placed(draw.choices(alphabet, k=9), [1])
     tokens = placement.request.tokens
     for _ in range(300):
         known = tokens.tolist()
         followers = {known[i + 2] for i in range(len(known) - 2) if known[i : i + 2] == known[-2:]}
-        guesses = proposer.propose(placement, 1)
-        assert guesses[0] in followers if followers else not guesses
+        drafts = proposer.propose(placement, 1)
+        assert drafts[0] in followers if followers else not drafts
         tokens.extend(draw.choices(alphabet, k=draw.randint(1, 3)))
 
 
-def test_it_stops_where_matches_do_not_go_on_and_resumes_where_they_do():
-    draw, proposer = random.Random(0), lookup(per_row=0.003)
+def test_ngram_stops_while_matches_do_not_continue_and_resumes_when_they_do():
+    draw, proposer = random.Random(0), ngram(per_row=0.003)
     placement = placed(draw.choices(range(30), k=3000), [1])
-    tokens, guessed = placement.request.tokens, []
+    tokens, draft_counts = placement.request.tokens, []
     for index in range(700):
-        guessed.append(len(proposer.propose(placement, 1)))
+        draft_counts.append(len(proposer.propose(placement, 1)))
         tokens.append(draw.randrange(30) if index < 600 else tokens[index])
-    assert sum(guessed[:20]) > 5 and sum(guessed[400:600]) < 8 and guessed[-1] == 4
+    assert sum(draft_counts[:20]) > 5 and sum(draft_counts[400:600]) < 8 and draft_counts[-1] == 4
 
 
-def test_no_guess_passes_a_limit_a_ban_or_a_constraint():
+def test_drafts_respect_max_tokens_min_tokens_and_constraints():
     repeating = [1, 2] * 9
-    assert len(lookup().propose(placed(repeating, [1, 2], max_tokens=5), 1)) == 2
-    assert not lookup().propose(placed(repeating, [1, 2], min_tokens=3), 1)
+    assert len(ngram().propose(placed(repeating, [1, 2], max_tokens=5), 1)) == 2
+    assert not ngram().propose(placed(repeating, [1, 2], min_tokens=3), 1)
     constrained = placed(repeating, [1, 2])
     constrained.request.constraint = FakeConstraint(0)
-    assert not lookup().propose(constrained, 1)
+    assert not ngram().propose(constrained, 1)
 
 
-def test_costs_are_learnt_from_noisy_steps_and_a_full_batch_gets_no_guesses():
+def test_costs_are_learnt_from_noisy_steps_and_a_full_batch_gets_no_drafts():
     draw, costs, placement = random.Random(0), StepCostModel(), placed([1], [2])
     assert costs.least_chance(1) > 1
     for _ in range(300):
@@ -82,7 +82,7 @@ def test_costs_are_learnt_from_noisy_steps_and_a_full_batch_gets_no_guesses():
 
 
 def test_a_draft_model_backs_off_and_is_tried_again_seldom():
-    proposer, placement, tries = priced(DraftModelProposer(4, 0.3)), placed([1] * 9, [2]), []
+    proposer, placement, tries = with_costs(DraftModelProposer(4, 0.3)), placed([1] * 9, [2]), []
     for _ in range(3000):
         drafts = len(proposer.propose(placement, 1)) if proposer.is_worthwhile(1) else 0
         if drafts:
@@ -92,7 +92,7 @@ def test_a_draft_model_backs_off_and_is_tried_again_seldom():
 
 
 def test_a_draft_model_does_not_read_a_long_prompt_for_a_short_answer():
-    proposer = priced(DraftModelProposer(4, 0.3))
+    proposer = with_costs(DraftModelProposer(4, 0.3))
     assert not proposer.propose(placed([1] * 2000, [2], max_tokens=16), 1)
     assert proposer.propose(placed([1] * 100, [2], max_tokens=200), 1)
 
@@ -101,7 +101,7 @@ def resolve(**options):
     return build_section(SpeculationConfig, options).resolve()
 
 
-def test_the_spellings_agree():
+def test_short_flags_equal_the_json_config():
     assert resolve() is resolve(speculative_config={}) is None
     whole = resolve(speculative_config={"method": "ngram", "num_speculative_tokens": 3})
     assert whole == resolve(spec_method="ngram", spec_tokens="3")
@@ -125,6 +125,6 @@ def test_the_spellings_agree():
         ({"method": "ngram", "prompt_lookup_min": 4, "prompt_lookup_max": 3}, "above"),
     ],
 )
-def test_what_cannot_be_honoured_is_refused(keys, said):
+def test_unsupported_options_are_refused(keys, said):
     with pytest.raises(ConfigError, match=said):
         resolve(speculative_config=keys)

@@ -11,7 +11,8 @@ from llmkit.engine.masks import unpack_masks
 from llmkit.engine.step import NO_LOGPROBS, StepResult
 from llmkit.errors import EngineError
 
-# Few, so that stop tokens are common. Like a real vocabulary, they leave a control an unused id.
+# The vocabulary is small, so that stop tokens are common. Id 0 is unused, so that, as with a real
+# vocabulary, a control request can find a token that the suspect does not have.
 TOKENS = range(1, 12)
 
 
@@ -25,7 +26,7 @@ def choose(state, seed, banned):
 
 
 class FakeConstraint:
-    """What it allows is a hash of all that it was told, so a lost or repeated token shows."""
+    """Its mask is a hash of all earlier tokens, so a lost or repeated token changes the output."""
 
     def __init__(self, seed, dead_end=None):
         self.seed, self.dead_end, self.tokens = seed, dead_end, []
@@ -49,7 +50,7 @@ def masked_out(mask):
 
 
 def run_alone(prompt, params, constraint=None):
-    """The output tokens and the prompt logprobs that a request must get."""
+    """Return the output tokens and prompt logprobs that a request gets when it runs alone."""
     state, scores, output = 0, [], []
     for token in prompt:
         scores.append(-(state % 100))
@@ -72,6 +73,8 @@ def split(values, counts):
 
 
 class FakeWorker:
+    """Runs steps against a KV cache that holds token ids, and asserts that they are well formed."""
+
     def __init__(self, limits, nan_token=None):
         self.limits, self.nan_token = limits, nan_token
         self.cache = [-1] * (limits.num_blocks * limits.block_size)

@@ -1,6 +1,6 @@
 """A real engine with real worker processes, whose host runs only while a test waits for it.
 
-Between two waits no new step is sent, so a signal lands where the test means it to, however fast
+Between two waits no new step is sent, so a signal arrives where the test intends, however fast
 the model and however busy the machine.
 """
 
@@ -25,10 +25,12 @@ HANG_AFTER = 2.0  # a --step-timeout that a busy machine does not reach by accid
 
 
 def job(prompt, **params):
+    """Return a prompt and parameters that never sample a marker token."""
     return prompt, TokenParams(logit_bias=dict.fromkeys(MARKERS, -1e4), **params)
 
 
 def marked(marker):
+    """Return a job whose prompt contains `marker`, to trigger an injected fault."""
     return job([5, 6, marker, 7], max_tokens=200)
 
 
@@ -46,6 +48,8 @@ JOBS = [
 
 
 class Stream:
+    """Collects the outputs of one request."""
+
     def __init__(self, request_id):
         self.id, self.outputs = request_id, []
 
@@ -59,7 +63,7 @@ class Stream:
 
     @property
     def content(self):
-        """All that the contract covers."""
+        """The parts of the outputs that must equal those of an undisturbed run."""
         return [
             (o.token_id, o.logprobs, o.prompt_logprobs, o.finish_reason, o.error)
             for o in self.outputs
@@ -67,6 +71,8 @@ class Stream:
 
 
 class Rig:
+    """A context manager that starts an engine, and drives it from synchronous test code."""
+
     def __init__(self, model, **options):
         defaults = {"model": str(model), "max_model_len": 512, "num_gpu_blocks_override": 256}
         self._config = EngineConfig.from_options(defaults | options)
@@ -105,7 +111,7 @@ class Rig:
         self._runner.run(until(condition))
 
     def submit(self, jobs, salt=None):
-        """The jobs share a prefix cache with each other, and by default not with earlier ones."""
+        """Submit jobs that share a prefix cache with each other, and by default with no others."""
         streams, salt = [], salt or next(self._ids)
         for prompt, params in jobs:
             streams.append(stream := Stream(next(self._ids)))
@@ -124,17 +130,18 @@ class Rig:
         assert [stream.error for stream in streams] == [None] * len(streams)
 
     def flush(self):
-        """Wait until the tiers have all that was computed."""
+        """Wait until the computed blocks are stored in the tiers."""
         self._runner.run(self.engine.replicas[0].flush())
 
     def forget(self, *, tiers_too=False):
+        """Empty the prefix cache."""
         assert self._runner.run(self.engine.reset_prefix_cache(reset_external=tiers_too))
 
     def has_new_incident(self):
         return len(self.engine.status().incidents) > self._reported
 
     def new_incidents(self):
-        """Those since the last call."""
+        """Return the incidents since the last call."""
         incidents = self.engine.status().incidents[self._reported :]
         self._reported += len(incidents)
         return incidents

@@ -80,16 +80,16 @@ def draw_requests(draw, limits, planted):
 
 
 class FakeProposer(Proposer):
-    """It knows the answer, and spoils it from some place on. It may guess past a stop."""
+    """Proposes the correct tokens, with some replaced at random. It may draft past a stop token."""
 
     def __init__(self, draw):
         super().__init__(4)
         self.draw = draw
 
-    def is_worthwhile(self, requests):
+    def is_worthwhile(self, batch_size):
         return self.draw.random() < 0.8
 
-    def _guess(self, placement, room, requests):
+    def _guess(self, placement, room, batch_size):
         request = placement.request
         params = TokenParams(max_tokens=self.draw.randint(0, room), seed=request.params.seed)
         right, _ = run_alone(request.tokens, params)
@@ -97,7 +97,7 @@ class FakeProposer(Proposer):
 
 
 class Simulation:
-    """It is the supervisor's driver, and plays the workers' group as well."""
+    """Implements SupervisorIO, and also stands in for the group of workers."""
 
     def __init__(
         self,
@@ -136,7 +136,7 @@ class Simulation:
         self.masking = inflight.step.id, compute_masks(inflight.spans), []
 
     def emit(self, output):
-        if output.request_id in self.outputs:  # a control request has no reader
+        if output.request_id in self.outputs:  # a control request has no client
             assert output.request_id not in self.aborted
             assert not self.has_ended(output.request_id)
             self.outputs[output.request_id].append(output)
@@ -161,7 +161,7 @@ class Simulation:
             self.supervisor.pump(self.now)
 
     def run(self, requests, *, arrival=1.0, kill=0.0, abort=0.0, pause=0.0, reset=0.0):
-        """Each rate is the chance of that event in one turn."""
+        """Run until all requests have ended. Each rate is the chance of that event in one turn."""
         pending, draw = deque(requests), self.draw
         for _ in range(200_000):
             while pending and draw.random() < arrival:
@@ -169,7 +169,7 @@ class Simulation:
             if self.outputs and draw.random() < abort:
                 self.abort(draw.choice(list(self.outputs)))
             if draw.random() < pause:
-                self.now += 1000  # of the whole server, which is no hang
+                self.now += 1000  # the whole server pauses, which must not count as a hang
             if reset and draw.random() < reset:
                 self.scheduler.reset_prefix_cache()
                 self.supervisor.pump(self.now)
@@ -190,6 +190,7 @@ class Simulation:
         )
 
     def turn(self):
+        """Advance the clock, and let one thing happen: a restart, masks, a step or a result."""
         self.now += self.watchdog.interval
         self.on_change()
         self.supervisor.tick(self.now)
@@ -215,7 +216,7 @@ class Simulation:
             self.fail(HUNG)
 
     def fail(self, cause):
-        while self.results and not cause.outside:  # what was sent arrives before the socket's end
+        while self.results and not cause.outside:  # sent results arrive before the socket closes
             self.supervisor.on_result(self.results.popleft(), self.now)
         self.supervisor.halt(self.now)
         self.worker, self.ready_at = None, self.now + self.draw.uniform(0, 1)
@@ -234,7 +235,7 @@ class Simulation:
         self.supervisor.on_ready(self.now)
 
     def _compute_masks(self):
-        """A few in each turn, so that aborts and failures come between them."""
+        """Compute a few masks in each turn, so that aborts and failures can come between them."""
         step_id, pending, done = self.masking
         for mask in pending:
             done.append(mask)
@@ -255,7 +256,7 @@ class Simulation:
 
 
 class Fleet:
-    """Replicas behind the real router. They share their readers."""
+    """Several simulated replicas behind the real router. They share one record of outputs."""
 
     def __init__(self, replicas):
         self.replicas, self.router = replicas, Router([each.supervisor for each in replicas])

@@ -1,1 +1,1 @@
-"""Detects a failure, finds its cause, decides how to go on, and writes its dump."""
+"""Detects a failure, finds its cause, decides how to continue, and writes its dump."""

@@ -1,4 +1,4 @@
-"""Reads the ranks' reports, and tells the cause of a failure from its echoes."""
+"""Reads the ranks' reports, and separates the cause of a failure from secondary errors."""
 
 import re
 from collections.abc import Sequence
@@ -7,9 +7,9 @@ from llmkit.engine.messages import Failure
 from llmkit.engine.recovery.incident import UNREACHABLE, Cause, Kind, RankReport
 from llmkit.errors import ConfigError, LLMKitError, ModelError
 
-# A program does not bring these on itself.
+# These signals come from outside the process, never from its own bugs.
 _OUTSIDE_SIGNALS = ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
-_LONGEST_MESSAGE = 300
+_MAX_MESSAGE_LEN = 300
 _TRACEBACK_HEADING = "Traceback (most recent call last):"
 # How a failing device or link reaches Python. The warm-up raises EngineError for a wrong result.
 _DEVICE_ERROR = re.compile(
@@ -19,13 +19,16 @@ _DEVICE_ERROR = re.compile(
 
 
 def diagnose(reports: Sequence[RankReport], waited: float | None = None) -> Cause:
-    """`reports` are in the order in which the ranks failed. `waited` is the length of a hang."""
+    """Return the cause of a failure.
+
+    `reports` are in the order in which the ranks failed. For a hang, `waited` is its length.
+    """
     if cut_off := [report for report in reports if report.exit and report.exit.unreachable]:
         return _unreachable(cut_off)
     failed = [report for report in reports if report.exit or report.failure]
     if not failed:
         return _hang(reports, waited) if waited else _lost(reports[0])
-    # A rank whose peer is gone raises inside its collective.
+    # When one rank crashes, the others fail in their next collective. Report the one that crashed.
     first = min(failed, key=lambda report: bool(report.failure and report.in_collective))
     return _exception(first) if first.failure else _exit(first)
 
@@ -33,7 +36,7 @@ def diagnose(reports: Sequence[RankReport], waited: float | None = None) -> Caus
 def _exception(report: RankReport) -> Cause:
     assert report.failure
     failure = report.failure
-    message = " ".join(failure.message.split())[:_LONGEST_MESSAGE]
+    message = " ".join(failure.message.split())[:_MAX_MESSAGE_LEN]
     if failure.in_host:
         what = f"the host raised {failure.error} on a reply from rank {report.rank}"
     else:
@@ -57,11 +60,11 @@ def _exit(report: RankReport) -> Cause:
         what = f"was killed from outside by {signal}"
     else:
         what = f"died of {signal}" if signal else f"exited with status {code}"
-    last_words = report.stderr.strip().rpartition("\n")[2][:_LONGEST_MESSAGE] if code else ""
+    last_line = report.stderr.strip().rpartition("\n")[2][:_MAX_MESSAGE_LEN] if code else ""
     return Cause(
         kind="crash",
         rank=report.rank,
-        text=f"rank {report.rank} {what} ({report.phase}){last_words and ': ' + last_words}",
+        text=f"rank {report.rank} {what} ({report.phase}){last_line and ': ' + last_line}",
         signature="OOM killer" if oom else signal or f"exit {code}",
         outside=outside,
         out_of_memory=oom,
@@ -69,7 +72,7 @@ def _exit(report: RankReport) -> Cause:
 
 
 def _unreachable(reports: Sequence[RankReport]) -> Cause:
-    """Whatever the other ranks did is an echo: they raise, abort or wait."""
+    """A lost node is the cause. Whether other ranks raised, aborted or waited is secondary."""
     first = reports[0]
     assert first.exit
     others = "".join(f", nor can rank {r.rank} on {r.host}" for r in reports[1:])
@@ -78,7 +81,7 @@ def _unreachable(reports: Sequence[RankReport]) -> Cause:
 
 
 def _lost(report: RankReport) -> Cause:
-    """Its socket closed and no exit followed, as when a dying process is stuck in a driver."""
+    """The rank's socket closed but it has not exited, as when it is stuck in a driver."""
     text = f"rank {report.rank} broke its connection, and has not exited ({report.phase})"
     return Cause(kind="crash", rank=report.rank, text=text, signature="lost")
 
@@ -102,19 +105,23 @@ def _hang(reports: Sequence[RankReport], waited: float) -> Cause:
 
 
 def _laggards(reports: Sequence[RankReport]) -> list[RankReport]:
-    """The ranks that have come least far. Within a collective's count, inside is behind past."""
+    """Return the ranks that are furthest behind.
+
+    Of two ranks with the same count of collectives, one that is still inside the last is behind.
+    """
     busy = [report for report in reports if not report.finished]
-    # A stage that waits for another stage has done its part, or has not got its rows.
+    # A stage that waits for another stage is not at fault: it is done, or has no input yet.
     busy = [report for report in busy if not report.between_stages] or busy
     places = [(report.collectives, not report.in_collective) for report in busy]
     return [report for report, place in zip(busy, places, strict=True) if place == min(places)]
 
 
 def bad_logits(kind: Kind, request_ids: Sequence[str], ranks: int) -> Cause:
+    """Describe non-finite or diverged logits as a cause."""
     what = "non-finite values" if kind == "non-finite" else "logits unlike the recorded ones"
     more = f" and {len(request_ids) - 1} more" if len(request_ids) > 1 else ""
     text = f"the model gave {what} for request {request_ids[0]!r}{more}"
-    # Every rank sees the sum of all, so the value does not show where it came from.
+    # Every rank sees the sum over all ranks, so a bad value does not show which rank made it.
     return Cause(kind=kind, rank=0 if ranks == 1 else None, text=text, signature=kind)
 
 
@@ -140,7 +147,7 @@ def _is_device_error(report: RankReport, failure: Failure) -> bool:
 
 
 def start_error(reports: Sequence[RankReport]) -> LLMKitError | None:
-    """A rank's refusal of the options or the model, which is the user's to mend and no incident."""
+    """Return the error of a rank that rejected the options or the model. It is no incident."""
     for report in reports:
         for kind in (ConfigError, ModelError):
             if report.failure and report.failure.error == kind.__name__:

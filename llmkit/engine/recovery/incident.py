@@ -12,6 +12,8 @@ UNREACHABLE = "unreachable"  # the signature of a lost node
 
 
 class Cause(msgspec.Struct, frozen=True, kw_only=True):
+    """The diagnosis of a failure."""
+
     kind: Kind
     rank: int | None  # None where the ranks cannot be told apart
     text: str
@@ -21,29 +23,35 @@ class Cause(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Incident(msgspec.Struct, frozen=True, kw_only=True):
+    """One failure, as a dump records it."""
+
     id: str
     time: float  # seconds since the epoch
     cause: Cause
-    request_ids: tuple[str, ...] = ()  # those with non-finite or diverged logits
+    request_ids: tuple[str, ...] = ()  # the requests with non-finite or diverged logits
 
 
 class Exit(msgspec.Struct, frozen=True, kw_only=True):
+    """How a worker process ended."""
+
     code: int | None = None
     signal: str | None = None
     by_oom_killer: bool = False
-    unreachable: str | None = None  # how its node was lost; the process's own fate is unknown
+    unreachable: str | None = None  # how its node was lost; the process may still be running
 
 
 class RankReport(msgspec.Struct, frozen=True, kw_only=True):
+    """The state of one rank at the time of a failure."""
+
     rank: int
     host: str = ""
     pid: int = 0
     phase: str  # such as "forward at layer 3"
-    step: int = -1  # the last that it began
+    step: int = -1  # the last step that it began
     collectives: int = 0
     in_collective: bool = False
     between_stages: bool = False  # that collective passes rows from one stage to the next
-    finished: bool = False  # it had answered all that it was asked
+    finished: bool = False  # it had replied to every message
     stopped: bool = False
     exit: Exit | None = None
     failure: Failure | None = None

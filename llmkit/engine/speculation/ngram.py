@@ -56,10 +56,8 @@ class NgramProposer(Proposer):
         if match.seen == len(tokens):
             return match
         while match.length and match.seen < len(tokens):
-            right, bucket = (
-                tokens[match.source] == tokens[match.seen],
-                min(match.length, _MAX_MATCH),
-            )
+            right = tokens[match.source] == tokens[match.seen]
+            bucket = min(match.length, _MAX_MATCH)
             self._acceptance[bucket] += _RATE * (right - self._acceptance[bucket])
             match.length = match.length + 1 if right else 0
             match.source, match.seen = match.source + 1, match.seen + 1

@@ -1,1 +1,1 @@
-"""The `.llmdump` file that each incident leaves."""
+"""The `.llmdump` file that is written for each incident."""

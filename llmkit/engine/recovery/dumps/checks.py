@@ -1,4 +1,4 @@
-"""Checks that a dump agrees with itself. Native kernels do no bounds checks of their own."""
+"""Validates a dump's sizes and indices, because native kernels do no bounds checks."""
 
 from typing import Any
 
@@ -12,25 +12,26 @@ from llmkit.engine.recovery.dumps.format import Dump, Manifest, RequestRecord
 from llmkit.engine.step import COPIES, NO_MASK, RAGGED, SPAN_ARRAYS, Ints, Step
 from llmkit.errors import DumpError
 
-_LAST_SECOND = 253_402_214_400  # of the year 9999
+_MAX_TIME = 253_402_214_400  # the last day of the year 9999
 
 
 def check_dump(dump: Dump) -> None:
+    """Raise DumpError if the dump is inconsistent, or any index in it is out of range."""
     manifest, arrays = dump.manifest, dump.arrays
-    _need(0 <= manifest.incident.time < _LAST_SECOND, "time")
+    _require(0 <= manifest.incident.time < _MAX_TIME, "time")
     ranks = [rank.report.rank for rank in manifest.ranks]
-    _need(ranks == list(range(len(ranks))), "ranks")
-    _need(manifest.incident.cause.rank in (None, *ranks), "failing rank")
-    _need(len(manifest.requests) == len(arrays.tokens) == len(arrays.checksums), "requests")
-    _need(len(manifest.span_requests) == len(arrays.steps), "steps")
-    _need(1 <= manifest.checkpoint.spec.vocab_size < 2**31, "vocabulary")
+    _require(ranks == list(range(len(ranks))), "ranks")
+    _require(manifest.incident.cause.rank in (None, *ranks), "failing rank")
+    _require(len(manifest.requests) == len(arrays.tokens) == len(arrays.checksums), "requests")
+    _require(len(manifest.span_requests) == len(arrays.steps), "steps")
+    _require(1 <= manifest.checkpoint.spec.vocab_size < 2**31, "vocabulary")
     limits = manifest.limits
     if limits is None:
-        _need(not arrays.steps and not manifest.requests, "limits")
+        _require(not arrays.steps and not manifest.requests, "limits")
         return
     sizes = (value for value in msgspec.structs.astuple(limits) if type(value) is int)
-    _need(all(1 <= size < 2**31 for size in sizes), "limits")
-    _need(0 <= manifest.held_blocks <= limits.num_blocks, "cache use")
+    _require(all(1 <= size < 2**31 for size in sizes), "limits")
+    _require(0 <= manifest.held_blocks <= limits.num_blocks, "cache use")
     for record, tokens, checksums in zip(
         manifest.requests, arrays.tokens, arrays.checksums, strict=True
     ):
@@ -40,75 +41,83 @@ def check_dump(dump: Dump) -> None:
         _check_step(step, manifest.checkpoint.spec.vocab_size, limits)
         _check_owners(step, requests, dump, owners)
     used = {index for requests in manifest.span_requests for index in requests}
-    _need(len(used) == len(manifest.requests), "requests")
+    _require(len(used) == len(manifest.requests), "requests")
 
 
 def _check_request(
     record: RequestRecord, tokens: Ints, checksums: int, manifest: Manifest, limits: Limits
 ) -> None:
     params, vocab = record.params, manifest.checkpoint.spec.vocab_size
-    _need(0 <= params.max_tokens < 2**31, "request lengths")
-    _need(1 <= record.prompt_len <= len(tokens) <= limits.max_model_len, "request lengths")
-    _need(0 <= record.first_scored <= record.first_scored + checksums <= len(tokens), "checksums")
-    _need(_within(tokens, 0, vocab - 1), "token ids")
-    _need(
+    _require(0 <= params.max_tokens < 2**31, "request lengths")
+    _require(1 <= record.prompt_len <= len(tokens) <= limits.max_model_len, "request lengths")
+    _require(
+        0 <= record.first_scored <= record.first_scored + checksums <= len(tokens), "checksums"
+    )
+    _require(_within(tokens, 0, vocab - 1), "token ids")
+    _require(
         all(0 <= token < vocab for token in (*params.logit_bias, *params.stop_token_ids)),
         "token ids",
     )
     counts = (params.top_k, params.logprobs or 0, params.prompt_logprobs or 0)
-    _need(all(0 <= count <= vocab for count in counts), "sampling parameters")
+    _require(all(0 <= count <= vocab for count in counts), "sampling parameters")
 
 
 def _check_step(step: Step, vocab: int, limits: Limits) -> None:
     spans = len(step.slots)
-    _need(0 <= step.id < 2**62 and 1 <= spans <= limits.max_seqs, "step")
-    _need(all(len(getattr(step, name)) == spans for name in SPAN_ARRAYS), "array lengths")
+    _require(0 <= step.id < 2**62 and 1 <= spans <= limits.max_seqs, "step")
+    _require(all(len(getattr(step, name)) == spans for name in SPAN_ARRAYS), "array lengths")
     for name, counts_name in RAGGED.items():
         counts = getattr(step, counts_name)
-        _need(counts.min() >= 0 and counts.sum() == len(getattr(step, name)), name)
+        _require(counts.min() >= 0 and counts.sum() == len(getattr(step, name)), name)
     ends, size = step.starts.astype(np.int64) + step.lengths, limits.block_size
-    _need(_within(step.slots, 0, limits.max_seqs - 1) and len(set(step.slots)) == spans, "slots")
-    _need(step.starts.min() >= 0 and ends.max() <= limits.max_model_len, "positions")
-    _need(step.lengths.min() >= 1 and step.lengths.sum() <= limits.max_tokens, "span lengths")
-    _need(_within(step.samples, 0, 1), "sampling flags")
-    _need(_within(step.logit_counts, step.samples, step.lengths), "positions with logits")
-    _need(
+    _require(_within(step.slots, 0, limits.max_seqs - 1) and len(set(step.slots)) == spans, "slots")
+    _require(step.starts.min() >= 0 and ends.max() <= limits.max_model_len, "positions")
+    _require(step.lengths.min() >= 1 and step.lengths.sum() <= limits.max_tokens, "span lengths")
+    _require(_within(step.samples, 0, 1), "sampling flags")
+    _require(_within(step.logit_counts, step.samples, step.lengths), "positions with logits")
+    _require(
         _within(step.block_counts, -(-ends // size), -(-limits.max_model_len // size)),
         "block tables",
     )
     for pairs in (getattr(step, name) for name in COPIES):
-        _need(len(pairs) % 2 == 0 and _within(pairs[::2], 0, limits.max_seqs - 1), "snapshots")
-        _need(_within(pairs[1::2], 0, (limits.snapshots or 0) - 1), "snapshots")
-    _need(_within(step.blocks, 0, limits.num_blocks - 1), "block ids")
-    _need(_within(step.token_counts, 0, limits.max_model_len), "request lengths")
-    _need(_within(step.prompt_lens, 1, limits.max_model_len), "request lengths")
-    _need(_within(step.tokens, 0, vocab - 1) and _within(step.bias_ids, 0, vocab - 1), "token ids")
+        _require(len(pairs) % 2 == 0 and _within(pairs[::2], 0, limits.max_seqs - 1), "snapshots")
+        _require(_within(pairs[1::2], 0, (limits.snapshots or 0) - 1), "snapshots")
+    _require(_within(step.blocks, 0, limits.num_blocks - 1), "block ids")
+    _require(_within(step.token_counts, 0, limits.max_model_len), "request lengths")
+    _require(_within(step.prompt_lens, 1, limits.max_model_len), "request lengths")
+    _require(
+        _within(step.tokens, 0, vocab - 1) and _within(step.bias_ids, 0, vocab - 1), "token ids"
+    )
     counts = (step.logprobs, step.prompt_logprobs, step.top_ks, step.bias_counts)
-    _need(all(_within(count, -1, vocab) for count in counts), "sampling parameters")
-    _need(
-        _within(step.tail_counts, 0, step.lengths) and _within(step.tails, 0, vocab - 1), "guesses"
+    _require(all(_within(count, -1, vocab) for count in counts), "sampling parameters")
+    _require(
+        _within(step.tail_counts, 0, step.lengths) and _within(step.tails, 0, vocab - 1),
+        "draft tokens",
     )
     sampling = np.minimum(step.tail_counts, step.logit_counts) * step.samples
-    _need(_within(step.draft_counts, 0, np.maximum(sampling - 1, 0)), "guesses")
+    _require(_within(step.draft_counts, 0, np.maximum(sampling - 1, 0)), "draft tokens")
     _check_masks(step, vocab)
 
 
 def _check_masks(step: Step, vocab: int) -> None:
     size, starts = mask_words(vocab), np.unique(step.mask_starts[step.mask_starts != NO_MASK])
-    _need(not step.awaits_masks and len(step.masks) == len(starts) * size, "masks")
-    _need(np.array_equal(starts, np.arange(len(starts)) * size), "masks")
-    for mask in step.masks.reshape(-1, size):  # under an empty one there is nothing to sample
-        _need(np.unpackbits(mask.view(np.uint8), count=vocab, bitorder="little").any(), "masks")
+    _require(not step.awaits_masks and len(step.masks) == len(starts) * size, "masks")
+    _require(np.array_equal(starts, np.arange(len(starts)) * size), "masks")
+    for mask in step.masks.reshape(-1, size):  # an empty mask leaves nothing to sample
+        _require(np.unpackbits(mask.view(np.uint8), count=vocab, bitorder="little").any(), "masks")
 
 
 def _check_owners(
     step: Step, requests: list[int], dump: Dump, owners: dict[int, tuple[int, int]]
 ) -> None:
-    """Every token that a span reads must be known by then. `owners` maps a slot to its request
-    and to how many of its tokens the worker will have."""
-    _need(len(requests) == len(step.slots), "requests of a step")
+    """Check that the worker will know every token that a span reads.
+
+    `owners` maps a slot to its request, and to how many of that request's tokens the worker will
+    have.
+    """
+    _require(len(requests) == len(step.slots), "requests of a step")
     for span, request in enumerate(requests):
-        _need(0 <= request < len(dump.arrays.tokens), "requests of a step")
+        _require(0 <= request < len(dump.arrays.tokens), "requests of a step")
         slot, start = int(step.slots[span]), int(step.starts[span])
         end, samples = start + int(step.lengths[span]), int(step.samples[span])
         # An aborted request lacks the token of a result that was dropped; a replay adds one.
@@ -118,7 +127,7 @@ def _check_owners(
         if start <= known:
             known = max(known, start + int(step.tail_counts[span]))
         scores_next = bool(step.logit_counts[span]) and not samples
-        _need(owner == request and end + scores_next <= known, "tokens of a span")
+        _require(owner == request and end + scores_next <= known, "tokens of a span")
         owners[slot] = request, max(known, end + samples)
 
 
@@ -127,6 +136,6 @@ def _within(values: NDArray[Any], lowest: Any, highest: Any) -> bool:
     return bool(((wide >= lowest) & (wide <= highest)).all())
 
 
-def _need(condition: object, what: str) -> None:
+def _require(condition: object, what: str) -> None:
     if not condition:
         raise DumpError(f"it is corrupt: its {what} cannot be right")

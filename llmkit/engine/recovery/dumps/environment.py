@@ -19,6 +19,7 @@ _GPU_FIELDS = (
 
 @functools.cache
 def versions() -> dict[str, str]:
+    """Return the versions of Python, the platform and the relevant installed packages."""
     found = {"python": platform.python_version(), "platform": platform.platform()}
     for package in _PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
@@ -27,6 +28,7 @@ def versions() -> dict[str, str]:
 
 
 def device_errors(device: Device | None) -> dict[str, str]:
+    """Return a GPU's health as `nvidia-smi` reports it, or nothing for another device."""
     if not device or not device.uuid:
         return {}
     query = [f"--id={device.uuid}", f"--query-gpu={','.join(_GPU_FIELDS)}", "--format=csv,noheader"]

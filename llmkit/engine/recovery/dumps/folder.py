@@ -14,7 +14,7 @@ from llmkit.engine.recovery.dumps.format import SUFFIX, Dump, write_dump
 from llmkit.engine.recovery.incident import Cause
 from llmkit.util.paths import dump_folder
 
-# Only files named so are ever deleted. The last part stands for the cause.
+# Only files with such a name are ever deleted. The captured part identifies the cause.
 _OWN_NAME = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}\.([a-z-]+-[0-9a-f]{6})" + re.escape(SUFFIX))
 
 
@@ -38,6 +38,8 @@ def save_dump(dump: Dump, path: Path) -> None:
 
 
 class DumpFolder:
+    """The folder that `--dump-dir` names."""
+
     def __init__(self, config: DumpConfig) -> None:
         self.path = dump_folder(config.dump_dir)
         self._config = config
@@ -59,7 +61,11 @@ class DumpFolder:
         return path
 
     def _prune(self, newest: Path) -> None:
-        """Repeats go first, oldest first. The first dump of a cause goes only for a new cause."""
+        """Delete dumps until the folder is within its limits.
+
+        Repeats of a cause are deleted first, oldest first. The first dump of a cause is deleted
+        only to make room for a new cause.
+        """
         sizes, repeats, firsts = {}, [], dict[str, Path]()
         for _, path, cause, size in sorted(self._own_files()):
             sizes[path] = size

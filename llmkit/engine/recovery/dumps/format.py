@@ -24,6 +24,8 @@ MOST_STEPS, MOST_REQUESTS = 64, 2**16
 
 
 class RankRecord(msgspec.Struct, frozen=True, kw_only=True):
+    """One rank's state, device and build."""
+
     report: RankReport
     device: Device | None = None  # these two are None if the first start failed
     ready: Ready | None = None
@@ -31,6 +33,8 @@ class RankRecord(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class RequestRecord(msgspec.Struct, frozen=True, kw_only=True):
+    """One request of the in-flight steps. Its tokens and checksums are in `Arrays`."""
+
     id: str
     prompt_len: int
     first_scored: int  # the position of its first checksum
@@ -38,14 +42,18 @@ class RequestRecord(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class StepSummary(msgspec.Struct, frozen=True, gc=False):
+    """The size and duration of one step that finished before the incident."""
+
     id: int
     requests: int
     tokens: int
     held_blocks: int
-    seconds: float  # from the later of its sending and the previous result, to its result
+    seconds: float  # until its result, from its sending or the previous result, whichever is later
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    """The JSON document of a dump."""
+
     format: str = FORMAT
     version: int = VERSION
     incident: Incident
@@ -53,7 +61,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     versions: dict[str, str]
     checkpoint: Checkpoint
     limits: Limits | None = None  # None if the first start failed
-    assured: bool = False  # whether checksums can be compared at all
+    assured: bool = False  # whether the ranks were batch-invariant, so checksums are comparable
     ranks: list[RankRecord]
     held_blocks: int = 0
     waiting_requests: int = 0
@@ -64,18 +72,23 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Arrays(msgspec.Struct, frozen=True, kw_only=True, eq=False):
+    """The binary part of a dump."""
+
     # Bounded, since an empty array is two bytes in the file and over a hundred in memory.
-    steps: Annotated[list[Step], Meta(max_length=MOST_STEPS)] = []  # those in flight, oldest first
+    steps: Annotated[list[Step], Meta(max_length=MOST_STEPS)] = []  # in flight, oldest first
     tokens: Annotated[list[Ints], Meta(max_length=MOST_REQUESTS)] = []  # one for each request
     checksums: Annotated[list[Longs], Meta(max_length=MOST_REQUESTS)] = []
 
 
 class Dump(msgspec.Struct, frozen=True, eq=False):
+    """The whole content of a dump file."""
+
     manifest: Manifest
     arrays: Arrays
 
 
 def write_dump(dump: Dump, file: IO[bytes]) -> None:
+    """Write the dump, marked with the oldest format version that can hold it."""
     # A reader of version 1 would miss the tails, and run every rank as a shard of one stage.
     staged = dump.manifest.limits and dump.manifest.limits.stages > 1
     needs_2 = staged or any(len(step.tails) for step in dump.arrays.steps)

@@ -25,10 +25,10 @@ MIB = 2**20
 LARGEST_FILE = 256 * MIB
 LARGEST_MEMBER = {MANIFEST_NAME: 32 * MIB, ARRAYS_NAME: 256 * MIB}  # unpacked
 _LARGEST_DIRECTORY = 2**16
-_MOST_VALUES = 2**21  # in the manifest, where "[]," would take twenty times its size in memory
+_MAX_VALUES = 2**21  # in the manifest, where "[]," would take twenty times its size in memory
 
 # What zipfile, its codecs, msgspec and NumPy raise on damaged bytes.
-_DAMAGE = (
+_CORRUPTION_ERRORS = (
     zipfile.BadZipFile,
     zlib.error,
     msgspec.MsgspecError,
@@ -46,12 +46,13 @@ class _Header(msgspec.Struct):
 
 
 def read_manifest(path: Path) -> Manifest:
+    """Read only a dump's manifest, without checking it against the arrays."""
     with _open(path) as archive:
         return _manifest(archive)
 
 
 def read_dump(path: Path) -> Dump:
-    """Raises DumpError unless every index in it is in range, since kernels will follow them."""
+    """Read a dump. Raises DumpError unless every index is in range, since kernels use them."""
     with _open(path) as archive:
         dump = Dump(
             _manifest(archive), MessageDecoder[Arrays](Arrays)(_member(archive, ARRAYS_NAME))
@@ -77,13 +78,13 @@ def _open(path: Path) -> Iterator[zipfile.ZipFile]:
         raise DumpError(f"{path} cannot be used: {error}.") from None
     except OSError as error:
         raise DumpError(f"{path} cannot be read: {error.strerror or error}.") from None
-    except _DAMAGE as error:
+    except _CORRUPTION_ERRORS as error:
         reason = str(error)[:200].rstrip(".") or type(error).__name__
         raise DumpError(f"{path} is truncated or corrupt ({reason}). Copy it again.") from None
 
 
 def _check_directory(tail: bytes) -> None:
-    """zipfile would make objects of a million empty members before any could be refused."""
+    """Refuse a huge ZIP directory before zipfile creates an object for each of its members."""
     at = tail.rfind(b"PK\x05\x06")
     claimed = int.from_bytes(tail[at + 12 : at + 16], "little")
     if at >= 0 and (
@@ -108,8 +109,8 @@ def _member(archive: zipfile.ZipFile, name: str) -> bytes:
 
 def _manifest(archive: zipfile.ZipFile) -> Manifest:
     text = _member(archive, MANIFEST_NAME)
-    if text.count(b",") + text.count(b"[") > _MOST_VALUES:
-        raise DumpError(f"its {MANIFEST_NAME} has more than {_MOST_VALUES} values")
+    if text.count(b",") + text.count(b"[") > _MAX_VALUES:
+        raise DumpError(f"its {MANIFEST_NAME} has more than {_MAX_VALUES} values")
     header = msgspec.json.decode(text, type=_Header)
     if header.format != FORMAT or header.version < 1:
         raise DumpError("it is not an llmkit dump")

@@ -33,18 +33,20 @@ log = logging.getLogger(__name__)
 
 _STEPS_REMEMBERED = 64
 _INCIDENTS_SHOWN = 100
-_MOST_UNWRITTEN = 16  # a stuck disk must not fill the memory
-_CALL_OUT_EVERY = 3  # incidents on one device
+_MAX_UNWRITTEN = 16  # a stuck disk must not fill the memory
+_WARN_EVERY = 3  # warn after every this many incidents on one device
 _CLOSE_WAIT = 10.0
 
 
 class IncidentRecorder:
+    """Logs the incidents of one replica, and writes their dumps on a background thread."""
+
     def __init__(self, launcher: WorkerLauncher, replica: int | None = None) -> None:
-        """`replica` is None where there is only one."""
+        """`replica` is the replica's index, or None if the engine has only one."""
         self.incidents: deque[IncidentStatus] = deque(maxlen=_INCIDENTS_SHOWN)
         self.history: deque[StepSummary] = deque(maxlen=_STEPS_REMEMBERED)
         self.by_kind: dict[str, int] = dict.fromkeys(get_args(Kind), 0)
-        self.masks: Masks | None = None  # the latest that were sent
+        self.masks: Masks | None = None  # the masks that were sent most recently
         self._launcher, self._replica = launcher, replica
         dumps = launcher.config.dumps
         self._folder = DumpFolder(dumps) if dumps.max_dumps else None
@@ -54,6 +56,7 @@ class IncidentRecorder:
         self._logged_signatures: set[str] = set()
 
     def announce(self) -> None:
+        """Log where dumps will go, or warn now if they cannot be written there."""
         if not self._folder:
             return
         try:
@@ -87,7 +90,7 @@ class IncidentRecorder:
         self.by_kind[cause.kind] += 1
         if not self._folder:
             _log(status, "No dump: --max-dumps is 0")
-        elif len(self._unwritten) >= _MOST_UNWRITTEN:
+        elif len(self._unwritten) >= _MAX_UNWRITTEN:
             _log(status, "No dump: earlier ones are still being written")
         else:
             dump = self._snapshot(incident, reports, scheduler, inflight_steps)
@@ -98,7 +101,7 @@ class IncidentRecorder:
         if traceback := software_traceback(cause, reports):
             self._log_traceback(name, cause, traceback)
         else:
-            self._call_out(cause, reports)
+            self._warn_of_repeats(cause, reports)
         return name
 
     async def close(self) -> None:
@@ -137,30 +140,30 @@ class IncidentRecorder:
             span_requests=[[index[request.id] for request in step] for step in spans],
         )
         arrays = Arrays(
-            steps=[self._as_run(inflight.step) for inflight in inflight_steps],
+            steps=[self._with_sent_masks(inflight.step) for inflight in inflight_steps],
             tokens=[np.array(request.tokens, np.int32) for request in requests],
             checksums=[np.array(request.checksums, np.int64) for request in requests],
         )
         return Dump(manifest, arrays)
 
-    def _as_run(self, step: Step) -> Step:
-        """A step whose masks were never sent has sampled nothing, so it needs none."""
+    def _with_sent_masks(self, step: Step) -> Step:
+        """Attach the step's masks. If they were never sent, it sampled nothing and needs none."""
         return with_masks(
             step, self.masks if self.masks and self.masks.step_id == step.id else None
         )
 
     def _log_traceback(self, name: str, cause: Cause, traceback: str) -> None:
-        """Once for each type of exception, since a search for the cause repeats the failure."""
+        """Log it once for each type of exception, since isolation repeats the failure."""
         if cause.signature not in self._logged_signatures:
             self._logged_signatures.add(cause.signature)
             log.error("Incident %s is an error in Python code:\n%s", name, traceback)
 
-    def _call_out(self, cause: Cause, reports: Sequence[RankReport]) -> None:
+    def _warn_of_repeats(self, cause: Cause, reports: Sequence[RankReport]) -> None:
         if cause.rank is None or cause.outside:
             return
         self._by_rank[cause.rank] += 1
         count = self._by_rank[cause.rank]
-        if count % _CALL_OUT_EVERY == 0:
+        if count % _WARN_EVERY == 0:
             log.warning(
                 "Repeated incidents on one device: %d of %d were on %s. Unless a request is "
                 "blamed for them, check that device.",
