@@ -4,7 +4,7 @@ from llmkit.engine.messages import Failure
 from llmkit.engine.recovery.diagnosis import diagnose, software_traceback
 from llmkit.engine.recovery.incident import Exit, RankReport
 
-ECHO = Failure(error="RuntimeError", message="Connection closed by peer", traceback="")
+SECONDARY = Failure(error="RuntimeError", message="Connection closed by peer", traceback="")
 
 
 def rank(number, collectives=5, waits=True, **state):
@@ -24,7 +24,7 @@ def rank(number, collectives=5, waits=True, **state):
     ],
 )
 def test_an_exit_is_the_cause_even_if_a_secondary_error_came_first(exit, outside):
-    cause = diagnose([rank(0, failure=ECHO), rank(1, exit=exit)])
+    cause = diagnose([rank(0, failure=SECONDARY), rank(1, exit=exit)])
     assert (cause.rank, cause.outside, cause.out_of_memory) == (1, outside, exit.by_oom_killer)
 
 

@@ -101,10 +101,10 @@ def crash(rig):
     """The dump of a constrained step, and the streams that went on after it."""
     streams = start(rig)
     rig.until(lambda: len(streams[1].outputs) > 5)
-    rig.engine.submit([Request("guilty", [CRASH], TokenParams(max_tokens=1))], lambda _: None)
+    rig.engine.submit([Request("faulty", [CRASH], TokenParams(max_tokens=1))], lambda _: None)
     with patch("llmkit.engine.replica._MASK_SLICE", math.inf):  # so that no failure overtakes them
         rig.until(rig.has_new_incident)
-    rig.engine.abort("guilty")
+    rig.engine.abort("faulty")
     rig.finish(streams)
     incident = rig.new_incidents()[0]
     rig.until(lambda: incident.dump)
