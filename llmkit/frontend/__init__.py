@@ -1,1 +1,1 @@
-"""Text in and out, for the routes, the command line and `LLM` alike."""
+"""Text in and text out. The HTTP routes, batch files, the command line and `LLM` all use it."""

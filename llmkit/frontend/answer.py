@@ -1,4 +1,4 @@
-"""Answers a single prompt, from loading the model to letting it go."""
+"""Loads a model, streams its answer to one prompt, and shuts it down."""
 
 from collections.abc import Callable
 
@@ -16,8 +16,11 @@ async def stream_answer(
     raw: bool,
     **sampling: float | None,
 ) -> None:
-    """`text` is a user's message, unless `raw` is set or the model has no chat template."""
-    setup.defaults.fill(**sampling)  # refuses a bad value before the wait for the model
+    """Passes the answer to `write` in pieces, as it is generated.
+
+    `text` is sent as a user's message, unless `raw` is set or the model has no chat template.
+    """
+    setup.defaults.fill(**sampling)  # refuses a bad value before the model loads
     async with open_service(setup) as service:
         prompt = await _encode(service, text, system, raw)
         with await service.generate(

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 class BackgroundService:
-    """Has a loop of its own, so it does not matter whether the caller's thread runs one."""
+    """Runs the service on its own event loop, so it works whether or not the caller has one."""
 
     def __init__(self, setup: Setup) -> None:
         self._loop = asyncio.new_event_loop()
@@ -25,7 +25,7 @@ class BackgroundService:
         self._calls: set[asyncio.Task[Any]] = set()
         opened: Future[Service] = Future()
         self._holder = self._loop.create_task(self._hold_open(setup, opened))
-        # Python waits for other threads before it runs the exit handler that would end this one.
+        # A daemon, because Python joins other threads before the exit handler that stops this one.
         self._thread = threading.Thread(target=self._run, name="llmkit", daemon=True)
         self._thread.start()
         try:
@@ -50,7 +50,7 @@ class BackgroundService:
             if not self._closed:
                 self._closed = True
                 self._loop.call_soon_threadsafe(self._holder.cancel)
-        # The garbage collector may get here on any thread, the loop's included.
+        # The garbage collector may call this on any thread, including the loop's own.
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
@@ -67,9 +67,9 @@ class BackgroundService:
             if opened.done():
                 raise
             opened.set_exception(error)
-            await asyncio.Future()  # the loop stays open until `close`, which counts on that
+            await asyncio.Future()  # `close` needs the loop to be still running
         finally:
-            if self._calls:  # the engine has failed their requests, and their callers must hear
+            if self._calls:  # let each pending call return the engine's error to its caller
                 await asyncio.wait(self._calls)
 
     async def _track(self, work: Callable[[Service], Coroutine[Any, Any, T]]) -> T:
@@ -86,7 +86,11 @@ Outcome = list[Delta] | EngineError
 async def run_batch(
     service: Service, jobs: Sequence[Job], on_progress: Callable[[int], None] | None
 ) -> list[Outcome]:
-    """If any job is refused, none runs. `on_progress` hears how many have ended."""
+    """Runs jobs together, and returns each job's results or its error.
+
+    If any job is refused, none runs. A job that fails later does not affect the others.
+    `on_progress` is called with the number of jobs that have ended.
+    """
     ended = 0
 
     async def settle(generation: Generation) -> Outcome:

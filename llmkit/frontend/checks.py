@@ -8,11 +8,12 @@ from llmkit.errors import RequestError
 
 
 def refusal(name: str, rule: str, value: object) -> RequestError:
+    """Returns the error "`name` must be `rule`, not `value`"."""
     return RequestError(f"{name} must be {rule}, not {show(value)}.", name)
 
 
 def show(value: object) -> str:
-    """A client's value, short and on one line."""
+    """Formats a client's value for an error message, shortened and on one line."""
     try:
         return reprlib.repr(value)
     except ValueError:  # Python will not print an integer of thousands of digits

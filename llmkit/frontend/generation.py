@@ -18,7 +18,7 @@ FinishReason = Literal["stop", "length"]
 
 
 class StopMatcher:
-    """Passes text on as soon as it cannot belong to a stop string, and no sooner."""
+    """Finds stop strings in streamed text, and holds back only text that could begin one."""
 
     def __init__(self, stops: Sequence[str], *, keep_stop: bool) -> None:
         self._stops = stops
@@ -27,7 +27,7 @@ class StopMatcher:
         self.matched: str | None = None
 
     def add(self, piece: str, *, may_stop: bool = True) -> str:
-        """The text that is now final. Sets `matched` if a stop string ends inside `piece`."""
+        """Returns the text that is now final. Sets `matched` if a stop string ends in `piece`."""
         text = self._held + piece
         if may_stop and (match := self._first_match(text, len(self._held))):
             end, start = match
@@ -38,11 +38,12 @@ class StopMatcher:
         return text[:cut]
 
     def finish(self) -> str:
+        """Returns the text that was held back, at the end of the output."""
         held, self._held = self._held, ""
         return held
 
     def _first_match(self, text: str, old_len: int) -> tuple[int, int] | None:
-        """The (end, start) that ends first, as it would if the text came a character at a time."""
+        """Returns (end, start) of the match that ends first, however the text was split."""
         matches = [
             (start + len(stop), start)
             for stop in self._stops
@@ -52,7 +53,7 @@ class StopMatcher:
 
 
 def _start_of_partial(text: str, stop: str) -> int:
-    """Where the longest ending of `text` starts that more text could complete to `stop`."""
+    """Returns the start of the longest suffix of `text` that is a proper prefix of `stop`."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)
@@ -60,19 +61,21 @@ def _start_of_partial(text: str, stop: str) -> int:
 
 
 class Delta(msgspec.Struct, gc=False):
-    """What a choice has gained since it was last read. A whole result is one large delta."""
+    """The output of a choice since it was last read. A whole result is one large delta."""
 
     choice: "Choice"
     first: bool
     text: str = ""
     token_ids: list[int] = []
-    logprobs: list[TokenLogprobs] = []  # one a token, if they were asked for
-    text_offsets: list[int] = []  # beside `logprobs`: where each token starts in the choice's text
+    logprobs: list[TokenLogprobs] = []  # one for each token, if they were asked for
+    text_offsets: list[int] = []  # with `logprobs`: where each token starts in the choice's text
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None  # the stop string or stop token; None for EOS
 
 
 class Choice:
+    """One continuation of one prompt. It detokenizes tokens, and ends at a stop string."""
+
     def __init__(
         self,
         index: int,
@@ -107,6 +110,7 @@ class Choice:
         return self._unread is not None
 
     def read(self) -> Delta:
+        """Returns the unread output, and clears it."""
         delta, self._unread = self._unread, None
         assert delta is not None
         return delta
@@ -150,9 +154,11 @@ class Choice:
 
 
 class Generation:
-    """Collects the engine's outputs for one reader. Leaving its `with` block aborts what is left.
+    """Collects the output of choices that were submitted together, for one reader.
 
-    The engine never waits for the reader: what is unread merges into one delta a choice.
+    If one choice fails, all of them end. Leaving the `with` block aborts those that are still
+    running. The engine never waits for the reader: unread output is merged into one delta for each
+    choice.
     """
 
     def __init__(
@@ -166,8 +172,8 @@ class Generation:
         self._error: EngineError | None = None
         self._changed = asyncio.Event()
         self._streaming = False
-        self._silent = False  # since the last pulse
-        self._pulse_due = False
+        self._silent = False  # no output has come since the last timer tick
+        self._heartbeat_due = False
         self._timer: asyncio.TimerHandle | None = None
 
     def __enter__(self) -> Self:
@@ -177,7 +183,7 @@ class Generation:
         self.abort()
 
     def receive(self, output: EngineOutput) -> None:
-        """The engine's sink."""
+        """Takes one output from the engine, which calls this."""
         if output.error is not None:
             self._error = output.error
             self.abort()
@@ -188,31 +194,31 @@ class Generation:
         choice.add(output)
         if choice.finished:
             del self._open[output.request_id]
-            if output.finish_reason is None:  # a stop string, of which the engine knows nothing
+            if output.finish_reason is None:  # a stop string, which the engine does not see
                 self._abort_request(output.request_id, "stop")
         if self._streaming or not self._open:
             self._changed.set()
 
     def abort(self) -> None:
-        """Stop the choices that are still open, and let the reader go."""
+        """Aborts the choices that are still running, and wakes the reader."""
         while self._open:
             self.aborted = True
             self._abort_request(self._open.popitem()[0], "abort")
         self._changed.set()
 
-    async def stream(self, pulse: float | None = None) -> AsyncGenerator[list[Delta]]:
-        """What is new, each time that the reader asks. An error follows the tokens before it.
+    async def stream(self, heartbeat: float | None = None) -> AsyncGenerator[list[Delta]]:
+        """Yields the new output each time the reader asks. An error is raised after earlier output.
 
-        An empty list says that a whole period of `pulse` seconds has brought nothing.
+        An empty list means that there was no output for `heartbeat` seconds.
         """
         self._streaming = True
-        if pulse:
-            self._tick(pulse)
+        if heartbeat:
+            self._tick(heartbeat)
         try:
             while self._unread or self._open:
-                if self._unread or self._pulse_due:
+                if self._unread or self._heartbeat_due:
                     unread, self._unread = self._unread, []
-                    self._silent, self._pulse_due = not unread, False
+                    self._silent, self._heartbeat_due = not unread, False
                     yield [choice.read() for choice in unread]
                 else:
                     await self._next_change()
@@ -223,7 +229,7 @@ class Generation:
             raise self._error
 
     async def result(self) -> list[Delta]:
-        """Each choice whole, or nothing after an abort."""
+        """Waits for the end, and returns one delta for each choice, or none after an abort."""
         while self._open:
             await self._next_change()
         if self._error:
@@ -231,9 +237,9 @@ class Generation:
         return [] if self.aborted else [choice.read() for choice in self.choices]
 
     def _tick(self, period: float) -> None:
-        """One timer a period, where a timeout on each wait would cost one a token."""
+        """Checks for silence once a period. A timeout on each wait would cost a timer per token."""
         if self._silent:
-            self._pulse_due = True
+            self._heartbeat_due = True
             self._changed.set()
         self._silent = True
         self._timer = asyncio.get_running_loop().call_later(period, self._tick, period)

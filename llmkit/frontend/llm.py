@@ -105,8 +105,11 @@ class LLM:
         return defaults.fill(max_tokens=defaults.max_tokens or SamplingParams().max_tokens)
 
     def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
-        """Forget every cached prefix. It fails if another thread's requests are running, unless
-        `reset_running_requests` lets them be computed again."""
+        """Clears the prefix cache, and returns whether it could.
+
+        It fails if another thread's requests are running, unless `reset_running_requests` allows
+        them to be recomputed.
+        """
         return self._background.call(
             lambda service: service.engine.reset_prefix_cache(reset_running_requests)
         )

@@ -1,4 +1,4 @@
-"""The three shapes of log probabilities: vLLM's, and OpenAI's for completions and for chat."""
+"""Converts the engine's log probabilities to vLLM's format, which is keyed by token id."""
 
 from collections.abc import Callable, Iterator
 
@@ -8,13 +8,13 @@ from llmkit.protocol.responses import Logprob, PromptLogprobs
 
 MIN_LOGPROB = -9999.0  # JSON has no infinity
 
-Names = Callable[[int], str]  # how a token is written
+TokenNamer = Callable[[int], str]  # gives the text that stands for a token id in a reply
 
 
 def by_token_id(
-    entry: TokenLogprobs, names: Names | None, count: int | None = None
+    entry: TokenLogprobs, names: TokenNamer | None, count: int | None = None
 ) -> dict[int, Logprob]:
-    """The actual token first, then the `count` likeliest."""
+    """Returns the logprobs at one position: the actual token, then the `count` likeliest."""
     ranked = [(entry.token_id, entry.logprob, entry.rank)]
     ranked += [
         (id_, logprob, rank)
@@ -27,12 +27,14 @@ def by_token_id(
 
 
 def prompt_by_token_id(
-    choice: Choice, count: int | None, names: Names | None
+    choice: Choice, count: int | None, names: TokenNamer | None
 ) -> PromptLogprobs | None:
+    """Returns the logprobs at each position of the prompt, or None if `count` is None."""
     if count is None:
         return None
     return [None, *(by_token_id(entry, names, count) for entry in choice.prompt_logprobs or ())]
 
 
 def top_alternatives(entry: TokenLogprobs, count: int | None = None) -> Iterator[tuple[int, float]]:
+    """Returns (token id, logprob) for the `count` likeliest tokens, or for all that are known."""
     return zip(entry.top_ids[:count], entry.top_logprobs[:count], strict=True)

@@ -57,7 +57,7 @@ class GenerationError(EngineError):
 
 
 def build_output(request_id: str, results: Sequence[Delta], tokenizer: Tokenizer) -> RequestOutput:
-    """`results` are the whole choices of one prompt."""
+    """Builds the output for one prompt from the whole result of each of its choices."""
     choice = results[0].choice
     names = tokenizer.token_text if choice.params.detokenize else None
     outputs = []

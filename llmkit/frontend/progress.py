@@ -20,27 +20,30 @@ Show = Callable[[str, int, int], None]  # the label, how much is done, and the t
 
 @contextmanager
 def show_start() -> Iterator[Callable[[StartupProgress], None]]:
+    """Yields a callback that shows the engine's startup progress."""
     with show_steps() as show:
         yield lambda progress: show(progress.phase.capitalize(), progress.done, progress.total)
 
 
 @contextmanager
 def show_count(label: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Yields a callback that shows how many of `total` items are done."""
     with show_steps() as show:
         show(label, 0, total)
         yield lambda done: show(label, done, total)
 
 
 def show_dump_folder(config: DumpConfig) -> None:
-    """The engine logs it, but at a level that a script shows only if it asks to."""
+    """Prints where dumps go. The engine logs this at INFO, which a script hides by default."""
     if not config.max_dumps or logger.isEnabledFor(logging.INFO) or sys.stderr is None:
         return
-    if os.access(folder := dump_folder(config.dump_dir), os.W_OK):  # or the engine has warned
+    if os.access(folder := dump_folder(config.dump_dir), os.W_OK):  # if not, the engine has warned
         print(f"Dumps of incidents go to {folder}", file=sys.stderr, flush=True)
 
 
 @contextmanager
 def show_steps() -> Iterator[Show]:
+    """Yields a callback that shows the progress of a sequence of labelled phases."""
     if sys.stderr is None or not sys.stderr.isatty():
         yield _Lines().show
         return
@@ -70,9 +73,9 @@ def show_steps() -> Iterator[Show]:
 
 
 class _Lines:
-    """A line for each new label, and one now and then as its share grows. None comes twice.
+    """Prints a line for each new label, and another at intervals as its percentage grows.
 
-    Labels can alternate, as when replicas start side by side.
+    No line is printed twice, even if labels alternate, as they do when replicas start together.
     """
 
     def __init__(self) -> None:
@@ -89,5 +92,5 @@ class _Lines:
         self._next_at = now + _SECONDS_BETWEEN_LINES
         if logger.isEnabledFor(logging.INFO):
             logger.info("%s", line)
-        elif sys.stderr is not None:  # a script that set up no logging sees progress all the same
+        elif sys.stderr is not None:  # a script that has not set up logging still sees progress
             print(line, file=sys.stderr, flush=True)

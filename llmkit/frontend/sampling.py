@@ -22,7 +22,7 @@ from llmkit.frontend.constraints.params import StructuredOutputsParams
 MAX_N = 1024
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
-MAX_LISTED_TOKENS = 1024  # in `logit_bias` or `stop_token_ids`, which go out with every step
+MAX_LISTED_TOKENS = 1024  # in `logit_bias` or `stop_token_ids`, which are sent with every step
 MAX_BAD_WORDS = 1024
 MAX_BAD_WORD_LENGTH = 256
 _MAX_COUNT = 2**63 - 1
@@ -63,7 +63,7 @@ class SamplingParams(msgspec.Struct, kw_only=True):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
-    seed: int | None = None  # -1 is none
+    seed: int | None = None  # -1 means the same as None
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool = False
@@ -91,7 +91,7 @@ class SamplingParams(msgspec.Struct, kw_only=True):
         self._check_together()
 
     def clone(self) -> Self:
-        """A copy, checked afresh, since fields can be assigned at any time."""
+        """Returns a copy, and checks it again, because fields can be assigned at any time."""
         twin = copy.copy(self)
         twin.__post_init__()
         return twin
@@ -116,10 +116,10 @@ class SamplingParams(msgspec.Struct, kw_only=True):
         self.bad_words = _check_strings("bad_words", words, MAX_BAD_WORDS, MAX_BAD_WORD_LENGTH)
         if any(word.isspace() for word in self.bad_words):
             raise refusal("bad_words", "made of more than white space", self.bad_words)
-        if (form := self.structured_outputs) is not None:
-            if not isinstance(form, StructuredOutputsParams):
-                raise refusal("structured_outputs", "a StructuredOutputsParams", form)
-            self.structured_outputs = form.clone()
+        if (constraint := self.structured_outputs) is not None:
+            if not isinstance(constraint, StructuredOutputsParams):
+                raise refusal("structured_outputs", "a StructuredOutputsParams", constraint)
+            self.structured_outputs = constraint.clone()
 
     def _check_together(self) -> None:
         if self.temperature == 0 and self.n > 1:

@@ -1,4 +1,4 @@
-"""The engine together with its tokenizer: what every front door talks to."""
+"""`Service`: the engine with its tokenizer. Every API, batch files and `LLM` submit jobs to it."""
 
 import asyncio
 from array import array
@@ -20,7 +20,7 @@ from llmkit.frontend.chat.template import load_chat_template
 from llmkit.frontend.checks import check_integer
 from llmkit.frontend.constraints.guide import Guide
 from llmkit.frontend.constraints.params import Reasoning
-from llmkit.frontend.constraints.rules import RuleMaker, Rules
+from llmkit.frontend.constraints.rules import Rules, RulesBuilder
 from llmkit.frontend.generation import Choice, Generation
 from llmkit.frontend.inputs.defaults import Defaults, load_defaults
 from llmkit.frontend.inputs.planner import RequestPlanner
@@ -34,7 +34,7 @@ T = TypeVar("T")
 
 
 class Setup(msgspec.Struct, frozen=True):
-    """The options, and the files that they name, now on the local disk."""
+    """The options, and the local paths of the files that they name."""
 
     engine: EngineConfig
     frontend: FrontendConfig
@@ -44,7 +44,7 @@ class Setup(msgspec.Struct, frozen=True):
 
 
 def prepare(engine: EngineConfig, frontend: FrontendConfig) -> Setup:
-    """Download what is missing. It blocks, so call it where Ctrl-C can interrupt it."""
+    """Downloads the files that are missing. It blocks, so call it where Ctrl-C can interrupt it."""
     if frontend.chat_template is not None:  # from here on it is the template, and never a path
         template = load_chat_template(frontend.chat_template)
         frontend = msgspec.structs.replace(frontend, chat_template=template)
@@ -60,7 +60,7 @@ def prepare(engine: EngineConfig, frontend: FrontendConfig) -> Setup:
 class Job(msgspec.Struct, frozen=True):
     """Prompts that succeed or fail together. Their choices are numbered in order, `n` for each."""
 
-    name: str  # what the caller knows it by, and will look for in logs and dumps
+    name: str  # the caller's id for the job, which appears in logs and dumps
     prompts: Sequence[Prompt]
     params: SamplingParams
     cache_salt: str = ""
@@ -73,10 +73,10 @@ class Job(msgspec.Struct, frozen=True):
 
 
 class Service:
-    """Belongs to the event loop on which it was opened."""
+    """Turns jobs into engine requests. Use it only on the event loop on which it was opened."""
 
     def __init__(
-        self, setup: Setup, engine: Engine, tokenizer: Tokenizer, rule_maker: RuleMaker
+        self, setup: Setup, engine: Engine, tokenizer: Tokenizer, rules_builder: RulesBuilder
     ) -> None:
         vocab_size = setup.checkpoint.spec.vocab_size
         self.config = setup.frontend
@@ -88,13 +88,14 @@ class Service:
             vocab_size=vocab_size,
             max_model_len=engine.max_model_len,
             max_logprobs=setup.frontend.max_logprobs,
-            eos_token_ids=rule_maker.eos_ids,
+            eos_token_ids=rules_builder.eos_ids,
             seed=setup.engine.model.seed,
         )
-        self._rule_maker = rule_maker
+        self._rules_builder = rules_builder
         self._ids = RequestIds()
 
     async def generate(self, job: Job) -> Generation:
+        """Submits a job, and returns the object that collects its output."""
         return (await self.generate_each([job]))[0]
 
     async def generate_each(self, jobs: Sequence[Job]) -> list[Generation]:
@@ -111,21 +112,21 @@ class Service:
         return generations
 
     async def _make_rules(self, jobs: Sequence[Job]) -> list[Rules | None]:
-        made: dict[tuple[int, Reasoning | None], Rules | None] = {}  # a batch often shares them
+        made: dict[tuple[int, Reasoning | None], Rules | None] = {}  # the jobs often share params
         for job in jobs:
             if (key := (id(job.params), job.reasoning)) not in made:
-                made[key] = rules = await self._rule_maker.make(job.params, job.reasoning)
+                made[key] = rules = await self._rules_builder.make(job.params, job.reasoning)
                 if rules:
                     Guide.check_start(rules)
         return [made[id(job.params), job.reasoning] for job in jobs]
 
     def _submit(self, job: Job, plans: list[list[TokenParams]], rules: Rules | None) -> Generation:
         ids = self._ids.propose(job.name, len(job.prompts) * job.params.n)
-        eos_token_ids = self._rule_maker.eos_ids
+        eos_token_ids = self._rules_builder.eos_ids
         choices: dict[str, Choice] = {}
         requests = []
         for prompt, of_prompt in zip(job.prompts, plans, strict=True):
-            tokens = array("i", prompt.token_ids)  # which each choice copies at memory speed
+            tokens = array("i", prompt.token_ids)  # an array, so each choice copies it quickly
             for plan in of_prompt:
                 index = len(choices)
                 requests.append(
@@ -154,7 +155,7 @@ async def open_service(
 ) -> AsyncIterator[Service]:
     """Start the workers, and while they load, load the tokenizer and call `meanwhile`."""
 
-    def load() -> tuple[Tokenizer, RuleMaker]:
+    def load() -> tuple[Tokenizer, RulesBuilder]:
         trusted = setup.engine.model.trust_remote_code
         folder, template = setup.tokenizer_folder, setup.frontend.chat_template
         tokenizer = load_tokenizer(folder, trust_remote_code=trusted, chat_template=template)
@@ -166,20 +167,20 @@ async def open_service(
             tokenizer.eos_token_id,
         )
         eos_ids = frozenset(id_ for id_ in named if id_ is not None and 0 <= id_ < vocab_size)
-        return tokenizer, RuleMaker(tokenizer, vocab_size, eos_ids)
+        return tokenizer, RulesBuilder(tokenizer, vocab_size, eos_ids)
 
     async with AsyncExitStack() as stack:
         with show_start() as on_progress:
             engine = Engine(setup.engine, setup.checkpoint, on_progress)
             stack.push_async_callback(engine.close)
-            tokenizer, rule_maker = await _start_beside(engine, load)
-            stack.callback(rule_maker.close)
+            tokenizer, rules_builder = await _start_while_loading(engine, load)
+            stack.callback(rules_builder.close)
         show_dump_folder(setup.engine.dumps)
-        yield Service(setup, engine, tokenizer, rule_maker)
+        yield Service(setup, engine, tokenizer, rules_builder)
 
 
-async def _start_beside(engine: Engine, load: Callable[[], T]) -> T:
-    """The first failure ends both, and is raised as it is."""
+async def _start_while_loading(engine: Engine, load: Callable[[], T]) -> T:
+    """Starts the engine while `load` runs in a thread, and raises the first error of either."""
     try:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(engine.start())

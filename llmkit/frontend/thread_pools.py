@@ -1,8 +1,9 @@
-"""The threads that take work off the event loop: a fixed few for each size of work.
+"""Thread pools that take work off the event loop: a small, fixed pool for each size of work.
 
-A thread keeps as much memory as it ever used, since malloc gives each a heap of its own, and the
-tokenizer a cache of its own. In the loop's pool, memory would grow until each of up to 32 threads
-had met the largest job. Lanes also keep small jobs from waiting behind large ones.
+A thread keeps as much memory as it ever used, because malloc gives each thread its own heap and the
+tokenizer gives each its own cache. With the event loop's default pool, memory would grow until each
+of up to 32 threads had run the largest job. Separate pools also keep small jobs from waiting behind
+large ones.
 """
 
 import asyncio
@@ -17,10 +18,12 @@ import msgspec
 T = TypeVar("T")
 
 _SMALL_SIZE, _MEDIUM_SIZE = 2**15, 2**18
-_CHARACTERS_A_VALUE = 16  # as many take as long to tokenize as one value takes to render
+_CHARACTERS_PER_VALUE = 16  # rendering one value costs as much as tokenizing 16 characters
 
 
 class SizedThreadPool(NamedTuple):
+    """A named thread pool, whose threads are created on first use."""
+
     name: str
     threads: int
 
@@ -35,13 +38,16 @@ _SMALL, _MEDIUM, _LARGE = (
 )
 
 
-def lane_for(size: int) -> SizedThreadPool:
-    """`size` is in characters to tokenize. Each takes about a microsecond and 150 bytes."""
+def pool_for(size: int) -> SizedThreadPool:
+    """Returns the pool for a job that costs as much as tokenizing `size` characters.
+
+    Each character takes about a microsecond and 150 bytes.
+    """
     return _SMALL if size <= _SMALL_SIZE else _MEDIUM if size <= _MEDIUM_SIZE else _LARGE
 
 
 def size_of(*values: object) -> int:
-    """The size of a job on nested data. It stops counting where the largest lane begins."""
+    """Estimates the size of a job on nested data. It stops counting once the job is large."""
     size, unseen = 0, list(values)
     while unseen and size <= _MEDIUM_SIZE:
         value = unseen.pop()
@@ -50,15 +56,15 @@ def size_of(*values: object) -> int:
         if isinstance(value, str):
             size += len(value)
         elif isinstance(value, dict | list | tuple):
-            size += _CHARACTERS_A_VALUE * len(value)
+            size += _CHARACTERS_PER_VALUE * len(value)
             if size <= _MEDIUM_SIZE:
                 unseen += (*value, *value.values()) if isinstance(value, dict) else value
     return size
 
 
 @functools.cache
-def _pool(lane: SizedThreadPool) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(lane.threads, f"llmkit-{lane.name}")
+def _pool(pool: SizedThreadPool) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(pool.threads, f"llmkit-{pool.name}")
 
 
-os.register_at_fork(after_in_child=_pool.cache_clear)  # a child has none of the threads
+os.register_at_fork(after_in_child=_pool.cache_clear)  # a forked child has no threads

@@ -1,1 +1,1 @@
-"""Runs a file of requests through the API's own code, into a file that can be resumed."""
+"""Runs a file of requests through the same code as the API, and writes a resumable output file."""

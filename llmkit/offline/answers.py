@@ -1,4 +1,4 @@
-"""Gets a row its final outcome. An error that might pass is waited out, and is never one."""
+"""Runs one row to its final outcome. Temporary errors are retried, and never become an outcome."""
 
 import asyncio
 import logging
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from llmkit.errors import LLMKitError, RequestError, UnavailableError
 from llmkit.frontend.service import Service
-from llmkit.offline.requests import Request, RequestMaker
+from llmkit.offline.requests import Request, RequestBuilder
 from llmkit.offline.source import InputRow
 from llmkit.protocol.openai.chat import start_chat
 from llmkit.protocol.openai.completions import start_completion
@@ -16,30 +16,34 @@ from llmkit.util.records import RecordError
 
 logger = logging.getLogger(__name__)
 
-_ATTEMPTS = 3  # of a row that the engine took in and then gave back
+_ATTEMPTS = 3  # for a row that the engine accepted and then failed as unavailable
 _POLL_SECONDS = 0.05
 _ENDED = ("failed", "stopped")
 
 
 class RowOutcome(NamedTuple):
+    """A row's reply, or the error that it gets instead."""
+
     body: bytes | None = None  # the route's reply
     error: LLMKitError | None = None
 
 
-class Answerer:
-    def __init__(self, service: Service, maker: RequestMaker) -> None:
-        self._service, self._maker = service, maker
-        self._turn = asyncio.Lock()  # rows wait for room in order, or a large one would starve
+class RowRunner:
+    """Submits rows to the engine, and waits whenever the engine is recovering or full."""
+
+    def __init__(self, service: Service, builder: RequestBuilder) -> None:
+        self._service, self._builder = service, builder
+        self._turn = asyncio.Lock()  # rows wait in order, so that a large one cannot starve
 
     async def answer(self, row: InputRow, request_id: str) -> RowOutcome:
-        """Raises UnavailableError if the run cannot go on."""
+        """Returns a row's outcome. Raises `UnavailableError` if the whole run cannot continue."""
         number, record = row
         if isinstance(record, RecordError):
             return RowOutcome(error=RequestError(f"{record.cause}."))
         try:
-            request = self._maker.make(number, record)
+            request = self._builder.make(number, record)
             context = ReplyContext(
-                request_id=request.request_id or request_id, model=self._maker.names[0]
+                request_id=request.request_id or request_id, model=self._builder.names[0]
             )
             return RowOutcome(body=await self._generate(request, context, record.line))
         except (UnavailableError, MemoryError, OSError):
@@ -48,7 +52,7 @@ class Answerer:
             return RowOutcome(error=RequestError(f"{error.cause}."))
         except LLMKitError as error:
             return RowOutcome(error=error)
-        except Exception:  # or one row could keep all that follow it from ever running
+        except Exception:  # otherwise one bad row would block all later rows on every resume
             logger.exception("Line %d met an error that llmkit did not expect.", record.line)
             return RowOutcome(
                 error=LLMKitError("llmkit met an error of its own. Its log has more.")
@@ -66,15 +70,15 @@ class Answerer:
         raise UnavailableError(f"Line {line} was tried {_ATTEMPTS} times: {last}", last.incident_id)
 
     async def _submit(self, request: Request, context: ReplyContext) -> Reply:
-        if not self._turn.locked() and (reply := await self._offer(request, context)):
+        if not self._turn.locked() and (reply := await self._try_submit(request, context)):
             return reply
         async with self._turn:
-            while not (reply := await self._offer(request, context)):
+            while not (reply := await self._try_submit(request, context)):
                 await asyncio.sleep(_POLL_SECONDS)
             return reply
 
-    async def _offer(self, request: Request, context: ReplyContext) -> Reply | None:
-        """None while the engine recovers, or while its queue is full."""
+    async def _try_submit(self, request: Request, context: ReplyContext) -> Reply | None:
+        """Submits a request, or returns None if the engine is recovering or its queue is full."""
         engine = self._service.engine
         if engine.state not in ("ready", *_ENDED):
             return None

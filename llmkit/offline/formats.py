@@ -29,6 +29,8 @@ _NUMBER = re.compile(r"[-+]?[0-9]+([.,][0-9]+)?")
 
 
 class OutputFormat(Protocol):
+    """Encodes the outcome of a row as a line of the output file."""
+
     name: str
     header: bytes
 
@@ -62,28 +64,34 @@ class BatchLines:
                 error = error.error.message
         line = {
             "id": f"vllm-{request_id}",
-            "custom_id": _carry(record.get("custom_id")) if isinstance(record, Record) else None,
+            "custom_id": _to_valid_json(record.get("custom_id"))
+            if isinstance(record, Record)
+            else None,
             "response": {
                 "status_code": status,
                 "request_id": f"vllm-batch-{request_id}",
                 "body": outcome.body and msgspec.Raw(outcome.body),
             },
-            "error": _carry(msgspec.to_builtins(error)),
+            "error": _to_valid_json(msgspec.to_builtins(error)),
             "line": record.line,
         }
         return msgspec.json.encode(line) + b"\n"
 
 
 class PlainLines:
+    """JSON lines that hold each input row together with its result."""
+
     name, header = "plain JSON lines", b""
 
     def encode(self, row: InputRow, request_id: str, outcome: RowOutcome) -> bytes:
         fields = row.record.fields if isinstance(row.record, Record) else None
-        line = {"line": row.record.line, "input": _carry(fields), **_results(row, outcome)}
+        line = {"line": row.record.line, "input": _to_valid_json(fields), **_results(row, outcome)}
         return msgspec.json.encode(line) + b"\n"
 
 
 class CsvRows:
+    """A CSV or TSV table, with the input's columns followed by the results."""
+
     def __init__(self, columns: list[str], delimiter: str) -> None:
         self.name = "CSV" if delimiter == "," else "TSV"
         self._columns, self._delimiter = columns, delimiter
@@ -134,8 +142,8 @@ def _describe(row: InputRow, error: LLMKitError) -> ErrorResponse:
     return described
 
 
-def _carry(value: object) -> msgspec.Raw:
-    """A user's value as JSON that any reader takes: no NaN, and no half of a character."""
+def _to_valid_json(value: object) -> msgspec.Raw:
+    """Encodes a user's value as strictly valid JSON, with no NaN and no lone surrogate."""
     try:
         try:
             return msgspec.Raw(msgspec.json.encode(value))
@@ -149,7 +157,7 @@ def _carry(value: object) -> msgspec.Raw:
 def _cell(value: object) -> str:
     if value is None:
         return ""
-    text = value if isinstance(value, str) else bytes(_carry(value)).decode()
+    text = value if isinstance(value, str) else bytes(_to_valid_json(value)).decode()
     if _NUMBER.fullmatch(text):
         return text
     return as_cell(text.replace("\r\n", "\n"))

@@ -1,4 +1,4 @@
-"""One run of a file, from the claim on its output to the exit status."""
+"""Runs one batch file, from locking the output to returning the exit status."""
 
 import asyncio
 import hashlib
@@ -16,12 +16,12 @@ from llmkit.config.engine import LONGEST_THAT_FITS, EngineConfig
 from llmkit.config.frontend import FrontendConfig
 from llmkit.errors import ConfigError, RequestError, UnavailableError
 from llmkit.frontend.service import Service, Setup, open_service, prepare
-from llmkit.offline.answers import Answerer
+from llmkit.offline.answers import RowRunner
 from llmkit.offline.formats import OutputFormat, choose_format
-from llmkit.offline.meter import Meter, tell
+from llmkit.offline.meter import ProgressMeter, tell
 from llmkit.offline.output import OutputFile, claim_output
-from llmkit.offline.pipeline import Done, Pipeline
-from llmkit.offline.requests import RequestMaker
+from llmkit.offline.pipeline import FinishedRow, Pipeline
+from llmkit.offline.requests import RequestBuilder
 from llmkit.offline.settings import recorded_dtype, settings_of
 from llmkit.offline.source import InputFile, InputRow
 from llmkit.util.text import printable
@@ -40,7 +40,10 @@ def run_file(
     *,
     batch_only: bool = False,
 ) -> int:
-    """Return the exit status. `batch_only` takes and writes nothing but batch lines."""
+    """Runs or resumes a file, and returns the exit status.
+
+    With `batch_only`, both the input and the output must be in OpenAI's batch format.
+    """
     input_path, output_path = files.paths()
     _refuse_same_file(input_path, output_path)
     if frontend.stream_interval != 1 or frontend.enable_force_include_usage:
@@ -48,7 +51,7 @@ def run_file(
     with claim_output(output_path) as output:
         source = InputFile(input_path, options.prompt_column)
         _check_kind(source, options, batch_only)
-        form = choose_format(output_path, source, batch_only=batch_only)
+        output_format = choose_format(output_path, source, batch_only=batch_only)
         if engine.model.dtype == "auto" and (dtype := recorded_dtype(output.progress.settings)):
             # What auto chooses differs between releases, and all rows must have one type.
             engine = replace(engine, model=replace(engine.model, dtype=dtype))
@@ -59,8 +62,10 @@ def run_file(
             raise ConfigError(str(error)) from None
         if (length := engine.model.max_model_len) not in (None, LONGEST_THAT_FITS):
             output.settle_length(length)
-        output.begin(settings_of(source, form.name, setup, files, options), form.header)
-        job = _Job(setup, files, options, source, form, output)
+        output.begin(
+            settings_of(source, output_format.name, setup, files, options), output_format.header
+        )
+        job = _Job(setup, files, options, source, output_format, output)
         if (done := output.progress.rows) < source.total:
             if done:
                 tell(f"Resuming after row {done:,} of {source.total:,}.")
@@ -71,17 +76,19 @@ def run_file(
 
 
 class _Job:
+    """Loads the model, runs the remaining rows, and stops cleanly on a signal."""
+
     def __init__(
         self,
         setup: Setup,
         files: FilesConfig,
         options: RowOptions,
         source: InputFile,
-        form: OutputFormat,
+        output_format: OutputFormat,
         output: OutputFile,
     ) -> None:
         self._setup, self._files, self._options = setup, files, options
-        self._source, self._form, self._output = source, form, output
+        self._source, self._format, self._output = source, output_format, output
         self._stopped_by: int | None = None
         # Ids are the same after a resume, and differ between runs that differ.
         settings = ascii(sorted(output.progress.settings.items()))
@@ -98,6 +105,7 @@ class _Job:
             raise UnavailableError(f"{error} {_RESUME}", error.incident_id) from None
 
     def conclude(self) -> int:
+        """Prints the summary, and returns the exit status."""
         progress, total = self._output.progress, self._source.total
         where = printable(self._output.path)
         if progress.rows < total:
@@ -115,15 +123,15 @@ class _Job:
     async def _run(self, rows: Iterator[InputRow]) -> None:
         async with open_service(self._setup) as service:
             self._output.settle_length(service.engine.max_model_len)
-            answerer = Answerer(service, self._request_maker(service))
+            runner = RowRunner(service, self._request_builder(service))
             progress = self._output.progress
-            meter = Meter(self._source.total, progress.rows, progress.failed)
+            meter = ProgressMeter(self._source.total, progress.rows, progress.failed)
 
-            async def work(row: InputRow) -> Done:
+            async def work(row: InputRow) -> FinishedRow:
                 request_id = f"{self._run_id}{row.number:012}"
-                outcome = await answerer.answer(row, request_id)
+                outcome = await runner.answer(row, request_id)
                 meter.count(failed := outcome.error is not None)
-                return Done(self._form.encode(row, request_id, outcome), failed)
+                return FinishedRow(self._format.encode(row, request_id, outcome), failed)
 
             showing = asyncio.create_task(meter.show())
             try:
@@ -136,13 +144,13 @@ class _Job:
         self._source.check_unchanged()
         self._output.append(data, rows, failed)
 
-    def _request_maker(self, service: Service) -> RequestMaker:
+    def _request_builder(self, service: Service) -> RequestBuilder:
         model, length = self._setup.engine.model, service.engine.max_model_len
-        if (self._options.max_tokens or 0) > length:  # or it would fail every row
+        if (self._options.max_tokens or 0) > length:  # otherwise every row would fail
             raise ConfigError(f"--max-tokens is more than the context of {length} tokens.")
         if self._options.system is not None and not service.tokenizer.has_chat_template:
             raise ConfigError("--system needs a chat template: give one with --chat-template.")
-        return RequestMaker(
+        return RequestBuilder(
             options=self._options,
             is_batch=self._source.is_batch,
             names=self._files.served_model_name or [model.model],
@@ -152,7 +160,10 @@ class _Job:
         )
 
     def _width(self, service: Service) -> int:
-        """Twice what a step can hold, so that a tokenized row waits for each that ends."""
+        """Returns how many rows to run at once.
+
+        It is twice what a step can hold, so that a tokenized row is ready whenever another ends.
+        """
         usual = 128 if service.engine.device_type == "cpu" else 1024
         return (
             2 * (self._setup.engine.scheduler.max_num_seqs or usual) * len(service.engine.replicas)

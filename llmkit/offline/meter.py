@@ -10,10 +10,12 @@ from datetime import timedelta
 
 _SECONDS_BETWEEN_LINES = 5.0
 _SECONDS_BETWEEN_FRAMES = 0.25
-_RECENT_SECONDS = 300.0  # the pace is taken over these, since files are often sorted by length
+_RECENT_SECONDS = 300.0  # the window for the rate, since files are often sorted by length
 
 
-class Meter:
+class ProgressMeter:
+    """Counts finished rows, and estimates the time left from the recent rate."""
+
     def __init__(
         self, total: int, done: int, failed: int, clock: Callable[[], float] = time.monotonic
     ) -> None:
@@ -38,7 +40,7 @@ class Meter:
         return f"{counts}, {pace:,.{1 if pace >= 1 else 3}f} rows/s, {left} left"
 
     async def show(self) -> None:
-        """Until it is cancelled."""
+        """Shows progress until it is cancelled."""
         if sys.stderr is None or not sys.stderr.isatty():
             while True:
                 await asyncio.sleep(_SECONDS_BETWEEN_LINES)
@@ -50,6 +52,7 @@ class Meter:
 
 
 def tell(line: str) -> None:
+    """Prints a line to stderr, and ignores a failure to do so."""
     if sys.stderr is not None:
         with suppress(OSError):  # a run outlives the terminal or the pipe that watched it
             print(line, file=sys.stderr, flush=True)

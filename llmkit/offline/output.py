@@ -1,8 +1,9 @@
-"""The output file, and the record beside it from which a run resumes.
+"""The output file, and the progress file beside it from which a run resumes.
 
-Rows enter the record first, which is replaced in one step, and only then the output. So wherever a
-process dies, the output ends in a prefix of the record's last rows, and can be completed from them.
-No row is ever taken back, and any other byte is known to be someone else's.
+New rows are first stored in the progress file, which is replaced atomically, and then appended to
+the output. So whenever the process dies, the output ends with a prefix of those rows, and a resume
+can complete it. No row is ever removed, and any other content shows that another program wrote to
+the output.
 """
 
 import fcntl
@@ -31,24 +32,26 @@ class _Versioned(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class SavedProgress(_Versioned, frozen=True, kw_only=True):
+    """The content of the progress file."""
+
     settings: Settings = {}
-    max_model_len: int | None = None  # as the engine settled it
+    max_model_len: int | None = None  # as the engine resolved it
     rows: int = 0  # of the input that are done, with those in `last_rows`
     failed: int = 0
     size: int = 0  # of the output, before `last_rows`
-    sha256: str = hashlib.sha256().hexdigest()  # of that much
+    sha256: str = hashlib.sha256().hexdigest()  # of the first `size` bytes
     last_rows: str = ""
 
 
 class OutputFile:
-    """Nothing is written before `begin` has accepted what is there."""
+    """An output file that is locked and verified. Nothing is written to it before `begin`."""
 
     def __init__(self, path: Path, descriptor: int) -> None:
         self.path, self._descriptor = path, descriptor
         self._record = Path(f"{path.resolve()}{SUFFIX}")
         self._afresh = f"delete {path} to start again, or choose another -o."
         self._size, self._hash = 0, hashlib.sha256()
-        self._header = b""  # it waits for the first rows, so that a failed start leaves nothing
+        self._header = b""  # written with the first rows, so that a failed start leaves nothing
         self.progress = SavedProgress(format="llmkit-run-progress", version=VERSION)
         stored = self._read_record()
         if os.fstat(descriptor).st_size:  # an empty file has nothing to lose, so it starts afresh
@@ -61,6 +64,7 @@ class OutputFile:
             self._verify()
 
     def begin(self, settings: Settings, header: bytes) -> None:
+        """Refuses changed settings, and completes a write that was interrupted."""
         stored = self.progress.settings
         changed = [name for name in settings | stored if settings.get(name) != stored.get(name)]
         if stored and changed:
@@ -71,12 +75,13 @@ class OutputFile:
         self._header = header
 
     def settle_length(self, max_model_len: int) -> None:
+        """Records the context length, or refuses one that differs from the recorded length."""
         if (stored := self.progress.max_model_len) not in (None, max_model_len):
             raise self._mismatch(f"--max-model-len, from {stored} to {max_model_len}")
         self.progress = replace(self.progress, max_model_len=max_model_len)
 
     def append(self, data: bytes, rows: int, failed: int) -> None:
-        """With no data, it leaves the record free of the rows' text."""
+        """Appends rows durably. Empty `data` clears the rows' text from the progress file."""
         data = data if self._size else self._header + data
         progress = replace(
             self.progress,
@@ -161,7 +166,7 @@ class OutputFile:
 
 @contextmanager
 def claim_output(path: Path) -> Iterator[OutputFile]:
-    """Hold the file against other runs. The system ends the claim with the process."""
+    """Opens the output and locks it against other runs. The lock ends if the process dies."""
     try:
         if (existed := path.exists()) and not path.is_file():
             raise ConfigError(f"{path} is a folder or a stream, and -o needs a file.")

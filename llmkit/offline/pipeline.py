@@ -1,4 +1,4 @@
-"""Keeps many rows at work, and saves them in the input's order, in bounded memory."""
+"""Runs many rows concurrently, and saves them in the input's order, in bounded memory."""
 
 import asyncio
 import functools
@@ -12,37 +12,42 @@ from llmkit.offline.source import InputRow
 
 SAVE_SECONDS = 0.5
 MOST_HELD_BYTES = 128 * 2**20  # of rows that are done, and wait behind a slower one
-_MOST_HELD_ROWS = 2**15  # the same; tiny ones would gather by the hundred thousand
+_MOST_HELD_ROWS = 2**15  # of those rows; the byte limit alone allows too many tiny ones
 _MOST_UNSAVED_BYTES = 2 * 2**20  # of rows that wait only for the disk
 _OVERHEAD_BYTES = 200  # what Python adds to a row
 _SAVES = SizedThreadPool("saves", 1)
 
 
-class Done(NamedTuple):
+class FinishedRow(NamedTuple):
+    """A finished row, encoded for the output file."""
+
     data: bytes
     failed: bool
 
 
 class Pipeline:
-    """`save` gets the bytes of the next rows, their count and how many failed, in a thread."""
+    """Runs `work` on up to `width` rows at once, and passes the results to `save` in order.
+
+    `save` runs in a thread. It gets the bytes of the next rows, their count, and how many failed.
+    """
 
     def __init__(
         self,
-        work: Callable[[InputRow], Awaitable[Done]],
+        work: Callable[[InputRow], Awaitable[FinishedRow]],
         save: Callable[[bytes, int, int], None],
         width: int,
     ) -> None:
         self._work, self._save, self._width = work, save, width
         self._open = 0
-        self._held: dict[int, Done] = {}  # by the order in which they were started
+        self._held: dict[int, FinishedRow] = {}  # by the order in which they were started
         self._next = 0
-        self._unsaved: deque[Done] = deque()
+        self._unsaved: deque[FinishedRow] = deque()
         self._held_bytes = self._unsaved_bytes = 0
         self._room, self._save_now = asyncio.Event(), asyncio.Event()
         self._ending = False
 
     async def run(self, rows: Iterator[InputRow]) -> None:
-        """However it ends, the rows before the first unfinished one are saved."""
+        """Runs all rows. Even on an error, the rows before the first unfinished one are saved."""
         feeding = asyncio.create_task(self._feed(rows))
         saving = asyncio.create_task(self._keep_saving())
         try:
@@ -89,7 +94,7 @@ class Pipeline:
         self._room.set()
 
     async def _keep_saving(self) -> None:
-        """It is never cancelled, since its thread would write on."""
+        """Saves rows periodically. Never cancel it, because its thread would keep writing."""
         while not self._ending or self._unsaved:
             if not self._ending:
                 with suppress(TimeoutError):
@@ -102,8 +107,8 @@ class Pipeline:
                 data, failed = b"".join(row.data for row in rows), sum(row.failed for row in rows)
                 await _SAVES.run(functools.partial(self._save, data, len(rows), failed))
 
-    def _take_unsaved(self) -> list[Done]:
-        """Not all that a slow row has released, since a save makes several copies of its rows."""
+    def _take_unsaved(self) -> list[FinishedRow]:
+        """Takes a limited amount of rows, because a save makes several copies of them."""
         rows, size = [], 0
         while self._unsaved and size < _MOST_UNSAVED_BYTES:
             rows.append(row := self._unsaved.popleft())

@@ -1,4 +1,4 @@
-"""Makes a row of any kind into the request that a route would have been sent."""
+"""Turns an input row of any kind into an OpenAI request."""
 
 import json
 import re
@@ -23,7 +23,7 @@ _ROUTES: dict[str, type[Request]] = {
     "/v1/chat/completions": ChatRequest,
     "/v1/completions": CompletionRequest,
 }
-# In a plain row these are the user's own data: a table of tickets has a priority too.
+# In a plain row, these columns are not request fields: "priority" may be the user's own data.
 _DATA = {"prompt", "model", "priority", "request_id", "stream", "stream_options"}
 _FIELDS = sorted({*ChatRequest.__struct_fields__, *CompletionRequest.__struct_fields__} - _DATA)
 _COUNTS = ("n", "max_tokens", "max_completion_tokens", "min_tokens")
@@ -40,7 +40,9 @@ class NotBatchableError(RequestError):
     """A line asks for a route, or a way of replying, that a batch does not have."""
 
 
-class RequestMaker(msgspec.Struct, frozen=True, kw_only=True):
+class RequestBuilder(msgspec.Struct, frozen=True, kw_only=True):
+    """Builds each row's request from the row's fields and the command's flags."""
+
     options: RowOptions
     is_batch: bool
     names: list[str]
@@ -51,7 +53,7 @@ class RequestMaker(msgspec.Struct, frozen=True, kw_only=True):
     def make(self, number: int, record: Record) -> Request:
         kind, body = self._from_batch_line(record) if self.is_batch else self._from_plain(record)
         own = {name: value for name, value in body.items() if value is not None}
-        if own.get("seed", -1) == -1:  # the engine would draw one by the order of arrival
+        if own.get("seed", -1) == -1:  # the engine's seed would depend on the order of arrival
             own["seed"] = derive_seed(self.seed, -number)
         request = parse_body(_as_json(self.options.sampling | own), kind)
         if request.stream or request.stream_options:
@@ -95,7 +97,7 @@ class RequestMaker(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def _read(record: Record, name: str, value: object) -> Any:
-    """A table's cell is text, whatever it stands for."""
+    """Converts a field to its type in a request, since every cell of a table is text."""
     if name in _INTEGERS:
         return record.integer(name, *_INTEGERS[name])
     if name in SAMPLING_KEYS:

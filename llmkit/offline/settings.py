@@ -1,4 +1,4 @@
-"""What decides a run's rows, and so must be the same for it to resume."""
+"""The settings that affect a run's output. A run resumes only if they are unchanged."""
 
 import hashlib
 from collections.abc import Iterable
@@ -12,14 +12,14 @@ from llmkit.config.batch import FilesConfig, RowOptions
 from llmkit.frontend.service import Setup
 from llmkit.offline.source import InputFile
 
-Settings = dict[str, str]  # digests, by the name that a refusal gives each
+Settings = dict[str, str]  # digests, keyed by the setting's name in error messages
 
 _TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
     *("added_tokens.json", "chat_template.jinja"),
 )
 _VOCABULARY_FILES = ("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model")
-# These say where something is, or are compared by what they lead to, or change no row.
+# These options name a location, are compared through their effect, or do not affect any row.
 _NOT_COMPARED = {
     *("model", "revision", "download_dir", "hf_token", "trust_remote_code", "load_format"),
     *("dtype", "max_model_len", "tokenizer", "generation_config", "override_generation_config"),
@@ -46,7 +46,7 @@ def settings_of(
 
 
 def recorded_dtype(settings: Settings) -> DType | None:
-    """The type that a run began with, found by its digest. None for a new run."""
+    """Returns the dtype that a run began with, found by its digest, or None for a new run."""
     return {_digest_of_value(dtype): dtype for dtype in DTYPE_BYTES}.get(
         settings.get("--dtype", "")
     )
@@ -57,7 +57,10 @@ def _digest_of_value(value: object) -> str:
 
 
 def _chosen(options: msgspec.Struct) -> dict[str, object]:
-    """Without the defaults, so that an option of a later release keeps no run from resuming."""
+    """Returns the options that differ from their defaults.
+
+    Defaults are left out, so that an option added in a later release does not prevent a resume.
+    """
     chosen = {}
     for field in msgspec.structs.fields(options):
         make, value = field.default_factory, getattr(options, field.name)
@@ -71,7 +74,10 @@ def _ordered(value: object) -> object:
 
 
 def _tokenizer_digests(folder: Path) -> dict[str, str]:
-    """Stored runs have tokenizer.json or shipped code, and record no vocabulary files for those."""
+    """Returns the digests of the tokenizer's files.
+
+    Vocabulary files count only without tokenizer.json or shipped code, to match stored runs.
+    """
     is_vocabulary_only = not (folder / "tokenizer.json").exists() and not any(folder.glob("*.py"))
     return _digests(folder, _TOKENIZER_FILES + (_VOCABULARY_FILES if is_vocabulary_only else ()))
 

@@ -18,12 +18,14 @@ MOST_COLUMNS = 1000
 
 
 class InputRow(NamedTuple):
+    """A row of the input, or the error that reading it gave."""
+
     number: int  # from 1. Unlike a line number, it does not depend on how the file was saved
     record: Record | RecordError
 
 
 class InputFile:
-    """Making one reads the whole file, so that a fault of the file shows before a model loads."""
+    """The input file. The constructor reads all of it, to find errors before a model loads."""
 
     def __init__(self, path: Path, prompt_column: str) -> None:
         self.path, self._prompt_column = path, prompt_column
@@ -39,11 +41,11 @@ class InputFile:
         except OSError as error:
             raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
         self._stamp = _stamp(status)
-        self._survey()
+        self._scan_all()
 
     def rows(self, after: int = 0) -> Iterator[InputRow]:
-        """The rows that are skipped are read now, and not on the engine's loop."""
-        records = self._scan(warn=lambda _: None)  # the survey has given the warnings
+        """Returns the rows after row `after`. It skips now, so as not to block the event loop."""
+        records = self._scan(warn=lambda _: None)  # `_scan_all` has given the warnings
         next(itertools.islice(records, after, after), None)
         return itertools.starmap(InputRow, enumerate(records, after + 1))
 
@@ -62,7 +64,7 @@ class InputFile:
         column = self._prompt_column
         return scan_records(self.path, [column], text_field=column, warn=warn)
 
-    def _survey(self) -> None:
+    def _scan_all(self) -> None:
         for number, record in enumerate(self._scan(logger.warning), 1):
             self.total = number
             if isinstance(record, RecordError):

@@ -17,6 +17,7 @@ _CONTAINER_VARIABLES = ("KUBERNETES_SERVICE_HOST", "container")
 
 
 def tls_context(config: AccessConfig) -> ssl.SSLContext | None:
+    """Returns the TLS settings of the `--ssl-*` flags, or None if there is no certificate."""
     if not config.ssl_certfile:
         return None
     files = {
@@ -26,7 +27,7 @@ def tls_context(config: AccessConfig) -> ssl.SSLContext | None:
     }
     for flag, path in files.items():
         if path and not os.access(path, os.R_OK):
-            # Without the value, which may be the key itself.
+            # The message omits the value, which may be the key itself.
             raise ConfigError(f"{flag} must be the path of a file that can be read.")
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.verify_mode = ssl.VerifyMode(config.ssl_cert_reqs)
@@ -45,7 +46,7 @@ def tls_context(config: AccessConfig) -> ssl.SSLContext | None:
 
 
 def address_warning(address: str, config: AccessConfig, *, in_container: bool) -> str | None:
-    """`address` is the one that was bound, whatever name `--host` gave it."""
+    """Returns a warning if the bound address is unreachable, or is open to all without a key."""
     bound = ipaddress.ip_address(address)
     if (getattr(bound, "ipv4_mapped", None) or bound).is_loopback:
         if in_container:
@@ -66,12 +67,17 @@ def is_container() -> bool:
     return marked or any(map(os.environ.get, _CONTAINER_VARIABLES))
 
 
-class Keys:
+class ApiKeys:
+    """The API keys that the server accepts."""
+
     def __init__(self, keys: Sequence[str]) -> None:
         self._digests = [_digest(key) for key in keys]
 
     def check(self, authorization: str) -> None:
-        """Compares digests, and all of them, so that the time tells of no key nor of its length."""
+        """Raises `UnauthorizedError` unless the header has one of the keys.
+
+        It always compares every digest, so its timing reveals neither a key nor a key's length.
+        """
         if not self._digests:
             return
         scheme, _, key = authorization.partition(" ")

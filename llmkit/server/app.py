@@ -1,4 +1,4 @@
-"""Puts the routes together, behind the checks that every request passes."""
+"""Builds the ASGI application from the routes and the checks that every request passes."""
 
 import functools
 from collections.abc import Iterable
@@ -16,34 +16,36 @@ from llmkit.config.options import Section
 from llmkit.config.server import AccessConfig, ServerSetup
 from llmkit.errors import LLMKitError
 from llmkit.frontend.service import Service, Setup
-from llmkit.server.access import Keys
+from llmkit.server.access import ApiKeys
 from llmkit.server.bodies import BodyReader
 from llmkit.server.errors import handle_error, json_response
-from llmkit.server.inference import Inference
+from llmkit.server.inference import InferenceRoutes
 from llmkit.server.metrics import Metrics
-from llmkit.server.operations import Operations
+from llmkit.server.operations import OperationsRoutes
 from llmkit.server.routes import Route, describe_api
 from llmkit.server.stats import StatsLog
-from llmkit.server.traffic import Traffic
+from llmkit.server.traffic import TrafficMonitor
 from llmkit.server.transport import port
 
 
 def build_app(service: Service, setup: Setup, config: ServerSetup) -> ASGIApp:
     engine, model = service.engine, setup.engine.model.model
-    # Half, so that there are always connections for probes and refusals.
-    traffic = Traffic(config, most_open=port.most_connections() // 2)
+    # Requests get half of the connections, so that some are left for probes and error replies.
+    traffic = TrafficMonitor(config, most_open=port.most_connections() // 2)
     stats = (
         None if config.logs.disable_log_stats else StatsLog(engine, config.logs.log_stats_interval)
     )
-    inference = Inference(service, config.http, model, traffic, stats)
+    inference = InferenceRoutes(service, config.http, model, traffic, stats)
     metrics = Metrics(engine, traffic, inference.names[0])
     engine.observe(*metrics.replicas)
     sections: Iterable[Section] = (*config, *msgspec.structs.astuple(setup.engine), setup.frontend)
-    routes = inference.routes() + Operations(engine, traffic, metrics, model, sections).routes()
+    routes = (
+        inference.routes() + OperationsRoutes(engine, traffic, metrics, model, sections).routes()
+    )
     if not config.http.disable_fastapi_docs:
         routes.append(_document_route(routes, config))
 
-    keys, bodies = Keys(config.access.api_key or ()), BodyReader()
+    keys, bodies = ApiKeys(config.access.api_key or ()), BodyReader()
     app = Starlette(
         routes=[
             routing.Route(
@@ -57,7 +59,11 @@ def build_app(service: Service, setup: Setup, config: ServerSetup) -> ASGIApp:
 
 
 class _Endpoint:
-    def __init__(self, route: Route, keys: Keys, traffic: Traffic, bodies: BodyReader) -> None:
+    """Serves one route: checks the API key, reads the body and calls the handler."""
+
+    def __init__(
+        self, route: Route, keys: ApiKeys, traffic: TrafficMonitor, bodies: BodyReader
+    ) -> None:
         self._route, self._keys, self._traffic, self._bodies = route, keys, traffic, bodies
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

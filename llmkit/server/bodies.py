@@ -5,7 +5,7 @@ from typing import TypeVar
 from starlette.requests import ClientDisconnect, Request
 
 from llmkit.errors import RequestError, UnavailableError
-from llmkit.frontend.thread_pools import lane_for
+from llmkit.frontend.thread_pools import pool_for
 from llmkit.protocol.openai.errors import BodyTooLargeError
 from llmkit.protocol.openai.parsing import parse_body
 from llmkit.protocol.openai.requests import ModelRequest
@@ -14,10 +14,12 @@ from llmkit.server import limits
 R = TypeVar("R", bound=ModelRequest)
 
 _MOST_BYTES_ON_THE_LOOP = 2**18
-_BYTES_A_CHARACTER = 16  # as many take as long to parse as a character takes to tokenize
+_BYTES_PER_CHARACTER = 16  # parsing 16 bytes costs as much as tokenizing one character
 
 
 class BodyReader:
+    """Reads and parses bodies, and limits the memory that all unparsed bodies take together."""
+
     def __init__(self) -> None:
         self._arriving = 0  # bytes, over all requests that are not yet parsed
 
@@ -29,13 +31,13 @@ class BodyReader:
                 body += piece
                 self._arriving += len(piece)
                 _check_size(len(body))
-                crowded = self._arriving > limits.MAX_ARRIVING_BYTES
-                if crowded and len(body) > limits.SMALL_BODY_BYTES:
+                over_budget = self._arriving > limits.MAX_ARRIVING_BYTES
+                if over_budget and len(body) > limits.SMALL_BODY_BYTES:
                     raise UnavailableError("Too many large requests are arriving. Try again.")
             if len(body) <= _MOST_BYTES_ON_THE_LOOP:
                 return parse_body(body, kind)
-            lane = lane_for(len(body) // _BYTES_A_CHARACTER)
-            return await lane.run(lambda: parse_body(body, kind))
+            pool = pool_for(len(body) // _BYTES_PER_CHARACTER)
+            return await pool.run(lambda: parse_body(body, kind))
         except ClientDisconnect:
             raise RequestError("The connection closed before the body was whole.") from None
         finally:

@@ -1,4 +1,4 @@
-"""Gives every failure OpenAI's shape."""
+"""Turns errors into HTTP responses, with the headers that tell a client whether to retry."""
 
 import msgspec
 from starlette.exceptions import HTTPException
@@ -11,8 +11,8 @@ from llmkit.protocol.openai.errors import UnauthorizedError, describe, error_bod
 _RETRY_AFTER_SECONDS = 3  # about one restart of the workers
 
 
-class CrowdedError(UnavailableError):
-    """The server has all the open requests that it can hold."""
+class OverloadedError(UnavailableError):
+    """The server has reached its limit on open requests."""
 
 
 def json_response(body: object, status: int = 200) -> Response:
@@ -22,19 +22,20 @@ def json_response(body: object, status: int = 200) -> Response:
 def error_response(error: Exception) -> Response:
     body = describe(error)
     response = json_response(body, body.error.code)
-    if isinstance(error, CrowdedError):
+    if isinstance(error, OverloadedError):
         response.headers["connection"] = "close"
     if isinstance(error, UnauthorizedError):
         response.headers["www-authenticate"] = "Bearer"
     elif isinstance(error, UnavailableError):
         response.headers["retry-after"] = str(_RETRY_AFTER_SECONDS)
     elif body.error.incident_id:
-        # OpenAI's SDKs repeat a 500 unless told not to, and this request would do its harm again.
+        # OpenAI's SDKs retry a 500 by default, and this request would cause the same failure again.
         response.headers["x-should-retry"] = "false"
     return response
 
 
 async def handle_error(request: Request, error: Exception) -> Response:
+    """Starlette's exception handler. It also gives Starlette's own errors OpenAI's format."""
     if not isinstance(error, HTTPException):
         return error_response(error)
     message = f"{error.detail}: {request.method} {request.scope['path']}."

@@ -23,16 +23,18 @@ from llmkit.protocol.openai.writer import ReplyContext
 from llmkit.server.reply import ReplyResponse
 from llmkit.server.routes import Route
 from llmkit.server.stats import StatsLog
-from llmkit.server.traffic import Traffic
+from llmkit.server.traffic import TrafficMonitor
 
 
-class Inference:
+class InferenceRoutes:
+    """The handlers of the OpenAI routes. Each passes its request to `protocol.openai`."""
+
     def __init__(
         self,
         service: Service,
         config: ServerConfig,
         model: str,
-        traffic: Traffic,
+        traffic: TrafficMonitor,
         stats: StatsLog | None,
     ) -> None:
         self.names = config.served_model_name or [model]
@@ -131,6 +133,6 @@ class Inference:
 
 
 def _reply_of(name: str, choices: object) -> type:
-    """The routes share one envelope, whose schema cannot hold both kinds of choice."""
+    """Makes a route's response type for OpenAPI, since one schema cannot hold both choice types."""
     bases = (responses.Completion,)
     return msgspec.defstruct(name, [("choices", choices)], bases=bases, kw_only=True)

@@ -1,4 +1,4 @@
-"""The server's life: claim the port, load the model, serve, drain, stop."""
+"""Runs the server: binds the port, loads the model, serves, drains and stops."""
 
 import asyncio
 import contextlib
@@ -34,10 +34,12 @@ def run_server(engine: EngineConfig, frontend: FrontendConfig, config: ServerSet
     claim = port.claim_path(http.uds) if http.uds else port.claim(http.host, http.port)
     with contextlib.suppress(KeyboardInterrupt), claim as sock:
         setup = prepare(engine, frontend)
-        uvloop.run(_Life(setup, config, sock, tls).run())
+        uvloop.run(_ServerLifecycle(setup, config, sock, tls).run())
 
 
-class _Life:
+class _ServerLifecycle:
+    """Serves until a signal arrives or the engine fails."""
+
     def __init__(
         self, setup: Setup, config: ServerSetup, sock: socket.socket, tls: ssl.SSLContext | None
     ) -> None:
@@ -54,7 +56,7 @@ class _Life:
             await task
 
     def _on_signal(self, serving: asyncio.Task[None]) -> None:
-        """The first starts a drain, the next ends it, and none cuts the clean-up short."""
+        """The first signal starts a drain, and the second ends it. None interrupts the clean-up."""
         if self._can_drain and not self._drain_asked.is_set():
             self._drain_asked.set()
         elif not self._ending:
@@ -68,7 +70,7 @@ class _Life:
 
             app = build_app(service, self._setup, self._config)
             async with serving(app, self._sock, self._tls, self._config) as flush:
-                gc.freeze()  # or each full collection would walk every import while streams wait
+                gc.freeze()  # otherwise each full collection scans all modules, and streams wait
                 self._can_drain = self._config.http.shutdown_timeout > 0
                 self._announce()
                 await self._until_the_end(service.engine, flush)
@@ -92,7 +94,7 @@ class _Life:
             self._ending = True
             failed.cancel()
             drained.cancel()
-            await engine.close()  # before the HTTP layer, so that open requests hear why they end
+            await engine.close()  # before the HTTP layer, so open requests get its error
 
     async def _drain(self, engine: Engine, flush: Callable[[], Awaitable[None]]) -> None:
         await self._drain_asked.wait()
@@ -105,6 +107,6 @@ class _Life:
 
 
 def _import_http_stack() -> None:
-    """Their time is better spent while the worker loads."""
+    """Imports the slow HTTP modules. It is called while the worker loads, to shorten startup."""
     for module in ("llmkit.server.app", "llmkit.server.transport.serving"):
         importlib.import_module(module)

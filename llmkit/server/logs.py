@@ -46,7 +46,7 @@ class AccessLog:
 
 
 def log_arrival(request_id: str, request: GenerationRequest) -> None:
-    """Only numbers and switches: any text may be private."""
+    """Logs a request's numeric and boolean fields. It omits all text, which may be private."""
     params = {
         field.name: value
         for field in msgspec.structs.fields(request)

@@ -23,7 +23,7 @@ from prometheus_client.registry import Collector
 from llmkit.engine.engine import Engine
 from llmkit.engine.request_tracker import Ending, RequestReport
 from llmkit.engine.stats import EngineStats
-from llmkit.server.traffic import Traffic
+from llmkit.server.traffic import TrafficMonitor
 
 MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -63,7 +63,7 @@ _TIER_SERIES: tuple[tuple[str, str, _Kind, str], ...] = (
 
 
 class _Histogram:
-    """prometheus_client's own takes two locks and a linear search for each value."""
+    """A fast histogram. prometheus_client's takes two locks and a linear search for each value."""
 
     def __init__(self, bounds: Sequence[float]) -> None:
         self.bounds = tuple(map(float, bounds))
@@ -78,12 +78,14 @@ class _Histogram:
 
 
 def _bucket_label(bound: float) -> str:
-    """As vLLM's metrics write it: 500000.0, but 1e+06. Bounds that large have one digit."""
+    """Formats a bound as vLLM does: 500000.0, but 1e+06. Bounds that large have only one digit."""
     return repr(bound) if bound < 1e6 else f"{bound:.0e}"
 
 
 class Metrics(Collector):
-    def __init__(self, engine: Engine, traffic: Traffic, model_name: str) -> None:
+    """Collects the series of the server and of all replicas, for `/metrics`."""
+
+    def __init__(self, engine: Engine, traffic: TrafficMonitor, model_name: str) -> None:
         self._engine, self._traffic = engine, traffic
         self.replicas = [
             _Replica(engine, index, model_name) for index in range(len(engine.replicas))
@@ -98,7 +100,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         by_replica = zip(*(replica.families() for replica in self.replicas), strict=True)
-        for family, *others in itertools.chain(by_replica, zip(self._of_the_server())):
+        for family, *others in itertools.chain(by_replica, zip(self._server_families())):
             family.samples += [sample for other in others for sample in other.samples]
             yield family
             if old_name := _OLD_NAMES.get(family.name):
@@ -108,8 +110,8 @@ class Metrics(Collector):
                     old.add_sample(old_name + suffix, sample.labels, sample.value)
                 yield old
 
-    def _of_the_server(self) -> Iterator[Metric]:
-        """They carry the first replica's labels."""
+    def _server_families(self) -> Iterator[Metric]:
+        """Yields the series that belong to no replica. They carry the first replica's labels."""
         first, traffic = self.replicas[0], self._traffic
         yield first.one(
             GaugeMetricFamily,
@@ -126,7 +128,7 @@ class Metrics(Collector):
 
 
 class _Replica:
-    """The series of one replica, and its observer."""
+    """The series of one replica. The engine calls the `on_` methods as its observer."""
 
     def __init__(self, engine: Engine, index: int, model_name: str) -> None:
         self._engine, self._index = engine, index
@@ -163,7 +165,7 @@ class _Replica:
 
     def on_request_end(self, report: RequestReport) -> None:
         self._endings[report.finish_reason] += 1
-        if report.finish_reason in ("abort", "error"):  # its times would flatter the others
+        if report.finish_reason in ("abort", "error"):  # it would skew the latencies downwards
             return
         self._prompt.add(report.prompt_tokens)
         self._output.add(report.output_tokens)
@@ -187,7 +189,9 @@ class _Replica:
 
     def families(self) -> Iterator[Metric]:
         stats = self._engine.stats(self._index)
-        return itertools.chain(self._gauges(stats), self._counters(stats), self._spreads())
+        return itertools.chain(
+            self._gauges(stats), self._counters(stats), self._histogram_families()
+        )
 
     def _gauges(self, stats: EngineStats) -> Iterator[Metric]:
         rows = [
@@ -248,7 +252,7 @@ class _Replica:
             positions,
         )
 
-    def _spreads(self) -> Iterator[Metric]:
+    def _histogram_families(self) -> Iterator[Metric]:
         for name, text, histogram in self._histograms:
             family = HistogramMetricFamily(name, text, labels=list(self._labels))
             bounds = [*map(_bucket_label, histogram.bounds), "+Inf"]

@@ -13,7 +13,7 @@ from llmkit.engine.stats import EngineStatus
 from llmkit.errors import RequestError, UnavailableError
 from llmkit.server.metrics import MEDIA_TYPE, Metrics
 from llmkit.server.routes import Route
-from llmkit.server.traffic import Traffic
+from llmkit.server.traffic import TrafficMonitor
 
 _RESET_SWITCHES = ("reset_running_requests", "reset_external")
 _TRUTHS = dict.fromkeys(["true", "1", "yes", "on"], True)
@@ -43,11 +43,13 @@ class ServerInfo(msgspec.Struct, kw_only=True):
     deterministic: bool  # whether logits are bit-identical in any batch
 
 
-class Operations:
+class OperationsRoutes:
+    """The handlers for probes, metrics, status and cache resets."""
+
     def __init__(
         self,
         engine: Engine,
-        traffic: Traffic,
+        traffic: TrafficMonitor,
         metrics: Metrics,
         model: str,
         sections: Iterable[Section],
@@ -80,7 +82,7 @@ class Operations:
         ]
 
     async def health(self, http: Request) -> Response:
-        """Passes during a recovery or a drain, which a restart from outside would only ruin."""
+        """Liveness. It passes during a recovery or a drain, which a restart would interrupt."""
         return self._probe(passed=self._engine.state not in ("stopped", "failed"))
 
     async def ready(self, http: Request) -> Response:
@@ -116,7 +118,7 @@ class Operations:
         return Reset(await self._engine.reset_prefix_cache(**switches))
 
     async def reset_nothing(self, http: Request) -> Reset:
-        """vLLM's sweep posts here after every run, and stops at any error."""
+        """Succeeds, because vLLM's sweep posts here after every run and stops at any error."""
         return Reset(success=True)
 
     def _probe(self, *, passed: bool) -> Response:

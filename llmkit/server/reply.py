@@ -1,4 +1,4 @@
-"""Sends a generation to its client, whole or as a stream, and aborts it if the client leaves."""
+"""Sends a reply over HTTP, whole or as server-sent events, and aborts it if the client leaves."""
 
 import asyncio
 import time
@@ -19,7 +19,7 @@ from llmkit.server.errors import error_response
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx would gather the events
+    (b"x-accel-buffering", b"no"),  # otherwise nginx buffers the events
 ]
 _DONE = b"data: [DONE]\n\n"
 _KEEP_ALIVE = b": keep-alive\n\n"  # a comment, which readers of server-sent events skip
@@ -29,7 +29,7 @@ _encode = msgspec.json.encode
 
 
 class ReplyResponse(Response):
-    """Speaks ASGI itself, since this is the path that every streamed token takes."""
+    """Sends a `Reply`. It uses ASGI directly, because every streamed token passes here."""
 
     def __init__(self, reply: Reply, engine: Engine) -> None:
         super().__init__()
@@ -61,7 +61,7 @@ class ReplyResponse(Response):
         self._generation.abort()
 
     async def _stream(self, send: Send) -> None:
-        """The headers wait out a recovery, so that the status can still become a 503."""
+        """Sends the events. During a recovery the headers wait, so the status can still be 503."""
         if self._engine.state == "ready":
             await self._begin(send)
         sent_at = time.monotonic()
@@ -73,11 +73,11 @@ class ReplyResponse(Response):
                     await self._begin(send)
                 body = await self._reply.format(self._events, deltas) if deltas else _KEEP_ALIVE
                 now = time.monotonic()
-                # Under `--stream-interval`, tokens can come while the client hears nothing.
+                # `--stream-interval` can hold tokens back for so long that a keep-alive is due.
                 if body or now - sent_at >= _KEEP_ALIVE_SECONDS:
                     body, sent_at = body or _KEEP_ALIVE, now
                     await send({"type": "http.response.body", "body": body, "more_body": True})
-        if self._begun:  # or else the client has left
+        if self._begun:  # if not, the client has disconnected
             usage = self._writer.usage_chunk()
             ending = _event(usage) if usage else b""
             await send({"type": "http.response.body", "body": ending + _DONE})

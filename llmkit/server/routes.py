@@ -10,6 +10,8 @@ from llmkit.protocol.openai.responses import ErrorResponse
 
 
 class Route(NamedTuple):
+    """A route, declared once for the router, the API key check and the OpenAPI document."""
+
     methods: str  # with spaces between
     path: str
     # Takes the HTTP request, and the parsed body if there is one. Returns a `Response`, or a reply.
@@ -17,7 +19,7 @@ class Route(NamedTuple):
     summary: str
     body: type | None = None
     reply: Any = None  # a type for JSON, or a media type
-    switches: tuple[str, ...] = ()  # in the query
+    switches: tuple[str, ...] = ()  # the names of boolean query parameters
     streams: bool = False
     public: bool = False  # it needs no key
 
@@ -26,6 +28,7 @@ Document = dict[str, Any]
 
 
 def describe_api(routes: Sequence[Route], root_path: str, *, keyed: bool) -> Document:
+    """Returns the OpenAPI document. `keyed` says whether the server requires an API key."""
     named = [kind for route in routes for kind in (route.body, route.reply)]
     kinds = [ErrorResponse, *(kind for kind in named if isinstance(kind, type))]
     references, components = msgspec.json.schema_components(

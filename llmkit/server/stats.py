@@ -10,7 +10,7 @@ logger = logging.getLogger(__name__)
 
 
 class StatsLog:
-    """Logs from a request's arrival until an interval passes without work, and then sleeps."""
+    """Logs statistics at each interval. After an idle interval, it stops until `wake` is called."""
 
     def __init__(self, engine: Engine, interval: float) -> None:
         self._engine = engine
@@ -64,7 +64,7 @@ def format_line(
         parts.append(f"Prefix cache hit rate: {stats.prefix_hit_rate:.1%}")
     if now.tier_queries:
         parts.append(f"External prefix cache hit rate: {now.tier_hits / now.tier_queries:.1%}")
-    if guesses := now.draft_tokens - before.draft_tokens:
+    if draft_tokens := now.draft_tokens - before.draft_tokens:
         accepted = sum(now.accepted_by_position) - sum(before.accepted_by_position)
-        parts.append(f"Draft acceptance rate: {accepted / guesses:.1%}")
+        parts.append(f"Draft acceptance rate: {accepted / draft_tokens:.1%}")
     return f"Engine {replica:03}: " + ", ".join(parts)

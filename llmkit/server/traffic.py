@@ -1,4 +1,4 @@
-"""The outermost layer, which sees every request and reply."""
+"""The application's outermost middleware, which sees every request and reply."""
 
 import string
 import time
@@ -14,17 +14,20 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from llmkit.config.server import ServerSetup
 from llmkit.errors import RequestError
 from llmkit.protocol.openai.requests import LONGEST_LABEL, GenerationRequest
-from llmkit.server.errors import CrowdedError
+from llmkit.server.errors import OverloadedError
 from llmkit.server.logs import log_arrival, log_end
 
 
-class Traffic:
+class TrafficMonitor:
+    """Counts open requests and replies, assigns request ids, and logs each request."""
+
     def __init__(self, config: ServerSetup, most_open: int) -> None:
         self.open_requests = 0  # those with a body, from their headers to the end of their reply
         self.replies: Counter[int] = Counter()  # by status
         self._config, self._most_open = config, most_open
 
     async def pass_on(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+        """Calls `app`, and records the status of its reply."""
         scope["root_path"] = self._config.http.root_path
         began, status = time.monotonic(), None
 
@@ -45,8 +48,9 @@ class Traffic:
 
     @contextmanager
     def admitted(self) -> Iterator[None]:
+        """Counts a request as open for the duration of the block, or refuses it at the limit."""
         if self.open_requests >= self._most_open:
-            raise CrowdedError(f"The server has {self._most_open} open requests. Try again.")
+            raise OverloadedError(f"The server has {self._most_open} open requests. Try again.")
         self.open_requests += 1
         try:
             yield
@@ -54,7 +58,7 @@ class Traffic:
             self.open_requests -= 1
 
     def identify(self, scope: Scope, request: GenerationRequest) -> str:
-        """The id that the reply, its header and the log all carry."""
+        """Chooses the request id that the reply, its header and the log all carry."""
         request_id = _given_id(scope) or request.request_id or uuid.uuid4().hex
         if len(request_id) > LONGEST_LABEL:  # every chunk repeats it
             raise RequestError(f"X-Request-Id must be at most {LONGEST_LABEL} characters.")
@@ -69,7 +73,7 @@ def _given_id(scope: Scope) -> str:
 
 
 def _id_header(scope: Scope) -> bytes:
-    """An id from a body can hold anything, line breaks included."""
+    """Returns the X-Request-Id. An id from a body is escaped, as it may hold line breaks."""
     if given := _given_id(scope):
         return given[:LONGEST_LABEL].encode("latin-1")
     request_id = scope["state"].get("request_id") or uuid.uuid4().hex

@@ -137,15 +137,15 @@ def test_long_prompts_leave_the_threads_to_short_ones(byte_level, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("content", "tools", "lane"),
+    ("content", "tools", "pool"),
     [("a", [], "small"), ("a" * 2**19, [], "large"), ("a", [{"enum": [0] * 2**15}], "large")],
     ids=["short", "long message", "large tools"],
 )
-def test_a_chat_is_rendered_in_the_lane_for_its_size(byte_level, monkeypatch, content, tools, lane):
+def test_a_chat_is_rendered_in_the_pool_for_its_size(byte_level, monkeypatch, content, tools, pool):
     monkeypatch.setattr(ChatRenderer, "render", lambda *_: threading.current_thread().name)
     encoder = PromptEncoder(byte_level, FrontendConfig(), 1000, 10**6)
     messages = [{"role": "user", "content": content}]
-    assert lane in asyncio.run(encoder.render(messages, ChatOptions(tools=tools)))
+    assert pool in asyncio.run(encoder.render(messages, ChatOptions(tools=tools)))
 
 
 @pytest.mark.parametrize("special", [False, True])

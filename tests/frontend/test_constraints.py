@@ -12,7 +12,7 @@ from llmkit import EngineError, RequestError, SamplingParams, StructuredOutputsP
 from llmkit.frontend.constraints.compiler import MAX_SOURCE_LENGTH
 from llmkit.frontend.constraints.guide import Guide
 from llmkit.frontend.constraints.params import Reasoning
-from llmkit.frontend.constraints.rules import RuleMaker
+from llmkit.frontend.constraints.rules import RulesBuilder
 from tests.support.checkpoints import BOS_ID, EOS_ID, PAD_ID, TINY_LLAMA
 
 VOCAB = TINY_LLAMA["vocab_size"] + 40  # padded beyond the tokenizer's, as many are
@@ -26,14 +26,14 @@ SCHEMA = {
 
 @pytest.fixture(scope="module")
 def maker(byte_level):
-    return RuleMaker(byte_level, VOCAB, frozenset([EOS_ID]))
+    return RulesBuilder(byte_level, VOCAB, frozenset([EOS_ID]))
 
 
 @pytest.fixture
 def make(maker):
-    def call(form=None, reasoning=None, **params):
+    def call(constraint=None, reasoning=None, **params):
         params = SamplingParams(
-            structured_outputs=form and StructuredOutputsParams(**form), **params
+            structured_outputs=constraint and StructuredOutputsParams(**constraint), **params
         )
         rules = asyncio.run(maker.make(params, reasoning))
         Guide.check_start(rules)
@@ -90,7 +90,7 @@ def test_json_object_is_an_object_and_its_white_space_ends(make, encode):
 
 
 @pytest.mark.parametrize(
-    ("form", "pattern"),
+    ("constraint", "pattern"),
     [
         ({"regex": r"\d{2,4}/[a-c]é"}, "[0-9]{2,4}/[a-c]é"),
         ({"regex": ""}, ""),
@@ -100,8 +100,8 @@ def test_json_object_is_an_object_and_its_white_space_ends(make, encode):
         ({"grammar": f'start: <|im_start|> "a" <[{PAD_ID}]>'}, r"<\|im_start\|>a<\|pad\|>"),
     ],
 )
-def test_text_obeys_its_form(make, texts, form, pattern):
-    assert all(re.fullmatch(pattern, text) for text in texts(make(form)))
+def test_text_obeys_its_constraint(make, texts, constraint, pattern):
+    assert all(re.fullmatch(pattern, text) for text in texts(make(constraint)))
 
 
 def test_every_choice_can_come_and_there_may_be_many(make, texts):
@@ -122,7 +122,7 @@ LOOSE = {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}
 
 
 @pytest.mark.parametrize(
-    ("form", "complaint"),
+    ("constraint", "complaint"),
     [
         ({"json": LOOSE}, "x-guidance"),
         ({"grammar": f"start: %json {json.dumps(LOOSE)}".replace("x-", r"\u0078-")}, "x-guidance"),
@@ -152,14 +152,14 @@ LOOSE = {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_what_cannot_be_enforced_is_refused(make, form, complaint):
+def test_what_cannot_be_enforced_is_refused(make, constraint, complaint):
     with pytest.raises(RequestError, match=complaint) as caught:
-        make(form)
+        make(constraint)
     assert caught.value.param == "structured_outputs" and "\n" not in str(caught.value)
 
 
 @pytest.mark.parametrize(
-    ("form", "reason"),
+    ("constraint", "reason"),
     [
         ({"json": {"type": "text"}}, "Invalid type: text"),
         ({"grammar": 'start: "a" %json {"type": "text"}'}, "Invalid type: text"),
@@ -168,9 +168,9 @@ def test_what_cannot_be_enforced_is_refused(make, form, complaint):
         ({"grammar": 'start: a b\na: %json {\n"const": 1\n}\nb: c'}, 'line 5: unknown name: "c"'),
     ],
 )
-def test_a_refusal_points_only_into_text_that_the_user_wrote(make, form, reason):
+def test_an_error_points_only_into_text_that_the_user_wrote(make, constraint, reason):
     with pytest.raises(RequestError) as caught:
-        make(form)
+        make(constraint)
     assert str(caught.value).startswith(f"The structured output cannot be enforced: {reason}")
 
 
@@ -194,18 +194,18 @@ def test_a_grammar_is_compiled_once_and_off_the_loop(maker):
 
 
 def test_a_tokenizer_that_llguidance_cannot_use_costs_only_grammars(sentencepiece):
-    maker = RuleMaker(sentencepiece, 300, frozenset())
+    maker = RulesBuilder(sentencepiece, 300, frozenset())
     assert allowed(asyncio.run(maker.make(SamplingParams(allowed_token_ids=[7]), None))) == [7]
-    form = StructuredOutputsParams(regex="a")
+    constraint = StructuredOutputsParams(regex="a")
     with pytest.raises(RequestError, match="no EOS"):
-        asyncio.run(maker.make(SamplingParams(structured_outputs=form), None))
+        asyncio.run(maker.make(SamplingParams(structured_outputs=constraint), None))
 
 
 def test_the_end_is_put_off_only_while_the_grammar_can_go_on(make, texts):
-    form = {"regex": "1{1,5}"}
-    assert set(texts(make(form, min_tokens=3))) == {"111", "1111", "11111"}
-    assert set(texts(make(form, min_tokens=9))) == {"11111"}
-    assert set(texts(make(form, ignore_eos=True))) == {"11111"}
+    constraint = {"regex": "1{1,5}"}
+    assert set(texts(make(constraint, min_tokens=3))) == {"111", "1111", "11111"}
+    assert set(texts(make(constraint, min_tokens=9))) == {"11111"}
+    assert set(texts(make(constraint, ignore_eos=True))) == {"11111"}
 
 
 def test_a_stop_token_cannot_cut_the_output_short(make, texts, encode):
@@ -248,7 +248,7 @@ def test_bad_words_and_allowed_ids(make, encode):
         make(allowed_token_ids=[VOCAB])
 
 
-def test_a_grammar_binds_only_the_answer_and_cannot_be_skipped(make, encode):
+def test_a_grammar_applies_only_to_the_answer_and_cannot_be_skipped(make, encode):
     rules = make({"regex": "[12]{3}"}, Reasoning(end_token_ids=(8, 8, 9)))
     for reasoning in ([], [30, 8, 8], [8, 9]):
         assert set(range(VOCAB)) - set(allowed(rules, *reasoning)) == {EOS_ID}
@@ -271,6 +271,8 @@ def test_a_budget_forces_the_end_of_the_reasoning(make):
     assert len(allowed(rules, 5, 30, 8, 9)) == len(allowed(rules, 30, 30, 30)) == VOCAB
 
 
-@pytest.mark.parametrize("form", [{"choice": ["a<|im_start|>b"]}, {"regex": r"a<\|im_start\|>b"}])
-def test_fixed_text_may_spell_a_special_token(make, texts, form):
-    assert set(texts(make(form), 3)) == {"a<|im_start|>b"}
+@pytest.mark.parametrize(
+    "constraint", [{"choice": ["a<|im_start|>b"]}, {"regex": r"a<\|im_start\|>b"}]
+)
+def test_fixed_text_may_spell_a_special_token(make, texts, constraint):
+    assert set(texts(make(constraint), 3)) == {"a<|im_start|>b"}

@@ -4,7 +4,7 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import models
 from transformers import PreTrainedTokenizerFast
 
-from llmkit.frontend.inputs.prompts import Prompt, spell_out
+from llmkit.frontend.inputs.prompts import Prompt, text_and_offsets
 from llmkit.frontend.tokenization.detokenizer import Detokenizer
 from llmkit.frontend.tokenization.tokenizer import Tokenizer
 
@@ -50,8 +50,8 @@ def test_the_first_space_stays_after_a_prompt_and_goes_at_the_start(sentencepiec
 
 def test_offsets_pass_over_what_tokenizing_added(sentencepiece):
     ids = sentencepiece.encode("ab a", add_special_tokens=True)
-    assert spell_out(sentencepiece, Prompt(ids, "ab a")) == ("ab a", [0, 0, 2])
-    assert spell_out(sentencepiece, Prompt(ids)) == ("<s> ab a", [0, 3, 6])
+    assert text_and_offsets(sentencepiece, Prompt(ids, "ab a")) == ("ab a", [0, 0, 2])
+    assert text_and_offsets(sentencepiece, Prompt(ids)) == ("<s> ab a", [0, 3, 6])
 
 
 def test_the_spaces_that_a_tokenizer_puts_between_special_tokens_can_be_dropped():

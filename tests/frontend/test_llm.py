@@ -147,7 +147,7 @@ def test_a_non_finite_prompt_fails_alone_and_is_logged_by_its_id(llm, caplog):
 
 
 @pytest.mark.full
-def test_a_blamed_prompt_fails_alone(tiny_model):
+def test_an_isolated_faulty_prompt_fails_alone(tiny_model):
     with LLM(tiny_model, inject_fault="segfault:token=497+498+499", **SMALL) as llm:
         check_that_the_poison_fails_alone(llm)
 
@@ -237,8 +237,8 @@ def test_constraints_hold_against_any_bias(llm):
         params = SamplingParams(seed=1, logit_bias={2: 100, 300: 100}, top_k=5, **fields)
         return llm.generate("hello", params, use_tqdm=False)[0].outputs
 
-    form = StructuredOutputsParams(choice=["yes", "no"])
-    for output in run(structured_outputs=form, n=3, min_tokens=9):
+    constraint = StructuredOutputsParams(choice=["yes", "no"])
+    for output in run(structured_outputs=constraint, n=3, min_tokens=9):
         assert output.text in ("yes", "no") and output.finish_reason == "stop"
     assert set(run(allowed_token_ids=[7, 8])[0].token_ids) <= {7, 8}
 

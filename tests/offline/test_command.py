@@ -54,8 +54,8 @@ def rows_of(folder):
 
 @pytest.mark.full
 def test_a_row_may_ask_for_structured_output(tiny_model, tmp_path):
-    form = {"structured_outputs": {"choice": ["tea", "rain"]}, "ignore_eos": False}
-    (tmp_path / "in.jsonl").write_text(line("choice", CHAT, **form, **HELLO))
+    constraint = {"structured_outputs": {"choice": ["tea", "rain"]}, "ignore_eos": False}
+    (tmp_path / "in.jsonl").write_text(line("choice", CHAT, **constraint, **HELLO))
     assert run(command(tiny_model, tmp_path)).returncode == 0
     (row,) = rows_of(tmp_path)
     assert row["response"]["body"]["choices"][0]["message"]["content"] in ("tea", "rain")

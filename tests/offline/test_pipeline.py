@@ -7,8 +7,8 @@ import pytest
 
 from llmkit.errors import EngineError, UnavailableError
 from llmkit.offline import answers, pipeline
-from llmkit.offline.meter import Meter
-from llmkit.offline.pipeline import Done, Pipeline
+from llmkit.offline.meter import ProgressMeter
+from llmkit.offline.pipeline import FinishedRow, Pipeline
 from llmkit.offline.source import InputRow
 from llmkit.util.records import Record
 
@@ -20,7 +20,7 @@ def run(work, count, saved, width=8):
 
     async def each(row):
         await work(row.number)
-        return Done(b"%d\n" % row.number, False)
+        return FinishedRow(b"%d\n" % row.number, False)
 
     asyncio.run(Pipeline(each, save, width).run(InputRow(n, None) for n in range(count)))
 
@@ -50,7 +50,7 @@ def test_one_thread_saves_though_rows_use_the_loops_pool(monkeypatch):
     savers = []
 
     async def work(row):
-        return await asyncio.to_thread(Done, b"row", False)
+        return await asyncio.to_thread(FinishedRow, b"row", False)
 
     def save(*_):
         savers.append(threading.get_ident())
@@ -80,7 +80,7 @@ def test_the_rows_behind_a_slow_one_are_saved_in_small_parts(monkeypatch):
 
     async def work(row):
         await turns(0 if row.number else 2000)
-        return Done(b"row", False)
+        return FinishedRow(b"row", False)
 
     saving = Pipeline(work, lambda data, rows, failed: counts.append(rows), 8)
     asyncio.run(saving.run(InputRow(n, None) for n in range(500)))
@@ -125,21 +125,21 @@ def answer(monkeypatch, *events):
     service = SimpleNamespace(engine=SimpleNamespace(state="ready"))
     maker = SimpleNamespace(make=lambda *_: SimpleNamespace(request_id=None), names=["m"])
     return asyncio.run(
-        answers.Answerer(service, maker).answer(InputRow(1, Record(None, 7, {})), "id")
+        answers.RowRunner(service, maker).answer(InputRow(1, Record(None, 7, {})), "id")
     )
 
 
-def test_an_error_that_may_pass_is_never_an_outcome(monkeypatch):
-    later, guilty = UnavailableError("later"), EngineError("guilty")
+def test_a_temporary_error_is_never_an_outcome(monkeypatch):
+    later, faulty = UnavailableError("later"), EngineError("faulty")
     assert answer(monkeypatch, later, later, b"{}") == (b"{}", None)
-    assert answer(monkeypatch, later, guilty) == (None, guilty)
+    assert answer(monkeypatch, later, faulty) == (None, faulty)
     with pytest.raises(UnavailableError, match="Line 7 was tried 3 times"):
         answer(monkeypatch, later, later, later)
 
 
 def test_the_time_left_counts_only_the_rows_of_this_run():
     now = [0.0]
-    meter = Meter(2000, 1000, 1, lambda: now[0])
+    meter = ProgressMeter(2000, 1000, 1, lambda: now[0])
     assert meter.describe() == "1,000 of 2,000 rows, 1 failed"
     for index in range(100):
         meter.count(index == 0)

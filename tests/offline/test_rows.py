@@ -12,7 +12,7 @@ from llmkit.config.batch import RowOptions
 from llmkit.errors import LLMKitError, RequestError
 from llmkit.offline.answers import RowOutcome
 from llmkit.offline.formats import BatchLines, CsvRows, PlainLines
-from llmkit.offline.requests import RequestMaker
+from llmkit.offline.requests import RequestBuilder
 from llmkit.offline.source import InputFile, InputRow
 from llmkit.protocol.openai.requests import CompletionRequest
 from llmkit.util.records import Record
@@ -23,7 +23,7 @@ USAGE = {"prompt_tokens": 1, "completion_tokens": 2}
 def requests(folder, name, content, seed=0, **options):
     (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
     source = InputFile(folder / name, options.get("prompt_column", "prompt"))
-    maker = RequestMaker(
+    maker = RequestBuilder(
         options=RowOptions(**options),
         is_batch=source.is_batch,
         names=["m"],

@@ -247,8 +247,8 @@ def test_a_probe_overtakes_a_burst():
     assert routes.paths.index("/health") < 20
 
 
-def test_a_full_collection_is_put_off_while_there_is_a_crowd(monkeypatch):
-    monkeypatch.setattr(gc_tuner, "_CROWD", 8)
+def test_a_full_collection_is_postponed_during_a_burst(monkeypatch):
+    monkeypatch.setattr(gc_tuner, "_BURST", 8)
     usual = gc.get_threshold()
 
     def client(connect, routes):
@@ -337,7 +337,7 @@ def test_a_bodys_shape_is_found_without_parsing(value):
     assert parsing.shape_of(json.dumps(value).encode()) == shape_of(value)
 
 
-def test_deep_or_crowded_json_and_a_declared_size_are_refused_at_once(server, post):
+def test_deep_or_large_json_and_a_declared_size_are_refused_at_once(server, post):
     def nested(levels):
         return b'{"prompt": "a", "max_tokens": 1, "x": %b}' % (b"[" * levels + b"]" * levels)
 

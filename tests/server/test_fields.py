@@ -35,7 +35,7 @@ ONE_LINE = {"disable_any_whitespace": True}
     ],
     ids=lambda value: "+".join(value) if isinstance(value, dict) else "",
 )
-def test_every_spelling_of_a_form_is_enforced_on_both_routes(chat, complete, fields, pattern):
+def test_every_spelling_of_a_constraint_is_enforced_on_both_routes(chat, complete, fields, pattern):
     fields = fields | {"ignore_eos": False, "max_tokens": 16}
     assert re.fullmatch(pattern, chat(**fields).choices[0].message.content, re.DOTALL)
     assert re.fullmatch(pattern, complete(**fields).choices[0].text, re.DOTALL)

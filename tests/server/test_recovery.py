@@ -96,7 +96,7 @@ def test_an_error_names_its_incident_and_the_incident_its_request(server, stream
     assert f"cmpl-a%1B%0A{stream}-1" in incident["cause"]
 
 
-def test_the_sdk_does_not_repeat_a_request_that_did_harm(server):
+def test_the_sdk_does_not_retry_a_request_that_caused_a_failure(server):
     before = len(status(server)["incidents"])
     with pytest.raises(openai.InternalServerError):
         server.client.with_options(max_retries=2).completions.create(model="", prompt=[POISON])
@@ -114,9 +114,9 @@ def test_a_stream_that_arrives_in_a_recovery_is_served_after_it(tiny_model):
 
 
 @pytest.mark.full
-def test_a_blamed_request_is_not_to_be_retried(tiny_model):
+def test_an_isolated_faulty_request_is_not_to_be_retried(tiny_model):
     with serve(tiny_model, *SMALL, "--inject-fault", f"raise:token={POISON}") as server:
-        reply = post(server, prompt=[POISON], request_id="guilty")
+        reply = post(server, prompt=[POISON], request_id="faulty")
         assert (reply.status_code, reply.headers["x-should-retry"]) == (500, "false")
         assert reply.json()["error"]["incident_id"] in reply.json()["error"]["message"]
-        assert "'cmpl-guilty' fails alone" in server.log
+        assert "'cmpl-faulty' fails alone" in server.log

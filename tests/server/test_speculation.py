@@ -19,7 +19,7 @@ from llmkit.server.reply import ReplyResponse
 from tests.server.test_tools import SCRIPT, SPECIAL, TOOLS
 from tests.support.scripted import build_scripted
 
-ANSWER = "".join(SCRIPT) + "<|im_end|>"  # in the prompt, so that lookup guesses all of it
+ANSWER = "".join(SCRIPT) + "<|im_end|>"  # in the prompt, so that n-gram lookup drafts all of it
 CHAT = {"messages": [{"role": "user", "content": ANSWER}], "tools": TOOLS, "logprobs": True}
 COMPLETION = {"prompt": [ANSWER + "\n"] * 2, "echo": True, "logprobs": 1}
 ENDINGS = [
@@ -34,7 +34,7 @@ ENDINGS = [
 
 @pytest.fixture(scope="module")
 def ask(tiny_model, tmp_path_factory):
-    """Gives a reply's JSON documents, and the number of guesses that were right."""
+    """Gives a reply's JSON documents, and the number of draft tokens that were accepted."""
     folder = build_scripted(tmp_path_factory.mktemp("scripted"), tiny_model, SCRIPT, SPECIAL)
     options = {"model": str(folder), "kv_cache_memory_bytes": "16M", "spare_workers": False}
     options["speculative_config"] = {"method": "ngram", "prompt_lookup_min": 1}
@@ -42,9 +42,9 @@ def ask(tiny_model, tmp_path_factory):
     frontend = FrontendConfig(enable_auto_tool_choice=True, **parsers)
     opening = open_service(prepare(EngineConfig.from_options(options), frontend))
 
-    async def call(body, guessing):
+    async def call(body, speculating):
         patch.setattr(
-            StepCostModel, "least_chance", lambda costs, requests: 0.0 if guessing else 2.0
+            StepCostModel, "least_chance", lambda costs, requests: 0.0 if speculating else 2.0
         )
         is_chat = "messages" in body
         route = start_chat if is_chat else start_completion
@@ -65,7 +65,7 @@ def ask(tiny_model, tmp_path_factory):
 
     with asyncio.Runner() as runner, pytest.MonkeyPatch.context() as patch:
         service = runner.run(opening.__aenter__())
-        yield lambda body, guessing: runner.run(call(body, guessing))
+        yield lambda body, speculating: runner.run(call(body, speculating))
         runner.run(opening.__aexit__(None, None, None))
 
 
@@ -89,16 +89,16 @@ def streamed_choices(chunks):
 
 @pytest.mark.parametrize("route", [CHAT, COMPLETION], ids=["chat", "completion"])
 @pytest.mark.parametrize(("ending", "finish"), ENDINGS, ids=str)
-def test_guesses_change_no_reply(ask, route, ending, finish):
+def test_speculative_decoding_changes_no_reply(ask, route, ending, finish):
     body = {"temperature": 0, "max_tokens": 50, "return_token_ids": True} | route | ending
-    [plain], no_guesses = ask(body, guessing=False)
-    [guessed], accepted = ask(body, guessing=True)
-    assert guessed == plain and accepted > no_guesses == 0
+    [plain], accepted_without = ask(body, speculating=False)
+    [speculated], accepted = ask(body, speculating=True)
+    assert speculated == plain and accepted > accepted_without == 0
     calls_end_it = route is CHAT and not ending
     assert plain["choices"][0]["finish_reason"] == ("tool_calls" if calls_end_it else finish)
 
     body |= {"stream": True, "stream_options": {"include_usage": True}}
-    singly, _ = ask(body, guessing=False)
-    together, accepted = ask(body, guessing=True)
+    singly, _ = ask(body, speculating=False)
+    together, accepted = ask(body, speculating=True)
     assert streamed_choices(together) == streamed_choices(singly) and accepted
     assert together[-1]["usage"] == plain["usage"]

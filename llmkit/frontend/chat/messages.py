@@ -15,23 +15,25 @@ _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refu
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
 
 
-class Dialect(msgspec.Struct, frozen=True, kw_only=True):
-    """What a template can read."""
+class TemplateFeatures(msgspec.Struct, frozen=True, kw_only=True):
+    """The forms of message that a chat template can read."""
 
-    # "user" keeps a user's parts apart. Templates that read those often garble any other role's.
+    # When content is passed as a list of parts. "user" does so only for a user's messages, because
+    # templates that read those often garble the parts of other roles.
     parts: Literal["never", "user", "always"] = "never"
     knows_developer: bool = False
     short_call_ids: bool = False  # Mistral's templates insist on nine letters or digits
 
 
-def read_messages(messages: object, dialect: Dialect) -> list[dict[str, Any]]:
+def read_messages(messages: object, features: TemplateFeatures) -> list[dict[str, Any]]:
+    """Checks messages, and returns copies in the form that the template can read."""
     items = check_list("messages", messages, "messages")
     if not items:
         raise RequestError("messages is empty.", "messages")
-    return [_read_message(f"messages[{i}]", item, dialect) for i, item in enumerate(items)]
+    return [_read_message(f"messages[{i}]", item, features) for i, item in enumerate(items)]
 
 
-def _read_message(place: str, given: object, dialect: Dialect) -> dict[str, Any]:
+def _read_message(place: str, given: object, features: TemplateFeatures) -> dict[str, Any]:
     if not isinstance(given, Mapping):
         raise _malformed(place, "an object with a role and content", given)
     # Templates test whether a key is there, and clients send back replies with all their nulls.
@@ -39,10 +41,10 @@ def _read_message(place: str, given: object, dialect: Dialect) -> dict[str, Any]
     role = message.get("role")
     if not role or not isinstance(role, str):
         raise _malformed(f"{place}.role", "a name such as 'user'", role)
-    if role == "developer" and not dialect.knows_developer:
+    if role == "developer" and not features.knows_developer:
         message["role"] = "system"
     content = message.get("content", "" if role == "assistant" else None)
-    message["content"] = _read_content(f"{place}.content", content, role, dialect)
+    message["content"] = _read_content(f"{place}.content", content, role, features)
 
     if (reasoning := message.get("reasoning", message.get("reasoning_content"))) is not None:
         if not isinstance(reasoning, str):
@@ -54,24 +56,24 @@ def _read_message(place: str, given: object, dialect: Dialect) -> dict[str, Any]
         if not isinstance(calls, list | tuple):
             raise _malformed(f"{place}.tool_calls", "a list of calls", calls)
         message["tool_calls"] = [
-            _read_call(f"{place}.tool_calls[{i}]", call, dialect) for i, call in enumerate(calls)
+            _read_call(f"{place}.tool_calls[{i}]", call, features) for i, call in enumerate(calls)
         ]
     if "tool_call_id" in message:
         message["tool_call_id"] = _read_id(
-            f"{place}.tool_call_id", message["tool_call_id"], dialect
+            f"{place}.tool_call_id", message["tool_call_id"], features
         )
     return message
 
 
 def _read_content(
-    place: str, content: object, role: str, dialect: Dialect
+    place: str, content: object, role: str, features: TemplateFeatures
 ) -> str | list[dict[str, str]]:
     if isinstance(content, str):
         texts = [content]
-        keep_apart = dialect.parts == "always"
+        keep_apart = features.parts == "always"
     elif isinstance(content, list | tuple):
         texts = [_read_part(f"{place}[{i}]", part) for i, part in enumerate(content)]
-        keep_apart = dialect.parts == "always" or dialect.parts == role == "user"
+        keep_apart = features.parts == "always" or features.parts == role == "user"
     else:
         raise _malformed(place, "text or a list of text parts", content)
     return [{"type": "text", "text": text} for text in texts] if keep_apart else "\n".join(texts)
@@ -88,7 +90,7 @@ def _read_part(place: str, part: object) -> str:
     return text
 
 
-def _read_call(place: str, call: object, dialect: Dialect) -> dict[str, Any]:
+def _read_call(place: str, call: object, features: TemplateFeatures) -> dict[str, Any]:
     function = call.get("function") if isinstance(call, Mapping) else None
     if not isinstance(call, Mapping) or not isinstance(function, Mapping):
         raise _malformed(place, "an object with a function", call)
@@ -97,12 +99,12 @@ def _read_call(place: str, call: object, dialect: Dialect) -> dict[str, Any]:
     arguments = _read_arguments(f"{place}.function.arguments", function.get("arguments"))
     read = {**call, "function": {"name": name, "arguments": arguments}}
     if call.get("id") is not None:
-        read["id"] = _read_id(f"{place}.id", call["id"], dialect)
+        read["id"] = _read_id(f"{place}.id", call["id"], features)
     return read
 
 
 def _read_arguments(place: str, given: object) -> Mapping[str, Any]:
-    """The API carries them as a string, which a template would quote a second time."""
+    """Parses a call's arguments from their JSON string, which a template would quote again."""
     arguments = given or {}
     if isinstance(arguments, str):
         try:
@@ -114,10 +116,10 @@ def _read_arguments(place: str, given: object) -> Mapping[str, Any]:
     return arguments
 
 
-def _read_id(place: str, call_id: object, dialect: Dialect) -> str:
+def _read_id(place: str, call_id: object, features: TemplateFeatures) -> str:
     if not isinstance(call_id, str):
         raise _malformed(place, "text", call_id)
-    if dialect.short_call_ids and not _SHORT_ID.fullmatch(call_id):
+    if features.short_call_ids and not _SHORT_ID.fullmatch(call_id):
         return hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:9]
     return call_id
 

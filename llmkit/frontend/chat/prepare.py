@@ -23,11 +23,11 @@ from llmkit.frontend.chat.events import (
     TextEvent,
     UsageEvent,
 )
-from llmkit.frontend.chat.parsers.message import Layout, MessageParser, ReasoningCounter
+from llmkit.frontend.chat.parsers.message import MessageParser, ReasoningCounter, ReplyFormat
 from llmkit.frontend.chat.parsers.reasoning import (
     END,
     START,
-    Thinking,
+    ThinkingState,
     thinking_after,
     thinking_within,
 )
@@ -39,7 +39,7 @@ from llmkit.frontend.inputs.planner import check_volume
 from llmkit.frontend.inputs.prompts import Prompt, resolve_truncation
 from llmkit.frontend.sampling import SamplingParams
 from llmkit.frontend.service import Job, Service
-from llmkit.frontend.thread_pools import lane_for, size_of
+from llmkit.frontend.thread_pools import pool_for, size_of
 
 _TAIL_TOKENS = 32  # enough for a marker that is spelled in ordinary tokens, and the space after it
 
@@ -54,22 +54,22 @@ class Chat:
         params: SamplingParams,
         constraint: OutputConstraint,
         reasoning: Reasoning | None,
-        layout: Layout,
+        reply_format: ReplyFormat,
     ) -> None:
         self.prompt = prompt
-        self.needs_parsing = bool(layout.markers)  # if not, all output is the answer's text
+        self.needs_parsing = bool(reply_format.markers)  # if not, all output is the answer's text
         self._service, self._params, self._constraint = service, params, constraint
-        self._reasoning, self._layout = reasoning, layout
+        self._reasoning, self._format = reasoning, reply_format
         # Both are keyed by the index of the choice.
-        self._parsers: dict[int, MessageParser] = defaultdict(lambda: MessageParser(layout))
+        self._parsers: dict[int, MessageParser] = defaultdict(lambda: MessageParser(reply_format))
         self._counters: dict[int, ReasoningCounter] = defaultdict(
-            lambda: ReasoningCounter(layout, service.tokenizer.token_text)
+            lambda: ReasoningCounter(reply_format, service.tokenizer.token_text)
         )
 
     async def submit(self, name: str, *, cache_salt: str = "", priority: int = 0) -> Generation:
         """Starts generating. `name` identifies the request in logs and dumps."""
         added = self._service.tokenizer.added_ids
-        marker_ids = frozenset(added[each] for each in self._layout.markers if each in added)
+        marker_ids = frozenset(added[each] for each in self._format.markers if each in added)
         job = Job(
             name, [self.prompt], self._params, cache_salt, priority, self._reasoning, marker_ids
         )
@@ -106,8 +106,10 @@ async def prepare_chat(service: Service, conversation: Conversation) -> Chat:
     prompt = await _encode(service, conversation, params)
     thinking, reasoning = _plan_reasoning(service, conversation, prompt)
     constrained = tools.constraint.params is not None
-    layout = msgspec.structs.replace(tools.layout, thinking=thinking, constrained=constrained)
-    return Chat(service, prompt, params, tools.constraint, reasoning, layout)
+    reply_format = msgspec.structs.replace(
+        tools.reply_format, thinking=thinking, constrained=constrained
+    )
+    return Chat(service, prompt, params, tools.constraint, reasoning, reply_format)
 
 
 def chat_options(config: FrontendConfig, conversation: Conversation) -> ChatOptions:
@@ -135,7 +137,7 @@ async def _plan_tools(service: Service, conversation: Conversation) -> ToolPlan:
 
     if not conversation.tools:
         return plan()
-    return await lane_for(size_of(conversation.tools, conversation.constraint)).run(plan)
+    return await pool_for(size_of(conversation.tools, conversation.constraint)).run(plan)
 
 
 def _sampling_params(
@@ -168,7 +170,7 @@ async def _encode(service: Service, conversation: Conversation, params: Sampling
 
 def _plan_reasoning(
     service: Service, conversation: Conversation, prompt: Prompt
-) -> tuple[Thinking, Reasoning | None]:
+) -> tuple[ThinkingState, Reasoning | None]:
     """Returns the parser's initial state, and the reasoning markers for the output constraint."""
     config, tokenizer = service.config, service.tokenizer
     parser, budget = config.reasoning_parser, conversation.thinking_token_budget
@@ -192,7 +194,7 @@ def _plan_reasoning(
     return thinking, Reasoning(end_token_ids=encode(END), start_token_ids=start_ids, budget=budget)
 
 
-def _default_thinking(config: FrontendConfig, conversation: Conversation) -> Thinking:
+def _default_thinking(config: FrontendConfig, conversation: Conversation) -> ThinkingState:
     """Returns the state of the reasoning for a prompt that does not end with a marker."""
     messages = conversation.messages
     if conversation.continue_final_message and (content := messages[-1].get("content")):

@@ -13,7 +13,7 @@ import msgspec
 
 from llmkit.config.frontend import FrontendConfig
 from llmkit.errors import ConfigError, RequestError
-from llmkit.frontend.chat.messages import Dialect, read_messages
+from llmkit.frontend.chat.messages import TemplateFeatures, read_messages
 from llmkit.frontend.checks import check_text, show
 from llmkit.frontend.tokenization.tokenizer import Tokenizer
 from llmkit.util.text import decode_text
@@ -24,6 +24,8 @@ _PROBE = "Probe0text"
 
 
 class ChatOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """What the chat template is given besides the messages."""
+
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     add_special_tokens: bool = False  # a template writes its own
@@ -33,13 +35,13 @@ class ChatOptions(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class ChatRenderer:
-    """Any thread may use it."""
+    """Renders messages as the text of a prompt. It is thread-safe."""
 
     def __init__(self, tokenizer: Tokenizer, config: FrontendConfig) -> None:
         self._pretrained = tokenizer.pretrained
         self._config = config
-        self._dialect = functools.lru_cache(maxsize=8)(self._find_dialect)
-        # These would steer transformers rather than reach the template.
+        self._features = functools.lru_cache(maxsize=8)(self._find_features)
+        # transformers would take variables with these names as its own arguments.
         parameters = inspect.signature(self._pretrained.apply_chat_template).parameters
         self._reserved = {"self", "messages", *parameters}
         if clashes := self._clashes(config.default_chat_template_kwargs):
@@ -52,11 +54,11 @@ class ChatRenderer:
 
     def render(self, messages: object, options: ChatOptions) -> str:
         self._check(options)
-        tools = list(options.tools) or None  # some templates announce even an empty list
+        tools = list(options.tools) or None  # some templates write a header for an empty list
         try:
             template = self._pretrained.get_chat_template(options.template, tools)
             text = self._apply(
-                read_messages(messages, self._dialect(template)),
+                read_messages(messages, self._features(template)),
                 template,
                 tools=tools,
                 add_generation_prompt=options.add_generation_prompt,
@@ -65,7 +67,7 @@ class ChatRenderer:
             )
         except RequestError:
             raise
-        except Exception as error:  # a template is a program, and may fail in any way it likes
+        except Exception as error:  # a template is a program, and can raise any exception
             reason = " ".join(str(error).split())[:300]
             raise RequestError(
                 f"The chat template rejects messages: {reason}", "messages"
@@ -97,14 +99,15 @@ class ChatRenderer:
     def _clashes(self, variables: Mapping[str, Any]) -> str:
         return ", ".join(sorted(self._reserved.intersection(variables)))
 
-    def _find_dialect(self, template: str) -> Dialect:
-        return Dialect(
+    def _find_features(self, template: str) -> TemplateFeatures:
+        return TemplateFeatures(
             parts=self._find_use_of_parts(template),
             knows_developer="developer" in template,
             short_call_ids=self._config.tool_call_parser == "mistral",
         )
 
     def _find_use_of_parts(self, template: str) -> Literal["never", "user", "always"]:
+        """Finds out whether the template reads content as parts, by rendering a test message."""
         if (chosen := self._config.chat_template_content_format) != "auto":
             return "always" if chosen == "openai" else "never"
         if not self._shows(template, [{"type": "text", "text": _PROBE}]):
@@ -121,6 +124,7 @@ class ChatRenderer:
 
 
 def load_chat_template(value: str) -> str:
+    """Reads `--chat-template`, which is a path or the template itself, and checks its syntax."""
     is_inline = _is_template(value)
     source = "--chat-template" if is_inline else f"The chat template {value}"
     template = value if is_inline else _read(Path(value).expanduser())
@@ -154,7 +158,7 @@ def _read(path: Path) -> str:
 
 
 def _unwrap(path: Path, text: str) -> str:
-    """A model's own template often sits in chat_template.json or tokenizer_config.json."""
+    """Extracts the template from a JSON file, such as a model's tokenizer_config.json."""
     if path.suffix.lower() != ".json":
         return text
     try:

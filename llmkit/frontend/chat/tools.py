@@ -1,4 +1,4 @@
-"""Decides, from `tools` and `tool_choice`, what is parsed and what is enforced."""
+"""Decides, from a conversation's tools, which calls to parse and which grammar to enforce."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -14,8 +14,8 @@ from llmkit.frontend.chat.conversation import (
     ToolDefinition,
     ToolMode,
 )
-from llmkit.frontend.chat.parsers.grammar import calls_grammar, spelling_for
-from llmkit.frontend.chat.parsers.message import CALL_PARSERS, Layout
+from llmkit.frontend.chat.parsers.grammar import call_syntax_for, calls_grammar
+from llmkit.frontend.chat.parsers.message import CALL_PARSERS, ReplyFormat
 from llmkit.frontend.checks import show
 from llmkit.frontend.constraints.params import StructuredOutputsParams
 
@@ -26,18 +26,20 @@ _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": Fal
 
 
 class ToolPlan(msgspec.Struct, frozen=True):
-    layout: Layout
+    """How to parse a reply's tool calls, and how to constrain them."""
+
+    reply_format: ReplyFormat
     constraint: OutputConstraint  # of the whole answer, calls included
 
 
 def plan_tools(
     conversation: Conversation, config: FrontendConfig, added_ids: Mapping[str, int]
 ) -> ToolPlan:
-    """`constraint` is what the request asks of an answer that calls nothing."""
+    """Plans the tool calls. A grammar is used unless the model is free to write anything."""
     mode, functions = _callable_tools(conversation)
     constraint = conversation.constraint
     if mode == "none":
-        return ToolPlan(Layout(), constraint)
+        return ToolPlan(ReplyFormat(), constraint)
     if mode == "auto" and not config.enable_auto_tool_choice:
         raise RequestError(
             'tool_choice "auto", the default with tools, needs a server started with '
@@ -50,25 +52,27 @@ def plan_tools(
         assert config.tool_call_parser
         schemas: dict[str, Any] = {each.name: each.parameters or {} for each in functions}
         calls = CALL_PARSERS[config.tool_call_parser]
-        return ToolPlan(Layout(calls=calls, schemas=schemas, parallel=parallel), constraint)
+        return ToolPlan(ReplyFormat(calls=calls, schemas=schemas, parallel=parallel), constraint)
 
     otherwise = _instead_of_calls(mode, constraint)
     schemas = {
         each.name: _arguments_schema(each) if each.strict or mode != "auto" else _ANY_OBJECT
         for each in functions
     }
-    spelling = spelling_for(config.tool_call_parser, added_ids)
+    syntax = call_syntax_for(config.tool_call_parser, added_ids)
     is_strict = any(each.strict for each in functions)
-    if is_strict and not spelling.lead and isinstance(otherwise, dict):
+    if is_strict and not syntax.lead and isinstance(otherwise, dict):
         _refuse_lookalike(otherwise)
-    grammar = calls_grammar(spelling, schemas, added_ids, parallel=parallel, otherwise=otherwise)
-    layout = Layout(
-        calls=spelling.parser,
+    grammar = calls_grammar(syntax, schemas, added_ids, parallel=parallel, otherwise=otherwise)
+    reply_format = ReplyFormat(
+        calls=syntax.parser,
         schemas=schemas,
         parallel=parallel,
-        calls_come_first=otherwise != "text" or not spelling.lead,
+        calls_come_first=otherwise != "text" or not syntax.lead,
     )
-    return ToolPlan(layout, OutputConstraint("tools", StructuredOutputsParams(grammar=grammar)))
+    return ToolPlan(
+        reply_format, OutputConstraint("tools", StructuredOutputsParams(grammar=grammar))
+    )
 
 
 def _callable_tools(conversation: Conversation) -> tuple[ToolMode, Sequence[ToolDefinition]]:
@@ -103,6 +107,7 @@ def _by_name(functions: Sequence[ToolDefinition]) -> dict[str, ToolDefinition]:
 def _instead_of_calls(
     mode: ToolMode, constraint: OutputConstraint
 ) -> Mapping[str, Any] | Literal["text"] | None:
+    """Returns what the model may write if it calls no tool: JSON of a schema, text, or nothing."""
     if constraint.params is None:
         return "text" if mode == "auto" else None
     if constraint.field != "response_format":
@@ -118,7 +123,11 @@ def _instead_of_calls(
 
 
 def _refuse_lookalike(answer: Mapping[str, Any]) -> None:
-    """Where no marker sets a call apart, an answer could pass for one and escape its schema."""
+    """Refuses an answer schema that allows JSON that looks like a call.
+
+    In a format with no marker before a call, such an answer would be parsed as a call, although it
+    was never checked against the tool's schema.
+    """
     keys = answer.get("properties")
     is_closed = answer.get("additionalProperties") is False and "patternProperties" not in answer
     if not is_closed or not isinstance(keys, dict) or keys.keys() & {"parameters", "arguments"}:

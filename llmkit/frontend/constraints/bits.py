@@ -1,4 +1,4 @@
-"""Sets of token ids, a bit each, laid out as the kernels read them."""
+"""Sets of token ids, stored as bitmasks in the layout that the kernels read."""
 
 from collections.abc import Iterable
 
@@ -11,7 +11,7 @@ Bits = NDArray[np.uint8]
 
 
 def bits_of(token_ids: Iterable[int] | None, vocab_size: int) -> Bits:
-    """None stands for every token."""
+    """Returns the bitmask of `token_ids`, or of the whole vocabulary if that is None."""
     flags = np.zeros(32 * mask_words(vocab_size), np.bool_)
     flags[slice(vocab_size) if token_ids is None else np.fromiter(token_ids, np.intp)] = True
     return np.packbits(flags, bitorder="little")
@@ -22,6 +22,7 @@ def has(bits: bytes, token_id: int) -> bool:
 
 
 def switch(bits: Bits, token_ids: Iterable[int], *, on: bool) -> None:
+    """Sets or clears the bits of `token_ids`, in place."""
     view = bits.data  # far quicker than NumPy at single items
     for token_id in token_ids:
         at, bit = token_id >> 3, 1 << (token_id & 7)

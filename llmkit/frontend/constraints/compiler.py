@@ -1,4 +1,4 @@
-"""Compiles grammars away from the event loop, and remembers the recent ones."""
+"""Compiles grammars off the event loop, and caches the recent ones."""
 
 import asyncio
 import json
@@ -23,8 +23,8 @@ MAX_SOURCE_LENGTH = 2**20  # characters
 _MOST_CACHED, _MOST_CACHED_LENGTH = 256, 4 * MAX_SOURCE_LENGTH
 _MOST_PENDING = 1024
 _THREADS = 4
-_PATIENCE = 120  # seconds, for a trial that gets no CPU
-_FOREIGN_ADVICE = re.compile(r"(\. Enable |; either increase ).*")  # of options that are not ours
+_TRIAL_TIMEOUT = 120  # seconds, for a trial that gets no CPU
+_FOREIGN_ADVICE = re.compile(r"(\. Enable |; either increase ).*")  # about llguidance's options
 _POSITION = re.compile(r"(?:at )?(\d+)\(\d+\): ")  # a line and a column of the Lark text
 _OF_A_SCHEMA = "failed to compile JSON schema: "
 _NOISE = re.compile(rf"^{_OF_A_SCHEMA}|(?<= \(in regex\):) regex parse error:| \(in regex\)")
@@ -42,10 +42,12 @@ class _Source(NamedTuple):
 
 
 class GrammarCompiler:
+    """Compiles each new grammar in a child process first, and then in a thread."""
+
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int]) -> None:
-        """Holds the GIL for up to a second, so make it before any stream runs."""
+        """This holds the GIL for up to a second, so call it before any stream runs."""
         self._threads = ThreadPoolExecutor(_THREADS, "llmkit-grammars")
-        self._compiled: OrderedDict[_Source, LLMatcher] = OrderedDict()  # the latest used last
+        self._compiled: OrderedDict[_Source, LLMatcher] = OrderedDict()  # least recently used first
         self._pending: dict[_Source, asyncio.Future[LLMatcher]] = {}
         self._vocabulary: LLTokenizer | str  # or why there is none
         try:
@@ -53,9 +55,9 @@ class GrammarCompiler:
         except (ValueError, AttributeError) as error:
             self._vocabulary = f"llguidance cannot use this model's tokenizer ({error})"
 
-    async def compile(self, form: StructuredOutputsParams) -> LLMatcher:
-        """A matcher at its start. It is shared: copy it before use."""
-        source = _source_of(form)
+    async def compile(self, constraint: StructuredOutputsParams) -> LLMatcher:
+        """Returns a matcher in its initial state. It is shared, so copy it before use."""
+        source = _source_of(constraint)
         if source in self._compiled:
             self._compiled.move_to_end(source)
             return self._compiled[source]
@@ -92,7 +94,7 @@ class GrammarCompiler:
 
 
 def explain(error: str, *, in_lark: bool = False) -> str:
-    """One short line for a message of llguidance's. Line numbers help only a writer of Lark."""
+    """Shortens an error of llguidance's to one line. Line numbers are kept only if `in_lark`."""
     if error.startswith("NoExtension"):
         return "no token can go on with it"
     first, *rest = error.strip().split("\n")  # most of the rest quotes the grammar
@@ -120,16 +122,16 @@ def _read_vocabulary(tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[i
     return LLTokenizer(text, n_vocab=size, eos_token=sorted(eos_ids))
 
 
-def _source_of(form: StructuredOutputsParams) -> _Source:
-    if form.regex is not None:
-        source = _Source("regex", form.regex)
-    elif form.grammar is not None:
-        source = _Source("grammar", form.grammar)
-    elif form.choice is not None:
-        source = _Source("choice", _to_json(form.choice))
+def _source_of(constraint: StructuredOutputsParams) -> _Source:
+    if constraint.regex is not None:
+        source = _Source("regex", constraint.regex)
+    elif constraint.grammar is not None:
+        source = _Source("grammar", constraint.grammar)
+    elif constraint.choice is not None:
+        source = _Source("choice", _to_json(constraint.choice))
     else:
-        schema = {"type": "object"} if form.json is None else form.json
-        kind = "one-line json" if form.disable_any_whitespace else "json"
+        schema = {"type": "object"} if constraint.json is None else constraint.json
+        kind = "one-line json" if constraint.disable_any_whitespace else "json"
         source = _Source(kind, schema if isinstance(schema, str) else _to_json(schema))
     if len(source.text) > MAX_SOURCE_LENGTH:
         raise _refusal(f"it has {len(source.text)} characters, of at most {MAX_SOURCE_LENGTH}")
@@ -144,14 +146,14 @@ def _to_json(value: object) -> str:
 
 
 def _try_out(source: _Source) -> str:
-    """The grammar in Lark, which is then known to compile within bounds."""
+    """Compiles the grammar in a child process with resource limits, and returns it as Lark."""
     try:
         process = subprocess.run(
             [sys.executable, "-P", "-m", trial.__name__],
             input=json.dumps(source).encode(),
             capture_output=True,
             env=child_environment(),
-            timeout=_PATIENCE,
+            timeout=_TRIAL_TIMEOUT,
             start_new_session=True,  # Ctrl-C is the host's to handle
         )
     except (OSError, subprocess.TimeoutExpired) as error:

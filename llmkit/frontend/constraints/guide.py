@@ -10,51 +10,54 @@ from llmkit.frontend.constraints.bits import Bits, has, switch
 from llmkit.frontend.constraints.compiler import explain
 from llmkit.frontend.constraints.params import FIELD
 from llmkit.frontend.constraints.rules import Rules
-from llmkit.frontend.constraints.thinking import Thinking
+from llmkit.frontend.constraints.thinking import ReasoningTracker
 
 _NO_TOKEN = "the request's constraints together allow no token"
 
 
 class Guide:
-    """A stop token is allowed only where the output is complete. `min_tokens` and `ignore_eos`
-    put the end off for as long as any other token is allowed."""
+    """Computes the token masks of one choice.
+
+    A stop token is allowed only where the output is complete. `min_tokens` and `ignore_eos`
+    postpone the end for as long as any other token is allowed.
+    """
 
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
-        self._thinking = Thinking(rules.reasoning)
+        self._thinking = ReasoningTracker(rules.reasoning)
         self._count = 0
         self._recent: tuple[int, ...] = ()  # as many as a bad word's prefix can have
         self._mask: bytes | None = None  # for the next token, once it is computed
-        self._fault: str | None = None
+        self._error: str | None = None
 
     @classmethod
     def check_start(cls, rules: Rules) -> None:
         """Refuse rules under which there could be no first token."""
         guide = cls(rules)
         guide.mask()
-        if guide._fault:
+        if guide._error:
             field = FIELD if rules.grammar else "allowed_token_ids"
-            raise RequestError(f"The output cannot begin: {guide._fault}.", field)
+            raise RequestError(f"The output cannot begin: {guide._error}.", field)
 
     def mask(self) -> bytes | None:
-        """After a fault it allows anything, and `advance` then discards the token."""
-        if self._mask is None and not self._fault:
+        """Returns the mask for the next token. After an error it is None, and `advance` raises."""
+        if self._mask is None and not self._error:
             bits = self._allowed()
-            if not (self._fault or bits.any()):
-                self._fault = _NO_TOKEN
-            self._mask = None if self._fault else bits.tobytes()
+            if not (self._error or bits.any()):
+                self._error = _NO_TOKEN
+            self._mask = None if self._error else bits.tobytes()
         return self._mask
 
     def advance(self, token_id: int) -> None:
         mask, rules = self.mask(), self._rules
         if mask and not has(mask, token_id):
-            self._fault = "a token was sampled that its mask forbids"
-        if not self._fault and token_id not in rules.stop_ids:
+            self._error = "a token was sampled that its mask forbids"
+        if not self._error and token_id not in rules.stop_ids:
             answers = self._thinking.advance(token_id)
             if answers and rules.grammar and not self._matcher.consume_token(token_id):
-                self._fault = explain(self._matcher.get_error())
-        if self._fault:
-            raise EngineError(f"The output cannot go on after {self._count} tokens: {self._fault}.")
+                self._error = explain(self._matcher.get_error())
+        if self._error:
+            raise EngineError(f"The output cannot go on after {self._count} tokens: {self._error}.")
         self._mask = None
         self._count += 1
         if rules.longest_bad_prefix:
@@ -62,7 +65,7 @@ class Guide:
 
     @functools.cached_property
     def _matcher(self) -> LLMatcher:
-        """Copied late, so that a request that waits holds none."""
+        """The choice's own copy of the grammar, made on first use to save memory while it waits."""
         assert self._rules.grammar
         return self._rules.grammar.deep_copy()
 
@@ -94,7 +97,7 @@ class Guide:
         matcher = self._matcher
         grammar = np.frombuffer(matcher.compute_bitmask(), np.uint8, len(bits)).copy()
         if matcher.is_error():  # it has then returned a mask of EOS alone, as if all were well
-            self._fault = explain(matcher.get_error())
+            self._error = explain(matcher.get_error())
         switch(grammar, self._thinking.openers, on=True)
         bits &= grammar
         return self._rules.stop_ids if matcher.is_accepting() else frozenset()

@@ -1,4 +1,4 @@
-"""What a request can ask of its output's form, and the checks that need no model."""
+"""The output constraints that a request can ask for, and the checks that need no model."""
 
 import copy
 from typing import Any, Self
@@ -8,7 +8,7 @@ import msgspec
 from llmkit.errors import RequestError
 from llmkit.frontend.checks import check_boolean, check_integer, check_list, check_text, refusal
 
-FIELD = "structured_outputs"  # the `param` of every refusal
+FIELD = "structured_outputs"  # the `param` of every error about a constraint
 _KINDS = ("json", "regex", "choice", "grammar", "json_object")
 _UNSUPPORTED = {
     "structural_tag": "Write the tags into a Lark grammar.",
@@ -18,7 +18,7 @@ _UNSUPPORTED = {
 
 
 class StructuredOutputsParams(msgspec.Struct, kw_only=True):
-    """The form that the output must have. Give exactly one of the first five."""
+    """A constraint on the output. Set exactly one of the first five fields."""
 
     json: str | dict[str, Any] | None = None  # a JSON schema, or its text
     regex: str | None = None
@@ -73,7 +73,7 @@ class StructuredOutputsParams(msgspec.Struct, kw_only=True):
 
 
 class Reasoning(msgspec.Struct, frozen=True, kw_only=True):
-    """Says that the model reasons before it answers. `structured_outputs` binds only the answer."""
+    """The tokens that delimit a model's reasoning. `structured_outputs` applies only after it."""
 
     end_token_ids: tuple[int, ...]  # in this order, they end the reasoning
     # Empty if the prompt has opened the reasoning. Otherwise the model opens it with these, as its

@@ -1,16 +1,18 @@
-"""Tells a model's reasoning from its answer, token by token."""
+"""Tracks, token by token, whether a model is reasoning or answering."""
 
 from llmkit.frontend.constraints.params import Reasoning
 
 
-class Thinking:
+class ReasoningTracker:
+    """Follows the reasoning's start and end markers, and counts its tokens against the budget."""
+
     def __init__(self, reasoning: Reasoning | None) -> None:
         self._start = reasoning.start_token_ids if reasoning else ()
         self._end = reasoning.end_token_ids if reasoning else ()
         self._budget = reasoning.budget if reasoning else None
         self._answering = reasoning is None
-        self._opened = 0  # tokens of the start that have come
-        self._closing: tuple[int, ...] = ()  # the latest tokens, as far as they begin the end
+        self._opened = 0  # how many tokens of the start marker have been seen
+        self._closing: tuple[int, ...] = ()  # the part of the end marker that has just been seen
         self._spent = 0
 
     @property
@@ -23,8 +25,11 @@ class Thinking:
         return () if self._answering or self._opened else self._start[:1]
 
     def forced(self, *, binding: bool) -> int | None:
-        """The only token that may come next. Where a grammar is `binding`, a start that has begun
-        must be finished, as the grammar has not seen its tokens."""
+        """Returns the only token that may come next, or None if the model may choose.
+
+        `binding` says that there is a grammar. A start marker that has begun must then be
+        completed, because the grammar has not seen its tokens.
+        """
         if self._answering:
             return None
         if not self.is_open:

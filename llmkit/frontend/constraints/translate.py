@@ -9,14 +9,14 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 MAX_NESTING = 100  # of a schema's objects and arrays
 
-# Or llguidance tokenizes fixed text itself, and fails where that spells a special token.
+# Without this, llguidance tokenizes fixed text itself, and fails if it spells a special token.
 _NO_FORCING = '%llguidance {"no_forcing": true}'
 _OPTIONS_KEY = "x-guidance"
-# Bounded, since a model that is kept from saying what it would may write spaces for ever.
+# White space is bounded, because a model whose preferred tokens are masked may write it forever.
 _FLEXIBLE = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,40}"}
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
-# What matters here in a Lark grammar, and the literals and comments in which it does not count.
+# Matches schemas and forbidden attributes, and also literals and comments in order to skip them.
 _LARK_PART = re.compile(
     r"""(?P<json>%json\s*)
     | (?P<attribute>[\[,]\s*(?P<name>stop|temperature)\s*=)
@@ -26,7 +26,7 @@ _LARK_PART = re.compile(
 
 
 def translate(kind: str, text: str) -> str:
-    """Raises ValueError. `text` is JSON, unless `kind` is regex or grammar."""
+    """Returns Lark, or raises ValueError. `text` is JSON, unless `kind` is regex or grammar."""
     return f"{_write(kind, text)}\n{_NO_FORCING}"  # last, so that errors keep their line numbers
 
 
@@ -56,7 +56,7 @@ def _to_lark(grammar: str) -> str:
 
 
 def _check_lark(lark: str) -> str:
-    """A schema within a grammar is treated as any other, since it may be a tool's."""
+    """Refuses forbidden attributes, and treats each embedded schema like a standalone one."""
     pieces, copied, position = [], 0, 0
     while found := _LARK_PART.search(lark, position):
         position = found.end()

@@ -1,7 +1,7 @@
 """A process that tries out one grammar, before the server itself compiles it.
 
 llguidance overflows its stack on a long chain of rules, and takes minutes and gigabytes over some
-regexes. Here that ends nothing but the trial. It reads `[kind, text]` as JSON, and writes
+regexes. Here that kills only this process. It reads `[kind, text]` as JSON, and writes
 `{"lark": ...}` or `{"error": ...}`.
 """
 
@@ -38,7 +38,7 @@ def _try_out(kind: str, text: str) -> None:
 
 
 def _stack_bytes() -> int:
-    """Less than the server's threads get from the C library."""
+    """Returns a stack size that is smaller than the C library gives the server's threads."""
     limit = resource.getrlimit(resource.RLIMIT_STACK)[0]
     usual = 2 * 2**20 if limit == resource.RLIM_INFINITY else min(limit, 8 * 2**20)
     return usual // 2**16 * 3 * 2**14

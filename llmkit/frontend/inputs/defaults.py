@@ -27,13 +27,15 @@ _KEYS = (*SAMPLING_KEYS, _LENGTH)
 
 
 class Defaults(msgspec.Struct, frozen=True, kw_only=True):
+    """The values of the sampling parameters that a request leaves out."""
+
     sampling: dict[str, Any] = {}
     max_tokens: int | None = None
-    max_tokens_is_cap: bool = False  # the operator set it, so it binds requests that ask for more
+    max_tokens_is_cap: bool = False  # the operator set it, so it also limits larger requests
     eos_token_ids: tuple[int, ...] = ()
 
     def fill(self, **given: Any) -> SamplingParams:
-        """The parameters that are given, and the defaults for those that are None."""
+        """Builds `SamplingParams` from the given values, with defaults for those that are None."""
         chosen = {name: value for name, value in given.items() if value is not None}
         params = SamplingParams(**{"max_tokens": self.max_tokens, **self.sampling, **chosen})
         if self.max_tokens_is_cap and self.max_tokens and params.max_tokens:
@@ -42,7 +44,7 @@ class Defaults(msgspec.Struct, frozen=True, kw_only=True):
         return params
 
     def within(self, max_model_len: int) -> "Defaults":
-        """A default that is longer than the context must not get requests refused."""
+        """Limits the default `max_tokens` to the context, so that it gets no request refused."""
         shortened = self.max_tokens and min(self.max_tokens, max_model_len)
         return msgspec.structs.replace(self, max_tokens=shortened)
 

@@ -1,4 +1,4 @@
-"""Turns a prompt and its `SamplingParams` into the engine's parameters, one set a choice."""
+"""Turns a prompt and its `SamplingParams` into the engine's parameters for each choice."""
 
 import itertools
 from collections.abc import Sequence
@@ -15,12 +15,12 @@ MAX_CHOICES = 4096  # prompts times `n`
 MAX_PROMPT_TOKENS = 2**24  # over all choices
 MAX_PROMPT_LOGPROBS = 2**21  # over all choices, alternatives included
 _MIN_TEMPERATURE = 0.01  # as in vLLM: dividing by less could overflow
-_MIN_TOP_P = 1e-30  # keeps only the best token, as anything less would, and is not 0 in float32
+_MIN_TOP_P = 1e-30  # keeps only the best token, like any smaller value, but is not 0 in float32
 _MAX_BIAS = 100.0
 
 
 class RequestPlanner:
-    """Holds the checks that depend on the model, after which no value can harm a worker."""
+    """Checks parameters against the model's limits, so that no value can crash a worker."""
 
     def __init__(
         self,
@@ -35,13 +35,14 @@ class RequestPlanner:
         self._max_model_len = max_model_len
         self._max_logprobs = max_logprobs
         self._eos_token_ids = frozenset(id_ for id_ in eos_token_ids if 0 <= id_ < vocab_size)
-        # Negative indices keep these apart from the choices of a request that brings this seed.
-        self._spare_seeds = (derive_seed(seed, index) for index in itertools.count(-1, -1))
+        # Seeds for requests that have none. Negative indices keep them distinct from the seeds of
+        # the choices of a request whose own seed equals `seed`.
+        self._default_seeds = (derive_seed(seed, index) for index in itertools.count(-1, -1))
 
     def plan(self, prompt_lens: Sequence[int], params: SamplingParams) -> list[list[TokenParams]]:
-        """For each prompt, the parameters of its `n` choices."""
+        """Returns, for each prompt, the parameters of its `n` choices."""
         lengths = [self._fit(prompt_len, params.max_tokens) for prompt_len in prompt_lens]
-        shared = self._translate(params)  # before any seed is drawn, so a refusal uses up none
+        shared = self._translate(params)  # first, so that a refused request consumes no seed
         return [self._choices(shared, params, max_tokens) for max_tokens in lengths]
 
     def _translate(self, params: SamplingParams) -> TokenParams:
@@ -108,7 +109,7 @@ class RequestPlanner:
         return min(count, self._vocab_size)
 
     def _seed(self, seed: int | None) -> int:
-        return next(self._spare_seeds) if seed is None or seed == -1 else seed % 2**64
+        return next(self._default_seeds) if seed is None or seed == -1 else seed % 2**64
 
 
 def check_choice_count(prompts: int, n: int) -> None:
@@ -121,7 +122,10 @@ def check_choice_count(prompts: int, n: int) -> None:
 
 
 def check_volume(prompts: Sequence[Prompt], params: SamplingParams) -> None:
-    """A single choice always passes: it could not be split."""
+    """Limits the prompt tokens and prompt logprobs of a request, summed over its choices.
+
+    A request with one choice always passes, because the client could not split it.
+    """
     if len(prompts) * params.n == 1:
         return
     tokens = params.n * sum(len(prompt.token_ids) for prompt in prompts)

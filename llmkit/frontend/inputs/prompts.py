@@ -1,4 +1,4 @@
-"""Makes checked prompts of texts, token ids and conversations."""
+"""Tokenizes and checks prompts, which may be texts, token ids or chat messages."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -9,23 +9,27 @@ from llmkit.config.frontend import FrontendConfig
 from llmkit.errors import RequestError
 from llmkit.frontend.chat.template import ChatOptions, ChatRenderer
 from llmkit.frontend.checks import check_text, check_token_ids, refusal
-from llmkit.frontend.thread_pools import lane_for, size_of
+from llmkit.frontend.thread_pools import pool_for, size_of
 from llmkit.frontend.tokenization.detokenizer import Detokenizer
 from llmkit.frontend.tokenization.tokenizer import Tokenizer
 
 _MOST_IDS_ON_THE_LOOP = 32_768
-_ALWAYS_COUNTED = 2**20  # characters that `tokenize` takes, however short the context
+_ALWAYS_COUNTED = 2**20  # characters that `tokenize` accepts, however short the context
 _CUT_MARGIN = 16  # tokens; those next to a cut in the text may differ from the whole text's
 
 
 class Prompt(msgspec.Struct, frozen=True):
+    """A prompt that has been tokenized and checked."""
+
     token_ids: list[int]  # at least one, all within the model's vocabulary
     text: str | None = None  # None if it came as token ids, or was truncated
 
 
 class Truncation(msgspec.Struct, frozen=True):
+    """How to shorten a prompt that is too long."""
+
     keep: int  # tokens
-    side: Literal["left", "right"]  # the one that is dropped
+    side: Literal["left", "right"]  # the side from which tokens are dropped
 
 
 def resolve_truncation(
@@ -46,7 +50,7 @@ def resolve_truncation(
 
 
 class PromptEncoder:
-    """Works in threads, so that a long prompt stalls neither streams nor other prompts."""
+    """Tokenizes in threads, so that a long prompt stalls neither streams nor other prompts."""
 
     def __init__(
         self, tokenizer: Tokenizer, config: FrontendConfig, vocab_size: int, max_model_len: int
@@ -75,11 +79,11 @@ class PromptEncoder:
         return (await self._render_each([messages], options))[0]
 
     async def tokenize(self, name: str, text: str, *, add_special_tokens: bool) -> list[int]:
-        """Unlike a prompt, the text may be empty or overflow the context."""
+        """Tokenizes any text, even one that is empty or exceeds the context. Errors use `name`."""
         if len(text) > _ALWAYS_COUNTED:
-            self._refuse_hopeless(text, name)
+            self._refuse_too_long(text, name)
         encode = self._tokenizer.encode
-        return await lane_for(len(text)).run(
+        return await pool_for(len(text)).run(
             lambda: encode(check_text(name, text), add_special_tokens=add_special_tokens)
         )
 
@@ -90,15 +94,15 @@ class PromptEncoder:
             pieces = [detokenizer.add(id_) for id_ in check_token_ids(name, token_ids, known)]
             return "".join(pieces) + detokenizer.finish()
 
-        return await lane_for(len(token_ids)).run(work)
+        return await pool_for(len(token_ids)).run(work)
 
-    async def name_tokens(self, token_ids: list[int]) -> list[str]:
-        """Their spellings in the vocabulary."""
+    async def token_strings(self, token_ids: list[int]) -> list[str]:
+        """Returns each token's string in the vocabulary."""
         convert = self._tokenizer.pretrained.convert_ids_to_tokens
-        return await lane_for(len(token_ids)).run(lambda: list(convert(token_ids)))
+        return await pool_for(len(token_ids)).run(lambda: list(convert(token_ids)))
 
     async def _render_each(self, chats: Sequence[object], options: ChatOptions) -> list[str]:
-        return await lane_for(size_of(chats, options)).run(
+        return await pool_for(size_of(chats, options)).run(
             lambda: [self._renderer.render(c, options) for c in chats]
         )
 
@@ -115,7 +119,7 @@ class PromptEncoder:
         size = sum(map(len, prompts))
         if size <= _MOST_IDS_ON_THE_LOOP and not any(isinstance(each, str) for each in prompts):
             return work()
-        return await lane_for(size).run(work)
+        return await pool_for(size).run(work)
 
     def _encode(
         self,
@@ -140,15 +144,18 @@ class PromptEncoder:
         return Prompt(token_ids[:head] + token_ids[len(token_ids) - truncation.keep + head :])
 
     def _shorten(self, text: str, name: str, truncation: Truncation | None) -> str:
-        """Drop unread what truncation is sure to drop."""
+        """Before tokenizing, drops the part of the text that truncation is certain to drop."""
         if truncation is None or truncation.keep > self._max_model_len:
-            self._refuse_hopeless(text, name)
+            self._refuse_too_long(text, name)
             return text
         most = (truncation.keep + _CUT_MARGIN) * self._tokenizer.longest_token
         return text[:most] if truncation.side == "right" else text[-most:]
 
-    def _refuse_hopeless(self, text: str, name: str) -> None:
-        """Tokenizing takes a second and over 100 MB of memory for each megabyte of text."""
+    def _refuse_too_long(self, text: str, name: str) -> None:
+        """Refuses a text that cannot fit the context, without tokenizing it.
+
+        Tokenizing takes a second and over 100 MB of memory for each megabyte of text.
+        """
         if len(text) > self._max_model_len * self._tokenizer.longest_token:
             raise RequestError(
                 f"{name} has {len(text)} characters, which cannot fit this model's maximum "
@@ -157,8 +164,8 @@ class PromptEncoder:
             )
 
 
-def spell_out(tokenizer: Tokenizer, prompt: Prompt) -> tuple[str, list[int]]:
-    """The prompt's text, and where in it each token starts."""
+def text_and_offsets(tokenizer: Tokenizer, prompt: Prompt) -> tuple[str, list[int]]:
+    """Returns the prompt's text, and the offset in it at which each token starts."""
     detokenizer = Detokenizer(tokenizer, skip_special_tokens=False)
     pieces = [detokenizer.add(token_id) for token_id in prompt.token_ids]
     text = "".join(pieces) if prompt.text is None else prompt.text
@@ -166,7 +173,7 @@ def spell_out(tokenizer: Tokenizer, prompt: Prompt) -> tuple[str, list[int]]:
     for token_id, piece in zip(prompt.token_ids, pieces, strict=True):
         offsets.append(position)
         if not text.startswith(piece, position):
-            # Tokenizing adds what the text never had: a BOS, or a space before a first word.
+            # Tokenizing can add a BOS, or a space before the first word, that is not in the text.
             piece = "" if token_id in tokenizer.special_ids else piece.removeprefix(" ")
         position = min(position + len(piece), len(text))
     return text, offsets

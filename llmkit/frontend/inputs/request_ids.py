@@ -1,4 +1,4 @@
-"""The engine's ids for requests. They appear in logs and dumps, so users must recognise them."""
+"""Chooses the engine's request ids, which users must be able to recognise in logs and dumps."""
 
 import itertools
 import re
@@ -17,16 +17,17 @@ _UNSAFE = re.compile(rf"[^ -~]|{_MARK}")
 class RequestIds:
     """Gives choice 0 of `name` the id `name`, and choice 1 `name-1`. A repeat gains `#serial`.
 
-    An id is not free as soon as its request ends: the supervisor may still suspect it, and a
-    client's retry must not inherit that.
+    An id is not reused as soon as its request ends. The supervisor may still suspect that request
+    of causing a failure, and a client's retry must not inherit the suspicion.
     """
 
     def __init__(self) -> None:
         self._recent: OrderedDict[str, None] = OrderedDict()
-        self._alive: WeakValueDictionary[str, Request] = WeakValueDictionary()  # however old
+        self._alive: WeakValueDictionary[str, Request] = WeakValueDictionary()  # of any age
         self._serials = itertools.count(2)
 
     def propose(self, name: str, count: int) -> list[str]:
+        """Returns unused ids for `count` choices, without reserving them."""
         base = _UNSAFE.sub(_escape, name[:_LONGEST_NAME])[:_LONGEST_NAME]
         ids = [f"{base}-{index}" if index else base for index in range(count)]
         if any(id_ in self._recent or id_ in self._alive for id_ in ids):
@@ -35,6 +36,7 @@ class RequestIds:
         return ids
 
     def claim(self, requests: Iterable[Request]) -> None:
+        """Reserves the ids of requests that the engine has accepted."""
         for request in requests:
             self._alive[request.id] = request
             self._recent[request.id] = None

@@ -15,12 +15,16 @@ import msgspec
 
 
 class ClassRequest(msgspec.Struct, frozen=True, kw_only=True):
+    """What the host sends to the child process."""
+
     folder: str
     hub_id: str | None  # transformers corrects the class of some models by their id
     run_shipped_code: bool
 
 
 class ClassReply(msgspec.Struct, frozen=True, kw_only=True):
+    """The class that `AutoTokenizer` chose."""
+
     name: str
     module: str
     root: str  # the entry of `sys.path` that the module was imported from
@@ -69,7 +73,7 @@ def _read_config(folder: Path, trusted: bool) -> Any:
     """The model's config, or as much of it as the choice needs if transformers rejects it."""
     from transformers import AutoConfig, PreTrainedConfig
 
-    with contextlib.suppress(Exception):  # each config class raises what it likes
+    with contextlib.suppress(Exception):  # config classes raise many kinds of exception
         return AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
     config, path = PreTrainedConfig(), folder / "config.json"
     document = json.loads(path.read_bytes()) if path.is_file() else {}

@@ -31,32 +31,33 @@ class Detokenizer:
         self._partial = b""
         tail = self._last_bytes(prompt)
         self._started = bool(tail)
-        self._take_in(tail)
+        self._decode(tail)
 
     def add(self, token_id: int) -> str:
+        """Returns the text that this token completes, which may be empty."""
         if token_id in self._skipped and token_id not in self._marker_ids:
             return ""
         previous, self._previous = self._previous, token_id
         if token_id in self._joined and previous in self._joined:
-            return self._take_in(self._tokenizer.opening_bytes(token_id))
+            return self._decode(self._tokenizer.opening_bytes(token_id))
         if self._started:
-            return self._take_in(self._tokenizer.token_bytes(token_id))
+            return self._decode(self._tokenizer.token_bytes(token_id))
         self._started = bool(self._tokenizer.token_bytes(token_id))
-        return self._take_in(self._tokenizer.opening_bytes(token_id))
+        return self._decode(self._tokenizer.opening_bytes(token_id))
 
     def finish(self) -> str:
-        """U+FFFD if the text ends inside a character."""
+        """Returns U+FFFD if the text ends inside a character, and otherwise an empty string."""
         partial, self._partial = self._partial, b""
         return partial.decode(errors="replace")
 
-    def _take_in(self, data: bytes) -> str:
+    def _decode(self, data: bytes) -> str:
         data = self._partial + data
         text, used = codecs.utf_8_decode(data, "replace", False)
         self._partial = data[used:]
         return text
 
     def _last_bytes(self, prompt: Sequence[int]) -> bytes:
-        """Enough of the prompt to tell whether a text has begun, and has a character open."""
+        """Returns enough of the prompt's end to tell if it has text, or ends inside a character."""
         tail = b""
         for token_id in reversed(prompt):
             if token_id not in self._skipped:

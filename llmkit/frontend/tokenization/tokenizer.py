@@ -33,7 +33,7 @@ _BYTE_OF_LETTER = _byte_level_alphabet()
 
 
 class Tokenizer:
-    """Wraps a transformers tokenizer. Any thread may use it."""
+    """Wraps a transformers tokenizer. It is thread-safe."""
 
     def __init__(self, pretrained: Any) -> None:
         self.pretrained = pretrained
@@ -56,7 +56,7 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         if len(text) > _LONG_TEXT and (backend := self._bare_backend()):
-            # Without offsets and spellings it takes half the time, and holds the GIL far less.
+            # Without offsets and token strings it takes half the time, and holds the GIL far less.
             return list(
                 backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
             )
@@ -64,14 +64,14 @@ class Tokenizer:
         return list(ids)
 
     def token_bytes(self, token_id: int) -> bytes:
-        """What the token adds in the middle of a text, which may be part of a character."""
+        """Returns the token's bytes in the middle of a text. They may be part of a character."""
         try:
             return self._bytes[token_id]
         except KeyError:
             return self._bytes.setdefault(token_id, self._find_bytes(token_id))
 
     def opening_bytes(self, token_id: int) -> bytes:
-        """What the token adds at the start of a text."""
+        """Returns the token's bytes at the start of a text, which may lack a leading space."""
         data = self.token_bytes(token_id)
         return self._decode([token_id]).encode() if data.startswith(b" ") and _whole(data) else data
 
@@ -117,7 +117,7 @@ def _whole(data: bytes) -> bool:
 def load_tokenizer(
     folder: Path, *, trust_remote_code: bool, chat_template: str | None = None
 ) -> Tokenizer:
-    """Gives the ids that `AutoTokenizer` gives. Blocks for a second or more."""
+    """Loads a tokenizer that gives the same ids as `AutoTokenizer`. It takes a second or more."""
     try:
         pretrained = _load_pretrained(folder, trust_remote_code)
         pretrained.chat_template = chat_template or pretrained.chat_template

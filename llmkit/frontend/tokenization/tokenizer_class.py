@@ -29,11 +29,11 @@ class TokenizerClassError(Exception):
 
 
 def builtin_class(folder: Path) -> Any:
-    """One of transformers' classes. The choice is cached, so only a first start waits for it."""
+    """Returns the transformers class for a folder. The choice is cached, as it is slow to make."""
     transformers = _import_transformers()
     question = ClassRequest(folder=str(folder), hub_id=_hub_id(folder), run_shipped_code=False)
     key = _cache_key(question, transformers.__version__)
-    with contextlib.suppress(OSError, ValueError, AttributeError):  # no note, or half of one
+    with contextlib.suppress(OSError, ValueError, AttributeError):  # no cache entry, or a bad one
         return getattr(transformers, json.loads((cache_folder("tokenizers") / key).read_bytes()))
     name = _ask(question).name
     with contextlib.suppress(OSError):
@@ -42,7 +42,7 @@ def builtin_class(folder: Path) -> Any:
 
 
 def shipped_class(folder: Path) -> Any:
-    """The class that ships with the model. This runs the model's code."""
+    """Returns the class that ships with the model. This runs the model's code."""
     _import_transformers()
     answer = _ask(ClassRequest(folder=str(folder), hub_id=_hub_id(folder), run_shipped_code=True))
     if answer.root not in sys.path:

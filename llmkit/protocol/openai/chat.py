@@ -93,16 +93,13 @@ class ChatWriter(Writer):
     ) -> None:
         super().__init__(service, request, context, len(chat.prompt.token_ids))
         self._chat = chat
+        self._parses_tokens = chat.needs_parsing
         self._is_named = _read_tool_choice(request).mode == "named"
         self._reasoning_tokens = 0
 
     def whole(self, results: Sequence[Delta]) -> Completion:
         choices = encode_each(map(self._whole_choice, results))
         return self._with_prompt(self._envelope("chat.completion", choices), results[0].choice)
-
-    def count_items(self, deltas: Sequence[Delta]) -> int:
-        parsed = sum(len(delta.token_ids) for delta in deltas) if self._chat.needs_parsing else 0
-        return super().count_items(deltas) + parsed
 
     def _chunks(self, delta: Delta) -> list[Completion]:
         # The role is sent with the first token, because clients time that token by the first chunk.

@@ -1,4 +1,4 @@
-"""`/v1/completions`."""
+"""`/v1/completions`: translates a request into a job, and the job's output into a reply."""
 
 from collections.abc import Sequence
 
@@ -7,8 +7,8 @@ from llmkit.errors import RequestError
 from llmkit.frontend.chat.conversation import OutputConstraint
 from llmkit.frontend.generation import Delta
 from llmkit.frontend.inputs.planner import check_choice_count, check_volume
-from llmkit.frontend.inputs.prompts import resolve_truncation, spell_out
-from llmkit.frontend.logprobs import MIN_LOGPROB, Names, prompt_by_token_id, top_alternatives
+from llmkit.frontend.inputs.prompts import resolve_truncation, text_and_offsets
+from llmkit.frontend.logprobs import MIN_LOGPROB, TokenNamer, prompt_by_token_id, top_alternatives
 from llmkit.frontend.sampling import SamplingParams
 from llmkit.frontend.service import Job, Service
 from llmkit.protocol.openai.params import read_constraint, read_priority, read_sampling
@@ -65,6 +65,8 @@ def _params(
 
 
 class CompletionWriter(Writer):
+    """Writes a completion's deltas as `text_completion` objects."""
+
     id_prefix = "cmpl-"
     chunk_name = "text_completion"
     request: CompletionRequest
@@ -93,7 +95,7 @@ class CompletionWriter(Writer):
             self._cached_tokens += choice.cached_tokens
         echo, echo_offsets = "", None
         if request.echo and delta.first:
-            echo, echo_offsets = spell_out(self._tokenizer, choice.prompt)
+            echo, echo_offsets = text_and_offsets(self._tokenizer, choice.prompt)
             self._echo_lengths[choice.index] = len(echo)
         written = CompletionChoice(
             index=choice.index,
@@ -130,8 +132,9 @@ def completion_logprobs(
     entries: Sequence[TokenLogprobs | None],
     text_offsets: list[int],
     count: int,
-    names: Names,
+    names: TokenNamer,
 ) -> CompletionLogprobs:
+    """Returns logprobs in the format of OpenAI's completions."""
     return CompletionLogprobs(
         tokens=[names(token_id) for token_id in token_ids],
         token_logprobs=[max(entry.logprob, MIN_LOGPROB) if entry else None for entry in entries],
@@ -140,8 +143,8 @@ def completion_logprobs(
     )
 
 
-def _by_name(entry: TokenLogprobs, count: int, names: Names) -> dict[str, float]:
-    """Of tokens that read the same the likeliest stands, since clients look for the maximum."""
+def _by_name(entry: TokenLogprobs, count: int, names: TokenNamer) -> dict[str, float]:
+    """Keys logprobs by text. Of tokens with equal text, keeps the likelier, as clients need."""
     named: dict[str, float] = {}
     for token_id, logprob in (*top_alternatives(entry, count), (entry.token_id, entry.logprob)):
         named.setdefault(names(token_id), max(logprob, MIN_LOGPROB))

@@ -28,14 +28,14 @@ class BodyTooLargeError(RequestError):
 
 
 class UnauthorizedError(RequestError):
-    """A request brought none of the server's keys."""
+    """A request did not have any of the server's API keys."""
 
 
 _STATUSES = {UnauthorizedError: 401, UnknownModelError: 404, BodyTooLargeError: 413}
 
 
 def check_model(name: str | None, served: Sequence[str]) -> None:
-    """A request may leave the model out."""
+    """Refuses a model name that is not served. A request may omit the name."""
     if name and name not in served:
         raise UnknownModelError(
             f"The model {name[:200]!r} is not served here. "
@@ -45,6 +45,7 @@ def check_model(name: str | None, served: Sequence[str]) -> None:
 
 
 def describe(error: Exception) -> ErrorResponse:
+    """Returns the response body for an error. The text of an unexpected error is not revealed."""
     if isinstance(error, RequestError):
         return error_body(_STATUSES.get(type(error), 400), str(error), error.param)
     if isinstance(error, LLMKitError):
@@ -61,7 +62,7 @@ def error_body(status: int, message: str, param: str | None = None) -> ErrorResp
 
 @contextmanager
 def renaming(**names: str) -> Iterator[None]:
-    """Report a refused field under the name that this route has for it."""
+    """Makes an error name its field as this route does. `names` maps the frontend's names."""
     try:
         yield
     except RequestError as error:

@@ -21,11 +21,11 @@ R = TypeVar("R", bound=ModelRequest)
 
 # These are checked before parsing, which holds the GIL, for seconds if the JSON is large.
 MAX_NESTING = 128  # of JSON arrays and objects
-MAX_CONTAINERS = 2**17  # the number of those
+MAX_CONTAINERS = 2**17  # arrays and objects in one body
 MAX_VALUES = 2**21
 
-# Fields of OpenAI's or vLLM's that change the result and that llmkit lacks, each with the values
-# that ask for nothing. To ignore one would be to answer a different question with a 200.
+# Fields of OpenAI's or vLLM's API that llmkit does not support, each with the values that have no
+# effect. Any other value is refused, because ignoring it would silently change the result.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "audio": (),
     "best_of": (1,),
@@ -56,6 +56,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
 
 
 def parse_body(body: bytes | bytearray, kind: type[R]) -> R:
+    """Checks a body against the limits, and parses it as a request of type `kind`."""
     document = bytes(body)
     check_body(document)
     request = parse_request(document, kind)
@@ -65,9 +66,9 @@ def parse_body(body: bytes | bytearray, kind: type[R]) -> R:
 
 
 def parse_request(body: bytes, kind: type[R]) -> R:
-    """A null counts as left out, and a field that neither API defines is passed over."""
+    """Parses a body. A null counts as omitted, and a field that neither API defines is ignored."""
     fields = {name: value for name, value in _read_object(body).items() if value is not None}
-    if issubclass(kind, GenerationRequest):  # clients send a whole chat's body to be counted
+    if issubclass(kind, GenerationRequest):  # `/tokenize` accepts any chat request's body
         _refuse_unsupported(fields, kind)
     try:
         return msgspec.convert(fields, kind, str_keys=True)
@@ -91,7 +92,7 @@ def _read_object(body: bytes) -> dict[str, Any]:
 
 
 def _find_unreadable_field(body: bytes) -> str | None:
-    """Python's own parser takes what Python clients write by mistake, and so can locate it."""
+    """Finds the field that holds NaN, infinity or broken Unicode. Python's parser accepts these."""
     try:
         document = json.loads(body)
     except (ValueError, RecursionError):
@@ -133,12 +134,15 @@ _DEPTH_CHANGES = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(2
 
 
 class JsonShape(NamedTuple):
+    """The measures of a JSON document that decide how long it takes to parse."""
+
     depth: int
     containers: int  # arrays and objects
     commas: int
 
 
 def shape_of(document: bytes) -> JsonShape:
+    """Measures a JSON document without parsing it."""
     unescaped = document.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, _ALL_BUT_STRUCTURE), np.uint8)
     marks = marks[~np.logical_xor.accumulate(marks == ord('"'))]  # those outside strings
@@ -151,7 +155,7 @@ def shape_of(document: bytes) -> JsonShape:
 
 
 def check_body(document: bytes) -> None:
-    # Most bodies are too plain to be near any limit.
+    # Most bodies are too small to reach any limit, and need not be measured.
     if len(document) > MAX_VALUES or sum(map(document.count, b"[{")) > MAX_NESTING:
         shape = shape_of(document)
         if shape.depth > MAX_NESTING:
@@ -160,7 +164,7 @@ def check_body(document: bytes) -> None:
 
 
 def check_arguments(messages: Iterable[Mapping[str, Any]]) -> None:
-    """Earlier tool calls bring JSON inside strings, which is parsed for the template."""
+    """Applies the limits to the JSON strings in earlier tool calls, which are parsed later."""
     texts = list(_arguments_in(messages))
     if sum(map(len, texts)) > MAX_CONTAINERS:
         _check_counts("The arguments of tool calls", [shape_of(text.encode()) for text in texts])

@@ -1,4 +1,7 @@
-"""Request bodies. These types fix each field's shape; the front end checks its value."""
+"""Request bodies. These types check each field's type, and the frontend checks its value.
+
+The names and docstrings of these classes appear in the OpenAPI document.
+"""
 
 from typing import Annotated, Any, Literal, cast
 

@@ -1,4 +1,7 @@
-"""Response bodies and stream chunks. A field with a default is sent only when it is set."""
+"""Response bodies and stream chunks. A field with a default is sent only when it is set.
+
+The names and docstrings of these classes appear in the OpenAPI document.
+"""
 
 from typing import Literal
 

@@ -23,7 +23,9 @@ async def tokenize(service: Service, request: TokenizeRequest) -> TokenizeRespon
         count=len(tokens),
         max_model_len=service.engine.max_model_len,
         tokens=tokens,
-        token_strs=await service.encoder.name_tokens(tokens) if request.return_token_strs else None,
+        token_strs=await service.encoder.token_strings(tokens)
+        if request.return_token_strs
+        else None,
     )
 
 

@@ -1,4 +1,4 @@
-"""What the replies of both routes have in common: their envelope, and the count of tokens."""
+"""What completions and chat completions share: the envelope, usage and `--stream-interval`."""
 
 import time
 from abc import ABC, abstractmethod
@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Sequence
 import msgspec
 
 from llmkit.frontend.generation import Delta, Generation
-from llmkit.frontend.logprobs import Names
+from llmkit.frontend.logprobs import TokenNamer
 from llmkit.frontend.service import Service
-from llmkit.frontend.thread_pools import lane_for
+from llmkit.frontend.thread_pools import pool_for
 from llmkit.protocol.openai.requests import GenerationRequest, StreamOptions
 from llmkit.protocol.openai.responses import (
     Choices,
@@ -20,7 +20,7 @@ from llmkit.protocol.openai.responses import (
 )
 
 _MOST_ITEMS_ON_THE_LOOP = 2000  # a few milliseconds of formatting
-_CHARACTERS_AN_ITEM = 2  # as many take as long to tokenize as an item takes to format
+_CHARACTERS_PER_ITEM = 2  # formatting one item costs as much as tokenizing two characters
 
 
 class ReplyContext(msgspec.Struct, frozen=True, kw_only=True):
@@ -32,7 +32,7 @@ class ReplyContext(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def encode_each(choices: Iterable[object]) -> list[msgspec.Raw]:
-    """The encoder holds the GIL, so a large reply must reach it one choice at a time."""
+    """Encodes choices one at a time, because the JSON encoder holds the GIL during each call."""
     return [msgspec.Raw(msgspec.json.encode(choice)) for choice in choices]
 
 
@@ -47,7 +47,7 @@ def _join(earlier: Delta, later: Delta) -> Delta:
 
 
 class Writer(ABC):
-    """Makes one request's deltas into its reply."""
+    """Turns one request's deltas into its whole reply, or into the chunks of its stream."""
 
     id_prefix: str
     chunk_name: ObjectName
@@ -63,19 +63,19 @@ class Writer(ABC):
         self._tokenizer = service.tokenizer
         self.request = request
         self._repeats_prompt = request.return_token_ids
+        self._parses_tokens = False
         self._context = context
         self.id = self.id_prefix + context.request_id
         self._created = int(time.time())
         options = request.stream_options or StreamOptions()
         forced = service.config.enable_force_include_usage
         self._usage_at_end = forced or bool(options.include_usage)
-        self._usage_always = forced or bool(
-            options.include_usage and options.continuous_usage_stats
-        )
+        continuous = bool(options.include_usage and options.continuous_usage_stats)
+        self._usage_always = forced or continuous or not request.stream  # in every envelope
         self._held: dict[int, Delta] = {}  # by choice, until `--stream-interval` tokens have come
         self._prompt_tokens = prompt_tokens
         self._cached_tokens = self._completion_tokens = 0
-        self._names: Names = service.tokenizer.token_text
+        self._names: TokenNamer = service.tokenizer.token_text
         if request.return_tokens_as_token_ids:
             self._names = "token_id:{}".format
 
@@ -86,6 +86,7 @@ class Writer(ABC):
     def _chunks(self, delta: Delta) -> list[Completion]: ...
 
     def chunks(self, delta: Delta) -> list[Completion]:
+        """Returns the chunks for a delta, or none while `--stream-interval` holds it back."""
         if held := self._held.pop(delta.choice.index, None):
             delta = _join(held, delta)
         if (
@@ -98,15 +99,17 @@ class Writer(ABC):
         return []
 
     def held_chunks(self) -> list[Completion]:
-        """What still waits for `--stream-interval`, when an error ends the stream."""
+        """Returns what `--stream-interval` still holds back when an error ends the stream."""
         held, self._held = self._held, {}
         return [chunk for delta in held.values() for chunk in self._chunks(delta)]
 
     def count_items(self, deltas: Sequence[Delta]) -> int:
-        """Roughly how many values must be formatted one by one."""
+        """Estimates the cost of formatting deltas, as a number of values."""
         count = len(deltas)
         for delta in deltas:
             params = delta.choice.params
+            if self._parses_tokens:
+                count += len(delta.token_ids)
             if delta.logprobs:
                 count += len(delta.logprobs) * (1 + (params.logprobs or 0))
             if delta.first and (self._repeats_prompt or params.prompt_logprobs is not None):
@@ -114,19 +117,19 @@ class Writer(ABC):
         return count
 
     def usage_chunk(self) -> Completion | None:
+        """Returns the stream's last chunk, with the usage, if the request or server asks for it."""
         if not self._usage_at_end:
             return None
         return msgspec.structs.replace(self._envelope(self.chunk_name, []), usage=self._usage())
 
     def _envelope(self, name: ObjectName, choices: Choices) -> Completion:
-        with_usage = self._usage_always or not self.request.stream
         return Completion(
             id=self.id,
             object=name,
             created=self._created,
             model=self._context.model,
             choices=choices,
-            usage=self._usage() if with_usage else None,
+            usage=self._usage() if self._usage_always else None,
         )
 
     def _usage(self) -> Usage:
@@ -160,4 +163,4 @@ class Reply(msgspec.Struct, frozen=True):
         """Calls `write(deltas)`, in a thread if it would block the event loop for too long."""
         if (items := self.writer.count_items(deltas)) <= _MOST_ITEMS_ON_THE_LOOP:
             return write(deltas)
-        return await lane_for(items * _CHARACTERS_AN_ITEM).run(lambda: write(deltas))
+        return await pool_for(items * _CHARACTERS_PER_ITEM).run(lambda: write(deltas))

@@ -55,7 +55,7 @@ class Connections:
 
 
 class Connection(asyncio.Protocol):
-    """A timer runs whenever the client has to act: to send a request, or to read a reply."""
+    """One client's connection, with a timeout whenever the client must send or read."""
 
     _transport: asyncio.Transport
 
@@ -67,9 +67,9 @@ class Connection(asyncio.Protocol):
         self._server, self._loop = server, asyncio.get_running_loop()
         self._http = make_http({_STATE_KEY: self})
         self._queue = PipelineQueue()
-        self._held = b""  # the start of a request that waits for its turn
+        self._held = b""  # the start of a request that waits in the pacer's queue
         self._timer: asyncio.TimerHandle | None = None
-        self._unsent = 0  # when the timer was set
+        self._unsent = 0  # bytes in the write buffer when the timer was started
         self._write_paused = False
 
     @property
@@ -156,7 +156,7 @@ class Connection(asyncio.Protocol):
             self._stop_timer()
 
     def _forward(self) -> None:
-        """uvicorn gets one request at a time, since it tells only the last one of a hang-up."""
+        """Gives uvicorn one request at a time, since it reports a disconnect only to the last."""
         if data := self._queue.take():
             self._http.data_received(data)
         if self._queue.is_full:

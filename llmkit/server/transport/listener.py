@@ -1,7 +1,8 @@
-"""Accepts connections, and lets a probe overtake a burst.
+"""Accepts connections, and lets health probes skip the queue during a burst.
 
-uvloop's own server takes one connection a turn, in order, so a probe would wait until every earlier
-one was set up. To accept is cheap: this takes them all, and paces the rest of the work.
+uvloop's own server accepts one connection in each turn of the loop, in order, so a probe would wait
+until every earlier connection was set up. Accepting is cheap, so this module accepts them all at
+once, and paces the rest of the setup.
 """
 
 import asyncio
@@ -22,6 +23,8 @@ _SECONDS_BETWEEN_WARNINGS = 60
 
 
 class Listener:
+    """Accepts up to `most` connections on a listening socket."""
+
     def __init__(
         self,
         sock: socket.socket,

@@ -5,17 +5,17 @@ import re
 from collections import deque
 from collections.abc import Callable
 
-_JOBS_PER_TURN = 2  # over a millisecond each, with all that follows; a probe takes four turns
+_JOBS_PER_TURN = 2  # each leads to over a millisecond of work, and a probe takes four turns
 _PROBE = re.compile(rb"[A-Z]{3,4} \S{0,200}/(health|ready|ping|metrics) ")
 
 
 def is_probe(first_bytes: bytes) -> bool:
-    """Whether a request need not wait for its turn."""
+    """Whether these bytes begin a health or metrics request, which is never delayed."""
     return bool(_PROBE.match(first_bytes))
 
 
 class Pacer:
-    """Runs jobs in order: at once, unless this turn has had its share."""
+    """Runs jobs in order, and only a few in each turn of the event loop."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()

@@ -47,7 +47,7 @@ class PipelineQueue:
         return sum(map(len, self._requests)) > MAX_HEAD_BYTES
 
     def feed(self, data: bytes) -> None:
-        """Raises `RefusedError`, after which the queue is of no use."""
+        """Parses received bytes. After a `RefusedError`, the queue must not be used again."""
         while data:
             room = MAX_HEAD_BYTES - self.head_bytes  # the parser would keep a head of any size
             *pieces, rest = _BLANK_LINES.split(data[:room], _MOST_CUTS)

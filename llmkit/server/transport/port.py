@@ -1,4 +1,4 @@
-"""Claims the server's port before the model loads, and opens it only once there is a server."""
+"""Binds the server's port before the model loads, and listens only once the server is ready."""
 
 import errno
 import resource
@@ -20,7 +20,7 @@ _REMEDIES = {
 
 
 def claim(host: str, port: int) -> socket.socket:
-    """A bound socket. It refuses connections, as an orchestrator expects, until `listen`."""
+    """Returns a bound socket. It refuses connections until `listen`, as orchestrators expect."""
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         # Where a name has both kinds, as localhost does, more clients try IPv4.
@@ -44,7 +44,7 @@ def claim(host: str, port: int) -> socket.socket:
 
 @contextmanager
 def claim_path(path: str) -> Iterator[socket.socket]:
-    """The same for a Unix socket, whose file is removed at the end."""
+    """Like `claim`, but for a Unix socket, whose file is removed at the end."""
     with socket.socket(socket.AF_UNIX) as sock:
         try:
             if _is_abandoned(path):
@@ -60,7 +60,11 @@ def claim_path(path: str) -> Iterator[socket.socket]:
 
 
 def _is_abandoned(path: str) -> bool:
-    """A datagram socket is refused only if nothing is bound, as a loading server already is."""
+    """Whether a socket file has no socket bound to it.
+
+    The test uses a datagram socket. A stream socket would also be refused by a server that has
+    bound the path and is still loading.
+    """
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
         return Path(path).is_socket() and probe.connect_ex(path) == errno.ECONNREFUSED
 
@@ -85,7 +89,7 @@ def url_of(sock: socket.socket, scheme: str = "http") -> str:
 
 
 def raise_file_limit() -> None:
-    """Each connection is an open file, and the usual soft limit is 1,024."""
+    """Raises the limit on open files, usually 1,024, because each connection needs one."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = MAX_CONNECTIONS + _SPARE_FILES
     if most_connections() < MAX_CONNECTIONS:
@@ -95,6 +99,7 @@ def raise_file_limit() -> None:
 
 
 def most_connections() -> int:
+    """Returns how many connections the limit on open files leaves room for."""
     soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft == resource.RLIM_INFINITY:
         return MAX_CONNECTIONS

@@ -35,7 +35,7 @@ async def serving(
     timeout = config.http.client_timeout
     connections = Connections(app, AccessLog(config), timeout)
     make_http = _protocol_factory(connections)
-    # Only now, or at the level trace uvicorn would add a layer that logs queries, keys and all.
+    # Set the level last: at trace, uvicorn would add middleware that logs queries, and so keys.
     logging.getLogger("uvicorn.error").setLevel(http_log_level(config))
     port.listen(sock)
     listener = Listener(
@@ -79,4 +79,4 @@ async def _shut_down(connections: Connections) -> None:
                 await asyncio.sleep(_SECONDS_TO_POLL)
     for connection in list(connections.open):
         connection.abort()
-    await asyncio.sleep(_SECONDS_TO_POLL)  # for their requests to learn of it
+    await asyncio.sleep(_SECONDS_TO_POLL)  # lets their handlers see the disconnect

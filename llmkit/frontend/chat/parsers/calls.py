@@ -1,4 +1,4 @@
-"""What all formats of tool calls share."""
+"""The base class of the tool call parsers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -11,15 +11,15 @@ Schemas = Mapping[str, Mapping[str, Any]]  # each tool's parameters, by its name
 
 
 class CallParser(ABC):
-    """Reads one choice's answer.
+    """Parses the tool calls in one choice's answer. There is a subclass for each format.
 
-    Text is a call once its name has been read, since a stream cannot take that back. What fails
-    sooner is content, markers and all.
+    Text counts as a call once the function's name has been read, because a stream cannot retract
+    the name. If parsing fails before that, the text is returned as content, including its markers.
     """
 
-    openings: ClassVar[tuple[str, ...]]
+    openings: ClassVar[tuple[str, ...]]  # the strings that can begin a call
     markers: ClassVar[tuple[str, ...]]  # all that a tokenizer may hold as special tokens
-    ends_reasoning: ClassVar[tuple[str, ...]] = ()  # the model may go from a thought straight to it
+    ends_reasoning: ClassVar[tuple[str, ...]] = ()  # these end reasoning that has no end marker
 
     def __init__(self, reader: Reader, sink: MessageSink, schemas: Schemas) -> None:
         self._reader = reader
@@ -27,12 +27,12 @@ class CallParser(ABC):
         self._schemas = schemas
 
     def answer(self) -> Reading[None]:
-        """Text with calls anywhere in it."""
+        """Reads text that may have calls anywhere in it."""
         while (yield from self._reader.until(self.openings, self._sink.content_between_calls)):
             yield from self._attempt()
 
     def calls_or_text(self) -> Reading[None]:
-        """Either calls from the start, or text in which a marker means nothing."""
+        """Reads an answer that either starts with a call, or is all text, markers included."""
         self._sink.content_between_calls((yield from self._reader.space()))
         if (yield from self._reader.peek(*self.openings)):
             yield from self.answer()
@@ -53,7 +53,7 @@ class CallParser(ABC):
         self._sink.begin_call(name)
 
     def _close(self, marker: str) -> Reading[None]:
-        """Moves past `marker`, which a model may leave out and a limit may cut."""
+        """Moves past `marker`, which the model may omit and `max_tokens` may cut short."""
         yield from self._reader.space()
         if not (yield from self._reader.accept(marker)):
             yield from self._reader.skip_cut(marker)

@@ -1,4 +1,4 @@
-"""Lark grammars that make a model write valid tool calls, in the format that it was taught."""
+"""Lark grammars that make a model write valid tool calls, in the format that it was trained on."""
 
 import json
 from collections.abc import Mapping
@@ -12,10 +12,11 @@ from llmkit.frontend.chat.parsers.json_calls import Hermes, Llama, Mistral
 _ANYTHING = "/(?s:.*)/"
 
 
-class Spelling(msgspec.Struct, frozen=True, kw_only=True):
-    """How calls are written: `lead call (separator call)* trail`. A call is split at its arguments.
+class CallSyntax(msgspec.Struct, frozen=True, kw_only=True):
+    """The syntax of a list of calls: `lead call (separator call)* trail`.
 
-    Each is a sequence of markers and plain texts, in which NAME stands for the function's.
+    A call is `before`, its arguments, and `after`. Each field is a sequence of markers and plain
+    texts, in which NAME stands for the function's name.
     """
 
     parser: type[CallParser]
@@ -27,14 +28,14 @@ class Spelling(msgspec.Struct, frozen=True, kw_only=True):
     trail: tuple[str, ...] = ()
 
 
-_HERMES = Spelling(
+_HERMES = CallSyntax(
     parser=Hermes,
     lead=("<tool_call>",),
     before=('\n{"name": "NAME", "arguments": ',),
     after=("}\n", "</tool_call>"),
     separator=("\n", "<tool_call>"),
 )
-_LLAMA = Spelling(
+_LLAMA = CallSyntax(
     parser=Llama,
     hint="<|python_tag|>",
     lead=(),
@@ -42,7 +43,7 @@ _LLAMA = Spelling(
     after=("}",),
     separator=("; ",),
 )
-_MISTRAL_LIST = Spelling(
+_MISTRAL_LIST = CallSyntax(
     parser=Mistral,
     lead=("[TOOL_CALLS]", "["),
     before=('{"name": "NAME", "arguments": ',),
@@ -50,50 +51,56 @@ _MISTRAL_LIST = Spelling(
     separator=(", ",),
     trail=("]",),
 )
-_MISTRAL = Spelling(
+_MISTRAL = CallSyntax(
     parser=Mistral, lead=("[TOOL_CALLS]",), before=("NAME", "[ARGS]"), separator=("[TOOL_CALLS]",)
 )
 
 
-def spelling_for(parser: str | None, added_ids: Mapping[str, int]) -> Spelling:
-    """A schema cannot be held to arguments between tags, so those formats get Hermes's JSON."""
+def call_syntax_for(parser: str | None, added_ids: Mapping[str, int]) -> CallSyntax:
+    """Returns the syntax to enforce for a `--tool-call-parser`.
+
+    A JSON schema cannot be enforced on arguments between tags, so those formats use Hermes's JSON.
+    """
     if parser == "mistral":
         return _MISTRAL if "[ARGS]" in added_ids else _MISTRAL_LIST
     return _LLAMA if parser in (None, "llama3_json") else _HERMES
 
 
 def calls_grammar(
-    spelling: Spelling,
+    syntax: CallSyntax,
     schemas: Schemas,
     added_ids: Mapping[str, int],
     *,
     parallel: bool,
     otherwise: Mapping[str, Any] | Literal["text"] | None,
 ) -> str:
-    """`otherwise` is what the model may write if it calls nothing: text, or JSON of that schema."""
+    """Returns a grammar for calls to the tools in `schemas`.
+
+    `otherwise` is what the model may write instead: text, JSON of that schema, or nothing if None.
+    """
 
     def spell(pieces: tuple[str, ...], name: str = "") -> str:
         return " ".join(
             f"<[{added_ids[piece]}]>"
-            if piece in spelling.parser.markers and piece in added_ids
+            if piece in syntax.parser.markers and piece in added_ids
             else json.dumps(piece.replace("NAME", name), ensure_ascii=False)
             for piece in pieces
         )
 
-    more = f"({spell(spelling.separator)} call)*" if parallel else ""
-    hint = f"{spell((spelling.hint,))}?" if spelling.hint in added_ids else ""
-    if not spelling.lead and isinstance(otherwise, Mapping):
+    more = f"({spell(syntax.separator)} call)*" if parallel else ""
+    hint = f"{spell((syntax.hint,))}?" if syntax.hint in added_ids else ""
+    if not syntax.lead and isinstance(otherwise, Mapping):
         either = _call_or_answer(schemas, otherwise)
         return f"start: {hint} either\neither: {_json(either)}\n"
-    calls = f"{hint} {spell(spelling.lead)} calls"
+    calls = f"{hint} {spell(syntax.lead)} calls"
     rules = [
-        f"calls: call {more} {spell(spelling.trail)}",
-        f"call: ({' | '.join(f'call_{i}' for i in range(len(schemas)))}) {spell(spelling.after)}",
+        f"calls: call {more} {spell(syntax.trail)}",
+        f"call: ({' | '.join(f'call_{i}' for i in range(len(schemas)))}) {spell(syntax.after)}",
     ]
     for i, (name, schema) in enumerate(schemas.items()):
         # Each has a rule of its own, so that `#` in a reference is still that schema's root.
         rules += [
-            f"call_{i}: {spell(spelling.before, name)} json_{i}",
+            f"call_{i}: {spell(syntax.before, name)} json_{i}",
             f"json_{i}: {_json(schema)}",
         ]
 
@@ -101,11 +108,11 @@ def calls_grammar(
         start = [f"start: {calls}"]
     elif otherwise != "text":
         start = [f"start: {calls} | answer", f"answer: {_json(otherwise)}"]
-    elif not spelling.lead:  # the brace is all that marks a call
+    elif not syntax.lead:  # the brace is all that marks a call
         start = [f"start: {calls} | TEXT?", r"TEXT: /([^{\s<]|<[^|])(?s:.*)/"]
     else:
-        marker, rest = json.dumps(spelling.lead[0]), spell(spelling.lead[1:])
-        as_token = f" | TEXT? {calls}" if spelling.lead[0] in added_ids else ""
+        marker, rest = json.dumps(syntax.lead[0]), spell(syntax.lead[1:])
+        as_token = f" | TEXT? {calls}" if syntax.lead[0] in added_ids else ""
         start = [
             f"start: TEXT? | spelled_out {rest} calls{as_token}",
             f"spelled_out[lazy]: {_ANYTHING} {marker}",
@@ -115,9 +122,10 @@ def calls_grammar(
 
 
 def _call_or_answer(schemas: Schemas, answer: Mapping[str, Any]) -> dict[str, Any]:
-    """One schema, since llguidance cannot follow two rules that both begin with a brace.
+    """Returns one schema that allows either a call or an answer.
 
-    An `$id` keeps each part the root of its own references.
+    llguidance cannot follow two rules that both begin with a brace. An `$id` keeps each part the
+    root of its own references.
     """
     calls = [
         {

@@ -10,14 +10,14 @@ _ARGUMENT_KEYS = ("arguments", "parameters")
 
 
 class _JsonCalls(CallParser):
-    """Arguments pass through as the model writes them."""
+    """Parses calls that are JSON. The arguments are passed on exactly as the model writes them."""
 
     _may_omit_arguments = True
 
     def _object(self) -> Reading[bool]:
         """Reads `{"name": ..., "arguments": ...}` from after its brace. True if it was a call."""
         reader = self._reader
-        name = early = None  # `early` is arguments that could not be passed on as they came
+        name = early = None  # `early` holds arguments that could not be streamed
         begun = False
         while key := (yield from self._key()):
             is_arguments = key in _ARGUMENT_KEYS and not begun and early is None
@@ -69,7 +69,7 @@ class _JsonCalls(CallParser):
         return _string("".join(pieces))
 
     def _value(self, sink: Sink) -> Reading[bool]:
-        """Follows only quotes and brackets. False if the text or the call ends first."""
+        """Reads a JSON value by its quotes and brackets. False if the text or call ends first."""
         reader = self._reader
         first = yield from reader.peek('"', "{", "[")
         if first == '"':

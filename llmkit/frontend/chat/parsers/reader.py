@@ -1,4 +1,4 @@
-"""Text that is still arriving, read by a generator."""
+"""Lets a generator read text that is still arriving."""
 
 import functools
 import re
@@ -14,7 +14,10 @@ _SPACE = re.compile(r"\s*")
 
 
 class Reader:
-    """No method's result depends on how the text was cut. Each is used with `yield from`."""
+    """A cursor in streamed text. No result depends on how the text was split.
+
+    Call the methods that return `Reading` with `yield from`: they yield until there is enough text.
+    """
 
     def __init__(self) -> None:
         self._text = ""
@@ -34,7 +37,7 @@ class Reader:
         return "".join(recorded or ())
 
     def peek(self, *markers: str) -> Reading[str]:
-        """The first of `markers` that comes next, or an empty string."""
+        """Returns the first of `markers` that comes next, or an empty string."""
         for marker in markers:
             while (ahead := self._ahead(len(marker))) != marker and marker.startswith(ahead):
                 if self._ended:
@@ -45,16 +48,16 @@ class Reader:
         return ""
 
     def accept(self, *markers: str) -> Reading[str]:
-        """As `peek`, and moves past it."""
+        """Like `peek`, but also moves past the marker."""
         return self.take(len((yield from self.peek(*markers))))
 
     def skip_cut(self, marker: str) -> Reading[None]:
-        """Moves to the end, if the text ends with no more than a beginning of `marker`."""
+        """Moves to the end, if all that remains of the text is an incomplete `marker`."""
         if not (yield from self.peek(marker)) and marker.startswith(self._ahead(len(marker))):
             self.take(len(marker))
 
     def character(self) -> Reading[str]:
-        """The next one, or an empty string at the end."""
+        """Reads the next character, or returns an empty string at the end."""
         while not self._ahead(1) and not self._ended:
             yield
         return self.take(1)
@@ -97,13 +100,13 @@ class Reader:
             yield
 
     def collect(self, *markers: str, drop_cut: bool = False) -> Reading[tuple[str, str]]:
-        """As `until`, but returns the text beside the marker."""
+        """Like `until`, but returns the text and the marker."""
         pieces: list[str] = []
         marker = yield from self.until(markers, pieces.append, drop_cut=drop_cut)
         return "".join(pieces), marker
 
     def take(self, count: int) -> str:
-        """Moves past text that has already been seen."""
+        """Reads `count` characters that have already arrived."""
         text = self._ahead(count)
         self._at += len(text)
         if self._recording is not None:
@@ -115,12 +118,12 @@ class Reader:
 
 
 def discard(text: str) -> None:
-    """A sink."""
+    """A sink that ignores its text."""
 
 
 @functools.cache
 def _patterns(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str], int]:
-    """For a whole marker, and for a text that ends inside one; and the longest one's length."""
+    """Returns regexes for a whole marker and for a partial one, and the longest marker's length."""
     never = "(?!)"
     whole = "|".join(map(re.escape, sorted(markers, key=len, reverse=True)))
     starts = {re.escape(marker[:end]) for marker in markers for end in range(1, len(marker))}

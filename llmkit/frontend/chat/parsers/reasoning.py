@@ -6,30 +6,38 @@ from llmkit.frontend.chat.parsers.reader import Reader, Reading, Sink
 
 START, END = "<think>", "</think>"
 
-# What the prompt has done with the reasoning. If it is undecided, the model's first word tells.
-Thinking = Literal["open", "closed", "undecided"]
+# Whether the text is inside the reasoning. If "undecided", the model's first word decides.
+ThinkingState = Literal["open", "closed", "undecided"]
 
 
-def thinking_after(prompt_end: str, otherwise: Thinking) -> Thinking:
-    """Only the very end counts, since any message may mention the markers."""
+def thinking_after(prompt_end: str, otherwise: ThinkingState) -> ThinkingState:
+    """Returns the state after a prompt. Only its end counts, as any message may quote a marker."""
     prompt_end = prompt_end.rstrip()
     if prompt_end.endswith(START):
         return "open"
     return "closed" if prompt_end.endswith(END) else otherwise
 
 
-def thinking_within(unfinished_message: str) -> Thinking:
+def thinking_within(unfinished_message: str) -> ThinkingState:
+    """Returns the state at the end of an assistant's message that the model will continue."""
     return "open" if unfinished_message.rfind(START) > unfinished_message.rfind(END) else "closed"
 
 
 class ReasoningParser:
-    def __init__(self, reader: Reader, state: Thinking, other_ends: tuple[str, ...] = ()) -> None:
+    """Reads the reasoning at the start of a reply, if there is any."""
+
+    def __init__(
+        self, reader: Reader, state: ThinkingState, other_ends: tuple[str, ...] = ()
+    ) -> None:
         self.state = state
         self._reader = reader
         self._ends = (END, *other_ends)
 
     def read(self, sink: Sink) -> Reading[str | None]:
-        """Returns None after reasoning. If there is none, returns the white space that it read."""
+        """Passes the reasoning to `sink`, and returns None.
+
+        If there is no reasoning, it returns the white space that it consumed.
+        """
         if self.state == "closed":
             return ""
         space = yield from self._reader.space()

@@ -1,4 +1,4 @@
-"""Where a parser puts what it finds."""
+"""Collects the reasoning, text and tool calls that a parser finds."""
 
 import secrets
 import string
@@ -19,8 +19,8 @@ def short_call_id() -> str:
     return "".join(secrets.choice(_ID_LETTERS) for _ in range(9))
 
 
-class Parsed(msgspec.Struct):
-    """What some text has added to a message. A whole message is one large `Parsed`."""
+class MessageDelta(msgspec.Struct):
+    """What a piece of text has added to a message. A whole message is one large `MessageDelta`."""
 
     reasoning: str = ""
     content: str = ""
@@ -28,21 +28,22 @@ class Parsed(msgspec.Struct):
 
 
 class MessageSink:
-    """White space that only sets calls or reasoning apart is held back, and then dropped."""
+    """Receives a parser's output, and drops white space that only separates calls or reasoning."""
 
     def __init__(self, new_id: Callable[[], str], *, parallel: bool) -> None:
         self.call_count = 0
         self.calls_are_whole = True
         self._new_id = new_id
         self._parallel = parallel
-        self._parsed = Parsed()
-        self._dropping = False  # the open call is one too many
+        self._parsed = MessageDelta()
+        self._dropping = False  # the current call is a second one, and parallel calls are off
         self._call_is_open = False
         self._has_reasoning = self._has_content = False
         self._newlines = self._space = ""
 
-    def read(self) -> Parsed:
-        parsed, self._parsed = self._parsed, Parsed()
+    def read(self) -> MessageDelta:
+        """Returns what has been added since the last call."""
+        parsed, self._parsed = self._parsed, MessageDelta()
         return parsed
 
     def reasoning(self, text: str) -> None:
@@ -56,6 +57,7 @@ class MessageSink:
         self._parsed.content += text
 
     def content_between_calls(self, text: str) -> None:
+        """Adds text, but holds back trailing white space, in case a call follows."""
         text = self._space + text
         if self.call_count and not self._has_content:
             text = text.lstrip()
@@ -79,7 +81,7 @@ class MessageSink:
             self._parsed.calls[-1].arguments += text
 
     def end_call(self) -> None:
-        """The arguments are complete."""
+        """Records that the open call's arguments are complete."""
         self._call_is_open = False
 
     def finish(self) -> None:

@@ -12,7 +12,7 @@ def _quote(text: str) -> str:
 
 
 class _TaggedCalls(CallParser):
-    """Writes the arguments' JSON itself. A value is bare text, and its schema says what it is."""
+    """Builds the arguments' JSON from tagged values. The tool's schema gives each value's type."""
 
     def _open(self, name: str) -> None:
         self._begin(name)
@@ -67,7 +67,7 @@ class QwenCoder(_TaggedCalls):
             yield from self._close("</tool_call>")
 
     def _parameters(self) -> Reading[bool]:
-        """False if the text ends among them."""
+        """Reads the parameters. Returns False if the text ends before they do."""
         reader = self._reader
         tags = ("<parameter=", "</function>", *self.markers)
         # The last two stand in for a closing tag that was left out.

@@ -1,4 +1,4 @@
-"""Types an argument that a model wrote as bare text."""
+"""Converts a tool's argument from bare text to JSON of the type that its schema asks for."""
 
 import ast
 import json
@@ -14,11 +14,11 @@ _TYPES = {
     list: "array",
     dict: "object",
 }
-_MOST_SCHEMAS = 256  # references may form a circle
+_MOST_SCHEMAS = 256  # references may form a cycle
 
 
 def types_of(schema: Mapping[str, Any], key: str) -> set[str]:
-    """The JSON types that a property may have, or none if the schema does not say."""
+    """Returns the JSON types that a property may have, or none if the schema does not say."""
     properties = schema.get("properties")
     pending = [properties.get(key)] if isinstance(properties, dict) else []
     types: set[object] = set()
@@ -36,7 +36,7 @@ def types_of(schema: Mapping[str, Any], key: str) -> set[str]:
 
 
 def read_value(text: str, types: set[str]) -> str:
-    """As JSON. What is not of a wanted type stays a string, for the client to judge."""
+    """Returns the text as JSON. Text of the wrong type stays a string, for the client to judge."""
     try:
         value = _literal(text.strip())
         kind = _TYPES.get(type(value))
@@ -50,7 +50,7 @@ def read_value(text: str, types: set[str]) -> str:
 
 
 def _literal(text: str) -> object:
-    """Templates print some values as Python does, and models learn that: `True`, `None`."""
+    """Parses JSON or a Python literal. Models learn `True` and `None` from their templates."""
     try:
         return json.loads(text)
     except ValueError:

@@ -7,8 +7,8 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 from transformers import PreTrainedTokenizerFast
 
-from llmkit.frontend.chat.parsers.grammar import calls_grammar, spelling_for
-from llmkit.frontend.chat.parsers.message import CALL_PARSERS, Layout, MessageParser
+from llmkit.frontend.chat.parsers.grammar import call_syntax_for, calls_grammar
+from llmkit.frontend.chat.parsers.message import CALL_PARSERS, MessageParser, ReplyFormat
 from llmkit.frontend.constraints.translate import translate
 from llmkit.frontend.tokenization.tokenizer import Tokenizer
 from tests.support.checkpoints import EOS_ID
@@ -48,21 +48,21 @@ def wander(matcher, tokenizer, opening, seed):
 @pytest.mark.parametrize("otherwise", [None, "text", ANSWER], ids=["required", "text", "json"])
 def test_every_allowed_output_is_read_as_valid_calls(vocabulary, parser, otherwise):
     tokenizer, tokens = vocabulary
-    spelling = spelling_for(parser, tokenizer.added_ids)
-    lead = "Well: " if otherwise == "text" and spelling.lead else ""
+    syntax = call_syntax_for(parser, tokenizer.added_ids)
+    lead = "Well: " if otherwise == "text" and syntax.lead else ""
     opening = (
-        "" if otherwise is None else lead + (spelling.lead or ('{"name": "f", "parameters": {',))[0]
+        "" if otherwise is None else lead + (syntax.lead or ('{"name": "f", "parameters": {',))[0]
     )
-    layout = Layout(calls=spelling.parser, schemas=SCHEMAS, calls_come_first=not lead)
+    reply_format = ReplyFormat(calls=syntax.parser, schemas=SCHEMAS, calls_come_first=not lead)
     for parallel in (False, True):
         lark = calls_grammar(
-            spelling, SCHEMAS, tokenizer.added_ids, parallel=parallel, otherwise=otherwise
+            syntax, SCHEMAS, tokenizer.added_ids, parallel=parallel, otherwise=otherwise
         )
         matcher = LLMatcher(tokens, translate("grammar", lark))
         counts = set()
         for seed in range(8):
             text = wander(matcher.deep_copy(), tokenizer, opening, seed)
-            parsed = MessageParser(layout).add(text, last=True)
+            parsed = MessageParser(reply_format).add(text, last=True)
             assert parsed.content == lead.strip(), text
             assert all(json.loads(c.arguments) == {"a": VALUES[c.name]} for c in parsed.calls)
             counts.add(len(parsed.calls))

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from llmkit.frontend.chat.parsers.message import (
     CALL_PARSERS,
-    Layout,
     MessageParser,
     ReasoningCounter,
+    ReplyFormat,
 )
 from llmkit.frontend.chat.parsers.reasoning import thinking_after
 
@@ -97,12 +97,12 @@ CALLS = st.lists(
 
 
 def layout_of(parser=None, **fields):
-    return Layout(calls=CALL_PARSERS.get(parser), schemas=SCHEMAS, **fields)
+    return ReplyFormat(calls=CALL_PARSERS.get(parser), schemas=SCHEMAS, **fields)
 
 
-def parse(pieces, layout):
+def parse(pieces, reply_format):
     """(reasoning, content, calls, whether they are whole), gathered as a client would."""
-    parser = MessageParser(layout)
+    parser = MessageParser(reply_format)
     parts = [*map(parser.add, pieces[:-1]), parser.add(pieces[-1], last=True)]
     calls = []
     for piece in itertools.chain.from_iterable(part.calls for part in parts):
@@ -114,9 +114,9 @@ def parse(pieces, layout):
     return reasoning, content, calls, parser.made_calls
 
 
-def read(text, layout):
-    whole = parse([text], layout)
-    assert parse([*text, ""], layout) == whole
+def read(text, reply_format):
+    whole = parse([text], reply_format)
+    assert parse([*text, ""], reply_format) == whole
     return whole
 
 
@@ -157,7 +157,7 @@ def test_where_damaged_text_is_cut_makes_no_difference(parser, write, random):
             at, source = random.randrange(len(text) + 1), random.randrange(len(sample))
             patch = sample[source : source + random.choice([0, 1, 12, 30])]
             text = text[:at] + patch + text[at + random.choice([0, 1, 12, 999]) :]
-        layout = layout_of(
+        reply_format = layout_of(
             parser,
             thinking=random.choice(["open", "closed", "undecided"]),
             **{
@@ -166,7 +166,9 @@ def test_where_damaged_text_is_cut_makes_no_difference(parser, write, random):
             },
         )
         cuts = [0, *sorted(random.choices(range(len(text) + 1), k=8)), len(text)]
-        assert parse([text[a:b] for a, b in itertools.pairwise(cuts)], layout) == read(text, layout)
+        assert parse([text[a:b] for a, b in itertools.pairwise(cuts)], reply_format) == read(
+            text, reply_format
+        )
 
 
 @each_format
@@ -199,7 +201,7 @@ def test_without_parallel_calls_only_the_first_is_kept(parser, write):
         ("glm45", glm([("say", {"undeclared": [1]})]), {"undeclared": [1]}),
     ],
 )
-def test_the_liberties_that_models_take(parser, text, arguments):
+def test_common_deviations_from_a_format_are_accepted(parser, text, arguments):
     _, content, [(name, found)], whole = read(text, layout_of(parser))
     assert (content, name, json.loads(found), whole) == ("", "say", arguments, True)
 
@@ -249,7 +251,7 @@ def test_a_constrained_answer_keeps_its_first_line_break():
     assert read("a</think>\nb", layout_of(thinking="open", constrained=True))[1] == "\nb"
 
 
-def test_qwen_may_go_from_a_thought_straight_to_a_call():
+def test_qwen_may_go_from_reasoning_straight_to_a_call():
     text = "Use <tool_call> now.\n" + qwen([("wait", {})])
     found = read(text, layout_of("qwen3_coder", thinking="open"))
     assert found == ("Use <tool_call> now.", "", [("wait", "{}")], True)
@@ -269,6 +271,6 @@ def test_only_the_end_of_a_prompt_says_whether_reasoning_is_open():
     ],
 )
 def test_reasoning_tokens_are_those_between_the_markers(tokens, count):
-    ids, layout = range(len(tokens)), layout_of(thinking="undecided")
-    at_once, singly = (ReasoningCounter(layout, tokens.__getitem__) for _ in range(2))
+    ids, reply_format = range(len(tokens)), layout_of(thinking="undecided")
+    at_once, singly = (ReasoningCounter(reply_format, tokens.__getitem__) for _ in range(2))
     assert at_once.add(ids) == sum(singly.add([id_]) for id_ in ids) == count
