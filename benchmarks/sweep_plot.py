@@ -13,7 +13,7 @@ import plotly.io
 
 from llmkit.bench.report.frame import COLOURS, framed, plain
 from llmkit.bench.report.metrics import OUTPUT_THROUGHPUT, Metric, latency
-from llmkit.bench.report.runs import ResultCell, ResultSet, load_source
+from llmkit.bench.report.runs import ResultCell, ResultSet, load_result_set
 from llmkit.bench.report.tables import Report
 from llmkit.bench.report.wording import figure, number
 from tests.bench.report.browser import CHROMIUM, open_page
@@ -105,7 +105,7 @@ def main() -> None:
     parser.add_argument("folders", nargs="+", type=Path)
     parser.add_argument("-o", "--output", type=Path, default=Path("docs/images/sweep.png"))
     args = parser.parse_args()
-    sources = [load_source(folder) for folder in args.folders]
+    sources = [load_result_set(folder) for folder in args.folders]
     for cells in zip(*(cells_of(source, LOADS) for source in sources), strict=True):
         first, *others = (metric_of(cell).estimate(cell).mean for cell in cells)
         rates = "  ".join(f"{cell.source} {figure(metric_of(cell), cell)}" for cell in cells)

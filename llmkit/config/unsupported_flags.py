@@ -38,7 +38,7 @@ def check_unsupported(given: Mapping[str, object], *, as_keywords: bool = False)
     return notices
 
 
-def sift_keywords(options: Mapping[str, object], sections: Iterable[type[Section]]) -> None:
+def check_keyword_options(options: Mapping[str, object], sections: Iterable[type[Section]]) -> None:
     """Check the keyword arguments that are not in `sections`, and warn of ignored ones."""
     sections = list(sections)
     real = {field.name for section in sections for field in fields_of(section)}

@@ -77,7 +77,7 @@ class Engine:
             await self.close()
             raise
         launchers = [replica.launcher for replica in self.replicas]
-        if not all(launcher.assured for launcher in launchers):
+        if not all(launcher.batch_invariant for launcher in launchers):
             log.warning(
                 "Logits here depend on the batch, so checksums are not compared, and tokens "
                 "after a recovery may differ from an undisturbed run's."

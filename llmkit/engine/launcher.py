@@ -71,7 +71,7 @@ class WorkerLauncher:
         self._has_run_a_step = False
 
     @property
-    def assured(self) -> bool:
+    def batch_invariant(self) -> bool:
         """Whether every rank is batch-invariant."""
         return bool(self.ready) and all(ready.assured for ready in self.ready.values())
 

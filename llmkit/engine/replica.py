@@ -160,9 +160,9 @@ class Replica:
                     return
             self.recorder.masks = pack_masks(inflight.step.id, done)
             group.tell(self.recorder.masks)
-            group.held_up = False
+            group.waiting_for_host = False
 
-        group.held_up = True
+        group.waiting_for_host = True
         work()
 
     def emit(self, output: EngineOutput) -> None:
@@ -226,7 +226,7 @@ class Replica:
         scheduler = Scheduler(
             launcher.limits,
             launcher.hash_root,
-            compare_checksums=launcher.assured,
+            compare_checksums=launcher.batch_invariant,
             tiered=bool(self._owner.tiers),
             proposer=open_proposer(config.speculation, launcher.checkpoint),
         )
@@ -248,7 +248,7 @@ class Replica:
         await group.unless_failed(self._executor.prepare())  # last, since spares compete for cores
 
     def _begin_serving(self, group: WorkerGroup) -> None:
-        tiers, transfers = self._owner.tiers, self.supervisor.scheduler.prefixes.transfers
+        tiers, transfers = self._owner.tiers, self.supervisor.scheduler.kv_cache.transfers
         if tiers and transfers:
             link = CopyLink(group, list(self.launcher.ready.values()))
             namespace = self.launcher.namespace

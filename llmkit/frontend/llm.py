@@ -11,7 +11,7 @@ from typing import Any, Self
 from llmkit.config.engine import EngineConfig
 from llmkit.config.frontend import API_ONLY, FrontendConfig
 from llmkit.config.options import build_section
-from llmkit.config.unsupported_flags import sift_keywords
+from llmkit.config.unsupported_flags import check_keyword_options
 from llmkit.errors import ConfigError, EngineError, RequestError
 from llmkit.frontend.background import BackgroundService, run_batch
 from llmkit.frontend.chat.template import ChatOptions
@@ -37,7 +37,7 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        sift_keywords(options, [*EngineConfig.sections().values(), FrontendConfig])
+        check_keyword_options(options, [*EngineConfig.sections().values(), FrontendConfig])
         if unused := [name for name in API_ONLY if name in options]:
             raise ConfigError(f"{unused[0]} shapes the API's replies, and LLM makes none.")
         values = {

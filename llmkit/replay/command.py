@@ -22,7 +22,12 @@ from llmkit.replay.dumps.inspect import decode_requests, show_dump
 from llmkit.replay.dumps.listing import list_dumps, show_listing
 from llmkit.replay.dumps.local import Replay, describe, write
 from llmkit.replay.dumps.scrub import scrub
-from llmkit.replay.dumps.setup import ReplaySetup, check_memory_fits, override_options, set_stage
+from llmkit.replay.dumps.setup import (
+    ReplaySetup,
+    check_memory_fits,
+    override_options,
+    prepare_replay,
+)
 from llmkit.replay.dumps.step_edit import RecordedSpan, failed_spans
 from llmkit.replay.dumps.synthetic import make_dump, make_spans
 from llmkit.replay.report import ReplayReport, RequestShape, Verdict, show_report
@@ -132,7 +137,7 @@ def _on_dump(path: Path, config: ReplayConfig, overrides: Overrides) -> Verdict 
         return _print(_against(failed_spans(dump), describe(dump), config, overrides), config)
     if config.scrub and not config.minimize:
         return _print(_scrub(dump, config, overrides), config)
-    report = _replay(dump, path, set_stage(dump, overrides), config, overrides)
+    report = _replay(dump, path, prepare_replay(dump, overrides), config, overrides)
     return _print(_scrub_minimized(report, config, overrides), config)
 
 
@@ -215,7 +220,7 @@ def _scrub(dump: Dump, config: ReplayConfig, overrides: Overrides) -> ReplayRepo
     scrubbed = scrub(dump)
     written = write(scrubbed, config.scrub)
     Display(stderr=True).line(f"Wrote {config.scrub}. Checking whether it still reproduces.")
-    setup, config = set_stage(dump, overrides), replace(config, minimize=None, crash=None)
+    setup, config = prepare_replay(dump, overrides), replace(config, minimize=None, crash=None)
     report = _replay(scrubbed, Path(written.path), setup, config, overrides)
     report.scrubbed = written
     still = "still reproduces" if report.verdict == "reproduced" else "does not reproduce"

@@ -22,14 +22,14 @@ def as_line(text: object, style: str = "") -> Text:
 class Display:
     """Prints lines, lists and tables. Escape codes and markup in the text have no effect."""
 
-    def __init__(self, *, stderr: bool = False, least_width: int = 0) -> None:
+    def __init__(self, *, stderr: bool = False, min_width: int = 0) -> None:
         self._console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
         if isinstance(stream := self._console.file, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # the locale may lack a character
         if not self._console.is_terminal:
             self._console.width = _WIDTH_IN_A_FILE
-        elif self._console.width < least_width:
-            self._console.width = least_width
+        elif self._console.width < min_width:
+            self._console.width = min_width
 
     @property
     def width(self) -> int:

@@ -55,7 +55,7 @@ class Phase(enum.IntEnum):
     HANDING_OVER = enum.auto()  # passing activations between two pipeline stages
 
     @property
-    def meets_others(self) -> bool:
+    def is_communication(self) -> bool:
         """Whether a rank in this phase communicates with other ranks, and so may wait for them."""
         return self in (Phase.COLLECTIVE, Phase.HANDING_OVER)
 

@@ -12,7 +12,7 @@ from llmkit.engine.recovery.dumps.reader import read_dump
 from llmkit.errors import DumpError
 from llmkit.offline import job
 from llmkit.offline.settings import recorded_dtype
-from llmkit.replay.dumps.setup import set_stage
+from llmkit.replay.dumps.setup import prepare_replay
 from tests.checkpoint.opening import opened
 from tests.quantization.packers import GPTQ
 from tests.support.checkpoints import edit_json
@@ -58,7 +58,7 @@ def dump_of(checkpoint, **changes):
 def test_a_dump_replays_in_its_type(folder):
     edit_json(folder / "config.json", dtype="float32")
     checkpoint = opened(folder)
-    stage = set_stage(dump_of(checkpoint, dtype="float16"), Overrides())
+    stage = prepare_replay(dump_of(checkpoint, dtype="float16"), Overrides())
     assert (checkpoint.spec.dtype, stage.checkpoint.spec.dtype) == ("bfloat16", "float16")
 
 
@@ -66,6 +66,9 @@ def test_a_dump_that_did_not_record_gptq_s_sym_is_of_the_same_model(folder):
     edit_json(folder / "config.json", quantization_config=GPTQ | {"sym": True})
     checkpoint = opened(folder)
     older = replace(checkpoint.spec.quantization, symmetric=False)
-    assert set_stage(dump_of(checkpoint, quantization=older), Overrides()).checkpoint == checkpoint
+    assert (
+        prepare_replay(dump_of(checkpoint, quantization=older), Overrides()).checkpoint
+        == checkpoint
+    )
     with pytest.raises(DumpError, match="not the recorded ones"):
-        set_stage(dump_of(checkpoint, quantization=replace(older, group=32)), Overrides())
+        prepare_replay(dump_of(checkpoint, quantization=replace(older, group=32)), Overrides())

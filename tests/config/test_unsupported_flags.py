@@ -9,7 +9,7 @@ import typer
 from llmkit import ConfigError
 from llmkit.cli.app import app
 from llmkit.config.engine import EngineConfig
-from llmkit.config.unsupported_flags import sift_keywords
+from llmkit.config.unsupported_flags import check_keyword_options
 from llmkit.config.vllm_flags import BY_NAME, GROUPS
 
 PAGE = (Path(__file__).parents[2] / "docs" / "from-vllm.md").read_text()
@@ -69,11 +69,11 @@ def test_no_flag_is_listed_twice():
 
 def test_keyword_arguments_are_handled_like_flags(caplog):
     sections = EngineConfig.sections().values()
-    sift_keywords(
+    check_keyword_options(
         {"seed": 1, "swap_space": 4, "enable_lora": False, "rope_scaling": None}, sections
     )
     assert [message.split()[0] for message in caplog.messages] == ["swap_space"]
     with pytest.raises(ConfigError, match=r"nnodes other than 1 .* enable_lora"):
-        sift_keywords({"nnodes": 2, "enable_lora": True}, sections)
+        check_keyword_options({"nnodes": 2, "enable_lora": True}, sections)
     with pytest.raises(ConfigError, match="did you mean 'seed'"):
-        sift_keywords({"seeds": 1}, sections)
+        check_keyword_options({"seeds": 1}, sections)

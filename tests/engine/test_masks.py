@@ -20,8 +20,8 @@ from llmkit.engine.request import Request, TokenParams
 from llmkit.errors import DumpError
 from llmkit.replay.dumps.scrub import scrub
 from llmkit.replay.dumps.session import ReplaySession
-from llmkit.replay.dumps.setup import set_stage
-from llmkit.replay.dumps.step_edit import compose, keep_requests, lanes_of
+from llmkit.replay.dumps.setup import prepare_replay
+from llmkit.replay.dumps.step_edit import compose, keep_requests, spans_of
 from tests.support.checkpoints import TINY_LLAMA
 from tests.support.rig import HANG_AFTER, Rig, Stream
 
@@ -116,11 +116,11 @@ def test_a_dump_replays_to_the_tokens_that_the_streams_got(crash):
     dump, streams = crash
 
     async def replay():
-        stage = set_stage(dump, Overrides(inject_fault="none"))
+        stage = prepare_replay(dump, Overrides(inject_fault="none"))
         async with ReplaySession(stage, lambda *_: None) as session:
             return await session.run(dump)
 
-    outcome, lanes = asyncio.run(replay()), lanes_of(dump, 0)
+    outcome, lanes = asyncio.run(replay()), spans_of(dump, 0)
     assert outcome.compared and not outcome.mismatches and not outcome.cause
     assert [bool(lane.mask) for lane in lanes[:4]] == [False, True, True, True]
     expected = [tokens_of(s)[lane.end - 2] for s, lane in zip(streams, lanes, strict=False)]
@@ -129,7 +129,7 @@ def test_a_dump_replays_to_the_tokens_that_the_streams_got(crash):
 
 def test_a_smaller_dump_keeps_its_own_masks_and_a_scrubbed_one_none(crash):
     dump, _ = crash
-    lane = lanes_of(dump, 0)[2]
+    lane = spans_of(dump, 0)[2]
     for smaller in (keep_requests(dump, [2]), compose(dump.manifest, [lane], 0)):
         check_dump(smaller)
         assert smaller.arrays.steps[0].masks.tobytes() == lane.mask

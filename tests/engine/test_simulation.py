@@ -81,7 +81,7 @@ def check(world, requests):
     assert not world.scheduler.requests
     assert not world.supervisor._records
     assert world.scheduler.pool.held == 0
-    snapshots = world.scheduler.prefixes.snapshots
+    snapshots = world.scheduler.kv_cache.snapshots
     assert not (snapshots and snapshots.pool.held)
 
 

@@ -127,7 +127,7 @@ def test_blocks_come_back_from_a_tier(tiny_model, options, wanted):
 @pytest.mark.full
 def test_a_draft_models_tokens_are_verified(tiny_model, options, wanted, monkeypatch):
     monkeypatch.setattr(
-        DraftModelProposer, "_guess", lambda proposer, placement, room, _: [0] * room
+        DraftModelProposer, "_draft", lambda proposer, placement, room, _: [0] * room
     )
     monkeypatch.setattr(DraftModelProposer, "is_worthwhile", lambda proposer, requests: True)
     with Rig(tiny_model, spec_model=str(tiny_model), spec_tokens=2, **options) as rig:

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from llmkit.kernels.interface import Batch
 from tests.support.kernels import (
-    Scene,
+    AttentionCase,
     attention_extras,
     ints,
     sample,
@@ -106,7 +106,7 @@ attention_cases = st.tuples(
 
 
 def scene_for(kernels, scene):
-    return Scene(kernels, *scene[:6], scene[6] | {"activations": scene[5]})
+    return AttentionCase(kernels, *scene[:6], scene[6] | {"activations": scene[5]})
 
 
 @pytest.mark.full
@@ -125,9 +125,9 @@ def test_attention_is_right_and_the_same_in_any_chunks(triton_in, reference, sce
 @pytest.mark.parametrize("window", [0, pytest.param(200, marks=pytest.mark.full)])
 def test_split_decode_sums_as_prefill_does(triton_in, reference, window):
     shape = ([530, 3], 1, 2, 16, 16, torch.float32, {"window": window})
-    scene = Scene(triton_in(), *shape)
+    scene = AttentionCase(triton_in(), *shape)
     whole = scene.at_once()
-    assert_close(whole, Scene(reference, *shape).at_once())
+    assert_close(whole, AttentionCase(reference, *shape).at_once())
     for position in (255, 256, 470, 529):
         mixed = scene.step([(1, range(1, 3)), (0, range(position, position + 1))])
         assert torch.equal(mixed, whole[[531, 532, position]])

@@ -4,7 +4,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from llmkit.kernels.cpu import CpuKernels
-from tests.support.kernels import Scene, attention_extras
+from tests.support.kernels import AttentionCase, attention_extras
 
 attention_cases = st.tuples(
     st.lists(st.integers(1, 70), min_size=1, max_size=4),
@@ -26,7 +26,7 @@ WINDOWED = (*LONG, {"window": 200})
 def test_attention_and_cache_match_the_reference(cpu, reference, scene):
     if len(scene) > 6 and scene[6].get("norms"):  # a key may then round the other way
         scene = (*scene[:5], torch.float32, scene[6])
-    ours, theirs = Scene(cpu, *scene), Scene(reference, *scene)
+    ours, theirs = AttentionCase(cpu, *scene), AttentionCase(reference, *scene)
     torch.testing.assert_close(ours.at_once(), theirs.at_once(), atol=5e-5, rtol=1e-4)
     torch.testing.assert_close(
         cpu.unpack_cache(ours.cache, ours.blocks),
@@ -42,9 +42,9 @@ def test_attention_and_cache_match_the_reference(cpu, reference, scene):
 @example(WINDOWED, 100)
 @settings(max_examples=25)
 def test_attention_is_the_same_in_prefill_chunks_and_decode(cpu, scene, chunk):
-    whole = Scene(cpu, *scene).at_once()
-    assert torch.equal(Scene(cpu, *scene).in_chunks(chunk), whole)
-    assert torch.equal(Scene(cpu, *scene).in_chunks(1), whole)
+    whole = AttentionCase(cpu, *scene).at_once()
+    assert torch.equal(AttentionCase(cpu, *scene).in_chunks(chunk), whole)
+    assert torch.equal(AttentionCase(cpu, *scene).in_chunks(1), whole)
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5])
@@ -52,14 +52,14 @@ def test_attention_is_the_same_in_prefill_chunks_and_decode(cpu, scene, chunk):
 def test_segments_split_among_threads_match_prefill_exactly(cpu, threads, window):
     lengths, drafts = [1100, 40, 515, 768], [3, 1, 7, 2]
     shape = (lengths, 3, 3, 33, 16, torch.bfloat16, {"window": window, "partial": True})
-    whole = Scene(cpu, *shape).at_once().split(lengths)
-    scene = Scene(CpuKernels(threads), *shape)
+    whole = AttentionCase(cpu, *shape).at_once().split(lengths)
+    scene = AttentionCase(CpuKernels(threads), *shape)
     scene.at_once()
     spans = [(slot, range(n - drafts[slot], n)) for slot, n in enumerate(lengths)]
     assert torch.equal(scene.step(spans), torch.cat([whole[s][span.start :] for s, span in spans]))
 
 
 def test_a_nan_reaches_every_later_token(kernels):
-    scene = Scene(kernels, [300], 1, 1, 16, 16, torch.bfloat16)
+    scene = AttentionCase(kernels, [300], 1, 1, 16, 16, torch.bfloat16)
     scene.qkv[0][5, 16] = torch.nan  # in a key
     assert scene.at_once()[5:].isnan().any(dim=1).all()

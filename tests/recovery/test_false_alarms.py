@@ -16,7 +16,7 @@ from llmkit.kernels.cpu import CpuKernels
 from llmkit.kernels.reference import ReferenceKernels
 from llmkit.util.progress_board import Board
 from tests.support.checkpoints import build_checkpoint
-from tests.support.kernels import Scene
+from tests.support.kernels import AttentionCase
 from tests.support.rig import Rig, job
 from tests.support.virtual_time import virtual_time
 
@@ -31,9 +31,11 @@ def seconds_until_failure(script):
 
     async def run():
         loop, board = asyncio.get_running_loop(), Board()
-        group = WorkerGroup([SimpleNamespace(mark=board.read)], CONFIG, on_look=lambda: None)
+        group = WorkerGroup(
+            [SimpleNamespace(mark=board.read)], CONFIG, on_progress_check=lambda: None
+        )
         group.starting = False
-        with group.owing():
+        with group.watching_for_hangs():
             await script(group, board)
             assert not group.failed.done(), "a false alarm"
             silent_since = loop.time()
@@ -58,9 +60,9 @@ async def paused_host(group, board):
 
 
 async def worker_waits_for_the_host(group, board):
-    group.held_up = True
+    group.waiting_for_host = True
     await asyncio.sleep(20 * CONFIG.step_timeout + INTERVAL / 2)
-    group.held_up = False
+    group.waiting_for_host = False
 
 
 @pytest.mark.parametrize("script", [slow_step, paused_host, worker_waits_for_the_host])
@@ -85,7 +87,7 @@ def test_a_large_product_reports_progress(kernels, rows, outputs):
 
 def test_attention_over_a_long_prompt_reports_progress(kernels, monkeypatch):
     tokens, heads, head_dim = 4096, 4, 64
-    scene = Scene(kernels, [tokens], 1, heads, head_dim, 16, torch.float32)
+    scene = AttentionCase(kernels, [tokens], 1, heads, head_dim, 16, torch.float32)
     monkeypatch.setattr(kernels, "rope_and_cache", lambda *_: None)  # which reports progress too
     scene.cache.keys.zero_()
     scene.cache.values.zero_()

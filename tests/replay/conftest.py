@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from llmkit.cli import main
-from tests.support.crashes import GUILTY_TOKEN, record_dump
+from tests.support.crashes import FAULTY_TOKEN, record_dump
 
 
 @pytest.fixture
@@ -56,5 +56,5 @@ def refusal(replay_here):
 @pytest.fixture(scope="session")
 def segfault_dump(tiny_model, tmp_path_factory):
     """A batch of 32, in which one request's token crashed the worker."""
-    fault = f"segfault:token={GUILTY_TOKEN},layer=1"
+    fault = f"segfault:token={FAULTY_TOKEN},layer=1"
     return record_dump(tiny_model, tmp_path_factory.mktemp("dumps"), inject_fault=fault)

@@ -9,7 +9,7 @@ import pytest
 
 from llmkit.engine.recovery.dumps.reader import read_dump
 from tests.replay.logs import samples
-from tests.support.crashes import GUILTY_TOKEN, SAMPLE
+from tests.support.crashes import FAULTY_TOKEN, SAMPLE
 from tests.support.servers import LLMKIT, serve
 from tests.support.virtual_time import virtual_time
 
@@ -32,7 +32,7 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.bodies.append(body)
         self.server.keys.add(self.headers["Authorization"])
-        status = self.server.faulty_reply if GUILTY_TOKEN in body["prompt"] else 200
+        status = self.server.faulty_reply if FAULTY_TOKEN in body["prompt"] else 200
         if status == "hang":
             self.server.closing.wait()
         elif status != "drop":

@@ -25,7 +25,7 @@ from llmkit.replay.dumps.listing import list_dumps, show_listing
 from llmkit.replay.dumps.scrub import scrub
 from llmkit.replay.dumps.step_edit import rebuild_steps
 from llmkit.util.display import Display
-from tests.support.crashes import GUILTY_ID, GUILTY_TOKEN, SAMPLE
+from tests.support.crashes import FAULTY_TOKEN, GUILTY_ID, SAMPLE
 
 BYTES, DUMP = SAMPLE.read_bytes(), read_dump(SAMPLE)
 WITH_DRAFT_TOKENS = read_dump(SAMPLE.with_name("version-2.llmdump"))
@@ -54,7 +54,7 @@ def bomb(*, honest):
 def test_the_sample_of_version_1_opens():
     manifest, arrays = DUMP.manifest, DUMP.arrays
     assert (manifest.version, manifest.incident.cause.signature) == (1, "SIGSEGV")
-    assert manifest.requests[3].id == GUILTY_ID and arrays.tokens[3][11] == GUILTY_TOKEN
+    assert manifest.requests[3].id == GUILTY_ID and arrays.tokens[3][11] == FAULTY_TOKEN
     assert [step.lengths.tolist() for step in arrays.steps] == [[1, 1, 1, 18], [1, 1, 1, 1]]
 
 

@@ -11,7 +11,7 @@ from llmkit.engine.recovery.dumps.format import Dump
 from llmkit.engine.recovery.dumps.reader import read_dump
 from llmkit.replay.dumps.scrub import scrub
 from llmkit.replay.dumps.setup import hub_commit
-from tests.support.crashes import GUILTY_TOKEN, SAMPLE, record_dump
+from tests.support.crashes import FAULTY_TOKEN, SAMPLE, record_dump
 
 
 def shared(first, second):
@@ -28,7 +28,7 @@ def test_every_token_changes_and_the_shape_stays():
         assert shared(new, other_new) >= shared(old, other_old)
     assert 35 <= shared(pairs[1][1], pairs[2][1]) < len(pairs[1][1])
     for old, new in zip(original.arrays.steps, scrubbed.arrays.steps, strict=True):
-        assert (old.tokens != new.tokens).all() and GUILTY_TOKEN not in new.bias_ids
+        assert (old.tokens != new.tokens).all() and FAULTY_TOKEN not in new.bias_ids
         for name in ("slots", "starts", "lengths", "blocks", "bias_counts", "temperatures"):
             assert np.array_equal(getattr(old, name), getattr(new, name))
     assert not any(map(len, scrubbed.arrays.checksums))
@@ -56,7 +56,7 @@ def test_no_text_of_a_user_is_left(tmp_path):
         assert not any(secret.encode() in archive.read(name) for name in archive.namelist())
     assert scrubbed.manifest.incident.request_ids == ("request-2",)
     assert '"model.py", line 3 in forward' in scrubbed.manifest.ranks[0].report.failure.traceback
-    assert GUILTY_TOKEN not in scrubbed.manifest.requests[0].params.logit_bias
+    assert FAULTY_TOKEN not in scrubbed.manifest.requests[0].params.logit_bias
     assert hub_commit(scrubbed.manifest) == commit  # the model can still be found
 
 

@@ -7,7 +7,7 @@ from llmkit.engine.recovery.dumps.folder import save_dump
 from llmkit.engine.recovery.dumps.format import Arrays, Dump
 from llmkit.engine.recovery.dumps.reader import read_dump
 from tests.support.checkpoints import build_checkpoint
-from tests.support.crashes import GUILTY_ID, GUILTY_TOKEN, SAMPLE, edit_dump, record_dump
+from tests.support.crashes import FAULTY_TOKEN, GUILTY_ID, SAMPLE, edit_dump, record_dump
 from tests.support.rig import HANG_AFTER
 
 NO_FAULT = ("--inject-fault", "none")
@@ -22,7 +22,7 @@ def check_minimized(replay, dump, minimal, said):
     assert result.data["minimized"]["requests"] == [
         {"id": GUILTY_ID, "computed_tokens": 0, "scheduled_tokens": 1}
     ]
-    assert read_dump(minimal).arrays.tokens[0].tolist() == [GUILTY_TOKEN]
+    assert read_dump(minimal).arrays.tokens[0].tolist() == [FAULTY_TOKEN]
     return result
 
 
@@ -65,7 +65,7 @@ def test_without_the_fault_it_is_clean_and_says_what_that_rules_out(replay_here,
 )
 def test_each_kind_of_fault(replay_here, tiny_model, tmp_path, fault, options, said):
     kind, *where = fault.split(",")
-    fault = ",".join([f"{kind}:token={GUILTY_TOKEN}", *where])
+    fault = ",".join([f"{kind}:token={FAULTY_TOKEN}", *where])
     dump = record_dump(tiny_model, tmp_path / "dumps", inject_fault=fault, **options)
     check_minimized(replay_here, dump, tmp_path / "minimal.llmdump", said)
     assert replay_here(tmp_path / "minimal.llmdump", "--bisect").returncode == 1
@@ -74,7 +74,7 @@ def test_each_kind_of_fault(replay_here, tiny_model, tmp_path, fault, options, s
 
 def test_repeat_catches_a_fault_that_fires_one_time_in_ten(replay_here, segfault_dump, tmp_path):
     # A NaN ends no worker, so that 250 tries are quick. All of them miss once in 3e11 times.
-    rare = f"nan:token={GUILTY_TOKEN},probability=0.1"
+    rare = f"nan:token={FAULTY_TOKEN},probability=0.1"
     minimal = tmp_path / "minimal.llmdump"
     flags = ["--repeat", 250, "--minimize", minimal, "--minimize-timeout", 0.001, "--json"]
     report = replay_here(segfault_dump, "--inject-fault", rare, *flags).data
@@ -87,7 +87,7 @@ def test_repeat_catches_a_fault_that_fires_one_time_in_ten(replay_here, segfault
 
 @pytest.mark.full
 def test_minimize_honours_repeat(replay_here, segfault_dump, tmp_path):
-    rare = f"nan:token={GUILTY_TOKEN},probability=0.1"
+    rare = f"nan:token={FAULTY_TOKEN},probability=0.1"
     flags = ["--repeat", 150, "--minimize", tmp_path / "minimal.llmdump", "--json"]
     report = replay_here(segfault_dump, "--inject-fault", rare, *flags).data
     assert [request["id"] for request in report["minimized"]["requests"]] == [GUILTY_ID]
@@ -105,7 +105,7 @@ def test_minimize_keeps_two_requests_that_fail_only_together(replay_here, segfau
     decoded = tokens[dump.manifest.span_requests[0][0]][step.starts[0]]
     assert decoded not in tokens[-1]
     flags = ["--minimize", tmp_path / "minimal.llmdump", "--json"]
-    fault = f"nan:token={GUILTY_TOKEN}+{decoded}"
+    fault = f"nan:token={FAULTY_TOKEN}+{decoded}"
     kept = replay_here(segfault_dump, "--inject-fault", fault, *flags).data["minimized"]["requests"]
     assert [r["computed_tokens"] + r["scheduled_tokens"] for r in kept] == [1, 1]
     assert kept[1]["id"] == GUILTY_ID

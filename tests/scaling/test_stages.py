@@ -12,7 +12,7 @@ from llmkit.config.engine import ModelConfig
 from llmkit.engine.limits import Limits
 from llmkit.engine.request import Request, TokenParams
 from llmkit.errors import ConfigError
-from tests.support.crashes import GUILTY_TOKEN, record_dump
+from tests.support.crashes import FAULTY_TOKEN, record_dump
 from tests.support.families import build_family
 from tests.support.rig import HANG_AFTER, JOBS, MARKERS, Rig, marked
 from tests.support.simulation import Simulation
@@ -100,7 +100,7 @@ def test_the_failing_stage_is_named_and_the_faulty_request_is_isolated(
 
 @pytest.mark.full
 def test_a_dump_replays_on_two_stages_and_on_one(tiny_model, tmp_path, capsys):
-    fault = f"segfault:token={GUILTY_TOKEN},rank=1"
+    fault = f"segfault:token={FAULTY_TOKEN},rank=1"
     dump = str(record_dump(tiny_model, tmp_path, size=8, inject_fault=fault, **TWO))
     assert main(["replay", dump, "--trace"]) == 1
     assert "rank 1 died of SIGSEGV" in capsys.readouterr().out

@@ -44,7 +44,7 @@ def ask(tiny_model, tmp_path_factory):
 
     async def call(body, speculating):
         patch.setattr(
-            StepCostModel, "least_chance", lambda costs, requests: 0.0 if speculating else 2.0
+            StepCostModel, "min_acceptance", lambda costs, requests: 0.0 if speculating else 2.0
         )
         is_chat = "messages" in body
         route = start_chat if is_chat else start_completion

@@ -11,7 +11,7 @@ from llmkit.engine.speculation.costs import StepCostModel
 from llmkit.engine.speculation.draft import DraftModelProposer
 from llmkit.errors import ConfigError
 from tests.support.checkpoints import build_checkpoint
-from tests.support.crashes import GUILTY_TOKEN, record_dump
+from tests.support.crashes import FAULTY_TOKEN, record_dump
 from tests.support.families import build_family
 from tests.support.rig import JOBS, Rig
 
@@ -23,7 +23,7 @@ NGRAM = {"method": "ngram", "prompt_lookup_min": 1}
 @pytest.fixture(autouse=True)
 def _rows_are_free(monkeypatch):
     """Otherwise the clock would decide whether any token is drafted."""
-    monkeypatch.setattr(StepCostModel, "least_chance", lambda costs, requests: 0.01)
+    monkeypatch.setattr(StepCostModel, "min_acceptance", lambda costs, requests: 0.01)
     monkeypatch.setattr(
         DraftModelProposer, "_count_drafts", lambda proposer, placement, room, _: room
     )
@@ -87,7 +87,7 @@ def test_an_unrelated_draft_model_on_two_ranks(tiny_model, tmp_path):
 @pytest.mark.parametrize("method", ["ngram", "draft_model"])
 def test_a_step_with_draft_tokens_replays(tiny_model, tmp_path, method):
     plan = NGRAM if method == "ngram" else {"model": str(tiny_model)}
-    fault = f"segfault:token={GUILTY_TOKEN}"
+    fault = f"segfault:token={FAULTY_TOKEN}"
     dump = record_dump(tiny_model, tmp_path, inject_fault=fault, speculative_config=plan)
     assert any(step.draft_counts.any() for step in read_dump(dump).arrays.steps)
     assert main(["replay", str(dump), "--minimize", str(tmp_path / "least.llmdump")]) == 1

@@ -72,13 +72,13 @@ def test_drafts_respect_max_tokens_min_tokens_and_constraints():
 
 def test_costs_are_learnt_from_noisy_steps_and_a_full_batch_gets_no_drafts():
     draw, costs, placement = random.Random(0), StepCostModel(), placed([1], [2])
-    assert costs.least_chance(1) > 1
+    assert costs.min_acceptance(1) > 1
     for _ in range(300):
         drafts = draw.choice([0, 0, 3, 8])
         span = Span(placement, 1, 1 + drafts, 1 + drafts, True, drafts, (2,) * (1 + drafts))
         costs.note(build_step(0, [span]), (0.010 + 0.001 * span.length) * draw.uniform(0.95, 1.05))
     assert (costs.fixed, costs.per_row) == pytest.approx((0.010, 0.001), rel=0.15)
-    assert costs.least_chance(1) < 0.15 and costs.least_chance(64) > 1
+    assert costs.min_acceptance(1) < 0.15 and costs.min_acceptance(64) > 1
 
 
 def test_a_draft_model_backs_off_and_is_tried_again_seldom():

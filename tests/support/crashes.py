@@ -19,9 +19,9 @@ from llmkit.engine.request import Request, TokenParams
 # Four requests on two ranks, with "segfault:token=7,rank=1,layer=1". Never record it again: it
 # stands for the dumps that users already have.
 SAMPLE = Path(__file__).parents[1] / "replay" / "data" / "version-1.llmdump"
-GUILTY_TOKEN = 7
+FAULTY_TOKEN = 7
 GUILTY_ID = "cmpl-guilty"
-_NEVER_SAMPLED = dict.fromkeys([GUILTY_TOKEN, GUILTY_TOKEN + 1], -100.0)
+_NEVER_SAMPLED = dict.fromkeys([FAULTY_TOKEN, FAULTY_TOKEN + 1], -100.0)
 
 
 def innocent_requests(count):
@@ -40,9 +40,9 @@ def innocent_requests(count):
 
 
 def record_dump(model, folder, *, size=32, kill=False, **options):
-    """While `size - 1` requests decode, one with GUILTY_TOKEN joins them, or a worker is killed."""
+    """While `size - 1` requests decode, one with FAULTY_TOKEN joins them, or a worker is killed."""
     flat = {"model": str(model), "dump_dir": str(folder), "spare_workers": False, **options}
-    prompt = [*range(20, 31), GUILTY_TOKEN, *range(40, 46)]
+    prompt = [*range(20, 31), FAULTY_TOKEN, *range(40, 46)]
     guilty = Request(GUILTY_ID, prompt, TokenParams(max_tokens=4))
     return asyncio.run(
         _record(EngineConfig.from_options(flat), innocent_requests(size - 1), guilty, kill)

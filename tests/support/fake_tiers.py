@@ -16,8 +16,8 @@ class FakeTransferWorker:
 
     def turn(self):
         transfers = self.transfers
-        while transfers.doubted:
-            block_hash = transfers.doubted.pop()
+        while transfers.invalidated:
+            block_hash = transfers.invalidated.pop()
             for part in ("block", "state"):
                 self.store.pop((part, block_hash), None)
         while transfers.unstarted:

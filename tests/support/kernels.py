@@ -11,7 +11,7 @@ from llmkit.kernels.interface import Batch, HeadNorms, SamplingMetadata, Scores
 from llmkit.models.layers.rope import rope_table
 
 
-class Scene:
+class AttentionCase:
     """Attention inputs whose blocks are scattered in a cache that is otherwise full of NaN."""
 
     def __init__(self, kernels, lengths, kv_heads, group, head_dim, block_size, dtype, extras=()):

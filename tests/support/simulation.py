@@ -89,7 +89,7 @@ class FakeProposer(Proposer):
     def is_worthwhile(self, batch_size):
         return self.draw.random() < 0.8
 
-    def _guess(self, placement, room, batch_size):
+    def _draft(self, placement, room, batch_size):
         request = placement.request
         params = TokenParams(max_tokens=self.draw.randint(0, room), seed=request.params.seed)
         right, _ = run_alone(request.tokens, params)
@@ -230,7 +230,7 @@ class Simulation:
 
     def _start_worker(self):
         self.worker, self.hanging = FakeWorker(self.limits, NAN), False
-        if transfers := self.scheduler.prefixes.transfers:
+        if transfers := self.scheduler.kv_cache.transfers:
             self.transfer_worker = FakeTransferWorker(self.store, transfers, self.worker, self.draw)
         self.supervisor.on_ready(self.now)
 

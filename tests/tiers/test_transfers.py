@@ -11,7 +11,7 @@ def scheduler_with(prompts, blocks):
     scheduler = Scheduler(limits, b"", compare_checksums=True, tiered=True)
     for name, prompt in prompts.items():
         scheduler.add(Request(name, prompt, TokenParams(max_tokens=1)))
-    return scheduler, scheduler.prefixes.transfers
+    return scheduler, scheduler.kv_cache.transfers
 
 
 def complete_fetch(transfers):

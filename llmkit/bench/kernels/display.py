@@ -11,7 +11,7 @@ _WIDTH = 100  # a narrower table would cut its figures
 
 
 def show(timings: Timings) -> None:
-    display, ceilings = Display(least_width=_WIDTH), timings.ceilings
+    display, ceilings = Display(min_width=_WIDTH), timings.ceilings
     ranks = timings.tensor_parallel_size
     part = f", the first of {ranks} ranks" if ranks > 1 else ""
     mode = "deterministic" if timings.deterministic else "not deterministic"

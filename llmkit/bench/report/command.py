@@ -6,7 +6,7 @@ from pathlib import Path
 from llmkit.bench.options.sweep import ReportConfig
 from llmkit.bench.report.compare import compare
 from llmkit.bench.report.format import write_file
-from llmkit.bench.report.runs import load_source
+from llmkit.bench.report.runs import load_result_set
 from llmkit.bench.report.tables import Report
 from llmkit.bench.report.terminal import show_table
 from llmkit.errors import ConfigError
@@ -19,7 +19,7 @@ def run_report(names: Sequence[str], config: ReportConfig) -> int:
     if threshold is not None and len(names) < 2:
         raise ConfigError("--fail-on-regression needs a baseline, and then the results to check.")
     paths = [Path(name).expanduser() for name in names]
-    sources = list(map(load_source, paths, _distinct_names(paths)))
+    sources = list(map(load_result_set, paths, _distinct_names(paths)))
     report = Report(sources, [compare(sources[0], source) for source in sources[1:]])
     publish(report, Path(config.output_dir).expanduser() if config.output_dir else None)
     if threshold is None:

@@ -153,7 +153,7 @@ def load_run(path: Path) -> Run:
     return Run(result, int(found[1]), None, "failures", f"See {path.name}.")
 
 
-def load_source(path: Path, name: str | None = None) -> ResultSet:
+def load_result_set(path: Path, name: str | None = None) -> ResultSet:
     """Load a sweep's folder, a folder of result files or one result file."""
     name = name or path.resolve().name
     try:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from llmkit.bench.report.command import publish
-from llmkit.bench.report.runs import ResultSet, load_source, short_name
+from llmkit.bench.report.runs import ResultSet, load_result_set, short_name
 from llmkit.bench.report.tables import Report
 from llmkit.bench.sweep import commands
 from llmkit.bench.sweep.plan import Cell, context_in_command, plan_cells, reason_to_skip
@@ -64,7 +64,7 @@ def run_sweep(settings: SweepSettings) -> int:
             progress.say("Interrupted. --resume goes on from here.")
         if not any(store.folder.glob("*/cell.json")):
             return INTERRUPTED if interrupted else FAILED
-        source = load_source(store.folder)
+        source = load_result_set(store.folder)
         publish(Report([source]), store.folder)
     return INTERRUPTED if interrupted else FAILED if unavailable else _status(source)
 

@@ -38,13 +38,18 @@ class WorkerGroup:
     """
 
     def __init__(
-        self, workers: Sequence[Worker], config: RecoveryConfig, on_look: Callable[[], None]
+        self,
+        workers: Sequence[Worker],
+        config: RecoveryConfig,
+        on_progress_check: Callable[[], None],
     ) -> None:
         self.workers = workers
         self.starting = True  # while true, the watchdog applies the timeout for loading
-        self.held_up = False  # the workers may be waiting for the host, which is not a hang
+        self.waiting_for_host = (
+            False  # the workers may be waiting for the host, which is not a hang
+        )
         self._loop = asyncio.get_running_loop()
-        self._watchdog, self._on_look = Watchdog(config), on_look
+        self._watchdog, self._on_look = Watchdog(config), on_progress_check
         self._timer: asyncio.TimerHandle | None = None
         self._links = [
             Link(
@@ -81,7 +86,7 @@ class WorkerGroup:
         self._watch()
 
     @contextlib.contextmanager
-    def owing(self) -> Iterator[None]:
+    def watching_for_hangs(self) -> Iterator[None]:
         """Watch for hangs while the host waits for something other than a reply, such as a copy."""
         self._other_waits += 1
         self._watch()
@@ -149,7 +154,7 @@ class WorkerGroup:
             phase=mark.label,
             step=mark.step,
             collectives=mark.collectives,
-            in_collective=mark.phase.meets_others,
+            in_collective=mark.phase.is_communication,
             between_stages=mark.phase == Phase.HANDING_OVER,
             finished=len(self._replies[rank]) >= len(self._awaited),
             stopped=worker.is_stopped(),
@@ -213,7 +218,7 @@ class WorkerGroup:
             self._timer = None  # an idle engine has no timers
             return
         self._timer = self._loop.call_later(self._watchdog.interval, self._check_progress)
-        if self.held_up:
+        if self.waiting_for_host:
             self._watchdog.rest()
         self._hung_for = self._watchdog.look(
             self._loop.time(),

@@ -157,7 +157,7 @@ class KVCacheManager:
         if self.transfers:
             count = min(placement.scheduled, len(placement.request.tokens)) // self._block_size
             placement.published = 0
-            self.transfers.doubted += placement.block_hashes(count, self._block_size)[:count]
+            self.transfers.invalidated += placement.block_hashes(count, self._block_size)[:count]
 
     def invalidate_all(self) -> None:
         """Empty the prefix cache. The tiers keep their entries."""

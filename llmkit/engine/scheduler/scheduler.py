@@ -73,7 +73,7 @@ class Scheduler:
         self.limits, self.proposer = limits, proposer
         self.counters = Counters()
         self.inflight_steps: deque[InflightStep] = deque()
-        self.prefixes = KVCacheManager(limits, tiered=tiered)
+        self.kv_cache = KVCacheManager(limits, tiered=tiered)
         self._hash_root = hash_root
         self._compare_checksums = compare_checksums
         self._running, self._waiting = RequestQueue(), RequestQueue()
@@ -87,7 +87,7 @@ class Scheduler:
 
     @property
     def pool(self) -> BlockPool:
-        return self.prefixes.pool
+        return self.kv_cache.pool
 
     @property
     def load(self) -> int:
@@ -116,7 +116,7 @@ class Scheduler:
 
     def count_cached(self, request: Request) -> int:
         """Return how many of the request's tokens are in this scheduler's prefix cache."""
-        hits = self.prefixes.find_prefix(Placement(request, self._hash_root))
+        hits = self.kv_cache.find_prefix(Placement(request, self._hash_root))
         return len(hits) * self.limits.block_size
 
     def add(self, request: Request) -> None:
@@ -134,13 +134,13 @@ class Scheduler:
         """Empty the prefix cache, and preempt the running requests so that they are recomputed."""
         self.counters.preemptions += len(self._running)
         self._preempt_all()
-        self.prefixes.invalidate_all()
+        self.kv_cache.invalidate_all()
 
     def reset(self) -> None:
         """Preempt every request and forget the KV cache, because the workers are gone."""
         self._preempt_all()
         self.inflight_steps.clear()
-        self.prefixes.reset(self._waiting.values())
+        self.kv_cache.reset(self._waiting.values())
         self._free_slots = list(range(self.limits.max_seqs - 1, -1, -1))
         self._draining = 0
         self._budget = _FIRST_REBUILD_BUDGET
@@ -158,7 +158,7 @@ class Scheduler:
         """Plan the next step, or return None if nothing can advance yet."""
         last = self.inflight_steps[-1].step if self.inflight_steps else None
         policy = choose_decode_policy(
-            self._running, self.limits, self.prefixes, self.proposer, last
+            self._running, self.limits, self.kv_cache, self.proposer, last
         )
         if not policy:
             return None
@@ -167,7 +167,7 @@ class Scheduler:
         self._admit_waiting(spans, budget)
         if not spans:
             return None
-        step = build_step(self._next_step_id, spans, **self.prefixes.plan_state_copies(spans))
+        step = build_step(self._next_step_id, spans, **self.kv_cache.plan_state_copies(spans))
         self._next_step_id += 1
         self._budget = min(2 * self._budget, self.limits.max_tokens)
         self.inflight_steps.append(InflightStep(step, spans))
@@ -177,7 +177,7 @@ class Scheduler:
         """Apply the result of the oldest in-flight step."""
         step, spans = self.inflight_steps.popleft()
         assert step.id == result.step_id, "results come in the order of their steps"
-        committed, kv_cache = CommitResult([], [], []), self.prefixes
+        committed, kv_cache = CommitResult([], [], []), self.kv_cache
         reader, row, recurrent = ResultReader(step, result), 0, kv_cache.has_recurrent_state
         outputs, block_size, plain = committed.outputs, self.limits.block_size, 0
         for span, finite in zip(spans, result.finite.tolist(), strict=True):
@@ -227,8 +227,8 @@ class Scheduler:
 
     def _append_block_or_preempt(self, placement: Placement) -> bool:
         """Give the request another block, preempting from the back of the queue if none is free."""
-        while not self.prefixes.append_block(placement):
-            if self._draining or self.prefixes.is_copying:
+        while not self.kv_cache.append_block(placement):
+            if self._draining or self.kv_cache.is_copying:
                 return False  # blocks come back when the steps or copies that pin them end
             self._preempt(self._running.values()[-1])
             self.counters.preemptions += 1
@@ -238,7 +238,7 @@ class Scheduler:
 
     def _admit_waiting(self, spans: list[Span], budget: int) -> None:
         """Admit waiting requests in order, and add their first spans, while there is room."""
-        limits, kv_cache = self.limits, self.prefixes
+        limits, kv_cache = self.limits, self.kv_cache
         waiting, skipped = self._waiting.values(), 0
         while budget and skipped < len(waiting) and kv_cache.can_admit(self._count_free_slots()):
             placement = waiting[skipped]
@@ -271,10 +271,10 @@ class Scheduler:
         request = placement.request
         self._running.add(self._waiting.pop(request.id))
         placement.slot = self._free_slots.pop()
-        self.prefixes.allocate(placement, hits)
+        self.kv_cache.allocate(placement, hits)
         if request.cached_tokens is None:  # only the first admission counts in the statistics
             request.cached_tokens = cached = placement.scheduled
-            fetched = self.prefixes.count_fetched_tokens(placement)
+            fetched = self.kv_cache.count_fetched_tokens(placement)
             caching = self.limits.prefix_caching
             self.counters.count_prompt(request.prompt_len, cached, fetched, looked_up=caching)
             if caching:
@@ -290,7 +290,7 @@ class Scheduler:
         self.proposer.note_outcome(placement, span.drafts, accepted)
         self.counters.count_drafts(span.drafts, accepted)
         self.counters.generated_tokens += len(new)
-        self.prefixes.publish(placement, placement.scheduled)
+        self.kv_cache.publish(placement, placement.scheduled)
         outputs += new
         if new[-1].finish_reason:
             self._evict(placement)
@@ -302,7 +302,7 @@ class Scheduler:
         prompt_len = placement.request.prompt_len
         if span.start < prompt_len:
             self.counters.computed_prompt_tokens += min(end, prompt_len) - span.start
-        self.prefixes.publish(placement, end)
+        self.kv_cache.publish(placement, end)
         if output:
             outputs.append(output)
             self.counters.generated_tokens += output.token_id is not None
@@ -315,7 +315,7 @@ class Scheduler:
 
     def _retry_without_cache(self, placement: Placement) -> Request:
         placement.request.avoid_cache = True
-        self.prefixes.invalidate(placement)
+        self.kv_cache.invalidate(placement)
         self._preempt(placement)
         return placement.request
 
@@ -338,4 +338,4 @@ class Scheduler:
         if not placement.in_flight:
             self._draining -= 1
             self._free_slots.append(placement.slot)
-            self.prefixes.release(placement)
+            self.kv_cache.release(placement)

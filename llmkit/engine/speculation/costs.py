@@ -36,7 +36,7 @@ class StepCostModel:
         """Return the time per token without speculation, which is what an accepted draft saves."""
         return self.per_row + self.fixed / batch_size
 
-    def least_chance(self, batch_size: int) -> float:
+    def min_acceptance(self, batch_size: int) -> float:
         """Return the acceptance probability at which a draft token starts to save time.
 
         It is above 1 when steps are compute-bound, so that no draft token is worthwhile.

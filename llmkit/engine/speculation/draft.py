@@ -42,4 +42,4 @@ class DraftModelProposer(WorkerProposer):
         return sum(self._acceptance**count > threshold for count in range(1, room + 1))
 
     def _min_acceptance(self, batch_size: int) -> float:
-        return self.costs.least_chance(batch_size) + self._relative_cost
+        return self.costs.min_acceptance(batch_size) + self._relative_cost

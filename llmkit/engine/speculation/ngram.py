@@ -35,11 +35,11 @@ class NgramProposer(Proposer):
         self._matches: WeakKeyDictionary[Placement, _Match] = WeakKeyDictionary()
 
     def is_worthwhile(self, batch_size: int) -> bool:
-        return self.costs.least_chance(batch_size) < 1
+        return self.costs.min_acceptance(batch_size) < 1
 
-    def _guess(self, placement: Placement, room: int, batch_size: int) -> Sequence[int]:
+    def _draft(self, placement: Placement, room: int, batch_size: int) -> Sequence[int]:
         tokens, match = placement.request.tokens, self._update_match(placement)
-        threshold, chance, drafts = self.costs.least_chance(batch_size), 1.0, list[int]()
+        threshold, chance, drafts = self.costs.min_acceptance(batch_size), 1.0, list[int]()
         while match.length and len(drafts) < room:
             chance *= self._acceptance[min(match.length + len(drafts), _MAX_MATCH)]
             if chance < threshold:

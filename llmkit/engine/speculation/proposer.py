@@ -38,13 +38,13 @@ class Proposer(ABC):
             return ()
         if request.output_len < max(request.params.min_tokens, 1):
             return ()
-        return self._guess(placement, room, batch_size)
+        return self._draft(placement, room, batch_size)
 
     def note_outcome(self, placement: Placement, drafts: int, accepted: int) -> None:  # noqa: B027
         """Learn that a step ran `drafts` draft tokens, and that the first `accepted` were right."""
 
     @abstractmethod
-    def _guess(self, placement: Placement, room: int, batch_size: int) -> Sequence[int]:
+    def _draft(self, placement: Placement, room: int, batch_size: int) -> Sequence[int]:
         """Return at most `room` draft tokens for a request that is allowed to speculate."""
 
 
@@ -58,5 +58,5 @@ class WorkerProposer(Proposer):
     def _count_drafts(self, placement: Placement, room: int, batch_size: int) -> int:
         """Return how many tokens the worker should draft for the request, at most `room`."""
 
-    def _guess(self, placement: Placement, room: int, batch_size: int) -> Sequence[int]:
+    def _draft(self, placement: Placement, room: int, batch_size: int) -> Sequence[int]:
         return [_PLACEHOLDER] * self._count_drafts(placement, room, batch_size)

@@ -14,7 +14,7 @@ from llmkit.replay.dumps import advice
 from llmkit.replay.dumps.minimize import Minimizer
 from llmkit.replay.dumps.session import ReplayOutcome, ReplaySession
 from llmkit.replay.dumps.setup import ReplaySetup, find_differences
-from llmkit.replay.dumps.step_edit import failed_spans, lanes_of
+from llmkit.replay.dumps.step_edit import failed_spans, spans_of
 from llmkit.replay.report import ReplayReport, Trace, WrittenDump, failure_count_prefix, shapes_of
 from llmkit.util.plural import counted
 from llmkit.util.progress_board import KERNEL_NAMES, NO_LAYER
@@ -127,7 +127,7 @@ class Replay:
             )
         if manifest.edits and not any(map(len, dump.arrays.checksums)):
             return f"this {', '.join(manifest.edits)} dump has none"
-        if dump.arrays.steps and not (manifest.assured and launcher.assured):
+        if dump.arrays.steps and not (manifest.assured and launcher.batch_invariant):
             return "these kernels' logits depend on the batch"
         return ""
 
@@ -164,7 +164,7 @@ class Replay:
             report.notes.append("Trace: the failure was in no kernel.")
             return None
         if finding:
-            spans = (x for index in range(len(dump.arrays.steps)) for x in lanes_of(dump, index))
+            spans = (x for index in range(len(dump.arrays.steps)) for x in spans_of(dump, index))
             requests = [next(span.record.id for span in spans if span.slot == finding.slot)]
             report.summary = f"{failure_count_prefix(report)}a kernel's output went wrong."
             report.cause = f"{finding.kernel} {finding.what}"

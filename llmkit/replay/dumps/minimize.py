@@ -15,7 +15,7 @@ from llmkit.replay.dumps.step_edit import (
     compose,
     keep_positions,
     keep_requests,
-    lanes_of,
+    spans_of,
 )
 
 # A candidate that fails costs a worker restart, while one that passes costs only a step. Small
@@ -82,7 +82,7 @@ class Minimizer:
         assert dump.manifest.limits
         index = outcome.step_index or 0
         self._step_id = dump.arrays.steps[index].id
-        spans = {span.slot: span for span in lanes_of(dump, index)}
+        spans = {span.slot: span for span in spans_of(dump, index)}
         for step, result in zip(dump.arrays.steps[:index], outcome.results, strict=False):
             ends, rows = step.starts + step.lengths, step.logit_counts.cumsum() - 1
             for slot, end, row, samples in zip(step.slots, ends, rows, step.samples, strict=True):
@@ -135,7 +135,7 @@ class Minimizer:
             config=config,
             versions=versions(),
             checkpoint=launcher.checkpoint,
-            assured=launcher.assured,
+            assured=launcher.batch_invariant,
             ranks=ranks,
             history=[],
             edits=tuple(dict.fromkeys([*manifest.edits, "minimized"])),

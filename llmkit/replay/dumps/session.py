@@ -17,7 +17,7 @@ from llmkit.engine.recovery.incident import Cause, RankReport
 from llmkit.engine.step import NO_COPIES, Step, StepResult
 from llmkit.frontend.progress import Show
 from llmkit.replay.dumps.setup import ReplaySetup
-from llmkit.replay.dumps.step_edit import RecordedSpan, lanes_of, rebuild_size, rebuild_steps
+from llmkit.replay.dumps.step_edit import RecordedSpan, rebuild_size, rebuild_steps, spans_of
 from llmkit.util.progress_board import Mark
 
 
@@ -112,7 +112,7 @@ class ReplaySession:
             index = len(outcome.results)
             outcome.results.append(replies[-1])
             if not outcome.cause:
-                self._check(steps[index], lanes_of(dump, index), replies[-1], outcome)
+                self._check(steps[index], spans_of(dump, index), replies[-1], outcome)
                 outcome.step_index = index if outcome.cause else None
             if len(outcome.results) == len(steps):
                 finished.set()

@@ -51,7 +51,7 @@ def recorded_option(manifest: Manifest, section: str, name: str) -> Any:
     return manifest.config.get(section, {}).get(name)
 
 
-def set_stage(dump: Dump, overrides: Overrides) -> ReplaySetup:
+def prepare_replay(dump: Dump, overrides: Overrides) -> ReplaySetup:
     """Combine the recorded options with `overrides`, open the model, and check that it can run."""
     manifest = dump.manifest
     config = EngineConfig.from_options(_options(manifest, overrides))

@@ -54,10 +54,10 @@ def failed_step_index(dump: Dump) -> int:
 
 
 def failed_spans(dump: Dump) -> list[RecordedSpan]:
-    return lanes_of(dump, failed_step_index(dump)) if dump.arrays.steps else []
+    return spans_of(dump, failed_step_index(dump)) if dump.arrays.steps else []
 
 
-def lanes_of(dump: Dump, step_index: int) -> list[RecordedSpan]:
+def spans_of(dump: Dump, step_index: int) -> list[RecordedSpan]:
     """Return the spans of one recorded step."""
     step, arrays = dump.arrays.steps[step_index], dump.arrays
     tables = np.split(step.blocks, step.block_counts.cumsum()[:-1])
@@ -123,7 +123,7 @@ def _rebuild_starts(dump: Dump) -> Iterator[tuple[RecordedSpan, int]]:
     for index in range(len(dump.arrays.steps)):
         assert dump.manifest.limits
         size = dump.manifest.limits.block_size
-        for span in lanes_of(dump, index):
+        for span in spans_of(dump, index):
             if span.slot not in slots:
                 slots.add(span.slot)
                 reusable = max(min(span.start - 1, span.record.first_scored), 0) // size

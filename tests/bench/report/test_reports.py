@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from llmkit.bench.report.format import CellRecord
 from llmkit.bench.report.frontier import frontiers
 from llmkit.bench.report.metrics import latency
-from llmkit.bench.report.runs import ResultCell, Run, load_source
+from llmkit.bench.report.runs import ResultCell, Run, load_result_set
 from llmkit.bench.report.timeline import timeline_of
 from llmkit.bench.results import Result
 
@@ -114,7 +114,7 @@ def test_the_frontier_is_the_unmarked_cells_that_none_beats(points):
 def test_vllms_detailed_result_has_a_timeline(save, vllm_result):
     details = {"start_times": [500, 501], "ttfts": [0.5, 0], "itls": [[0.5, 1], []]}
     path = save("a", vllm_result(**details, output_lens=[7, 0], errors=["", "boom"]))
-    found = timeline_of(load_source(path).cells[0].runs[0])
+    found = timeline_of(load_result_set(path).cells[0].runs[0])
     assert sum(found.tokens_per_second) * 2 / (len(found.edges) - 1) == pytest.approx(7)
     assert found.failures == [1]
 

@@ -68,7 +68,7 @@ class CopyLink:
 
         If a worker's socket breaks, this reports it to the group and then waits to be cancelled.
         """
-        with self._group.owing():
+        with self._group.watching_for_hangs():
             error = await self._thread.submit(work, None)
         if isinstance(error, _BrokenSocket):
             self._group.note_broken(error.rank)

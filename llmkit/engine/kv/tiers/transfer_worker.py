@@ -49,10 +49,10 @@ class KVTransferWorker:
     def poll(self) -> None:
         """Start whatever the scheduler has asked for since the last time."""
         transfers = self._transfers
-        if doubted := transfers.doubted:
-            transfers.doubted = []
-            states = self._keys("state", doubted) if self._recurrent else []
-            self._tiers.delete(self._keys("block", doubted) + states)
+        if invalidated := transfers.invalidated:
+            transfers.invalidated = []
+            states = self._keys("state", invalidated) if self._recurrent else []
+            self._tiers.delete(self._keys("block", invalidated) + states)
         while transfers.unstarted:
             self._start(self._fetch(transfers.unstarted.popleft()))
         has_work = self._tiers.stores and (transfers.has_offers or transfers.used)

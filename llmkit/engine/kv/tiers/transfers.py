@@ -43,7 +43,7 @@ class Transfers:
 
     def __init__(self, pool: BlockPool, snapshots: StateSnapshots | None) -> None:
         self.unstarted: deque[Fetch] = deque()
-        self.doubted: list[bytes] = []  # hashes that may be corrupt, to be deleted from the tiers
+        self.invalidated: list[bytes] = []  # hashes that may be corrupt, for the tiers to delete
         # The prefixes of requests that have left, to be marked as used in the tiers. A prefix's
         # tail is stored last, so it would otherwise be evicted after its head.
         self.used: deque[list[bytes]] = deque(maxlen=_MAX_USED)

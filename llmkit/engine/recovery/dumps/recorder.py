@@ -126,7 +126,7 @@ class IncidentRecorder:
             versions={},
             checkpoint=launcher.checkpoint,
             limits=launcher.limits,
-            assured=launcher.assured,
+            assured=launcher.batch_invariant,
             ranks=launcher.records(reports),
             held_blocks=scheduler.pool.held if scheduler else 0,
             waiting_requests=scheduler.stats().waiting if scheduler else 0,
