@@ -80,7 +80,7 @@ def test_float32_agrees(tmp_path, variant, kernels):
         (MIXES[1], "bfloat16", "bfloat16"),
         pytest.param("plain", "auto", "bfloat16", marks=pytest.mark.full),
         pytest.param("plain", "float16", "float16", marks=pytest.mark.full),
-        pytest.param("float32", "auto", "float16", marks=pytest.mark.full),
+        pytest.param("float32", "auto", "bfloat16", marks=pytest.mark.full),
     ],
 )
 def test_16_bits_are_as_close_as_in_transformers(tmp_path, variant, option, runs_as, kernels):
