@@ -133,9 +133,9 @@ class WorkerLauncher:
         loads = [
             LoadModel(
                 config=self.config,
-                checkpoint=worker.seat.checkpoint or self.checkpoint,
+                checkpoint=worker.placement.checkpoint or self.checkpoint,
                 rank=rank,
-                seat=worker.seat,
+                placement=worker.placement,
                 trace=self._trace,
             )
             for rank, worker in enumerate(group.workers)
@@ -146,7 +146,7 @@ class WorkerLauncher:
         await group.unless_failed(asyncio.to_thread(self._weights.check))
         self.devices = {rank: loaded[rank].device for rank in ranks}
         spec, port = self.checkpoint.spec, loaded[0].rendezvous_port
-        rendezvous = (group.workers[0].seat.address, port) if port else None
+        rendezvous = (group.workers[0].placement.address, port) if port else None
         if not self.limits and loaded[0].device.is_cuda:
             probe = probe_limits(self.config, spec, loaded)
             loaded = await group.ask(Measure(limits=probe, rendezvous=rendezvous))

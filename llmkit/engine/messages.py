@@ -25,7 +25,7 @@ class RankPlacement(msgspec.Struct, frozen=True, kw_only=True):
 
     address: str = "127.0.0.1"  # where the other ranks can reach it
     device: int = 0  # counted from the one that --device names
-    sharers: int = 1  # how many ranks, of all replicas, share the machine's cores and memory
+    ranks_on_node: int = 1  # how many ranks, of all replicas, share the machine's cores and memory
     checkpoint: Checkpoint | None = None  # the machine's own copy, if it is not the host's
 
 
@@ -35,7 +35,7 @@ class LoadModel(Message, frozen=True, kw_only=True):
     config: EngineConfig
     checkpoint: Checkpoint
     rank: int
-    seat: RankPlacement = RankPlacement()
+    placement: RankPlacement = RankPlacement()
     trace: bool = False  # check each kernel call against the reference
 
 

@@ -125,7 +125,9 @@ class Replica:
 
     def workers(self) -> list[WorkerStatus]:
         return [
-            WorkerStatus(rank=rank, pid=worker.pid, phase=worker.mark().label, replica=self.index)
+            WorkerStatus(
+                rank=rank, pid=worker.pid, phase=worker.progress().label, replica=self.index
+            )
             for rank, worker in enumerate(self._group.workers if self._group else ())
             if not worker.exited.done()
         ]
@@ -159,7 +161,7 @@ class Replica:
                     self._loop.call_soon(work)
                     return
             self.recorder.masks = pack_masks(inflight.step.id, done)
-            group.tell(self.recorder.masks)
+            group.broadcast(self.recorder.masks)
             group.waiting_for_host = False
 
         group.waiting_for_host = True
@@ -276,7 +278,7 @@ class Replica:
         if supervisor:
             supervisor.halt(self._loop.time())
             self._down_since = self._down_since or self._loop.time()
-        cause, reports = await group.examine()
+        cause, reports = await group.diagnose_failure()
         if not supervisor:
             if error := start_error(reports):
                 raise error
@@ -305,7 +307,7 @@ class Replica:
             self._after_event()
             return
         assert self._group
-        marks = [worker.mark() for worker in self._group.workers]
+        marks = [worker.progress() for worker in self._group.workers]
         if starting := [mark for mark in marks if mark.phase in _START_PHASES]:
             slowest = min(starting, key=lambda mark: (mark.phase, mark.done))
             self._owner.report_progress(

@@ -16,8 +16,13 @@ from llmkit.engine.executors.ray import remote
 from llmkit.engine.executors.ray.agent_group import AgentGroup, assign_ranks
 from llmkit.engine.executors.ray.auth import AuthListener, AuthToken, connect_with_token
 from llmkit.engine.executors.ray.cluster import RayDriver, find_address
-from llmkit.engine.executors.ray.messages import AgentInfo, Answer, Node, Place
-from llmkit.engine.executors.ray.remote import Refused, RemoteAgent, RemoteWorker, Unreachable
+from llmkit.engine.executors.ray.messages import AgentInfo, AgentReply, Node, PlaceReplica
+from llmkit.engine.executors.ray.remote import (
+    NodeRefused,
+    NodeUnreachable,
+    RemoteAgent,
+    RemoteWorker,
+)
 from llmkit.engine.messages import Failure
 from llmkit.engine.recovery.diagnosis import diagnose
 from llmkit.engine.recovery.incident import Exit, RankReport
@@ -79,10 +84,10 @@ def test_the_address_comes_from_the_flag_then_the_variable_then_ray_start(tmp_pa
         find_address(None)
 
 
-def test_a_listener_admits_its_token_once_and_no_other():
+def test_a_listener_accepts_its_token_once_and_no_other():
     async def run():
         loop, listener = asyncio.get_running_loop(), AuthListener("127.0.0.1")
-        auth_token, admitting = listener.auth_token, asyncio.create_task(listener.admit())
+        auth_token, accepting = listener.auth_token, asyncio.create_task(listener.accept())
         wrong = AuthToken(
             address=auth_token.address, port=auth_token.port, token=bytes(len(auth_token.token))
         )
@@ -90,10 +95,10 @@ def test_a_listener_admits_its_token_once_and_no_other():
             silent.setblocking(False)
             with await connect_with_token(wrong) as stranger:
                 assert await loop.sock_recv(stranger, 1) == b""
-            assert not admitting.done()
+            assert not accepting.done()
             with await connect_with_token(auth_token) as ours:
                 ours.send(b"first step")
-                with await admitting as theirs:
+                with await accepting as theirs:
                     assert await loop.sock_recv(theirs, 99) == b"first step"
                     for end in (ours, theirs):
                         assert end.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
@@ -113,7 +118,7 @@ def test_a_port_that_drops_packets_is_said_to_give_no_answer(monkeypatch):
         await RemoteAgent(agent_info("a"), RecoveryConfig()).connect()
 
     monkeypatch.setattr(remote, "connect_with_token", time_out)
-    with pytest.raises(Unreachable, match=r"its port 7 takes no connection \(no answer\)"):
+    with pytest.raises(NodeUnreachable, match=r"its port 7 takes no connection \(no answer\)"):
         asyncio.run(run())
 
 
@@ -127,12 +132,12 @@ def test_a_launch_that_one_node_refuses_closes_the_sockets_of_all(monkeypatch):
     async def check(agent, _):
         if agent.node.id == "b":
             await asyncio.sleep(0.01)  # the other node's worker is ready first
-            raise Refused
-        return Answer()
+            raise NodeRefused
+        return AgentReply()
 
     async def run():
         agents = AgentGroup([agent_info("a"), agent_info("b")], RecoveryConfig(), lambda: None)
-        with pytest.raises(Refused):
+        with pytest.raises(NodeRefused):
             await agents.launch(None, Counter())
         agents.close()
 
@@ -149,7 +154,7 @@ def test_the_driver_is_reaped_with_no_thread_to_wait_on(monkeypatch):
         await asyncio.get_running_loop().shutdown_default_executor()
         driver = RayDriver("unused:1", 1)
         needs = {"ranks": 1, "cpus": 1, "gpu": False, "build": {}, "peer_timeout": 1}
-        replies = await driver.place(Place(placement_id=0, lost=[], unusable=[], **needs))
+        replies = await driver.place(PlaceReplica(placement_id=0, lost=[], unusable=[], **needs))
         await driver.close()
         assert "its driver ended with status 1" in replies.get_nowait().text
 

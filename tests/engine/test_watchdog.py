@@ -10,7 +10,7 @@ CONFIG = RecoveryConfig(step_timeout=10, load_timeout=40, compile_timeout=80)
 def first_alarm(marks_at, times=None, starting=False, any_stopped=False):
     watchdog = Watchdog(CONFIG)
     for now in times or [tick / 4 for tick in range(800)]:
-        if watchdog.look(now, marks_at(now), starting=starting, any_stopped=any_stopped):
+        if watchdog.check(now, marks_at(now), starting=starting, any_stopped=any_stopped):
             return now
     return None
 

@@ -55,8 +55,13 @@ def requests():
 def start(model, **options):
     """Run the start-up exchange between the host and a worker, in this process."""
     config = EngineConfig.from_options({"model": str(model)} | SMALL | options)
-    checkpoint, seat = open_models(config), RankPlacement(address="127.0.0.1", device=0, sharers=1)
-    startup = Startup(LoadModel(config=config, checkpoint=checkpoint, rank=0, seat=seat), Board())
+    checkpoint, placement = (
+        open_models(config),
+        RankPlacement(address="127.0.0.1", device=0, ranks_on_node=1),
+    )
+    startup = Startup(
+        LoadModel(config=config, checkpoint=checkpoint, rank=0, placement=placement), Board()
+    )
     probe = probe_limits(config, checkpoint.spec, [startup.loaded])
     measured = startup.measure(Measure(limits=probe, rendezvous=None))
     limits = plan_limits(config, checkpoint.spec, [measured])

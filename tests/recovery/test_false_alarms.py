@@ -109,8 +109,8 @@ def test_the_host_sees_the_progress_within_one_layer(tmp_path, monkeypatch, back
         [worker] = groups[0].workers
 
         def reports(tokens):
-            before = worker.mark().work
+            before = worker.progress().work
             rig.run([job([7] * tokens, max_tokens=1)])
-            return worker.mark().work - before
+            return worker.progress().work - before
 
         assert reports(4000) - reports(2000) >= 2000 // 256

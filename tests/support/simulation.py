@@ -208,8 +208,8 @@ class Simulation:
         elif self.inbox and not self.hanging and not self.inbox[0].awaits_masks:
             self._run_step()
         if not self.inbox or self.masking or self.inbox[0].awaits_masks:
-            self.watchdog.rest()
-        elif self.watchdog.look(
+            self.watchdog.reset()
+        elif self.watchdog.check(
             self.now, [Mark(work=self.work)], starting=False, any_stopped=False
         ):
             assert self.hanging, "a false alarm"

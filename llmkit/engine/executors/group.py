@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from llmkit.config.engine import RecoveryConfig
 from llmkit.engine.executors.interface import Worker
-from llmkit.engine.executors.link import Link
+from llmkit.engine.executors.message_stream import MessageStream
 from llmkit.engine.messages import Command, Failure, Reply
 from llmkit.engine.recovery.diagnosis import diagnose
 from llmkit.engine.recovery.incident import Cause, RankReport
@@ -28,7 +28,7 @@ _REAP_WAIT = 30.0
 
 
 class WorkersFailed(Exception):
-    """A worker has crashed, raised an error or hung. `WorkerGroup.examine` finds the cause."""
+    """A worker has crashed, raised an error or hung. `diagnose_failure` finds the cause."""
 
 
 class WorkerGroup:
@@ -49,10 +49,10 @@ class WorkerGroup:
             False  # the workers may be waiting for the host, which is not a hang
         )
         self._loop = asyncio.get_running_loop()
-        self._watchdog, self._on_look = Watchdog(config), on_progress_check
+        self._watchdog, self._on_progress_check = Watchdog(config), on_progress_check
         self._timer: asyncio.TimerHandle | None = None
-        self._links = [
-            Link(
+        self._streams = [
+            MessageStream(
                 Reply,
                 functools.partial(self._on_reply, rank),
                 functools.partial(self._on_host_error, rank),
@@ -60,57 +60,57 @@ class WorkerGroup:
             for rank in range(len(workers))
         ]
         self._replies: list[deque[Reply]] = [deque() for _ in workers]
-        self._awaited: deque[Callable[[list[Any]], None]] = deque()
+        self._reply_callbacks: deque[Callable[[list[Any]], None]] = deque()
         self._other_waits = 0
         self._failures: dict[int, Failure] = {}
         self._failed_ranks: dict[int, None] = {}  # in the order in which they failed
         self._hung_for: float | None = None
-        self._fault: BaseException | None = None
+        self._abort_error: BaseException | None = None
         self.failed: asyncio.Future[None] = self._loop.create_future()
 
     async def connect(self) -> None:
-        for rank, (worker, link) in enumerate(zip(self.workers, self._links, strict=True)):
-            await link.connect(worker.connection)
-            for sign in (link.closed, worker.exited):
-                sign.add_done_callback(functools.partial(self._on_gone, rank))
+        for rank, (worker, stream) in enumerate(zip(self.workers, self._streams, strict=True)):
+            await stream.connect(worker.connection)
+            for ended in (stream.closed, worker.exited):
+                ended.add_done_callback(functools.partial(self._on_rank_failed, rank))
 
     def send(
-        self, commands: Command | Sequence[Command], then: Callable[[list[Any]], None]
+        self, commands: Command | Sequence[Command], on_replies: Callable[[list[Any]], None]
     ) -> None:
-        """Send one command to all ranks, or one to each. `then` gets the ranks' replies."""
+        """Send one command to all ranks, or one to each. `on_replies` gets the ranks' replies."""
         each = isinstance(commands, Sequence)
         frames = list(map(frame, commands)) if isinstance(commands, Sequence) else [frame(commands)]
-        for rank, link in enumerate(self._links):
-            link.send(frames[rank if each else 0])
-        self._awaited.append(then)
-        self._watch()
+        for rank, stream in enumerate(self._streams):
+            stream.send(frames[rank if each else 0])
+        self._reply_callbacks.append(on_replies)
+        self._start_watchdog()
 
     @contextlib.contextmanager
     def watching_for_hangs(self) -> Iterator[None]:
         """Watch for hangs while the host waits for something other than a reply, such as a copy."""
         self._other_waits += 1
-        self._watch()
+        self._start_watchdog()
         try:
             yield
         finally:
             self._other_waits -= 1
-            if not self._awaited:
-                self._watchdog.rest()
+            if not self._reply_callbacks:
+                self._watchdog.reset()
 
-    def note_broken(self, rank: int) -> None:
+    def fail_rank(self, rank: int) -> None:
         """Fail the group, because the copy socket of `rank` has broken."""
-        self._on_gone(rank, None)
+        self._on_rank_failed(rank, None)
 
-    def abort(self, fault: BaseException) -> None:
-        """Fail the group after an exception in a host task. Every wait then raises `fault`."""
-        self._fault = self._fault or fault
+    def abort(self, error: BaseException) -> None:
+        """Fail the group after an exception in a host task. Every wait then raises `error`."""
+        self._abort_error = self._abort_error or error
         self._fail()
 
-    def tell(self, command: Command) -> None:
+    def broadcast(self, command: Command) -> None:
         """Send all ranks a command that has no reply."""
         data = frame(command)
-        for link in self._links:
-            link.send(data)
+        for stream in self._streams:
+            stream.send(data)
 
     async def ask(self, commands: Command | Sequence[Command]) -> list[Any]:
         """Like `send`, but wait for the ranks' replies and return them."""
@@ -125,19 +125,19 @@ class WorkerGroup:
             either: list[asyncio.Future[Any]] = [task, self.failed]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if self.failed.done():
-                raise self._fault or WorkersFailed
+                raise self._abort_error or WorkersFailed
             return task.result()
         finally:
             task.cancel()
 
-    async def examine(self) -> tuple[Cause, list[RankReport]]:
+    async def diagnose_failure(self) -> tuple[Cause, list[RankReport]]:
         """Return the cause of a failure, and every rank's state, stacks and last output."""
         only_errors = self._failures and len(self._failures) == len(self._failed_ranks)
         if only_errors and len(self.workers) > 1:
             await asyncio.sleep(_ROOT_CAUSE_WAIT)
-        gone = [self.workers[r].exited for r in self._failed_ranks if r not in self._failures]
-        if gone:
-            await asyncio.wait(gone, timeout=_EXIT_WAIT)
+        exits = [self.workers[r].exited for r in self._failed_ranks if r not in self._failures]
+        if exits:
+            await asyncio.wait(exits, timeout=_EXIT_WAIT)
         stacks = await asyncio.gather(*(worker.stacks() for worker in self.workers))
         reports = [self.report(rank, stack) for rank, stack in enumerate(stacks)]
         order = self._failed_ranks | dict.fromkeys(range(len(reports)))
@@ -146,7 +146,7 @@ class WorkerGroup:
     def report(self, rank: int, stack: str = "") -> RankReport:
         """Describe the current state of one rank, for an incident."""
         worker = self.workers[rank]
-        mark = worker.mark()
+        mark = worker.progress()
         return RankReport(
             rank=rank,
             host=worker.host,
@@ -156,7 +156,7 @@ class WorkerGroup:
             collectives=mark.collectives,
             in_collective=mark.phase.is_communication,
             between_stages=mark.phase == Phase.HANDING_OVER,
-            finished=len(self._replies[rank]) >= len(self._awaited),
+            finished=len(self._replies[rank]) >= len(self._reply_callbacks),
             stopped=worker.is_stopped(),
             exit=worker.exited.result() if worker.exited.done() else None,
             failure=self._failures.get(rank),
@@ -167,9 +167,9 @@ class WorkerGroup:
     async def stop(self) -> list[int]:
         """Kill and reap every worker. Return the ranks that did not exit in time."""
         self._fail()
-        for worker, link in zip(self.workers, self._links, strict=True):
+        for worker, stream in zip(self.workers, self._streams, strict=True):
             worker.kill()
-            link.close(worker.connection)
+            stream.close(worker.connection)
             worker.copy_connection.close()
         await asyncio.wait([worker.exited for worker in self.workers], timeout=_REAP_WAIT)
         return [rank for rank, worker in enumerate(self.workers) if not worker.exited.done()]
@@ -177,11 +177,11 @@ class WorkerGroup:
     def _on_reply(self, rank: int, reply: Reply) -> None:
         if isinstance(reply, Failure):
             self._failures[rank] = reply
-            self._on_gone(rank, None)
+            self._on_rank_failed(rank, None)
             return
         self._replies[rank].append(reply)
         if all(self._replies) and not self.failed.done():
-            self._awaited.popleft()([replies.popleft() for replies in self._replies])
+            self._reply_callbacks.popleft()([replies.popleft() for replies in self._replies])
 
     def _on_host_error(self, rank: int, error: Exception) -> None:
         """Handle an exception that the host raised while it processed a reply.
@@ -196,9 +196,9 @@ class WorkerGroup:
             in_host=True,
         )
         self._failures.setdefault(rank, failure)
-        self._on_gone(rank, None)
+        self._on_rank_failed(rank, None)
 
-    def _on_gone(self, rank: int, _: object) -> None:
+    def _on_rank_failed(self, rank: int, _: object) -> None:
         self._failed_ranks[rank] = None
         self._fail()
 
@@ -208,25 +208,25 @@ class WorkerGroup:
         if not self.failed.done():
             self.failed.set_result(None)
 
-    def _watch(self) -> None:
+    def _start_watchdog(self) -> None:
         if not self._timer and not self.failed.done():
-            self._watchdog.rest()
+            self._watchdog.reset()
             self._timer = self._loop.call_later(self._watchdog.interval, self._check_progress)
 
     def _check_progress(self) -> None:
-        if not (self._awaited or self._other_waits):
+        if not (self._reply_callbacks or self._other_waits):
             self._timer = None  # an idle engine has no timers
             return
         self._timer = self._loop.call_later(self._watchdog.interval, self._check_progress)
         if self.waiting_for_host:
-            self._watchdog.rest()
-        self._hung_for = self._watchdog.look(
+            self._watchdog.reset()
+        self._hung_for = self._watchdog.check(
             self._loop.time(),
-            [worker.mark() for worker in self.workers],
+            [worker.progress() for worker in self.workers],
             starting=self.starting,
             any_stopped=self.starting and any(worker.is_stopped() for worker in self.workers),
         )
         if self._hung_for:
             self._fail()
         else:
-            self._on_look()
+            self._on_progress_check()

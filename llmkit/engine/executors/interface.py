@@ -14,12 +14,12 @@ class Worker(Protocol):
 
     host: str
     pid: int  # only for display, since the process may be on another machine
-    seat: RankPlacement
+    placement: RankPlacement
     connection: socket.socket  # for commands and their replies
     copy_connection: socket.socket  # for cache blocks, so that they never delay a step
     exited: asyncio.Future[Exit]  # done once the process is reaped, or is unreachable
 
-    def mark(self) -> Mark:
+    def progress(self) -> Mark:
         """Return the latest state of the worker's progress board."""
 
     def is_stopped(self) -> bool:

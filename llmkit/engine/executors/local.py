@@ -39,7 +39,7 @@ class LocalExecutor:
 
     def __init__(self, ranks: int, *, spares: bool, replica: int = 0, replicas: int = 1) -> None:
         self._placements = [
-            RankPlacement(device=replica * ranks + rank, sharers=replicas * ranks)
+            RankPlacement(device=replica * ranks + rank, ranks_on_node=replicas * ranks)
             for rank in range(ranks)
         ]
         self._ranks, self._wanted = ranks, ranks if spares else 0
@@ -49,8 +49,8 @@ class LocalExecutor:
         self._drop_broken_spares()
         self._start_spares(self._ranks)
         workers, self._spares = self._spares, []
-        for worker, seat in zip(workers, self._placements, strict=True):
-            worker.seat = seat
+        for worker, placement in zip(workers, self._placements, strict=True):
+            worker.placement = placement
             worker.reset_oom_baseline()
         return list(workers)
 
@@ -62,7 +62,9 @@ class LocalExecutor:
         self._drop_broken_spares()
         self._start_spares(self._wanted)
         for _ in range(_SPARE_POLLS):
-            if not any(s.mark().phase == Phase.STARTING and s.is_healthy() for s in self._spares):
+            if not any(
+                s.progress().phase == Phase.STARTING and s.is_healthy() for s in self._spares
+            ):
                 return
             await asyncio.sleep(5 * _POLL)
 
@@ -80,7 +82,7 @@ class LocalExecutor:
 
     def _replace_spare(self, spare: "LocalWorker", _: object) -> None:
         # A spare that died during its imports is not replaced, since the next would die there too.
-        if spare in self._spares and spare.mark().phase == Phase.IDLE:
+        if spare in self._spares and spare.progress().phase == Phase.IDLE:
             self._drop_broken_spares()
             self._start_spares(self._wanted)
 
@@ -122,7 +124,7 @@ class WorkerProcess:
         self.exited: asyncio.Future[Exit] = self._loop.create_future()
         threading.Thread(target=self._watch, name="worker exit", daemon=True).start()
 
-    def mark(self) -> Mark:
+    def progress(self) -> Mark:
         return self._board.read()
 
     def is_stopped(self) -> bool:
@@ -137,7 +139,7 @@ class WorkerProcess:
 
     async def stacks(self) -> str:
         # faulthandler answers the signal from C, even while another thread holds the GIL.
-        if self.mark().work and self.is_healthy():
+        if self.progress().work and self.is_healthy():
             before = seen = self._read_stacks()
             self._process.send_signal(signal.SIGUSR1)
             for _ in range(_STACK_POLLS):
@@ -202,7 +204,7 @@ class LocalWorker(WorkerProcess):
     """A worker process that is connected to the host by two Unix socket pairs."""
 
     def __init__(self) -> None:
-        self.host, self.seat = socket.gethostname(), RankPlacement()
+        self.host, self.placement = socket.gethostname(), RankPlacement()
         self.connection, steps = socket.socketpair()
         self.copy_connection, copies = socket.socketpair()
         with steps, copies:

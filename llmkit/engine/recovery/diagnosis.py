@@ -27,7 +27,7 @@ def diagnose(reports: Sequence[RankReport], waited: float | None = None) -> Caus
         return _unreachable(cut_off)
     failed = [report for report in reports if report.exit or report.failure]
     if not failed:
-        return _hang(reports, waited) if waited else _lost(reports[0])
+        return _hang(reports, waited) if waited else _disconnected(reports[0])
     # When one rank crashes, the others fail in their next collective. Report the one that crashed.
     first = min(failed, key=lambda report: bool(report.failure and report.in_collective))
     return _exception(first) if first.failure else _exit(first)
@@ -80,31 +80,31 @@ def _unreachable(reports: Sequence[RankReport]) -> Cause:
     return Cause(kind="crash", rank=first.rank, text=text, signature=UNREACHABLE, outside=True)
 
 
-def _lost(report: RankReport) -> Cause:
+def _disconnected(report: RankReport) -> Cause:
     """The rank's socket closed but it has not exited, as when it is stuck in a driver."""
     text = f"rank {report.rank} broke its connection, and has not exited ({report.phase})"
     return Cause(kind="crash", rank=report.rank, text=text, signature="lost")
 
 
 def _hang(reports: Sequence[RankReport], waited: float) -> Cause:
-    silence = f"no progress for {waited:g} s"
+    stall = f"no progress for {waited:g} s"
     if stopped := [report for report in reports if report.stopped]:
         first = stopped[0]
         others = "".join(f", and so is rank {report.rank}" for report in stopped[1:])
-        text = f"rank {first.rank} is stopped ({first.phase}){others}: {silence}"
+        text = f"rank {first.rank} is stopped ({first.phase}){others}: {stall}"
         return Cause(kind="hang", rank=first.rank, text=text, signature="stopped", outside=True)
 
-    late = _laggards(reports)
+    late = _furthest_behind(reports)
     if len(late) != 1:
         phases = ", ".join(f"rank {report.rank}: {report.phase}" for report in reports)
-        text = f"{silence}, and the ranks cannot be told apart ({phases})"
+        text = f"{stall}, and the ranks cannot be told apart ({phases})"
         return Cause(kind="hang", rank=None, text=text, signature="hang")
     waiting = ", and the others wait for it" if len(reports) > 1 else ""
-    text = f"rank {late[0].rank} hangs ({late[0].phase}){waiting}: {silence}"
+    text = f"rank {late[0].rank} hangs ({late[0].phase}){waiting}: {stall}"
     return Cause(kind="hang", rank=late[0].rank, text=text, signature="hang")
 
 
-def _laggards(reports: Sequence[RankReport]) -> list[RankReport]:
+def _furthest_behind(reports: Sequence[RankReport]) -> list[RankReport]:
     """Return the ranks that are furthest behind.
 
     Of two ranks with the same count of collectives, one that is still inside the last is behind.

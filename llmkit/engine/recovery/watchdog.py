@@ -15,15 +15,15 @@ class Watchdog:
         self._config = config
         shortest = min(config.step_timeout, config.load_timeout, config.compile_timeout)
         self.interval = min(shortest / 4, _MAX_INTERVAL)
-        self.rest()
+        self.reset()
 
-    def rest(self) -> None:
+    def reset(self) -> None:
         """Note that no reply is awaited, so the time until the next check does not count."""
         self._work: list[int] | None = None
         self._checked_at = 0.0
         self._stalled_for = 0.0
 
-    def look(
+    def check(
         self, now: float, marks: Sequence[Mark], *, starting: bool, any_stopped: bool
     ) -> float | None:
         """Check for progress. Returns the timeout that was exceeded, or None if none was."""

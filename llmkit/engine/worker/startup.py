@@ -34,15 +34,19 @@ class Startup:
 
     def __init__(self, load: LoadModel, board: Board) -> None:
         self._load, self._board, config = load, board, load.config
-        ranks, seat = config.device.ranks, load.seat
+        ranks, placement = config.device.ranks, load.placement
         board.enter(Phase.LOADING)
-        self._threads = config.device.cpu_threads or max(usable_cores() // seat.sharers, 1)
+        self._threads = config.device.cpu_threads or max(
+            usable_cores() // placement.ranks_on_node, 1
+        )
         torch.set_num_threads(self._threads)
         dtype = getattr(torch, load.checkpoint.spec.dtype)
-        self.kernels = open_kernels(config.device, dtype, seat.device, self._threads, board)
+        self.kernels = open_kernels(config.device, dtype, placement.device, self._threads, board)
         self.kernels.check_block_size(config.cache.block_size)
         # The rendezvous store runs for as long as this reference is kept.
-        self._store = open_rendezvous(seat.address, ranks) if ranks > 1 and not load.rank else None
+        self._store = (
+            open_rendezvous(placement.address, ranks) if ranks > 1 and not load.rank else None
+        )
         self._model, self._draft, self.loaded = self._load_models()
         self._prepared = False
 
@@ -56,8 +60,8 @@ class Startup:
         parts = [(each.spec, shard_of(each.spec, load.rank, *sizes)) for each in checkpoints]
         total, done = sum(footprint.parameter_count(*part) for part in parts), 0
         needed = sum(footprint.weight_bytes(*part) for part in parts) + WORKING_BYTES
-        sharers = load.seat.sharers if device.type == "cpu" else 1
-        free, device_bytes = (size // sharers for size in device_memory(device))
+        ranks_on_node = load.placement.ranks_on_node if device.type == "cpu" else 1
+        free, device_bytes = (size // ranks_on_node for size in device_memory(device))
         if needed > free:
             kind = spec.quantization.scheme if spec.quantization else spec.dtype
             raise ConfigError(
@@ -171,7 +175,7 @@ class Startup:
         load, kernels, layout = self._load, self.kernels, self._load.config.device
         shards = layout.tensor_parallel_size
         with self._board.meeting():
-            meet(load.rank, layout.ranks, load.seat.address, rendezvous, kernels.device)
+            meet(load.rank, layout.ranks, load.placement.address, rendezvous, kernels.device)
             if shards > 1:
                 kernels.peers = Collectives(shards, kernels.device, ordered=layout.deterministic)
         if layout.pipeline_parallel_size > 1:

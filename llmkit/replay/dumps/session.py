@@ -143,8 +143,8 @@ class ReplaySession:
     async def _examine(self, dump: Dump, outcome: ReplayOutcome) -> None:
         """Record in `outcome` why and where the workers failed, and stop them."""
         assert self._group
-        cause, outcome.reports = await self._group.examine()
-        outcome.cause, outcome.mark = cause, self._group.workers[cause.rank or 0].mark()
+        cause, outcome.reports = await self._group.diagnose_failure()
+        outcome.cause, outcome.mark = cause, self._group.workers[cause.rank or 0].progress()
         ids = [step.id for step in dump.arrays.steps]
         outcome.step_index = ids.index(outcome.mark.step) if outcome.mark.step in ids else None
         await self._stop()

@@ -15,7 +15,7 @@ from llmkit.engine.wire import encode
 class RankActor:
     """Runs the `Agent` of one rank on a node."""
 
-    def greet(self, build: dict[str, str]) -> bytes | str:
+    def handshake(self, build: dict[str, str]) -> bytes | str:
         """Return an encoded `AgentInfo`, or a text that says how this node's build differs.
 
         Hosts with other builds of llmkit call this too, so its signature must not change.
@@ -37,7 +37,7 @@ class RankActor:
 
         async def run() -> None:
             await Agent(self._listener.auth_token.address).serve(
-                await self._listener.admit(), peer_timeout
+                await self._listener.accept(), peer_timeout
             )
 
         asyncio.run(run())

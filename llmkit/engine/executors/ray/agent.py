@@ -8,23 +8,23 @@ import socket
 from msgspec.structs import replace
 
 from llmkit.checkpoint.spec import Checkpoint
-from llmkit.engine.executors.link import Link
 from llmkit.engine.executors.local import WorkerProcess
+from llmkit.engine.executors.message_stream import MessageStream
 from llmkit.engine.executors.ray.auth import AuthListener, set_peer_timeout
 from llmkit.engine.executors.ray.compatibility import find_models
 from llmkit.engine.executors.ray.messages import (
-    Answer,
-    Call,
+    AgentCall,
+    AgentLog,
+    AgentMessage,
+    AgentReply,
+    AgentRequest,
     CheckModel,
     GetStacks,
-    Kill,
-    LogLine,
+    KillWorker,
     OpenPorts,
     PollStates,
-    Report,
-    Request,
-    Start,
-    State,
+    StartWorker,
+    WorkerState,
 )
 from llmkit.engine.weight_guard import WeightGuard
 from llmkit.engine.wire import frame
@@ -37,7 +37,7 @@ class Agent(logging.Handler):
     def __init__(self, address: str) -> None:
         super().__init__(logging.WARNING)
         self._address, self._loop = address, asyncio.get_running_loop()
-        self._link = Link(Call, self._on_call)
+        self._stream = MessageStream(AgentCall, self._on_call)
         self._tasks: set[asyncio.Task[None]] = set()
         self._listeners: dict[int, list[AuthListener]] = {}
         self._workers: dict[int, WorkerProcess] = {}
@@ -48,8 +48,8 @@ class Agent(logging.Handler):
         set_peer_timeout(connection, peer_timeout)
         logging.getLogger("llmkit").addHandler(self)
         try:
-            await self._link.connect(connection)
-            await self._link.closed
+            await self._stream.connect(connection)
+            await self._stream.closed
         finally:
             logging.getLogger("llmkit").removeHandler(self)
             for worker in self._workers.values():
@@ -57,52 +57,52 @@ class Agent(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         """Forward a log record, such as a worker's warning or a download notice, to the host."""
-        self._loop.call_soon_threadsafe(self._send, LogLine(text=record.getMessage()))
+        self._loop.call_soon_threadsafe(self._send, AgentLog(text=record.getMessage()))
 
-    def _send(self, report: Report) -> None:
-        self._link.send(frame(report))
+    def _send(self, report: AgentMessage) -> None:
+        self._stream.send(frame(report))
 
-    def _on_call(self, call: Call) -> None:
+    def _on_call(self, call: AgentCall) -> None:
         self._tasks.add(task := asyncio.create_task(self._answer(call)))
         task.add_done_callback(self._tasks.discard)
 
-    async def _answer(self, call: Call) -> None:
+    async def _answer(self, call: AgentCall) -> None:
         try:
             answer = await self._do(call.request)
         except LLMKitError as error:
-            answer = Answer(refusal=str(error))
+            answer = AgentReply(refusal=str(error))
         except Exception as error:  # without an answer, the host would wait for ever
-            answer = Answer(refusal=f"{type(error).__name__}: {error}.")
+            answer = AgentReply(refusal=f"{type(error).__name__}: {error}.")
         self._send(replace(answer, number=call.number))
 
-    async def _do(self, request: Request) -> Answer:
+    async def _do(self, request: AgentRequest) -> AgentReply:
         match request:
             case CheckModel():
                 own = await asyncio.to_thread(self._check, request)
                 for worker in self._workers.values():
                     worker.reset_oom_baseline()
-                return Answer(checkpoint=own)
+                return AgentReply(checkpoint=own)
             case OpenPorts(worker=number):
                 listeners = self._listeners[number] = [
                     AuthListener(self._address),
                     AuthListener(self._address),
                 ]
-                return Answer(auth_tokens=tuple(listener.auth_token for listener in listeners))
-            case Start():
-                return Answer(pid=await self._start(request))
+                return AgentReply(auth_tokens=tuple(listener.auth_token for listener in listeners))
+            case StartWorker():
+                return AgentReply(pid=await self._start(request))
             case PollStates():
                 for number in self._workers:
                     self._send_state(number)
             case GetStacks(worker=number):
                 stacks = await self._workers[number].stacks()
                 self._send_state(number)
-                return Answer(text=stacks)
-            case Kill(worker=number) if number in self._workers:
+                return AgentReply(text=stacks)
+            case KillWorker(worker=number) if number in self._workers:
                 self._workers[number].kill()
                 await self._workers[number].exited
                 self._send_state(number)
                 del self._workers[number], self._sent_stderr[number]
-        return Answer()
+        return AgentReply()
 
     def _check(self, request: CheckModel) -> Checkpoint:
         if not self._model:
@@ -112,9 +112,9 @@ class Agent(logging.Handler):
         guard.check()
         return own
 
-    async def _start(self, request: Start) -> int:
+    async def _start(self, request: StartWorker) -> int:
         listeners, visible = self._listeners.pop(request.worker), ",".join(request.gpus)
-        steps, copies = await asyncio.gather(*(listener.admit() for listener in listeners))
+        steps, copies = await asyncio.gather(*(listener.accept() for listener in listeners))
         with steps, copies:
             steps.setblocking(True)
             copies.setblocking(True)
@@ -128,9 +128,9 @@ class Agent(logging.Handler):
             return
         stderr = worker.stderr()
         self._send(
-            State(
+            WorkerState(
                 worker=number,
-                mark=worker.mark(),
+                mark=worker.progress(),
                 stopped=worker.is_stopped(),
                 stderr=None if stderr == self._sent_stderr.get(number) else stderr,
                 exit=worker.exited.result() if worker.exited.done() else None,

@@ -8,7 +8,12 @@ from typing import TypeVar
 
 from llmkit.config.engine import RecoveryConfig
 from llmkit.engine.executors.ray.messages import AgentInfo, CheckModel, Node
-from llmkit.engine.executors.ray.remote import Refused, RemoteAgent, RemoteWorker, Unreachable
+from llmkit.engine.executors.ray.remote import (
+    NodeRefused,
+    NodeUnreachable,
+    RemoteAgent,
+    RemoteWorker,
+)
 from llmkit.engine.messages import RankPlacement
 from llmkit.util.progress_board import Phase
 
@@ -69,7 +74,7 @@ class RankAgent:
 
     def _replace(self, spare: RemoteWorker) -> None:
         # A spare that died during its imports is not replaced, since the next would die there too.
-        if spare is self._spare and spare.mark().phase == Phase.IDLE and not self.agent.lost:
+        if spare is self._spare and spare.progress().phase == Phase.IDLE and not self.agent.lost:
             self._begin()
 
 
@@ -100,7 +105,7 @@ class AgentGroup:
     async def launch(self, check: CheckModel, ranks_by_node: Counter[Node]) -> list[RemoteWorker]:
         """Check the model on every node, and return a worker for each rank.
 
-        Raises `Unreachable` or `Refused`.
+        Raises `NodeUnreachable` or `NodeRefused`.
         """
 
         async def get_ready(rank: RankAgent) -> RemoteWorker:
@@ -109,10 +114,10 @@ class AgentGroup:
             await rank.spare()
             worker, agent = rank.take_spare(), rank.agent
             on_error.callback(worker.discard)
-            worker.seat = RankPlacement(
+            worker.placement = RankPlacement(
                 address=agent.node.address,
                 device=rank.gpus.index(agent.gpu) if agent.gpu else 0,
-                sharers=ranks_by_node[agent.node],
+                ranks_on_node=ranks_by_node[agent.node],
                 checkpoint=own,
             )
             return worker
@@ -124,10 +129,10 @@ class AgentGroup:
 
     async def prepare(self) -> None:
         """Start the spare workers, and wait until they have finished their imports."""
-        with contextlib.suppress(Unreachable, Refused):  # the next launch deals with it
+        with contextlib.suppress(NodeUnreachable, NodeRefused):  # the next launch deals with it
             spares = await self._on_each(RankAgent.spare)
             for _ in range(_SPARE_POLLS):
-                if not any(s.mark().phase == Phase.STARTING and s.is_healthy() for s in spares):
+                if not any(s.progress().phase == Phase.STARTING and s.is_healthy() for s in spares):
                     return
                 await asyncio.sleep(_POLL)
 
@@ -140,7 +145,7 @@ class AgentGroup:
         async def run(rank: RankAgent) -> T:
             try:
                 return await work(rank)
-            except Refused:
+            except NodeRefused:
                 self.unusable = rank.agent.node
                 raise
 

@@ -9,7 +9,7 @@ import socket
 import msgspec
 
 _TOKEN_BYTES = 32
-_MAX_CALLERS = 64  # connections that have not sent a token yet; above this, the oldest is closed
+_MAX_UNCHECKED = 64  # connections that have not sent a token yet; above this, the oldest is closed
 _KEEPALIVE_SECONDS = 30  # keeps a firewall from forgetting an idle connection
 _MAX_PEER_TIMEOUT = 86_400
 
@@ -26,7 +26,7 @@ class AuthToken(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class AuthListener:
-    """Listens on one address until it has admitted one connection."""
+    """Listens on one address until it has accepted one connection."""
 
     def __init__(self, address: str) -> None:
         self._listener = socket.create_server((address, 0), family=_family(address))
@@ -36,12 +36,12 @@ class AuthListener:
             address=address, port=port, token=secrets.token_bytes(_TOKEN_BYTES)
         )
 
-    async def admit(self) -> socket.socket:
+    async def accept(self) -> socket.socket:
         """Return the first connection that sends the right token, and stop listening."""
-        admitted: asyncio.Future[socket.socket] = asyncio.get_running_loop().create_future()
-        accepting = asyncio.create_task(self._accept(admitted))
+        accepted: asyncio.Future[socket.socket] = asyncio.get_running_loop().create_future()
+        accepting = asyncio.create_task(self._accept_all(accepted))
         try:
-            either: list[asyncio.Future[socket.socket]] = [admitted, accepting]
+            either: list[asyncio.Future[socket.socket]] = [accepted, accepting]
             done, _ = await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             return done.pop().result()
         finally:
@@ -49,36 +49,36 @@ class AuthListener:
             await asyncio.wait([accepting])
             self._listener.close()
 
-    async def _accept(self, admitted: asyncio.Future[socket.socket]) -> socket.socket:
+    async def _accept_all(self, accepted: asyncio.Future[socket.socket]) -> socket.socket:
         """Accept connections and check them concurrently, so that a silent one delays no other."""
-        callers: list[asyncio.Task[None]] = []
+        checks: list[asyncio.Task[None]] = []
         try:
             while True:
                 with contextlib.suppress(ConnectionError):
-                    caller, _ = await asyncio.get_running_loop().sock_accept(self._listener)
-                    callers.append(asyncio.create_task(self._check_token(caller, admitted)))
+                    peer, _ = await asyncio.get_running_loop().sock_accept(self._listener)
+                    checks.append(asyncio.create_task(self._check_token(peer, accepted)))
                     # Let the task start, since one that is cancelled before it starts would not
                     # close its socket.
                     await asyncio.sleep(0)
-                callers = [task for task in callers if not task.done()]
-                if len(callers) > _MAX_CALLERS:
-                    callers.pop(0).cancel()
+                checks = [task for task in checks if not task.done()]
+                if len(checks) > _MAX_UNCHECKED:
+                    checks.pop(0).cancel()
         finally:
-            for task in callers:
+            for task in checks:
                 task.cancel()
 
     async def _check_token(
-        self, caller: socket.socket, admitted: asyncio.Future[socket.socket]
+        self, peer: socket.socket, accepted: asyncio.Future[socket.socket]
     ) -> None:
-        loop, shown = asyncio.get_running_loop(), b""
-        with caller, contextlib.suppress(OSError):
-            while len(shown) < _TOKEN_BYTES:
-                if not (more := await loop.sock_recv(caller, _TOKEN_BYTES - len(shown))):
+        loop, received = asyncio.get_running_loop(), b""
+        with peer, contextlib.suppress(OSError):
+            while len(received) < _TOKEN_BYTES:
+                if not (more := await loop.sock_recv(peer, _TOKEN_BYTES - len(received))):
                     return
-                shown += more
-            if secrets.compare_digest(shown, self.auth_token.token) and not admitted.done():
-                _tune(caller)
-                admitted.set_result(socket.socket(fileno=caller.detach()))
+                received += more
+            if secrets.compare_digest(received, self.auth_token.token) and not accepted.done():
+                _set_default_options(peer)
+                accepted.set_result(socket.socket(fileno=peer.detach()))
 
 
 async def connect_with_token(auth_token: AuthToken) -> socket.socket:
@@ -86,7 +86,7 @@ async def connect_with_token(auth_token: AuthToken) -> socket.socket:
     loop, connection = asyncio.get_running_loop(), socket.socket(_family(auth_token.address))
     try:
         connection.setblocking(False)
-        _tune(connection)
+        _set_default_options(connection)
         await loop.sock_connect(connection, (auth_token.address, auth_token.port))
         await loop.sock_sendall(connection, auth_token.token)
     except BaseException:
@@ -101,15 +101,15 @@ def set_peer_timeout(connection: socket.socket, peer_timeout: float) -> None:
     A peer process that is only paused stays connected, because its kernel still answers.
     """
     milliseconds = math.ceil(1000 * min(peer_timeout, _MAX_PEER_TIMEOUT))
-    _set(connection, TCP_KEEPIDLE=1, TCP_KEEPINTVL=1, TCP_USER_TIMEOUT=milliseconds)
+    _set_tcp_options(connection, TCP_KEEPIDLE=1, TCP_KEEPINTVL=1, TCP_USER_TIMEOUT=milliseconds)
 
 
-def _tune(connection: socket.socket) -> None:
+def _set_default_options(connection: socket.socket) -> None:
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    _set(connection, TCP_NODELAY=1, TCP_KEEPIDLE=_KEEPALIVE_SECONDS)
+    _set_tcp_options(connection, TCP_NODELAY=1, TCP_KEEPIDLE=_KEEPALIVE_SECONDS)
 
 
-def _set(connection: socket.socket, **options: int) -> None:
+def _set_tcp_options(connection: socket.socket, **options: int) -> None:
     for name, value in options.items():
         if hasattr(socket, name):  # macOS lacks some, and Ray has only one node there
             connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)

@@ -13,9 +13,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from llmkit.config.engine import check_ray_address
-from llmkit.engine.executors.link import Link
 from llmkit.engine.executors.local import anonymous_file
-from llmkit.engine.executors.ray.messages import DriverReply, Place, PlacementFailed, Release
+from llmkit.engine.executors.message_stream import MessageStream
+from llmkit.engine.executors.ray.messages import (
+    DriverReply,
+    PlacementFailed,
+    PlaceReplica,
+    ReleaseReplica,
+)
 from llmkit.engine.wire import frame
 from llmkit.errors import ConfigError
 from llmkit.util.children import child_environment
@@ -62,7 +67,7 @@ class RayDriver:
         """Without an address, start a cluster with `cpus` CPUs, however few cores there are."""
         self._address, self._output = address, anonymous_file()
         self._replies: dict[int, asyncio.Queue[DriverReply]] = {}
-        self._link = Link(DriverReply, self._on_reply)
+        self._stream = MessageStream(DriverReply, self._on_reply)
         self._connection, theirs = socket.socketpair()
         module, descriptor = "llmkit.engine.executors.ray.driver", theirs.fileno()
         with theirs:
@@ -76,28 +81,28 @@ class RayDriver:
                 cwd="/",  # Ray puts this folder first on every actor's path
                 start_new_session=True,
             )
-        self._connected = asyncio.create_task(self._link.connect(self._connection))
+        self._connected = asyncio.create_task(self._stream.connect(self._connection))
         self._ended = asyncio.create_task(self._watch())
 
     @property
     def has_ended(self) -> bool:
-        return self._link.closed.done()
+        return self._stream.closed.done()
 
-    async def place(self, request: Place) -> asyncio.Queue[DriverReply]:
+    async def place(self, request: PlaceReplica) -> asyncio.Queue[DriverReply]:
         """Send a placement request, and return the queue in which the driver's replies arrive."""
         replies = self._replies[request.placement_id] = asyncio.Queue()
         await asyncio.shield(self._connected)
-        self._link.send(frame(request))
+        self._stream.send(frame(request))
         return replies
 
     def release(self, placement_id: int) -> None:
         """End the actors of a placement, and free its resources."""
         self._replies.pop(placement_id, None)
-        self._link.send(frame(Release(placement_id=placement_id)))
+        self._stream.send(frame(ReleaseReplica(placement_id=placement_id)))
 
     async def close(self) -> None:
         await self._connected
-        self._link.close(self._connection)
+        self._stream.close(self._connection)
         await self._ended
 
     def _on_reply(self, reply: DriverReply) -> None:
@@ -105,7 +110,7 @@ class RayDriver:
             self._replies[reply.placement_id].put_nowait(reply)
 
     async def _watch(self) -> None:
-        await asyncio.shield(self._link.closed)
+        await asyncio.shield(self._stream.closed)
         deadline = time.monotonic() + _EXIT_WAIT
         # Polled, because an exit handler cannot start a thread to wait in.
         while self._process.poll() is None:

@@ -26,9 +26,9 @@ from llmkit.engine.executors.ray.messages import (
     Node,
     NodeReturned,
     NoRoom,
-    Place,
-    Placed,
     PlacementFailed,
+    PlaceReplica,
+    ReplicaPlaced,
 )
 from llmkit.engine.wire import MessageDecoder, frame, receive_frame
 from llmkit.util.plural import counted
@@ -69,7 +69,7 @@ class HostConnection:
 class ReplicaPlacement:
     """One placement group and its actors, on a thread of their own."""
 
-    def __init__(self, request: Place, host: HostConnection) -> None:
+    def __init__(self, request: PlaceReplica, host: HostConnection) -> None:
         self.released = threading.Event()
         self._request, self._host = request, host
         threading.Thread(target=self._run).start()
@@ -79,10 +79,10 @@ class ReplicaPlacement:
         try:
             gpu = any(map(_has_gpu, ray.nodes())) if request.gpu is None else request.gpu
             self._bundle = {"CPU": request.cpus} | ({"GPU": 1} if gpu else {})
-            group = self._ask_for_room()
-            if self._wait_for_room(group):
+            group = self._create_group()
+            if self._wait_until_placed(group):
                 actors = [self._start_actor(group, index) for index in range(request.ranks)]
-                self._host.send(self._greet(group, actors))
+                self._host.send(self._handshake(group, actors))
                 self.released.wait()
         except Exception as error:
             self._host.send(
@@ -94,14 +94,14 @@ class ReplicaPlacement:
             if group:
                 ray.util.remove_placement_group(group)
 
-    def _ask_for_room(self) -> Any:
+    def _create_group(self) -> Any:
         request = self._request
         avoided = ",".join(node.id for node in request.lost + request.unusable)
         selectors = [{"ray.io/node-id": f"!in({avoided})"}] * request.ranks if avoided else None
         bundles = [self._bundle] * request.ranks
         return ray.util.placement_group(bundles, "PACK", bundle_label_selector=selectors)
 
-    def _wait_for_room(self, group: Any) -> bool:
+    def _wait_until_placed(self, group: Any) -> bool:
         """Wait until the group is placed, or return False if the host releases it first.
 
         Meanwhile an autoscaler can see the pending group, and lost nodes are probed to find out
@@ -117,10 +117,12 @@ class ReplicaPlacement:
                 node = probes.pop(probe)
                 if _succeeded(probe):
                     self._host.send(NodeReturned(placement_id=request.placement_id, node=node))
-            self._host.send(NoRoom(placement_id=request.placement_id, text=self._describe_room()))
+            self._host.send(
+                NoRoom(placement_id=request.placement_id, text=self._describe_shortage())
+            )
         return False
 
-    def _describe_room(self) -> str:
+    def _describe_shortage(self) -> str:
         """Describe the resources that are needed, and those that the cluster has.
 
         Ray's public API gives the size of each node, but the free resources only as a total.
@@ -151,10 +153,10 @@ class ReplicaPlacement:
         cpus, gpus = self._bundle["CPU"], self._bundle.get("GPU", 0)
         return _ACTOR.options(num_cpus=cpus, num_gpus=gpus, scheduling_strategy=strategy).remote()
 
-    def _greet(self, group: Any, actors: list[Any]) -> Placed | PlacementFailed:
+    def _handshake(self, group: Any, actors: list[Any]) -> ReplicaPlaced | PlacementFailed:
         """Collect each actor's `AgentInfo`, and start the agents if every build matches."""
         request = self._request
-        calls = [actor.greet.remote(request.build) for actor in actors]
+        calls = [actor.handshake.remote(request.build) for actor in actors]
         while ray.wait(calls, num_returns=len(calls), timeout=_POLL)[1]:
             if self.released.is_set() or not _is_placed(group):
                 return PlacementFailed(
@@ -175,7 +177,7 @@ class ReplicaPlacement:
             infos.append(MessageDecoder[AgentInfo](AgentInfo)(answer))
         for actor in actors:
             actor.serve.remote(request.peer_timeout)
-        return Placed(placement_id=request.placement_id, infos=infos)
+        return ReplicaPlaced(placement_id=request.placement_id, infos=infos)
 
 
 def _has_gpu(node: dict[str, Any]) -> bool:
@@ -254,7 +256,7 @@ def main() -> None:
     else:
         _start_own_cluster(int(cpus))
     while request := host.requests.get():
-        if isinstance(request, Place):
+        if isinstance(request, PlaceReplica):
             placements[request.placement_id] = ReplicaPlacement(request, host)
         elif placement := placements.pop(request.placement_id, None):
             placement.released.set()

@@ -19,11 +19,11 @@ from llmkit.engine.executors.ray.messages import (
     Node,
     NodeReturned,
     NoRoom,
-    Place,
-    Placed,
     PlacementFailed,
+    PlaceReplica,
+    ReplicaPlaced,
 )
-from llmkit.engine.executors.ray.remote import Refused, Unreachable
+from llmkit.engine.executors.ray.remote import NodeRefused, NodeUnreachable
 from llmkit.errors import ConfigError, EngineError
 
 log = logging.getLogger(__name__)
@@ -123,8 +123,8 @@ class RayExecutor:
             agents = self.agents or await self.place(deadline)
             try:
                 workers = await agents.launch(cluster.check, cluster.count_ranks())
-            except (Unreachable, Refused) as error:
-                if isinstance(error, Refused) and agents.unusable:
+            except (NodeUnreachable, NodeRefused) as error:
+                if isinstance(error, NodeRefused) and agents.unusable:
                     cluster.unusable.append(agents.unusable)
                 self.release_agents()
                 await self._retry_or_raise(error, deadline)
@@ -159,13 +159,13 @@ class RayExecutor:
                     addresses = ", ".join(node.address for node in agents.nodes)
                     log.info("Ray placed the ranks on %s", addresses)
                     return agents
-            except (NotPlaced, Unreachable, Refused) as error:
+            except (NotPlaced, NodeUnreachable, NodeRefused) as error:
                 self.release_agents()
                 await self._retry_or_raise(error, deadline)
 
     async def _retry_or_raise(self, error: Exception, deadline: float) -> None:
         is_late = asyncio.get_running_loop().time() >= deadline
-        if is_late or not (self._has_launched or isinstance(error, Unreachable)):
+        if is_late or not (self._has_launched or isinstance(error, NodeUnreachable)):
             raise EngineError(str(error)) from None
         log.warning("%s Placing the ranks again.", error)
         await asyncio.sleep(_RETRY_WAIT if isinstance(error, NotPlaced) else 0)
@@ -177,7 +177,7 @@ class RayExecutor:
         included.
         """
         cluster, config = self._cluster, self._config
-        request = Place(
+        request = PlaceReplica(
             placement_id=next(cluster.placement_ids),
             ranks=config.device.ranks,
             cpus=config.device.cpu_threads or 1,
@@ -192,7 +192,7 @@ class RayExecutor:
         release = functools.partial(driver.release, request.placement_id)
         try:
             match await self._await_reply(await driver.place(request), deadline):
-                case Placed(infos=infos):
+                case ReplicaPlaced(infos=infos):
                     cluster.gpu = infos[0].gpu is not None  # a rank never changes its device
                     agents = AgentGroup(infos, config.recovery, release)
                 case NodeReturned(node=returned):
@@ -200,7 +200,7 @@ class RayExecutor:
                     cluster.lost = [node for node in cluster.lost if node != returned]
                 case PlacementFailed(text=text, unusable=unusable):
                     cluster.unusable += [unusable] if unusable else []
-                    raise (Refused if unusable else NotPlaced)(text)
+                    raise (NodeRefused if unusable else NotPlaced)(text)
         finally:
             if not agents:
                 release()

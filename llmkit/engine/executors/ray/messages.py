@@ -29,8 +29,8 @@ class AgentInfo(msgspec.Struct, frozen=True, kw_only=True):
 # To the driver.
 
 
-class Place(Message, frozen=True, kw_only=True):
-    """Start an agent for each rank of one replica, and keep them until `Release`."""
+class PlaceReplica(Message, frozen=True, kw_only=True):
+    """Start an agent for each rank of one replica, and keep them until `ReleaseReplica`."""
 
     placement_id: int
     ranks: int
@@ -42,7 +42,7 @@ class Place(Message, frozen=True, kw_only=True):
     unusable: list[Node]  # avoided for good
 
 
-class Release(Message, frozen=True, kw_only=True):
+class ReleaseReplica(Message, frozen=True, kw_only=True):
     """End the agents of a placement, and free its resources."""
 
     placement_id: int
@@ -65,7 +65,7 @@ class NodeReturned(Message, frozen=True, kw_only=True):
     node: Node
 
 
-class Placed(Message, frozen=True, kw_only=True):
+class ReplicaPlaced(Message, frozen=True, kw_only=True):
     """Every rank has an agent, which is waiting for the host to connect."""
 
     placement_id: int
@@ -80,8 +80,8 @@ class PlacementFailed(Message, frozen=True, kw_only=True):
     unusable: Node | None = None  # the node that can never serve, if that is the cause
 
 
-DriverRequest = Place | Release
-DriverReply = NoRoom | NodeReturned | Placed | PlacementFailed
+DriverRequest = PlaceReplica | ReleaseReplica
+DriverReply = NoRoom | NodeReturned | ReplicaPlaced | PlacementFailed
 
 
 # To an agent. Each request gets one answer. The host numbers the workers.
@@ -101,7 +101,7 @@ class OpenPorts(Message, frozen=True, kw_only=True):
     worker: int
 
 
-class Start(Message, frozen=True, kw_only=True):
+class StartWorker(Message, frozen=True, kw_only=True):
     """Start the worker on those connections. The answer has its pid."""
 
     worker: int
@@ -118,27 +118,27 @@ class GetStacks(Message, frozen=True, kw_only=True):
     worker: int
 
 
-class Kill(Message, frozen=True, kw_only=True):
+class KillWorker(Message, frozen=True, kw_only=True):
     """Kill this worker, and send its final state."""
 
     worker: int
 
 
-Request = CheckModel | OpenPorts | Start | PollStates | GetStacks | Kill
+AgentRequest = CheckModel | OpenPorts | StartWorker | PollStates | GetStacks | KillWorker
 
 
-class Call(msgspec.Struct, frozen=True):
+class AgentCall(msgspec.Struct, frozen=True):
     """A request, with the number that its answer will carry."""
 
     number: int
-    request: Request
+    request: AgentRequest
 
 
 # From an agent.
 
 
-class Answer(Message, frozen=True, kw_only=True):
-    """The reply to a `Call`. If the request failed, `refusal` says why."""
+class AgentReply(Message, frozen=True, kw_only=True):
+    """The reply to a `AgentCall`. If the request failed, `refusal` says why."""
 
     number: int = 0
     text: str = ""
@@ -148,7 +148,7 @@ class Answer(Message, frozen=True, kw_only=True):
     checkpoint: Checkpoint | None = None
 
 
-class State(Message, frozen=True, kw_only=True):
+class WorkerState(Message, frozen=True, kw_only=True):
     """One worker's progress, output and exit status."""
 
     worker: int
@@ -158,10 +158,10 @@ class State(Message, frozen=True, kw_only=True):
     exit: Exit | None = None
 
 
-class LogLine(Message, frozen=True, kw_only=True):
+class AgentLog(Message, frozen=True, kw_only=True):
     """A line for the host's log."""
 
     text: str
 
 
-Report = Answer | State | LogLine
+AgentMessage = AgentReply | WorkerState | AgentLog

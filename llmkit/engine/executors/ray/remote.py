@@ -7,21 +7,21 @@ import logging
 import socket
 
 from llmkit.config.engine import RecoveryConfig
-from llmkit.engine.executors.link import Link
+from llmkit.engine.executors.message_stream import MessageStream
 from llmkit.engine.executors.ray.auth import AuthToken, connect_with_token
 from llmkit.engine.executors.ray.messages import (
+    AgentCall,
     AgentInfo,
-    Answer,
-    Call,
+    AgentLog,
+    AgentMessage,
+    AgentReply,
+    AgentRequest,
     GetStacks,
-    Kill,
-    LogLine,
+    KillWorker,
     OpenPorts,
     PollStates,
-    Report,
-    Request,
-    Start,
-    State,
+    StartWorker,
+    WorkerState,
 )
 from llmkit.engine.messages import RankPlacement
 from llmkit.engine.recovery.incident import Exit
@@ -37,11 +37,11 @@ _KILL_TIMEOUT = 10.0
 _SHORTEST_CONNECT_WAIT = 5.0  # TCP takes a second to repeat a lost first packet
 
 
-class Unreachable(Exception):
+class NodeUnreachable(Exception):
     """The node does not answer, or its connection has broken."""
 
 
-class Refused(Exception):
+class NodeRefused(Exception):
     """The node answers, but cannot do what was asked."""
 
 
@@ -57,18 +57,18 @@ class RemoteAgent:
         self.lost: str | None = None  # why the agent counts as lost, if it does
         self._auth_token, self._loop = info.auth_token, asyncio.get_running_loop()
         self._peer_timeout, self._interval = config.step_timeout, Watchdog(config).interval
-        self._link = Link(Report, self._on_report)
+        self._stream = MessageStream(AgentMessage, self._on_report)
         self._connection: socket.socket | None = None
         self._numbers = itertools.count(1)
-        self._answers: dict[int, asyncio.Future[Answer | None]] = {}
+        self._answers: dict[int, asyncio.Future[AgentReply | None]] = {}
         self._workers: dict[int, RemoteWorker] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._silence = 0.0
 
     async def connect(self) -> None:
         self._connection = await self._connect_with_token(self._auth_token)
-        await self._link.connect(self._connection)
-        self._link.closed.add_done_callback(lambda _: self.close("its connection broke"))
+        await self._stream.connect(self._connection)
+        self._stream.closed.add_done_callback(lambda _: self.close("its connection broke"))
         self._poll()
 
     def close(self, why: str) -> None:
@@ -79,20 +79,20 @@ class RemoteAgent:
         if self._timer:
             self._timer.cancel()
         if self._connection:
-            self._link.close(self._connection)
+            self._stream.close(self._connection)
         for answer in self._answers.values():
             if not answer.done():
                 answer.set_result(None)
         for number in list(self._workers):
-            self._on_report(State(worker=number, exit=Exit(unreachable=why)))
+            self._on_report(WorkerState(worker=number, exit=Exit(unreachable=why)))
 
-    def send(self, request: Request) -> int:
+    def send(self, request: AgentRequest) -> int:
         """Send a request without waiting for its answer, and return its number."""
-        self._link.send(frame(Call(number := next(self._numbers), request)))
+        self._stream.send(frame(AgentCall(number := next(self._numbers), request)))
         return number
 
-    async def ask(self, request: Request) -> Answer:
-        """Send a request and return its answer. Raises `Unreachable` or `Refused`."""
+    async def ask(self, request: AgentRequest) -> AgentReply:
+        """Send a request and return its answer. Raises `NodeUnreachable` or `NodeRefused`."""
         answer = None
         if not self.lost:
             number = self.send(request)
@@ -102,9 +102,9 @@ class RemoteAgent:
             finally:
                 del self._answers[number]
         if not answer:
-            raise Unreachable(f"Node {self.name} cannot be reached: {self.lost}.")
+            raise NodeUnreachable(f"Node {self.name} cannot be reached: {self.lost}.")
         if answer.refusal:
-            raise Refused(f"Node {self.name} cannot run its rank. {answer.refusal}")
+            raise NodeRefused(f"Node {self.name} cannot run its rank. {answer.refusal}")
         return answer
 
     async def start_worker(self, gpus: list[str]) -> "RemoteWorker":
@@ -115,7 +115,7 @@ class RemoteAgent:
                 on_error.enter_context(await self._connect_with_token(t)) for t in auth_tokens
             ]
             worker = self._workers[number] = RemoteWorker(self, number, steps, copies)
-            worker.pid = (await self.ask(Start(worker=number, gpus=gpus))).pid
+            worker.pid = (await self.ask(StartWorker(worker=number, gpus=gpus))).pid
             on_error.pop_all()
         return worker
 
@@ -127,7 +127,7 @@ class RemoteAgent:
             self.close(
                 f"its port {auth_token.port} takes no connection ({str(error) or 'no answer'})"
             )
-            raise Unreachable(f"Node {self.name} cannot be reached: {self.lost}.") from None
+            raise NodeUnreachable(f"Node {self.name} cannot be reached: {self.lost}.") from None
 
     def _poll(self) -> None:
         """Ask for the workers' states, or give up on an agent that has been silent too long.
@@ -144,11 +144,11 @@ class RemoteAgent:
             self.send(PollStates())
             self._timer = self._loop.call_later(self._interval, self._poll)
 
-    def _on_report(self, report: Report) -> None:
+    def _on_report(self, report: AgentMessage) -> None:
         self._silence = 0.0
-        if isinstance(report, LogLine):
+        if isinstance(report, AgentLog):
             log.warning("On %s: %s", self.name, report.text)
-        elif isinstance(report, State):
+        elif isinstance(report, WorkerState):
             if worker := self._workers.get(report.worker):
                 worker.update(report)
                 if report.exit:
@@ -163,13 +163,13 @@ class RemoteWorker:
     def __init__(
         self, agent: RemoteAgent, number: int, steps: socket.socket, copies: socket.socket
     ) -> None:
-        self.host, self.pid, self.seat, self.killed = agent.name, 0, RankPlacement(), False
+        self.host, self.pid, self.placement, self.killed = agent.name, 0, RankPlacement(), False
         self.connection, self.copy_connection = steps, copies
         self.exited: asyncio.Future[Exit] = asyncio.get_running_loop().create_future()
         self._agent, self._number = agent, number
         self._mark, self._stopped, self._stderr = Mark(), False, ""
 
-    def update(self, state: State) -> None:
+    def update(self, state: WorkerState) -> None:
         # An unreachable worker keeps its last known state.
         if not (state.exit and state.exit.unreachable):
             self._mark, self._stopped = state.mark, state.stopped
@@ -178,7 +178,7 @@ class RemoteWorker:
         if state.exit:
             self.exited.set_result(state.exit)
 
-    def mark(self) -> Mark:
+    def progress(self) -> Mark:
         return self._mark
 
     def is_stopped(self) -> bool:
@@ -194,13 +194,13 @@ class RemoteWorker:
         """Fetch the stacks. This also refreshes the state, or finds the node unreachable."""
         try:
             return (await self._agent.ask(GetStacks(worker=self._number))).text
-        except (Unreachable, Refused):
+        except (NodeUnreachable, NodeRefused):
             return ""
 
     def kill(self) -> None:
         if not self.killed:
             self.killed = True
-            self._agent.send(Kill(worker=self._number))
+            self._agent.send(KillWorker(worker=self._number))
 
     def discard(self) -> None:
         self.kill()

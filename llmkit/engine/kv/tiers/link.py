@@ -71,7 +71,7 @@ class CopyLink:
         with self._group.watching_for_hangs():
             error = await self._thread.submit(work, None)
         if isinstance(error, _BrokenSocket):
-            self._group.note_broken(error.rank)
+            self._group.fail_rank(error.rank)
             await asyncio.Future()
         elif error:
             raise error

@@ -1,4 +1,4 @@
-"""The host's end of a socket to a worker."""
+"""Length-prefixed messages on a socket, for the event loop."""
 
 import asyncio
 import socket
@@ -8,11 +8,11 @@ from typing import Any
 from llmkit.engine.wire import FRAME_HEADER, MessageDecoder
 
 
-class Link(asyncio.Protocol):
+class MessageStream(asyncio.Protocol):
     """Calls back with each whole message. Writing never blocks, even if the worker is stuck.
 
     An exception from decoding or handling a message goes to `on_error`. Without one, the event
-    loop logs it and closes the link.
+    loop logs it and closes the stream.
     """
 
     def __init__(
