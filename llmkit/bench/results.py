@@ -10,6 +10,7 @@ import msgspec
 
 from llmkit.bench.request_log import RequestRecord, read_requests
 from llmkit.errors import LLMKitError
+from llmkit.util.atomic import atomic_write
 from llmkit.util.text import decode_text
 
 VERSION = 1
@@ -156,9 +157,8 @@ def save_result(result: Result, path: Path, *, append: bool = False) -> None:
             with path.open("ab") as file:
                 file.write(b"\n" + line if file.tell() and not _ends_a_line(path) else line)
         else:
-            draft = path.with_name(f".{path.name}.part")
-            draft.write_bytes(line)
-            draft.replace(path)
+            with atomic_write(path) as draft:
+                draft.write(line)
     except OSError as error:
         raise LLMKitError(f"The result cannot be saved in {path}: {error.strerror}.") from None
     result.path = path

@@ -11,7 +11,7 @@ import hashlib
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
@@ -20,6 +20,7 @@ from msgspec.structs import replace
 
 from llmkit.errors import ConfigError, LLMKitError
 from llmkit.offline.settings import Settings
+from llmkit.util.atomic import atomic_write
 
 VERSION = 1
 SUFFIX = ".progress"
@@ -108,19 +109,10 @@ class OutputFile:
         self._hash.update(data)
 
     def _store(self, progress: SavedProgress, mode: int) -> None:
-        draft = Path(f"{self._record}.llmkit-tmp")
-        draft.unlink(missing_ok=True)
-        with open(draft, "xb", opener=lambda path, flags: os.open(path, flags, mode)) as file:
+        temporary = Path(f"{self._record}.llmkit-tmp")
+        temporary.unlink(missing_ok=True)  # a killed run may have left it
+        with atomic_write(self._record, mode=mode, durable=True, temporary=temporary) as file:
             file.write(msgspec.json.encode(progress) + b"\n")
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self._record)
-        with suppress(OSError):  # some file systems cannot sync a folder
-            folder = os.open(draft.parent, os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
 
     def _read_record(self) -> SavedProgress | None:
         try:

@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 
 from llmkit.errors import LLMKitError
+from llmkit.util.atomic import atomic_write
 
 VERSION = 1
 CELL_FILE = "cell.json"
@@ -129,10 +130,9 @@ def read_versioned(document: object, kind: type[T], path: Path | None) -> T:
 
 def write_file(path: Path, data: bytes) -> None:
     """Replace a file atomically, so that a reader never sees a partly written one."""
-    draft = path.with_name(f".{path.name}.part")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(data)
-        draft.replace(path)
+        with atomic_write(path) as file:
+            file.write(data)
     except OSError as error:
         raise LLMKitError(f"{path} cannot be written: {error.strerror}.") from None

@@ -14,6 +14,7 @@ from llmkit.engine.kv.tiers.entry import HEADER_BYTES, CorruptEntry, header_of, 
 from llmkit.engine.kv.tiers.folder import FolderPruner, own_files
 from llmkit.engine.kv.tiers.store import Entry, Unwritable
 from llmkit.errors import ConfigError
+from llmkit.util.atomic import atomic_write
 
 # NFS reports ESTALE when another server evicts a file that is open here.
 _GONE = (errno.ENOENT, errno.ESTALE)
@@ -89,7 +90,7 @@ class DiskStore:
                 path, size = self._path(key), HEADER_BYTES + len(payload)
                 self._pruner.make_room(size)
                 replaced = _size_of(path)
-                _write_atomically(path, header_of(key, payload), payload, times)
+                _write_entry(path, header_of(key, payload), payload, times)
                 self._pruner.note_growth(size - replaced)
                 yield key
 
@@ -145,24 +146,14 @@ def _size_of(path: Path) -> int:
         return 0
 
 
-def _write_atomically(
-    path: Path, header: bytes, payload: memoryview, times: tuple[int, int]
-) -> None:
-    """Write a temporary file and rename it to `path`.
-
-    There is no fsync, because a file that is torn by a power cut fails its checksum.
-    """
-    temporary = path.with_suffix(f".{secrets.token_hex(8)}.tmp")
-    try:
-        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            file.write(header)
-            file.write(payload)
+def _write_entry(path: Path, header: bytes, payload: memoryview, times: tuple[int, int]) -> None:
+    """Write an entry with no fsync, since a file that a power cut has torn fails its checksum."""
+    temporary = path.with_suffix(f".{secrets.token_hex(8)}.tmp")  # a name that the pruner knows
+    with atomic_write(path, mode=0o600, temporary=temporary) as file:
+        file.write(header)
+        file.write(payload)
+        file.flush()  # a later write would change the times again
         os.utime(temporary, ns=times)
-        temporary.replace(path)
-    except OSError:
-        with contextlib.suppress(OSError):
-            temporary.unlink()
-        raise
 
 
 @contextlib.contextmanager

@@ -2,38 +2,23 @@
 
 import contextlib
 import hashlib
-import os
 import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
 
 from llmkit.config.engine import DumpConfig
 from llmkit.engine.recovery.dumps.format import SUFFIX, Dump, write_dump
 from llmkit.engine.recovery.incident import Cause
+from llmkit.util.atomic import atomic_write
 from llmkit.util.paths import dump_folder
 
 # Only files with such a name are ever deleted. The captured part identifies the cause.
 _OWN_NAME = re.compile(r"\d{8}-\d{6}-[0-9a-f]{6}\.([a-z-]+-[0-9a-f]{6})" + re.escape(SUFFIX))
 
 
-@contextlib.contextmanager
-def _private_file(path: Path) -> Iterator[IO[bytes]]:
-    """A file of mode 0600 that appears whole, or not at all."""
-    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".", suffix=".partial")
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            yield file
-            file.flush()
-            os.fsync(descriptor)
-        Path(name).replace(path)
-    finally:
-        Path(name).unlink(missing_ok=True)
-
-
 def save_dump(dump: Dump, path: Path) -> None:
-    with _private_file(path) as file:
+    with atomic_write(path, mode=0o600, durable=True) as file:
         write_dump(dump, file)
 
 
@@ -53,7 +38,7 @@ class DumpFolder:
         incident = dump.manifest.incident
         path = self.path / f"{incident.id}.{_cause_key(incident.cause)}{SUFFIX}"
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with _private_file(path) as file:
+        with atomic_write(path, mode=0o600, durable=True) as file:
             write_dump(dump, file)
             if file.tell() > self._config.max_dump_bytes:
                 raise OSError(f"its {file.tell()} bytes are more than --max-dump-bytes")
