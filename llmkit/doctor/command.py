@@ -10,8 +10,8 @@ from llmkit.doctor import system, workers
 from llmkit.doctor.check import Check
 from llmkit.doctor.environment import describe_environment
 from llmkit.doctor.fit import check_fit
-from llmkit.frontend.progress import show_steps
 from llmkit.util.display import Display
+from llmkit.util.progress import ProgressBar
 
 _STYLES = {"ok": "green", "warning": "yellow", "failed": "bold red", "skipped": "dim"}
 
@@ -26,10 +26,10 @@ def run(config: DoctorConfig) -> bool:
         system.check_open_files(),
         system.check_dump_folder(config.dump_dir),
     ]
-    with show_steps() as show:
-        show("Checking the kernels", 0, 0)
+    with ProgressBar() as bar:
+        bar.show("Checking the kernels", 0, 0)
         checks.append(workers.check_kernels(config))
-        show("Checking a collective", 0, 0)
+        bar.show("Checking a collective", 0, 0)
         checks.append(workers.check_collective(config))
     if config.json:
         print(

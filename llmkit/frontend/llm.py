@@ -18,9 +18,9 @@ from llmkit.frontend.chat.template import ChatOptions
 from llmkit.frontend.checks import check_list, check_text, check_token_ids, refusal
 from llmkit.frontend.inputs.prompts import Prompt
 from llmkit.frontend.outputs import GenerationError, RequestOutput, build_output
-from llmkit.frontend.progress import show_count
 from llmkit.frontend.sampling import SamplingParams
 from llmkit.frontend.service import Job, prepare
+from llmkit.util.progress import show_count
 
 PromptType = str | Sequence[int] | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]

@@ -1,6 +1,8 @@
 """`Service`: the engine with its tokenizer. Every API, batch files and `LLM` submit jobs to it."""
 
 import asyncio
+import logging
+import os
 from array import array
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
@@ -12,10 +14,11 @@ import msgspec
 from llmkit.checkpoint import open_models
 from llmkit.checkpoint.download import fetch_tokenizer
 from llmkit.checkpoint.spec import Checkpoint
-from llmkit.config.engine import EngineConfig
+from llmkit.config.engine import DumpConfig, EngineConfig
 from llmkit.config.frontend import FrontendConfig
 from llmkit.engine.engine import Engine
 from llmkit.engine.request import Request, TokenParams
+from llmkit.engine.stats import StartupProgress
 from llmkit.frontend.chat.template import load_chat_template
 from llmkit.frontend.checks import check_integer
 from llmkit.frontend.constraints.guide import Guide
@@ -26,9 +29,12 @@ from llmkit.frontend.inputs.defaults import Defaults, load_defaults
 from llmkit.frontend.inputs.planner import RequestPlanner
 from llmkit.frontend.inputs.prompts import Prompt, PromptEncoder
 from llmkit.frontend.inputs.request_ids import RequestIds
-from llmkit.frontend.progress import show_dump_folder, show_start
 from llmkit.frontend.sampling import SamplingParams
 from llmkit.frontend.tokenization.tokenizer import Tokenizer, load_tokenizer
+from llmkit.util.paths import dump_folder
+from llmkit.util.progress import ProgressBar, print_status
+
+logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -170,13 +176,25 @@ async def open_service(
         return tokenizer, RulesBuilder(tokenizer, vocab_size, eos_ids)
 
     async with AsyncExitStack() as stack:
-        with show_start() as on_progress:
+        with ProgressBar() as bar:
+
+            def on_progress(progress: StartupProgress) -> None:
+                bar.show(progress.phase.capitalize(), progress.done, progress.total)
+
             engine = Engine(setup.engine, setup.checkpoint, on_progress)
             stack.push_async_callback(engine.close)
             tokenizer, rules_builder = await _start_while_loading(engine, load)
             stack.callback(rules_builder.close)
-        show_dump_folder(setup.engine.dumps)
+        _show_dump_folder(setup.engine.dumps)
         yield Service(setup, engine, tokenizer, rules_builder)
+
+
+def _show_dump_folder(config: DumpConfig) -> None:
+    """Prints where dumps go. The engine logs this at INFO, which a script hides by default."""
+    if not config.max_dumps or logger.isEnabledFor(logging.INFO):
+        return
+    if os.access(folder := dump_folder(config.dump_dir), os.W_OK):  # if not, the engine has warned
+        print_status(f"Dumps of incidents go to {folder}")
 
 
 async def _start_while_loading(engine: Engine, load: Callable[[], T]) -> T:

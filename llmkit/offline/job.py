@@ -18,12 +18,13 @@ from llmkit.errors import ConfigError, RequestError, UnavailableError
 from llmkit.frontend.service import Service, Setup, open_service, prepare
 from llmkit.offline.answers import RowRunner
 from llmkit.offline.formats import OutputFormat, choose_format
-from llmkit.offline.meter import ProgressMeter, tell
 from llmkit.offline.output import OutputFile, claim_output
 from llmkit.offline.pipeline import FinishedRow, Pipeline
 from llmkit.offline.requests import RequestBuilder
+from llmkit.offline.row_counter import RowCounter
 from llmkit.offline.settings import recorded_dtype, settings_of
 from llmkit.offline.source import InputFile, InputRow
+from llmkit.util.progress import print_status
 from llmkit.util.text import printable
 
 logger = logging.getLogger(__name__)
@@ -68,7 +69,7 @@ def run_file(
         job = _Job(setup, files, options, source, output_format, output)
         if (done := output.progress.rows) < source.total:
             if done:
-                tell(f"Resuming after row {done:,} of {source.total:,}.")
+                print_status(f"Resuming after row {done:,} of {source.total:,}.")
             uvloop.run(job.run(source.rows(after=done)))
         if output.progress.rows or not source.total:
             output.append(b"", 0, 0)
@@ -110,9 +111,9 @@ class _Job:
         where = printable(self._output.path)
         if progress.rows < total:
             assert self._stopped_by
-            tell(f"Stopped with {progress.rows:,} of {total:,} rows in {where}. {_RESUME}")
+            print_status(f"Stopped with {progress.rows:,} of {total:,} rows in {where}. {_RESUME}")
             return 128 + self._stopped_by
-        tell(f"Done: {total:,} rows in {where}, of which {progress.failed:,} failed.")
+        print_status(f"Done: {total:,} rows in {where}, of which {progress.failed:,} failed.")
         return ROWS_FAILED if progress.failed else 0
 
     def _stop(self, number: int, task: asyncio.Task[None]) -> None:
@@ -125,15 +126,15 @@ class _Job:
             self._output.settle_length(service.engine.max_model_len)
             runner = RowRunner(service, self._request_builder(service))
             progress = self._output.progress
-            meter = ProgressMeter(self._source.total, progress.rows, progress.failed)
+            counter = RowCounter(self._source.total, progress.rows, progress.failed)
 
             async def work(row: InputRow) -> FinishedRow:
                 request_id = f"{self._run_id}{row.number:012}"
                 outcome = await runner.answer(row, request_id)
-                meter.count(failed := outcome.error is not None)
+                counter.count(failed := outcome.error is not None)
                 return FinishedRow(self._format.encode(row, request_id, outcome), failed)
 
-            showing = asyncio.create_task(meter.show())
+            showing = asyncio.create_task(counter.show())
             try:
                 await Pipeline(work, self._save, self._width(service)).run(rows)
                 self._source.check_unchanged()

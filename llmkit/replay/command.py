@@ -16,7 +16,6 @@ from llmkit.engine.recovery.dumps.format import SUFFIX, Dump
 from llmkit.engine.recovery.dumps.reader import read_dump
 from llmkit.engine.request import TokenParams
 from llmkit.errors import ConfigError, DumpError
-from llmkit.frontend.progress import show_steps
 from llmkit.replay.dumps.advice import ReplayTarget, explain
 from llmkit.replay.dumps.inspect import decode_requests, show_dump
 from llmkit.replay.dumps.listing import list_dumps, show_listing
@@ -33,6 +32,7 @@ from llmkit.replay.dumps.synthetic import make_dump, make_spans
 from llmkit.replay.report import ReplayReport, RequestShape, Verdict, show_report
 from llmkit.util.display import Display
 from llmkit.util.paths import dump_folder
+from llmkit.util.progress import ProgressBar
 
 _SAFE_VOCAB_SIZE = 256  # token ids below this are valid for any server's model
 _PICKLE = (
@@ -205,9 +205,9 @@ def _replay(
     target = ReplayTarget(path, {"crash": config.crash, **msgspec.structs.asdict(overrides)})
 
     async def run_it() -> ReplayReport:
-        return await Replay(dump, target, setup, config, show).run()
+        return await Replay(dump, target, setup, config, bar.show).run()
 
-    with show_steps() as show:
+    with ProgressBar() as bar:
         return asyncio.run(run_it())
 
 

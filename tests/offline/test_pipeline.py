@@ -7,8 +7,8 @@ import pytest
 
 from llmkit.errors import EngineError, UnavailableError
 from llmkit.offline import answers, pipeline
-from llmkit.offline.meter import ProgressMeter
 from llmkit.offline.pipeline import FinishedRow, Pipeline
+from llmkit.offline.row_counter import RowCounter
 from llmkit.offline.source import InputRow
 from llmkit.util.records import Record
 
@@ -139,7 +139,7 @@ def test_a_temporary_error_is_never_an_outcome(monkeypatch):
 
 def test_the_time_left_counts_only_the_rows_of_this_run():
     now = [0.0]
-    meter = ProgressMeter(2000, 1000, 1, lambda: now[0])
+    meter = RowCounter(2000, 1000, 1, lambda: now[0])
     assert meter.describe() == "1,000 of 2,000 rows, 1 failed"
     for index in range(100):
         meter.count(index == 0)

@@ -8,7 +8,7 @@ from llmkit.bench.offline.session import open_session, save
 from llmkit.bench.options.offline import LatencyConfig, OfflineConfig
 from llmkit.config.engine import EngineConfig
 from llmkit.config.frontend import FrontendConfig
-from llmkit.frontend.progress import show_count
+from llmkit.util.progress import show_count
 
 _PERCENTILES = (10, 25, 50, 75, 90, 99)
 

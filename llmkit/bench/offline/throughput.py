@@ -16,7 +16,7 @@ from llmkit.bench.workloads.words import words_of
 from llmkit.config.engine import EngineConfig
 from llmkit.config.frontend import FrontendConfig
 from llmkit.errors import ConfigError
-from llmkit.frontend.progress import show_count
+from llmkit.util.progress import show_count
 
 logger = logging.getLogger(__name__)
 

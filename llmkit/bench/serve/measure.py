@@ -18,8 +18,8 @@ from llmkit.bench.request_log import RequestLog, RequestRecord
 from llmkit.bench.results import ClientLag, Incident, MetricsSample, Outcome
 from llmkit.bench.serve.monitor import ServerMonitor
 from llmkit.bench.serve.plans import LoadPlanner
-from llmkit.bench.serve.progress import RunProgress
 from llmkit.bench.serve.target import QueryClient
+from llmkit.util.progress import ProgressBar
 
 _POLL_SECONDS = 0.1
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -44,13 +44,15 @@ class Measurement:
         self,
         planner: LoadPlanner,
         log: RequestLog,
-        progress: RunProgress,
+        progress: ProgressBar,
         on_start: Callable[[float], None] | None,
     ) -> None:
         self._planner, self._log, self._progress, self._on_start = planner, log, progress, on_start
         self._config, self._warn = planner.config, planner.warn
         self._monitor = ServerMonitor(QueryClient(planner.config.target.url, planner.target.route))
         self._seen = Observations()
+        self._phase = ""
+        self._phase_requests: int | None = None  # None if only --duration ends the phase
         self._failed = 0
         self._needs_health_check = (
             asyncio.Event()
@@ -76,7 +78,7 @@ class Measurement:
     async def _phases(self, pool: ReaderPool, warm_up: LoadPlan, plan: LoadPlan) -> None:
         load, monitor, seen = self._config.load, self._monitor, self._seen
         if load.num_warmups:
-            self._progress.begin("Warming up", load.num_warmups, None)
+            self._phase, self._phase_requests = "Warming up", load.num_warmups
             await self._drive(LoadDriver(warm_up, pool, self._note_warm_up))
         await self._until_ending(monitor.begin())
         if self._ending.is_set():
@@ -84,7 +86,7 @@ class Measurement:
             return
         pool.reset_lag()
         self._failed, seen.started_at = 0, time.time()
-        self._progress.begin("Measuring", planned_count(load), load.duration)
+        self._phase, self._phase_requests = "Measuring", planned_count(load)
         driver = LoadDriver(plan, pool, self._record)
         if self._on_start:
             self._on_start(driver.origin)
@@ -117,9 +119,18 @@ class Measurement:
     async def _watch_for_hang(self, driver: LoadDriver) -> None:
         """Update the progress display, and end the run if no token arrives for too long."""
         while driver.seconds_without_a_token() < self._config.load.stall_timeout:
-            self._progress.update(driver.finished, driver.open, self._failed, driver.now())
+            self._show_progress(driver)
             await asyncio.sleep(_POLL_SECONDS)
         self._end("hang")
+
+    def _show_progress(self, driver: LoadDriver) -> None:
+        done, count = driver.finished, self._phase_requests
+        status = f"done, {driver.open} open, {self._failed} failed"
+        if count:
+            self._progress.show(self._phase, done, count, f"{done}/{count} {status}")
+        else:
+            duration = self._config.load.duration or 0
+            self._progress.show(self._phase, driver.now(), duration, f"{done} {status}")
 
     async def _watch_health(self, driver: LoadDriver) -> None:
         """Check the server's health after a request fails, and end the run if it is dead."""

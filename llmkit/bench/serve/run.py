@@ -25,12 +25,12 @@ from llmkit.bench.serve.flat import flat_keys
 from llmkit.bench.serve.measure import Measurement, Observations
 from llmkit.bench.serve.places import choose_result_paths
 from llmkit.bench.serve.plans import LoadPlanner
-from llmkit.bench.serve.progress import RunProgress
 from llmkit.bench.serve.target import Target, discover
 from llmkit.bench.serve.tokenizer import find_tokenizer
 from llmkit.bench.tally import Tally
 from llmkit.bench.workloads.catalog import open_workload
 from llmkit.errors import LLMKitError
+from llmkit.util.progress import ProgressBar
 
 logger = logging.getLogger(__name__)
 
@@ -70,7 +70,8 @@ def run_benchmark(
     try:
         with (
             RequestLog(paths.requests) as log,
-            RunProgress(shown=not config.save.disable_tqdm) as bar,
+            # A refresh thread would compete with the thread that sends requests.
+            ProgressBar(enabled=not config.save.disable_tqdm, auto_refresh=False) as bar,
         ):
             seen = uvloop.run(Measurement(planner, log, bar, on_start).run(warm_up, plan))
     except (OSError, LLMKitError) as error:

@@ -9,7 +9,6 @@ from llmkit.engine.recovery.dumps.folder import save_dump
 from llmkit.engine.recovery.dumps.format import Dump
 from llmkit.engine.recovery.incident import Cause
 from llmkit.errors import EngineError
-from llmkit.frontend.progress import Show
 from llmkit.replay.dumps import advice
 from llmkit.replay.dumps.minimize import Minimizer
 from llmkit.replay.dumps.session import ReplayOutcome, ReplaySession
@@ -17,6 +16,7 @@ from llmkit.replay.dumps.setup import ReplaySetup, find_differences
 from llmkit.replay.dumps.step_edit import failed_spans, spans_of
 from llmkit.replay.report import ReplayReport, Trace, WrittenDump, failure_count_prefix, shapes_of
 from llmkit.util.plural import counted
+from llmkit.util.progress import ShowProgress
 from llmkit.util.progress_board import KERNEL_NAMES, NO_LAYER
 
 
@@ -41,7 +41,7 @@ class Replay:
         target: advice.ReplayTarget,
         setup: ReplaySetup,
         config: ReplayConfig,
-        show: Show,
+        show: ShowProgress,
     ) -> None:
         self._dump, self._target, self._config, self._show = dump, target, config, show
         self._session = ReplaySession(setup, show, trace=config.trace)
