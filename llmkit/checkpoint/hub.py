@@ -18,6 +18,7 @@ from llmkit.checkpoint.weights import INDEX_FILE, SINGLE_FILE, entry_file
 from llmkit.config.engine import ModelConfig
 from llmkit.errors import ConfigError, ModelError
 from llmkit.util.downloading import run_interruptibly
+from llmkit.util.redaction import replace_secrets
 
 T = TypeVar("T")
 
@@ -204,7 +205,7 @@ def _explain(error: BaseException, config: ModelConfig) -> ModelError:
         error = error.__cause__  # it says only that a request failed and the cache had no copy
     message = " ".join(_describe(error, config).split())
     token = config.hf_token or hf.get_token()
-    return ModelError(message.replace(token, "***") if token else message)
+    return ModelError(replace_secrets(message, [token] if token else []))
 
 
 def _describe(error: BaseException, config: ModelConfig) -> str:

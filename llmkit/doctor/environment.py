@@ -6,20 +6,12 @@ from collections.abc import Mapping
 
 from llmkit.engine.recovery.dumps.environment import versions
 from llmkit.util.machine import usable_cores
-from llmkit.util.secrecy import KNOWN_SHAPE, POSSIBLE_SECRET_NAME
+from llmkit.util.redaction import Redactor
 
 _RELEVANT = re.compile(
     r"(CUDA|NVIDIA|NCCL|GLOO|TORCH|PYTORCH|TRITON|NUMBA|OMP|MKL|HF|VLLM|OPENAI|XDG_(CACHE|STATE))_"
     r"|LD_(PRELOAD|LIBRARY_PATH)$|(HTTPS?|NO)_PROXY$",
     re.IGNORECASE,
-)
-_SECRET_NAME = re.compile(POSSIBLE_SECRET_NAME, re.IGNORECASE)
-_SECRET_PART = re.compile(
-    r"(?<=://).*(?=@)|^(?!\w+://)[^/].*(?=@)"  # a login, with a scheme or without
-    r"|(?<=\?).+"  # a query
-    rf"|[\w-]*{POSSIBLE_SECRET_NAME}[\w-]*[\"']?\s*[=:].*"  # a setting inside the value
-    rf"|{KNOWN_SHAPE.pattern}",
-    re.IGNORECASE | re.DOTALL,
 )
 
 
@@ -30,8 +22,9 @@ def describe_environment() -> dict[str, str]:
 
 def shown_variables(variables: Mapping[str, str]) -> dict[str, str]:
     """Return the variables that affect llmkit, with any secrets in them hidden."""
+    redactor = Redactor("(hidden)")
     return {
-        name: "(hidden)" if _SECRET_NAME.search(name) else _SECRET_PART.sub("(hidden)", value)
+        name: redactor.variable(name, value)
         for name, value in sorted(variables.items())
         if _RELEVANT.match(name)
     }

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from llmkit.util.secrecy import is_secret_variable
+from llmkit.util.redaction import is_secret_variable
 
 
 def child_environment() -> dict[str, str]:

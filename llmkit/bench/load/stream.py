@@ -7,6 +7,7 @@ from llmkit.bench.load.events import StreamedAnswer, StreamError, error_message
 from llmkit.bench.load.http import Client, Response, describe
 from llmkit.bench.load.messages import Endpoint, FinishedRequest, SendOrder
 from llmkit.bench.request_log import ErrorKind, RequestRecord
+from llmkit.util.redaction import replace_secrets
 
 _LONGEST_ERROR = 500
 _SHORTEST_SECRET = 4
@@ -14,10 +15,8 @@ _SHORTEST_SECRET = 4
 
 def hide_secrets(text: str, route: Endpoint) -> str:
     """Mask the header values in `text`, because a server may quote a key that it refuses."""
-    for secret in (value.rpartition(" ")[2] for value in route.headers.values()):
-        if len(secret) >= _SHORTEST_SECRET:
-            text = text.replace(secret, "***")
-    return text
+    values = (value.rpartition(" ")[2] for value in route.headers.values())
+    return replace_secrets(text, (value for value in values if len(value) >= _SHORTEST_SECRET))
 
 
 class TimedRequest:

@@ -1,6 +1,7 @@
 """`llmkit bench sweep`: plans the cells, runs them and writes the report."""
 
 import contextlib
+import os
 import shlex
 import signal
 import time
@@ -13,13 +14,13 @@ from llmkit.bench.report.tables import Report
 from llmkit.bench.sweep import commands
 from llmkit.bench.sweep.plan import Cell, context_in_command, plan_cells, reason_to_skip
 from llmkit.bench.sweep.progress import SweepProgress
-from llmkit.bench.sweep.redaction import Redactor
 from llmkit.bench.sweep.runner import StoppedError, SweepRunner, is_done
 from llmkit.bench.sweep.server import ManagedServer, ServerUnavailableError
 from llmkit.bench.sweep.settings import SweepSettings
 from llmkit.bench.sweep.store import SweepStore
 from llmkit.errors import ConfigError
 from llmkit.util.display import Display
+from llmkit.util.redaction import Redactor
 
 FAILED, INVALID, INTERRUPTED = 1, 3, 130
 
@@ -27,6 +28,7 @@ FAILED, INVALID, INTERRUPTED = 1, 3, 130
 def run_sweep(settings: SweepSettings) -> int:
     """Run the sweep, and return its exit status."""
     redactor = Redactor()
+    redactor.learn_environment(os.environ)
     cells = plan_cells(settings, redactor)
     _check_control(settings, cells, redactor)
     store = SweepStore(_folder(settings), redactor)

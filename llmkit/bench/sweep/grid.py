@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from llmkit.bench.sweep.commands import as_text
-from llmkit.bench.sweep.redaction import Redactor
 from llmkit.config.files import Located, complaint, place_of, read_document
 from llmkit.config.options import Field, Section, fields_of
 from llmkit.errors import ConfigError
+from llmkit.util.redaction import Redactor
 
 MOST_CELLS = 10_000
 

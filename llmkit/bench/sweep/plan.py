@@ -27,7 +27,6 @@ from llmkit.bench.sweep.grid import (
     normalize_key,
     serve_axis,
 )
-from llmkit.bench.sweep.redaction import Redactor
 from llmkit.bench.sweep.settings import BENCH, SweepSettings, build_located, coerce
 from llmkit.bench.workloads.catalog import open_workload
 from llmkit.bench.workloads.synthetic import DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN
@@ -37,6 +36,7 @@ from llmkit.config.frontend import FrontendConfig
 from llmkit.config.options import build_section, fields_of, parse_count
 from llmkit.config.server import ServerConfig
 from llmkit.errors import ConfigError
+from llmkit.util.redaction import Redactor
 
 OWN_SERVER = [sys.executable, "-P", "-m", "llmkit", "serve"]
 ADDRESS = ("base_url", "host", "port")

@@ -12,8 +12,8 @@ from typing import IO
 import psutil
 
 from llmkit.bench.sweep.commands import program_and_environment
-from llmkit.bench.sweep.redaction import Redactor
 from llmkit.errors import ConfigError
+from llmkit.util.redaction import Redactor
 from llmkit.util.text import printable
 
 _LAST_LINE_CHARACTERS = 300

@@ -20,8 +20,8 @@ from llmkit.bench.sweep.devices import local_devices, parse_devices
 from llmkit.bench.sweep.plan import OWN_SERVER, Cell
 from llmkit.bench.sweep.probe import ServerProbe
 from llmkit.bench.sweep.process import Process
-from llmkit.bench.sweep.redaction import Redactor
 from llmkit.errors import LLMKitError
+from llmkit.util.redaction import Redactor
 
 _GRACE = 10.0  # seconds between SIGTERM and SIGKILL
 _HUNG_GRACE = 2.0

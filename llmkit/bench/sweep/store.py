@@ -20,8 +20,8 @@ from llmkit.bench.report.format import (
 )
 from llmkit.bench.report.runs import Run, load_run
 from llmkit.bench.results import KEY, Details, Result, save_result
-from llmkit.bench.sweep.redaction import Redactor
 from llmkit.errors import ConfigError, LLMKitError
+from llmkit.util.redaction import Redactor
 
 
 class SweepStore:

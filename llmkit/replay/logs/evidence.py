@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from llmkit.replay.logs.crash import LogCrash, LogRequest
 from llmkit.replay.logs.error_patterns import ErrorPattern, Specificity
 from llmkit.replay.logs.record import Timestamp
-from llmkit.replay.logs.secrets import Secrets
+from llmkit.util.redaction import Redactor
 
 _MAX_EVENTS, _MAX_SECONDARY_ERRORS = 200, 8
 _STATS_LAG = 15  # seconds for which statistics may still count work from before a failure
@@ -16,6 +16,9 @@ _MAX_DETECTION_SECONDS = 900  # vLLM waits 300 s for a worker, and NCCL waits 60
 _MAX_WATCHDOG_SECONDS = 3600  # no watchdog takes longer
 _HANGS = ("hang", "collective-timeout")
 _DIGITS = re.compile(r"\d+")
+_USER_TEXT = re.compile(
+    r"""\b((?:prompt|prompt_token_ids|messages|content|input_value)['"]?[=:] ?)['"\[{].*"""
+)
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -124,7 +127,7 @@ class Evidence:
     def _forget(self, is_past: Callable[[Event], bool]) -> None:
         self._events = {key: event for key, event in self._events.items() if not is_past(event)}
 
-    def conclude(self, config: LoggedConfig, secrets: Secrets) -> LogCrash | None:
+    def conclude(self, config: LoggedConfig, redactor: Redactor) -> LogCrash | None:
         """Return the crash that the events describe, or None if they do not amount to one."""
         events = list(self._events.values())
         if not self.fatal:
@@ -140,26 +143,26 @@ class Evidence:
         crash = LogCrash(
             kind="hang" if cause.pattern.category in _HANGS else "crash",
             category=cause.pattern.category,
-            cause=secrets.quote(cause.text),
+            cause=_quote(redactor, cause.text),
             rank=_rank_of(cause, events),
             line=cause.line,
             time=cause.timestamp.text if cause.timed else None,
-            raised_in=cause.frame and secrets.quote(cause.frame),
+            raised_in=cause.frame and _quote(redactor, cause.frame),
             seconds_lost=seconds,
             vllm_version=config.version,
-            model=config.model and secrets.hide(config.model),
+            model=config.model and redactor.message(config.model),
             tensor_parallel_size=config.tensor_parallel_size,
             dtype=config.dtype,
             requests=self.requests,
             echoes=[
-                f"line {e.line}: {secrets.quote(e.text, 140)}"
+                f"line {e.line}: {_quote(redactor, e.text, 140)}"
                 for e in _secondary_errors(cause, events)
             ],
-            notes=[*_notes_on(cause, events), *timing_notes, *self._notes_on_step(secrets)],
+            notes=[*_notes_on(cause, events), *timing_notes, *self._notes_on_step(redactor)],
         )
         if not self.fatal:
             crash.notes.append("The log ends or restarts here, without showing the engine's death.")
-        crash.prompts.update({name: secrets.hide(text) for name, text in self.prompts.items()})
+        crash.prompts.update({name: redactor.message(text) for name, text in self.prompts.items()})
         return crash
 
     def _time_lost(self, cause: Event, events: list[Event]) -> tuple[float | None, list[str]]:
@@ -185,10 +188,10 @@ class Evidence:
             return None, []
         return max(gap, 0), [note] if note and gap > 0 else []
 
-    def _notes_on_step(self, secrets: Secrets) -> list[str]:
+    def _notes_on_step(self, redactor: Redactor) -> list[str]:
         if self.pickle:
             return [
-                f"vLLM wrote the failed step to {secrets.quote(self.pickle)}. That is a pickle, "
+                f"vLLM wrote the failed step to {_quote(redactor, self.pickle)}. That is a pickle, "
                 "and opening one runs whatever code it holds, so llmkit never does."
             ]
         return (
@@ -196,6 +199,12 @@ class Evidence:
             if self.step_notes is None
             else self.step_notes
         )
+
+
+def _quote(redactor: Redactor, message: str, longest: int = 600) -> str:
+    """Return a log message without secrets or users' text, cut to `longest` characters."""
+    text = redactor.message(_USER_TEXT.sub(rf"\1{redactor.placeholder}", message))
+    return text if len(text) <= longest else f"{text[: longest - 3]}..."
 
 
 def _is_stale(suspect: Event, now: Timestamp) -> bool:

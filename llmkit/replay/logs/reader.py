@@ -20,9 +20,9 @@ from llmkit.replay.logs.error_patterns import (
 from llmkit.replay.logs.evidence import Event, Evidence, LoggedConfig
 from llmkit.replay.logs.page import Page
 from llmkit.replay.logs.record import STAMP, LogLine
-from llmkit.replay.logs.secrets import Secrets
 from llmkit.replay.logs.source import ReadStopped, read_chunks
 from llmkit.replay.logs.step import STEP_END, find_prompts, read_step
+from llmkit.util.redaction import Redactor
 
 MAX_CRASHES = 1000
 _MAX_KEYWORD_LINES = 5_000_000
@@ -100,7 +100,7 @@ class _Reader:
         self._page: Page | None = None
         self._evidence = Evidence()
         self._config = LoggedConfig()
-        self._secrets = Secrets()
+        self._redactor = Redactor("(hidden)")
         self._ranks: dict[str, int] = {}  # by pid
         self._recent: collections.deque[str] = collections.deque()
 
@@ -126,7 +126,7 @@ class _Reader:
     def close_crash(self) -> None:
         """Finish the current crash, if the evidence shows one, and start collecting the next."""
         evidence, self._evidence = self._evidence, Evidence()
-        crash = evidence.conclude(self._config, self._secrets)
+        crash = evidence.conclude(self._config, self._redactor)
         if crash and (self.is_vllm or evidence.fatal or crash.category != "exception"):
             self.crashes.append(crash)
 
@@ -151,7 +151,7 @@ class _Reader:
         message = record.message[:_LONGEST_MESSAGE]
         if starting := _STARTING.match(message):
             self._restart(starting[1])
-            self._secrets.learn(record.message)
+            self._redactor.learn_message(record.message)
         elif engine := _ENGINE.match(message):
             if engine[1].startswith("Initializing"):
                 self._restart(None)
@@ -196,7 +196,7 @@ class _Reader:
         evidence = self._evidence
         if evidence.step_notes is None:  # with several engines, keep the first step that failed
             requests, evidence.step_notes = read_step(page.continued(start, STEP_END))
-            evidence.requests = [replace(r, id=self._secrets.hide(r.id)) for r in requests]
+            evidence.requests = [replace(r, id=self._redactor.message(r.id)) for r in requests]
             evidence.prompts = find_prompts(self._recent, evidence.requests)
             self._recent = collections.deque([page.text])
 

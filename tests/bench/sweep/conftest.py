@@ -8,10 +8,10 @@ import pandas as pd
 import pytest
 
 from llmkit.bench.sweep.plan import plan_cells
-from llmkit.bench.sweep.redaction import Redactor
 from llmkit.bench.sweep.settings import gather
 from llmkit.cli import main
 from llmkit.cli.bench.sweep import parse_bench_flags
+from llmkit.util.redaction import Redactor
 
 ROOT = Path(__file__).parents[3]
 

@@ -5,7 +5,7 @@ import pytest
 
 from llmkit.bench.sweep.devices import local_devices, parse_devices
 from llmkit.bench.sweep.process import Process
-from llmkit.bench.sweep.redaction import Redactor
+from llmkit.util.redaction import Redactor
 from tests.support.servers import has_ended, wait_until
 
 STUBBORN = """

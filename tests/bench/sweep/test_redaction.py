@@ -1,8 +1,9 @@
+import os
 import shlex
 
 import pytest
 
-from llmkit.bench.sweep.redaction import Redactor
+from llmkit.util.redaction import Redactor
 
 SECRET = "s3cr3t-value"
 
@@ -71,4 +72,6 @@ def test_a_short_secret_does_not_ruin_a_log():
 
 def test_secrets_in_the_environment_are_hidden_too(monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", SECRET)
-    assert Redactor().text(f"key {SECRET}") == "key REDACTED"
+    redactor = Redactor()
+    redactor.learn_environment(os.environ)
+    assert redactor.text(f"key {SECRET}") == "key REDACTED"
