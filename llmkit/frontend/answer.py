@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 
-from llmkit.frontend.chat.template import ChatOptions
-from llmkit.frontend.inputs.prompts import Prompt
+from llmkit.frontend.chat.conversation import Conversation
+from llmkit.frontend.chat.prepare import prepare_chat
+from llmkit.frontend.sampling import SamplingParams
 from llmkit.frontend.service import Job, Service, Setup, open_service
 
 
@@ -22,18 +23,19 @@ async def stream_answer(
     """
     setup.defaults.fill(**sampling)  # refuses a bad value before the model loads
     async with open_service(setup) as service:
-        prompt = await _encode(service, text, system, raw)
-        with await service.generate(
-            Job("run", [prompt], service.defaults.fill(**sampling))
-        ) as generation:
+        job = await _make_job(service, text, system, raw, service.defaults.fill(**sampling))
+        with await service.generate(job) as generation:
             async for [delta] in generation.stream():
                 write(delta.text)
         write("\n")
 
 
-async def _encode(service: Service, text: str, system: str | None, raw: bool) -> Prompt:
+async def _make_job(
+    service: Service, text: str, system: str | None, raw: bool, params: SamplingParams
+) -> Job:
     if system is None and (raw or not service.tokenizer.has_chat_template):
-        return (await service.encoder.encode([text]))[0]
+        return Job("run", await service.encoder.encode([text]), params)
     messages = [] if system is None else [{"role": "system", "content": system}]
     messages.append({"role": "user", "content": text})
-    return (await service.encoder.encode_chats([messages], ChatOptions()))[0]
+    chat = await prepare_chat(service, Conversation(messages=messages), params)
+    return chat.job("run")

@@ -14,19 +14,24 @@ from llmkit.config.options import build_section
 from llmkit.config.unsupported_flags import check_keyword_options
 from llmkit.errors import ConfigError, EngineError, RequestError
 from llmkit.frontend.background import BackgroundService, run_batch
-from llmkit.frontend.chat.template import ChatOptions
+from llmkit.frontend.chat.conversation import Conversation
+from llmkit.frontend.chat.prepare import Chat, prepare_chat
 from llmkit.frontend.checks import check_list, check_text, check_token_ids, refusal
-from llmkit.frontend.inputs.prompts import Prompt
 from llmkit.frontend.outputs import GenerationError, RequestOutput, build_output
 from llmkit.frontend.sampling import SamplingParams
-from llmkit.frontend.service import Job, prepare
+from llmkit.frontend.service import Job, Service, prepare
 from llmkit.util.progress import show_count
 
 PromptType = str | Sequence[int] | Mapping[str, Any]
-Conversation = Sequence[Mapping[str, Any]]
+Messages = Sequence[Mapping[str, Any]]
 ParamsType = SamplingParams | Sequence[SamplingParams] | None
 
-_NO_QUEUE_LIMITS = {"max_num_queued_reqs": None, "max_num_queued_tokens": None}
+# The server's defaults protect it from its clients. `LLM` has only one caller, which it trusts.
+_LOCAL_DEFAULTS = {
+    "max_num_queued_reqs": None,
+    "max_num_queued_tokens": None,
+    "trust_request_chat_template": True,
+}
 
 
 class LLM:
@@ -42,7 +47,7 @@ class LLM:
             raise ConfigError(f"{unused[0]} shapes the API's replies, and LLM makes none.")
         values = {
             name: os.fspath(value) if isinstance(value, os.PathLike) else value
-            for name, value in {"model": model, **_NO_QUEUE_LIMITS, **options}.items()
+            for name, value in {"model": model, **_LOCAL_DEFAULTS, **options}.items()
         }
         setup = prepare(EngineConfig.from_options(values), build_section(FrontendConfig, values))
         self._background = BackgroundService(setup)
@@ -66,11 +71,17 @@ class LLM:
         """
         inputs = [_read_prompt(prompt) for prompt in _as_many(prompts)]
         encoded = self._background.call(lambda service: service.encoder.encode(inputs))
-        return self._run(encoded, sampling_params, use_tqdm, priority)
+        params = self._params_for_each(sampling_params, len(encoded))
+        priorities = _read_priorities(priority, len(encoded))
+        jobs = [
+            Job(next(self._request_ids), [prompt], each, priority=rank)
+            for prompt, each, rank in zip(encoded, params, priorities, strict=True)
+        ]
+        return self._run(jobs, use_tqdm)
 
     def chat(
         self,
-        messages: Conversation | Sequence[Conversation],
+        messages: Messages | Sequence[Messages],
         sampling_params: ParamsType = None,
         use_tqdm: bool = True,
         *,
@@ -82,18 +93,29 @@ class LLM:
     ) -> list[RequestOutput]:
         """Answer a conversation, or each of a list of them."""
         items = check_list("messages", messages, "messages")
-        chats = items if items and isinstance(items[0], list | tuple) else [items]
-        options = ChatOptions(
-            template=chat_template,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=continue_final_message,
-            template_kwargs=chat_template_kwargs or {},
-            tools=tools or (),
-        )
-        encoded = self._background.call(
-            lambda service: service.encoder.encode_chats(chats, options)
-        )
-        return self._run(encoded, sampling_params, use_tqdm)
+        chats: list[Any] = items if items and isinstance(items[0], list | tuple) else [items]
+        params = self._params_for_each(sampling_params, len(chats))
+        if not isinstance(template_kwargs := chat_template_kwargs or {}, Mapping):
+            raise refusal("chat_template_kwargs", "a mapping", template_kwargs)
+        template_tools: list[Any] = check_list("tools", tools or (), "tools")
+        conversations = [
+            Conversation(
+                messages=chat,
+                template=chat_template,
+                template_tools=template_tools,
+                template_kwargs=template_kwargs,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+            )
+            for chat in chats
+        ]
+
+        async def prepare_each(service: Service) -> list[Chat]:
+            pairs = zip(conversations, params, strict=True)
+            return [await prepare_chat(service, conversation, each) for conversation, each in pairs]
+
+        prepared = self._background.call(prepare_each)
+        return self._run([chat.job(next(self._request_ids)) for chat in prepared], use_tqdm)
 
     def get_tokenizer(self) -> Any:
         """The transformers tokenizer."""
@@ -124,19 +146,7 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _run(
-        self,
-        prompts: list[Prompt],
-        given: ParamsType,
-        show: bool,
-        priority: Sequence[int] | None = None,
-    ) -> list[RequestOutput]:
-        params = self._params_for_each(given, len(prompts))
-        priorities = _read_priorities(priority, len(prompts))
-        jobs = [
-            Job(next(self._request_ids), [prompt], each, priority=rank)
-            for prompt, each, rank in zip(prompts, params, priorities, strict=True)
-        ]
+    def _run(self, jobs: list[Job], show: bool) -> list[RequestOutput]:
         with show_count("Generating", len(jobs)) if show else nullcontext() as on_progress:
             outcomes = self._background.call(lambda service: run_batch(service, jobs, on_progress))
         tokenizer = self._background.service.tokenizer

@@ -117,6 +117,15 @@ def test_chat_takes_one_conversation_or_many(llm):
     assert [output.outputs for output in llm.chat([hello, hello], GREEDY)] == [one.outputs] * 2
 
 
+def test_chat_passes_its_template_tools_and_params_unchanged(llm):
+    hello, tools = [{"role": "user", "content": "hello"}], [{"z": 1, "name": "any shape"}]
+    options = {"chat_template": "{{ tools | tojson }}{{ mood }}", "tools": tools}
+    scoring = SamplingParams(max_tokens=0, prompt_logprobs=0)
+    [output] = llm.chat(hello, scoring, chat_template_kwargs={"mood": "calm"}, **options)
+    assert output.prompt == '[{"z": 1, "name": "any shape"}]calm'
+    assert output.prompt_logprobs == llm.generate(output.prompt, scoring)[0].prompt_logprobs
+
+
 @pytest.mark.parametrize(
     "prompt",
     ["", "\ud800", {"prompt_token_ids": [10**6]}, {"text": "a"}, None, [True], "a" * 9999],

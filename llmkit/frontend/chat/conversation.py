@@ -61,6 +61,8 @@ class Conversation(msgspec.Struct, frozen=True, kw_only=True):
     include_reasoning: bool = True
     thinking_token_budget: int | None = None
 
+    # Tools that the template shows exactly as given. Calls to them are neither parsed nor enforced.
+    template_tools: Sequence[Mapping[str, Any]] = ()
     template: str | None = None  # replaces the model's chat template
     template_kwargs: Mapping[str, Any] = {}
     add_generation_prompt: bool = True

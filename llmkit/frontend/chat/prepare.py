@@ -66,13 +66,17 @@ class Chat:
             lambda: ReasoningCounter(reply_format, service.tokenizer.token_text)
         )
 
-    async def submit(self, name: str, *, cache_salt: str = "", priority: int = 0) -> Generation:
-        """Starts generating. `name` identifies the request in logs and dumps."""
+    def job(self, name: str, *, cache_salt: str = "", priority: int = 0) -> Job:
+        """Returns the job that generates the reply. `name` identifies it in logs and dumps."""
         added = self._service.tokenizer.added_ids
         marker_ids = frozenset(added[each] for each in self._format.markers if each in added)
-        job = Job(
+        return Job(
             name, [self.prompt], self._params, cache_salt, priority, self._reasoning, marker_ids
         )
+
+    async def submit(self, name: str, *, cache_salt: str = "", priority: int = 0) -> Generation:
+        """Submits this chat's job alone, and returns the object that collects its output."""
+        job = self.job(name, cache_salt=cache_salt, priority=priority)
         with self._constraint.naming_field():
             return await self._service.generate(job)
 
@@ -98,14 +102,24 @@ class Chat:
         return events
 
 
-async def prepare_chat(service: Service, conversation: Conversation) -> Chat:
-    """Checks a conversation, renders and tokenizes it, and decides how to parse the reply."""
+async def prepare_chat(
+    service: Service, conversation: Conversation, params: SamplingParams | None = None
+) -> Chat:
+    """Checks a conversation, renders and tokenizes it, and decides how to parse the reply.
+
+    A local caller such as `LLM` passes complete `params`. They replace the conversation's sampling
+    settings and output constraint, and the limits on the size of an API's reply do not apply.
+    """
     tools = await _plan_tools(service, conversation)
-    with tools.constraint.naming_field():
-        params = _sampling_params(service, conversation, tools.constraint)
+    is_api_request = params is None
+    if params is None:
+        with tools.constraint.naming_field():
+            params = _sampling_params(service, conversation, tools.constraint)
     prompt = await _encode(service, conversation, params)
+    if is_api_request:
+        check_volume([prompt], params)
     thinking, reasoning = _plan_reasoning(service, conversation, prompt)
-    constrained = tools.constraint.params is not None
+    constrained = params.structured_outputs is not None
     reply_format = msgspec.structs.replace(
         tools.reply_format, thinking=thinking, constrained=constrained
     )
@@ -121,13 +135,14 @@ def chat_options(config: FrontendConfig, conversation: Conversation) -> ChatOpti
             "chat_template",
         )
     functions = msgspec.to_builtins(conversation.tools)
+    tools = [{"type": "function", "function": function} for function in functions]
     return ChatOptions(
         add_generation_prompt=conversation.add_generation_prompt,
         continue_final_message=conversation.continue_final_message,
         add_special_tokens=conversation.add_special_tokens,
         template=conversation.template,
         template_kwargs=conversation.template_variables(),
-        tools=[{"type": "function", "function": function} for function in functions],
+        tools=[*tools, *conversation.template_tools],
     )
 
 
@@ -163,9 +178,7 @@ async def _encode(service: Service, conversation: Conversation, params: Sampling
         params.max_tokens,
         service.engine.max_model_len,
     )
-    [prompt] = await service.encoder.encode_chats([conversation.messages], options, truncation)
-    check_volume([prompt], params)
-    return prompt
+    return await service.encoder.encode_chat(conversation.messages, options, truncation)
 
 
 def _plan_reasoning(

@@ -69,14 +69,18 @@ class PromptEncoder:
     ) -> list[Prompt]:
         return await self._encode_each("prompt", prompts, add_special_tokens, truncation)
 
-    async def encode_chats(
-        self, chats: Sequence[object], options: ChatOptions, truncation: Truncation | None = None
-    ) -> list[Prompt]:
-        texts = await self._render_each(chats, options)
-        return await self._encode_each("messages", texts, options.add_special_tokens, truncation)
+    async def encode_chat(
+        self, messages: object, options: ChatOptions, truncation: Truncation | None = None
+    ) -> Prompt:
+        text = await self.render(messages, options)
+        [prompt] = await self._encode_each(
+            "messages", [text], options.add_special_tokens, truncation
+        )
+        return prompt
 
     async def render(self, messages: object, options: ChatOptions) -> str:
-        return (await self._render_each([messages], options))[0]
+        pool = pool_for(size_of(messages, options))
+        return await pool.run(lambda: self._renderer.render(messages, options))
 
     async def tokenize(self, name: str, text: str, *, add_special_tokens: bool) -> list[int]:
         """Tokenizes any text, even one that is empty or exceeds the context. Errors use `name`."""
@@ -100,11 +104,6 @@ class PromptEncoder:
         """Returns each token's string in the vocabulary."""
         convert = self._tokenizer.pretrained.convert_ids_to_tokens
         return await pool_for(len(token_ids)).run(lambda: list(convert(token_ids)))
-
-    async def _render_each(self, chats: Sequence[object], options: ChatOptions) -> list[str]:
-        return await pool_for(size_of(chats, options)).run(
-            lambda: [self._renderer.render(c, options) for c in chats]
-        )
 
     async def _encode_each(
         self,
