@@ -10,18 +10,13 @@ _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud8
 _FORMULA = re.compile(r"""(^|[;\t\n])(?=(?:[^\S\t\n]|")*[=+\-@\uff1d\uff0b\uff0d\uff20])""")
 
 
-def encoding_of(head: bytes) -> str:
-    """The Unicode encoding of a file, from its first four bytes.
-
-    A legacy code page is never guessed, because a wrong guess would change the text silently.
-    """
-    return json.detect_encoding(head)
-
-
 def decode_text(data: bytes) -> str:
-    """Decode a whole file. The ValueError for bytes that are not text names their line."""
+    """Decode a file in any Unicode encoding, or raise a ValueError that names the first bad line.
+
+    A legacy code page is never guessed, because a wrong guess would change a prompt silently.
+    """
     try:
-        return data.decode(encoding_of(data))
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = error.object[: error.start].decode(error.encoding).count("\n") + 1
         raise ValueError(f"line {line}: it is not UTF-8 or UTF-16. Save it as UTF-8.") from None

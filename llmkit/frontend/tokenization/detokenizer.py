@@ -28,7 +28,7 @@ class Detokenizer:
         self._marker_ids = marker_ids
         self._joined = frozenset() if spaces_between_special_tokens else tokenizer.special_ids
         self._previous = prompt[-1] if prompt else None
-        self._partial = b""
+        self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
         tail = self._last_bytes(prompt)
         self._started = bool(tail)
         self._decode(tail)
@@ -47,14 +47,7 @@ class Detokenizer:
 
     def finish(self) -> str:
         """Returns U+FFFD if the text ends inside a character, and otherwise an empty string."""
-        partial, self._partial = self._partial, b""
-        return partial.decode(errors="replace")
-
-    def _decode(self, data: bytes) -> str:
-        data = self._partial + data
-        text, used = codecs.utf_8_decode(data, "replace", False)
-        self._partial = data[used:]
-        return text
+        return self._decode(b"", final=True)
 
     def _last_bytes(self, prompt: Sequence[int]) -> bytes:
         """Returns enough of the prompt's end to tell if it has text, or ends inside a character."""

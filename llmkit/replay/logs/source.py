@@ -3,13 +3,14 @@
 import codecs
 import gzip
 import io
+import itertools
+import json
 import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
 from llmkit.errors import DumpError
-from llmkit.util.text import encoding_of
 
 READ_SIZE = 2**18
 LONGEST_LINE = 2**22  # characters; a step of 1,024 long requests fits
@@ -73,17 +74,16 @@ def _last_record(text: str) -> int:
 
 
 def _decode(path: Path) -> Iterator[str]:
-    decoder, old_mac = None, False
-    for data in _read(path):
-        if decoder is None:
-            # A log that was truncated while open starts with NULs, which are not UTF-32.
-            encoding = encoding_of(data.lstrip(b"\0") if data.startswith(b"\0\0") else data)
-            sample = data[:8192].decode(encoding, "replace")
-            _require_text(path, data, sample)
-            old_mac = "\r" in sample and b"\n" not in data
-            decoder = codecs.getincrementaldecoder(encoding)("replace")
-        text = decoder.decode(data)
-        yield text.replace("\r", "\n") if old_mac else text
+    chunks = _read(path)
+    head = next(chunks, b"")
+    # logrotate's copytruncate leaves NULs at the start of a log, which would look like UTF-32.
+    encoding = json.detect_encoding(head.lstrip(b"\0") if head.startswith(b"\0\0") else head)
+    sample = head[:8192].decode(encoding, "replace")
+    _require_text(path, head, sample)
+    # In a log that has line feeds, a lone carriage return belongs to a progress bar.
+    lines_end_in_cr = "\r" in sample and b"\n" not in head
+    for text in codecs.iterdecode(itertools.chain([head], chunks), encoding, "replace"):
+        yield text.replace("\r", "\n") if lines_end_in_cr else text
 
 
 def _read(path: Path) -> Iterator[bytes]:

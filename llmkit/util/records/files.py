@@ -23,7 +23,6 @@ from llmkit.util.records.record import (
     show_json,
 )
 from llmkit.util.records.tables import table_rows
-from llmkit.util.text import encoding_of
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +30,7 @@ _CHUNK = 2**16  # characters
 _BETWEEN_VALUES = re.compile(f"[{PADDING},]*")
 
 # Bytes that do not decode become a lone surrogate, so that only their own line fails.
-codecs.register_error("llmkit.mark", lambda error: ("\udcff", error.end))
+codecs.register_error("llmkit.surrogate", lambda error: ("\udcff", error.end))
 
 
 def scan_records(
@@ -88,7 +87,9 @@ def _open_text(path: Path, raw: io.BufferedReader) -> IO[str]:
     start = data.peek(4)[:4]
     if start in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1"):
         raise RecordError(path, None, "it is a workbook, archive or Parquet file; save it as CSV")
-    return io.TextIOWrapper(data, encoding_of(start), errors="llmkit.mark", newline="")
+    return io.TextIOWrapper(
+        data, json.detect_encoding(start), errors="llmkit.surrogate", newline=""
+    )
 
 
 def _single_lines(
