@@ -5,8 +5,9 @@ import itertools
 import json
 from collections import deque
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
+from llmkit.config.vllm_flags import Arity
 from llmkit.errors import ConfigError
 
 
@@ -14,8 +15,7 @@ class Flag(NamedTuple):
     """A flag's canonical name, and the kind of value that it takes."""
 
     name: str  # the spelling that is passed to Typer
-    # "anything" accepts dotted keys, and discards them.
-    takes: Literal["nothing", "one", "many", "json", "anything"]
+    takes: Arity  # "anything" accepts dotted keys, and discards them
 
 
 def normalise(args: Sequence[str], flags: Mapping[str, Flag]) -> list[str]:

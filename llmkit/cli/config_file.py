@@ -8,12 +8,11 @@ from pathlib import Path
 
 from llmkit.cli.arguments import Flag, normalise
 from llmkit.config.files import Located, complaint, read_document
+from llmkit.config.options import parse_bool
 from llmkit.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
-_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
-_BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 # Omitting one of these flags admits more clients, so an empty value is an error rather than a
 # request for the default.
 _RESTRICTS_ACCESS = ("--api-key", "--ssl-", "--uds", "--allowed-methods", "--allowed-headers")
@@ -79,7 +78,7 @@ def _words(name: str, keys: str, value: object, flags: Mapping[str, Flag]) -> li
 
 
 def _switch(name: str, keys: str, value: object, flags: Mapping[str, Flag]) -> list[str]:
-    enabled = _BOOLEANS.get(str(value).strip().lower())
+    enabled = parse_bool(str(value).strip())
     if enabled is None:
         raise ConfigError(f"{name} takes true or false.")
     opposite = f"--{name[5:]}" if name.startswith("--no-") else f"--no-{name[2:]}"

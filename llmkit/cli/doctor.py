@@ -9,7 +9,7 @@ from llmkit.cli.logs import configure_logging
 from llmkit.cli.options import Options, with_options
 from llmkit.config.doctor import DoctorConfig
 from llmkit.config.engine import CacheConfig, EngineConfig, ModelConfig, SchedulerConfig
-from llmkit.config.options import build_section, fields_of
+from llmkit.config.options import build_section, fields_of, flag_name
 from llmkit.config.speculation import SpeculationConfig
 from llmkit.errors import ConfigError
 
@@ -40,4 +40,4 @@ def doctor(options: Options) -> None:
 def _refuse(options: Options, names: Iterable[str], why: str) -> None:
     for name in names:
         if options.get(name) is not None:
-            raise ConfigError(f"--{name.replace('_', '-')} {why}.")
+            raise ConfigError(f"{flag_name(name)} {why}.")

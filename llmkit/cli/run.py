@@ -11,7 +11,7 @@ from llmkit.cli.options import Options, with_options
 from llmkit.config.batch import FilesConfig, RowOptions
 from llmkit.config.engine import EngineConfig
 from llmkit.config.frontend import API_ONLY, FrontendConfig
-from llmkit.config.options import build_section
+from llmkit.config.options import build_section, flag_name
 from llmkit.errors import ConfigError
 from llmkit.util.text import decode_text
 
@@ -77,7 +77,7 @@ def run(
         )
     if prompt is not None:
         if unused := [name for name in API_ONLY if name in options]:
-            raise ConfigError(f"--{unused[0].replace('_', '-')} is for API requests, not --prompt.")
+            raise ConfigError(f"{flag_name(unused[0])} is for API requests, not --prompt.")
         _answer(engine, frontend, prompt, rows)
         return
     if not has_files:

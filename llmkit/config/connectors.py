@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar, get_args
 import msgspec
 from msgspec import Meta
 
+from llmkit.config.options import parse_bool
 from llmkit.errors import ConfigError
 
 Role = Literal["kv_both", "kv_producer", "kv_consumer"]
@@ -56,7 +57,7 @@ class Setting(NamedTuple):
         """Convert the value to `kind`, or raise ConfigError saying that it must be `expected`."""
         value = self.value
         if kind is bool and isinstance(value, str):
-            value = {"yes": True, "on": True, "no": False, "off": False}.get(value.lower(), value)
+            value = parse_bool(value)
         try:
             return msgspec.convert(value, kind, strict=False)
         except msgspec.ValidationError:

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta
 
 from llmkit.config.faults import parse_faults
-from llmkit.config.options import Option, Section, Sections, parse_count
+from llmkit.config.options import Option, Section, Sections, flag_name, parse_count
 from llmkit.config.speculation import SpeculationConfig
 from llmkit.config.tiers import TierConfig
 from llmkit.errors import ConfigError
@@ -240,9 +240,7 @@ class ScalingConfig(Section, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         for name in ("ray_address", "ray_placement_timeout"):
             if getattr(self, name) is not None and self.distributed_executor_backend != "ray":
-                raise ConfigError(
-                    f"--{name.replace('_', '-')} needs --distributed-executor-backend ray."
-                )
+                raise ConfigError(f"{flag_name(name)} needs --distributed-executor-backend ray.")
         if self.ray_address is not None:
             check_ray_address(self.ray_address, "--ray-address")
 

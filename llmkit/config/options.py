@@ -14,6 +14,11 @@ import msgspec
 
 from llmkit.errors import ConfigError
 
+_BOOLEANS = {
+    **dict.fromkeys(("true", "yes", "on", "1"), True),
+    **dict.fromkeys(("false", "no", "off", "0"), False),
+}
+
 
 @dataclass(frozen=True)
 class Option:
@@ -61,7 +66,7 @@ class Field(NamedTuple):
 
     @property
     def flag(self) -> str:
-        return "--" + self.name.replace("_", "-")
+        return flag_name(self.name)
 
 
 S = TypeVar("S", bound=Section)
@@ -132,6 +137,16 @@ def _convert(field: Field, value: object) -> object:
                 reason = "choose from " + ", ".join(typing.get_args(kind))
         shown = "this value" if field.option.secret else repr(value)
         raise ConfigError(f"{field.flag} cannot be {shown}: {reason}.") from None
+
+
+def flag_name(option: str) -> str:
+    """Return the flag for an option's name: `--max-model-len` for `max_model_len`."""
+    return "--" + option.replace("_", "-")
+
+
+def parse_bool(text: str) -> bool | None:
+    """Read true, yes, on or 1, or an opposite, in any case. Any other text gives None."""
+    return _BOOLEANS.get(text.lower())
 
 
 def parse_count(text: str) -> int:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, NamedTuple
 import msgspec
 from msgspec import Meta
 
-from llmkit.config.options import Option, Section
+from llmkit.config.options import Option, Section, flag_name
 from llmkit.errors import ConfigError
 
 Name = Annotated[str, Meta(min_length=1)]
@@ -147,5 +147,5 @@ def _unpack(name: str, values: list[str]) -> list[str]:
     try:
         return msgspec.json.decode(values[0], type=list[str])
     except (msgspec.DecodeError, UnicodeError):
-        flag = "--" + name.replace("_", "-")
+        flag = flag_name(name)
         raise ConfigError(f"""{flag} takes values, or a JSON list such as '["*"]'.""") from None

@@ -9,6 +9,7 @@ import msgspec
 from llmkit.checkpoint.files import read_bytes
 from llmkit.checkpoint.spec import DTYPE_BYTES, DType
 from llmkit.config.batch import FilesConfig, RowOptions
+from llmkit.config.options import flag_name
 from llmkit.frontend.service import Setup
 from llmkit.offline.source import InputFile
 
@@ -41,7 +42,7 @@ def settings_of(
     }
     for section in (setup.engine.model, setup.frontend, files, rows):
         chosen = _chosen(section).items()
-        values |= {f"--{k.replace('_', '-')}": v for k, v in chosen if k not in _NOT_COMPARED}
+        values |= {flag_name(k): v for k, v in chosen if k not in _NOT_COMPARED}
     return {name: _digest_of_value(value) for name, value in values.items()}
 
 

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from llmkit.checkpoint import open_checkpoint
 from llmkit.config.engine import EngineConfig
+from llmkit.config.options import flag_name
 from llmkit.config.replay import Overrides, ReplayConfig
 from llmkit.engine.recovery.dumps.format import SUFFIX, Dump
 from llmkit.engine.recovery.dumps.reader import read_dump
@@ -114,7 +115,7 @@ def _allow_only(mode: str, allowed: set[str], *sections: msgspec.Struct) -> None
     for section in sections:
         for field in msgspec.structs.fields(section):
             if field.name not in allowed and getattr(section, field.name) != field.default:
-                raise ConfigError(f"--{field.name.replace('_', '-')} does not go with {mode}.")
+                raise ConfigError(f"{flag_name(field.name)} does not go with {mode}.")
 
 
 def _on_dump(path: Path, config: ReplayConfig, overrides: Overrides) -> Verdict | None:

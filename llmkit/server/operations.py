@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 import llmkit
-from llmkit.config.options import Section, as_flags
+from llmkit.config.options import Section, as_flags, parse_bool
 from llmkit.engine.engine import Engine
 from llmkit.engine.stats import EngineStatus
 from llmkit.errors import RequestError, UnavailableError
@@ -16,8 +16,6 @@ from llmkit.server.routes import Route
 from llmkit.server.traffic import TrafficMonitor
 
 _RESET_SWITCHES = ("reset_running_requests", "reset_external")
-_TRUTHS = dict.fromkeys(["true", "1", "yes", "on"], True)
-_TRUTHS |= dict.fromkeys(["false", "0", "no", "off"], False)
 
 
 class Version(msgspec.Struct):
@@ -128,7 +126,7 @@ class OperationsRoutes:
 
 
 def _switch(http: Request, name: str) -> bool:
-    truth = _TRUTHS.get(http.query_params.get(name, "false").lower())
-    if truth is None:
+    enabled = parse_bool(http.query_params.get(name, "false"))
+    if enabled is None:
         raise RequestError(f"{name} must be true or false.", name)
-    return truth
+    return enabled
