@@ -17,7 +17,7 @@ from llmkit.checkpoint.config_json import CONFIG_FILE
 from llmkit.checkpoint.weights import INDEX_FILE, SINGLE_FILE, entry_file
 from llmkit.config.engine import ModelConfig
 from llmkit.errors import ConfigError, ModelError
-from llmkit.util.downloading import run_interruptibly
+from llmkit.util.interruptible_download import run_interruptibly
 from llmkit.util.redaction import replace_secrets
 
 T = TypeVar("T")

@@ -13,7 +13,7 @@ from llmkit.cli.command import CommandGroup, ForwardingCommand, VllmStyleCommand
 from llmkit.cli.engine_command import EngineCommand
 from llmkit.cli.logs import print_error
 from llmkit.errors import ConfigError, LLMKitError
-from llmkit.util.downloading import exit_if_download_abandoned
+from llmkit.util.interruptible_download import exit_if_download_abandoned
 
 _USAGE_ERROR = 2
 _INTERRUPTED = 130

@@ -100,8 +100,8 @@ def _answer(engine: EngineConfig, frontend: FrontendConfig, prompt: str, row: Ro
 
     import uvloop
 
-    from llmkit.frontend.answer import stream_answer
     from llmkit.frontend.service import prepare
+    from llmkit.frontend.single_prompt import stream_answer
 
     setup = prepare(engine, frontend)
     uvloop.run(stream_answer(setup, text, _write, system=row.system, raw=row.raw, **row.sampling))

@@ -21,9 +21,9 @@ from llmkit.engine.request import Request, TokenParams
 from llmkit.engine.stats import StartupProgress
 from llmkit.frontend.chat.template import load_chat_template
 from llmkit.frontend.checks import check_integer
+from llmkit.frontend.constraints.constraint_set import Rules, RulesBuilder
 from llmkit.frontend.constraints.guide import Guide
 from llmkit.frontend.constraints.params import Reasoning
-from llmkit.frontend.constraints.rules import Rules, RulesBuilder
 from llmkit.frontend.generation import Choice, Generation
 from llmkit.frontend.inputs.defaults import Defaults, load_defaults
 from llmkit.frontend.inputs.planner import RequestPlanner

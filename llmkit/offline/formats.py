@@ -10,8 +10,8 @@ from typing import Any, Protocol
 import msgspec
 
 from llmkit.errors import ConfigError, LLMKitError
-from llmkit.offline.answers import RowOutcome
 from llmkit.offline.requests import NotBatchableError
+from llmkit.offline.row_runner import RowOutcome
 from llmkit.offline.source import MOST_COLUMNS, InputFile, InputRow
 from llmkit.protocol.openai.errors import describe
 from llmkit.protocol.openai.responses import ErrorResponse

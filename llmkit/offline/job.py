@@ -16,12 +16,12 @@ from llmkit.config.engine import LONGEST_THAT_FITS, EngineConfig
 from llmkit.config.frontend import FrontendConfig
 from llmkit.errors import ConfigError, RequestError, UnavailableError
 from llmkit.frontend.service import Service, Setup, open_service, prepare
-from llmkit.offline.answers import RowRunner
 from llmkit.offline.formats import OutputFormat, choose_format
 from llmkit.offline.output import OutputFile, claim_output
 from llmkit.offline.pipeline import FinishedRow, Pipeline
 from llmkit.offline.requests import RequestBuilder
 from llmkit.offline.row_counter import RowCounter
+from llmkit.offline.row_runner import RowRunner
 from llmkit.offline.settings import recorded_dtype, settings_of
 from llmkit.offline.source import InputFile, InputRow
 from llmkit.util.progress import print_status

@@ -10,9 +10,9 @@ import pytest
 
 from llmkit import EngineError, RequestError, SamplingParams, StructuredOutputsParams
 from llmkit.frontend.constraints.compiler import MAX_SOURCE_LENGTH
+from llmkit.frontend.constraints.constraint_set import RulesBuilder
 from llmkit.frontend.constraints.guide import Guide
 from llmkit.frontend.constraints.params import Reasoning
-from llmkit.frontend.constraints.rules import RulesBuilder
 from tests.support.checkpoints import BOS_ID, EOS_ID, PAD_ID, TINY_LLAMA
 
 VOCAB = TINY_LLAMA["vocab_size"] + 40  # padded beyond the tokenizer's, as many are

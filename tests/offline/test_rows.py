@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from llmkit.config.batch import RowOptions
 from llmkit.errors import LLMKitError, RequestError
-from llmkit.offline.answers import RowOutcome
 from llmkit.offline.formats import BatchLines, CsvRows, PlainLines
 from llmkit.offline.requests import RequestBuilder
+from llmkit.offline.row_runner import RowOutcome
 from llmkit.offline.source import InputFile, InputRow
 from llmkit.protocol.openai.requests import CompletionRequest
 from llmkit.util.records import Record

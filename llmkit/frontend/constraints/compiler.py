@@ -14,7 +14,7 @@ from llguidance import LLMatcher, LLTokenizer
 from llguidance.gbnf_to_lark import is_lark_syntax
 
 from llmkit.errors import RequestError, UnavailableError
-from llmkit.frontend.constraints import trial
+from llmkit.frontend.constraints import check_process
 from llmkit.frontend.constraints.params import FIELD, StructuredOutputsParams
 from llmkit.frontend.tokenization.tokenizer import Tokenizer
 from llmkit.util.children import child_environment
@@ -32,7 +32,7 @@ _TOO_COMPLEX = {
     -signal.SIGSEGV: "its rules or references are chained too deeply",
     -signal.SIGBUS: "its rules or references are chained too deeply",
     -signal.SIGABRT: "it takes too much memory to compile",
-    -signal.SIGXCPU: f"it takes over {trial.CPU_SECONDS} s to compile",
+    -signal.SIGXCPU: f"it takes over {check_process.CPU_SECONDS} s to compile",
 }
 
 
@@ -83,7 +83,9 @@ class GrammarCompiler:
     def _build(self, source: _Source) -> LLMatcher:
         if isinstance(self._vocabulary, str):
             raise _refusal(self._vocabulary)
-        matcher = LLMatcher(self._vocabulary, _try_out(source), log_level=0, limits=trial.LIMITS)
+        matcher = LLMatcher(
+            self._vocabulary, _try_out(source), log_level=0, limits=check_process.LIMITS
+        )
         # A warning says that a part of the grammar would be ignored.
         if warnings := matcher.get_grammar_warnings():
             raise _refusal(warnings[0], source)
@@ -149,7 +151,7 @@ def _try_out(source: _Source) -> str:
     """Compiles the grammar in a child process with resource limits, and returns it as Lark."""
     try:
         process = subprocess.run(
-            [sys.executable, "-P", "-m", trial.__name__],
+            [sys.executable, "-P", "-m", check_process.__name__],
             input=json.dumps(source).encode(),
             capture_output=True,
             env=child_environment(),

@@ -6,10 +6,10 @@ import numpy as np
 from llguidance import LLMatcher
 
 from llmkit.errors import EngineError, RequestError
-from llmkit.frontend.constraints.bits import Bits, has, switch
+from llmkit.frontend.constraints.bitmask import Bits, has, switch
 from llmkit.frontend.constraints.compiler import explain
+from llmkit.frontend.constraints.constraint_set import Rules
 from llmkit.frontend.constraints.params import FIELD
-from llmkit.frontend.constraints.rules import Rules
 from llmkit.frontend.constraints.thinking import ReasoningTracker
 
 _NO_TOKEN = "the request's constraints together allow no token"

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from llmkit.replay.logs.crash import LogCrash, LogRequest
 from llmkit.replay.logs.error_patterns import ErrorPattern, Specificity
-from llmkit.replay.logs.record import Timestamp
+from llmkit.replay.logs.line import Timestamp
 from llmkit.util.redaction import Redactor
 
 _MAX_EVENTS, _MAX_SECONDARY_ERRORS = 200, 8

@@ -8,6 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from llmkit.errors import DumpError
+from llmkit.replay.logs.chunk import Page
 from llmkit.replay.logs.crash import LogCrash
 from llmkit.replay.logs.error_patterns import (
     KEYWORDS,
@@ -18,8 +19,7 @@ from llmkit.replay.logs.error_patterns import (
     recognise,
 )
 from llmkit.replay.logs.evidence import Event, Evidence, LoggedConfig
-from llmkit.replay.logs.page import Page
-from llmkit.replay.logs.record import STAMP, LogLine
+from llmkit.replay.logs.line import STAMP, LogLine
 from llmkit.replay.logs.source import ReadStopped, read_chunks
 from llmkit.replay.logs.step import STEP_END, find_prompts, read_step
 from llmkit.util.redaction import Redactor

@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Sequence
 
-from llmkit.replay.logs.record import COLOUR, PREFIX, STAMP, parse
+from llmkit.replay.logs.line import COLOUR, PREFIX, STAMP, parse
 
 _NARROWEST, _WIDEST_BY_WORD = 40, 1000
 _SHORTEST_MEAN = 8  # text with a shorter mean line length is not a wrapped log

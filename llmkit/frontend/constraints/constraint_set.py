@@ -9,7 +9,7 @@ from llguidance import LLMatcher
 
 from llmkit.engine.request import TokenParams
 from llmkit.frontend.checks import check_token_ids
-from llmkit.frontend.constraints.bits import Bits, bits_of, switch
+from llmkit.frontend.constraints.bitmask import Bits, bits_of, switch
 from llmkit.frontend.constraints.compiler import GrammarCompiler
 from llmkit.frontend.constraints.params import Reasoning
 from llmkit.frontend.sampling import SamplingParams

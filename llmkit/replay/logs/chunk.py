@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from llmkit.replay.logs.record import COLOUR, LogLine, Timestamp, parse
+from llmkit.replay.logs.line import COLOUR, LogLine, Timestamp, parse
 from llmkit.replay.logs.wrapping import unwrap
 
 _LOOK_BACK = 200  # lines
