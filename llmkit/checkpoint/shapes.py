@@ -100,7 +100,7 @@ SHAPES = {
 }
 
 
-def shortened(spec: ModelSpec) -> ModelSpec:
+def with_one_layer_of_each_kind(spec: ModelSpec) -> ModelSpec:
     """The same model with one layer of each kind."""
     sparse, recurrent = (part.layers if part else () for part in (spec.moe, spec.delta))
     kinds = sorted({(i in sparse, i in recurrent) for i in range(spec.num_layers)})

@@ -15,7 +15,7 @@ from llmkit.cli.command import JSON_METAVAR, OFF_METAVAR
 from llmkit.config.options import Field, Section, fields_of
 from llmkit.errors import ConfigError
 
-Command = Callable[..., None]
+CommandFunction = Callable[..., None]
 Options = Mapping[str, object]  # the options that were set, as `build_section` takes them
 
 _METAVARS = {int: "N", float: "X"}
@@ -24,7 +24,7 @@ _MODEL_ARGUMENT = "model_argument"
 
 def with_options(
     *sections: type[Section], model_argument: bool = False, **defaults: object
-) -> Callable[[Command], Command]:
+) -> Callable[[CommandFunction], CommandFunction]:
     """Give a command a flag for each field of `sections`, collected in its first parameter.
 
     Typer only gathers text. The sections convert and check it, as they do for `LLM(...)`.
@@ -36,7 +36,7 @@ def with_options(
     needs_model = "model" in fields and fields["model"].default is msgspec.NODEFAULT
     takes_model = needs_model or model_argument
 
-    def decorate(command: Command) -> Command:
+    def decorate(command: CommandFunction) -> CommandFunction:
         @functools.wraps(command)
         def wrapper(**values: Any) -> None:
             given = {name: _read(field, values.pop(name)) for name, field in fields.items()}

@@ -8,8 +8,10 @@ from msgspec import Meta
 from llmkit.config.options import Option, Section
 from llmkit.errors import ConfigError
 
-ToolCallParser = Literal["hermes", "llama3_json", "qwen3_coder", "qwen3_xml", "glm45", "mistral"]
-ReasoningParser = Literal["qwen3", "deepseek_r1", "glm45"]
+ToolCallParserName = Literal[
+    "hermes", "llama3_json", "qwen3_coder", "qwen3_xml", "glm45", "mistral"
+]
+ReasoningParserName = Literal["qwen3", "deepseek_r1", "glm45"]
 
 # These options affect only the API's replies, which `LLM` does not produce.
 API_ONLY = (
@@ -67,10 +69,10 @@ class FrontendConfig(Section, frozen=True, kw_only=True):
         bool, Option("Let the model decide whether to call a tool. Needs --tool-call-parser.")
     ] = False
     tool_call_parser: Annotated[
-        ToolCallParser | None, Option("The format in which the model writes tool calls.")
+        ToolCallParserName | None, Option("The format in which the model writes tool calls.")
     ] = None
     reasoning_parser: Annotated[
-        ReasoningParser | None, Option("Report the model's reasoning apart from its answer.")
+        ReasoningParserName | None, Option("Report the model's reasoning apart from its answer.")
     ] = None
     enable_prompt_tokens_details: Annotated[
         bool, Option("Report cached prompt tokens in usage.")

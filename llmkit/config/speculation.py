@@ -8,7 +8,7 @@ from msgspec import Meta
 from llmkit.config.options import Option, Section
 from llmkit.errors import ConfigError
 
-Length = Annotated[int, Meta(ge=1, le=64)]
+TokenCount = Annotated[int, Meta(ge=1, le=64)]
 
 _NGRAM_NAMES = ("ngram", "[ngram]")
 
@@ -21,9 +21,9 @@ class Speculation(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fiel
     revision: str | None = None
     quantization: Literal["int8"] | None = None
     # An upper limit: each step drafts only as many tokens as are likely to save time.
-    num_speculative_tokens: Length = 8
-    prompt_lookup_min: Length = 2
-    prompt_lookup_max: Length = 5
+    num_speculative_tokens: TokenCount = 8
+    prompt_lookup_min: TokenCount = 2
+    prompt_lookup_max: TokenCount = 5
 
 
 class SpeculationConfig(Section, frozen=True, kw_only=True):
@@ -45,7 +45,7 @@ class SpeculationConfig(Section, frozen=True, kw_only=True):
         Option("The draft model for speculative decoding.", aliases=("--speculative-model",)),
     ] = None
     spec_tokens: Annotated[
-        Length | None,
+        TokenCount | None,
         Option(
             "The maximum number of draft tokens for a request in a step. Default: 8.",
             aliases=("--num-speculative-tokens",),

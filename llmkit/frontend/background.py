@@ -80,12 +80,12 @@ class BackgroundService:
         return await work(self.service)
 
 
-Outcome = list[Delta] | EngineError
+JobResult = list[Delta] | EngineError
 
 
 async def run_batch(
     service: Service, jobs: Sequence[Job], on_progress: Callable[[int], None] | None
-) -> list[Outcome]:
+) -> list[JobResult]:
     """Runs jobs together, and returns each job's results or its error.
 
     If any job is refused, none runs. A job that fails later does not affect the others.
@@ -93,18 +93,18 @@ async def run_batch(
     """
     ended = 0
 
-    async def settle(generation: Generation) -> Outcome:
+    async def wait_for_result(generation: Generation) -> JobResult:
         nonlocal ended
-        outcome: Outcome
+        result: JobResult
         try:
-            outcome = await generation.result()
+            result = await generation.result()
         except EngineError as error:
-            outcome = error
+            result = error
         ended += 1
         if on_progress:
             on_progress(ended)
-        return outcome
+        return result
 
     with ExitStack() as stack:
         generations = [stack.enter_context(each) for each in await service.generate_each(jobs)]
-        return await asyncio.gather(*map(settle, generations))
+        return await asyncio.gather(*map(wait_for_result, generations))

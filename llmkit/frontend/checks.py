@@ -7,12 +7,12 @@ from numbers import Integral, Real
 from llmkit.errors import RequestError
 
 
-def refusal(name: str, rule: str, value: object) -> RequestError:
+def invalid_value(name: str, rule: str, value: object) -> RequestError:
     """Returns the error "`name` must be `rule`, not `value`"."""
-    return RequestError(f"{name} must be {rule}, not {show(value)}.", name)
+    return RequestError(f"{name} must be {rule}, not {short_repr(value)}.", name)
 
 
-def show(value: object) -> str:
+def short_repr(value: object) -> str:
     """Formats a client's value for an error message, shortened and on one line."""
     try:
         return reprlib.repr(value)
@@ -22,26 +22,26 @@ def show(value: object) -> str:
 
 def check_integer(name: str, value: object, low: int, high: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
-        raise refusal(name, f"a whole number from {low} to {high}", value)
+        raise invalid_value(name, f"a whole number from {low} to {high}", value)
     return int(value)
 
 
 def check_number(name: str, value: object, low: float, high: float) -> float:
     # Written so that NaN, for which every comparison is false, fails.
     if isinstance(value, bool) or not isinstance(value, Real) or not low <= value <= high:  # type: ignore[operator]
-        raise refusal(name, f"a number from {low:g} to {high:g}", value)
+        raise invalid_value(name, f"a number from {low:g} to {high:g}", value)
     return float(value)
 
 
 def check_boolean(name: str, value: object) -> bool:
     if not isinstance(value, bool):
-        raise refusal(name, "true or false", value)
+        raise invalid_value(name, "true or false", value)
     return value
 
 
 def check_text(name: str, value: object) -> str:
     if not isinstance(value, str):
-        raise refusal(name, "text", value)
+        raise invalid_value(name, "text", value)
     try:
         value.encode()
     except UnicodeEncodeError as error:
@@ -53,7 +53,7 @@ def check_text(name: str, value: object) -> str:
 
 def check_list(name: str, value: object, of: str) -> list[object]:
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
-        raise refusal(name, f"a list of {of}", value)
+        raise invalid_value(name, f"a list of {of}", value)
     return list(value)
 
 
@@ -62,11 +62,11 @@ def check_token_ids(name: str, value: object, vocab_size: int = 2**31) -> list[i
     ids = [item if type(item) is int else _as_token_id(name, item) for item in items]
     for extreme in (min(ids, default=0), max(ids, default=0)):
         if not 0 <= extreme < vocab_size:
-            raise refusal(name, f"made of token ids from 0 to {vocab_size - 1}", extreme)
+            raise invalid_value(name, f"made of token ids from 0 to {vocab_size - 1}", extreme)
     return ids
 
 
 def _as_token_id(name: str, item: object) -> int:
     if isinstance(item, bool) or not isinstance(item, Integral):
-        raise refusal(name, "made of token ids", item)
+        raise invalid_value(name, "made of token ids", item)
     return int(item)

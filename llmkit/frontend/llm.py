@@ -16,7 +16,7 @@ from llmkit.errors import ConfigError, EngineError, RequestError
 from llmkit.frontend.background import BackgroundService, run_batch
 from llmkit.frontend.chat.conversation import Conversation
 from llmkit.frontend.chat.prepare import Chat, prepare_chat
-from llmkit.frontend.checks import check_list, check_text, check_token_ids, refusal
+from llmkit.frontend.checks import check_list, check_text, check_token_ids, invalid_value
 from llmkit.frontend.outputs import GenerationError, RequestOutput, build_output
 from llmkit.frontend.sampling import SamplingParams
 from llmkit.frontend.service import Job, Service, prepare
@@ -96,7 +96,7 @@ class LLM:
         chats: list[Any] = items if items and isinstance(items[0], list | tuple) else [items]
         params = self._params_for_each(sampling_params, len(chats))
         if not isinstance(template_kwargs := chat_template_kwargs or {}, Mapping):
-            raise refusal("chat_template_kwargs", "a mapping", template_kwargs)
+            raise invalid_value("chat_template_kwargs", "a mapping", template_kwargs)
         template_tools: list[Any] = check_list("tools", tools or (), "tools")
         conversations = [
             Conversation(
@@ -165,7 +165,7 @@ class LLM:
             return [given.clone()] * count
         items = check_list("sampling_params", given, "SamplingParams, or one for all prompts")
         if len(items) != count:
-            raise refusal(
+            raise invalid_value(
                 "sampling_params", f"one object, or {count} for as many prompts", len(items)
             )
         return [_read_params(item) for item in items]
@@ -173,14 +173,14 @@ class LLM:
 
 def _read_params(params: object) -> SamplingParams:
     if not isinstance(params, SamplingParams):
-        raise refusal("sampling_params", "made of SamplingParams", params)
+        raise invalid_value("sampling_params", "made of SamplingParams", params)
     return params.clone()
 
 
 def _read_priorities(priority: object, count: int) -> list[Any]:
     items = [0] * count if priority is None else check_list("priority", priority, "numbers")
     if len(items) != count:
-        raise refusal("priority", f"{count} numbers, one for each prompt", len(items))
+        raise invalid_value("priority", f"{count} numbers, one for each prompt", len(items))
     return items
 
 

@@ -15,7 +15,7 @@ from llmkit.frontend.checks import (
     check_number,
     check_text,
     check_token_ids,
-    refusal,
+    invalid_value,
 )
 from llmkit.frontend.constraints.params import StructuredOutputsParams
 
@@ -92,9 +92,9 @@ class SamplingParams(msgspec.Struct, kw_only=True):
 
     def clone(self) -> Self:
         """Returns a copy, and checks it again, because fields can be assigned at any time."""
-        twin = copy.copy(self)
-        twin.__post_init__()
-        return twin
+        copied = copy.copy(self)
+        copied.__post_init__()
+        return copied
 
     def _check_scalars(self) -> None:
         for name, limits in _NUMBER_RANGES.items():
@@ -105,27 +105,29 @@ class SamplingParams(msgspec.Struct, kw_only=True):
         for name in _BOOLEANS:
             check_boolean(name, getattr(self, name))
         if self.top_p == 0:
-            raise refusal("top_p", "above 0", self.top_p)
+            raise invalid_value("top_p", "above 0", self.top_p)
 
     def _check_constraints(self) -> None:
         if self.allowed_token_ids is not None:
             self.allowed_token_ids = check_token_ids("allowed_token_ids", self.allowed_token_ids)
             if not self.allowed_token_ids:
-                raise refusal("allowed_token_ids", "at least one token", [])
+                raise invalid_value("allowed_token_ids", "at least one token", [])
         words = [] if self.bad_words is None else self.bad_words
         self.bad_words = _check_strings("bad_words", words, MAX_BAD_WORDS, MAX_BAD_WORD_LENGTH)
         if any(word.isspace() for word in self.bad_words):
-            raise refusal("bad_words", "made of more than white space", self.bad_words)
+            raise invalid_value("bad_words", "made of more than white space", self.bad_words)
         if (constraint := self.structured_outputs) is not None:
             if not isinstance(constraint, StructuredOutputsParams):
-                raise refusal("structured_outputs", "a StructuredOutputsParams", constraint)
+                raise invalid_value("structured_outputs", "a StructuredOutputsParams", constraint)
             self.structured_outputs = constraint.clone()
 
     def _check_together(self) -> None:
         if self.temperature == 0 and self.n > 1:
-            raise refusal("n", "1 at temperature 0, where all choices are the same", self.n)
+            raise invalid_value("n", "1 at temperature 0, where all choices are the same", self.n)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise refusal("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
+            raise invalid_value(
+                "min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens
+            )
         if self.stop and not self.detokenize:
             raise RequestError("stop is matched against text, so it needs detokenize.", "stop")
 
@@ -140,23 +142,23 @@ def _check_stop(stop: object) -> list[str]:
 def _check_strings(name: str, value: object, most: int, longest: int) -> list[str]:
     strings = [check_text(name, item) for item in check_list(name, value, "strings")]
     if len(strings) > most:
-        raise refusal(name, f"at most {most} strings", len(strings))
+        raise invalid_value(name, f"at most {most} strings", len(strings))
     for string in strings:
         if not 1 <= len(string) <= longest:
-            raise refusal(name, f"made of strings of 1 to {longest} characters", string)
+            raise invalid_value(name, f"made of strings of 1 to {longest} characters", string)
     return strings
 
 
 def _check_listed(name: str, value: object) -> list[int]:
     items = check_list(name, value, "token ids")
     if len(items) > MAX_LISTED_TOKENS:
-        raise refusal(name, f"at most {MAX_LISTED_TOKENS} tokens", len(items))
+        raise invalid_value(name, f"at most {MAX_LISTED_TOKENS} tokens", len(items))
     return check_token_ids(name, items)
 
 
 def _check_logit_bias(biases: object) -> dict[int, float]:
     if not isinstance(biases, Mapping):
-        raise refusal("logit_bias", "a mapping from token ids to numbers", biases)
+        raise invalid_value("logit_bias", "a mapping from token ids to numbers", biases)
     ids = _check_listed("logit_bias", biases.keys())
     largest = sys.float_info.max
     values = [check_number("logit_bias", bias, -largest, largest) for bias in biases.values()]

@@ -21,7 +21,7 @@ from llmkit.engine.request import Request, TokenParams
 from llmkit.engine.stats import StartupProgress
 from llmkit.frontend.chat.template import load_chat_template
 from llmkit.frontend.checks import check_integer
-from llmkit.frontend.constraints.constraint_set import Rules, RulesBuilder
+from llmkit.frontend.constraints.constraint_set import ConstraintSet, ConstraintSetBuilder
 from llmkit.frontend.constraints.guide import Guide
 from llmkit.frontend.constraints.params import Reasoning
 from llmkit.frontend.generation import Choice, Generation
@@ -82,7 +82,11 @@ class Service:
     """Turns jobs into engine requests. Use it only on the event loop on which it was opened."""
 
     def __init__(
-        self, setup: Setup, engine: Engine, tokenizer: Tokenizer, rules_builder: RulesBuilder
+        self,
+        setup: Setup,
+        engine: Engine,
+        tokenizer: Tokenizer,
+        constraints_builder: ConstraintSetBuilder,
     ) -> None:
         vocab_size = setup.checkpoint.spec.vocab_size
         self.config = setup.frontend
@@ -94,10 +98,10 @@ class Service:
             vocab_size=vocab_size,
             max_model_len=engine.max_model_len,
             max_logprobs=setup.frontend.max_logprobs,
-            eos_token_ids=rules_builder.eos_ids,
+            eos_token_ids=constraints_builder.eos_ids,
             seed=setup.engine.model.seed,
         )
-        self._rules_builder = rules_builder
+        self._constraints_builder = constraints_builder
         self._ids = RequestIds()
 
     async def generate(self, job: Job) -> Generation:
@@ -106,29 +110,35 @@ class Service:
 
     async def generate_each(self, jobs: Sequence[Job]) -> list[Generation]:
         """Submit every job or none. Each then succeeds or fails on its own."""
-        rules = await self._make_rules(jobs)
+        constraints = await self._make_constraints(jobs)
         plans = [
             self._planner.plan([len(prompt.token_ids) for prompt in job.prompts], job.params)
             for job in jobs
         ]
         with ExitStack() as undo:
-            parts = zip(jobs, plans, rules, strict=True)
+            parts = zip(jobs, plans, constraints, strict=True)
             generations = [undo.enter_context(self._submit(*each)) for each in parts]
             undo.pop_all()
         return generations
 
-    async def _make_rules(self, jobs: Sequence[Job]) -> list[Rules | None]:
-        made: dict[tuple[int, Reasoning | None], Rules | None] = {}  # the jobs often share params
+    async def _make_constraints(self, jobs: Sequence[Job]) -> list[ConstraintSet | None]:
+        made: dict[
+            tuple[int, Reasoning | None], ConstraintSet | None
+        ] = {}  # the jobs often share params
         for job in jobs:
             if (key := (id(job.params), job.reasoning)) not in made:
-                made[key] = rules = await self._rules_builder.make(job.params, job.reasoning)
-                if rules:
-                    Guide.check_start(rules)
+                made[key] = constraints = await self._constraints_builder.make(
+                    job.params, job.reasoning
+                )
+                if constraints:
+                    Guide.check_start(constraints)
         return [made[id(job.params), job.reasoning] for job in jobs]
 
-    def _submit(self, job: Job, plans: list[list[TokenParams]], rules: Rules | None) -> Generation:
+    def _submit(
+        self, job: Job, plans: list[list[TokenParams]], constraints: ConstraintSet | None
+    ) -> Generation:
         ids = self._ids.propose(job.name, len(job.prompts) * job.params.n)
-        eos_token_ids = self._rules_builder.eos_ids
+        eos_token_ids = self._constraints_builder.eos_ids
         choices: dict[str, Choice] = {}
         requests = []
         for prompt, of_prompt in zip(job.prompts, plans, strict=True):
@@ -139,10 +149,10 @@ class Service:
                     Request(
                         ids[index],
                         tokens,
-                        rules.adapt(plan) if rules else plan,
+                        constraints.adapt(plan) if constraints else plan,
                         job.cache_salt,
                         priority=job.priority,
-                        constraint=Guide(rules) if rules else None,
+                        constraint=Guide(constraints) if constraints else None,
                     )
                 )
                 choice = Choice(
@@ -161,7 +171,7 @@ async def open_service(
 ) -> AsyncIterator[Service]:
     """Start the workers, and while they load, load the tokenizer and call `meanwhile`."""
 
-    def load() -> tuple[Tokenizer, RulesBuilder]:
+    def load() -> tuple[Tokenizer, ConstraintSetBuilder]:
         trusted = setup.engine.model.trust_remote_code
         folder, template = setup.tokenizer_folder, setup.frontend.chat_template
         tokenizer = load_tokenizer(folder, trust_remote_code=trusted, chat_template=template)
@@ -173,7 +183,7 @@ async def open_service(
             tokenizer.eos_token_id,
         )
         eos_ids = frozenset(id_ for id_ in named if id_ is not None and 0 <= id_ < vocab_size)
-        return tokenizer, RulesBuilder(tokenizer, vocab_size, eos_ids)
+        return tokenizer, ConstraintSetBuilder(tokenizer, vocab_size, eos_ids)
 
     async with AsyncExitStack() as stack:
         with ProgressBar() as bar:
@@ -183,10 +193,10 @@ async def open_service(
 
             engine = Engine(setup.engine, setup.checkpoint, on_progress)
             stack.push_async_callback(engine.close)
-            tokenizer, rules_builder = await _start_while_loading(engine, load)
-            stack.callback(rules_builder.close)
+            tokenizer, constraints_builder = await _start_while_loading(engine, load)
+            stack.callback(constraints_builder.close)
         _show_dump_folder(setup.engine.dumps)
-        yield Service(setup, engine, tokenizer, rules_builder)
+        yield Service(setup, engine, tokenizer, constraints_builder)
 
 
 def _show_dump_folder(config: DumpConfig) -> None:

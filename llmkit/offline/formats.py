@@ -12,7 +12,7 @@ import msgspec
 from llmkit.errors import ConfigError, LLMKitError
 from llmkit.offline.requests import NotBatchableError
 from llmkit.offline.row_runner import RowOutcome
-from llmkit.offline.source import MOST_COLUMNS, InputFile, InputRow
+from llmkit.offline.source import MAX_COLUMNS, InputFile, InputRow
 from llmkit.protocol.openai.errors import describe
 from llmkit.protocol.openai.responses import ErrorResponse
 from llmkit.util.records import Record
@@ -44,8 +44,8 @@ def choose_format(path: Path, source: InputFile, *, batch_only: bool) -> OutputF
         raise ConfigError(f"This command does not write {suffix} files: end -o in {choices}.")
     if suffix not in _DELIMITERS:
         return BatchLines() if batch_only or source.is_batch else PlainLines()
-    if len(source.columns) > MOST_COLUMNS:
-        raise ConfigError(f"{source.path} has over {MOST_COLUMNS} fields: end -o in .jsonl.")
+    if len(source.columns) > MAX_COLUMNS:
+        raise ConfigError(f"{source.path} has over {MAX_COLUMNS} fields: end -o in .jsonl.")
     return CsvRows(["custom_id"] if source.is_batch else list(source.columns), _DELIMITERS[suffix])
 
 
@@ -148,8 +148,8 @@ def _to_valid_json(value: object) -> msgspec.Raw:
         try:
             return msgspec.Raw(msgspec.json.encode(value))
         except UnicodeEncodeError:
-            mended = json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
-            return msgspec.Raw(msgspec.json.encode(mended))
+            repaired = json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
+            return msgspec.Raw(msgspec.json.encode(repaired))
     except RecursionError:
         return msgspec.Raw(b"null")
 

@@ -62,11 +62,11 @@ def run_file(
         except RequestError as error:
             raise ConfigError(str(error)) from None
         if (length := engine.model.max_model_len) not in (None, LONGEST_THAT_FITS):
-            output.settle_length(length)
+            output.record_length(length)
         output.begin(
             settings_of(source, output_format.name, setup, files, options), output_format.header
         )
-        job = _Job(setup, files, options, source, output_format, output)
+        job = _BatchRun(setup, files, options, source, output_format, output)
         if (done := output.progress.rows) < source.total:
             if done:
                 print_status(f"Resuming after row {done:,} of {source.total:,}.")
@@ -76,7 +76,7 @@ def run_file(
         return job.conclude()
 
 
-class _Job:
+class _BatchRun:
     """Loads the model, runs the remaining rows, and stops cleanly on a signal."""
 
     def __init__(
@@ -123,7 +123,7 @@ class _Job:
 
     async def _run(self, rows: Iterator[InputRow]) -> None:
         async with open_service(self._setup) as service:
-            self._output.settle_length(service.engine.max_model_len)
+            self._output.record_length(service.engine.max_model_len)
             runner = RowRunner(service, self._request_builder(service))
             progress = self._output.progress
             counter = RowCounter(self._source.total, progress.rows, progress.failed)

@@ -50,7 +50,7 @@ class OutputFile:
     def __init__(self, path: Path, descriptor: int) -> None:
         self.path, self._descriptor = path, descriptor
         self._record = Path(f"{path.resolve()}{SUFFIX}")
-        self._afresh = f"delete {path} to start again, or choose another -o."
+        self._restart_hint = f"delete {path} to start again, or choose another -o."
         self._size, self._hash = 0, hashlib.sha256()
         self._header = b""  # written with the first rows, so that a failed start leaves nothing
         self.progress = SavedProgress(format="llmkit-run-progress", version=VERSION)
@@ -71,11 +71,11 @@ class OutputFile:
         if stored and changed:
             raise self._mismatch(", ".join(changed))
         self.progress = replace(self.progress, settings=settings)
-        with _explained(self.path):
+        with _write_errors(self.path):
             self._write(self.progress.last_rows.encode())
         self._header = header
 
-    def settle_length(self, max_model_len: int) -> None:
+    def record_length(self, max_model_len: int) -> None:
         """Records the context length, or refuses one that differs from the recorded length."""
         if (stored := self.progress.max_model_len) not in (None, max_model_len):
             raise self._mismatch(f"--max-model-len, from {stored} to {max_model_len}")
@@ -92,7 +92,7 @@ class OutputFile:
             sha256=self._hash.hexdigest(),
             last_rows=data.decode(),
         )
-        with _explained(self.path):
+        with _write_errors(self.path):
             status = os.fstat(self._descriptor)
             if status.st_size != self._size or not _is_at(self.path, self._descriptor):
                 raise LLMKitError(f"Another program changed or moved {self.path} during the run.")
@@ -146,13 +146,13 @@ class OutputFile:
         if not is_ours or self._hash.hexdigest() != self.progress.sha256:
             raise ConfigError(
                 f"{self.path} was edited or replaced after llmkit wrote it. "
-                f"Restore it, or {self._afresh}"
+                f"Restore it, or {self._restart_hint}"
             )
 
     def _mismatch(self, what: str) -> ConfigError:
         return ConfigError(
             f"{self.path} holds another run. Changed since: {what}. "
-            f"Undo that to resume, or {self._afresh}"
+            f"Undo that to resume, or {self._restart_hint}"
         )
 
 
@@ -199,7 +199,7 @@ def _is_at(path: Path, descriptor: int) -> bool:
 
 
 @contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def _write_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

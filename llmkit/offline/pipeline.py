@@ -11,9 +11,9 @@ from llmkit.frontend.thread_pools import SizedThreadPool
 from llmkit.offline.source import InputRow
 
 SAVE_SECONDS = 0.5
-MOST_HELD_BYTES = 128 * 2**20  # of rows that are done, and wait behind a slower one
-_MOST_HELD_ROWS = 2**15  # of those rows; the byte limit alone allows too many tiny ones
-_MOST_UNSAVED_BYTES = 2 * 2**20  # of rows that wait only for the disk
+MAX_HELD_BYTES = 128 * 2**20  # of rows that are done, and wait behind a slower one
+_MAX_HELD_ROWS = 2**15  # of those rows; the byte limit alone allows too many tiny ones
+_MAX_UNSAVED_BYTES = 2 * 2**20  # of rows that wait only for the disk
 _OVERHEAD_BYTES = 200  # what Python adds to a row
 _SAVES = SizedThreadPool("saves", 1)
 
@@ -63,25 +63,25 @@ class Pipeline:
     async def _feed(self, rows: Iterator[InputRow]) -> None:
         try:
             async with asyncio.TaskGroup() as tasks:
-                for place, row in enumerate(rows):
+                for index, row in enumerate(rows):
                     while not self._has_room():
                         self._room.clear()
                         await self._room.wait()
                     self._open += 1
-                    tasks.create_task(self._settle(place, row))
+                    tasks.create_task(self._run_row(index, row))
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
     def _has_room(self) -> bool:
         return (
             self._open < self._width
-            and len(self._held) < _MOST_HELD_ROWS
-            and self._held_bytes < MOST_HELD_BYTES
-            and self._unsaved_bytes < _MOST_UNSAVED_BYTES
+            and len(self._held) < _MAX_HELD_ROWS
+            and self._held_bytes < MAX_HELD_BYTES
+            and self._unsaved_bytes < _MAX_UNSAVED_BYTES
         )
 
-    async def _settle(self, place: int, row: InputRow) -> None:
-        done = self._held[place] = await self._work(row)
+    async def _run_row(self, index: int, row: InputRow) -> None:
+        done = self._held[index] = await self._work(row)
         self._open -= 1
         self._held_bytes += len(done.data) + _OVERHEAD_BYTES
         while ready := self._held.pop(self._next, None):
@@ -89,7 +89,7 @@ class Pipeline:
             self._unsaved.append(ready)
             self._held_bytes -= len(ready.data) + _OVERHEAD_BYTES
             self._unsaved_bytes += len(ready.data) + _OVERHEAD_BYTES
-        if self._unsaved_bytes >= _MOST_UNSAVED_BYTES:
+        if self._unsaved_bytes >= _MAX_UNSAVED_BYTES:
             self._save_now.set()
         self._room.set()
 
@@ -100,7 +100,7 @@ class Pipeline:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._save_now.wait(), SAVE_SECONDS)
             rows = self._take_unsaved()
-            if self._unsaved_bytes < _MOST_UNSAVED_BYTES:
+            if self._unsaved_bytes < _MAX_UNSAVED_BYTES:
                 self._save_now.clear()
             self._room.set()
             if rows:
@@ -110,7 +110,7 @@ class Pipeline:
     def _take_unsaved(self) -> list[FinishedRow]:
         """Takes a limited amount of rows, because a save makes several copies of them."""
         rows, size = [], 0
-        while self._unsaved and size < _MOST_UNSAVED_BYTES:
+        while self._unsaved and size < _MAX_UNSAVED_BYTES:
             rows.append(row := self._unsaved.popleft())
             size += len(row.data) + _OVERHEAD_BYTES
         self._unsaved_bytes -= size

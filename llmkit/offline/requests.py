@@ -16,10 +16,10 @@ from llmkit.protocol.openai.parsing import MAX_NESTING, parse_body
 from llmkit.protocol.openai.requests import ChatRequest, CompletionRequest
 from llmkit.util.records import Record
 
-Request = ChatRequest | CompletionRequest
+RowRequest = ChatRequest | CompletionRequest
 Body = dict[str, Any]
 
-_ROUTES: dict[str, type[Request]] = {
+_ROUTES: dict[str, type[RowRequest]] = {
     "/v1/chat/completions": ChatRequest,
     "/v1/completions": CompletionRequest,
 }
@@ -50,7 +50,7 @@ class RequestBuilder(msgspec.Struct, frozen=True, kw_only=True):
     has_chat_template: bool
     longest_answer: int
 
-    def make(self, number: int, record: Record) -> Request:
+    def make(self, number: int, record: Record) -> RowRequest:
         kind, body = self._from_batch_line(record) if self.is_batch else self._from_plain(record)
         own = {name: value for name, value in body.items() if value is not None}
         if own.get("seed", -1) == -1:  # the engine's seed would depend on the order of arrival
@@ -61,7 +61,7 @@ class RequestBuilder(msgspec.Struct, frozen=True, kw_only=True):
         check_model(request.model, self.names)
         return request
 
-    def _from_batch_line(self, record: Record) -> tuple[type[Request], Body]:
+    def _from_batch_line(self, record: Record) -> tuple[type[RowRequest], Body]:
         if not isinstance(body := record.require("body"), dict):
             raise record.error("'body' must be a JSON object")
         if str(record.get("method") or "POST").strip().upper() != "POST":
@@ -72,7 +72,7 @@ class RequestBuilder(msgspec.Struct, frozen=True, kw_only=True):
             )
         return _ROUTES[url], body
 
-    def _from_plain(self, record: Record) -> tuple[type[Request], Body]:
+    def _from_plain(self, record: Record) -> tuple[type[RowRequest], Body]:
         options = self.options
         body = {
             name: _read(record, name, value)

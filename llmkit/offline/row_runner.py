@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from llmkit.errors import LLMKitError, RequestError, UnavailableError
 from llmkit.frontend.service import Service
-from llmkit.offline.requests import Request, RequestBuilder
+from llmkit.offline.requests import RequestBuilder, RowRequest
 from llmkit.offline.source import InputRow
 from llmkit.protocol.openai.chat import start_chat
 from llmkit.protocol.openai.completions import start_completion
 from llmkit.protocol.openai.requests import ChatRequest
-from llmkit.protocol.openai.writer import Reply, ReplyContext
+from llmkit.protocol.openai.writer import PendingReply, ReplyContext
 from llmkit.util.records import RecordError
 
 logger = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ class RowRunner:
                 error=LLMKitError("llmkit met an error of its own. Its log has more.")
             )
 
-    async def _generate(self, request: Request, context: ReplyContext, line: int) -> bytes:
+    async def _generate(self, request: RowRequest, context: ReplyContext, line: int) -> bytes:
         for _ in range(_ATTEMPTS):
             reply = await self._submit(request, context)
             try:
@@ -69,7 +69,7 @@ class RowRunner:
                 last = error
         raise UnavailableError(f"Line {line} was tried {_ATTEMPTS} times: {last}", last.incident_id)
 
-    async def _submit(self, request: Request, context: ReplyContext) -> Reply:
+    async def _submit(self, request: RowRequest, context: ReplyContext) -> PendingReply:
         if not self._turn.locked() and (reply := await self._try_submit(request, context)):
             return reply
         async with self._turn:
@@ -77,7 +77,7 @@ class RowRunner:
                 await asyncio.sleep(_POLL_SECONDS)
             return reply
 
-    async def _try_submit(self, request: Request, context: ReplyContext) -> Reply | None:
+    async def _try_submit(self, request: RowRequest, context: ReplyContext) -> PendingReply | None:
         """Submits a request, or returns None if the engine is recovering or its queue is full."""
         engine = self._service.engine
         if engine.state not in ("ready", *_ENDED):

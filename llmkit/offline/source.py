@@ -14,7 +14,7 @@ from llmkit.util.records import Record, RecordError, scan_records
 
 logger = logging.getLogger(__name__)
 
-MOST_COLUMNS = 1000
+MAX_COLUMNS = 1000
 
 
 class InputRow(NamedTuple):
@@ -31,7 +31,7 @@ class InputFile:
         self.path, self._prompt_column = path, prompt_column
         self.total = 0
         self.is_batch = False  # whether it has OpenAI's batch lines
-        self.columns: dict[str, None] = {}  # in order; not all of them, past MOST_COLUMNS
+        self.columns: dict[str, None] = {}  # in order; not all of them, past MAX_COLUMNS
         try:
             status = path.stat()
             if not stat.S_ISREG(status.st_mode):
@@ -40,7 +40,7 @@ class InputFile:
                 self.sha256 = hashlib.file_digest(file, "sha256").hexdigest()
         except OSError as error:
             raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
-        self._stamp = _stamp(status)
+        self._size_and_time = _size_and_time(status)
         self._scan_all()
 
     def rows(self, after: int = 0) -> Iterator[InputRow]:
@@ -54,7 +54,7 @@ class InputFile:
 
     def check_unchanged(self) -> None:
         try:
-            same = _stamp(self.path.stat()) == self._stamp
+            same = _size_and_time(self.path.stat()) == self._size_and_time
         except OSError:
             same = False
         if not same:
@@ -69,11 +69,11 @@ class InputFile:
             self.total = number
             if isinstance(record, RecordError):
                 continue
-            if len(self.columns) <= MOST_COLUMNS:
+            if len(self.columns) <= MAX_COLUMNS:
                 self.columns |= dict.fromkeys(record.fields)
             if not self.is_batch and isinstance(record.get("body"), dict):
                 self.is_batch = not record.among((self._prompt_column, "messages"))
 
 
-def _stamp(status: os.stat_result) -> tuple[int, int]:
+def _size_and_time(status: os.stat_result) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns

@@ -30,7 +30,7 @@ from llmkit.replay.dumps.setup import (
 )
 from llmkit.replay.dumps.step_edit import RecordedSpan, failed_spans
 from llmkit.replay.dumps.synthetic import make_dump, make_spans
-from llmkit.replay.report import ReplayReport, RequestShape, Verdict, show_report
+from llmkit.replay.report import ReplayReport, ReplayVerdict, RequestShape, show_report
 from llmkit.util.display import Display
 from llmkit.util.paths import dump_folder
 from llmkit.util.progress import ProgressBar
@@ -42,7 +42,7 @@ _PICKLE = (
 )
 
 
-def run(target: str | None, config: ReplayConfig, overrides: Overrides) -> Verdict | None:
+def run(target: str | None, config: ReplayConfig, overrides: Overrides) -> ReplayVerdict | None:
     """Run the command and print its result. Returns None if it only listed or inspected."""
     path = _resolve(target, config)
     if path.is_dir() or target is None:
@@ -118,7 +118,7 @@ def _allow_only(mode: str, allowed: set[str], *sections: msgspec.Struct) -> None
                 raise ConfigError(f"{flag_name(field.name)} does not go with {mode}.")
 
 
-def _on_dump(path: Path, config: ReplayConfig, overrides: Overrides) -> Verdict | None:
+def _on_dump(path: Path, config: ReplayConfig, overrides: Overrides) -> ReplayVerdict | None:
     if config.crash:
         raise ConfigError("--crash chooses among the crashes of a vLLM log, and this is a dump.")
     dump = read_dump(path)
@@ -142,7 +142,7 @@ def _on_dump(path: Path, config: ReplayConfig, overrides: Overrides) -> Verdict 
     return _print(_scrub_minimized(report, config, overrides), config)
 
 
-def _on_log(path: Path, config: ReplayConfig, overrides: Overrides) -> Verdict | None:
+def _on_log(path: Path, config: ReplayConfig, overrides: Overrides) -> ReplayVerdict | None:
     from llmkit.replay.logs import read_log, show_crashes
 
     crashes = read_log(path)
@@ -266,7 +266,7 @@ def _against(
     return asyncio.run(sending)
 
 
-def _print(report: ReplayReport, config: ReplayConfig) -> Verdict | None:
+def _print(report: ReplayReport, config: ReplayConfig) -> ReplayVerdict | None:
     _print_json(report) if config.json else show_report(Display(), report)
     return report.verdict
 

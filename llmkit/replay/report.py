@@ -9,7 +9,7 @@ from llmkit.replay.dumps.step_edit import RecordedSpan
 from llmkit.util.display import Display
 from llmkit.util.plural import counted
 
-Verdict = Literal["clean", "reproduced", "diverged"]
+ReplayVerdict = Literal["clean", "reproduced", "diverged"]
 
 
 class RequestShape(msgspec.Struct, frozen=True):
@@ -47,7 +47,7 @@ class WrittenDump(msgspec.Struct, frozen=True, kw_only=True):
 class ReplayReport(msgspec.Struct, kw_only=True):
     """The result of a replay. `--json` prints it, so its field names must not change."""
 
-    verdict: Verdict | None = None  # None if nothing was run
+    verdict: ReplayVerdict | None = None  # None if nothing was run
     cause: str  # the replay's failure if it had one, and otherwise the recorded failure
     kind: str
     rank: int | None

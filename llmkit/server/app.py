@@ -31,7 +31,7 @@ from llmkit.server.transport import port
 def build_app(service: Service, setup: Setup, config: ServerSetup) -> ASGIApp:
     engine, model = service.engine, setup.engine.model.model
     # Requests get half of the connections, so that some are left for probes and error replies.
-    traffic = TrafficMonitor(config, most_open=port.most_connections() // 2)
+    traffic = TrafficMonitor(config, max_open=port.max_connections() // 2)
     stats = (
         None if config.logs.disable_log_stats else StatsLog(engine, config.logs.log_stats_interval)
     )
@@ -55,7 +55,7 @@ def build_app(service: Service, setup: Setup, config: ServerSetup) -> ASGIApp:
         ],
         exception_handlers=dict.fromkeys((LLMKitError, HTTPException, Exception), handle_error),
     )
-    return functools.partial(traffic.pass_on, _with_cors(app, config.access))
+    return functools.partial(traffic.call_app, _with_cors(app, config.access))
 
 
 class _Endpoint:

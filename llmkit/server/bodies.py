@@ -13,7 +13,7 @@ from llmkit.server import limits
 
 R = TypeVar("R", bound=ModelRequest)
 
-_MOST_BYTES_ON_THE_LOOP = 2**18
+_MAX_BYTES_ON_THE_LOOP = 2**18
 _BYTES_PER_CHARACTER = 16  # parsing 16 bytes costs as much as tokenizing one character
 
 
@@ -34,7 +34,7 @@ class BodyReader:
                 over_budget = self._arriving > limits.MAX_ARRIVING_BYTES
                 if over_budget and len(body) > limits.SMALL_BODY_BYTES:
                     raise UnavailableError("Too many large requests are arriving. Try again.")
-            if len(body) <= _MOST_BYTES_ON_THE_LOOP:
+            if len(body) <= _MAX_BYTES_ON_THE_LOOP:
                 return parse_body(body, kind)
             pool = pool_for(len(body) // _BYTES_PER_CHARACTER)
             return await pool.run(lambda: parse_body(body, kind))

@@ -13,7 +13,7 @@ from llmkit.engine.engine import Engine
 from llmkit.errors import EngineError
 from llmkit.frontend.generation import Delta
 from llmkit.protocol.openai.errors import describe
-from llmkit.protocol.openai.writer import Reply
+from llmkit.protocol.openai.writer import PendingReply
 from llmkit.server.errors import error_response
 
 _STREAM_HEADERS = [
@@ -29,9 +29,9 @@ _encode = msgspec.json.encode
 
 
 class ReplyResponse(Response):
-    """Sends a `Reply`. It uses ASGI directly, because every streamed token passes here."""
+    """Sends a `PendingReply`. It uses ASGI directly, because every streamed token passes here."""
 
-    def __init__(self, reply: Reply, engine: Engine) -> None:
+    def __init__(self, reply: PendingReply, engine: Engine) -> None:
         super().__init__()
         self._reply, self._generation, self._writer = reply, reply.generation, reply.writer
         self._engine = engine

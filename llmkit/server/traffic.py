@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from llmkit.config.server import ServerSetup
 from llmkit.errors import RequestError
-from llmkit.protocol.openai.requests import LONGEST_LABEL, GenerationRequest
+from llmkit.protocol.openai.requests import MAX_IDENTIFIER_LENGTH, GenerationRequest
 from llmkit.server.errors import OverloadedError
 from llmkit.server.logs import log_arrival, log_end
 
@@ -21,12 +21,12 @@ from llmkit.server.logs import log_arrival, log_end
 class TrafficMonitor:
     """Counts open requests and replies, assigns request ids, and logs each request."""
 
-    def __init__(self, config: ServerSetup, most_open: int) -> None:
+    def __init__(self, config: ServerSetup, max_open: int) -> None:
         self.open_requests = 0  # those with a body, from their headers to the end of their reply
         self.replies: Counter[int] = Counter()  # by status
-        self._config, self._most_open = config, most_open
+        self._config, self._max_open = config, max_open
 
-    async def pass_on(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    async def call_app(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
         """Calls `app`, and records the status of its reply."""
         scope["root_path"] = self._config.http.root_path
         began, status = time.monotonic(), None
@@ -49,8 +49,8 @@ class TrafficMonitor:
     @contextmanager
     def admitted(self) -> Iterator[None]:
         """Counts a request as open for the duration of the block, or refuses it at the limit."""
-        if self.open_requests >= self._most_open:
-            raise OverloadedError(f"The server has {self._most_open} open requests. Try again.")
+        if self.open_requests >= self._max_open:
+            raise OverloadedError(f"The server has {self._max_open} open requests. Try again.")
         self.open_requests += 1
         try:
             yield
@@ -60,8 +60,8 @@ class TrafficMonitor:
     def identify(self, scope: Scope, request: GenerationRequest) -> str:
         """Chooses the request id that the reply, its header and the log all carry."""
         request_id = _given_id(scope) or request.request_id or uuid.uuid4().hex
-        if len(request_id) > LONGEST_LABEL:  # every chunk repeats it
-            raise RequestError(f"X-Request-Id must be at most {LONGEST_LABEL} characters.")
+        if len(request_id) > MAX_IDENTIFIER_LENGTH:  # every chunk repeats it
+            raise RequestError(f"X-Request-Id must be at most {MAX_IDENTIFIER_LENGTH} characters.")
         scope["state"]["request_id"] = request_id
         if self._config.logs.enable_log_requests:
             log_arrival(request_id, request)
@@ -75,6 +75,6 @@ def _given_id(scope: Scope) -> str:
 def _id_header(scope: Scope) -> bytes:
     """Returns the X-Request-Id. An id from a body is escaped, as it may hold line breaks."""
     if given := _given_id(scope):
-        return given[:LONGEST_LABEL].encode("latin-1")
+        return given[:MAX_IDENTIFIER_LENGTH].encode("latin-1")
     request_id = scope["state"].get("request_id") or uuid.uuid4().hex
     return quote(request_id, safe=string.punctuation).encode()

@@ -10,7 +10,7 @@ import pytest
 
 from llmkit import EngineError, RequestError, SamplingParams, StructuredOutputsParams
 from llmkit.frontend.constraints.compiler import MAX_SOURCE_LENGTH
-from llmkit.frontend.constraints.constraint_set import RulesBuilder
+from llmkit.frontend.constraints.constraint_set import ConstraintSetBuilder
 from llmkit.frontend.constraints.guide import Guide
 from llmkit.frontend.constraints.params import Reasoning
 from tests.support.checkpoints import BOS_ID, EOS_ID, PAD_ID, TINY_LLAMA
@@ -26,7 +26,7 @@ SCHEMA = {
 
 @pytest.fixture(scope="module")
 def maker(byte_level):
-    return RulesBuilder(byte_level, VOCAB, frozenset([EOS_ID]))
+    return ConstraintSetBuilder(byte_level, VOCAB, frozenset([EOS_ID]))
 
 
 @pytest.fixture
@@ -194,7 +194,7 @@ def test_a_grammar_is_compiled_once_and_off_the_loop(maker):
 
 
 def test_a_tokenizer_that_llguidance_cannot_use_costs_only_grammars(sentencepiece):
-    maker = RulesBuilder(sentencepiece, 300, frozenset())
+    maker = ConstraintSetBuilder(sentencepiece, 300, frozenset())
     assert allowed(asyncio.run(maker.make(SamplingParams(allowed_token_ids=[7]), None))) == [7]
     constraint = StructuredOutputsParams(regex="a")
     with pytest.raises(RequestError, match="no EOS"):

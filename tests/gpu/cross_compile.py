@@ -15,7 +15,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from llmkit.checkpoint.shapes import SHAPES, shortened
+from llmkit.checkpoint.shapes import SHAPES, with_one_layer_of_each_kind
 from llmkit.checkpoint.sharding import shard_of
 from llmkit.checkpoint.spec import Checkpoint, QuantSpec
 from llmkit.engine.limits import Limits
@@ -97,7 +97,9 @@ def main(model, capability, *layouts):
     Weights._fill = lambda *_: None
     model, _, scheme = model.partition("+")
     name, _, dtype = model.partition(":")
-    spec = msgspec.structs.replace(shortened(SHAPES[name]), dtype=dtype or SHAPES[name].dtype)
+    spec = msgspec.structs.replace(
+        with_one_layer_of_each_kind(SHAPES[name]), dtype=dtype or SHAPES[name].dtype
+    )
     spec = msgspec.structs.replace(spec, quantization=SCHEMES[scheme] if scheme else None)
     for ranks in map(int, layouts):
         launcher = compile_variants(spec, int(capability), ranks)

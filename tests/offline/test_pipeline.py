@@ -31,7 +31,7 @@ async def turns(count):
 
 
 def test_rows_are_saved_in_order_and_the_width_is_kept(monkeypatch):
-    monkeypatch.setattr(pipeline, "_MOST_UNSAVED_BYTES", 3000)
+    monkeypatch.setattr(pipeline, "_MAX_UNSAVED_BYTES", 3000)
     chance, open_now, widths, saved = random.Random(0), set(), [], []
 
     async def work(number):
@@ -46,7 +46,7 @@ def test_rows_are_saved_in_order_and_the_width_is_kept(monkeypatch):
 
 def test_one_thread_saves_though_rows_use_the_loops_pool(monkeypatch):
     """Or each thread of the pool would come to keep the memory of a save."""
-    monkeypatch.setattr(pipeline, "_MOST_UNSAVED_BYTES", 1000)
+    monkeypatch.setattr(pipeline, "_MAX_UNSAVED_BYTES", 1000)
     savers = []
 
     async def work(row):
@@ -60,7 +60,7 @@ def test_one_thread_saves_though_rows_use_the_loops_pool(monkeypatch):
 
 
 def test_a_slow_row_holds_up_no_others_until_memory_is_spent(monkeypatch):
-    monkeypatch.setattr(pipeline, "MOST_HELD_BYTES", 100 * 203)
+    monkeypatch.setattr(pipeline, "MAX_HELD_BYTES", 100 * 203)
     started, overtook, saved = [], [], []
 
     async def work(number):
@@ -75,7 +75,7 @@ def test_a_slow_row_holds_up_no_others_until_memory_is_spent(monkeypatch):
 
 
 def test_the_rows_behind_a_slow_one_are_saved_in_small_parts(monkeypatch):
-    monkeypatch.setattr(pipeline, "_MOST_UNSAVED_BYTES", 10 * 203)
+    monkeypatch.setattr(pipeline, "_MAX_UNSAVED_BYTES", 10 * 203)
     counts = []
 
     async def work(row):

@@ -265,7 +265,7 @@ def test_a_full_collection_is_postponed_during_a_burst(monkeypatch):
 
 
 def test_connections_beyond_the_limit_wait_their_turn(monkeypatch, caplog):
-    monkeypatch.setattr(port, "most_connections", lambda: 4)
+    monkeypatch.setattr(port, "max_connections", lambda: 4)
     replies, _ = answers([GET % b"/other"] * 10)
     assert all(reply.endswith(b"done") for reply in replies)
     assert "New connections must wait: 4 connections are open." in caplog.messages

@@ -14,7 +14,7 @@ from llmkit.frontend.inputs.prompts import Prompt
 from llmkit.frontend.tokenization.tokenizer import load_tokenizer
 from llmkit.protocol.openai.completions import CompletionWriter
 from llmkit.protocol.openai.requests import CompletionRequest
-from llmkit.protocol.openai.writer import Reply, ReplyContext
+from llmkit.protocol.openai.writer import PendingReply, ReplyContext
 from llmkit.server import reply
 
 
@@ -34,7 +34,9 @@ def events_of(tiny_model, monkeypatch):
         writer = CompletionWriter(service, request, ReplyContext(request_id="a", model="m"), 1)
         choice = Choice(0, Prompt([5]), SamplingParams(), tokenizer, frozenset())
         generation = Generation({"a": choice}, lambda *_: None)
-        answer = reply.ReplyResponse(Reply(generation, writer), SimpleNamespace(state="ready"))
+        answer = reply.ReplyResponse(
+            PendingReply(generation, writer), SimpleNamespace(state="ready")
+        )
         sending = asyncio.create_task(answer({"type": "http"}, asyncio.Event().wait, send))
         for letter in letters:
             clock.now += gap

@@ -15,7 +15,7 @@ from llmkit.frontend.tokenization.tokenizer import load_tokenizer
 from llmkit.protocol.openai.completions import CompletionWriter
 from llmkit.protocol.openai.parsing import MAX_CONTAINERS
 from llmkit.protocol.openai.requests import CompletionRequest
-from llmkit.protocol.openai.writer import Reply, ReplyContext
+from llmkit.protocol.openai.writer import PendingReply, ReplyContext
 from llmkit.server.limits import MAX_BODY_BYTES
 from llmkit.server.reply import ReplyResponse
 
@@ -80,7 +80,7 @@ def test_only_small_replies_are_formatted_on_the_loop(tiny_model, stream, length
     async def send(message):
         sent.append(message.get("body", b""))
 
-    reply = ReplyResponse(Reply(generation, writer), SimpleNamespace(state="ready"))
+    reply = ReplyResponse(PendingReply(generation, writer), SimpleNamespace(state="ready"))
     asyncio.run(reply({"type": "http"}, asyncio.Event().wait, send))
     assert b"".join(sent).count(b'"name"') == length - 1
     assert (threads == {threading.main_thread()}) == on_the_loop

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import msgspec
 
 from llmkit.errors import RequestError
-from llmkit.frontend.checks import check_list, show
+from llmkit.frontend.checks import check_list, short_repr
 
 # The parts that hold text, and the key under which each holds it.
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
@@ -33,77 +33,77 @@ def read_messages(messages: object, features: TemplateFeatures) -> list[dict[str
     return [_read_message(f"messages[{i}]", item, features) for i, item in enumerate(items)]
 
 
-def _read_message(place: str, given: object, features: TemplateFeatures) -> dict[str, Any]:
+def _read_message(path: str, given: object, features: TemplateFeatures) -> dict[str, Any]:
     if not isinstance(given, Mapping):
-        raise _malformed(place, "an object with a role and content", given)
+        raise _malformed(path, "an object with a role and content", given)
     # Templates test whether a key is there, and clients send back replies with all their nulls.
     message = {key: value for key, value in given.items() if value is not None}
     role = message.get("role")
     if not role or not isinstance(role, str):
-        raise _malformed(f"{place}.role", "a name such as 'user'", role)
+        raise _malformed(f"{path}.role", "a name such as 'user'", role)
     if role == "developer" and not features.knows_developer:
         message["role"] = "system"
     content = message.get("content", "" if role == "assistant" else None)
-    message["content"] = _read_content(f"{place}.content", content, role, features)
+    message["content"] = _read_content(f"{path}.content", content, role, features)
 
     if (reasoning := message.get("reasoning", message.get("reasoning_content"))) is not None:
         if not isinstance(reasoning, str):
-            raise _malformed(f"{place}.reasoning", "text", reasoning)
+            raise _malformed(f"{path}.reasoning", "text", reasoning)
         message["reasoning"] = message["reasoning_content"] = reasoning
     if "function_call" in message:
-        raise RequestError(f"{place} has a function_call. Write it as tool_calls.", "messages")
+        raise RequestError(f"{path} has a function_call. Write it as tool_calls.", "messages")
     if calls := message.pop("tool_calls", None):
         if not isinstance(calls, list | tuple):
-            raise _malformed(f"{place}.tool_calls", "a list of calls", calls)
+            raise _malformed(f"{path}.tool_calls", "a list of calls", calls)
         message["tool_calls"] = [
-            _read_call(f"{place}.tool_calls[{i}]", call, features) for i, call in enumerate(calls)
+            _read_call(f"{path}.tool_calls[{i}]", call, features) for i, call in enumerate(calls)
         ]
     if "tool_call_id" in message:
         message["tool_call_id"] = _read_id(
-            f"{place}.tool_call_id", message["tool_call_id"], features
+            f"{path}.tool_call_id", message["tool_call_id"], features
         )
     return message
 
 
 def _read_content(
-    place: str, content: object, role: str, features: TemplateFeatures
+    path: str, content: object, role: str, features: TemplateFeatures
 ) -> str | list[dict[str, str]]:
     if isinstance(content, str):
         texts = [content]
         keep_apart = features.parts == "always"
     elif isinstance(content, list | tuple):
-        texts = [_read_part(f"{place}[{i}]", part) for i, part in enumerate(content)]
+        texts = [_read_part(f"{path}[{i}]", part) for i, part in enumerate(content)]
         keep_apart = features.parts == "always" or features.parts == role == "user"
     else:
-        raise _malformed(place, "text or a list of text parts", content)
+        raise _malformed(path, "text or a list of text parts", content)
     return [{"type": "text", "text": text} for text in texts] if keep_apart else "\n".join(texts)
 
 
-def _read_part(place: str, part: object) -> str:
+def _read_part(path: str, part: object) -> str:
     if isinstance(part, str):
         return part
     kind = part.get("type") if isinstance(part, Mapping) else part
     if not isinstance(part, Mapping) or not isinstance(kind, str) or kind not in _TEXT_KEYS:
-        raise _malformed(place, "of type 'text', as this model reads nothing else", kind)
+        raise _malformed(path, "of type 'text', as this model reads nothing else", kind)
     if not isinstance(text := part.get(_TEXT_KEYS[kind]), str):
-        raise _malformed(f"{place}.{_TEXT_KEYS[kind]}", "text", text)
+        raise _malformed(f"{path}.{_TEXT_KEYS[kind]}", "text", text)
     return text
 
 
-def _read_call(place: str, call: object, features: TemplateFeatures) -> dict[str, Any]:
+def _read_call(path: str, call: object, features: TemplateFeatures) -> dict[str, Any]:
     function = call.get("function") if isinstance(call, Mapping) else None
     if not isinstance(call, Mapping) or not isinstance(function, Mapping):
-        raise _malformed(place, "an object with a function", call)
+        raise _malformed(path, "an object with a function", call)
     if not isinstance(name := function.get("name"), str):
-        raise _malformed(f"{place}.function.name", "text", name)
-    arguments = _read_arguments(f"{place}.function.arguments", function.get("arguments"))
+        raise _malformed(f"{path}.function.name", "text", name)
+    arguments = _read_arguments(f"{path}.function.arguments", function.get("arguments"))
     read = {**call, "function": {"name": name, "arguments": arguments}}
     if call.get("id") is not None:
-        read["id"] = _read_id(f"{place}.id", call["id"], features)
+        read["id"] = _read_id(f"{path}.id", call["id"], features)
     return read
 
 
-def _read_arguments(place: str, given: object) -> Mapping[str, Any]:
+def _read_arguments(path: str, given: object) -> Mapping[str, Any]:
     """Parses a call's arguments from their JSON string, which a template would quote again."""
     arguments = given or {}
     if isinstance(arguments, str):
@@ -112,17 +112,17 @@ def _read_arguments(place: str, given: object) -> Mapping[str, Any]:
         except (ValueError, RecursionError, msgspec.DecodeError):
             arguments = None
     if not isinstance(arguments, Mapping):
-        raise _malformed(place, "a JSON object", given)
+        raise _malformed(path, "a JSON object", given)
     return arguments
 
 
-def _read_id(place: str, call_id: object, features: TemplateFeatures) -> str:
+def _read_id(path: str, call_id: object, features: TemplateFeatures) -> str:
     if not isinstance(call_id, str):
-        raise _malformed(place, "text", call_id)
+        raise _malformed(path, "text", call_id)
     if features.short_call_ids and not _SHORT_ID.fullmatch(call_id):
         return hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:9]
     return call_id
 
 
-def _malformed(place: str, rule: str, value: object) -> RequestError:
-    return RequestError(f"{place} must be {rule}, not {show(value)}.", "messages")
+def _malformed(path: str, rule: str, value: object) -> RequestError:
+    return RequestError(f"{path} must be {rule}, not {short_repr(value)}.", "messages")

@@ -14,7 +14,7 @@ import msgspec
 from llmkit.config.frontend import FrontendConfig
 from llmkit.errors import ConfigError, RequestError
 from llmkit.frontend.chat.messages import TemplateFeatures, read_messages
-from llmkit.frontend.checks import check_text, show
+from llmkit.frontend.checks import check_text, short_repr
 from llmkit.frontend.tokenization.tokenizer import Tokenizer
 from llmkit.util.text import decode_text
 
@@ -129,7 +129,7 @@ def load_chat_template(value: str) -> str:
     source = "--chat-template" if is_inline else f"The chat template {value}"
     template = value if is_inline else _read(Path(value).expanduser())
     if not _is_template(template):
-        raise ConfigError(f"{source} is not a Jinja template: it begins {show(template)}.")
+        raise ConfigError(f"{source} is not a Jinja template: it begins {short_repr(template)}.")
     # transformers adds the tag `generation`, which parses as any block does.
     plain = template.replace("{% generation", "{% with").replace("{%- generation", "{%- with")
     try:

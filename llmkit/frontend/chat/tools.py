@@ -16,7 +16,7 @@ from llmkit.frontend.chat.conversation import (
 )
 from llmkit.frontend.chat.parsers.grammar import call_syntax_for, calls_grammar
 from llmkit.frontend.chat.parsers.message import CALL_PARSERS, ReplyFormat
-from llmkit.frontend.checks import show
+from llmkit.frontend.checks import short_repr
 from llmkit.frontend.constraints.params import StructuredOutputsParams
 
 MAX_TOOLS = 1024
@@ -90,7 +90,7 @@ def _callable_tools(conversation: Conversation) -> tuple[ToolMode, Sequence[Tool
         raise RequestError(f"tool_choice names no function under {key}.", "tool_choice")
     if unknown := [name for name in names if name not in offered]:
         raise RequestError(
-            f"tool_choice names {show(unknown[0])}, which is not among tools.", "tool_choice"
+            f"tool_choice names {short_repr(unknown[0])}, which is not among tools.", "tool_choice"
         )
     return mode, [offered[name] for name in dict.fromkeys(names)]
 
@@ -100,7 +100,7 @@ def _by_name(functions: Sequence[ToolDefinition]) -> dict[str, ToolDefinition]:
         raise RequestError(f"tools has {len(functions)}, but {MAX_TOOLS} is the most.", "tools")
     for name, count in Counter(each.name for each in functions).most_common(1):
         if count > 1:
-            raise RequestError(f"tools has {count} functions called {show(name)}.", "tools")
+            raise RequestError(f"tools has {count} functions called {short_repr(name)}.", "tools")
     return {each.name: each for each in functions}
 
 
@@ -144,6 +144,7 @@ def _arguments_schema(function: ToolDefinition) -> Mapping[str, Any]:
         return _NO_ARGUMENTS
     if function.parameters.get("type", "object") != "object":
         raise RequestError(
-            f'In tools, the parameters of {show(function.name)} must be of type "object".', "tools"
+            f'In tools, the parameters of {short_repr(function.name)} must be of type "object".',
+            "tools",
         )
     return function.parameters | _ANY_OBJECT

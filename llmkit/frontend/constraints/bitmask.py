@@ -7,21 +7,21 @@ from numpy.typing import NDArray
 
 from llmkit.engine.masks import mask_words
 
-Bits = NDArray[np.uint8]
+Bitmask = NDArray[np.uint8]
 
 
-def bits_of(token_ids: Iterable[int] | None, vocab_size: int) -> Bits:
+def make_bitmask(token_ids: Iterable[int] | None, vocab_size: int) -> Bitmask:
     """Returns the bitmask of `token_ids`, or of the whole vocabulary if that is None."""
     flags = np.zeros(32 * mask_words(vocab_size), np.bool_)
     flags[slice(vocab_size) if token_ids is None else np.fromiter(token_ids, np.intp)] = True
     return np.packbits(flags, bitorder="little")
 
 
-def has(bits: bytes, token_id: int) -> bool:
+def has_token(bits: bytes, token_id: int) -> bool:
     return bool(bits[token_id >> 3] >> (token_id & 7) & 1)
 
 
-def switch(bits: Bits, token_ids: Iterable[int], *, on: bool) -> None:
+def set_tokens(bits: Bitmask, token_ids: Iterable[int], *, on: bool) -> None:
     """Sets or clears the bits of `token_ids`, in place."""
     view = bits.data  # far quicker than NumPy at single items
     for token_id in token_ids:

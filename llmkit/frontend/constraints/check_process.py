@@ -1,4 +1,4 @@
-"""A process that tries out one grammar, before the server itself compiles it.
+"""A child process that checks that a grammar is safe to compile, before the server does so.
 
 llguidance overflows its stack on a long chain of rules, and takes minutes and gigabytes over some
 regexes. Here that kills only this process. It reads `[kind, text]` as JSON, and writes
@@ -21,7 +21,7 @@ _MEMORY_BYTES = 2 * 2**30
 LIMITS = LLParserLimits(verbose_errors=False)
 
 
-def _try_out(kind: str, text: str) -> None:
+def _check_grammar(kind: str, text: str) -> None:
     try:
         lark = translate(kind, text)
         matcher = LLMatcher(LLTokenizer("byte"), lark, log_level=0, limits=LIMITS)
@@ -44,18 +44,18 @@ def _stack_bytes() -> int:
     return usual // 2**16 * 3 * 2**14
 
 
-def _lower(limit: int, most: int) -> None:
+def _lower_limit(limit: int, ceiling: int) -> None:
     soft, hard = resource.getrlimit(limit)
-    if soft == resource.RLIM_INFINITY or soft > most:
-        resource.setrlimit(limit, (most, hard))
+    if soft == resource.RLIM_INFINITY or soft > ceiling:
+        resource.setrlimit(limit, (ceiling, hard))
 
 
 if __name__ == "__main__":
-    _lower(resource.RLIMIT_CORE, 0)
-    _lower(resource.RLIMIT_CPU, CPU_SECONDS)
+    _lower_limit(resource.RLIMIT_CORE, 0)
+    _lower_limit(resource.RLIMIT_CPU, CPU_SECONDS)
     if sys.platform == "linux":  # elsewhere a process starts with more mapped than that
-        _lower(resource.RLIMIT_AS, _MEMORY_BYTES)
+        _lower_limit(resource.RLIMIT_AS, _MEMORY_BYTES)
     threading.stack_size(_stack_bytes())
-    thread = threading.Thread(target=_try_out, args=json.load(sys.stdin))
+    thread = threading.Thread(target=_check_grammar, args=json.load(sys.stdin))
     thread.start()
     thread.join()

@@ -20,11 +20,11 @@ from llmkit.frontend.tokenization.tokenizer import Tokenizer
 from llmkit.util.children import child_environment
 
 MAX_SOURCE_LENGTH = 2**20  # characters
-_MOST_CACHED, _MOST_CACHED_LENGTH = 256, 4 * MAX_SOURCE_LENGTH
-_MOST_PENDING = 1024
+_MAX_CACHED, _MAX_CACHED_LENGTH = 256, 4 * MAX_SOURCE_LENGTH
+_MAX_PENDING = 1024
 _THREADS = 4
-_TRIAL_TIMEOUT = 120  # seconds, for a trial that gets no CPU
-_FOREIGN_ADVICE = re.compile(r"(\. Enable |; either increase ).*")  # about llguidance's options
+_CHECK_TIMEOUT = 120  # seconds, for a check that gets no CPU
+_LLGUIDANCE_ADVICE = re.compile(r"(\. Enable |; either increase ).*")  # about llguidance's options
 _POSITION = re.compile(r"(?:at )?(\d+)\(\d+\): ")  # a line and a column of the Lark text
 _OF_A_SCHEMA = "failed to compile JSON schema: "
 _NOISE = re.compile(rf"^{_OF_A_SCHEMA}|(?<= \(in regex\):) regex parse error:| \(in regex\)")
@@ -62,7 +62,7 @@ class GrammarCompiler:
             self._compiled.move_to_end(source)
             return self._compiled[source]
         if source not in self._pending:
-            if len(self._pending) >= _MOST_PENDING:
+            if len(self._pending) >= _MAX_PENDING:
                 raise UnavailableError("Too many grammars are waiting to be compiled. Try again.")
             loop = asyncio.get_running_loop()
             self._pending[source] = loop.run_in_executor(self._threads, self._build, source)
@@ -77,14 +77,14 @@ class GrammarCompiler:
         if done.cancelled() or done.exception():
             return
         cache[source] = done.result()
-        while len(cache) > _MOST_CACHED or sum(len(s.text) for s in cache) > _MOST_CACHED_LENGTH:
+        while len(cache) > _MAX_CACHED or sum(len(s.text) for s in cache) > _MAX_CACHED_LENGTH:
             cache.popitem(last=False)
 
     def _build(self, source: _Source) -> LLMatcher:
         if isinstance(self._vocabulary, str):
             raise _refusal(self._vocabulary)
         matcher = LLMatcher(
-            self._vocabulary, _try_out(source), log_level=0, limits=check_process.LIMITS
+            self._vocabulary, _check_grammar(source), log_level=0, limits=check_process.LIMITS
         )
         # A warning says that a part of the grammar would be ignored.
         if warnings := matcher.get_grammar_warnings():
@@ -105,7 +105,7 @@ def explain(error: str, *, in_lark: bool = False) -> str:
         if in_lark and not first.startswith(_OF_A_SCHEMA):  # a tool's is wrapped in Lark too
             first = f"line {position[1]}: {first}"
     causes = [line.removeprefix("error: ") for line in rest if line.startswith("error: ")]
-    line = _FOREIGN_ADVICE.sub("", " ".join([_NOISE.sub("", first)[:200], *causes[:1]]))
+    line = _LLGUIDANCE_ADVICE.sub("", " ".join([_NOISE.sub("", first)[:200], *causes[:1]]))
     return line[:400].rstrip(".")
 
 
@@ -147,7 +147,7 @@ def _to_json(value: object) -> str:
         raise _refusal(f"the schema is not JSON ({error})") from None
 
 
-def _try_out(source: _Source) -> str:
+def _check_grammar(source: _Source) -> str:
     """Compiles the grammar in a child process with resource limits, and returns it as Lark."""
     try:
         process = subprocess.run(
@@ -155,7 +155,7 @@ def _try_out(source: _Source) -> str:
             input=json.dumps(source).encode(),
             capture_output=True,
             env=child_environment(),
-            timeout=_TRIAL_TIMEOUT,
+            timeout=_CHECK_TIMEOUT,
             start_new_session=True,  # Ctrl-C is the host's to handle
         )
     except (OSError, subprocess.TimeoutExpired) as error:

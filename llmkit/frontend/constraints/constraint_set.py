@@ -1,4 +1,4 @@
-"""Combines a job's grammar, token filters and thinking budget into rules that its choices share."""
+"""Combines a job's grammar, token filters and thinking budget. Its choices share the result."""
 
 import functools
 from collections import defaultdict
@@ -9,7 +9,7 @@ from llguidance import LLMatcher
 
 from llmkit.engine.request import TokenParams
 from llmkit.frontend.checks import check_token_ids
-from llmkit.frontend.constraints.bitmask import Bits, bits_of, switch
+from llmkit.frontend.constraints.bitmask import Bitmask, make_bitmask, set_tokens
 from llmkit.frontend.constraints.compiler import GrammarCompiler
 from llmkit.frontend.constraints.params import Reasoning
 from llmkit.frontend.sampling import SamplingParams
@@ -17,12 +17,12 @@ from llmkit.frontend.thread_pools import pool_for, size_of
 from llmkit.frontend.tokenization.tokenizer import Tokenizer
 
 
-class Rules(msgspec.Struct, frozen=True, kw_only=True):
+class ConstraintSet(msgspec.Struct, frozen=True, kw_only=True):
     """Everything that restricts a job's tokens. Each choice follows it with its own `Guide`."""
 
     grammar: LLMatcher | None
     reasoning: Reasoning | None
-    allowed: Bits  # at any position
+    allowed: Bitmask  # at any position
     banned_after: dict[tuple[int, ...], list[int]]  # the last token of a bad word, by its prefix
     longest_bad_prefix: int
     stop_ids: frozenset[int]
@@ -37,23 +37,23 @@ class Rules(msgspec.Struct, frozen=True, kw_only=True):
         return msgspec.structs.replace(plan, min_tokens=0, stop_token_ids=self.stop_ids)
 
 
-class RulesBuilder:
-    """Builds the `Rules` of jobs for one model."""
+class ConstraintSetBuilder:
+    """Builds the `ConstraintSet` of jobs for one model."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int]) -> None:
         self._tokenizer, self._vocab_size, self.eos_ids = tokenizer, vocab_size, eos_ids
         self._compiler = GrammarCompiler(tokenizer, vocab_size, eos_ids)
-        self._everything = bits_of(None, vocab_size)
+        self._everything = make_bitmask(None, vocab_size)
 
     def close(self) -> None:
         self._compiler.close()
 
-    async def make(self, params: SamplingParams, reasoning: Reasoning | None) -> Rules | None:
-        """Returns the rules, or None if nothing restricts the tokens."""
-        constraint, filtered = (
-            params.structured_outputs,
-            params.allowed_token_ids or params.bad_words,
-        )
+    async def make(
+        self, params: SamplingParams, reasoning: Reasoning | None
+    ) -> ConstraintSet | None:
+        """Returns the constraints, or None if nothing restricts the tokens."""
+        constraint = params.structured_outputs
+        filtered = params.allowed_token_ids or params.bad_words
         if not (constraint or filtered or (reasoning and reasoning.budget is not None)):
             return None
         check = functools.partial(check_token_ids, vocab_size=self._vocab_size)
@@ -66,7 +66,7 @@ class RulesBuilder:
         )
         # A grammar that is complete has to end, even under `ignore_eos`.
         stop_ids = own_stops if params.ignore_eos and not constraint else own_stops | self.eos_ids
-        return Rules(
+        return ConstraintSet(
             grammar=await self._compiler.compile(constraint) if constraint else None,
             reasoning=reasoning,
             allowed=allowed,
@@ -77,18 +77,18 @@ class RulesBuilder:
             min_tokens=params.min_tokens,
         )
 
-    def _filters(self, params: SamplingParams) -> tuple[Bits, dict[tuple[int, ...], list[int]]]:
+    def _filters(self, params: SamplingParams) -> tuple[Bitmask, dict[tuple[int, ...], list[int]]]:
         ids = params.allowed_token_ids
         ids = ids and check_token_ids("allowed_token_ids", ids, self._vocab_size)
-        allowed, banned_after = bits_of(ids, self._vocab_size), defaultdict(list)
-        for *prefix, last in self._spellings(params.bad_words or []):
+        allowed, banned_after = make_bitmask(ids, self._vocab_size), defaultdict(list)
+        for *prefix, last in self._tokenize_variants(params.bad_words or []):
             if last < self._vocab_size:
                 banned_after[tuple(prefix)].append(last)
-        switch(allowed, banned_after.pop((), []), on=False)
+        set_tokens(allowed, banned_after.pop((), []), on=False)
         return allowed, dict(banned_after)
 
-    def _spellings(self, words: Sequence[str]) -> list[list[int]]:
+    def _tokenize_variants(self, words: Sequence[str]) -> list[list[int]]:
         """Tokenizes each word with and without a leading space, which changes its tokens."""
         texts = (space + word.lstrip() for word in words for space in ("", " "))
-        spelt = (self._tokenizer.encode(text, add_special_tokens=False) for text in texts)
-        return [token_ids for token_ids in spelt if token_ids]
+        variants = (self._tokenizer.encode(text, add_special_tokens=False) for text in texts)
+        return [token_ids for token_ids in variants if token_ids]

@@ -6,9 +6,9 @@ import numpy as np
 from llguidance import LLMatcher
 
 from llmkit.errors import EngineError, RequestError
-from llmkit.frontend.constraints.bitmask import Bits, has, switch
+from llmkit.frontend.constraints.bitmask import Bitmask, has_token, set_tokens
 from llmkit.frontend.constraints.compiler import explain
-from llmkit.frontend.constraints.constraint_set import Rules
+from llmkit.frontend.constraints.constraint_set import ConstraintSet
 from llmkit.frontend.constraints.params import FIELD
 from llmkit.frontend.constraints.thinking import ReasoningTracker
 
@@ -22,21 +22,21 @@ class Guide:
     postpone the end for as long as any other token is allowed.
     """
 
-    def __init__(self, rules: Rules) -> None:
-        self._rules = rules
-        self._thinking = ReasoningTracker(rules.reasoning)
+    def __init__(self, constraints: ConstraintSet) -> None:
+        self._constraints = constraints
+        self._thinking = ReasoningTracker(constraints.reasoning)
         self._count = 0
         self._recent: tuple[int, ...] = ()  # as many as a bad word's prefix can have
         self._mask: bytes | None = None  # for the next token, once it is computed
         self._error: str | None = None
 
     @classmethod
-    def check_start(cls, rules: Rules) -> None:
-        """Refuse rules under which there could be no first token."""
-        guide = cls(rules)
+    def check_start(cls, constraints: ConstraintSet) -> None:
+        """Refuse constraints under which there could be no first token."""
+        guide = cls(constraints)
         guide.mask()
         if guide._error:
-            field = FIELD if rules.grammar else "allowed_token_ids"
+            field = FIELD if constraints.grammar else "allowed_token_ids"
             raise RequestError(f"The output cannot begin: {guide._error}.", field)
 
     def mask(self) -> bytes | None:
@@ -49,48 +49,48 @@ class Guide:
         return self._mask
 
     def advance(self, token_id: int) -> None:
-        mask, rules = self.mask(), self._rules
-        if mask and not has(mask, token_id):
+        mask, constraints = self.mask(), self._constraints
+        if mask and not has_token(mask, token_id):
             self._error = "a token was sampled that its mask forbids"
-        if not self._error and token_id not in rules.stop_ids:
+        if not self._error and token_id not in constraints.stop_ids:
             answers = self._thinking.advance(token_id)
-            if answers and rules.grammar and not self._matcher.consume_token(token_id):
+            if answers and constraints.grammar and not self._matcher.consume_token(token_id):
                 self._error = explain(self._matcher.get_error())
         if self._error:
             raise EngineError(f"The output cannot go on after {self._count} tokens: {self._error}.")
         self._mask = None
         self._count += 1
-        if rules.longest_bad_prefix:
-            self._recent = (*self._recent, token_id)[-rules.longest_bad_prefix :]
+        if constraints.longest_bad_prefix:
+            self._recent = (*self._recent, token_id)[-constraints.longest_bad_prefix :]
 
     @functools.cached_property
     def _matcher(self) -> LLMatcher:
         """The choice's own copy of the grammar, made on first use to save memory while it waits."""
-        assert self._rules.grammar
-        return self._rules.grammar.deep_copy()
+        assert self._constraints.grammar
+        return self._constraints.grammar.deep_copy()
 
-    def _allowed(self) -> Bits:
-        rules, recent = self._rules, self._recent
-        if (forced := self._thinking.forced(binding=bool(rules.grammar))) is not None:
-            bits = np.zeros_like(rules.allowed)
-            switch(bits, [forced], on=True)
+    def _allowed(self) -> Bitmask:
+        constraints, recent = self._constraints, self._recent
+        if (forced := self._thinking.forced(has_grammar=bool(constraints.grammar))) is not None:
+            bits = np.zeros_like(constraints.allowed)
+            set_tokens(bits, [forced], on=True)
             return bits
-        bits = rules.allowed.copy()
+        bits = constraints.allowed.copy()
         for start in range(len(recent)):
-            switch(bits, rules.banned_after.get(recent[start:], ()), on=False)
-        ends = self._apply_grammar(bits) if rules.grammar else self._stops_among(bits)
-        switch(bits, rules.stop_ids, on=False)
-        too_soon = self._count < rules.min_tokens
-        if ends and (too_soon or rules.ignored_ids) and bits.any():
-            ends = frozenset() if too_soon else ends - rules.ignored_ids
-        switch(bits, ends, on=True)
+            set_tokens(bits, constraints.banned_after.get(recent[start:], ()), on=False)
+        ends = self._apply_grammar(bits) if constraints.grammar else self._stops_among(bits)
+        set_tokens(bits, constraints.stop_ids, on=False)
+        too_soon = self._count < constraints.min_tokens
+        if ends and (too_soon or constraints.ignored_ids) and bits.any():
+            ends = frozenset() if too_soon else ends - constraints.ignored_ids
+        set_tokens(bits, ends, on=True)
         return bits
 
-    def _stops_among(self, bits: Bits) -> frozenset[int]:
+    def _stops_among(self, bits: Bitmask) -> frozenset[int]:
         content = bits.tobytes()
-        return frozenset(id_ for id_ in self._rules.stop_ids if has(content, id_))
+        return frozenset(id_ for id_ in self._constraints.stop_ids if has_token(content, id_))
 
-    def _apply_grammar(self, bits: Bits) -> frozenset[int]:
+    def _apply_grammar(self, bits: Bitmask) -> frozenset[int]:
         """Narrow `bits`, and return the tokens that may end the output here."""
         if self._thinking.is_open:
             return frozenset()  # to end now would skip the answer, and with it the grammar
@@ -98,6 +98,6 @@ class Guide:
         grammar = np.frombuffer(matcher.compute_bitmask(), np.uint8, len(bits)).copy()
         if matcher.is_error():  # it has then returned a mask of EOS alone, as if all were well
             self._error = explain(matcher.get_error())
-        switch(grammar, self._thinking.openers, on=True)
+        set_tokens(grammar, self._thinking.openers, on=True)
         bits &= grammar
-        return self._rules.stop_ids if matcher.is_accepting() else frozenset()
+        return self._constraints.stop_ids if matcher.is_accepting() else frozenset()

@@ -6,7 +6,13 @@ from typing import Any, Self
 import msgspec
 
 from llmkit.errors import RequestError
-from llmkit.frontend.checks import check_boolean, check_integer, check_list, check_text, refusal
+from llmkit.frontend.checks import (
+    check_boolean,
+    check_integer,
+    check_list,
+    check_text,
+    invalid_value,
+)
 
 FIELD = "structured_outputs"  # the `param` of every error about a constraint
 _KINDS = ("json", "regex", "choice", "grammar", "json_object")
@@ -39,13 +45,13 @@ class StructuredOutputsParams(msgspec.Struct, kw_only=True):
             raise RequestError(str(error), FIELD) from None
 
     def clone(self) -> Self:
-        twin = copy.copy(self)
-        twin.__post_init__()
-        return twin
+        copied = copy.copy(self)
+        copied.__post_init__()
+        return copied
 
     def _check_types(self) -> None:
         if not isinstance(self.json, str | dict | None):
-            raise refusal("json", "a JSON schema, as an object or as text", self.json)
+            raise invalid_value("json", "a JSON schema, as an object or as text", self.json)
         for name in ("regex", "grammar"):
             if getattr(self, name) is not None:
                 check_text(name, getattr(self, name))
@@ -53,7 +59,7 @@ class StructuredOutputsParams(msgspec.Struct, kw_only=True):
             items = check_list("choice", self.choice, "strings")
             self.choice = [check_text("choice", item) for item in items]
             if not self.choice:
-                raise refusal("choice", "a list of at least one string", self.choice)
+                raise invalid_value("choice", "a list of at least one string", self.choice)
         if self.json_object is not None and not check_boolean("json_object", self.json_object):
             self.json_object = None
         check_boolean("disable_any_whitespace", self.disable_any_whitespace)
@@ -83,6 +89,6 @@ class Reasoning(msgspec.Struct, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         if not self.end_token_ids:
-            raise refusal("end_token_ids", "at least one token", self.end_token_ids)
+            raise invalid_value("end_token_ids", "at least one token", self.end_token_ids)
         if self.budget is not None:
             check_integer("thinking_token_budget", self.budget, 0, 2**63 - 1)

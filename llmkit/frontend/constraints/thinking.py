@@ -24,16 +24,16 @@ class ReasoningTracker:
         """The token with which the model could still choose to reason, if there is one."""
         return () if self._answering or self._opened else self._start[:1]
 
-    def forced(self, *, binding: bool) -> int | None:
+    def forced(self, *, has_grammar: bool) -> int | None:
         """Returns the only token that may come next, or None if the model may choose.
 
-        `binding` says that there is a grammar. A start marker that has begun must then be
+        `has_grammar` says that there is a grammar. A start marker that has begun must then be
         completed, because the grammar has not seen its tokens.
         """
         if self._answering:
             return None
         if not self.is_open:
-            return self._start[self._opened] if binding and self._opened else None
+            return self._start[self._opened] if has_grammar and self._opened else None
         spent = self._budget is not None and self._spent >= self._budget
         return self._end[len(self._closing)] if spent else None
 

@@ -7,7 +7,7 @@ import msgspec
 
 from llmkit.engine.request import TokenParams, derive_seed
 from llmkit.errors import RequestError
-from llmkit.frontend.checks import check_token_ids, refusal
+from llmkit.frontend.checks import check_token_ids, invalid_value
 from llmkit.frontend.inputs.prompts import Prompt
 from llmkit.frontend.sampling import SamplingParams
 
@@ -84,7 +84,9 @@ class RequestPlanner:
         if max_tokens is None:
             return limit - prompt_len
         if max_tokens > limit:
-            raise refusal("max_tokens", f"at most the maximum context length ({limit})", max_tokens)
+            raise invalid_value(
+                "max_tokens", f"at most the maximum context length ({limit})", max_tokens
+            )
         return min(max_tokens, limit - prompt_len)
 
     def _stop_token_ids(self, params: SamplingParams) -> frozenset[int]:
@@ -105,7 +107,7 @@ class RequestPlanner:
         if count is None:
             return None
         if count > self._max_logprobs:
-            raise refusal(name, f"at most {self._max_logprobs} (--max-logprobs)", count)
+            raise invalid_value(name, f"at most {self._max_logprobs} (--max-logprobs)", count)
         return min(count, self._vocab_size)
 
     def _seed(self, seed: int | None) -> int:

@@ -8,12 +8,12 @@ import msgspec
 from llmkit.config.frontend import FrontendConfig
 from llmkit.errors import RequestError
 from llmkit.frontend.chat.template import ChatOptions, ChatRenderer
-from llmkit.frontend.checks import check_text, check_token_ids, refusal
+from llmkit.frontend.checks import check_text, check_token_ids, invalid_value
 from llmkit.frontend.thread_pools import pool_for, size_of
 from llmkit.frontend.tokenization.detokenizer import Detokenizer
 from llmkit.frontend.tokenization.tokenizer import Tokenizer
 
-_MOST_IDS_ON_THE_LOOP = 32_768
+_MAX_IDS_ON_THE_LOOP = 32_768
 _ALWAYS_COUNTED = 2**20  # characters that `tokenize` accepts, however short the context
 _CUT_MARGIN = 16  # tokens; those next to a cut in the text may differ from the whole text's
 
@@ -39,7 +39,7 @@ def resolve_truncation(
     if keep is None:
         return None
     if keep == 0 or keep < -1:
-        raise refusal("truncate_prompt_tokens", "at least 1, or -1 for as many as fit", keep)
+        raise invalid_value("truncate_prompt_tokens", "at least 1, or -1 for as many as fit", keep)
     if keep == -1 and (keep := max_model_len - (max_tokens or 1)) < 1:
         raise RequestError(
             f"truncate_prompt_tokens would keep nothing: an output of {max_tokens} tokens fills "
@@ -116,7 +116,7 @@ class PromptEncoder:
             return [self._encode(name, each, add_special_tokens, truncation) for each in prompts]
 
         size = sum(map(len, prompts))
-        if size <= _MOST_IDS_ON_THE_LOOP and not any(isinstance(each, str) for each in prompts):
+        if size <= _MAX_IDS_ON_THE_LOOP and not any(isinstance(each, str) for each in prompts):
             return work()
         return await pool_for(size).run(work)
 

@@ -10,8 +10,8 @@ from llmkit.engine.request import Request
 
 _LONGEST_NAME = 128
 _REMEMBERED = 4096
-_MARK = "#"  # escaped in names, so that an id with a serial number can equal no other
-_UNSAFE = re.compile(rf"[^ -~]|{_MARK}")
+_SERIAL_SEPARATOR = "#"  # escaped in names, so that an id with a serial number can equal no other
+_UNSAFE = re.compile(rf"[^ -~]|{_SERIAL_SEPARATOR}")
 
 
 class RequestIds:
@@ -32,7 +32,7 @@ class RequestIds:
         ids = [f"{base}-{index}" if index else base for index in range(count)]
         if any(id_ in self._recent or id_ in self._alive for id_ in ids):
             serial = next(self._serials)
-            return [f"{id_}{_MARK}{serial}" for id_ in ids]
+            return [f"{id_}{_SERIAL_SEPARATOR}{serial}" for id_ in ids]
         return ids
 
     def claim(self, requests: Iterable[Request]) -> None:

@@ -31,35 +31,35 @@ class ClassReply(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def main() -> None:
-    question = msgspec.json.decode(sys.stdin.buffer.read(), type=ClassRequest)
+    request = msgspec.json.decode(sys.stdin.buffer.read(), type=ClassRequest)
     out = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # whatever a tokenizer's code prints is no part of the answer
+    os.dup2(2, 1)  # whatever a tokenizer's code prints is no part of the reply
     # With mistral_common installed, Mistral's models would get a class with another interface.
     hidden = ["mistral_common"]
-    if not question.run_shipped_code:
+    if not request.run_shipped_code:
         os.environ["HF_HUB_OFFLINE"] = "1"  # some configs name another model to look up
         hidden.append("torch")  # transformers needs none for this, and starts seconds sooner
     modules: dict[str, Any] = sys.modules
     modules.update(dict.fromkeys(hidden))
 
-    answer: ClassReply | str
+    reply: ClassReply | str
     try:
-        chosen = _choose(question)
+        chosen = _choose(request)
         file = Path(modules[chosen.__module__].__file__)
         root = file.parents[chosen.__module__.count(".")]
-        answer = ClassReply(name=chosen.__name__, module=chosen.__module__, root=str(root))
+        reply = ClassReply(name=chosen.__name__, module=chosen.__module__, root=str(root))
     except Exception as error:  # the tokenizers library raises plain Exceptions
-        answer = f"{type(error).__name__}: {error}"
+        reply = f"{type(error).__name__}: {error}"
     with out:
-        out.write(msgspec.json.encode(answer))
+        out.write(msgspec.json.encode(reply))
 
 
-def _choose(question: ClassRequest) -> type:
+def _choose(request: ClassRequest) -> type:
     import transformers
 
-    folder, trusted = Path(question.folder), question.run_shipped_code
+    folder, trusted = Path(request.folder), request.run_shipped_code
     config = _read_config(folder, trusted)
-    config.name_or_path = question.hub_id or ""
+    config.name_or_path = request.hub_id or ""
     auto: Any = transformers.AutoTokenizer
     chosen = type(auto.from_pretrained(folder, config=config, trust_remote_code=trusted))
     # Several of DeepSeek's models name this class wrongly, and it would drop their spaces. Recent

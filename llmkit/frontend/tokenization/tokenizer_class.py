@@ -31,11 +31,11 @@ class TokenizerClassError(Exception):
 def builtin_class(folder: Path) -> Any:
     """Returns the transformers class for a folder. The choice is cached, as it is slow to make."""
     transformers = _import_transformers()
-    question = ClassRequest(folder=str(folder), hub_id=_hub_id(folder), run_shipped_code=False)
-    key = _cache_key(question, transformers.__version__)
+    request = ClassRequest(folder=str(folder), hub_id=_hub_id(folder), run_shipped_code=False)
+    key = _cache_key(request, transformers.__version__)
     with contextlib.suppress(OSError, ValueError, AttributeError):  # no cache entry, or a bad one
         return getattr(transformers, json.loads((cache_folder("tokenizers") / key).read_bytes()))
-    name = _ask(question).name
+    name = _ask(request).name
     with contextlib.suppress(OSError):
         (cache_folder("tokenizers") / key).write_text(json.dumps(name))
     return getattr(transformers, name)
@@ -44,29 +44,29 @@ def builtin_class(folder: Path) -> Any:
 def shipped_class(folder: Path) -> Any:
     """Returns the class that ships with the model. This runs the model's code."""
     _import_transformers()
-    answer = _ask(ClassRequest(folder=str(folder), hub_id=_hub_id(folder), run_shipped_code=True))
-    if answer.root not in sys.path:
-        sys.path.append(answer.root)
+    reply = _ask(ClassRequest(folder=str(folder), hub_id=_hub_id(folder), run_shipped_code=True))
+    if reply.root not in sys.path:
+        sys.path.append(reply.root)
     importlib.invalidate_caches()  # the child has only just copied the code there
-    return getattr(importlib.import_module(answer.module), answer.name)
+    return getattr(importlib.import_module(reply.module), reply.name)
 
 
-def _ask(question: ClassRequest) -> ClassReply:
+def _ask(request: ClassRequest) -> ClassReply:
     child = subprocess.run(
         # -P: a file in the user's folder must not shadow a module.
         [sys.executable, "-P", "-m", "llmkit.frontend.tokenization.auto_tokenizer"],
-        input=msgspec.json.encode(question),
+        input=msgspec.json.encode(request),
         capture_output=True,
         env=child_environment(),
     )
     try:
-        answer: ClassReply | str = msgspec.json.decode(child.stdout, type=ClassReply | str)
+        reply: ClassReply | str = msgspec.json.decode(child.stdout, type=ClassReply | str)
     except msgspec.DecodeError:
-        said = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        answer = f"AutoTokenizer ended with the status {child.returncode} ({said!r})"
-    if isinstance(answer, str):
-        raise TokenizerClassError(answer)
-    return answer
+        last_line = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        reply = f"AutoTokenizer ended with the status {child.returncode} ({last_line!r})"
+    if isinstance(reply, str):
+        raise TokenizerClassError(reply)
+    return reply
 
 
 def _hub_id(folder: Path) -> str | None:
@@ -76,10 +76,10 @@ def _hub_id(folder: Path) -> str | None:
     return name.replace("--", "/") if is_snapshot else None
 
 
-def _cache_key(question: ClassRequest, version: str) -> str:
-    paths = [Path(question.folder, name) for name in _DECIDING_FILES]
+def _cache_key(request: ClassRequest, version: str) -> str:
+    paths = [Path(request.folder, name) for name in _DECIDING_FILES]
     digests = [path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() for path in paths]
-    return hashlib.sha256(json.dumps([version, question.hub_id, digests]).encode()).hexdigest()
+    return hashlib.sha256(json.dumps([version, request.hub_id, digests]).encode()).hexdigest()
 
 
 def _import_transformers() -> Any:

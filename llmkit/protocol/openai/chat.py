@@ -24,10 +24,10 @@ from llmkit.protocol.openai.responses import (
     ToolCall,
     Usage,
 )
-from llmkit.protocol.openai.writer import Reply, ReplyContext, Writer, encode_each
+from llmkit.protocol.openai.writer import PendingReply, ReplyContext, Writer, encode_each
 
 
-async def start_chat(service: Service, request: ChatRequest, context: ReplyContext) -> Reply:
+async def start_chat(service: Service, request: ChatRequest, context: ReplyContext) -> PendingReply:
     """Submits a chat request, and returns its reply, which is still being generated."""
     conversation = to_conversation(request)
     length = "max_tokens" if request.max_completion_tokens is None else "max_completion_tokens"
@@ -36,7 +36,9 @@ async def start_chat(service: Service, request: ChatRequest, context: ReplyConte
         writer = ChatWriter(service, request, context, chat)
         priority = read_priority(request, context.priority_header)
         salt = request.cache_salt or ""
-        return Reply(await chat.submit(writer.id, cache_salt=salt, priority=priority), writer)
+        return PendingReply(
+            await chat.submit(writer.id, cache_salt=salt, priority=priority), writer
+        )
 
 
 def to_conversation(request: ChatRequest) -> Conversation:

@@ -14,14 +14,14 @@ from llmkit.frontend.service import Job, Service
 from llmkit.protocol.openai.params import read_constraint, read_priority, read_sampling
 from llmkit.protocol.openai.requests import CompletionRequest
 from llmkit.protocol.openai.responses import Completion, CompletionChoice, CompletionLogprobs
-from llmkit.protocol.openai.writer import Reply, ReplyContext, Writer, encode_each
+from llmkit.protocol.openai.writer import PendingReply, ReplyContext, Writer, encode_each
 
 _DEFAULT_MAX_TOKENS = 16
 
 
 async def start_completion(
     service: Service, request: CompletionRequest, context: ReplyContext
-) -> Reply:
+) -> PendingReply:
     """Submits a completion request, and returns its reply, which is still being generated."""
     constraint = read_constraint(request)
     with constraint.naming_field():
@@ -42,7 +42,7 @@ async def start_completion(
         writer = CompletionWriter(service, request, context, prompt_tokens)
         priority = read_priority(request, context.priority_header)
         job = Job(writer.id, prompts, params, request.cache_salt or "", priority)
-        return Reply(await service.generate(job), writer)
+        return PendingReply(await service.generate(job), writer)
 
 
 def _params(

@@ -144,13 +144,15 @@ class JsonShape(NamedTuple):
 def shape_of(document: bytes) -> JsonShape:
     """Measures a JSON document without parsing it."""
     unescaped = document.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(unescaped.translate(None, _ALL_BUT_STRUCTURE), np.uint8)
-    marks = marks[~np.logical_xor.accumulate(marks == ord('"'))]  # those outside strings
-    changes = _DEPTH_CHANGES[marks]
+    structure = np.frombuffer(unescaped.translate(None, _ALL_BUT_STRUCTURE), np.uint8)
+    structure = structure[
+        ~np.logical_xor.accumulate(structure == ord('"'))
+    ]  # those outside strings
+    changes = _DEPTH_CHANGES[structure]
     return JsonShape(
         depth=int(np.cumsum(changes, dtype=np.int32).max(initial=0)),
         containers=int(np.count_nonzero(changes == 1)),
-        commas=int(np.count_nonzero(marks == ord(","))),
+        commas=int(np.count_nonzero(structure == ord(","))),
     )
 
 

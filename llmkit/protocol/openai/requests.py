@@ -10,8 +10,8 @@ from msgspec import Meta
 
 from llmkit.errors import RequestError
 
-LONGEST_LABEL = 1024
-Label = Annotated[str, Meta(min_length=1, max_length=LONGEST_LABEL)]
+MAX_IDENTIFIER_LENGTH = 1024
+Identifier = Annotated[str, Meta(min_length=1, max_length=MAX_IDENTIFIER_LENGTH)]
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 # Names are written unescaped between a format's markers.
 FunctionName = Annotated[str, Meta(max_length=256, pattern=r'^[^\s<>\[\]{}"\\]+$(?!\n)')]
@@ -74,7 +74,7 @@ class ModelRequest(msgspec.Struct, frozen=True, kw_only=True):
 class GenerationRequest(ModelRequest, frozen=True, kw_only=True):
     """What both routes take. None stands for the model's default, or else the API's."""
 
-    request_id: Label | None = None
+    request_id: Identifier | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
     n: int = 1
@@ -108,7 +108,7 @@ class GenerationRequest(ModelRequest, frozen=True, kw_only=True):
     prompt_logprobs: int | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
-    cache_salt: Label | None = None
+    cache_salt: Identifier | None = None
     priority: int = 0
 
 

@@ -11,19 +11,19 @@ from llmkit.frontend.generation import FinishReason
 from llmkit.protocol.responses import PromptLogprobs
 
 
-class _Message(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
+class _ResponsePart(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     pass
 
 
-class PromptTokensDetails(_Message):
+class PromptTokensDetails(_ResponsePart):
     cached_tokens: int
 
 
-class CompletionTokensDetails(_Message):
+class CompletionTokensDetails(_ResponsePart):
     reasoning_tokens: int
 
 
-class Usage(_Message):
+class Usage(_ResponsePart):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
@@ -31,14 +31,14 @@ class Usage(_Message):
     completion_tokens_details: CompletionTokensDetails | None = None
 
 
-class CompletionLogprobs(_Message):
+class CompletionLogprobs(_ResponsePart):
     tokens: list[str]
     token_logprobs: list[float | None]
     top_logprobs: list[dict[str, float] | None]
     text_offset: list[int]
 
 
-class ChatAlternative(_Message):
+class ChatAlternative(_ResponsePart):
     token: str
     logprob: float
     bytes: list[int]
@@ -48,16 +48,16 @@ class ChatTokenLogprobs(ChatAlternative):
     top_logprobs: list[ChatAlternative]
 
 
-class ChatLogprobs(_Message):
+class ChatLogprobs(_ResponsePart):
     content: list[ChatTokenLogprobs]
 
 
-class FunctionCall(_Message, kw_only=True):
+class FunctionCall(_ResponsePart, kw_only=True):
     name: str | None = None
     arguments: str
 
 
-class ToolCall(_Message, kw_only=True):
+class ToolCall(_ResponsePart, kw_only=True):
     """In a stream, only a call's first piece has the id, the type and the name."""
 
     index: int | None = None  # only in a stream
@@ -66,28 +66,28 @@ class ToolCall(_Message, kw_only=True):
     function: FunctionCall
 
 
-class ChatMessage(_Message, kw_only=True):
+class ChatMessage(_ResponsePart, kw_only=True):
     role: Literal["assistant"] | None = None
     content: str | msgspec.UnsetType | None = msgspec.UNSET  # a whole message always has the key
     reasoning: str | None = None
     tool_calls: list[ToolCall] | None = None
 
 
-class _Choice(_Message, kw_only=True):
+class _ChoiceBase(_ResponsePart, kw_only=True):
     index: int
     finish_reason: FinishReason | Literal["tool_calls"] | None
     stop_reason: str | int | None
     token_ids: list[int] | None = None
 
 
-class CompletionChoice(_Choice, kw_only=True):
+class CompletionChoice(_ChoiceBase, kw_only=True):
     text: str
     logprobs: CompletionLogprobs | None
     prompt_token_ids: list[int] | None = None
     prompt_logprobs: PromptLogprobs | None = None
 
 
-class ChatChoice(_Choice, kw_only=True):
+class ChatChoice(_ChoiceBase, kw_only=True):
     message: ChatMessage | None = None  # in a whole reply
     delta: ChatMessage | None = None  # in a chunk
     logprobs: ChatLogprobs | None
@@ -97,7 +97,7 @@ Choices = list[CompletionChoice] | list[ChatChoice] | list[msgspec.Raw]
 ObjectName = Literal["text_completion", "chat.completion", "chat.completion.chunk"]
 
 
-class Completion(_Message, kw_only=True):
+class Completion(_ResponsePart, kw_only=True):
     """A whole reply or a chunk, of either route."""
 
     id: str
@@ -125,7 +125,7 @@ class ModelList(msgspec.Struct, tag_field="object", tag="list"):
     data: list[ModelCard]
 
 
-class ErrorDetail(_Message):
+class ErrorDetail(_ResponsePart):
     message: str
     type: str
     param: str | None
@@ -133,7 +133,7 @@ class ErrorDetail(_Message):
     incident_id: str | None = None  # of the worker failure behind the error
 
 
-class ErrorResponse(_Message):
+class ErrorResponse(_ResponsePart):
     error: ErrorDetail
 
 

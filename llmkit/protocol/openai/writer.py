@@ -19,7 +19,7 @@ from llmkit.protocol.openai.responses import (
     Usage,
 )
 
-_MOST_ITEMS_ON_THE_LOOP = 2000  # a few milliseconds of formatting
+_MAX_ITEMS_ON_THE_LOOP = 2000  # a few milliseconds of formatting
 _CHARACTERS_PER_ITEM = 2  # formatting one item costs as much as tokenizing two characters
 
 
@@ -143,7 +143,7 @@ class Writer(ABC):
         return usage
 
 
-class Reply(msgspec.Struct, frozen=True):
+class PendingReply(msgspec.Struct, frozen=True):
     """A request that is running, and the writer that formats its output."""
 
     generation: Generation
@@ -161,6 +161,6 @@ class Reply(msgspec.Struct, frozen=True):
         self, write: Callable[[Sequence[Delta]], bytes], deltas: Sequence[Delta]
     ) -> bytes:
         """Calls `write(deltas)`, in a thread if it would block the event loop for too long."""
-        if (items := self.writer.count_items(deltas)) <= _MOST_ITEMS_ON_THE_LOOP:
+        if (items := self.writer.count_items(deltas)) <= _MAX_ITEMS_ON_THE_LOOP:
             return write(deltas)
         return await pool_for(items * _CHARACTERS_PER_ITEM).run(lambda: write(deltas))

@@ -3,20 +3,20 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from llmkit.replay.logs.line import COLOUR, LogLine, Timestamp, parse
+from llmkit.replay.logs.line import COLOUR, ParsedLine, Timestamp, parse
 from llmkit.replay.logs.wrapping import unwrap
 
 _LOOK_BACK = 200  # lines
 _LINE_END = re.compile(r"\r{1,2}\n")  # a terminal inside a terminal doubles the CR
 
 
-class Page:
+class LogChunk:
     """A chunk of a log, with colour codes removed and wrapped lines joined.
 
     Lines are addressed by the offset in `text` at which they start.
     """
 
-    def __init__(self, text: str, first_line: int, earlier: "Page | None") -> None:
+    def __init__(self, text: str, first_line: int, earlier: "LogChunk | None") -> None:
         self.line_count = text.count("\n")
         if "\r" in text:
             text = _LINE_END.sub("\n", text)
@@ -29,7 +29,7 @@ class Page:
         self._counted = (0, 0)  # the last offset that was numbered, and the lines before it
         self._earlier = earlier
         if earlier:
-            earlier._earlier = None  # or every page would stay in memory
+            earlier._earlier = None  # or every chunk would stay in memory
 
     def find(self, words: Iterable[str]) -> list[int]:
         """Return the start of each line that contains one of the words."""
@@ -54,21 +54,21 @@ class Page:
         self._counted = (start, lines + self.text.count("\n", at, start))
         return self._first_line + self._origins[self._counted[1]]
 
-    def record(self, start: int) -> LogLine:
+    def record(self, start: int) -> ParsedLine:
         line = self.text[start : self.end_of(start)]
         return parse(line.rstrip("\r").rpartition("\r")[2])  # a progress bar may come first
 
-    def before(self, start: int) -> Iterator[LogLine]:
+    def before(self, start: int) -> Iterator[ParsedLine]:
         """Yield the preceding lines, nearest first."""
-        page = self
+        chunk = self
         for _ in range(_LOOK_BACK):
-            if not start and page._earlier:
-                page = page._earlier
-                start = len(page.text)
+            if not start and chunk._earlier:
+                chunk = chunk._earlier
+                start = len(chunk.text)
             if not start:
                 return
-            start = page.start_of(start - 1)
-            yield page.record(start)
+            start = chunk.start_of(start - 1)
+            yield chunk.record(start)
 
     def last_timestamp(self, start: int) -> Timestamp:
         return next(

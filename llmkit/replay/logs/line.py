@@ -62,7 +62,7 @@ def _seconds_between(start: str, end: str) -> float:
     return ((last - first).total_seconds() + half_year) % (2 * half_year) - half_year
 
 
-class LogLine(NamedTuple):
+class ParsedLine(NamedTuple):
     """One parsed line of a log."""
 
     head: str  # all that comes before the message
@@ -98,20 +98,20 @@ class LogLine(NamedTuple):
         return int(found[1]) if found else None
 
 
-def parse(line: str) -> LogLine:
+def parse(line: str) -> ParsedLine:
     if line.startswith("{"):
         line = _from_json(line)
     line = _SPELLED_COLOUR.sub("", line[:_HEAD]) + line[_HEAD:]
     prefix = PREFIX.match(line, 0, _HEAD)
     end = prefix.end() if prefix else 0
     if other := _OTHER_LEVEL.match(line, end):
-        return LogLine(line[:end], line[other.end() :], other[1] or other[2])
+        return ParsedLine(line[:end], line[other.end() :], other[1] or other[2])
     if stamp := STAMP.search(line, end, _HEAD):
         logger = stamp[3].rpartition("/")[2]
-        return LogLine(line[: stamp.start()], line[stamp.end() :], stamp[1], logger, stamp[2])
+        return ParsedLine(line[: stamp.start()], line[stamp.end() :], stamp[1], logger, stamp[2])
     torch = _TORCH_TIME.match(line, end)
     time = f"{int(torch[1]):02}-{torch[2]} {torch[3]}" if torch else None
-    return LogLine(line[:end], line[end:], own_time=time)
+    return ParsedLine(line[:end], line[end:], own_time=time)
 
 
 def _from_json(line: str) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from llmkit.errors import DumpError
-from llmkit.replay.logs.chunk import Page
+from llmkit.replay.logs.chunk import LogChunk
 from llmkit.replay.logs.crash import LogCrash
 from llmkit.replay.logs.error_patterns import (
     KEYWORDS,
@@ -19,7 +19,7 @@ from llmkit.replay.logs.error_patterns import (
     recognise,
 )
 from llmkit.replay.logs.evidence import Event, Evidence, LoggedConfig
-from llmkit.replay.logs.line import STAMP, LogLine
+from llmkit.replay.logs.line import STAMP, ParsedLine
 from llmkit.replay.logs.source import ReadStopped, read_chunks
 from llmkit.replay.logs.step import STEP_END, find_prompts, read_step
 from llmkit.util.redaction import Redactor
@@ -69,7 +69,7 @@ _HANDLED = re.compile(
 
 def read_log(path: Path) -> list[LogCrash]:
     """Every crash in a vLLM server's log, in order. Raises DumpError if there is none."""
-    reader, cut = _Reader(), ""
+    reader, cut = _LogReader(), ""
     try:
         for text in read_chunks(path):
             reader.read(text)
@@ -89,7 +89,7 @@ def read_log(path: Path) -> list[LogCrash]:
     )
 
 
-class _Reader:
+class _LogReader:
     """Parses a log chunk by chunk, and starts a new crash at each restart of the server."""
 
     def __init__(self) -> None:
@@ -97,7 +97,7 @@ class _Reader:
         self.is_vllm = False
         self.next_line = 1
         self._keyword_lines = 0
-        self._page: Page | None = None
+        self._chunk: LogChunk | None = None
         self._evidence = Evidence()
         self._config = LoggedConfig()
         self._redactor = Redactor("(hidden)")
@@ -105,20 +105,20 @@ class _Reader:
         self._recent: collections.deque[str] = collections.deque()
 
     def read(self, text: str) -> None:
-        page = self._page = Page(text, self.next_line, self._page)
-        self.is_vllm = self.is_vllm or "vllm/" in page.text or bool(STAMP.search(page.text))
-        self._recent.append(page.text)
+        chunk = self._chunk = LogChunk(text, self.next_line, self._chunk)
+        self.is_vllm = self.is_vllm or "vllm/" in chunk.text or bool(STAMP.search(chunk.text))
+        self._recent.append(chunk.text)
         while sum(map(len, self._recent)) > _RECENT_TEXT:
             self._recent.popleft()
-        starts = page.find(_KEYWORDS)
+        starts = chunk.find(_KEYWORDS)
         for previous, start in itertools.pairwise([0, *starts]):
-            self._note_activity(page, previous, start)
-            self._read_line(page, start)
+            self._note_activity(chunk, previous, start)
+            self._read_line(chunk, start)
             if len(self.crashes) >= MAX_CRASHES:
-                self._evidence, self.next_line = Evidence(), page.number(start)
+                self._evidence, self.next_line = Evidence(), chunk.number(start)
                 raise ReadStopped(f"it has more than {MAX_CRASHES:,} crashes")
-        self._note_activity(page, starts[-1] if starts else 0, len(page.text))
-        self.next_line += page.line_count
+        self._note_activity(chunk, starts[-1] if starts else 0, len(chunk.text))
+        self.next_line += chunk.line_count
         self._keyword_lines += len(starts)
         if self._keyword_lines > _MAX_KEYWORD_LINES:
             raise ReadStopped(f"it has more than {_MAX_KEYWORD_LINES:,} lines of errors")
@@ -130,24 +130,24 @@ class _Reader:
         if crash and (self.is_vllm or evidence.fatal or crash.category != "exception"):
             self.crashes.append(crash)
 
-    def _note_activity(self, page: Page, start: int, end: int) -> None:
+    def _note_activity(self, chunk: LogChunk, start: int, end: int) -> None:
         """Look between two keyword lines for signs that the server was still working.
 
         Only the last successful response and the last statistics line with work in it matter.
         """
-        if page.text.rfind('" 200', start, end) >= 0:
+        if chunk.text.rfind('" 200', start, end) >= 0:
             self._evidence.note_answer()
-        while (end := page.text.rfind("Avg prompt throughput", start, end)) >= 0:
-            work = _WORK.search(page.text, end, end + 200)
+        while (end := chunk.text.rfind("Avg prompt throughput", start, end)) >= 0:
+            work = _WORK.search(chunk.text, end, end + 200)
             if work and (work[1], work[2]) != ("0.0", "0.0"):
-                timestamp = page.record(page.start_of(end)).timestamp
+                timestamp = chunk.record(chunk.start_of(end)).timestamp
                 if self._evidence.outlived_by(timestamp):
                     self.close_crash()
                 self._evidence.note_work(timestamp, unfinished=work[3] != "0")
                 return
 
-    def _read_line(self, page: Page, start: int) -> None:
-        record = page.record(start)
+    def _read_line(self, chunk: LogChunk, start: int) -> None:
+        record = chunk.record(start)
         message = record.message[:_LONGEST_MESSAGE]
         if starting := _STARTING.match(message):
             self._restart(starting[1])
@@ -157,13 +157,13 @@ class _Reader:
                 self._restart(None)
             else:
                 self._close_if_over(ErrorPattern("exception", Specificity.ERROR), record)
-            self._config = _read_logged_config(engine[2], page.continued(start, "quantization="))
+            self._config = _read_logged_config(engine[2], chunk.continued(start, "quantization="))
         elif _STEP.match(message):
-            self._read_step(page, start, record)
+            self._read_step(chunk, start, record)
         elif stall := STALL.match(message):
             pattern = ErrorPattern("hang", Specificity.STALL, fatal=False)
             self._add(
-                page, start, record, ErrorMatch(pattern, stall[0] + "s"), waited=int(stall[1])
+                chunk, start, record, ErrorMatch(pattern, stall[0] + "s"), waited=int(stall[1])
             )
         elif message.startswith("Application startup complete"):
             self._evidence.note_ready()
@@ -171,7 +171,7 @@ class _Reader:
             self._ranks[record.process[1]] = int(own[1])
         elif not record.routine and (finding := recognise(message)):
             waited = _WAITED.search(message)
-            self._add(page, start, record, finding, round(int(waited[1]) / 1000) if waited else 0)
+            self._add(chunk, start, record, finding, round(int(waited[1]) / 1000) if waited else 0)
         trusted = not record.routine or record.logger == "model_runner_base.py"
         if trusted and ".pkl" in message and (pickle := _PICKLE.search(message)):
             self._evidence.pickle = pickle[1]
@@ -184,31 +184,39 @@ class _Reader:
         if version:
             self._config = LoggedConfig(version)
 
-    def _close_if_over(self, pattern: ErrorPattern, record: LogLine) -> None:
+    def _close_if_over(self, pattern: ErrorPattern, record: ParsedLine) -> None:
         if self._evidence.ended_before(pattern, record.timestamp):
             self.close_crash()
 
-    def _read_step(self, page: Page, start: int, record: LogLine) -> None:
+    def _read_step(self, chunk: LogChunk, start: int, record: ParsedLine) -> None:
         pattern = ErrorPattern("unknown", Specificity.AFTERMATH, engine_died=True)
         self._add(
-            page, start, record, ErrorMatch(pattern, "Dumping scheduler output for model execution")
+            chunk,
+            start,
+            record,
+            ErrorMatch(pattern, "Dumping scheduler output for model execution"),
         )
         evidence = self._evidence
         if evidence.step_notes is None:  # with several engines, keep the first step that failed
-            requests, evidence.step_notes = read_step(page.continued(start, STEP_END))
+            requests, evidence.step_notes = read_step(chunk.continued(start, STEP_END))
             evidence.requests = [replace(r, id=self._redactor.message(r.id)) for r in requests]
             evidence.prompts = find_prompts(self._recent, evidence.requests)
-            self._recent = collections.deque([page.text])
+            self._recent = collections.deque([chunk.text])
 
     def _add(
-        self, page: Page, start: int, record: LogLine, finding: ErrorMatch, waited: float = 0
+        self,
+        chunk: LogChunk,
+        start: int,
+        record: ParsedLine,
+        finding: ErrorMatch,
+        waited: float = 0,
     ) -> None:
         pattern, frame, fatal_if_last = finding.pattern, None, True
         by_request = bool(_REQUEST_LOGGERS.search(record.logger))
         if finding.raised and pattern.specificity == Specificity.ERROR:
             if by_request and pattern.category == "exception":
                 return
-            frame, handled = _read_traceback(page, start, record)
+            frame, handled = _read_traceback(chunk, start, record)
             if handled and pattern.category == "exception":
                 return
             fatal_if_last = not record.level
@@ -222,33 +230,33 @@ class _Reader:
         if timed:
             self._close_if_over(pattern, record)
         elif pattern.specificity > Specificity.AFTERMATH:
-            timestamp = page.last_timestamp(start)
+            timestamp = chunk.last_timestamp(start)
         message = record.message[:_LONGEST_MESSAGE]
         event = Event(
             pattern=pattern,
             text=finding.text,
-            line=page.number(start),
+            line=chunk.number(start),
             timestamp=timestamp,
             timed=timed,
-            rank=None if pattern.category == "hang" else self._rank_in(page, record, message),
+            rank=None if pattern.category == "hang" else self._rank_in(chunk, record, message),
             frame=frame,
             waited=waited,
             fatal_if_last=fatal_if_last,
         )
         self._evidence.add(event)
 
-    def _rank_in(self, page: Page, record: LogLine, text: str) -> int | None:
+    def _rank_in(self, chunk: LogChunk, record: ParsedLine, text: str) -> int | None:
         if (rank := self._rank_of_writer(record)) is not None and "died" not in text:
             return rank
         if named := _NAMED_RANK.search(text):
             return int(named[1])
         if not (pid := _NAMED_PID.search(text)):
             return None
-        if (at := page.text.find(f" pid={pid[1]})")) >= 0:
-            return self._rank_of_writer(page.record(page.start_of(at)))
+        if (at := chunk.text.find(f" pid={pid[1]})")) >= 0:
+            return self._rank_of_writer(chunk.record(chunk.start_of(at)))
         return self._ranks.get(pid[1])
 
-    def _rank_of_writer(self, record: LogLine) -> int | None:
+    def _rank_of_writer(self, record: ParsedLine) -> int | None:
         if (rank := record.torch_rank) is not None:
             return rank
         name, pid = record.process
@@ -272,10 +280,10 @@ def _read_logged_config(version: str, config: str) -> LoggedConfig:
     )
 
 
-def _read_traceback(page: Page, start: int, last: LogLine) -> tuple[str | None, bool]:
+def _read_traceback(chunk: LogChunk, start: int, last: ParsedLine) -> tuple[str | None, bool]:
     """Return the innermost frame, and whether the process caught the exception and continued."""
     writer, frame, at_top = (last.process, last.torch_rank, last.logger), None, False
-    for record in page.before(start):
+    for record in chunk.before(start):
         if record.logger != last.logger and not at_top:
             continue
         if (record.process, record.torch_rank) != writer[:2]:

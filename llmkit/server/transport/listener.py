@@ -23,7 +23,7 @@ _SECONDS_BETWEEN_WARNINGS = 60
 
 
 class Listener:
-    """Accepts up to `most` connections on a listening socket."""
+    """Accepts up to `max_connections` connections on a listening socket."""
 
     def __init__(
         self,
@@ -31,13 +31,13 @@ class Listener:
         make_protocol: Callable[[], asyncio.Protocol],
         connections: Sized,
         *,
-        most: int,
+        max_connections: int,
         tls: ssl.SSLContext | None,
         handshake_timeout: float,
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self._sock, self._make_protocol = sock, make_protocol
-        self._connections, self._most = connections, most
+        self._connections, self._max_connections = connections, max_connections
         self._tls, self._handshake_timeout = tls, handshake_timeout if tls else None
         self._pacer = Pacer()
         self._waiting: set[socket.socket] = set()
@@ -59,8 +59,11 @@ class Listener:
 
     def _accept(self) -> None:
         for _ in range(_ACCEPTS_PER_TURN):
-            if len(self._waiting) + len(self._opening) + len(self._connections) >= self._most:
-                return self._pause(f"{self._most} connections are open")
+            if (
+                len(self._waiting) + len(self._opening) + len(self._connections)
+                >= self._max_connections
+            ):
+                return self._pause(f"{self._max_connections} connections are open")
             try:
                 client, _ = self._sock.accept()
             except (BlockingIOError, ConnectionAbortedError):

@@ -10,7 +10,7 @@ from llmkit.server.limits import MAX_HEAD_BYTES, MAX_PIPELINED_REQUESTS
 
 # The parser does not report offsets. A head ends at a blank line, so input is cut at each of those.
 _BLANK_LINES = re.compile(rb"(\n\r\n[\r\n]*)")
-_MOST_CUTS = 4 * MAX_PIPELINED_REQUESTS  # at a time, or a body of blank lines would be slow to read
+_MAX_CUTS = 4 * MAX_PIPELINED_REQUESTS  # at a time, or a body of blank lines would be slow to read
 
 
 class RefusedError(Exception):
@@ -50,7 +50,7 @@ class PipelineQueue:
         """Parses received bytes. After a `RefusedError`, the queue must not be used again."""
         while data:
             room = MAX_HEAD_BYTES - self.head_bytes  # the parser would keep a head of any size
-            *pieces, rest = _BLANK_LINES.split(data[:room], _MOST_CUTS)
+            *pieces, rest = _BLANK_LINES.split(data[:room], _MAX_CUTS)
             for piece in pieces:
                 self._parse(piece)
             queued = len(self._requests)

@@ -92,13 +92,13 @@ def raise_file_limit() -> None:
     """Raises the limit on open files, usually 1,024, because each connection needs one."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = MAX_CONNECTIONS + _SPARE_FILES
-    if most_connections() < MAX_CONNECTIONS:
+    if max_connections() < MAX_CONNECTIONS:
         soft = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
         with suppress(OSError, ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 
 
-def most_connections() -> int:
+def max_connections() -> int:
     """Returns how many connections the limit on open files leaves room for."""
     soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft == resource.RLIM_INFINITY:

@@ -42,7 +42,7 @@ async def serving(
         sock,
         lambda: Connection(make_http, connections),
         connections.open,
-        most=port.most_connections(),
+        max_connections=port.max_connections(),
         tls=tls,
         handshake_timeout=timeout,
     )

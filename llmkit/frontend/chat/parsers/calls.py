@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from llmkit.frontend.chat.parsers.reader import Reader, Reading
+from llmkit.frontend.chat.parsers.reader import Parsing, Reader
 from llmkit.frontend.chat.parsers.sink import MessageSink
 
 Schemas = Mapping[str, Mapping[str, Any]]  # each tool's parameters, by its name
@@ -26,12 +26,12 @@ class CallParser(ABC):
         self._sink = sink
         self._schemas = schemas
 
-    def answer(self) -> Reading[None]:
+    def answer(self) -> Parsing[None]:
         """Reads text that may have calls anywhere in it."""
         while (yield from self._reader.until(self.openings, self._sink.content_between_calls)):
             yield from self._attempt()
 
-    def calls_or_text(self) -> Reading[None]:
+    def calls_or_text(self) -> Parsing[None]:
         """Reads an answer that either starts with a call, or is all text, markers included."""
         self._sink.content_between_calls((yield from self._reader.space()))
         if (yield from self._reader.peek(*self.openings)):
@@ -40,10 +40,10 @@ class CallParser(ABC):
             yield from self._reader.until((), self._sink.content_between_calls)
 
     @abstractmethod
-    def _call(self, opening: str) -> Reading[None]:
+    def _call(self, opening: str) -> Parsing[None]:
         """Reads from just after `opening`, and may give up at any point."""
 
-    def _attempt(self) -> Reading[None]:
+    def _attempt(self) -> Parsing[None]:
         self._reader.record()
         yield from self._call((yield from self._reader.accept(*self.openings)))
         self._sink.content_between_calls(self._reader.stop_recording())
@@ -52,7 +52,7 @@ class CallParser(ABC):
         self._reader.stop_recording()
         self._sink.begin_call(name)
 
-    def _close(self, marker: str) -> Reading[None]:
+    def _close(self, marker: str) -> Parsing[None]:
         """Moves past `marker`, which the model may omit and `max_tokens` may cut short."""
         yield from self._reader.space()
         if not (yield from self._reader.accept(marker)):

@@ -3,7 +3,7 @@
 import msgspec
 
 from llmkit.frontend.chat.parsers.calls import CallParser, is_name
-from llmkit.frontend.chat.parsers.reader import Reading, Sink, discard
+from llmkit.frontend.chat.parsers.reader import Parsing, TextSink, discard
 
 _DEPTHS = {"{": 1, "[": 1, "}": -1, "]": -1}
 _ARGUMENT_KEYS = ("arguments", "parameters")
@@ -14,7 +14,7 @@ class _JsonCalls(CallParser):
 
     _may_omit_arguments = True
 
-    def _object(self) -> Reading[bool]:
+    def _object(self) -> Parsing[bool]:
         """Reads `{"name": ..., "arguments": ...}` from after its brace. True if it was a call."""
         reader = self._reader
         name = early = None  # `early` holds arguments that could not be streamed
@@ -53,7 +53,7 @@ class _JsonCalls(CallParser):
     def _may_have_key(self, key: str) -> bool:
         return True
 
-    def _key(self) -> Reading[str | None]:
+    def _key(self) -> Parsing[str | None]:
         """Reads up to the next member's value."""
         reader = self._reader
         yield from reader.space()
@@ -68,7 +68,7 @@ class _JsonCalls(CallParser):
         yield from reader.space()
         return _string("".join(pieces))
 
-    def _value(self, sink: Sink) -> Reading[bool]:
+    def _value(self, sink: TextSink) -> Parsing[bool]:
         """Reads a JSON value by its quotes and brackets. False if the text or call ends first."""
         reader = self._reader
         first = yield from reader.peek('"', "{", "[")
@@ -86,7 +86,7 @@ class _JsonCalls(CallParser):
             elif found != '"' or not (yield from self._quoted(sink)):
                 return False
 
-    def _quoted(self, sink: Sink) -> Reading[bool]:
+    def _quoted(self, sink: TextSink) -> Parsing[bool]:
         sink(self._reader.take(1))
         while found := (yield from self._reader.until(('"', "\\"), sink)):
             sink(self._reader.take(1))
@@ -109,7 +109,7 @@ class Hermes(_JsonCalls):
     openings = ("<tool_call>",)
     markers = ("<tool_call>", "</tool_call>")
 
-    def _call(self, opening: str) -> Reading[None]:
+    def _call(self, opening: str) -> Parsing[None]:
         yield from self._reader.space()
         if (yield from self._reader.accept("{")) and (yield from self._object()):
             yield from self._close("</tool_call>")
@@ -125,7 +125,7 @@ class Llama(_JsonCalls):
     markers = ("<|python_tag|>",)
     _may_omit_arguments = False
 
-    def calls_or_text(self) -> Reading[None]:
+    def calls_or_text(self) -> Parsing[None]:
         self._sink.content_between_calls((yield from self._reader.space()))
         yield from self._reader.accept(*self.markers)
         if (yield from self._reader.peek("{")):
@@ -141,7 +141,7 @@ class Llama(_JsonCalls):
     def _may_have_key(self, key: str) -> bool:
         return key in ("name", "type", *_ARGUMENT_KEYS)
 
-    def _call(self, opening: str) -> Reading[None]:
+    def _call(self, opening: str) -> Parsing[None]:
         if opening != "{":
             self._reader.stop_recording()  # the tag is never part of an answer
         elif (yield from self._object()):
@@ -155,7 +155,7 @@ class Mistral(_JsonCalls):
     openings = ("[TOOL_CALLS]",)
     markers = ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
 
-    def _call(self, opening: str) -> Reading[None]:
+    def _call(self, opening: str) -> Parsing[None]:
         yield from self._reader.space()
         if (yield from self._reader.peek(*self.markers)):
             return
@@ -164,7 +164,7 @@ class Mistral(_JsonCalls):
         else:
             yield from self._named()
 
-    def _listed(self) -> Reading[None]:
+    def _listed(self) -> Parsing[None]:
         reader = self._reader
         yield from reader.space()
         while (yield from reader.accept("{")) and (yield from self._object()):
@@ -174,7 +174,7 @@ class Mistral(_JsonCalls):
             yield from reader.space()
             reader.record()
 
-    def _named(self) -> Reading[None]:
+    def _named(self) -> Parsing[None]:
         reader = self._reader
         name, found = yield from reader.collect("{", *self.markers)
         if found == "[CALL_ID]":

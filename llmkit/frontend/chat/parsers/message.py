@@ -6,7 +6,7 @@ import msgspec
 
 from llmkit.frontend.chat.parsers.calls import CallParser, Schemas
 from llmkit.frontend.chat.parsers.json_calls import Hermes, Llama, Mistral
-from llmkit.frontend.chat.parsers.reader import Reader, Reading
+from llmkit.frontend.chat.parsers.reader import Parsing, Reader
 from llmkit.frontend.chat.parsers.reasoning import END, START, ReasoningParser, ThinkingState
 from llmkit.frontend.chat.parsers.sink import MessageDelta, MessageSink, long_call_id, short_call_id
 from llmkit.frontend.chat.parsers.tagged_calls import Glm, QwenCoder
@@ -51,7 +51,7 @@ class MessageParser:
         self._reader = Reader()
         new_id = short_call_id if reply_format.calls is Mistral else long_call_id
         self._sink = MessageSink(new_id, parallel=reply_format.parallel)
-        self._reading = self._message()
+        self._parsing = self._message()
 
     @property
     def made_calls(self) -> bool:
@@ -60,10 +60,10 @@ class MessageParser:
 
     def add(self, text: str, *, last: bool = False) -> MessageDelta:
         self._reader.add(text, last=last)
-        next(self._reading, None)
+        next(self._parsing, None)
         return self._sink.read()
 
-    def _message(self) -> Reading[None]:
+    def _message(self) -> Parsing[None]:
         reply_format, reader, sink = self._format, self._reader, self._sink
         space = yield from reply_format.reasoning_parser(reader).read(sink.reasoning)
         while space is None and not reply_format.constrained and (yield from reader.accept("\n")):
@@ -85,7 +85,7 @@ class ReasoningCounter:
         self._names = names
         self._reader = Reader()
         self._parser = reply_format.reasoning_parser(self._reader)
-        self._reading = self._parser.read(self._count)
+        self._parsing = self._parser.read(self._count)
         self._pending = 0  # tokens that may yet prove to be part of a marker
         self._added = 0
 
@@ -98,7 +98,7 @@ class ReasoningCounter:
             text = self._names(token_id)
             self._pending += self._parser.state == "open" and text != END
             self._reader.add(text, last=False)
-            next(self._reading, None)
+            next(self._parsing, None)
         return self._added
 
     def _count(self, text: str) -> None:

@@ -7,8 +7,8 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-Reading = Generator[None, None, T]  # yields to wait for more text
-Sink = Callable[[str], object]
+Parsing = Generator[None, None, T]  # yields to wait for more text
+TextSink = Callable[[str], object]
 
 _SPACE = re.compile(r"\s*")
 
@@ -16,7 +16,7 @@ _SPACE = re.compile(r"\s*")
 class Reader:
     """A cursor in streamed text. No result depends on how the text was split.
 
-    Call the methods that return `Reading` with `yield from`: they yield until there is enough text.
+    Call the methods that return `Parsing` with `yield from`: they yield until there is enough text.
     """
 
     def __init__(self) -> None:
@@ -36,7 +36,7 @@ class Reader:
         recorded, self._recording = self._recording, None
         return "".join(recorded or ())
 
-    def peek(self, *markers: str) -> Reading[str]:
+    def peek(self, *markers: str) -> Parsing[str]:
         """Returns the first of `markers` that comes next, or an empty string."""
         for marker in markers:
             while (ahead := self._ahead(len(marker))) != marker and marker.startswith(ahead):
@@ -47,22 +47,22 @@ class Reader:
                 return marker
         return ""
 
-    def accept(self, *markers: str) -> Reading[str]:
+    def accept(self, *markers: str) -> Parsing[str]:
         """Like `peek`, but also moves past the marker."""
         return self.take(len((yield from self.peek(*markers))))
 
-    def skip_cut(self, marker: str) -> Reading[None]:
+    def skip_cut(self, marker: str) -> Parsing[None]:
         """Moves to the end, if all that remains of the text is an incomplete `marker`."""
         if not (yield from self.peek(marker)) and marker.startswith(self._ahead(len(marker))):
             self.take(len(marker))
 
-    def character(self) -> Reading[str]:
+    def character(self) -> Parsing[str]:
         """Reads the next character, or returns an empty string at the end."""
         while not self._ahead(1) and not self._ended:
             yield
         return self.take(1)
 
-    def space(self) -> Reading[str]:
+    def space(self) -> Parsing[str]:
         """Moves past white space, and returns it."""
         pieces = []
         while True:
@@ -74,8 +74,8 @@ class Reader:
             yield
 
     def until(
-        self, markers: tuple[str, ...], sink: Sink, *, drop_cut: bool = False
-    ) -> Reading[str]:
+        self, markers: tuple[str, ...], sink: TextSink, *, drop_cut: bool = False
+    ) -> Parsing[str]:
         """Passes text to `sink` up to the next marker, which it returns and does not move past.
 
         At the end of the text it returns an empty string. If the text ends with what may be the
@@ -99,7 +99,7 @@ class Reader:
                 return ""
             yield
 
-    def collect(self, *markers: str, drop_cut: bool = False) -> Reading[tuple[str, str]]:
+    def collect(self, *markers: str, drop_cut: bool = False) -> Parsing[tuple[str, str]]:
         """Like `until`, but returns the text and the marker."""
         pieces: list[str] = []
         marker = yield from self.until(markers, pieces.append, drop_cut=drop_cut)

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from llmkit.frontend.chat.parsers.reader import Reader, Reading, Sink
+from llmkit.frontend.chat.parsers.reader import Parsing, Reader, TextSink
 
 START, END = "<think>", "</think>"
 
@@ -33,7 +33,7 @@ class ReasoningParser:
         self._reader = reader
         self._ends = (END, *other_ends)
 
-    def read(self, sink: Sink) -> Reading[str | None]:
+    def read(self, sink: TextSink) -> Parsing[str | None]:
         """Passes the reasoning to `sink`, and returns None.
 
         If there is no reasoning, it returns the white space that it consumed.

@@ -3,7 +3,7 @@
 import json
 
 from llmkit.frontend.chat.parsers.calls import CallParser, is_name
-from llmkit.frontend.chat.parsers.reader import Reading, discard
+from llmkit.frontend.chat.parsers.reader import Parsing, discard
 from llmkit.frontend.chat.parsers.values import read_value, types_of
 
 
@@ -20,7 +20,7 @@ class _TaggedCalls(CallParser):
         self._separator = ""
         self._sink.arguments("{")
 
-    def _member(self, key: str, ends: tuple[str, ...]) -> Reading[str]:
+    def _member(self, key: str, ends: tuple[str, ...]) -> Parsing[str]:
         """Reads a value, and returns which of `ends` follows it."""
         write = self._sink.arguments
         write(f"{self._separator}{_quote(key)}: ")
@@ -49,7 +49,7 @@ class QwenCoder(_TaggedCalls):
     markers = ("<tool_call>", "</tool_call>")
     ends_reasoning = ("<tool_call>\n<function=",)
 
-    def _call(self, opening: str) -> Reading[None]:
+    def _call(self, opening: str) -> Parsing[None]:
         reader = self._reader
         if opening == "<tool_call>":
             yield from reader.space()
@@ -66,7 +66,7 @@ class QwenCoder(_TaggedCalls):
             yield from reader.accept("</function>")
             yield from self._close("</tool_call>")
 
-    def _parameters(self) -> Reading[bool]:
+    def _parameters(self) -> Parsing[bool]:
         """Reads the parameters. Returns False if the text ends before they do."""
         reader = self._reader
         tags = ("<parameter=", "</function>", *self.markers)
@@ -90,7 +90,7 @@ class Glm(_TaggedCalls):
     _BOUNDS = ("<tool_call>", "</tool_call>", "<arg_key>")  # each ends an argument
     markers = (*_BOUNDS, "</arg_key>", "<arg_value>", "</arg_value>")
 
-    def _call(self, opening: str) -> Reading[None]:
+    def _call(self, opening: str) -> Parsing[None]:
         reader = self._reader
         name, found = yield from reader.collect(*self.markers)
         name = name.strip()

@@ -14,7 +14,7 @@ _TYPES = {
     list: "array",
     dict: "object",
 }
-_MOST_SCHEMAS = 256  # references may form a cycle
+_MAX_SCHEMAS = 256  # references may form a cycle
 
 
 def types_of(schema: Mapping[str, Any], key: str) -> set[str]:
@@ -23,7 +23,7 @@ def types_of(schema: Mapping[str, Any], key: str) -> set[str]:
     pending = [properties.get(key)] if isinstance(properties, dict) else []
     types: set[object] = set()
     for count, node in enumerate(pending):  # it grows as it is read
-        if count > _MOST_SCHEMAS or not isinstance(node, dict):
+        if count > _MAX_SCHEMAS or not isinstance(node, dict):
             continue
         types.update(each for each in _listed(node.get("type", [])) if isinstance(each, str))
         examples = _listed(node.get("enum", [])) + ([node["const"]] if "const" in node else [])
