@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 from llmkit.cli.arguments import Flag, normalise
-from llmkit.config.files import Located, complaint, read_document
+from llmkit.config.files import SourcedDict, error_at, read_document
 from llmkit.config.options import parse_bool
 from llmkit.errors import ConfigError
 
@@ -29,7 +29,7 @@ def read_flags(
     `overridden` names the options that the command line sets, without their leading dashes.
     """
     document = read_document(path, as_flags=True)
-    if not isinstance(document, Located):
+    if not isinstance(document, SourcedDict):
         raise ConfigError(f"{path} must map flag names to values, as in `max-model-len: 4096`.")
     words: list[str] = []
     seen: set[str] = set()
@@ -43,12 +43,12 @@ def read_flags(
             if name in flags and not dot and value in (None, []):
                 if name[2:] not in overridden:
                     _require_optional(name)
-                    warn(f"{document.places[key]}: {name} has no value, so its default is used.")
+                    warn(f"{document.locations[key]}: {name} has no value, so its default is used.")
                 continue
             entry = _words(name, dot + inner, value, flags)
             normalise(entry, flags)  # check each entry alone, so that an error can name its line
         except ConfigError as error:
-            raise complaint(document.places.get(key), error) from None
+            raise error_at(document.locations.get(key), error) from None
         words += entry
     return normalise(words, flags)
 

@@ -21,35 +21,35 @@ _MAX_BYTES = 2**22
 _MAX_VALUES = 100_000  # YAML aliases let a small file expand to a huge one
 
 
-class Located(dict[str, Any]):
+class SourcedDict(dict[str, Any]):
     """A mapping that records the file and line in which each of its keys was written."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.places: dict[str, str] = {}
+        self.locations: dict[str, str] = {}
 
-    def put(self, key: str, value: Any, place: str | None) -> None:
+    def put(self, key: str, value: Any, location: str | None) -> None:
         self[key] = value
-        self.places.pop(key, None)
-        if place:
-            self.places[key] = place
+        self.locations.pop(key, None)
+        if location:
+            self.locations[key] = location
 
-    def __or__(self, other: Any) -> "Located":  # type: ignore[override]
-        merged = Located()
+    def __or__(self, other: Any) -> "SourcedDict":  # type: ignore[override]
+        merged = SourcedDict()
         for source in (self, other):
             for key, value in source.items():
-                merged.put(key, value, place_of(source, key))
+                merged.put(key, value, location_of(source, key))
         return merged
 
 
-def place_of(mapping: object, key: str) -> str | None:
+def location_of(mapping: object, key: str) -> str | None:
     """Return the file and line of a key, if the mapping was read from a file."""
-    return mapping.places.get(key) if isinstance(mapping, Located) else None
+    return mapping.locations.get(key) if isinstance(mapping, SourcedDict) else None
 
 
-def complaint(place: str | None, cause: object) -> ConfigError:
+def error_at(location: str | None, cause: object) -> ConfigError:
     """Return a ConfigError whose message begins with the file and line, if they are known."""
-    return ConfigError(f"{place}: {cause}" if place else str(cause))
+    return ConfigError(f"{location}: {cause}" if location else str(cause))
 
 
 def read_document(path: Path, *, as_flags: bool = False) -> Any:
@@ -126,7 +126,7 @@ def _repair_layout(text: str) -> str:
 
 
 class _Builder:
-    """Converts YAML nodes to Python values, with `Located` for mappings."""
+    """Converts YAML nodes to Python values, with `SourcedDict` for mappings."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -138,7 +138,7 @@ class _Builder:
         if self._values > _MAX_VALUES:
             raise ConfigError(f"{self._path} holds more than {_MAX_VALUES:,} values.")
         if not _TAG.fullmatch(node.tag):
-            raise complaint(self._place(node), f"the tag {node.tag} is not supported.")
+            raise error_at(self._location(node), f"the tag {node.tag} is not supported.")
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, text_levels - 1)
         if isinstance(node, yaml.SequenceNode):
@@ -147,26 +147,29 @@ class _Builder:
             return _scalar(node, typed=text_levels <= 0)
         except UnicodeDecodeError:
             cause = "an escape stands for half of a character (a lone surrogate)."
-            raise complaint(self._place(node), cause) from None
+            raise error_at(self._location(node), cause) from None
 
-    def _mapping(self, node: yaml.MappingNode, text_levels: int) -> Located:
-        inherited, own = Located(), Located()
+    def _mapping(self, node: yaml.MappingNode, text_levels: int) -> SourcedDict:
+        inherited, own = SourcedDict(), SourcedDict()
         for key, value in node.value:
-            place, built = self._place(key), self.build(value, text_levels + (key.tag == _MERGE))
+            location, built = (
+                self._location(key),
+                self.build(value, text_levels + (key.tag == _MERGE)),
+            )
             if key.tag == _MERGE:
                 for parent in built if isinstance(built, list) else [built]:
-                    if not isinstance(parent, Located):
-                        raise complaint(place, "<< takes a mapping, or a list of them.")
+                    if not isinstance(parent, SourcedDict):
+                        raise error_at(location, "<< takes a mapping, or a list of them.")
                     inherited = parent | inherited
             elif not isinstance(key, yaml.ScalarNode):
-                raise complaint(place, "a key must be a name.")
+                raise error_at(location, "a key must be a name.")
             elif key.value in own:
-                raise complaint(place, f"{key.value!r} is given twice.")
+                raise error_at(location, f"{key.value!r} is given twice.")
             else:
-                own.put(key.value, built, place)
+                own.put(key.value, built, location)
         return inherited | own
 
-    def _place(self, node: yaml.Node) -> str:
+    def _location(self, node: yaml.Node) -> str:
         return f"{self._path}, line {node.start_mark.line + 1}"
 
 

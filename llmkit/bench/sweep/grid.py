@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from llmkit.bench.sweep.commands import as_text
-from llmkit.config.files import Located, complaint, place_of, read_document
+from llmkit.config.files import SourcedDict, error_at, location_of, read_document
 from llmkit.config.options import Field, Section, fields_of
 from llmkit.errors import ConfigError
 from llmkit.util.redaction import Redactor
@@ -25,19 +25,19 @@ _NUMBER = r"(?:-?\d+(?:\.\d+)?(?:e-?\d+)?[kmgKMG]?|inf|auto|true|false)"
 class GridEntry(NamedTuple):
     """Options that replace the base's, under the keys that the user wrote."""
 
-    values: Located
+    values: SourcedDict
     name: str | None = None
 
 
 class GridPoint(NamedTuple):
     """One server, or one benchmark, of a grid."""
 
-    base: Located  # what all points share
+    base: SourcedDict  # what all points share
     entry: GridEntry
-    axes: Located
+    axes: SourcedDict
 
     @property
-    def overrides(self) -> Located:
+    def overrides(self) -> SourcedDict:
         return self.entry.values | self.axes
 
     def label(self, redactor: Redactor) -> str:
@@ -60,32 +60,32 @@ class OptionIndex:
     def __contains__(self, key: str) -> bool:
         return normalize_key(key).partition(".")[0] in self._fields
 
-    def field(self, key: str, place: str | None = None) -> Field:
+    def field(self, key: str, location: str | None = None) -> Field:
         name = normalize_key(key).partition(".")[0]
         if name not in self._fields:
             close = difflib.get_close_matches(name, self._fields, n=1, cutoff=0.75)
             hint = f" Did you mean {close[0].replace('_', '-')}?" if close else ""
-            raise complaint(place, f"there is no option {key!r}.{hint}")
+            raise error_at(location, f"there is no option {key!r}.{hint}")
         return self._fields[name]
 
-    def canonicalize(self, values: Mapping[str, Any]) -> Located:
+    def canonicalize(self, values: Mapping[str, Any]) -> SourcedDict:
         """Rename each key to its field's name. A dotted key keeps what follows the dot."""
-        result = Located()
+        result = SourcedDict()
         for key, value in values.items():
-            place = place_of(values, key)
+            location = location_of(values, key)
             if key not in self and (positive := normalize_key(key).removeprefix("no_")) in self:
                 if not isinstance(value, bool):
-                    raise complaint(place, f"{key} takes true or false.")
+                    raise error_at(location, f"{key} takes true or false.")
                 key, value = positive, not value
-            field = self.field(key, place)
+            field = self.field(key, location)
             name = field.name + "".join(key.partition(".")[1:])
             if name != field.name and dict not in kinds_of(field):
-                raise complaint(
-                    place, f"{field.flag} does not take JSON, so it has no dotted keys."
+                raise error_at(
+                    location, f"{field.flag} does not take JSON, so it has no dotted keys."
                 )
             if name in result:
-                raise complaint(place, f"{field.flag} is given twice.")
-            result.put(name, value, place)
+                raise error_at(location, f"{field.flag} is given twice.")
+            result.put(name, value, location)
         return result
 
 
@@ -143,43 +143,43 @@ def _typed(word: str) -> object:
     return {"true": True, "false": False}.get(word, word)
 
 
-def expand(base: Located, axes: Located, entries: list[GridEntry]) -> list[GridPoint]:
+def expand(base: SourcedDict, axes: SourcedDict, entries: list[GridEntry]) -> list[GridPoint]:
     """Every entry, with every combination of the axes. The last axis varies fastest."""
     for key, values in axes.items():
         if not values:
-            raise complaint(place_of(axes, key), f"{key} has an empty list of values.")
+            raise error_at(location_of(axes, key), f"{key} has an empty list of values.")
         if len(set(map(repr, values))) < len(values):
-            raise complaint(place_of(axes, key), f"{key} lists a value twice.")
+            raise error_at(location_of(axes, key), f"{key} lists a value twice.")
     if (count := len(entries) * math.prod(map(len, axes.values()))) > MOST_CELLS:
         raise ConfigError(f"The grid has {count:,} cells, and the most is {MOST_CELLS:,}.")
     points = []
     for values in itertools.product(*axes.values()):
-        points.append(point := Located())
+        points.append(point := SourcedDict())
         for key, value in zip(axes, values, strict=True):
-            point.put(key, value, place_of(axes, key))
+            point.put(key, value, location_of(axes, key))
     return [GridPoint(base, entry, point) for entry in entries for point in points]
 
 
-def read_entries(source: object, place: str | None) -> list[GridEntry]:
+def read_entries(source: object, location: str | None) -> list[GridEntry]:
     """Read grid entries from a parameter file's path, or from the same data in a sweep file."""
     if source is None:
-        return [GridEntry(Located())]
+        return [GridEntry(SourcedDict())]
     if isinstance(source, str):
-        place, source = source, read_document(Path(source))
-    if isinstance(source, Located):
-        entries = [_entry(item, place_of(source, name), name) for name, item in source.items()]
+        location, source = source, read_document(Path(source))
+    if isinstance(source, SourcedDict):
+        entries = [_entry(item, location_of(source, name), name) for name, item in source.items()]
     elif isinstance(source, list):
-        entries = [_entry(item, place, None) for item in source]
+        entries = [_entry(item, location, None) for item in source]
     else:
-        raise complaint(place, "expected a list of objects, or an object of names and objects.")
+        raise error_at(location, "expected a list of objects, or an object of names and objects.")
     if not entries:
-        raise complaint(place, "it has no entry.")
+        raise error_at(location, "it has no entry.")
     return entries
 
 
-def _entry(item: object, place: str | None, name: str | None) -> GridEntry:
-    if not isinstance(item, Located):
-        raise complaint(place, 'each entry must be an object, such as {"max_concurrency": 8}.')
+def _entry(item: object, location: str | None, name: str | None) -> GridEntry:
+    if not isinstance(item, SourcedDict):
+        raise error_at(location, 'each entry must be an object, such as {"max_concurrency": 8}.')
     values = item | {}
     name = values.pop(_NAME_KEY, name)
     return GridEntry(

@@ -31,7 +31,7 @@ from llmkit.bench.sweep.settings import BENCH, SweepSettings, build_located, coe
 from llmkit.bench.workloads.catalog import open_workload
 from llmkit.bench.workloads.synthetic import DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN
 from llmkit.config.engine import EngineConfig
-from llmkit.config.files import Located, complaint, place_of
+from llmkit.config.files import SourcedDict, error_at, location_of
 from llmkit.config.frontend import FrontendConfig
 from llmkit.config.options import build_section, fields_of, parse_count
 from llmkit.config.server import ServerConfig
@@ -108,26 +108,28 @@ def reason_to_skip(cell: Cell, context: int | None) -> str | None:
     return None
 
 
-def _points(given: Located, entries: list[GridEntry], known: OptionIndex | None) -> list[GridPoint]:
+def _points(
+    given: SourcedDict, entries: list[GridEntry], known: OptionIndex | None
+) -> list[GridPoint]:
     """Expand options into grid points. `known` is None for server flags, which may be anything."""
-    base, axes = Located(), Located()
+    base, axes = SourcedDict(), SourcedDict()
     for key in sorted(given, key=_axis_order) if known else given:
-        value, place = given[key], place_of(given, key)
+        value, location = given[key], location_of(given, key)
         try:
             axis = bench_axis(known.field(key), value) if known else serve_axis(value)
         except ConfigError as error:
-            raise complaint(place, error) from None
+            raise error_at(location, error) from None
         if axis is None:
-            base.put(key, value, place)
+            base.put(key, value, location)
         else:
             axes.put(
-                key if re.match("-[^-]", key) else key.lstrip("-").replace("-", "_"), axis, place
+                key if re.match("-[^-]", key) else key.lstrip("-").replace("-", "_"), axis, location
             )
     for entry in entries:
         own = known.canonicalize(entry.values) if known else entry.values
         for key in own:
             if normalize_key(key) in map(normalize_key, axes):
-                raise complaint(place_of(own, key), f"{key} is also an axis of the grid.")
+                raise error_at(location_of(own, key), f"{key} is also an axis of the grid.")
     return expand(base, axes, entries)
 
 
@@ -156,7 +158,9 @@ def _plan_cell(
     options = _normalize_values(bench.base | BENCH.canonicalize(bench.overrides), BENCH)
     for key in FILE_OPTIONS:
         if key in options and (key, options[key]) != ("save_result", True):
-            raise complaint(place_of(options, key), f"a sweep names its files: drop {key}, use -o.")
+            raise error_at(
+                location_of(options, key), f"a sweep names its files: drop {key}, use -o."
+            )
     has_address = any(key in options for key in ADDRESS)
     command = _server_command(settings, serve.base | serve.overrides, options, has_address)
     build_located(options, lambda given: BenchConfig.from_options(_for_trials(settings, given)))
@@ -208,15 +212,15 @@ def _url(command: list[str], config: BenchConfig, has_address: bool) -> str:
     return f"http://{f'[{host}]' if ':' in host else host}:{port}"
 
 
-def _normalize_values(values: Located, known: OptionIndex) -> Located:
+def _normalize_values(values: SourcedDict, known: OptionIndex) -> SourcedDict:
     """Fold dotted keys into their objects, and drop nulls, which stand for the default."""
-    result = Located()
+    result = SourcedDict()
     for key, value in sorted(values.items(), key=lambda item: "." in item[0]):
         name, *path = key.split(".")
         if path:
             value = _with_path(copy.deepcopy(result.get(name)), path, value)
         if value is not None:
-            result.put(name, coerce(known.field(name), value), place_of(values, key))
+            result.put(name, coerce(known.field(name), value), location_of(values, key))
     return result
 
 
@@ -228,7 +232,7 @@ def _with_path(document: object, path: list[str], value: object) -> object:
 
 
 def _server_command(
-    settings: SweepSettings, flags: Located, options: Located, has_address: bool
+    settings: SweepSettings, flags: SourcedDict, options: SourcedDict, has_address: bool
 ) -> list[str]:
     """Return the command that starts the server, which is empty if it is already running.
 
@@ -238,17 +242,17 @@ def _server_command(
         return commands.with_flags(commands.split(settings.control.serve_cmd, "--serve-cmd"), flags)
     if has_address and flags:
         key = next(iter(flags))
-        raise complaint(
-            place_of(flags, key),
+        raise error_at(
+            location_of(flags, key),
             f"the server flag {key} cannot reach a server that is running: "
             "give --serve-cmd, or drop its address to start llmkit.",
         )
     if has_address:
         return []
-    own = Located()
+    own = SourcedDict()
     for key in ("model", "served_model_name"):  # the benchmark then asks the server for them
         if key in options:
-            own.put(key, options.pop(key), place_of(options, key))
+            own.put(key, options.pop(key), location_of(options, key))
     if options.get("trust_remote_code"):
         own["trust_remote_code"] = True
     own = _normalize_values(own | _SERVE.canonicalize(flags), _SERVE)

@@ -11,7 +11,7 @@ from llmkit.bench.options.sweep import SWEEP_SECTIONS, ControlConfig, SweepConfi
 from llmkit.bench.samples import samples_folder
 from llmkit.bench.sweep import commands
 from llmkit.bench.sweep.grid import GridEntry, OptionIndex, kinds_of, normalize_key, read_entries
-from llmkit.config.files import Located, complaint, place_of, read_document
+from llmkit.config.files import SourcedDict, error_at, location_of, read_document
 from llmkit.config.options import Field, build_section
 from llmkit.errors import ConfigError
 
@@ -34,8 +34,8 @@ class SweepSettings:
     control: ControlConfig
     trials: TrialConfig
     like_vllm: bool  # `sweep serve`, which keeps vLLM's defaults
-    bench: Located  # by field name; some values are axes
-    serve: Located
+    bench: SourcedDict  # by field name; some values are axes
+    serve: SourcedDict
     bench_entries: list[GridEntry]
     serve_entries: list[GridEntry]
 
@@ -48,25 +48,25 @@ def gather(
     target: str | None, flags: Mapping[str, object], parse: ParseBenchFlags
 ) -> SweepSettings:
     """Merge the options. `target` is a sweep file, a built-in sweep's name or the word `serve`."""
-    from_file = Located() if target in (None, "serve") else _read_sweep_file(_find(str(target)))
+    from_file = SourcedDict() if target in (None, "serve") else _read_sweep_file(_find(str(target)))
     values = _fold_dotted_keys(_with_overrides(from_file, flags), "serve")
     if values.get("bench_cmd") is not None:
         base = located(values, ["bench_cmd"], lambda: parse(_bench_flags(values["bench_cmd"])))
-        values = _with_overrides(Located() | base, values)
+        values = _with_overrides(SourcedDict() | base, values)
     bench_entries, serve_entries = (
-        read_entries(values.pop(key, None), place_of(values, key))
+        read_entries(values.pop(key, None), location_of(values, key))
         for key in ("bench_params", "serve_params")
     )
-    own = Located()
+    own = SourcedDict()
     for key in [key for key in values if key not in BENCH]:
-        own.put(key, coerce(_ALL_OPTIONS.field(key), values.pop(key)), place_of(values, key))
+        own.put(key, coerce(_ALL_OPTIONS.field(key), values.pop(key)), location_of(values, key))
     return SweepSettings(
         sweep=build_located(own, lambda given: build_section(SweepConfig, given)),
         control=build_located(own, lambda given: build_section(ControlConfig, given)),
         trials=build_located(own, lambda given: build_section(TrialConfig, given)),
         like_vllm=target == "serve",
         bench=values,
-        serve=Located() | own.get("serve", {}),
+        serve=SourcedDict() | own.get("serve", {}),
         bench_entries=bench_entries,
         serve_entries=serve_entries,
     )
@@ -88,12 +88,12 @@ def coerce(field: Field, value: Any) -> object:
     return str(value) if str in kinds and type(value) in (int, float) else value
 
 
-def build_located(values: Located, build: Callable[[Mapping[str, Any]], T]) -> T:
+def build_located(values: SourcedDict, build: Callable[[Mapping[str, Any]], T]) -> T:
     """Call `build(values)`, and add the file and line to any ConfigError."""
     return located(values, values, lambda: build(values))
 
 
-def located(values: Located, keys: Iterable[str], build: Callable[[], T]) -> T:
+def located(values: SourcedDict, keys: Iterable[str], build: Callable[[], T]) -> T:
     """Call `build`, and put the file and line before the message of any ConfigError.
 
     The line is that of the first flag that the message names, or of the only key.
@@ -105,11 +105,11 @@ def located(values: Located, keys: Iterable[str], build: Callable[[], T]) -> T:
         flags = {key: "--" + key.partition(".")[0].replace("_", "-") for key in keys}
         words = [word.rstrip(".,:") for word in message.split()]
         named = [key for word in words for key in keys if flags[key] == word]
-        places = filter(None, (place_of(values, key) for key in named or keys))
-        place = next(places, None)
-        if place and not named and len(keys) > 1:
-            place = place.rpartition(", line")[0]
-        raise complaint(place, message) from None
+        locations = filter(None, (location_of(values, key) for key in named or keys))
+        location = next(locations, None)
+        if location and not named and len(keys) > 1:
+            location = location.rpartition(", line")[0]
+        raise error_at(location, message) from None
 
 
 def builtin_sweeps() -> dict[str, Path]:
@@ -134,17 +134,17 @@ def _find(target: str) -> Path:
     return path
 
 
-def _read_sweep_file(path: Path) -> Located:
+def _read_sweep_file(path: Path) -> SourcedDict:
     document = read_document(path)
-    if not isinstance(document, Located):
+    if not isinstance(document, SourcedDict):
         raise ConfigError(f"{path}, line 1: a sweep file maps options to values, as in `model: M`.")
     for key in [key for key in document if normalize_key(key) == "version"]:
         if str(document.pop(key)) != str(VERSION):
-            raise complaint(place_of(document, key), f"this llmkit reads only version {VERSION}.")
+            raise error_at(location_of(document, key), f"this llmkit reads only version {VERSION}.")
     values = _ALL_OPTIONS.canonicalize(document)
     for key, value in values.items():
         if value is None:
-            raise complaint(place_of(values, key), f"{key.replace('_', '-')} has no value.")
+            raise error_at(location_of(values, key), f"{key.replace('_', '-')} has no value.")
     _anchor_paths(values, path.parent)
     return values
 
@@ -167,7 +167,7 @@ def _anchor_paths(values: object, folder: Path) -> None:
         _anchor_paths(inner, folder)
 
 
-def _with_overrides(base: Located, overrides: Mapping[str, Any]) -> Located:
+def _with_overrides(base: SourcedDict, overrides: Mapping[str, Any]) -> SourcedDict:
     """Apply `overrides` to `base`.
 
     `--base-url` replaces `--host` and `--port`, and the reverse. Server flags are merged.
@@ -180,20 +180,20 @@ def _with_overrides(base: Located, overrides: Mapping[str, Any]) -> Located:
         merged.pop("base_url", None)
     if isinstance(base.get("serve"), dict) and isinstance(overrides.get("serve"), dict):
         replaced = set(map(normalize_key, overrides["serve"]))
-        kept = Located() | base["serve"]
+        kept = SourcedDict() | base["serve"]
         for key in [key for key in kept if normalize_key(key) in replaced]:
             del kept[key]
         merged["serve"] = kept | overrides["serve"]
     return merged
 
 
-def _fold_dotted_keys(values: Located, name: str) -> Located:
+def _fold_dotted_keys(values: SourcedDict, name: str) -> SourcedDict:
     """A file may say `serve.max-num-seqs: 8`, as the command line does."""
     for key in [key for key in values if key.startswith(f"{name}.")]:
-        if not isinstance(values.setdefault(name, Located()), dict):
-            raise complaint(place_of(values, name), f"{name} maps the server's flags to values.")
-        flag = Located()
-        flag.put(key.partition(".")[2], values.pop(key), place_of(values, key))
+        if not isinstance(values.setdefault(name, SourcedDict()), dict):
+            raise error_at(location_of(values, name), f"{name} maps the server's flags to values.")
+        flag = SourcedDict()
+        flag.put(key.partition(".")[2], values.pop(key), location_of(values, key))
         values[name] = flag | values[name]
     return values
 
