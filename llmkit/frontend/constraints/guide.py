@@ -32,7 +32,7 @@ class Guide:
 
     @classmethod
     def check_start(cls, constraints: ConstraintSet) -> None:
-        """Refuse constraints under which there could be no first token."""
+        """Refuses constraints under which there could be no first token."""
         guide = cls(constraints)
         guide.mask()
         if guide._error:

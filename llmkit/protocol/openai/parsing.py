@@ -145,9 +145,8 @@ def shape_of(document: bytes) -> JsonShape:
     """Measures a JSON document without parsing it."""
     unescaped = document.replace(b"\\\\", b"").replace(b'\\"', b"")
     structure = np.frombuffer(unescaped.translate(None, _ALL_BUT_STRUCTURE), np.uint8)
-    structure = structure[
-        ~np.logical_xor.accumulate(structure == ord('"'))
-    ]  # those outside strings
+    in_string = np.logical_xor.accumulate(structure == ord('"'))
+    structure = structure[~in_string]
     changes = _DEPTH_CHANGES[structure]
     return JsonShape(
         depth=int(np.cumsum(changes, dtype=np.int32).max(initial=0)),
