@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from llmkit.errors import EngineError, UnavailableError
-from llmkit.offline import answers, pipeline
+from llmkit.offline import pipeline, row_runner
 from llmkit.offline.pipeline import FinishedRow, Pipeline
 from llmkit.offline.row_counter import RowCounter
 from llmkit.offline.source import InputRow
@@ -121,11 +121,11 @@ def answer(monkeypatch, *events):
             raise event
         return event
 
-    monkeypatch.setattr(answers, "start_completion", complete)
+    monkeypatch.setattr(row_runner, "start_completion", complete)
     service = SimpleNamespace(engine=SimpleNamespace(state="ready"))
     maker = SimpleNamespace(make=lambda *_: SimpleNamespace(request_id=None), names=["m"])
     return asyncio.run(
-        answers.RowRunner(service, maker).answer(InputRow(1, Record(None, 7, {})), "id")
+        row_runner.RowRunner(service, maker).answer(InputRow(1, Record(None, 7, {})), "id")
     )
 
 

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, cast
 import torch
 
 from llmkit.checkpoint import footprint
-from llmkit.checkpoint.shapes import shortened
+from llmkit.checkpoint.shapes import with_one_layer_of_each_kind
 from llmkit.checkpoint.sharding import Shard, shard_of
 from llmkit.checkpoint.spec import Checkpoint, ModelSpec
 from llmkit.config.bench_kernels import KernelsBenchConfig
@@ -59,8 +59,8 @@ def time_kernels(spec: ModelSpec, config: KernelsBenchConfig) -> Timings:
     rows = config.rows or min(8192 if on_gpu else 512, spec.max_positions)
     cases = [_Case("decode", size, 1, config.context_len) for size in config.batch_size]
     cases.append(_Case("prefill", 1, rows, rows))
-    shard = shard_of(shortened(spec), 0, config.tensor_parallel_size)
-    _check_memory(shortened(spec), shard, cases, device)
+    shard = shard_of(with_one_layer_of_each_kind(spec), 0, config.tensor_parallel_size)
+    _check_memory(with_one_layer_of_each_kind(spec), shard, cases, device)
     try:
         clock = CudaClock(device, dtype) if on_gpu else CpuClock(threads)
         bench = _Bench(spec, shard, kernels, clock, config.num_iters)
@@ -103,7 +103,9 @@ class _Bench:
     ) -> None:
         self._kernels, self._clock, self._repeats = kernels, clock, repeats
         self.ceilings = clock.ceilings()
-        short = Checkpoint(folder="", spec=shortened(spec), weights={}, eos_token_ids=())
+        short = Checkpoint(
+            folder="", spec=with_one_layer_of_each_kind(spec), weights={}, eos_token_ids=()
+        )
         self._model = load_model(short, kernels, shard)
         kinds = Counter(_kind(spec, layer) for layer in range(spec.num_layers))
         self._layers_like = {i: kinds[_kind(short.spec, i)] for i in range(short.spec.num_layers)}
