@@ -12,17 +12,18 @@ from hypothesis import strategies as st
 
 from llmkit import LLM
 from llmkit.config.engine import EngineConfig, RecoveryConfig
-from llmkit.engine.executors.ray import remote
-from llmkit.engine.executors.ray.agent_group import AgentGroup, assign_ranks
-from llmkit.engine.executors.ray.auth import AuthListener, AuthToken, connect_with_token
-from llmkit.engine.executors.ray.cluster import RayDriver, find_address
-from llmkit.engine.executors.ray.messages import AgentInfo, AgentReply, Node, PlaceReplica
-from llmkit.engine.executors.ray.remote import (
+from llmkit.engine.executors.ray import agent_client
+from llmkit.engine.executors.ray.agent_client import (
+    AgentGroup,
     NodeRefused,
     NodeUnreachable,
     RemoteAgent,
     RemoteWorker,
+    assign_ranks,
 )
+from llmkit.engine.executors.ray.auth import AuthListener, AuthToken, connect_with_token
+from llmkit.engine.executors.ray.driver_client import RayDriver, find_address
+from llmkit.engine.executors.ray.messages import AgentInfo, AgentReply, Node, PlaceReplica
 from llmkit.engine.messages import Failure
 from llmkit.engine.recovery.diagnosis import diagnose
 from llmkit.engine.recovery.incident import Exit, RankReport
@@ -117,7 +118,7 @@ def test_a_port_that_drops_packets_is_said_to_give_no_answer(monkeypatch):
     async def run():
         await RemoteAgent(agent_info("a"), RecoveryConfig()).connect()
 
-    monkeypatch.setattr(remote, "connect_with_token", time_out)
+    monkeypatch.setattr(agent_client, "connect_with_token", time_out)
     with pytest.raises(NodeUnreachable, match=r"its port 7 takes no connection \(no answer\)"):
         asyncio.run(run())
 

@@ -18,7 +18,7 @@ from ray.util.scheduling_strategies import (
     PlacementGroupSchedulingStrategy,
 )
 
-from llmkit.engine.executors.ray.actor import RankActor
+from llmkit.engine.executors.ray.agent import RankActor
 from llmkit.engine.executors.ray.messages import (
     AgentInfo,
     DriverReply,

@@ -10,9 +10,9 @@ from llmkit.checkpoint import draft_config
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.engine import EngineConfig
 from llmkit.engine.executors.interface import Worker
-from llmkit.engine.executors.ray.agent_group import AgentGroup
-from llmkit.engine.executors.ray.cluster import RayDriver, find_address, require_ray
+from llmkit.engine.executors.ray.agent_client import AgentGroup, NodeRefused, NodeUnreachable
 from llmkit.engine.executors.ray.compatibility import build
+from llmkit.engine.executors.ray.driver_client import RayDriver, find_address, require_ray
 from llmkit.engine.executors.ray.messages import (
     CheckModel,
     DriverReply,
@@ -23,7 +23,6 @@ from llmkit.engine.executors.ray.messages import (
     PlaceReplica,
     ReplicaPlaced,
 )
-from llmkit.engine.executors.ray.remote import NodeRefused, NodeUnreachable
 from llmkit.errors import ConfigError, EngineError
 
 log = logging.getLogger(__name__)
