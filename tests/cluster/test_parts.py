@@ -116,7 +116,7 @@ def test_a_port_that_drops_packets_is_said_to_give_no_answer(monkeypatch):
         raise TimeoutError
 
     async def run():
-        await RemoteAgent(agent_info("a"), RecoveryConfig()).connect()
+        await RemoteAgent(agent_info("a"), [], RecoveryConfig()).connect()
 
     monkeypatch.setattr(agent_client, "connect_with_token", time_out)
     with pytest.raises(NodeUnreachable, match=r"its port 7 takes no connection \(no answer\)"):
@@ -126,14 +126,14 @@ def test_a_port_that_drops_packets_is_said_to_give_no_answer(monkeypatch):
 def test_a_launch_that_one_node_refuses_closes_the_sockets_of_all(monkeypatch):
     sockets = []
 
-    async def start_worker(agent, _):
+    async def start_worker(agent):
         sockets.extend(pair := socket.socketpair())
         return RemoteWorker(agent, 1, *pair)
 
     async def check(agent, _):
         if agent.node.id == "b":
             await asyncio.sleep(0.01)  # the other node's worker is ready first
-            raise NodeRefused
+            raise NodeRefused("no model", agent.node)
         return AgentReply()
 
     async def run():

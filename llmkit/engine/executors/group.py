@@ -45,9 +45,7 @@ class WorkerGroup:
     ) -> None:
         self.workers = workers
         self.starting = True  # while true, the watchdog applies the timeout for loading
-        self.waiting_for_host = (
-            False  # the workers may be waiting for the host, which is not a hang
-        )
+        self.waiting_for_host = False  # while true, a lack of progress is not a hang
         self._loop = asyncio.get_running_loop()
         self._watchdog, self._on_progress_check = Watchdog(config), on_progress_check
         self._timer: asyncio.TimerHandle | None = None
@@ -78,10 +76,11 @@ class WorkerGroup:
         self, commands: Command | Sequence[Command], on_replies: Callable[[list[Any]], None]
     ) -> None:
         """Send one command to all ranks, or one to each. `on_replies` gets the ranks' replies."""
-        each = isinstance(commands, Sequence)
-        frames = list(map(frame, commands)) if isinstance(commands, Sequence) else [frame(commands)]
-        for rank, stream in enumerate(self._streams):
-            stream.send(frames[rank if each else 0])
+        if isinstance(commands, Sequence):
+            for stream, command in zip(self._streams, commands, strict=True):
+                stream.send(frame(command))
+        else:
+            self.broadcast(commands)
         self._reply_callbacks.append(on_replies)
         self._start_watchdog()
 
@@ -107,7 +106,7 @@ class WorkerGroup:
         self._fail()
 
     def broadcast(self, command: Command) -> None:
-        """Send all ranks a command that has no reply."""
+        """Send all ranks a command, and expect no reply."""
         data = frame(command)
         for stream in self._streams:
             stream.send(data)

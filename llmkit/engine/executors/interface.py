@@ -25,6 +25,9 @@ class Worker(Protocol):
     def is_stopped(self) -> bool:
         """Return whether the process is suspended, as by SIGSTOP or a debugger."""
 
+    def is_healthy(self) -> bool:
+        """Return whether the process is alive and not suspended."""
+
     def stderr(self) -> str:
         """Return the last lines of the worker's output."""
 
@@ -32,6 +35,12 @@ class Worker(Protocol):
         """Return the Python stacks, now or at the worker's death. Empty if they are unavailable."""
 
     def kill(self) -> None: ...
+
+    def discard(self) -> None:
+        """Kill a worker that will not be used, and close its sockets."""
+        self.kill()
+        self.connection.close()
+        self.copy_connection.close()
 
 
 class Executor(Protocol):

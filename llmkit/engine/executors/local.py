@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import logging
 import os
 import re
@@ -20,10 +19,11 @@ from typing import IO
 import psutil
 
 from llmkit.engine.executors.interface import Worker
+from llmkit.engine.executors.spares import SpareWorker, prepare_spares
 from llmkit.engine.messages import RankPlacement
 from llmkit.engine.recovery.incident import Exit
 from llmkit.util.children import child_environment
-from llmkit.util.progress_board import BOARD_BYTES, Board, Mark, Phase
+from llmkit.util.progress_board import BOARD_BYTES, Board, Mark
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,6 @@ _STDERR_LINES, _LINE_BYTES = 50, 2000
 _STACK_BYTES = 2**16
 _POLL = 0.01
 _STACK_POLLS = 30
-_SPARE_POLLS = 6000
 
 
 class LocalExecutor:
@@ -42,54 +41,27 @@ class LocalExecutor:
             RankPlacement(device=replica * ranks + rank, ranks_on_node=replicas * ranks)
             for rank in range(ranks)
         ]
-        self._ranks, self._wanted = ranks, ranks if spares else 0
-        self._spares: list[LocalWorker] = []
+        self._keep_spares = spares
+        self._spares = [SpareWorker(_start_worker) for _ in range(ranks)]
 
     async def launch(self) -> list[Worker]:
-        self._drop_broken_spares()
-        self._start_spares(self._ranks)
-        workers, self._spares = self._spares, []
-        for worker, placement in zip(workers, self._placements, strict=True):
-            worker.placement = placement
-            worker.reset_oom_baseline()
-        return list(workers)
+        workers: list[Worker] = []
+        with contextlib.ExitStack() as on_error:
+            for spare, placement in zip(self._spares, self._placements, strict=True):
+                workers.append(worker := await spare.take())
+                on_error.callback(worker.discard)
+                worker.placement = placement
+                worker.reset_oom_baseline()
+            on_error.pop_all()
+        return workers
 
     async def prepare(self) -> None:
-        """Start the spare workers, and wait until they have finished their imports.
-
-        Importing torch takes most of a worker's start-up time, so a spare starts much sooner.
-        """
-        self._drop_broken_spares()
-        self._start_spares(self._wanted)
-        for _ in range(_SPARE_POLLS):
-            if not any(
-                s.progress().phase == Phase.STARTING and s.is_healthy() for s in self._spares
-            ):
-                return
-            await asyncio.sleep(5 * _POLL)
+        if self._keep_spares:
+            await prepare_spares(self._spares)
 
     async def close(self) -> None:
-        spares, self._spares = self._spares, []
-        for spare in spares:
-            spare.discard()
-        if spares:
-            await asyncio.wait([spare.exited for spare in spares])
-
-    def _start_spares(self, count: int) -> None:
-        while len(self._spares) < count:
-            self._spares.append(spare := LocalWorker())
-            spare.exited.add_done_callback(functools.partial(self._replace_spare, spare))
-
-    def _replace_spare(self, spare: "LocalWorker", _: object) -> None:
-        # A spare that died during its imports is not replaced, since the next would die there too.
-        if spare in self._spares and spare.progress().phase == Phase.IDLE:
-            self._drop_broken_spares()
-            self._start_spares(self._wanted)
-
-    def _drop_broken_spares(self) -> None:
-        for spare in [spare for spare in self._spares if not spare.is_healthy()]:
-            spare.discard()
-            self._spares.remove(spare)
+        if exits := [worker.exited for spare in self._spares if (worker := spare.close())]:
+            await asyncio.wait(exits)
 
 
 class WorkerProcess:
@@ -131,7 +103,6 @@ class WorkerProcess:
         return self._status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 
     def is_healthy(self) -> bool:
-        """Return whether the process is alive and not suspended."""
         return self._status() not in (None, psutil.STATUS_ZOMBIE) and not self.is_stopped()
 
     def stderr(self) -> str:
@@ -163,11 +134,7 @@ class WorkerProcess:
         self._oom_kills_before = _count_oom_kills()
 
     def _read_stacks(self) -> str:
-        if self._stacks.closed:
-            return ""
-        size = os.fstat(self._stacks.fileno()).st_size
-        tail = os.pread(self._stacks.fileno(), _STACK_BYTES, max(size - _STACK_BYTES, 0))
-        return tail.decode(errors="replace")
+        return "" if self._stacks.closed else read_tail(self._stacks, _STACK_BYTES)
 
     def _status(self) -> str | None:
         with contextlib.suppress(psutil.Error):
@@ -200,7 +167,7 @@ class WorkerProcess:
                     log.warning("%s", line.removeprefix("llmkit: "))
 
 
-class LocalWorker(WorkerProcess):
+class LocalWorker(WorkerProcess, Worker):
     """A worker process that is connected to the host by two Unix socket pairs."""
 
     def __init__(self) -> None:
@@ -210,11 +177,9 @@ class LocalWorker(WorkerProcess):
         with steps, copies:
             super().__init__(steps, copies, {})
 
-    def discard(self) -> None:
-        """Kill a worker that will not be used, and close its sockets."""
-        self.kill()
-        self.connection.close()
-        self.copy_connection.close()
+
+async def _start_worker() -> LocalWorker:
+    return LocalWorker()
 
 
 def anonymous_file() -> IO[bytes]:
@@ -222,6 +187,12 @@ def anonymous_file() -> IO[bytes]:
     if hasattr(os, "memfd_create"):  # needs no folder, so a full disk cannot stop a recovery
         return os.fdopen(os.memfd_create("llmkit"), "w+b")
     return tempfile.TemporaryFile()
+
+
+def read_tail(file: IO[bytes], count: int) -> str:
+    """Return the text of a file's last `count` bytes, without moving its writer's position."""
+    size = os.fstat(file.fileno()).st_size
+    return os.pread(file.fileno(), count, max(size - count, 0)).decode(errors="replace")
 
 
 def _count_oom_kills() -> int:

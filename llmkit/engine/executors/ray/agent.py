@@ -1,4 +1,8 @@
-"""The agent in a rank's Ray actor, which starts workers and reports their state to the host."""
+"""The agent in a rank's Ray actor, which starts workers and reports their state to the host.
+
+A worker is a child of the actor, and not an actor itself. So the agent outlives a worker that
+crashes or hangs, reports its progress, stacks and exit status, and replaces it with no call to Ray.
+"""
 
 import asyncio
 import functools
@@ -58,9 +62,8 @@ class RankActor:
         """Wait for the host to connect, and run the agent until that connection ends."""
 
         async def run() -> None:
-            await Agent(self._listener.auth_token.address).serve(
-                await self._listener.accept(), peer_timeout
-            )
+            connection = await self._listener.accept()
+            await Agent(self._listener.auth_token.address).serve(connection, peer_timeout)
 
         asyncio.run(run())
 
@@ -93,37 +96,35 @@ class Agent(logging.Handler):
         """Forward a log record, such as a worker's warning or a download notice, to the host."""
         self._loop.call_soon_threadsafe(self._send, AgentLog(text=record.getMessage()))
 
-    def _send(self, report: AgentMessage) -> None:
-        self._stream.send(frame(report))
+    def _send(self, message: AgentMessage) -> None:
+        self._stream.send(frame(message))
 
     def _on_call(self, call: AgentCall) -> None:
-        self._tasks.add(task := asyncio.create_task(self._answer(call)))
+        self._tasks.add(task := asyncio.create_task(self._reply_to(call)))
         task.add_done_callback(self._tasks.discard)
 
-    async def _answer(self, call: AgentCall) -> None:
+    async def _reply_to(self, call: AgentCall) -> None:
         try:
-            answer = await self._do(call.request)
+            reply = await self._handle(call.request)
         except LLMKitError as error:
-            answer = AgentReply(refusal=str(error))
-        except Exception as error:  # without an answer, the host would wait for ever
-            answer = AgentReply(refusal=f"{type(error).__name__}: {error}.")
-        self._send(replace(answer, number=call.number))
+            reply = AgentReply(refusal=str(error))
+        except Exception as error:  # without a reply, the host would wait for ever
+            reply = AgentReply(refusal=f"{type(error).__name__}: {error}.")
+        self._send(replace(reply, number=call.number))
 
-    async def _do(self, request: AgentRequest) -> AgentReply:
+    async def _handle(self, request: AgentRequest) -> AgentReply:
         match request:
             case CheckModel():
-                own = await asyncio.to_thread(self._check, request)
+                own = await asyncio.to_thread(self._check_model, request)
                 for worker in self._workers.values():
                     worker.reset_oom_baseline()
                 return AgentReply(checkpoint=own)
             case OpenPorts(worker=number):
-                listeners = self._listeners[number] = [
-                    AuthListener(self._address),
-                    AuthListener(self._address),
-                ]
+                listeners = [AuthListener(self._address), AuthListener(self._address)]
+                self._listeners[number] = listeners
                 return AgentReply(auth_tokens=tuple(listener.auth_token for listener in listeners))
             case StartWorker():
-                return AgentReply(pid=await self._start(request))
+                return AgentReply(pid=await self._start_worker(request))
             case PollStates():
                 for number in self._workers:
                     self._send_state(number)
@@ -138,7 +139,7 @@ class Agent(logging.Handler):
                 del self._workers[number], self._sent_stderr[number]
         return AgentReply()
 
-    def _check(self, request: CheckModel) -> Checkpoint:
+    def _check_model(self, request: CheckModel) -> Checkpoint:
         if not self._model:
             own = find_models(request.model, request.draft, request.checkpoint)
             self._model = own, WeightGuard(own)
@@ -146,7 +147,7 @@ class Agent(logging.Handler):
         guard.check()
         return own
 
-    async def _start(self, request: StartWorker) -> int:
+    async def _start_worker(self, request: StartWorker) -> int:
         listeners, visible = self._listeners.pop(request.worker), ",".join(request.gpus)
         steps, copies = await asyncio.gather(*(listener.accept() for listener in listeners))
         with steps, copies:

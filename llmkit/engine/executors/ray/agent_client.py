@@ -1,4 +1,8 @@
-"""The host's side of an agent, and of the workers that it runs."""
+"""The host's side of a replica's agents, and of the workers that they run.
+
+The host detects a lost node itself. Ray's health checks are set for the whole cluster, so they
+cannot follow --step-timeout, and they test the node's link to the head, not its link to the host.
+"""
 
 import asyncio
 import contextlib
@@ -6,10 +10,11 @@ import itertools
 import logging
 import socket
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from typing import Any, TypeVar
 
 from llmkit.config.engine import RecoveryConfig
+from llmkit.engine.executors.interface import Worker
 from llmkit.engine.executors.message_stream import MessageStream
 from llmkit.engine.executors.ray.auth import AuthToken, connect_with_token
 from llmkit.engine.executors.ray.messages import (
@@ -28,18 +33,17 @@ from llmkit.engine.executors.ray.messages import (
     StartWorker,
     WorkerState,
 )
+from llmkit.engine.executors.spares import SpareWorker, prepare_spares
 from llmkit.engine.messages import RankPlacement
 from llmkit.engine.recovery.incident import Exit
 from llmkit.engine.recovery.watchdog import Watchdog
 from llmkit.engine.wire import frame
-from llmkit.util.progress_board import Mark, Phase
+from llmkit.util.progress_board import Mark
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_POLL = 0.05
-_SPARE_POLLS = 6000
 # The timeout while a worker is being killed, so that under a long --step-timeout a cut link is not
 # mistaken for a worker that will not exit.
 _KILL_TIMEOUT = 10.0
@@ -53,6 +57,10 @@ class NodeUnreachable(Exception):
 class NodeRefused(Exception):
     """The node answers, but cannot do what was asked."""
 
+    def __init__(self, text: str, node: Node) -> None:
+        super().__init__(text)
+        self.node = node
+
 
 class RemoteAgent:
     """The host's connection to one agent.
@@ -60,19 +68,21 @@ class RemoteAgent:
     It polls the workers' states a few times a second, which also detects a node that is silent.
     """
 
-    def __init__(self, info: AgentInfo, config: RecoveryConfig) -> None:
-        self.node, self.gpu = info.node, info.gpu
+    def __init__(self, info: AgentInfo, visible_gpus: list[str], config: RecoveryConfig) -> None:
+        self.node, self._visible_gpus = info.node, visible_gpus
+        self.device = visible_gpus.index(info.gpu) if info.gpu else 0
+        self.spare = SpareWorker(self.start_worker)
         self.name = f"{info.hostname} ({info.node.address})"
         self.lost: str | None = None  # why the agent counts as lost, if it does
         self._auth_token, self._loop = info.auth_token, asyncio.get_running_loop()
         self._peer_timeout, self._interval = config.step_timeout, Watchdog(config).interval
-        self._stream = MessageStream(AgentMessage, self._on_report)
+        self._stream = MessageStream(AgentMessage, self._on_message)
         self._connection: socket.socket | None = None
         self._numbers = itertools.count(1)
-        self._answers: dict[int, asyncio.Future[AgentReply | None]] = {}
+        self._replies: dict[int, asyncio.Future[AgentReply | None]] = {}
         self._workers: dict[int, RemoteWorker] = {}
         self._timer: asyncio.TimerHandle | None = None
-        self._silence = 0.0
+        self._silent_for = 0.0
 
     async def connect(self) -> None:
         self._connection = await self._connect_with_token(self._auth_token)
@@ -89,34 +99,34 @@ class RemoteAgent:
             self._timer.cancel()
         if self._connection:
             self._stream.close(self._connection)
-        for answer in self._answers.values():
-            if not answer.done():
-                answer.set_result(None)
+        for reply in self._replies.values():
+            if not reply.done():
+                reply.set_result(None)
         for number in list(self._workers):
-            self._on_report(WorkerState(worker=number, exit=Exit(unreachable=why)))
+            self._on_message(WorkerState(worker=number, exit=Exit(unreachable=why)))
 
     def send(self, request: AgentRequest) -> int:
-        """Send a request without waiting for its answer, and return its number."""
+        """Send a request without waiting for its reply, and return its number."""
         self._stream.send(frame(AgentCall(number := next(self._numbers), request)))
         return number
 
     async def ask(self, request: AgentRequest) -> AgentReply:
-        """Send a request and return its answer. Raises `NodeUnreachable` or `NodeRefused`."""
-        answer = None
+        """Send a request and return its reply. Raises `NodeUnreachable` or `NodeRefused`."""
+        reply = None
         if not self.lost:
             number = self.send(request)
-            self._answers[number] = self._loop.create_future()
+            self._replies[number] = self._loop.create_future()
             try:
-                answer = await self._answers[number]
+                reply = await self._replies[number]
             finally:
-                del self._answers[number]
-        if not answer:
+                del self._replies[number]
+        if not reply:
             raise NodeUnreachable(f"Node {self.name} cannot be reached: {self.lost}.")
-        if answer.refusal:
-            raise NodeRefused(f"Node {self.name} cannot run its rank. {answer.refusal}")
-        return answer
+        if reply.refusal:
+            raise NodeRefused(f"Node {self.name} cannot run its rank. {reply.refusal}", self.node)
+        return reply
 
-    async def start_worker(self, gpus: list[str]) -> "RemoteWorker":
+    async def start_worker(self) -> "RemoteWorker":
         number = next(self._numbers)
         auth_tokens = (await self.ask(OpenPorts(worker=number))).auth_tokens
         with contextlib.ExitStack() as on_error:
@@ -124,7 +134,7 @@ class RemoteAgent:
                 on_error.enter_context(await self._connect_with_token(t)) for t in auth_tokens
             ]
             worker = self._workers[number] = RemoteWorker(self, number, steps, copies)
-            worker.pid = (await self.ask(StartWorker(worker=number, gpus=gpus))).pid
+            worker.pid = (await self.ask(StartWorker(worker=number, gpus=self._visible_gpus))).pid
             on_error.pop_all()
         return worker
 
@@ -146,33 +156,34 @@ class RemoteAgent:
         """
         killing = any(worker.killed for worker in self._workers.values())
         peer_timeout = min(self._peer_timeout, _KILL_TIMEOUT) if killing else self._peer_timeout
-        if self._silence >= peer_timeout:
+        if self._silent_for >= peer_timeout:
             self.close(f"no answer for {peer_timeout:g} s")
         elif not self.lost:
-            self._silence += self._interval
+            self._silent_for += self._interval
             self.send(PollStates())
             self._timer = self._loop.call_later(self._interval, self._poll)
 
-    def _on_report(self, report: AgentMessage) -> None:
-        self._silence = 0.0
-        if isinstance(report, AgentLog):
-            log.warning("On %s: %s", self.name, report.text)
-        elif isinstance(report, WorkerState):
-            if worker := self._workers.get(report.worker):
-                worker.update(report)
-                if report.exit:
-                    del self._workers[report.worker]
-        elif (answer := self._answers.get(report.number)) and not answer.done():
-            answer.set_result(report)
+    def _on_message(self, message: AgentMessage) -> None:
+        self._silent_for = 0.0
+        if isinstance(message, AgentLog):
+            log.warning("On %s: %s", self.name, message.text)
+        elif isinstance(message, WorkerState):
+            if worker := self._workers.get(message.worker):
+                worker.update(message)
+                if message.exit:
+                    del self._workers[message.worker]
+        elif (reply := self._replies.get(message.number)) and not reply.done():
+            reply.set_result(message)
 
 
-class RemoteWorker:
+class RemoteWorker(Worker):
     """A worker on a Ray node, with the state that its agent last reported."""
 
     def __init__(
         self, agent: RemoteAgent, number: int, steps: socket.socket, copies: socket.socket
     ) -> None:
-        self.host, self.pid, self.placement, self.killed = agent.name, 0, RankPlacement(), False
+        self.host, self.pid, self.placement = agent.name, 0, RankPlacement()
+        self.killed = False
         self.connection, self.copy_connection = steps, copies
         self.exited: asyncio.Future[Exit] = asyncio.get_running_loop().create_future()
         self._agent, self._number = agent, number
@@ -211,66 +222,6 @@ class RemoteWorker:
             self.killed = True
             self._agent.send(KillWorker(worker=self._number))
 
-    def discard(self) -> None:
-        self.kill()
-        self.connection.close()
-        self.copy_connection.close()
-
-
-class RankAgent:
-    """One rank's agent, and the worker that it will use next."""
-
-    def __init__(self, agent: RemoteAgent, gpus: list[str]) -> None:
-        self.agent, self.gpus = agent, gpus
-        self._spare: RemoteWorker | None = None
-        self._starting: asyncio.Task[None] | None = None
-
-    async def spare(self) -> RemoteWorker:
-        """Return a healthy spare worker, and start one if there is none.
-
-        The start continues if the caller is cancelled, so that no worker is left without an owner.
-        """
-        if not (self._spare and self._spare.is_healthy()):
-            self._begin()
-        while self._starting:
-            await asyncio.shield(self._starting)
-        assert self._spare
-        return self._spare
-
-    def take_spare(self) -> RemoteWorker:
-        """Return the spare worker, which the caller owns from now on."""
-        assert self._spare
-        worker, self._spare = self._spare, None
-        return worker
-
-    def close(self) -> None:
-        if self._spare:
-            self.take_spare().discard()
-        if self._starting:
-            self._starting.cancel()
-        self.agent.close("it was released")
-
-    def _begin(self) -> None:
-        if self._spare:
-            self.take_spare().discard()
-        if not self._starting:
-            self._starting = asyncio.create_task(self._start())
-            # The exception is ignored here, because the next caller that needs a worker gets the
-            # same error.
-            self._starting.add_done_callback(lambda task: task.cancelled() or task.exception())
-
-    async def _start(self) -> None:
-        try:
-            self._spare = spare = await self.agent.start_worker(self.gpus)
-        finally:
-            self._starting = None
-        spare.exited.add_done_callback(lambda _: self._replace(spare))
-
-    def _replace(self, spare: RemoteWorker) -> None:
-        # A spare that died during its imports is not replaced, since the next would die there too.
-        if spare is self._spare and spare.progress().phase == Phase.IDLE and not self.agent.lost:
-            self._begin()
-
 
 class AgentGroup:
     """The agents of one placement of a replica. When one is lost, the whole group is replaced."""
@@ -278,77 +229,64 @@ class AgentGroup:
     def __init__(
         self, infos: Sequence[AgentInfo], config: RecoveryConfig, release: Callable[[], None]
     ) -> None:
-        self.unusable: Node | None = None  # the node that refused a request
+        self._agents = [RemoteAgent(info, gpus, config) for info, gpus in assign_ranks(infos)]
         self._release = release
-        self._ranks = [
-            RankAgent(RemoteAgent(info, config), gpus) for info, gpus in assign_ranks(infos)
-        ]
 
     @property
     def nodes(self) -> list[Node]:
         """The node of each rank, in rank order."""
-        return [rank.agent.node for rank in self._ranks]
+        return [agent.node for agent in self._agents]
 
     @property
     def lost(self) -> list[Node]:
-        return [rank.agent.node for rank in self._ranks if rank.agent.lost]
+        return [agent.node for agent in self._agents if agent.lost]
 
     async def connect(self) -> None:
-        await self._on_each(lambda rank: rank.agent.connect())
+        await gather_or_cancel(agent.connect() for agent in self._agents)
 
-    async def launch(self, check: CheckModel, ranks_by_node: Counter[Node]) -> list[RemoteWorker]:
+    async def launch(self, check: CheckModel, ranks_by_node: Counter[Node]) -> list[Worker]:
         """Check the model on every node, and return a worker for each rank.
 
         Raises `NodeUnreachable` or `NodeRefused`.
         """
 
-        async def get_ready(rank: RankAgent) -> RemoteWorker:
-            await rank.spare()  # started first, so that its imports overlap with the model check
-            own = (await rank.agent.ask(check)).checkpoint
-            await rank.spare()
-            worker, agent = rank.take_spare(), rank.agent
+        async def launch_rank(agent: RemoteAgent) -> Worker:
+            await agent.spare.get()  # started first, so that its imports overlap with the check
+            checkpoint = (await agent.ask(check)).checkpoint
+            worker = await agent.spare.take()
             on_error.callback(worker.discard)
             worker.placement = RankPlacement(
                 address=agent.node.address,
-                device=rank.gpus.index(agent.gpu) if agent.gpu else 0,
+                device=agent.device,
                 ranks_on_node=ranks_by_node[agent.node],
-                checkpoint=own,
+                checkpoint=checkpoint,
             )
             return worker
 
         with contextlib.ExitStack() as on_error:
-            workers = await self._on_each(get_ready)
+            workers = await gather_or_cancel(map(launch_rank, self._agents))
             on_error.pop_all()
         return workers
 
     async def prepare(self) -> None:
-        """Start the spare workers, and wait until they have finished their imports."""
         with contextlib.suppress(NodeUnreachable, NodeRefused):  # the next launch deals with it
-            spares = await self._on_each(RankAgent.spare)
-            for _ in range(_SPARE_POLLS):
-                if not any(s.progress().phase == Phase.STARTING and s.is_healthy() for s in spares):
-                    return
-                await asyncio.sleep(_POLL)
+            await prepare_spares([agent.spare for agent in self._agents])
 
     def close(self) -> None:
-        for rank in self._ranks:
-            rank.close()
+        for agent in self._agents:
+            agent.spare.close()
+            agent.close("it was released")
         self._release()
 
-    async def _on_each(self, work: Callable[[RankAgent], Awaitable[T]]) -> list[T]:
-        async def run(rank: RankAgent) -> T:
-            try:
-                return await work(rank)
-            except NodeRefused:
-                self.unusable = rank.agent.node
-                raise
 
-        tasks = [asyncio.create_task(run(rank)) for rank in self._ranks]
-        try:
-            return await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
+async def gather_or_cancel(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Like `asyncio.gather`, but the first exception also cancels the other coroutines."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(coroutine) for coroutine in coroutines]
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    return [task.result() for task in tasks]
 
 
 def assign_ranks(infos: Sequence[AgentInfo]) -> list[tuple[AgentInfo, list[str]]]:

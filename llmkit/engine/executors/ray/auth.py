@@ -1,4 +1,8 @@
-"""TCP connections that only the holder of a one-time token can make."""
+"""TCP connections that only the holder of a one-time token can make.
+
+Steps use plain sockets, because a Ray call would pickle each one and relay it through the driver
+and the actor. Ray's own token protects only Ray's ports, so these need their own.
+"""
 
 import asyncio
 import contextlib

@@ -1,6 +1,9 @@
 """The driver process, which makes Ray's calls for the host.
 
-It runs as `python -m`, with three arguments: the descriptor of its socket to the host, the
+Ray's client unpickles what the cluster sends, blocks, and exits when it loses the cluster's head.
+The host must do none of those things, so it never imports Ray.
+
+The driver runs as `python -m`, with three arguments: the descriptor of its socket to the host, the
 cluster's address (empty to start a cluster), and the number of CPUs for a cluster that it starts.
 """
 
@@ -107,10 +110,10 @@ class ReplicaPlacement:
         Meanwhile an autoscaler can see the pending group, and lost nodes are probed to find out
         whether they are back.
         """
-        request, probes = self._request, None
-        while not self.released.wait(_POLL):
-            if _is_placed(group):
-                return True
+        request, ready, probes = self._request, group.ready(), None
+        while not ray.wait([ready], timeout=_POLL)[0]:
+            if self.released.is_set():
+                return False
             if probes is None:
                 probes = {_probe(node): node for node in request.lost}
             for probe in ray.wait(list(probes), timeout=0)[0] if probes else []:
@@ -120,7 +123,7 @@ class ReplicaPlacement:
             self._host.send(
                 NoRoom(placement_id=request.placement_id, text=self._describe_shortage())
             )
-        return False
+        return True
 
     def _describe_shortage(self) -> str:
         """Describe the resources that are needed, and those that the cluster has.
@@ -157,6 +160,7 @@ class ReplicaPlacement:
         """Collect each actor's `AgentInfo`, and start the agents if every build matches."""
         request = self._request
         calls = [actor.handshake.remote(request.build) for actor in actors]
+        # An actor whose bundle was lost before it started reports no error. It waits for room.
         while ray.wait(calls, num_returns=len(calls), timeout=_POLL)[1]:
             if self.released.is_set() or not _is_placed(group):
                 return PlacementFailed(

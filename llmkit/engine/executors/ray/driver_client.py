@@ -9,11 +9,10 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 from llmkit.config.engine import check_ray_address
-from llmkit.engine.executors.local import anonymous_file
+from llmkit.engine.executors.local import anonymous_file, read_tail
 from llmkit.engine.executors.message_stream import MessageStream
 from llmkit.engine.executors.ray.messages import (
     DriverReply,
@@ -28,7 +27,7 @@ from llmkit.util.children import child_environment
 _EXIT_WAIT = 15.0  # longer than the driver's own shutdown timeout
 _POLL = 0.02
 _LAST_BYTES = 2000
-_ALWAYS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_AUTO_CONNECT": "0"}
+_ANY_CLUSTER = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_AUTO_CONNECT": "0"}
 _OWN_CLUSTER = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray to loopback
     "RAY_AUTH_MODE": "token",  # keeps out the machine's other users
@@ -46,7 +45,8 @@ def require_ray() -> None:
 def find_address(chosen: str | None) -> str | None:
     """Find the cluster's address, trying the same sources in the same order as `ray.init`.
 
-    None means that llmkit starts a cluster of its own.
+    None means that llmkit starts a cluster of its own. That must be known before Ray is imported,
+    because such a cluster's token and loopback setting are environment variables of the driver.
     """
     address = chosen
     if not address and (address := os.environ.get("RAY_ADDRESS")):
@@ -118,26 +118,22 @@ class RayDriver:
                 self._process.kill()
             await asyncio.sleep(_POLL)
         where = f"at {self._address}" if self._address else "that llmkit starts"
-        why = next(self._last_lines(), f"its driver ended with status {self._process.returncode}")
-        text = f"The Ray cluster {where} cannot be used: {why.rstrip('.')}."
+        text = f"The Ray cluster {where} cannot be used: {self._describe_exit().rstrip('.')}."
         for placement_id in self._replies:
             self._on_reply(PlacementFailed(placement_id=placement_id, text=text))
         self._output.close()
 
-    def _last_lines(self) -> Iterator[str]:
-        """Return the driver's last lines of output, newest first.
-
-        They explain its end only if it exited with an error status, so otherwise there are none.
-        """
-        size = os.fstat(self._output.fileno()).st_size
-        tail = os.pread(self._output.fileno(), _LAST_BYTES, max(size - _LAST_BYTES, 0))
-        lines = tail.decode(errors="replace").splitlines() if self._process.returncode > 0 else []
-        return filter(None, map(str.strip, reversed(lines)))
+    def _describe_exit(self) -> str:
+        """Return the last line of output if the driver exited with an error, or else its status."""
+        code, output = self._process.returncode, read_tail(self._output, _LAST_BYTES).strip()
+        if code > 0 and output:
+            return output.splitlines()[-1].strip()
+        return f"its driver ended with status {code}"
 
 
 def _environment(*, own_cluster: bool) -> dict[str, str]:
-    rays = {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
-    environment = child_environment() | rays | _ALWAYS
+    ray_settings = {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
+    environment = child_environment() | ray_settings | _ANY_CLUSTER
     environment.pop("RAY_ADDRESS", None)  # it would override --ray-address auto
     if own_cluster:
         environment |= _OWN_CLUSTER | {"RAY_AUTH_TOKEN": secrets.token_hex()}

@@ -1,4 +1,9 @@
-"""Keeps each replica placed on the cluster, and places it again when one of its nodes is lost."""
+"""Keeps each replica placed on the cluster, and places it again when one of its nodes is lost.
+
+Ray would move a lost node's bundles itself, but only after its health checks have failed, and it
+could choose a node that cannot run the model. So llmkit asks for a new placement group that
+excludes such nodes.
+"""
 
 import asyncio
 import functools
@@ -10,7 +15,12 @@ from llmkit.checkpoint import draft_config
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.engine import EngineConfig
 from llmkit.engine.executors.interface import Worker
-from llmkit.engine.executors.ray.agent_client import AgentGroup, NodeRefused, NodeUnreachable
+from llmkit.engine.executors.ray.agent_client import (
+    AgentGroup,
+    NodeRefused,
+    NodeUnreachable,
+    gather_or_cancel,
+)
 from llmkit.engine.executors.ray.compatibility import build
 from llmkit.engine.executors.ray.driver_client import RayDriver, find_address, require_ray
 from llmkit.engine.executors.ray.messages import (
@@ -54,7 +64,7 @@ class RayCluster:
         self.placement_ids = itertools.count()
         self._address = find_address(config.scaling.ray_address)
         self._driver: RayDriver | None = None
-        self._first: asyncio.Task[None] | None = None
+        self._first_placement: asyncio.Task[None] | None = None
 
     def driver(self) -> RayDriver:
         """Return the driver, and start a new one if none is running."""
@@ -74,8 +84,8 @@ class RayCluster:
 
         A rank's share of its node's cores is known only once every replica has been placed.
         """
-        self._first = self._first or asyncio.create_task(self._place_all())
-        await asyncio.shield(self._first)
+        self._first_placement = self._first_placement or asyncio.create_task(self._place_all())
+        await asyncio.shield(self._first_placement)
 
     def count_ranks(self) -> Counter[Node]:
         return Counter(node for each in self.executors if each.agents for node in each.agents.nodes)
@@ -85,21 +95,16 @@ class RayCluster:
 
     async def leave(self, executor: "RayExecutor") -> None:
         """Release one replica's agents, and close the driver after the last replica."""
-        if self._first:
-            self._first.cancel()
-            await asyncio.wait([self._first])
+        if self._first_placement:
+            self._first_placement.cancel()
+            await asyncio.wait([self._first_placement])
         executor.release_agents()
         self.executors = [each for each in self.executors if each is not executor]
         if self._driver and not self.executors:
             await self._driver.close()
 
     async def _place_all(self) -> None:
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                for executor in self.executors:
-                    tasks.create_task(executor.place(executor.deadline()))
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
+        await gather_or_cancel(each.place(each.deadline()) for each in self.executors)
 
 
 class RayExecutor:
@@ -123,13 +128,10 @@ class RayExecutor:
             try:
                 workers = await agents.launch(cluster.check, cluster.count_ranks())
             except (NodeUnreachable, NodeRefused) as error:
-                if isinstance(error, NodeRefused) and agents.unusable:
-                    cluster.unusable.append(agents.unusable)
-                self.release_agents()
                 await self._retry_or_raise(error, deadline)
             else:
                 self._has_launched = True
-                return list(workers)
+                return workers
 
     async def prepare(self) -> None:
         if self.agents and self._config.recovery.spare_workers:
@@ -159,10 +161,13 @@ class RayExecutor:
                     log.info("Ray placed the ranks on %s", addresses)
                     return agents
             except (NotPlaced, NodeUnreachable, NodeRefused) as error:
-                self.release_agents()
                 await self._retry_or_raise(error, deadline)
 
     async def _retry_or_raise(self, error: Exception, deadline: float) -> None:
+        """Release the agents after `error`. Return only if another placement should be tried."""
+        self.release_agents()
+        if isinstance(error, NodeRefused):
+            self._cluster.unusable.append(error.node)
         is_late = asyncio.get_running_loop().time() >= deadline
         if is_late or not (self._has_launched or isinstance(error, NodeUnreachable)):
             raise EngineError(str(error)) from None
@@ -198,8 +203,7 @@ class RayExecutor:
                     log.info("Node %s answers again.", returned.address)
                     cluster.lost = [node for node in cluster.lost if node != returned]
                 case PlacementFailed(text=text, unusable=unusable):
-                    cluster.unusable += [unusable] if unusable else []
-                    raise (NodeRefused if unusable else NotPlaced)(text)
+                    raise NodeRefused(text, unusable) if unusable else NotPlaced(text)
         finally:
             if not agents:
                 release()

@@ -39,7 +39,7 @@ class PlaceReplica(Message, frozen=True, kw_only=True):
     build: dict[str, str]
     peer_timeout: float  # seconds after which an agent counts the host as cut off
     lost: list[Node]  # avoided until they answer again
-    unusable: list[Node]  # avoided for good
+    unusable: list[Node]  # avoided permanently
 
 
 class ReleaseReplica(Message, frozen=True, kw_only=True):
@@ -84,11 +84,11 @@ DriverRequest = PlaceReplica | ReleaseReplica
 DriverReply = NoRoom | NodeReturned | ReplicaPlaced | PlacementFailed
 
 
-# To an agent. Each request gets one answer. The host numbers the workers.
+# To an agent. Each request gets one reply. The host numbers the workers.
 
 
 class CheckModel(Message, frozen=True, kw_only=True):
-    """Find the model and check that it matches the host's. The answer has the node's copy."""
+    """Find the model and check that it matches the host's. The reply has the node's copy."""
 
     model: ModelConfig
     draft: ModelConfig | None
@@ -96,13 +96,13 @@ class CheckModel(Message, frozen=True, kw_only=True):
 
 
 class OpenPorts(Message, frozen=True, kw_only=True):
-    """Listen for a new worker's two connections. The answer has their auth tokens."""
+    """Listen for a new worker's two connections. The reply has their auth tokens."""
 
     worker: int
 
 
 class StartWorker(Message, frozen=True, kw_only=True):
-    """Start the worker on those connections. The answer has its pid."""
+    """Start the worker on those connections. The reply has its pid."""
 
     worker: int
     gpus: list[str]  # the GPUs that the worker may see
@@ -113,7 +113,7 @@ class PollStates(Message, frozen=True, kw_only=True):
 
 
 class GetStacks(Message, frozen=True, kw_only=True):
-    """Send this worker's state. The answer has its stacks."""
+    """Send this worker's state. The reply has its stacks."""
 
     worker: int
 
@@ -128,7 +128,7 @@ AgentRequest = CheckModel | OpenPorts | StartWorker | PollStates | GetStacks | K
 
 
 class AgentCall(msgspec.Struct, frozen=True):
-    """A request, with the number that its answer will carry."""
+    """A request, with the number that its reply will carry."""
 
     number: int
     request: AgentRequest
