@@ -12,9 +12,11 @@ from llmkit.replay.dumps.advice import suggested_repeats
 from llmkit.replay.dumps.step_edit import RecordedSpan
 from llmkit.replay.report import ReplayReport, failure_count_prefix
 from llmkit.util.plural import counted
+from llmkit.util.server_probe import ServerProbe
 
 _OUTPUT_TOKENS = 16  # enough for the requests to share the server's decode steps
 _DEFAULT_TIMEOUT = 600.0
+_PROBE_TIMEOUT = 10.0
 
 
 async def replay_against(
@@ -29,14 +31,16 @@ async def replay_against(
     """Send the spans' requests to the server `repeat` times, and record the verdict in `report`."""
     wait_seconds = timeout or _DEFAULT_TIMEOUT
     async with _client(url) as client:
-        card = await _find_model(client, model)
+        probe = ServerProbe(client, _PROBE_TIMEOUT)
+        card = await _find_model(probe, client.base_url.host, model)
+        bodies = [_body(span, card) for span in spans]
         problems: list[str] = []
         while report.runs < repeat:
             report.runs += 1
-            found = await _send_all(client, [_body(span, card) for span in spans], wait_seconds)
+            found = await _send_all(client, probe, bodies, wait_seconds)
             report.failures += bool(found)
             problems = problems or found
-            if found and not await _get(client, "v1/models"):
+            if found and not (await probe.get_optional("/v1/models")).json_object():
                 report.notes.append("The server no longer answers.")
                 break
     times = failure_count_prefix(report)
@@ -72,42 +76,29 @@ def _client(url: str) -> httpx.AsyncClient:
     )
 
 
-async def _get(client: httpx.AsyncClient, path: str) -> dict[str, Any]:
+async def _find_model(probe: ServerProbe, host: str, name: str | None) -> dict[str, Any]:
     try:
-        answer = (await client.get(path, timeout=10)).raise_for_status().json()
-    except (httpx.HTTPError, ValueError):
-        return {}
-    return answer if isinstance(answer, dict) else {}
-
-
-async def _get_list(client: httpx.AsyncClient, path: str, key: str) -> list[dict[str, Any]]:
-    listed = (await _get(client, path)).get(key)
-    return [item for item in listed if isinstance(item, dict)] if isinstance(listed, list) else []
-
-
-async def _find_model(client: httpx.AsyncClient, name: str | None) -> dict[str, Any]:
-    try:
-        await client.get("v1/models", timeout=10)
-    except httpx.HTTPError as error:
+        reply = await probe.get("/v1/models")
+    except OSError as error:
         cause = str(error).rstrip(".") or type(error).__name__
         raise EngineError(
-            f"{client.base_url.host} cannot be reached ({cause}). Check the URL, and that the "
+            f"{host} cannot be reached ({cause}). Check the URL, and that the "
             "server is up. For a certificate of your own, set SSL_CERT_FILE."
         ) from None
-    cards = await _get_list(client, "v1/models", "data")
+    cards = reply.model_cards() if reply.status == 200 else []
     if not cards:
         raise EngineError(
-            f"{client.base_url.host} lists no model at /v1/models. Check the URL, "
+            f"{host} lists no model at /v1/models. Check the URL, "
             "and set OPENAI_API_KEY if it wants a key."
         )
-    return next((card for card in cards if name in (None, card.get("id"))), {"id": name})
+    return next((card for card in cards if name in (None, card["id"])), {"id": name})
 
 
 def _body(span: RecordedSpan, card: dict[str, Any]) -> dict[str, Any]:
     params, longest = span.record.params, card.get("max_model_len")
     room = longest - span.end if isinstance(longest, int) else _OUTPUT_TOKENS
     body = {
-        "model": card.get("id"),
+        "model": card["id"],
         "prompt": span.tokens[: span.end],
         "max_tokens": max(min(_OUTPUT_TOKENS, room), 1),
         "temperature": params.temperature,
@@ -123,17 +114,17 @@ def _body(span: RecordedSpan, card: dict[str, Any]) -> dict[str, Any]:
 
 
 async def _send_all(
-    client: httpx.AsyncClient, bodies: list[dict[str, Any]], wait_seconds: float
+    client: httpx.AsyncClient, probe: ServerProbe, bodies: list[dict[str, Any]], wait_seconds: float
 ) -> list[str]:
     """Send the requests concurrently, and return a description of each failure.
 
     An llmkit server hides a worker's failure from its clients, so its incidents are checked too.
     """
-    before = await _incidents(client)
+    before = await _incidents(probe)
     posts = [asyncio.create_task(client.post("v1/completions", json=body)) for body in bodies]
     await _cancel_when_stalled(posts, wait_seconds)
     replies = await asyncio.gather(*posts, return_exceptions=True)
-    problems = [cause for id_, cause in (await _incidents(client)).items() if id_ not in before]
+    problems = [cause for id_, cause in (await _incidents(probe)).items() if id_ not in before]
     refusals: list[str] = []
     for reply in replies:
         if isinstance(reply, asyncio.CancelledError):
@@ -164,6 +155,6 @@ async def _cancel_when_stalled(posts: list[asyncio.Task[httpx.Response]], second
         post.cancel()
 
 
-async def _incidents(client: httpx.AsyncClient) -> dict[str, str]:
-    entries = await _get_list(client, "status", "incidents")
-    return {str(entry.get("id")): str(entry.get("cause")) for entry in entries}
+async def _incidents(probe: ServerProbe) -> dict[str, str]:
+    status = await probe.get_optional("/status")
+    return {incident.id: incident.cause for incident in status.incidents()}

@@ -8,7 +8,6 @@ import time
 from contextlib import contextmanager
 from types import SimpleNamespace
 
-import httpx
 import pytest
 import uvloop
 
@@ -38,26 +37,6 @@ async def _start_reader(*command, **options):
     return SimpleNamespace(stdin=stdin, stdout=messages, kill=task.cancel, wait=wait)
 
 
-class _BlockingBody(httpx.SyncByteStream):
-    def __init__(self, run, response):
-        self._run, self._response = run, response
-
-    def __iter__(self):
-        pieces = aiter(self._response.stream)
-        while (piece := self._run(anext(pieces, None))) is not None:
-            yield piece
-
-    def close(self):
-        self._run(self._response.aclose())
-
-
-def _fetch(run, request):
-    """Runs the loop while a blocking httpx client waits."""
-    request.headers["Connection"] = "close"
-    response = run(httpx.AsyncHTTPTransport(verify=False).handle_async_request(request))
-    return httpx.Response(response.status_code, stream=_BlockingBody(run, response))
-
-
 @contextmanager
 def virtual_mock_server(cpu_share=0.0, **behaviour):
     """Like `mock_server`, and a benchmark that runs inside the block takes virtual time.
@@ -71,7 +50,6 @@ def virtual_mock_server(cpu_share=0.0, **behaviour):
         patch.setattr(time, "process_time", lambda: cpu_share * loop.time())
         # A sweep blocks between its runs.
         patch.setattr(time, "sleep", lambda seconds: run(asyncio.sleep(seconds)))
-        patch.setattr(httpx.HTTPTransport, "handle_request", lambda _, r: _fetch(run, r))
         server = MockServer(Behaviour(**behaviour))
         server.loop, serving = loop, loop.create_task(server.run())
         run(asyncio.sleep(1))  # the server listens by then

@@ -1,7 +1,7 @@
-"""A small HTTP/1.1 client on httptools, which hands over each piece of a body as it is read.
+"""A small HTTP/1.1 client on httptools for the timed requests.
 
-aiohttp wakes a task for each piece. At 20,000 chunks a second on one core, that made the client
-four to six times later at p99.
+It hands over each piece of a body as it is read, without waking a task. docs/benchmarking.md has
+the measurement that rules out aiohttp.
 """
 
 import asyncio
@@ -121,7 +121,7 @@ class _Connection(asyncio.Protocol):
 
 
 class Client:
-    """An HTTP client for one endpoint's server. Every network failure raises an OSError."""
+    """An HTTP client for one endpoint. Every network failure raises an OSError."""
 
     def __init__(self, route: Endpoint) -> None:
         self._route, self._server = route, urlsplit(route.url)
@@ -133,17 +133,15 @@ class Client:
         if self._tls and not route.verify_tls:
             self._tls.check_hostname, self._tls.verify_mode = False, ssl.CERT_NONE
 
-    async def request(
-        self, url: str, response: Response, body: bytes | None = None, request_id: str = ""
-    ) -> None:
-        """Send a POST if there is a body, or else a GET, and wait until `response` is complete."""
+    async def post(self, body: bytes, request_id: str, response: Response) -> None:
+        """Send `body` to the endpoint, and wait until `response` is complete."""
         connection = self._take_idle() or await self._connect()
         try:
-            await connection.exchange(self._head(url, body, request_id) + (body or b""), response)
+            await connection.exchange(self._head(len(body), request_id) + body, response)
         except BaseException:
             connection.transport.abort()
             raise
-        if connection.is_reusable and self._route.reuse_connections:
+        if connection.is_reusable:
             connection.idle_since = time.monotonic()
             self._idle.append(connection)
         else:
@@ -153,21 +151,21 @@ class Client:
         while self._idle:
             self._idle.pop().transport.abort()
 
-    def _head(self, url: str, body: bytes | None, request_id: str) -> bytes:
+    def _head(self, body_length: int, request_id: str) -> bytes:
         host = self._server.netloc
-        target = quote(url.partition(host)[2], safe="/%?&=:@+,;")
-        # Ask for no compression, which would delay chunks.
-        headers = {"Host": host, "User-Agent": "llmkit", "Accept-Encoding": "identity"}
-        if body is not None:
-            headers |= {"Content-Type": "application/json", "X-Request-Id": request_id}
-        headers |= self._route.headers
-        if body is not None:
-            headers["Content-Length"] = str(len(body))
-        if not self._route.reuse_connections:
-            headers["Connection"] = "close"
+        target = quote(self._route.url.partition(host)[2], safe="/%?&=:@+,;")
+        headers = {
+            "Host": host,
+            "User-Agent": "llmkit",
+            "Accept-Encoding": "identity",  # compression would delay chunks
+            "Content-Type": "application/json",
+            "X-Request-Id": request_id,
+            **self._route.headers,
+            "Content-Length": str(body_length),
+        }
         if self._proxy and not self._tls:
             target, headers = f"http://{host}{target}", headers | _login(self._proxy)
-        return _head("GET" if body is None else "POST", target, headers)
+        return _head("POST", target, headers)
 
     def _take_idle(self) -> _Connection | None:
         while self._idle:

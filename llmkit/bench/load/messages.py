@@ -18,7 +18,6 @@ class Endpoint(msgspec.Struct, frozen=True, kw_only=True):
     headers: dict[str, str]
     proxy: str | None = None
     verify_tls: bool = True
-    reuse_connections: bool = True
 
 
 class SendOrder(msgspec.Struct, frozen=True, kw_only=True, gc=False):

@@ -42,7 +42,7 @@ class TimedRequest:
         self._record.sent = round(self._now(), 6)
         order, response = self._order, Response(lambda data: self._answer.feed(data, self._now()))
         try:
-            await self._client.request(self._route.url, response, bytes(order.body), order.id)
+            await self._client.post(bytes(order.body), order.id, response)
             self._check(response)
         except StreamError as error:
             self._fail(error.kind, str(error))

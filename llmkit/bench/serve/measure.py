@@ -18,7 +18,6 @@ from llmkit.bench.request_log import RequestLog, RequestRecord
 from llmkit.bench.results import ClientLag, Incident, MetricsSample, Outcome
 from llmkit.bench.serve.monitor import ServerMonitor
 from llmkit.bench.serve.plans import LoadPlanner
-from llmkit.bench.serve.target import QueryClient
 from llmkit.util.progress import ProgressBar
 
 _POLL_SECONDS = 0.1
@@ -49,7 +48,7 @@ class Measurement:
     ) -> None:
         self._planner, self._log, self._progress, self._on_start = planner, log, progress, on_start
         self._config, self._warn = planner.config, planner.warn
-        self._monitor = ServerMonitor(QueryClient(planner.config.target.url, planner.target.route))
+        self._monitor = ServerMonitor(planner.config)
         self._seen = Observations()
         self._phase = ""
         self._phase_requests: int | None = None  # None if only --duration ends the phase

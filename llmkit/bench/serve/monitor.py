@@ -6,12 +6,13 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from llmkit.bench.options.serve import BenchConfig
 from llmkit.bench.results import Incident, MetricsSample
-from llmkit.bench.serve.target import QueryClient, as_object
+from llmkit.bench.serve.target import probe_for
+from llmkit.util.server_probe import ProbeReply, ReportedIncident
 
 _TIMEOUT_SECONDS = 2.0
 _SECONDS_BETWEEN_CHECKS = 0.2
@@ -36,10 +37,10 @@ def parse_metrics(text: str) -> dict[str, float]:
 class ServerMonitor:
     """Polls a server's /metrics and /status, and checks /health on request."""
 
-    def __init__(self, peer: QueryClient) -> None:
+    def __init__(self, config: BenchConfig) -> None:
         self.incidents: dict[str, Incident] = {}
         self.samples: list[MetricsSample] = []
-        self._peer = peer
+        self._probe = probe_for(config, _TIMEOUT_SECONDS)
         self._earlier_incidents: set[str] = set()
         self._missing: set[str] = set()  # routes that the server lacks; not requested again
 
@@ -57,53 +58,37 @@ class ServerMonitor:
         """Take one sample of /metrics, and record any new incidents in /status."""
         metrics, status = await asyncio.gather(self._get("/metrics"), self._get("/status"))
         now = round(clock(), 3)
-        if values := parse_metrics(metrics.decode(errors="replace")):
+        if values := parse_metrics(metrics.body.decode(errors="replace")):
             self.samples.append(MetricsSample(time=now, values=values))
-        listed = as_object(status).get("incidents")
-        for entry in listed if isinstance(listed, list) else ():
-            if isinstance(entry, dict) and "id" in entry:
-                self._note(entry, now)
+        for incident in status.incidents():
+            if incident.id not in self._earlier_incidents:
+                self._record(incident, now)
 
-    def _note(self, entry: dict[str, Any], now: float) -> None:
-        if (name := str(entry["id"])) in self._earlier_incidents:
-            return
-        self.incidents[name] = Incident(
-            time=self.incidents[name].time if name in self.incidents else now,
-            id=name,
-            kind=str(entry.get("kind", "")),
-            cause=str(entry.get("cause", "")),
-            dump=str(entry["dump"]) if entry.get("dump") else None,  # it is written a little later
+    def _record(self, reported: ReportedIncident, now: float) -> None:
+        """Keep the time at which an incident was first seen, and its latest description."""
+        known = self.incidents.get(reported.id)
+        self.incidents[reported.id] = Incident(
+            time=known.time if known else now, **reported._asdict()
         )
 
-    async def _get(self, path: str) -> bytes:
-        if path not in self._missing:
-            with suppress(OSError):
-                status, body = await self._peer.get(path, _TIMEOUT_SECONDS)
-                if status == 200:
-                    return body
-                if status < 500 or status == 501:
-                    self._missing.add(path)
-        return b""
+    async def _get(self, path: str) -> ProbeReply:
+        if path in self._missing:
+            return ProbeReply(404)
+        reply = await self._probe.get_optional(path)
+        if reply.status != 200 and not reply.is_server_failure:
+            self._missing.add(path)
+        return reply
 
     async def is_dead(self, on_first_failure: Callable[[], None]) -> bool:
         """Whether /health fails twice in a row, with a connection error or a server error.
 
         `on_first_failure` is called between the two checks.
         """
-        if await self._is_alive():
+        if await self._probe.is_alive():
             return False
         on_first_failure()
         await asyncio.sleep(_SECONDS_BETWEEN_CHECKS)
-        return not await self._is_alive()
-
-    async def _is_alive(self) -> bool:
-        try:
-            status, _ = await self._peer.get("/health", _TIMEOUT_SECONDS)
-        except TimeoutError:  # the server is busy or hung; the stall timeout detects a hang
-            return True
-        except OSError:
-            return False
-        return status < 500 or status == 501
+        return not await self._probe.is_alive()
 
 
 def growth(samples: list[MetricsSample], name: str) -> float | None:

@@ -3,21 +3,23 @@
 import asyncio
 import ipaddress
 import os
+import ssl
 import time
 import urllib.request
 from contextlib import suppress
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-import msgspec
+import httpx
 
 from llmkit.bench.load.events import error_message
-from llmkit.bench.load.http import Client, Response, describe
+from llmkit.bench.load.http import describe
 from llmkit.bench.load.messages import Endpoint
 from llmkit.bench.load.stream import hide_secrets
 from llmkit.bench.options.serve import BenchConfig
 from llmkit.bench.results import ServerInfo
 from llmkit.errors import ConfigError, LLMKitError
+from llmkit.util.server_probe import ProbeReply, ServerProbe
 
 _TIMEOUT_SECONDS = 10.0
 
@@ -36,34 +38,23 @@ class Target(NamedTuple):
     info: ServerInfo
 
 
-class QueryClient:
-    """Sends the GET requests that are not timed, such as /v1/models and /metrics."""
-
-    def __init__(self, url: str, route: Endpoint) -> None:
-        self._url = url
-        self._client = Client(msgspec.structs.replace(route, reuse_connections=False))
-
-    async def get(self, path: str, seconds: float = _TIMEOUT_SECONDS) -> tuple[int, bytes]:
-        """Return the status and the body. Raises OSError, which includes TimeoutError."""
-        response = Response()
-        async with asyncio.timeout(seconds):
-            await self._client.request(self._url + path, response)
-        return response.status, bytes(response.body)
-
-    async def get_object(self, path: str) -> dict[str, Any]:
-        """Return the JSON object at `path`, or an empty one if the server does not give one."""
-        with suppress(OSError):
-            status, body = await self.get(path)
-            return as_object(body) if status == 200 else {}
-        return {}
-
-
-def as_object(body: bytes) -> dict[str, Any]:
-    """Decode a JSON object, or return an empty one if `body` is anything else."""
+def probe_for(config: BenchConfig, timeout: float) -> ServerProbe:
+    """Return a probe with the same headers, proxy and TLS settings as the timed requests."""
+    route = endpoint_of(config)
     try:
-        return msgspec.json.decode(body, type=dict[str, Any])
-    except (msgspec.DecodeError, UnicodeError, RecursionError):
-        return {}
+        base_url = httpx.URL(config.target.url)
+    except httpx.InvalidURL as error:
+        raise ConfigError(f"{config.target.url!r} is not a server's URL ({error}).") from None
+    client = httpx.AsyncClient(
+        base_url=base_url,
+        headers={"User-Agent": "llmkit", "Accept-Encoding": "identity"} | route.headers,
+        proxy=route.proxy,
+        verify=route.verify_tls and ssl.create_default_context(),
+        # The server may be restarted. With no idle connections, there is also nothing to close.
+        limits=httpx.Limits(max_keepalive_connections=0),
+        trust_env=False,
+    )
+    return ServerProbe(client, timeout)
 
 
 def endpoint_of(config: BenchConfig) -> Endpoint:
@@ -105,13 +96,13 @@ def _proxy_for(url: str) -> str | None:
 async def discover(config: BenchConfig) -> Target:
     """Wait for the server, and ask it for its model, engine and context length."""
     target, route = config.target, endpoint_of(config)
-    peer = QueryClient(target.url, route)
-    cards = await _wait_for_models(peer, config, route)
+    probe = probe_for(config, _TIMEOUT_SECONDS)
+    cards = await _wait_for_models(probe, config, route)
     name = target.served_model_name or target.model
     card = next((each for each in cards if name in (None, each["id"], each.get("root"))), {})
     if not (name or card):
         raise ConfigError(f"{target.url}/v1/models lists no model: name one with --model.")
-    info = await _describe(peer, target.url, card or (cards[0] if len(cards) == 1 else {}))
+    info = await _describe(probe, target.url, card or (cards[0] if len(cards) == 1 else {}))
     model, root = target.model or name or card["id"], card.get("root")
     return Target(
         route=route,
@@ -123,22 +114,20 @@ async def discover(config: BenchConfig) -> Target:
 
 
 async def _wait_for_models(
-    peer: QueryClient, config: BenchConfig, route: Endpoint
+    probe: ServerProbe, config: BenchConfig, route: Endpoint
 ) -> list[dict[str, Any]]:
     url, deadline = config.target.url, time.monotonic() + config.target.ready_check_timeout_sec
     while True:
         try:
-            status, body = await peer.get("/v1/models")
-            problem = f"HTTP {status}: {error_message(body)[:2000]}"
+            reply = await probe.get("/v1/models")
+            problem = f"HTTP {reply.status}: {error_message(reply.body)[:2000]}"
         except OSError as error:
-            status, body, problem = 503, b"", describe(error)
+            reply, problem = ProbeReply(503), describe(error)
         problem = hide_secrets(problem, route)[:300].rstrip(".")
-        if status == 401:
+        if reply.status == 401:
             raise ConfigError(f"{url} wants a key ({problem}). Set --api-key or OPENAI_API_KEY.")
-        if status < 500:
-            cards = as_object(body).get("data")
-            listed = cards if isinstance(cards, list) else []
-            return [c for c in listed if isinstance(c, dict) and isinstance(c.get("id"), str)]
+        if reply.status < 500:
+            return reply.model_cards()
         if time.monotonic() >= deadline:
             raise UnreachableError(
                 f"{url} does not answer ({problem}). Start the server, "
@@ -147,15 +136,18 @@ async def _wait_for_models(
         await asyncio.sleep(0.25)
 
 
-async def _describe(peer: QueryClient, url: str, card: dict[str, Any]) -> ServerInfo:
+async def _describe(probe: ServerProbe, url: str, card: dict[str, Any]) -> ServerInfo:
+    async def get_object(path: str) -> dict[str, Any]:
+        return (await probe.get_optional(path)).json_object()
+
     engine, context = _of_type(card.get("owned_by"), str), card.get("max_model_len")
     if engine == "llamacpp":
-        properties = await peer.get_object("/props")
+        properties = await get_object("/props")
         version = properties.get("build_info")
         context = (_of_type(properties.get("default_generation_settings"), dict) or {}).get("n_ctx")
     else:
-        version = (await peer.get_object("/version")).get("version")
-    own = await peer.get_object("/server_info") if engine == "llmkit" else {}
+        version = (await get_object("/version")).get("version")
+    own = await get_object("/server_info") if engine == "llmkit" else {}
     flags, devices = (
         list(map(str, _of_type(own.get(key), list) or ())) for key in ("flags", "devices")
     )

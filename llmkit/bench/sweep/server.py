@@ -9,16 +9,17 @@ from urllib.parse import urlsplit
 
 import msgspec
 import psutil
+import uvloop
 
 import llmkit
 from llmkit.bench.options.serve import BenchConfig
 from llmkit.bench.options.sweep import ControlConfig
 from llmkit.bench.results import ServerInfo
+from llmkit.bench.serve.target import UnreachableError, discover, probe_for
 from llmkit.bench.sweep import commands
 from llmkit.bench.sweep.chaos import pick_worker
 from llmkit.bench.sweep.devices import local_devices, parse_devices
 from llmkit.bench.sweep.plan import OWN_SERVER, Cell
-from llmkit.bench.sweep.probe import ServerProbe
 from llmkit.bench.sweep.process import Process
 from llmkit.errors import LLMKitError
 from llmkit.util.redaction import Redactor
@@ -26,6 +27,7 @@ from llmkit.util.redaction import Redactor
 _GRACE = 10.0  # seconds between SIGTERM and SIGKILL
 _HUNG_GRACE = 2.0
 _POLL = 0.1
+_PROBE_TIMEOUT = 5.0
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
@@ -49,7 +51,7 @@ class ManagedServer:
         port = str(_free_port())
         self._command = [word.replace(commands.PORT, port) for word in cell.command]
         self.url = cell.url.replace(commands.PORT, port)
-        self._probe = ServerProbe(self.point_at(cell.config))
+        self._probe = probe_for(self.point_at(cell.config), _PROBE_TIMEOUT)
         self._process: Process | None = None
         self._is_up = self.was_up = False
         self.log: Path | None = None
@@ -75,7 +77,7 @@ class ManagedServer:
             self._start()
         elif self.was_up or self._cell.config.target.ready_check_timeout_sec:
             self._say(f"Waiting for {self.url}")
-        elif not self._probe.answers():
+        elif not uvloop.run(self._probe.accepts_connections()):
             raise ServerUnavailableError(
                 f"Nothing answers at {self.url}: start it, or wait with --ready-check-timeout-sec."
             )
@@ -111,12 +113,11 @@ class ManagedServer:
 
     def close(self) -> None:
         self._stop(_GRACE)
-        self._probe.close()
 
     def before_run(self) -> bool:
         """Reset the prefix cache if that is enabled, and return whether it is now empty."""
         wanted = self._control.reset_cache and not self._control.after_bench_cmd
-        return wanted and self._probe.reset_prefix_cache()
+        return wanted and uvloop.run(self._probe.reset_prefix_cache())
 
     def after_run(self) -> None:
         if self._is_up:
@@ -125,24 +126,24 @@ class ManagedServer:
     def await_recovery(self) -> None:
         """Wait until the server has recovered, so that the next run does not time its restart."""
         deadline = time.monotonic() + self._control.server_ready_timeout
-        while not self._probe.is_up():
+        while not uvloop.run(self._probe.is_ready()):
             if self.death_reason() or time.monotonic() > deadline:
                 return self.discard()
             time.sleep(_POLL)
 
     def dumps(self) -> dict[str, str]:
         """Return the dump paths by incident id. A dump may appear only after the run has ended."""
-        status = self._probe.status()
-        return {each.id: each.dump for each in status.incidents if each.dump} if status else {}
+        status = uvloop.run(self._probe.get_optional("/status"))
+        return {each.id: each.dump for each in status.incidents() if each.dump}
 
     def worker(self) -> psutil.Process:
         """Return the worker process that `--chaos` will signal."""
-        status = self._probe.status()
-        reported = [worker.pid for worker in status.workers] if status else []
+        status = uvloop.run(self._probe.get_optional("/status"))
+        reported = status.worker_pids()
         return pick_worker(self._process.descendants() if self._process else [], reported)
 
     def _start(self) -> None:
-        if self._probe.answers():
+        if uvloop.run(self._probe.accepts_connections()):
             raise ServerUnavailableError(
                 f"Another server answers at {self.url}, and would be measured instead: "
                 "stop it, or give the command another --port."
@@ -167,7 +168,7 @@ class ManagedServer:
         deadline = time.monotonic() + seconds
         while (left := deadline - time.monotonic()) > 0:
             timeout = min(left, self._cell.config.load.stall_timeout)
-            if self._probe.is_up() and (reported := self._probe.describe(timeout)):
+            if reported := uvloop.run(self._describe_if_it_generates(timeout)):
                 return reported
             if self._process and self.death_reason():
                 self._process.wait(1)
@@ -180,6 +181,19 @@ class ManagedServer:
             f"The server at {self.url} gave no token within --server-ready-timeout ({seconds:g} s)."
         )
 
+    async def _describe_if_it_generates(self, timeout: float) -> ServerInfo | None:
+        if not await self._probe.is_ready():
+            return None
+        config = self.point_at(self._cell.config)
+        try:
+            target = await discover(config)
+        except UnreachableError:
+            return None
+        generates = await self._probe.generates(
+            target.route.url, target.request_name, is_chat=config.is_chat, timeout=timeout
+        )
+        return target.info if generates else None
+
     def _stop(self, grace: float) -> None:
         process, self._process = self._process, None
         if process:
@@ -189,7 +203,7 @@ class ManagedServer:
             finally:
                 process.stop(grace)
             deadline = time.monotonic() + _GRACE  # a container's port closes a little later
-            while self._probe.answers() and time.monotonic() < deadline:
+            while uvloop.run(self._probe.accepts_connections()) and time.monotonic() < deadline:
                 time.sleep(_POLL)
 
     def _run_hook(self, command: str | None, flag: str) -> None:

@@ -42,7 +42,7 @@ def exchange(answer, *, times=1, tls=None, proxy=False, **route):
             responses = [Response() for _ in range(times)]
             with closing(Client(Endpoint(url=url, headers={}, proxy=via, **route))) as client:
                 for response in responses:
-                    await client.request(url, response)
+                    await client.post(b"", "id", response)
         return [bytes(response.body) for response in responses]
 
     return uvloop.run(main()), heads, len(connections)
@@ -54,7 +54,7 @@ def exchange(answer, *, times=1, tls=None, proxy=False, **route):
 def test_a_framed_body_leaves_its_connection_for_the_next_request(answer):
     bodies, heads, connections = exchange(answer, times=2)
     assert (bodies, connections) == ([b"abc", b"abc"], 1)
-    assert heads[0].startswith(b"GET /a%20b HTTP/1.1\r\n")
+    assert heads[0].startswith(b"POST /a%20b HTTP/1.1\r\n")
 
 
 def test_a_body_with_no_framing_ends_with_its_connection():
@@ -69,7 +69,7 @@ def test_an_answer_that_is_cut_or_is_not_http_is_an_error(answer):
 
 def test_a_proxy_gets_the_whole_url_and_its_login():
     [head] = exchange(SIZED, proxy=True)[1]
-    assert head.startswith(b"GET http://127.0.0.1:")
+    assert head.startswith(b"POST http://127.0.0.1:")
     assert b"Proxy-Authorization: Basic bWU6cHc=" in head
 
 

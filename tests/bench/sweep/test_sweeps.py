@@ -1,5 +1,6 @@
 """Whole sweeps, against mock servers."""
 
+import asyncio
 import contextlib
 import json
 import shlex
@@ -14,7 +15,7 @@ import psutil
 import pytest
 
 from llmkit.bench.options.serve import BenchConfig
-from llmkit.bench.sweep.probe import ServerProbe
+from llmkit.bench.serve.target import probe_for
 from llmkit.bench.sweep.server import ManagedServer
 from llmkit.cli import main
 from tests.support.mock_server import mock_server
@@ -154,12 +155,12 @@ def test_a_command_that_detaches_during_the_check_has_not_died():
     [(200, "", True), (200, '{"success": false}', False), (404, "", False)],
 )
 def test_the_cache_reset_is_optional(monkeypatch, status, body, was_reset):
-    def answer(_, request):
+    async def answer(_, request):
         assert (request.method, request.url.path) == ("POST", "/reset_prefix_cache")
         return httpx.Response(status, text=body)
 
-    monkeypatch.setattr(httpx.HTTPTransport, "handle_request", answer)
-    assert ServerProbe(BenchConfig()).reset_prefix_cache() is was_reset
+    monkeypatch.setattr(httpx.AsyncHTTPTransport, "handle_async_request", answer)
+    assert asyncio.run(probe_for(BenchConfig(), 5).reset_prefix_cache()) is was_reset
 
 
 @pytest.mark.full
