@@ -11,11 +11,11 @@ from pathlib import Path
 
 import plotly.io
 
-from llmkit.bench.report.frame import COLOURS, framed, plain
+from llmkit.bench.report.chart_style import COLOURS, framed, plain
 from llmkit.bench.report.metrics import OUTPUT_THROUGHPUT, Metric, latency
 from llmkit.bench.report.runs import ResultCell, ResultSet, load_result_set
 from llmkit.bench.report.tables import Report
-from llmkit.bench.report.wording import figure, number
+from llmkit.bench.report.text import figure, number
 from tests.bench.report.browser import CHROMIUM, open_page
 
 LOADS = ("solo", "batch", "prefill", "mixed")

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from llmkit.bench.load.bodies import BodyBuilder, Message
 from llmkit.bench.load.messages import FinishedRequest, SendOrder
 from llmkit.bench.load.pool import ReaderPool
-from llmkit.bench.workloads.item import Turn, WorkloadItem
+from llmkit.bench.workloads.base import Turn, WorkloadItem
 
 # A reader receives each request this long before it is due, and holds it until then. The driver can
 # therefore run this late without delaying the request.

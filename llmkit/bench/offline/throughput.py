@@ -10,8 +10,8 @@ import msgspec
 from llmkit.bench.offline.session import OfflineSession, Timing, open_session, save
 from llmkit.bench.options.offline import OfflineConfig, ThroughputConfig
 from llmkit.bench.options.workload import TRACES, WorkloadConfig
-from llmkit.bench.workloads.catalog import open_workload
-from llmkit.bench.workloads.item import Workload, WorkloadContext
+from llmkit.bench.workloads.base import Workload, WorkloadContext
+from llmkit.bench.workloads.registry import open_workload
 from llmkit.bench.workloads.words import words_of
 from llmkit.config.engine import EngineConfig
 from llmkit.config.frontend import FrontendConfig

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from llmkit.bench.report import metrics
-from llmkit.bench.report.frame import (
+from llmkit.bench.report.chart_style import (
     BAD,
     COLOURS,
     SYMBOLS,
@@ -20,8 +20,8 @@ from llmkit.bench.report.frontier import frontiers
 from llmkit.bench.report.metrics import LATENCIES, OUTPUT_THROUGHPUT, PERCENTILES, Metric, latency
 from llmkit.bench.report.runs import ResultCell
 from llmkit.bench.report.tables import Report
+from llmkit.bench.report.text import figure
 from llmkit.bench.report.timeline import timeline_views
-from llmkit.bench.report.wording import figure
 
 _MOST_LABELS = 24
 

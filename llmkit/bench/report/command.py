@@ -56,8 +56,8 @@ def publish(report: Report, folder: Path | None) -> None:
 def _write_files(report: Report, folder: Path) -> list[Path]:
     # pandas takes a second to import, which a dry run or a plain comparison need not spend.
     from llmkit.bench.report.charts import charts_of
+    from llmkit.bench.report.csv_files import comparison_csv, summary_csv
     from llmkit.bench.report.page import render_page
-    from llmkit.bench.report.sheets import comparison_csv, summary_csv
 
     files = {"summary.csv": summary_csv(report.cells)}
     if report.comparisons:

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from llmkit.bench.report.load import has_similar_lengths
+from llmkit.bench.report.load_shape import has_similar_lengths
 from llmkit.bench.report.metrics import COMPARED, Metric
 from llmkit.bench.report.runs import ResultCell, ResultSet
 from llmkit.bench.report.statistics import difference

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from llmkit.bench.percentiles import is_undersampled
-from llmkit.bench.report.load import number_at
+from llmkit.bench.report.load_shape import number_at
 from llmkit.bench.report.runs import ResultCell, Run
 from llmkit.bench.report.statistics import Estimate, estimate
 

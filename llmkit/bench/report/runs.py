@@ -15,7 +15,7 @@ from llmkit.bench.report.format import (
     read_cell,
     read_versioned,
 )
-from llmkit.bench.report.load import (
+from llmkit.bench.report.load_shape import (
     LoadShape,
     Pace,
     has_similar_lengths,

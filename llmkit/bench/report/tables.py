@@ -20,7 +20,7 @@ from llmkit.bench.report.metrics import (
     latency,
 )
 from llmkit.bench.report.runs import ResultCell, ResultSet, Run, server_of
-from llmkit.bench.report.wording import devices_text, engine_text, figure, number
+from llmkit.bench.report.text import devices_text, engine_text, figure, number
 from llmkit.bench.results import ServerInfo
 
 Value = str | list[Path]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from llmkit.bench.report.frame import BAD, COLOURS, Figure, framed, plain, shorter
+from llmkit.bench.report.chart_style import BAD, COLOURS, Figure, framed, plain, shorter
 from llmkit.bench.report.runs import ResultCell, Run
 from llmkit.bench.report.tables import Report
 from llmkit.bench.request_log import RequestRecord

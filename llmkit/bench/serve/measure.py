@@ -17,7 +17,7 @@ from llmkit.bench.load.pool import ReaderPool
 from llmkit.bench.request_log import RequestLog, RequestRecord
 from llmkit.bench.results import ClientLag, Incident, MetricsSample, Outcome
 from llmkit.bench.serve.monitor import ServerMonitor
-from llmkit.bench.serve.plans import LoadPlanner
+from llmkit.bench.serve.planner import LoadPlanner
 from llmkit.util.progress import ProgressBar
 
 _POLL_SECONDS = 0.1

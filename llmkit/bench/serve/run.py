@@ -19,16 +19,16 @@ from llmkit.bench.load.messages import SendOrder
 from llmkit.bench.load.stream import TimedRequest
 from llmkit.bench.options.serve import BenchConfig
 from llmkit.bench.request_log import RequestLog, read_requests
+from llmkit.bench.request_stats import Tally
 from llmkit.bench.results import Details, Result, ServerInfo, save_result
-from llmkit.bench.serve import verdict
-from llmkit.bench.serve.flat import flat_keys
+from llmkit.bench.serve import validity
 from llmkit.bench.serve.measure import Measurement, Observations
-from llmkit.bench.serve.places import choose_result_paths
-from llmkit.bench.serve.plans import LoadPlanner
+from llmkit.bench.serve.planner import LoadPlanner
+from llmkit.bench.serve.result_paths import choose_result_paths
 from llmkit.bench.serve.target import Target, discover
 from llmkit.bench.serve.tokenizer import find_tokenizer
-from llmkit.bench.tally import Tally
-from llmkit.bench.workloads.catalog import open_workload
+from llmkit.bench.serve.vllm_keys import flat_keys
+from llmkit.bench.workloads.registry import open_workload
 from llmkit.errors import LLMKitError
 from llmkit.util.progress import ProgressBar
 
@@ -124,10 +124,10 @@ def _build_result(
 ) -> Result:
     config, records = planner.config, functools.partial(read_requests, requests)
     tally = Tally(records())
-    client = verdict.judge_client(config.load, seen, tally)
-    reasons = verdict.reasons(config.load, seen, tally, client)
-    cache = verdict.cache_hits(records, seen.samples)
-    verdict.warn_if_cache_was_warm(planner, cache)
+    client = validity.judge_client(config.load, seen, tally)
+    reasons = validity.reasons(config.load, seen, tally, client)
+    cache = validity.cache_hits(records, seen.samples)
+    validity.warn_if_cache_was_warm(planner, cache)
     seeded = msgspec.structs.replace(
         config, load=msgspec.structs.replace(config.load, seed=planner.seed)
     )
@@ -142,7 +142,7 @@ def _build_result(
         started_at=seen.started_at,
         server=msgspec.structs.replace(planner.target.info, **given),
         latencies=tally.latencies(config.metrics.percentiles),
-        steady=verdict.steady_state(config, records),
+        steady=validity.steady_state(config, records),
         errors=dict(tally.errors.most_common(_MOST_ERRORS)),
         cache=cache,
         client=client,

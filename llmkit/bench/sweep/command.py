@@ -11,7 +11,7 @@ from pathlib import Path
 from llmkit.bench.report.command import publish
 from llmkit.bench.report.runs import ResultSet, load_result_set, short_name
 from llmkit.bench.report.tables import Report
-from llmkit.bench.sweep import commands
+from llmkit.bench.sweep import command_line
 from llmkit.bench.sweep.plan import Cell, context_in_command, plan_cells, reason_to_skip
 from llmkit.bench.sweep.progress import SweepProgress
 from llmkit.bench.sweep.runner import StoppedError, SweepRunner, is_done
@@ -78,12 +78,12 @@ def _check_control(settings: SweepSettings, cells: Sequence[Cell], redactor: Red
         ("--after-bench-cmd", control.after_bench_cmd),
     ):
         if command:
-            redactor.command(words := commands.split(command, flag))
-            commands.check_program(words, flag)
+            redactor.command(words := command_line.split(command, flag))
+            command_line.check_program(words, flag)
     if control.engine_flags:
-        commands.split(control.engine_flags, "--engine-flags")
+        command_line.split(control.engine_flags, "--engine-flags")
     if control.serve_cmd and not settings.sweep.dry_run:
-        commands.check_program(cells[0].command, "--serve-cmd")
+        command_line.check_program(cells[0].command, "--serve-cmd")
     if control.engine_flags and is_started:
         raise ConfigError("--engine-flags is for --base-url: the sweep knows the flags it passes.")
     for flag, given in (("--chaos", settings.trials.chaos), ("--show-stdout", control.show_stdout)):

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from llmkit.bench.sweep.commands import as_text
+from llmkit.bench.sweep.command_line import as_text
 from llmkit.config.files import SourcedDict, error_at, location_of, read_document
 from llmkit.config.options import Field, Section, fields_of
 from llmkit.errors import ConfigError

@@ -16,7 +16,7 @@ from llmkit.bench.options.serve import BenchConfig, LoadConfig, RequestConfig, T
 from llmkit.bench.options.sweep import FILE_OPTIONS
 from llmkit.bench.options.workload import TRACES, WorkloadConfig
 from llmkit.bench.report.format import CellRecord
-from llmkit.bench.sweep import commands
+from llmkit.bench.sweep import command_line
 from llmkit.bench.sweep.grid import (
     MOST_CELLS,
     GridEntry,
@@ -28,7 +28,7 @@ from llmkit.bench.sweep.grid import (
     serve_axis,
 )
 from llmkit.bench.sweep.settings import BENCH, SweepSettings, build_located, coerce
-from llmkit.bench.workloads.catalog import open_workload
+from llmkit.bench.workloads.registry import open_workload
 from llmkit.bench.workloads.synthetic import DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN
 from llmkit.config.engine import EngineConfig
 from llmkit.config.files import SourcedDict, error_at, location_of
@@ -97,7 +97,10 @@ def tokens_needed(cell: Cell) -> int | None:
 def context_in_command(cell: Cell) -> int | None:
     """Return the `--max-model-len` in the cell's server command, if it has one."""
     with contextlib.suppress(ValueError):
-        return max(parse_count(commands.flag_value(cell.command, "max-model-len") or ""), 0) or None
+        return (
+            max(parse_count(command_line.flag_value(cell.command, "max-model-len") or ""), 0)
+            or None
+        )
     return None
 
 
@@ -197,18 +200,22 @@ def _plan_cell(
 
 
 def _url(command: list[str], config: BenchConfig, has_address: bool) -> str:
-    has_free_port = any(commands.PORT in word for word in command)
+    has_free_port = any(command_line.PORT in word for word in command)
     if has_address and has_free_port:
         raise ConfigError(
-            f"--serve-cmd has {commands.PORT}, so drop --base-url, --host and --port."
+            f"--serve-cmd has {command_line.PORT}, so drop --base-url, --host and --port."
         )
     if has_address:
         return config.target.url
-    host = commands.flag_value(command, "host") or "0.0.0.0"
+    host = command_line.flag_value(command, "host") or "0.0.0.0"
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    port = commands.PORT if has_free_port else commands.flag_value(command, "port") or "8000"
+    port = (
+        command_line.PORT if has_free_port else command_line.flag_value(command, "port") or "8000"
+    )
     if not (has_free_port or (re.fullmatch("[0-9]{1,5}", port) and 0 < int(port) < 65536)):
-        raise ConfigError(f"The server's --port cannot be {port!r}: {commands.PORT} is a free one.")
+        raise ConfigError(
+            f"The server's --port cannot be {port!r}: {command_line.PORT} is a free one."
+        )
     return f"http://{f'[{host}]' if ':' in host else host}:{port}"
 
 
@@ -239,7 +246,9 @@ def _server_command(
     If the sweep starts llmkit, the model's names are moved from `options` into the command.
     """
     if settings.control.serve_cmd:
-        return commands.with_flags(commands.split(settings.control.serve_cmd, "--serve-cmd"), flags)
+        return command_line.with_flags(
+            command_line.split(settings.control.serve_cmd, "--serve-cmd"), flags
+        )
     if has_address and flags:
         key = next(iter(flags))
         raise error_at(
@@ -263,8 +272,8 @@ def _server_command(
     build_located(own, EngineConfig.from_options)
     build_located(own, lambda given: build_section(ServerConfig, given))
     build_located(own, lambda given: build_section(FrontendConfig, given))
-    defaults = {"port": commands.PORT, "enable_prompt_tokens_details": True}
-    return commands.with_flags([*OWN_SERVER, str(own.pop("model"))], defaults | own)
+    defaults = {"port": command_line.PORT, "enable_prompt_tokens_details": True}
+    return command_line.with_flags([*OWN_SERVER, str(own.pop("model"))], defaults | own)
 
 
 def _for_trials(settings: SweepSettings, options: Mapping[str, Any]) -> dict[str, Any]:

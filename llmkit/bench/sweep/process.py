@@ -11,7 +11,7 @@ from typing import IO
 
 import psutil
 
-from llmkit.bench.sweep.commands import program_and_environment
+from llmkit.bench.sweep.command_line import program_and_environment
 from llmkit.errors import ConfigError
 from llmkit.util.redaction import Redactor
 from llmkit.util.text import printable

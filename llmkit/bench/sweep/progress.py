@@ -2,7 +2,7 @@
 
 from llmkit.bench.report.format import CellRecord
 from llmkit.bench.report.runs import Run, short_name
-from llmkit.bench.report.wording import number, run_line
+from llmkit.bench.report.text import number, run_line
 from llmkit.util.display import Display
 
 

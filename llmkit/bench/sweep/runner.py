@@ -17,7 +17,7 @@ from llmkit.bench.options.serve import BenchConfig
 from llmkit.bench.report.format import Mark, RunNote, Search, Trial
 from llmkit.bench.report.runs import Run, diagnose
 from llmkit.bench.results import Details, Result
-from llmkit.bench.serve.plans import TooLongError
+from llmkit.bench.serve.planner import TooLongError
 from llmkit.bench.serve.run import run_benchmark
 from llmkit.bench.serve.target import UnreachableError
 from llmkit.bench.sweep import chaos, slo

@@ -16,7 +16,7 @@ from llmkit.bench.options.serve import BenchConfig
 from llmkit.bench.options.sweep import ControlConfig
 from llmkit.bench.results import ServerInfo
 from llmkit.bench.serve.target import UnreachableError, discover, probe_for
-from llmkit.bench.sweep import commands
+from llmkit.bench.sweep import command_line
 from llmkit.bench.sweep.chaos import pick_worker
 from llmkit.bench.sweep.devices import local_devices, parse_devices
 from llmkit.bench.sweep.plan import OWN_SERVER, Cell
@@ -49,8 +49,8 @@ class ManagedServer:
         self._control, self._logs, self._redactor, self._say = control, logs, redactor, say
         self._cell = cell
         port = str(_free_port())
-        self._command = [word.replace(commands.PORT, port) for word in cell.command]
-        self.url = cell.url.replace(commands.PORT, port)
+        self._command = [word.replace(command_line.PORT, port) for word in cell.command]
+        self.url = cell.url.replace(command_line.PORT, port)
         self._probe = probe_for(self.point_at(cell.config), _PROBE_TIMEOUT)
         self._process: Process | None = None
         self._is_up = self.was_up = False
@@ -59,7 +59,7 @@ class ManagedServer:
 
     def point_at(self, config: BenchConfig) -> BenchConfig:
         """Return `config` with this server's address and API key."""
-        key = config.target.api_key or commands.flag_value(self._command, "api-key")
+        key = config.target.api_key or command_line.flag_value(self._command, "api-key")
         address = {} if config.target.url == self.url else {"base_url": self.url}
         target = msgspec.structs.replace(
             config.target, **address, api_key=key, ready_check_timeout_sec=0.0
@@ -210,7 +210,9 @@ class ManagedServer:
         if not command:
             return
         port = str(urlsplit(self.url).port or "")
-        words = [word.replace(commands.PORT, port) for word in commands.split(command, flag)]
+        words = [
+            word.replace(command_line.PORT, port) for word in command_line.split(command, flag)
+        ]
         hook = Process(words, self._logs / f"{flag[2:]}.log", self._redactor)
         try:
             hook.wait(self._control.server_ready_timeout)
@@ -230,7 +232,9 @@ class ManagedServer:
         control, is_own = self._control, self._command[: len(OWN_SERVER)] == OWN_SERVER
         flags = self._cell.record.serve_command
         if control.engine_flags:
-            flags = self._redactor.command(commands.split(control.engine_flags, "--engine-flags"))
+            flags = self._redactor.command(
+                command_line.split(control.engine_flags, "--engine-flags")
+            )
         devices = parse_devices(control.devices) if control.devices else []
         if not devices and self._process and urlsplit(self.url).hostname in _LOOPBACK:
             devices = local_devices(self._process.pids())

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from llmkit.bench.options.serve import BenchConfig
 from llmkit.bench.options.sweep import SWEEP_SECTIONS, ControlConfig, SweepConfig, TrialConfig
 from llmkit.bench.samples import samples_folder
-from llmkit.bench.sweep import commands
+from llmkit.bench.sweep import command_line
 from llmkit.bench.sweep.grid import GridEntry, OptionIndex, kinds_of, normalize_key, read_entries
 from llmkit.config.files import SourcedDict, error_at, location_of, read_document
 from llmkit.config.options import Field, build_section
@@ -76,7 +76,7 @@ def coerce(field: Field, value: Any) -> object:
     """Convert a value from a file to its field's type, so `label: 7` and `goodput: ttft:5` work."""
     kinds = kinds_of(field)
     if isinstance(value, list) and (list in kinds or "percentile" in field.name):
-        words = list(map(commands.as_text, value))
+        words = list(map(command_line.as_text, value))
         return words if list in kinds else ",".join(words)
     if isinstance(value, str) and list in kinds:
         return [value] if field.name in ("header", "metadata") else value.split()
@@ -199,8 +199,8 @@ def _fold_dotted_keys(values: SourcedDict, name: str) -> SourcedDict:
 
 
 def _bench_flags(command: object) -> list[str]:
-    words = commands.split(str(command), "--bench-cmd")
-    first_flag = next((i for i, word in enumerate(words) if commands.is_flag(word)), len(words))
+    words = command_line.split(str(command), "--bench-cmd")
+    first_flag = next((i for i, word in enumerate(words) if command_line.is_flag(word)), len(words))
     if (
         words[:1]
         and words[0].endswith(("vllm", "llmkit"))

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from llmkit.bench.options.workload import WorkloadConfig
 from llmkit.bench.samples import samples_folder
-from llmkit.bench.workloads.item import WorkloadContext
+from llmkit.bench.workloads.base import WorkloadContext
 from llmkit.errors import ConfigError
 from llmkit.util.records import RecordError
 

@@ -6,7 +6,7 @@ import random
 from collections.abc import Iterator
 
 from llmkit.bench.options.workload import WorkloadConfig
-from llmkit.bench.workloads.item import Turn, Workload, WorkloadContext, WorkloadItem
+from llmkit.bench.workloads.base import Turn, Workload, WorkloadContext, WorkloadItem
 from llmkit.bench.workloads.words import WordList
 
 DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN = 1024, 128

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from llmkit.bench.options.workload import LONGEST, WorkloadConfig
+from llmkit.bench.workloads.base import Workload, WorkloadContext, WorkloadItem
 from llmkit.bench.workloads.files import find_file, passes, require_rows
-from llmkit.bench.workloads.item import Workload, WorkloadContext, WorkloadItem
 from llmkit.bench.workloads.synthetic import item_of
 from llmkit.util.records import Record, RecordError, read_records
 

@@ -25,7 +25,7 @@ mean_e2el_ms median_e2el_ms std_e2el_ms p50_e2el_ms p99.9_e2el_ms
 def _own_folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("llmkit.cli.bench.serve.configure_logging", lambda level: None)
-    monkeypatch.setattr("llmkit.bench.serve.places.cache_folder", lambda name: tmp_path)
+    monkeypatch.setattr("llmkit.bench.serve.result_paths.cache_folder", lambda name: tmp_path)
 
 
 def serve(mock, flags):

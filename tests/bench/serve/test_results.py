@@ -5,11 +5,11 @@ import pytest
 
 from llmkit.bench.options.serve import BenchConfig
 from llmkit.bench.request_log import RequestRecord, read_requests
+from llmkit.bench.request_stats import Tally, meets
 from llmkit.bench.results import MetricsSample, load_results, save_result
-from llmkit.bench.serve.flat import _speculation
 from llmkit.bench.serve.monitor import parse_metrics
-from llmkit.bench.serve.verdict import cache_hits, steady_state
-from llmkit.bench.tally import Tally, meets
+from llmkit.bench.serve.validity import cache_hits, steady_state
+from llmkit.bench.serve.vllm_keys import _speculation
 from llmkit.errors import LLMKitError
 
 STORED = Path(__file__).parent / "stored" / "version-1.json"

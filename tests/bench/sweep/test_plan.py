@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from llmkit.bench.sweep.commands import with_flags
+from llmkit.bench.sweep.command_line import with_flags
 from llmkit.bench.sweep.plan import tokens_needed
 from llmkit.bench.sweep.settings import builtin_sweeps
 from llmkit.errors import ConfigError

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from llmkit.bench.options.workload import FROM_THE_FILE, LONGEST, WorkloadConfig
+from llmkit.bench.workloads.base import Turn, Workload, WorkloadContext, WorkloadItem
 from llmkit.bench.workloads.files import find_file, passes, require_rows
-from llmkit.bench.workloads.item import Turn, Workload, WorkloadContext, WorkloadItem
 from llmkit.config.frontend import FrontendConfig
 from llmkit.frontend.chat.template import ChatOptions, ChatRenderer
 from llmkit.util.records import Record, read_records

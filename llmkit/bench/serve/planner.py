@@ -10,7 +10,7 @@ from llmkit.bench.load.bodies import BodyBuilder
 from llmkit.bench.load.driver import LoadJob, LoadPlan
 from llmkit.bench.options.serve import BenchConfig
 from llmkit.bench.serve.target import Target
-from llmkit.bench.workloads.item import Workload, WorkloadContext, WorkloadItem
+from llmkit.bench.workloads.base import Workload, WorkloadContext, WorkloadItem
 from llmkit.bench.workloads.words import COMMON_WORDS, WordList, words_of
 from llmkit.errors import ConfigError
 from llmkit.frontend.tokenization.tokenizer import Tokenizer

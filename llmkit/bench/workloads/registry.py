@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from llmkit.bench.options.workload import DatasetName, WorkloadConfig
+from llmkit.bench.workloads.base import Workload
 from llmkit.bench.workloads.conversations import MultiTurn, ShareGPT
-from llmkit.bench.workloads.item import Workload
-from llmkit.bench.workloads.prompts import Custom
+from llmkit.bench.workloads.custom import Custom
 from llmkit.bench.workloads.synthetic import PrefixRepetition, RandomWords
 from llmkit.bench.workloads.traces import BurstGPT, TimedTrace
 from llmkit.config.options import fields_of

@@ -7,11 +7,11 @@ import msgspec
 
 from llmkit.bench.options.serve import BenchConfig, LoadConfig
 from llmkit.bench.request_log import RequestRecord
+from llmkit.bench.request_stats import Tally, distribution
 from llmkit.bench.results import CacheHits, ClientLag, MetricsSample, Steady
 from llmkit.bench.serve.measure import Observations
 from llmkit.bench.serve.monitor import growth
-from llmkit.bench.serve.plans import LoadPlanner
-from llmkit.bench.tally import Tally, distribution
+from llmkit.bench.serve.planner import LoadPlanner
 
 Records = Callable[[], Iterable[RequestRecord]]  # each call reads the request log again
 

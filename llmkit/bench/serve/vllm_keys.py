@@ -8,10 +8,10 @@ from typing import Any
 from llmkit.bench.load.arrivals import ramp_progress, ramp_rate
 from llmkit.bench.options.serve import LoadConfig
 from llmkit.bench.request_log import RequestRecord
+from llmkit.bench.request_stats import Tally, meets
 from llmkit.bench.results import Details, MetricsSample, Result, percentile_name
 from llmkit.bench.serve.monitor import growth
-from llmkit.bench.serve.plans import LoadPlanner
-from llmkit.bench.tally import Tally, meets
+from llmkit.bench.serve.planner import LoadPlanner
 
 _Column = Callable[[RequestRecord], object]
 _ALWAYS: dict[str, _Column] = {

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from llmkit.bench.report.tables import Report
-from llmkit.bench.report.wording import devices_text, engine_text
+from llmkit.bench.report.text import devices_text, engine_text
 from llmkit.util.text import printable
 
 Figure = dict[str, Any]
