@@ -11,7 +11,7 @@ from pathlib import Path
 
 import plotly.io
 
-from llmkit.bench.report.chart_style import COLOURS, framed, plain
+from llmkit.bench.report.chart_style import COLOURS, build_figure, escape_label
 from llmkit.bench.report.metrics import OUTPUT_THROUGHPUT, Metric, latency
 from llmkit.bench.report.runs import ResultCell, ResultSet, load_result_set
 from llmkit.bench.report.tables import Report
@@ -43,7 +43,7 @@ def traces(source: ResultSet, colour: str) -> list[dict]:
     rates = [metric_of(cell).estimate(cell) for cell in loads]
     bars = {
         "type": "bar",
-        "name": plain(source.name),
+        "name": escape_label(source.name),
         "x": [f"<b>{c.record.bench_name}</b><br>{c.pace}<br>{c.shape}" for c in loads],
         "y": [rate.mean for rate in rates],
         "error_y": {"array": [rate.margin for rate in rates], "thickness": 1, "color": "#60646c"},
@@ -73,7 +73,7 @@ def draw(sources: list[ResultSet], output: Path) -> None:
     data = [trace for pair in zip(sources, COLOURS, strict=False) for trace in traces(*pair)]
     from_zero = {"rangemode": "tozero"}
     shape = cells_of(sources[0], CURVE)[0].shape
-    plot = framed(
+    plot = build_figure(
         Report(sources),
         data,
         HEIGHT,

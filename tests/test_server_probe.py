@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 import pytest
 import uvloop
 
-from llmkit.bench.load.http import describe
+from llmkit.bench.load.http import describe_network_error
 from llmkit.bench.options.serve import BenchConfig
 from llmkit.bench.serve.target import probe_for
 from llmkit.errors import ConfigError
@@ -48,7 +48,7 @@ def test_a_redirect_is_not_followed():
 
 
 def test_an_endless_body_is_cut_off(monkeypatch):
-    monkeypatch.setattr(server_probe, "_LONGEST_BODY", 100)
+    monkeypatch.setattr(server_probe, "_MAX_BODY_BYTES", 100)
     assert len(ask(get, OK, then=b"x" * 60).body) > 100
 
 
@@ -75,7 +75,7 @@ def test_tls_is_verified_unless_told_otherwise(tmp_path):
     tls.load_cert_chain(tmp_path / "own.pem")
     with pytest.raises(ssl.SSLError) as raised:
         ask(get, OK, tls=tls)
-    assert "--insecure" in describe(raised.value)
+    assert "--insecure" in describe_network_error(raised.value)
     sized = b"HTTP/1.1 200 OK\r\nContent-Length: 3\r\n\r\nabc"
     assert ask(get, sized, tls=tls, insecure=True) == (200, b"abc")
 

@@ -1,6 +1,6 @@
 """Decides whether a percentile has too few samples to be reliable."""
 
-TOO_FEW = (
+TOO_FEW_SAMPLES_NOTE = (
     "* Too few samples: a percentile needs five beyond it, so p95 needs 100 and p99 needs 500."
 )
 

@@ -19,7 +19,7 @@ VERSION = 1
 ErrorKind = Literal["http", "connection", "stream", "cut", "abandoned"]
 
 
-class RequestRecord(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
+class MeasuredRequest(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
     """The times, token counts and outcome of one request: a line of the request log."""
 
     index: int  # the place in the workload, which a seed fixes; a conversation's turns share it
@@ -74,7 +74,7 @@ class RequestRecord(msgspec.Struct, kw_only=True, omit_defaults=True, gc=False):
         return [(now - before) / count for (before, now), count in gaps for _ in range(count)]
 
 
-class _Header(msgspec.Struct):
+class _LogHeader(msgspec.Struct):
     llmkit_requests: int  # the version
 
 
@@ -83,9 +83,9 @@ class RequestLog:
 
     def __init__(self, path: Path) -> None:
         self._file = path.open("wb", buffering=0)
-        self._write(_Header(VERSION))
+        self._write(_LogHeader(VERSION))
 
-    def add(self, record: RequestRecord) -> None:
+    def add(self, record: MeasuredRequest) -> None:
         self._write(record)
 
     def _write(self, value: object) -> None:
@@ -100,12 +100,12 @@ class RequestLog:
         self._file.close()
 
 
-def read_requests(path: Path) -> Iterator[RequestRecord]:
+def read_requests(path: Path) -> Iterator[MeasuredRequest]:
     """Yield the requests in the order they ended, skipping an incomplete last line."""
-    decode, number = msgspec.json.Decoder(RequestRecord).decode, 1
+    decode, number = msgspec.json.Decoder(MeasuredRequest).decode, 1
     try:
         with path.open("rb") as file:
-            if msgspec.json.decode(file.readline(), type=_Header).llmkit_requests > VERSION:
+            if msgspec.json.decode(file.readline(), type=_LogHeader).llmkit_requests > VERSION:
                 raise LLMKitError(f"{path} comes from a newer llmkit: upgrade to read it.")
             for line in file:
                 number += 1

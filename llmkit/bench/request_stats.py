@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from llmkit.bench.options.serve import LATENCY_METRICS
-from llmkit.bench.request_log import RequestRecord
+from llmkit.bench.request_log import MeasuredRequest
 from llmkit.bench.results import Distribution, percentile_name
 
 STORED_PERCENTILES = (50.0, 90.0, 95.0, 99.0)
@@ -28,7 +28,7 @@ def distribution(seconds: Sequence[float], percentiles: Iterable[float] = ()) ->
     )
 
 
-def meets(record: RequestRecord, limits_ms: Mapping[str, float]) -> bool:
+def meets_limits(record: MeasuredRequest, limits_ms: Mapping[str, float]) -> bool:
     """Whether a request succeeded within every limit. Waiting for a slot counts, as for a user."""
     seconds = {
         "ttft": record.queue_time + (record.e2el if record.ttft is None else record.ttft),
@@ -38,13 +38,13 @@ def meets(record: RequestRecord, limits_ms: Mapping[str, float]) -> bool:
     return record.ok and all(seconds[name] * 1000 <= limit for name, limit in limits_ms.items())
 
 
-class Tally:
+class RequestStats:
     """Accumulates the totals and latency samples of a run's requests.
 
     It keeps eight bytes per token, and no text. A failed request adds no latency sample.
     """
 
-    def __init__(self, records: Iterable[RequestRecord] = ()) -> None:
+    def __init__(self, records: Iterable[MeasuredRequest] = ()) -> None:
         self.completed = self.input_tokens = self.output_tokens = 0
         self.errors: Counter[str] = Counter()
         self.duration = 0.0
@@ -58,7 +58,7 @@ class Tally:
     def failed(self) -> int:
         return self.errors.total()
 
-    def add(self, record: RequestRecord) -> None:
+    def add(self, record: MeasuredRequest) -> None:
         self.duration = max(self.duration, record.ended)
         if record.error is not None:
             self.errors[record.error] += 1

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from llmkit.bench.request_log import RequestRecord, read_requests
+from llmkit.bench.request_log import MeasuredRequest, read_requests
 from llmkit.errors import LLMKitError
 from llmkit.util.atomic import atomic_write
 from llmkit.util.text import decode_text
@@ -29,7 +29,7 @@ class Distribution(msgspec.Struct, frozen=True, kw_only=True):
     percentiles: dict[str, float]  # "50", "90", "95", "99", and any that were asked for
 
 
-class ServerInfo(msgspec.Struct, frozen=True, kw_only=True):
+class ServerDescription(msgspec.Struct, frozen=True, kw_only=True):
     """What is known of the server."""
 
     url: str | None = None
@@ -63,7 +63,7 @@ class ClientLag(msgspec.Struct, frozen=True, kw_only=True):
     was_the_limit: bool = False
 
 
-class Incident(msgspec.Struct, frozen=True, kw_only=True):
+class ObservedIncident(msgspec.Struct, frozen=True, kw_only=True):
     """A failure that the server reported at /status during the run."""
 
     time: float  # when it was first seen
@@ -80,7 +80,7 @@ class MetricsSample(msgspec.Struct, frozen=True, kw_only=True):
     values: dict[str, float]  # by name, summed over labels, without histogram buckets
 
 
-class Steady(msgspec.Struct, frozen=True, kw_only=True):
+class SteadyState(msgspec.Struct, frozen=True, kw_only=True):
     """The steady state of a closed-loop run, without its opening burst and its final drain."""
 
     start: float
@@ -101,13 +101,13 @@ class Details(msgspec.Struct, kw_only=True):
     command: list[str]  # sends the same requests again; holds no secret
     client_version: str = ""
     started_at: float = 0.0  # seconds since the epoch
-    server: ServerInfo = ServerInfo()
+    server: ServerDescription = ServerDescription()
     latencies: dict[str, Distribution] = {}  # every metric that has a sample, by its name
-    steady: Steady | None = None
+    steady: SteadyState | None = None
     errors: dict[str, int] = {}  # the commonest messages, and how often each came
     cache: CacheHits | None = None
     client: ClientLag = ClientLag()
-    incidents: list[Incident] = []
+    incidents: list[ObservedIncident] = []
     server_metrics: list[MetricsSample] = []
     requests_file: str | None = None  # a name in the result's own folder
 
@@ -125,7 +125,7 @@ class Result(msgspec.Struct, kw_only=True):
             return None
         return self.path.parent / Path(self.details.requests_file).name
 
-    def requests(self) -> Iterator[RequestRecord]:
+    def requests(self) -> Iterator[MeasuredRequest]:
         """Yield the records of the request log, or nothing if there is no log beside the result."""
         path = self.requests_path
         return read_requests(path) if path and path.is_file() else iter(())

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import httpx
 import msgspec
 
-_LONGEST_BODY = 2**25
+_MAX_BODY_BYTES = 2**25
 _UNAVAILABLE_STATUSES = (502, 503, 504)
 
 
@@ -142,7 +142,7 @@ class ServerProbe:
             ):
                 async for piece in response.aiter_bytes():
                     body += piece
-                    if len(body) > _LONGEST_BODY:
+                    if len(body) > _MAX_BODY_BYTES:
                         break
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise _as_os_error(error) from None

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 import uvloop
 
-from llmkit.bench.load.messages import LONGEST_LINE
+from llmkit.bench.load.messages import MAX_LINE_BYTES
 from llmkit.bench.load.reader import serve_orders
 from tests.support.mock_server import Behaviour, MockServer
 from tests.support.virtual_time import virtual_time
@@ -25,7 +25,7 @@ def exactly(seconds):
 async def _start_reader(*command, **options):
     """Returns the part of `asyncio.subprocess.Process` that the pool uses."""
     assert command[-1] == "llmkit.bench.load.reader"
-    orders, messages = asyncio.StreamReader(LONGEST_LINE), asyncio.StreamReader(LONGEST_LINE)
+    orders, messages = asyncio.StreamReader(MAX_LINE_BYTES), asyncio.StreamReader(MAX_LINE_BYTES)
     task = asyncio.create_task(serve_orders(orders, messages.feed_data))
     task.add_done_callback(lambda _: messages.feed_eof())
 

@@ -5,40 +5,40 @@ from typing import Any
 import msgspec
 
 from llmkit.bench.load.messages import FinishedRequest
-from llmkit.bench.request_log import ErrorKind, RequestRecord
+from llmkit.bench.request_log import ErrorKind, MeasuredRequest
 
-_LONGEST_EVENT = 2**26
+_MAX_EVENT_BYTES = 2**26
 _FAILED_FINISHES = ("abort", "error")
 
 
-class _Delta(msgspec.Struct, gc=False):
+class _ChunkDelta(msgspec.Struct, gc=False):
     content: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
     tool_calls: list[dict[str, Any]] | None = None
 
 
-class _Choice(msgspec.Struct, gc=False):
+class _ChunkChoice(msgspec.Struct, gc=False):
     text: str | None = None
-    delta: _Delta | None = None
+    delta: _ChunkDelta | None = None
     finish_reason: str | None = None
 
 
-class _Cached(msgspec.Struct, gc=False):
+class _CachedTokens(msgspec.Struct, gc=False):
     cached_tokens: int | None = None
     cache_n: int | None = None  # llama.cpp's name, under `timings`
 
 
-class _Usage(msgspec.Struct, gc=False):
+class _ChunkUsage(msgspec.Struct, gc=False):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
-    prompt_tokens_details: _Cached | None = None
+    prompt_tokens_details: _CachedTokens | None = None
 
 
 class _Chunk(msgspec.Struct, gc=False):
-    choices: list[_Choice] | None = None
-    usage: _Usage | None = None
-    timings: _Cached | None = None
+    choices: list[_ChunkChoice] | None = None
+    usage: _ChunkUsage | None = None
+    timings: _CachedTokens | None = None
     error: Any = None
     object: str | None = None
 
@@ -67,9 +67,9 @@ def error_message(body: bytes) -> str:
 
 
 class StreamedAnswer:
-    """Parses one streamed response into a `RequestRecord`, wherever its bytes are split."""
+    """Parses one streamed response into a `MeasuredRequest`, wherever its bytes are split."""
 
-    def __init__(self, record: RequestRecord) -> None:
+    def __init__(self, record: MeasuredRequest) -> None:
         self.record = record
         self.last_token_at = 0.0
         self._rest = b""
@@ -89,7 +89,7 @@ class StreamedAnswer:
         self._after_cr = data.endswith(b"\r")
         lines = (self._rest + data).splitlines()
         self._rest = lines.pop() if lines and data[-1:] not in b"\r\n" else b""
-        if len(self._rest) > _LONGEST_EVENT:
+        if len(self._rest) > _MAX_EVENT_BYTES:
             raise StreamError("stream", "The server sent a line that does not end.")
         for line in lines:
             if line.startswith(b"data:"):
@@ -117,9 +117,9 @@ class StreamedAnswer:
                 raise StreamError("stream", f"An event cannot be read: {error}.") from None
             if chunk.error or chunk.object == "error":
                 raise StreamError("stream", f"Error event: {error_message(data)}")
-            self._take(chunk, now)
+            self._record_chunk(chunk, now)
 
-    def _take(self, chunk: _Chunk, now: float) -> None:
+    def _record_chunk(self, chunk: _Chunk, now: float) -> None:
         record, total, before = self.record, None, self._total or 0
         if usage := chunk.usage:
             record.input_tokens = usage.prompt_tokens or record.input_tokens

@@ -20,11 +20,11 @@ from llmkit.bench.load.messages import Endpoint
 # Most servers close an idle connection after five seconds, so the client drops it sooner. A request
 # sent just as the server closed it would fail through no fault of the server's.
 _KEEP_ALIVE_SECONDS = 2.0
-_LONGEST_BODY = 2**25
+_MAX_BODY_BYTES = 2**25
 _NOT_STREAMS = (b"application/json", b"text/html")
 
 
-class Response:
+class HttpResponse:
     """The status and body of an HTTP response.
 
     A streamed body is passed to `on_stream`, which may raise to end it. Any other body is collected
@@ -48,7 +48,9 @@ class _Connection(asyncio.Protocol):
         self.idle_since = 0.0
         self._done: asyncio.Future[None] | None = None
 
-    async def exchange(self, request: bytes, response: Response, *, tunnel: bool = False) -> None:
+    async def exchange(
+        self, request: bytes, response: HttpResponse, *, tunnel: bool = False
+    ) -> None:
         if self.transport.is_closing():
             raise ConnectionError("the server closed the connection")
         self._response, self._is_tunnel = response, tunnel
@@ -89,7 +91,7 @@ class _Connection(asyncio.Protocol):
             response.on_stream(data)
         else:
             response.body += data
-            self._is_whole |= len(response.body) > _LONGEST_BODY
+            self._is_whole |= len(response.body) > _MAX_BODY_BYTES
 
     def connection_lost(self, error: Exception | None) -> None:
         self.is_reusable = False
@@ -120,20 +122,20 @@ class _Connection(asyncio.Protocol):
             self._is_whole, self.is_reusable = True, self._parser.should_keep_alive()
 
 
-class Client:
+class StreamingClient:
     """An HTTP client for one endpoint. Every network failure raises an OSError."""
 
-    def __init__(self, route: Endpoint) -> None:
-        self._route, self._server = route, urlsplit(route.url)
-        self._proxy = urlsplit(route.proxy) if route.proxy else None
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint, self._server = endpoint, urlsplit(endpoint.url)
+        self._proxy = urlsplit(endpoint.proxy) if endpoint.proxy else None
         self._idle: list[_Connection] = []
         first_hop = self._proxy or self._server
         self._address = first_hop.hostname or "", _port_of(first_hop)
         self._tls = ssl.create_default_context() if self._server.scheme == "https" else None
-        if self._tls and not route.verify_tls:
+        if self._tls and not endpoint.verify_tls:
             self._tls.check_hostname, self._tls.verify_mode = False, ssl.CERT_NONE
 
-    async def post(self, body: bytes, request_id: str, response: Response) -> None:
+    async def post(self, body: bytes, request_id: str, response: HttpResponse) -> None:
         """Send `body` to the endpoint, and wait until `response` is complete."""
         connection = self._take_idle() or await self._connect()
         try:
@@ -153,14 +155,14 @@ class Client:
 
     def _head(self, body_length: int, request_id: str) -> bytes:
         host = self._server.netloc
-        target = quote(self._route.url.partition(host)[2], safe="/%?&=:@+,;")
+        target = quote(self._endpoint.url.partition(host)[2], safe="/%?&=:@+,;")
         headers = {
             "Host": host,
             "User-Agent": "llmkit",
             "Accept-Encoding": "identity",  # compression would delay chunks
             "Content-Type": "application/json",
             "X-Request-Id": request_id,
-            **self._route.headers,
+            **self._endpoint.headers,
             "Content-Length": str(body_length),
         }
         if self._proxy and not self._tls:
@@ -196,7 +198,7 @@ class Client:
         return connection
 
     async def _open_tunnel(self, connection: _Connection, proxy: SplitResult) -> None:
-        server, response = self._server, Response()
+        server, response = self._server, HttpResponse()
         target = server.netloc if server.port else f"{server.netloc}:{_port_of(server)}"
         request = _head("CONNECT", target, {"Host": target, **_login(proxy)})
         await connection.exchange(request, response, tunnel=True)
@@ -220,7 +222,7 @@ def _login(proxy: SplitResult) -> dict[str, str]:
     return {"Proxy-Authorization": f"Basic {base64.b64encode(pair.encode()).decode()}"}
 
 
-def describe(error: OSError) -> str:
+def describe_network_error(error: OSError) -> str:
     """Explain a network error in words that fit inside a sentence."""
     if isinstance(error, ssl.SSLCertVerificationError):
         return f"its certificate is not trusted: {error.verify_message}; see --insecure"

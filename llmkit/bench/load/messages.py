@@ -2,9 +2,9 @@
 
 import msgspec
 
-from llmkit.bench.request_log import RequestRecord
+from llmkit.bench.request_log import MeasuredRequest
 
-LONGEST_LINE = 2**30
+MAX_LINE_BYTES = 2**30
 
 
 class Endpoint(msgspec.Struct, frozen=True, kw_only=True):
@@ -38,7 +38,7 @@ class FinishedRequest(msgspec.Struct, tag=True, kw_only=True, gc=False):
     then fills it in.
     """
 
-    record: RequestRecord
+    record: MeasuredRequest
     answer: str = ""  # the text without its reasoning
     piece_lengths: list[int] = []  # characters at each of `record.token_times`
     total_tokens: int | None = None

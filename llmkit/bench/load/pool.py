@@ -10,7 +10,7 @@ from contextlib import suppress
 import msgspec
 
 from llmkit.bench.load.messages import (
-    LONGEST_LINE,
+    MAX_LINE_BYTES,
     Endpoint,
     FinishedRequest,
     Heartbeat,
@@ -29,7 +29,7 @@ _SHUTDOWN_SECONDS = 10.0
 _decode = msgspec.json.Decoder(FinishedRequest | Heartbeat).decode
 
 
-class _Reader:
+class _ReaderProcess:
     """The driver's handle on one reader process."""
 
     def __init__(self, process: asyncio.subprocess.Process) -> None:
@@ -68,13 +68,13 @@ class ReaderPool:
     in `tasks`.
     """
 
-    def __init__(self, route: Endpoint, count: int | None, tasks: asyncio.TaskGroup) -> None:
+    def __init__(self, endpoint: Endpoint, count: int | None, tasks: asyncio.TaskGroup) -> None:
         self.on_ended: Callable[[FinishedRequest], None] = lambda ended: None
         self.last_token_at = 0.0  # `time.monotonic()`
         self.last_heartbeat_at = 0.0
-        self._route, self._tasks = route, tasks
+        self._endpoint, self._tasks = endpoint, tasks
         self._least, self._most = count or 1, count or usable_cores()
-        self._readers: list[_Reader] = []
+        self._readers: list[_ReaderProcess] = []
         self._listeners: list[asyncio.Task[None]] = []
         self._closing = False
 
@@ -123,13 +123,13 @@ class ReaderPool:
             *(sys.executable, "-P", "-m", "llmkit.bench.load.reader"),
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
-            limit=LONGEST_LINE,
+            limit=MAX_LINE_BYTES,
             env=child_environment(),
             start_new_session=True,  # only the driver gets Ctrl-C, and it collects open requests
         )
         try:
             if not self._closing:
-                await self._listen(_Reader(process))
+                await self._listen(_ReaderProcess(process))
             if not self._closing:
                 raise LLMKitError(f"A reader process ended with status {await process.wait()}.")
         finally:
@@ -137,9 +137,9 @@ class ReaderPool:
                 process.kill()
             await process.wait()
 
-    async def _listen(self, reader: _Reader) -> None:
+    async def _listen(self, reader: _ReaderProcess) -> None:
         self._readers.append(reader)
-        reader.orders.write(encode_line(self._route))
+        reader.orders.write(encode_line(self._endpoint))
         while (line := await reader.messages.readline()).endswith(b"\n"):
             message = _decode(line)
             if isinstance(message, FinishedRequest):

@@ -17,8 +17,8 @@ from contextlib import closing, suppress
 import msgspec
 import uvloop
 
-from llmkit.bench.load.http import Client
-from llmkit.bench.load.messages import LONGEST_LINE, Endpoint, Heartbeat, SendOrder, encode_line
+from llmkit.bench.load.http import StreamingClient
+from llmkit.bench.load.messages import MAX_LINE_BYTES, Endpoint, Heartbeat, SendOrder, encode_line
 from llmkit.bench.load.stream import TimedRequest
 
 _TICK_SECONDS = 0.005
@@ -26,11 +26,13 @@ _HEARTBEAT_SECONDS = 0.1
 _SECONDS_PER_START = 0.002
 
 
-class _Reader:
+class _RequestSender:
     """Sends each request when it is due, and reports results and heartbeats to the driver."""
 
-    def __init__(self, client: Client, route: Endpoint, write: Callable[[bytes], None]) -> None:
-        self._client, self._route, self._write = client, route, write
+    def __init__(
+        self, client: StreamingClient, endpoint: Endpoint, write: Callable[[bytes], None]
+    ) -> None:
+        self._client, self._endpoint, self._write = client, endpoint, write
         self._due: asyncio.Queue[SendOrder] = asyncio.Queue()
         self._open: dict[asyncio.Task[None], TimedRequest] = {}
         self._lags: Counter[int] = Counter()
@@ -73,7 +75,7 @@ class _Reader:
             allowed = 1 + min(int((time.monotonic() - before) / _SECONDS_PER_START), 16)
 
     def _start(self, tasks: asyncio.TaskGroup, order: SendOrder) -> None:
-        exchange = TimedRequest(self._client, self._route, order)
+        exchange = TimedRequest(self._client, self._endpoint, order)
         task = tasks.create_task(self._report(exchange))
         self._open[task] = exchange
         task.add_done_callback(self._open.pop)
@@ -117,13 +119,13 @@ class _Reader:
 async def serve_orders(orders: asyncio.StreamReader, write: Callable[[bytes], None]) -> None:
     """Read an `Endpoint`, then send requests until `orders` ends. Replies go to `write`."""
     if first := await orders.readline():
-        route = msgspec.json.decode(first, type=Endpoint)
-        with closing(Client(route)) as client:
-            await _Reader(client, route, write).run(orders)
+        endpoint = msgspec.json.decode(first, type=Endpoint)
+        with closing(StreamingClient(endpoint)) as client:
+            await _RequestSender(client, endpoint, write).run(orders)
 
 
 async def _serve() -> None:
-    loop, orders = asyncio.get_running_loop(), asyncio.StreamReader(LONGEST_LINE)
+    loop, orders = asyncio.get_running_loop(), asyncio.StreamReader(MAX_LINE_BYTES)
     await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(orders), sys.stdin)
     pipe, _ = await loop.connect_write_pipe(asyncio.Protocol, sys.stdout)
 

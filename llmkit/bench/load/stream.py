@@ -4,27 +4,27 @@ import asyncio
 import time
 
 from llmkit.bench.load.events import StreamedAnswer, StreamError, error_message
-from llmkit.bench.load.http import Client, Response, describe
+from llmkit.bench.load.http import HttpResponse, StreamingClient, describe_network_error
 from llmkit.bench.load.messages import Endpoint, FinishedRequest, SendOrder
-from llmkit.bench.request_log import ErrorKind, RequestRecord
+from llmkit.bench.request_log import ErrorKind, MeasuredRequest
 from llmkit.util.redaction import replace_secrets
 
-_LONGEST_ERROR = 500
-_SHORTEST_SECRET = 4
+_MAX_ERROR_LENGTH = 500
+_MIN_SECRET_LENGTH = 4
 
 
-def hide_secrets(text: str, route: Endpoint) -> str:
+def hide_secrets(text: str, endpoint: Endpoint) -> str:
     """Mask the header values in `text`, because a server may quote a key that it refuses."""
-    values = (value.rpartition(" ")[2] for value in route.headers.values())
-    return replace_secrets(text, (value for value in values if len(value) >= _SHORTEST_SECRET))
+    values = (value.rpartition(" ")[2] for value in endpoint.headers.values())
+    return replace_secrets(text, (value for value in values if len(value) >= _MIN_SECRET_LENGTH))
 
 
 class TimedRequest:
     """Sends one request and records the timing of its response."""
 
-    def __init__(self, client: Client, route: Endpoint, order: SendOrder) -> None:
-        self._client, self._route, self._order = client, route, order
-        self._record = RequestRecord(
+    def __init__(self, client: StreamingClient, endpoint: Endpoint, order: SendOrder) -> None:
+        self._client, self._endpoint, self._order = client, endpoint, order
+        self._record = MeasuredRequest(
             index=order.index, turn=order.turn, id=order.id, planned=order.planned, sent=0, ended=0
         )
         self._answer = StreamedAnswer(self._record)
@@ -40,7 +40,10 @@ class TimedRequest:
     async def run(self) -> FinishedRequest:
         """Send the request. A failure or a cancellation is stored in the record, not raised."""
         self._record.sent = round(self._now(), 6)
-        order, response = self._order, Response(lambda data: self._answer.feed(data, self._now()))
+        order, response = (
+            self._order,
+            HttpResponse(lambda data: self._answer.feed(data, self._now())),
+        )
         try:
             await self._client.post(bytes(order.body), order.id, response)
             self._check(response)
@@ -48,15 +51,15 @@ class TimedRequest:
             self._fail(error.kind, str(error))
         except OSError as error:
             if not response.status:
-                self._fail("connection", f"No answer: {describe(error)}.")
+                self._fail("connection", f"No answer: {describe_network_error(error)}.")
             else:
-                self._fail("cut", f"The stream was cut: {describe(error)}.")
+                self._fail("cut", f"The stream was cut: {describe_network_error(error)}.")
         except asyncio.CancelledError:
             self._fail("abandoned", "It was still open when the run was ended.")
         self._record.ended = round(self._now(), 6)
         return self._answer.ended()
 
-    def _check(self, response: Response) -> None:
+    def _check(self, response: HttpResponse) -> None:
         if response.is_stream:
             return self._answer.close(self._now())
         message = error_message(bytes(response.body))
@@ -66,4 +69,4 @@ class TimedRequest:
 
     def _fail(self, kind: ErrorKind, message: str) -> None:
         self._record.error_kind = kind
-        self._record.error = hide_secrets(message, self._route)[:_LONGEST_ERROR]
+        self._record.error = hide_secrets(message, self._endpoint)[:_MAX_ERROR_LENGTH]

@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 
-from llmkit.bench.offline.session import open_session, save
+from llmkit.bench.offline.session import open_session, save_offline_result
 from llmkit.bench.options.offline import LatencyConfig, OfflineConfig
 from llmkit.config.engine import EngineConfig
 from llmkit.config.frontend import FrontendConfig
@@ -39,4 +39,4 @@ def measure_latency(
     for percentile, seconds in percentiles.items():
         print(f"{percentile}% percentile latency: {seconds:.4f} seconds")
     result = {"avg_latency": mean, "latencies": latencies, "percentiles": percentiles}
-    save(offline, engine, result)
+    save_offline_result(offline, engine, result)

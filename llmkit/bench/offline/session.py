@@ -16,7 +16,7 @@ from llmkit.frontend.sampling import SamplingParams
 from llmkit.frontend.service import Job, Service, Setup, prepare
 
 
-class Timing(NamedTuple):
+class BatchTiming(NamedTuple):
     """The duration and token counts of one batch of requests."""
 
     seconds: float
@@ -41,7 +41,7 @@ class OfflineSession:
         prompts: Sequence[Prompt],
         output_lens: Sequence[int],
         on_progress: Callable[[int], None] | None = None,
-    ) -> Timing:
+    ) -> BatchTiming:
         """Run the prompts as one batch, and time it.
 
         Raises if a request fails or a worker is restarted, since the time is then meaningless.
@@ -65,7 +65,7 @@ class OfflineSession:
 
 async def _time(
     service: Service, jobs: list[Job], on_progress: Callable[[int], None] | None
-) -> Timing:
+) -> BatchTiming:
     start = time.perf_counter()
     outcomes = await run_batch(service, jobs, on_progress)
     seconds = time.perf_counter() - start
@@ -77,7 +77,7 @@ async def _time(
             f"The time includes a recovery, and is not reported: {incidents[0].cause} "
             f"See `llmkit replay {incidents[0].id}`."
         )
-    return Timing(
+    return BatchTiming(
         seconds=seconds,
         input_tokens=sum(len(job.prompts[0].token_ids) for job in jobs),
         output_tokens=sum(len(choice.token_ids) for answer in answers for choice in answer),
@@ -95,7 +95,9 @@ def open_session(
         yield OfflineSession(setup, background, config)
 
 
-def save(config: OfflineConfig, engine: EngineConfig, result: dict[str, Any]) -> None:
+def save_offline_result(
+    config: OfflineConfig, engine: EngineConfig, result: dict[str, Any]
+) -> None:
     """Write the result to `--output-json`, with the model and whether it ran deterministically."""
     setting = {"model_id": engine.model.model, "deterministic": engine.device.deterministic}
     write_result(config.output_json, setting | result)

@@ -7,7 +7,12 @@ from collections.abc import Callable
 
 import msgspec
 
-from llmkit.bench.offline.session import OfflineSession, Timing, open_session, save
+from llmkit.bench.offline.session import (
+    BatchTiming,
+    OfflineSession,
+    open_session,
+    save_offline_result,
+)
 from llmkit.bench.options.offline import OfflineConfig, ThroughputConfig
 from llmkit.bench.options.workload import TRACES, WorkloadConfig
 from llmkit.bench.workloads.base import Workload, WorkloadContext
@@ -53,7 +58,7 @@ def measure_throughput(
         "requests_per_second": count / seconds,
         "tokens_per_second": total / seconds,
     }
-    save(offline, engine, result)
+    save_offline_result(offline, engine, result)
 
 
 def _run(
@@ -65,7 +70,7 @@ def _run(
     count: int,
     *,
     fresh: bool,
-) -> tuple[int, Timing]:
+) -> tuple[int, BatchTiming]:
     context = WorkloadContext(
         seed=seed,
         count=count,

@@ -19,7 +19,7 @@ _LIMIT = re.compile(
 )
 
 
-class Limit(NamedTuple):
+class LatencyLimit(NamedTuple):
     """One latency limit of `--slo`, such as `ttft:p99:500`."""
 
     metric: str
@@ -153,9 +153,9 @@ class TrialConfig(Section, frozen=True, kw_only=True):
             raise ConfigError("--slo and --chaos are two sweeps: give one at a time.")
 
     @property
-    def limits(self) -> list[Limit]:
+    def limits(self) -> list[LatencyLimit]:
         words = (word for text in self.slo or () for word in re.findall(r"[^\s,]+", text))
-        return list(dict.fromkeys(map(Limit.parse, words)))
+        return list(dict.fromkeys(map(LatencyLimit.parse, words)))
 
 
 class ReportConfig(Section, frozen=True, kw_only=True):

@@ -7,9 +7,9 @@ from msgspec import Meta
 from llmkit.config.options import Option, Section, parse_count
 from llmkit.errors import ConfigError
 
-LONGEST = 2**24  # tokens
-Length = Annotated[int, Meta(ge=1, le=LONGEST)]
-LengthOrZero = Annotated[int, Meta(ge=0, le=LONGEST)]
+MAX_LENGTH = 2**24  # tokens
+Length = Annotated[int, Meta(ge=1, le=MAX_LENGTH)]
+LengthOrZero = Annotated[int, Meta(ge=0, le=MAX_LENGTH)]
 Label = Annotated[str, Meta(min_length=1)]
 DatasetName = Literal[
     "random",
@@ -69,7 +69,7 @@ class WorkloadConfig(Section, frozen=True, kw_only=True):
         Length | None, _tokens("Default: the length of the file's answer.")
     ] = None
     custom_output_len: Annotated[
-        Annotated[int, Meta(ge=FROM_THE_FILE, le=LONGEST)] | None,
+        Annotated[int, Meta(ge=FROM_THE_FILE, le=MAX_LENGTH)] | None,
         _tokens("-1 is each row's output_tokens. Default: 256."),
     ] = None
     prefix_repetition_prefix_len: Annotated[Length, _tokens("Tokens in a shared prefix.")] = 256

@@ -7,47 +7,47 @@ from collections.abc import Iterable
 from typing import Any
 
 from llmkit.bench.report.tables import Report
-from llmkit.bench.report.text import devices_text, engine_text
+from llmkit.bench.report.text import format_devices, format_engine
 from llmkit.util.text import printable
 
 Figure = dict[str, Any]
 
 # Mostly Okabe and Ito's palette, which suits colour-blind readers. Red is kept for failures.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#6b4c9a", "#7f7f7f")
-BAD = "#c62828"
+FAILURE_COLOUR = "#c62828"
 SYMBOLS = ("circle", "square", "diamond", "triangle-up", "pentagon", "star", "hexagon")
 
-_MOST_CAPTIONS = 8
-_LINE = 14  # pixels
+_MAX_CAPTIONS = 8
+_LINE_HEIGHT = 14  # pixels
 _AXIS = {"gridcolor": "#e6e8eb", "linecolor": "#b9bbc6", "zeroline": False, "automargin": "left"}
 
 
-def plain(text: object) -> str:
+def escape_label(text: object) -> str:
     """Escape a name for Plotly, which interprets HTML tags in any text."""
     return html.escape(printable(text), quote=False)
 
 
-def shorter(text: str) -> str:
+def shorten_label(text: str) -> str:
     """Shorten a long label to 72 characters by cutting out its middle."""
     return text if len(text) <= 72 else f"{text[:34]}…{text[-37:]}"
 
 
-def framed(report: Report, data: list[Any], height: int, **layout: Any) -> Figure:
+def build_figure(report: Report, data: list[Any], height: int, **layout: Any) -> Figure:
     """Build a figure with the common layout, and a caption that names the servers.
 
     With the caption, a saved picture still says what was measured.
     """
     lines = _caption(report)
-    below = 70 + _LINE * len(lines)
+    below = 70 + _LINE_HEIGHT * len(lines)
     for key in [key for key in layout if "axis" in key]:
         title = {"text": layout[key].get("title", ""), "standoff": 8, "font": {"size": 13}}
         layout[key] = _AXIS | layout[key] | {"title": title}
     caption = {
-        "text": "<br>".join(map(plain, lines)),
+        "text": "<br>".join(map(escape_label, lines)),
         "x": 0.005,
         "y": 0,
         "yanchor": "bottom",
-        "pad": {"b": _LINE * len(lines) - 6},
+        "pad": {"b": _LINE_HEIGHT * len(lines) - 6},
         "font": {"size": 11, "color": "#60646c"},
     }
     frame = {
@@ -73,14 +73,14 @@ def log_axis(title: str, values: Iterable[float | None]) -> dict[str, Any]:
 
 def _caption(report: Report) -> list[str]:
     lines = []
-    for name, model, server in report.servers[:_MOST_CAPTIONS]:
-        facts = [engine_text(server), model, devices_text(server), shlex.join(server.flags)]
+    for name, model, server in report.servers[:_MAX_CAPTIONS]:
+        facts = [format_engine(server), model, format_devices(server), shlex.join(server.flags)]
         text = (
             f"{'' if facts[0].startswith(name) else name + ': '}{' · '.join(filter(None, facts))}"
         )
         lines += textwrap.wrap(
             text, 165, max_lines=3, subsequent_indent="    ", break_on_hyphens=False
         )
-    if (more := len(report.servers) - _MOST_CAPTIONS) > 0:
+    if (more := len(report.servers) - _MAX_CAPTIONS) > 0:
         lines.append(f"and {more} more, which the table of servers names")
     return lines

@@ -7,23 +7,23 @@ from typing import Any, NamedTuple
 
 from llmkit.bench.report import metrics
 from llmkit.bench.report.chart_style import (
-    BAD,
     COLOURS,
+    FAILURE_COLOUR,
     SYMBOLS,
     Figure,
-    framed,
+    build_figure,
+    escape_label,
     log_axis,
-    plain,
-    shorter,
+    shorten_label,
 )
 from llmkit.bench.report.frontier import frontiers
 from llmkit.bench.report.metrics import LATENCIES, OUTPUT_THROUGHPUT, PERCENTILES, Metric, latency
 from llmkit.bench.report.runs import ResultCell
 from llmkit.bench.report.tables import Report
-from llmkit.bench.report.text import figure
+from llmkit.bench.report.text import format_metric
 from llmkit.bench.report.timeline import timeline_views
 
-_MOST_LABELS = 24
+_MAX_LABELS = 24
 
 
 class Chart(NamedTuple):
@@ -68,8 +68,9 @@ def _throughput_vs_latency(report: Report, cells: Sequence[ResultCell], delay: M
 
     def points(group: Sequence[ResultCell]) -> dict[str, Any]:
         hover = [
-            f"{plain(report.name(cell))}<br>{figure(OUTPUT_THROUGHPUT, cell)} tokens/s"
-            f"<br>{delay.label} {figure(delay, cell)} ms<br>{cell.mark or ''}"
+            f"{escape_label(report.name(cell))}"
+            f"<br>{format_metric(OUTPUT_THROUGHPUT, cell)} tokens/s"
+            f"<br>{delay.label} {format_metric(delay, cell)} ms<br>{cell.mark or ''}"
             for cell in group
         ]
         x, y = _means(delay, group), _means(OUTPUT_THROUGHPUT, group)
@@ -97,9 +98,11 @@ def _throughput_vs_latency(report: Report, cells: Sequence[ResultCell], delay: M
         data.append(
             points(group)
             | {
-                "name": plain(shorter(f"{server} · {shape}" if server else str(shape))),
+                "name": escape_label(
+                    shorten_label(f"{server} · {shape}" if server else str(shape))
+                ),
                 "mode": "lines+markers+text",
-                "text": [plain(cell.pace) if cell in labelled else "" for cell in group],
+                "text": [escape_label(cell.pace) if cell in labelled else "" for cell in group],
                 "textposition": "top center",
                 "textfont": {"size": 11, "color": colour},
                 "cliponaxis": False,
@@ -110,10 +113,10 @@ def _throughput_vs_latency(report: Report, cells: Sequence[ResultCell], delay: M
             }
         )
     if marked := [cell for cell in cells if cell.mark]:
-        cross = {"size": 11, "color": BAD, "symbol": "x"}
+        cross = {"size": 11, "color": FAILURE_COLOUR, "symbol": "x"}
         data.append(points(marked) | {"name": "marked", "mode": "markers", "marker": cross})
     y_axis = {"title": "Output tokens/s", "rangemode": "tozero"}
-    return framed(
+    return build_figure(
         report,
         data,
         440,
@@ -131,7 +134,7 @@ def _cells_to_label(cells: Sequence[ResultCell], delay: Metric) -> set[ResultCel
         wide, high = 0.09 * (max(xs) - min(xs)), 0.04 * max(ys)
         if all(abs(x - a) > wide or abs(y - b) > high for a, b in placed.values()):
             placed[cell] = x, y
-    return set(placed) if len(placed) <= _MOST_LABELS else set()
+    return set(placed) if len(placed) <= _MAX_LABELS else set()
 
 
 def _means(metric: Metric, cells: Iterable[ResultCell]) -> list[float | None]:
@@ -172,20 +175,23 @@ def _percentiles(report: Report, cells: Sequence[ResultCell], name: str) -> Figu
                         "symbol": symbols,
                         "line": {"width": 1.5, "color": colour},
                     },
-                    "hovertext": [f"p{percentile}: {figure(metric, cell)} ms" for cell in cells],
+                    "hovertext": [
+                        f"p{percentile}: {format_metric(metric, cell)} ms" for cell in cells
+                    ],
                     "hoverinfo": "text",
                 }
             )
     names = [
-        shorter(report.name(cell)) + (f" ({cell.mark})" if cell.mark else "") for cell in cells
+        shorten_label(report.name(cell)) + (f" ({cell.mark})" if cell.mark else "")
+        for cell in cells
     ]
     y_axis = {
         "tickvals": rows,
-        "ticktext": list(map(plain, names)),
+        "ticktext": list(map(escape_label, names)),
         "range": [len(rows) - 0.5, -0.5],
     }
     x_axis = log_axis(f"{LATENCIES[name]}, ms", [x for trace in data for x in trace["x"]])
-    return framed(report, data, max(40 + 26 * len(rows), 150), xaxis=x_axis, yaxis=y_axis)
+    return build_figure(report, data, max(40 + 26 * len(rows), 150), xaxis=x_axis, yaxis=y_axis)
 
 
 def _heat_maps(report: Report, cells: Sequence[ResultCell]) -> dict[str, Figure]:
@@ -213,7 +219,7 @@ def _heat_map(report: Report, grid: dict[tuple[int, int], ResultCell], metric: M
         "x": [f"{each:,}" for each in inputs],
         "y": [f"{each:,}" for each in outputs],
         "z": [[cell and _means(metric, [cell])[0] for cell in row] for row in rows],
-        "text": [[figure(metric, cell) if cell else "" for cell in row] for row in rows],
+        "text": [[format_metric(metric, cell) if cell else "" for cell in row] for row in rows],
         "texttemplate": "%{text}",
         "hoverinfo": "skip",
         "colorscale": [[0, "#e8f1f8"], [1, "#8a4b00" if metric.latency else "#005a8e"]],
@@ -225,4 +231,4 @@ def _heat_map(report: Report, grid: dict[tuple[int, int], ResultCell], metric: M
         f"{axis}axis": {"title": f"{side} tokens", "type": "category", "showgrid": False}
         for axis, side in (("x", "Input"), ("y", "Output"))
     }
-    return framed(report, [trace] if good else [], min(120 + 60 * len(outputs), 520), **axes)
+    return build_figure(report, [trace] if good else [], min(120 + 60 * len(outputs), 520), **axes)

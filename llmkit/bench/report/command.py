@@ -46,7 +46,7 @@ def publish(report: Report, folder: Path | None) -> None:
     """
     written = _write_files(report, folder) if folder else []
     display = Display()
-    for table in [*report.findings(), *report.figures()]:
+    for table in [*report.findings(), *report.measurements()]:
         show_table(display, table)
     if written:
         display.line("")

@@ -11,7 +11,7 @@ import pandas as pd
 from llmkit.bench.report.compare import Comparison
 from llmkit.bench.report.metrics import LATENCIES, PERCENTILES, latency
 from llmkit.bench.report.runs import ResultCell, Run, server_of
-from llmkit.bench.report.tables import evidence
+from llmkit.bench.report.tables import log_and_dump_paths
 from llmkit.util.text import as_cell
 
 
@@ -65,7 +65,7 @@ def _run_row(names: dict[str, str], cell: ResultCell, run: Run) -> dict[str, Any
         "cache_hit_rate": details.cache.rate if details and details.cache else None,
         "run_seed": details.seed if details else None,
         "command": shlex.join(details.command) if details else None,
-        "log_and_dump": shlex.join(map(str, evidence(run))),
+        "log_and_dump": shlex.join(map(str, log_and_dump_paths(run))),
     }
     if run.note and (trial := run.note.trial):
         about |= {"slo_breach": trial.breach, "slo_goodput": trial.goodput}

@@ -12,11 +12,13 @@ VERSION = 1
 CELL_FILE = "cell.json"
 NOTE_KEY = "llmkit_sweep"
 
-Mark = Literal["unavailable", "died", "hang", "incident", "failures", "interrupted", "invalid"]
+RunFailureKind = Literal[
+    "unavailable", "died", "hang", "incident", "failures", "interrupted", "invalid"
+]
 T = TypeVar("T")
 
 
-class Check(msgspec.Struct, frozen=True, kw_only=True):
+class LimitCheck(msgspec.Struct, frozen=True, kw_only=True):
     """The result of checking one latency limit against one run."""
 
     limit: str  # such as ttft:p99:500
@@ -31,7 +33,7 @@ class Trial(msgspec.Struct, frozen=True, kw_only=True):
 
     rate: float
     breach: str | None  # the limit or other cause that it failed on; None if it passed
-    checks: list[Check] = []
+    checks: list[LimitCheck] = []
     goodput: float = 0.0  # requests a second that each met every limit
     throughput: float = 0.0
     window: tuple[float, float] = (0.0, 0.0)
@@ -57,7 +59,7 @@ class Search(msgspec.Struct, frozen=True, kw_only=True):
         return min(failed, key=lambda trial: trial.rate, default=None)
 
 
-class Chaos(msgspec.Struct, frozen=True, kw_only=True):
+class ChaosOutcome(msgspec.Struct, frozen=True, kw_only=True):
     """The outcome of a run with an injected fault, compared with the same run without one."""
 
     kind: Literal["kill", "hang"]
@@ -78,12 +80,12 @@ class RunNote(msgspec.Struct, frozen=True, kw_only=True):
     """What the sweep adds to a run's result, under the key `llmkit_sweep`."""
 
     version: int = VERSION
-    mark: Mark | None = None
+    mark: RunFailureKind | None = None
     reason: str = ""
     log: str | None = None  # a name in the sweep's `logs` folder
     cache_reset: bool = False
     trial: Trial | None = None
-    chaos: Chaos | None = None
+    chaos: ChaosOutcome | None = None
 
 
 class CellRecord(msgspec.Struct, kw_only=True):

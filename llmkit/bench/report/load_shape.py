@@ -77,7 +77,7 @@ def shape_of(result: Result) -> LoadShape:
         return LoadShape(lengths[0], lengths[1], "")
     flags = _flags(result.details.command)
     is_random = flags.get("--dataset-name", "random") == "random"
-    input_len = _whole(flags.get("--input-len", "1024" if is_random else ""))
+    input_len = _parse_length(flags.get("--input-len", "1024" if is_random else ""))
     output = flags.get("--output-len") or flags.get("--random-output-len")
     other = [
         value.rpartition("/")[2] if flag.startswith("--dataset") else f"{flag[2:]} {value}".strip()
@@ -85,7 +85,9 @@ def shape_of(result: Result) -> LoadShape:
         if flag.replace("--no-", "--") in _WORKLOAD_FLAGS - _LENGTH_FLAGS
     ]
     other += ["chat"] if result.flat.get("backend") == "openai-chat" else []
-    return LoadShape(input_len, _whole(output or ("128" if is_random else "")), ", ".join(other))
+    return LoadShape(
+        input_len, _parse_length(output or ("128" if is_random else "")), ", ".join(other)
+    )
 
 
 def _flags(command: list[str]) -> dict[str, str]:
@@ -99,5 +101,5 @@ def _flags(command: list[str]) -> dict[str, str]:
     return flags
 
 
-def _whole(text: str) -> int | None:
+def _parse_length(text: str) -> int | None:
     return int(text) if text.isdecimal() and len(text) < 12 else None

@@ -36,7 +36,7 @@ def render_page(report: Report, charts: Sequence[Chart], folder: Path) -> bytes:
         summary=_summary(report),
         version=llmkit.__version__,
         findings=report.findings(),
-        tables=report.figures(),
+        tables=report.measurements(),
         charts=charts,
         figures=[list(chart.views.values()) for chart in charts],
         commands=[

@@ -10,7 +10,7 @@ from llmkit.bench.report.format import (
     CELL_FILE,
     NOTE_KEY,
     CellRecord,
-    Mark,
+    RunFailureKind,
     RunNote,
     read_cell,
     read_versioned,
@@ -23,7 +23,7 @@ from llmkit.bench.report.load_shape import (
     pace_of,
     shape_of,
 )
-from llmkit.bench.results import Result, ServerInfo, load_results
+from llmkit.bench.results import Result, ServerDescription, load_results
 from llmkit.errors import LLMKitError
 
 _RUN_FILE = re.compile(r"run=(\d+)(\.failure)?\.json")
@@ -38,7 +38,7 @@ class Run:
     result: Result
     number: int
     note: RunNote | None
-    mark: Mark | None
+    mark: RunFailureKind | None
     reason: str
 
 
@@ -56,7 +56,7 @@ class ResultCell:
         return short_name(self.record.name)
 
     @property
-    def mark(self) -> Mark | None:
+    def mark(self) -> RunFailureKind | None:
         """The most serious mark of any of the cell's runs."""
         marks = [run.mark for run in self.runs if run.mark]
         return min(marks, key=_WORST_FIRST.index, default=None)
@@ -107,10 +107,10 @@ class ResultSet:
         return [run for each in (*trials, cell) for run in each.runs]
 
 
-def server_of(runs: Sequence[Run]) -> ServerInfo:
+def server_of(runs: Sequence[Run]) -> ServerDescription:
     """Return the first server description in these runs, preferring one that names its engine."""
     known = [run.result.details.server for run in runs if run.result.details]
-    return next((each for each in known if each.engine), known[0] if known else ServerInfo())
+    return next((each for each in known if each.engine), known[0] if known else ServerDescription())
 
 
 def short_name(folder_name: str) -> str:
@@ -120,7 +120,7 @@ def short_name(folder_name: str) -> str:
     return re.sub(r"(?<=[^ -])-(?=[a-z][\w.]*=)", " ", name)
 
 
-def diagnose(result: Result) -> tuple[Mark | None, str]:
+def diagnose(result: Result) -> tuple[RunFailureKind | None, str]:
     """Return the mark and the reason if a run's numbers cannot be trusted, or else (None, "")."""
     details = result.details
     completed = number_at(result, "completed") or 0
@@ -129,7 +129,7 @@ def diagnose(result: Result) -> tuple[Mark | None, str]:
         failed = (number_at(result, "num_prompts") or completed) - completed
     reasons = " ".join(details.reasons) if details else ""
     if details and details.outcome != "completed":
-        marks: dict[str, Mark] = {"hang": "hang", "server_died": "died"}
+        marks: dict[str, RunFailureKind] = {"hang": "hang", "server_died": "died"}
         return marks.get(details.outcome, "interrupted"), reasons
     if details and details.incidents:
         causes = (f"{each.id} ({each.kind}): {each.cause}" for each in details.incidents)
@@ -167,7 +167,9 @@ def _load_folder(path: Path, name: str) -> list[ResultCell]:
     # The folder may be a cell, hold cells, or hold one experiment that holds cells.
     for pattern in ("", "*/", "*/*/"):
         files = [*path.glob(f"{pattern}run=*.json"), *path.glob(f"{pattern}{CELL_FILE}")]
-        folders = sorted({file.parent for file in files}, key=lambda each: _natural(each.name))
+        folders = sorted(
+            {file.parent for file in files}, key=lambda each: _natural_sort_key(each.name)
+        )
         if len(experiments := sorted({folder.parent.name for folder in folders})) > 1:
             raise LLMKitError(f"{path} holds several sweeps: name one of {', '.join(experiments)}.")
         if folders:
@@ -250,6 +252,6 @@ def _as_run(result: Result, number: int) -> Run:
     return Run(result, number, note, note.mark, note.reason)
 
 
-def _natural(name: str) -> list[tuple[int, str]]:
+def _natural_sort_key(name: str) -> list[tuple[int, str]]:
     """Return a sort key that orders numbers by value, so that 8 comes before 32."""
     return [(len(part) if part.isdigit() else 0, part) for part in re.split(r"(\d+)", name)]

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from llmkit.bench.percentiles import TOO_FEW
+from llmkit.bench.percentiles import TOO_FEW_SAMPLES_NOTE
 from llmkit.bench.report.compare import Comparison
-from llmkit.bench.report.format import Check, Search
+from llmkit.bench.report.format import LimitCheck, Search
 from llmkit.bench.report.frontier import frontiers
 from llmkit.bench.report.metrics import (
     GOODPUT,
@@ -20,14 +20,14 @@ from llmkit.bench.report.metrics import (
     latency,
 )
 from llmkit.bench.report.runs import ResultCell, ResultSet, Run, server_of
-from llmkit.bench.report.text import devices_text, engine_text, figure, number
-from llmkit.bench.results import ServerInfo
+from llmkit.bench.report.text import format_devices, format_engine, format_metric, format_number
+from llmkit.bench.results import ServerDescription
 
 Value = str | list[Path]
 
 
 @dataclass
-class Row:
+class ReportRow:
     """One row of a table."""
 
     values: list[Value]
@@ -35,24 +35,26 @@ class Row:
 
 
 @dataclass
-class Table:
+class ReportTable:
     """A table's content, with no layout."""
 
     title: str
     columns: list[str]  # a name that begins with > is aligned to the right
-    rows: list[Row] = field(default_factory=list)
+    rows: list[ReportRow] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     optional: list[str] = field(default_factory=list)  # columns that a narrow terminal drops first
 
     def add(self, *values: Value, tone: str = "") -> None:
-        self.rows.append(Row(list(values), tone))
+        self.rows.append(ReportRow(list(values), tone))
 
-    def without(self, *dropped: str) -> "Table":
+    def without(self, *dropped: str) -> "ReportTable":
         """Return a copy without the named columns, and without any column that is empty."""
         kept = [i for i, name in enumerate(self.columns) if name not in dropped]
         kept = [i for i in kept if any(row.values[i] for row in self.rows)]
-        rows = [Row([row.values[i] for i in kept], row.tone) for row in self.rows]
-        return Table(self.title, [self.columns[i] for i in kept], rows, self.notes, self.optional)
+        rows = [ReportRow([row.values[i] for i in kept], row.tone) for row in self.rows]
+        return ReportTable(
+            self.title, [self.columns[i] for i in kept], rows, self.notes, self.optional
+        )
 
 
 class Report:
@@ -73,42 +75,42 @@ class Report:
         return ": ".join(filter(None, parts))
 
     @functools.cached_property
-    def servers(self) -> list[tuple[str, str, ServerInfo]]:
+    def servers(self) -> list[tuple[str, str, ServerDescription]]:
         """The name, model and description of each server.
 
         A server that changed before a `--resume` is listed twice.
         """
-        found: dict[object, tuple[str, str, ServerInfo]] = {}
+        found: dict[object, tuple[str, str, ServerDescription]] = {}
         for cell in self.cells:
             for run in cell.measured:
                 server, model = server_of([run]), str(run.result.flat.get("model_id") or "")
                 key = (
                     self.server_name(cell),
                     model,
-                    engine_text(server),
+                    format_engine(server),
                     *server.flags,
                     *server.devices,
                 )
                 found.setdefault(key, (self.server_name(cell), model, server))
         return list(found.values())
 
-    def findings(self) -> list[Table]:
+    def findings(self) -> list[ReportTable]:
         """Return the tables that summarize the outcome, starting with what went wrong."""
         compared = map(_comparison, self.comparisons)
-        return _filled(
+        return _non_empty(
             _marks(self), _warnings(self), _servers(self), *compared, _capacity(self), _chaos(self)
         )
 
-    def figures(self) -> list[Table]:
+    def measurements(self) -> list[ReportTable]:
         """Return the tables of detailed measurements."""
-        return _filled(_trials(self), _cells(self))
+        return _non_empty(_trials(self), _cells(self))
 
 
-def _filled(*tables: Table) -> list[Table]:
+def _non_empty(*tables: ReportTable) -> list[ReportTable]:
     return [table.without() for table in tables if table.rows or table.notes]
 
 
-def evidence(run: Run) -> list[Path]:
+def log_and_dump_paths(run: Run) -> list[Path]:
     """Return the paths of the run's server log and dumps."""
     paths = []
     if run.note and run.note.log and run.result.path:
@@ -117,14 +119,16 @@ def evidence(run: Run) -> list[Path]:
     return paths + [Path(each.dump) for each in incidents if each.dump]
 
 
-def _marks(report: Report) -> Table:
-    table = Table("Marked and skipped cells", ["Cell", ">Run", "Mark", "Why", "Log and dump"])
+def _marks(report: Report) -> ReportTable:
+    table = ReportTable("Marked and skipped cells", ["Cell", ">Run", "Mark", "Why", "Log and dump"])
     for cell in report.cells:
         name, record = report.name(cell), cell.record
         for run in cell.runs:
             if run.mark:
                 tone = "bad" if cell.problem else "quiet"
-                table.add(name, str(run.number), run.mark, run.reason, evidence(run), tone=tone)
+                table.add(
+                    name, str(run.number), run.mark, run.reason, log_and_dump_paths(run), tone=tone
+                )
         if record.skipped:
             table.add(name, "", "skipped", record.skipped, [], tone="quiet")
         attempts = sorted(cell.folder.glob("attempt=*/run=*.failure.json")) if cell.folder else []
@@ -133,33 +137,33 @@ def _marks(report: Report) -> Table:
     return table
 
 
-def _warnings(report: Report) -> Table:
+def _warnings(report: Report) -> ReportTable:
     cells: dict[str, dict[str, None]] = {}
     for cell in report.cells:
         for run in cell.runs:
             for warning in run.result.details.warnings if run.result.details else ():
                 cells.setdefault(warning, {})[report.name(cell)] = None
-    table = Table("Warnings", ["Cell", "Warning"])
+    table = ReportTable("Warnings", ["Cell", "Warning"])
     for warning, (first, *more) in cells.items():
         table.add(f"{first} and {len(more)} more" if more else first, warning)
     return table
 
 
-def _servers(report: Report) -> Table:
-    table = Table("Servers", ["Name", "Engine", "Model", "Devices", "Flags"])
+def _servers(report: Report) -> ReportTable:
+    table = ReportTable("Servers", ["Name", "Engine", "Model", "Devices", "Flags"])
     for name, model, server in report.servers:
         flags = shlex.join(server.flags) or "unknown flags"
-        table.add(name, engine_text(server), model, devices_text(server), flags)
+        table.add(name, format_engine(server), model, format_devices(server), flags)
     return table
 
 
-def _cells(report: Report) -> Table:
+def _cells(report: Report) -> ReportTable:
     cells = [cell for cell in report.cells if cell.runs and cell.record.kind != "trial"]
     tails = [latency(name, p) for name in ("ttft", "tpot") for p in (50, 99)]
     metrics = [OUTPUT_THROUGHPUT, REQUEST_THROUGHPUT, GOODPUT, *tails, latency("e2el", 50)]
     headings = [f">{metric.label}\n{metric.unit}" for metric in metrics]
     axes, names = _axis_columns(report, cells)
-    table = Table("Cells", [*axes, ">Runs", *headings, ">Cache\nhits", "Status"])
+    table = ReportTable("Cells", [*axes, ">Runs", *headings, ">Cache\nhits", "Status"])
     table.optional = [headings[1], headings[6], headings[7], ">Runs", headings[4]]
     best = {cell for each in frontiers(report.cells, latency("e2el", 50)) for cell in each}
     shapes = Counter(cell.shape for cell in cells)
@@ -167,14 +171,14 @@ def _cells(report: Report) -> Table:
         table.add(
             *name,
             str(len(cell.measured)),
-            *(figure(metric, cell) for metric in metrics),
+            *(format_metric(metric, cell) for metric in metrics),
             _cache_hits(cell),
             cell.mark or ("frontier" if cell in best and shapes[cell.shape] > 1 else ""),
             tone="bad" if cell.problem else "quiet" if cell.mark else "",
         )
     figures = "".join(str(value) for row in table.rows for value in row.values[len(axes) :])
     table.notes += ["± is the 95% confidence interval of the mean over runs."] * ("±" in figures)
-    table.notes += [TOO_FEW] * ("*" in figures)
+    table.notes += [TOO_FEW_SAMPLES_NOTE] * ("*" in figures)
     return table
 
 
@@ -204,17 +208,19 @@ def _cache_hits(cell: ResultCell) -> str:
     return f"{max(rates):.0%}" if any(rates := [each.rate for each in hits if each]) else ""
 
 
-def _comparison(comparison: Comparison) -> Table:
+def _comparison(comparison: Comparison) -> ReportTable:
     old, new = comparison.baseline.name, comparison.source.name
     columns = ["Cell", "Metric", f">{old}", f">{new}", ">Change", ">Noise", "Verdict"]
-    table = Table(f"{new} against {old}", columns, notes=comparison.breakages + comparison.remarks)
+    table = ReportTable(
+        f"{new} against {old}", columns, notes=comparison.breakages + comparison.remarks
+    )
     last = None
     for each in comparison.differences:
         table.add(
             "" if each.cell is last else each.cell.name,
             f"{each.metric.label}, {each.metric.unit}{'*' if each.too_few_samples else ''}",
-            number(each.before),
-            number(each.after),
+            format_number(each.before),
+            format_number(each.after),
             f"{each.percent:+.1f}%",
             "" if each.noise is None else f"±{each.noise:.1f}%",
             each.verdict,
@@ -224,20 +230,20 @@ def _comparison(comparison: Comparison) -> Table:
     if any(each.noise is None for each in comparison.differences):
         table.notes.append("The noise is known only from repeats: use --num-runs 3.")
     if any(each.too_few_samples for each in comparison.differences):
-        table.notes.append(TOO_FEW)
+        table.notes.append(TOO_FEW_SAMPLES_NOTE)
     return table
 
 
-def _searches(report: Report) -> Iterator[tuple[ResultCell, ServerInfo]]:
+def _searches(report: Report) -> Iterator[tuple[ResultCell, ServerDescription]]:
     for source in report.sources:
         for cell in source.cells:
             if cell.record.searches:
                 yield cell, server_of(source.runs_of(cell))
 
 
-def _capacity(report: Report) -> Table:
+def _capacity(report: Report) -> ReportTable:
     rates = [">Highest rate\nrequests/s", ">Goodput\nrequests/s", ">Goodput\nper device"]
-    table = Table("Capacity", ["Cell", "Limits", *rates, "Bound by", ">Replicas"])
+    table = ReportTable("Capacity", ["Cell", "Limits", *rates, "Bound by", ">Replicas"])
     for cell, server in _searches(report):
         searches, target = cell.record.searches, cell.record.target_rps
         bests = [search.best for search in searches]
@@ -247,15 +253,15 @@ def _capacity(report: Report) -> Table:
         table.add(
             report.name(cell),
             " ".join(cell.record.limits),
-            (figure(SLO_RATE, cell) if any(bests) else "none") + "*" * too_few,
-            number(goodput),
-            number(goodput / len(server.devices)) if server.devices else "",
+            (format_metric(SLO_RATE, cell) if any(bests) else "none") + "*" * too_few,
+            format_number(goodput),
+            format_number(goodput / len(server.devices)) if server.devices else "",
             "; ".join(dict.fromkeys(map(_limiting_cause, searches))),
             f"{math.ceil(target / lowest - 1e-9)} for {target:g}/s" if target and lowest else "",
             tone="bad" if cell.problem else "",
         )
         notes = {
-            TOO_FEW: too_few,
+            TOO_FEW_SAMPLES_NOTE: too_few,
             "Give --devices to get the goodput per device.": not server.devices,
             "Requests took over half of a run, so no window was steady: raise --duration.": any(
                 best and best.too_short for best in bests
@@ -270,9 +276,9 @@ def _limiting_cause(search: Search) -> str:
     return f"{ceiling.breach} at {ceiling.rate:g}/s" if ceiling else "nothing: no rate failed"
 
 
-def _trials(report: Report) -> Table:
+def _trials(report: Report) -> ReportTable:
     columns = ["Cell", ">Run", ">Rate\nrequests/s", "Steady window, ms", "Verdict"]
-    table = Table("Rates that were tried", columns)
+    table = ReportTable("Rates that were tried", columns)
     for cell, _ in _searches(report):
         for search in cell.record.searches:
             for trial in sorted(search.trials, key=lambda trial: trial.rate):
@@ -288,14 +294,14 @@ def _trials(report: Report) -> Table:
     return table
 
 
-def _check(check: Check) -> str:
-    value = "none" if check.milliseconds is None else number(check.milliseconds)
+def _check(check: LimitCheck) -> str:
+    value = "none" if check.milliseconds is None else format_number(check.milliseconds)
     return f"{check.limit.rpartition(':')[0]} {value}{'*' * check.too_few}"
 
 
-def _chaos(report: Report) -> Table:
+def _chaos(report: Report) -> ReportTable:
     stalls = [">Longest stall\ns", ">With no fault\ns"]
-    table = Table("Chaos", ["Cell", ">Run", "Fault", ">Requests\nlost", *stalls, "Texts"])
+    table = ReportTable("Chaos", ["Cell", ">Run", "Fault", ">Requests\nlost", *stalls, "Texts"])
     for cell in report.cells:
         for run in cell.runs:
             if run.note and (chaos := run.note.chaos):
@@ -307,8 +313,8 @@ def _chaos(report: Report) -> Table:
                     if chaos.time is None
                     else f"{chaos.kind} at {chaos.time:.1f} s",
                     f"{chaos.lost} of {chaos.requests}",
-                    number(chaos.longest_stall),
-                    number(chaos.usual_stall),
+                    format_number(chaos.longest_stall),
+                    format_number(chaos.usual_stall),
                     f"{same} of {chaos.compared} match",
                     tone="good" if chaos.survived else "bad",
                 )

@@ -1,10 +1,10 @@
 """Lays out a report's table for the terminal."""
 
 from rich import box
-from rich.table import Table as RichTable
+from rich.table import Table
 from rich.text import Text
 
-from llmkit.bench.report.tables import Table, Value
+from llmkit.bench.report.tables import ReportTable, Value
 from llmkit.util.display import Display, as_line
 from llmkit.util.text import printable
 
@@ -12,12 +12,12 @@ _STYLES = {"bad": "red", "good": "green", "quiet": "dim"}
 _WRAPPED_WIDTH = 18
 
 
-def show_table(display: Display, table: Table) -> None:
+def show_table(display: Display, table: ReportTable) -> None:
     display.heading(table.title)
     for column in table.optional:
         if _least_width(table) > display.width:
             table = table.without(column)
-    drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    drawn = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for column in table.columns:
         heading = Text(printable(column.removeprefix(">")))
         if column[0] == ">" and _least_width(table) <= display.width:
@@ -32,7 +32,7 @@ def show_table(display: Display, table: Table) -> None:
         display.line(note, "dim")
 
 
-def _least_width(table: Table) -> int:
+def _least_width(table: ReportTable) -> int:
     """Return the width that the table needs if text is wrapped and numbers are not."""
     total = 0
     for index, column in enumerate(table.columns):

@@ -7,13 +7,20 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from llmkit.bench.report.chart_style import BAD, COLOURS, Figure, framed, plain, shorter
+from llmkit.bench.report.chart_style import (
+    COLOURS,
+    FAILURE_COLOUR,
+    Figure,
+    build_figure,
+    escape_label,
+    shorten_label,
+)
 from llmkit.bench.report.runs import ResultCell, Run
 from llmkit.bench.report.tables import Report
-from llmkit.bench.request_log import RequestRecord
+from llmkit.bench.request_log import MeasuredRequest
 
-_MOST_BINS, _FEWEST_BINS = 150, 30
-_MOST_TIMELINES = 60
+_MAX_BINS, _MIN_BINS = 150, 30
+_MAX_TIMELINES = 60
 # Distinct token times; with fewer, the rate depends on where the bin edges fall.
 _TIMES_PER_BIN = 5
 
@@ -45,7 +52,7 @@ def timeline_views(report: Report) -> dict[str, Figure]:
     ]
     runs += [(cell, cell.runs[0]) for cell in report.cells if cell.runs and not cell.runs[0].mark]
     views = {}
-    for cell, run in runs[:_MOST_TIMELINES]:
+    for cell, run in runs[:_MAX_TIMELINES]:
         if timeline := timeline_of(run):
             name = f"{report.name(cell)}, run {run.number}" + (f" ({run.mark})" if run.mark else "")
             views[name] = _figure(report, timeline)
@@ -66,9 +73,9 @@ def _figure(report: Report, timeline: Timeline) -> Figure:
         data.append(
             {"type": "scatter", "mode": "markers", "name": "failed requests", "cliponaxis": False}
             | {"x": timeline.failures, "y": [0] * len(timeline.failures), "yaxis": "y2"}
-            | {"marker": {"symbol": "x", "size": 9, "color": BAD}, "hoverinfo": "x+name"}
+            | {"marker": {"symbol": "x", "size": 9, "color": FAILURE_COLOUR}, "hoverinfo": "x+name"}
         )
-    dashed = {"color": BAD, "width": 1.5, "dash": "dash"}
+    dashed = {"color": FAILURE_COLOUR, "width": 1.5, "dash": "dash"}
     shapes = [
         {"type": "line", "x0": time, "x1": time, "y0": 0, "y1": 1, "yref": "paper", "line": dashed}
         for time, _ in timeline.events
@@ -76,13 +83,13 @@ def _figure(report: Report, timeline: Timeline) -> Figure:
     labels = [
         {"x": time, "y": 1, "yref": "paper", "yshift": 16 - 18 * (index % 4), "showarrow": False}
         | {
-            "text": plain(shorter(text)),
-            "font": {"color": BAD, "size": 12},
+            "text": escape_label(shorten_label(text)),
+            "font": {"color": FAILURE_COLOUR, "size": 12},
             "bgcolor": "#ffffffdd",
         }
         for index, (time, text) in enumerate(timeline.events)
     ]
-    return framed(
+    return build_figure(
         report,
         data,
         380,
@@ -102,7 +109,7 @@ def timeline_of(run: Run) -> Timeline | None:
         return None
     times = [time for record in records for time in record.token_times]
     counts = [count for record in records for count in record.token_counts]
-    bins = min(max(len(set(np.round(times, 2))) // _TIMES_PER_BIN, _FEWEST_BINS), _MOST_BINS)
+    bins = min(max(len(set(np.round(times, 2))) // _TIMES_PER_BIN, _MIN_BINS), _MAX_BINS)
     tokens, edges = np.histogram(times, bins=bins, range=(0, end), weights=counts)
     moments = np.linspace(0, end, bins * 8 + 1)[:-1] + end / bins / 16
     began = np.searchsorted(np.sort([record.sent for record in records]), moments)
@@ -126,7 +133,7 @@ def _events(run: Run, end: float) -> list[tuple[float, str]]:
     return sorted(events)
 
 
-def _detailed_requests(run: Run) -> Iterator[RequestRecord]:
+def _detailed_requests(run: Run) -> Iterator[MeasuredRequest]:
     try:
         found = msgspec.convert(run.result.flat, _Detailed)
     except msgspec.ValidationError:
@@ -139,7 +146,7 @@ def _detailed_requests(run: Run) -> Iterator[RequestRecord]:
         times = [] if error else list(itertools.accumulate([start - origin + ttft, *gaps]))
         # vLLM times chunks and not tokens, so spread the tokens evenly over the chunks.
         totals = [length * count // max(len(times), 1) for count in range(len(times) + 1)]
-        yield RequestRecord(
+        yield MeasuredRequest(
             index=index,
             sent=start - origin,
             ended=times[-1] if times else start - origin,

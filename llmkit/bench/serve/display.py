@@ -6,7 +6,7 @@ from rich import box
 from rich.table import Table
 
 from llmkit.bench.options.serve import BenchConfig
-from llmkit.bench.percentiles import TOO_FEW, is_undersampled
+from llmkit.bench.percentiles import TOO_FEW_SAMPLES_NOTE, is_undersampled
 from llmkit.bench.results import Details, Result, percentile_name
 from llmkit.util.display import Display
 
@@ -108,4 +108,4 @@ def _show_latencies(display: Display, details: Details, config: BenchConfig) -> 
             table.add_row(label, *middle, *tails, f"{found.max:,.2f}")
     display.draw(table)
     if marked:
-        display.line(TOO_FEW)
+        display.line(TOO_FEW_SAMPLES_NOTE)

@@ -14,8 +14,8 @@ from llmkit.bench.load.counting import count_tokens
 from llmkit.bench.load.driver import LoadDriver, LoadPlan, SentRequest
 from llmkit.bench.load.messages import FinishedRequest
 from llmkit.bench.load.pool import ReaderPool
-from llmkit.bench.request_log import RequestLog, RequestRecord
-from llmkit.bench.results import ClientLag, Incident, MetricsSample, Outcome
+from llmkit.bench.request_log import MeasuredRequest, RequestLog
+from llmkit.bench.results import ClientLag, MetricsSample, ObservedIncident, Outcome
 from llmkit.bench.serve.monitor import ServerMonitor
 from llmkit.bench.serve.planner import LoadPlanner
 from llmkit.util.progress import ProgressBar
@@ -32,7 +32,7 @@ class Observations:
     started_at: float = field(default_factory=time.time)
     lag: ClientLag = field(default_factory=ClientLag)
     send_lags: Sequence[float] = ()
-    incidents: list[Incident] = field(default_factory=list)
+    incidents: list[ObservedIncident] = field(default_factory=list)
     samples: list[MetricsSample] = field(default_factory=list)
 
 
@@ -49,7 +49,7 @@ class Measurement:
         self._planner, self._log, self._progress, self._on_start = planner, log, progress, on_start
         self._config, self._warn = planner.config, planner.warn
         self._monitor = ServerMonitor(planner.config)
-        self._seen = Observations()
+        self._observed = Observations()
         self._phase = ""
         self._phase_requests: int | None = None  # None if only --duration ends the phase
         self._failed = 0
@@ -63,7 +63,7 @@ class Measurement:
             with _on_signals(lambda: self._end("interrupted")):
                 async with asyncio.TaskGroup() as tasks:
                     pool = ReaderPool(
-                        self._planner.target.route, self._config.load.client_processes, tasks
+                        self._planner.target.endpoint, self._config.load.client_processes, tasks
                     )
                     await self._until_ending(pool.start())
                     await self._phases(pool, warm_up, plan)
@@ -72,10 +72,10 @@ class Measurement:
             while isinstance(first, ExceptionGroup):
                 first = first.exceptions[0]
             raise first from first.__cause__
-        return self._seen
+        return self._observed
 
     async def _phases(self, pool: ReaderPool, warm_up: LoadPlan, plan: LoadPlan) -> None:
-        load, monitor, seen = self._config.load, self._monitor, self._seen
+        load, monitor, observed = self._config.load, self._monitor, self._observed
         if load.num_warmups:
             self._phase, self._phase_requests = "Warming up", load.num_warmups
             await self._drive(LoadDriver(warm_up, pool, self._note_warm_up))
@@ -84,7 +84,7 @@ class Measurement:
             await pool.close()
             return
         pool.reset_lag()
-        self._failed, seen.started_at = 0, time.time()
+        self._failed, observed.started_at = 0, time.time()
         self._phase, self._phase_requests = "Measuring", planned_count(load)
         driver = LoadDriver(plan, pool, self._record)
         if self._on_start:
@@ -92,8 +92,8 @@ class Measurement:
         await self._drive(driver, monitor.watch(driver.now, self._config.metrics.metrics_interval))
         await pool.close()
         await monitor.poll(driver.now)
-        seen.lag, seen.send_lags = pool.lag(), driver.send_lags
-        seen.incidents, seen.samples = list(monitor.incidents.values()), monitor.samples
+        observed.lag, observed.send_lags = pool.lag(), driver.send_lags
+        observed.incidents, observed.samples = list(monitor.incidents.values()), monitor.samples
 
     async def _drive(self, driver: LoadDriver, *beside: Coroutine[Any, Any, None]) -> None:
         watchers = self._watch_for_hang(driver), self._watch_health(driver)
@@ -112,7 +112,7 @@ class Measurement:
 
     def _end(self, outcome: Outcome) -> None:
         if not self._ending.is_set() or outcome == "interrupted":
-            self._seen.outcome = outcome
+            self._observed.outcome = outcome
         self._ending.set()
 
     async def _watch_for_hang(self, driver: LoadDriver) -> None:
@@ -141,7 +141,7 @@ class Measurement:
             driver.may_send.set()
             await asyncio.sleep(_POLL_SECONDS)
 
-    def _note_failure(self, record: RequestRecord) -> None:
+    def _note_failure(self, record: MeasuredRequest) -> None:
         if not record.ok:
             self._failed += 1
             self._needs_health_check.set()
@@ -159,7 +159,7 @@ class Measurement:
         self._log.add(record)
         self._note_failure(record)
 
-    def _check_lengths(self, record: RequestRecord, sent: SentRequest) -> None:
+    def _check_lengths(self, record: MeasuredRequest, sent: SentRequest) -> None:
         tokenizer, meant = self._planner.tokenizer, sent.turn.input_len
         if not record.input_tokens:
             texts = (message["content"] for message in sent.messages)

@@ -10,7 +10,7 @@ from contextlib import suppress
 from prometheus_client.parser import text_string_to_metric_families
 
 from llmkit.bench.options.serve import BenchConfig
-from llmkit.bench.results import Incident, MetricsSample
+from llmkit.bench.results import MetricsSample, ObservedIncident
 from llmkit.bench.serve.target import probe_for
 from llmkit.util.server_probe import ProbeReply, ReportedIncident
 
@@ -38,7 +38,7 @@ class ServerMonitor:
     """Polls a server's /metrics and /status, and checks /health on request."""
 
     def __init__(self, config: BenchConfig) -> None:
-        self.incidents: dict[str, Incident] = {}
+        self.incidents: dict[str, ObservedIncident] = {}
         self.samples: list[MetricsSample] = []
         self._probe = probe_for(config, _TIMEOUT_SECONDS)
         self._earlier_incidents: set[str] = set()
@@ -67,7 +67,7 @@ class ServerMonitor:
     def _record(self, reported: ReportedIncident, now: float) -> None:
         """Keep the time at which an incident was first seen, and its latest description."""
         known = self.incidents.get(reported.id)
-        self.incidents[reported.id] = Incident(
+        self.incidents[reported.id] = ObservedIncident(
             time=known.time if known else now, **reported._asdict()
         )
 

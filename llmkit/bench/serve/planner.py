@@ -16,7 +16,7 @@ from llmkit.errors import ConfigError
 from llmkit.frontend.tokenization.tokenizer import Tokenizer
 
 # Prompts are made before the clock starts, up to these bounds. The rest are made as they are sent.
-_MOST_AHEAD, _MOST_CHARACTERS_AHEAD = 2000, 2**25
+_MAX_AHEAD, _MAX_CHARACTERS_AHEAD = 2000, 2**25
 
 
 class TooLongError(ConfigError):
@@ -62,7 +62,7 @@ class LoadPlanner:
         count = planned_count(load)
         context = self._context(str(self.seed), count, workload.fresh_prompts, self.warn)
         jobs = self._jobs(context, itertools.islice(self.workload.items(context), count))
-        ready = _take_ahead(jobs, count or 4 * (load.max_concurrency or _MOST_AHEAD))
+        ready = _take_ahead(jobs, count or 4 * (load.max_concurrency or _MAX_AHEAD))
         self._check_lengths(ready)
         return LoadPlan(
             jobs=itertools.chain(_drain(ready), jobs),
@@ -126,10 +126,10 @@ class LoadPlanner:
 
 def _take_ahead(jobs: Iterator[LoadJob], count: int) -> list[LoadJob]:
     ready, characters = [], 0
-    for job in itertools.islice(jobs, min(count, _MOST_AHEAD)):
+    for job in itertools.islice(jobs, min(count, _MAX_AHEAD)):
         ready.append(job)
         characters += sum(len(turn.text) for turn in job.item.turns)
-        if characters > _MOST_CHARACTERS_AHEAD:
+        if characters > _MAX_CHARACTERS_AHEAD:
             break
     return ready
 

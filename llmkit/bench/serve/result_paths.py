@@ -12,7 +12,7 @@ from llmkit.errors import ConfigError
 from llmkit.util.paths import cache_folder
 
 _REQUESTS_SUFFIX = ".requests.jsonl"
-_MOST_UNSAVED_RUNS = 20
+_MAX_UNSAVED_RUNS = 20
 
 
 class ResultPaths(NamedTuple):
@@ -68,7 +68,7 @@ def _unsaved_folder() -> Path:
     """Return the cache folder for runs that were not asked to be saved, and prune old runs."""
     folder = cache_folder("bench")
     logs = sorted(folder.glob(f"*{_REQUESTS_SUFFIX}"), key=lambda path: path.stat().st_mtime)
-    for log in logs[: 1 - _MOST_UNSAVED_RUNS]:
+    for log in logs[: 1 - _MAX_UNSAVED_RUNS]:
         log.with_name(log.name.removesuffix(_REQUESTS_SUFFIX) + ".json").unlink(missing_ok=True)
         log.unlink(missing_ok=True)
     return folder

@@ -14,27 +14,27 @@ import msgspec
 import uvloop
 
 from llmkit.bench.load.bodies import BodyBuilder
-from llmkit.bench.load.http import Client
+from llmkit.bench.load.http import StreamingClient
 from llmkit.bench.load.messages import SendOrder
 from llmkit.bench.load.stream import TimedRequest
 from llmkit.bench.options.serve import BenchConfig
 from llmkit.bench.request_log import RequestLog, read_requests
-from llmkit.bench.request_stats import Tally
-from llmkit.bench.results import Details, Result, ServerInfo, save_result
+from llmkit.bench.request_stats import RequestStats
+from llmkit.bench.results import Details, Result, ServerDescription, save_result
 from llmkit.bench.serve import validity
 from llmkit.bench.serve.measure import Measurement, Observations
 from llmkit.bench.serve.planner import LoadPlanner
 from llmkit.bench.serve.result_paths import choose_result_paths
 from llmkit.bench.serve.target import Target, discover
 from llmkit.bench.serve.tokenizer import find_tokenizer
-from llmkit.bench.serve.vllm_keys import flat_keys
+from llmkit.bench.serve.vllm_keys import vllm_keys
 from llmkit.bench.workloads.registry import open_workload
 from llmkit.errors import LLMKitError
 from llmkit.util.progress import ProgressBar
 
 logger = logging.getLogger(__name__)
 
-_MOST_ERRORS = 10
+_MAX_ERRORS = 10
 _PROBE, _PROBE_SECONDS = "one two", 30.0
 
 
@@ -42,7 +42,7 @@ def run_benchmark(
     config: BenchConfig,
     *,
     path: Path | None = None,
-    server: ServerInfo | None = None,
+    server: ServerDescription | None = None,
     on_start: Callable[[float], None] | None = None,
 ) -> Result:
     """Send the load, save the result with its request log beside it, and return the result.
@@ -73,12 +73,12 @@ def run_benchmark(
             # A refresh thread would compete with the thread that sends requests.
             ProgressBar(enabled=not config.save.disable_tqdm, auto_refresh=False) as bar,
         ):
-            seen = uvloop.run(Measurement(planner, log, bar, on_start).run(warm_up, plan))
+            observed = uvloop.run(Measurement(planner, log, bar, on_start).run(warm_up, plan))
     except (OSError, LLMKitError) as error:
         raise LLMKitError(
             f"The run failed: {str(error).rstrip('.')}. What had ended is in {paths.requests}."
         ) from error
-    result = _build_result(planner, seen, paths.requests, server or ServerInfo())
+    result = _build_result(planner, observed, paths.requests, server or ServerDescription())
     assert result.details
     result.details.warnings = warnings
     save_result(result, paths.result, append=config.save.append_result)
@@ -112,42 +112,42 @@ async def _ask_added_tokens(config: BenchConfig, target: Target) -> int:
     order = SendOrder(
         id=f"probe-{secrets.token_hex(4)}", index=0, body=body, origin=time.monotonic()
     )
-    with closing(Client(target.route)) as client:
-        task = asyncio.create_task(TimedRequest(client, target.route, order).run())
+    with closing(StreamingClient(target.endpoint)) as client:
+        task = asyncio.create_task(TimedRequest(client, target.endpoint, order).run())
         await asyncio.wait([task], timeout=min(_PROBE_SECONDS, config.load.stall_timeout))
         task.cancel()
         return max((await task).record.input_tokens - len(_PROBE.split()), 0)
 
 
 def _build_result(
-    planner: LoadPlanner, seen: Observations, requests: Path, known: ServerInfo
+    planner: LoadPlanner, observed: Observations, requests: Path, known: ServerDescription
 ) -> Result:
     config, records = planner.config, functools.partial(read_requests, requests)
-    tally = Tally(records())
-    client = validity.judge_client(config.load, seen, tally)
-    reasons = validity.reasons(config.load, seen, tally, client)
-    cache = validity.cache_hits(records, seen.samples)
+    stats = RequestStats(records())
+    client = validity.client_lag(config.load, observed, stats)
+    reasons = validity.invalid_reasons(config.load, observed, stats, client)
+    cache = validity.cache_hits(records, observed.samples)
     validity.warn_if_cache_was_warm(planner, cache)
     seeded = msgspec.structs.replace(
         config, load=msgspec.structs.replace(config.load, seed=planner.seed)
     )
     given = {name: value for name, value in msgspec.structs.asdict(known).items() if value}
     details = Details(
-        outcome=seen.outcome,
+        outcome=observed.outcome,
         valid=not reasons,
         reasons=reasons,
         seed=planner.seed,
         command=["llmkit", "bench", "serve", *seeded.to_arguments()],
         client_version=importlib.metadata.version("llmkit"),
-        started_at=seen.started_at,
+        started_at=observed.started_at,
         server=msgspec.structs.replace(planner.target.info, **given),
-        latencies=tally.latencies(config.metrics.percentiles),
+        latencies=stats.latencies(config.metrics.percentiles),
         steady=validity.steady_state(config, records),
-        errors=dict(tally.errors.most_common(_MOST_ERRORS)),
+        errors=dict(stats.errors.most_common(_MAX_ERRORS)),
         cache=cache,
         client=client,
-        incidents=seen.incidents,
-        server_metrics=seen.samples,
+        incidents=observed.incidents,
+        server_metrics=observed.samples,
         requests_file=requests.name,
     )
-    return Result(flat=flat_keys(planner, details, tally, records()), details=details)
+    return Result(flat=vllm_keys(planner, details, stats, records()), details=details)

@@ -13,11 +13,11 @@ from urllib.parse import urlsplit
 import httpx
 
 from llmkit.bench.load.events import error_message
-from llmkit.bench.load.http import describe
+from llmkit.bench.load.http import describe_network_error
 from llmkit.bench.load.messages import Endpoint
 from llmkit.bench.load.stream import hide_secrets
 from llmkit.bench.options.serve import BenchConfig
-from llmkit.bench.results import ServerInfo
+from llmkit.bench.results import ServerDescription
 from llmkit.errors import ConfigError, LLMKitError
 from llmkit.util.server_probe import ProbeReply, ServerProbe
 
@@ -31,25 +31,25 @@ class UnreachableError(LLMKitError):
 class Target(NamedTuple):
     """The server and the model that a run measures."""
 
-    route: Endpoint
+    endpoint: Endpoint
     model: str
     request_name: str  # the `model` field of each request
     tokenizer: str  # a folder or hub id that may hold the tokenizer
-    info: ServerInfo
+    info: ServerDescription
 
 
 def probe_for(config: BenchConfig, timeout: float) -> ServerProbe:
     """Return a probe with the same headers, proxy and TLS settings as the timed requests."""
-    route = endpoint_of(config)
+    endpoint = endpoint_of(config)
     try:
         base_url = httpx.URL(config.target.url)
     except httpx.InvalidURL as error:
         raise ConfigError(f"{config.target.url!r} is not a server's URL ({error}).") from None
     client = httpx.AsyncClient(
         base_url=base_url,
-        headers={"User-Agent": "llmkit", "Accept-Encoding": "identity"} | route.headers,
-        proxy=route.proxy,
-        verify=route.verify_tls and ssl.create_default_context(),
+        headers={"User-Agent": "llmkit", "Accept-Encoding": "identity"} | endpoint.headers,
+        proxy=endpoint.proxy,
+        verify=endpoint.verify_tls and ssl.create_default_context(),
         # The server may be restarted. With no idle connections, there is also nothing to close.
         limits=httpx.Limits(max_keepalive_connections=0),
         trust_env=False,
@@ -95,9 +95,9 @@ def _proxy_for(url: str) -> str | None:
 
 async def discover(config: BenchConfig) -> Target:
     """Wait for the server, and ask it for its model, engine and context length."""
-    target, route = config.target, endpoint_of(config)
+    target, endpoint = config.target, endpoint_of(config)
     probe = probe_for(config, _TIMEOUT_SECONDS)
-    cards = await _wait_for_models(probe, config, route)
+    cards = await _wait_for_models(probe, config, endpoint)
     name = target.served_model_name or target.model
     card = next((each for each in cards if name in (None, each["id"], each.get("root"))), {})
     if not (name or card):
@@ -105,7 +105,7 @@ async def discover(config: BenchConfig) -> Target:
     info = await _describe(probe, target.url, card or (cards[0] if len(cards) == 1 else {}))
     model, root = target.model or name or card["id"], card.get("root")
     return Target(
-        route=route,
+        endpoint=endpoint,
         model=model,
         request_name=target.served_model_name or card.get("id") or model,
         tokenizer=root if isinstance(root, str) and model == card["id"] else model,
@@ -114,7 +114,7 @@ async def discover(config: BenchConfig) -> Target:
 
 
 async def _wait_for_models(
-    probe: ServerProbe, config: BenchConfig, route: Endpoint
+    probe: ServerProbe, config: BenchConfig, endpoint: Endpoint
 ) -> list[dict[str, Any]]:
     url, deadline = config.target.url, time.monotonic() + config.target.ready_check_timeout_sec
     while True:
@@ -122,8 +122,8 @@ async def _wait_for_models(
             reply = await probe.get("/v1/models")
             problem = f"HTTP {reply.status}: {error_message(reply.body)[:2000]}"
         except OSError as error:
-            reply, problem = ProbeReply(503), describe(error)
-        problem = hide_secrets(problem, route)[:300].rstrip(".")
+            reply, problem = ProbeReply(503), describe_network_error(error)
+        problem = hide_secrets(problem, endpoint)[:300].rstrip(".")
         if reply.status == 401:
             raise ConfigError(f"{url} wants a key ({problem}). Set --api-key or OPENAI_API_KEY.")
         if reply.status < 500:
@@ -136,7 +136,7 @@ async def _wait_for_models(
         await asyncio.sleep(0.25)
 
 
-async def _describe(probe: ServerProbe, url: str, card: dict[str, Any]) -> ServerInfo:
+async def _describe(probe: ServerProbe, url: str, card: dict[str, Any]) -> ServerDescription:
     async def get_object(path: str) -> dict[str, Any]:
         return (await probe.get_optional(path)).json_object()
 
@@ -151,7 +151,7 @@ async def _describe(probe: ServerProbe, url: str, card: dict[str, Any]) -> Serve
     flags, devices = (
         list(map(str, _of_type(own.get(key), list) or ())) for key in ("flags", "devices")
     )
-    return ServerInfo(
+    return ServerDescription(
         flags=flags,
         devices=devices,
         url=url,

@@ -6,42 +6,44 @@ from collections.abc import Callable, Iterable
 import msgspec
 
 from llmkit.bench.options.serve import BenchConfig, LoadConfig
-from llmkit.bench.request_log import RequestRecord
-from llmkit.bench.request_stats import Tally, distribution
-from llmkit.bench.results import CacheHits, ClientLag, MetricsSample, Steady
+from llmkit.bench.request_log import MeasuredRequest
+from llmkit.bench.request_stats import RequestStats, distribution
+from llmkit.bench.results import CacheHits, ClientLag, MetricsSample, SteadyState
 from llmkit.bench.serve.measure import Observations
 from llmkit.bench.serve.monitor import growth
 from llmkit.bench.serve.planner import LoadPlanner
 
-Records = Callable[[], Iterable[RequestRecord]]  # each call reads the request log again
+Records = Callable[[], Iterable[MeasuredRequest]]  # each call reads the request log again
 
-_FEWEST_STEADY_WAVES = 2
+_MIN_STEADY_WAVES = 2
 _HARMLESS_SEND_LAG = 0.1  # as a share of the median latency; a burst takes time to send
 _SUSPECT_HIT_RATE, _SUSPECT_HIT_RATE_IF_SHARED = 0.5, 0.9
 
 
-def judge_client(load: LoadConfig, seen: Observations, tally: Tally) -> ClientLag:
+def client_lag(load: LoadConfig, observed: Observations, stats: RequestStats) -> ClientLag:
     """Return the client's lag, and whether the client, not the server, limited the run."""
-    send_p99 = distribution(seen.send_lags or [0.0]).percentiles["99"]
-    typical = distribution(tally.samples["e2el"] or [0.0]).percentiles["50"]
+    send_p99 = distribution(observed.send_lags or [0.0]).percentiles["99"]
+    typical = distribution(stats.samples["e2el"] or [0.0]).percentiles["50"]
     late_sends = send_p99 > max(load.max_client_lag, _HARMLESS_SEND_LAG * typical)
-    is_limit = seen.lag.read_p99_ms > load.max_client_lag or (late_sends and not tally.failed)
-    return msgspec.structs.replace(seen.lag, send_p99_ms=send_p99, was_the_limit=is_limit)
+    is_limit = observed.lag.read_p99_ms > load.max_client_lag or (late_sends and not stats.failed)
+    return msgspec.structs.replace(observed.lag, send_p99_ms=send_p99, was_the_limit=is_limit)
 
 
-def reasons(load: LoadConfig, seen: Observations, tally: Tally, client: ClientLag) -> list[str]:
+def invalid_reasons(
+    load: LoadConfig, observed: Observations, stats: RequestStats, client: ClientLag
+) -> list[str]:
     """Why the run is not valid."""
     endings = {
         "interrupted": "The run was interrupted.",
         "hang": f"The server hung: no open request got a token for {load.stall_timeout:g} s.",
         "server_died": "The server died.",
     }
-    found = [endings[seen.outcome]] if seen.outcome in endings else []
-    if tally.failed:
-        found.append(f"{tally.failed} of {tally.failed + tally.completed} requests failed.")
-    if not (found or tally.completed):
+    found = [endings[observed.outcome]] if observed.outcome in endings else []
+    if stats.failed:
+        found.append(f"{stats.failed} of {stats.failed + stats.completed} requests failed.")
+    if not (found or stats.completed):
         found.append("No request was due within the duration.")
-    found += [f"The server had an incident, {each.id}: {each.cause}" for each in seen.incidents]
+    found += [f"The server had an incident, {each.id}: {each.cause}" for each in observed.incidents]
     if client.was_the_limit:
         found.append(
             f"The client was the limit: at p99 it read {client.read_p99_ms:.0f} ms late and sent "
@@ -81,7 +83,7 @@ def warn_if_cache_was_warm(planner: LoadPlanner, cache: CacheHits | None) -> Non
         )
 
 
-def steady_state(config: BenchConfig, records: Records) -> Steady | None:
+def steady_state(config: BenchConfig, records: Records) -> SteadyState | None:
     """Measure a closed loop from its first send after the opening burst to its last send.
 
     Both ends are sends, so that requests that move in lockstep are measured over whole cycles.
@@ -95,19 +97,19 @@ def steady_state(config: BenchConfig, records: Records) -> Steady | None:
         if record.index < cap and not record.turn:
             burst_end = max(burst_end, record.sent + (record.ttft or 0.0))
     later = [time for time in sends if time > burst_end]
-    if len(later) < _FEWEST_STEADY_WAVES * cap:
+    if len(later) < _MIN_STEADY_WAVES * cap:
         return None
     start, end = min(later), max(later)
-    tally, tokens = Tally(), 0
+    stats, tokens = RequestStats(), 0
     for record in records():
         if record.ok:
             pairs = zip(record.token_times, record.token_counts, strict=True)
             tokens += sum(count for time, count in pairs if start < time <= end)
             if record.sent >= start:
-                tally.add(record)
-    if end <= start or not tally.completed:
+                stats.add(record)
+    if end <= start or not stats.completed:
         return None
-    latencies = tally.latencies(config.metrics.percentiles)
-    return Steady(
+    latencies = stats.latencies(config.metrics.percentiles)
+    return SteadyState(
         start=start, end=end, output_throughput=tokens / (end - start), latencies=latencies
     )

@@ -7,13 +7,13 @@ from typing import Any
 
 from llmkit.bench.load.arrivals import ramp_progress, ramp_rate
 from llmkit.bench.options.serve import LoadConfig
-from llmkit.bench.request_log import RequestRecord
-from llmkit.bench.request_stats import Tally, meets
+from llmkit.bench.request_log import MeasuredRequest
+from llmkit.bench.request_stats import RequestStats, meets_limits
 from llmkit.bench.results import Details, MetricsSample, Result, percentile_name
 from llmkit.bench.serve.monitor import growth
 from llmkit.bench.serve.planner import LoadPlanner
 
-_Column = Callable[[RequestRecord], object]
+_Column = Callable[[MeasuredRequest], object]
 _ALWAYS: dict[str, _Column] = {
     "latencies": lambda record: record.e2el if record.ok else 0.0,
     "queue_times": lambda record: record.queue_time,
@@ -29,8 +29,8 @@ _DETAILED: dict[str, _Column] = {
 }
 
 
-def flat_keys(
-    planner: LoadPlanner, details: Details, tally: Tally, records: Iterable[RequestRecord]
+def vllm_keys(
+    planner: LoadPlanner, details: Details, stats: RequestStats, records: Iterable[MeasuredRequest]
 ) -> dict[str, Any]:
     """Return vLLM's keys for a run, followed by the user's `--metadata`."""
     config, load, limits = planner.config, planner.config.load, planner.config.metrics.limits
@@ -38,7 +38,7 @@ def flat_keys(
     rows, plans, good = {}, {}, 0
     for record in records:
         rows[record.index, record.turn] = [read(record) for read in columns.values()]
-        good += meets(record, limits)
+        good += meets_limits(record, limits)
         if not record.turn:
             plans[record.index] = record.planned or 0.0
     in_order = [rows[key] for key in sorted(rows)]
@@ -53,8 +53,8 @@ def flat_keys(
         "request_rate": _finite_or_text(load.request_rate),
         "burstiness": _finite_or_text(load.burstiness),
         "max_concurrency": load.max_concurrency,
-        **_totals(tally),
-        "request_goodput": tally.per_second(good) if limits else None,
+        **_totals(stats),
+        "request_goodput": stats.per_second(good) if limits else None,
         **_latencies(planner, details),
         **{name: [row[i] for row in in_order] for i, name in enumerate(columns)},
         **_ramp(load, details.started_at, plans),
@@ -72,18 +72,18 @@ def _finite_or_text(number: float) -> float | str:
     return number if math.isfinite(number) else "inf"
 
 
-def _totals(tally: Tally) -> dict[str, Any]:
+def _totals(stats: RequestStats) -> dict[str, Any]:
     return {
-        "duration": tally.duration,
-        "completed": tally.completed,
-        "failed": tally.failed,
-        "total_input_tokens": tally.input_tokens,
-        "total_output_tokens": tally.output_tokens,
-        "request_throughput": tally.per_second(tally.completed),
-        "output_throughput": tally.per_second(tally.output_tokens),
-        "total_token_throughput": tally.per_second(tally.input_tokens + tally.output_tokens),
-        "max_output_tokens_per_s": float(tally.peak_tokens_per_second()),
-        "max_concurrent_requests": tally.peak_concurrency(),
+        "duration": stats.duration,
+        "completed": stats.completed,
+        "failed": stats.failed,
+        "total_input_tokens": stats.input_tokens,
+        "total_output_tokens": stats.output_tokens,
+        "request_throughput": stats.per_second(stats.completed),
+        "output_throughput": stats.per_second(stats.output_tokens),
+        "total_token_throughput": stats.per_second(stats.input_tokens + stats.output_tokens),
+        "max_output_tokens_per_s": float(stats.peak_tokens_per_second()),
+        "max_concurrent_requests": stats.peak_concurrency(),
         "rtfx": 0.0,  # seconds of audio a second
     }
 

@@ -11,12 +11,12 @@ from typing import Literal, Self
 import psutil
 from msgspec.structs import replace
 
-from llmkit.bench.report.format import Chaos, RunNote
-from llmkit.bench.request_log import RequestRecord
+from llmkit.bench.report.format import ChaosOutcome, RunNote
+from llmkit.bench.request_log import MeasuredRequest
 from llmkit.bench.results import Result
 from llmkit.errors import ConfigError
 
-Kind = Literal["kill", "hang"]
+ChaosKind = Literal["kill", "hang"]
 
 
 def pick_worker(descendants: Sequence[psutil.Process], reported: Sequence[int]) -> psutil.Process:
@@ -43,7 +43,7 @@ def _cpu_seconds(process: psutil.Process) -> float:
     return -1.0
 
 
-def fault_delay(baseline: Iterable[RequestRecord]) -> float:
+def fault_delay(baseline: Iterable[MeasuredRequest]) -> float:
     """Return when a third of the tokens had arrived, so that the fault hits open streams."""
     times = sorted(when for record in baseline for when in record.token_times)
     return times[len(times) // 3] if times else 0.0
@@ -52,7 +52,7 @@ def fault_delay(baseline: Iterable[RequestRecord]) -> float:
 class ChaosFault:
     """Kills or stops a worker `delay` seconds after `arm` is called."""
 
-    def __init__(self, kind: Kind, worker: psutil.Process, delay: float) -> None:
+    def __init__(self, kind: ChaosKind, worker: psutil.Process, delay: float) -> None:
         self.kind = kind
         self.time: float | None = None
         self._worker = worker
@@ -85,7 +85,7 @@ class ChaosFault:
 
 
 def annotate(
-    baseline: Sequence[RequestRecord], fault: ChaosFault, result: Result, note: RunNote
+    baseline: Sequence[MeasuredRequest], fault: ChaosFault, result: Result, note: RunNote
 ) -> RunNote:
     """Add the fault's outcome to `note`. The run is marked even if the server reported nothing."""
     fault.cancel()
@@ -100,13 +100,13 @@ def annotate(
 
 
 def compare_runs(
-    baseline: Sequence[RequestRecord], faulted: Sequence[RequestRecord], fault: ChaosFault
-) -> Chaos:
+    baseline: Sequence[MeasuredRequest], faulted: Sequence[MeasuredRequest], fault: ChaosFault
+) -> ChaosOutcome:
     """Count the lost requests and changed texts of the faulted run, and find its longest stall."""
     texts = {(record.index, record.turn): record.text for record in baseline if record.ok}
     shared = [record for record in faulted if record.ok and (record.index, record.turn) in texts]
     met_requests = fault.time is not None and any(record.ended > fault.time for record in faulted)
-    return Chaos(
+    return ChaosOutcome(
         kind=fault.kind,
         time=fault.time if met_requests else None,
         requests=len(faulted),
@@ -118,7 +118,7 @@ def compare_runs(
     )
 
 
-def _longest_stall(records: Iterable[RequestRecord]) -> float:
+def _longest_stall(records: Iterable[MeasuredRequest]) -> float:
     moments = ((record.sent, *record.token_times, record.ended) for record in records)
     gaps = (later - sooner for each in moments for sooner, later in itertools.pairwise(each))
     return max(gaps, default=0.0)

@@ -16,7 +16,7 @@ from llmkit.config.options import Field, Section, fields_of
 from llmkit.errors import ConfigError
 from llmkit.util.redaction import Redactor
 
-MOST_CELLS = 10_000
+MAX_CELLS = 10_000
 
 _NAME_KEY = "_benchmark_name"
 _NUMBER = r"(?:-?\d+(?:\.\d+)?(?:e-?\d+)?[kmgKMG]?|inf|auto|true|false)"
@@ -150,8 +150,8 @@ def expand(base: SourcedDict, axes: SourcedDict, entries: list[GridEntry]) -> li
             raise error_at(location_of(axes, key), f"{key} has an empty list of values.")
         if len(set(map(repr, values))) < len(values):
             raise error_at(location_of(axes, key), f"{key} lists a value twice.")
-    if (count := len(entries) * math.prod(map(len, axes.values()))) > MOST_CELLS:
-        raise ConfigError(f"The grid has {count:,} cells, and the most is {MOST_CELLS:,}.")
+    if (count := len(entries) * math.prod(map(len, axes.values()))) > MAX_CELLS:
+        raise ConfigError(f"The grid has {count:,} cells, and the most is {MAX_CELLS:,}.")
     points = []
     for values in itertools.product(*axes.values()):
         points.append(point := SourcedDict())

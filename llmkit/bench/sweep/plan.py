@@ -18,7 +18,7 @@ from llmkit.bench.options.workload import TRACES, WorkloadConfig
 from llmkit.bench.report.format import CellRecord
 from llmkit.bench.sweep import command_line
 from llmkit.bench.sweep.grid import (
-    MOST_CELLS,
+    MAX_CELLS,
     GridEntry,
     GridPoint,
     OptionIndex,
@@ -27,7 +27,7 @@ from llmkit.bench.sweep.grid import (
     normalize_key,
     serve_axis,
 )
-from llmkit.bench.sweep.settings import BENCH, SweepSettings, build_located, coerce
+from llmkit.bench.sweep.settings import BENCH, SweepSettings, build_with_locations, coerce
 from llmkit.bench.workloads.registry import open_workload
 from llmkit.bench.workloads.synthetic import DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN
 from llmkit.config.engine import EngineConfig
@@ -44,7 +44,7 @@ ADDRESS = ("base_url", "host", "port")
 _SERVE = OptionIndex([ServerConfig, *EngineConfig.sections().values(), FrontendConfig])
 _SLOWEST_FIRST = (TargetConfig, WorkloadConfig, RequestConfig, LoadConfig)
 _DEFAULT_SECONDS = 30
-_LONGEST_NAME = 200  # bytes, which leaves a file system room for a suffix
+_MAX_NAME_BYTES = 200  # bytes, which leaves a file system room for a suffix
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,8 @@ class Cell:
 def plan_cells(settings: SweepSettings, redactor: Redactor) -> list[Cell]:
     servers = _points(settings.serve, settings.serve_entries, None)
     benchmarks = _points(settings.bench, settings.bench_entries, BENCH)
-    if (count := len(servers) * len(benchmarks)) > MOST_CELLS:
-        raise ConfigError(f"The grid has {count:,} cells, and the most is {MOST_CELLS:,}.")
+    if (count := len(servers) * len(benchmarks)) > MAX_CELLS:
+        raise ConfigError(f"The grid has {count:,} cells, and the most is {MAX_CELLS:,}.")
     pairs = [(serve, bench) for serve in servers for bench in benchmarks]
     pairs = [pair for pair in pairs if _is_linked(settings, *pair)]
     if not pairs:
@@ -166,7 +166,9 @@ def _plan_cell(
             )
     has_address = any(key in options for key in ADDRESS)
     command = _server_command(settings, serve.base | serve.overrides, options, has_address)
-    build_located(options, lambda given: BenchConfig.from_options(_for_trials(settings, given)))
+    build_with_locations(
+        options, lambda given: BenchConfig.from_options(_for_trials(settings, given))
+    )
     config = BenchConfig.from_options(_with_length(settings, _for_trials(settings, options)))
 
     redactor.options(options)  # teaches the redactor the secrets among them
@@ -269,9 +271,9 @@ def _server_command(
         raise ConfigError(
             "Give --model to start llmkit, --serve-cmd for another server, or --base-url."
         )
-    build_located(own, EngineConfig.from_options)
-    build_located(own, lambda given: build_section(ServerConfig, given))
-    build_located(own, lambda given: build_section(FrontendConfig, given))
+    build_with_locations(own, EngineConfig.from_options)
+    build_with_locations(own, lambda given: build_section(ServerConfig, given))
+    build_with_locations(own, lambda given: build_section(FrontendConfig, given))
     defaults = {"port": command_line.PORT, "enable_prompt_tokens_details": True}
     return command_line.with_flags([*OWN_SERVER, str(own.pop("model"))], defaults | own)
 
@@ -316,7 +318,7 @@ def _folder_name(serve: str, bench: str) -> str:
     encoding = sys.getfilesystemencoding()
     name = ("-".join(parts) or "BENCH--base").encode(encoding, "replace").decode(encoding)
     name = re.sub(r"[^\w=+,.@ ()\[\]-]", "_", name).replace("..", "__")
-    if len(encoded := name.encode()) <= _LONGEST_NAME:
+    if len(encoded := name.encode()) <= _MAX_NAME_BYTES:
         return name
     digest = hashlib.sha256(encoded).hexdigest()[:8]
-    return f"{encoded[: _LONGEST_NAME - 9].decode(errors='ignore')}-{digest}"
+    return f"{encoded[: _MAX_NAME_BYTES - 9].decode(errors='ignore')}-{digest}"

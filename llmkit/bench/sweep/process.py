@@ -19,7 +19,7 @@ from llmkit.util.text import printable
 _LAST_LINE_CHARACTERS = 300
 
 
-class Process:
+class LoggedProcess:
     """Runs a command in a session of its own, so that Ctrl-C is the sweep's to handle."""
 
     def __init__(

@@ -2,7 +2,7 @@
 
 from llmkit.bench.report.format import CellRecord
 from llmkit.bench.report.runs import Run, short_name
-from llmkit.bench.report.text import number, run_line
+from llmkit.bench.report.text import format_number, format_run
 from llmkit.util.display import Display
 
 
@@ -27,10 +27,10 @@ class SweepProgress:
         if run.mark:
             self._display.line(f"  {run.mark}: {run.reason}", "red")
         else:
-            self._display.line(f"  {run_line(run)}")
+            self._display.line(f"  {format_run(run)}")
         if run.note and (trial := run.note.trial):
             verdict = f"fails on {trial.breach}" if trial.breach else "meets the limits"
-            self._display.line(f"  {number(trial.rate)} requests/s {verdict}")
+            self._display.line(f"  {format_number(trial.rate)} requests/s {verdict}")
 
     def skipped(self, record: CellRecord) -> None:
         line = f"[{self._turn}/{self._turns}] Skipped {short_name(record.name)}. {record.skipped}"

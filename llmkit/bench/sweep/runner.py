@@ -14,7 +14,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from llmkit.bench.options.serve import BenchConfig
-from llmkit.bench.report.format import Mark, RunNote, Search, Trial
+from llmkit.bench.report.format import RunFailureKind, RunNote, Search, Trial
 from llmkit.bench.report.runs import Run, diagnose
 from llmkit.bench.results import Details, Result
 from llmkit.bench.serve.planner import TooLongError
@@ -28,7 +28,7 @@ from llmkit.bench.sweep.settings import SweepSettings
 from llmkit.bench.sweep.store import SweepStore
 
 _FATAL = ("unavailable", "died", "hang")
-_BREACHES: dict[Mark | None, str] = {
+_BREACHES: dict[RunFailureKind | None, str] = {
     "died": "the server's death",
     "hang": "a hang",
     "incident": "an incident",

@@ -14,13 +14,13 @@ import uvloop
 import llmkit
 from llmkit.bench.options.serve import BenchConfig
 from llmkit.bench.options.sweep import ControlConfig
-from llmkit.bench.results import ServerInfo
+from llmkit.bench.results import ServerDescription
 from llmkit.bench.serve.target import UnreachableError, discover, probe_for
 from llmkit.bench.sweep import command_line
 from llmkit.bench.sweep.chaos import pick_worker
 from llmkit.bench.sweep.devices import local_devices, parse_devices
 from llmkit.bench.sweep.plan import OWN_SERVER, Cell
-from llmkit.bench.sweep.process import Process
+from llmkit.bench.sweep.process import LoggedProcess
 from llmkit.errors import LLMKitError
 from llmkit.util.redaction import Redactor
 
@@ -52,10 +52,10 @@ class ManagedServer:
         self._command = [word.replace(command_line.PORT, port) for word in cell.command]
         self.url = cell.url.replace(command_line.PORT, port)
         self._probe = probe_for(self.point_at(cell.config), _PROBE_TIMEOUT)
-        self._process: Process | None = None
+        self._process: LoggedProcess | None = None
         self._is_up = self.was_up = False
         self.log: Path | None = None
-        self.info = self._complete(ServerInfo(url=self.url))
+        self.info = self._complete(ServerDescription(url=self.url))
 
     def point_at(self, config: BenchConfig) -> BenchConfig:
         """Return `config` with this server's address and API key."""
@@ -152,7 +152,7 @@ class ManagedServer:
         self._say(f"Starting the server at {self.url}. Log: {self.log}")
         # vLLM has its reset route only in this mode.
         resets = self._control.reset_cache and not self._control.after_bench_cmd
-        self._process = Process(
+        self._process = LoggedProcess(
             self._command,
             self.log,
             self._redactor,
@@ -160,7 +160,7 @@ class ManagedServer:
             echo=self._control.show_stdout,
         )
 
-    def _wait_until_it_generates(self) -> ServerInfo:
+    def _wait_until_it_generates(self) -> ServerDescription:
         """Wait until the server generates a token, since a hung one still passes /health."""
         seconds = max(
             self._control.server_ready_timeout, self._cell.config.target.ready_check_timeout_sec
@@ -181,7 +181,7 @@ class ManagedServer:
             f"The server at {self.url} gave no token within --server-ready-timeout ({seconds:g} s)."
         )
 
-    async def _describe_if_it_generates(self, timeout: float) -> ServerInfo | None:
+    async def _describe_if_it_generates(self, timeout: float) -> ServerDescription | None:
         if not await self._probe.is_ready():
             return None
         config = self.point_at(self._cell.config)
@@ -190,7 +190,7 @@ class ManagedServer:
         except UnreachableError:
             return None
         generates = await self._probe.generates(
-            target.route.url, target.request_name, is_chat=config.is_chat, timeout=timeout
+            target.endpoint.url, target.request_name, is_chat=config.is_chat, timeout=timeout
         )
         return target.info if generates else None
 
@@ -213,7 +213,7 @@ class ManagedServer:
         words = [
             word.replace(command_line.PORT, port) for word in command_line.split(command, flag)
         ]
-        hook = Process(words, self._logs / f"{flag[2:]}.log", self._redactor)
+        hook = LoggedProcess(words, self._logs / f"{flag[2:]}.log", self._redactor)
         try:
             hook.wait(self._control.server_ready_timeout)
         finally:
@@ -227,7 +227,7 @@ class ManagedServer:
         paths = (self._logs / f"server-{number}.log" for number in itertools.count(1))
         return next(path for path in paths if not path.exists())
 
-    def _complete(self, reported: ServerInfo) -> ServerInfo:
+    def _complete(self, reported: ServerDescription) -> ServerDescription:
         """Combine what the server reports with what the user and the sweep know about it."""
         control, is_own = self._control, self._command[: len(OWN_SERVER)] == OWN_SERVER
         flags = self._cell.record.serve_command
@@ -238,7 +238,7 @@ class ManagedServer:
         devices = parse_devices(control.devices) if control.devices else []
         if not devices and self._process and urlsplit(self.url).hostname in _LOOPBACK:
             devices = local_devices(self._process.pids())
-        return ServerInfo(
+        return ServerDescription(
             url=self.url,
             engine=control.engine_name or ("llmkit" if is_own else reported.engine),
             version=control.engine_version or (llmkit.__version__ if is_own else reported.version),

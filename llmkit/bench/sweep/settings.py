@@ -44,14 +44,16 @@ class SweepSettings:
         return self.sweep.num_runs or (3 if self.like_vllm else 1)
 
 
-def gather(
+def merge_settings(
     target: str | None, flags: Mapping[str, object], parse: ParseBenchFlags
 ) -> SweepSettings:
     """Merge the options. `target` is a sweep file, a built-in sweep's name or the word `serve`."""
     from_file = SourcedDict() if target in (None, "serve") else _read_sweep_file(_find(str(target)))
     values = _fold_dotted_keys(_with_overrides(from_file, flags), "serve")
     if values.get("bench_cmd") is not None:
-        base = located(values, ["bench_cmd"], lambda: parse(_bench_flags(values["bench_cmd"])))
+        base = with_error_location(
+            values, ["bench_cmd"], lambda: parse(_bench_flags(values["bench_cmd"]))
+        )
         values = _with_overrides(SourcedDict() | base, values)
     bench_entries, serve_entries = (
         read_entries(values.pop(key, None), location_of(values, key))
@@ -61,9 +63,9 @@ def gather(
     for key in [key for key in values if key not in BENCH]:
         own.put(key, coerce(_ALL_OPTIONS.field(key), values.pop(key)), location_of(values, key))
     return SweepSettings(
-        sweep=build_located(own, lambda given: build_section(SweepConfig, given)),
-        control=build_located(own, lambda given: build_section(ControlConfig, given)),
-        trials=build_located(own, lambda given: build_section(TrialConfig, given)),
+        sweep=build_with_locations(own, lambda given: build_section(SweepConfig, given)),
+        control=build_with_locations(own, lambda given: build_section(ControlConfig, given)),
+        trials=build_with_locations(own, lambda given: build_section(TrialConfig, given)),
         like_vllm=target == "serve",
         bench=values,
         serve=SourcedDict() | own.get("serve", {}),
@@ -88,12 +90,12 @@ def coerce(field: Field, value: Any) -> object:
     return str(value) if str in kinds and type(value) in (int, float) else value
 
 
-def build_located(values: SourcedDict, build: Callable[[Mapping[str, Any]], T]) -> T:
+def build_with_locations(values: SourcedDict, build: Callable[[Mapping[str, Any]], T]) -> T:
     """Call `build(values)`, and add the file and line to any ConfigError."""
-    return located(values, values, lambda: build(values))
+    return with_error_location(values, values, lambda: build(values))
 
 
-def located(values: SourcedDict, keys: Iterable[str], build: Callable[[], T]) -> T:
+def with_error_location(values: SourcedDict, keys: Iterable[str], build: Callable[[], T]) -> T:
     """Call `build`, and put the file and line before the message of any ConfigError.
 
     The line is that of the first flag that the message names, or of the only key.

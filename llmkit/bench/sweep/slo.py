@@ -5,22 +5,22 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from llmkit.bench.options.sweep import Limit
+from llmkit.bench.options.sweep import LatencyLimit
 from llmkit.bench.percentiles import samples_needed
-from llmkit.bench.report.format import Check, Search, Trial
-from llmkit.bench.request_log import RequestRecord
+from llmkit.bench.report.format import LimitCheck, Search, Trial
+from llmkit.bench.request_log import MeasuredRequest
 
 GROWING_QUEUE = "a growing queue"
 FAILED_REQUESTS = "failed requests"
 
-_MOST_TRIALS = 24
-_FEWEST_REQUESTS = 5  # in a run; a rate that sends fewer says nothing
-_RAMP, _LONGEST_RAMP = 0.2, 0.5  # shares of the run
+_MAX_TRIALS = 24
+_MIN_REQUESTS = 5  # in a run; a rate that sends fewer says nothing
+_RAMP, _MAX_RAMP = 0.2, 0.5  # shares of the run
 _GROWTH = 0.03  # the share of arrivals by which the open requests may grow
 
 
 def judge(
-    records: Sequence[RequestRecord], limits: Sequence[Limit], rate: float, duration: float
+    records: Sequence[MeasuredRequest], limits: Sequence[LatencyLimit], rate: float, duration: float
 ) -> Trial:
     """Check a run's steady window against the limits, and check that its queue did not grow."""
     if not records or not all(record.ok for record in records):
@@ -29,7 +29,7 @@ def judge(
     # sent finish on a server that is emptying.
     early = [record for record in records if _due(record) <= _RAMP * duration] or records
     latency = float(np.median([record.ended - _due(record) for record in early]))
-    start = min(max(latency, _RAMP * duration), _LONGEST_RAMP * duration)
+    start = min(max(latency, _RAMP * duration), _MAX_RAMP * duration)
     end = duration - min(latency, _RAMP * duration)
     steady = [record for record in records if start <= _due(record) <= end] or records
 
@@ -46,7 +46,7 @@ def judge(
         goodput=rate * good / len(steady),
         throughput=finished / (duration - start),
         window=(start, end),
-        too_short=latency > _LONGEST_RAMP * duration,
+        too_short=latency > _MAX_RAMP * duration,
     )
 
 
@@ -63,7 +63,7 @@ def next_rate(search: Search, first: float, duration: float, tolerance: float) -
     elif best:
         rate = best.rate * (4 if all(check.share < 0.25 for check in best.checks) else 2)
     elif ceiling:
-        floor = _FEWEST_REQUESTS / duration
+        floor = _MIN_REQUESTS / duration
         if ceiling.rate <= floor * (1 + tolerance):
             return None
         rate = max(min(ceiling.rate / 2, 0.8 * ceiling.throughput or math.inf), floor)
@@ -71,14 +71,14 @@ def next_rate(search: Search, first: float, duration: float, tolerance: float) -
         return first
     rate = float(f"{rate:.3g}")
     is_new = all(trial.rate != rate for trial in search.trials)
-    return rate if is_new and len(search.trials) < _MOST_TRIALS else None
+    return rate if is_new and len(search.trials) < _MAX_TRIALS else None
 
 
-def _due(record: RequestRecord) -> float:
+def _due(record: MeasuredRequest) -> float:
     return record.sent - record.queue_time
 
 
-def _samples(record: RequestRecord, metric: str) -> list[float]:
+def _samples(record: MeasuredRequest, metric: str) -> list[float]:
     """Return a request's latencies in seconds. A late send counts, as it would for a user."""
     if metric == "itl":
         return record.itls
@@ -86,10 +86,10 @@ def _samples(record: RequestRecord, metric: str) -> list[float]:
     return [] if value is None else [value if metric == "tpot" else value + record.queue_time]
 
 
-def _check(limit: Limit, records: Sequence[RequestRecord]) -> Check:
+def _check(limit: LatencyLimit, records: Sequence[MeasuredRequest]) -> LimitCheck:
     samples = [value for record in records for value in _samples(record, limit.metric)]
     milliseconds = _statistic(samples, limit) if samples else None
-    return Check(
+    return LimitCheck(
         limit=str(limit),
         milliseconds=milliseconds,
         share=(milliseconds or 0.0) / limit.milliseconds,
@@ -98,18 +98,18 @@ def _check(limit: Limit, records: Sequence[RequestRecord]) -> Check:
     )
 
 
-def _statistic(samples: Sequence[float], limit: Limit) -> float:
+def _statistic(samples: Sequence[float], limit: LatencyLimit) -> float:
     if limit.percentile is None:
         return 1000 * float(np.mean(samples))
     return 1000 * float(np.percentile(samples, limit.percentile))
 
 
-def _meets(record: RequestRecord, limit: Limit) -> bool:
+def _meets(record: MeasuredRequest, limit: LatencyLimit) -> bool:
     samples = _samples(record, limit.metric)
     return not samples or _statistic(samples, limit) <= limit.milliseconds
 
 
-def _queue_grows(records: Sequence[RequestRecord], start: float, end: float) -> bool:
+def _queue_grows(records: Sequence[MeasuredRequest], start: float, end: float) -> bool:
     """Whether more requests are open in the last third than in the first, beyond chance."""
     due = np.array([_due(record) for record in records])
     ended = np.array([record.ended for record in records])

@@ -8,30 +8,32 @@ from typing import NamedTuple
 from llmkit.bench.options.workload import WorkloadConfig
 from llmkit.bench.workloads.base import Turn, Workload, WorkloadContext, WorkloadItem
 from llmkit.bench.workloads.custom import DEFAULT_OUTPUT_LEN, FILE_OPTIONS
-from llmkit.bench.workloads.files import find_file, passes, require_rows
+from llmkit.bench.workloads.files import cycle_rows, find_file, require_rows
 from llmkit.util.records import Record, RecordError, read_records
 from llmkit.util.records.record import show_json
 
-_MOST_WARNINGS = 3
-_SHORTEST, _LONGEST_PROMPT, _LONGEST_TOTAL = 4, 1024, 2048  # vLLM's limits, in tokens
+_MAX_WARNINGS = 3
+_MIN_TOKENS, _MAX_PROMPT_TOKENS, _MAX_TOTAL_TOKENS = 4, 1024, 2048  # vLLM's limits, in tokens
 _ROLES = {"human": "user", "user": "user", "system": "system", "developer": "system"}
 _ROLES |= dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model"), "assistant")
 
 
-class _Message(NamedTuple):
+class _ConversationMessage(NamedTuple):
     role: str
     text: str
 
 
-def _read_chats(path: Path, column: str, warn: Callable[[str], None]) -> Iterator[list[_Message]]:
+def _read_chats(
+    path: Path, column: str, warn: Callable[[str], None]
+) -> Iterator[list[_ConversationMessage]]:
     unknown: dict[str, int] = {}
     for record in read_records(path, [column], warn=warn):
         yield _read_messages(record, unknown)
-    for speaker, line in itertools.islice(unknown.items(), _MOST_WARNINGS):
+    for speaker, line in itertools.islice(unknown.items(), _MAX_WARNINGS):
         warn(f"{path}, line {line}: the role {show_json(speaker)} is taken for the assistant.")
 
 
-def _read_messages(record: Record, unknown: dict[str, int]) -> list[_Message]:
+def _read_messages(record: Record, unknown: dict[str, int]) -> list[_ConversationMessage]:
     """Adds each role that is not known to `unknown`, with the line where it first occurs."""
     listed = record.get("conversations")
     listed = record.get("messages") if listed is None else listed
@@ -50,7 +52,7 @@ def _read_messages(record: Record, unknown: dict[str, int]) -> list[_Message]:
         text = "" if message.get(key) is None else message.text(key)
         if not (role := _ROLES.get(speaker.strip().lower())):
             unknown.setdefault(speaker, record.line)
-        messages.append(_Message(role or "assistant", text))
+        messages.append(_ConversationMessage(role or "assistant", text))
     return messages
 
 
@@ -69,19 +71,22 @@ class ShareGPT(Workload):
 
     def items(self, context: WorkloadContext) -> Iterator[WorkloadItem]:
         fixed_len, kept = self.config.asked_output_len, 0
-        for seen, (tag, (prompt, answer)) in enumerate(passes(self.config, context, self._rows), 1):
+        for seen, (tag, (prompt, answer)) in enumerate(
+            cycle_rows(self.config, context, self._rows), 1
+        ):
             input_len = context.count_tokens(prompt)
             output_len = fixed_len or context.count_tokens(answer)
-            fits = input_len <= _LONGEST_PROMPT and input_len + output_len <= _LONGEST_TOTAL
-            if fits and input_len >= _SHORTEST and (fixed_len or output_len >= _SHORTEST):
+            fits = input_len <= _MAX_PROMPT_TOKENS and input_len + output_len <= _MAX_TOTAL_TOKENS
+            if fits and input_len >= _MIN_TOKENS and (fixed_len or output_len >= _MIN_TOKENS):
                 kept += 1
                 yield WorkloadItem((Turn(tag + prompt, output_len),))
             if seen == len(self._rows) and not kept:
                 raise RecordError(
                     self._path,
                     None,
-                    f"no conversation has a prompt of {_SHORTEST} to {_LONGEST_PROMPT} tokens, "
-                    f"and an answer of {_SHORTEST} or more that keeps it within {_LONGEST_TOTAL}",
+                    f"no conversation has a prompt of {_MIN_TOKENS} to {_MAX_PROMPT_TOKENS} "
+                    f"tokens, and an answer of {_MIN_TOKENS} or more that keeps it within "
+                    f"{_MAX_TOTAL_TOKENS}",
                 )
 
 
@@ -99,7 +104,7 @@ class MultiTurn(Workload):
         self._rows = require_rows(path, asked, "conversation with a user's message")
 
     def items(self, context: WorkloadContext) -> Iterator[WorkloadItem]:
-        for tag, chat in passes(self.config, context, self._rows):
+        for tag, chat in cycle_rows(self.config, context, self._rows):
             system = "\n".join(text for role, text in chat if role == "system")
             turns: list[Turn] = []
             for message, after in zip(chat, [*chat[1:], None], strict=True):
@@ -108,7 +113,7 @@ class MultiTurn(Workload):
                     turns.append(Turn(opening + message.text, self._length_of(context, after)))
             yield WorkloadItem(tuple(turns), system=tag + system if system else None)
 
-    def _length_of(self, context: WorkloadContext, answer: _Message | None) -> int:
+    def _length_of(self, context: WorkloadContext, answer: _ConversationMessage | None) -> int:
         if self.config.output_len:
             return self.config.output_len
         if answer and answer.role == "assistant" and answer.text:

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from llmkit.bench.options.workload import FROM_THE_FILE, LONGEST, WorkloadConfig
+from llmkit.bench.options.workload import FROM_THE_FILE, MAX_LENGTH, WorkloadConfig
 from llmkit.bench.workloads.base import Turn, Workload, WorkloadContext, WorkloadItem
-from llmkit.bench.workloads.files import find_file, passes, require_rows
+from llmkit.bench.workloads.files import cycle_rows, find_file, require_rows
 from llmkit.config.frontend import FrontendConfig
 from llmkit.frontend.chat.template import ChatOptions, ChatRenderer
 from llmkit.util.records import Record, read_records
@@ -13,7 +13,7 @@ DEFAULT_OUTPUT_LEN = 256
 FILE_OPTIONS = ("oversample", "disable_shuffle")
 
 
-class Custom(Workload):
+class CustomPrompts(Workload):
     """Sends the prompts of a file, with the chat template applied if one is known."""
 
     options = ("custom_", "skip_chat_template", *FILE_OPTIONS)
@@ -29,7 +29,7 @@ class Custom(Workload):
     def _read(self, record: Record) -> Turn:
         text, length = record.text("prompt"), self.config.asked_output_len
         if length == FROM_THE_FILE:
-            return Turn(text, record.integer("output_tokens", 1, LONGEST))
+            return Turn(text, record.integer("output_tokens", 1, MAX_LENGTH))
         self._has_unused_lengths |= length is None and record.get("output_tokens") is not None
         return Turn(text, length or DEFAULT_OUTPUT_LEN)
 
@@ -38,7 +38,7 @@ class Custom(Workload):
             context.warn("The file's output_tokens are used only with --custom-output-len -1.")
         if context.is_chat and self.config.skip_chat_template:
             context.warn("--skip-chat-template cannot stop a chat route from applying its own.")
-        for tag, row in passes(self.config, context, self._rows):
+        for tag, row in cycle_rows(self.config, context, self._rows):
             yield WorkloadItem(
                 (Turn(self._with_template(context, tag + row.text), row.output_len),)
             )

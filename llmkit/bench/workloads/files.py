@@ -34,7 +34,7 @@ def require_rows(path: Path, rows: Iterable[Row], what: str) -> list[Row]:
     return kept
 
 
-def passes(
+def cycle_rows(
     config: WorkloadConfig, context: WorkloadContext, rows: Sequence[Row]
 ) -> Iterator[tuple[str, Row]]:
     """Yield each row with a tag to put before its prompt, going through the file repeatedly.

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from llmkit.bench.options.workload import DatasetName, WorkloadConfig
 from llmkit.bench.workloads.base import Workload
 from llmkit.bench.workloads.conversations import MultiTurn, ShareGPT
-from llmkit.bench.workloads.custom import Custom
+from llmkit.bench.workloads.custom import CustomPrompts
 from llmkit.bench.workloads.synthetic import PrefixRepetition, RandomWords
 from llmkit.bench.workloads.traces import BurstGPT, TimedTrace
 from llmkit.config.options import fields_of
@@ -13,7 +13,7 @@ from llmkit.config.options import fields_of
 _KINDS: dict[DatasetName, Callable[[WorkloadConfig], Workload]] = {
     "random": RandomWords,
     "prefix_repetition": PrefixRepetition,
-    "custom": Custom,
+    "custom": CustomPrompts,
     "sharegpt": ShareGPT,
     "multi_turn": MultiTurn,
     "burstgpt": BurstGPT,

@@ -7,9 +7,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
-from llmkit.bench.options.workload import LONGEST, WorkloadConfig
+from llmkit.bench.options.workload import MAX_LENGTH, WorkloadConfig
 from llmkit.bench.workloads.base import Workload, WorkloadContext, WorkloadItem
-from llmkit.bench.workloads.files import find_file, passes, require_rows
+from llmkit.bench.workloads.files import cycle_rows, find_file, require_rows
 from llmkit.bench.workloads.synthetic import item_of
 from llmkit.util.records import Record, RecordError, read_records
 
@@ -88,8 +88,8 @@ class TimedTrace(_Trace):
         config = self.config
         return _Row(
             self._read_time(record, config.timed_trace_label_timestamp, self._unit),
-            record.integer(config.timed_trace_label_input_length, 1, LONGEST),
-            record.integer(config.timed_trace_label_output_length, 1, LONGEST),
+            record.integer(config.timed_trace_label_input_length, 1, MAX_LENGTH),
+            record.integer(config.timed_trace_label_output_length, 1, MAX_LENGTH),
             _read_hash_ids(record, config.timed_trace_label_hash_ids),
             record.line,
         )
@@ -162,11 +162,13 @@ class BurstGPT(_Trace):
     def _read(self, record: Record) -> _Row:
         return _Row(
             self._read_time(record, "Timestamp", 1.0),
-            record.integer("Request tokens", 0, LONGEST),
-            record.integer("Response tokens", 0, LONGEST),
+            record.integer("Request tokens", 0, MAX_LENGTH),
+            record.integer("Response tokens", 0, MAX_LENGTH),
         )
 
     def items(self, context: WorkloadContext) -> Iterator[WorkloadItem]:
         if self.config.is_timed:
             return self._items_of(context, self._in_order(context))
-        return self._items_of(context, (row for _, row in passes(self.config, context, self._rows)))
+        return self._items_of(
+            context, (row for _, row in cycle_rows(self.config, context, self._rows))
+        )

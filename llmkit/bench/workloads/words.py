@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from llmkit.frontend.tokenization.tokenizer import Tokenizer
 
-_MOST_CANDIDATES = 8192
-_FEWEST_WORDS = 16
+_MAX_CANDIDATES = 8192
+_MIN_WORDS = 16
 _WORD_TOKEN = re.compile("[Ġ▁]?([a-z]+)")  # after a byte-level or a SentencePiece space
 
 # These words are so common that a vocabulary of tens of thousands of tokens has each one, with and
@@ -52,12 +52,10 @@ def words_of(tokenizer: Tokenizer) -> WordList:
     vocabulary = tokenizer.pretrained.get_vocab()
     matches = map(_WORD_TOKEN.fullmatch, sorted(vocabulary, key=vocabulary.get))
     found = dict.fromkeys(match[1] for match in matches if match)
-    candidates = list(itertools.islice(found, _MOST_CANDIDATES)) or list(COMMON_WORDS)
+    candidates = list(itertools.islice(found, _MAX_CANDIDATES)) or list(COMMON_WORDS)
     pairs = tokenizer.pretrained(
         [f"{word} {word}" for word in candidates], add_special_tokens=False
     )
     safe = [word for word, ids in zip(candidates, pairs["input_ids"], strict=True) if len(ids) == 2]
     with_added, bare = (tokenizer.encode("a", add_special_tokens=add) for add in (True, False))
-    return WordList(
-        safe if len(safe) >= _FEWEST_WORDS else COMMON_WORDS, len(with_added) - len(bare)
-    )
+    return WordList(safe if len(safe) >= _MIN_WORDS else COMMON_WORDS, len(with_added) - len(bare))

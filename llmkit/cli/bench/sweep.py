@@ -44,9 +44,9 @@ def sweep(
     configure_logging(logging.WARNING)
 
     from llmkit.bench.sweep.command import run_sweep
-    from llmkit.bench.sweep.settings import gather
+    from llmkit.bench.sweep.settings import merge_settings
 
-    raise typer.Exit(run_sweep(gather(target, options, parse_bench_flags)))
+    raise typer.Exit(run_sweep(merge_settings(target, options, parse_bench_flags)))
 
 
 def parse_bench_flags(words: list[str]) -> Options:

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from llmkit.bench.percentiles import TOO_FEW
+from llmkit.bench.percentiles import TOO_FEW_SAMPLES_NOTE
 from llmkit.cli import main
 from tests.support.mock_server import mock_server
 
@@ -87,7 +87,7 @@ def test_a_percentile_with_too_few_samples_is_marked(capsys):
     out = capsys.readouterr().out
     [row] = (line for line in out.splitlines() if line.lstrip().startswith("TTFT  "))
     assert [cell.endswith("*") for cell in row.split()[1:]] == [False, False, False, True, False]
-    assert TOO_FEW in out
+    assert TOO_FEW_SAMPLES_NOTE in out
 
 
 def test_failures_lead_the_report_and_set_the_status(capsys):

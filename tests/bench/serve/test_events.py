@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from llmkit.bench.load.counting import apportion, count_tokens
 from llmkit.bench.load.events import StreamedAnswer, StreamError
-from llmkit.bench.request_log import RequestRecord
+from llmkit.bench.request_log import MeasuredRequest
 from llmkit.frontend.tokenization.tokenizer import load_tokenizer
 
 
@@ -24,7 +24,7 @@ def usage(tokens):
 
 def read(*reads, tokenizer=None, warnings=None):
     """The n-th read comes at n seconds."""
-    answer = StreamedAnswer(RequestRecord(index=0, sent=0, ended=99))
+    answer = StreamedAnswer(MeasuredRequest(index=0, sent=0, ended=99))
     for time, data in enumerate(reads, 1):
         answer.feed(data, time)
     answer.close(99)

@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 import uvloop
 
-from llmkit.bench.load.http import Client, Response, describe
+from llmkit.bench.load.http import HttpResponse, StreamingClient, describe_network_error
 from llmkit.bench.load.messages import Endpoint
 
 OK = b"HTTP/1.1 200 OK\r\n"
@@ -39,8 +39,10 @@ def exchange(answer, *, times=1, tls=None, proxy=False, **route):
             address = f"127.0.0.1:{s.sockets[0].getsockname()[1]}"
             url = f"{'https' if tls else 'http'}://{address}/a b"
             via = f"http://me:pw@{address}" if proxy else None
-            responses = [Response() for _ in range(times)]
-            with closing(Client(Endpoint(url=url, headers={}, proxy=via, **route))) as client:
+            responses = [HttpResponse() for _ in range(times)]
+            with closing(
+                StreamingClient(Endpoint(url=url, headers={}, proxy=via, **route))
+            ) as client:
                 for response in responses:
                     await client.post(b"", "id", response)
         return [bytes(response.body) for response in responses]
@@ -82,7 +84,7 @@ def test_tls_is_verified_unless_told_otherwise_and_goes_through_a_proxy(tmp_path
     tls.load_cert_chain(pem)
     with pytest.raises(ssl.SSLError) as raised:
         exchange(SIZED, tls=tls)
-    assert "--insecure" in describe(raised.value)
+    assert "--insecure" in describe_network_error(raised.value)
     assert exchange(SIZED, tls=tls, verify_tls=False, times=2)[::2] == ([b"abc"] * 2, 1)
     bodies, (tunnel, inner), _ = exchange(SIZED, tls=tls, verify_tls=False, proxy=True)
     assert (bodies, tunnel[:8], b"Proxy" in inner) == ([b"abc"], b"CONNECT ", False)

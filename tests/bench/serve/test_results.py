@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from llmkit.bench.options.serve import BenchConfig
-from llmkit.bench.request_log import RequestRecord, read_requests
-from llmkit.bench.request_stats import Tally, meets
+from llmkit.bench.request_log import MeasuredRequest, read_requests
+from llmkit.bench.request_stats import RequestStats, meets_limits
 from llmkit.bench.results import MetricsSample, load_results, save_result
 from llmkit.bench.serve.monitor import parse_metrics
 from llmkit.bench.serve.validity import cache_hits, steady_state
@@ -18,10 +18,10 @@ VLLM = {"completed": 3, "duration": 1.5, "median_ttft_ms": 20.0, "p99_ttft_ms": 
 
 def test_a_stored_result_and_its_requests_still_read_and_agree(tmp_path):
     [result] = load_results(STORED)
-    tally = Tally(result.requests())
-    assert (tally.completed, tally.failed) == (result.flat["completed"], result.flat["failed"])
-    assert (tally.completed, tally.failed, result.details.seed) == (2, 1, 7)
-    assert tally.latencies() == result.details.latencies
+    stats = RequestStats(result.requests())
+    assert (stats.completed, stats.failed) == (result.flat["completed"], result.flat["failed"])
+    assert (stats.completed, stats.failed, result.details.seed) == (2, 1, 7)
+    assert stats.latencies() == result.details.latencies
     save_result(result, tmp_path / "again.json")
     assert json.loads(result.path.read_text()) == json.loads(STORED.read_text())
 
@@ -61,11 +61,11 @@ def test_a_request_log_that_was_cut_loses_only_its_last_line(tmp_path):
 
 def test_each_metric_follows_its_definition():
     times = {"token_times": [2.5, 3.0, 4.5], "token_counts": [1, 1, 3]}
-    slow = RequestRecord(index=0, planned=1.0, sent=2.0, ended=5.0, input_tokens=10, **times)
-    single = RequestRecord(index=1, sent=5.0, ended=8.0, token_times=[6.5], token_counts=[1])
-    failed = RequestRecord(index=2, sent=0.0, ended=1.0, error="Boom", **times)
-    tally = Tally([slow, single, failed])
-    assert {name: list(values) for name, values in tally.samples.items()} == {
+    slow = MeasuredRequest(index=0, planned=1.0, sent=2.0, ended=5.0, input_tokens=10, **times)
+    single = MeasuredRequest(index=1, sent=5.0, ended=8.0, token_times=[6.5], token_counts=[1])
+    failed = MeasuredRequest(index=2, sent=0.0, ended=1.0, error="Boom", **times)
+    stats = RequestStats([slow, single, failed])
+    assert {name: list(values) for name, values in stats.samples.items()} == {
         "ttft": [0.5, 1.5],
         "tpot": [0.5],
         "itl": [0.5] * 4,
@@ -74,10 +74,10 @@ def test_each_metric_follows_its_definition():
         "ttft_including_client_queue": [1.5, 1.5],
         "e2el_including_client_queue": [3.5, 1.5],
     }
-    assert tally.per_second(tally.output_tokens) == 6 / 8
-    assert (tally.peak_tokens_per_second(), tally.peak_concurrency()) == (3, 1)
-    assert [meets(slow, {"ttft": limit}) for limit in (1499, 1500)] == [False, True]
-    assert (meets(single, {"tpot": 0}), meets(failed, {})) == (True, False)
+    assert stats.per_second(stats.output_tokens) == 6 / 8
+    assert (stats.peak_tokens_per_second(), stats.peak_concurrency()) == (3, 1)
+    assert [meets_limits(slow, {"ttft": limit}) for limit in (1499, 1500)] == [False, True]
+    assert (meets_limits(single, {"tpot": 0}), meets_limits(failed, {})) == (True, False)
 
 
 def test_the_steady_part_of_a_closed_loop_is_whole_cycles_after_the_opening_burst():
@@ -86,7 +86,7 @@ def test_the_steady_part_of_a_closed_loop_is_whole_cycles_after_the_opening_burs
         starts = [0 if index < 2 else 8 + index // 2 * 2 for index in range(count)]
         ends = [max(start + 2, 10) for start in starts]
         records = [
-            RequestRecord(index=i, sent=a, ended=b, token_times=[b - 1, b], token_counts=[1, 4])
+            MeasuredRequest(index=i, sent=a, ended=b, token_times=[b - 1, b], token_counts=[1, 4])
             for i, (a, b) in enumerate(zip(starts, ends, strict=True))
         ]
         return steady_state(BenchConfig.from_options({"max_concurrency": 2}), lambda: records)

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from llmkit.bench.sweep.plan import plan_cells
-from llmkit.bench.sweep.settings import gather
+from llmkit.bench.sweep.settings import merge_settings
 from llmkit.cli import main
 from llmkit.cli.bench.sweep import parse_bench_flags
 from llmkit.util.redaction import Redactor
@@ -57,6 +57,8 @@ def plan(tmp_path):
         if content is not None:
             target = tmp_path / "sweep.yaml"
             target.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return plan_cells(gather(target and str(target), flags, parse_bench_flags), Redactor())
+        return plan_cells(
+            merge_settings(target and str(target), flags, parse_bench_flags), Redactor()
+        )
 
     return make

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from llmkit.bench.request_log import RequestRecord
+from llmkit.bench.request_log import MeasuredRequest
 from llmkit.bench.sweep.chaos import compare_runs, pick_worker
 from llmkit.errors import ConfigError
 
@@ -37,7 +37,7 @@ def test_chaos_needs_a_server_of_the_sweeps_own_with_a_worker(sweep, mock_comman
 
 def test_losses_stalls_and_changed_texts_are_counted():
     def record(index, text, times, error=None):
-        return RequestRecord(
+        return MeasuredRequest(
             index=index, sent=0, ended=times[-1], token_times=times, text=text, error=error
         )
 

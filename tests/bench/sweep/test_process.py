@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from llmkit.bench.sweep.devices import local_devices, parse_devices
-from llmkit.bench.sweep.process import Process
+from llmkit.bench.sweep.process import LoggedProcess
 from llmkit.util.redaction import Redactor
 from tests.support.servers import has_ended, wait_until
 
@@ -21,7 +21,7 @@ def test_a_server_that_ignores_sigterm_is_killed_with_its_workers_and_logs_no_se
     words = ["MY_TOKEN=first-secret", sys.executable, "-c", STUBBORN, "--api-key", "second-secret"]
     redactor = Redactor()
     redactor.command(words)
-    process = Process(words, tmp_path / "log", redactor)
+    process = LoggedProcess(words, tmp_path / "log", redactor)
     try:
         wait_until(lambda: process.last_line, "its first line")
         [worker] = process.descendants()

@@ -7,13 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llmkit.bench.options.sweep import Limit
+from llmkit.bench.options.sweep import LatencyLimit
 from llmkit.bench.report.format import Search, Trial
-from llmkit.bench.request_log import RequestRecord
+from llmkit.bench.request_log import MeasuredRequest
 from llmkit.bench.sweep.slo import FAILED_REQUESTS, GROWING_QUEUE, judge, next_rate
 
 SECONDS = 60
-LOOSE = [Limit.parse("ttft:p99:1000000")]
+LOOSE = [LatencyLimit.parse("ttft:p99:1000000")]
 
 
 def simulate(rate, *, slots=4, service=0.4, seed=0):
@@ -23,7 +23,7 @@ def simulate(rate, *, slots=4, service=0.4, seed=0):
         start = max(now, heapq.heappop(free))
         heapq.heappush(free, end := start + service)
         times = {"planned": now, "sent": now, "ended": end, "token_times": [start + 0.05, end]}
-        records.append(RequestRecord(index=len(records), token_counts=[1, 10], **times))
+        records.append(MeasuredRequest(index=len(records), token_counts=[1, 10], **times))
     return records
 
 
@@ -52,7 +52,7 @@ def test_a_growing_queue_sets_the_capacity_when_the_limits_are_loose():
 
 
 def test_the_tightest_limit_sets_the_capacity():
-    limits = [Limit.parse("tpot:p95:50"), Limit.parse("ttft:p99:400")]
+    limits = [LatencyLimit.parse("tpot:p95:50"), LatencyLimit.parse("ttft:p99:400")]
     found = search(lambda rate: judge(simulate(rate), limits, rate, SECONDS))
     assert 3 < found.best.rate < 8.5
     assert found.ceiling.breach == "ttft:p99:400"
@@ -71,7 +71,7 @@ def test_a_server_that_is_still_filling_has_no_growing_queue():
 
 
 def test_only_the_steady_window_counts_and_from_the_planned_time():
-    records, limits = simulate(2, slots=100), [Limit.parse("ttft:p99:100")]
+    records, limits = simulate(2, slots=100), [LatencyLimit.parse("ttft:p99:100")]
     records[0].planned -= 5
     assert judge(records, limits, 2, SECONDS).checks[0].milliseconds == pytest.approx(50)
     for record in records:
@@ -80,7 +80,7 @@ def test_only_the_steady_window_counts_and_from_the_planned_time():
 
 
 def test_a_percentile_with_too_few_samples_is_flagged():
-    limits = [Limit.parse("ttft:p99:900"), Limit.parse("ttft:p95:900")]
+    limits = [LatencyLimit.parse("ttft:p99:900"), LatencyLimit.parse("ttft:p95:900")]
     assert [check.too_few for check in judge(simulate(4), limits, 4, SECONDS).checks] == [
         True,
         False,
