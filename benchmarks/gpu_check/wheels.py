@@ -25,7 +25,6 @@ PREINSTALLED = (
     "numpy",
     "numba",
     "llvmlite",
-    "pandas",
     "transformers",
     "tokenizers",
     "safetensors",

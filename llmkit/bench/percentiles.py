@@ -1,8 +1,13 @@
-"""Decides whether a percentile has too few samples to be reliable."""
+"""Names percentiles, and decides whether one has too few samples to be reliable."""
 
 TOO_FEW_SAMPLES_NOTE = (
     "* Too few samples: a percentile needs five beyond it, so p95 needs 100 and p99 needs 500."
 )
+
+
+def percentile_name(percentile: float) -> str:
+    """Format a percentile as result keys do: "99" for 99.0, as in `p99_ttft_ms`."""
+    return str(int(percentile)) if percentile == int(percentile) else str(percentile)
 
 
 def samples_needed(percentile: float | None) -> int:

@@ -8,8 +8,9 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from llmkit.bench.options.serve import LATENCY_METRICS
+from llmkit.bench.percentiles import percentile_name
 from llmkit.bench.request_log import MeasuredRequest
-from llmkit.bench.results import Distribution, percentile_name
+from llmkit.bench.results import Distribution
 
 STORED_PERCENTILES = (50.0, 90.0, 95.0, 99.0)
 

@@ -143,11 +143,6 @@ class Result(msgspec.Struct, kw_only=True):
         return next((float(value) for value in values if isinstance(value, int | float)), None)
 
 
-def percentile_name(percentile: float) -> str:
-    """Format a percentile as result keys do: "99" for 99.0, as in `p99_ttft_ms`."""
-    return str(int(percentile)) if percentile == int(percentile) else str(percentile)
-
-
 def save_result(result: Result, path: Path, *, append: bool = False) -> None:
     """Replace the file atomically, or with `append` add the result to it as a line."""
     document = result.flat | ({KEY: msgspec.to_builtins(result.details)} if result.details else {})

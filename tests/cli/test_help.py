@@ -4,7 +4,7 @@ import shlex
 import pytest
 import typer
 
-from llmkit.bench.samples import samples_folder
+from llmkit.bench.workloads.files import samples_folder
 from llmkit.cli import main
 from llmkit.cli.app import app
 from llmkit.cli.bench import app as bench

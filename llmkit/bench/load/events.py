@@ -62,7 +62,8 @@ def error_message(body: bytes) -> str:
     except (msgspec.DecodeError, RecursionError):
         found = text
     for key in ("error", "detail", "message"):
-        found = found.get(key) or found if isinstance(found, dict) else found
+        if isinstance(found, dict):
+            found = found.get(key) or found
     return " ".join(str(found).split())
 
 
@@ -142,9 +143,8 @@ class StreamedAnswer:
         # of a character or for EOS.
         if piece or (total or 0) > before:
             self.last_token_at = now
-            record.token_times.append(
-                int(now * 1e6) / 1e6
-            )  # whole microseconds keep the log short; round() is slower
+            # Whole microseconds keep the log short. round() would be slower.
+            record.token_times.append(int(now * 1e6) / 1e6)
             self._pieces.append(piece)
             self._answer.append(answer)
             self._totals.append(total)

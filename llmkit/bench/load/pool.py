@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 import msgspec
+import numpy as np
 
 from llmkit.bench.load.messages import (
     MAX_LINE_BYTES,
@@ -54,11 +55,10 @@ class _ReaderProcess:
 
     def lag_ms(self, share: float) -> float:
         """Return a quantile of the reader's event loop lag. `share` is from 0 to 1."""
-        wanted, seen = share * self.lags.total(), 0
-        for lag, count in sorted(self.lags.items()):
-            if (seen := seen + count) >= wanted:
-                return lag / 10
-        return 0.0
+        if not self.lags:
+            return 0.0
+        tenths, counts = list(self.lags), list(self.lags.values())
+        return float(np.quantile(tenths, share, weights=counts, method="inverted_cdf")) / 10
 
 
 class ReaderPool:

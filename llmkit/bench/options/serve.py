@@ -8,12 +8,11 @@ from urllib.parse import urlsplit
 import msgspec
 from msgspec import Meta
 
-from llmkit.bench.options.workload import WorkloadConfig
+from llmkit.bench.options.workload import Name, WorkloadConfig
 from llmkit.config.engine import Count, Seconds
 from llmkit.config.options import Option, Section, Sections, as_flags, parse_count
 from llmkit.errors import ConfigError
 
-Name = Annotated[str, Meta(min_length=1)]
 Rate = Annotated[float, Meta(ge=1e-6, le=1e9)]
 Finite = Annotated[float, Meta(ge=-1e9, le=1e9)]
 
@@ -94,10 +93,14 @@ class TargetConfig(Section, frozen=True, kw_only=True):
     def url(self) -> str:
         """The server's root URL, without `/v1` or a trailing slash."""
         if self.base_url is None:
-            bare_ipv6 = ":" in self.host and not self.host.startswith("[")
-            return f"http://{f'[{self.host}]' if bare_ipv6 else self.host}:{self.port}"
+            return http_url(self.host, self.port)
         url = self.base_url if "://" in self.base_url else f"http://{self.base_url}"
         return url.rstrip("/").removesuffix("/v1")
+
+
+def http_url(host: str, port: int | str) -> str:
+    is_bare_ipv6 = ":" in host and not host.startswith("[")
+    return f"http://[{host}]:{port}" if is_bare_ipv6 else f"http://{host}:{port}"
 
 
 def _check_url(url: str) -> None:
@@ -338,3 +341,6 @@ class BenchConfig(Sections, frozen=True, kw_only=True):
         """Return flags that send the same requests, without secrets or the options for saving."""
         sections = (self.target, self.load, self.workload, self.request, self.metrics)
         return [word for section in sections for word in as_flags(section)]
+
+    def to_command(self) -> list[str]:
+        return ["llmkit", "bench", "serve", *self.to_arguments()]

@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal, NamedTuple, Self, cast
 import msgspec
 from msgspec import Meta
 
-from llmkit.bench.options.serve import BenchConfig, Name, Rate, SaveConfig
+from llmkit.bench.options.serve import BenchConfig, Rate, SaveConfig
+from llmkit.bench.options.workload import Name
 from llmkit.config.engine import Seconds
 from llmkit.config.options import Option, Section
 from llmkit.errors import ConfigError
@@ -128,6 +129,10 @@ class ControlConfig(Section, frozen=True, kw_only=True):
         Annotated[str, Meta(pattern=r"\A(?!0+\s*x\s)(?!\d{5,}\s*x\s)\S")] | None,
         Option('For the results, such as "2x H100". Default: those of a server that it starts.'),
     ] = None
+
+    @property
+    def resets_cache(self) -> bool:
+        return self.reset_cache and not self.after_bench_cmd
 
 
 class TrialConfig(Section, frozen=True, kw_only=True):

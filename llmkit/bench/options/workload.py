@@ -10,7 +10,7 @@ from llmkit.errors import ConfigError
 MAX_LENGTH = 2**24  # tokens
 Length = Annotated[int, Meta(ge=1, le=MAX_LENGTH)]
 LengthOrZero = Annotated[int, Meta(ge=0, le=MAX_LENGTH)]
-Label = Annotated[str, Meta(min_length=1)]
+Name = Annotated[str, Meta(min_length=1)]
 DatasetName = Literal[
     "random",
     "sharegpt",
@@ -34,7 +34,7 @@ class WorkloadConfig(Section, frozen=True, kw_only=True):
 
     dataset_name: Annotated[DatasetName, Option("The kind of workload.")] = "random"
     dataset_path: Annotated[
-        Label | None,
+        Name | None,
         Option(
             "Its file, or the name of a sample, such as editing. Default: the kind's sample.",
             aliases=("--dataset",),
@@ -89,14 +89,14 @@ class WorkloadConfig(Section, frozen=True, kw_only=True):
         Annotated[float, Meta(gt=0, le=1e9)] | None,
         Option("Seconds in a unit of the timestamps. Default: 1, or 0.001 for mooncake."),
     ] = None
-    timed_trace_label_timestamp: Annotated[Label, Option("The key of the time.")] = "timestamp"
-    timed_trace_label_input_length: Annotated[Label, Option("The key of the prompt's length.")] = (
+    timed_trace_label_timestamp: Annotated[Name, Option("The key of the time.")] = "timestamp"
+    timed_trace_label_input_length: Annotated[Name, Option("The key of the prompt's length.")] = (
         "input_length"
     )
-    timed_trace_label_output_length: Annotated[Label, Option("The key of the answer's length.")] = (
+    timed_trace_label_output_length: Annotated[Name, Option("The key of the answer's length.")] = (
         "output_length"
     )
-    timed_trace_label_hash_ids: Annotated[Label, Option("The key of the hash ids.")] = "hash_ids"
+    timed_trace_label_hash_ids: Annotated[Name, Option("The key of the hash ids.")] = "hash_ids"
     multi_turn_delay_ms: Annotated[
         Annotated[float, Meta(ge=0, le=1e9)], Option("The pause before a conversation's next turn.")
     ] = 0.0

@@ -16,8 +16,14 @@ from llmkit.bench.report.chart_style import (
     log_axis,
     shorten_label,
 )
-from llmkit.bench.report.frontier import frontiers
-from llmkit.bench.report.metrics import LATENCIES, OUTPUT_THROUGHPUT, PERCENTILES, Metric, latency
+from llmkit.bench.report.metrics import (
+    LATENCIES,
+    OUTPUT_THROUGHPUT,
+    PERCENTILES,
+    Metric,
+    frontiers,
+    latency,
+)
 from llmkit.bench.report.runs import ResultCell
 from llmkit.bench.report.tables import Report
 from llmkit.bench.report.text import format_metric

@@ -54,7 +54,7 @@ def publish(report: Report, folder: Path | None) -> None:
 
 
 def _write_files(report: Report, folder: Path) -> list[Path]:
-    # pandas takes a second to import, which a dry run or a plain comparison need not spend.
+    # Imported here, because a dry run or a plain comparison does not need Plotly.
     from llmkit.bench.report.charts import charts_of
     from llmkit.bench.report.csv_files import comparison_csv, summary_csv
     from llmkit.bench.report.page import render_page

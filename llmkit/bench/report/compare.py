@@ -97,7 +97,7 @@ def compare(baseline: ResultSet, source: ResultSet) -> Comparison:
 
 
 def _comparable(source: ResultSet) -> list[ResultCell]:
-    return [cell for cell in source.cells if cell.record.kind in ("plain", "search")]
+    return [cell for cell in source.cells if not cell.record.is_derived]
 
 
 def _counterpart(cell: ResultCell, candidates: Sequence[ResultCell]) -> ResultCell | None:

@@ -1,12 +1,13 @@
 """Builds a report's CSV files. Text is escaped so that it cannot be a formula or start a row."""
 
+import csv
+import io
 import json
+import math
 import re
 import shlex
 from collections.abc import Iterable, Sequence
 from typing import Any
-
-import pandas as pd
 
 from llmkit.bench.report.compare import Comparison
 from llmkit.bench.report.metrics import LATENCIES, PERCENTILES, latency
@@ -22,8 +23,8 @@ def summary_csv(cells: Iterable[ResultCell]) -> bytes:
         names = {"source": cell.source, "cell": cell.record.name}
         rows += [_run_row(names, cell, run) for run in cell.runs]
         if cell.record.skipped:
-            overrides = cell.record.serve_overrides | cell.record.bench_overrides
-            rows.append(names | {"status": "skipped", "reason": cell.record.skipped} | overrides)
+            status = {"status": "skipped", "reason": cell.record.skipped}
+            rows.append(names | status | cell.record.overrides)
     return _as_csv(rows)
 
 
@@ -53,7 +54,7 @@ def _run_row(names: dict[str, str], cell: ResultCell, run: Run) -> dict[str, Any
         "status": run.mark or "ok",
         "reason": run.reason,
     }
-    overrides = cell.record.serve_overrides | cell.record.bench_overrides
+    overrides = cell.record.overrides
     flat = {k: v for k, v in run.result.flat.items() if k in overrides or not isinstance(v, list)}
     for metric in (latency(name, percentile) for name in LATENCIES for percentile in PERCENTILES):
         flat.setdefault(metric.key, metric.of(run))
@@ -80,12 +81,18 @@ def _run_row(names: dict[str, str], cell: ResultCell, run: Run) -> dict[str, Any
 
 
 def _as_csv(rows: Iterable[dict[str, Any]]) -> bytes:
-    inert = [{_escape_cell(key): _escape_cell(value) for key, value in row.items()} for row in rows]
-    # With dtype=object, pandas keeps integers as integers in a column that has empty fields.
-    return pd.DataFrame(inert, dtype=object).to_csv(index=False, lineterminator="\n").encode()
+    escaped = [{_escape_cell(key): _escape_cell(row[key]) for key in row} for row in rows]
+    columns = dict.fromkeys(key for row in escaped for key in row)
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(columns), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(escaped)
+    return text.getvalue().encode()
 
 
 def _escape_cell(value: Any) -> Any:
+    if isinstance(value, float) and math.isnan(value):
+        return None
     if isinstance(value, dict | list):
         value = json.dumps(value)
     if not isinstance(value, str):

@@ -39,6 +39,10 @@ class Trial(msgspec.Struct, frozen=True, kw_only=True):
     window: tuple[float, float] = (0.0, 0.0)
     too_short: bool = False  # requests took so long that the window may not be steady
 
+    @property
+    def verdict(self) -> str:
+        return f"fails on {self.breach}" if self.breach else "meets the limits"
+
 
 class Search(msgspec.Struct, frozen=True, kw_only=True):
     """One search for the highest request rate that meets the `--slo` limits."""
@@ -106,6 +110,15 @@ class CellRecord(msgspec.Struct, kw_only=True):
     limits: list[str] = []
     target_rps: float | None = None
     searches: list[Search] = []
+
+    @property
+    def overrides(self) -> dict[str, Any]:
+        return self.serve_overrides | self.bench_overrides
+
+    @property
+    def is_derived(self) -> bool:
+        """Whether the cell holds the trials or the faulted runs of another cell."""
+        return self.kind in ("trial", "chaos")
 
 
 def read_cell(folder: Path) -> CellRecord | None:

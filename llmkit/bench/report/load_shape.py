@@ -95,7 +95,8 @@ def _flags(command: list[str]) -> dict[str, str]:
     flag = ""
     for word in command:
         if word.startswith("--"):
-            flag, _, flags[word.partition("=")[0]] = word.partition("=")
+            flag, _, value = word.partition("=")
+            flags[flag] = value
         elif flag:
             flags[flag] = f"{flags[flag]} {word}".strip()
     return flags

@@ -1,6 +1,7 @@
 """The metrics that reports show, and how each is read from a run."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from llmkit.bench.percentiles import is_undersampled
@@ -73,3 +74,24 @@ COMPARED = (
     *(latency(name, percentile) for name in ("ttft", "tpot", "e2el") for percentile in (50, 99)),
     latency("itl", 99),
 )
+
+
+def frontiers(cells: Iterable[ResultCell], latency_metric: Metric) -> list[list[ResultCell]]:
+    """Return each workload's Pareto frontier, from the lowest latency up.
+
+    A frontier holds the unmarked cells that no other beats on both throughput and latency.
+    """
+    groups: dict[object, list[tuple[float, float, ResultCell]]] = {}
+    for cell in cells:
+        delay, throughput = latency_metric.estimate(cell), OUTPUT_THROUGHPUT.estimate(cell)
+        if cell.mark is None and delay and throughput:
+            groups.setdefault(cell.shape, []).append((delay.mean, throughput.mean, cell))
+    found = []
+    for points in groups.values():
+        frontier, best = [], -1.0
+        for _, rate, cell in sorted(points, key=lambda point: (point[0], -point[1])):
+            if rate > best:
+                frontier.append(cell)
+                best = rate
+        found.append(frontier)
+    return found

@@ -56,15 +56,13 @@ def _shown(value: object) -> object:
 
 
 def _summary(report: Report) -> str:
-    cells = [cell for cell in report.cells if cell.record.kind in ("plain", "search")]
-    counts = {
-        "cell": len(cells),
-        "run": sum(len(cell.runs) for cell in report.cells),
-    }
-    parts = [counted(count, noun) for noun, count in counts.items()]
-    parts.append(f"{sum(bool(cell.mark) for cell in report.cells) or 'none'} marked")
-    skipped = sum(bool(cell.record.skipped) for cell in cells)
-    return ", ".join(parts + [f"{skipped} skipped"] * bool(skipped))
+    cells = [cell for cell in report.cells if not cell.record.is_derived]
+    runs = sum(len(cell.runs) for cell in report.cells)
+    marked = sum(bool(cell.mark) for cell in report.cells)
+    parts = [counted(len(cells), "cell"), counted(runs, "run"), f"{marked or 'none'} marked"]
+    if skipped := sum(bool(cell.record.skipped) for cell in cells):
+        parts.append(f"{skipped} skipped")
+    return ", ".join(parts)
 
 
 def _link(path: Path, folder: Path) -> str:

@@ -11,12 +11,12 @@ from pathlib import Path
 from llmkit.bench.percentiles import TOO_FEW_SAMPLES_NOTE
 from llmkit.bench.report.compare import Comparison
 from llmkit.bench.report.format import LimitCheck, Search
-from llmkit.bench.report.frontier import frontiers
 from llmkit.bench.report.metrics import (
     GOODPUT,
     OUTPUT_THROUGHPUT,
     REQUEST_THROUGHPUT,
     SLO_RATE,
+    frontiers,
     latency,
 )
 from llmkit.bench.report.runs import ResultCell, ResultSet, Run, server_of
@@ -177,8 +177,10 @@ def _cells(report: Report) -> ReportTable:
             tone="bad" if cell.problem else "quiet" if cell.mark else "",
         )
     figures = "".join(str(value) for row in table.rows for value in row.values[len(axes) :])
-    table.notes += ["± is the 95% confidence interval of the mean over runs."] * ("±" in figures)
-    table.notes += [TOO_FEW_SAMPLES_NOTE] * ("*" in figures)
+    if "±" in figures:
+        table.notes.append("± is the 95% confidence interval of the mean over runs.")
+    if "*" in figures:
+        table.notes.append(TOO_FEW_SAMPLES_NOTE)
     return table
 
 
@@ -188,7 +190,7 @@ def _axis_columns(report: Report, cells: Sequence[ResultCell]) -> tuple[list[str
     A plain grid gets a column for each axis, which is easier to read. Otherwise one column holds
     the cells' names.
     """
-    grid = [cell.record.serve_overrides | cell.record.bench_overrides for cell in cells]
+    grid = [cell.record.overrides for cell in cells]
     is_grid = all(
         list(point) == list(grid[0])
         and cell.name.replace(" / ", " ") == " ".join(f"{k}={v}" for k, v in point.items())
@@ -282,13 +284,12 @@ def _trials(report: Report) -> ReportTable:
     for cell, _ in _searches(report):
         for search in cell.record.searches:
             for trial in sorted(search.trials, key=lambda trial: trial.rate):
-                verdict = f"fails on {trial.breach}" if trial.breach else "meets the limits"
                 values = (
                     report.name(cell),
                     str(search.run),
                     f"{trial.rate:g}",
                     ", ".join(map(_check, trial.checks)),
-                    verdict,
+                    trial.verdict,
                 )
                 table.add(*values, tone="good" if trial is search.best else "")
     return table

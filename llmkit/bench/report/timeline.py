@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -60,20 +60,37 @@ def timeline_views(report: Report) -> dict[str, Figure]:
 
 
 def _figure(report: Report, timeline: Timeline) -> Figure:
-    line = {"type": "scatter", "mode": "lines", "x": timeline.edges}
-    data = [
-        line
-        | {"name": "output tokens/s", "y": [0, *timeline.tokens_per_second], "fill": "tozeroy"}
-        | {"line": {"color": COLOURS[0], "width": 1.5, "shape": "vh"}, "fillcolor": "#0072b222"},
-        line
-        | {"name": "open requests", "y": [0, *timeline.open_requests], "yaxis": "y2"}
-        | {"line": {"color": COLOURS[1], "width": 2, "shape": "vh"}},
+    steps = {"type": "scatter", "mode": "lines", "x": timeline.edges}
+    data: list[dict[str, Any]] = [
+        {
+            **steps,
+            "name": "output tokens/s",
+            "y": [0, *timeline.tokens_per_second],
+            "fill": "tozeroy",
+            "line": {"color": COLOURS[0], "width": 1.5, "shape": "vh"},
+            "fillcolor": "#0072b222",
+        },
+        {
+            **steps,
+            "name": "open requests",
+            "y": [0, *timeline.open_requests],
+            "yaxis": "y2",
+            "line": {"color": COLOURS[1], "width": 2, "shape": "vh"},
+        },
     ]
     if timeline.failures:
         data.append(
-            {"type": "scatter", "mode": "markers", "name": "failed requests", "cliponaxis": False}
-            | {"x": timeline.failures, "y": [0] * len(timeline.failures), "yaxis": "y2"}
-            | {"marker": {"symbol": "x", "size": 9, "color": FAILURE_COLOUR}, "hoverinfo": "x+name"}
+            {
+                "type": "scatter",
+                "mode": "markers",
+                "name": "failed requests",
+                "cliponaxis": False,
+                "x": timeline.failures,
+                "y": [0] * len(timeline.failures),
+                "yaxis": "y2",
+                "marker": {"symbol": "x", "size": 9, "color": FAILURE_COLOUR},
+                "hoverinfo": "x+name",
+            }
         )
     dashed = {"color": FAILURE_COLOUR, "width": 1.5, "dash": "dash"}
     shapes = [
@@ -81,8 +98,12 @@ def _figure(report: Report, timeline: Timeline) -> Figure:
         for time, _ in timeline.events
     ]
     labels = [
-        {"x": time, "y": 1, "yref": "paper", "yshift": 16 - 18 * (index % 4), "showarrow": False}
-        | {
+        {
+            "x": time,
+            "y": 1,
+            "yref": "paper",
+            "yshift": 16 - 18 * (index % 4),
+            "showarrow": False,
             "text": escape_label(shorten_label(text)),
             "font": {"color": FAILURE_COLOUR, "size": 12},
             "bgcolor": "#ffffffdd",

@@ -6,8 +6,8 @@ from rich import box
 from rich.table import Table
 
 from llmkit.bench.options.serve import BenchConfig
-from llmkit.bench.percentiles import TOO_FEW_SAMPLES_NOTE, is_undersampled
-from llmkit.bench.results import Details, Result, percentile_name
+from llmkit.bench.percentiles import TOO_FEW_SAMPLES_NOTE, is_undersampled, percentile_name
+from llmkit.bench.results import Details, Result
 from llmkit.util.display import Display
 
 _LABELS = {

@@ -53,9 +53,7 @@ class Measurement:
         self._phase = ""
         self._phase_requests: int | None = None  # None if only --duration ends the phase
         self._failed = 0
-        self._needs_health_check = (
-            asyncio.Event()
-        )  # a request has failed since the server was last checked
+        self._needs_health_check = asyncio.Event()  # set when a request fails
         self._ending = asyncio.Event()
 
     async def run(self, warm_up: LoadPlan, plan: LoadPlan) -> Observations:

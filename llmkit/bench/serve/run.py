@@ -64,9 +64,10 @@ def run_benchmark(
     planner = _prepare(config, warn)
     warm_up, plan = planner.warm_up(), planner.measurement()
     paths = choose_result_paths(config, planner.target.model, path)
-    for warning in () if config.save.disable_tqdm else warnings:
-        # Now, so that the user can stop a long run that is set up wrong.
-        logger.warning("%s", warning)
+    if not config.save.disable_tqdm:
+        # Warn before the load, so that the user can stop a long run that is set up wrong.
+        for warning in warnings:
+            logger.warning("%s", warning)
     try:
         with (
             RequestLog(paths.requests) as log,
@@ -137,7 +138,7 @@ def _build_result(
         valid=not reasons,
         reasons=reasons,
         seed=planner.seed,
-        command=["llmkit", "bench", "serve", *seeded.to_arguments()],
+        command=seeded.to_command(),
         client_version=importlib.metadata.version("llmkit"),
         started_at=observed.started_at,
         server=msgspec.structs.replace(planner.target.info, **given),

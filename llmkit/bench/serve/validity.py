@@ -1,4 +1,4 @@
-"""Judges whether a run's numbers can be trusted."""
+"""Checks whether a run's numbers can be trusted, and finds its steady state."""
 
 from array import array
 from collections.abc import Callable, Iterable

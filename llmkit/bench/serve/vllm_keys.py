@@ -7,9 +7,10 @@ from typing import Any
 
 from llmkit.bench.load.arrivals import ramp_progress, ramp_rate
 from llmkit.bench.options.serve import LoadConfig
+from llmkit.bench.percentiles import percentile_name
 from llmkit.bench.request_log import MeasuredRequest
 from llmkit.bench.request_stats import RequestStats, meets_limits
-from llmkit.bench.results import Details, MetricsSample, Result, percentile_name
+from llmkit.bench.results import Details, MetricsSample, Result
 from llmkit.bench.serve.monitor import growth
 from llmkit.bench.serve.planner import LoadPlanner
 

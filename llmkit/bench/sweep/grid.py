@@ -16,8 +16,7 @@ from llmkit.config.options import Field, Section, fields_of
 from llmkit.errors import ConfigError
 from llmkit.util.redaction import Redactor
 
-MAX_CELLS = 10_000
-
+_MAX_CELLS = 10_000
 _NAME_KEY = "_benchmark_name"
 _NUMBER = r"(?:-?\d+(?:\.\d+)?(?:e-?\d+)?[kmgKMG]?|inf|auto|true|false)"
 
@@ -143,6 +142,11 @@ def _typed(word: str) -> object:
     return {"true": True, "false": False}.get(word, word)
 
 
+def check_cell_count(count: int) -> None:
+    if count > _MAX_CELLS:
+        raise ConfigError(f"The grid has {count:,} cells, and the most is {_MAX_CELLS:,}.")
+
+
 def expand(base: SourcedDict, axes: SourcedDict, entries: list[GridEntry]) -> list[GridPoint]:
     """Every entry, with every combination of the axes. The last axis varies fastest."""
     for key, values in axes.items():
@@ -150,8 +154,7 @@ def expand(base: SourcedDict, axes: SourcedDict, entries: list[GridEntry]) -> li
             raise error_at(location_of(axes, key), f"{key} has an empty list of values.")
         if len(set(map(repr, values))) < len(values):
             raise error_at(location_of(axes, key), f"{key} lists a value twice.")
-    if (count := len(entries) * math.prod(map(len, axes.values()))) > MAX_CELLS:
-        raise ConfigError(f"The grid has {count:,} cells, and the most is {MAX_CELLS:,}.")
+    check_cell_count(len(entries) * math.prod(map(len, axes.values())))
     points = []
     for values in itertools.product(*axes.values()):
         points.append(point := SourcedDict())

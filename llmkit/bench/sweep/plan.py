@@ -12,17 +12,23 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from llmkit.bench.options.serve import BenchConfig, LoadConfig, RequestConfig, TargetConfig
+from llmkit.bench.options.serve import (
+    BenchConfig,
+    LoadConfig,
+    RequestConfig,
+    TargetConfig,
+    http_url,
+)
 from llmkit.bench.options.sweep import FILE_OPTIONS
 from llmkit.bench.options.workload import TRACES, WorkloadConfig
 from llmkit.bench.report.format import CellRecord
 from llmkit.bench.sweep import command_line
 from llmkit.bench.sweep.grid import (
-    MAX_CELLS,
     GridEntry,
     GridPoint,
     OptionIndex,
     bench_axis,
+    check_cell_count,
     expand,
     normalize_key,
     serve_axis,
@@ -60,8 +66,7 @@ class Cell:
 def plan_cells(settings: SweepSettings, redactor: Redactor) -> list[Cell]:
     servers = _points(settings.serve, settings.serve_entries, None)
     benchmarks = _points(settings.bench, settings.bench_entries, BENCH)
-    if (count := len(servers) * len(benchmarks)) > MAX_CELLS:
-        raise ConfigError(f"The grid has {count:,} cells, and the most is {MAX_CELLS:,}.")
+    check_cell_count(len(servers) * len(benchmarks))
     pairs = [(serve, bench) for serve in servers for bench in benchmarks]
     pairs = [pair for pair in pairs if _is_linked(settings, *pair)]
     if not pairs:
@@ -96,11 +101,9 @@ def tokens_needed(cell: Cell) -> int | None:
 
 def context_in_command(cell: Cell) -> int | None:
     """Return the `--max-model-len` in the cell's server command, if it has one."""
+    given = command_line.flag_value(cell.command, "max-model-len") or ""
     with contextlib.suppress(ValueError):
-        return (
-            max(parse_count(command_line.flag_value(cell.command, "max-model-len") or ""), 0)
-            or None
-        )
+        return max(parse_count(given), 0) or None
     return None
 
 
@@ -218,7 +221,7 @@ def _url(command: list[str], config: BenchConfig, has_address: bool) -> str:
         raise ConfigError(
             f"The server's --port cannot be {port!r}: {command_line.PORT} is a free one."
         )
-    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    return http_url(host, port)
 
 
 def _normalize_values(values: SourcedDict, known: OptionIndex) -> SourcedDict:

@@ -29,8 +29,7 @@ class SweepProgress:
         else:
             self._display.line(f"  {format_run(run)}")
         if run.note and (trial := run.note.trial):
-            verdict = f"fails on {trial.breach}" if trial.breach else "meets the limits"
-            self._display.line(f"  {format_number(trial.rate)} requests/s {verdict}")
+            self._display.line(f"  {format_number(trial.rate)} requests/s {trial.verdict}")
 
     def skipped(self, record: CellRecord) -> None:
         line = f"[{self._turn}/{self._turns}] Skipped {short_name(record.name)}. {record.skipped}"

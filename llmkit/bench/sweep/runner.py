@@ -103,10 +103,8 @@ class SweepRunner:
             self._search(cell, number)
             return True
         run = self._store.finished(cell.record, number) or self._measure(cell, number)
-        if self._settings.trials.chaos and run.mark in (
-            None,
-            "invalid",
-        ):  # "invalid" means a slow client, which does not change the texts
+        # "invalid" means a slow client, which does not change the texts.
+        if self._settings.trials.chaos and run.mark in (None, "invalid"):
             self._run_with_fault(cell, number, run)
         if run.mark and not self._settings.sweep.continue_on_error:
             raise StoppedError
@@ -189,7 +187,7 @@ class SweepRunner:
             valid=False,
             reasons=[reason],
             seed=config.load.seed or 0,
-            command=["llmkit", "bench", "serve", *config.to_arguments()],
+            command=config.to_command(),
             server=self._server.info,
         )
         return Result(flat={"completed": 0, "failed": 0, "duration": 0.0}, details=details)

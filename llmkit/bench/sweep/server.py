@@ -116,8 +116,7 @@ class ManagedServer:
 
     def before_run(self) -> bool:
         """Reset the prefix cache if that is enabled, and return whether it is now empty."""
-        wanted = self._control.reset_cache and not self._control.after_bench_cmd
-        return wanted and uvloop.run(self._probe.reset_prefix_cache())
+        return self._control.resets_cache and uvloop.run(self._probe.reset_prefix_cache())
 
     def after_run(self) -> None:
         if self._is_up:
@@ -150,13 +149,12 @@ class ManagedServer:
             )
         self.log = self._new_log()
         self._say(f"Starting the server at {self.url}. Log: {self.log}")
-        # vLLM has its reset route only in this mode.
-        resets = self._control.reset_cache and not self._control.after_bench_cmd
         self._process = LoggedProcess(
             self._command,
             self.log,
             self._redactor,
-            environment={"VLLM_SERVER_DEV_MODE": "1"} if resets else {},
+            # vLLM has its reset route only in this mode.
+            environment={"VLLM_SERVER_DEV_MODE": "1"} if self._control.resets_cache else {},
             echo=self._control.show_stdout,
         )
 

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 from llmkit.bench.options.serve import BenchConfig
 from llmkit.bench.options.sweep import SWEEP_SECTIONS, ControlConfig, SweepConfig, TrialConfig
-from llmkit.bench.samples import samples_folder
 from llmkit.bench.sweep import command_line
 from llmkit.bench.sweep.grid import GridEntry, OptionIndex, kinds_of, normalize_key, read_entries
+from llmkit.bench.workloads.files import samples_folder
 from llmkit.config.files import SourcedDict, error_at, location_of, read_document
 from llmkit.config.options import Field, build_section
 from llmkit.errors import ConfigError

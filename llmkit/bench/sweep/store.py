@@ -105,9 +105,8 @@ class SweepStore:
         usual = folder / f"run={number}.json"
         # A run whose injected fault happened is finished, whatever its outcome.
         is_done = note.mark is None or (note.chaos and note.chaos.time is not None)
-        overrides = record.serve_overrides | record.bench_overrides
         own = {"run_number": number, NOTE_KEY: msgspec.to_builtins(note)}
-        result.flat = self._redactor.document(overrides | result.flat | own)
+        result.flat = self._redactor.document(record.overrides | result.flat | own)
         details = self._redactor.document(msgspec.to_builtins(result.details))
         result.details = msgspec.convert(details, Details)
         path = usual if is_done else folder / f"run={number}.failure.json"

@@ -1,5 +1,6 @@
 """The base class of workloads, the items that they yield and the context that they get."""
 
+import math
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -53,7 +54,7 @@ class WorkloadContext:
             f"With no tokenizer, the file's texts count as {_CHARACTERS_PER_TOKEN} characters a "
             "token. Name one with --tokenizer."
         )
-        return -(-len(text) // _CHARACTERS_PER_TOKEN)
+        return math.ceil(len(text) / _CHARACTERS_PER_TOKEN)
 
 
 class Workload(ABC):

@@ -1,4 +1,4 @@
-"""Finds a workload's file, and goes through its rows as often as a run needs."""
+"""Finds a workload's file or a bundled sample, and repeats its rows as often as a run needs."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -6,12 +6,18 @@ from pathlib import Path
 from typing import TypeVar
 
 from llmkit.bench.options.workload import WorkloadConfig
-from llmkit.bench.samples import samples_folder
 from llmkit.bench.workloads.base import WorkloadContext
 from llmkit.errors import ConfigError
 from llmkit.util.records import RecordError
 
 Row = TypeVar("Row")
+
+
+def samples_folder() -> Path:
+    """Return `datasets/`, which is inside an installed package and beside it in a checkout."""
+    package = Path(__file__).parents[2]
+    installed = package / "datasets"
+    return installed if installed.is_dir() else package.parent / "datasets"
 
 
 def find_file(config: WorkloadConfig) -> Path:

@@ -1,6 +1,7 @@
 """Workloads that replay the lengths, and perhaps the times, of real traffic."""
 
 import json
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -124,7 +125,7 @@ def _likely_block_size(rows: list[_Row]) -> int | None:
     """The block size that fits every row, if there is one. A power of two is preferred."""
     least = max(row.input_len // (len(row.hash_ids) + 1) + 1 for row in rows)
     # The least size at which every row's last, partial block has an id too, as is usual.
-    usual = max(-(-row.input_len // len(row.hash_ids)) for row in rows)
+    usual = max(math.ceil(row.input_len / len(row.hash_ids)) for row in rows)
     # Some other size often fits by chance, so one counts only if it divides a row exactly.
     exact = [usual] if any(row.input_len == usual * len(row.hash_ids) for row in rows) else []
     powers = (1 << (size - 1).bit_length() for size in (usual, least))

@@ -8,8 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llmkit.bench.report.format import CellRecord
-from llmkit.bench.report.frontier import frontiers
-from llmkit.bench.report.metrics import latency
+from llmkit.bench.report.metrics import frontiers, latency
 from llmkit.bench.report.runs import ResultCell, Run, load_result_set
 from llmkit.bench.report.timeline import timeline_of
 from llmkit.bench.results import Result

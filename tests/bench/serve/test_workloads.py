@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 
 from llmkit.bench.options.workload import WorkloadConfig
-from llmkit.bench.samples import samples_folder
 from llmkit.bench.workloads.base import WorkloadContext
+from llmkit.bench.workloads.files import samples_folder
 from llmkit.bench.workloads.registry import open_workload
 from llmkit.bench.workloads.words import COMMON_WORDS, WordList, words_of
 from llmkit.errors import ConfigError

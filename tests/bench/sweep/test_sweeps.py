@@ -251,4 +251,4 @@ def test_a_signal_stops_the_server_and_keeps_the_results(tmp_path, mock_command,
     imported = {
         line.rpartition("|")[2].strip() for line in (tmp_path / "stderr").read_text().splitlines()
     }
-    assert "pandas" in imported and not imported & {"torch", "llmkit.engine"}
+    assert "plotly" in imported and not imported & {"torch", "llmkit.engine"}
