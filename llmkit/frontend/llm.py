@@ -1,5 +1,6 @@
 """`LLM`: vLLM's offline API."""
 
+import asyncio
 import itertools
 import os
 import weakref
@@ -109,12 +110,9 @@ class LLM:
             )
             for chat in chats
         ]
-
-        async def prepare_each(service: Service) -> list[Chat]:
-            pairs = zip(conversations, params, strict=True)
-            return [await prepare_chat(service, conversation, each) for conversation, each in pairs]
-
-        prepared = self._background.call(prepare_each)
+        prepared = self._background.call(
+            lambda service: _prepare_chats(service, conversations, params)
+        )
         return self._run([chat.job(next(self._request_ids)) for chat in prepared], use_tqdm)
 
     def get_tokenizer(self) -> Any:
@@ -169,6 +167,20 @@ class LLM:
                 "sampling_params", f"one object, or {count} for as many prompts", len(items)
             )
         return [_read_params(item) for item in items]
+
+
+async def _prepare_chats(
+    service: Service, conversations: list[Conversation], params: list[SamplingParams]
+) -> list[Chat]:
+    """Prepares chats concurrently, and raises the error of the first bad one in the list."""
+    pairs = zip(conversations, params, strict=True)
+    preparing = (prepare_chat(service, conversation, each) for conversation, each in pairs)
+    chats = []
+    for result in await asyncio.gather(*preparing, return_exceptions=True):
+        if isinstance(result, BaseException):
+            raise result
+        chats.append(result)
+    return chats
 
 
 def _read_params(params: object) -> SamplingParams:

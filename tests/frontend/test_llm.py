@@ -117,6 +117,13 @@ def test_chat_takes_one_conversation_or_many(llm):
     assert [output.outputs for output in llm.chat([hello, hello], GREEDY)] == [one.outputs] * 2
 
 
+def test_the_first_bad_conversation_refuses_the_whole_call(llm):
+    hello = [{"role": "user", "content": "hello"}]
+    with pytest.raises(RequestError, match=r"messages\[0\].role"):
+        llm.chat([hello, [{"content": "no role"}], []], ENDLESS)
+    assert load_of(llm) == 0
+
+
 def test_chat_passes_its_template_tools_and_params_unchanged(llm):
     hello, tools = [{"role": "user", "content": "hello"}], [{"z": 1, "name": "any shape"}]
     options = {"chat_template": "{{ tools | tojson }}{{ mood }}", "tools": tools}
