@@ -12,7 +12,7 @@ from llmkit.errors import ModelError
 MAX_POSITIONS = 2**31 - 1  # positions are int32
 
 Size = Annotated[int, Meta(ge=1, le=2**24)]
-Count = Annotated[int, Meta(ge=0, le=2**24)]
+SizeOrZero = Annotated[int, Meta(ge=0, le=2**24)]
 Positions = Annotated[int, Meta(ge=2, le=MAX_POSITIONS)]
 Window = Annotated[int, Meta(ge=1, le=MAX_POSITIONS)]
 Positive = Annotated[float, Meta(gt=0, le=sys.float_info.max)]  # so neither NaN nor infinite

@@ -5,7 +5,7 @@ through a shared expert.
 """
 
 from llmkit.checkpoint.family import EXPERT_ALIASES, Family, SpecChanges, read_moe
-from llmkit.checkpoint.fields import Count, Fields, Positive, Share, Size
+from llmkit.checkpoint.fields import Fields, Positive, Share, Size, SizeOrZero
 from llmkit.checkpoint.spec import ModelSpec
 from llmkit.checkpoint.sublayers import DenseMLP, LayerSpec, SelfAttention, SparseMoE
 
@@ -14,15 +14,15 @@ class Glm4MoeConfig(Fields, kw_only=True):
     rms_norm_eps: Share = 1e-5
     partial_rotary_factor: Share | None = 0.5
     use_qk_norm: bool = False
-    first_k_dense_replace: Count = 1  # the number of dense layers at the start
-    num_experts: Count = 128
+    first_k_dense_replace: SizeOrZero = 1  # the number of dense layers at the start
+    num_experts: SizeOrZero = 128
     num_experts_per_tok: Size = 8
     moe_intermediate_size: Size | None = None
     norm_topk_prob: bool = True
     routed_scaling_factor: Positive = 1.0
     n_group: Size = 1
     topk_group: Size = 1
-    n_shared_experts: Count = 1
+    n_shared_experts: SizeOrZero = 1
 
 
 def read_config(config: Glm4MoeConfig) -> SpecChanges:

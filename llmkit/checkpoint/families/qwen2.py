@@ -1,7 +1,7 @@
 """Qwen2: a Llama with biases on queries, keys and values, and optional windows in later layers."""
 
 from llmkit.checkpoint.family import Family, SpecChanges, sliding_windows
-from llmkit.checkpoint.fields import Count, Fields, Positions, Window
+from llmkit.checkpoint.fields import Fields, Positions, SizeOrZero, Window
 from llmkit.checkpoint.spec import ModelSpec
 from llmkit.checkpoint.sublayers import DenseMLP, LayerSpec, SelfAttention
 
@@ -10,7 +10,7 @@ class Qwen2Config(Fields, kw_only=True):
     max_position_embeddings: Positions = 32768
     use_sliding_window: bool = False
     sliding_window: Window | None = 4096
-    max_window_layers: Count = 28  # despite its name, the first layer that has a window
+    max_window_layers: SizeOrZero = 28  # despite its name, the first layer that has a window
 
 
 def read_config(config: Qwen2Config) -> SpecChanges:

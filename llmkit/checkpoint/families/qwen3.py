@@ -1,7 +1,7 @@
 """Qwen3: a Llama with RMS norms on queries and keys, and optional windows in later layers."""
 
 from llmkit.checkpoint.family import Family, SpecChanges, sliding_windows
-from llmkit.checkpoint.fields import Count, Fields, Positions, Size, Window
+from llmkit.checkpoint.fields import Fields, Positions, Size, SizeOrZero, Window
 from llmkit.checkpoint.spec import ModelSpec
 from llmkit.checkpoint.sublayers import DenseMLP, LayerSpec, SelfAttention
 
@@ -11,7 +11,7 @@ class Qwen3Config(Fields, kw_only=True):
     head_dim: Size | None = 128
     use_sliding_window: bool = False
     sliding_window: Window | None = 4096
-    max_window_layers: Count = 28  # despite its name, the first layer that has a window
+    max_window_layers: SizeOrZero = 28  # despite its name, the first layer that has a window
 
 
 def read_config(config: Qwen3Config) -> SpecChanges:

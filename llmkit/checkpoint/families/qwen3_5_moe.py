@@ -7,7 +7,7 @@ from llmkit.checkpoint.family import (
     SpecChanges,
     read_moe,
 )
-from llmkit.checkpoint.fields import Count, Size
+from llmkit.checkpoint.fields import Size, SizeOrZero
 from llmkit.checkpoint.spec import ModelSpec
 from llmkit.checkpoint.sublayers import (
     DenseMLP,
@@ -20,10 +20,10 @@ from llmkit.checkpoint.sublayers import (
 
 class Qwen3_5MoeConfig(qwen3_5.Qwen3_5Config, kw_only=True):
     intermediate_size: Size = 1  # the model has no dense MLP, so config.json gives no size for one
-    num_experts: Count = 256
+    num_experts: SizeOrZero = 256
     num_experts_per_tok: Size = 8
     moe_intermediate_size: Size | None = None
-    shared_expert_intermediate_size: Count = 512
+    shared_expert_intermediate_size: SizeOrZero = 512
 
 
 def read_config(config: Qwen3_5MoeConfig) -> SpecChanges:

@@ -1,7 +1,7 @@
 """Qwen3-MoE: Qwen3's attention, and softmax-routed experts in place of some or all MLPs."""
 
 from llmkit.checkpoint.family import EXPERT_ALIASES, Family, SpecChanges, read_moe, sliding_windows
-from llmkit.checkpoint.fields import Count, Fields, Positions, Size, Window
+from llmkit.checkpoint.fields import Fields, Positions, Size, SizeOrZero, Window
 from llmkit.checkpoint.spec import ModelSpec
 from llmkit.checkpoint.sublayers import DenseMLP, LayerSpec, SelfAttention, SparseMoE
 
@@ -10,7 +10,7 @@ class Qwen3MoeConfig(Fields, kw_only=True):
     max_position_embeddings: Positions = 32768
     use_sliding_window: bool = False
     sliding_window: Window | None = 4096
-    num_experts: Count = 128
+    num_experts: SizeOrZero = 128
     num_experts_per_tok: Size = 8
     moe_intermediate_size: Size | None = None
     norm_topk_prob: bool = False

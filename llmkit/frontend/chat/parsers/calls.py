@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from llmkit.frontend.chat.parsers.reader import Parsing, Reader
+from llmkit.frontend.chat.parsers.reader import Parsing, TextCursor
 from llmkit.frontend.chat.parsers.sink import MessageSink
 
 Schemas = Mapping[str, Mapping[str, Any]]  # each tool's parameters, by its name
@@ -21,7 +21,7 @@ class CallParser(ABC):
     markers: ClassVar[tuple[str, ...]]  # all that a tokenizer may hold as special tokens
     ends_reasoning: ClassVar[tuple[str, ...]] = ()  # these end reasoning that has no end marker
 
-    def __init__(self, reader: Reader, sink: MessageSink, schemas: Schemas) -> None:
+    def __init__(self, reader: TextCursor, sink: MessageSink, schemas: Schemas) -> None:
         self._reader = reader
         self._sink = sink
         self._schemas = schemas

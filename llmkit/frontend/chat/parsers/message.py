@@ -6,7 +6,7 @@ import msgspec
 
 from llmkit.frontend.chat.parsers.calls import CallParser, Schemas
 from llmkit.frontend.chat.parsers.json_calls import Hermes, Llama, Mistral
-from llmkit.frontend.chat.parsers.reader import Parsing, Reader
+from llmkit.frontend.chat.parsers.reader import Parsing, TextCursor
 from llmkit.frontend.chat.parsers.reasoning import END, START, ReasoningParser, ThinkingState
 from llmkit.frontend.chat.parsers.sink import MessageDelta, MessageSink, long_call_id, short_call_id
 from llmkit.frontend.chat.parsers.tagged_calls import Glm, QwenCoder
@@ -38,7 +38,7 @@ class ReplyFormat(msgspec.Struct, frozen=True, kw_only=True):
         of_reasoning = () if self.thinking == "closed" else (START, END)
         return of_reasoning + (self.calls.markers if self.calls else ())
 
-    def reasoning_parser(self, reader: Reader) -> ReasoningParser:
+    def reasoning_parser(self, reader: TextCursor) -> ReasoningParser:
         others = self.calls.ends_reasoning if self.calls and not self.constrained else ()
         return ReasoningParser(reader, self.thinking, others)
 
@@ -48,7 +48,7 @@ class MessageParser:
 
     def __init__(self, reply_format: ReplyFormat) -> None:
         self._format = reply_format
-        self._reader = Reader()
+        self._reader = TextCursor()
         new_id = short_call_id if reply_format.calls is Mistral else long_call_id
         self._sink = MessageSink(new_id, parallel=reply_format.parallel)
         self._parsing = self._message()
@@ -83,7 +83,7 @@ class ReasoningCounter:
 
     def __init__(self, reply_format: ReplyFormat, names: TokenNamer) -> None:
         self._names = names
-        self._reader = Reader()
+        self._reader = TextCursor()
         self._parser = reply_format.reasoning_parser(self._reader)
         self._parsing = self._parser.read(self._count)
         self._pending = 0  # tokens that may yet prove to be part of a marker

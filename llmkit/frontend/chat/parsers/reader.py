@@ -13,7 +13,7 @@ TextSink = Callable[[str], object]
 _SPACE = re.compile(r"\s*")
 
 
-class Reader:
+class TextCursor:
     """A cursor in streamed text. No result depends on how the text was split.
 
     Call the methods that return `Parsing` with `yield from`: they yield until there is enough text.

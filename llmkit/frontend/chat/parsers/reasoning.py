@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from llmkit.frontend.chat.parsers.reader import Parsing, Reader, TextSink
+from llmkit.frontend.chat.parsers.reader import Parsing, TextCursor, TextSink
 
 START, END = "<think>", "</think>"
 
@@ -27,7 +27,7 @@ class ReasoningParser:
     """Reads the reasoning at the start of a reply, if there is any."""
 
     def __init__(
-        self, reader: Reader, state: ThinkingState, other_ends: tuple[str, ...] = ()
+        self, reader: TextCursor, state: ThinkingState, other_ends: tuple[str, ...] = ()
     ) -> None:
         self.state = state
         self._reader = reader
