@@ -15,7 +15,7 @@ from llmkit.bench.report.chart_style import COLOURS, build_figure, escape_label
 from llmkit.bench.report.metrics import OUTPUT_THROUGHPUT, Metric, latency
 from llmkit.bench.report.runs import ResultCell, ResultSet, load_result_set
 from llmkit.bench.report.tables import Report
-from llmkit.bench.report.text import figure, number
+from llmkit.bench.report.text import format_metric, format_number
 from tests.bench.report.browser import CHROMIUM, open_page
 
 LOADS = ("solo", "batch", "prefill", "mixed")
@@ -47,7 +47,7 @@ def traces(source: ResultSet, colour: str) -> list[dict]:
         "x": [f"<b>{c.record.bench_name}</b><br>{c.pace}<br>{c.shape}" for c in loads],
         "y": [rate.mean for rate in rates],
         "error_y": {"array": [rate.margin for rate in rates], "thickness": 1, "color": "#60646c"},
-        "text": [number(rate.mean) for rate in rates],
+        "text": [format_number(rate.mean) for rate in rates],
         "textposition": "auto",
         "insidetextanchor": "start",
         "marker": {"color": colour},
@@ -108,7 +108,7 @@ def main() -> None:
     sources = [load_result_set(folder) for folder in args.folders]
     for cells in zip(*(cells_of(source, LOADS) for source in sources), strict=True):
         first, *others = (metric_of(cell).estimate(cell).mean for cell in cells)
-        rates = "  ".join(f"{cell.source} {figure(metric_of(cell), cell)}" for cell in cells)
+        rates = "  ".join(f"{cell.source} {format_metric(metric_of(cell), cell)}" for cell in cells)
         ratio = f"  ratio to the best other {first / max(others):.2f}" if others else ""
         print(f"{cells[0].record.bench_name:8} tokens/s  {rates}{ratio}")
     if not CHROMIUM:
