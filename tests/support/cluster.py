@@ -30,7 +30,7 @@ _UNSHARE = ["unshare", "--net", "--uts", "--pid", "--fork", "--kill-child", "--m
 
 
 @functools.cache
-def _obstacle():
+def _why_unavailable():
     """Return the reason why cluster tests cannot run here, or None if they can."""
     if not importlib.util.find_spec("ray"):
         return "Ray is not installed"
@@ -42,8 +42,8 @@ def _obstacle():
 
 
 def require_cluster():
-    if obstacle := _obstacle():
-        skip_unless_required(f"{obstacle}: run make test-cluster as root")
+    if reason := _why_unavailable():
+        skip_unless_required(f"{reason}: run make test-cluster as root")
 
 
 class Machine:
@@ -61,17 +61,17 @@ class Machine:
         }
         setup = f"mount -t tmpfs tmpfs /dev/shm && ip link set lo up && hostname {name}"
         # The shell is the first process inside. It lasts until this one's pipe closes.
-        self._holder = subprocess.Popen(
+        self._unshare = subprocess.Popen(
             [*_UNSHARE, "sh", "-c", f"{setup} && echo up && cat; exit"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
         )
-        assert (said := self._holder.stdout.readline()) == b"up\n", said
-        (self.first,) = psutil.Process(self._holder.pid).children()
+        assert (output := self._unshare.stdout.readline()) == b"up\n", output
+        (self.init_process,) = psutil.Process(self._unshare.pid).children()
         self.prefix = [
             "nsenter",
-            f"--target={self.first.pid}",
+            f"--target={self.init_process.pid}",
             "--net",
             "--uts",
             "--pid",
@@ -91,7 +91,7 @@ class Machine:
 
     def processes(self, pattern=""):
         """Return the machine's processes whose command line contains `pattern`."""
-        own, found = _namespace(self.first.pid), []
+        own, found = _namespace(self.init_process.pid), []
         for process in psutil.process_iter(["cmdline"]):
             if pattern in " ".join(process.info["cmdline"] or []):
                 found += [process] if own and _namespace(process.pid) == own else []
@@ -106,9 +106,9 @@ class Machine:
 
     def kill(self):
         """Kill the machine's first process, which makes the kernel kill all of its others."""
-        if self._holder.poll() is None:
-            self.first.kill()
-        with self._holder:
+        if self._unshare.poll() is None:
+            self.init_process.kill()
+        with self._unshare:
             pass
 
     close = kill
@@ -123,7 +123,7 @@ class Machine:
     def network(self):
         """This thread, and those that it starts, use the machine's network."""
         with Path("/proc/thread-self/ns/net").open() as own:
-            with Path(f"/proc/{self.first.pid}/ns/net").open() as inner:
+            with Path(f"/proc/{self.init_process.pid}/ns/net").open() as inner:
                 _set_network(inner)
             try:
                 yield
@@ -175,7 +175,7 @@ class Cluster(ExitStack):
         if node is self.head:
             script = "ip link add name eth0 type bridge"
         else:
-            peer = f"peer name eth0 netns {node.first.pid}"
+            peer = f"peer name eth0 netns {node.init_process.pid}"
             make = f"ip link add name {node.name} up master eth0 type veth {peer}"
             # Only the head's network is entered, since the pid is one of this process's.
             subprocess.run([*self.head.prefix[:3], *make.split()], check=True)
