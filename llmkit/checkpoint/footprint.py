@@ -3,6 +3,13 @@
 import functools
 from collections.abc import Iterator
 
+from llmkit.checkpoint.cache_specs import (
+    ONE_FULL_GROUP,
+    CacheSpec,
+    RecurrentSpec,
+    Windows,
+    token_bytes_in_block,
+)
 from llmkit.checkpoint.families import layers_of
 from llmkit.checkpoint.quantization import is_quantized
 from llmkit.checkpoint.sharding import Shard
@@ -33,16 +40,21 @@ def weight_bytes(spec: ModelSpec, shard: Shard) -> int:
     return round(column * spec.hidden_size)
 
 
-def token_bytes(spec: ModelSpec, shard: Shard) -> int:
-    """The bytes of KV cache that a rank needs for each token."""
-    layers = layers_of(spec, shard.layers.kept).values()
-    return sum(layer.mixer.token_bytes(spec, shard) for layer in layers)
+def cache_specs(spec: ModelSpec, shard: Shard) -> list[CacheSpec]:
+    """What each of a rank's layers keeps between steps."""
+    layers = layers_of(spec, shard.layers.kept)
+    return [layer.mixer.cache_spec(spec, shard, index) for index, layer in layers.items()]
+
+
+def token_bytes(spec: ModelSpec, shard: Shard, windows: Windows = ONE_FULL_GROUP) -> int:
+    """The bytes of one position in a rank's block. By default, a block has all of its layers."""
+    return token_bytes_in_block(cache_specs(spec, shard), windows)
 
 
 def state_bytes(spec: ModelSpec, shard: Shard) -> int:
     """The bytes of recurrent state that a rank needs for each request."""
-    layers = layers_of(spec, shard.layers.kept).values()
-    return sum(layer.mixer.state_bytes(shard) for layer in layers)
+    specs = cache_specs(spec, shard)
+    return sum(each.state_bytes for each in specs if isinstance(each, RecurrentSpec))
 
 
 def most_ranks(spec: ModelSpec) -> int:

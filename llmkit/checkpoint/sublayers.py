@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from llmkit.checkpoint.cache_specs import CacheSpec, PagedSpec, RecurrentSpec
 from llmkit.checkpoint.sharding import Shard
-from llmkit.checkpoint.spec import DTYPE_BYTES, DeltaSpec, ModelSpec, MoeSpec
+from llmkit.checkpoint.spec import DeltaSpec, ModelSpec, MoeSpec
 
 
 class Sublayer(ABC):
@@ -35,17 +36,17 @@ class Sublayer(ABC):
     def most_ranks(self, spec: ModelSpec) -> int:
         """The largest tensor-parallel size that leaves every rank a part of this sublayer."""
 
-    def token_bytes(self, spec: ModelSpec, shard: Shard) -> int:
-        """The bytes of KV cache that a rank needs for each token."""
-        return 0
 
-    def state_bytes(self, shard: Shard) -> int:
-        """The bytes of recurrent state that a rank needs for each request."""
-        return 0
+class TokenMixer(Sublayer):
+    """A sublayer that mixes information across positions, and so needs a cache."""
+
+    @abstractmethod
+    def cache_spec(self, spec: ModelSpec, shard: Shard, index: int) -> CacheSpec:
+        """What a rank keeps between steps for the layer at `index`."""
 
 
 @dataclass(frozen=True)
-class SelfAttention(Sublayer):
+class SelfAttention(TokenMixer):
     """Grouped-query attention with RoPE. `ModelSpec` sets its biases, norms, gate and window."""
 
     def weight_rows(self, spec: ModelSpec, shard: Shard, active: bool) -> Iterator[tuple[str, int]]:
@@ -59,12 +60,13 @@ class SelfAttention(Sublayer):
     def most_ranks(self, spec: ModelSpec) -> int:
         return spec.num_heads
 
-    def token_bytes(self, spec: ModelSpec, shard: Shard) -> int:
-        return 2 * len(shard.kv_heads.kept) * spec.head_dim * DTYPE_BYTES[spec.dtype]
+    def cache_spec(self, spec: ModelSpec, shard: Shard, index: int) -> PagedSpec:
+        window = spec.window if index in spec.windowed_layers else 0
+        return PagedSpec(len(shard.kv_heads.kept), spec.head_dim, spec.dtype, window)
 
 
 @dataclass(frozen=True)
-class LinearAttention(Sublayer):
+class LinearAttention(TokenMixer):
     """A gated delta net, which keeps a float32 state for each request and has no KV cache."""
 
     delta: DeltaSpec
@@ -80,10 +82,10 @@ class LinearAttention(Sublayer):
     def most_ranks(self, spec: ModelSpec) -> int:
         return self.delta.key_heads
 
-    def state_bytes(self, shard: Shard) -> int:
-        matrices = self._value_heads(shard) * self.delta.key_dim * self.delta.value_dim
-        conv_inputs = (self.delta.conv_width - 1) * self._conv_channels(shard)
-        return DTYPE_BYTES["float32"] * (matrices + conv_inputs)
+    def cache_spec(self, spec: ModelSpec, shard: Shard, index: int) -> RecurrentSpec:
+        conv_inputs = (self.delta.conv_width - 1, self._conv_channels(shard))
+        matrices = (self._value_heads(shard), self.delta.key_dim, self.delta.value_dim)
+        return RecurrentSpec((conv_inputs, matrices))
 
     def _value_heads(self, shard: Shard) -> int:
         return len(shard.delta_heads.kept) * self.delta.value_heads // self.delta.key_heads

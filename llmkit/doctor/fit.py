@@ -20,6 +20,7 @@ from llmkit.engine.sizing import (
     check_layout,
     check_speculation,
     format_bytes,
+    plan_cache_groups,
     plan_limits,
     probe_limits,
 )
@@ -111,7 +112,7 @@ def _check_cache(
     except ConfigError as error:
         return Check("cache", "failed", "a start would be refused", str(error))
     fit.fits, fit.cache_bytes = True, max(rank.cache_bytes(limits) for rank in ranks)
-    fit.cache_tokens = limits.num_blocks * limits.block_size
+    fit.cache_tokens = limits.blocks_per_group * limits.block_size
     fit.max_model_len, fit.max_num_seqs = limits.max_model_len, limits.max_seqs
     found = (
         f"{'about ' * on_gpu}{fit.cache_tokens:,} tokens in {format_bytes(fit.cache_bytes)} a "
@@ -129,9 +130,11 @@ def _loaded(config: EngineConfig, specs: list[ModelSpec], rank: int, memory: _Me
     sizes = layout.tensor_parallel_size, layout.pipeline_parallel_size
     parts = [(spec, shard_of(spec, rank % layout.ranks, *sizes)) for spec in specs]
     needed = sum(footprint.weight_bytes(*part) for part in parts) + WORKING_BYTES
+    windows = plan_cache_groups(config, specs[0])
+    token_bytes = sum(footprint.token_bytes(*part, windows) for part in parts)
     return Loaded(
         device=memory.device,
-        block_bytes=sum(footprint.token_bytes(*part) for part in parts) * config.cache.block_size,
+        block_bytes=token_bytes * config.cache.block_size,
         state_bytes=footprint.state_bytes(*parts[0]),
         weight_bytes=needed,
         free_bytes=memory.free - needed - _CONTEXT_BYTES * memory.device.is_cuda,

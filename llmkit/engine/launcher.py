@@ -26,6 +26,7 @@ from llmkit.engine.sizing import (
     check_layout,
     check_speculation,
     format_bytes,
+    plan_cache_groups,
     plan_limits,
     probe_limits,
 )
@@ -63,6 +64,7 @@ class WorkerLauncher:
         self.checkpoint, self._trace = checkpoint, trace
         # What the workers last reported. The limits come from the first start, and then stay.
         self.limits = limits
+        self._windows = limits.windows if limits else plan_cache_groups(config, checkpoint.spec)
         self.devices: dict[int, Device] = {}
         self.ready: dict[int, Ready] = {}
         self._last_workers: list[tuple[str, int]] = []  # the host and pid of each rank
@@ -87,7 +89,8 @@ class WorkerLauncher:
         seed = None if checkpoint.weights else config.model.seed  # dummy weights depend on it
         model = (checkpoint.spec, sorted(checkpoint.weights.values()), seed, self._fallback_inputs)
         layout = (config.device.tensor_parallel_size, config.device.deterministic)
-        return hashlib.sha256(encode((model, builds, layout, config.cache.block_size))).digest()
+        blocks = (config.cache.block_size, self._windows)
+        return hashlib.sha256(encode((model, builds, layout, blocks))).digest()
 
     @property
     def namespace(self) -> bytes:
@@ -136,6 +139,7 @@ class WorkerLauncher:
                 checkpoint=worker.placement.checkpoint or self.checkpoint,
                 rank=rank,
                 placement=worker.placement,
+                windows=self._windows,
                 trace=self._trace,
             )
             for rank, worker in enumerate(group.workers)

@@ -4,11 +4,13 @@ from typing import NamedTuple
 
 import msgspec
 
+from llmkit.checkpoint.cache_specs import ONE_FULL_GROUP, Windows
+
 
 class Limits(msgspec.Struct, frozen=True, kw_only=True):
     """The sizes that the scheduler and the workers agree on."""
 
-    num_blocks: int
+    num_blocks: int  # in the pool that all cache groups share
     block_size: int
     max_model_len: int
     max_seqs: int
@@ -18,6 +20,27 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     prefix_caching: bool = True
     snapshots: int | None = None  # how many recurrent states are saved; None without such state
     stages: int = 1  # pipeline stages
+    windows: Windows = ONE_FULL_GROUP  # the sliding window of each cache group
+
+    @property
+    def blocks_per_group(self) -> int:
+        """The size of the cache in blocks of all layers, which is how users count it."""
+        return self.num_blocks // len(self.windows)
+
+    def count_blocks(self, length: int, span: int) -> int:
+        """The blocks that a request needs to reach `length` tokens in spans of `span` tokens."""
+        size = self.block_size
+        whole, one_span = -(-length // size), -(-span // size)
+        return sum(
+            min(whole, -(-window // size) + one_span) if window else whole
+            for window in self.windows
+        )
+
+    @property
+    def max_table_entries(self) -> int:
+        """The most block ids in one step. A span that starts inside a block touches one more."""
+        longest = self.count_blocks(self.max_model_len, self.max_tokens + self.block_size)
+        return self.max_seqs * longest
 
     @property
     def states(self) -> int:

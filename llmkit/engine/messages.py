@@ -9,6 +9,7 @@ from typing import Literal
 
 import msgspec
 
+from llmkit.checkpoint.cache_specs import ONE_FULL_GROUP, Windows
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.engine import EngineConfig
 from llmkit.engine.limits import Limits
@@ -36,6 +37,7 @@ class LoadModel(Message, frozen=True, kw_only=True):
     checkpoint: Checkpoint
     rank: int
     placement: RankPlacement = RankPlacement()
+    windows: Windows = ONE_FULL_GROUP  # the cache groups, which decide the size of a block
     trace: bool = False  # check each kernel call against the reference
 
 
@@ -55,7 +57,7 @@ class Loaded(Message, frozen=True, kw_only=True):
     """A rank's memory use after loading, from which the host sizes the KV cache."""
 
     device: Device
-    block_bytes: int  # the size of one block, over all of this rank's layers
+    block_bytes: int  # the size of this rank's part of one block
     state_bytes: int = 0  # the size of one request's recurrent state
     weight_bytes: int  # the weights, and everything else except the cache
     free_bytes: int  # the memory that is now available for the cache

@@ -115,7 +115,7 @@ class Replica:
             **msgspec.structs.asdict(scheduler.stats()),
             ready=self.supervisor.state == "ready",
             block_size=scheduler.limits.block_size,
-            num_blocks=scheduler.limits.num_blocks,
+            num_blocks=scheduler.limits.blocks_per_group,
             prefix_caching=scheduler.limits.prefix_caching,
             restarts=self._restarts,
             incidents=dict(self.recorder.by_kind),

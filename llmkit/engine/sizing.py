@@ -1,13 +1,15 @@
 """Computes the engine's `Limits` from the options and the workers' memory, once at the start."""
 
+import bisect
 import logging
 from collections.abc import Sequence
 
 import msgspec
 
+from llmkit.checkpoint.cache_specs import ONE_FULL_GROUP, Windows, choose_groups
 from llmkit.checkpoint.fallback import FALLBACK
-from llmkit.checkpoint.footprint import most_ranks
-from llmkit.checkpoint.sharding import share
+from llmkit.checkpoint.footprint import cache_specs, most_ranks
+from llmkit.checkpoint.sharding import shard_of, share
 from llmkit.checkpoint.spec import Checkpoint, ModelSpec
 from llmkit.config.engine import LONGEST_THAT_FITS, CacheConfig, EngineConfig
 from llmkit.config.faults import parse_faults
@@ -93,25 +95,46 @@ def _wanted_length(config: EngineConfig, spec: ModelSpec) -> int:
     return asked
 
 
+def plan_cache_groups(config: EngineConfig, spec: ModelSpec) -> Windows:
+    """Divide the attention layers into cache groups, so that sliding windows can free blocks."""
+    speculation = config.speculation.resolve()
+    if speculation and speculation.model:
+        return ONE_FULL_GROUP  # a draft model uses the same block table, from position 0 on
+    ranks, stages = config.device.tensor_parallel_size, config.device.pipeline_parallel_size
+    shards = [shard_of(spec, stage * ranks, ranks, stages) for stage in range(stages)]
+    specs = [cache_specs(spec, shard) for shard in shards]
+    return choose_groups(specs, _wanted_length(config, spec))
+
+
 def plan_limits(config: EngineConfig, spec: ModelSpec, ranks: Sequence[Loaded]) -> Limits:
     """Size the KV cache, the steps and the longest request to fit the memory of every rank."""
     cache, wanted, size = config.cache, _wanted_length(config, spec), _step_size(config, ranks[0])
-    per_request = -(-wanted // cache.block_size)
-    rooms = [(rank, _cache_bytes(cache, rank, per_request, size.seqs)) for rank in ranks]
+    windows = plan_cache_groups(config, spec)
+
+    def count_blocks(length: int) -> int:
+        limits = _limits(config, size, windows, length)
+        return limits.count_blocks(length, limits.max_span)
+
+    # The flag counts blocks of all layers, and a block of the pool holds only one group's layers.
+    override = (cache.num_gpu_blocks_override or 0) * len(windows)
+    per_request = count_blocks(wanted)
+    rooms = [(rank, _cache_bytes(cache, rank, override, per_request, size.seqs)) for rank in ranks]
     states, snapshots = 0, None
     if spec.delta:
         fitting = min(room // 2 // rank.state_bytes for rank, room in rooms if rank.state_bytes)
         seqs, snapshots = _divide_states(config, size.seqs, fitting)
         size, states = size._replace(seqs=seqs), seqs + 1 + snapshots
-    num_blocks = cache.num_gpu_blocks_override or min(
+    num_blocks = override or min(
         (room - states * rank.state_bytes) // rank.block_bytes
         for rank, room in rooms
         if rank.block_bytes
     )
-    if num_blocks < 1:
+    if num_blocks < len(windows):
         raise ConfigError("There is no room for one KV cache block. Raise --kv-cache-memory-bytes.")
-    length = _fit_length(config, wanted, num_blocks * cache.block_size)
-    return msgspec.structs.replace(_limits(config, size, num_blocks, length), snapshots=snapshots)
+    longest = bisect.bisect(range(1, wanted + 1), num_blocks, key=count_blocks)
+    limits = _limits(config, size, windows, _fit_length(config, wanted, longest))
+    _check_step_size(limits)
+    return msgspec.structs.replace(limits, num_blocks=num_blocks, snapshots=snapshots)
 
 
 def _divide_states(config: EngineConfig, seqs: int, fitting: int) -> tuple[int, int]:
@@ -138,8 +161,10 @@ def probe_limits(config: EngineConfig, spec: ModelSpec, ranks: Sequence[Loaded])
             rank.free_bytes // 2 // rank.state_bytes for rank in ranks if rank.state_bytes
         )
         size = size._replace(seqs=min(size.seqs, max(fitting, 1)))
-    limits = _limits(config, size, 0, _wanted_length(config, spec))
+    limits = _limits(config, size, plan_cache_groups(config, spec), _wanted_length(config, spec))
+    _check_step_size(limits)
     blocks = limits.max_tokens // limits.block_size + 2 * min(limits.max_seqs, limits.max_tokens)
+    blocks *= len(limits.windows)
     return msgspec.structs.replace(limits, num_blocks=blocks, prefix_caching=False)
 
 
@@ -151,21 +176,14 @@ def _step_size(config: EngineConfig, rank: Loaded) -> StepSize:
     return size._replace(seqs=config.scheduler.max_num_seqs or size.seqs)
 
 
-def _limits(config: EngineConfig, size: StepSize, num_blocks: int, length: int) -> Limits:
+def _limits(config: EngineConfig, size: StepSize, windows: Windows, length: int) -> Limits:
+    """Return the limits for requests of up to `length` tokens, with no blocks yet."""
     cache, scheduler = config.cache, config.scheduler
-    if -(-length // cache.block_size) * size.seqs > _MAX_BLOCK_ENTRIES:
-        raise ConfigError("--max-num-seqs is too large for this --max-model-len. Lower either.")
     chunked = scheduler.enable_chunked_prefill
     default = size.tokens if chunked else max(length, size.tokens)
-    max_tokens = scheduler.max_num_batched_tokens or default
-    if not chunked and max_tokens < length:
-        raise ConfigError(
-            f"Without chunked prefill, --max-num-batched-tokens ({max_tokens}) must be at least "
-            f"--max-model-len ({length}). Raise it, or drop --no-enable-chunked-prefill."
-        )
-    max_tokens = min(max_tokens, length * size.seqs)
+    max_tokens = min(scheduler.max_num_batched_tokens or default, length * size.seqs)
     return Limits(
-        num_blocks=num_blocks,
+        num_blocks=0,
         block_size=cache.block_size,
         max_model_len=length,
         max_seqs=size.seqs,
@@ -174,12 +192,26 @@ def _limits(config: EngineConfig, size: StepSize, num_blocks: int, length: int) 
         chunked_prefill=chunked,
         prefix_caching=cache.enable_prefix_caching,
         stages=config.device.pipeline_parallel_size,
+        windows=windows,
     )
 
 
-def _cache_bytes(cache: CacheConfig, rank: Loaded, per_request: int, max_seqs: int) -> int:
-    if cache.num_gpu_blocks_override:
-        flag, size = "--num-gpu-blocks-override", cache.num_gpu_blocks_override * rank.block_bytes
+def _check_step_size(limits: Limits) -> None:
+    if limits.max_table_entries > _MAX_BLOCK_ENTRIES:
+        raise ConfigError("--max-num-seqs is too large for this --max-model-len. Lower either.")
+    if not limits.chunked_prefill and limits.max_tokens < limits.max_model_len:
+        raise ConfigError(
+            f"Without chunked prefill, --max-num-batched-tokens ({limits.max_tokens}) must be at "
+            f"least --max-model-len ({limits.max_model_len}). Raise it, or drop "
+            "--no-enable-chunked-prefill."
+        )
+
+
+def _cache_bytes(
+    cache: CacheConfig, rank: Loaded, override: int, per_request: int, max_seqs: int
+) -> int:
+    if override:
+        flag, size = "--num-gpu-blocks-override", override * rank.block_bytes
     elif cache.kv_cache_memory_bytes:
         flag, size = "--kv-cache-memory-bytes", cache.kv_cache_memory_bytes
     elif cache.gpu_memory_utilization:

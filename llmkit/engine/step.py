@@ -4,6 +4,7 @@ A step is a list of spans, each a run of consecutive positions of one request. A
 holds the entries of all spans concatenated, and has a `*_counts` array beside it.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -33,7 +34,7 @@ class Step(msgspec.Struct, frozen=True, kw_only=True, tag=True, eq=False):
     samples: Flags  # whether the last position samples; others score the known next token
 
     block_counts: Ints
-    blocks: Ints
+    blocks: Ints  # see `table_offsets`
     # A request's tokens are sent once, with its first span; the worker appends its own samples.
     token_counts: Ints
     tokens: Ints
@@ -118,6 +119,27 @@ def select_spans(step: Step, chosen: NDArray[np.bool_]) -> Step:
     for name, counts in RAGGED.items():
         fields[name] = getattr(step, name)[chosen.repeat(getattr(step, counts))]
     return msgspec.structs.replace(step, **fields)
+
+
+def table_offsets(step: Step, windows: Sequence[int], block_size: int) -> list[Longs]:
+    """Locate each span's block table in `step.blocks`, for each cache group.
+
+    A span has the blocks of one group after another, and of each group only those that the span
+    reads or writes; the last group may have more. The block of index i is at `offset + i`, so the
+    offset of a table that lacks its first blocks can be negative.
+    """
+    offsets: list[Longs] = []
+    begins = step.block_counts.cumsum() - step.block_counts
+    for group, window in enumerate(windows):
+        if group:
+            begins = offsets[-1] + -(-(step.starts + step.lengths) // block_size)
+        offsets.append(begins - first_visible_blocks(window, step.starts, block_size))
+    return offsets
+
+
+def first_visible_blocks(window: int, starts: Ints, block_size: int) -> Ints | int:
+    """The index of the first block that each span attends to."""
+    return np.maximum(starts + 1 - window, 0) // block_size if window else 0
 
 
 def ranges(firsts: NDArray[Any], counts: Ints) -> Longs:

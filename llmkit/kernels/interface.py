@@ -92,6 +92,7 @@ class KVCache:
     kv_heads: int
     head_dim: int
     window: int = 0  # how many positions a query sees, its own included; 0 is all
+    group: int = 0  # the cache group, whose block tables the layer uses
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,8 @@ class Batch:
 
     slots: Tensor  # [rows]
     positions: Tensor  # [rows]
-    tables: Tensor  # [rows]: where the row's block table starts in `blocks`
+    # [rows]: the row's block i is blocks[tables[row] + i]. Those behind its window may be absent.
+    tables: Tensor
     blocks: Tensor  # the block tables, end to end
     history: Tensor  # [slots, positions]: every request's tokens
     bounds: Tensor  # [spans + 1]: span i has the rows from bounds[i] to bounds[i + 1], if any

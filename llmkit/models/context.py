@@ -2,22 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from llmkit.kernels.interface import Batch, Kernels, KVCache, States
-
-Cache = KVCache | States
-
-
-class CacheSizes(NamedTuple):
-    """How many KV blocks and recurrent states each layer allocates."""
-
-    blocks: int
-    block_size: int
-    states: int
+from llmkit.kernels.interface import Batch, Kernels
+from llmkit.models.caches import Cache
 
 
 class Workspace:
@@ -43,10 +33,15 @@ class ForwardContext:
     """Everything that a layer needs in a forward pass, besides its weights and its input."""
 
     kernels: Kernels
-    batch: Batch
+    batches: Sequence[Batch]  # one for each cache group; they differ only in their block tables
     caches: Sequence[Cache]  # one for each layer
     rope: Tensor
     workspace: Workspace
+
+    @property
+    def batch(self) -> Batch:
+        """The batch, for a kernel that reads no block table."""
+        return self.batches[0]
 
     def buffer(self, name: str, width: int, dtype: torch.dtype | None = None) -> Tensor:
         """Return a buffer with a row for each token. Callers of one name and width share it."""

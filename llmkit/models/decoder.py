@@ -6,6 +6,7 @@ from typing import Any, Protocol, Self
 
 from torch import Tensor
 
+from llmkit.checkpoint.cache_specs import CacheSpec
 from llmkit.checkpoint.families import family_of, layers_of
 from llmkit.checkpoint.sharding import Shard
 from llmkit.checkpoint.spec import ModelSpec
@@ -17,7 +18,8 @@ from llmkit.checkpoint.sublayers import (
     SparseMoE,
 )
 from llmkit.kernels.interface import Kernels
-from llmkit.models.context import Cache, CacheSizes, ForwardContext
+from llmkit.models.caches import Cache
+from llmkit.models.context import ForwardContext
 from llmkit.models.layers.common import Attention, GatedMLP, RMSNorm, WeightScope
 from llmkit.models.layers.delta import GatedDeltaNet
 from llmkit.models.layers.moe import MixtureOfExperts
@@ -32,8 +34,6 @@ class Mixer(Protocol):
     Like an MLP, it returns this rank's partial output, which the layer then all-reduces.
     """
 
-    def new_cache(self, kernels: Kernels, sizes: CacheSizes) -> Cache: ...
-
     def __call__(self, ctx: ForwardContext, x: Tensor, cache: Any, /) -> Tensor: ...
 
 
@@ -41,7 +41,8 @@ class Layer:
     """A pre-norm decoder layer, built from the family's description of it."""
 
     def __init__(self, scope: WeightScope, layer: LayerSpec, index: int) -> None:
-        self.mixer = _build_mixer(scope, layer, index)
+        self.cache_spec = layer.mixer.cache_spec(scope.spec, scope.shard, index)
+        self.mixer = _build_mixer(scope, layer)
         self.mlp = _build_mlp(scope, layer)
         self.mixer_norm = RMSNorm(scope / "input_layernorm")
         self.mlp_norm = RMSNorm(scope / "post_attention_layernorm")
@@ -70,6 +71,7 @@ class Decoder:
             Layer(scope / f"layers.{index}", layer, index)
             for index, layer in layers_of(spec, shard.layers.kept).items()
         ]
+        self.cache_specs: list[CacheSpec] = [layer.cache_spec for layer in self.layers]
         if shard.is_last:
             self.norm = RMSNorm(scope / "norm")
             if spec.tied_embeddings:
@@ -79,9 +81,6 @@ class Decoder:
         for pattern in (*family.unused_tensors(spec), *_not_read_by_stage(spec, shard)):
             weights.source.skip(pattern)
         weights.source.finish()
-
-    def new_caches(self, kernels: Kernels, sizes: CacheSizes) -> list[Cache]:
-        return [layer.mixer.new_cache(kernels, sizes) for layer in self.layers]
 
     def rope_table(self, positions: int) -> Tensor:
         return rope_table(self.spec.rope, self.spec.head_dim, positions)
@@ -94,6 +93,7 @@ class Decoder:
         short = copy.copy(self)
         kinds = {(type(layer.mixer), type(layer.mlp)): layer for layer in self.layers}
         short.layers = list(kinds.values())
+        short.cache_specs = [layer.cache_spec for layer in short.layers]
         return short
 
     def __call__(self, ctx: ForwardContext, out: Tensor) -> None:
@@ -119,10 +119,10 @@ class Decoder:
             ctx.kernels.send(residual, update)
 
 
-def _build_mixer(scope: WeightScope, layer: LayerSpec, index: int) -> Mixer:
+def _build_mixer(scope: WeightScope, layer: LayerSpec) -> Mixer:
     match layer.mixer:
         case SelfAttention():
-            return Attention(scope / "self_attn", index)
+            return Attention(scope / "self_attn")
         case LinearAttention(delta):
             return GatedDeltaNet(scope / "linear_attn", delta)
 

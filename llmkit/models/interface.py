@@ -4,10 +4,11 @@ from typing import Protocol
 
 from torch import Tensor
 
+from llmkit.checkpoint.cache_specs import CacheSpec
 from llmkit.checkpoint.sharding import Shard
 from llmkit.checkpoint.spec import ModelSpec
 from llmkit.kernels.interface import Kernels, Matrix
-from llmkit.models.context import Cache, CacheSizes, ForwardContext
+from llmkit.models.context import ForwardContext
 
 
 class Model(Protocol):
@@ -16,9 +17,8 @@ class Model(Protocol):
     spec: ModelSpec
     shard: Shard
     head: Matrix
+    cache_specs: list[CacheSpec]  # one for each layer
     invariant: bool  # whether it is batch-invariant, given kernels that are
-
-    def new_caches(self, kernels: Kernels, sizes: CacheSizes) -> list[Cache]: ...
 
     def rope_table(self, positions: int) -> Tensor: ...
 

@@ -1,46 +1,12 @@
 import msgspec
 import pytest
 
-from llmkit.engine.limits import Limits
-from llmkit.engine.request import Request, TokenParams
-from llmkit.engine.scheduler.scheduler import Scheduler
-from tests.support.fake_worker import FakeWorker, run_alone
-
-NAN = 99
-
-
-class Bench:
-    def __init__(self, compare_checksums=True, **sizes):
-        usual = {"num_blocks": 400, "block_size": 4, "max_model_len": 400, "max_seqs": 8}
-        self.limits = Limits(**usual | {"max_tokens": 1000, "max_span": 1000} | sizes)
-        self.scheduler = Scheduler(self.limits, b"", compare_checksums=compare_checksums)
-        self.worker = FakeWorker(self.limits, NAN)
-
-    def add(self, name, prompt, salt="", priority=0, **params):
-        request = Request(
-            name, prompt, TokenParams(**{"max_tokens": 8} | params), salt, priority=priority
-        )
-        self.scheduler.add(request)
-        return request
-
-    def step(self):
-        """Run one step, and return its spans as {id: (start, length)}."""
-        step = self.scheduler.schedule()
-        spans = self.scheduler.inflight_steps[-1].spans
-        self.committed = self.scheduler.commit(self.worker.run(step))
-        return {span.placement.request.id: (span.start, span.length) for span in spans}
-
-    def finish(self):
-        while self.scheduler.requests:
-            self.step()
-
-    def restart(self):
-        self.scheduler.reset()
-        self.worker = FakeWorker(self.limits, NAN)
+from tests.support.fake_worker import run_alone
+from tests.support.scheduling import NAN, SchedulerBench
 
 
 def test_decodes_and_chunks_share_the_budget():
-    bench = Bench(max_tokens=10)
+    bench = SchedulerBench(max_tokens=10)
     bench.add("a", [1] * 3)
     bench.add("b", [2] * 20)
     assert bench.step() == {"a": (0, 3), "b": (0, 7)}
@@ -49,7 +15,7 @@ def test_decodes_and_chunks_share_the_budget():
 
 
 def test_without_chunking_a_prompt_waits_for_room():
-    bench = Bench(max_tokens=22, chunked_prefill=False)
+    bench = SchedulerBench(max_tokens=22, chunked_prefill=False)
     bench.add("a", [1] * 3)
     bench.add("b", [2] * 20)
     assert bench.step() == {"a": (0, 3)}
@@ -57,7 +23,7 @@ def test_without_chunking_a_prompt_waits_for_room():
 
 
 def test_equal_prompts_that_arrive_together_are_computed_once():
-    bench = Bench()
+    bench = SchedulerBench()
     for name in "abc":
         bench.add(name, [1] * 18)
     assert bench.step() == {"a": (0, 18)}
@@ -68,7 +34,7 @@ def test_equal_prompts_that_arrive_together_are_computed_once():
     ("options", "cached"), [({}, 12), ({"salt": "other"}, 0), ({"prompt_logprobs": 0}, 0)]
 )
 def test_a_prefix_cache_hit_stops_before_the_first_position_that_needs_logits(options, cached):
-    bench = Bench()
+    bench = SchedulerBench()
     bench.add("first", [1] * 16)
     bench.finish()
     second = bench.add("second", [1] * 16, **options)
@@ -77,7 +43,7 @@ def test_a_prefix_cache_hit_stops_before_the_first_position_that_needs_logits(op
 
 
 def test_the_newest_request_is_preempted():
-    bench = Bench(num_blocks=4, prefix_caching=False)
+    bench = SchedulerBench(num_blocks=4, prefix_caching=False)
     requests = [bench.add("old", [1] * 8), bench.add("new", [2] * 8)]
     bench.step()
     assert bench.step() == {"old": (8, 1)}
@@ -87,7 +53,7 @@ def test_the_newest_request_is_preempted():
 
 
 def test_an_aborted_request_keeps_its_blocks_until_its_step_is_back():
-    bench = Bench()
+    bench = SchedulerBench()
     bench.add("a", [1] * 8)
     step = bench.scheduler.schedule()
     bench.scheduler.abort("a")
@@ -97,7 +63,7 @@ def test_an_aborted_request_keeps_its_blocks_until_its_step_is_back():
 
 
 def test_after_a_reset_rebuilt_requests_decode_while_the_rest_wait():
-    bench = Bench()
+    bench = SchedulerBench()
     for number, name in enumerate("abcde"):
         bench.add(name, [number] * 127)
     bench.step()
@@ -108,7 +74,7 @@ def test_after_a_reset_rebuilt_requests_decode_while_the_rest_wait():
 
 @pytest.mark.parametrize("batch_invariant", [True, False])
 def test_a_rebuild_checks_the_last_checksum_if_batch_invariant(batch_invariant):
-    bench = Bench(compare_checksums=batch_invariant)
+    bench = SchedulerBench(compare_checksums=batch_invariant)
     request = bench.add("a", [1] * 5)
     bench.step()
     before = list(request.tokens)
@@ -123,7 +89,7 @@ def test_a_rebuild_checks_the_last_checksum_if_batch_invariant(batch_invariant):
 
 
 def test_blocks_of_a_non_finite_request_are_invalidated_and_never_cached_again():
-    bench = Bench(max_span=8)
+    bench = SchedulerBench(max_span=8)
     bad = bench.add("bad", [1] * 8 + [NAN])
     bench.step()
     bench.step()
@@ -135,7 +101,7 @@ def test_blocks_of_a_non_finite_request_are_invalidated_and_never_cached_again()
 
 
 def test_the_lowest_priority_value_is_admitted_first_and_preempted_last():
-    bench = Bench(max_seqs=2, num_blocks=3)
+    bench = SchedulerBench(max_seqs=2, num_blocks=3)
     bench.add("late", [1] * 3, priority=1)
     assert list(bench.step()) == ["late"]
     bench.add("later", [2] * 3, priority=1)
@@ -148,7 +114,7 @@ def test_the_lowest_priority_value_is_admitted_first_and_preempted_last():
 
 
 def test_nothing_from_before_a_reset_of_the_prefix_cache_is_used():
-    bench = Bench()
+    bench = SchedulerBench()
     running = bench.add("a", [1] * 21)
     bench.step()
     bench.scheduler.reset_prefix_cache()

@@ -6,6 +6,7 @@ import random
 import pytest
 
 from llmkit.engine.kv.block_pool import BlockPool
+from llmkit.engine.kv.manager import KVCacheManager
 from llmkit.engine.kv.tiers.transfers import Transfers
 from llmkit.engine.masks import compute_masks
 from tests.support import simulation
@@ -134,6 +135,10 @@ def test_the_seeds_reach_the_hard_cases():
     )
     for part in ("block", "state"):
         assert sum(world.store.imported[part] for world in worlds if world.store is not None) > 3
+    windowed = [world for world in worlds if any(world.limits.windows)]
+    assert sum(world.scheduler.counters.preemptions for world in windowed) > 10
+    assert sum(world.scheduler.counters.prefix_cache_hits for world in windowed) > 100
+    assert sum(world.scheduler.counters.tier_hits for world in windowed) > 10
     assert sum(len(step.restores) > 0 for world in worlds for step in world.steps) > 10
     assert all(any(w.incidents[kind] for w in worlds) for kind in ("crash", "hang", "non-finite"))
 
@@ -165,6 +170,19 @@ def test_control_an_export_without_a_pin_is_caught(monkeypatch):
     monkeypatch.setattr(Transfers, "end_export", lambda _, copy: [True] * len(copy.places))
     with pytest.raises(AssertionError):
         for seed in range(500):
+            simulate(seed)
+
+
+def test_control_a_misplaced_block_inside_a_window_is_caught(monkeypatch):
+    def commit_and_shuffle(manager, placement, end, commit=KVCacheManager.commit):
+        commit(manager, placement, end)
+        for table in placement.tables:
+            if table.first and len(table.blocks) > 1:
+                table.blocks.reverse()
+
+    monkeypatch.setattr(KVCacheManager, "commit", commit_and_shuffle)
+    with pytest.raises(AssertionError, match="a wrong cache entry"):
+        for seed in range(100):
             simulate(seed)
 
 

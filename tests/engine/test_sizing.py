@@ -28,7 +28,7 @@ def spec(heads=9, kv_heads=3):
     )
 
 
-def plan(free=20 * GIB, state_bytes=0, **options):
+def plan(free=20 * GIB, state_bytes=0, window=0, **options):
     config = EngineConfig.from_options({"model": "m", **options})
     check_layout(config, spec())
     rank = Loaded(
@@ -40,7 +40,8 @@ def plan(free=20 * GIB, state_bytes=0, **options):
         total_bytes=24 * GIB,
     )
     delta = SHAPES["qwen3.5-122b-a10b"].delta if state_bytes else None
-    return plan_limits(config, replace(spec(), delta=delta), [rank])
+    windows = {"window": window, "windowed_layers": (1,)} if window else {}
+    return plan_limits(config, replace(spec(), delta=delta, **windows), [rank])
 
 
 @pytest.mark.parametrize(
@@ -137,3 +138,18 @@ def test_recurrent_states_take_at_most_half_of_the_cache(options, seqs, snapshot
     assert (limits.max_seqs, limits.snapshots, limits.num_blocks) == (seqs, snapshots, blocks)
     with pytest.raises(ConfigError, match="Lower it to 29"):
         plan(state_bytes=10 * MIB, kv_cache_memory_bytes="800M", max_num_seqs=30)
+
+
+@pytest.mark.parametrize(
+    ("options", "windows", "blocks", "length"),
+    [
+        ({"free": 600 * MIB}, (0, 128), 600, (600 - 8 - 128) * 16),
+        ({"num_gpu_blocks_override": 3}, (0, 128), 6, 48),
+        ({"max_num_seqs": 2, "max_num_batched_tokens": 64}, (0, 128), 2 * (512 + 8 + 4), 8192),
+        ({"max_model_len": 128, "max_num_seqs": 1}, (0,), 8, 128),
+        ({"spec_model": "draft"}, (0,), 4096, 8192),
+    ],
+)
+def test_a_sliding_window_needs_blocks_for_a_window_and_a_span(options, windows, blocks, length):
+    limits = plan(window=128, **options)
+    assert (limits.windows, limits.num_blocks, limits.max_model_len) == (windows, blocks, length)

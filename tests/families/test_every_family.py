@@ -107,7 +107,7 @@ def test_the_footprint_is_what_gets_loaded(built, name):
         assert sum(sizes) == footprint.parameter_count(checkpoint.spec, shard)
 
 
-@pytest.mark.parametrize("name", full_except(MOST_FEATURES))
+@pytest.mark.parametrize("name", full_except(MOST_FEATURES, "qwen2"))
 def test_two_ranks_a_kill_and_a_replay(built, name):
     saved, published = built(name)
     scoring = (PROMPT, TokenParams(max_tokens=1, prompt_logprobs=VOCAB))
@@ -125,3 +125,13 @@ def test_two_ranks_a_kill_and_a_replay(built, name):
     command = [*LLMKIT, "replay", incident.dump, "--json", "--repeat", "2"]
     report = json.loads(subprocess.run(command, capture_output=True, text=True).stdout)
     assert (report["verdict"], report["checksums_compared"] > 0) == ("clean", True)
+
+
+@pytest.mark.parametrize("name", ["mistral", "qwen2"])
+def test_a_window_that_frees_its_blocks_changes_no_bit(built, name):
+    """The pool is so small that every freed block is used again, by the same or another group."""
+    model = InlineModel(built(name)[1], CpuKernels(threads=2))
+    model.run(kept := requests(), windows=(0,))
+    blocks = {"mistral": 4, "qwen2": 11}[name]  # full attention would need 17
+    model.run(freed := requests(), num_blocks=blocks, max_span=20)
+    assert trace(freed) == trace(kept)

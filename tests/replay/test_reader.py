@@ -22,13 +22,15 @@ from llmkit.engine.wire import encode
 from llmkit.errors import DumpError
 from llmkit.replay.dumps.inspect import show_dump
 from llmkit.replay.dumps.listing import list_dumps, show_listing
+from llmkit.replay.dumps.rebuild import rebuild_steps
 from llmkit.replay.dumps.scrub import scrub
-from llmkit.replay.dumps.step_edit import rebuild_steps
+from llmkit.replay.dumps.step_edit import spans_of
 from llmkit.util.display import Display
-from tests.support.crashes import FAULTY_TOKEN, GUILTY_ID, SAMPLE
+from tests.support.crashes import FAULTY_TOKEN, GUILTY_ID, SAMPLE, edit_dump
 
 BYTES, DUMP = SAMPLE.read_bytes(), read_dump(SAMPLE)
 WITH_DRAFT_TOKENS = read_dump(SAMPLE.with_name("version-2.llmdump"))
+WITH_CACHE_GROUPS = read_dump(SAMPLE.with_name("version-3.llmdump"))
 with zipfile.ZipFile(SAMPLE) as sample:
     MEMBERS = {name: sample.read(name) for name in sample.namelist()}
 
@@ -65,6 +67,24 @@ def test_the_sample_of_version_2_opens(tmp_path):
     assert any(step.draft_counts.any() and len(step.tails) for step in dump.arrays.steps)
     save_dump(dump, tmp_path / "copy.llmdump")
     assert encode(read_dump(tmp_path / "copy.llmdump")) == encode(dump)
+
+
+def test_the_sample_of_version_3_opens(tmp_path):
+    """The sample has a cache group of full attention, and one with a window of 21."""
+    dump = WITH_CACHE_GROUPS
+    assert (dump.manifest.version, dump.manifest.limits.windows) == (3, (0, 21))
+    tables = [[(table.first, len(table.blocks)) for table in s.tables] for s in spans_of(dump, 0)]
+    assert tables == [[(0, 3), (1, 2)], [(0, 3), (1, 2)], [(0, 3), (1, 2)], [(0, 2), (0, 2)]]
+    save_dump(dump, tmp_path / "copy.llmdump")
+    assert encode(read_dump(tmp_path / "copy.llmdump")) == encode(dump)
+
+
+@pytest.mark.parametrize("windows", [(), (21,), (21, 21), (0, 5), (0, -21), (0,) * 8 + (21,)])
+def test_cache_groups_that_do_not_fit_the_model_are_refused(tmp_path, windows):
+    limits = msgspec.structs.replace(WITH_CACHE_GROUPS.manifest.limits, windows=windows)
+    source = SAMPLE.with_name("version-3.llmdump")
+    with pytest.raises(DumpError, match="cache groups"):
+        read_dump(edit_dump(source, tmp_path / "crash.llmdump", limits=limits))
 
 
 def test_what_is_written_reads_back(tmp_path):

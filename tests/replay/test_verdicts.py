@@ -6,8 +6,10 @@ from msgspec.structs import replace
 from llmkit.engine.recovery.dumps.folder import save_dump
 from llmkit.engine.recovery.dumps.format import Arrays, Dump
 from llmkit.engine.recovery.dumps.reader import read_dump
+from llmkit.replay.dumps.step_edit import spans_of
 from tests.support.checkpoints import build_checkpoint
 from tests.support.crashes import FAULTY_TOKEN, GUILTY_ID, SAMPLE, edit_dump, record_dump
+from tests.support.families import build_family
 from tests.support.rig import HANG_AFTER
 
 NO_FAULT = ("--inject-fault", "none")
@@ -213,3 +215,11 @@ def test_a_dump_cannot_choose_where_anything_is_written(replay_here, segfault_du
     path = edit_dump(segfault_dump, tmp_path / "crash.llmdump", config=config)
     assert replay_here(path).returncode == 1
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_step_whose_windows_had_freed_blocks_replays_and_shrinks(replay_here, tmp_path):
+    model, fault = build_family(tmp_path, "qwen2")[1], f"segfault:token={FAULTY_TOKEN},layer=1"
+    dump = record_dump(model, tmp_path / "dumps", inject_fault=fault)
+    assert spans_of(read_dump(dump), 0)[0].tables[1].first > 0
+    check_minimized(replay_here, dump, tmp_path / "minimal.llmdump", "SIGSEGV")
+    check_clean_without_the_fault(replay_here, dump)

@@ -17,9 +17,9 @@ class FakeTransferWorker:
     def turn(self):
         transfers = self.transfers
         while transfers.invalidated:
-            block_hash = transfers.invalidated.pop()
-            for part in ("block", "state"):
-                self.store.pop((part, block_hash), None)
+            part, keys = transfers.invalidated.pop()
+            for key in keys:
+                self.store.pop((part, key), None)
         while transfers.unstarted:
             self.tasks.append(self._fetch(transfers.unstarted.popleft()))
         if transfers.has_offers and self.storing not in self.tasks:
@@ -40,19 +40,18 @@ class FakeTransferWorker:
             valid = self.transfers.end_export(copy)
             for block_hash, entry, ok in zip(copy.hashes, entries, valid, strict=True):
                 if ok:
-                    assert copy.part == "state" or self.worker.nan_token not in entry
+                    tokens = [token for _, token, _ in entry] if copy.part == "block" else []
+                    assert self.worker.nan_token not in tokens
                     self.store[copy.part, block_hash] = entry
 
     def _fetch(self, fetch):
-        end, recurrent = len(fetch.hashes), self.worker.limits.snapshots
-        while recurrent and end and ("state", fetch.hashes[end - 1]) not in self.store:
-            end -= 1
-        blocks = fetch.found
-        while blocks < end and (yield from self._import_entry("block", fetch.hashes[blocks])):
-            blocks += 1
-        if recurrent and fetch.usable < end <= blocks:
-            yield from self._import_entry("state", fetch.hashes[end - 1])
-        self.transfers.end_fetch(fetch, blocks)
+        asked = self.transfers.keys_to_look_up(fetch)
+        present = {(part, key) for part, keys in asked for key in keys} & set(self.store)
+        imports = self.transfers.plan_imports(fetch, present)
+        for part, key in [(part, key) for part, keys in imports for key in keys]:
+            if not (yield from self._import_entry(part, key)):
+                break
+        self.transfers.end_fetch(fetch)
 
     def _import_entry(self, part, block_hash):
         yield

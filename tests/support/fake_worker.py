@@ -1,14 +1,15 @@
-"""A worker without a model, whose tokens are a hash of what it reads through the block tables.
+"""A worker without a model, whose tokens are a hash of the tokens before them.
 
-A stale, misplaced or unwritten block therefore changes the output.
+It checks what it reads through the block tables, so a stale, misplaced or unwritten block fails.
 """
 
 import functools
+import itertools
 
 import numpy as np
 
 from llmkit.engine.masks import unpack_masks
-from llmkit.engine.step import NO_LOGPROBS, StepResult
+from llmkit.engine.step import NO_LOGPROBS, StepResult, table_offsets
 from llmkit.errors import EngineError
 
 # The vocabulary is small, so that stop tokens are common. Id 0 is unused, so that, as with a real
@@ -73,11 +74,14 @@ def split(values, counts):
 
 
 class FakeWorker:
-    """Runs steps against a KV cache that holds token ids, and asserts that they are well formed."""
+    """Runs steps against a fake KV cache, and asserts that they are well formed.
+
+    A cache entry holds its group, its token and a hash of all tokens before it.
+    """
 
     def __init__(self, limits, nan_token=None):
         self.limits, self.nan_token = limits, nan_token
-        self.cache = [-1] * (limits.num_blocks * limits.block_size)
+        self.cache = [(-1, -1, -1)] * (limits.num_blocks * limits.block_size)
         self.history = [[] for _ in range(limits.max_seqs)]
         self.states, self.snapshots = {}, {}  # of a recurrent model
 
@@ -100,7 +104,7 @@ class FakeWorker:
         assert len(set(step.slots.tolist())) == len(step.slots)
         assert step.lengths.sum() <= limits.max_tokens
         assert step.lengths.min() >= 1 and step.lengths.max() <= limits.max_span
-        tables = split(step.blocks, step.block_counts)
+        tables = self._tables(step)
         assert not step.awaits_masks
         banned = split(step.bias_ids, step.bias_counts)
         if len(step.masks):
@@ -108,16 +112,20 @@ class FakeWorker:
                 ids += masked_out(mask)
         starts, rows, finite, drafts = step.starts.tolist(), [], [], []
         for span, tokens in enumerate(self.inputs(step)):
-            table, start = tables[span], starts[span]
+            start, history = starts[span], self.history[step.slots[span]]
             assert len(tokens) == step.lengths[span], "a token has not reached the first stage"
             drafts += tokens[len(tokens) - step.draft_counts[span] :]
+            before = functools.reduce(mix, history[:start], 0)
             for position, token in enumerate(tokens, start):
-                self.cache[self._place(table, position)] = token
+                for group, table in enumerate(tables[span]):
+                    self.cache[self._place(table, position)] = group, token, before
+                before = mix(before, token)
         for slot, index in step.restores.reshape(-1, 2).tolist():
             self.states[slot] = self.snapshots[index]
-        for span, table in enumerate(tables):
+        for span, own_tables in enumerate(tables):
             end = starts[span] + int(step.lengths[span])
-            context = [self.cache[self._place(table, position)] for position in range(end)]
+            context = self.history[step.slots[span]][:end]
+            self._check_cache(own_tables, context, starts[span])
             if limits.snapshots:
                 self._recur(int(step.slots[span]), context, starts[span])
             finite.append(self.nan_token not in context)
@@ -148,6 +156,27 @@ class FakeWorker:
             self.snapshots[place] = entry
         else:
             self.cache[place * len(entry) : (place + 1) * len(entry)] = entry
+
+    def _tables(self, step):
+        """Return each span's table in each group, as a dict from a block's index to its id."""
+        size, tables = self.limits.block_size, []
+        offsets = table_offsets(step, self.limits.windows, size)
+        for span, (start, length) in enumerate(zip(step.starts, step.lengths, strict=True)):
+            tables.append([])
+            for window, offset in zip(self.limits.windows, offsets, strict=True):
+                first = max(start + 1 - window, 0) // size if window else 0
+                indices = range(first, (start + length - 1) // size + 1)
+                tables[-1].append({i: int(step.blocks[offset[span] + i]) for i in indices})
+        assert len(step.blocks) <= self.limits.max_table_entries
+        return tables
+
+    def _check_cache(self, tables, context, start):
+        """Check every entry that the span attends to."""
+        befores = list(itertools.accumulate(context, mix, initial=0))
+        for group, (window, table) in enumerate(zip(self.limits.windows, tables, strict=True)):
+            for position in range(max(start + 1 - window, 0) if window else 0, len(context)):
+                expected = group, context[position], befores[position]
+                assert self.cache[self._place(table, position)] == expected, "a wrong cache entry"
 
     def _recur(self, slot, context, start):
         self.states[slot] = functools.reduce(

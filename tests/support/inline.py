@@ -5,6 +5,7 @@ from collections import deque
 import torch
 
 from llmkit.checkpoint import open_checkpoint
+from llmkit.checkpoint.cache_specs import choose_groups
 from llmkit.checkpoint.sharding import shard_of
 from llmkit.config.engine import ModelConfig
 from llmkit.engine.limits import Limits
@@ -28,7 +29,9 @@ class InlineModel:
         """Finish each wave of requests in turn, and return the scheduler."""
         defaults = {"num_blocks": 200, "block_size": 16, "max_model_len": 512, "max_seqs": 16}
         defaults["snapshots"] = 8 if self.model.spec.delta else None
-        limits = Limits(**defaults | {"max_tokens": 512, "max_span": 512} | sizes)
+        defaults["windows"] = choose_groups([self.model.cache_specs], 512)
+        sizes = defaults | {"max_tokens": 512, "max_span": 512} | sizes
+        limits = Limits(**sizes | {"num_blocks": sizes["num_blocks"] * len(sizes["windows"])})
         scheduler = Scheduler(limits, b"", compare_checksums=False)
         runner = ModelRunner(self.model, self.kernels, limits, eager=eager)
         runner.prepare(lambda done, total: None)

@@ -36,12 +36,20 @@ class AttentionCase:
         slots, positions, tables = torch.tensor(rows, dtype=torch.int32).T.contiguous()
         bounds = ints([0, *itertools.accumulate(len(span) for _, span in spans)])
         history = torch.empty(len(self.qkv), len(self.rope) + 1, dtype=torch.int32)
-        batch = Batch(slots, positions, tables, self.blocks, history, bounds)
+        batch = Batch(slots, positions, tables, self._visible_blocks(spans), history, bounds)
         qkv = torch.stack([self.qkv[slot][p] for slot, p, _ in rows])
         out = torch.empty(len(rows), self.out_width, dtype=qkv.dtype)
         self.kernels.rope_and_cache(qkv, self.rope, batch, self.cache, self.norms)
         self.kernels.attention(qkv, batch, self.cache, out)
         return out
+
+    def _visible_blocks(self, spans):
+        """Replace each block behind a window by a spare one, as if another request had it now."""
+        blocks, cache = self.blocks.clone(), self.cache
+        for slot, span in spans if cache.window else ():
+            behind = max(span[0] + 1 - cache.window, 0) // cache.block_size
+            blocks[self.tables[slot] :][:behind] = self.blocks[-1]
+        return blocks
 
     def at_once(self):
         return self.step([(slot, range(len(x))) for slot, x in enumerate(self.qkv)])

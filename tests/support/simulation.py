@@ -6,6 +6,8 @@ Sizes, requests, aborts and faults are all drawn from one seed.
 import random
 from collections import Counter, deque
 
+from msgspec.structs import replace
+
 from llmkit.config.engine import RecoveryConfig
 from llmkit.engine.limits import Limits
 from llmkit.engine.masks import compute_masks, pack_masks, with_masks
@@ -33,8 +35,9 @@ def draw_limits(draw):
     block_size, length = draw.choice([1, 2, 4, 16]), draw.randint(8, 60)
     chunked = draw.random() < 0.85
     max_tokens = draw.choice([1, 3, 8, 30, 200]) if chunked else 200
-    return Limits(
-        num_blocks=int(-(-length // block_size) * draw.choice([1, 1.5, 3, 10])),
+    room = draw.choice([1, 1.5, 3, 10])
+    limits = Limits(
+        num_blocks=0,
         block_size=block_size,
         max_model_len=length,
         max_seqs=draw.randint(1, 10),
@@ -45,6 +48,12 @@ def draw_limits(draw):
         snapshots=draw.choice([None, None, 1, 4]),
         stages=draw.choice([1, 1, 1, 2, 3]),
     )
+    # Drawn apart, so that a seed that once found a fault still gives the same case.
+    own = random.Random(repr(draw.getstate()[1][:8]))
+    window = own.choice([1, 2, 5, 8, 17])
+    windows = own.choice([(0,), (0,), (0,), (window,), (0, window), (0, 0, window, window)])
+    limits = replace(limits, windows=windows)
+    return replace(limits, num_blocks=int(limits.count_blocks(length, limits.max_span) * room))
 
 
 def draw_requests(draw, limits, planted):

@@ -179,6 +179,8 @@ def test_another_build_misses(tiny_model, tmp_path, change):
     ("family", "layout"),
     [
         ("qwen3", {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}),
+        ("qwen2", {}),
+        ("mistral", {"pipeline_parallel_size": 2}),
         ("qwen3_5", {}),
         ("qwen3_5_moe", {"pipeline_parallel_size": 2}),
     ],

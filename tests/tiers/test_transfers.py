@@ -17,7 +17,7 @@ def scheduler_with(prompts, blocks):
 def complete_fetch(transfers):
     fetch = transfers.unstarted.popleft()
     transfers.end_import(transfers.begin_import("block", fetch.hashes))
-    transfers.end_fetch(fetch, len(fetch.hashes))
+    transfers.end_fetch(fetch)
 
 
 def test_equal_prompts_share_a_fetch_and_other_requests_run_meanwhile():

@@ -1,1 +1,1 @@
-"""The host's accounting of the KV cache: blocks, the prefix cache, snapshots and tiers."""
+"""The host's accounting of the KV cache: blocks, cache groups, the prefix cache and tiers."""

@@ -79,6 +79,13 @@ class BlockPool:
             if block in self._hash_of:
                 del self._block_of[self._hash_of.pop(block)]
 
+    def discard(self, hashes: Iterable[bytes]) -> None:
+        """Like `invalidate`, for the blocks that are cached under `hashes`, held or not."""
+        blocks = [self._block_of[each] for each in hashes if each in self._block_of]
+        self.allocate(0, blocks)
+        self.invalidate(blocks)
+        self.release(blocks)
+
     def invalidate_all(self) -> None:
         self._block_of.clear()
         self._hash_of.clear()

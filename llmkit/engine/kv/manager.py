@@ -1,10 +1,12 @@
-"""The scheduler's one interface to the KV cache: blocks, prefix cache, snapshots and tiers."""
+"""The scheduler's one interface to the KV cache: cache groups, the prefix cache and tiers."""
 
 from collections.abc import Iterable, Sequence
 from enum import Enum, auto
 
 from llmkit.engine.kv.block_pool import BlockPool
-from llmkit.engine.kv.snapshots import StateSnapshots
+from llmkit.engine.kv.block_table import BlockTable
+from llmkit.engine.kv.groups import CacheGroup, PagedGroup, longest_hit
+from llmkit.engine.kv.snapshots import RecurrentGroup
 from llmkit.engine.kv.tiers.transfers import Transfers
 from llmkit.engine.limits import Limits
 from llmkit.engine.scheduler.placement import Placement, Span
@@ -21,7 +23,7 @@ class Wait(Enum):
 
 
 class KVCacheManager:
-    """Allocates KV cache blocks to requests, and decides which cached blocks they may reuse."""
+    """Allocates blocks to requests, for all cache groups or for none, and finds prefix hits."""
 
     def __init__(self, limits: Limits, *, tiered: bool) -> None:
         self._limits, self._block_size, self._tiered = limits, limits.block_size, tiered
@@ -30,14 +32,16 @@ class KVCacheManager:
 
     def reset(self, waiting: Iterable[Placement] = ()) -> None:
         """Start empty, for a new group of workers. Waiting requests will ask the tiers again."""
-        limits = self._limits
+        limits, size = self._limits, self._block_size
         self.pool = BlockPool(limits.num_blocks)
-        self.snapshots = (
-            None
-            if limits.snapshots is None
-            else StateSnapshots(limits.snapshots, limits.block_size, tiered=self._tiered)
-        )
-        self.transfers = Transfers(self.pool, self.snapshots) if self._tiered else None
+        # A request has one block table for each of these, in the same order.
+        self._paged = [PagedGroup(self.pool, size, *each) for each in enumerate(limits.windows)]
+        self._groups: list[CacheGroup] = [*self._paged]
+        self.snapshots: RecurrentGroup | None = None
+        if limits.snapshots is not None:
+            self.snapshots = RecurrentGroup(limits.snapshots, size, tiered=self._tiered)
+            self._groups.append(self.snapshots)
+        self.transfers = Transfers(self._groups) if self._tiered else None
         for placement in waiting:
             placement.fetched = None
 
@@ -48,14 +52,12 @@ class KVCacheManager:
         fetching = self.transfers.fetching if self.transfers else 0
         return fetching < min(free_slots, _MAX_FETCHES)
 
-    def find_prefix(self, placement: Placement) -> list[int]:
-        """Return the cached blocks that match the start of the request."""
-        return self.pool.find_prefix(self._reusable_hashes(placement))
+    def count_shared_blocks(self, placement: Placement) -> int:
+        """Return how many leading blocks of the request the attention layers have cached."""
+        return longest_hit(self._paged, self._reusable_hashes(placement))
 
-    def prepare_admission(
-        self, placement: Placement, running: Iterable[Placement]
-    ) -> list[int] | Wait:
-        """Return the request's prefix cache hit if it can be admitted now, or why it must wait.
+    def prepare_admission(self, placement: Placement, running: Iterable[Placement]) -> int | Wait:
+        """Return the request's prefix hit in blocks if it can be admitted now, or why it must wait.
 
         If the tiers may hold more of its prefix, this starts a fetch. A request fetches only once.
         """
@@ -63,30 +65,39 @@ class KVCacheManager:
         if transfers and transfers.is_awaited(placement):
             return Wait.FOR_FETCH
         hashes = self._reusable_hashes(placement)
-        hits = found = self.pool.find_prefix(hashes)
-        if len(found) < len(hashes) and self._is_being_computed(hashes, len(found), running):
+        hit = shared = longest_hit(self._paged, hashes)
+        if shared < len(hashes) and self._is_being_computed(hashes, shared, running):
             return Wait.FOR_BLOCKS
         if self.snapshots and self._uses_prefix_cache(placement):
-            hits = self.snapshots.trim_hits(placement, found)
+            hit = longest_hit(self._groups, hashes[:shared])
+            self.snapshots.plan_snapshots(placement, hit, shared)
 
-        wants_fetch = placement.fetched is None and len(hits) < len(hashes)
+        wants_fetch = placement.fetched is None and hit < len(hashes)
         may_join = wants_fetch and not placement.follows
-        if transfers and may_join and transfers.join(placement, len(hits), hashes[len(hits)]):
+        if transfers and may_join and transfers.join(placement, hit, hashes[hit]):
             return Wait.FOR_FETCH  # another request is already fetching its next block
+        new_blocks = sum(self._count_new_blocks(placement, hit))
         reserved = transfers.reserved if transfers else 0
-        if not self.pool.fits(self._count_new_blocks(placement, hits) + reserved, hits):
+        if not self.pool.fits(new_blocks + reserved, self._cached_blocks(placement, hit)):
             return Wait.FOR_BLOCKS
         if transfers and wants_fetch:
-            transfers.request(placement, hashes, found, len(hits))
+            transfers.request(placement, hashes, shared, hit)
             return Wait.FOR_FETCH
-        return hits
+        return hit
 
-    def allocate(self, placement: Placement, hits: list[int]) -> None:
-        """Give a request that has its slot the blocks for all of its tokens, `hits` first."""
-        blocks = self.pool.allocate(self._count_new_blocks(placement, hits), hits)
+    def allocate(self, placement: Placement, hit: int) -> None:
+        """Give a request that has its slot the cached blocks of its hit, and new ones."""
+        cached, counts = self._cached_blocks(placement, hit), self._count_new_blocks(placement, hit)
+        blocks = self.pool.allocate(sum(counts), cached)
         assert blocks is not None, "prepare_admission has checked that they fit"
-        placement.blocks.extend(blocks)
-        placement.published, placement.scheduled = len(hits), len(hits) * self._block_size
+        new = blocks[len(cached) :]
+        for group, count in zip(self._paged, counts, strict=True):
+            first = group.first_needed(hit)
+            own = cached[: hit - first] + new[:count]
+            placement.tables.append(BlockTable(group.window, self._block_size, own, first))
+            del cached[: hit - first], new[:count]
+        placement.capacity = (hit + min(counts)) * self._block_size
+        placement.published, placement.scheduled = hit, hit * self._block_size
         if self.snapshots:
             self.snapshots.resume(placement)
 
@@ -99,26 +110,35 @@ class KVCacheManager:
     # Running requests.
 
     def append_block(self, placement: Placement) -> bool:
-        """Give the request one more block. Returns False if none is available."""
-        if (block := self.pool.allocate(1)) is None:
+        """Raise the request's capacity by one block. Returns False if too few are available."""
+        end = placement.capacity // self._block_size
+        short = [table for table in placement.tables if table.end == end]
+        if (blocks := self.pool.allocate(len(short))) is None:
             return False
-        placement.blocks.extend(block)
+        for table, block in zip(short, blocks, strict=True):
+            table.blocks.append(block)
+        placement.capacity += self._block_size
         return True
 
-    def allocate_for_drafts(self, placement: Placement, count: int, keep_free: int) -> int:
-        """Make room for up to `count` draft tokens, and return how many fit.
+    def make_room(self, placement: Placement, count: int, keep_free: int = 0) -> int:
+        """Allocate for up to `count` more positions, and return how many fit.
 
-        It leaves `keep_free` blocks available.
+        It takes no block once only `keep_free` are available.
         """
-        while (room := len(placement.blocks) * self._block_size - placement.scheduled - 1) < count:
+        while (room := placement.capacity - placement.scheduled) < count:
             if self.pool.available <= keep_free or not self.append_block(placement):
                 return room
         return count
 
-    @property
-    def is_copying(self) -> bool:
-        """Whether a copy to or from the tiers is under way. Its blocks are pinned until it ends."""
-        return bool(self.transfers and self.transfers.copies)
+    def will_free_blocks(self, running: Iterable[Placement]) -> bool:
+        """Whether blocks will be freed when the steps and copies under way have ended."""
+        if self.transfers and self.transfers.copies:
+            return True
+        return any(
+            group.first_needed(placement.scheduled // self._block_size) > table.first
+            for placement in running
+            for group, table in zip(self._paged, placement.tables, strict=True)
+        )
 
     def plan_state_copies(self, spans: Sequence[Span]) -> dict[str, Ints]:
         """Return a step's `restores` and `saves`, if the model has a recurrent state."""
@@ -126,16 +146,24 @@ class KVCacheManager:
 
     # Results.
 
-    def publish(self, placement: Placement, end: int) -> None:
-        """Add the full blocks before position `end`, which must be committed, to the cache."""
-        count = end // self._block_size
-        if count > placement.published and self._uses_prefix_cache(placement):
-            hashes = placement.block_hashes(count, self._block_size)
-            for index in range(placement.published, count):
-                self.pool.publish(placement.blocks[index], hashes[index])
-            if self.transfers:
-                self.transfers.offer("block", hashes[placement.published : count])
+    def commit(self, placement: Placement, end: int) -> None:
+        """Cache the full blocks before position `end`, and free those that have left a window.
+
+        A freed block stays in the prefix cache until its space is needed.
+        """
+        count, start = end // self._block_size, placement.published
+        if count > start and self._uses_prefix_cache(placement):
+            hashes = placement.block_hashes(count, self._block_size)[start:count]
+            for group, table in zip(self._paged, placement.tables, strict=True):
+                keys = group.keys(hashes)
+                for index, key in enumerate(keys, start - table.first):
+                    self.pool.publish(table.blocks[index], key)
+                if self.transfers:
+                    self.transfers.offer("block", keys)
             placement.published = count
+        for group, table in zip(self._paged, placement.tables, strict=True):
+            if group.window:
+                self.pool.release(table.pop_before(group.first_needed(count)))
 
     def commit_state(self, span: Span, *, valid: bool) -> None:
         """Unpin the span's snapshots, and publish the one that it saved if the span is `valid`."""
@@ -145,28 +173,46 @@ class KVCacheManager:
 
     def release(self, placement: Placement) -> None:
         """Free the request's blocks. Published ones stay in the prefix cache until evicted."""
-        self.pool.release(placement.blocks)
+        for table in placement.tables:
+            self.pool.release(table.blocks)
         if self.transfers and (count := placement.published) > 1:
-            self.transfers.used.append(placement.block_hashes(count, self._block_size)[:count])
+            hashes = placement.block_hashes(count, self._block_size)
+            self.transfers.used.extend(group.needed_keys(hashes, count) for group in self._paged)
 
     def invalidate(self, placement: Placement) -> None:
         """Remove all that the request has used or published from the prefix cache and the tiers."""
-        self.pool.invalidate(placement.blocks)
+        count = min(placement.scheduled, len(placement.request.tokens)) // self._block_size
+        hashes = placement.block_hashes(count, self._block_size)[:count]
+        for group, table in zip(self._paged, placement.tables, strict=True):
+            self.pool.invalidate(table.blocks)
+            self.pool.discard(group.keys(hashes[: table.first]))
         if self.snapshots:
             self.snapshots.invalidate(placement)
         if self.transfers:
-            count = min(placement.scheduled, len(placement.request.tokens)) // self._block_size
             placement.published = 0
-            self.transfers.invalidated += placement.block_hashes(count, self._block_size)[:count]
+            self.transfers.invalidated += [(g.part, g.keys(hashes)) for g in self._groups]
 
     def invalidate_all(self) -> None:
         """Empty the prefix cache. The tiers keep their entries."""
-        self.pool.invalidate_all()
-        if self.snapshots:
-            self.snapshots.pool.invalidate_all()
+        for group in self._groups:
+            group.pool.invalidate_all()
 
-    def _count_new_blocks(self, placement: Placement, hits: list[int]) -> int:
-        return -(-len(placement.request.tokens) // self._block_size) - len(hits)
+    def _cached_blocks(self, placement: Placement, hit: int) -> list[int]:
+        """The blocks of a prefix hit, group after group."""
+        hashes, blocks = placement.block_hashes(hit, self._block_size), []
+        for group in self._paged:
+            blocks += self.pool.find_prefix(group.needed_keys(hashes, hit))
+        return blocks
+
+    def _count_new_blocks(self, placement: Placement, hit: int) -> list[int]:
+        """How many blocks each group takes at admission.
+
+        Full attention takes them for the whole prompt, so that a prompt is seldom preempted half
+        done. A sliding window takes them for one span, and frees older ones as it advances.
+        """
+        whole = -(-len(placement.request.tokens) // self._block_size) - hit
+        one_span = min(whole, -(-self._limits.max_span // self._block_size))
+        return [one_span if group.window else whole for group in self._paged]
 
     def _is_being_computed(
         self, hashes: list[bytes], index: int, running: Iterable[Placement]

@@ -1,4 +1,4 @@
-"""Tracks snapshots of recurrent states, which a recurrent model needs for a prefix cache hit.
+"""The cache group of recurrent layers: snapshots of their states, for prefix cache hits.
 
 A state is overwritten in place and is large, so only a few are kept: one at the end of a prompt,
 which a repeat or the next turn of a chat can use, and one where a prompt diverges from an earlier
@@ -12,32 +12,38 @@ from collections.abc import Sequence
 import numpy as np
 
 from llmkit.engine.kv.block_pool import BlockPool
+from llmkit.engine.kv.groups import CacheGroup
 from llmkit.engine.scheduler.placement import Placement, Span
 from llmkit.engine.step import Ints
 
 
-class StateSnapshots:
+class RecurrentGroup(CacheGroup):
     """A pool of saved recurrent states, each keyed by the hash of the block that it follows."""
 
+    part = "state"
+
     def __init__(self, count: int, block_size: int, *, tiered: bool) -> None:
-        self.pool, self._block_size = BlockPool(count), block_size
+        super().__init__(BlockPool(count), block_size)
         self._tiered = tiered
         self._restores: list[int] = []
         self._restoring: dict[Placement, list[int]] = {}
         self._saving: dict[tuple[Placement, int], list[int]] = {}
 
-    def trim_hits(self, placement: Placement, hits: list[int]) -> list[int]:
-        """Cut `hits` after the last block with a snapshot, and choose where to save new ones."""
-        hashes, count = placement.block_hashes(len(hits), self._block_size), len(hits)
-        while count and not self.pool.find_prefix([hashes[count - 1]]):
-            count -= 1
-        ends = {len(hits), placement.logits_from // self._block_size}
-        placement.snapshot_positions = sorted(end * self._block_size for end in ends if end > count)
-        return hits[:count]
+    def first_needed(self, count: int) -> int:
+        return max(count - 1, 0)
+
+    def plan_snapshots(self, placement: Placement, hit: int, shared: int) -> None:
+        """Choose where a request that starts after `hit` blocks will save its state.
+
+        It shares its first `shared` blocks with an earlier request.
+        """
+        ends = {shared, placement.logits_from // self.block_size}
+        placement.snapshot_positions = sorted(end * self.block_size for end in ends if end > hit)
 
     def resume(self, placement: Placement) -> None:
         """Arrange for a request with a prefix cache hit to start from the matching snapshot."""
-        if found := self._find(placement, placement.scheduled):
+        if placement.scheduled:
+            found = self.pool.find_prefix([self._hash(placement, placement.scheduled)])
             placement.resumed_at = placement.scheduled
             self._restores += [placement.slot, *found]
             self.pool.touch(found)
@@ -68,14 +74,9 @@ class StateSnapshots:
 
     def invalidate(self, placement: Placement) -> None:
         """Remove the snapshots that the request restored or saved, because they may be wrong."""
-        for position in (placement.resumed_at, *placement.snapshot_positions):
-            self.pool.allocate(0, found := self._find(placement, position))
-            self.pool.invalidate(found)
-            self.pool.release(found)
-
-    def _find(self, placement: Placement, position: int) -> list[int]:
-        return self.pool.find_prefix([self._hash(placement, position)]) if position else []
+        positions = filter(None, (placement.resumed_at, *placement.snapshot_positions))
+        self.pool.discard([self._hash(placement, position) for position in positions])
 
     def _hash(self, placement: Placement, position: int) -> bytes:
-        count = position // self._block_size
-        return placement.block_hashes(count, self._block_size)[count - 1]
+        count = position // self.block_size
+        return placement.block_hashes(count, self.block_size)[count - 1]

@@ -79,7 +79,7 @@ class SpeculativeDecode(DecodePolicy):
         if placement.in_flight:  # draft tokens can only follow a committed token
             return self._base.take_span(placement, budget)
         drafts = self._proposer.propose(placement, self.batch_size)[:room]
-        count = self._kv_cache.allocate_for_drafts(placement, len(drafts), len(self._running))
+        count = self._kv_cache.make_room(placement, 1 + len(drafts), len(self._running)) - 1
         return placement.take_committed(drafts[:count])
 
 

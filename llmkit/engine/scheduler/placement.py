@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 
 from llmkit.engine.kv.block_pool import chain_hash
+from llmkit.engine.kv.block_table import BlockTable
 from llmkit.engine.request import Request
 from llmkit.engine.step import NO_COPIES, NO_LOGPROBS, Ints, Step
 
@@ -40,7 +41,8 @@ class Placement:
         # One past the last position to compute. The final sampled token is never fed back.
         self.end = request.prompt_len + max(request.params.max_tokens - 1, 0)
         self.slot = -1
-        self.blocks = array("i")
+        self.tables: list[BlockTable] = []  # one for each cache group
+        self.capacity = 0  # the number of positions that every table has blocks for
         self.scheduled = 0  # the number of positions that are cached, computed or in flight
         self.published = 0  # the number of leading blocks that were added to the prefix cache
         self.in_flight = 0  # the number of in-flight steps, which pin the slot and blocks
@@ -125,6 +127,7 @@ def build_step(
             bias_counts[index] = len(bias)
             bias_ids.extend(bias)
             bias_values.extend(bias.values())
+    tables = _block_tables(spans)
     constants = np.frombuffer(b"".join([p.constants for p in placements]), _CONSTANTS)
     return Step(
         id=step_id,
@@ -134,8 +137,8 @@ def build_step(
         lengths=_ints(lengths),
         logit_counts=_ints(logit_counts),
         samples=np.frombuffer(bytes(samples), np.uint8),
-        block_counts=_ints([len(p.blocks) for p in placements]),
-        blocks=np.frombuffer(b"".join([p.blocks for p in placements]), np.int32),
+        block_counts=_ints([*map(len, tables)]),
+        blocks=np.frombuffer(b"".join(tables), np.int32),
         token_counts=token_counts,
         tokens=np.array(tokens, np.int32),
         bias_counts=bias_counts,
@@ -148,6 +151,18 @@ def build_step(
         saves=saves,
         **{name: constants[name] for name in _CONSTANTS.names or ()},
     )
+
+
+def _block_tables(spans: Sequence[Span]) -> list["array[int]"]:
+    """Return each span's block ids, group after group. See `table_offsets`."""
+    first, *others = spans[0].placement.tables
+    if not others and not first.window:  # the usual case, which needs no copies
+        return [span.placement.tables[0].blocks for span in spans]
+    tables = [array("i") for _ in spans]
+    for span, blocks in zip(spans, tables, strict=True):
+        for table in span.placement.tables:
+            blocks += table.visible(span.start, span.start + span.length)
+    return tables
 
 
 def _ints(values: Sequence[int]) -> Ints:

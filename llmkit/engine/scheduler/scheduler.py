@@ -4,7 +4,7 @@ For each step, the scheduler advances the running requests within a token budget
 of them if it runs out of blocks, and admits waiting requests with the budget that is left. When the
 step's result arrives, it commits the new tokens.
 
-The prefix cache, tiers and recurrent states are behind `KVCacheManager`. Pipeline stages and
+Cache groups, the prefix cache and tiers are behind `KVCacheManager`. Pipeline stages and
 speculative decoding are behind `DecodePolicy`.
 """
 
@@ -116,8 +116,8 @@ class Scheduler:
 
     def count_cached(self, request: Request) -> int:
         """Return how many of the request's tokens are in this scheduler's prefix cache."""
-        hits = self.kv_cache.find_prefix(Placement(request, self._hash_root))
-        return len(hits) * self.limits.block_size
+        blocks = self.kv_cache.count_shared_blocks(Placement(request, self._hash_root))
+        return blocks * self.limits.block_size
 
     def add(self, request: Request) -> None:
         if request.arrival < 0:
@@ -195,7 +195,7 @@ class Scheduler:
                 outputs.append(output)
                 plain += 1
                 if (span.start + 1) % block_size == 0:
-                    kv_cache.publish(placement, span.start + 1)
+                    kv_cache.commit(placement, span.start + 1)
             elif not reader.checksum_matches(span, row) and self._is_checked(placement):
                 committed.diverged.append(self._retry_without_cache(placement))
             else:
@@ -206,21 +206,21 @@ class Scheduler:
 
     def _advance_running(self, spans: list[Span], budget: int, policy: DecodePolicy) -> int:
         """Add spans for running requests, and return the budget that is left for waiting ones."""
-        block_size, max_span = self.limits.block_size, self.limits.max_span
+        max_span = self.limits.max_span
         for placement in policy.select():
             if not budget or placement.void:  # void: just preempted, like all that follow it
                 return 0
             position = placement.scheduled
             uncomputed = len(placement.request.tokens) - position
-            if uncomputed > 1:  # prefill, into the blocks that it got at admission
-                span = placement.take_span(min(uncomputed, budget, max_span))
-            elif uncomputed == 1 or position < placement.end:  # decode; its token may be in flight
-                needs_block = position == len(placement.blocks) * block_size
-                if needs_block and not self._append_block_or_preempt(placement):
-                    return 0
-                span = policy.take_span(placement, budget)
-            else:
+            if uncomputed < 1 and position >= placement.end:
                 continue  # its last step is in flight
+            if position == placement.capacity and not self._append_block_or_preempt(placement):
+                return 0
+            if uncomputed > 1:  # prefill
+                length = self.kv_cache.make_room(placement, min(uncomputed, budget, max_span))
+                span = placement.take_span(length)
+            else:  # decode; its token may still be in flight
+                span = policy.take_span(placement, budget)
             spans.append(span)
             budget -= span.length
         return budget
@@ -228,8 +228,8 @@ class Scheduler:
     def _append_block_or_preempt(self, placement: Placement) -> bool:
         """Give the request another block, preempting from the back of the queue if none is free."""
         while not self.kv_cache.append_block(placement):
-            if self._draining or self.kv_cache.is_copying:
-                return False  # blocks come back when the steps or copies that pin them end
+            if self._draining or self.kv_cache.will_free_blocks(self._running.values()):
+                return False  # waiting for those blocks costs less than a preemption
             self._preempt(self._running.values()[-1])
             self.counters.preemptions += 1
             if placement.void:  # it has preempted itself
@@ -245,16 +245,16 @@ class Scheduler:
             if not self._may_run(placement.request):
                 skipped += 1
                 continue
-            hits = kv_cache.prepare_admission(placement, self._running.values())
-            if hits is Wait.FOR_BLOCKS:
+            hit = kv_cache.prepare_admission(placement, self._running.values())
+            if hit is Wait.FOR_BLOCKS:
                 return
-            if hits is Wait.FOR_FETCH:
+            if hit is Wait.FOR_FETCH:
                 skipped += 1
                 continue
-            uncomputed = len(placement.request.tokens) - len(hits) * limits.block_size
+            uncomputed = len(placement.request.tokens) - hit * limits.block_size
             if spans and uncomputed > budget and not limits.chunked_prefill:
                 return
-            self._admit(placement, hits)  # which removes it from `waiting`
+            self._admit(placement, hit)  # which removes it from `waiting`
             spans.append(placement.take_span(min(uncomputed, budget, limits.max_span)))
             budget -= spans[-1].length
 
@@ -267,11 +267,11 @@ class Scheduler:
             return False
         return not any(other in self._running for other in request.apart_from)
 
-    def _admit(self, placement: Placement, hits: list[int]) -> None:
+    def _admit(self, placement: Placement, hit: int) -> None:
         request = placement.request
         self._running.add(self._waiting.pop(request.id))
         placement.slot = self._free_slots.pop()
-        self.kv_cache.allocate(placement, hits)
+        self.kv_cache.allocate(placement, hit)
         if request.cached_tokens is None:  # only the first admission counts in the statistics
             request.cached_tokens = cached = placement.scheduled
             fetched = self.kv_cache.count_fetched_tokens(placement)
@@ -290,7 +290,7 @@ class Scheduler:
         self.proposer.note_outcome(placement, span.drafts, accepted)
         self.counters.count_drafts(span.drafts, accepted)
         self.counters.generated_tokens += len(new)
-        self.kv_cache.publish(placement, placement.scheduled)
+        self.kv_cache.commit(placement, placement.scheduled)
         outputs += new
         if new[-1].finish_reason:
             self._evict(placement)
@@ -302,7 +302,7 @@ class Scheduler:
         prompt_len = placement.request.prompt_len
         if span.start < prompt_len:
             self.counters.computed_prompt_tokens += min(end, prompt_len) - span.start
-        self.kv_cache.publish(placement, end)
+        self.kv_cache.commit(placement, end)
         if output:
             outputs.append(output)
             self.counters.generated_tokens += output.token_id is not None

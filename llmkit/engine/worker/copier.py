@@ -17,8 +17,8 @@ from llmkit.engine.limits import Limits
 from llmkit.engine.messages import Copying
 from llmkit.engine.wire import MessageDecoder, receive_frame, receive_into
 from llmkit.engine.worker.staging import Fence
-from llmkit.kernels.interface import Kernels, KVCache, States
-from llmkit.models.context import Cache
+from llmkit.kernels.interface import Kernels, States
+from llmkit.models.caches import Cache, distinct_tensors
 
 
 class CacheEntries:
@@ -44,7 +44,7 @@ class KVCopier:
     def __init__(self, kernels: Kernels, caches: Sequence[Cache], limits: Limits) -> None:
         self._device = kernels.device
         self.blocks = CacheEntries(
-            [view for c in caches if isinstance(c, KVCache) for view in kernels.block_views(c)]
+            [view for cache in distinct_tensors(caches) for view in kernels.block_views(cache)]
         )
         states = [each for c in caches if isinstance(c, States) for each in (c.recent, c.memories)]
         self.states = CacheEntries([each[limits.first_snapshot :] for each in states])

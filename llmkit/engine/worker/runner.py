@@ -1,23 +1,25 @@
 """Runs one step: uploads its inputs, runs the model, and samples."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from llmkit.checkpoint.footprint import parameter_count
 from llmkit.engine.limits import Limits
 from llmkit.engine.masks import Masks, with_masks
 from llmkit.engine.messages import Passed
-from llmkit.engine.step import Flags, Ints, Longs, Step, StepResult, ranges
+from llmkit.engine.step import Flags, Ints, Longs, Step, StepResult, ranges, table_offsets
 from llmkit.engine.worker.drafter import DraftModelRunner
 from llmkit.engine.worker.recordings import Recordings
 from llmkit.engine.worker.sampler import Sampled, Sampler, SamplingPlan
 from llmkit.engine.worker.staging import Fence, StagedTensor, gather, scatter, upload
 from llmkit.kernels.interface import Batch, Kernels, States
-from llmkit.models.context import CacheSizes, ForwardContext, Workspace
+from llmkit.models.caches import CacheSizes, new_caches
+from llmkit.models.context import ForwardContext, Workspace
 from llmkit.models.interface import Model
 from llmkit.util.progress_board import GRACE, STEP, Phase
 
@@ -87,19 +89,19 @@ class ModelRunner:
     ) -> None:
         spec, device = model.spec, kernels.device
         self._model, self._kernels, self._limits = model, kernels, limits
-        sizes = CacheSizes(limits.num_blocks + 1, limits.block_size, limits.states)
-        self.caches = model.new_caches(kernels, sizes)
+        sizes = CacheSizes(limits.num_blocks + 1, limits.block_size, limits.states, limits.windows)
+        self.caches = new_caches(kernels, model.cache_specs, sizes)
         self._rope = model.rope_table(limits.max_model_len).to(device)
         self._workspace = Workspace(kernels, limits.max_tokens)
         self._history = _new_history(limits, device) if history is None else history
         self.draft: ModelRunner | None = None
         self._drafter: DraftModelRunner | None = None
-        self._slots, self._positions, self._tables, self._finite = (
-            StagedTensor(limits.max_tokens, torch.int32, device) for _ in range(4)
+        self._slots, self._positions, self._finite, *self._tables = (
+            StagedTensor(limits.max_tokens, torch.int32, device)
+            for _ in range(3 + len(limits.windows))
         )
         self._bounds = StagedTensor(limits.max_seqs + 1, torch.int32, device)
-        table_entries = limits.max_seqs * -(-limits.max_model_len // limits.block_size)
-        self._blocks = StagedTensor(table_entries + 1, torch.int32, device)
+        self._blocks = StagedTensor(limits.max_table_entries + 1, torch.int32, device)
         self._forward = Recordings(kernels, self._call_kernels, limits.max_tokens, eager)
         hidden = self._workspace.get("hidden", limits.max_tokens, spec.hidden_size)
         self.samples = model.shard.is_last
@@ -118,7 +120,7 @@ class ModelRunner:
         """Compile kernels and record calls now, so that no step has to wait for that."""
         self._kernels.board.cells[STEP] = -1
         none = np.empty(0, np.int32)
-        self._stage(none, none, none, none, none, self._limits.max_tokens)
+        self._stage(none, none, [none] * len(self._tables), none, none, self._limits.max_tokens)
         passes = {Phase.FORWARD: self._forward}
         if self.samples:
             passes[Phase.SAMPLING] = self._sampler.recordings
@@ -158,7 +160,8 @@ class ModelRunner:
             self._drafter.propose(step)
             kernels.enter_phase(Phase.FORWARD)
         padded = self._forward.padded(len(rows))
-        tables = (step.block_counts.cumsum() - step.block_counts)[spans]
+        offsets = table_offsets(step, self._limits.windows, self._limits.block_size)
+        tables = [each[spans] for each in offsets]
         self._stage(step.slots[spans], positions, tables, step.blocks, ends, padded)
         # On a CPU, the forward pass evicts the Python interpreter from the caches. So the sampler's
         # inputs are staged before the pass, while Python is still fast.
@@ -225,26 +228,36 @@ class ModelRunner:
         return ranges(firsts + offsets, counts)
 
     def _stage(
-        self, slots: Ints, positions: Ints, tables: Ints, blocks: Ints, ends: Ints, rows: int
+        self,
+        slots: Ints,
+        positions: Ints,
+        tables: Sequence[NDArray[Any]],
+        blocks: Ints,
+        ends: Ints,
+        rows: int,
     ) -> None:
         limits = self._limits
         self._slots.write_padded(slots, rows, limits.max_seqs)
         self._positions.write_padded(positions, rows, 0)
-        self._tables.write_padded(tables, rows, len(blocks))
+        for staged, offsets in zip(self._tables, tables, strict=True):
+            staged.write_padded(offsets, rows, len(blocks))
         self._blocks.write_padded(blocks, len(blocks) + (rows > len(slots)), limits.num_blocks)
         bounds = np.concatenate(([0], ends), dtype=np.int32)
         self._bounds.write_padded(bounds, min(rows, limits.max_seqs) + 1, len(slots))
 
     def _call_kernels(self, rows: int) -> None:
-        batch = Batch(
-            slots=self._slots.tensor[:rows],
-            positions=self._positions.tensor[:rows],
-            tables=self._tables.tensor[:rows],
-            blocks=self._blocks.tensor,
-            history=self._history,
-            bounds=self._bounds.tensor[: rows + 1],
-        )
-        run = ForwardContext(self._kernels, batch, self.caches, self._rope, self._workspace)
+        batches = [
+            Batch(
+                slots=self._slots.tensor[:rows],
+                positions=self._positions.tensor[:rows],
+                tables=tables.tensor[:rows],
+                blocks=self._blocks.tensor,
+                history=self._history,
+                bounds=self._bounds.tensor[: rows + 1],
+            )
+            for tables in self._tables
+        ]
+        run = ForwardContext(self._kernels, batches, self.caches, self._rope, self._workspace)
         hidden = run.buffer("hidden", self._model.spec.hidden_size)
         self._model(run, hidden)
         if self.samples:  # any NaN in a row, or in what it attended to, reaches `hidden`

@@ -78,7 +78,7 @@ class Startup:
             open_model(checkpoint, load.config.model, self.kernels, shard, count)
             for checkpoint, (_, shard) in zip(checkpoints, parts, strict=True)
         )
-        token_bytes = sum(footprint.token_bytes(*part) for part in parts)
+        token_bytes = sum(footprint.token_bytes(*part, load.windows) for part in parts)
         return (
             model,
             draft[0] if draft else None,

@@ -174,12 +174,13 @@ def _attend_span(
 
     last, step = a.positions[after - 1], a.shares * SEGMENT
     for segment in range(_first_segment(a, row, share), last + 1, step):
-        _list_pages(a, after - 1, kv_head, segment, a.keys, a.key_page_bytes, s.key_pages)
-        _list_pages(a, after - 1, kv_head, segment, a.values, a.value_page_bytes, s.value_pages)
-        next_row, next_segment = after - 1, segment + step
+        rows = (row, after - 1)
+        _list_pages(a, rows, kv_head, segment, a.keys, a.key_page_bytes, s.key_pages)
+        _list_pages(a, rows, kv_head, segment, a.values, a.value_page_bytes, s.value_pages)
+        next_segment = segment + step
         if next_segment > last and after < end:
-            next_row, next_segment = after, _first_segment(a, after, share)
-        _list_pages(a, next_row, kv_head, next_segment, a.keys, a.key_page_bytes, s.next_pages)
+            rows, next_segment = (after, after), _first_segment(a, after, share)
+        _list_pages(a, rows, kv_head, next_segment, a.keys, a.key_page_bytes, s.next_pages)
         q = max(segment - position, 0) * a.group  # earlier tokens see none of this segment
         while q < count:
             height, parts = tile_height(count - q), s.parts
@@ -204,16 +205,19 @@ def _first_segment(a: _Attend, row: int, share: int) -> int:
 
 @helper
 def _list_pages(
-    a: _Attend, row: int, kv_head: int, segment: int, base: int, page_bytes: int, out: Any
+    a: _Attend, rows: Any, kv_head: int, segment: int, base: int, page_bytes: int, out: Any
 ) -> None:
-    """Write the addresses of a segment's pages. Pages past the row's own repeat its address."""
-    last = a.positions[row] // PAGE
-    first = min(segment // PAGE, last)
-    block, within = divmod(first, a.block_pages)
+    """Write the addresses of a segment's pages, for a request's first and last row.
+
+    A page that none of those rows sees may have no block, so the nearest one replaces it.
+    """
+    lowest = max(a.positions[rows[0]] + 1 - a.window, 0) // PAGE
+    last, start = a.positions[rows[1]] // PAGE, segment // PAGE
+    block, within = divmod(min(max(start, lowest), last), a.block_pages)
     for i in range(SEGMENT // PAGE):
-        page = a.blocks[a.tables[row] + block] * a.block_pages + within
+        page = a.blocks[a.tables[rows[0]] + block] * a.block_pages + within
         out[i] = base + (kv_head * a.pages + page) * page_bytes
-        within += first + i < last
+        within += lowest <= start + i < last
         if within == a.block_pages:
             block, within = block + 1, 0
 
@@ -236,7 +240,9 @@ def _attend_tile(
     size, none, stride = a.padded + LANES, int64(0), int64(SEGMENT)
     depth = min(first_sees + (first + height - 1) // a.group, SEGMENT)
     queries, zeros = Rows(advance(s.queries, first * size), size), Rows(a.zeros, none)
-    for key in range(0, depth, _TILE_WIDTH):
+    # Pages behind the window would get no weight, so leaving them out changes no bit.
+    behind = min(max(first_sees + first // a.group - a.window, 0), depth - 1) // PAGE * PAGE
+    for key in range(behind // _TILE_WIDTH * _TILE_WIDTH, depth, _TILE_WIDTH):
         keys = Pages(advance(s.key_pages, key // PAGE), advance(s.value_pages, key // PAGE), none)
         scores = Rows(advance(s.scores, key), stride)
         multiply_keys(a.kind, height, TALL_PANELS, queries, keys, a.head_dim, zeros, scores)
@@ -255,10 +261,14 @@ def _attend_tile(
         for key in range(seen, depth):
             weights[key] = 0.0
 
+    shown, value_pages = (
+        Rows(advance(s.scores, behind), stride),
+        advance(s.value_pages, behind // PAGE),
+    )
     for d in range(0, a.padded, _TILE_WIDTH):
-        values = Pages(s.value_pages, s.next_pages, d * PAGE * panels.item_bytes(a.kind))
+        values = Pages(value_pages, s.next_pages, d * PAGE * panels.item_bytes(a.kind))
         count, sums = min(a.padded - d, _TILE_WIDTH) // PANEL, Rows(advance(parts, d), size)
-        multiply_values(a.kind, height, count, Rows(s.scores, stride), values, depth, zeros, sums)
+        multiply_values(a.kind, height, count, shown, values, depth - behind, zeros, sums)
 
 
 @kernel(_Attend)

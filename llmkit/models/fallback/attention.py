@@ -65,8 +65,9 @@ class PagedAttention:
         for part, given in zip(parts, (scaled, key, value), strict=True):
             part.copy_(given[0].transpose(0, 1))
         mixed = ctx.buffer("mixed", heads * size).zero_()  # padding's rows are not written
-        ctx.kernels.rope_and_cache(qkv, ctx.rope, ctx.batch, cache, None)
-        ctx.kernels.attention(qkv, ctx.batch, cache, mixed)
+        batch = ctx.batches[cache.group]
+        ctx.kernels.rope_and_cache(qkv, ctx.rope, batch, cache, None)
+        ctx.kernels.attention(qkv, batch, cache, mixed)
         return mixed.view(1, rows, heads, size).to(query.dtype, copy=True)
 
     def finish(self) -> None:

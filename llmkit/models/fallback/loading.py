@@ -15,7 +15,8 @@ from llmkit.checkpoint.config_json import read_config
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.engine import ModelConfig
 from llmkit.kernels.interface import Batch, Kernels
-from llmkit.models.context import CacheSizes, ForwardContext, Workspace
+from llmkit.models.caches import CacheSizes, new_caches
+from llmkit.models.context import ForwardContext, Workspace
 from llmkit.models.fallback.attention import PAGED
 from llmkit.models.fallback.builder import ModelBuilder, UnsupportedModel
 from llmkit.models.fallback.layers import LINEAR, PROBES, LogitTransform, multiply, take_matrix
@@ -142,14 +143,14 @@ def _check(model: TransformersModel, kernels: Kernels, tokens: Tensor, wanted: T
     The tokens run in two chunks, to expose any layer that mixes positions outside of attention.
     """
     count, device = tokens.shape[1], kernels.device
-    caches = model.new_caches(kernels, CacheSizes(1, _BLOCK_SIZE, 0))
+    caches = new_caches(kernels, model.cache_specs, CacheSizes(1, _BLOCK_SIZE, 0))
     rope, workspace = model.rope_table(count).to(device), Workspace(kernels, count)
     hidden = workspace.get("hidden", count, model.spec.hidden_size)
     for positions in torch.arange(count, dtype=torch.int32, device=device).chunk(2):
         zeros, bounds = torch.zeros_like(positions), positions.new_tensor([0, len(positions)])
         batch = Batch(zeros, positions, zeros, zeros, tokens.int(), bounds)
         rows = hidden[int(positions[0]) :][: len(positions)]
-        probed = model.forward(ForwardContext(kernels, batch, caches, rope, workspace), rows)
+        probed = model.forward(ForwardContext(kernels, [batch], caches, rope, workspace), rows)
 
     probed = probed[: len(PROBES)].float().cpu()
     model.logit_transform = LogitTransform.fit(probed)

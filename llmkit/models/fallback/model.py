@@ -1,16 +1,16 @@
 """Adapts a transformers model to the model runner's interface."""
 
-import dataclasses
 import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from llmkit.checkpoint.footprint import cache_specs
 from llmkit.checkpoint.sharding import shard_of
 from llmkit.checkpoint.spec import ModelSpec
 from llmkit.kernels.interface import Kernels, Matrix
-from llmkit.models.context import Cache, CacheSizes, ForwardContext
+from llmkit.models.context import ForwardContext
 from llmkit.models.fallback.attention import PagedAttention, attending, identity_rope_table
 from llmkit.models.fallback.layers import HeadStub, LogitTransform
 from llmkit.util.progress_board import NO_LAYER
@@ -23,20 +23,10 @@ class TransformersModel:
 
     def __init__(self, module: Any, head: Matrix, spec: ModelSpec, device: torch.device) -> None:
         self.spec, self.shard, self.head = spec, shard_of(spec, 0, 1), head
+        self.cache_specs = cache_specs(spec, self.shard)
         self.logit_transform = LogitTransform()
         self._module, self._head_stub = module, HeadStub(spec.vocab_size, device)
         module.get_output_embeddings().forward = self._head_stub
-
-    def new_caches(self, kernels: Kernels, sizes: CacheSizes) -> list[Cache]:
-        spec = self.spec
-        shape = (sizes.blocks, sizes.block_size, spec.num_kv_heads, spec.head_dim)
-        return [
-            dataclasses.replace(
-                kernels.new_cache(*shape, getattr(torch, spec.dtype)),
-                window=spec.window if index in spec.windowed_layers else 0,
-            )
-            for index in range(spec.num_layers)
-        ]
 
     def rope_table(self, positions: int) -> Tensor:
         return identity_rope_table(positions)

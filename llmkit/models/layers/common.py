@@ -7,8 +7,8 @@ from torch import Tensor
 
 from llmkit.checkpoint.sharding import Axis, Shard
 from llmkit.checkpoint.spec import ModelSpec
-from llmkit.kernels.interface import HeadNorms, Kernels, KVCache, Matrix
-from llmkit.models.context import CacheSizes, ForwardContext
+from llmkit.kernels.interface import HeadNorms, KVCache, Matrix
+from llmkit.models.context import ForwardContext
 from llmkit.models.loader.weights import OutputRows, Weights
 
 
@@ -74,10 +74,8 @@ class RMSNorm:
 class Attention:
     """Grouped-query attention with RoPE, over this rank's heads of the paged KV cache."""
 
-    def __init__(self, scope: WeightScope, index: int) -> None:
+    def __init__(self, scope: WeightScope) -> None:
         spec, weights, size = scope.spec, scope.weights, scope.spec.head_dim
-        self._spec, self._kv_heads = spec, len(scope.shard.kv_heads.kept)
-        self._window = spec.window if index in spec.windowed_layers else 0
         query, kv = scope.shard.heads.times(size), scope.shard.kv_heads.times(size)
         bias = spec.attention_bias or spec.qkv_bias
 
@@ -98,16 +96,12 @@ class Attention:
             both = [(scope / name).norm_weight(size) for name in ("q_norm", "k_norm")]
             self.norms = HeadNorms(torch.stack(both), spec.norm_eps)
 
-    def new_cache(self, kernels: Kernels, sizes: CacheSizes) -> KVCache:
-        shape = (sizes.blocks, sizes.block_size, self._kv_heads, self._spec.head_dim)
-        cache = kernels.new_cache(*shape, getattr(torch, self._spec.dtype))
-        return dataclasses.replace(cache, window=self._window)
-
     def __call__(self, ctx: ForwardContext, x: Tensor, cache: KVCache) -> Tensor:
         qkv = project(ctx, x, self.qkv, "qkv")
         mixed = ctx.buffer("mixed", self.output.inputs)
-        ctx.kernels.rope_and_cache(qkv, ctx.rope, ctx.batch, cache, self.norms)
-        ctx.kernels.attention(qkv, ctx.batch, cache, mixed)
+        batch = ctx.batches[cache.group]
+        ctx.kernels.rope_and_cache(qkv, ctx.rope, batch, cache, self.norms)
+        ctx.kernels.attention(qkv, batch, cache, mixed)
         if self.gate:
             ctx.kernels.sigmoid_mul(project(ctx, x, self.gate, "gate"), mixed)
         return project(ctx, mixed, self.output, "update")

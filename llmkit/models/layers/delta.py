@@ -5,8 +5,8 @@ from torch import Tensor
 
 from llmkit.checkpoint.sharding import Axis
 from llmkit.checkpoint.spec import DeltaSpec
-from llmkit.kernels.interface import Kernels, States
-from llmkit.models.context import CacheSizes, ForwardContext
+from llmkit.kernels.interface import States
+from llmkit.models.context import ForwardContext
 from llmkit.models.layers.common import WeightScope, project
 
 
@@ -18,7 +18,6 @@ class GatedDeltaNet:
         value_heads = heads.times(delta.value_heads // delta.key_heads)
         keys, values = heads.times(delta.key_dim), value_heads.times(delta.value_dim)
         channels = Axis.joined(keys, keys, values)
-        self._shape = (len(value_heads.kept), delta.key_dim, delta.value_dim)
         self._eps = scope.spec.norm_eps
 
         self.qkv = weights.matrix(
@@ -37,12 +36,6 @@ class GatedDeltaNet:
         )
         self.decays = torch.stack([a_log.exp(), dt_bias])
         self.norm = weights.floats(f"{scope.name}.norm.weight", Axis.whole(delta.value_dim))
-
-    def new_cache(self, kernels: Kernels, sizes: CacheSizes) -> States:
-        def floats(*shape: int) -> Tensor:
-            return torch.empty((sizes.states, *shape), dtype=torch.float32, device=kernels.device)
-
-        return States(floats(len(self.taps) - 1, self.qkv.outputs), floats(*self._shape))
 
     def __call__(self, ctx: ForwardContext, x: Tensor, states: States) -> Tensor:
         kernels = ctx.kernels

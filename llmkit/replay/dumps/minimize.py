@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from msgspec.structs import replace
 
+from llmkit.engine.kv.block_table import BlockTable
 from llmkit.engine.recovery.dumps.environment import versions
 from llmkit.engine.recovery.dumps.format import Dump
 from llmkit.replay.dumps.session import ReplayOutcome, ReplaySession
@@ -72,7 +73,7 @@ class Minimizer:
             for index in range(len(spans)):
                 attempt = functools.partial(self._fails_with, spans, index)
                 kept = await shrink(list(range(spans[index].end)), attempt)
-                spans[index] = self._cut(spans[index], kept)
+                spans[index] = keep_positions(spans[index], kept)
 
     def _one_step(self) -> list[RecordedSpan]:
         """Return the failing step's spans, with no shared blocks and no tokens past their ends."""
@@ -88,16 +89,12 @@ class Minimizer:
             for slot, end, row, samples in zip(step.slots, ends, rows, step.samples, strict=True):
                 if samples and slot in spans:
                     spans[slot].tokens[end] = int(result.tokens[row])
-        cut = [self._cut(span, range(span.end)) for span in spans.values()]
+        cut = [keep_positions(span, range(span.end)) for span in spans.values()]
         return _unshare_blocks(cut, dump.manifest.limits.num_blocks)
-
-    def _cut(self, span: RecordedSpan, kept: Sequence[int]) -> RecordedSpan:
-        assert self.best.manifest.limits
-        return keep_positions(span, kept, self.best.manifest.limits.block_size)
 
     async def _fails_with(self, spans: list[RecordedSpan], index: int, kept: list[int]) -> bool:
         return await self._fails_as(
-            [*spans[:index], self._cut(spans[index], kept), *spans[index + 1 :]]
+            [*spans[:index], keep_positions(spans[index], kept), *spans[index + 1 :]]
         )
 
     async def _fails_as(self, spans: list[RecordedSpan]) -> bool:
@@ -147,15 +144,19 @@ class Minimizer:
 def _unshare_blocks(spans: list[RecordedSpan], num_blocks: int) -> list[RecordedSpan]:
     """Give each span its own blocks, so that its tokens can be changed independently.
 
-    Returns an empty list if the cache has too few blocks.
+    A sliding window also gets the spare block that `keep_positions` needs. Returns an empty list if
+    the cache has too few blocks.
     """
-    used = {block for span in spans for block in span.blocks}
-    if sum(len(span.blocks) for span in spans) > num_blocks:
+    tables = [table for span in spans for table in span.tables]
+    if sum(len(table.blocks) + bool(table.window) for table in tables) > num_blocks:
         return []
+    used = {block for table in tables for block in table.blocks}
     spare, seen = (block for block in range(num_blocks) if block not in used), set[int]()
-    result = []
-    for span in spans:
-        blocks = [next(spare) if block in seen else block for block in span.blocks]
+
+    def unshare(table: BlockTable) -> BlockTable:
+        blocks = [next(spare) if block in seen else block for block in table.blocks]
         seen.update(blocks)
-        result.append(dataclasses.replace(span, blocks=blocks))
-    return result
+        blocks += [next(spare)] if table.window else []
+        return BlockTable(table.window, table.block_size, blocks, table.first)
+
+    return [dataclasses.replace(span, tables=[*map(unshare, span.tables)]) for span in spans]

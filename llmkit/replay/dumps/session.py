@@ -15,8 +15,9 @@ from llmkit.engine.recovery.diagnosis import bad_logits, start_error
 from llmkit.engine.recovery.dumps.format import Dump
 from llmkit.engine.recovery.incident import Cause, RankReport
 from llmkit.engine.step import NO_COPIES, Step, StepResult
+from llmkit.replay.dumps.rebuild import rebuild_size, rebuild_steps, with_scratch_blocks
 from llmkit.replay.dumps.setup import ReplaySetup
-from llmkit.replay.dumps.step_edit import RecordedSpan, rebuild_size, rebuild_steps, spans_of
+from llmkit.replay.dumps.step_edit import RecordedSpan, spans_of
 from llmkit.util.progress import ShowProgress
 from llmkit.util.progress_board import Mark
 
@@ -48,7 +49,8 @@ class ReplaySession:
     """Runs dumps on local workers, which it reuses until a failure ends them."""
 
     def __init__(self, setup: ReplaySetup, show: ShowProgress, *, trace: bool = False) -> None:
-        self.launcher = WorkerLauncher(setup.config, setup.checkpoint, setup.limits, trace=trace)
+        limits = setup.limits and with_scratch_blocks(setup.limits)
+        self.launcher = WorkerLauncher(setup.config, setup.checkpoint, limits, trace=trace)
         self._show = show
         self._executor = LocalExecutor(setup.config.device.ranks, spares=False)
         self._group: WorkerGroup | None = None

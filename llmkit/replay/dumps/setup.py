@@ -14,7 +14,7 @@ from llmkit.config.engine import EngineConfig
 from llmkit.config.replay import Overrides
 from llmkit.engine.launcher import WorkerLauncher
 from llmkit.engine.limits import Limits
-from llmkit.engine.recovery.dumps.checks import check_dump
+from llmkit.engine.recovery.dumps.checks import check_cache_groups, check_dump
 from llmkit.engine.recovery.dumps.environment import versions
 from llmkit.engine.recovery.dumps.format import Dump, Manifest
 from llmkit.engine.sizing import check_layout, format_bytes
@@ -73,6 +73,11 @@ def prepare_replay(dump: Dump, overrides: Overrides) -> ReplaySetup:
                 "right model with --model, or insist with --allow-other-weights."
             )
         try:
+            if manifest.limits:
+                check_cache_groups(checkpoint, manifest.limits)
+        except DumpError:
+            raise DumpError("The dump is of a model with other sliding windows.") from None
+        try:
             check_dump(Dump(replace(manifest, checkpoint=checkpoint), dump.arrays))
         except DumpError:
             raise DumpError("The dump has tokens outside this model's vocabulary.") from None
@@ -114,7 +119,7 @@ def check_memory_fits(setup: ReplaySetup, dump: Dump) -> None:
         return
     spec, limits = setup.checkpoint.spec, setup.limits
     blocks = {block for step in dump.arrays.steps for block in step.blocks.tolist()}
-    per_token = token_bytes(spec, shard_of(spec, 0, 1))
+    per_token = token_bytes(spec, shard_of(spec, 0, 1), limits.windows)
     rope_table = limits.max_model_len * spec.head_dim * DTYPE_BYTES["float32"]
     needed, free = len(blocks) * limits.block_size * per_token + rope_table, host_memory()[0]
     if needed > free:

@@ -3,19 +3,19 @@
 import dataclasses
 import itertools
 from array import array
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from msgspec.structs import replace
 
+from llmkit.engine.kv.block_table import BlockTable, first_visible_block
+from llmkit.engine.limits import Limits
 from llmkit.engine.masks import pack_masks, unpack_masks, with_masks
 from llmkit.engine.recovery.dumps.format import Arrays, Dump, Manifest, RequestRecord
 from llmkit.engine.request import Request
 from llmkit.engine.scheduler.placement import Placement, Span, build_step
-from llmkit.engine.step import Step, select_spans
-
-REBUILD_STEP_ID = 2**62  # no recorded step has this id, and no `step=` fault can match it
+from llmkit.engine.step import select_spans
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class RecordedSpan:
     tokens: list[int]
     checksums: list[int]
     slot: int
-    blocks: list[int]
+    tables: list[BlockTable]  # one for each cache group
     start: int
     length: int
     logit_count: int = 1
@@ -37,12 +37,16 @@ class RecordedSpan:
     def end(self) -> int:
         return self.start + self.length
 
+    @property
+    def blocks(self) -> list[int]:
+        return [block for table in self.tables for block in table.blocks]
+
     def placement(self) -> Placement:
         record = self.record
         request = Request(record.id, self.tokens[: record.prompt_len], record.params)
         request.tokens = array("i", self.tokens)
         placement = Placement(request, b"")
-        placement.slot, placement.blocks = self.slot, array("i", self.blocks)
+        placement.slot, placement.tables = self.slot, self.tables
         return placement
 
 
@@ -59,8 +63,9 @@ def failed_spans(dump: Dump) -> list[RecordedSpan]:
 
 def spans_of(dump: Dump, step_index: int) -> list[RecordedSpan]:
     """Return the spans of one recorded step."""
-    step, arrays = dump.arrays.steps[step_index], dump.arrays
-    tables = np.split(step.blocks, step.block_counts.cumsum()[:-1])
+    step, arrays, limits = dump.arrays.steps[step_index], dump.arrays, dump.manifest.limits
+    assert limits
+    blocks = np.split(step.blocks, step.block_counts.cumsum()[:-1])
     tails = np.split(step.tails, step.tail_counts.cumsum()[:-1])
     masks = unpack_masks(step, dump.manifest.checkpoint.spec.vocab_size)
     spans = []
@@ -75,7 +80,7 @@ def spans_of(dump: Dump, step_index: int) -> list[RecordedSpan]:
                 tokens=tokens + [0] * (start + length - len(tokens)),
                 checksums=arrays.checksums[request].tolist(),
                 slot=int(step.slots[index]),
-                blocks=tables[index].tolist(),
+                tables=_split_tables(blocks[index].tolist(), start, start + length, limits),
                 start=start,
                 length=length,
                 logit_count=int(step.logit_counts[index]),
@@ -86,57 +91,16 @@ def spans_of(dump: Dump, step_index: int) -> list[RecordedSpan]:
     return spans
 
 
-def rebuild_steps(dump: Dump) -> Iterator[tuple[Step, list[RecordedSpan]]]:
-    """Yield steps that recompute the KV cache of the recorded steps, in its original blocks."""
-    limits = dump.manifest.limits
-    planned: list[tuple[Span, RecordedSpan]] = []
-    budget = limits.max_tokens if limits else 0
-    for span, position in _rebuild_starts(dump):
-        assert limits
-        placement, scored = span.placement(), span.record.first_scored
-        # Append a placeholder, in case a span scores a token that the dump no longer has.
-        placement.request.tokens.append(0)
-        while position < span.start:
-            length = min(span.start - position, budget)
-            position += length
-            logits = min(max(position - scored, 0), length) if span.checksums else 0
-            planned.append((Span(placement, position - length, length, logits, False), span))
-            budget -= length
-            if not budget:
-                yield _rebuild_step(planned)
-                planned, budget = [], limits.max_tokens
-    if planned:
-        yield _rebuild_step(planned)
-
-
-def rebuild_size(dump: Dump) -> int:
-    """Return the number of tokens that `rebuild_steps` computes."""
-    return sum(span.start - position for span, position in _rebuild_starts(dump))
-
-
-def _rebuild_starts(dump: Dump) -> Iterator[tuple[RecordedSpan, int]]:
-    """Yield each request's first span, and the position at which its rebuild starts.
-
-    A block that several requests share is computed only once.
-    """
-    slots, built = set[int](), set[int]()
-    for index in range(len(dump.arrays.steps)):
-        assert dump.manifest.limits
-        size = dump.manifest.limits.block_size
-        for span in spans_of(dump, index):
-            if span.slot not in slots:
-                slots.add(span.slot)
-                reusable = max(min(span.start - 1, span.record.first_scored), 0) // size
-                if dump.manifest.checkpoint.spec.delta:
-                    reusable = 0  # a recurrent state depends on every earlier token
-                shared = itertools.takewhile(built.__contains__, span.blocks[:reusable])
-                yield span, len(list(shared)) * size
-                built.update(span.blocks[: span.start // size])
-
-
-def _rebuild_step(planned: list[tuple[Span, RecordedSpan]]) -> tuple[Step, list[RecordedSpan]]:
-    step = build_step(REBUILD_STEP_ID, [new for new, _ in planned])
-    return step, [span for _, span in planned]
+def _split_tables(blocks: list[int], start: int, end: int, limits: Limits) -> list[BlockTable]:
+    """Divide a span's block ids among the cache groups. See `table_offsets`."""
+    tables, size = [], limits.block_size
+    for window in limits.windows:
+        first = first_visible_block(window, start, size)
+        count = -(-end // size) - first
+        tables.append(BlockTable(window, size, blocks[:count], first))
+        blocks = blocks[count:]
+    tables[-1].blocks.extend(blocks)
+    return tables
 
 
 def compose(manifest: Manifest, spans: Sequence[RecordedSpan], step_id: int) -> Dump:
@@ -172,8 +136,11 @@ def keep_requests(dump: Dump, kept: Collection[int]) -> Dump:
     return Dump(replace(dump.manifest, requests=records, span_requests=span_requests), arrays)
 
 
-def keep_positions(span: RecordedSpan, kept: Sequence[int], block_size: int) -> RecordedSpan:
-    """Return the span with only the tokens at the `kept` positions, and without checksums."""
+def keep_positions(span: RecordedSpan, kept: Sequence[int]) -> RecordedSpan:
+    """Return the span with only the tokens at the `kept` positions, and without checksums.
+
+    A sliding window that moves can cover one more block, so its table must have a spare one.
+    """
     start = min(sum(position < span.start for position in kept), len(kept) - 1)
     prompt_len = max(sum(position < span.record.prompt_len for position in kept), 1)
     length = len(kept) - start
@@ -182,9 +149,16 @@ def keep_positions(span: RecordedSpan, kept: Sequence[int], block_size: int) -> 
         record=replace(span.record, prompt_len=prompt_len, first_scored=prompt_len - 1),
         tokens=[span.tokens[position] for position in kept],
         checksums=[],
-        blocks=span.blocks[: -(-len(kept) // block_size)],
+        tables=[_move_table(table, start, len(kept)) for table in span.tables],
         start=start,
         length=length,
         logit_count=min(span.logit_count, length),
         samples=span.logit_count > 0,
     )
+
+
+def _move_table(table: BlockTable, start: int, end: int) -> BlockTable:
+    """Use the table's first blocks for the span from `start` to `end`."""
+    size = table.block_size
+    first = first_visible_block(table.window, start, size)
+    return BlockTable(table.window, size, table.blocks[: -(-end // size) - first], first)

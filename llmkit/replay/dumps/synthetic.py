@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 
 from llmkit.checkpoint.spec import Checkpoint
+from llmkit.engine.kv.block_table import BlockTable
 from llmkit.engine.limits import Limits
 from llmkit.engine.recovery.dumps.format import Dump, Manifest, RequestRecord
 from llmkit.engine.recovery.incident import Cause, Incident
@@ -34,7 +35,7 @@ def make_spans(
             tokens=draw.choices(range(vocab_size), k=end),
             checksums=[],
             slot=slot,
-            blocks=list(itertools.islice(blocks, -(-end // BLOCK_SIZE))),
+            tables=[BlockTable(0, BLOCK_SIZE, itertools.islice(blocks, -(-end // BLOCK_SIZE)))],
             start=shape.computed_tokens,
             length=shape.scheduled_tokens,
         )

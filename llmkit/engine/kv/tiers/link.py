@@ -10,8 +10,9 @@ import socket
 from collections.abc import Callable, Iterator, Sequence
 
 from llmkit.engine.executors.group import WorkerGroup
+from llmkit.engine.kv.groups import Part
 from llmkit.engine.kv.tiers.thread_pool import IOThreadPool
-from llmkit.engine.kv.tiers.transfers import Copy, Part
+from llmkit.engine.kv.tiers.transfers import Copy
 from llmkit.engine.messages import Copying, Ready
 from llmkit.engine.wire import frame, receive_into
 

@@ -2,14 +2,16 @@
 
 import asyncio
 import hashlib
+import itertools
 import logging
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
+from llmkit.engine.kv.groups import Part
 from llmkit.engine.kv.tiers.link import CopyLink
 from llmkit.engine.kv.tiers.stack import Tiers
-from llmkit.engine.kv.tiers.transfers import Fetch, Part, Transfers
+from llmkit.engine.kv.tiers.transfers import Fetch, Transfers
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +39,6 @@ class KVTransferWorker:
     ) -> None:
         self._tiers, self._link, self._transfers = tiers, link, transfers
         self._namespace, self._on_change, self._on_fault = namespace, on_change, on_fault
-        self._recurrent = bool(link.entry_bytes("state"))
         self._batch: dict[Part, int] = {
             "block": max(_BATCH_BYTES // max(link.entry_bytes("block"), 1), 1),
             "state": 1,
@@ -51,8 +52,7 @@ class KVTransferWorker:
         transfers = self._transfers
         if invalidated := transfers.invalidated:
             transfers.invalidated = []
-            states = self._keys("state", invalidated) if self._recurrent else []
-            self._tiers.delete(self._keys("block", invalidated) + states)
+            self._tiers.delete([key for entries in invalidated for key in self._keys(*entries)])
         while transfers.unstarted:
             self._start(self._fetch(transfers.unstarted.popleft()))
         has_work = self._tiers.stores and (transfers.has_offers or transfers.used)
@@ -91,24 +91,15 @@ class KVTransferWorker:
             self._tiers.touch(self._keys("block", self._transfers.used.popleft()))
 
     async def _fetch(self, fetch: Fetch) -> None:
-        end = await self._last_state(fetch) if self._recurrent else len(fetch.hashes)
-        blocks = fetch.found + await self._import_entries(
-            fetch, "block", fetch.hashes[fetch.found : end]
-        )
-        if self._recurrent:
-            whole = fetch.usable < end <= blocks
-            blocks = (
-                end
-                if whole and await self._import_entries(fetch, "state", [fetch.hashes[end - 1]])
-                else 0
-            )
-        self._transfers.end_fetch(fetch, blocks)
+        present: set[tuple[Part, bytes]] = set()
+        for part, hashes in self._transfers.keys_to_look_up(fetch):
+            found = await self._tiers.present(self._keys(part, hashes))
+            present.update((part, each) for each in itertools.compress(hashes, found))
+        for part, hashes in self._transfers.plan_imports(fetch, present):
+            if await self._import_entries(fetch, part, hashes) < len(hashes):
+                break  # the other groups' entries are of no use without these
+        self._transfers.end_fetch(fetch)
         self._on_change()
-
-    async def _last_state(self, fetch: Fetch) -> int:
-        """Return the length in blocks of the longest prefix whose recurrent state is in a tier."""
-        present = await self._tiers.present(self._keys("state", fetch.hashes[fetch.usable :]))
-        return max((end for end, has in enumerate(present, fetch.usable + 1) if has), default=0)
 
     async def _import_entries(self, fetch: Fetch, part: Part, hashes: Sequence[bytes]) -> int:
         """Import entries up to the first miss, and return how many there were."""

@@ -5,14 +5,14 @@ delays only the request that waits for it.
 """
 
 from collections import OrderedDict, deque
-from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from llmkit.engine.kv.block_pool import BlockPool
-from llmkit.engine.kv.snapshots import StateSnapshots
+from llmkit.engine.kv.groups import CacheGroup, Part, longest_hit
 from llmkit.engine.scheduler.placement import Placement
 
-Part = Literal["block", "state"]
+Entries = tuple[Part, list[bytes]]  # keys of one pool
 
 _MAX_USED = 256
 
@@ -22,8 +22,8 @@ class Fetch(NamedTuple):
 
     placement: Placement
     hashes: list[bytes]  # of every block that the request could reuse
-    found: int  # how many of those blocks are already in the workers' cache
-    usable: int  # how many found blocks can be reused; fewer if a recurrent state is missing
+    hit: int  # how many of those blocks it can reuse without the tiers
+    reserved: int  # how many blocks the fetch may fill
 
 
 class Copy(NamedTuple):
@@ -41,16 +41,15 @@ class Transfers:
     the workers to the tiers, and an import copies them back.
     """
 
-    def __init__(self, pool: BlockPool, snapshots: StateSnapshots | None) -> None:
+    def __init__(self, groups: Sequence[CacheGroup]) -> None:
         self.unstarted: deque[Fetch] = deque()
-        self.invalidated: list[bytes] = []  # hashes that may be corrupt, for the tiers to delete
+        self.invalidated: list[Entries] = []  # they may be corrupt, so the tiers must delete them
         # The prefixes of requests that have left, to be marked as used in the tiers. A prefix's
         # tail is stored last, so it would otherwise be evicted after its head.
         self.used: deque[list[bytes]] = deque(maxlen=_MAX_USED)
         self.copies = 0
-        self._pools: dict[Part, BlockPool] = {"block": pool}
-        if snapshots:
-            self._pools["state"] = snapshots.pool
+        self._groups = groups
+        self._pools: dict[Part, BlockPool] = {group.part: group.pool for group in groups}
         self._fetches: dict[Placement, Fetch] = {}
         # The hashes that wait to be stored. Their blocks are not pinned, so one that is evicted or
         # invalidated before its turn is skipped.
@@ -70,7 +69,7 @@ class Transfers:
 
         Allocating them to another request would evict the blocks that have already been fetched.
         """
-        return sum(len(fetch.hashes) - fetch.found + 1 for fetch in self._fetches.values())
+        return sum(fetch.reserved for fetch in self._fetches.values())
 
     def is_awaited(self, placement: Placement) -> bool:
         """Return whether the request is waiting for its own fetch, or for one that it joined."""
@@ -84,18 +83,48 @@ class Transfers:
                 return True
         return False
 
-    def request(
-        self, placement: Placement, hashes: list[bytes], found: list[int], usable: int
-    ) -> None:
-        """Queue a fetch of the blocks in `hashes` that come after the `found` ones."""
-        self._pools["block"].touch(found)  # otherwise the fetched blocks might evict them
-        self._fetches[placement] = fetch = Fetch(placement, hashes, len(found), usable)
+    def request(self, placement: Placement, hashes: list[bytes], shared: int, hit: int) -> None:
+        """Queue a fetch of the request's prefix, whose first `shared` blocks are already cached."""
+        count, reserved = len(hashes), 0
+        for group in self._groups:
+            if group.part == "block":
+                # Otherwise the fetched blocks might evict the cached ones.
+                group.pool.touch(group.pool.find_prefix(group.needed_keys(hashes, shared)))
+                reserved += count + 1 - max(shared, group.first_needed(count))
+        self._fetches[placement] = fetch = Fetch(placement, hashes, hit, reserved)
         self.unstarted.append(fetch)
 
-    def end_fetch(self, fetch: Fetch, blocks: int) -> None:
-        """Finish a fetch, after which the request can reuse `blocks` blocks in total."""
+    def keys_to_look_up(self, fetch: Fetch) -> list[Entries]:
+        """The entries whose presence in the tiers decides where the fetch should end.
+
+        Full attention needs no lookup, because its blocks are useful up to the first miss.
+        """
+        return [
+            (group.part, group.keys(fetch.hashes[group.first_needed(fetch.hit + 1) :]))
+            for group in self._groups
+            if not group.keeps_all
+        ]
+
+    def plan_imports(self, fetch: Fetch, present: Collection[tuple[Part, bytes]]) -> list[Entries]:
+        """Return what to import for the longest hit. `present` is the result of the lookup."""
+
+        def count_available(group: CacheGroup, keys: list[bytes]) -> int:
+            for index, key in enumerate(keys):
+                if (group.part, key) not in present and not group.count_cached([key]):
+                    return index
+            return len(keys)
+
+        partial = [group for group in self._groups if not group.keeps_all]
+        count = longest_hit(partial, fetch.hashes, count_available)
+        if count <= fetch.hit:
+            return []
+        needed = [(group, group.needed_keys(fetch.hashes, count)) for group in self._groups]
+        return [(group.part, keys[group.count_cached(keys) :]) for group, keys in needed]
+
+    def end_fetch(self, fetch: Fetch) -> None:
+        """Finish a fetch, so that its request can be admitted."""
         del self._fetches[fetch.placement]
-        fetch.placement.fetched = max(blocks - fetch.usable, 0)
+        fetch.placement.fetched = max(longest_hit(self._groups, fetch.hashes) - fetch.hit, 0)
 
     def offer(self, part: Part, hashes: Sequence[bytes]) -> None:
         """Queue entries to be stored. If too many are waiting, the oldest are dropped."""

@@ -6,10 +6,20 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from llmkit.checkpoint.cache_specs import MAX_GROUPS, ONE_FULL_GROUP
+from llmkit.checkpoint.spec import Checkpoint
 from llmkit.engine.limits import Limits
 from llmkit.engine.masks import mask_words
 from llmkit.engine.recovery.dumps.format import Dump, Manifest, RequestRecord
-from llmkit.engine.step import COPIES, NO_MASK, RAGGED, SPAN_ARRAYS, Ints, Step
+from llmkit.engine.step import (
+    COPIES,
+    NO_MASK,
+    RAGGED,
+    SPAN_ARRAYS,
+    Ints,
+    Step,
+    first_visible_blocks,
+)
 from llmkit.errors import DumpError
 
 _MAX_TIME = 253_402_214_400  # the last day of the year 9999
@@ -31,6 +41,7 @@ def check_dump(dump: Dump) -> None:
         return
     sizes = (value for value in msgspec.structs.astuple(limits) if type(value) is int)
     _require(all(1 <= size < 2**31 for size in sizes), "limits")
+    check_cache_groups(manifest.checkpoint, limits)
     _require(0 <= manifest.held_blocks <= limits.num_blocks, "cache use")
     for record, tokens, checksums in zip(
         manifest.requests, arrays.tokens, arrays.checksums, strict=True
@@ -42,6 +53,18 @@ def check_dump(dump: Dump) -> None:
         _check_owners(step, requests, dump, owners)
     used = {index for requests in manifest.span_requests for index in requests}
     _require(len(used) == len(manifest.requests), "requests")
+
+
+def check_cache_groups(checkpoint: Checkpoint, limits: Limits) -> None:
+    """Raise DumpError unless every layer has a cache group that keeps all that the layer sees."""
+    spec, windows = checkpoint.spec, limits.windows
+    if windows == ONE_FULL_GROUP:
+        return
+    layers = range(spec.num_layers)
+    all_windowed = len(layers) <= len(spec.windowed_layers) and {*layers} <= {*spec.windowed_layers}
+    _require(1 <= len(windows) <= MAX_GROUPS and not checkpoint.draft, "cache groups")
+    _require(0 < spec.window < 2**31 and {*windows} <= {0, spec.window}, "cache groups")
+    _require(0 in windows or all_windowed, "cache groups")
 
 
 def _check_request(
@@ -75,10 +98,12 @@ def _check_step(step: Step, vocab: int, limits: Limits) -> None:
     _require(step.lengths.min() >= 1 and step.lengths.sum() <= limits.max_tokens, "span lengths")
     _require(_within(step.samples, 0, 1), "sampling flags")
     _require(_within(step.logit_counts, step.samples, step.lengths), "positions with logits")
-    _require(
-        _within(step.block_counts, -(-ends // size), -(-limits.max_model_len // size)),
-        "block tables",
+    fewest = sum(
+        -(-ends // size) - first_visible_blocks(window, step.starts, size)
+        for window in limits.windows
     )
+    most = -(-limits.max_model_len // size) if limits.windows == ONE_FULL_GROUP else fewest
+    _require(_within(step.block_counts, fewest, most), "block tables")
     for pairs in (getattr(step, name) for name in COPIES):
         _require(len(pairs) % 2 == 0 and _within(pairs[::2], 0, limits.max_seqs - 1), "snapshots")
         _require(_within(pairs[1::2], 0, (limits.snapshots or 0) - 1), "snapshots")

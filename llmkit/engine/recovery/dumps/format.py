@@ -9,6 +9,7 @@ from typing import IO, Annotated, Any
 import msgspec
 from msgspec import Meta
 
+from llmkit.checkpoint.cache_specs import ONE_FULL_GROUP
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.engine import wire
 from llmkit.engine.limits import Limits
@@ -17,7 +18,7 @@ from llmkit.engine.recovery.incident import Incident, RankReport
 from llmkit.engine.request import TokenParams
 from llmkit.engine.step import Ints, Longs, Step
 
-FORMAT, VERSION = "llmkit dump", 2
+FORMAT, VERSION = "llmkit dump", 3
 SUFFIX = ".llmdump"
 MANIFEST_NAME, ARRAYS_NAME = "manifest.json", "arrays.msgpack"
 MOST_STEPS, MOST_REQUESTS = 64, 2**16
@@ -89,10 +90,16 @@ class Dump(msgspec.Struct, frozen=True, eq=False):
 
 def write_dump(dump: Dump, file: IO[bytes]) -> None:
     """Write the dump, marked with the oldest format version that can hold it."""
-    # A reader of version 1 would miss the tails, and run every rank as a shard of one stage.
-    staged = dump.manifest.limits and dump.manifest.limits.stages > 1
-    needs_2 = staged or any(len(step.tails) for step in dump.arrays.steps)
-    manifest = msgspec.structs.replace(dump.manifest, version=2 if needs_2 else 1)
+    manifest = msgspec.structs.replace(dump.manifest, version=_oldest_version(dump))
     with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         archive.writestr(MANIFEST_NAME, msgspec.json.format(msgspec.json.encode(manifest)))
         archive.writestr(ARRAYS_NAME, wire.encode(dump.arrays))
+
+
+def _oldest_version(dump: Dump) -> int:
+    limits = dump.manifest.limits
+    if limits and limits.windows != ONE_FULL_GROUP:
+        return 3  # an older reader would take a span's block tables for one table
+    if (limits and limits.stages > 1) or any(len(step.tails) for step in dump.arrays.steps):
+        return 2  # an older reader would miss the tails, and run every rank in one stage
+    return 1

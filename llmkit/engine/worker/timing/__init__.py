@@ -14,6 +14,7 @@ from llmkit.checkpoint.sharding import Shard, shard_of
 from llmkit.checkpoint.spec import Checkpoint, ModelSpec
 from llmkit.config.bench_kernels import KernelsBenchConfig
 from llmkit.config.engine import CacheConfig, DeviceConfig
+from llmkit.engine.kv.block_table import BlockTable
 from llmkit.engine.limits import Limits
 from llmkit.engine.request import Request, TokenParams
 from llmkit.engine.scheduler.placement import Placement, build_step
@@ -185,7 +186,7 @@ def _plan(case: _Case, vocabulary: range) -> tuple[Limits, Step]:
         params = TokenParams(max_tokens=1, temperature=1.0, seed=slot)
         placement = Placement(Request(str(slot), prompt, params), b"")
         placement.slot, placement.scheduled = slot, case.context - case.length
-        placement.blocks.extend(range(slot * each, (slot + 1) * each))
+        placement.tables = [BlockTable(0, _BLOCK_SIZE, range(slot * each, (slot + 1) * each))]
         spans.append(placement.take_span(case.length))
     limits = Limits(
         num_blocks=case.requests * each,

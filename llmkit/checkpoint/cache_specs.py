@@ -1,0 +1,99 @@
+"""What each layer keeps between steps, and how the layers are divided into cache groups.
+
+The layers of a cache group share one block table for each request. All groups take their blocks
+from one pool, so a block that leaves one group's sliding window can serve any other group. For
+that, the groups share their tensors: the nth layer of every group uses the nth tensor. So a model's
+attention layers may differ in their windows, but not in their heads.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from llmkit.checkpoint.spec import DTYPE_BYTES, DType
+
+# One entry for each cache group: its sliding window, or 0 if it keeps every position.
+Windows = tuple[int, ...]
+ONE_FULL_GROUP: Windows = (0,)
+MAX_GROUPS = 8  # the host's work for each block grows with the number of groups
+
+
+class PagedSpec(NamedTuple):
+    """The keys and values of an attention layer, which are kept in blocks."""
+
+    kv_heads: int
+    head_dim: int
+    dtype: DType
+    window: int = 0  # how many positions a query sees, its own included; 0 is all
+
+    @property
+    def token_bytes(self) -> int:
+        return 2 * self.kv_heads * self.head_dim * DTYPE_BYTES[self.dtype]
+
+
+class RecurrentSpec(NamedTuple):
+    """The float32 state of a recurrent layer. Each request has one, whatever its length."""
+
+    shapes: tuple[tuple[int, ...], ...]
+
+    @property
+    def state_bytes(self) -> int:
+        return DTYPE_BYTES["float32"] * sum(map(math.prod, self.shapes))
+
+
+CacheSpec = PagedSpec | RecurrentSpec
+
+
+class LayerPlace(NamedTuple):
+    """An attention layer's cache group, and the index of the tensor that holds its blocks."""
+
+    group: int
+    tensor: int
+
+
+def place_layers(specs: Sequence[CacheSpec], windows: Windows) -> dict[int, LayerPlace]:
+    """Spread the attention layers evenly over the groups. The keys are indices into `specs`.
+
+    A layer joins the groups that have its window or, if none has, those that keep every position.
+    """
+    places, placed = {}, Counter[int]()
+    for index, spec in enumerate(specs):
+        if isinstance(spec, PagedSpec):
+            window = spec.window if spec.window in windows else 0
+            groups = [group for group, each in enumerate(windows) if each == window]
+            tensor, turn = divmod(placed[window], len(groups))
+            places[index] = LayerPlace(groups[turn], tensor)
+            placed[window] += 1
+    return places
+
+
+def token_bytes_in_block(specs: Sequence[CacheSpec], windows: Windows) -> int:
+    """The bytes of one position in a block of the pool, over all of its tensors."""
+    tensors = {place.tensor: specs[index] for index, place in place_layers(specs, windows).items()}
+    return sum(spec.token_bytes for spec in tensors.values() if isinstance(spec, PagedSpec))
+
+
+def choose_groups(stages: Sequence[Sequence[CacheSpec]], length: int) -> Windows:
+    """Return the groups with which a request of `length` tokens needs the least memory.
+
+    `stages` has the layers of each pipeline stage. Groups of unequal size leave part of each block
+    unused, so one group of full attention can be the best choice even for a model with windows.
+    """
+    kinds = {spec.window for specs in stages for spec in specs if isinstance(spec, PagedSpec)}
+    window = max(kinds, default=0)
+    candidates = [ONE_FULL_GROUP]
+    if kinds == {window}:
+        candidates.append((window,))
+    else:
+        candidates += [
+            (0,) * full + (window,) * (count - full)
+            for count in range(2, MAX_GROUPS + 1)
+            for full in range(1, count)
+        ]
+
+    def request_bytes(windows: Windows) -> int:
+        positions = sum(min(each or length, length) for each in windows)
+        return positions * max(token_bytes_in_block(specs, windows) for specs in stages)
+
+    return min(candidates, key=request_bytes)  # the first of equals has the fewest groups
