@@ -60,7 +60,7 @@ class Shard(NamedTuple):
         return self.layers.kept.stop == self.layers.size
 
 
-def share(size: int, parts: int, index: int) -> range:
+def split_range(size: int, parts: int, index: int) -> range:
     """One of `parts` consecutive ranges over `size`, whose lengths differ by at most one."""
     return range(size * index // parts, size * (index + 1) // parts)
 
@@ -73,26 +73,28 @@ def shard_of(spec: ModelSpec, rank: int, ranks: int, stages: int = 1) -> Shard:
     stage, rank = divmod(rank, ranks)
     group = spec.num_heads // spec.num_kv_heads
     if ranks <= spec.num_kv_heads:
-        kv_heads = share(spec.num_kv_heads, ranks, rank)
+        kv_heads = split_range(spec.num_kv_heads, ranks, rank)
         heads = range(kv_heads.start * group, kv_heads.stop * group)
     else:  # several ranks replicate each KV head, and split its query heads
-        ranks_by_head = [share(ranks, spec.num_kv_heads, head) for head in range(spec.num_kv_heads)]
+        ranks_by_head = [
+            split_range(ranks, spec.num_kv_heads, head) for head in range(spec.num_kv_heads)
+        ]
         head = next(head for head, holders in enumerate(ranks_by_head) if rank in holders)
-        within = share(group, len(ranks_by_head[head]), ranks_by_head[head].index(rank))
+        within = split_range(group, len(ranks_by_head[head]), ranks_by_head[head].index(rank))
         kv_heads = range(head, head + 1)
         heads = range(head * group + within.start, head * group + within.stop)
 
     def split(size: int) -> Axis:
-        return Axis(size, share(size, ranks, rank))
+        return Axis(size, split_range(size, ranks, rank))
 
     return Shard(
         heads=Axis(spec.num_heads, heads),
         kv_heads=Axis(spec.num_kv_heads, kv_heads),
         intermediate=split(spec.intermediate_size),
         vocab=split(spec.vocab_size),
-        vocab_widths=tuple(len(share(spec.vocab_size, ranks, each)) for each in range(ranks)),
+        vocab_widths=tuple(len(split_range(spec.vocab_size, ranks, each)) for each in range(ranks)),
         experts=split(spec.moe.experts if spec.moe else 0).kept,
         shared=split(spec.moe.shared_size if spec.moe else 0),
         delta_heads=split(spec.delta.key_heads if spec.delta else 0),
-        layers=Axis(spec.num_layers, share(spec.num_layers, stages, stage)),
+        layers=Axis(spec.num_layers, split_range(spec.num_layers, stages, stage)),
     )

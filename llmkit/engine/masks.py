@@ -30,7 +30,11 @@ def compute_masks(spans: Sequence[Span]) -> Iterator[bytes | None]:
     """Yield each span's mask, or None. All earlier steps must be committed first."""
     for span in spans:
         constraint = span.placement.request.constraint
-        yield constraint.mask() if constraint and span.samples and not span.placement.void else None
+        yield (
+            constraint.mask()
+            if constraint and span.samples and not span.placement.evicted
+            else None
+        )
 
 
 def pack_masks(step_id: int, masks: Sequence[bytes | None]) -> Masks:

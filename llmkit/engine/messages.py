@@ -96,16 +96,16 @@ class Ready(Message, frozen=True, kw_only=True):
     state_bytes: int = 0
 
 
-class Copying(msgspec.Struct, frozen=True, kw_only=True):
+class CopyRequest(msgspec.Struct, frozen=True, kw_only=True):
     """A request on the copy socket to move KV entries into or out of a worker.
 
-    If `inward`, the entries' bytes follow it, and the worker answers with one byte. Otherwise the
-    worker answers with the entries' bytes.
+    If `to_worker`, the entries' bytes follow it, and the worker answers with one byte. Otherwise
+    the worker answers with the entries' bytes.
     """
 
     part: Literal["block", "state"]
     places: list[int]
-    inward: bool
+    to_worker: bool
 
 
 class TraceFinding(msgspec.Struct, frozen=True, kw_only=True):
@@ -129,9 +129,9 @@ class Failure(Message, frozen=True, kw_only=True):
     in_host: bool = False  # the host raised it, while it handled this rank's reply
 
 
-class Passed(Message, frozen=True, kw_only=True):
+class StepForwarded(Message, frozen=True, kw_only=True):
     """The answer to a step from a stage that is not the last."""
 
 
 Command = LoadModel | Measure | Allocate | Step | Masks
-Reply = Loaded | Ready | StepResult | Passed | Failure
+Reply = Loaded | Ready | StepResult | StepForwarded | Failure

@@ -12,7 +12,7 @@ from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.engine import EngineConfig
 from llmkit.engine.executors.group import WorkerGroup, WorkersFailed
 from llmkit.engine.executors.interface import Executor
-from llmkit.engine.kv.tiers.link import CopyLink
+from llmkit.engine.kv.tiers.copy_client import KVCopyClient
 from llmkit.engine.kv.tiers.stack import Tiers
 from llmkit.engine.kv.tiers.transfer_worker import KVTransferWorker
 from llmkit.engine.launcher import StartTimes, WorkerLauncher
@@ -252,10 +252,10 @@ class Replica:
     def _begin_serving(self, group: WorkerGroup) -> None:
         tiers, transfers = self._owner.tiers, self.supervisor.scheduler.kv_cache.transfers
         if tiers and transfers:
-            link = CopyLink(group, list(self.launcher.ready.values()))
+            client = KVCopyClient(group, list(self.launcher.ready.values()))
             namespace = self.launcher.namespace
             self._transfer_worker = KVTransferWorker(
-                tiers, link, transfers, namespace, self.pump, group.abort
+                tiers, client, transfers, namespace, self.pump, group.abort
             )
         self.supervisor.on_ready(self._loop.time())
         self._after_event()
@@ -307,9 +307,9 @@ class Replica:
             self._after_event()
             return
         assert self._group
-        marks = [worker.progress() for worker in self._group.workers]
-        if starting := [mark for mark in marks if mark.phase in _START_PHASES]:
-            slowest = min(starting, key=lambda mark: (mark.phase, mark.done))
+        progress = [worker.progress() for worker in self._group.workers]
+        if starting := [each for each in progress if each.phase in _START_PHASES]:
+            slowest = min(starting, key=lambda each: (each.phase, each.done))
             self._owner.report_progress(
                 StartupProgress(slowest.phase.label, slowest.done, slowest.total)
             )

@@ -9,7 +9,7 @@ import msgspec
 from llmkit.checkpoint.cache_specs import ONE_FULL_GROUP, Windows, choose_groups
 from llmkit.checkpoint.fallback import FALLBACK
 from llmkit.checkpoint.footprint import cache_specs, most_ranks
-from llmkit.checkpoint.sharding import shard_of, share
+from llmkit.checkpoint.sharding import shard_of, split_range
 from llmkit.checkpoint.spec import Checkpoint, ModelSpec
 from llmkit.config.engine import LONGEST_THAT_FITS, CacheConfig, EngineConfig
 from llmkit.config.faults import parse_faults
@@ -71,7 +71,7 @@ def check_layout(config: EngineConfig, spec: ModelSpec) -> None:
         for name, index, count in [*named, *(("token", t, spec.vocab_size) for t in fault.token)]:
             if index >= count:
                 raise ConfigError(f"--inject-fault names {name} {index}. The last is {count - 1}.")
-        own = share(spec.num_layers, stages, fault.rank // ranks)
+        own = split_range(spec.num_layers, stages, fault.rank // ranks)
         if fault.layer not in (None, *own):
             raise ConfigError(
                 f"--inject-fault names layer {fault.layer}, and rank {fault.rank} has the layers "

@@ -36,7 +36,7 @@ def open_rendezvous(address: str, ranks: int) -> TCPStore:
     )
 
 
-def meet(
+def init_process_group(
     rank: int, ranks: int, own_address: str, rendezvous: tuple[str, int], device: torch.device
 ) -> None:
     """Join the process group, listening only on the interface that has `own_address`."""

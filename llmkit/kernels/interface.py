@@ -17,7 +17,7 @@ from torch import Tensor
 from llmkit.checkpoint.spec import MoeSpec
 from llmkit.kernels.codes import Codes, Coding, Groups
 from llmkit.kernels.collectives import Collectives, Neighbours
-from llmkit.util.progress_board import LAYER, NO_LAYER, Board, Phase
+from llmkit.util.progress_board import LAYER, NO_LAYER, Phase, ProgressBoard
 
 
 class PackedBF16(NamedTuple):
@@ -168,7 +168,7 @@ class Kernels(ABC):
     invariant: bool  # whether a row's result is bit for bit the same in any batch
     activation_dtype = torch.float32
     device: torch.device
-    board: Board  # the progress board, which long kernels also advance as they run
+    board: ProgressBoard  # long kernels also advance it as they run
     peers: Collectives | None = None  # set if there are several tensor-parallel ranks
     neighbours: Neighbours | None = None  # set if there are several pipeline stages
 
@@ -223,7 +223,7 @@ class Kernels(ABC):
 
     def _communicate(self, collective: Callable[[], None], phase: Phase = Phase.COLLECTIVE) -> None:
         def run() -> None:
-            with self.board.meeting(phase):
+            with self.board.communicating(phase):
                 collective()
 
         self.call(run)

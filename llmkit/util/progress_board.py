@@ -64,7 +64,7 @@ class Phase(enum.IntEnum):
         return self.name.lower().replace("_", " ")
 
 
-class Mark(NamedTuple):
+class RankProgress(NamedTuple):
     """A snapshot of a progress board."""
 
     phase: Phase = Phase.STARTING
@@ -83,7 +83,7 @@ class Mark(NamedTuple):
         return self.phase.label + (f" at layer {self.layer}" if in_layer else "")
 
 
-class Board:
+class ProgressBoard:
     """One rank's progress counters, which the rank writes and its executor reads."""
 
     def __init__(self, descriptor: int = -1) -> None:
@@ -91,9 +91,9 @@ class Board:
         self.cells = memoryview(mmap.mmap(descriptor, BOARD_BYTES)).cast("q")
         self.address = ctypes.addressof(ctypes.c_int64.from_buffer(self.cells))
 
-    def read(self) -> Mark:
+    def read(self) -> RankProgress:
         phase, *rest = self.cells.tolist()
-        return Mark(Phase(phase), *rest)
+        return RankProgress(Phase(phase), *rest)
 
     def advance(self) -> None:
         self.cells[WORK] += 1
@@ -104,7 +104,7 @@ class Board:
         cells[WORK] += 1
 
     @contextlib.contextmanager
-    def meeting(self, phase: Phase = Phase.COLLECTIVE) -> Iterator[None]:
+    def communicating(self, phase: Phase = Phase.COLLECTIVE) -> Iterator[None]:
         """Mark a communication with other ranks, in which a wait or an error may be their fault."""
         before = Phase(self.cells[PHASE])
         self.cells[COLLECTIVES] += phase == Phase.COLLECTIVE

@@ -10,7 +10,7 @@ from llmkit.engine.padding import PaddingLog, pad, padded_sizes
 from llmkit.engine.worker.device import choose_device, open_kernels
 from llmkit.errors import ConfigError
 from llmkit.util import nvidia
-from llmkit.util.progress_board import Board
+from llmkit.util.progress_board import ProgressBoard
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ def test_a_gpu_that_torch_cannot_use_stops_the_start(
     monkeypatch.setattr(torch.version, "cuda", cuda)
     for device in ("auto", "cuda"):
         with pytest.raises(ConfigError, match=f"the driver is {driver}.*{remedy}.*--device cpu"):
-            open_kernels(DeviceConfig(device=device), torch.float16, 0, 1, Board())
+            open_kernels(DeviceConfig(device=device), torch.float16, 0, 1, ProgressBoard())
 
 
 def test_using_the_cpu_despite_a_gpu_needs_a_flag_or_warns(unusable_gpu, monkeypatch, caplog):
@@ -62,7 +62,9 @@ def test_auto_picks_cuda(monkeypatch):
 def test_triton_on_a_cpu_needs_the_interpreter(device, monkeypatch):
     monkeypatch.setattr("llmkit.kernels.triton.interpreter.interpreting", lambda: False)
     with pytest.raises(ConfigError, match="TRITON_INTERPRET=1"):
-        open_kernels(DeviceConfig(device="cpu", kernels="triton"), torch.float16, 0, 1, Board())
+        open_kernels(
+            DeviceConfig(device="cpu", kernels="triton"), torch.float16, 0, 1, ProgressBoard()
+        )
 
 
 def test_padding_and_its_report(caplog):

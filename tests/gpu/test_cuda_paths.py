@@ -17,7 +17,7 @@ from llmkit.checkpoint import open_models
 from llmkit.checkpoint.spec import QuantSpec
 from llmkit.config.bench_kernels import KernelsBenchConfig
 from llmkit.config.engine import DeviceConfig, EngineConfig
-from llmkit.engine.messages import Allocate, Copying, LoadModel, Measure, RankPlacement
+from llmkit.engine.messages import Allocate, CopyRequest, LoadModel, Measure, RankPlacement
 from llmkit.engine.request import Request, TokenParams
 from llmkit.engine.scheduler.scheduler import Scheduler
 from llmkit.engine.sizing import plan_limits, probe_limits
@@ -27,8 +27,8 @@ from llmkit.engine.worker.device import describe, open_kernels
 from llmkit.engine.worker.startup import Startup
 from llmkit.engine.worker.timing import time_kernels
 from llmkit.errors import ConfigError
-from llmkit.kernels.collectives import Collectives, meet, open_rendezvous
-from llmkit.util.progress_board import Board
+from llmkit.kernels.collectives import Collectives, init_process_group, open_rendezvous
+from llmkit.util.progress_board import ProgressBoard
 from tests.gpu.fake_cuda import SHARED_BYTES, worker_environment
 from tests.gpu.fake_cuda.api import NAME
 from tests.gpu.fake_cuda.runtime import TOTAL_BYTES
@@ -60,7 +60,8 @@ def start(model, **options):
         RankPlacement(address="127.0.0.1", device=0, ranks_on_node=1),
     )
     startup = Startup(
-        LoadModel(config=config, checkpoint=checkpoint, rank=0, placement=placement), Board()
+        LoadModel(config=config, checkpoint=checkpoint, rank=0, placement=placement),
+        ProgressBoard(),
     )
     probe = probe_limits(config, checkpoint.spec, [startup.loaded])
     measured = startup.measure(Measure(limits=probe, rendezvous=None))
@@ -88,9 +89,9 @@ def check_block_copies(copier, gpus):
     with host:
         copier.start(worker, lambda error: (errors.append(error), worker.close()))
         host.settimeout(60)
-        host.sendall(frame(Copying(part="block", places=[1], inward=True)) + entry)
+        host.sendall(frame(CopyRequest(part="block", places=[1], to_worker=True)) + entry)
         assert host.recv(1) == b"\0", errors
-        host.sendall(frame(Copying(part="block", places=[1], inward=False)))
+        host.sendall(frame(CopyRequest(part="block", places=[1], to_worker=False)))
         assert host.makefile("rb").read(len(entry)) == entry, errors
     assert gpus.queues[-1] not in gpus.queues[: gpus.count], "the copies have their own stream"
     assert gpus.queues[-1].completed
@@ -156,17 +157,17 @@ def test_real_workers_survive_a_kill(tiny_model, device, ranks):
 
 
 def test_ranks_take_consecutive_gpus(gpus):
-    kernels = open_kernels(DeviceConfig(device="cuda:1"), torch.float16, 2, 1, Board())
+    kernels = open_kernels(DeviceConfig(device="cuda:1"), torch.float16, 2, 1, ProgressBoard())
     assert (kernels.device, gpus.thread.device) == (torch.device("cuda:3"), 3)
     assert describe(kernels.device).uuid == "GPU-00000000-0000-0000-0000-000000000003"
     assert NAME in kernels.build_id()
     with pytest.raises(ConfigError, match="needs cuda:4, and 4 GPUs are visible"):
-        open_kernels(DeviceConfig(device="cuda:1"), torch.float16, 3, 1, Board())
+        open_kernels(DeviceConfig(device="cuda:1"), torch.float16, 3, 1, ProgressBoard())
 
 
 def test_an_old_gpu_gets_the_reference_kernels(gpus, caplog):
     gpus.capability = (7, 5)
-    assert open_kernels(DeviceConfig(), torch.float16, 0, 1, Board()).name == "reference"
+    assert open_kernels(DeviceConfig(), torch.float16, 0, 1, ProgressBoard()).name == "reference"
     assert f"untested on {NAME}" in caplog.text
 
 
@@ -178,7 +179,7 @@ def test_a_missing_compiler_is_named(gpus):
         patch.object(triton.runtime.driver.active, "get_current_target", side_effect=failure),
         pytest.raises(ConfigError, match=r"Failed to find C compiler\. It needs"),
     ):
-        open_kernels(DeviceConfig(), torch.float16, 0, 1, Board())
+        open_kernels(DeviceConfig(), torch.float16, 0, 1, ProgressBoard())
 
 
 @pytest.mark.parametrize("scheme", [None, pytest.param("awq", marks=pytest.mark.full)])
@@ -193,10 +194,10 @@ def test_kernels_are_timed_with_events(tiny_model, gpus, scheme):
 
 
 def test_collectives_are_captured_in_a_graph(gpus):
-    kernels = open_kernels(DeviceConfig(), torch.float32, 0, 1, Board())
+    kernels = open_kernels(DeviceConfig(), torch.float32, 0, 1, ProgressBoard())
     store = open_rendezvous("127.0.0.1", 1)
     with patch.dict(os.environ):
-        meet(0, 1, "127.0.0.1", ("127.0.0.1", store.port), CUDA)
+        init_process_group(0, 1, "127.0.0.1", ("127.0.0.1", store.port), CUDA)
     try:
         kernels.peers = Collectives(1, CUDA)
         x, out = torch.zeros(2, 2, 3, device=CUDA)

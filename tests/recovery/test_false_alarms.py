@@ -14,7 +14,7 @@ from llmkit.engine.executors.group import WorkerGroup
 from llmkit.engine.recovery.watchdog import Watchdog
 from llmkit.kernels.cpu import CpuKernels
 from llmkit.kernels.reference import ReferenceKernels
-from llmkit.util.progress_board import Board
+from llmkit.util.progress_board import ProgressBoard
 from tests.support.checkpoints import build_checkpoint
 from tests.support.kernels import AttentionCase
 from tests.support.rig import Rig, job
@@ -30,7 +30,7 @@ def seconds_until_failure(script):
     """Run `script(group, board)` while a worker owes an answer, and then wait in silence."""
 
     async def run():
-        loop, board = asyncio.get_running_loop(), Board()
+        loop, board = asyncio.get_running_loop(), ProgressBoard()
         group = WorkerGroup(
             [SimpleNamespace(mark=board.read)], CONFIG, on_progress_check=lambda: None
         )

@@ -18,7 +18,7 @@ from llmkit.engine.request import Request, TokenParams
 from llmkit.engine.router import Router
 from llmkit.engine.scheduler.scheduler import Scheduler
 from llmkit.engine.speculation.proposer import Proposer
-from llmkit.util.progress_board import Mark
+from llmkit.util.progress_board import RankProgress
 from tests.support.fake_tiers import FakeTransferWorker
 from tests.support.fake_worker import TOKENS, FakeConstraint, FakeWorker, run_alone
 
@@ -219,7 +219,7 @@ class Simulation:
         if not self.inbox or self.masking or self.inbox[0].awaits_masks:
             self.watchdog.reset()
         elif self.watchdog.check(
-            self.now, [Mark(work=self.work)], starting=False, any_stopped=False
+            self.now, [RankProgress(work=self.work)], starting=False, any_stopped=False
         ):
             assert self.hanging, "a false alarm"
             self.fail(HUNG)

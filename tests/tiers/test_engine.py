@@ -11,7 +11,7 @@ import pytest
 
 from llmkit.engine.executors.group import WorkerGroup
 from llmkit.engine.kv.tiers import transfer_worker
-from llmkit.engine.kv.tiers.link import CopyLink
+from llmkit.engine.kv.tiers.copy_client import KVCopyClient
 from llmkit.engine.kv.tiers.stack import Tiers
 from llmkit.engine.messages import Ready
 from tests.support.checkpoints import build_checkpoint
@@ -91,7 +91,7 @@ def test_a_fault_in_the_copies_ends_a_rebuild_that_waits_for_them(tiny_model, mo
     with tiered(tiny_model, kv_offloading_size=0.1) as rig:
         rig.decode_a_little(streams := rig.submit([LONG]))
         rig.flush()
-        monkeypatch.setattr(CopyLink, "_write", fail)
+        monkeypatch.setattr(KVCopyClient, "_write", fail)
         rig.signal(0, signal.SIGKILL)
         rig.finish(streams)
         assert "planted" in str(streams[0].error) and rig.engine.state == "failed"
@@ -113,7 +113,7 @@ llm.generate({"prompt_token_ids": list(range(300))}, SamplingParams(max_tokens=1
 
 @pytest.mark.full
 def test_a_consumer_with_no_memory_copies_nothing_out(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.delattr(CopyLink, "read")
+    monkeypatch.delattr(KVCopyClient, "read")
     role = {"kv_role": "kv_consumer"}
     with tiered(tiny_model, kv_cache_dir=str(tmp_path), kv_transfer_config=role) as rig:
         (stream,) = streams = rig.submit([LONG])

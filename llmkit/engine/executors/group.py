@@ -145,16 +145,16 @@ class WorkerGroup:
     def report(self, rank: int, stack: str = "") -> RankReport:
         """Describe the current state of one rank, for an incident."""
         worker = self.workers[rank]
-        mark = worker.progress()
+        progress = worker.progress()
         return RankReport(
             rank=rank,
             host=worker.host,
             pid=worker.pid,
-            phase=mark.label,
-            step=mark.step,
-            collectives=mark.collectives,
-            in_collective=mark.phase.is_communication,
-            between_stages=mark.phase == Phase.HANDING_OVER,
+            phase=progress.label,
+            step=progress.step,
+            collectives=progress.collectives,
+            in_collective=progress.phase.is_communication,
+            between_stages=progress.phase == Phase.HANDING_OVER,
             finished=len(self._replies[rank]) >= len(self._reply_callbacks),
             stopped=worker.is_stopped(),
             exit=worker.exited.result() if worker.exited.done() else None,

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from llmkit.engine.messages import RankPlacement
 from llmkit.engine.recovery.incident import Exit
-from llmkit.util.progress_board import Mark
+from llmkit.util.progress_board import RankProgress
 
 
 class Worker(Protocol):
@@ -19,7 +19,7 @@ class Worker(Protocol):
     copy_connection: socket.socket  # for cache blocks, so that they never delay a step
     exited: asyncio.Future[Exit]  # done once the process is reaped, or is unreachable
 
-    def progress(self) -> Mark:
+    def progress(self) -> RankProgress:
         """Return the latest state of the worker's progress board."""
 
     def is_stopped(self) -> bool:

@@ -23,7 +23,7 @@ from llmkit.engine.executors.spares import SpareWorker, prepare_spares
 from llmkit.engine.messages import RankPlacement
 from llmkit.engine.recovery.incident import Exit
 from llmkit.util.children import child_environment
-from llmkit.util.progress_board import BOARD_BYTES, Board, Mark
+from llmkit.util.progress_board import BOARD_BYTES, ProgressBoard, RankProgress
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ class WorkerProcess:
         self._stacks = anonymous_file()
         with anonymous_file() as board:
             board.truncate(BOARD_BYTES)
-            self._board = Board(board.fileno())
+            self._board = ProgressBoard(board.fileno())
             inherited = [each.fileno() for each in (steps, copies, board, self._stacks)]
             arguments = map(str, (os.getpid(), *inherited))
             self._process = subprocess.Popen(
@@ -96,7 +96,7 @@ class WorkerProcess:
         self.exited: asyncio.Future[Exit] = self._loop.create_future()
         threading.Thread(target=self._watch, name="worker exit", daemon=True).start()
 
-    def progress(self) -> Mark:
+    def progress(self) -> RankProgress:
         return self._board.read()
 
     def is_stopped(self) -> bool:
@@ -126,7 +126,7 @@ class WorkerProcess:
         self._stacks.close()
         # The board's memory map holds a file descriptor. Replace the board with a private copy, so
         # that the descriptor is closed without waiting for the garbage collector.
-        shared, self._board = self._board, Board()
+        shared, self._board = self._board, ProgressBoard()
         self._board.cells[:] = shared.cells
 
     def reset_oom_baseline(self) -> None:

@@ -49,7 +49,7 @@ class PipelinedDecode(DecodePolicy):
         quota = self.batch_size
         for placement in super().select():
             uncomputed = len(placement.request.tokens) - placement.scheduled
-            if uncomputed > 1 or placement.void:  # the scheduler stops at a preempted request
+            if uncomputed > 1 or placement.evicted:  # the scheduler stops at a preempted request
                 yield placement
             elif uncomputed == 1 and quota:
                 quota -= 1

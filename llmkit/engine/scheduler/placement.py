@@ -36,7 +36,7 @@ class Placement:
 
     def __init__(self, request: Request, hash_root: bytes) -> None:
         self.request = request
-        self.void = False  # the request has since ended or been preempted
+        self.evicted = False  # the request has since ended or been preempted
         self.logits_from = request.logits_from
         # One past the last position to compute. The final sampled token is never fed back.
         self.end = request.prompt_len + max(request.params.max_tokens - 1, 0)

@@ -128,7 +128,7 @@ class Scheduler:
         if request_id in self._running:
             self._evict(self._running[request_id])
         elif request_id in self._waiting:
-            self._waiting.pop(request_id).void = True
+            self._waiting.pop(request_id).evicted = True
 
     def reset_prefix_cache(self) -> None:
         """Empty the prefix cache, and preempt the running requests so that they are recomputed."""
@@ -184,8 +184,8 @@ class Scheduler:
             placement = span.placement
             placement.in_flight -= 1
             if recurrent:  # if the span has diverged, its state is invalidated again below
-                kv_cache.commit_state(span, valid=bool(finite) and not placement.void)
-            if placement.void:
+                kv_cache.commit_state(span, valid=bool(finite) and not placement.evicted)
+            if placement.evicted:
                 self._free_if_unpinned(placement)
             elif not finite:
                 committed.non_finite.append(self._retry_without_cache(placement))
@@ -208,7 +208,7 @@ class Scheduler:
         """Add spans for running requests, and return the budget that is left for waiting ones."""
         max_span = self.limits.max_span
         for placement in policy.select():
-            if not budget or placement.void:  # void: just preempted, like all that follow it
+            if not budget or placement.evicted:  # just preempted, like all that follow it
                 return 0
             position = placement.scheduled
             uncomputed = len(placement.request.tokens) - position
@@ -232,7 +232,7 @@ class Scheduler:
                 return False  # waiting for those blocks costs less than a preemption
             self._preempt(self._running.values()[-1])
             self.counters.preemptions += 1
-            if placement.void:  # it has preempted itself
+            if placement.evicted:  # it has preempted itself
                 return False
         return True
 
@@ -330,7 +330,7 @@ class Scheduler:
     def _evict(self, placement: Placement) -> None:
         """Stop running the request. Results that are still in flight for it will be dropped."""
         self._running.pop(placement.request.id)
-        placement.void = True
+        placement.evicted = True
         self._draining += 1
         self._free_if_unpinned(placement)
 

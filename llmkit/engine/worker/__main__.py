@@ -12,7 +12,7 @@ import signal
 import socket
 import sys
 
-from llmkit.util.progress_board import Board, Phase
+from llmkit.util.progress_board import Phase, ProgressBoard
 
 _PR_SET_PDEATHSIG = 1
 
@@ -35,7 +35,7 @@ def main() -> None:
     faulthandler.enable(stacks)
     faulthandler.register(signal.SIGUSR1, stacks)
     logging.basicConfig(format="llmkit: %(message)s")  # the host copies these lines to its log
-    board = Board(board_file)
+    board = ProgressBoard(board_file)
     board.enter(Phase.STARTING)
 
     gc.disable()  # the imports make no garbage, and collection takes a sixth of their time

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from llmkit.engine.limits import Limits
-from llmkit.engine.messages import Copying
+from llmkit.engine.messages import CopyRequest
 from llmkit.engine.wire import MessageDecoder, receive_frame, receive_into
 from llmkit.engine.worker.staging import Fence
 from llmkit.kernels.interface import Kernels, States
@@ -69,14 +69,14 @@ class KVCopier:
 
     def _serve(self, connection: socket.socket) -> None:
         connection.setblocking(True)
-        decode: MessageDecoder[Copying] = MessageDecoder(Copying)
+        decode: MessageDecoder[CopyRequest] = MessageDecoder(CopyRequest)
         while True:
             command = decode(receive_frame(connection))
             if torch.get_num_threads() > 1:
                 torch.set_num_threads(1)  # for this thread only, to leave the cores to the steps
             target = self.blocks if command.part == "block" else self.states
             places = torch.tensor(command.places, device=self._device)
-            if not command.inward:
+            if not command.to_worker:
                 connection.sendall(target.read(places).cpu().numpy().data.cast("B"))
                 continue
             entries = torch.empty((len(places), target.entry_bytes), dtype=torch.uint8)

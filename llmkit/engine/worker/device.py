@@ -14,7 +14,7 @@ from llmkit.kernels.interface import Kernels
 from llmkit.kernels.reference import ReferenceKernels
 from llmkit.util.machine import host_memory
 from llmkit.util.nvidia import explain_unusable, has_gpu
-from llmkit.util.progress_board import Board
+from llmkit.util.progress_board import ProgressBoard
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ def device_memory(device: torch.device) -> tuple[int, int]:
 
 
 def open_kernels(
-    config: DeviceConfig, dtype: torch.dtype, device_offset: int, threads: int, board: Board
+    config: DeviceConfig, dtype: torch.dtype, device_offset: int, threads: int, board: ProgressBoard
 ) -> Kernels:
     """Open a rank's device, and return the kernel back end that `config` selects for it."""
     device = _open_device(choose_device(config), device_offset)
@@ -106,7 +106,7 @@ def _best_kernels(device: torch.device) -> str:
 
 
 def _open_triton(
-    device: torch.device, dtype: torch.dtype, board: Board, deterministic: bool
+    device: torch.device, dtype: torch.dtype, board: ProgressBoard, deterministic: bool
 ) -> Kernels:
     if not importlib.util.find_spec("triton"):
         raise ConfigError("The triton kernels need Triton. Run: pip install triton")

@@ -16,14 +16,14 @@ from llmkit.engine.worker.runner import ForwardedStep, LaunchedStep
 from llmkit.engine.worker.startup import Startup
 from llmkit.engine.worker.tracing import TraceStop
 from llmkit.errors import EngineError
-from llmkit.util.progress_board import GRACE, Board, Phase
+from llmkit.util.progress_board import GRACE, Phase, ProgressBoard
 
 C = TypeVar("C", bound=Command)
 
 _POLL_SECONDS = 1e-4  # seconds between polls of a busy device
 
 
-def serve(connection: socket.socket, copies: socket.socket, board: Board) -> NoReturn:
+def serve(connection: socket.socket, copies: socket.socket, board: ProgressBoard) -> NoReturn:
     """Run a rank. After an error, report it to the host and wait to be stopped."""
     host: Channel[Command] = Channel(connection, Command)
     try:
@@ -40,7 +40,7 @@ def serve(connection: socket.socket, copies: socket.socket, board: Board) -> NoR
 class Rank:
     """Executes the host's commands, and sends back each step's result when it is ready."""
 
-    def __init__(self, host: Channel[Command], board: Board) -> None:
+    def __init__(self, host: Channel[Command], board: ProgressBoard) -> None:
         self._host, self._board = host, board
         self._launched: deque[LaunchedStep | ForwardedStep] = deque()
         self._early_steps: deque[Step] = (

@@ -11,7 +11,7 @@ from torch import Tensor
 from llmkit.checkpoint.footprint import parameter_count
 from llmkit.engine.limits import Limits
 from llmkit.engine.masks import Masks, with_masks
-from llmkit.engine.messages import Passed
+from llmkit.engine.messages import StepForwarded
 from llmkit.engine.step import Flags, Ints, Longs, Step, StepResult, ranges, table_offsets
 from llmkit.engine.worker.drafter import DraftModelRunner
 from llmkit.engine.worker.recordings import Recordings
@@ -67,9 +67,9 @@ class ForwardedStep(NamedTuple):
     fence: Fence
     grace: int
 
-    def result(self) -> Passed:
+    def result(self) -> StepForwarded:
         self.fence.wait()
-        return Passed()
+        return StepForwarded()
 
 
 class ModelRunner:

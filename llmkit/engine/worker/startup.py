@@ -18,13 +18,13 @@ from llmkit.engine.worker.faults import FaultyKernels
 from llmkit.engine.worker.runner import ModelRunner
 from llmkit.engine.worker.tracing import TracingKernels
 from llmkit.errors import ConfigError
-from llmkit.kernels.collectives import Collectives, Neighbours, meet, open_rendezvous
+from llmkit.kernels.collectives import Collectives, Neighbours, init_process_group, open_rendezvous
 from llmkit.kernels.interface import Kernels
 from llmkit.models import open_model, source_digest
 from llmkit.models.decoder import Decoder
 from llmkit.models.interface import Model
 from llmkit.util.machine import usable_cores
-from llmkit.util.progress_board import Board, Phase
+from llmkit.util.progress_board import Phase, ProgressBoard
 
 _GRAPH_BYTES = 512 * 2**20  # the driver's copies of the graphs, and of kernels loaded later
 
@@ -32,7 +32,7 @@ _GRAPH_BYTES = 512 * 2**20  # the driver's copies of the graphs, and of kernels 
 class Startup:
     """The stages of start-up: the constructor loads, then `measure` (optional), then `allocate`."""
 
-    def __init__(self, load: LoadModel, board: Board) -> None:
+    def __init__(self, load: LoadModel, board: ProgressBoard) -> None:
         self._load, self._board, config = load, board, load.config
         ranks, placement = config.device.ranks, load.placement
         board.enter(Phase.LOADING)
@@ -155,7 +155,7 @@ class Startup:
         kernels.compile(self._show_compiling)
         self._board.enter(Phase.WARMING_UP)
         if command.rendezvous:
-            self._meet(command.rendezvous)
+            self._join_ranks(command.rendezvous)
         if kernels.peers:
             warmup.exercise_collectives(kernels, cast(Decoder, self._model), command.limits)
         if not isinstance(self._model, Decoder):
@@ -171,11 +171,13 @@ class Startup:
             )
             _release_memory()
 
-    def _meet(self, rendezvous: tuple[str, int]) -> None:
+    def _join_ranks(self, rendezvous: tuple[str, int]) -> None:
         load, kernels, layout = self._load, self.kernels, self._load.config.device
         shards = layout.tensor_parallel_size
-        with self._board.meeting():
-            meet(load.rank, layout.ranks, load.placement.address, rendezvous, kernels.device)
+        with self._board.communicating():
+            init_process_group(
+                load.rank, layout.ranks, load.placement.address, rendezvous, kernels.device
+            )
             if shards > 1:
                 kernels.peers = Collectives(shards, kernels.device, ordered=layout.deterministic)
         if layout.pipeline_parallel_size > 1:

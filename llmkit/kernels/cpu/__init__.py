@@ -42,7 +42,7 @@ from llmkit.kernels.interface import (
     Scores,
     States,
 )
-from llmkit.util.progress_board import NO_LAYER, Board
+from llmkit.util.progress_board import NO_LAYER, ProgressBoard
 
 
 def host_cpu() -> str:
@@ -56,8 +56,8 @@ class CpuKernels(Kernels):
     invariant = True
     device = torch.device("cpu")
 
-    def __init__(self, threads: int, board: Board | None = None) -> None:
-        self.board = board or Board()
+    def __init__(self, threads: int, board: ProgressBoard | None = None) -> None:
+        self.board = board or ProgressBoard()
         self._threads = threads
         self._pool = KernelThreadPool(threads, self.board)
         self._layer = NO_LAYER

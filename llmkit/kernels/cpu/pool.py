@@ -19,7 +19,7 @@ from numba import types
 
 from llmkit.kernels.cpu.native import Call, compile_entry, helper
 from llmkit.kernels.cpu.vector import I32, I64, advance, call_llvm, longs_at, operation
-from llmkit.util.progress_board import LAYER, WORK, Board
+from llmkit.util.progress_board import LAYER, WORK, ProgressBoard
 
 _CLAIMED, _DONE, _COUNTERS = 0, 16, 32  # a cache line or two apart
 _ENTRY = 4  # a call's function, its arguments' address, the number after its last task, its layer
@@ -52,7 +52,7 @@ class Program:
 class _Run:
     """One execution of a program, with its counters of claimed and finished tasks."""
 
-    def __init__(self, program: Program, board: Board) -> None:
+    def __init__(self, program: Program, board: ProgressBoard) -> None:
         self.program, self.board = program, board
         self.counters = np.zeros(_COUNTERS, np.int64)
         self.address = self.counters.ctypes.data
@@ -78,7 +78,7 @@ class _Thread:
 class KernelThreadPool:
     """Runs programs on the calling thread and on helper threads, which sleep between programs."""
 
-    def __init__(self, threads: int, board: Board) -> None:
+    def __init__(self, threads: int, board: ProgressBoard) -> None:
         self._board = board
         self._own = _Thread()
         self._inboxes = [queue.SimpleQueue[_Run]() for _ in range(threads - 1)]

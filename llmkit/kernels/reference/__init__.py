@@ -19,7 +19,7 @@ from llmkit.kernels.interface import (
     entries_of,
 )
 from llmkit.kernels.reference import attention, delta, elementwise, linear, moe, sampling
-from llmkit.util.progress_board import Board
+from llmkit.util.progress_board import ProgressBoard
 
 
 class ReferenceKernels(Kernels):
@@ -28,8 +28,8 @@ class ReferenceKernels(Kernels):
     name: ClassVar[str] = "reference"
     invariant = False  # PyTorch picks the order of a sum by the shape of the batch
 
-    def __init__(self, device: torch.device, board: Board | None = None) -> None:
-        self.device, self.board = device, board or Board()
+    def __init__(self, device: torch.device, board: ProgressBoard | None = None) -> None:
+        self.device, self.board = device, board or ProgressBoard()
 
     def new_matrix(
         self, outputs: int, inputs: int, dtype: torch.dtype, bias: Tensor | None

@@ -38,7 +38,7 @@ from llmkit.kernels.triton.graphs import Graphs
 from llmkit.kernels.triton.interpreter import InterpretingLauncher, interpreting
 from llmkit.kernels.triton.launch import KernelLauncher, source_digest
 from llmkit.kernels.triton.progress import DeviceProgress
-from llmkit.util.progress_board import NO_LAYER, Board, Phase
+from llmkit.util.progress_board import NO_LAYER, Phase, ProgressBoard
 
 _LEAST_SHARED_BYTES = 99 * 2**10  # sm_86 and sm_89
 _GRAPH_ROWS = (1, 2, 4, *range(8, 256, 8), *range(256, 513, 16))
@@ -56,7 +56,7 @@ class TritonKernels(ReferenceKernels):
         self,
         device: torch.device,
         dtype: torch.dtype,
-        board: Board | None = None,
+        board: ProgressBoard | None = None,
         *,
         deterministic: bool = True,
     ) -> None:

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from llmkit.kernels.triton.launch import Call, KernelLauncher
-from llmkit.util.progress_board import Board
+from llmkit.util.progress_board import ProgressBoard
 
 
 def interpreting() -> bool:
@@ -18,7 +18,7 @@ def interpreting() -> bool:
 class InterpretingLauncher(KernelLauncher):
     """Launches kernels under Triton's interpreter, with a batch-invariant `tl.dot`."""
 
-    def __init__(self, board: Board) -> None:
+    def __init__(self, board: ProgressBoard) -> None:
         from triton.runtime.interpreter import InterpreterBuilder
 
         super().__init__()

@@ -4,7 +4,7 @@ import torch
 import triton.language as tl
 
 from llmkit.kernels.triton.launch import Call, call, jit
-from llmkit.util.progress_board import COLLECTIVES, LAYER, PHASE, Board, Phase
+from llmkit.util.progress_board import COLLECTIVES, LAYER, PHASE, Phase, ProgressBoard
 
 
 class DeviceProgress:
@@ -14,7 +14,7 @@ class DeviceProgress:
     calling the driver, which could block if the device is stuck.
     """
 
-    def __init__(self, device: torch.device, board: Board) -> None:
+    def __init__(self, device: torch.device, board: ProgressBoard) -> None:
         self._board = board
         self._counts = torch.zeros(2, dtype=torch.int64, device=device)
         pinned = device.type == "cuda"

@@ -158,9 +158,9 @@ class Replay:
     async def _trace(self, failure: ReplayOutcome) -> Trace | None:
         """Identify the kernel call and the requests that caused a failure under --trace."""
         assert failure.cause
-        dump, rank, mark = self._dump, failure.cause.rank, failure.mark
+        dump, rank, progress = self._dump, failure.cause.rank, failure.progress
         finding, report = failure.finding, self._report
-        if not mark or not (finding or mark.kernel):
+        if not progress or not (finding or progress.kernel):
             report.notes.append("Trace: the failure was in no kernel.")
             return None
         if finding:
@@ -175,8 +175,8 @@ class Replay:
             await minimizer.fewest_requests()
             requests = [record.id for record in minimizer.best.manifest.requests]
         return Trace(
-            kernel=finding.kernel if finding else KERNEL_NAMES[mark.kernel],
-            layer=None if mark.layer == NO_LAYER else mark.layer,
+            kernel=finding.kernel if finding else KERNEL_NAMES[progress.kernel],
+            layer=None if progress.layer == NO_LAYER else progress.layer,
             weight=finding.weight or None if finding else None,
             rank=rank,
             what=finding.what if finding else "hangs" if failure.cause.kind == "hang" else "faults",

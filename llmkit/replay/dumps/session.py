@@ -19,7 +19,7 @@ from llmkit.replay.dumps.rebuild import rebuild_size, rebuild_steps, with_scratc
 from llmkit.replay.dumps.setup import ReplaySetup
 from llmkit.replay.dumps.step_edit import RecordedSpan, spans_of
 from llmkit.util.progress import ShowProgress
-from llmkit.util.progress_board import Mark
+from llmkit.util.progress_board import RankProgress
 
 
 @dataclass
@@ -29,7 +29,7 @@ class ReplayOutcome:
     cause: Cause | None = None
     request_ids: list[str] = field(default_factory=list)  # requests with non-finite values
     reports: list[RankReport] = field(default_factory=list)
-    mark: Mark | None = None  # the failing rank's progress board
+    progress: RankProgress | None = None  # the failing rank's progress board
     # The recorded step that failed; None if the failure came before those steps.
     step_index: int | None = None
     started: bool = True
@@ -146,9 +146,11 @@ class ReplaySession:
         """Record in `outcome` why and where the workers failed, and stop them."""
         assert self._group
         cause, outcome.reports = await self._group.diagnose_failure()
-        outcome.cause, outcome.mark = cause, self._group.workers[cause.rank or 0].progress()
+        outcome.cause, outcome.progress = cause, self._group.workers[cause.rank or 0].progress()
         ids = [step.id for step in dump.arrays.steps]
-        outcome.step_index = ids.index(outcome.mark.step) if outcome.mark.step in ids else None
+        outcome.step_index = (
+            ids.index(outcome.progress.step) if outcome.progress.step in ids else None
+        )
         await self._stop()
         if error := start_error(outcome.reports):
             raise error

@@ -78,10 +78,12 @@ def _triton_patches(gpus):
     from triton.runtime.interpreter import InterpretedFunction
 
     from llmkit.kernels.triton.interpreter import InterpretingLauncher, interpreting
-    from llmkit.util.progress_board import Board
+    from llmkit.util.progress_board import ProgressBoard
 
     assert interpreting(), "the fake CUDA needs TRITON_INTERPRET=1"
-    InterpretingLauncher(Board())  # this gives the interpreter llmkit's ordered matrix product
+    InterpretingLauncher(
+        ProgressBoard()
+    )  # this gives the interpreter llmkit's ordered matrix product
     interpret, compiled = InterpretedFunction.run, set()
 
     def launch(kernel, *args, **options):

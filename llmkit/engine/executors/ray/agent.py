@@ -165,7 +165,7 @@ class Agent(logging.Handler):
         self._send(
             WorkerState(
                 worker=number,
-                mark=worker.progress(),
+                progress=worker.progress(),
                 stopped=worker.is_stopped(),
                 stderr=None if stderr == self._sent_stderr.get(number) else stderr,
                 exit=worker.exited.result() if worker.exited.done() else None,

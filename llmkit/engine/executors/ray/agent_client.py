@@ -38,7 +38,7 @@ from llmkit.engine.messages import RankPlacement
 from llmkit.engine.recovery.incident import Exit
 from llmkit.engine.recovery.watchdog import Watchdog
 from llmkit.engine.wire import frame
-from llmkit.util.progress_board import Mark
+from llmkit.util.progress_board import RankProgress
 
 log = logging.getLogger(__name__)
 
@@ -187,19 +187,19 @@ class RemoteWorker(Worker):
         self.connection, self.copy_connection = steps, copies
         self.exited: asyncio.Future[Exit] = asyncio.get_running_loop().create_future()
         self._agent, self._number = agent, number
-        self._mark, self._stopped, self._stderr = Mark(), False, ""
+        self._progress, self._stopped, self._stderr = RankProgress(), False, ""
 
     def update(self, state: WorkerState) -> None:
         # An unreachable worker keeps its last known state.
         if not (state.exit and state.exit.unreachable):
-            self._mark, self._stopped = state.mark, state.stopped
+            self._progress, self._stopped = state.progress, state.stopped
         if state.stderr is not None:
             self._stderr = state.stderr
         if state.exit:
             self.exited.set_result(state.exit)
 
-    def progress(self) -> Mark:
-        return self._mark
+    def progress(self) -> RankProgress:
+        return self._progress
 
     def is_stopped(self) -> bool:
         return self._stopped

@@ -7,7 +7,7 @@ from llmkit.config.engine import ModelConfig
 from llmkit.engine.executors.ray.auth import AuthToken
 from llmkit.engine.messages import Message
 from llmkit.engine.recovery.incident import Exit
-from llmkit.util.progress_board import Mark
+from llmkit.util.progress_board import RankProgress
 
 
 class Node(msgspec.Struct, frozen=True, kw_only=True):
@@ -152,7 +152,7 @@ class WorkerState(Message, frozen=True, kw_only=True):
     """One worker's progress, output and exit status."""
 
     worker: int
-    mark: Mark = Mark()
+    progress: RankProgress = RankProgress()
     stopped: bool = False
     stderr: str | None = None  # None if it has not changed
     exit: Exit | None = None

@@ -9,7 +9,7 @@ from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 from llmkit.engine.kv.groups import Part
-from llmkit.engine.kv.tiers.link import CopyLink
+from llmkit.engine.kv.tiers.copy_client import KVCopyClient
 from llmkit.engine.kv.tiers.stack import Tiers
 from llmkit.engine.kv.tiers.transfers import Fetch, Transfers
 
@@ -31,16 +31,16 @@ class KVTransferWorker:
     def __init__(
         self,
         tiers: Tiers,
-        link: CopyLink,
+        client: KVCopyClient,
         transfers: Transfers,
         namespace: bytes,
         on_change: Callable[[], None],
         on_fault: Callable[[BaseException], None],
     ) -> None:
-        self._tiers, self._link, self._transfers = tiers, link, transfers
+        self._tiers, self._client, self._transfers = tiers, client, transfers
         self._namespace, self._on_change, self._on_fault = namespace, on_change, on_fault
         self._batch: dict[Part, int] = {
-            "block": max(_BATCH_BYTES // max(link.entry_bytes("block"), 1), 1),
+            "block": max(_BATCH_BYTES // max(client.entry_bytes("block"), 1), 1),
             "state": 1,
         }
         self._tasks: set[asyncio.Task[None]] = set()
@@ -69,7 +69,7 @@ class KVTransferWorker:
     def stop(self) -> None:
         for task in self._tasks:
             task.cancel()
-        self._link.close()
+        self._client.close()
 
     def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         self._tasks.add(task := asyncio.create_task(work))
@@ -83,7 +83,7 @@ class KVTransferWorker:
 
     async def _store(self) -> None:
         while copy := self._transfers.begin_export(self._batch):
-            entries = await self._link.read(copy)
+            entries = await self._client.read(copy)
             keys, valid = self._keys(copy.part, copy.hashes), self._transfers.end_export(copy)
             self._tiers.put([(k, e) for k, e, ok in zip(keys, entries, valid, strict=True) if ok])
             self._on_change()
@@ -103,17 +103,17 @@ class KVTransferWorker:
 
     async def _import_entries(self, fetch: Fetch, part: Part, hashes: Sequence[bytes]) -> int:
         """Import entries up to the first miss, and return how many there were."""
-        size, batch_size, done = self._link.entry_bytes(part), self._batch[part], 0
+        size, batch_size, done = self._client.entry_bytes(part), self._batch[part], 0
         keys, began = self._keys(part, hashes), time.monotonic()
         entries = await self._tiers.get(keys[:batch_size], size) if keys else []
         while entries:
             end = done + len(entries)
             if not (copy := self._transfers.begin_import(part, hashes[done:end])):
                 break
-            writing = self._start(self._link.write(copy, entries))
+            writing = self._start(self._client.write(copy, entries))
             # The next batch is read while this one is written.
             more = keys[end : end + batch_size] if len(entries) == batch_size else []
-            if more and (fetch.placement.void or self._is_slow(end * size, began)):
+            if more and (fetch.placement.evicted or self._is_slow(end * size, began)):
                 more = []
             reading = asyncio.ensure_future(self._tiers.get(more, size)) if more else None
             await writing

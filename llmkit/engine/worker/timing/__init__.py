@@ -30,7 +30,7 @@ from llmkit.errors import ConfigError
 from llmkit.kernels.interface import Kernels
 from llmkit.models import load_model
 from llmkit.util.machine import usable_cores
-from llmkit.util.progress_board import NO_LAYER, Board
+from llmkit.util.progress_board import NO_LAYER, ProgressBoard
 
 _Key = tuple[str, tuple[int, ...]]  # a kernel and its shape
 
@@ -53,7 +53,7 @@ def time_kernels(spec: ModelSpec, config: KernelsBenchConfig) -> Timings:
     choice = DeviceConfig(
         device=config.device, kernels=config.kernels, deterministic=config.deterministic
     )
-    kernels = open_kernels(choice, dtype, 0, threads, Board())
+    kernels = open_kernels(choice, dtype, 0, threads, ProgressBoard())
     device, on_gpu = kernels.device, kernels.device.type == "cuda"
     if not on_gpu and device.type != "cpu":
         raise ConfigError(f"--device {config.device} cannot be timed. Use cpu or cuda.")

@@ -13,7 +13,7 @@ from llmkit.engine.executors.group import WorkerGroup
 from llmkit.engine.kv.groups import Part
 from llmkit.engine.kv.tiers.thread_pool import IOThreadPool
 from llmkit.engine.kv.tiers.transfers import Copy
-from llmkit.engine.messages import Copying, Ready
+from llmkit.engine.messages import CopyRequest, Ready
 from llmkit.engine.wire import frame, receive_into
 
 
@@ -24,7 +24,7 @@ class _BrokenSocket(Exception):
         self.rank = rank
 
 
-class CopyLink:
+class KVCopyClient:
     """Reads and writes the workers' caches on its own thread, so the event loop is not blocked."""
 
     def __init__(self, group: WorkerGroup, ranks: Sequence[Ready]) -> None:
@@ -78,7 +78,7 @@ class CopyLink:
             raise error
 
     def _read(self, copy: Copy) -> list[bytearray]:
-        command = frame(Copying(part=copy.part, places=copy.places, inward=False))
+        command = frame(CopyRequest(part=copy.part, places=copy.places, to_worker=False))
         for rank, connection, _ in self._rank_slices(copy.part):
             with _attribute_errors_to(rank):
                 connection.sendall(command)
@@ -90,7 +90,7 @@ class CopyLink:
         return entries
 
     def _write(self, copy: Copy, entries: Sequence[memoryview]) -> None:
-        command = frame(Copying(part=copy.part, places=copy.places, inward=True))
+        command = frame(CopyRequest(part=copy.part, places=copy.places, to_worker=True))
         for rank, connection, own in self._rank_slices(copy.part):
             with _attribute_errors_to(rank):
                 connection.sendall(command)
