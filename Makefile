@@ -66,7 +66,7 @@ test-versions: $(INSTALLED)
 
 # With this variable a test fails where it would be skipped. One cluster at a time fills two cores.
 test-cluster: install-cluster
-	LLMKIT_TEST_CLUSTER=1 $(BIN)/pytest tests/cluster tests/tiers
+	LLMKIT_TEST_CLUSTER=1 $(BIN)/pytest tests/engine/executors tests/engine/kv/tiers
 
 simulate: $(INSTALLED)
 	LLMKIT_SEEDS=50000 $(BIN)/pytest tests/engine/test_simulation.py --timeout 0 --numprocesses auto --log-level CRITICAL

@@ -52,7 +52,7 @@ def _same_random_tensors():
 
 @pytest.fixture(autouse=True)
 def _logging_as_it_was():
-    """A command that runs in this process configures logging, which must not affect a later test."""
+    """A command that runs in this process configures logging, which no later test may inherit."""
     loggers = [logging.root, logging.getLogger("llmkit")]
     levels, handlers = [logger.level for logger in loggers], logging.root.handlers[:]
     yield

@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 from benchmarks.gpu_check.jobs import Job
 
-_FAMILIES = "tests/families/test_every_family.py::test_the_triton_kernels_are_right_and_invariant"
-_FALLBACK = "tests/families/test_fallback.py::test_the_triton_kernels_with_their_padding"
+_FAMILIES = (
+    "tests/models/families/test_every_family.py::test_the_triton_kernels_are_right_and_invariant"
+)
+_FALLBACK = "tests/models/families/test_fallback.py::test_the_triton_kernels_with_their_padding"
 _ENGINE = "tests/gpu/test_engine.py"
 _MEMORY = f"{_ENGINE}::test_the_cache_takes_what_the_worst_step_leaves"
 _COMPILE = "tests/gpu/test_compile.py::test_the_installed_triton[llama-3.1-8b-90-[8]]"
@@ -75,7 +77,10 @@ def recovery(settings: Settings, folder: Path) -> list[Job]:
 
 def quantized(settings: Settings, folder: Path) -> list[Job]:
     """Test the quantized kernels, and repeat the serve stage on four layers in each format."""
-    tests = ["tests/quantization/test_kernels.py", "tests/quantization/test_models.py"]
+    tests = [
+        "tests/models/quantization/test_kernels.py",
+        "tests/models/quantization/test_models.py",
+    ]
     tests += [] if settings.rehearse else ["-k", "triton or cublas"]
     jobs = [settings.pytest("tests", tests, "cublas", 0.3)]
     for scheme in _SCHEMES[:1] if settings.rehearse else _SCHEMES:

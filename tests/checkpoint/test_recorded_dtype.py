@@ -14,7 +14,7 @@ from llmkit.offline import job
 from llmkit.offline.settings import recorded_dtype
 from llmkit.replay.dumps.setup import prepare_replay
 from tests.checkpoint.opening import opened
-from tests.quantization.packers import GPTQ
+from tests.models.quantization.packers import GPTQ
 from tests.support.checkpoints import edit_json
 from tests.support.crashes import SAMPLE
 

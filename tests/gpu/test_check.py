@@ -219,7 +219,7 @@ def test_a_given_python_wins_over_the_virtual_environment(tmp_path, given, used)
 def test_every_test_that_a_stage_names_exists(tmp_path):
     jobs = [job for stage in STAGES.values() for job in stage(Settings(tmp_path, False), tmp_path)]
     named = [str(each) for job in jobs for each in job.arguments if str(each).startswith("tests/")]
-    assert "tests/quantization/test_kernels.py" in named
+    assert "tests/models/quantization/test_kernels.py" in named
     for path, _, function in (each.partition("::") for each in named):
         assert f"def {function or 'test_'}" in (ROOT / path).read_text()
 

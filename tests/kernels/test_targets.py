@@ -45,7 +45,7 @@ def test_a_build_for_each_vector_width_is_right_and_invariant(name):
         pytest.skip(f"the host cannot run {name}")
     show_lanes = "from llmkit.kernels.cpu.vector import LANES; print(LANES)"
     assert int(run_python(cpu, features, "-c", show_lanes)) == lanes
-    tests = ["tests/kernels", "tests/quantization/test_kernels.py::test_cpu_and_reference"]
+    tests = ["tests/kernels", "tests/models/quantization/test_kernels.py::test_cpu_and_reference"]
     run_python(cpu, features, "-m", "pytest", "-x", "-m", "not full", *tests)
 
 

@@ -2,7 +2,7 @@ import functools
 
 import pytest
 
-from tests.quantization.packers import quantize_checkpoint
+from tests.models.quantization.packers import quantize_checkpoint
 from tests.support.families import build_family
 
 # AWQ and GPTQ need multiples of eight outputs, and of a group's inputs.

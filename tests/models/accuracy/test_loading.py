@@ -7,7 +7,11 @@ import pytest
 
 from llmkit import LLM
 from llmkit.errors import ModelError
-from tests.accuracy.reference import llmkit_logprobs, load_transformers, transformers_logprobs
+from tests.models.accuracy.reference import (
+    llmkit_logprobs,
+    load_transformers,
+    transformers_logprobs,
+)
 from tests.support.checkpoints import build_checkpoint, edit_json
 
 SMALL_CACHE = {"max_model_len": 128, "num_gpu_blocks_override": 16}

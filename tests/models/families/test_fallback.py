@@ -21,8 +21,8 @@ from llmkit.errors import ConfigError, ModelError
 from llmkit.kernels.cpu import CpuKernels
 from llmkit.models.fallback.builder import ModelBuilder
 from llmkit.models.fallback.survey import survey
-from tests.accuracy import reference
-from tests.families.test_every_family import PROMPT, all_logprobs, assert_as_transformers
+from tests.models.accuracy import reference
+from tests.models.families.test_every_family import PROMPT, all_logprobs, assert_as_transformers
 from tests.support.checkpoints import TINY_LLAMA, build_checkpoint, edit_json
 from tests.support.inline import InlineModel
 from tests.support.rig import JOBS, Rig

@@ -21,10 +21,10 @@ from llmkit.kernels.cpu import CpuKernels
 from llmkit.kernels.reference import ReferenceKernels
 from llmkit.kernels.reference.linear import widen
 from llmkit.models import load_model
-from tests.accuracy.reference import llmkit_logprobs
-from tests.accuracy.test_loading import edit_weights
-from tests.families.test_every_family import PROMPT, all_logprobs, requests, trace
-from tests.quantization.packers import FORMATS, quantize_checkpoint
+from tests.models.accuracy.reference import llmkit_logprobs
+from tests.models.accuracy.test_loading import edit_weights
+from tests.models.families.test_every_family import PROMPT, all_logprobs, requests, trace
+from tests.models.quantization.packers import FORMATS, quantize_checkpoint
 from tests.support.checkpoints import build_checkpoint, edit_json
 from tests.support.inline import InlineModel
 from tests.support.rig import JOBS, Rig
@@ -202,7 +202,7 @@ def test_two_ranks_a_kill_and_a_replay(published, quantized, cpu, name):
 def test_int8_keeps_the_perplexity_of_a_trained_model(real_model):
     from transformers import AutoTokenizer
 
-    pages = sorted((Path(__file__).parents[2] / "docs").glob("*.md"))[:8]
+    pages = sorted((Path(__file__).parents[3] / "docs").glob("*.md"))[:8]
     texts = AutoTokenizer.from_pretrained(real_model)([page.read_text() for page in pages])
     prompts, perplexities = [ids[:768] for ids in texts["input_ids"]], []
     for option in (None, "int8"):

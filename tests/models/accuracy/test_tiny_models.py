@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from llmkit import LLM
-from tests.accuracy.reference import (
+from tests.models.accuracy.reference import (
     llmkit_greedy,
     llmkit_logprobs,
     load_transformers,

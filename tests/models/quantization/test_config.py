@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from llmkit.checkpoint.config_json import read_spec
 from llmkit.config.engine import EngineConfig, ModelConfig
 from llmkit.errors import ConfigError, ModelError
-from tests.quantization.packers import AWQ, FP8, GPTQ, compressed
+from tests.models.quantization.packers import AWQ, FP8, GPTQ, compressed
 from tests.support.checkpoints import TINY_LLAMA
 
 MODEL = TINY_LLAMA | {"model_type": "glm4_moe", "n_routed_experts": 8, "moe_intermediate_size": 32}

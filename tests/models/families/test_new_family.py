@@ -13,7 +13,7 @@ from llmkit.config.engine import ModelConfig
 from llmkit.errors import ModelError
 from llmkit.kernels.reference import ReferenceKernels
 from llmkit.models import load_model, source_digest
-from tests.families.test_every_family import PROMPT, all_logprobs, assert_as_transformers
+from tests.models.families.test_every_family import PROMPT, all_logprobs, assert_as_transformers
 from tests.support.checkpoints import build_checkpoint
 from tests.support.families import FAMILIES
 from tests.support.inline import InlineModel

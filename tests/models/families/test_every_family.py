@@ -15,7 +15,7 @@ from llmkit.engine.request import Request, TokenParams
 from llmkit.kernels.cpu import CpuKernels
 from llmkit.kernels.reference import ReferenceKernels
 from llmkit.models import load_model
-from tests.accuracy.reference import load_transformers
+from tests.models.accuracy.reference import load_transformers
 from tests.support.checkpoints import TINY_LLAMA
 from tests.support.families import FAMILIES
 from tests.support.inline import InlineModel

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from tokenizers import Tokenizer
 
-from tests.quantization.packers import quantize_checkpoint
+from tests.models.quantization.packers import quantize_checkpoint
 from tests.support.cluster import Machine, require_cluster
 from tests.support.families import build_family
 from tests.support.servers import LLMKIT, serve, wait_until

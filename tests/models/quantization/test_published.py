@@ -16,7 +16,7 @@ from llmkit.checkpoint.shapes import SHAPES
 from llmkit.checkpoint.sharding import shard_of
 from llmkit.checkpoint.spec import QuantSpec, RopeSpec
 from tests.checkpoint.opening import opened, refusal
-from tests.quantization.packers import GPTQ, compressed
+from tests.models.quantization.packers import GPTQ, compressed
 
 LLAMA_3_1_70B = {
     "architectures": ["LlamaForCausalLM"],
