@@ -96,7 +96,9 @@ def read_spec(
         document = _patched(document | identity.text_config, config.hf_overrides)
         if identity.tie_word_embeddings:
             document["tie_word_embeddings"] = True
-    aliased = {name: document[key] for key, name in family.key_aliases.items() if key in document}
+    aliased = {
+        name: document[key] for key, name in family.config_key_aliases.items() if key in document
+    }
     fields: Fields = convert(path, {**document, **aliased}, family.config)
     _refuse_unimplemented_keys(path, document, family)
     declared = fields.dtype or fields.torch_dtype or identity.declared_dtype

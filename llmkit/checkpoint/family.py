@@ -1,4 +1,7 @@
-"""The declaration of a model family, and the config rules that several families share."""
+"""The declaration of a model family, and the config rules that several families share.
+
+Every module in `families/` is found by its `FAMILY`, so there is no registry to edit.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -27,7 +30,7 @@ class Family(Generic[ConfigT]):
     # The keys of config.json, with their types and defaults.
     config: type[ConfigT]
     # Maps the family's own spelling of a key to its name in `config`.
-    key_aliases: Mapping[str, str] = field(default_factory=dict)
+    config_key_aliases: Mapping[str, str] = field(default_factory=dict)
     # Keys that are refused unless they are absent or have one of the listed values.
     supported_values: Mapping[str, tuple[object, ...]] = field(default_factory=dict)
     # Whether `partial_rotary_factor` may restrict RoPE to a part of each head.
@@ -54,7 +57,7 @@ class MoeConfig(Protocol):
     moe_intermediate_size: int | None
 
 
-EXPERT_ALIASES = {"num_local_experts": "num_experts", "n_routed_experts": "num_experts"}
+EXPERT_COUNT_KEYS = {"num_local_experts": "num_experts", "n_routed_experts": "num_experts"}
 
 
 def rename_tensor(name: str, renames: Mapping[str, str]) -> str:

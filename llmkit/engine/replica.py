@@ -255,7 +255,7 @@ class Replica:
             client = KVCopyClient(group, list(self.launcher.ready.values()))
             namespace = self.launcher.namespace
             self._transfer_worker = KVTransferWorker(
-                tiers, client, transfers, namespace, self.pump, group.abort
+                tiers, client, transfers, namespace, self.pump, group.fail_with
             )
         self.supervisor.on_ready(self._loop.time())
         self._after_event()

@@ -38,7 +38,7 @@ class Router:
     def _move_requests(self, source: Supervisor, now: float) -> int:
         # Suspects stay together, so that however many are faulty, only one more replica fails.
         quarantine: Supervisor | None = None
-        for request, suspicion in (leaving := source.release()):
+        for request, suspicion in (leaving := source.take_movable_requests()):
             if suspicion:
                 target = quarantine = quarantine or self._choose(request)
             else:

@@ -1,4 +1,7 @@
-"""Runs the cells of one server, and decides after each run whether to go on or restart it."""
+"""Runs one server's cells, and replaces the server if it dies or hangs.
+
+A cell is one configuration of the server under one load.
+"""
 
 import contextlib
 import dataclasses
@@ -28,7 +31,7 @@ from llmkit.bench.sweep.settings import SweepSettings
 from llmkit.bench.sweep.store import SweepStore
 
 _FATAL = ("unavailable", "died", "hang")
-_BREACHES: dict[RunFailureKind | None, str] = {
+_SLO_FAILURE_REASONS: dict[RunFailureKind | None, str] = {
     "died": "the server's death",
     "hang": "a hang",
     "incident": "an incident",
@@ -40,7 +43,7 @@ Annotate = Callable[[Result, RunNote], RunNote]
 
 
 class StoppedError(Exception):
-    """A cell was marked under --no-continue-on-error."""
+    """A run failed, and --no-continue-on-error stops the sweep."""
 
 
 class SweepRunner:
@@ -58,7 +61,7 @@ class SweepRunner:
         self._given_up: set[str] = set()
 
     def run(self, cells: Sequence[Cell]) -> None:
-        """Run each cell once per round, so that drift widens the intervals and favours no cell."""
+        """Run each cell once per round, so that changes in the machine's speed affect all alike."""
         for number in range(self._settings.num_runs):
             for cell in cells:
                 self._progress.advance()
@@ -92,7 +95,7 @@ class SweepRunner:
         try:
             if not record.skipped:
                 return self._run_once(cell, number)
-        except TooLongError as error:  # the lengths in a file are known only now
+        except TooLongError as error:  # a dataset's lengths are known once it is read
             record.skipped = str(error)
         self._store.write_cell(record)
         self._progress.skipped(record)
@@ -100,10 +103,10 @@ class SweepRunner:
 
     def _run_once(self, cell: Cell, number: int) -> bool:
         if self._settings.trials.slo:
-            self._search(cell, number)
+            self._search_max_rate(cell, number)
             return True
         run = self._store.finished(cell.record, number) or self._measure(cell, number)
-        # "invalid" means a slow client, which does not change the texts.
+        # An "invalid" run had a slow client, but its texts are still a baseline for the fault run.
         if self._settings.trials.chaos and run.mark in (None, "invalid"):
             self._run_with_fault(cell, number, run)
         if run.mark and not self._settings.sweep.continue_on_error:
@@ -111,6 +114,7 @@ class SweepRunner:
         return run.mark not in _FATAL
 
     def _bring_up(self, cell: Cell) -> None:
+        """Start the server if it is down, and warm it up. --num-warmups applies to each run."""
         if not self._server.ensure_up():
             return
         if self._settings.trials.chaos:
@@ -192,14 +196,16 @@ class SweepRunner:
         )
         return Result(flat={"completed": 0, "failed": 0, "duration": 0.0}, details=details)
 
-    def _search(self, cell: Cell, number: int) -> None:
+    def _search_max_rate(self, cell: Cell, number: int) -> None:
         trials, record, load = self._settings.trials, cell.record, cell.config.load
         duration = load.duration
         assert duration
 
         def add_trial(rate: float, result: Result, note: RunNote) -> RunNote:
             if note.mark:
-                return replace(note, trial=Trial(rate=rate, breach=_BREACHES.get(note.mark)))
+                return replace(
+                    note, trial=Trial(rate=rate, breach=_SLO_FAILURE_REASONS.get(note.mark))
+                )
             return replace(
                 note, trial=slo.judge(list(result.requests()), trials.limits, rate, duration)
             )
@@ -240,7 +246,7 @@ class SweepRunner:
 
 def is_done(settings: SweepSettings, store: SweepStore, cell: Cell, number: int) -> bool:
     """Whether run `number` of the cell needs no more work."""
-    if cell.record.skipped and cell.command:  # the same command has the same context
+    if cell.record.skipped and cell.command:  # the same command gives the same length
         return True
     if settings.trials.slo:
         return any(search.run == number for search in cell.record.searches)

@@ -21,7 +21,7 @@ FAMILY = Family(
     # transformers runs EXAONE as a Llama, and saves it under that architecture.
     model_type_decides=True,
     config=ExaoneConfig,
-    key_aliases={
+    config_key_aliases={
         "num_layers": "num_hidden_layers",
         "layer_norm_epsilon": "rms_norm_eps",
         "activation_function": "hidden_act",

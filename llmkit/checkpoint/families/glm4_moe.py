@@ -4,7 +4,7 @@ The router scores experts with a sigmoid, and picks them from the best groups. E
 through a shared expert.
 """
 
-from llmkit.checkpoint.family import EXPERT_ALIASES, Family, SpecChanges, read_moe
+from llmkit.checkpoint.family import EXPERT_COUNT_KEYS, Family, SpecChanges, read_moe
 from llmkit.checkpoint.fields import Fields, Positive, Share, Size, SizeOrZero
 from llmkit.checkpoint.spec import ModelSpec
 from llmkit.checkpoint.sublayers import DenseMLP, LayerSpec, SelfAttention, SparseMoE
@@ -54,7 +54,7 @@ FAMILY = Family(
     name="glm4_moe",
     architectures=("Glm4MoeForCausalLM",),
     config=Glm4MoeConfig,
-    key_aliases=EXPERT_ALIASES,
+    config_key_aliases=EXPERT_COUNT_KEYS,
     partial_rope=True,
     read_config=read_config,
     layer=layer,

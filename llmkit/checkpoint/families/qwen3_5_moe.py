@@ -2,7 +2,7 @@
 
 from llmkit.checkpoint.families import qwen3_5
 from llmkit.checkpoint.family import (
-    EXPERT_ALIASES,
+    EXPERT_COUNT_KEYS,
     Family,
     SpecChanges,
     read_moe,
@@ -43,7 +43,7 @@ FAMILY = Family(
     name="qwen3_5_moe",
     architectures=("Qwen3_5MoeForConditionalGeneration", "Qwen3_5MoeForCausalLM"),
     config=Qwen3_5MoeConfig,
-    key_aliases=EXPERT_ALIASES,
+    config_key_aliases=EXPERT_COUNT_KEYS,
     supported_values={"norm_topk_prob": (True,)},
     partial_rope=True,
     read_config=read_config,

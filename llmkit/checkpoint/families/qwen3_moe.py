@@ -1,6 +1,12 @@
 """Qwen3-MoE: Qwen3's attention, and softmax-routed experts in place of some or all MLPs."""
 
-from llmkit.checkpoint.family import EXPERT_ALIASES, Family, SpecChanges, read_moe, sliding_windows
+from llmkit.checkpoint.family import (
+    EXPERT_COUNT_KEYS,
+    Family,
+    SpecChanges,
+    read_moe,
+    sliding_windows,
+)
 from llmkit.checkpoint.fields import Fields, Positions, Size, SizeOrZero, Window
 from llmkit.checkpoint.spec import ModelSpec
 from llmkit.checkpoint.sublayers import DenseMLP, LayerSpec, SelfAttention, SparseMoE
@@ -19,6 +25,7 @@ class Qwen3MoeConfig(Fields, kw_only=True):
 
 
 def read_config(config: Qwen3MoeConfig) -> SpecChanges:
+    """Return the fields of `ModelSpec` that differ from a Llama's."""
     step, dense = config.decoder_sparse_step, config.mlp_only_layers or ()
     sparse = [i for i in range(step - 1, config.num_hidden_layers, step) if i not in dense]
     moe = read_moe(config, sparse, normalised=config.norm_topk_prob)
@@ -35,7 +42,7 @@ FAMILY = Family(
     name="qwen3_moe",
     architectures=("Qwen3MoeForCausalLM",),
     config=Qwen3MoeConfig,
-    key_aliases=EXPERT_ALIASES,
+    config_key_aliases=EXPERT_COUNT_KEYS,
     read_config=read_config,
     layer=layer,
 )

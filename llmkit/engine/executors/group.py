@@ -45,7 +45,7 @@ class WorkerGroup:
     ) -> None:
         self.workers = workers
         self.starting = True  # while true, the watchdog applies the timeout for loading
-        self.waiting_for_host = False  # while true, a lack of progress is not a hang
+        self.waiting_for_host = False  # true while the workers await masks, which is not a hang
         self._loop = asyncio.get_running_loop()
         self._watchdog, self._on_progress_check = Watchdog(config), on_progress_check
         self._timer: asyncio.TimerHandle | None = None
@@ -59,7 +59,7 @@ class WorkerGroup:
         ]
         self._replies: list[deque[Reply]] = [deque() for _ in workers]
         self._reply_callbacks: deque[Callable[[list[Any]], None]] = deque()
-        self._other_waits = 0
+        self._non_reply_waits = 0
         self._failures: dict[int, Failure] = {}
         self._failed_ranks: dict[int, None] = {}  # in the order in which they failed
         self._hung_for: float | None = None
@@ -87,12 +87,12 @@ class WorkerGroup:
     @contextlib.contextmanager
     def watching_for_hangs(self) -> Iterator[None]:
         """Watch for hangs while the host waits for something other than a reply, such as a copy."""
-        self._other_waits += 1
+        self._non_reply_waits += 1
         self._start_watchdog()
         try:
             yield
         finally:
-            self._other_waits -= 1
+            self._non_reply_waits -= 1
             if not self._reply_callbacks:
                 self._watchdog.reset()
 
@@ -100,7 +100,7 @@ class WorkerGroup:
         """Fail the group, because the copy socket of `rank` has broken."""
         self._on_rank_failed(rank, None)
 
-    def abort(self, error: BaseException) -> None:
+    def fail_with(self, error: BaseException) -> None:
         """Fail the group after an exception in a host task. Every wait then raises `error`."""
         self._abort_error = self._abort_error or error
         self._fail()
@@ -143,7 +143,7 @@ class WorkerGroup:
         return diagnose([reports[rank] for rank in order], self._hung_for), reports
 
     def report(self, rank: int, stack: str = "") -> RankReport:
-        """Describe the current state of one rank, for an incident."""
+        """Describe one rank for an incident. replay/dumps/scrub.py clears its private fields."""
         worker = self.workers[rank]
         progress = worker.progress()
         return RankReport(
@@ -213,7 +213,7 @@ class WorkerGroup:
             self._timer = self._loop.call_later(self._watchdog.interval, self._check_progress)
 
     def _check_progress(self) -> None:
-        if not (self._reply_callbacks or self._other_waits):
+        if not (self._reply_callbacks or self._non_reply_waits):
             self._timer = None  # an idle engine has no timers
             return
         self._timer = self._loop.call_later(self._watchdog.interval, self._check_progress)

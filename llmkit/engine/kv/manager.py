@@ -12,13 +12,13 @@ from llmkit.engine.limits import Limits
 from llmkit.engine.scheduler.placement import Placement, Span
 from llmkit.engine.step import Ints
 
-_MAX_FETCHES = 16
+_MAX_FETCHES = 16  # how many waiting requests may fetch from the tiers at once
 
 
 class Wait(Enum):
     """Why a waiting request cannot be admitted yet."""
 
-    FOR_BLOCKS = auto()  # they must be freed or computed first; later requests wait behind it
+    FOR_BLOCKS = auto()  # blocks must be freed or computed first; later requests wait too
     FOR_FETCH = auto()  # its prefix is being fetched from the tiers; later requests may pass it
 
 
@@ -34,7 +34,8 @@ class KVCacheManager:
         """Start empty, for a new group of workers. Waiting requests will ask the tiers again."""
         limits, size = self._limits, self._block_size
         self.pool = BlockPool(limits.num_blocks)
-        # A request has one block table for each of these, in the same order.
+        # The groups come from the layers' specs in checkpoint/cache_specs.py. A request has one
+        # block table for each paged group, in the same order.
         self._paged = [PagedGroup(self.pool, size, *each) for each in enumerate(limits.windows)]
         self._groups: list[CacheGroup] = [*self._paged]
         self.snapshots: RecurrentGroup | None = None
@@ -52,7 +53,7 @@ class KVCacheManager:
         fetching = self.transfers.fetching if self.transfers else 0
         return fetching < min(free_slots, _MAX_FETCHES)
 
-    def count_shared_blocks(self, placement: Placement) -> int:
+    def count_cached_blocks(self, placement: Placement) -> int:
         """Return how many leading blocks of the request the attention layers have cached."""
         return longest_hit(self._paged, self._reusable_hashes(placement))
 
@@ -65,12 +66,12 @@ class KVCacheManager:
         if transfers and transfers.is_awaited(placement):
             return Wait.FOR_FETCH
         hashes = self._reusable_hashes(placement)
-        hit = shared = longest_hit(self._paged, hashes)
-        if shared < len(hashes) and self._is_being_computed(hashes, shared, running):
+        hit = paged_hit = longest_hit(self._paged, hashes)
+        if paged_hit < len(hashes) and self._is_being_computed(hashes, paged_hit, running):
             return Wait.FOR_BLOCKS
         if self.snapshots and self._uses_prefix_cache(placement):
-            hit = longest_hit(self._groups, hashes[:shared])
-            self.snapshots.plan_snapshots(placement, hit, shared)
+            hit = longest_hit(self._groups, hashes[:paged_hit])
+            self.snapshots.plan_snapshots(placement, hit, paged_hit)
 
         wants_fetch = placement.fetched is None and hit < len(hashes)
         may_join = wants_fetch and not placement.follows
@@ -81,7 +82,7 @@ class KVCacheManager:
         if not self.pool.fits(new_blocks + reserved, self._cached_blocks(placement, hit)):
             return Wait.FOR_BLOCKS
         if transfers and wants_fetch:
-            transfers.request(placement, hashes, shared, hit)
+            transfers.request(placement, hashes, paged_hit, hit)
             return Wait.FOR_FETCH
         return hit
 
@@ -227,10 +228,11 @@ class KVCacheManager:
         )
 
     def _uses_prefix_cache(self, placement: Placement) -> bool:
+        """Whether the request may read and write cached blocks and snapshots."""
         return self._limits.prefix_caching and not placement.request.avoid_cache
 
     def _reusable_hashes(self, placement: Placement) -> list[bytes]:
-        """The hashes of the full blocks before the first position whose logits are needed."""
+        """The hashes of the blocks that may be hits. Positions that need logits are recomputed."""
         if not self._uses_prefix_cache(placement):
             return []
         count = placement.logits_from // self._block_size

@@ -1,6 +1,7 @@
-"""Keeps requests running through worker failures.
+"""Keeps one replica's requests running through worker failures.
 
-The supervisor is a state machine with no clock or I/O. Its caller reports each event with the time.
+The supervisor is a state machine with no clock or I/O. A `Replica` reports each event with the
+time, and restarts the workers.
 """
 
 import logging
@@ -47,7 +48,7 @@ class SupervisorIO(Protocol):
 class Suspicion(NamedTuple):
     """What another replica needs to know about a request that was in a failed step."""
 
-    failed_at: int
+    failed_at: int  # the position at which its span ended in that step
     failures_alone: int
 
 
@@ -63,7 +64,7 @@ class Supervisor:
         self._records = RecoveryRecords()
         self._up_since: float | None = None  # None while there are no workers
         self._awaits_diagnosis = False  # true between `halt` and `on_failure`
-        self._masked_step = -1  # the id of the latest step whose masks were requested
+        self._masks_requested_for = -1  # the id of the latest step whose masks were requested
         self._incident_id = ""  # the id of the latest failure
         # The size of the last failed step that a request may have caused.
         self._failed_size = StepSize(0, 0)
@@ -97,7 +98,7 @@ class Supervisor:
             record.failed_at, record.failures_alone = suspicion
             record.adopted = True
 
-    def release(self) -> list[tuple[Request, Suspicion | None]]:
+    def take_movable_requests(self) -> list[tuple[Request, Suspicion | None]]:
         """Remove and return the requests that may move to another replica.
 
         A suspect moves only once, and not while it is part of an isolation search.
@@ -212,9 +213,9 @@ class Supervisor:
         if (
             inflight_steps
             and inflight_steps[0].step.awaits_masks
-            and inflight_steps[0].step.id != self._masked_step
+            and inflight_steps[0].step.id != self._masks_requested_for
         ):
-            self._masked_step = inflight_steps[0].step.id
+            self._masks_requested_for = inflight_steps[0].step.id
             self._io.send_masks(inflight_steps[0])
 
     def _handle_bad_logits(self, inflight: InflightStep, committed: CommitResult) -> None:
@@ -261,7 +262,7 @@ class Supervisor:
             return
         if out_of_memory and (size.tokens > SMALL_STEP or not repeated):
             self._shrink_steps(now)
-            if size.tokens > SMALL_STEP:  # halving counts as progress, and cannot go on for long
+            if size.tokens > SMALL_STEP:  # halving is progress, and it stops at SMALL_STEP
                 self._restarts_without_progress = 0
         elif repeated and alive:
             log.warning(
@@ -275,7 +276,7 @@ class Supervisor:
             self._isolation_deadline = now + self._config.blame_timeout
             self._next_trial(now)
 
-    def _count_suspects(self, count: int) -> None:
+    def _note_suspect_count(self, count: int) -> None:
         """Count a drop in the number of suspects as progress."""
         if count < self._fewest_suspects < math.inf:
             self._restarts_without_progress = 0
@@ -284,7 +285,7 @@ class Supervisor:
     def _next_trial(self, now: float) -> None:
         """Start the trial that the isolation search asks for next, or act on its result."""
         assert self._isolation
-        self._count_suspects(len(self._isolation.suspects))
+        self._note_suspect_count(len(self._isolation.suspects))
         self.abort(_CONTROL_ID)
         wanted = self._isolation.next
         if isinstance(wanted, IsolationResult):
@@ -302,7 +303,7 @@ class Supervisor:
         self.scheduler.restrict(set(goals))
 
     def _control_for(self, wanted: ControlTrial) -> Request:
-        """Make up a request that shares nothing with the suspect, except perhaps its step size."""
+        """Build a request from a token that the suspect lacks. If it fails, neither is at fault."""
         used = {t for r in self.scheduler.requests if r.id == wanted.suspect for t in r.tokens}
         token = next((t for t in range(max(used, default=0)) if t not in used), 0)
         longest = self.scheduler.limits.max_model_len - 1

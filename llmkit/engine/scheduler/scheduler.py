@@ -5,7 +5,7 @@ of them if it runs out of blocks, and admits waiting requests with the budget th
 step's result arrives, it commits the new tokens.
 
 Cache groups, the prefix cache and tiers are behind `KVCacheManager`. Pipeline stages and
-speculative decoding are behind `DecodePolicy`.
+speculative decoding are behind `DecodePolicy`, which gets draft tokens from a `Proposer`.
 """
 
 import itertools
@@ -81,7 +81,7 @@ class Scheduler:
         self._draining = 0  # evicted placements whose slots and blocks in-flight steps still pin
         self.step_size = StepSize(limits.max_tokens, limits.max_seqs)  # the supervisor may lower it
         self._budget = limits.max_tokens
-        self._only: Collection[str] | None = None  # see `restrict`
+        self._allowed_ids: Collection[str] | None = None  # see `restrict`
         self._hit_rate = HitRate()
         self._next_step_id = 0
 
@@ -116,7 +116,7 @@ class Scheduler:
 
     def count_cached(self, request: Request) -> int:
         """Return how many of the request's tokens are in this scheduler's prefix cache."""
-        blocks = self.kv_cache.count_shared_blocks(Placement(request, self._hash_root))
+        blocks = self.kv_cache.count_cached_blocks(Placement(request, self._hash_root))
         return blocks * self.limits.block_size
 
     def add(self, request: Request) -> None:
@@ -151,7 +151,7 @@ class Scheduler:
         None lifts the restriction.
         """
         self._preempt_all()
-        self._only = request_ids
+        self._allowed_ids = request_ids
         self._budget = _FIRST_REBUILD_BUDGET if request_ids is None else self.limits.max_tokens
 
     def schedule(self) -> Step | None:
@@ -191,12 +191,14 @@ class Scheduler:
                 committed.non_finite.append(self._retry_without_cache(placement))
             elif span.drafts:
                 self._commit_drafts(span, reader.apply_drafts(span, row), outputs)
-            elif output := reader.apply_plain(span, row):  # the fast path of the last branch
+            elif output := reader.apply_plain(span, row):  # a faster `_commit_span`
                 outputs.append(output)
                 plain += 1
                 if (span.start + 1) % block_size == 0:
                     kv_cache.commit(placement, span.start + 1)
-            elif not reader.checksum_matches(span, row) and self._is_checked(placement):
+            elif not reader.checksum_matches(span, row) and self._should_compare_checksums(
+                placement
+            ):
                 committed.diverged.append(self._retry_without_cache(placement))
             else:
                 self._commit_span(span, reader.apply(span, row), outputs)
@@ -208,7 +210,7 @@ class Scheduler:
         """Add spans for running requests, and return the budget that is left for waiting ones."""
         max_span = self.limits.max_span
         for placement in policy.select():
-            if not budget or placement.evicted:  # just preempted, like all that follow it
+            if not budget or placement.evicted:  # all later ones were preempted too
                 return 0
             position = placement.scheduled
             uncomputed = len(placement.request.tokens) - position
@@ -263,7 +265,7 @@ class Scheduler:
 
     def _may_run(self, request: Request) -> bool:
         """Whether the supervisor's isolation of faulty requests allows this one to run now."""
-        if self._only is not None and request.id not in self._only:
+        if self._allowed_ids is not None and request.id not in self._allowed_ids:
             return False
         return not any(other in self._running for other in request.apart_from)
 
@@ -309,8 +311,8 @@ class Scheduler:
             if output.finish_reason or output.error:
                 self._evict(placement)
 
-    def _is_checked(self, placement: Placement) -> bool:
-        # A request that was already recomputed without the cache has no further retry to gain from.
+    def _should_compare_checksums(self, placement: Placement) -> bool:
+        # After one retry without the cache, another would not help.
         return self._compare_checksums and not placement.request.avoid_cache
 
     def _retry_without_cache(self, placement: Placement) -> Request:

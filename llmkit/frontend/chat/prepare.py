@@ -35,7 +35,7 @@ from llmkit.frontend.chat.template import ChatOptions
 from llmkit.frontend.chat.tools import ToolPlan, plan_tools
 from llmkit.frontend.constraints.params import Reasoning
 from llmkit.frontend.generation import Delta, Generation
-from llmkit.frontend.inputs.planner import check_volume
+from llmkit.frontend.inputs.planner import check_total_size
 from llmkit.frontend.inputs.prompts import Prompt, resolve_truncation
 from llmkit.frontend.sampling import SamplingParams
 from llmkit.frontend.service import Job, Service
@@ -75,7 +75,7 @@ class Chat:
         )
 
     async def submit(self, name: str, *, cache_salt: str = "", priority: int = 0) -> Generation:
-        """Submits this chat's job alone, and returns the object that collects its output."""
+        """Submits this chat as a single job, and returns the object that collects its output."""
         job = self.job(name, cache_salt=cache_salt, priority=priority)
         with self._constraint.naming_field():
             return await self._service.generate(job)
@@ -117,7 +117,7 @@ async def prepare_chat(
             params = _sampling_params(service, conversation, tools.constraint)
     prompt = await _encode(service, conversation, params)
     if is_api_request:
-        check_volume([prompt], params)
+        check_total_size([prompt], params)
     thinking, reasoning = _plan_reasoning(service, conversation, prompt)
     constrained = params.structured_outputs is not None
     reply_format = msgspec.structs.replace(
@@ -127,10 +127,10 @@ async def prepare_chat(
 
 
 def chat_options(config: FrontendConfig, conversation: Conversation) -> ChatOptions:
-    """Returns what the chat template needs to render a client's conversation."""
+    """Returns what the chat template needs. /tokenize uses it too, and renders by itself."""
     if conversation.template is not None and not config.trust_request_chat_template:
         raise RequestError(
-            "chat_template is a program, and this server runs none that a request brings. "
+            "chat_template is code, so this server does not run one from a request. "
             "Start it with --trust-request-chat-template, or with --chat-template.",
             "chat_template",
         )

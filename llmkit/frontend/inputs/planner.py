@@ -123,7 +123,7 @@ def check_choice_count(prompts: int, n: int) -> None:
         )
 
 
-def check_volume(prompts: Sequence[Prompt], params: SamplingParams) -> None:
+def check_total_size(prompts: Sequence[Prompt], params: SamplingParams) -> None:
     """Limits the prompt tokens and prompt logprobs of a request, summed over its choices.
 
     A request with one choice always passes, because the client could not split it.

@@ -3,6 +3,8 @@
 The softmax is computed in segments of absolute positions. A query's partial result for one segment
 does not depend on the others, and the partial results are always merged from first to last. So a
 small batch can split its segments among threads, and still get the same bits as a long prefill.
+
+kernels/reference/attention.py is the specification, and kernels/triton/ has the GPU version.
 """
 
 import math
@@ -61,8 +63,8 @@ _TABLE_BYTES = 8 * SEGMENT // PAGE  # the addresses of a segment's pages
 _TILE_WIDTH = TALL_PANELS * PANEL
 
 # A partial result ("part") is the weighted sum of values, padded to whole panels, followed by one
-# vector that begins with the sum of the softmax weights and the largest score.
-_TOTAL, _PEAK = 0, 1
+# vector that begins with the sum of the softmax weights and the largest unscaled score.
+_EXP_SUM, _MAX_SCORE = 0, 1
 
 _ZEROS = torch.zeros(_TILE_WIDTH)
 
@@ -91,14 +93,15 @@ class _Attend(NamedTuple):
     padded: int
     scale: float
     per_task: int
-    shares: int  # how many tasks split the segments of the same rows
-    parts: FloatPointer = _ZEROS  # [segments, kv_heads, rows, group], used if shares > 1
+    splits: int  # how many tasks split the segments of the same rows
+    parts: FloatPointer = _ZEROS  # [segments, kv_heads, rows, group], used if splits > 1
     zeros: FloatPointer = _ZEROS
 
 
 def attention(
     qkv: Tensor, batch: Batch, cache: KVCache, out: Tensor, threads: int, buffer: SharedBuffer
 ) -> list[Call]:
+    """Plan the tasks and return their calls. A task is one KV head, some rows and one split."""
     rows, heads, longest = len(qkv), out.shape[1] // cache.head_dim, batch.history.shape[1]
     wanted = ceil_div(_TASKS_PER_THREAD * threads, cache.kv_heads)  # tasks for each KV head
     few = rows <= _FEW_ROWS
@@ -111,14 +114,14 @@ def attention(
         padded=ceil_div(cache.head_dim, PANEL) * PANEL,
         scale=cache.head_dim**-0.5,
         per_task=rows if few else min(ceil_div(rows, wanted), _TASK_TOKENS),
-        shares=min(wanted, threads) if few else 1,
+        splits=min(wanted, threads) if few else 1,
     )
-    tasks, part = ceil_div(rows, a.per_task) * a.shares * a.kv_heads, a.padded + LANES
+    tasks, part = ceil_div(rows, a.per_task) * a.splits * a.kv_heads, a.padded + LANES
     scratch = _TABLE_BYTES + MAX_ROWS * (SEGMENT + part) + 2 * a.per_task * a.group * part
-    if a.shares == 1:
+    if a.splits == 1:
         return [_attention.call(a, tasks, scratch)]
     a = a._replace(parts=buffer.floats(ceil_div(longest, SEGMENT) * _FEW_ROWS * heads * part))
-    return [_attention.call(a, tasks, scratch), _merge_shares.call(a, a.kv_heads, part)]
+    return [_attention.call(a, tasks, scratch), _merge_splits.call(a, a.kv_heads, part)]
 
 
 class _Scratch(NamedTuple):
@@ -148,59 +151,59 @@ def _attention(call: Any, task: int, scratch: int) -> None:
         advance(queries, a.per_task * a.group * size),
     )
     turn, kv_head = divmod(task, a.kv_heads)
-    chunk, share = divmod(turn, a.shares)
+    chunk, split = divmod(turn, a.splits)
     # Later rows have longer contexts, and go first, so that the threads finish together.
     row = ((a.rows - 1) // a.per_task - chunk) * a.per_task
     end = min(row + a.per_task, a.rows)
     while row < end:
-        after = row + 1
-        while after < end and a.slots[after] == a.slots[row]:
-            after += 1
-        _attend_span(a, s, row, after, end, kv_head, share)
-        row = after
+        span_end = row + 1
+        while span_end < end and a.slots[span_end] == a.slots[row]:
+            span_end += 1
+        _attend_span(a, s, row, span_end, end, kv_head, split)
+        row = span_end
 
 
 @inlined
 def _attend_span(
-    a: _Attend, s: _Scratch, row: int, after: int, end: int, kv_head: int, share: int
+    a: _Attend, s: _Scratch, row: int, span_end: int, end: int, kv_head: int, split: int
 ) -> None:
     """Attend from the rows of one request, with the query heads of one KV head."""
-    size, count, position = a.padded + LANES, (after - row) * a.group, a.positions[row]
+    size, count, position = a.padded + LANES, (span_end - row) * a.group, a.positions[row]
     for q in range(count):
         head = (row + q // a.group) * a.width + (kv_head * a.group + q % a.group) * a.head_dim
         copy(advance(a.qkv, head), advance(s.queries, q * size), a.head_dim)
-        s.queries[q * size + a.head_dim] = 0.0  # keys come in pairs of dimensions
+        s.queries[q * size + a.head_dim] = 0.0  # the tile reads dimensions in pairs
         _clear(advance(s.merged, q * size), a.padded)
 
-    last, step = a.positions[after - 1], a.shares * SEGMENT
-    for segment in range(_first_segment(a, row, share), last + 1, step):
-        rows = (row, after - 1)
+    last, step = a.positions[span_end - 1], a.splits * SEGMENT
+    for segment in range(_first_segment(a, row, split), last + 1, step):
+        rows = (row, span_end - 1)
         _list_pages(a, rows, kv_head, segment, a.keys, a.key_page_bytes, s.key_pages)
         _list_pages(a, rows, kv_head, segment, a.values, a.value_page_bytes, s.value_pages)
         next_segment = segment + step
-        if next_segment > last and after < end:
-            rows, next_segment = (after, after), _first_segment(a, after, share)
+        if next_segment > last and span_end < end:
+            rows, next_segment = (span_end, span_end), _first_segment(a, span_end, split)
         _list_pages(a, rows, kv_head, next_segment, a.keys, a.key_page_bytes, s.next_pages)
         q = max(segment - position, 0) * a.group  # earlier tokens see none of this segment
         while q < count:
             height, parts = tile_height(count - q), s.parts
-            if a.shares > 1:
+            if a.splits > 1:
                 parts = _shared_part(a, segment, kv_head, row * a.group + q)
             _attend_tile(a, s, q, height, position + 1 - segment, parts)
-            if a.shares == 1:
+            if a.splits == 1:
                 for i in range(height):
                     _merge(a, advance(parts, i * size), advance(s.merged, (q + i) * size))
             q += height
 
-    if a.shares == 1:
+    if a.splits == 1:
         for q in range(count):
             _write_out(a, advance(s.merged, q * size), kv_head, row * a.group + q)
 
 
 @helper
-def _first_segment(a: _Attend, row: int, share: int) -> int:
-    """The first segment of a share. It rotates with the row, to spread out short contexts."""
-    return (max(a.positions[row] + 1 - a.window, 0) // SEGMENT + (share + row) % a.shares) * SEGMENT
+def _first_segment(a: _Attend, row: int, split: int) -> int:
+    """Where a split starts. It rotates with the row, or short contexts would all go to split 0."""
+    return (max(a.positions[row] + 1 - a.window, 0) // SEGMENT + (split + row) % a.splits) * SEGMENT
 
 
 @helper
@@ -241,8 +244,8 @@ def _attend_tile(
     depth = min(first_sees + (first + height - 1) // a.group, SEGMENT)
     queries, zeros = Rows(advance(s.queries, first * size), size), Rows(a.zeros, none)
     # Pages behind the window would get no weight, so leaving them out changes no bit.
-    behind = min(max(first_sees + first // a.group - a.window, 0), depth - 1) // PAGE * PAGE
-    for key in range(behind // _TILE_WIDTH * _TILE_WIDTH, depth, _TILE_WIDTH):
+    first_key = min(max(first_sees + first // a.group - a.window, 0), depth - 1) // PAGE * PAGE
+    for key in range(first_key // _TILE_WIDTH * _TILE_WIDTH, depth, _TILE_WIDTH):
         keys = Pages(advance(s.key_pages, key // PAGE), advance(s.value_pages, key // PAGE), none)
         scores = Rows(advance(s.scores, key), stride)
         multiply_keys(a.kind, height, TALL_PANELS, queries, keys, a.head_dim, zeros, scores)
@@ -256,23 +259,23 @@ def _attend_tile(
         for key in range(min(sees - a.window, seen)):
             weights[key] = -math.inf
         tail = advance(parts, i * size + a.padded)
-        tail[_PEAK] = peak = largest(weights, seen)
-        tail[_TOTAL] = exponentiate(weights, weights, seen, peak, float32(a.scale))
+        tail[_MAX_SCORE] = peak = largest(weights, seen)
+        tail[_EXP_SUM] = exponentiate(weights, weights, seen, peak, float32(a.scale))
         for key in range(seen, depth):
             weights[key] = 0.0
 
-    shown, value_pages = (
-        Rows(advance(s.scores, behind), stride),
-        advance(s.value_pages, behind // PAGE),
+    weight_rows, value_pages = (
+        Rows(advance(s.scores, first_key), stride),
+        advance(s.value_pages, first_key // PAGE),
     )
     for d in range(0, a.padded, _TILE_WIDTH):
         values = Pages(value_pages, s.next_pages, d * PAGE * panels.item_bytes(a.kind))
         count, sums = min(a.padded - d, _TILE_WIDTH) // PANEL, Rows(advance(parts, d), size)
-        multiply_values(a.kind, height, count, shown, values, depth - behind, zeros, sums)
+        multiply_values(a.kind, height, count, weight_rows, values, depth - first_key, zeros, sums)
 
 
 @kernel(_Attend)
-def _merge_shares(call: Any, kv_head: int, scratch: int) -> None:
+def _merge_splits(call: Any, kv_head: int, scratch: int) -> None:
     a, merged = call[0], floats_at(scratch)
     for query in range(a.rows * a.group):
         position = a.positions[query // a.group]
@@ -287,19 +290,19 @@ def _merge_shares(call: Any, kv_head: int, scratch: int) -> None:
 def _clear(merged: Any, padded: int) -> None:
     for i in range(0, padded + LANES, LANES):
         store(merged, i, i + LANES, splat(0.0))
-    merged[padded + _PEAK] = -math.inf
+    merged[padded + _MAX_SCORE] = -math.inf
 
 
 @helper
 def _merge(a: _Attend, part: Any, merged: Any) -> None:
-    if part[a.padded + _TOTAL] == 0:  # the segment is outside the sliding window
+    if part[a.padded + _EXP_SUM] == 0:  # the segment is outside the sliding window
         return
-    ours, theirs = merged[a.padded + _PEAK], part[a.padded + _PEAK]
-    peak, scale, end = max(ours, theirs), splat(a.scale), a.padded + _TOTAL + 1
+    ours, theirs = merged[a.padded + _MAX_SCORE], part[a.padded + _MAX_SCORE]
+    peak, scale, end = max(ours, theirs), splat(a.scale), a.padded + _EXP_SUM + 1
     kept, added = exp(splat(ours - peak) * scale), exp(splat(theirs - peak) * scale)
     for i in range(0, end, LANES):
         store(merged, i, end, fma(load(part, i, end, 0.0), added, load(merged, i, end, 0.0) * kept))
-    merged[a.padded + _PEAK] = peak
+    merged[a.padded + _MAX_SCORE] = peak
 
 
 @helper
@@ -308,4 +311,4 @@ def _write_out(a: _Attend, merged: Any, kv_head: int, query: int) -> None:
     out = advance(a.out, (row * a.heads + kv_head * a.group + head) * a.head_dim)
     for i in range(0, a.head_dim, LANES):
         mixed = load(merged, i, a.head_dim, 0.0)
-        store(out, i, a.head_dim, mixed / splat(merged[a.padded + _TOTAL]))
+        store(out, i, a.head_dim, mixed / splat(merged[a.padded + _EXP_SUM]))

@@ -6,7 +6,7 @@ from llmkit.engine.request import TokenLogprobs
 from llmkit.errors import RequestError
 from llmkit.frontend.chat.conversation import OutputConstraint
 from llmkit.frontend.generation import Delta
-from llmkit.frontend.inputs.planner import check_choice_count, check_volume
+from llmkit.frontend.inputs.planner import check_choice_count, check_total_size
 from llmkit.frontend.inputs.prompts import resolve_truncation, text_and_offsets
 from llmkit.frontend.logprobs import MIN_LOGPROB, TokenNamer, prompt_by_token_id, top_alternatives
 from llmkit.frontend.sampling import SamplingParams
@@ -37,7 +37,7 @@ async def start_completion(
         prompts = await service.encoder.encode(
             inputs, add_special_tokens=request.add_special_tokens, truncation=truncation
         )
-        check_volume(prompts, params)
+        check_total_size(prompts, params)
         prompt_tokens = sum(len(prompt.token_ids) for prompt in prompts)
         writer = CompletionWriter(service, request, context, prompt_tokens)
         priority = read_priority(request, context.priority_header)

@@ -20,7 +20,7 @@ from tests.support.inline import InlineModel
 
 # Mixtral has config keys and tensor names of its own, and llmkit does not ship it.
 MIXTRAL = r"""
-from llmkit.checkpoint.family import EXPERT_ALIASES, Family, read_moe, sliding_windows
+from llmkit.checkpoint.family import EXPERT_COUNT_KEYS, Family, read_moe, sliding_windows
 from llmkit.checkpoint.fields import Fields, Size, Window
 from llmkit.checkpoint.sublayers import LayerSpec, SelfAttention, SparseMoE
 
@@ -44,7 +44,7 @@ FAMILY = Family(
     name="mixtral",
     architectures=("MixtralForCausalLM",),
     config=MixtralConfig,
-    key_aliases=EXPERT_ALIASES,
+    config_key_aliases=EXPERT_COUNT_KEYS,
     read_config=read_config,
     layer=lambda spec, index: LayerSpec(SelfAttention(), SparseMoE(spec.moe)),
     tensor_renames={
