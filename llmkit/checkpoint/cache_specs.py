@@ -74,11 +74,12 @@ def token_bytes_in_block(specs: Sequence[CacheSpec], windows: Windows) -> int:
     return sum(spec.token_bytes for spec in tensors.values() if isinstance(spec, PagedSpec))
 
 
-def choose_groups(stages: Sequence[Sequence[CacheSpec]], length: int) -> Windows:
-    """Return the groups with which a request of `length` tokens needs the least memory.
+def choose_groups(stages: Sequence[Sequence[CacheSpec]], length: int, span: int) -> Windows:
+    """Return the groups with which a request of `length` tokens decodes in the least memory.
 
     `stages` has the layers of each pipeline stage. Groups of unequal size leave part of each block
     unused, so one group of full attention can be the best choice even for a model with windows.
+    No choice needs more memory than that one does, even while it prefills in spans of `span`.
     """
     kinds = {spec.window for specs in stages for spec in specs if isinstance(spec, PagedSpec)}
     window = max(kinds, default=0)
@@ -92,8 +93,10 @@ def choose_groups(stages: Sequence[Sequence[CacheSpec]], length: int) -> Windows
             for full in range(1, count)
         ]
 
-    def request_bytes(windows: Windows) -> int:
-        positions = sum(min(each or length, length) for each in windows)
+    def request_bytes(windows: Windows, span: int = 0) -> int:
+        positions = sum(min(each + span, length) if each else length for each in windows)
         return positions * max(token_bytes_in_block(specs, windows) for specs in stages)
 
-    return min(candidates, key=request_bytes)  # the first of equals has the fewest groups
+    most = request_bytes(ONE_FULL_GROUP)
+    fitting = [windows for windows in candidates if request_bytes(windows, span) <= most]
+    return min(fitting, key=request_bytes)  # the first of equals has the fewest groups

@@ -101,14 +101,15 @@ def _check_cache(
 ) -> Check:
     """Size the KV cache, and fill in the rest of `fit`. `specs` is the model, then any draft."""
     spec, on_gpu = specs[0], ranks[0].device.is_cuda
+    windows = plan_cache_groups(config, spec, has_draft=len(specs) > 1)
     try:
         if on_gpu:
-            probe = probe_limits(config, spec, ranks)
+            probe = probe_limits(config, spec, windows, ranks)
             ranks = [
                 _after_worst_step(rank, specs, probe, config.device.tensor_parallel_size)
                 for rank in ranks
             ]
-        limits = plan_limits(config, spec, ranks)
+        limits = plan_limits(config, spec, windows, ranks)
     except ConfigError as error:
         return Check("cache", "failed", "a start would be refused", str(error))
     fit.fits, fit.cache_bytes = True, max(rank.cache_bytes(limits) for rank in ranks)
@@ -130,7 +131,7 @@ def _loaded(config: EngineConfig, specs: list[ModelSpec], rank: int, memory: _Me
     sizes = layout.tensor_parallel_size, layout.pipeline_parallel_size
     parts = [(spec, shard_of(spec, rank % layout.ranks, *sizes)) for spec in specs]
     needed = sum(footprint.weight_bytes(*part) for part in parts) + WORKING_BYTES
-    windows = plan_cache_groups(config, specs[0])
+    windows = plan_cache_groups(config, specs[0], has_draft=len(specs) > 1)
     token_bytes = sum(footprint.token_bytes(*part, windows) for part in parts)
     return Loaded(
         device=memory.device,

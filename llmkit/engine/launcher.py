@@ -64,7 +64,8 @@ class WorkerLauncher:
         self.checkpoint, self._trace = checkpoint, trace
         # What the workers last reported. The limits come from the first start, and then stay.
         self.limits = limits
-        self._windows = limits.windows if limits else plan_cache_groups(config, checkpoint.spec)
+        planned = plan_cache_groups(config, checkpoint.spec, has_draft=bool(checkpoint.draft))
+        self._windows = limits.windows if limits else planned
         self.devices: dict[int, Device] = {}
         self.ready: dict[int, Ready] = {}
         self._last_workers: list[tuple[str, int]] = []  # the host and pid of each rank
@@ -89,7 +90,8 @@ class WorkerLauncher:
         seed = None if checkpoint.weights else config.model.seed  # dummy weights depend on it
         model = (checkpoint.spec, sorted(checkpoint.weights.values()), seed, self._fallback_inputs)
         layout = (config.device.tensor_parallel_size, config.device.deterministic)
-        blocks = (config.cache.block_size, self._windows)
+        # With one cache group, a block has every layer, whether or not a window frees it.
+        blocks = (config.cache.block_size, self._windows if len(self._windows) > 1 else ())
         return hashlib.sha256(encode((model, builds, layout, blocks))).digest()
 
     @property
@@ -152,9 +154,9 @@ class WorkerLauncher:
         spec, port = self.checkpoint.spec, loaded[0].rendezvous_port
         rendezvous = (group.workers[0].placement.address, port) if port else None
         if not self.limits and loaded[0].device.is_cuda:
-            probe = probe_limits(self.config, spec, loaded)
+            probe = probe_limits(self.config, spec, self._windows, loaded)
             loaded = await group.ask(Measure(limits=probe, rendezvous=rendezvous))
-        self.limits = limits = self.limits or plan_limits(self.config, spec, loaded)
+        self.limits = limits = self.limits or plan_limits(self.config, spec, self._windows, loaded)
         for rank in range(len(self._last_workers)):
             self._check_room(rank, group.workers[rank].host, loaded[rank], limits)
         self._last_workers = [(worker.host, worker.pid) for worker in group.workers]

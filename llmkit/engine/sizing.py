@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 WORKING_BYTES = 256 * 2**20  # activations, logits and the interpreter's own growth
 _DEFAULT_CACHE_BYTES = 4 * 2**30
 _DEFAULT_GPU_SHARE = 0.92
+_SMALL_STEP_TOKENS = 2048
 _MAX_SNAPSHOTS = 32
 _MAX_BLOCK_ENTRIES = 2**31 - 1  # block tables are indexed with 32 bits
 
@@ -95,21 +96,23 @@ def _wanted_length(config: EngineConfig, spec: ModelSpec) -> int:
     return asked
 
 
-def plan_cache_groups(config: EngineConfig, spec: ModelSpec) -> Windows:
+def plan_cache_groups(config: EngineConfig, spec: ModelSpec, *, has_draft: bool) -> Windows:
     """Divide the attention layers into cache groups, so that sliding windows can free blocks."""
-    speculation = config.speculation.resolve()
-    if speculation and speculation.model:
+    if has_draft:
         return ONE_FULL_GROUP  # a draft model uses the same block table, from position 0 on
     ranks, stages = config.device.tensor_parallel_size, config.device.pipeline_parallel_size
     shards = [shard_of(spec, stage * ranks, ranks, stages) for stage in range(stages)]
     specs = [cache_specs(spec, shard) for shard in shards]
-    return choose_groups(specs, _wanted_length(config, spec))
+    # The device is not known yet, so this assumes the smallest default size of a step.
+    size, length = StepSize(_SMALL_STEP_TOKENS, 1), _wanted_length(config, spec)
+    return choose_groups(specs, length, _limits(config, size, ONE_FULL_GROUP, length).max_span)
 
 
-def plan_limits(config: EngineConfig, spec: ModelSpec, ranks: Sequence[Loaded]) -> Limits:
+def plan_limits(
+    config: EngineConfig, spec: ModelSpec, windows: Windows, ranks: Sequence[Loaded]
+) -> Limits:
     """Size the KV cache, the steps and the longest request to fit the memory of every rank."""
     cache, wanted, size = config.cache, _wanted_length(config, spec), _step_size(config, ranks[0])
-    windows = plan_cache_groups(config, spec)
 
     def count_blocks(length: int) -> int:
         limits = _limits(config, size, windows, length)
@@ -153,7 +156,9 @@ def _divide_states(config: EngineConfig, seqs: int, fitting: int) -> tuple[int, 
     return min(seqs, most), snapshots
 
 
-def probe_limits(config: EngineConfig, spec: ModelSpec, ranks: Sequence[Loaded]) -> Limits:
+def probe_limits(
+    config: EngineConfig, spec: ModelSpec, windows: Windows, ranks: Sequence[Loaded]
+) -> Limits:
     """The widest limits that `plan_limits` could give, with only the blocks that one step needs."""
     size = _step_size(config, ranks[0])
     if spec.delta:
@@ -161,7 +166,7 @@ def probe_limits(config: EngineConfig, spec: ModelSpec, ranks: Sequence[Loaded])
             rank.free_bytes // 2 // rank.state_bytes for rank in ranks if rank.state_bytes
         )
         size = size._replace(seqs=min(size.seqs, max(fitting, 1)))
-    limits = _limits(config, size, plan_cache_groups(config, spec), _wanted_length(config, spec))
+    limits = _limits(config, size, windows, _wanted_length(config, spec))
     _check_step_size(limits)
     blocks = limits.max_tokens // limits.block_size + 2 * min(limits.max_seqs, limits.max_tokens)
     blocks *= len(limits.windows)
@@ -170,7 +175,7 @@ def probe_limits(config: EngineConfig, spec: ModelSpec, ranks: Sequence[Loaded])
 
 def _step_size(config: EngineConfig, rank: Loaded) -> StepSize:
     """Return vLLM's default step size for the device. Only `--max-num-seqs` is applied here."""
-    size = StepSize(2048, 256 if rank.device.is_cuda else 128)
+    size = StepSize(_SMALL_STEP_TOKENS, 256 if rank.device.is_cuda else 128)
     if rank.device.is_cuda and rank.total_bytes >= 70 * 2**30 and "A100" not in rank.device.model:
         size = StepSize(16384 if rank.total_bytes >= 160 * 2**30 else 8192, 1024)
     return size._replace(seqs=config.scheduler.max_num_seqs or size.seqs)
@@ -247,10 +252,12 @@ def _fit_length(config: EngineConfig, wanted: int, capacity: int) -> int:
         return wanted
     if config.model.max_model_len == wanted and not config.cache.num_gpu_blocks_override:
         raise ConfigError(
-            f"The KV cache holds {capacity} tokens, fewer than --max-model-len {wanted}. "
-            "Lower that, set it to auto, or raise --kv-cache-memory-bytes."
+            f"The KV cache holds {capacity} tokens of one request, fewer than --max-model-len "
+            f"{wanted}. Lower that, set it to auto, or raise --kv-cache-memory-bytes."
         )
     log.warning(
-        "The KV cache holds %d tokens, so the longest request is that, not %d.", capacity, wanted
+        "The KV cache holds %d tokens of one request, so the longest request is that, not %d.",
+        capacity,
+        wanted,
     )
     return capacity

@@ -8,7 +8,7 @@ from llmkit.checkpoint.sharding import shard_of
 from llmkit.checkpoint.spec import ModelSpec
 from llmkit.config.engine import EngineConfig
 from llmkit.engine.messages import Device, Loaded
-from llmkit.engine.sizing import check_layout, plan_limits, probe_limits
+from llmkit.engine.sizing import check_layout, plan_cache_groups, plan_limits, probe_limits
 from llmkit.errors import ConfigError
 
 MIB, GIB = 2**20, 2**30
@@ -41,7 +41,9 @@ def plan(free=20 * GIB, state_bytes=0, window=0, **options):
     )
     delta = SHAPES["qwen3.5-122b-a10b"].delta if state_bytes else None
     windows = {"window": window, "windowed_layers": (1,)} if window else {}
-    return plan_limits(config, replace(spec(), delta=delta, **windows), [rank])
+    model = replace(spec(), delta=delta, **windows)
+    groups = plan_cache_groups(config, model, has_draft="spec_model" in options)
+    return plan_limits(config, model, groups, [rank])
 
 
 @pytest.mark.parametrize(
@@ -117,7 +119,7 @@ def test_a_gpu_gets_vllm_s_defaults(model, total, tokens, seqs):
         total_bytes=total * GIB,
     )
     config = EngineConfig.from_options({"model": "m"})
-    limits, probe = (each(config, spec(), [rank]) for each in (plan_limits, probe_limits))
+    limits, probe = (each(config, spec(), (0,), [rank]) for each in (plan_limits, probe_limits))
     assert (
         (limits.max_tokens, limits.max_seqs) == (probe.max_tokens, probe.max_seqs) == (tokens, seqs)
     )

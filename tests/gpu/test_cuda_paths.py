@@ -63,9 +63,9 @@ def start(model, **options):
         LoadModel(config=config, checkpoint=checkpoint, rank=0, placement=placement),
         ProgressBoard(),
     )
-    probe = probe_limits(config, checkpoint.spec, [startup.loaded])
+    probe = probe_limits(config, checkpoint.spec, (0,), [startup.loaded])
     measured = startup.measure(Measure(limits=probe, rendezvous=None))
-    limits = plan_limits(config, checkpoint.spec, [measured])
+    limits = plan_limits(config, checkpoint.spec, (0,), [measured])
     return startup, measured, limits, *startup.allocate(Allocate(limits=limits, rendezvous=None))
 
 

@@ -47,10 +47,10 @@ class FakeTransferWorker:
     def _fetch(self, fetch):
         asked = self.transfers.keys_to_look_up(fetch)
         present = {(part, key) for part, keys in asked for key in keys} & set(self.store)
-        imports = self.transfers.plan_imports(fetch, present)
-        for part, key in [(part, key) for part, keys in imports for key in keys]:
-            if not (yield from self._import_entry(part, key)):
-                break
+        for part, keys in self.transfers.plan_imports(fetch, present):
+            for key in keys:
+                if not (yield from self._import_entry(part, key)):
+                    break
         self.transfers.end_fetch(fetch)
 
     def _import_entry(self, part, block_hash):

@@ -29,7 +29,7 @@ class InlineModel:
         """Finish each wave of requests in turn, and return the scheduler."""
         defaults = {"num_blocks": 200, "block_size": 16, "max_model_len": 512, "max_seqs": 16}
         defaults["snapshots"] = 8 if self.model.spec.delta else None
-        defaults["windows"] = choose_groups([self.model.cache_specs], 512)
+        defaults["windows"] = choose_groups([self.model.cache_specs], 512, 1)
         sizes = defaults | {"max_tokens": 512, "max_span": 512} | sizes
         limits = Limits(**sizes | {"num_blocks": sizes["num_blocks"] * len(sizes["windows"])})
         scheduler = Scheduler(limits, b"", compare_checksums=False)

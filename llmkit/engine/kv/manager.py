@@ -153,17 +153,18 @@ class KVCacheManager:
         A freed block stays in the prefix cache until its space is needed.
         """
         count, start = end // self._block_size, placement.published
+        hashes = []
         if count > start and self._uses_prefix_cache(placement):
             hashes = placement.block_hashes(count, self._block_size)[start:count]
-            for group, table in zip(self._paged, placement.tables, strict=True):
-                keys = group.keys(hashes)
-                for index, key in enumerate(keys, start - table.first):
-                    self.pool.publish(table.blocks[index], key)
-                if self.transfers:
-                    self.transfers.offer("block", keys)
             placement.published = count
-        for group, table in zip(self._paged, placement.tables, strict=True):
-            if group.window:
+        for index, table in enumerate(placement.tables):
+            group = self._paged[index]
+            keys = group.keys(hashes)
+            for at, key in enumerate(keys, start - table.first):
+                self.pool.publish(table.blocks[at], key)
+            if self.transfers:
+                self.transfers.offer("block", keys)
+            if table.window:
                 self.pool.release(table.pop_before(group.first_needed(count)))
 
     def commit_state(self, span: Span, *, valid: bool) -> None:
@@ -208,12 +209,16 @@ class KVCacheManager:
     def _count_new_blocks(self, placement: Placement, hit: int) -> list[int]:
         """How many blocks each group takes at admission.
 
-        Full attention takes them for the whole prompt, so that a prompt is seldom preempted half
-        done. A sliding window takes them for one span, and frees older ones as it advances.
+        A group takes the most that it will hold during the prefill, so that a prompt is seldom
+        preempted half done. That is the whole prompt, or else one window and one span.
         """
-        whole = -(-len(placement.request.tokens) // self._block_size) - hit
-        one_span = min(whole, -(-self._limits.max_span // self._block_size))
-        return [one_span if group.window else whole for group in self._paged]
+        size = self._block_size
+        whole = -(-len(placement.request.tokens) // size) - hit
+        one_span = -(-self._limits.max_span // size)
+        return [
+            min(whole, max(-(-window // size) - hit, 0) + one_span) if window else whole
+            for window in self._limits.windows
+        ]
 
     def _is_being_computed(
         self, hashes: list[bytes], index: int, running: Iterable[Placement]

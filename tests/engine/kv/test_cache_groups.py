@@ -23,7 +23,8 @@ def test_a_window_of_128_holds_one_window_of_a_context_of_8192():
         full, windowed = bench.scheduler._running["a"].tables
         held.append(len(windowed.blocks))
         assert bench.scheduler.pool.held == len(full.blocks) + len(windowed.blocks)
-    assert (len(full.blocks), max(held)) == (512, 128 // 16 + 1)
+    assert held[0] == 2 * 128 // 16  # admission also took the blocks of one window in advance
+    assert (len(full.blocks), max(held[1:])) == (512, 128 // 16 + 1)
     assert bench.scheduler.counters.preemptions == 0
     assert list(request.tokens[8172:]) == run_alone(request.tokens[:8172], request.params)[0]
 
@@ -46,6 +47,15 @@ def test_a_hit_needs_only_the_window_before_its_end():
     bench.finish()
     assert bench.add("again", prompt, max_tokens=1) and bench.step() == {"again": (100, 1)}
     assert bench.add("branch", prompt[:50]) and bench.step() == {"branch": (0, 4)}
+
+
+def test_a_prompt_is_not_admitted_until_its_window_fits():
+    sizes = {"max_tokens": 32, "max_span": 32, "num_blocks": 45, "prefix_caching": False}
+    bench = SchedulerBench(windows=(128,), **sizes)
+    for index in range(4):
+        bench.add(str(index), [index] * 120, max_tokens=30)
+    bench.finish()
+    assert bench.scheduler.counters.computed_prompt_tokens == 4 * 120
 
 
 def test_blocks_that_a_faulty_request_has_already_freed_are_invalidated():
@@ -84,17 +94,18 @@ def test_the_hit_is_the_longest_that_every_group_allows(lacking, window):
         ([[WINDOWED, FULL] * 18], 8192, (0, 1024)),
         ([[WINDOWED] * 52 + [FULL] * 10], 32768, (0, *[1024] * 6)),
         ([[FULL] * 13 + [WINDOWED] * 12], 32768, (0, 1024)),
+        ([[WINDOWED] * 22 + [FULL] * 4], 1536, (0,)),  # its prefill would need more memory
         ([[FULL] * 14, [WINDOWED] * 14], 8192, (0,)),
         ([[RecurrentSpec(((3,),)), FULL]], 8192, (0,)),
     ],
 )
 def test_the_choice_of_groups(stages, length, windows):
-    assert choose_groups(stages, length) == windows
+    assert choose_groups(stages, length, span=512) == windows
 
 
 @given(st.lists(st.sampled_from([FULL, WINDOWED]), min_size=1, max_size=40), st.integers(1, 9999))
 def test_no_two_layers_share_a_place_or_lose_a_block_that_they_see(specs, length):
-    windows = choose_groups([specs], length)
+    windows = choose_groups([specs], length, span=512)
     places = place_layers(specs, windows)
     assert len(set(places.values())) == len(specs)
     assert all(windows[places[i].group] in (0, spec.window) for i, spec in enumerate(specs))

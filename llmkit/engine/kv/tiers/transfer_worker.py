@@ -96,13 +96,12 @@ class KVTransferWorker:
             found = await self._tiers.present(self._keys(part, hashes))
             present.update((part, each) for each in itertools.compress(hashes, found))
         for part, hashes in self._transfers.plan_imports(fetch, present):
-            if await self._import_entries(fetch, part, hashes) < len(hashes):
-                break  # the other groups' entries are of no use without these
+            await self._import_entries(fetch, part, hashes)
         self._transfers.end_fetch(fetch)
         self._on_change()
 
-    async def _import_entries(self, fetch: Fetch, part: Part, hashes: Sequence[bytes]) -> int:
-        """Import entries up to the first miss, and return how many there were."""
+    async def _import_entries(self, fetch: Fetch, part: Part, hashes: Sequence[bytes]) -> None:
+        """Import entries up to the first miss."""
         size, batch_size, done = self._client.entry_bytes(part), self._batch[part], 0
         keys, began = self._keys(part, hashes), time.monotonic()
         entries = await self._tiers.get(keys[:batch_size], size) if keys else []
@@ -120,7 +119,6 @@ class KVTransferWorker:
             self._transfers.end_import(copy)
             self._on_change()
             entries, done = await reading if reading else [], end
-        return done
 
     def _is_slow(self, size: int, began: float) -> bool:
         """Return whether a fetch has become too slow to continue.

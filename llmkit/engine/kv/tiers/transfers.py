@@ -5,7 +5,7 @@ delays only the request that waits for it.
 """
 
 from collections import OrderedDict, deque
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from llmkit.engine.kv.block_pool import BlockPool
@@ -105,8 +105,14 @@ class Transfers:
             if not group.keeps_all
         ]
 
-    def plan_imports(self, fetch: Fetch, present: Collection[tuple[Part, bytes]]) -> list[Entries]:
-        """Return what to import for the longest hit. `present` is the result of the lookup."""
+    def plan_imports(
+        self, fetch: Fetch, present: Collection[tuple[Part, bytes]]
+    ) -> Iterator[Entries]:
+        """Yield what to import for the longest hit. `present` is the result of the lookup.
+
+        Import each item, as far as possible, before taking the next: if full attention's blocks
+        end early, the other groups need the entries for that shorter hit.
+        """
 
         def count_available(group: CacheGroup, keys: list[bytes]) -> int:
             for index, key in enumerate(keys):
@@ -116,10 +122,13 @@ class Transfers:
 
         partial = [group for group in self._groups if not group.keeps_all]
         count = longest_hit(partial, fetch.hashes, count_available)
-        if count <= fetch.hit:
-            return []
-        needed = [(group, group.needed_keys(fetch.hashes, count)) for group in self._groups]
-        return [(group.part, keys[group.count_cached(keys) :]) for group, keys in needed]
+        for group in self._groups:  # those that keep all come first
+            if count <= fetch.hit:
+                return
+            keys = group.needed_keys(fetch.hashes, count)
+            yield group.part, keys[group.count_cached(keys) :]
+            if group.keeps_all and (arrived := group.count_cached(keys)) < count:
+                count = longest_hit(partial, fetch.hashes[:arrived], count_available)
 
     def end_fetch(self, fetch: Fetch) -> None:
         """Finish a fetch, so that its request can be admitted."""
