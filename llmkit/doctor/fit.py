@@ -25,6 +25,7 @@ from llmkit.engine.sizing import (
     probe_limits,
 )
 from llmkit.errors import ConfigError
+from llmkit.util.children import child_environment
 from llmkit.util.machine import host_memory
 from llmkit.util.nvidia import has_gpu
 
@@ -192,7 +193,9 @@ def _visible_gpus() -> list[_Memory]:
     ]
     gpus: dict[str, _Memory] = {}
     try:
-        answer = subprocess.check_output(["nvidia-smi", *query], text=True, timeout=20)
+        answer = subprocess.check_output(
+            ["nvidia-smi", *query], text=True, timeout=20, env=child_environment()
+        )
         for line in answer.splitlines():
             index, uuid, free, total, model = line.split(", ", 4)
             device = Device(name="cuda", model=model, uuid=uuid)

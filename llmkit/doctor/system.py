@@ -12,6 +12,7 @@ from llmkit.doctor.check import Check
 from llmkit.engine.recovery.dumps.environment import versions
 from llmkit.engine.recovery.dumps.folder import DumpFolder
 from llmkit.engine.sizing import format_bytes
+from llmkit.util.children import child_environment
 from llmkit.util.machine import host_memory
 
 GIB = 2**30
@@ -22,7 +23,13 @@ def check_devices() -> Check:
     query = ["--query-gpu=index,name,memory.total,driver_version", "--format=csv,noheader"]
     repair = "Reload or reinstall the NVIDIA driver; in a container, start it with --gpus."
     try:
-        answer = subprocess.run(["nvidia-smi", *query], capture_output=True, text=True, timeout=20)
+        answer = subprocess.run(
+            ["nvidia-smi", *query],
+            capture_output=True,
+            text=True,
+            timeout=20,
+            env=child_environment(),
+        )
     except OSError:
         if Path("/dev/nvidiactl").exists():
             return Check("devices", "warning", "an NVIDIA device, but no nvidia-smi", repair)

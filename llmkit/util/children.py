@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from llmkit.util.redaction import is_secret_variable
+from llmkit.util.redaction import has_url_with_secret, is_secret_variable
 
 
 def child_environment() -> dict[str, str]:
@@ -11,7 +11,14 @@ def child_environment() -> dict[str, str]:
 
     No child needs a secret, and a worker's output is copied into dumps.
     """
-    environment = {key: value for key, value in os.environ.items() if not is_secret_variable(key)}
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        # Only the host reads LMCache's settings, and any of them may hold a password.
+        if not (
+            is_secret_variable(name) or has_url_with_secret(value) or name.startswith("LMCACHE_")
+        )
+    }
     # The child must import the same copy of llmkit as its parent, however the parent found it.
     home = Path(__file__).parents[2]
     if home.name not in ("site-packages", "dist-packages"):

@@ -58,6 +58,13 @@ def is_secret_variable(name: str) -> bool:
     return _SECRET_VARIABLE.search(name) is not None
 
 
+def has_url_with_secret(text: str) -> bool:
+    """Whether a text holds a URL with a login, or with a secret in its query."""
+    # The last pattern finds a password with a space, at which the others stop.
+    patterns = (_URL_LOGIN, _SECRET_IN_QUERY, "://[^/]*@")
+    return "://" in text and any(re.search(pattern, text) for pattern in patterns)
+
+
 def _is_secret_option(name: str) -> bool:
     """Whether a name ends in a word for a secret. --tokenizer and --api-key-file do not."""
     return _SECRET_OPTION.search(name) is not None

@@ -1,6 +1,8 @@
 import os
 from pathlib import Path
 
+import pytest
+
 import llmkit
 from llmkit.util.children import child_environment
 
@@ -23,3 +25,25 @@ def test_a_child_finds_this_copy_of_llmkit_first(monkeypatch):
     home = Path(llmkit.__file__).parents[1]
     ahead = [] if home.name.endswith("-packages") else [str(home)]
     assert child_environment()["PYTHONPATH"].split(os.pathsep) == [*ahead, "elsewhere"]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "inherited"),
+    [
+        ("REDIS_URL", "redis://:hunter2@cache:6379", False),
+        ("CACHE", "rediss://user:hunter2@cache/2", False),
+        ("CACHE", "valkey://:hunter 2@cache", False),
+        ("CACHE", "redis://:hun/ter2@cache", False),
+        ("CACHE", "unix:///run/redis.sock?db=1&password=hunter2", False),
+        ("CACHE", "rediss://cache?ssl_password=hunter2", False),
+        ("EXTRA_ARGS", "--port 1 --kv-remote-url redis://:hunter2@cache", False),
+        ("https_proxy", "http://user:hunter2@proxy:3128", False),
+        ("LMCACHE_EXTRA_CONFIG", '{"password": "hunter2"}', False),
+        ("REDIS_URL", "redis://cache:6379/2", True),
+        ("HF_ENDPOINT", "https://mirror/models@main", True),
+        ("LD_LIBRARY_PATH", "/secrets://opt/lib:/opt/python@3.11/lib", True),
+    ],
+)
+def test_a_child_inherits_no_url_with_a_password(monkeypatch, name, value, inherited):
+    monkeypatch.setenv(name, value)
+    assert (name in child_environment()) == inherited

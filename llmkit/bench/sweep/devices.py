@@ -7,6 +7,7 @@ import subprocess
 from collections.abc import Collection
 from pathlib import Path
 
+from llmkit.util.children import child_environment
 from llmkit.util.machine import usable_cores
 
 
@@ -31,7 +32,9 @@ def local_devices(pids: Collection[int]) -> list[str]:
 def _gpu_users() -> list[tuple[str, str, str]]:
     query = ["nvidia-smi", "--query-compute-apps=pid,gpu_uuid,gpu_name", "--format=csv,noheader"]
     with contextlib.suppress(OSError, subprocess.SubprocessError):
-        answer = subprocess.run(query, capture_output=True, text=True, timeout=10, check=True)
+        answer = subprocess.run(
+            query, capture_output=True, text=True, timeout=10, check=True, env=child_environment()
+        )
         return re.findall(r"^(\d+), (\S+), (.+)$", answer.stdout, re.MULTILINE)
     return []
 

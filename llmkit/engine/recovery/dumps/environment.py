@@ -7,6 +7,7 @@ import subprocess
 from importlib import metadata
 
 from llmkit.engine.messages import Device
+from llmkit.util.children import child_environment
 
 _PACKAGES = ("llmkit", "torch", "triton", "numba", "transformers")
 _GPU_FIELDS = (
@@ -33,7 +34,13 @@ def device_errors(device: Device | None) -> dict[str, str]:
         return {}
     query = [f"--id={device.uuid}", f"--query-gpu={','.join(_GPU_FIELDS)}", "--format=csv,noheader"]
     try:
-        answer = subprocess.run(["nvidia-smi", *query], capture_output=True, text=True, timeout=5)
+        answer = subprocess.run(
+            ["nvidia-smi", *query],
+            capture_output=True,
+            text=True,
+            timeout=5,
+            env=child_environment(),
+        )
     except (OSError, subprocess.TimeoutExpired) as error:
         return {"unreadable": str(error)}
     if answer.returncode:
