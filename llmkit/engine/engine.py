@@ -1,6 +1,7 @@
 """The engine's entry point: it accepts requests, runs the replicas and delivers their outputs."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Callable, Sequence
 
@@ -209,9 +210,17 @@ class Engine:
         request_id = output.request_id
         if not (sink := self._sinks.get(request_id)):
             return
-        if output.finish_reason or output.error:
-            self._forget(request_id, output.finish_reason or "error", replica)
-        sink(output)
+        try:
+            if output.finish_reason or output.error:
+                self._forget(request_id, output.finish_reason or "error", replica)
+            sink(output)
+        except Exception:  # the step's other outputs must still be delivered
+            log.exception("The output of request %r could not be delivered.", request_id)
+            error = EngineError("llmkit could not process this request's output. Its log has more.")
+            with contextlib.suppress(Exception):  # the first exception is in the log
+                self.abort(request_id, "error")
+            with contextlib.suppress(Exception):
+                sink(EngineOutput(request_id=request_id, error=output.error or error))
 
     def _forget(self, request_id: str, reason: Ending, replica: Replica) -> None:
         del self._sinks[request_id]
@@ -268,7 +277,10 @@ class Engine:
         for request_id, sink in list(self._sinks.items()):
             if request_id in self._sinks:
                 self.abort(request_id, "error")
-                sink(EngineOutput(request_id=request_id, error=error))
+                try:
+                    sink(EngineOutput(request_id=request_id, error=error))
+                except Exception:  # the other requests must still get the error
+                    log.exception("The error of request %r could not be delivered.", request_id)
 
     async def _shut_down(self) -> None:
         await asyncio.gather(*(replica.flush() for replica in self.replicas))
