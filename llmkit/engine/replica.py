@@ -1,6 +1,8 @@
 """One copy of the model: connects a supervisor to real workers and real time."""
 
 import asyncio
+import contextlib
+import itertools
 import logging
 import time
 from collections.abc import Sequence
@@ -12,11 +14,12 @@ from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.engine import EngineConfig
 from llmkit.engine.executors.group import WorkerGroup, WorkersFailed
 from llmkit.engine.executors.interface import Executor
+from llmkit.engine.executors.shortage import ShortageError
 from llmkit.engine.kv.tiers.copy_client import KVCopyClient
 from llmkit.engine.kv.tiers.stack import Tiers
 from llmkit.engine.kv.tiers.transfer_worker import KVTransferWorker
 from llmkit.engine.launcher import StartTimes, WorkerLauncher
-from llmkit.engine.masks import compute_masks, pack_masks
+from llmkit.engine.masks import compute_masks, pack_masks, watch_mask
 from llmkit.engine.padding import PaddingLog
 from llmkit.engine.recovery.diagnosis import bad_logits, software_traceback, start_error
 from llmkit.engine.recovery.dumps.format import StepSummary
@@ -36,6 +39,7 @@ log = logging.getLogger(__name__)
 
 _MASK_SLICE = 0.01  # seconds
 _TICK = 0.25
+_LAUNCHES_PER_WARNING = 240  # about a minute of retries
 _START_PHASES = (Phase.STARTING, Phase.LOADING, Phase.COMPILING, Phase.WARMING_UP)
 
 
@@ -147,7 +151,12 @@ class Replica:
 
     def send_masks(self, inflight: InflightStep) -> None:
         assert self._group
-        group, pending, done = self._group, compute_masks(inflight.spans), list[bytes | None]()
+        group, done = self._group, list[bytes | None]()
+        pending = compute_masks(inflight.spans, lambda request: watch_mask(request, pump_soon))
+
+        def pump_soon() -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self.pump)
 
         def work() -> None:
             # This runs on the event loop, in time slices, because most masks take less time than
@@ -198,10 +207,19 @@ class Replica:
                 )
 
     async def _launch(self) -> WorkerGroup:
-        """Launch the processes. A cluster may be slow to place them, so keep enforcing timeouts."""
-        ticking = asyncio.create_task(self._tick())
+        """Launch the processes. That may take long or need retries, so keep enforcing timeouts."""
+        ticking, attempts = asyncio.create_task(self._tick()), itertools.count()
         try:
-            return WorkerGroup(await self._executor.launch(), self._config.recovery, self._on_poll)
+            while True:
+                try:
+                    workers = await self._executor.launch()
+                    return WorkerGroup(workers, self._config.recovery, self._on_poll)
+                except ShortageError as error:
+                    if not self.started.is_set():
+                        raise
+                    if next(attempts) % _LAUNCHES_PER_WARNING == 0:
+                        log.warning("%s llmkit keeps trying.", error)
+                await asyncio.sleep(_TICK)
         finally:
             ticking.cancel()
 

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import signal
+import threading
 import time
 from pathlib import Path
 from unittest.mock import Mock, patch
@@ -12,7 +13,7 @@ import pytest
 from msgspec.structs import replace
 
 from llmkit.config.replay import Overrides
-from llmkit.engine.masks import mask_words, unpack_masks
+from llmkit.engine.masks import SlowConstraint, mask_words, unpack_masks
 from llmkit.engine.recovery.dumps.checks import check_dump
 from llmkit.engine.recovery.dumps.format import Dump
 from llmkit.engine.recovery.dumps.reader import read_dump
@@ -24,6 +25,7 @@ from llmkit.replay.dumps.setup import prepare_replay
 from llmkit.replay.dumps.step_edit import compose, keep_requests, spans_of
 from tests.support.checkpoints import TINY_LLAMA
 from tests.support.rig import HANG_AFTER, Rig, Stream
+from tests.support.servers import PATIENCE
 
 VOCAB = TINY_LLAMA["vocab_size"]
 CRASH = 502
@@ -94,6 +96,53 @@ def test_waiting_for_masks_is_no_hang(rig):
     streams = start(rig, count=31, max_tokens=1, delay=HANG_AFTER / 20)
     rig.finish(streams)
     assert not rig.new_incidents() and not any(stream.error for stream in streams)
+
+
+class Costly(Chain):
+    """Its first `count` masks take much CPU time. One on a thread waits until `gate` is open."""
+
+    def __init__(self, count):
+        super().__init__(1)
+        self.count, self.gate = count, threading.Event()
+
+    def mask(self):
+        self.count -= 1
+        until = time.thread_time() + (0.011 if self.count >= 0 else 0)
+        while time.thread_time() < until:
+            pass
+        if self.count < 5 and threading.current_thread() is not threading.main_thread():
+            assert self.gate.wait(PATIENCE)
+        return super().mask()
+
+
+def test_slow_masks_delay_only_their_request_and_change_no_token(rig):
+    expected = rig.finish(start(rig))
+    params = TokenParams(max_tokens=60, temperature=1, seed=1, logit_bias={CRASH: -1e4})
+    slow, costly = Stream("slow"), Costly(10)
+    rig.engine.submit(
+        [request := Request("slow", [9, 1], params, constraint=costly)], slow.outputs.append
+    )
+    try:
+        rig.until(lambda: costly.count < 5)
+        assert rig.finish(start(rig)) == expected
+        assert len(slow.outputs) == 5
+    finally:
+        costly.gate.set()
+    assert rig.finish([slow]) == expected[1:2]
+    assert request.constraint is costly, "Its masks are quick again."
+
+
+def test_the_queued_mask_of_an_ended_request_is_not_computed():
+    first, ended, last = chains = [Costly(0) for _ in range(3)]
+    done = threading.Semaphore(0)
+    wrapped = [SlowConstraint(chain, 1.0, done.release) for chain in chains]
+    for index in range(3):
+        wrapped[index].advance(1)
+    del wrapped[1]
+    for chain in chains:
+        chain.gate.set()
+    assert all(done.acquire(timeout=PATIENCE) for _ in chains)
+    assert (first.count, ended.count, last.count) == (-1, 0, -1)
 
 
 @pytest.fixture(scope="module")

@@ -2,6 +2,7 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 import openai
@@ -83,6 +84,18 @@ def test_a_schema_that_cannot_be_enforced_is_a_bad_request(chat):
     with pytest.raises(openai.BadRequestError, match="uniqueItems") as caught:
         chat(response_format=json_schema({"type": "array", "uniqueItems": True}))
     assert caught.value.param == "response_format"
+
+
+def test_an_ambiguous_grammar_gives_the_same_tokens_with_other_requests(complete):
+    fields = {"structured_outputs": {"grammar": "start: e\ne: e e | /[a-z ]/"}, "max_tokens": 120}
+    alone, usual = complete(**fields).choices[0].text, complete().choices[0].text
+    others = []
+    with ThreadPoolExecutor(1) as thread:
+        shared = thread.submit(complete, **fields)
+        while not (others and shared.done()):
+            others.append(complete().choices[0].text)
+    assert shared.result().choices[0].text == alone and re.fullmatch("[a-z ]{120,}", alone)
+    assert set(others) == {usual}
 
 
 def test_a_dead_end_is_an_error_and_the_server_goes_on(complete, server):

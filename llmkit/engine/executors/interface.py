@@ -47,7 +47,7 @@ class Executor(Protocol):
     """Runs the ranks of one replica."""
 
     async def launch(self) -> list[Worker]:
-        """Start a worker for each rank. An `LLMKitError` means that a retry would not help."""
+        """Start a worker for each rank. A retry may help after a `ShortageError`, and no other."""
 
     async def prepare(self) -> None:
         """Start spare workers ahead of time, so that the next `launch` is quick."""

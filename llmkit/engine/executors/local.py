@@ -19,6 +19,7 @@ from typing import IO
 import psutil
 
 from llmkit.engine.executors.interface import Worker
+from llmkit.engine.executors.shortage import ShortageError, detecting_shortage
 from llmkit.engine.executors.spares import SpareWorker, prepare_spares
 from llmkit.engine.messages import RankPlacement
 from llmkit.engine.recovery.incident import Exit
@@ -45,6 +46,8 @@ class LocalExecutor:
         self._spares = [SpareWorker(_start_worker) for _ in range(ranks)]
 
     async def launch(self) -> list[Worker]:
+        for spare in self._spares:  # first, so that a failure keeps the workers that did start
+            await spare.get()
         workers: list[Worker] = []
         with contextlib.ExitStack() as on_error:
             for spare, placement in zip(self._spares, self._placements, strict=True):
@@ -57,7 +60,10 @@ class LocalExecutor:
 
     async def prepare(self) -> None:
         if self._keep_spares:
-            await prepare_spares(self._spares)
+            try:
+                await prepare_spares(self._spares)
+            except ShortageError as error:
+                log.warning("There is no spare worker, so a restart will be slower. %s", error)
 
     async def close(self) -> None:
         if exits := [worker.exited for spare in self._spares if (worker := spare.close())]:
@@ -74,8 +80,8 @@ class WorkerProcess:
         self, steps: socket.socket, copies: socket.socket, environment: Mapping[str, str]
     ) -> None:
         self.reset_oom_baseline()
-        self._stacks = anonymous_file()
-        with anonymous_file() as board:
+        with contextlib.ExitStack() as on_error, anonymous_file() as board:
+            self._stacks = on_error.enter_context(anonymous_file())
             board.truncate(BOARD_BYTES)
             self._board = ProgressBoard(board.fileno())
             inherited = [each.fileno() for each in (steps, copies, board, self._stacks)]
@@ -90,6 +96,7 @@ class WorkerProcess:
                 env={**child_environment(), **environment},
                 start_new_session=True,  # Ctrl-C is the host's to handle
             )
+            on_error.pop_all()
         self.pid = self._process.pid
         self._lines: deque[str] = deque(maxlen=_STDERR_LINES)
         self._loop = asyncio.get_running_loop()
@@ -137,10 +144,12 @@ class WorkerProcess:
         return "" if self._stacks.closed else read_tail(self._stacks, _STACK_BYTES)
 
     def _status(self) -> str | None:
-        with contextlib.suppress(psutil.Error):
-            if self._process.returncode is None:
-                return psutil.Process(self.pid).status()
-        return None
+        try:
+            return psutil.Process(self.pid).status() if self._process.returncode is None else None
+        except psutil.Error:
+            return None
+        except OSError:  # reading the status takes a file descriptor, and there may be none
+            return psutil.STATUS_RUNNING
 
     def _watch(self) -> None:
         reader = threading.Thread(target=self._read_stderr, name="worker stderr", daemon=True)
@@ -172,14 +181,17 @@ class LocalWorker(WorkerProcess, Worker):
 
     def __init__(self) -> None:
         self.host, self.placement = socket.gethostname(), RankPlacement()
-        self.connection, steps = socket.socketpair()
-        self.copy_connection, copies = socket.socketpair()
-        with steps, copies:
-            super().__init__(steps, copies, {})
+        with contextlib.ExitStack() as on_error:
+            self.connection, steps = map(on_error.enter_context, socket.socketpair())
+            self.copy_connection, copies = map(on_error.enter_context, socket.socketpair())
+            with steps, copies:
+                super().__init__(steps, copies, {})
+            on_error.pop_all()
 
 
 async def _start_worker() -> LocalWorker:
-    return LocalWorker()
+    with detecting_shortage():
+        return LocalWorker()
 
 
 def anonymous_file() -> IO[bytes]:

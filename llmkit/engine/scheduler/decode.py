@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from llmkit.engine.kv.manager import KVCacheManager
 from llmkit.engine.limits import Limits
+from llmkit.engine.masks import without_pending_masks
 from llmkit.engine.scheduler.placement import Placement, Span
 from llmkit.engine.scheduler.queue import RequestQueue
 from llmkit.engine.speculation.proposer import Proposer
@@ -31,7 +32,7 @@ class DecodePolicy:
 
     def select(self) -> Iterable[Placement]:
         """Return the running requests to visit, in order. The caller may preempt meanwhile."""
-        return list(self._running.values())
+        return without_pending_masks(self._running.values())
 
     def take_span(self, placement: Placement, budget: int) -> Span:
         """Schedule the request's next decode, in a step that has `budget` tokens left."""

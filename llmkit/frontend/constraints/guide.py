@@ -1,9 +1,11 @@
 """Follows one choice's tokens, and says which may come next: the engine's `Constraint`."""
 
+import asyncio
 import functools
+import threading
 
 import numpy as np
-from llguidance import LLMatcher
+from llguidance import LLExecutor, LLMatcher, LLTokenizer
 
 from llmkit.errors import EngineError, RequestError
 from llmkit.frontend.constraints.bitmask import Bitmask, has_token, set_tokens
@@ -13,6 +15,8 @@ from llmkit.frontend.constraints.params import FIELD
 from llmkit.frontend.constraints.thinking import ReasoningTracker
 
 _NO_TOKEN = "the request's constraints together allow no token"
+
+_per_thread = threading.local()
 
 
 class Guide:
@@ -29,6 +33,7 @@ class Guide:
         self._recent: tuple[int, ...] = ()  # as many as a bad word's prefix can have
         self._mask: bytes | None = None  # for the next token, once it is computed
         self._error: str | None = None
+        self._unconsumed: int | None = None  # the last token, until the matcher has been given it
 
     @classmethod
     def check_start(cls, constraints: ConstraintSet) -> None:
@@ -53,9 +58,8 @@ class Guide:
         if mask and not has_token(mask, token_id):
             self._error = "a token was sampled that its mask forbids"
         if not self._error and token_id not in constraints.stop_ids:
-            answers = self._thinking.advance(token_id)
-            if answers and constraints.grammar and not self._matcher.consume_token(token_id):
-                self._error = explain(self._matcher.get_error())
+            # Consuming a token can cost as much as a mask, so it is part of the next mask's work.
+            self._unconsumed = token_id if self._thinking.advance(token_id) else None
         if self._error:
             raise EngineError(f"The output cannot go on after {self._count} tokens: {self._error}.")
         self._mask = None
@@ -95,9 +99,25 @@ class Guide:
         if self._thinking.is_open:
             return frozenset()  # to end now would skip the answer, and with it the grammar
         matcher = self._matcher
+        if self._unconsumed is not None:
+            _consume(matcher, self._unconsumed)
         grammar = np.frombuffer(matcher.compute_bitmask(), np.uint8, len(bits)).copy()
         if matcher.is_error():  # it has then returned a mask of EOS alone, as if all were well
             self._error = explain(matcher.get_error())
         set_tokens(grammar, self._thinking.openers, on=True)
         bits &= grammar
         return self._constraints.stop_ids if matcher.is_accepting() else frozenset()
+
+
+def _consume(matcher: LLMatcher, token_id: int) -> None:
+    """Advances a matcher, which keeps any error. Off the event loop, it releases the GIL."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        # llguidance releases the GIL only for a batch of two or more, which takes 50 us longer.
+        if not hasattr(_per_thread, "executor"):
+            _per_thread.executor = LLExecutor(1)
+            _per_thread.filler = LLMatcher(LLTokenizer("byte"), 'start: ""', log_level=0)
+        _per_thread.executor.consume_token_par([(matcher, token_id), (_per_thread.filler, 0)])
+    else:
+        matcher.consume_token(token_id)

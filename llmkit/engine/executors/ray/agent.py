@@ -33,6 +33,7 @@ from llmkit.engine.executors.ray.messages import (
     StartWorker,
     WorkerState,
 )
+from llmkit.engine.executors.shortage import ShortageError, detecting_shortage
 from llmkit.engine.weight_guard import WeightGuard
 from llmkit.engine.wire import encode, frame
 from llmkit.errors import LLMKitError
@@ -105,9 +106,10 @@ class Agent(logging.Handler):
 
     async def _reply_to(self, call: AgentCall) -> None:
         try:
-            reply = await self._handle(call.request)
+            with detecting_shortage():
+                reply = await self._handle(call.request)
         except LLMKitError as error:
-            reply = AgentReply(refusal=str(error))
+            reply = AgentReply(refusal=str(error), is_shortage=isinstance(error, ShortageError))
         except Exception as error:  # without a reply, the host would wait for ever
             reply = AgentReply(refusal=f"{type(error).__name__}: {error}.")
         self._send(replace(reply, number=call.number))

@@ -33,6 +33,7 @@ from llmkit.engine.executors.ray.messages import (
     StartWorker,
     WorkerState,
 )
+from llmkit.engine.executors.shortage import ShortageError, detecting_shortage
 from llmkit.engine.executors.spares import SpareWorker, prepare_spares
 from llmkit.engine.messages import RankPlacement
 from llmkit.engine.recovery.incident import Exit
@@ -111,7 +112,10 @@ class RemoteAgent:
         return number
 
     async def ask(self, request: AgentRequest) -> AgentReply:
-        """Send a request and return its reply. Raises `NodeUnreachable` or `NodeRefused`."""
+        """Send a request and return its reply.
+
+        Raises `NodeUnreachable`, `NodeRefused` or `ShortageError`.
+        """
         reply = None
         if not self.lost:
             number = self.send(request)
@@ -122,6 +126,8 @@ class RemoteAgent:
                 del self._replies[number]
         if not reply:
             raise NodeUnreachable(f"Node {self.name} cannot be reached: {self.lost}.")
+        if reply.is_shortage:
+            raise ShortageError(f"On {self.name}: {reply.refusal}")
         if reply.refusal:
             raise NodeRefused(f"Node {self.name} cannot run its rank. {reply.refusal}", self.node)
         return reply
@@ -141,7 +147,8 @@ class RemoteAgent:
     async def _connect_with_token(self, auth_token: AuthToken) -> socket.socket:
         try:
             async with asyncio.timeout(max(self._peer_timeout, _SHORTEST_CONNECT_WAIT)):
-                return await connect_with_token(auth_token)
+                with detecting_shortage():  # the host's own, for which the node is not lost
+                    return await connect_with_token(auth_token)
         except OSError as error:
             self.close(
                 f"its port {auth_token.port} takes no connection ({str(error) or 'no answer'})"
@@ -247,7 +254,7 @@ class AgentGroup:
     async def launch(self, check: CheckModel, ranks_by_node: Counter[Node]) -> list[Worker]:
         """Check the model on every node, and return a worker for each rank.
 
-        Raises `NodeUnreachable` or `NodeRefused`.
+        Raises `NodeUnreachable`, `NodeRefused` or `ShortageError`.
         """
 
         async def launch_rank(agent: RemoteAgent) -> Worker:
@@ -269,7 +276,8 @@ class AgentGroup:
         return workers
 
     async def prepare(self) -> None:
-        with contextlib.suppress(NodeUnreachable, NodeRefused):  # the next launch deals with it
+        # The next launch deals with these.
+        with contextlib.suppress(NodeUnreachable, NodeRefused, ShortageError):
             await prepare_spares([agent.spare for agent in self._agents])
 
     def close(self) -> None:

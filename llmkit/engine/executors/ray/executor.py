@@ -33,6 +33,7 @@ from llmkit.engine.executors.ray.messages import (
     PlaceReplica,
     ReplicaPlaced,
 )
+from llmkit.engine.executors.shortage import ShortageError, detecting_shortage
 from llmkit.errors import ConfigError, EngineError
 
 log = logging.getLogger(__name__)
@@ -118,6 +119,15 @@ class RayExecutor:
         self._has_launched = False
 
     async def launch(self) -> list[Worker]:
+        try:
+            with detecting_shortage():
+                return await self._launch()
+        except ShortageError:
+            # New agents have all their file descriptors free, and may be on a node with more room.
+            self.release_agents()
+            raise
+
+    async def _launch(self) -> list[Worker]:
         cluster = self._cluster
         await cluster.place_all_once()
         deadline = self.deadline()

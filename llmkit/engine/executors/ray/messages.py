@@ -143,6 +143,7 @@ class AgentReply(Message, frozen=True, kw_only=True):
     number: int = 0
     text: str = ""
     refusal: str | None = None
+    is_shortage: bool = False  # the refusal is a `ShortageError`'s, so the node stays usable
     auth_tokens: tuple[AuthToken, ...] = ()
     pid: int = 0
     checkpoint: Checkpoint | None = None
