@@ -140,9 +140,10 @@ def _check_stop(stop: object) -> list[str]:
 
 
 def _check_strings(name: str, value: object, most: int, longest: int) -> list[str]:
-    strings = [check_text(name, item) for item in check_list(name, value, "strings")]
-    if len(strings) > most:
-        raise invalid_value(name, f"at most {most} strings", len(strings))
+    items = check_list(name, value, "strings")
+    if len(items) > most:
+        raise invalid_value(name, f"at most {most} strings", len(items))
+    strings = [check_text(name, item) for item in items]
     for string in strings:
         if not 1 <= len(string) <= longest:
             raise invalid_value(name, f"made of strings of 1 to {longest} characters", string)
@@ -151,9 +152,13 @@ def _check_strings(name: str, value: object, most: int, longest: int) -> list[st
 
 def _check_listed(name: str, value: object) -> list[int]:
     items = check_list(name, value, "token ids")
-    if len(items) > MAX_LISTED_TOKENS:
-        raise invalid_value(name, f"at most {MAX_LISTED_TOKENS} tokens", len(items))
+    check_listed_count(name, len(items))
     return check_token_ids(name, items)
+
+
+def check_listed_count(name: str, count: int) -> None:
+    if count > MAX_LISTED_TOKENS:
+        raise invalid_value(name, f"at most {MAX_LISTED_TOKENS} tokens", count)
 
 
 def _check_logit_bias(biases: object) -> dict[int, float]:

@@ -117,7 +117,7 @@ async def prepare_chat(
             params = _sampling_params(service, conversation, tools.constraint)
     prompt = await _encode(service, conversation, params)
     if is_api_request:
-        check_total_size([prompt], params)
+        check_total_size(1, len(prompt.token_ids), params)
     thinking, reasoning = _plan_reasoning(service, conversation, prompt)
     constrained = params.structured_outputs is not None
     reply_format = msgspec.structs.replace(

@@ -8,7 +8,6 @@ import msgspec
 from llmkit.engine.request import TokenParams, derive_seed
 from llmkit.errors import RequestError
 from llmkit.frontend.checks import check_token_ids, invalid_value
-from llmkit.frontend.inputs.prompts import Prompt
 from llmkit.frontend.sampling import SamplingParams
 
 MAX_CHOICES = 4096  # prompts times `n`
@@ -74,13 +73,7 @@ class RequestPlanner:
 
     def _fit(self, prompt_len: int, max_tokens: int | None) -> int:
         limit = self._max_model_len
-        if prompt_len >= limit:
-            # Clients recognise an overflow by the words "maximum context length".
-            raise RequestError(
-                f"prompt has {prompt_len} tokens, but this model's maximum context length is "
-                f"{limit} tokens, output included. Shorten it.",
-                "prompt",
-            )
+        check_prompt_len(prompt_len, limit)
         if max_tokens is None:
             return limit - prompt_len
         if max_tokens > limit:
@@ -114,6 +107,16 @@ class RequestPlanner:
         return next(self._default_seeds) if seed is None or seed == -1 else seed % 2**64
 
 
+def check_prompt_len(prompt_len: int, max_model_len: int) -> None:
+    if prompt_len >= max_model_len:
+        # Clients recognise an overflow by the words "maximum context length".
+        raise RequestError(
+            f"prompt has {prompt_len} tokens, but this model's maximum context length is "
+            f"{max_model_len} tokens, output included. Shorten it.",
+            "prompt",
+        )
+
+
 def check_choice_count(prompts: int, n: int) -> None:
     if prompts * n > MAX_CHOICES:
         raise RequestError(
@@ -123,24 +126,25 @@ def check_choice_count(prompts: int, n: int) -> None:
         )
 
 
-def check_total_size(prompts: Sequence[Prompt], params: SamplingParams) -> None:
+def check_total_size(prompts: int, prompt_tokens: int, params: SamplingParams) -> None:
     """Limits the prompt tokens and prompt logprobs of a request, summed over its choices.
 
     A request with one choice always passes, because the client could not split it.
     """
-    if len(prompts) * params.n == 1:
+    if prompts * params.n == 1:
         return
-    tokens = params.n * sum(len(prompt.token_ids) for prompt in prompts)
+    tokens = params.n * prompt_tokens
     if tokens > MAX_PROMPT_TOKENS:
         raise RequestError(
-            f"prompt has {tokens} tokens over all of its choices, but a request may have "
+            f"prompt has at least {tokens} tokens over all of its choices, but a request may have "
             f"{MAX_PROMPT_TOKENS} at most. Split it.",
             "prompt",
         )
     count = 0 if params.prompt_logprobs is None else tokens * (params.prompt_logprobs + 1)
     if count > MAX_PROMPT_LOGPROBS:
         raise RequestError(
-            f"prompt would be given {count} logprobs over all of its choices, but a reply may hold "
-            f"{MAX_PROMPT_LOGPROBS} at most. Split the request, or ask for fewer alternatives.",
+            f"prompt would be given at least {count} logprobs over all of its choices, but a reply "
+            f"may hold {MAX_PROMPT_LOGPROBS} at most. Split the request, or ask for fewer "
+            "alternatives.",
             "prompt",
         )

@@ -1,6 +1,6 @@
 """Tokenizes and checks prompts, which may be texts, token ids or chat messages."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import msgspec
@@ -15,6 +15,7 @@ from llmkit.frontend.tokenization.tokenizer import Tokenizer
 
 _MAX_IDS_ON_THE_LOOP = 32_768
 _ALWAYS_COUNTED = 2**20  # characters that `tokenize` accepts, however short the context
+_MANY_MESSAGES = 4096
 _CUT_MARGIN = 16  # tokens; those next to a cut in the text may differ from the whole text's
 
 
@@ -66,12 +67,16 @@ class PromptEncoder:
         *,
         add_special_tokens: bool = True,
         truncation: Truncation | None = None,
+        check: Callable[[Prompt], None] | None = None,
     ) -> list[Prompt]:
-        return await self._encode_each("prompt", prompts, add_special_tokens, truncation)
+        """`check` gets each prompt before the next is tokenized, and may refuse the request."""
+        return await self._encode_each("prompt", prompts, add_special_tokens, truncation, check)
 
     async def encode_chat(
         self, messages: object, options: ChatOptions, truncation: Truncation | None = None
     ) -> Prompt:
+        if truncation is None and isinstance(messages, list) and len(messages) > _MANY_MESSAGES:
+            await self._refuse_too_many(messages, options)
         text = await self.render(messages, options)
         [prompt] = await self._encode_each(
             "messages", [text], options.add_special_tokens, truncation
@@ -105,15 +110,46 @@ class PromptEncoder:
         convert = self._tokenizer.pretrained.convert_ids_to_tokens
         return await pool_for(len(token_ids)).run(lambda: list(convert(token_ids)))
 
+    async def _refuse_too_many(self, messages: list[object], options: ChatOptions) -> None:
+        """Refuses a conversation of which a small part already overflows the context.
+
+        The count of messages does not decide it, because a template may leave messages out. A part
+        is the first two messages and the last ones, in which roles alternate as in the whole.
+        """
+        for divisor in (256, 64, 16, 4):
+            omitted = (len(messages) - len(messages) // divisor) // 2 * 2
+            part = messages[:2] + messages[2 + omitted :]
+            try:
+                text = await self.render(part, options)
+            except RequestError:  # the whole may be valid, and if not, its error names the place
+                return
+            if (
+                self._cannot_fit(text)
+                or len(await self.tokenize("messages", text, add_special_tokens=False))
+                > self._max_model_len
+            ):
+                raise RequestError(
+                    f"messages has {len(messages)} messages, and {len(part)} of them already "
+                    f"exceed this model's maximum context length of {self._max_model_len} tokens. "
+                    "Shorten it.",
+                    "messages",
+                )
+
     async def _encode_each(
         self,
         name: str,
         prompts: Sequence[str | Sequence[int]],
         add_special_tokens: bool,
         truncation: Truncation | None,
+        check: Callable[[Prompt], None] | None = None,
     ) -> list[Prompt]:
         def work() -> list[Prompt]:
-            return [self._encode(name, each, add_special_tokens, truncation) for each in prompts]
+            encoded = []
+            for each in prompts:
+                encoded.append(prompt := self._encode(name, each, add_special_tokens, truncation))
+                if check:
+                    check(prompt)
+            return encoded
 
         size = sum(map(len, prompts))
         if size <= _MAX_IDS_ON_THE_LOOP and not any(isinstance(each, str) for each in prompts):
@@ -150,12 +186,15 @@ class PromptEncoder:
         most = (truncation.keep + _CUT_MARGIN) * self._tokenizer.longest_token
         return text[:most] if truncation.side == "right" else text[-most:]
 
+    def _cannot_fit(self, text: str) -> bool:
+        return len(text) > self._max_model_len * self._tokenizer.longest_token
+
     def _refuse_too_long(self, text: str, name: str) -> None:
         """Refuses a text that cannot fit the context, without tokenizing it.
 
         Tokenizing takes a second and over 100 MB of memory for each megabyte of text.
         """
-        if len(text) > self._max_model_len * self._tokenizer.longest_token:
+        if self._cannot_fit(text):
             raise RequestError(
                 f"{name} has {len(text)} characters, which cannot fit this model's maximum "
                 f"context length of {self._max_model_len} tokens. Shorten it.",

@@ -6,8 +6,8 @@ from llmkit.engine.request import TokenLogprobs
 from llmkit.errors import RequestError
 from llmkit.frontend.chat.conversation import OutputConstraint
 from llmkit.frontend.generation import Delta
-from llmkit.frontend.inputs.planner import check_choice_count, check_total_size
-from llmkit.frontend.inputs.prompts import resolve_truncation, text_and_offsets
+from llmkit.frontend.inputs.planner import check_choice_count, check_prompt_len, check_total_size
+from llmkit.frontend.inputs.prompts import Prompt, resolve_truncation, text_and_offsets
 from llmkit.frontend.logprobs import MIN_LOGPROB, TokenNamer, prompt_by_token_id, top_alternatives
 from llmkit.frontend.sampling import SamplingParams
 from llmkit.frontend.service import Job, Service
@@ -34,11 +34,20 @@ async def start_completion(
             params.max_tokens,
             service.engine.max_model_len,
         )
+        prompt_tokens = 0
+
+        def check(prompt: Prompt) -> None:
+            nonlocal prompt_tokens
+            prompt_tokens += len(prompt.token_ids)
+            check_total_size(len(inputs), prompt_tokens, params)
+            check_prompt_len(len(prompt.token_ids), service.engine.max_model_len)
+
         prompts = await service.encoder.encode(
-            inputs, add_special_tokens=request.add_special_tokens, truncation=truncation
+            inputs,
+            add_special_tokens=request.add_special_tokens,
+            truncation=truncation,
+            check=check,
         )
-        check_total_size(prompts, params)
-        prompt_tokens = sum(len(prompt.token_ids) for prompt in prompts)
         writer = CompletionWriter(service, request, context, prompt_tokens)
         priority = read_priority(request, context.priority_header)
         job = Job(writer.id, prompts, params, request.cache_salt or "", priority)

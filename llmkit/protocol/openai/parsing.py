@@ -1,5 +1,6 @@
 """Parses a request body within the limits on its JSON, and names the field in each error."""
 
+import contextlib
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -9,9 +10,12 @@ import msgspec
 import numpy as np
 
 from llmkit.errors import RequestError
+from llmkit.frontend.inputs.planner import MAX_CHOICES, check_choice_count
+from llmkit.frontend.sampling import MAX_LISTED_TOKENS, check_listed_count
 from llmkit.protocol.openai.errors import BodyTooLargeError
 from llmkit.protocol.openai.requests import (
     ChatRequest,
+    CompletionRequest,
     GenerationRequest,
     ModelRequest,
     TokenizeRequest,
@@ -23,6 +27,9 @@ R = TypeVar("R", bound=ModelRequest)
 MAX_NESTING = 128  # of JSON arrays and objects
 MAX_CONTAINERS = 2**17  # arrays and objects in one body
 MAX_VALUES = 2**21
+
+_LARGE_BODY_BYTES = 2**16  # a smaller one is parsed in a millisecond or two
+_LIST_OF_PROMPTS = re.compile(rb'\[\s*["\[]')  # as opposed to the token ids of one prompt
 
 # Fields of OpenAI's or vLLM's API that llmkit does not support, each with the values that have no
 # effect. Any other value is refused, because ignoring it would silently change the result.
@@ -67,6 +74,8 @@ def parse_body(body: bytes | bytearray, kind: type[R]) -> R:
 
 def parse_request(body: bytes, kind: type[R]) -> R:
     """Parses a body. A null counts as omitted, and a field that neither API defines is ignored."""
+    if len(body) > _LARGE_BODY_BYTES and issubclass(kind, GenerationRequest):
+        _refuse_too_many(body, kind)
     fields = {name: value for name, value in _read_object(body).items() if value is not None}
     if issubclass(kind, GenerationRequest):  # `/tokenize` accepts any chat request's body
         _refuse_unsupported(fields, kind)
@@ -120,6 +129,32 @@ def _refuse_unsupported(fields: dict[str, Any], kind: type[R]) -> None:
         )
 
 
+class _LongFields(msgspec.Struct):
+    """The fields whose length is limited, as JSON text, and `n`."""
+
+    logit_bias: msgspec.Raw = msgspec.Raw()
+    stop_token_ids: msgspec.Raw = msgspec.Raw()
+    prompt: msgspec.Raw = msgspec.Raw()
+    n: int | None = None
+
+
+def _refuse_too_many(body: bytes, kind: type[R]) -> None:
+    """Applies the frontend's limits on counts without parsing the items, which holds the GIL."""
+    with contextlib.suppress(msgspec.DecodeError, UnicodeError, RecursionError):  # reported later
+        fields = msgspec.json.decode(body, type=_LongFields)
+        if (ids := bytes(fields.stop_token_ids)).startswith(b"["):
+            check_listed_count("stop_token_ids", shape_of(ids).own_commas + 1)
+        if (biases := bytes(fields.logit_bias)).startswith(b"{"):
+            # A repeated key counts once, so parse enough of the start to be sure.
+            start = biases[:_LARGE_BODY_BYTES].rpartition(b",")[0]
+            if start and len(msgspec.json.decode(start + b"}")) > MAX_LISTED_TOKENS:
+                check_listed_count("logit_bias", shape_of(biases).own_commas + 1)
+        if kind is CompletionRequest and _LIST_OF_PROMPTS.match(prompts := bytes(fields.prompt)):
+            count = shape_of(prompts).own_commas + 1
+            if count > MAX_CHOICES:
+                check_choice_count(count, max(fields.n or 1, 1))
+
+
 def _explain(error: msgspec.ValidationError) -> RequestError:
     reason, _, place = str(error).partition(" - at ")
     if found := re.search(r"`\$\.((\w+)[^`]*)`", place):
@@ -139,6 +174,7 @@ class JsonShape(NamedTuple):
     depth: int
     containers: int  # arrays and objects
     commas: int
+    own_commas: int  # those of the outermost array or object
 
 
 def shape_of(document: bytes) -> JsonShape:
@@ -148,10 +184,12 @@ def shape_of(document: bytes) -> JsonShape:
     in_string = np.logical_xor.accumulate(structure == ord('"'))
     structure = structure[~in_string]
     changes = _DEPTH_CHANGES[structure]
+    depths, commas = np.cumsum(changes, dtype=np.int32), structure == ord(",")
     return JsonShape(
-        depth=int(np.cumsum(changes, dtype=np.int32).max(initial=0)),
+        depth=int(depths.max(initial=0)),
         containers=int(np.count_nonzero(changes == 1)),
-        commas=int(np.count_nonzero(structure == ord(","))),
+        commas=int(np.count_nonzero(commas)),
+        own_commas=int(np.count_nonzero(commas & (depths == 1))),
     )
 
 
