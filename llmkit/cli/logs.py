@@ -5,6 +5,8 @@ import logging
 import sys
 from datetime import UTC, datetime
 
+from llmkit.util.plural import counted
+from llmkit.util.stderr import queue_stderr
 from llmkit.util.text import printable
 
 logger = logging.getLogger(__name__)
@@ -57,13 +59,23 @@ def log_once_configured(notices: list[str]) -> None:
     _early_notices[:] = notices
 
 
-def configure_logging(level: int, *, as_json: bool = False) -> None:
-    """Log to stderr. `level` applies to llmkit, and libraries log only warnings and errors."""
+def configure_logging(level: int, *, as_json: bool = False, never_block: bool = False) -> None:
+    """Log to stderr. `level` applies to llmkit, and libraries log only warnings and errors.
+
+    With `never_block`, lines are dropped if stderr's reader falls far behind.
+    """
     handler = _Handler()
     text = _Formatter("%(levelname)s %(asctime)s %(message)s", "%m-%d %H:%M:%S")
     handler.setFormatter(_JsonFormatter() if as_json else text)
+    if never_block:
+        queue_stderr(lambda count: handler.format(_loss_record(count)))
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     logging.getLogger("llmkit").setLevel(level)
     logging.captureWarnings(as_json)
     while _early_notices:
         logger.warning("%s", _early_notices.pop(0))
+
+
+def _loss_record(count: int) -> logging.LogRecord:
+    message = f"Dropped {counted(count, 'log line')}, because stderr was not being read."
+    return logger.makeRecord(logger.name, logging.WARNING, "", 0, message, (), None)

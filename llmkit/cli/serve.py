@@ -19,7 +19,7 @@ EXAMPLE = "Example: llmkit serve HuggingFaceTB/SmolLM2-135M-Instruct --max-model
 def serve(options: Options) -> None:
     """Serve a model over the OpenAI API."""
     logs = build_section(LogConfig, options)
-    configure_logging(logging.INFO, as_json=logs.log_format == "json")
+    configure_logging(logging.INFO, as_json=logs.log_format == "json", never_block=True)
     if (key := os.environ.get("VLLM_API_KEY")) is not None:
         options = {"api_key": [key], **options}
     engine = EngineConfig.from_options(options)

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, NamedTuple
 import msgspec
 from msgspec import Meta
 
-from llmkit.config.options import Option, Section, flag_name
+from llmkit.config.options import Option, Section, flag_name, parse_count
 from llmkit.errors import ConfigError
 
 Name = Annotated[str, Meta(min_length=1)]
@@ -38,6 +38,14 @@ class ServerConfig(Section, frozen=True, kw_only=True):
         Annotated[float, Meta(gt=0, le=1e9)],
         Option("Seconds that a client has to send a request, or may leave a reply unread."),
     ] = 60.0
+    max_unsent_output_bytes: Annotated[
+        Annotated[int, Meta(ge=1)],
+        Option(
+            "The maximum memory of output that is not yet sent, over all replies. Above it, the "
+            "reply that holds the most fails.",
+            parse=parse_count,
+        ),
+    ] = 2 * 2**30
     enable_tokenizer_info_endpoint: Annotated[bool, Option("Serve /tokenizer_info.")] = False
     enable_request_id_headers: Annotated[
         bool, Option("Give every reply an X-Request-Id header.")

@@ -115,6 +115,9 @@ class Choice:
         assert delta is not None
         return delta
 
+    def discard(self) -> None:
+        self._unread = self.prompt_logprobs = None
+
     def add(self, output: EngineOutput) -> None:
         first = self._token_count == 0
         if first:
@@ -166,6 +169,7 @@ class Generation:
     ) -> None:
         self.choices = list(choices.values())
         self.aborted = False
+        self.on_output: Callable[[EngineOutput], None] | None = None  # called once it is stored
         self._open = dict(choices)  # by the engine's request id
         self._abort_request = abort_request
         self._unread: list[Choice] = []
@@ -198,6 +202,8 @@ class Generation:
                 self._abort_request(output.request_id, "stop")
         if self._streaming or not self._open:
             self._changed.set()
+        if self.on_output:
+            self.on_output(output)
 
     def abort(self) -> None:
         """Aborts the choices that are still running, and wakes the reader."""
@@ -205,6 +211,14 @@ class Generation:
             self.aborted = True
             self._abort_request(self._open.popitem()[0], "abort")
         self._changed.set()
+
+    def discard(self) -> None:
+        """Aborts, and frees the output that has not been read."""
+        self.abort()
+        self.on_output = None
+        self._unread.clear()
+        for choice in self.choices:
+            choice.discard()
 
     async def stream(self, heartbeat: float | None = None) -> AsyncGenerator[list[Delta]]:
         """Yields the new output each time the reader asks. An error is raised after earlier output.

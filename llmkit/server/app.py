@@ -1,7 +1,8 @@
 """Builds the ASGI application from the routes and the checks that every request passes."""
 
+import asyncio
 import functools
-from collections.abc import Iterable
+from collections.abc import Awaitable, Iterable
 
 import msgspec
 from starlette import routing
@@ -22,6 +23,7 @@ from llmkit.server.errors import handle_error, json_response
 from llmkit.server.inference import InferenceRoutes
 from llmkit.server.metrics import Metrics
 from llmkit.server.operations import OperationsRoutes
+from llmkit.server.reply import watch_for_disconnect
 from llmkit.server.routes import Route, describe_api
 from llmkit.server.stats import StatsLog
 from llmkit.server.traffic import TrafficMonitor
@@ -36,7 +38,7 @@ def build_app(service: Service, setup: Setup, config: ServerSetup) -> ASGIApp:
         None if config.logs.disable_log_stats else StatsLog(engine, config.logs.log_stats_interval)
     )
     inference = InferenceRoutes(service, config.http, model, traffic, stats)
-    metrics = Metrics(engine, traffic, inference.names[0])
+    metrics = Metrics(engine, traffic, inference.budget, inference.names[0])
     engine.observe(*metrics.replicas)
     sections: Iterable[Section] = (*config, *msgspec.structs.astuple(setup.engine), setup.frontend)
     routes = (
@@ -74,8 +76,25 @@ class _Endpoint:
             await _as_response(await route.handler(http))(scope, receive, send)
             return
         with self._traffic.admitted():
-            reply = await route.handler(http, await self._bodies.read(http, route.body))
-            await _as_response(reply)(scope, receive, send)
+            handling = route.handler(http, await self._bodies.read(http, route.body))
+            if response := await _unless_disconnected(handling, receive):
+                await response(scope, receive, send)
+
+
+async def _unless_disconnected(handling: Awaitable[object], receive: Receive) -> Response | None:
+    """Awaits a handler, or cancels it if the client leaves, which takes its work off any queue."""
+    try:
+        async with asyncio.timeout(None) as cancellation:
+            cancel = functools.partial(cancellation.reschedule, 0)
+            watcher = asyncio.create_task(watch_for_disconnect(receive, cancel))
+            try:
+                return _as_response(await handling)
+            finally:
+                watcher.cancel()
+    except TimeoutError:
+        if not cancellation.expired():
+            raise
+        return None
 
 
 def _as_response(reply: object) -> Response:

@@ -20,6 +20,7 @@ from llmkit.protocol.openai.requests import (
     TokenizeRequest,
 )
 from llmkit.protocol.openai.writer import ReplyContext
+from llmkit.server.output_budget import OutputBudget
 from llmkit.server.reply import ReplyResponse
 from llmkit.server.routes import Route
 from llmkit.server.stats import StatsLog
@@ -38,6 +39,7 @@ class InferenceRoutes:
         stats: StatsLog | None,
     ) -> None:
         self.names = config.served_model_name or [model]
+        self.budget = OutputBudget(config.max_unsent_output_bytes)
         self._service, self._config, self._model = service, config, model
         self._traffic, self._stats = traffic, stats
         self._created = int(time.time())
@@ -102,11 +104,11 @@ class InferenceRoutes:
 
     async def completions(self, http: Request, request: CompletionRequest) -> ReplyResponse:
         reply = await start_completion(self._service, request, self._admit(http, request))
-        return ReplyResponse(reply, self._service.engine)
+        return ReplyResponse(reply, self._service.engine, self.budget)
 
     async def chat_completions(self, http: Request, request: ChatRequest) -> ReplyResponse:
         reply = await start_chat(self._service, request, self._admit(http, request))
-        return ReplyResponse(reply, self._service.engine)
+        return ReplyResponse(reply, self._service.engine, self.budget)
 
     async def tokenize(self, http: Request, request: TokenizeRequest) -> object:
         check_model(request.model, self.names)

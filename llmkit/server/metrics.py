@@ -23,7 +23,9 @@ from prometheus_client.registry import Collector
 from llmkit.engine.engine import Engine
 from llmkit.engine.request_tracker import Ending, RequestReport
 from llmkit.engine.stats import EngineStats
+from llmkit.server.output_budget import OutputBudget
 from llmkit.server.traffic import TrafficMonitor
+from llmkit.util.stderr import count_dropped_lines
 
 MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -85,8 +87,10 @@ def _bucket_label(bound: float) -> str:
 class Metrics(Collector):
     """Collects the series of the server and of all replicas, for `/metrics`."""
 
-    def __init__(self, engine: Engine, traffic: TrafficMonitor, model_name: str) -> None:
-        self._engine, self._traffic = engine, traffic
+    def __init__(
+        self, engine: Engine, traffic: TrafficMonitor, budget: OutputBudget, model_name: str
+    ) -> None:
+        self._engine, self._traffic, self._budget = engine, traffic, budget
         self.replicas = [
             _Replica(engine, index, model_name) for index in range(len(engine.replicas))
         ]
@@ -120,6 +124,18 @@ class Metrics(Collector):
             traffic.open_requests,
         )
         yield first.by("status", "llmkit:http_replies", "HTTP replies.", traffic.replies)
+        yield first.one(
+            GaugeMetricFamily,
+            "llmkit:unsent_output_bytes",
+            "The estimated memory of output that clients have not been sent.",
+            self._budget.held,
+        )
+        yield first.one(
+            CounterMetricFamily,
+            "llmkit:log_lines_dropped",
+            "Log lines that stderr did not take.",
+            count_dropped_lines(),
+        )
         tiers = self._engine.tiers.stats() if self._engine.tiers else {}
         for name, field, kind, text in _TIER_SERIES if tiers else ():
             values = {tier: getattr(stats, field) for tier, stats in tiers.items()}

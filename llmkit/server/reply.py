@@ -1,9 +1,10 @@
 """Sends a reply over HTTP, whole or as server-sent events, and aborts it if the client leaves."""
 
 import asyncio
+import logging
 import time
-from collections.abc import Sequence
-from contextlib import aclosing
+from collections.abc import Callable, Sequence
+from contextlib import aclosing, suppress
 
 import msgspec
 from starlette.responses import Response
@@ -15,6 +16,9 @@ from llmkit.frontend.generation import Delta
 from llmkit.protocol.openai.errors import describe
 from llmkit.protocol.openai.writer import PendingReply
 from llmkit.server.errors import error_response
+from llmkit.server.output_budget import OutputAccount, OutputBudget
+
+logger = logging.getLogger(__name__)
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -24,6 +28,7 @@ _STREAM_HEADERS = [
 _DONE = b"data: [DONE]\n\n"
 _KEEP_ALIVE = b": keep-alive\n\n"  # a comment, which readers of server-sent events skip
 _KEEP_ALIVE_SECONDS = 1.0
+_PIECE_BYTES = 2**16
 
 _encode = msgspec.json.encode
 
@@ -31,63 +36,125 @@ _encode = msgspec.json.encode
 class ReplyResponse(Response):
     """Sends a `PendingReply`. It uses ASGI directly, because every streamed token passes here."""
 
-    def __init__(self, reply: PendingReply, engine: Engine) -> None:
+    def __init__(self, reply: PendingReply, engine: Engine, budget: OutputBudget) -> None:
         super().__init__()
         self._reply, self._generation, self._writer = reply, reply.generation, reply.writer
-        self._engine = engine
+        self._engine, self._budget = engine, budget
         self._begun = False
+        self._mid_json = False  # part of a JSON document was sent, so no error can follow it
+        self._eviction: EngineError | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watcher = asyncio.create_task(self._abort_on_disconnect(receive))
+        watcher = asyncio.create_task(watch_for_disconnect(receive, self._generation.abort))
         try:
-            if self._writer.request.stream:
-                await self._stream(send)
-            elif results := await self._generation.result():
-                body = await self._reply.encode_whole(results)
-                await Response(body, media_type="application/json")(scope, receive, send)
-        except EngineError as error:
-            if self._begun:
-                events = b"".join(map(_event, [*self._writer.held_chunks(), describe(error)]))
-                await send({"type": "http.response.body", "body": events + _DONE})
-            else:
-                await error_response(error)(scope, receive, send)
+            await self._send_within_budget(send)
+            if self._eviction:
+                await self._send_error(self._eviction, scope, receive, send)
+        except Exception as error:
+            if not isinstance(error, EngineError):
+                logger.exception("Reply %r could not be written.", self._writer.id)
+            await self._send_error(error, scope, receive, send)
         finally:
             watcher.cancel()
+
+    async def _send_within_budget(self, send: Send) -> None:
+        """Sends the output. An eviction cancels that, which frees whatever was being sent."""
+
+        def evict(error: EngineError) -> None:
+            self._eviction = error
             self._generation.abort()
+            cancellation.reschedule(0)
 
-    async def _abort_on_disconnect(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._generation.abort()
+        account = OutputAccount(self._budget, self._writer.id, evict)
+        self._generation.on_output = account.charge
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(None) as cancellation:
+                    if self._writer.request.stream:
+                        await self._stream(send, account)
+                    else:
+                        await self._send_whole(send)
+        except EngineError:
+            if self._begun and (held := self._writer.held_chunks()):
+                await self._send_json(send, b"".join(map(_event, held)), more=True)
+            raise
+        finally:
+            account.close()
+            self._generation.discard()
 
-    async def _stream(self, send: Send) -> None:
+    async def _send_error(
+        self, error: Exception, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        if not self._begun:
+            await error_response(error)(scope, receive, send)
+        elif not self._mid_json:  # otherwise uvicorn closes the connection, as the reply is cut
+            await send({"type": "http.response.body", "body": _event(describe(error)) + _DONE})
+
+    async def _send_whole(self, send: Send) -> None:
+        if not (results := await self._generation.result()):
+            return
+        body = await self._reply.encode_whole(results)
+        _forget(results)
+        size = b"%d" % len(body)
+        await self._begin(send, [(b"content-length", size), (b"content-type", b"application/json")])
+        self._mid_json = True
+        await self._send_json(send, body, more=False)
+
+    async def _stream(self, send: Send, account: OutputAccount) -> None:
         """Sends the events. During a recovery the headers wait, so the status can still be 503."""
         if self._engine.state == "ready":
-            await self._begin(send)
+            await self._begin(send, _STREAM_HEADERS)
         sent_at = time.monotonic()
         async with aclosing(self._generation.stream(_KEEP_ALIVE_SECONDS)) as stream:
             async for deltas in stream:
+                taken = account.held
                 if not self._begun:
                     if not deltas and self._engine.state != "ready":
                         continue
-                    await self._begin(send)
+                    await self._begin(send, _STREAM_HEADERS)
                 body = await self._reply.format(self._events, deltas) if deltas else _KEEP_ALIVE
+                _forget(deltas)
                 now = time.monotonic()
                 # `--stream-interval` can hold tokens back for so long that a keep-alive is due.
                 if body or now - sent_at >= _KEEP_ALIVE_SECONDS:
-                    body, sent_at = body or _KEEP_ALIVE, now
-                    await send({"type": "http.response.body", "body": body, "more_body": True})
-        if self._begun:  # if not, the client has disconnected
+                    sent_at = now
+                    await self._send_json(send, body or _KEEP_ALIVE, more=True)
+                del body
+                account.release(taken)
+        if self._begun and not self._eviction:  # if it has not begun, the client has disconnected
             usage = self._writer.usage_chunk()
-            ending = _event(usage) if usage else b""
-            await send({"type": "http.response.body", "body": ending + _DONE})
+            await self._send_json(send, (_event(usage) if usage else b"") + _DONE, more=False)
 
-    async def _begin(self, send: Send) -> None:
-        self._begun = True
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    async def _begin(self, send: Send, headers: list[tuple[bytes, bytes]]) -> None:
+        self._begun = self._mid_json = True
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        self._mid_json = False
+
+    async def _send_json(self, send: Send, body: bytes, *, more: bool) -> None:
+        """Sends in pieces. The socket's buffer would take any size, and hide it from the budget."""
+        for start in range(0, len(body), _PIECE_BYTES):
+            end = start + _PIECE_BYTES
+            piece, unfinished = body[start:end], end < len(body)
+            await send(
+                {"type": "http.response.body", "body": piece, "more_body": more or unfinished}
+            )
+            self._mid_json = unfinished or not more
 
     def _events(self, deltas: Sequence[Delta]) -> bytes:
         return b"".join([_event(chunk) for delta in deltas for chunk in self._writer.chunks(delta)])
+
+
+async def watch_for_disconnect(receive: Receive, on_disconnect: Callable[[], None]) -> None:
+    """Calls back when the client leaves. The request's body must have been read."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    on_disconnect()
+
+
+def _forget(deltas: list[Delta]) -> None:
+    """Frees output that has been formatted. Only a choice's first delta needs prompt logprobs."""
+    while deltas:
+        deltas.pop().choice.prompt_logprobs = None
 
 
 def _event(payload: object) -> bytes:

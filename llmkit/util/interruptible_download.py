@@ -12,6 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
+from llmkit.util.stderr import drain_stderr
+
 T = TypeVar("T")
 
 _abandoned = threading.Event()
@@ -40,5 +42,6 @@ def exit_if_download_abandoned(status: int) -> None:
             if file.path.endswith(".incomplete"):
                 Path(file.path).unlink(missing_ok=True)
         sys.stdout.flush()
+        drain_stderr()
     finally:
         os._exit(status)

@@ -16,6 +16,7 @@ from llmkit.protocol.openai.completions import CompletionWriter
 from llmkit.protocol.openai.requests import CompletionRequest
 from llmkit.protocol.openai.writer import PendingReply, ReplyContext
 from llmkit.server import reply
+from llmkit.server.output_budget import OutputBudget
 
 
 @pytest.fixture
@@ -35,7 +36,7 @@ def events_of(tiny_model, monkeypatch):
         choice = Choice(0, Prompt([5]), SamplingParams(), tokenizer, frozenset())
         generation = Generation({"a": choice}, lambda *_: None)
         answer = reply.ReplyResponse(
-            PendingReply(generation, writer), SimpleNamespace(state="ready")
+            PendingReply(generation, writer), SimpleNamespace(state="ready"), OutputBudget(2**30)
         )
         sending = asyncio.create_task(answer({"type": "http"}, asyncio.Event().wait, send))
         for letter in letters:

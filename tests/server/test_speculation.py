@@ -15,6 +15,7 @@ from llmkit.protocol.openai.completions import start_completion
 from llmkit.protocol.openai.parsing import parse_request
 from llmkit.protocol.openai.requests import ChatRequest, CompletionRequest
 from llmkit.protocol.openai.writer import ReplyContext
+from llmkit.server.output_budget import OutputBudget
 from llmkit.server.reply import ReplyResponse
 from tests.server.test_tools import SCRIPT, SPECIAL, TOOLS
 from tests.support.scripted import build_scripted
@@ -56,7 +57,8 @@ def ask(tiny_model, tmp_path_factory):
 
         request = parse_request(json.dumps(body).encode(), kind)
         reply = await route(service, request, ReplyContext(request_id="a", model="m"))
-        await ReplyResponse(reply, service.engine)({"type": "http"}, asyncio.Event().wait, send)
+        response = ReplyResponse(reply, service.engine, OutputBudget(2**30))
+        await response({"type": "http"}, asyncio.Event().wait, send)
         assert service.engine.stats().running == 0
         text = re.sub(r'chatcmpl-tool-\w+|(?<="created":)\d+', "0", b"".join(sent).decode())
         documents = re.findall(r"^(?:data: )?(\{.*)$", text, re.MULTILINE)

@@ -1,6 +1,7 @@
 """Compiles grammars off the event loop, and caches the recent ones."""
 
 import asyncio
+import functools
 import json
 import re
 import signal
@@ -41,6 +42,42 @@ class _Source(NamedTuple):
     text: str
 
 
+class _Compilation:
+    """A grammar that is queued or being compiled, for one or more requests."""
+
+    result: asyncio.Future[LLMatcher]
+
+    def __init__(self, source: _Source) -> None:
+        self.source = source
+        self.waiters = 0
+        self.cancelled = False
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        if self._process:
+            self._process.kill()
+
+    def run_check(self) -> tuple[int, bytes]:
+        """Runs `check_process` on the grammar, and returns its exit status and output."""
+        with subprocess.Popen(
+            [sys.executable, "-P", "-m", check_process.__name__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=child_environment(),
+            start_new_session=True,  # Ctrl-C is the host's to handle
+        ) as process:
+            self._process = process
+            try:
+                if self.cancelled:  # before `cancel` could see the process
+                    process.kill()
+                output, _ = process.communicate(json.dumps(self.source).encode(), _CHECK_TIMEOUT)
+            finally:
+                process.kill()
+        return process.returncode, output
+
+
 class GrammarCompiler:
     """Compiles each new grammar in a child process first, and then in a thread."""
 
@@ -48,7 +85,7 @@ class GrammarCompiler:
         """This holds the GIL for up to a second, so call it before any stream runs."""
         self._threads = ThreadPoolExecutor(_THREADS, "llmkit-grammars")
         self._compiled: OrderedDict[_Source, LLMatcher] = OrderedDict()  # least recently used first
-        self._pending: dict[_Source, asyncio.Future[LLMatcher]] = {}
+        self._pending: dict[_Source, _Compilation] = {}
         self._vocabulary: LLTokenizer | str  # or why there is none
         try:
             self._vocabulary = _read_vocabulary(tokenizer, vocab_size, eos_ids)
@@ -56,35 +93,53 @@ class GrammarCompiler:
             self._vocabulary = f"llguidance cannot use this model's tokenizer ({error})"
 
     async def compile(self, constraint: StructuredOutputsParams) -> LLMatcher:
-        """Returns a matcher in its initial state. It is shared, so copy it before use."""
+        """Returns a matcher in its initial state. It is shared, so copy it before use.
+
+        When every caller that waits for a grammar has been cancelled, so is its compilation.
+        """
         source = _source_of(constraint)
         if source in self._compiled:
             self._compiled.move_to_end(source)
             return self._compiled[source]
-        if source not in self._pending:
-            if len(self._pending) >= _MAX_PENDING:
-                raise UnavailableError("Too many grammars are waiting to be compiled. Try again.")
-            loop = asyncio.get_running_loop()
-            self._pending[source] = loop.run_in_executor(self._threads, self._build, source)
-            self._pending[source].add_done_callback(lambda _: self._remember(source))
-        return await asyncio.shield(self._pending[source])  # others may wait for it too
+        compilation = self._pending.get(source) or self._enqueue(source)
+        compilation.waiters += 1
+        try:
+            return await asyncio.shield(compilation.result)  # others may wait for it too
+        finally:
+            compilation.waiters -= 1
+            if not compilation.waiters:
+                del self._pending[source]
+                compilation.result.cancel()
+                compilation.cancel()
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
+        for compilation in self._pending.values():
+            compilation.cancel()
 
-    def _remember(self, source: _Source) -> None:
-        done, cache = self._pending.pop(source), self._compiled
+    def _enqueue(self, source: _Source) -> _Compilation:
+        if len(self._pending) >= _MAX_PENDING:
+            raise UnavailableError("Too many grammars are waiting to be compiled. Try again.")
+        compilation, loop = _Compilation(source), asyncio.get_running_loop()
+        compilation.result = loop.run_in_executor(self._threads, self._build, compilation)
+        compilation.result.add_done_callback(functools.partial(self._remember, source))
+        self._pending[source] = compilation
+        return compilation
+
+    def _remember(self, source: _Source, done: asyncio.Future[LLMatcher]) -> None:
         if done.cancelled() or done.exception():
             return
+        cache = self._compiled
         cache[source] = done.result()
         while len(cache) > _MAX_CACHED or sum(len(s.text) for s in cache) > _MAX_CACHED_LENGTH:
             cache.popitem(last=False)
 
-    def _build(self, source: _Source) -> LLMatcher:
+    def _build(self, compilation: _Compilation) -> LLMatcher:
+        source = compilation.source
         if isinstance(self._vocabulary, str):
             raise _refusal(self._vocabulary)
         matcher = LLMatcher(
-            self._vocabulary, _check_grammar(source), log_level=0, limits=check_process.LIMITS
+            self._vocabulary, _check_grammar(compilation), log_level=0, limits=check_process.LIMITS
         )
         # A warning says that a part of the grammar would be ignored.
         if warnings := matcher.get_grammar_warnings():
@@ -147,25 +202,18 @@ def _to_json(value: object) -> str:
         raise _refusal(f"the schema is not JSON ({error})") from None
 
 
-def _check_grammar(source: _Source) -> str:
+def _check_grammar(compilation: _Compilation) -> str:
     """Compiles the grammar in a child process with resource limits, and returns it as Lark."""
     try:
-        process = subprocess.run(
-            [sys.executable, "-P", "-m", check_process.__name__],
-            input=json.dumps(source).encode(),
-            capture_output=True,
-            env=child_environment(),
-            timeout=_CHECK_TIMEOUT,
-            start_new_session=True,  # Ctrl-C is the host's to handle
-        )
+        status, output = compilation.run_check()
     except (OSError, subprocess.TimeoutExpired) as error:
         reason = error.strerror if isinstance(error, OSError) else "the machine is too busy"
         raise UnavailableError(f"The grammar cannot be compiled now: {reason}.") from None
-    if process.returncode in _TOO_COMPLEX:
-        raise _refusal(_TOO_COMPLEX[process.returncode])
-    if process.returncode:
-        raise UnavailableError(f"The grammar's compiler ended with status {process.returncode}.")
-    answer = json.loads(process.stdout or '{"error": "the compiler fails on it"}')
+    if status in _TOO_COMPLEX:
+        raise _refusal(_TOO_COMPLEX[status])
+    if status:
+        raise UnavailableError(f"The grammar's compiler ended with status {status}.")
+    answer = json.loads(output or '{"error": "the compiler fails on it"}')
     if "error" in answer:
-        raise _refusal(answer["error"], source)
+        raise _refusal(answer["error"], compilation.source)
     return str(answer["lark"])
