@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from llmkit.errors import RequestError
 from llmkit.frontend.inputs.planner import MAX_CHOICES, check_choice_count
@@ -143,14 +144,14 @@ def _refuse_too_many(body: bytes, kind: type[R]) -> None:
     with contextlib.suppress(msgspec.DecodeError, UnicodeError, RecursionError):  # reported later
         fields = msgspec.json.decode(body, type=_LongFields)
         if (ids := bytes(fields.stop_token_ids)).startswith(b"["):
-            check_listed_count("stop_token_ids", shape_of(ids).own_commas + 1)
+            check_listed_count("stop_token_ids", _count_items(ids))
         if (biases := bytes(fields.logit_bias)).startswith(b"{"):
             # A repeated key counts once, so parse enough of the start to be sure.
             start = biases[:_LARGE_BODY_BYTES].rpartition(b",")[0]
             if start and len(msgspec.json.decode(start + b"}")) > MAX_LISTED_TOKENS:
-                check_listed_count("logit_bias", shape_of(biases).own_commas + 1)
+                check_listed_count("logit_bias", _count_items(biases))
         if kind is CompletionRequest and _LIST_OF_PROMPTS.match(prompts := bytes(fields.prompt)):
-            count = shape_of(prompts).own_commas + 1
+            count = _count_items(prompts)
             if count > MAX_CHOICES:
                 check_choice_count(count, max(fields.n or 1, 1))
 
@@ -174,23 +175,33 @@ class JsonShape(NamedTuple):
     depth: int
     containers: int  # arrays and objects
     commas: int
-    own_commas: int  # those of the outermost array or object
 
 
 def shape_of(document: bytes) -> JsonShape:
     """Measures a JSON document without parsing it."""
+    structure = _structure_of(document)
+    changes = _DEPTH_CHANGES[structure]
+    return JsonShape(
+        depth=int(np.cumsum(changes, dtype=np.int32).max(initial=0)),
+        containers=int(np.count_nonzero(changes == 1)),
+        commas=int(np.count_nonzero(structure == ord(","))),
+    )
+
+
+def _count_items(container: bytes) -> int:
+    """Counts the items of a JSON array or object that is not empty, without parsing it."""
+    structure = _structure_of(container)
+    outermost = np.cumsum(_DEPTH_CHANGES[structure], dtype=np.int32) == 1
+    return 1 + int(np.count_nonzero(outermost & (structure == ord(","))))
+
+
+def _structure_of(document: bytes) -> NDArray[np.uint8]:
+    """Returns the brackets, braces and commas that are outside strings, and closing quotes."""
     unescaped = document.replace(b"\\\\", b"").replace(b'\\"', b"")
     structure = np.frombuffer(unescaped.translate(None, _ALL_BUT_STRUCTURE), np.uint8)
     in_string = np.logical_xor.accumulate(structure == ord('"'))
-    structure = structure[~in_string]
-    changes = _DEPTH_CHANGES[structure]
-    depths, commas = np.cumsum(changes, dtype=np.int32), structure == ord(",")
-    return JsonShape(
-        depth=int(depths.max(initial=0)),
-        containers=int(np.count_nonzero(changes == 1)),
-        commas=int(np.count_nonzero(commas)),
-        own_commas=int(np.count_nonzero(commas & (depths == 1))),
-    )
+    outside: NDArray[np.uint8] = structure[~in_string]
+    return outside
 
 
 def check_body(document: bytes) -> None:
