@@ -2,12 +2,15 @@
 
 import json
 import re
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 import openai
 import pydantic
 import pytest
+
+from tests.support.servers import wait_until
 
 MESSAGES = [{"role": "user", "content": "hello"}]
 FREE_TO_END = {"ignore_eos": False, "max_tokens": 900}
@@ -96,6 +99,19 @@ def test_an_ambiguous_grammar_gives_the_same_tokens_with_other_requests(complete
             others.append(complete().choices[0].text)
     assert shared.result().choices[0].text == alone and re.fullmatch("[a-z ]{120,}", alone)
     assert set(others) == {usual}
+
+
+def test_a_client_that_leaves_ends_the_compilation_of_its_grammar(server):
+    """The regex would take all of the compiler's time limit, and then be refused with a 400."""
+    body = json.dumps({"prompt": "a", "guided_regex": "a?" * 60_000})
+    head = "POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Type: application/json\r\n"
+    workers, refusals = server.workers(), server.metrics().get("llmkit:http_replies_total 400")
+    with socket.create_connection(("127.0.0.1", server.http.base_url.port)) as client:
+        client.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
+        wait_until(lambda: server.workers() != workers, "the compiler's process")
+    server.wait_until_idle()
+    wait_until(lambda: server.workers() == workers, "the end of the compiler's process")
+    assert server.metrics().get("llmkit:http_replies_total 400") == refusals
 
 
 def test_a_dead_end_is_an_error_and_the_server_goes_on(complete, server):

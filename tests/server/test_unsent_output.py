@@ -18,6 +18,7 @@ from llmkit.protocol.openai.writer import PendingReply, ReplyContext
 from llmkit.server.output_budget import OutputBudget
 from llmkit.server.reply import ReplyResponse
 from tests.support.rig import until
+from tests.support.servers import serve
 
 TOKEN = 40
 LOGPROBS = TokenLogprobs(TOKEN, -1.0, 1, list(range(40, 60)), [-1.0] * 20)
@@ -144,3 +145,16 @@ def test_a_writer_that_raises_gives_its_client_an_error(run, stream):
         assert (tokens, error["code"]) == (0, 500) and "zero" not in error["message"]
 
     run(test)
+
+
+def test_the_flag_sets_the_limit_of_a_real_server(tiny_model):
+    flags = ("--max-unsent-output-bytes", 500 * TOKEN_BYTES, "--kv-cache-memory-bytes", "16M")
+    body = {"prompt": "a", "logprobs": 20, "ignore_eos": True, "n": 2}
+    with serve(tiny_model, *flags, "--no-spare-workers") as server:
+        over, within = (
+            server.http.post("/v1/completions", json=body | {"max_tokens": tokens})
+            for tokens in (251, 250)
+        )
+        assert (over.status_code, within.json()["usage"]["completion_tokens"]) == (503, 500)
+        assert server.metrics()["llmkit:unsent_output_bytes"] == 0
+        assert "Traceback" not in server.log
