@@ -274,6 +274,9 @@ class RecoveryConfig(Section, frozen=True, kw_only=True):
     blame_timeout: Annotated[
         Seconds, Option("Seconds to spend isolating the request that causes a repeated failure.")
     ] = 300.0
+    blocklist_ttl: Annotated[
+        Seconds, Option("Seconds for which the content of an isolated request is refused.")
+    ] = 3600.0
     spare_workers: Annotated[
         bool,
         Option("Keep a spare process for each rank, with its imports done, to restart faster."),

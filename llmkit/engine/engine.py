@@ -12,11 +12,12 @@ from llmkit.config.engine import EngineConfig
 from llmkit.config.tiers import plan_tiers
 from llmkit.engine.executors import open_executors
 from llmkit.engine.kv.tiers.stack import Tiers
+from llmkit.engine.recovery.blocklist import Blocklist
 from llmkit.engine.replica import Replica
 from llmkit.engine.request import EngineOutput, Request
 from llmkit.engine.request_tracker import Ending, Observer, RequestTracker
 from llmkit.engine.router import Router
-from llmkit.engine.stats import EngineStats, EngineStatus, StartupProgress
+from llmkit.engine.stats import BlockedContent, EngineStats, EngineStatus, StartupProgress
 from llmkit.errors import EngineError, LLMKitError, RequestError, UnavailableError
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,7 @@ class Engine:
         self._loop = asyncio.get_running_loop()
         self.tracker = RequestTracker(config.scheduler)
         self.tiers: Tiers | None = None
+        self.blocklist = Blocklist(config.recovery.blocklist_ttl)
         self.replicas = [
             Replica(index, config, checkpoint, executor, self)
             for index, executor in enumerate(open_executors(config, checkpoint))
@@ -141,11 +143,13 @@ class Engine:
 
     def abort(self, request_id: str, reason: Ending = "abort") -> None:
         if request_id in self._sinks:
-            holders = (each for each in self.replicas if request_id in each.supervisor.scheduler)
-            replica = next(holders, self.replicas[0])  # its last output may be on the way
-            self._forget(request_id, reason, replica)
-            replica.supervisor.abort(request_id)
-            self._loop.call_soon(replica.pump)
+            # No replica has it if its last output is on the way. Two do if an abandoned suspect
+            # has the same id.
+            holders = [each for each in self.replicas if request_id in each.supervisor.scheduler]
+            self._forget(request_id, reason, (holders or self.replicas)[0])
+            for replica in holders:
+                replica.supervisor.abort(request_id, self._loop.time())
+                self._loop.call_soon(replica.pump)
 
     async def reset_prefix_cache(
         self, reset_running_requests: bool = False, reset_external: bool = False
@@ -164,6 +168,9 @@ class Engine:
             for namespace in {replica.launcher.namespace for replica in self.replicas}:
                 await self.tiers.clear(namespace)
         return True
+
+    def blocked_content(self) -> list[BlockedContent]:
+        return self.blocklist.describe(self._loop.time())
 
     def observe(self, *observers: Observer) -> None:
         """Set the metrics observers, one for each replica."""
@@ -268,7 +275,7 @@ class Engine:
             return
         log.error("Replica %d has stopped, and the others go on. %s", replica.index, failure)
         for request in replica.supervisor.scheduler.requests:
-            replica.supervisor.abort(request.id)
+            replica.supervisor.abort(request.id, self._loop.time())
             self._emit(EngineOutput(request_id=request.id, error=failure), replica)
         self._pump()
 

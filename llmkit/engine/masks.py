@@ -67,6 +67,9 @@ class SlowConstraint:
         self.quick_masks_owed = max(self.quick_masks_owed - 1, int(self._seconds / _SLOW))
         return mask
 
+    def describe(self) -> str:
+        return self.inner.describe()
+
     def advance(self, token_id: int) -> None:
         self.inner.advance(token_id)
         self._next = _thread(self._seconds >= _VERY_SLOW).submit(_timed_mask, self.inner)

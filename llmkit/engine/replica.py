@@ -21,6 +21,7 @@ from llmkit.engine.kv.tiers.transfer_worker import KVTransferWorker
 from llmkit.engine.launcher import StartTimes, WorkerLauncher
 from llmkit.engine.masks import compute_masks, pack_masks, watch_mask
 from llmkit.engine.padding import PaddingLog
+from llmkit.engine.recovery.blocklist import Blocklist
 from llmkit.engine.recovery.diagnosis import bad_logits, software_traceback, start_error
 from llmkit.engine.recovery.dumps.format import StepSummary
 from llmkit.engine.recovery.dumps.recorder import IncidentRecorder
@@ -48,6 +49,7 @@ class ReplicaOwner(Protocol):
 
     tracker: RequestTracker
     tiers: Tiers | None
+    blocklist: Blocklist
 
     def deliver(self, output: EngineOutput, replica: "Replica") -> None: ...
 
@@ -186,6 +188,9 @@ class Replica:
         cause = bad_logits(kind, ids, len(reports))
         return self.recorder.record(cause, reports, self.supervisor.scheduler, [inflight], ids)
 
+    def conclude(self, incident_id: str, conclusion: str, *, by_request: bool) -> None:
+        self.recorder.conclude(incident_id, conclusion, by_request=by_request)
+
     # Starting and restarting the workers.
 
     async def _run_group(self) -> None:
@@ -252,7 +257,14 @@ class Replica:
         )
         overlap = 2 if config.scheduler.async_scheduling else 1
         depth = launcher.limits.stages if launcher.limits.stages > 1 else overlap
-        self.supervisor = Supervisor(scheduler, config.recovery, self, depth)
+        self.supervisor = Supervisor(
+            scheduler,
+            config.recovery,
+            self,
+            depth=depth,
+            vocab_size=launcher.checkpoint.spec.vocab_size,
+            blocklist=self._owner.blocklist,
+        )
         self._begin_serving(group)
         self.started.set()
 
@@ -300,12 +312,15 @@ class Replica:
         if not supervisor:
             if error := start_error(reports):
                 raise error
-            incident = self.recorder.record(cause, reports, None, [])
+            first = self.recorder.record(cause, reports, None, [])
             if cause.outside and len(self.recorder.incidents) <= self._config.recovery.max_restarts:
                 return
-            raise EngineError(f"The workers could not start: {cause.text}.", incident)
+            raise EngineError(f"The workers could not start: {cause.text}.", first)
         scheduler = supervisor.scheduler
-        incident = self.recorder.record(cause, reports, scheduler, scheduler.inflight_steps)
+        if incident := supervisor.expected_incident(cause):
+            log.info("Incident %s: a trial of its search has failed.", incident)
+        else:
+            incident = self.recorder.record(cause, reports, scheduler, scheduler.inflight_steps)
         if not supervisor.on_failure(cause, incident, self._loop.time()):
             where = [r for r in reports if cause.rank in (None, r.rank)]
             places = [f"{self.launcher.name_device(r.rank, r.host)}, pid {r.pid}" for r in where]

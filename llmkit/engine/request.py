@@ -1,5 +1,6 @@
 """A request, its sampling parameters, and the outputs that the engine produces for it."""
 
+import functools
 import hashlib
 from array import array
 from collections.abc import Sequence
@@ -67,6 +68,9 @@ class Constraint(Protocol):
     def advance(self, token_id: int) -> None:
         """Accept the next token. Raising EngineError discards it, and ends the request."""
 
+    def describe(self) -> str:
+        """Return a text that is equal for equal constraints."""
+
 
 class Request:
     """Everything needed to continue a request. It outlives schedulers and workers."""
@@ -100,6 +104,20 @@ class Request:
     @property
     def output_len(self) -> int:
         return len(self.tokens) - self.prompt_len
+
+    @property
+    def is_finished(self) -> bool:
+        stopped = self.output_len > 0 and self.tokens[-1] in self.params.stop_token_ids
+        return stopped or self.output_len >= max(self.params.max_tokens, 1)
+
+    @functools.cached_property
+    def content_hash(self) -> bytes:
+        """A hash that a retry of the request shares, even if it gets another seed or length."""
+        params = msgspec.structs.replace(self.params, seed=0, max_tokens=0, logit_bias={})
+        biases = sorted(self.params.logit_bias.items())
+        constraint = self.constraint and ascii(self.constraint.describe())
+        content = (self.tokens[: self.prompt_len].tobytes(), params, biases, constraint)
+        return hashlib.sha256(msgspec.msgpack.encode(content, order="deterministic")).digest()
 
     @property
     def logits_from(self) -> int:

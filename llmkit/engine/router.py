@@ -47,6 +47,10 @@ class Router:
         return len(leaving)
 
     def _choose(self, request: Request) -> Supervisor:
+        for supervisor in self.supervisors:
+            if supervisor.is_searching_for(request):
+                return supervisor  # it waits there for the result, and no other replica fails
+
         def cost(supervisor: Supervisor) -> tuple[int, int]:
             scheduler = supervisor.scheduler
             load = _TOKENS_PER_REQUEST * scheduler.load - scheduler.count_cached(request)

@@ -103,6 +103,17 @@ class IncidentStatus(msgspec.Struct, kw_only=True):
     dump: str | None = None  # the path, once the file is written
     replica: int = 0
     time: float = 0.0  # seconds since the epoch
+    conclusion: str | None = None  # the result of the isolation search that it started, if any
+
+
+class BlockedContent(msgspec.Struct, frozen=True, kw_only=True):
+    """The content of a request that made workers fail. Requests with that content are refused."""
+
+    incident_id: str
+    request_id: str  # the request that was isolated
+    prompt_tokens: int
+    refusals: int
+    expires_in: float  # seconds
 
 
 class EngineStatus(msgspec.Struct, frozen=True, kw_only=True):

@@ -9,7 +9,7 @@ from starlette.responses import Response
 import llmkit
 from llmkit.config.options import Section, as_flags, parse_bool
 from llmkit.engine.engine import Engine
-from llmkit.engine.stats import EngineStatus
+from llmkit.engine.stats import BlockedContent, EngineStatus
 from llmkit.errors import RequestError, UnavailableError
 from llmkit.server.metrics import MEDIA_TYPE, Metrics
 from llmkit.server.routes import Route
@@ -28,6 +28,10 @@ class Load(msgspec.Struct):
 
 class Reset(msgspec.Struct):
     success: bool
+
+
+class Blocked(msgspec.Struct):
+    blocked: list[BlockedContent]
 
 
 class ServerInfo(msgspec.Struct, kw_only=True):
@@ -75,6 +79,8 @@ class OperationsRoutes:
                 reply=Reset,
                 switches=_RESET_SWITCHES,
             ),
+            Route("GET", "/blocklist", self.blocklist, "Content that is refused", reply=Blocked),
+            Route("POST", "/reset_blocklist", self.reset_blocklist, "Clear that list", reply=Reset),
             Route("POST", "/reset_mm_cache", self.reset_nothing, nothing, reply=Reset),
             Route("POST", "/reset_encoder_cache", self.reset_nothing, nothing, reply=Reset),
         ]
@@ -114,6 +120,13 @@ class OperationsRoutes:
     async def reset_prefix_cache(self, http: Request) -> Reset:
         switches = {name: _switch(http, name) for name in _RESET_SWITCHES}
         return Reset(await self._engine.reset_prefix_cache(**switches))
+
+    async def blocklist(self, http: Request) -> Blocked:
+        return Blocked(self._engine.blocked_content())
+
+    async def reset_blocklist(self, http: Request) -> Reset:
+        self._engine.blocklist.clear()
+        return Reset(success=True)
 
     async def reset_nothing(self, http: Request) -> Reset:
         """Succeeds, because vLLM's sweep posts here after every run and stops at any error."""

@@ -9,6 +9,7 @@ from llmkit.engine.kv.block_pool import BlockPool
 from llmkit.engine.kv.manager import KVCacheManager
 from llmkit.engine.kv.tiers.transfers import Transfers
 from llmkit.engine.masks import compute_masks
+from llmkit.engine.recovery.blocklist import Blocklist
 from tests.support import simulation
 from tests.support.fake_tiers import FakeStore
 from tests.support.fake_worker import run_alone
@@ -51,6 +52,7 @@ def simulate(seed):
         "depth": seed % 3 + 1,
         "step_timeout": 1,
         "max_restarts": 40,
+        "blocklist": Blocklist(ttl=2 if seed % 5 == 0 else 1e9),
         **no_timeouts,
         **features,
     }
@@ -118,7 +120,7 @@ def test_seeds(first):
 
 def test_requests_that_take_turns_to_fail_are_isolated():
     """In this seed, no request is in two failed steps in a row."""
-    assert simulate(43330).incidents["crash"] > 2
+    assert simulate(43330).failures > 2
 
 
 def test_the_seeds_reach_the_hard_cases():
@@ -135,7 +137,8 @@ def test_the_seeds_reach_the_hard_cases():
     )
     for part in ("block", "state"):
         assert sum(world.store.imported[part] for world in worlds if world.store is not None) > 3
-    windowed = [world for world in worlds if any(world.limits.windows)]
+    more = [*worlds, *map(simulate, range(200, 300))]  # only half of the seeds have a window
+    windowed = [world for world in more if any(world.limits.windows)]
     assert sum(world.scheduler.counters.preemptions for world in windowed) > 10
     assert sum(world.scheduler.counters.prefix_cache_hits for world in windowed) > 100
     assert sum(world.scheduler.counters.tier_hits for world in windowed) > 10

@@ -119,4 +119,18 @@ def test_an_isolated_faulty_request_is_not_to_be_retried(tiny_model):
         reply = post(server, prompt=[POISON], request_id="faulty")
         assert (reply.status_code, reply.headers["x-should-retry"]) == (500, "false")
         assert reply.json()["error"]["incident_id"] in reply.json()["error"]["message"]
-        assert "'cmpl-faulty' fails alone" in server.log
+        server.wait_for_log("'cmpl-faulty' fails alone")
+
+        incidents = server.http.get("/status").json()["incidents"]
+        refused = post(server, prompt=[POISON], seed=123)
+        assert (refused.status_code, refused.headers["x-should-retry"]) == (500, "false")
+        assert refused.json()["error"]["incident_id"] == incidents[-1]["id"]
+        assert len(server.http.get("/status").json()["incidents"]) == len(incidents) == 2
+        (entry,) = server.http.get("/blocklist").json()["blocked"]
+        assert 0 < entry.pop("expires_in") <= 3600
+        known = {"incident_id": incidents[-1]["id"], "request_id": "cmpl-faulty"}
+        assert entry == known | {"prompt_tokens": 1, "refusals": 1}
+
+        assert server.http.post("/reset_blocklist").json() == {"success": True}
+        assert server.http.get("/blocklist").json() == {"blocked": []}
+        assert "makes the worker fail" in post(server, prompt=[POISON]).json()["error"]["message"]

@@ -35,6 +35,9 @@ class FakeConstraint:
     def fresh(self):
         return FakeConstraint(self.seed, self.dead_end)
 
+    def describe(self):
+        return str((self.seed, self.dead_end))
+
     def mask(self):
         # Never token 1 alone, which `min_tokens` may ban.
         bits = mix(self.seed, *self.tokens) % 2**TOKENS.stop | 1 << TOKENS[-1]

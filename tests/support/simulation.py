@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from llmkit.config.engine import RecoveryConfig
 from llmkit.engine.limits import Limits
 from llmkit.engine.masks import compute_masks, pack_masks, with_masks
+from llmkit.engine.recovery.blocklist import Blocklist
 from llmkit.engine.recovery.incident import Cause
 from llmkit.engine.recovery.supervisor import Supervisor
 from llmkit.engine.recovery.watchdog import Watchdog
@@ -117,10 +118,13 @@ class Simulation:
         fails=lambda inputs: None,
         speculative=False,
         store=None,
+        blocklist=None,
         **config,
     ):
         self.draw, self.limits, self.fails = random.Random(seed), limits, fails
         self.config = RecoveryConfig(**config)
+        self.blocklist = blocklist or Blocklist(self.config.blocklist_ttl)
+        self.failures, self.conclusions = 0, {}
         self.store, self.transfer_worker, self.on_change = store, None, lambda: None
         self.scheduler = Scheduler(
             limits,
@@ -129,7 +133,14 @@ class Simulation:
             tiered=store is not None,
             proposer=FakeProposer(self.draw) if speculative else None,
         )
-        self.supervisor = Supervisor(self.scheduler, self.config, self, depth)
+        self.supervisor = Supervisor(
+            self.scheduler,
+            self.config,
+            self,
+            depth=depth,
+            vocab_size=RIGHT + 1,
+            blocklist=self.blocklist,
+        )
         self.watchdog = Watchdog(self.config)
         self.now, self.work, self.gave_up = 0.0, 0, False
         self.masking = None
@@ -154,6 +165,10 @@ class Simulation:
         self.incidents[kind] += 1
         return f"incident-{self.incidents.total()}"
 
+    def conclude(self, incident_id, conclusion, *, by_request):
+        assert incident_id not in self.conclusions
+        self.conclusions[incident_id] = conclusion
+
     def has_ended(self, request_id):
         last = self.outputs[request_id][-1:]
         return request_id in self.aborted or any(o.finish_reason or o.error for o in last)
@@ -166,7 +181,7 @@ class Simulation:
     def abort(self, request_id):
         if not self.has_ended(request_id):
             self.aborted.add(request_id)
-            self.supervisor.abort(request_id)
+            self.supervisor.abort(request_id, self.now)
             self.supervisor.pump(self.now)
 
     def run(self, requests, *, arrival=1.0, kill=0.0, abort=0.0, pause=0.0, reset=0.0):
@@ -233,7 +248,8 @@ class Simulation:
         self.on_change()  # another replica's event may come before the cause is known
         self.inbox.clear()
         self.results.clear()
-        incident_id = self.record(cause.kind, None, [])
+        self.failures += 1
+        incident_id = self.supervisor.expected_incident(cause) or self.record(cause.kind, None, [])
         self.gave_up |= not self.supervisor.on_failure(cause, incident_id, self.now)
         self.on_change()
 

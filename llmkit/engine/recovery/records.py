@@ -2,15 +2,23 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from llmkit.engine.scheduler.placement import Span
+
+
+class Suspicion(NamedTuple):
+    """What another replica needs to know about a request that was in a failed step."""
+
+    failed_at: int  # the position at which its span ended in that step
+    failures_alone: int
 
 
 @dataclass(slots=True)
 class RecoveryRecord:
     """One request's recovery state. A position of 0 means that the field does not apply."""
 
-    # When the request arrived, if that was during a recovery that is still going on.
+    # When the request arrived, if that was during a recovery and it has not run yet.
     queued_at: float | None = None
     # The position up to which its KV cache must be rebuilt after a restart.
     rebuild_to: int = 0
@@ -27,9 +35,11 @@ class RecoveryRecord:
     isolate_at: int = 0
     # The position that it must reach for the current trial of that search to pass.
     trial_goal: int = 0
+    abandoned: bool = False  # its client has left, and it runs only so that the search can end
 
     def advance(self, end: int) -> None:
         """Note that a step has computed the request up to position `end` without failing."""
+        self.queued_at = None
         if end >= self.rebuild_to:
             self.rebuild_to = 0
         if end >= self.trial_goal:
@@ -59,6 +69,13 @@ class RecoveryRecords(dict[str, RecoveryRecord]):
             if record := self.get(request_id):
                 record.advance(span.start + span.length)
                 self._delete_if_empty(request_id)
+
+    def mark_suspects(self, failed_at: dict[str, int], *, alone: bool) -> None:
+        """Note that a step has failed, in which the requests' spans ended at these positions."""
+        for request_id, end in failed_at.items():
+            record = self.ensure(request_id)
+            record.failed_at = max(end, record.isolate_at)
+            record.failures_alone += alone
 
     def end_queueing(self) -> None:
         """The recovery is over, so the requests that arrived during it can no longer time out."""

@@ -7,15 +7,17 @@ time, and restarts the workers.
 import logging
 import math
 from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, Protocol
 
 from llmkit.config.engine import RecoveryConfig
 from llmkit.engine.limits import StepSize
+from llmkit.engine.recovery.blocklist import Blocklist
 from llmkit.engine.recovery.incident import Cause, Kind
-from llmkit.engine.recovery.isolation import ControlTrial, IsolationResult, IsolationSearch
-from llmkit.engine.recovery.records import RecoveryRecords
+from llmkit.engine.recovery.isolation import IsolationResult
+from llmkit.engine.recovery.records import RecoveryRecords, Suspicion
+from llmkit.engine.recovery.search_runner import CONTROL_ID, SearchRunner
 from llmkit.engine.recovery.throttle import SMALL_STEP, Throttle
-from llmkit.engine.request import EngineOutput, Request, TokenParams
+from llmkit.engine.request import EngineOutput, Request
 from llmkit.engine.scheduler.scheduler import CommitResult, InflightStep, Scheduler
 from llmkit.engine.step import Step, StepResult
 from llmkit.errors import EngineError, UnavailableError
@@ -25,10 +27,7 @@ log = logging.getLogger(__name__)
 
 State = Literal["ready", "recovering", "bisecting"]
 
-_CONTROL_ID = "llmkit control"
-# Workers that stay up for this many seconds count as progress, since an idle server has no tokens
-# to show.
-_STABLE_AFTER = 600.0
+_STABLE_AFTER = 600.0  # workers that stay up for this many seconds count as progress
 
 
 class SupervisorIO(Protocol):
@@ -44,59 +43,68 @@ class SupervisorIO(Protocol):
     def record(self, kind: Kind, inflight: InflightStep, requests: Sequence[Request]) -> str:
         """Log and dump an incident that the workers survived, and return its id."""
 
-
-class Suspicion(NamedTuple):
-    """What another replica needs to know about a request that was in a failed step."""
-
-    failed_at: int  # the position at which its span ended in that step
-    failures_alone: int
+    def conclude(self, incident_id: str, conclusion: str, *, by_request: bool) -> None:
+        """Log the result of the search that an incident started."""
 
 
 class Supervisor:
     """Keeps `depth` steps in flight, and decides what to retry, isolate or fail after a failure."""
 
     def __init__(
-        self, scheduler: Scheduler, config: RecoveryConfig, io: SupervisorIO, depth: int
+        self,
+        scheduler: Scheduler,
+        config: RecoveryConfig,
+        io: SupervisorIO,
+        *,
+        depth: int,
+        vocab_size: int,
+        blocklist: Blocklist,
     ) -> None:
         self.scheduler = scheduler
         self._config, self._io, self._depth = config, io, depth
+        self._vocab_size, self._blocklist = vocab_size, blocklist
         self._throttle = Throttle(scheduler.step_size)
         self._records = RecoveryRecords()
         self._up_since: float | None = None  # None while there are no workers
         self._awaits_diagnosis = False  # true between `halt` and `on_failure`
         self._masks_requested_for = -1  # the id of the latest step whose masks were requested
-        self._incident_id = ""  # the id of the latest failure
-        # The size of the last failed step that a request may have caused.
-        self._failed_size = StepSize(0, 0)
-
-        self._isolation: IsolationSearch | None = None
-        self._isolation_deadline = math.inf
-
+        self._refused: dict[str, str] = {}  # new requests that `pump` will fail, and the incidents
+        # The latest failure. During a search, the failure that started it.
+        self._incident_id, self._signature = "", ""
+        self._search: SearchRunner | None = None
         self._restarts_without_progress = 0
         self._fewest_suspects = math.inf
 
     @property
     def state(self) -> State:
-        if self._isolation:
+        if self._search:
             return "bisecting"
         return "recovering" if self._up_since is None else "ready"
 
     @property
     def rebuilding(self) -> bool:
         """Whether the KV cache of a request that ran before a failure is still being rebuilt."""
-        if not self._records or self._isolation:
+        if not self._records or self._search:
             return False
         return any(record.rebuild_to for record in self._records.values())
 
     def add(self, request: Request, now: float, suspicion: Suspicion | None = None) -> None:
         """Queue a request. `suspicion` is given if it was in a failed step on another replica."""
+        if self._records.peek(request.id).abandoned:  # its id is free, and is being used again
+            self._remove(request.id)
         self.scheduler.add(request)
+        if incident_id := self._blocklist.check(request, now):
+            self._refused[request.id] = incident_id
         if self.state != "ready" and not request.output_len:
             self._records.ensure(request.id).queued_at = now
         if suspicion:
             record = self._records.ensure(request.id)
             record.failed_at, record.failures_alone = suspicion
             record.adopted = True
+
+    def is_searching_for(self, request: Request) -> bool:
+        """Whether a request with the same content is a suspect in a search on this replica."""
+        return bool(self._search and self._search.has_suspect_like(request))
 
     def take_movable_requests(self) -> list[tuple[Request, Suspicion | None]]:
         """Remove and return the requests that may move to another replica.
@@ -108,16 +116,23 @@ class Supervisor:
         leaving = []
         for request in self.scheduler.requests:
             record = self._records.peek(request.id)
-            if request.id == _CONTROL_ID or record.adopted or record.isolate_at:
+            stays = request.id == CONTROL_ID or record.adopted or record.isolate_at
+            if stays or self.is_searching_for(request):
                 continue
             suspicion = Suspicion(record.failed_at, record.failures_alone)
             leaving.append((request, suspicion if record.failed_at else None))
-            self.abort(request.id)
+            self._remove(request.id)
         return leaving
 
-    def abort(self, request_id: str) -> None:
-        self.scheduler.abort(request_id)
-        self._records.pop(request_id, None)
+    def abort(self, request_id: str, now: float) -> None:
+        """End a request that its client no longer wants. It gets no more outputs."""
+        record = self._records.peek(request_id)
+        if record.isolate_at and self._search and request_id in self._search.suspects:
+            record.abandoned = True  # otherwise a client's timeout would end every search
+            return
+        if record.failed_at:
+            self._blocklist.suspect(self.scheduler[request_id], now)
+        self._remove(request_id)
 
     def on_ready(self, now: float) -> None:
         """Start sending steps to a new group of workers."""
@@ -129,17 +144,23 @@ class Supervisor:
         inflight = self.scheduler.inflight_steps[0]
         if self._records:
             self._records.advance(inflight.spans)
+        if self._search:
+            self._search.note_step(inflight.step)
         committed = self.scheduler.commit(result)
         if committed.outputs:
             self._restarts_without_progress, self._fewest_suspects = 0, math.inf
         if committed.non_finite or committed.diverged:
             self._handle_bad_logits(inflight, committed)
+        outputs = committed.outputs
         if self._records:
+            outputs = [
+                each for each in outputs if not self._records.peek(each.request_id).abandoned
+            ]
             for output in committed.outputs:
                 if output.finish_reason or output.error:
                     self._records.pop(output.request_id, None)
         self.pump(now)  # before emitting, so that the workers need not wait for the clients
-        for output in committed.outputs:
+        for output in outputs:
             self._io.emit(output)
 
     def halt(self, now: float, *, diagnosis_follows: bool = True) -> None:
@@ -147,25 +168,35 @@ class Supervisor:
 
         If `diagnosis_follows`, the caller will pass the cause to `on_failure`.
         """
-        if self._up_since is not None and now - self._up_since > _STABLE_AFTER:
-            self._restarts_without_progress = 0
+        if self._up_since is not None:
+            # An idle server generates no tokens, so reaching the ready state counts as progress.
+            is_idle = not (self.scheduler.load or self.scheduler.inflight_steps)
+            if is_idle or now - self._up_since > _STABLE_AFTER:
+                self._restarts_without_progress = 0
         self._up_since, self._awaits_diagnosis = None, diagnosis_follows
+
+    def expected_incident(self, cause: Cause) -> str | None:
+        """If a trial has only repeated the failure that is being isolated, return its incident."""
+        is_repeat = self._search and self._search.in_trial and cause.signature == self._signature
+        return self._incident_id if is_repeat and not cause.outside else None
 
     def on_failure(self, cause: Cause, incident_id: str, now: float) -> bool:
         """Preempt every request, and return whether another restart is worth trying."""
         spans = [span for inflight in self.scheduler.inflight_steps for span in inflight.spans]
-        ends = {s.placement.request.id: s.start + s.length for s in spans}
+        ends = {span.placement.request: span.start + span.length for span in spans}
         sizes = [inflight.size for inflight in self.scheduler.inflight_steps]
         for request in self.scheduler.running:
             if request.output_len:
                 self._records.ensure(request.id).rebuild_to = len(request.tokens)
         self.scheduler.reset()
-        self._incident_id, self._awaits_diagnosis = incident_id, False
+        self._awaits_diagnosis = False
+        if not self._search:
+            self._incident_id, self._signature = incident_id, cause.signature
         if ends and not cause.outside:
             size = StepSize(max(s.tokens for s in sizes), max(s.seqs for s in sizes))
             self._handle_suspects(ends, size, cause.out_of_memory, now)
-        elif self._isolation:
-            self._next_trial(now)  # this failure says nothing about the trial, so repeat it
+        elif self._search:
+            self._search.on_round_interrupted(now)
         self._restarts_without_progress += 1
         return self._restarts_without_progress <= self._config.max_restarts
 
@@ -181,9 +212,9 @@ class Supervisor:
         ]
         message = f"The engine has been recovering from a failure for over {timeout:g} s."
         self._fail(expired, self._error(UnavailableError, f"{message} Try again."))
-        if self._isolation and now >= self._isolation_deadline:
-            suspects = self._isolation.suspects
-            self._end_isolation(IsolationResult(), now)
+        if self._search and self._search.is_overdue(now):
+            suspects = self._search.suspects
+            self._end_search(IsolationResult(), now)
             message = "Workers kept failing on a step of this request, and the cause was not found"
             self._fail(suspects, self._error(UnavailableError, f"{message} in time. Try again."))
             self.pump(now)
@@ -191,15 +222,17 @@ class Supervisor:
     def pump(self, now: float) -> None:
         """Schedule and send steps until `depth` are in flight, or nothing can advance."""
         scheduler = self.scheduler
+        while self._refused:
+            self._refuse(*self._refused.popitem())
         if self._up_since is None:
             return
         self._request_masks()  # first, since the workers may be waiting for them
-        while self._isolation and not any(r.trial_goal for r in self._records.values()):
+        while self._search and self._search.is_round_over:
             if scheduler.inflight_steps:
-                return  # these steps still belong to the trial, and may yet fail
-            self._isolation.report(failed=False)
-            self._next_trial(now)
-        if not self._isolation:
+                return  # these steps still belong to the round, and may yet fail
+            self._search.on_round_passed(now)
+            self._after_round(now)
+        if not self._search:
             if self._records:
                 self._records.end_queueing()
             scheduler.step_size = self._throttle.size(now)
@@ -241,109 +274,108 @@ class Supervisor:
                 self._records.ensure(request.id).non_finite = len(request.tokens), incident_id
 
     def _handle_suspects(
-        self, ends: dict[str, int], size: StepSize, out_of_memory: bool, now: float
+        self, ends: dict[Request, int], size: StepSize, out_of_memory: bool, now: float
     ) -> None:
         """Handle a failure that a request may have caused. `ends` has each span's end."""
-        repeated = any(self._records.peek(id_).failed_at for id_ in ends)
-        alive = {id_: end for id_, end in ends.items() if id_ in self.scheduler}
-        if not (self._isolation and isinstance(self._isolation.next, ControlTrial)):
-            self._failed_size = size
-        for request_id, end in alive.items():
-            record = self._records.ensure(request_id)
-            record.failed_at = max(end, record.isolate_at)
-            if len(ends) == 1:
-                record.failures_alone += 1
-            if self._isolation:
-                record.isolate_at = record.failed_at
-
-        if self._isolation:
-            self._isolation.report(failed=True)
-            self._next_trial(now)
+        if self._search:
+            self._search.on_round_failed(self._mark_suspects(ends), size, now)
+            self._after_round(now)
             return
+        if self._refuse_blocked(ends, now):
+            return  # another replica has isolated the cause since that request arrived
+        retried = [each for each in ends if self._blocklist.is_suspected(each, now)]
+        repeated = retried or any(self._records.peek(each.id).failed_at for each in ends)
+        for request in ends:
+            if request.id not in self.scheduler:
+                self._blocklist.suspect(request, now)
         if out_of_memory and (size.tokens > SMALL_STEP or not repeated):
-            self._shrink_steps(now)
+            self._mark_suspects(ends)
+            if limit := self._shrink_steps(size, now):
+                log.warning("No request is blamed. %s", limit)
             if size.tokens > SMALL_STEP:  # halving is progress, and it stops at SMALL_STEP
                 self._restarts_without_progress = 0
-        elif repeated and alive:
-            log.warning(
-                "The failure repeats. Searching %s for the cause.", counted(len(alive), "request")
-            )
-            for request_id, end in alive.items():
-                self._records[request_id].isolate_at = end
-            self._isolation = IsolationSearch(
-                list(alive), lambda id_: self._records.peek(id_).failures_alone
-            )
-            self._isolation_deadline = now + self._config.blame_timeout
-            self._next_trial(now)
+            return
+        for request in retried:  # a client that gives up before the failure is detected
+            if request.id not in self.scheduler and not request.is_finished:
+                self.scheduler.add(request)
+                self._records.ensure(request.id).abandoned = True
+        if (suspects := self._mark_suspects(ends)) and repeated:
+            self._begin_search(suspects, size, now)
 
-    def _note_suspect_count(self, count: int) -> None:
-        """Count a drop in the number of suspects as progress."""
+    def _mark_suspects(self, ends: dict[Request, int]) -> dict[str, int]:
+        """Record the failure for the requests that are still here, and return their spans' ends."""
+        alive = {each.id: end for each, end in ends.items() if each.id in self.scheduler}
+        self._records.mark_suspects(alive, alone=len(ends) == 1)
+        return alive
+
+    def _begin_search(self, suspects: dict[str, int], size: StepSize, now: float) -> None:
+        message = "Incident %s repeats a failure. Searching %s for the cause."
+        log.warning(message, self._incident_id, counted(len(suspects), "request"))
+        self._search = SearchRunner(
+            self.scheduler,
+            self._records,
+            suspects,
+            failed_size=size,
+            vocab_size=self._vocab_size,
+            deadline=now + self._config.blame_timeout,
+        )
+        self._after_round(now)
+
+    def _after_round(self, now: float) -> None:
+        """Count a drop in the number of suspects as progress, and act on a search's result."""
+        assert self._search
+        count = len(self._search.suspects)
         if count < self._fewest_suspects < math.inf:
             self._restarts_without_progress = 0
         self._fewest_suspects = min(count, self._fewest_suspects)
+        if result := self._search.result:
+            self._end_search(result, now)
 
-    def _next_trial(self, now: float) -> None:
-        """Start the trial that the isolation search asks for next, or act on its result."""
-        assert self._isolation
-        self._note_suspect_count(len(self._isolation.suspects))
-        self.abort(_CONTROL_ID)
-        wanted = self._isolation.next
-        if isinstance(wanted, IsolationResult):
-            self._end_isolation(wanted, now)
-            return
-        if isinstance(wanted, ControlTrial):
-            control = self._control_for(wanted)
-            self.scheduler.add(control)
-            goals = {control.id: control.prompt_len}
-        else:
-            # A suspect that has ended since the failure has no record, and is left out.
-            ends = {id_: self._records.peek(id_).isolate_at for id_ in wanted.request_ids}
-            goals = {id_: end for id_, end in ends.items() if end}
-        self._records.begin_trial(goals)
-        self.scheduler.restrict(set(goals))
-
-    def _control_for(self, wanted: ControlTrial) -> Request:
-        """Build a request from a token that the suspect lacks. If it fails, neither is at fault."""
-        used = {t for r in self.scheduler.requests if r.id == wanted.suspect for t in r.tokens}
-        token = next((t for t in range(max(used, default=0)) if t not in used), 0)
-        longest = self.scheduler.limits.max_model_len - 1
-        length = min(self._failed_size.tokens, longest) if wanted.full_size else 1
-        control = Request(_CONTROL_ID, [token] * length, TokenParams(max_tokens=1))
-        control.avoid_cache = True
-        return control
-
-    def _end_isolation(self, result: IsolationResult, now: float) -> None:
-        assert self._isolation
-        suspects = self._isolation.suspects
-        self._isolation = None
-        self._records.end_isolation()
-        self.abort(_CONTROL_ID)
-        self.scheduler.restrict(None)
-        if result.faulty:
-            log.error("Request %r fails alone (incident %s).", result.faulty, self._incident_id)
+    def _end_search(self, result: IsolationResult, now: float) -> None:
+        assert self._search
+        search, self._search, conclusion = self._search, None, "The cause was not found."
+        # If a suspect has finished, its trials may have passed only for that reason.
+        ids = [id_ for id_ in search.suspects if self._records.peek(id_).isolate_at]
+        remaining = [self.scheduler[id_] for id_ in ids]
+        if result.faulty and remaining:
+            conclusion = f"Request {result.faulty!r} fails alone. Its content is now refused."
             self._throttle = Throttle(self._throttle.full)
+            self._blocklist.block(remaining[0], self._incident_id, now)
             message = "This request makes the worker fail, and was removed."
             self._fail([result.faulty], self._error(EngineError, message))
         elif result.pair:
-            log.warning("Requests %r and %r fail only together, and now run apart.", *result.pair)
-            for request in self.scheduler.requests:
-                if request.id in result.pair:
-                    request.apart_from |= set(result.pair) - {request.id}
-        # If every suspect has ended, the trials may have passed only for that reason.
-        elif result.too_large and any(id_ in self.scheduler for id_ in suspects):
-            self._shrink_steps(now)
+            first, second = result.pair
+            conclusion = f"Requests {first!r} and {second!r} fail only together, and now run apart."
+            for request in remaining:
+                request.apart_from |= {first, second} - {request.id}
+        elif result.too_large and remaining:
+            conclusion = f"No request is blamed. {self._shrink_steps(search.failed_size, now)}"
+        search.close()
+        self._refuse_blocked(self.scheduler.requests, now)
+        by_request = bool(result.faulty or result.pair)
+        self._io.conclude(self._incident_id, conclusion.strip(), by_request=by_request)
 
-    def _shrink_steps(self, now: float) -> None:
-        before, size = self.scheduler.step_size, self._throttle.halve(self._failed_size, now)
+    def _shrink_steps(self, failed: StepSize, now: float) -> str:
+        """Halve the limit on steps. Returns a sentence for the log, if the limit has changed."""
+        before, size = self.scheduler.step_size, self._throttle.halve(failed, now)
         self.scheduler.step_size = size
-        if size != before:
-            for record in self._records.values():
-                record.failures_alone = 0  # the step size may have caused those failures
-            log.warning(
-                "No request is blamed. For now, a step has at most %s of %s.",
-                counted(size.tokens, "token"),
-                counted(size.seqs, "request"),
-            )
+        if size == before:
+            return ""
+        for record in self._records.values():
+            record.failures_alone = 0  # the step size may have caused those failures
+        tokens, requests = counted(size.tokens, "token"), counted(size.seqs, "request")
+        return f"For now, a step has at most {tokens} of {requests}."
+
+    def _refuse_blocked(self, requests: Iterable[Request], now: float) -> bool:
+        """Fail those of `requests` whose content is blocked, and return whether there were any."""
+        blocked = [(each.id, id_) for each in requests if (id_ := self._blocklist.check(each, now))]
+        for request_id, incident_id in blocked:
+            self._refuse(request_id, incident_id)
+        return bool(blocked)
+
+    def _refuse(self, request_id: str, incident_id: str) -> None:
+        message = "A request with this content made the worker fail, so it is refused."
+        self._fail([request_id], EngineError(f"{message} See incident {incident_id}.", incident_id))
 
     def _error(self, kind: type[EngineError], message: str) -> EngineError:
         return kind(f"{message} See incident {self._incident_id}.", self._incident_id)
@@ -351,5 +383,12 @@ class Supervisor:
     def _fail(self, request_ids: Iterable[str], error: EngineError) -> None:
         for request_id in request_ids:
             if request_id in self.scheduler:
-                self.abort(request_id)
-                self._io.emit(EngineOutput(request_id=request_id, error=error))
+                has_client = not self._records.peek(request_id).abandoned
+                self._remove(request_id)
+                if has_client:
+                    self._io.emit(EngineOutput(request_id=request_id, error=error))
+
+    def _remove(self, request_id: str) -> None:
+        self.scheduler.abort(request_id)
+        self._records.pop(request_id, None)
+        self._refused.pop(request_id, None)

@@ -105,6 +105,9 @@ class Scheduler:
     def __contains__(self, request_id: str) -> bool:
         return request_id in self._running or request_id in self._waiting
 
+    def __getitem__(self, request_id: str) -> Request:
+        return (self._running if request_id in self._running else self._waiting)[request_id].request
+
     def stats(self) -> SchedulerStats:
         return SchedulerStats(
             running=len(self._running),
@@ -145,14 +148,14 @@ class Scheduler:
         self._draining = 0
         self._budget = _FIRST_REBUILD_BUDGET
 
-    def restrict(self, request_ids: Collection[str] | None) -> None:
-        """Preempt every request, and from now on run only these, in steps of full size.
+    def restrict(self, request_ids: Collection[str] | None, *, full_steps: bool = False) -> None:
+        """Preempt every request, and from now on run only these. None lifts the restriction.
 
-        None lifts the restriction.
+        Steps start small, as after a reset, unless `full_steps`.
         """
         self._preempt_all()
         self._allowed_ids = request_ids
-        self._budget = _FIRST_REBUILD_BUDGET if request_ids is None else self.limits.max_tokens
+        self._budget = self.limits.max_tokens if full_steps else _FIRST_REBUILD_BUDGET
 
     def schedule(self) -> Step | None:
         """Plan the next step, or return None if nothing can advance yet."""

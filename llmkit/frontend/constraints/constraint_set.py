@@ -28,6 +28,7 @@ class ConstraintSet(msgspec.Struct, frozen=True, kw_only=True):
     stop_ids: frozenset[int]
     ignored_ids: frozenset[int]  # stop tokens that are allowed only if no other token is
     min_tokens: int
+    source: tuple[object, ...]  # the options that it was built from
 
     def adapt(self, plan: TokenParams) -> TokenParams:
         """Adjusts the engine's parameters, since the masks enforce `min_tokens` themselves.
@@ -75,6 +76,7 @@ class ConstraintSetBuilder:
             stop_ids=stop_ids,
             ignored_ids=stop_ids - own_stops if params.ignore_eos else frozenset(),
             min_tokens=params.min_tokens,
+            source=(constraint, params.allowed_token_ids, params.bad_words, reasoning),
         )
 
     def _filters(self, params: SamplingParams) -> tuple[Bitmask, dict[tuple[int, ...], list[int]]]:

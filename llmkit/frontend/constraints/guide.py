@@ -44,6 +44,9 @@ class Guide:
             field = FIELD if constraints.grammar else "allowed_token_ids"
             raise RequestError(f"The output cannot begin: {guide._error}.", field)
 
+    def describe(self) -> str:
+        return repr(self._constraints.source)
+
     def mask(self) -> bytes | None:
         """Returns the mask for the next token. After an error it is None, and `advance` raises."""
         if self._mask is None and not self._error:

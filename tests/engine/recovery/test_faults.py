@@ -55,7 +55,14 @@ class TestOneRank:
         (rank,) = rig.manifest(incidents[0])["ranks"]
         assert "Segmentation fault" in rank["report"]["stack"]
         assert "faults.py" in rank["report"]["stack"]
-        assert re.search(r"Repeated incidents on one device: .* cpu of rank 0", caplog.text)
+        assert [bool(incident.conclusion) for incident in incidents] == [False, True]
+        about_it = [line for line in caplog.messages if incidents[1].id in line]
+        assert about_it[-1].endswith("fails alone. Its content is now refused.")
+        assert "Repeated incidents" not in caplog.text
+
+        pids, (retry,) = rig.pids, rig.submit([marked(SEGFAULT)])
+        rig.finish([retry])
+        assert (retry.error.incident_id, rig.pids) == (incidents[1].id, pids)
 
     @pytest.mark.full
     def test_a_faulty_pair_runs_apart(self, rig, undisturbed, caplog):
@@ -110,6 +117,14 @@ class TestTwoRanks:
         assert (incident.kind, incident.rank) == ("hang", None)
         assert "cannot be told apart" in incident.cause
         assert all("faults.py" in report["stack"] for report in reports)
+
+
+@pytest.mark.full
+def test_crashes_that_no_request_explains_name_the_device(tiny_model, undisturbed, caplog):
+    faults = ";".join(f"segfault:step={step}" for step in (20, 50, 80))
+    with Rig(tiny_model, inject_fault=faults) as rig:
+        assert rig.run(JOBS) == undisturbed()
+    assert re.search(r"Repeated incidents on one device: .* cpu of rank 0", caplog.text)
 
 
 @pytest.mark.full

@@ -35,7 +35,9 @@ def test_one_faulty_request_of_32_fails_alone_within_the_default_restarts(faulty
     assert name == str(faulty)
     assert error.incident_id in str(error)
     assert not isinstance(error, UnavailableError)
-    assert world.incidents["crash"] <= 2 + 5 + 1  # the repeat, the halvings, a second time alone
+    assert world.failures <= 2 + 5 + 1  # the repeat, the halvings, a second time alone
+    assert world.incidents == {"crash": 2}  # the first failure, and the search
+    assert list(world.conclusions) == [error.incident_id]
 
 
 def test_a_request_is_not_removed_before_it_failed_twice_alone():
@@ -86,10 +88,11 @@ def test_restarts_without_a_token_are_counted_exactly():
     assert (world.gave_up, world.incidents["crash"]) == (True, 4)
 
 
-def test_an_idle_server_that_is_killed_now_and_then_is_never_given_up():
+@pytest.mark.parametrize("seconds", [0, 3600])
+def test_an_idle_server_that_is_killed_again_and_again_is_never_given_up(seconds):
     world = Simulation(LIMITS, max_restarts=1)
     for _ in range(5):
-        world.now += 3600
+        world.now += seconds
         world.fail(KILLED)
         world.run([])
     assert not world.gave_up

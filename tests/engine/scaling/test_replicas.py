@@ -7,6 +7,7 @@ import signal
 import pytest
 
 from llmkit.engine.limits import Limits
+from llmkit.engine.recovery.blocklist import Blocklist
 from llmkit.engine.request import Request, TokenParams
 from tests.support.fake_worker import TOKENS, run_alone
 from tests.support.rig import JOBS, MARKERS, Rig, marked
@@ -22,7 +23,7 @@ def fleet_of(count, seed=0, cause=CRASHED):
     def fails(inputs):
         return cause if any(CRASH in span for span in inputs) else None
 
-    options = {"fails": fails, "max_restarts": 40}
+    options = {"fails": fails, "max_restarts": 40, "blocklist": Blocklist(ttl=1e9)}
     return Fleet([Simulation(LIMITS, seed=seed + index, **options) for index in range(count)])
 
 
@@ -63,12 +64,33 @@ def test_a_faulty_request_takes_down_two_replicas_and_no_more(seed, cause):
     requests = [request(index, draw.choices(TOKENS, k=9), 30) for index in range(24)]
     requests.insert(draw.randrange(24), request("faulty", [3, CRASH, 4]))
     fleet.run(requests, arrival=0.7)
-    assert sorted(replica.incidents.total() for replica in fleet.replicas)[:3] == [0, 0, 1]
+    assert sorted(replica.failures for replica in fleet.replicas)[:3] == [0, 0, 1]
     assert "makes the worker fail" in str(fleet.outputs.pop("faulty")[0].error)
     for each in requests:
         if each.id != "faulty":
             tokens = [output.token_id for output in fleet.outputs[each.id]]
             assert tokens == run_alone(each.tokens[:9], each.params)[0]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_retries_during_and_after_a_search_fail_no_further_replica(seed):
+    fleet = fleet_of(4, seed)
+    first, *retries = [request(f"try {index}", [3, CRASH, 4]) for index in range(6)]
+
+    def retry_once_the_search_runs(rebalance=fleet.replicas[0].on_change):
+        rebalance()
+        if retries and any(each.supervisor.state == "bisecting" for each in fleet.replicas):
+            fleet.outputs[retries[-1].id] = []
+            fleet.router.add(retries.pop(), 0)
+
+    for replica in fleet.replicas:
+        replica.on_change = retry_once_the_search_runs
+    fleet.run([first])
+    failures = sorted(replica.failures for replica in fleet.replicas)
+    assert failures[:3] == [0, 0, 1] and not retries
+    fleet.run([request(f"later {index}", [3, CRASH, 4]) for index in range(4)])
+    assert sorted(replica.failures for replica in fleet.replicas) == failures
+    assert len({output.error.incident_id for (output,) in fleet.outputs.values()}) == 1
 
 
 def test_streams_end_on_the_other_replica_with_the_same_tokens(tiny_model, undisturbed):

@@ -104,6 +104,15 @@ class IncidentRecorder:
             self._warn_of_repeats(cause, reports)
         return name
 
+    def conclude(self, incident_id: str, conclusion: str, *, by_request: bool) -> None:
+        """Log the result of an isolation search, and add it to the incident that started it."""
+        for status in self.incidents:
+            if status.id == incident_id:
+                status.conclusion = conclusion
+        if by_request:
+            self._by_rank.clear()  # the recent incidents say nothing about the devices
+        log.error("Incident %s: %s", incident_id, conclusion)
+
     async def close(self) -> None:
         if self._unwritten:
             await asyncio.wait(self._unwritten, timeout=_CLOSE_WAIT)
