@@ -38,12 +38,12 @@ class Router:
     def _move_requests(self, source: Supervisor, now: float) -> int:
         # Suspects stay together, so that however many are faulty, only one more replica fails.
         quarantine: Supervisor | None = None
-        for request, suspicion in (leaving := source.take_movable_requests()):
-            if suspicion:
+        for request, failed_at in (leaving := source.take_movable_requests()):
+            if failed_at:
                 target = quarantine = quarantine or self._choose(request)
             else:
                 target = self._choose(request)
-            target.add(request, now, suspicion)
+            target.add(request, now, failed_at)
         return len(leaving)
 
     def _choose(self, request: Request) -> Supervisor:

@@ -123,6 +123,11 @@ def test_requests_that_take_turns_to_fail_are_isolated():
     assert simulate(43330).failures > 2
 
 
+def test_failures_alone_on_two_replicas_do_not_add_up():
+    """A step is too large for one replica, and then another has a fault that does not recur."""
+    assert not any("fails alone" in each for each in simulate(9952).conclusions.values())
+
+
 def test_the_seeds_reach_the_hard_cases():
     worlds = [simulate(seed) for seed in range(200)]
     assert sum(world.scheduler.counters.preemptions for world in worlds) > 10

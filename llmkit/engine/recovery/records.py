@@ -2,16 +2,8 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from llmkit.engine.scheduler.placement import Span
-
-
-class Suspicion(NamedTuple):
-    """What another replica needs to know about a request that was in a failed step."""
-
-    failed_at: int  # the position at which its span ended in that step
-    failures_alone: int
 
 
 @dataclass(slots=True)
@@ -28,7 +20,7 @@ class RecoveryRecord:
     # The end of its span in a failed step. The request is a suspect until it advances that far.
     # This outlasts later failures of other requests, because requests may take turns to fail.
     failed_at: int = 0
-    failures_alone: int = 0  # failures in which no other request was in flight
+    failures_alone: int = 0  # failures on this replica in which no other request was in flight
     adopted: bool = False  # it was already a suspect when it came from another replica
 
     # While it is part of an isolation search: the furthest position at which it has failed.

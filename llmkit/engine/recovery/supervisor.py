@@ -14,7 +14,7 @@ from llmkit.engine.limits import StepSize
 from llmkit.engine.recovery.blocklist import Blocklist
 from llmkit.engine.recovery.incident import Cause, Kind
 from llmkit.engine.recovery.isolation import IsolationResult
-from llmkit.engine.recovery.records import RecoveryRecords, Suspicion
+from llmkit.engine.recovery.records import RecoveryRecords
 from llmkit.engine.recovery.search_runner import CONTROL_ID, SearchRunner
 from llmkit.engine.recovery.throttle import SMALL_STEP, Throttle
 from llmkit.engine.request import EngineOutput, Request
@@ -88,8 +88,8 @@ class Supervisor:
             return False
         return any(record.rebuild_to for record in self._records.values())
 
-    def add(self, request: Request, now: float, suspicion: Suspicion | None = None) -> None:
-        """Queue a request. `suspicion` is given if it was in a failed step on another replica."""
+    def add(self, request: Request, now: float, failed_at: int = 0) -> None:
+        """Queue a request. `failed_at` is where its span ended, if it failed on another replica."""
         if self._records.peek(request.id).abandoned:  # its id is free, and is being used again
             self._remove(request.id)
         self.scheduler.add(request)
@@ -97,17 +97,16 @@ class Supervisor:
             self._refused[request.id] = incident_id
         if self.state != "ready" and not request.output_len:
             self._records.ensure(request.id).queued_at = now
-        if suspicion:
+        if failed_at:
             record = self._records.ensure(request.id)
-            record.failed_at, record.failures_alone = suspicion
-            record.adopted = True
+            record.failed_at, record.adopted = failed_at, True
 
     def is_searching_for(self, request: Request) -> bool:
         """Whether a request with the same content is a suspect in a search on this replica."""
         return bool(self._search and self._search.has_suspect_like(request))
 
-    def take_movable_requests(self) -> list[tuple[Request, Suspicion | None]]:
-        """Remove and return the requests that may move to another replica.
+    def take_movable_requests(self) -> list[tuple[Request, int]]:
+        """Remove and return the requests that may move to another replica, with their `failed_at`.
 
         A suspect moves only once, and not while it is part of an isolation search.
         """
@@ -119,8 +118,7 @@ class Supervisor:
             stays = request.id == CONTROL_ID or record.adopted or record.isolate_at
             if stays or self.is_searching_for(request):
                 continue
-            suspicion = Suspicion(record.failed_at, record.failures_alone)
-            leaving.append((request, suspicion if record.failed_at else None))
+            leaving.append((request, record.failed_at))
             self._remove(request.id)
         return leaving
 
