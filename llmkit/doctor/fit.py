@@ -25,9 +25,8 @@ from llmkit.engine.sizing import (
     probe_limits,
 )
 from llmkit.errors import ConfigError
-from llmkit.util.children import child_environment
 from llmkit.util.machine import host_memory
-from llmkit.util.nvidia import has_gpu
+from llmkit.util.nvidia import has_gpu, run_nvidia_smi
 
 _MIB = 2**20
 # On a GPU the engine measures these when it starts. Here they are estimates.
@@ -193,10 +192,9 @@ def _visible_gpus() -> list[_Memory]:
     ]
     gpus: dict[str, _Memory] = {}
     try:
-        answer = subprocess.check_output(
-            ["nvidia-smi", *query], text=True, timeout=20, env=child_environment()
-        )
-        for line in answer.splitlines():
+        answer = run_nvidia_smi(*query, timeout=20)
+        answer.check_returncode()
+        for line in answer.stdout.splitlines():
             index, uuid, free, total, model = line.split(", ", 4)
             device = Device(name="cuda", model=model, uuid=uuid)
             gpus[index] = _Memory(device, int(free) * _MIB, int(total) * _MIB)

@@ -12,8 +12,8 @@ from llmkit.doctor.check import Check
 from llmkit.engine.recovery.dumps.environment import versions
 from llmkit.engine.recovery.dumps.folder import DumpFolder
 from llmkit.engine.sizing import format_bytes
-from llmkit.util.children import child_environment
 from llmkit.util.machine import host_memory
+from llmkit.util.nvidia import run_nvidia_smi
 
 GIB = 2**30
 _ENOUGH_FILES = 4096  # each connection uses a file descriptor
@@ -23,13 +23,7 @@ def check_devices() -> Check:
     query = ["--query-gpu=index,name,memory.total,driver_version", "--format=csv,noheader"]
     repair = "Reload or reinstall the NVIDIA driver; in a container, start it with --gpus."
     try:
-        answer = subprocess.run(
-            ["nvidia-smi", *query],
-            capture_output=True,
-            text=True,
-            timeout=20,
-            env=child_environment(),
-        )
+        answer = run_nvidia_smi(*query, timeout=20)
     except OSError:
         if Path("/dev/nvidiactl").exists():
             return Check("devices", "warning", "an NVIDIA device, but no nvidia-smi", repair)

@@ -112,8 +112,7 @@ class Batch:
 
     slots: Tensor  # [rows]
     positions: Tensor  # [rows]
-    # [rows]: the row's block i is blocks[tables[row] + i]. Those behind its window may be absent.
-    tables: Tensor
+    tables: Tensor  # [rows]: block i is blocks[tables[row] + i], unless it is behind the window
     blocks: Tensor  # the block tables, end to end
     history: Tensor  # [slots, positions]: every request's tokens
     bounds: Tensor  # [spans + 1]: span i has the rows from bounds[i] to bounds[i + 1], if any

@@ -1,7 +1,10 @@
 """Detects NVIDIA devices and the driver's version without importing torch."""
 
 import re
+import subprocess
 from pathlib import Path
+
+from llmkit.util.children import child_environment
 
 _DEVICES = Path("/dev")
 _DRIVER = Path("/proc/driver/nvidia/version")
@@ -20,6 +23,17 @@ def driver_version() -> str | None:
     except OSError:
         return None
     return found[0] if found else None
+
+
+def run_nvidia_smi(*arguments: str, timeout: float) -> subprocess.CompletedProcess[str]:
+    """Raises OSError if it is not installed, and TimeoutExpired if the driver is stuck."""
+    return subprocess.run(
+        ["nvidia-smi", *arguments],
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        env=child_environment(),
+    )
 
 
 def explain_unusable(torch_version: str, torch_cuda: str | None) -> str:

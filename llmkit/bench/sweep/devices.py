@@ -7,8 +7,8 @@ import subprocess
 from collections.abc import Collection
 from pathlib import Path
 
-from llmkit.util.children import child_environment
 from llmkit.util.machine import usable_cores
+from llmkit.util.nvidia import run_nvidia_smi
 
 
 def parse_devices(text: str) -> list[str]:
@@ -30,11 +30,10 @@ def local_devices(pids: Collection[int]) -> list[str]:
 
 
 def _gpu_users() -> list[tuple[str, str, str]]:
-    query = ["nvidia-smi", "--query-compute-apps=pid,gpu_uuid,gpu_name", "--format=csv,noheader"]
+    query = ["--query-compute-apps=pid,gpu_uuid,gpu_name", "--format=csv,noheader"]
     with contextlib.suppress(OSError, subprocess.SubprocessError):
-        answer = subprocess.run(
-            query, capture_output=True, text=True, timeout=10, check=True, env=child_environment()
-        )
+        answer = run_nvidia_smi(*query, timeout=10)
+        answer.check_returncode()
         return re.findall(r"^(\d+), (\S+), (.+)$", answer.stdout, re.MULTILINE)
     return []
 

@@ -7,7 +7,7 @@ import subprocess
 from importlib import metadata
 
 from llmkit.engine.messages import Device
-from llmkit.util.children import child_environment
+from llmkit.util.nvidia import run_nvidia_smi
 
 _PACKAGES = ("llmkit", "torch", "triton", "numba", "transformers")
 _GPU_FIELDS = (
@@ -34,13 +34,7 @@ def device_errors(device: Device | None) -> dict[str, str]:
         return {}
     query = [f"--id={device.uuid}", f"--query-gpu={','.join(_GPU_FIELDS)}", "--format=csv,noheader"]
     try:
-        answer = subprocess.run(
-            ["nvidia-smi", *query],
-            capture_output=True,
-            text=True,
-            timeout=5,
-            env=child_environment(),
-        )
+        answer = run_nvidia_smi(*query, timeout=5)
     except (OSError, subprocess.TimeoutExpired) as error:
         return {"unreadable": str(error)}
     if answer.returncode:
