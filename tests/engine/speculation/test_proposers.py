@@ -6,6 +6,7 @@ import pytest
 
 from llmkit.config.options import build_section
 from llmkit.config.speculation import SpeculationConfig
+from llmkit.engine.kv.block_table import BlockTable
 from llmkit.engine.request import Request, TokenParams
 from llmkit.engine.scheduler.placement import Placement, Span, build_step
 from llmkit.engine.speculation.costs import StepCostModel
@@ -18,7 +19,9 @@ from tests.support.fake_worker import FakeConstraint
 def placed(prompt, output, max_tokens=10_000, **params):
     request = Request("r", prompt, TokenParams(max_tokens=max_tokens, **params))
     request.tokens.extend(output)
-    return Placement(request, b"")
+    placement = Placement(request, b"")
+    placement.tables = [BlockTable(window=0, block_size=16)]
+    return placement
 
 
 def with_costs(proposer, fixed=0.010, per_row=0.001):
