@@ -84,6 +84,7 @@ class WorkerProcess:
             self._stacks = on_error.enter_context(anonymous_file())
             board.truncate(BOARD_BYTES)
             self._board = ProgressBoard(board.fileno())
+            on_error.callback(self._unmap_board)
             inherited = [each.fileno() for each in (steps, copies, board, self._stacks)]
             arguments = map(str, (os.getpid(), *inherited))
             self._process = subprocess.Popen(
@@ -131,14 +132,16 @@ class WorkerProcess:
     def kill(self) -> None:
         self._process.kill()
         self._stacks.close()
-        # The board's memory map holds a file descriptor. Replace the board with a private copy, so
-        # that the descriptor is closed without waiting for the garbage collector.
-        shared, self._board = self._board, ProgressBoard()
-        self._board.cells[:] = shared.cells
+        self._unmap_board()
 
     def reset_oom_baseline(self) -> None:
         """Ignore the OOM kills so far when deciding whether this process was OOM-killed."""
         self._oom_kills_before = _count_oom_kills()
+
+    def _unmap_board(self) -> None:
+        """Replace the board with a private copy, since its memory map holds a file descriptor."""
+        shared, self._board = self._board, ProgressBoard()
+        self._board.cells[:] = shared.cells
 
     def _read_stacks(self) -> str:
         return "" if self._stacks.closed else read_tail(self._stacks, _STACK_BYTES)
