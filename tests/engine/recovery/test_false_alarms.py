@@ -32,7 +32,7 @@ def seconds_until_failure(script):
     async def run():
         loop, board = asyncio.get_running_loop(), ProgressBoard()
         group = WorkerGroup(
-            [SimpleNamespace(mark=board.read)], CONFIG, on_progress_check=lambda: None
+            [SimpleNamespace(progress=board.read)], CONFIG, on_progress_check=lambda: None
         )
         group.starting = False
         with group.watching_for_hangs():
