@@ -186,7 +186,9 @@ class Replica:
         reports = [self._group.report(rank) for rank in range(len(self._group.workers))]
         ids = [request.id for request in requests]
         cause = bad_logits(kind, ids, len(reports))
-        return self.recorder.record(cause, reports, self.supervisor.scheduler, [inflight], ids)
+        incident = self.recorder.record(cause, reports, self.supervisor.scheduler, [inflight], ids)
+        self.recorder.warn_of_repeats()
+        return incident
 
     def conclude(self, incident_id: str, conclusion: str, *, by_request: bool) -> None:
         self.recorder.conclude(incident_id, conclusion, by_request=by_request)
@@ -321,7 +323,10 @@ class Replica:
             log.info("Incident %s: a trial of its search has failed.", incident)
         else:
             incident = self.recorder.record(cause, reports, scheduler, scheduler.inflight_steps)
-        if not supervisor.on_failure(cause, incident, self._loop.time()):
+        should_restart = supervisor.on_failure(cause, incident, self._loop.time())
+        if supervisor.state != "bisecting" or not should_restart:
+            self.recorder.warn_of_repeats()
+        if not should_restart:
             where = [r for r in reports if cause.rank in (None, r.rank)]
             places = [f"{self.launcher.name_device(r.rank, r.host)}, pid {r.pid}" for r in where]
             see = "its traceback" if software_traceback(cause, reports) else "; ".join(places)

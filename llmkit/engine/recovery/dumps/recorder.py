@@ -54,6 +54,7 @@ class IncidentRecorder:
         self._unwritten: set[asyncio.Future[None]] = set()
         self._by_rank: Counter[int] = Counter()
         self._logged_signatures: set[str] = set()
+        self._repeats = ""  # the device and the counts for a warning that is due
 
     def announce(self) -> None:
         """Log where dumps will go, or warn now if they cannot be written there."""
@@ -101,7 +102,7 @@ class IncidentRecorder:
         if traceback := software_traceback(cause, reports):
             self._log_traceback(name, cause, traceback)
         else:
-            self._warn_of_repeats(cause, reports)
+            self._count_for_device(cause, reports)
         return name
 
     def conclude(self, incident_id: str, conclusion: str, *, by_request: bool) -> None:
@@ -111,7 +112,19 @@ class IncidentRecorder:
                 status.conclusion = conclusion
         if by_request:
             self._by_rank.clear()  # the recent incidents say nothing about the devices
+            self._repeats = ""
+        self.warn_of_repeats()
         log.error("Incident %s: %s", incident_id, conclusion)
+
+    def warn_of_repeats(self) -> None:
+        """Warn if a device has had many incidents. During a search, that awaits the conclusion."""
+        if repeats := self._repeats:
+            self._repeats = ""
+            log.warning(
+                "Repeated incidents on one device: %s. Unless a request is blamed for them, check "
+                "that device.",
+                repeats,
+            )
 
     async def close(self) -> None:
         if self._unwritten:
@@ -167,19 +180,14 @@ class IncidentRecorder:
             self._logged_signatures.add(cause.signature)
             log.error("Incident %s is an error in Python code:\n%s", name, traceback)
 
-    def _warn_of_repeats(self, cause: Cause, reports: Sequence[RankReport]) -> None:
+    def _count_for_device(self, cause: Cause, reports: Sequence[RankReport]) -> None:
         if cause.rank is None or cause.outside:
             return
         self._by_rank[cause.rank] += 1
         count = self._by_rank[cause.rank]
         if count % _WARN_EVERY == 0:
-            log.warning(
-                "Repeated incidents on one device: %d of %d were on %s. Unless a request is "
-                "blamed for them, check that device.",
-                count,
-                self._by_rank.total(),
-                self._launcher.name_device(cause.rank, reports[cause.rank].host),
-            )
+            device = self._launcher.name_device(cause.rank, reports[cause.rank].host)
+            self._repeats = f"{count} of {self._by_rank.total()} were on {device}"
 
 
 def _write(folder: DumpFolder, dump: Dump, status: IncidentStatus) -> None:
