@@ -45,6 +45,9 @@ class IsolationSearch:
             self.next = end.value
 
     def _bisect(self) -> _Search:
+        # A fault that comes and goes can hit one request twice, so it must also fail in a trial.
+        if len(self.suspects) == 1 and not (yield SubsetTrial(self.suspects)):
+            return IsolationResult(too_large=True)
         while len(self.suspects) > 1:
             left, right = halves(self.suspects)
             if (yield SubsetTrial(left)):

@@ -309,6 +309,8 @@ class Supervisor:
     def _begin_search(self, suspects: dict[str, int], size: StepSize, now: float) -> None:
         message = "Incident %s repeats a failure. Searching %s for the cause."
         log.warning(message, self._incident_id, counted(len(suspects), "request"))
+        if len(suspects) == 1:  # its first trial cannot narrow the search, and is not counted
+            self._restarts_without_progress -= 1
         self._search = SearchRunner(
             self.scheduler,
             self._records,

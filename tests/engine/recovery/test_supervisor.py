@@ -46,6 +46,18 @@ def test_a_request_is_not_removed_before_it_failed_twice_alone():
     assert (world.incidents["crash"], errors(world)) == (1, {})
 
 
+def test_a_lone_request_is_not_removed_unless_it_also_fails_in_a_trial():
+    crashes = iter([CRASHED] * 2)
+    world = Simulation(LIMITS, fails=lambda inputs: next(crashes, None)).run(batch(1))
+    assert (world.failures, errors(world)) == (2, {})
+
+
+def test_two_restarts_are_enough_to_isolate_a_lone_request():
+    world = Simulation(LIMITS, fails=fails_if(lambda tokens: CRASH in tokens), max_restarts=2)
+    world.run(batch(1, {0: CRASH}))
+    assert not world.gave_up and "makes the worker fail" in str(errors(world)["0"])
+
+
 def test_a_faulty_pair_runs_apart_at_full_size():
     def together(inputs):
         return CRASHED if {LEFT, RIGHT} <= {h[3] for h in running(inputs)} else None
