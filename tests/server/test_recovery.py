@@ -82,7 +82,7 @@ def test_a_recovery_as_clients_see_it(server):
         seen += lines
     assert text_of(seen) == post(server, max_tokens=2000).json()["choices"][0]["text"]
     assert server.http.get("/ready").status_code == 200
-    fields = ["id", "kind", "rank", "cause", "dump", "replica", "time"]
+    fields = ["id", "kind", "rank", "cause", "dump", "replica", "time", "conclusion"]
     assert list(status(server)["incidents"][-1]) == fields
 
 
