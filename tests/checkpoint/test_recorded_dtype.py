@@ -34,7 +34,7 @@ def test_a_resumed_run_keeps_its_type(folder, tmp_path, monkeypatch, capsys):
         files = ["-i", str(tmp_path / "in.txt"), "-o", str(tmp_path / output)]
         return main(["run", str(folder), *files, *flags])
 
-    monkeypatch.setattr(job._Job, "_run", one_row)
+    monkeypatch.setattr(job._BatchRun, "_run", one_row)
     monkeypatch.setattr("llmkit.cli.run.configure_logging", lambda level: None)
     edit_json(folder / "config.json", dtype="float32")
     (tmp_path / "in.txt").write_text("one\ntwo\nthree\n")
