@@ -6,13 +6,14 @@ python -m benchmarks.instant_worker serve MODEL --load-format dummy
 import socket
 import subprocess
 import sys
-from typing import Any
+from typing import Any, NoReturn
 from unittest import mock
 
 import numpy as np
 
 from llmkit.engine.messages import Allocate, Command, Device, Loaded, LoadModel, Ready
 from llmkit.engine.step import Step, StepResult
+from llmkit.engine.worker.__main__ import main as run_fork_server
 from llmkit.engine.worker.channel import Channel
 
 _NO_INTS, _NO_FLOATS = np.empty(0, np.int32), np.empty(0, np.float32)
@@ -31,11 +32,12 @@ def answer(step: Step) -> StepResult:
         top_width=0,
         top_ids=_NO_INTS,
         top_logprobs=_NO_FLOATS,
+        cache_sums=np.zeros(len(step.checked_blocks), np.int64),
     )
 
 
-def work(connection: int) -> None:
-    host: Channel[Command] = Channel(socket.socket(fileno=connection), Command)
+def serve(connection: socket.socket, *_: object) -> NoReturn:
+    host: Channel[Command] = Channel(connection, Command)
     sizes = {"block_bytes": 1, "weight_bytes": 0, "free_bytes": _PLENTY, "total_bytes": _PLENTY}
     while True:
         match host.receive():
@@ -53,8 +55,7 @@ def run_llmkit() -> int:
     class Popen(subprocess.Popen[Any]):
         def __init__(self, command: list[str], **options: Any) -> None:
             if "llmkit.engine.worker" in command:
-                connection = str(options["pass_fds"][0])
-                command = [sys.executable, "-m", "benchmarks.instant_worker", "work", connection]
+                command = [sys.executable, "-m", "benchmarks.instant_worker", "work", *command[-2:]]
             super().__init__(command, **options)
 
     with mock.patch("subprocess.Popen", Popen):
@@ -62,4 +63,4 @@ def run_llmkit() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(work(int(sys.argv[2])) if sys.argv[1] == "work" else run_llmkit())
+    sys.exit(run_fork_server(lambda: serve) if sys.argv[1] == "work" else run_llmkit())

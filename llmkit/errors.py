@@ -35,3 +35,7 @@ class EngineError(LLMKitError):
 
 class UnavailableError(EngineError):
     """The engine cannot serve a request now, and the same request may succeed later."""
+
+
+class EngineStoppedError(UnavailableError):
+    """The engine has given up. The message is for its operator, and may name files and pids."""

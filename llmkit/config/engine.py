@@ -277,10 +277,20 @@ class RecoveryConfig(Section, frozen=True, kw_only=True):
     blocklist_ttl: Annotated[
         Seconds, Option("Seconds for which the content of an isolated request is refused.")
     ] = 3600.0
-    spare_workers: Annotated[
+    keep_memory: Annotated[
         bool,
-        Option("Keep a spare process for each rank, with its imports done, to restart faster."),
+        Option(
+            "Keep the weights and the KV cache outside the workers, so that a restart neither "
+            "loads nor recomputes them."
+        ),
     ] = True
+    spare_workers: Annotated[
+        bool, Option("Keep a standby for each rank, warmed up and ready to take over.")
+    ] = True
+    audit_rate: Annotated[
+        Annotated[float, Meta(ge=0, le=1)],
+        Option("The share of requests to compute a second time, to detect silent corruption."),
+    ] = 0.0
     inject_fault: Annotated[
         str | None,
         Option("Make a worker fail, for drills: segfault:step=20,rank=1 or nan:token=7."),

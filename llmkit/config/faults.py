@@ -10,22 +10,28 @@ from llmkit.errors import ConfigError
 Index = Annotated[int, Meta(ge=0, lt=2**31)]
 
 _SYNTAX = (
-    "Write segfault, illegal-access, raise, hang, nan or oom, then any of step, token, rank, "
-    "layer, rows, probability and at, as in segfault:step=20,rank=1."
+    "Write segfault, illegal-access, wild-write, raise, hang, nan, bit-flip or oom, then any of "
+    "step, token, rank, layer, rows, probability and at, as in segfault:step=20,rank=1."
 )
 
 
 class Fault(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     """An injected fault, which fires in every step that meets all of its conditions."""
 
-    kind: Literal["segfault", "illegal-access", "raise", "hang", "nan", "oom"]
+    kind: Literal[
+        "segfault", "illegal-access", "wild-write", "raise", "hang", "nan", "bit-flip", "oom"
+    ]
     step: Index | None = None  # steps count from 0, and go on counting across restarts
     token: tuple[Index, ...] = ()  # the step computes all of these token ids, written as 7+9
     rows: Index = 0  # the step has at least this many tokens
     probability: Annotated[float, Meta(gt=0, le=1)] = 1.0
     rank: Index = 0
     layer: Index | None = None  # by default, the rank's first layer
-    at: Literal["attention", "collective"] = "attention"
+    at: Literal["attention", "collective", "weights"] = "attention"
+
+    def __post_init__(self) -> None:
+        if self.at == "weights" and self.kind != "bit-flip":
+            raise ValueError("only bit-flip can have at=weights")
 
 
 def parse_faults(text: str | None) -> list[Fault]:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.engine import EngineConfig
 from llmkit.config.tiers import plan_tiers
+from llmkit.engine.audit import Auditor
 from llmkit.engine.executors import open_executors
 from llmkit.engine.kv.tiers.stack import Tiers
 from llmkit.engine.recovery.blocklist import Blocklist
@@ -18,9 +19,18 @@ from llmkit.engine.request import EngineOutput, Request
 from llmkit.engine.request_tracker import Ending, Observer, RequestTracker
 from llmkit.engine.router import Router
 from llmkit.engine.stats import BlockedContent, EngineStats, EngineStatus, StartupProgress
-from llmkit.errors import EngineError, LLMKitError, RequestError, UnavailableError
+from llmkit.errors import (
+    ConfigError,
+    EngineError,
+    EngineStoppedError,
+    LLMKitError,
+    RequestError,
+    UnavailableError,
+)
 
 log = logging.getLogger(__name__)
+
+_AUDIT_WAIT = 10.0  # seconds, at shutdown
 
 Sink = Callable[[EngineOutput], None]
 
@@ -53,6 +63,7 @@ class Engine:
             for index, executor in enumerate(open_executors(config, checkpoint))
         ]
         self._router = Router([])
+        self.auditor = Auditor(config.recovery.audit_rate, self._live_replicas, self._loop.time)
         self._sinks: dict[str, Sink] = {}
         self._state: str | None = "starting"  # None while the replicas' state is the engine's
         self._failed: asyncio.Future[EngineError] = self._loop.create_future()
@@ -76,10 +87,15 @@ class Engine:
                 asyncio.create_task(self._run_replica(each)) for each in self.replicas
             ]
             await self._until_started()
+            launchers = [replica.launcher for replica in self.replicas]
+            if self._config.recovery.audit_rate and not all(x.batch_invariant for x in launchers):
+                raise ConfigError(
+                    "--audit-rate compares two runs bit for bit, and with these kernels or this "
+                    "model the logits depend on the batch. Drop --audit-rate."
+                )
         except BaseException:
             await self.close()
             raise
-        launchers = [replica.launcher for replica in self.replicas]
         if not all(launcher.batch_invariant for launcher in launchers):
             log.warning(
                 "Logits here depend on the batch, so checksums are not compared, and tokens "
@@ -121,8 +137,11 @@ class Engine:
         `sink` gets their outputs, and must not block.
         """
         if self._state:
-            why = f" {self._failed.result()}" if self._failed.done() else ""
-            raise UnavailableError(f"The engine takes no requests: it is {self._state}.{why}")
+            message = f"The engine takes no requests: it is {self._state}."
+            if self._failed.done():
+                failure = self._failed.result()
+                raise EngineStoppedError(f"{message} {failure}", failure.incident_id)
+            raise UnavailableError(message)
         for request in requests:
             if request.prompt_len + max(request.params.max_tokens, 1) > self.max_model_len:
                 raise RequestError(
@@ -139,6 +158,7 @@ class Engine:
         for request in requests:
             self._sinks[request.id] = sink
             self._router.add(request, self._loop.time())
+            self.auditor.consider(request)
         self._loop.call_soon(self._pump)  # so that requests that arrive together share a step
 
     def abort(self, request_id: str, reason: Ending = "abort") -> None:
@@ -184,13 +204,17 @@ class Engine:
         return EngineStatus(
             state=self.state,
             workers=[worker for replica in self.replicas for worker in replica.workers()],
+            standby=[each for replica in self.replicas for each in replica.workers(standby=True)],
             incidents=sorted(incidents, key=lambda incident: incident.time),
         )
 
     # The methods of ReplicaOwner.
 
     def deliver(self, output: EngineOutput, replica: Replica) -> None:
-        if output.token_id is not None and output.request_id in self._sinks:
+        if output.request_id not in self._sinks:
+            self.auditor.on_output(output)
+            return
+        if output.token_id is not None:
             self.tracker.note_token(output.request_id, replica.result_time)
         if output.finish_reason and self._plan and self._plan.role == "kv_producer":
             self._handovers.add(task := asyncio.create_task(self._hand_over(output, replica)))
@@ -204,6 +228,13 @@ class Engine:
 
     def report_progress(self, progress: StartupProgress) -> None:
         self._on_progress(progress)
+
+    def check_weights(self) -> None:
+        for replica in self._live_replicas():
+            replica.check_weights()
+
+    def _live_replicas(self) -> list[Replica]:
+        return [each for each in self.replicas if each.started.is_set() and not each.has_ended]
 
     async def _hand_over(self, output: EngineOutput, replica: Replica) -> None:
         """Emit a KV producer's last output only after its blocks are stored in the tiers.
@@ -232,6 +263,7 @@ class Engine:
     def _forget(self, request_id: str, reason: Ending, replica: Replica) -> None:
         del self._sinks[request_id]
         self.tracker.note_end(request_id, reason, replica.index)
+        self.auditor.on_request_end(request_id, failed=reason == "error")
         if not self._sinks:
             self._drained.set()
 
@@ -263,7 +295,10 @@ class Engine:
             if self._state == "starting":
                 raise
             # The open requests are not at fault, and another server may take them.
-            self._retire(replica, UnavailableError(str(error), getattr(error, "incident_id", None)))
+            incidents = replica.recorder.incidents
+            self._retire(
+                replica, EngineStoppedError(str(error), incidents[-1].id if incidents else None)
+            )
         finally:
             await replica.close()
 
@@ -276,7 +311,7 @@ class Engine:
         log.error("Replica %d has stopped, and the others go on. %s", replica.index, failure)
         for request in replica.supervisor.scheduler.requests:
             replica.supervisor.abort(request.id, self._loop.time())
-            self._emit(EngineOutput(request_id=request.id, error=failure), replica)
+            self.deliver(EngineOutput(request_id=request.id, error=failure), replica)
         self._pump()
 
     def _end(self, state: str, error: EngineError) -> None:
@@ -290,6 +325,7 @@ class Engine:
                     log.exception("The error of request %r could not be delivered.", request_id)
 
     async def _shut_down(self) -> None:
+        await self.auditor.finish(_AUDIT_WAIT)
         await asyncio.gather(*(replica.flush() for replica in self.replicas))
         for replica, task in zip(self.replicas, self._replica_tasks, strict=False):
             if not replica.has_ended:  # otherwise it is already shutting down

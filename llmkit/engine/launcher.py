@@ -44,6 +44,11 @@ class StartTimes(NamedTuple):
     load: float
     warm_up: float
 
+    def last(self, seconds: float) -> "StartTimes":
+        """The part that fell in the last `seconds`. A standby did the rest before it was needed."""
+        warm_up = min(self.warm_up, seconds)
+        return StartTimes(seconds - warm_up, warm_up)
+
 
 class WorkerLauncher:
     """Starts each successive group of workers of one replica, always with the same limits."""
@@ -77,6 +82,11 @@ class WorkerLauncher:
     def batch_invariant(self) -> bool:
         """Whether every rank is batch-invariant."""
         return bool(self.ready) and all(ready.assured for ready in self.ready.values())
+
+    @property
+    def unshared(self) -> str:
+        """Why some rank's weights or KV cache will not outlive it. Empty if all of them will."""
+        return next((each.unshared for each in self.ready.values() if each.unshared), "")
 
     @property
     def recorded_config(self) -> dict[str, dict[str, Any]]:
@@ -149,7 +159,8 @@ class WorkerLauncher:
         loaded: list[Loaded] = await group.ask(loads)
         on_loaded()
         # Check after the load, so that a change during the load is detected too.
-        await group.unless_failed(asyncio.to_thread(self._weights.check))
+        if any(each.read_files for each in loaded):
+            await group.unless_failed(asyncio.to_thread(self._weights.check))
         self.devices = {rank: loaded[rank].device for rank in ranks}
         spec, port = self.checkpoint.spec, loaded[0].rendezvous_port
         rendezvous = (group.workers[0].placement.address, port) if port else None
@@ -171,6 +182,15 @@ class WorkerLauncher:
         group.starting = False
         return StartTimes(allocating - started, time.monotonic() - allocating)
 
+    def log_losses(self) -> bool:
+        """Warn of what new workers could not take over, and return whether they have the cache."""
+        ranks = self.ready.values()
+        if why := next((each.weights_missing for each in ranks if each.weights_missing), None):
+            log.warning("The weights were not kept, and have been loaded again: %s.", why)
+        if why := next((each.cache_missing for each in ranks if each.cache_missing), None):
+            log.warning("The KV cache was not kept, so every context is recomputed: %s.", why)
+        return not why
+
     def _warn_of_changes(self, before: dict[int, Ready], workers: Sequence[Worker]) -> None:
         """Warn if a rank came back on different hardware. Continuing is better than stopping."""
         for rank, earlier in before.items():
@@ -185,7 +205,7 @@ class WorkerLauncher:
     def _check_room(self, rank: int, host: str, loaded: Loaded, limits: Limits) -> None:
         missing = loaded.cache_bytes(limits) - loaded.free_bytes
         # A CPU's free memory varies with other programs, and its cache takes memory only when used.
-        if missing <= 0 or loaded.device.name == "cpu":
+        if missing <= 0 or loaded.has_cache or loaded.device.name == "cpu":
             return
         device, (last_host, pid) = self.name_device(rank, host), self._last_workers[rank]
         if host != last_host:

@@ -19,6 +19,7 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     chunked_prefill: bool = True
     prefix_caching: bool = True
     snapshots: int | None = None  # how many recurrent states are saved; None without such state
+    backups: int | None = None  # how many of those the running requests may hold, for a recovery
     stages: int = 1  # pipeline stages
     windows: Windows = ONE_FULL_GROUP  # the sliding window of each cache group
 

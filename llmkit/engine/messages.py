@@ -5,7 +5,8 @@ then sends `Measure`, which gets another `Loaded`. Next, `Allocate` gets `Ready`
 `Failure` can be the reply to any of these. `Masks` has no reply.
 """
 
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import msgspec
 
@@ -14,7 +15,7 @@ from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.engine import EngineConfig
 from llmkit.engine.limits import Limits
 from llmkit.engine.masks import Masks
-from llmkit.engine.step import Step, StepResult
+from llmkit.engine.step import NO_SUMS, Longs, Step, StepResult
 
 
 class Message(msgspec.Struct, frozen=True, kw_only=True, tag=True):
@@ -63,6 +64,8 @@ class Loaded(Message, frozen=True, kw_only=True):
     free_bytes: int  # the memory that is now available for the cache
     total_bytes: int  # this rank's share of its device
     rendezvous_port: int | None = None  # where the first of several ranks awaits the others
+    read_files: bool = True  # false if it mapped the weights that an earlier worker packed
+    has_cache: bool = False  # an earlier worker's KV cache was kept, so no memory is needed for it
 
     def cache_bytes(self, limits: Limits) -> int:
         return limits.num_blocks * self.block_bytes + limits.states * self.state_bytes
@@ -94,6 +97,10 @@ class Ready(Message, frozen=True, kw_only=True):
     # The sizes of this rank's part of an entry in a KV tier.
     block_bytes: int = 0
     state_bytes: int = 0
+    # Why the weights were loaded, and why the KV cache is new. Empty if they were taken over.
+    weights_missing: str = ""
+    cache_missing: str = ""
+    unshared: str = ""  # why they will not outlive this worker, if they will not
 
 
 class CopyRequest(msgspec.Struct, frozen=True, kw_only=True):
@@ -129,8 +136,18 @@ class Failure(Message, frozen=True, kw_only=True):
     in_host: bool = False  # the host raised it, while it handled this rank's reply
 
 
-class StepForwarded(Message, frozen=True, kw_only=True):
+class StepForwarded(Message, frozen=True, kw_only=True, eq=False):
     """The answer to a step from a stage that is not the last."""
+
+    cache_sums: Longs = NO_SUMS
+
+
+def merge_results(replies: Sequence[Any]) -> StepResult:
+    """Combine the ranks' answers to a step. A cache entry's checksum is the sum of its parts'."""
+    result: StepResult = replies[-1]
+    if len(replies) == 1 or not len(result.cache_sums):
+        return result
+    return msgspec.structs.replace(result, cache_sums=sum(each.cache_sums for each in replies))
 
 
 Command = LoadModel | Measure | Allocate | Step | Masks

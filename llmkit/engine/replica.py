@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import math
 import time
 from collections.abc import Sequence
 from typing import Protocol
@@ -20,20 +21,24 @@ from llmkit.engine.kv.tiers.stack import Tiers
 from llmkit.engine.kv.tiers.transfer_worker import KVTransferWorker
 from llmkit.engine.launcher import StartTimes, WorkerLauncher
 from llmkit.engine.masks import compute_masks, pack_masks, watch_mask
+from llmkit.engine.messages import merge_results
 from llmkit.engine.padding import PaddingLog
 from llmkit.engine.recovery.blocklist import Blocklist
 from llmkit.engine.recovery.diagnosis import bad_logits, software_traceback, start_error
 from llmkit.engine.recovery.dumps.format import StepSummary
+from llmkit.engine.recovery.dumps.mismatch import step_at
 from llmkit.engine.recovery.dumps.recorder import IncidentRecorder
-from llmkit.engine.recovery.incident import Kind
+from llmkit.engine.recovery.incident import DAMAGED_WEIGHTS, Cause, Kind
 from llmkit.engine.recovery.supervisor import Supervisor
-from llmkit.engine.request import EngineOutput, Request
+from llmkit.engine.request import EngineOutput, Request, TokenParams
 from llmkit.engine.request_tracker import RequestTracker
 from llmkit.engine.scheduler.scheduler import InflightStep, Scheduler
 from llmkit.engine.speculation import open_proposer
+from llmkit.engine.standby import Standby, StartingGroup
 from llmkit.engine.stats import EngineStats, StartupProgress, WorkerStatus
 from llmkit.engine.step import Step, StepResult
 from llmkit.errors import EngineError
+from llmkit.util.plural import counted
 from llmkit.util.progress_board import Phase
 
 log = logging.getLogger(__name__)
@@ -42,6 +47,7 @@ _MASK_SLICE = 0.01  # seconds
 _TICK = 0.25
 _LAUNCHES_PER_WARNING = 240  # about a minute of retries
 _START_PHASES = (Phase.STARTING, Phase.LOADING, Phase.COMPILING, Phase.WARMING_UP)
+_checks = itertools.count()
 
 
 class ReplicaOwner(Protocol):
@@ -57,6 +63,9 @@ class ReplicaOwner(Protocol):
         """Move requests between replicas, because one has gone down or come up."""
 
     def report_progress(self, progress: StartupProgress) -> None: ...
+
+    def check_weights(self) -> None:
+        """Have every replica verify its weights, since it may share some that are damaged."""
 
 
 class Replica:
@@ -82,6 +91,7 @@ class Replica:
         self._name = f"Replica {index} restarted" if several else "Restarted"
         self._loop = asyncio.get_running_loop()
         self._group: WorkerGroup | None = None
+        self.standby = Standby(executor, self.launcher, self._on_poll, owner.check_weights)
         self._transfer_worker: KVTransferWorker | None = None
         self._restarts = 0
         self._down_since: float | None = None
@@ -102,6 +112,7 @@ class Replica:
                 self._padding.flush()
 
     async def close(self) -> None:
+        await self.standby.discard()
         await self._executor.close()
         await self.recorder.close()
 
@@ -114,6 +125,32 @@ class Replica:
         """Send more steps, if there is work and room for them."""
         self.supervisor.pump(self._loop.time())
         self._after_event()
+
+    def add_own(self, request: Request) -> None:
+        """Queue a request of llmkit's own. This may be called while a result is being handled."""
+        self.supervisor.add(request, self._loop.time())
+        self._loop.call_soon(self.pump)
+
+    def check_weights(self) -> None:
+        """Have the workers verify their weights in a step soon. They fail if any has changed."""
+        request = Request(f"llmkit weight check {next(_checks)}", [0], TokenParams(max_tokens=0))
+        request.checks_weights, request.cached_tokens, request.priority = True, 0, -math.inf
+        self.add_own(request)
+
+    def name_devices(self) -> list[str]:
+        assert self._group
+        workers = enumerate(self._group.workers)
+        return [self.launcher.name_device(rank, worker.host) for rank, worker in workers]
+
+    def record_mismatch(self, text: str, request: Request, position: int) -> None:
+        """Record an incident for a request whose checksum at `position` an audit found wrong."""
+        assert self._group
+        reports = [self._group.report(rank) for rank in range(len(self._group.workers))]
+        rank, scheduler = 0 if len(reports) == 1 else None, self.supervisor.scheduler
+        cause = Cause(kind="diverged", rank=rank, text=text, signature="audit")
+        step = step_at(request, position, scheduler.limits)
+        self.recorder.record(cause, reports, scheduler, [step], [request.id])
+        self.recorder.warn_of_repeats()
 
     def stats(self) -> EngineStats:
         scheduler = self.supervisor.scheduler
@@ -129,12 +166,15 @@ class Replica:
             ranks=self.launcher.describe_ranks(),
         )
 
-    def workers(self) -> list[WorkerStatus]:
+    def workers(self, *, standby: bool = False) -> list[WorkerStatus]:
+        group, waiting = self._group, self.standby.next
+        if standby:
+            group = waiting.group if waiting and waiting.is_ready else None
         return [
             WorkerStatus(
                 rank=rank, pid=worker.pid, phase=worker.progress().label, replica=self.index
             )
-            for rank, worker in enumerate(self._group.workers if self._group else ())
+            for rank, worker in enumerate(group.workers if group else ())
             if not worker.exited.done()
         ]
 
@@ -147,9 +187,9 @@ class Replica:
             self._step_began = now
         self._group.send(step, self._on_results)
         for admitted in step.token_counts.nonzero()[0]:
-            self._owner.tracker.note_scheduled(
-                inflight_steps[-1].spans[admitted].placement.request.id, now
-            )
+            request = inflight_steps[-1].spans[admitted].placement.request
+            request.replicas.add(self.index)
+            self._owner.tracker.note_scheduled(request.id, now)
 
     def send_masks(self, inflight: InflightStep) -> None:
         assert self._group
@@ -197,30 +237,33 @@ class Replica:
 
     async def _run_group(self) -> None:
         """Start a group of workers, serve until it fails, and then stop its processes."""
-        group = self._group = await self._launch()
+        starting = await self.standby.take() or await self._launch()
+        group = self._group = starting.group
         try:
-            await (self._restart(group) if self.started.is_set() else self._first_start(group))
+            await (self._restart if self.started.is_set() else self._first_start)(starting)
             await group.unless_failed(asyncio.Future())
         except WorkersFailed:
             self._stop_transfer_worker()
             await self._handle_failure(group)
         finally:
             self._stop_transfer_worker()
-            for rank in await group.stop():
+            for rank in await starting.stop():
                 worker = group.workers[rank]
                 raise EngineError(
                     f"The worker with pid {worker.pid} cannot be ended, and still holds "
                     f"{self.launcher.name_device(rank, worker.host)}. It may take a reboot."
                 )
 
-    async def _launch(self) -> WorkerGroup:
+    async def _launch(self) -> StartingGroup:
         """Launch the processes. That may take long or need retries, so keep enforcing timeouts."""
         ticking, attempts = asyncio.create_task(self._tick()), itertools.count()
         try:
             while True:
                 try:
                     workers = await self._executor.launch()
-                    return WorkerGroup(workers, self._config.recovery, self._on_poll)
+                    group = WorkerGroup(workers, self._config.recovery, self._on_poll)
+                    bring_up = self.launcher.bring_up(group, self._on_loaded)
+                    return StartingGroup(group, asyncio.create_task(bring_up))
                 except ShortageError as error:
                     if not self.started.is_set():
                         raise
@@ -235,18 +278,14 @@ class Replica:
             await asyncio.sleep(_TICK)
             self._on_poll()
 
-    async def _first_start(self, group: WorkerGroup) -> None:
-        report_progress, config, launcher = self._owner.report_progress, self._config, self.launcher
-        report_progress(StartupProgress(Phase.STARTING.label))
-        spares = asyncio.create_task(self._executor.prepare())
-        try:
-            # Report the loading phase explicitly, since a quick load could fall between two polls.
-            await launcher.bring_up(
-                group, lambda: report_progress(StartupProgress(Phase.LOADING.label))
-            )
-            await group.unless_failed(spares)
-        finally:
-            spares.cancel()
+    async def _first_start(self, starting: StartingGroup) -> None:
+        group, config, launcher = starting.group, self._config, self.launcher
+        self._owner.report_progress(StartupProgress(Phase.STARTING.label))
+        await starting.ready
+        if config.recovery.keep_memory and launcher.unshared:
+            message = "Some memory cannot outlive the workers, so a restart will be slower: %s."
+            log.warning(message, launcher.unshared)
+        await group.unless_failed(self._start_standby())
         assert launcher.limits
         if config.device.cudagraph_metrics:
             self._padding = PaddingLog(launcher.ready[0].padded_sizes, self._loop.time())
@@ -255,6 +294,7 @@ class Replica:
             launcher.hash_root,
             compare_checksums=launcher.batch_invariant,
             tiered=bool(self._owner.tiers),
+            keeps_cache=config.recovery.keep_memory,
             proposer=open_proposer(config.speculation, launcher.checkpoint),
         )
         overlap = 2 if config.scheduler.async_scheduling else 1
@@ -267,21 +307,27 @@ class Replica:
             vocab_size=launcher.checkpoint.spec.vocab_size,
             blocklist=self._owner.blocklist,
         )
-        self._begin_serving(group)
+        self._begin_serving(group, has_cache=False)
         self.started.set()
 
-    async def _restart(self, group: WorkerGroup) -> None:
+    async def _restart(self, starting: StartingGroup) -> None:
         self._restarts += 1
-        times = await self.launcher.bring_up(group)
+        group, taken_at = starting.group, self._loop.time()
+        times = await starting.ready
         began = self._loop.time()
         self._rebuilt.clear()
-        self._begin_serving(group)
+        self._begin_serving(group, has_cache=self.launcher.log_losses())
         self._owner.rebalance()
         await group.unless_failed(self._rebuilt.wait())
-        self._note_restart(times, self._loop.time() - began)
-        await group.unless_failed(self._executor.prepare())  # last, since spares compete for cores
+        self._note_restart(times.last(began - taken_at), self._loop.time() - began)
+        await group.unless_failed(self._start_standby())  # last, since it competes for cores
 
-    def _begin_serving(self, group: WorkerGroup) -> None:
+    async def _start_standby(self) -> None:
+        # Without shared memory, a standby would need a second copy of the weights or the cache.
+        if self._config.recovery.spare_workers and not self.launcher.unshared:
+            await self.standby.start()
+
+    def _begin_serving(self, group: WorkerGroup, *, has_cache: bool) -> None:
         tiers, transfers = self._owner.tiers, self.supervisor.scheduler.kv_cache.transfers
         if tiers and transfers:
             client = KVCopyClient(group, list(self.launcher.ready.values()))
@@ -289,7 +335,7 @@ class Replica:
             self._transfer_worker = KVTransferWorker(
                 tiers, client, transfers, namespace, self.pump, group.fail_with
             )
-        self.supervisor.on_ready(self._loop.time())
+        self.supervisor.on_ready(self._loop.time(), has_cache=has_cache)
         self._after_event()
 
     def _stop_transfer_worker(self) -> None:
@@ -335,7 +381,14 @@ class Replica:
                 f"(--max-restarts): {cause.text}. See {see}, and incident {incident}.",
                 incident,
             )
+        if cause.signature == DAMAGED_WEIGHTS:
+            await self.standby.discard()
+            self._owner.check_weights()
         self._owner.rebalance()
+
+    def _on_loaded(self) -> None:
+        if not self.started.is_set():  # a quick load could fall between two polls
+            self._owner.report_progress(StartupProgress(Phase.LOADING.label))
 
     def _on_poll(self) -> None:
         """On each poll of the workers, enforce timeouts, or report the first start's progress."""
@@ -362,7 +415,10 @@ class Replica:
         self._step_began = self.result_time = now
         if scheduler.proposer:
             scheduler.proposer.costs.note(inflight.step, seconds)
-        self.supervisor.on_result(results[-1], now)  # only the last stage has one
+        damaged = scheduler.counters.damaged_entries
+        self.supervisor.on_result(merge_results(results), now)
+        if damaged := scheduler.counters.damaged_entries - damaged:
+            log.warning("Recomputing from %s that the failure damaged.", counted(damaged, "block"))
         self._owner.tracker.note_step(size.tokens, self.index)
         self.recorder.history.append(summary)
         if self._padding:

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import math
 from array import array
 from collections.abc import Sequence
 from typing import Literal, Protocol
@@ -9,6 +10,8 @@ from typing import Literal, Protocol
 import msgspec
 
 from llmkit.errors import EngineError
+
+BACKGROUND = math.inf  # a priority that comes after any that a client can give
 
 
 class TokenParams(msgspec.Struct, frozen=True, kw_only=True):
@@ -88,7 +91,7 @@ class Request:
         self.id = request_id
         self.params = params
         self.cache_salt = cache_salt
-        self.priority = priority  # lower goes first
+        self.priority: float = priority  # lower goes first
         self.constraint = constraint
         self.tokens = array("i", prompt)
         self.prompt_len = len(prompt)
@@ -98,12 +101,19 @@ class Request:
         self.prompt_logprobs: list[TokenLogprobs] = []
         self.cached_tokens: int | None = None  # the prefix cache hit at the first admission
         self.avoid_cache = False  # set after bad logits, which a cached prefix may have caused
+        self.checks_weights = False  # the workers verify their weights before they run it
+        self.is_audit = False  # llmkit made it, to check another request's result
+        self.replicas: set[int] = set()  # the indices of the replicas that have run it
         self.apart_from: set[str] = set()  # ids of requests that must not run together with it
         self.arrival = -1  # its place in the queue among requests of the same priority
 
     @property
     def output_len(self) -> int:
         return len(self.tokens) - self.prompt_len
+
+    @property
+    def is_background(self) -> bool:
+        return self.is_audit and self.priority == BACKGROUND
 
     @property
     def is_finished(self) -> bool:

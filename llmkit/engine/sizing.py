@@ -78,6 +78,8 @@ def check_layout(config: EngineConfig, spec: ModelSpec) -> None:
                 f"--inject-fault names layer {fault.layer}, and rank {fault.rank} has the layers "
                 f"from {own[0]} to {own[-1]}."
             )
+        if fault.at == "weights" and fault.rank // ranks < stages - 1:
+            raise ConfigError("--inject-fault at=weights needs a rank of the last pipeline stage.")
         if fault.at == "collective" and ranks == 1:
             raise ConfigError(
                 "--inject-fault at=collective needs --tensor-parallel-size 2 or more."
@@ -122,10 +124,19 @@ def plan_limits(
     override = (cache.num_gpu_blocks_override or 0) * len(windows)
     per_request = count_blocks(wanted)
     rooms = [(rank, _cache_bytes(cache, rank, override, per_request, size.seqs)) for rank in ranks]
-    states, snapshots = 0, None
+    states, snapshots, backups = 0, None, 0
     if spec.delta:
         fitting = min(room // 2 // rank.state_bytes for rank, room in rooms if rank.state_bytes)
         seqs, snapshots = _divide_states(config, size.seqs, fitting)
+        # Backups use only memory that the slots and the longest request do not need.
+        beside_longest = min(
+            (room - per_request * rank.block_bytes) // rank.state_bytes
+            for rank, room in rooms
+            if rank.state_bytes
+        )
+        spare = seqs if override else min(fitting, beside_longest) - (seqs + 1 + snapshots)
+        backups = min(max(spare, 0), seqs) if config.recovery.keep_memory else 0
+        snapshots += backups
         size, states = size._replace(seqs=seqs), seqs + 1 + snapshots
     num_blocks = override or min(
         (room - states * rank.state_bytes) // rank.block_bytes
@@ -137,15 +148,19 @@ def plan_limits(
     longest = bisect.bisect(range(1, wanted + 1), num_blocks, key=count_blocks)
     limits = _limits(config, size, windows, _fit_length(config, wanted, longest))
     _check_step_size(limits)
-    return msgspec.structs.replace(limits, num_blocks=num_blocks, snapshots=snapshots)
+    return msgspec.structs.replace(
+        limits, num_blocks=num_blocks, snapshots=snapshots, backups=backups or None
+    )
 
 
 def _divide_states(config: EngineConfig, seqs: int, fitting: int) -> tuple[int, int]:
     """Divide the `fitting` states, which fill half of the cache, into slots and snapshots."""
-    if config.cache.num_gpu_blocks_override:  # this flag does not limit the states
+    if is_fixed := bool(config.cache.num_gpu_blocks_override):  # it does not limit the states
         fitting = seqs + 1 + _MAX_SNAPSHOTS
     snapshots = min(max(fitting // 4, 1), _MAX_SNAPSHOTS)
     most = max(fitting - 1 - snapshots, 1)
+    if config.recovery.keep_memory and not (config.scheduler.max_num_seqs or is_fixed):
+        most = -(-most // 2)  # to leave room for each request's backup
     if most < seqs:
         if config.scheduler.max_num_seqs:
             raise ConfigError(
@@ -227,7 +242,7 @@ def _cache_bytes(
         size = min(int(_DEFAULT_GPU_SHARE * rank.total_bytes) - rank.weight_bytes, rank.free_bytes)
     else:
         # A CPU's memory is shared with other programs, so the default leaves them half.
-        one_request = per_request * rank.block_bytes + 3 * rank.state_bytes
+        one_request = per_request * rank.block_bytes + 5 * rank.state_bytes
         size = min(
             _DEFAULT_CACHE_BYTES,
             one_request * max_seqs + 8 * rank.state_bytes,

@@ -14,6 +14,7 @@ class Counters(msgspec.Struct, kw_only=True):
     computed_prompt_tokens: int = 0
     generated_tokens: int = 0
     preemptions: int = 0
+    damaged_entries: int = 0  # kept blocks and states that failed verification
     tier_queries: int = 0  # prompt tokens that missed the workers' prefix cache
     tier_hits: int = 0
     drafts: int = 0  # spans with draft tokens
@@ -121,6 +122,7 @@ class EngineStatus(msgspec.Struct, frozen=True, kw_only=True):
 
     state: str  # starting, ready, recovering, bisecting, draining, stopped or failed
     workers: list[WorkerStatus]
+    standby: list[WorkerStatus] = []  # the workers that are ready to take over
     incidents: list[IncidentStatus]  # the last hundred of each replica, oldest first
 
 

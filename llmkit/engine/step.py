@@ -20,6 +20,7 @@ Floats = np.ndarray[Any, np.dtype[np.float32]]
 NO_LOGPROBS = NO_MASK = -1
 _NO_INTS: Ints = np.empty(0, np.int32)
 NO_COPIES = _NO_INTS
+NO_SUMS: Longs = np.empty(0, np.int64)
 
 
 class Step(msgspec.Struct, frozen=True, kw_only=True, tag=True, eq=False):
@@ -57,6 +58,11 @@ class Step(msgspec.Struct, frozen=True, kw_only=True, tag=True, eq=False):
     # Pairs of a slot and a snapshot: recurrent states that are copied before the step, and after.
     restores: Ints = NO_COPIES
     saves: Ints = NO_COPIES
+
+    # The blocks and the snapshots whose checksums the result must have. See kv/checksums.py.
+    checked_blocks: Ints = _NO_INTS
+    checked_states: Ints = _NO_INTS
+    checks_weights: bool = False  # before the step; a rank fails if they have changed
 
     # A span's tail is its tokens from its first position on. It is sent when some rank does not
     # have them: they are draft tokens, or were sampled by the last pipeline stage.
@@ -96,6 +102,7 @@ class StepResult(msgspec.Struct, frozen=True, kw_only=True, tag=True, eq=False):
     top_logprobs: Floats
 
     drafts: Ints = _NO_INTS  # the draft tokens that were run, span by span
+    cache_sums: Longs = NO_SUMS  # for `checked_blocks`, then for `checked_states`
 
 
 # Each ragged array of a step, and the array of its lengths. The others have one entry per span.
@@ -107,7 +114,8 @@ RAGGED = {
     "bias_values": "bias_counts",
 }
 COPIES = ("restores", "saves")
-_PER_STEP_FIELDS = ("id", "awaits_masks", "masks", *COPIES)
+_CHECKS = ("checked_blocks", "checked_states", "checks_weights")
+_PER_STEP_FIELDS = ("id", "awaits_masks", "masks", *COPIES, *_CHECKS)
 SPAN_ARRAYS = tuple(
     name for name in Step.__struct_fields__ if name not in (*_PER_STEP_FIELDS, *RAGGED)
 )

@@ -17,6 +17,7 @@ from torch import Tensor
 from llmkit.checkpoint.spec import MoeSpec
 from llmkit.kernels.codes import Codes, Coding, Groups
 from llmkit.kernels.collectives import Collectives, Neighbours
+from llmkit.kernels.memory.arena import Arena
 from llmkit.util.progress_board import LAYER, NO_LAYER, Phase, ProgressBoard
 
 
@@ -171,6 +172,9 @@ class Kernels(ABC):
     peers: Collectives | None = None  # set if there are several tensor-parallel ranks
     neighbours: Neighbours | None = None  # set if there are several pipeline stages
 
+    arena: Arena | None = None  # where matrices are allocated, if not by PyTorch
+    cache_block_dim = 0  # the dimension of `cache_shapes` that runs over the blocks
+
     # Logits are computed for this many rows at a time, so prompt logprobs need no extra memory.
     head_rows = 96
     # If set, a forward pass is padded to the next of these sizes, and only these are recorded.
@@ -283,10 +287,10 @@ class Kernels(ABC):
         """Return `data` in the reference kernels' layout: the original weight, or its codes."""
 
     @abstractmethod
-    def new_cache(
-        self, num_blocks: int, block_size: int, kv_heads: int, head_dim: int, dtype: torch.dtype
-    ) -> KVCache:
-        """Allocate a KV cache. Its content is undefined until it is written."""
+    def cache_shapes(
+        self, num_blocks: int, block_size: int, kv_heads: int, head_dim: int
+    ) -> list[tuple[int, ...]]:
+        """The shapes of one layer's keys and of its values."""
 
     @abstractmethod
     def unpack_cache(self, cache: KVCache, blocks: Tensor) -> tuple[Tensor, Tensor]:
@@ -384,6 +388,13 @@ class Kernels(ABC):
         """Write an int64 for each row: the sum of bits[i] * (2 * i + 1), modulo 2**64.
 
         Integer sums do not depend on their order, and changing any one value changes this sum.
+        """
+
+    @abstractmethod
+    def add_checksums(self, words: Tensor, places: Tensor, out: Tensor) -> None:
+        """Add to `out[i]` the checksum of `words[:, places[i]]`, modulo 2**64.
+
+        That is the sum of word n * (n * CHECKSUM_FACTOR + 1), with both cut to 32 unsigned bits.
         """
 
     @abstractmethod

@@ -13,3 +13,6 @@ MURMUR_FACTORS = (0x85EBCA6B, 0xC2B2AE35)
 
 # Penalties can overflow. Scores are clamped to this, so that their differences stay finite.
 LARGEST_SCORE = 1e30
+
+# Spreads the factors of `Kernels.add_checksums` over 32 bits. It is even, so each factor is odd.
+CHECKSUM_FACTOR = 0x61C88646

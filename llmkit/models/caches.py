@@ -1,21 +1,27 @@
 """Allocates a rank's KV cache and recurrent states from its layers' cache specs."""
 
 import dataclasses
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from llmkit.checkpoint.cache_specs import (
     ONE_FULL_GROUP,
     CacheSpec,
+    PagedSpec,
     RecurrentSpec,
     Windows,
     place_layers,
 )
 from llmkit.kernels.interface import Kernels, KVCache, States
+from llmkit.kernels.memory.host import lazy_zeros
+from llmkit.kernels.memory.region import TensorSpec
 
 Cache = KVCache | States
+Allocator = Callable[[Sequence[TensorSpec], torch.device], list[Tensor]]
 
 
 class CacheSizes(NamedTuple):
@@ -27,27 +33,52 @@ class CacheSizes(NamedTuple):
     windows: Windows = ONE_FULL_GROUP
 
 
-def new_caches(kernels: Kernels, specs: Sequence[CacheSpec], sizes: CacheSizes) -> list[Cache]:
-    """Return each layer's cache. Layers of different cache groups share their tensors."""
-    places = place_layers(specs, sizes.windows)
-    tensors: dict[int, KVCache] = {}
-    caches: list[Cache] = []
-    for index, spec in enumerate(specs):
-        if isinstance(spec, RecurrentSpec):
-            parts = [
-                torch.empty((sizes.states, *shape), dtype=torch.float32, device=kernels.device)
-                for shape in spec.shapes
-            ]
-            caches.append(States(*parts))
-            continue
-        group, tensor = places[index]
-        if tensor not in tensors:
-            shape = (sizes.blocks, sizes.block_size, spec.kv_heads, spec.head_dim)
-            tensors[tensor] = kernels.new_cache(*shape, getattr(torch, spec.dtype))
-        caches.append(dataclasses.replace(tensors[tensor], window=spec.window, group=group))
-    return caches
+def allocate_private(specs: Sequence[TensorSpec], device: torch.device) -> list[Tensor]:
+    """Allocate tensors that end with this process."""
+    if device.type == "cpu":
+        return [lazy_zeros(*spec) for spec in specs]
+    return [torch.empty(spec.shape, dtype=spec.dtype, device=device) for spec in specs]
 
 
-def distinct_tensors(caches: Sequence[Cache]) -> list[KVCache]:
-    """Return one layer's cache for each tensor of the pool."""
-    return list({id(c.keys): c for c in caches if isinstance(c, KVCache)}.values())
+class CacheTensors:
+    """The caches of all of a rank's layers. Each kind is stacked, so one call covers all layers."""
+
+    def __init__(
+        self,
+        kernels: Kernels,
+        specs: Sequence[CacheSpec],
+        sizes: CacheSizes,
+        allocate: Allocator = allocate_private,
+    ) -> None:
+        places = place_layers(specs, sizes.windows)
+        paged = {index: spec for index, spec in enumerate(specs) if isinstance(spec, PagedSpec)}
+        recurrent = [spec for spec in specs if isinstance(spec, RecurrentSpec)]
+        wanted, heads = list[TensorSpec](), next(iter(paged.values()), None)
+        if heads:
+            count, dtype = 1 + max(p.tensor for p in places.values()), getattr(torch, heads.dtype)
+            layout = (sizes.block_size, heads.kv_heads, heads.head_dim)
+            shapes = kernels.cache_shapes(sizes.blocks, *layout)
+            wanted += [TensorSpec((count, *shape), dtype) for shape in shapes]
+        for shape in recurrent[0].shapes if recurrent else ():
+            wanted.append(TensorSpec((len(recurrent), sizes.states, *shape), torch.float32))
+        tensors = allocate(wanted, kernels.device)
+        pages, states = (tensors[:2], tensors[2:]) if heads else ([], tensors)
+
+        # All the memory as integers, in the shape that `Kernels.add_checksums` takes.
+        self.blocks = [_words(each, 1 + kernels.cache_block_dim, sizes.blocks) for each in pages]
+        self.states = [_words(each, 1, sizes.states) for each in states]
+        # One cache for each tensor of the pool. Layers of different cache groups share these.
+        self.paged = [KVCache(keys, values, *layout) for keys, values in zip(*pages, strict=True)]
+        by_layer = (States(*parts) for parts in zip(*states, strict=True))
+        self.layers: list[Cache] = [
+            dataclasses.replace(self.paged[at.tensor], window=paged[index].window, group=at.group)
+            if (at := places.get(index))
+            else next(by_layer)
+            for index in range(len(specs))
+        ]
+
+
+def _words(stacked: Tensor, dim: int, entries: int) -> Tensor:
+    """View a tensor whose dimension `dim` runs over `entries` as `[parts, entries, words]`."""
+    octets = stacked.view(math.prod(stacked.shape[:dim]), entries, -1).view(torch.uint8)
+    return octets.view(torch.int16 if octets.shape[-1] % 4 else torch.int32)

@@ -24,7 +24,8 @@ from llmkit.models.layers.common import Attention, GatedMLP, RMSNorm, WeightScop
 from llmkit.models.layers.delta import GatedDeltaNet
 from llmkit.models.layers.moe import MixtureOfExperts
 from llmkit.models.layers.rope import rope_table
-from llmkit.models.loader.weights import OutputRows, Weights
+from llmkit.models.loader.catalog import WeightLoader
+from llmkit.models.loader.formats import OutputRows
 from llmkit.util.progress_board import NO_LAYER
 
 
@@ -62,7 +63,7 @@ class Decoder:
 
     invariant = True
 
-    def __init__(self, weights: Weights, spec: ModelSpec, shard: Shard) -> None:
+    def __init__(self, weights: WeightLoader, spec: ModelSpec, shard: Shard) -> None:
         self.spec, self.shard, family = spec, shard, family_of(spec)
         scope = WeightScope(weights, spec, shard, "model", family.norm_offset)
         if shard.is_first or (shard.is_last and spec.tied_embeddings):
@@ -78,9 +79,8 @@ class Decoder:
                 self.head = self.embedding
             else:
                 self.head = weights.matrix([OutputRows("lm_head", shard.vocab)], scope.hidden)
-        for pattern in (*family.unused_tensors(spec), *_not_read_by_stage(spec, shard)):
-            weights.source.skip(pattern)
-        weights.source.finish()
+        weights.finish([*family.unused_tensors(spec), *_not_read_by_stage(spec, shard)])
+        self.catalog = weights.catalog
 
     def rope_table(self, positions: int) -> Tensor:
         return rope_table(self.spec.rope, self.spec.head_dim, positions)

@@ -136,6 +136,8 @@ class Metrics(Collector):
             "Log lines that stderr did not take.",
             count_dropped_lines(),
         )
+        audits = self._engine.auditor.results
+        yield first.by("result", "llmkit:audits", "Requests that were computed again.", audits)
         tiers = self._engine.tiers.stats() if self._engine.tiers else {}
         for name, field, kind, text in _TIER_SERIES if tiers else ():
             values = {tier: getattr(stats, field) for tier, stats in tiers.items()}
@@ -258,6 +260,7 @@ class _Replica:
                 "Draft tokens that were accepted.",
             ),
             ("vllm:num_preemptions", totals.preemptions, "Sequences that gave way."),
+            ("llmkit:damaged_blocks", totals.damaged_entries, "Kept ones that failed a check."),
             ("llmkit:restarts", stats.restarts, "Restarts of the workers."),
         ]
         for name, value, text in rows:

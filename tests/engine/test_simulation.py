@@ -48,6 +48,10 @@ def simulate(seed):
     no_timeouts = dict.fromkeys(["blame_timeout", "recovery_queue_timeout"], 1e9)
     features = {"speculative": not limits.snapshots and draw.random() < 0.4}
     features["store"] = draw.choice([None, FakeStore()]) if limits.prefix_caching else None
+    memory = random.Random(f"memory {seed}")  # apart, so that old seeds give the same requests
+    features["keep_memory"] = memory.random() < 0.8
+    features["wild_writes"] = memory.choice([[0], [0, 1, 3], [2, 1000]])
+    features["cache_loss"] = memory.choice([0, 0, 0.3])
     settings = {
         "depth": seed % 3 + 1,
         "step_timeout": 1,
@@ -148,6 +152,8 @@ def test_the_seeds_reach_the_hard_cases():
     assert sum(world.scheduler.counters.prefix_cache_hits for world in windowed) > 100
     assert sum(world.scheduler.counters.tier_hits for world in windowed) > 10
     assert sum(len(step.restores) > 0 for world in worlds for step in world.steps) > 10
+    for kind in (windowed, [world for world in more if world.limits.backups]):
+        assert sum(world.scheduler.counters.damaged_entries for world in kind) > 10
     assert all(any(w.incidents[kind] for w in worlds) for kind in ("crash", "hang", "non-finite"))
 
 
@@ -190,6 +196,13 @@ def test_control_a_misplaced_block_inside_a_window_is_caught(monkeypatch):
 
     monkeypatch.setattr(KVCacheManager, "commit", commit_and_shuffle)
     with pytest.raises(AssertionError, match="a wrong cache entry"):
+        for seed in range(100):
+            simulate(seed)
+
+
+def test_control_a_kept_block_that_is_not_verified_is_caught(monkeypatch):
+    monkeypatch.setattr(BlockPool, "unverified", lambda pool, blocks: [])
+    with pytest.raises(AssertionError):
         for seed in range(100):
             simulate(seed)
 

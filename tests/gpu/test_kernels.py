@@ -8,6 +8,7 @@ from tests.support.kernels import (
     AttentionCase,
     attention_extras,
     ints,
+    new_cache,
     sample,
     sampling_settings,
     score,
@@ -138,7 +139,7 @@ def test_a_pool_past_32_bits_of_offsets(triton_in):
     kernels = triton_in(torch.float16)
     scene = scene_for(kernels, ([20], 1, 2, 64, 16, torch.float16, {}))
     near, far = scene.at_once(), 2**31 // (16 * 64) + 5
-    scene.cache = kernels.new_cache(far + len(scene.blocks), 16, 1, 64, torch.float16)
+    scene.cache = new_cache(kernels, far + len(scene.blocks), 16, 1, 64, torch.float16)
     scene.blocks += far
     assert torch.equal(scene.at_once(), near)
 

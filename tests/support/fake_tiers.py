@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from tests.support.fake_worker import DAMAGED
+
 
 class FakeTransferWorker:
     """Like the real transfer worker, it serves one worker. `store` outlives both."""
@@ -42,6 +44,7 @@ class FakeTransferWorker:
                 if ok:
                     tokens = [token for _, token, _ in entry] if copy.part == "block" else []
                     assert self.worker.nan_token not in tokens
+                    assert DAMAGED not in (entry if tokens else [entry]), "damage reached a tier"
                     self.store[copy.part, block_hash] = entry
 
     def _fetch(self, fetch):

@@ -15,6 +15,8 @@ from llmkit.errors import EngineError
 # The vocabulary is small, so that stop tokens are common. Id 0 is unused, so that, as with a real
 # vocabulary, a control request can find a token that the suspect does not have.
 TOKENS = range(1, 12)
+# A cache entry or a state that a failing worker has overwritten, or that was computed from one.
+DAMAGED = (-2, -2, -2)
 
 
 def mix(*values):
@@ -88,6 +90,17 @@ class FakeWorker:
         self.history = [[] for _ in range(limits.max_seqs)]
         self.states, self.snapshots = {}, {}  # of a recurrent model
 
+    def take_over(self, earlier):
+        """Use the cache and the snapshots of a worker that has failed."""
+        self.cache, self.snapshots = earlier.cache, earlier.snapshots
+
+    def write_wildly(self, draw, count):
+        used = [place for place, entry in enumerate(self.cache) if entry[0] >= 0]
+        for place in draw.sample(used, min(count, len(used))):
+            self.cache[place] = DAMAGED
+        for index in draw.sample(sorted(self.snapshots), min(count // 2, len(self.snapshots))):
+            self.snapshots[index] = DAMAGED
+
     def inputs(self, step):
         """Take in the step's new requests, and return the tokens that each span computes."""
         slots = step.slots.tolist()
@@ -128,13 +141,18 @@ class FakeWorker:
         for span, own_tables in enumerate(tables):
             end = starts[span] + int(step.lengths[span])
             context = self.history[step.slots[span]][:end]
-            self._check_cache(own_tables, context, starts[span])
+            is_sound = self._check_cache(own_tables, context, starts[span])
             if limits.snapshots:
-                self._recur(int(step.slots[span]), context, starts[span])
+                is_sound &= self._recur(int(step.slots[span]), context, starts[span], is_sound)
+            if not is_sound:
+                for table, position in itertools.product(own_tables, range(starts[span], end)):
+                    self.cache[self._place(table, position)] = DAMAGED
             finite.append(self.nan_token not in context)
-            rows += self._logit_rows(step, span, context, banned[span])
+            rows += self._logit_rows(step, span, context, banned[span], int(not is_sound))
         for slot, index in step.saves.reshape(-1, 2).tolist():
             self.snapshots[index] = self.states[slot]
+        sums = [mix(*self.read("block", block)) for block in step.checked_blocks.tolist()]
+        sums += [mix(self.read("state", index)) for index in step.checked_states.tolist()]
         states, tokens = zip(*rows, strict=True) if rows else ((), ())
         scored = max(step.logprobs.max(), step.prompt_logprobs.max()) != NO_LOGPROBS
         return StepResult(
@@ -148,11 +166,14 @@ class FakeWorker:
             top_ids=np.empty(0, np.int32),
             top_logprobs=np.empty(0, np.float32),
             drafts=np.array(drafts, np.int32),
+            cache_sums=np.array(sums, np.int64),
         )
 
     def read(self, part, place):
         size = self.limits.block_size
-        return self.snapshots[place] if part == "state" else self.cache[place * size :][:size]
+        if part == "state":
+            return self.snapshots[place]
+        return self.cache[place * size : (place + 1) * size]
 
     def write(self, part, place, entry):
         if part == "state":
@@ -174,21 +195,29 @@ class FakeWorker:
         return tables
 
     def _check_cache(self, tables, context, start):
-        """Check every entry that the span attends to."""
+        """Check every entry that the span attends to, and return False if any is damaged."""
+        is_sound = True
         befores = list(itertools.accumulate(context, mix, initial=0))
         for group, (window, table) in enumerate(zip(self.limits.windows, tables, strict=True)):
             for position in range(max(start + 1 - window, 0) if window else 0, len(context)):
                 expected = group, context[position], befores[position]
-                assert self.cache[self._place(table, position)] == expected, "a wrong cache entry"
+                found = self.cache[self._place(table, position)]
+                assert found in (expected, DAMAGED), "a wrong cache entry"
+                is_sound &= found == expected
+        return is_sound
 
-    def _recur(self, slot, context, start):
+    def _recur(self, slot, context, start, is_sound):
+        if not is_sound or (start and self.states[slot] == DAMAGED):
+            self.states[slot] = DAMAGED
+            return False
         self.states[slot] = functools.reduce(
             mix, context[start:], self.states[slot] if start else 0
         )
         assert self.states[slot] == functools.reduce(mix, context, 0), "a wrong recurrent state"
+        return True
 
-    def _logit_rows(self, step, span, context, banned):
-        history, state, rows = self.history[step.slots[span]], 0, []
+    def _logit_rows(self, step, span, context, banned, state):
+        history, rows = self.history[step.slots[span]], []
         first = len(context) - int(step.logit_counts[span])
         for position, token in enumerate(context):
             state = mix(state, token)

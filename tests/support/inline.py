@@ -35,7 +35,7 @@ class InlineModel:
         scheduler = Scheduler(limits, b"", compare_checksums=False)
         runner = ModelRunner(self.model, self.kernels, limits, eager=eager)
         runner.prepare(lambda done, total: None)
-        for cache in runner.caches:
+        for cache in runner.cache.layers:
             for tensor in filter(torch.is_tensor, vars(cache).values()):
                 tensor.fill_(torch.nan)
         read_step, read_result, sent = MessageDecoder(Step), MessageDecoder(StepResult), deque()

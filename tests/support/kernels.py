@@ -6,8 +6,10 @@ import itertools
 import torch
 from hypothesis import strategies as st
 
+from llmkit.checkpoint.cache_specs import PagedSpec
 from llmkit.checkpoint.spec import RopeSpec
 from llmkit.kernels.interface import Batch, HeadNorms, SamplingMetadata, Scores
+from llmkit.models.caches import CacheSizes, CacheTensors
 from llmkit.models.layers.rope import rope_table
 
 
@@ -23,7 +25,7 @@ class AttentionCase:
         self.norms = HeadNorms(torch.rand(2, head_dim) + 0.5, 1e-6) if extras.get("norms") else None
         self.tables = [0, *itertools.accumulate(-(-n // block_size) for n in lengths)]
         self.blocks = torch.randperm(self.tables[-1] + 2).int()
-        self.cache = kernels.new_cache(len(self.blocks), block_size, kv_heads, head_dim, dtype)
+        self.cache = new_cache(kernels, len(self.blocks), block_size, kv_heads, head_dim, dtype)
         self.cache = dataclasses.replace(self.cache, window=extras.get("window", 0))
         self.cache.keys.fill_(torch.nan)
         self.cache.values.fill_(torch.nan)
@@ -139,3 +141,8 @@ def score(kernels, logits, tokens, width):
     out = Scores(torch.empty(rows), ints([0] * rows), top_ids, torch.empty(rows, width))
     kernels.score(logits, tokens, out)
     return vars(out)
+
+
+def new_cache(kernels, blocks, block_size, kv_heads, head_dim, dtype):
+    spec = PagedSpec(kv_heads, head_dim, str(dtype).removeprefix("torch."))
+    return CacheTensors(kernels, [spec], CacheSizes(blocks, block_size, 0)).layers[0]

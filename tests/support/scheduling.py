@@ -9,10 +9,12 @@ NAN = 99
 
 
 class SchedulerBench:
-    def __init__(self, compare_checksums=True, **sizes):
+    def __init__(self, compare_checksums=True, keeps_cache=False, **sizes):
         usual = {"num_blocks": 400, "block_size": 4, "max_model_len": 400, "max_seqs": 8}
         self.limits = Limits(**usual | {"max_tokens": 1000, "max_span": 1000} | sizes)
-        self.scheduler = Scheduler(self.limits, b"", compare_checksums=compare_checksums)
+        self.scheduler = Scheduler(
+            self.limits, b"", compare_checksums=compare_checksums, keeps_cache=keeps_cache
+        )
         self.worker = FakeWorker(self.limits, NAN)
 
     def add(self, name, prompt, salt="", priority=0, **params):
@@ -35,4 +37,6 @@ class SchedulerBench:
 
     def restart(self):
         self.scheduler.reset()
-        self.worker = FakeWorker(self.limits, NAN)
+        earlier, self.worker = self.worker, FakeWorker(self.limits, NAN)
+        if self.scheduler.kv_cache.is_kept:
+            self.worker.take_over(earlier)

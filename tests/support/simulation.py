@@ -12,7 +12,7 @@ from llmkit.config.engine import RecoveryConfig
 from llmkit.engine.limits import Limits
 from llmkit.engine.masks import compute_masks, pack_masks, with_masks
 from llmkit.engine.recovery.blocklist import Blocklist
-from llmkit.engine.recovery.incident import Cause
+from llmkit.engine.recovery.incident import DAMAGED_WEIGHTS, Cause
 from llmkit.engine.recovery.supervisor import Supervisor
 from llmkit.engine.recovery.watchdog import Watchdog
 from llmkit.engine.request import Request, TokenParams
@@ -30,6 +30,7 @@ KILLED = Cause(kind="crash", rank=0, text="killed", signature="SIGKILL", outside
 CRASHED = Cause(kind="crash", rank=0, text="segfault", signature="SIGSEGV")
 STARVED = Cause(kind="crash", rank=0, text="no memory", signature="oom", out_of_memory=True)
 HUNG = Cause(kind="hang", rank=0, text="hang", signature="hang")
+BAD_WEIGHTS = Cause(kind="crash", rank=0, text="changed weights", signature=DAMAGED_WEIGHTS)
 
 
 def draw_limits(draw):
@@ -54,6 +55,8 @@ def draw_limits(draw):
     window = own.choice([1, 2, 5, 8, 17])
     windows = own.choice([(0,), (0,), (0,), (window,), (0, window), (0, 0, window, window)])
     limits = replace(limits, windows=windows)
+    if limits.snapshots and (backups := own.choice([0, 1, limits.max_seqs])):
+        limits = replace(limits, snapshots=limits.snapshots + backups, backups=backups)
     return replace(limits, num_blocks=int(limits.count_blocks(length, limits.max_span) * room))
 
 
@@ -119,8 +122,13 @@ class Simulation:
         speculative=False,
         store=None,
         blocklist=None,
+        wild_writes=(0,),
+        cache_loss=0.0,
         **config,
     ):
+        """A failure damages one of `wild_writes` entries, or loses the cache at that chance."""
+        self.memory_draw, self.wild_writes = random.Random(seed), wild_writes
+        self.cache_loss, self.failed_worker, self.has_bad_weights = cache_loss, None, False
         self.draw, self.limits, self.fails = random.Random(seed), limits, fails
         self.config = RecoveryConfig(**config)
         self.blocklist = blocklist or Blocklist(self.config.blocklist_ttl)
@@ -131,6 +139,7 @@ class Simulation:
             b"",
             compare_checksums=True,
             tiered=store is not None,
+            keeps_cache=self.config.keep_memory,
             proposer=FakeProposer(self.draw) if speculative else None,
         )
         self.supervisor = Supervisor(
@@ -243,6 +252,9 @@ class Simulation:
         while self.results and not cause.outside:  # sent results arrive before the socket closes
             self.supervisor.on_result(self.results.popleft(), self.now)
         self.supervisor.halt(self.now)
+        if self.worker:
+            self.failed_worker = self.worker
+            self.worker.write_wildly(self.memory_draw, self.memory_draw.choice(self.wild_writes))
         self.worker, self.ready_at = None, self.now + self.draw.uniform(0, 1)
         self.masking = self.transfer_worker = None
         self.on_change()  # another replica's event may come before the cause is known
@@ -255,9 +267,12 @@ class Simulation:
 
     def _start_worker(self):
         self.worker, self.hanging = FakeWorker(self.limits, NAN), False
+        has_cache = self.config.keep_memory and self.memory_draw.random() >= self.cache_loss
+        if has_cache and self.failed_worker:
+            self.worker.take_over(self.failed_worker)
         if transfers := self.scheduler.kv_cache.transfers:
             self.transfer_worker = FakeTransferWorker(self.store, transfers, self.worker, self.draw)
-        self.supervisor.on_ready(self.now)
+        self.supervisor.on_ready(self.now, has_cache=has_cache)
 
     def _compute_masks(self):
         """Compute a few masks in each turn, so that aborts and failures can come between them."""
@@ -270,6 +285,8 @@ class Simulation:
 
     def _run_step(self):
         cause = self.fails(self.worker.inputs(self.inbox[0]))
+        if self.has_bad_weights and self.inbox[0].checks_weights:
+            cause, self.has_bad_weights = BAD_WEIGHTS, False
         if cause is HUNG:
             self.hanging = True
         elif cause:

@@ -3,7 +3,7 @@
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.engine import EngineConfig
 from llmkit.engine.executors.interface import Executor
-from llmkit.engine.executors.local import LocalExecutor
+from llmkit.engine.executors.local import open_local_executors
 
 
 def open_executors(config: EngineConfig, checkpoint: Checkpoint) -> list[Executor]:
@@ -12,8 +12,4 @@ def open_executors(config: EngineConfig, checkpoint: Checkpoint) -> list[Executo
         from llmkit.engine.executors.ray.executor import RayCluster
 
         return list(RayCluster(config, checkpoint).executors)
-    ranks, replicas = config.device.ranks, config.scaling.data_parallel_size
-    return [
-        LocalExecutor(ranks, spares=config.recovery.spare_workers, replica=index, replicas=replicas)
-        for index in range(replicas)
-    ]
+    return list(open_local_executors(config.device.ranks, config.scaling.data_parallel_size))

@@ -96,6 +96,9 @@ class WorkerGroup:
             if not self._reply_callbacks:
                 self._watchdog.reset()
 
+    def is_healthy(self) -> bool:
+        return not self.failed.done() and all(worker.is_healthy() for worker in self.workers)
+
     def fail_rank(self, rank: int) -> None:
         """Fail the group, because the copy socket of `rank` has broken."""
         self._on_rank_failed(rank, None)

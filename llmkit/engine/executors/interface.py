@@ -36,6 +36,9 @@ class Worker(Protocol):
 
     def kill(self) -> None: ...
 
+    def reset_oom_baseline(self) -> None:
+        """Ignore the OOM kills so far when deciding whether this process was OOM-killed."""
+
     def discard(self) -> None:
         """Kill a worker that will not be used, and close its sockets."""
         self.kill()
@@ -49,8 +52,8 @@ class Executor(Protocol):
     async def launch(self) -> list[Worker]:
         """Start a worker for each rank. A retry may help after a `ShortageError`, and no other."""
 
-    async def prepare(self) -> None:
-        """Start spare workers ahead of time, so that the next `launch` is quick."""
+    async def launch_standby(self) -> list[Worker]:
+        """Like `launch`, beside the running workers. A failure leaves those as they are."""
 
     async def close(self) -> None:
-        """End whatever `prepare` left running."""
+        """Free the memory that was kept for the workers, and end their fork server."""

@@ -28,6 +28,8 @@ class BlockPool:
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
+        self._checksums: dict[int, int] = {}  # see checksums.py
+        self._inherited: set[int] = set()  # earlier workers wrote these, and they may be damaged
 
     @property
     def available(self) -> int:
@@ -69,13 +71,45 @@ class BlockPool:
 
     def publish(self, block: int, block_hash: bytes) -> None:
         """Add a full block to the prefix cache."""
-        # If an equal block is already cached, this one stays private to its request.
-        if self._block_of.setdefault(block_hash, block) == block:
-            self._hash_of[block] = block_hash
+        # If an equal block is already cached, this one stays private to its request. But one that
+        # may be damaged gives way, or it would be stored in the tiers in this one's place.
+        if (cached := self._block_of.get(block_hash, block)) != block:
+            if cached not in self._inherited:
+                return
+            self.discard([block_hash])
+        self._block_of[block_hash], self._hash_of[block] = block, block_hash
+
+    def republish(self, block: int, block_hash: bytes) -> None:
+        """Publish a held block unless it has been invalidated, or an equal one can be verified."""
+        if block in self._checksums and self._block_of.get(block_hash) not in self._checksums:
+            self.discard([block_hash])
+            self.publish(block, block_hash)
+
+    def checksum_of(self, block: int) -> int | None:
+        return self._checksums.get(block)
+
+    def set_checksum(self, block: int, checksum: int) -> None:
+        """Record the checksum that the current workers have computed."""
+        self._checksums[block] = checksum
+        self._inherited.discard(block)
+
+    def unverified(self, blocks: Iterable[int]) -> list[int]:
+        """Return those of `blocks` whose checksum the current workers have not computed."""
+        return [each for each in blocks if each in self._inherited or each not in self._checksums]
+
+    def restart(self) -> None:
+        """Release every block, and keep in the prefix cache those that new workers can verify."""
+        in_order = [*self._evictable, *reversed(self._hash_of)]  # the held ones are evicted last
+        self._evictable = OrderedDict.fromkeys(b for b in in_order if b in self._checksums)
+        self._hash_of = {block: self._hash_of[block] for block in self._evictable}
+        self._block_of = {block_hash: block for block, block_hash in self._hash_of.items()}
+        self._inherited, self._ref_counts = set(self._evictable), [0] * self.num_blocks
+        self._free = [b for b in range(self.num_blocks - 1, -1, -1) if b not in self._inherited]
 
     def invalidate(self, blocks: Iterable[int]) -> None:
         """Remove held blocks from the prefix cache, because their contents may be wrong."""
         for block in blocks:
+            self._checksums.pop(block, None)
             if block in self._hash_of:
                 del self._block_of[self._hash_of.pop(block)]
 
@@ -89,6 +123,7 @@ class BlockPool:
     def invalidate_all(self) -> None:
         self._block_of.clear()
         self._hash_of.clear()
+        self._checksums.clear()
         self._free.extend(self._evictable)
         self._evictable.clear()
 
@@ -105,7 +140,10 @@ class BlockPool:
 
     def _take(self) -> int:
         if self._free:
-            return self._free.pop()
-        block, _ = self._evictable.popitem(last=False)
-        del self._block_of[self._hash_of.pop(block)]
+            block = self._free.pop()
+        else:
+            block, _ = self._evictable.popitem(last=False)
+            del self._block_of[self._hash_of.pop(block)]
+        self._checksums.pop(block, None)
+        self._inherited.discard(block)
         return block

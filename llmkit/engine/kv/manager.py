@@ -5,12 +5,14 @@ from enum import Enum, auto
 
 from llmkit.engine.kv.block_pool import BlockPool
 from llmkit.engine.kv.block_table import BlockTable
-from llmkit.engine.kv.groups import CacheGroup, PagedGroup, longest_hit
+from llmkit.engine.kv.checksums import CacheChecksums, Damage
+from llmkit.engine.kv.groups import CacheGroup, PagedGroup, Part, longest_hit
 from llmkit.engine.kv.snapshots import RecurrentGroup
 from llmkit.engine.kv.tiers.transfers import Transfers
 from llmkit.engine.limits import Limits
+from llmkit.engine.request import Request
 from llmkit.engine.scheduler.placement import Placement, Span
-from llmkit.engine.step import Ints
+from llmkit.engine.step import Ints, Longs
 
 _MAX_FETCHES = 16  # how many waiting requests may fetch from the tiers at once
 
@@ -25,14 +27,10 @@ class Wait(Enum):
 class KVCacheManager:
     """Allocates blocks to requests, for all cache groups or for none, and finds prefix hits."""
 
-    def __init__(self, limits: Limits, *, tiered: bool) -> None:
+    def __init__(self, limits: Limits, *, tiered: bool, kept: bool = False) -> None:
+        """`kept` says whether the cache outlives its workers."""
         self._limits, self._block_size, self._tiered = limits, limits.block_size, tiered
-        self.has_recurrent_state = limits.snapshots is not None
-        self.reset()
-
-    def reset(self, waiting: Iterable[Placement] = ()) -> None:
-        """Start empty, for a new group of workers. Waiting requests will ask the tiers again."""
-        limits, size = self._limits, self._block_size
+        self.is_kept, size = kept, limits.block_size
         self.pool = BlockPool(limits.num_blocks)
         # The groups come from the layers' specs in checkpoint/cache_specs.py. A request has one
         # block table for each paged group, in the same order.
@@ -40,13 +38,30 @@ class KVCacheManager:
         self._groups: list[CacheGroup] = [*self._paged]
         self.snapshots: RecurrentGroup | None = None
         if limits.snapshots is not None:
-            self.snapshots = RecurrentGroup(limits.snapshots, size, tiered=self._tiered)
+            backups = (limits.backups or 0) if kept else 0
+            self.snapshots = RecurrentGroup(
+                limits.snapshots, size, backups=backups, pins_restores=tiered or kept
+            )
             self._groups.append(self.snapshots)
+        self._pools: dict[Part, BlockPool] = {group.part: group.pool for group in self._groups}
+        self.restart()
+
+    def restart(self, waiting: Iterable[Placement] = ()) -> None:
+        """Prepare for new workers. Only cached entries that they can verify are kept."""
+        for pool in self._pools.values():
+            pool.restart()
+        if self.snapshots:
+            self.snapshots.restart()
+        self._checksums = CacheChecksums(self._pools) if self.is_kept else None
         self.transfers = Transfers(self._groups) if self._tiered else None
         for placement in waiting:
-            placement.fetched = None
+            placement.fetched = None  # so that it asks the tiers again
 
     # Admission.
+
+    def uses_prefix_cache(self, request: Request) -> bool:
+        """Whether the request shares cached blocks and snapshots with others."""
+        return self._limits.prefix_caching and not request.avoid_cache
 
     def can_admit(self, free_slots: int) -> bool:
         """Whether a slot is left, after reserving one for each request with a fetch under way."""
@@ -69,7 +84,7 @@ class KVCacheManager:
         hit = paged_hit = longest_hit(self._paged, hashes)
         if paged_hit < len(hashes) and self._is_being_computed(hashes, paged_hit, running):
             return Wait.FOR_BLOCKS
-        if self.snapshots and self._uses_prefix_cache(placement):
+        if self.snapshots and (self.is_kept or self.uses_prefix_cache(placement.request)):
             hit = longest_hit(self._groups, hashes[:paged_hit])
             self.snapshots.plan_snapshots(placement, hit, paged_hit)
 
@@ -92,15 +107,17 @@ class KVCacheManager:
         blocks = self.pool.allocate(sum(counts), cached)
         assert blocks is not None, "prepare_admission has checked that they fit"
         new = blocks[len(cached) :]
+        if self._checksums:
+            self._checksums.verify("block", cached, placement)
         for group, count in zip(self._paged, counts, strict=True):
             first = group.first_needed(hit)
             own = cached[: hit - first] + new[:count]
             placement.tables.append(BlockTable(group.window, self._block_size, own, first))
             del cached[: hit - first], new[:count]
         placement.capacity = (hit + min(counts)) * self._block_size
-        placement.published, placement.scheduled = hit, hit * self._block_size
-        if self.snapshots:
-            self.snapshots.resume(placement)
+        placement.full_blocks, placement.scheduled = hit, hit * self._block_size
+        if self.snapshots and (found := self.snapshots.resume(placement)) and self._checksums:
+            self._checksums.verify("state", found, placement)
 
     def count_fetched_tokens(self, placement: Placement) -> int | None:
         """How much of a just admitted request's hit came from the tiers. None without tiers."""
@@ -141,22 +158,35 @@ class KVCacheManager:
             for group, table in zip(self._paged, placement.tables, strict=True)
         )
 
-    def plan_state_copies(self, spans: Sequence[Span]) -> dict[str, Ints]:
-        """Return a step's `restores` and `saves`, if the model has a recurrent state."""
-        return self.snapshots.plan_copies(spans) if self.snapshots else {}
+    def plan_step(self, spans: Sequence[Span]) -> dict[str, Ints]:
+        """Return a step's copies of recurrent states, and the entries that it must checksum."""
+        copies = self.snapshots.plan_copies(spans) if self.snapshots else {}
+        if not (checksums := self._checksums):
+            return copies
+        size = self._block_size
+        for span in [each for each in spans if each.start % size + each.length >= size]:
+            first, end = span.start // size, (span.start + span.length) // size
+            for table in span.placement.tables:
+                checksums.record("block", table.blocks[first - table.first : end - table.first])
+        if copies:
+            checksums.record("state", copies["saves"][1::2].tolist())
+        return copies | checksums.end_step()
 
     # Results.
+
+    def commit_checksums(self, sums: Longs) -> Damage:
+        """Record or compare the checksums in a result. Call it before committing the spans."""
+        return self._checksums.commit(sums) if self._checksums else Damage()
 
     def commit(self, placement: Placement, end: int) -> None:
         """Cache the full blocks before position `end`, and free those that have left a window.
 
         A freed block stays in the prefix cache until its space is needed.
         """
-        count, start = end // self._block_size, placement.published
-        hashes = []
-        if count > start and self._uses_prefix_cache(placement):
+        count, start = end // self._block_size, placement.full_blocks
+        hashes, placement.full_blocks = [], count
+        if count > start and self.uses_prefix_cache(placement.request):
             hashes = placement.block_hashes(count, self._block_size)[start:count]
-            placement.published = count
         for index, table in enumerate(placement.tables):
             group = self._paged[index]
             keys = group.keys(hashes)
@@ -170,14 +200,31 @@ class KVCacheManager:
     def commit_state(self, span: Span, *, valid: bool) -> None:
         """Unpin the span's snapshots, and publish the one that it saved if the span is `valid`."""
         saved = self.snapshots and self.snapshots.commit(span, valid=valid)
-        if saved and self.transfers:
+        if saved and self.transfers and self.uses_prefix_cache(span.placement.request):
             self.transfers.offer("state", [saved])
+
+    def keep(self, placement: Placement) -> None:
+        """Put all that a request needs to continue into the prefix cache, before it is released.
+
+        Without prefix caching its hashes have a root of their own, so no other request finds them.
+        """
+        count = placement.full_blocks
+        hashes = placement.block_hashes(count, self._block_size)
+        for group, table in zip(self._paged, placement.tables, strict=True):
+            keys = group.keys(hashes[table.first : count])
+            for block, key in zip(table.blocks, keys, strict=False):
+                self.pool.republish(block, key)
+        if self.snapshots:
+            self.snapshots.keep(placement)
 
     def release(self, placement: Placement) -> None:
         """Free the request's blocks. Published ones stay in the prefix cache until evicted."""
         for table in placement.tables:
             self.pool.release(table.blocks)
-        if self.transfers and (count := placement.published) > 1:
+        if self.snapshots:
+            self.snapshots.release(placement)
+        count = placement.full_blocks
+        if self.transfers and count > 1 and self.uses_prefix_cache(placement.request):
             hashes = placement.block_hashes(count, self._block_size)
             self.transfers.used.extend(group.needed_keys(hashes, count) for group in self._paged)
 
@@ -191,13 +238,21 @@ class KVCacheManager:
         if self.snapshots:
             self.snapshots.invalidate(placement)
         if self.transfers:
-            placement.published = 0
+            self.transfers.invalidated += [(g.part, g.keys(hashes)) for g in self._groups]
+
+    def discard(self, placement: Placement) -> None:
+        """Like `invalidate`, for whatever is cached for the tokens of a request with no blocks."""
+        count = len(placement.request.tokens) // self._block_size
+        hashes = placement.block_hashes(count, self._block_size)[:count]
+        for group in self._groups:
+            group.pool.discard(group.keys(hashes))
+        if self.transfers:
             self.transfers.invalidated += [(g.part, g.keys(hashes)) for g in self._groups]
 
     def invalidate_all(self) -> None:
         """Empty the prefix cache. The tiers keep their entries."""
-        for group in self._groups:
-            group.pool.invalidate_all()
+        for pool in self._pools.values():
+            pool.invalidate_all()
 
     def _cached_blocks(self, placement: Placement, hit: int) -> list[int]:
         """The blocks of a prefix hit, group after group."""
@@ -226,19 +281,15 @@ class KVCacheManager:
         """Whether an in-flight step of another request computes the block `hashes[index]`."""
         size = self._block_size
         return any(
-            other.published <= index < min(other.scheduled, len(other.request.tokens)) // size
-            and self._uses_prefix_cache(other)
+            other.full_blocks <= index < min(other.scheduled, len(other.request.tokens)) // size
+            and self.uses_prefix_cache(other.request)
             and other.block_hashes(index + 1, size)[index] == hashes[index]
             for other in running
         )
 
-    def _uses_prefix_cache(self, placement: Placement) -> bool:
-        """Whether the request may read and write cached blocks and snapshots."""
-        return self._limits.prefix_caching and not placement.request.avoid_cache
-
     def _reusable_hashes(self, placement: Placement) -> list[bytes]:
         """The hashes of the blocks that may be hits. Positions that need logits are recomputed."""
-        if not self._uses_prefix_cache(placement):
-            return []
-        count = placement.logits_from // self._block_size
+        count = placement.kept  # its logits there are known, and checksums cover these blocks
+        if self.uses_prefix_cache(placement.request):
+            count = max(count, placement.logits_from // self._block_size)
         return placement.block_hashes(count, self._block_size)[:count]

@@ -13,7 +13,7 @@ _MAX_MESSAGE_LEN = 300
 _TRACEBACK_HEADING = "Traceback (most recent call last):"
 # How a failing device or link reaches Python. The warm-up raises EngineError for a wrong result.
 _DEVICE_ERROR = re.compile(
-    r"(AcceleratorError|Dist\w*Error|EngineError):"
+    r"(AcceleratorError|Dist\w*Error|EngineError|DamagedWeightsError):"
     r"|RuntimeError:.*(CUDA|CUBLAS|CUDNN|cuDNN|NCCL)"
 )
 

@@ -9,6 +9,7 @@ from llmkit.engine.messages import Failure
 Kind = Literal["crash", "hang", "non-finite", "diverged"]
 
 UNREACHABLE = "unreachable"  # the signature of a lost node
+DAMAGED_WEIGHTS = "DamagedWeightsError"  # and of weights that no longer match their checksum
 
 
 class Cause(msgspec.Struct, frozen=True, kw_only=True):

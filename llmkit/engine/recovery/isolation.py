@@ -8,10 +8,14 @@ class SubsetTrial(NamedTuple):
     """Run these requests and no others, until each is past the point where it failed."""
 
     request_ids: Sequence[str]
+    fresh: bool = False  # compute them from their first tokens, in new blocks
 
 
 class ControlTrial(NamedTuple):
-    """Run a made-up request in the suspect's place: one token, or as many as the failed step."""
+    """Run a made-up request in the suspect's place: one token, or as many as the failed step.
+
+    The workers also verify their weights for it.
+    """
 
     suspect: str
     full_size: bool
@@ -20,9 +24,10 @@ class ControlTrial(NamedTuple):
 class IsolationResult(NamedTuple):
     """The outcome of a search. No field is set if the cause was not found."""
 
-    faulty: str | None = None  # this request failed twice alone, and both controls passed
+    faulty: str | None = None  # it failed twice alone, once in fresh blocks; both controls passed
     pair: tuple[str, str] | None = None  # these fail together, but neither fails alone
     too_large: bool = False  # no request is at fault, and smaller steps may pass
+    passed_fresh: str | None = None  # this request failed on cached blocks, and not on new ones
 
 
 # A generator that yields each trial to run, and is sent whether that trial failed.
@@ -45,9 +50,6 @@ class IsolationSearch:
             self.next = end.value
 
     def _bisect(self) -> _Search:
-        # A fault that comes and goes can hit one request twice, so it must also fail in a trial.
-        if len(self.suspects) == 1 and not (yield SubsetTrial(self.suspects)):
-            return IsolationResult(too_large=True)
         while len(self.suspects) > 1:
             left, right = halves(self.suspects)
             if (yield SubsetTrial(left)):
@@ -59,9 +61,11 @@ class IsolationSearch:
         return (yield from self._confirm(self.suspects[0]))
 
     def _confirm(self, suspect: str) -> _Search:
-        while self._failures_alone(suspect) < 2:
-            if not (yield SubsetTrial([suspect])):
-                return IsolationResult(too_large=True)
+        if not self._failures_alone(suspect) and not (yield SubsetTrial([suspect])):
+            return IsolationResult(too_large=True)
+        # A fault may come and go, and so may the effect of a wrong cache entry.
+        if not (yield SubsetTrial([suspect], fresh=True)):
+            return IsolationResult(too_large=True, passed_fresh=suspect)
         if (yield ControlTrial(suspect, full_size=False)):
             return IsolationResult()  # even a trivial request fails, so the suspect is not at fault
         if (yield ControlTrial(suspect, full_size=True)):

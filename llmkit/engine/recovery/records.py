@@ -69,6 +69,11 @@ class RecoveryRecords(dict[str, RecoveryRecord]):
             record.failed_at = max(end, record.isolate_at)
             record.failures_alone += alone
 
+    def clear_suspicion(self) -> None:
+        for request_id, record in list(self.items()):
+            record.failed_at, record.failures_alone, record.adopted = 0, 0, False
+            self._delete_if_empty(request_id)
+
     def end_queueing(self) -> None:
         """The recovery is over, so the requests that arrived during it can no longer time out."""
         for request_id in [id_ for id_, record in self.items() if record.queued_at is not None]:

@@ -8,7 +8,12 @@ failure always belongs to one round.
 from collections.abc import Mapping
 
 from llmkit.engine.limits import StepSize
-from llmkit.engine.recovery.isolation import ControlTrial, IsolationResult, IsolationSearch
+from llmkit.engine.recovery.isolation import (
+    ControlTrial,
+    IsolationResult,
+    IsolationSearch,
+    SubsetTrial,
+)
 from llmkit.engine.recovery.records import RecoveryRecords
 from llmkit.engine.request import Request, TokenParams
 from llmkit.engine.scheduler.scheduler import Scheduler
@@ -142,6 +147,8 @@ class SearchRunner:
             goals = {id_: end for id_, end in ends.items() if end}
         self._records.begin_trial(goals)
         self._scheduler.restrict(set(goals), full_steps=True)
+        for request_id in goals if isinstance(trial, SubsetTrial) and trial.fresh else ():
+            self._scheduler.recompute(request_id)
 
     def _control_for(self, trial: ControlTrial) -> Request:
         """Build a request from a token that the suspect lacks. If it fails, neither is at fault."""
@@ -151,7 +158,7 @@ class SearchRunner:
         longest = self._scheduler.limits.max_model_len - 1
         length = min(self.failed_size.tokens, longest) if trial.full_size else 1
         control = Request(CONTROL_ID, [token] * length, TokenParams(max_tokens=1))
-        control.avoid_cache = True
+        control.avoid_cache, control.checks_weights = True, not trial.full_size
         return control
 
     def _remove_unneeded(self, keep: set[str]) -> None:

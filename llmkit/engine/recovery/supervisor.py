@@ -6,20 +6,21 @@ time, and restarts the workers.
 
 import logging
 import math
-from collections.abc import Iterable, Sequence
-from typing import Literal, Protocol
+from collections.abc import Iterable
+from typing import Literal
 
 from llmkit.config.engine import RecoveryConfig
 from llmkit.engine.limits import StepSize
 from llmkit.engine.recovery.blocklist import Blocklist
-from llmkit.engine.recovery.incident import Cause, Kind
+from llmkit.engine.recovery.incident import DAMAGED_WEIGHTS, Cause
 from llmkit.engine.recovery.isolation import IsolationResult
 from llmkit.engine.recovery.records import RecoveryRecords
 from llmkit.engine.recovery.search_runner import CONTROL_ID, SearchRunner
+from llmkit.engine.recovery.supervisor_io import SupervisorIO
 from llmkit.engine.recovery.throttle import SMALL_STEP, Throttle
 from llmkit.engine.request import EngineOutput, Request
 from llmkit.engine.scheduler.scheduler import CommitResult, InflightStep, Scheduler
-from llmkit.engine.step import Step, StepResult
+from llmkit.engine.step import StepResult
 from llmkit.errors import EngineError, UnavailableError
 from llmkit.util.plural import counted
 
@@ -28,23 +29,6 @@ log = logging.getLogger(__name__)
 State = Literal["ready", "recovering", "bisecting"]
 
 _STABLE_AFTER = 600.0  # workers that stay up for this many seconds count as progress
-
-
-class SupervisorIO(Protocol):
-    """The I/O that the supervisor delegates: sending steps, emitting output, logging incidents."""
-
-    def send(self, step: Step) -> None: ...
-
-    def send_masks(self, inflight: InflightStep) -> None:
-        """Compute and send the token masks that this step awaits. It may finish later."""
-
-    def emit(self, output: EngineOutput) -> None: ...
-
-    def record(self, kind: Kind, inflight: InflightStep, requests: Sequence[Request]) -> str:
-        """Log and dump an incident that the workers survived, and return its id."""
-
-    def conclude(self, incident_id: str, conclusion: str, *, by_request: bool) -> None:
-        """Log the result of the search that an incident started."""
 
 
 class Supervisor:
@@ -132,8 +116,10 @@ class Supervisor:
             self._blocklist.suspect(self.scheduler[request_id], now)
         self._remove(request_id)
 
-    def on_ready(self, now: float) -> None:
-        """Start sending steps to a new group of workers."""
+    def on_ready(self, now: float, *, has_cache: bool) -> None:
+        """Start sending steps to new workers. `has_cache` if they took over the KV cache."""
+        if not has_cache:
+            self.scheduler.reset_prefix_cache()
         self._up_since = now
         self.pump(now)
 
@@ -190,7 +176,9 @@ class Supervisor:
         self._awaits_diagnosis = False
         if not self._search:
             self._incident_id, self._signature = incident_id, cause.signature
-        if ends and not cause.outside:
+        if cause.signature == DAMAGED_WEIGHTS:
+            self._on_damaged_weights(now)
+        elif ends and not cause.outside:
             size = StepSize(max(s.tokens for s in sizes), max(s.seqs for s in sizes))
             self._handle_suspects(ends, size, cause.out_of_memory, now)
         elif self._search:
@@ -300,6 +288,15 @@ class Supervisor:
         if (suspects := self._mark_suspects(ends)) and repeated:
             self._begin_search(suspects, size, now)
 
+    def _on_damaged_weights(self, now: float) -> None:
+        """Forget all that was computed with them. They also explain any recent failure."""
+        self.scheduler.reset_prefix_cache()
+        self._records.clear_suspicion()
+        if self._search:
+            self._end_search(
+                IsolationResult(), now, "No request is blamed: the weights had changed."
+            )
+
     def _mark_suspects(self, ends: dict[Request, int]) -> dict[str, int]:
         """Record the failure for the requests that are still here, and return their spans' ends."""
         alive = {each.id: end for each, end in ends.items() if each.id in self.scheduler}
@@ -331,9 +328,11 @@ class Supervisor:
         if result := self._search.result:
             self._end_search(result, now)
 
-    def _end_search(self, result: IsolationResult, now: float) -> None:
+    def _end_search(
+        self, result: IsolationResult, now: float, conclusion: str = "The cause was not found."
+    ) -> None:
         assert self._search
-        search, self._search, conclusion = self._search, None, "The cause was not found."
+        search, self._search = self._search, None
         # If a suspect has finished, its trials may have passed only for that reason.
         ids = [id_ for id_ in search.suspects if self._records.peek(id_).isolate_at]
         remaining = [self.scheduler[id_] for id_ in ids]
@@ -350,6 +349,8 @@ class Supervisor:
                 request.apart_from |= {first, second} - {request.id}
         elif result.too_large and remaining:
             conclusion = f"No request is blamed. {self._shrink_steps(search.failed_size, now)}"
+        if result.passed_fresh and remaining:
+            self.scheduler.discard_prefix(remaining[0])
         search.close()
         self._refuse_blocked(self.scheduler.requests, now)
         by_request = bool(result.faulty or result.pair)

@@ -53,7 +53,7 @@ class ResultReader:
         for position in range(request.first_scored + len(request.checksums), end):
             at = row + position - first
             request.checksums.append(self._checksums[at])
-            if position < request.prompt_len - 1:
+            if position < request.prompt_len - 1 and request.params.prompt_logprobs is not None:
                 request.prompt_logprobs.append(self._logprobs(at, request.params.prompt_logprobs))
         return self._append(request, row + span.logit_count - 1) if span.samples else None
 

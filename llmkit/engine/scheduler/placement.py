@@ -4,6 +4,7 @@ import itertools
 import struct
 from array import array
 from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from llmkit.engine.kv.block_pool import chain_hash
 from llmkit.engine.kv.block_table import BlockTable
 from llmkit.engine.request import Request
-from llmkit.engine.step import NO_COPIES, NO_LOGPROBS, Ints, Step
+from llmkit.engine.step import NO_LOGPROBS, Ints, Step
 
 # The arrays of a step that are constant for a request. Each request's row is packed once.
 _CONSTANTS = np.dtype(
@@ -44,11 +45,14 @@ class Placement:
         self.tables: list[BlockTable] = []  # one for each cache group
         self.capacity = 0  # the number of positions that every table has blocks for
         self.scheduled = 0  # the number of positions that are cached, computed or in flight
-        self.published = 0  # the number of leading blocks that were added to the prefix cache
+        self.full_blocks = 0  # the number of leading blocks that are cached or committed
+        self.kept = 0  # that number before a preemption that left its blocks in the prefix cache
         self.in_flight = 0  # the number of in-flight steps, which pin the slot and blocks
         self.tokens_sent = False
         self.snapshot_positions: list[int] = []  # a recurrent state is saved before each of these
         self.resumed_at = 0  # the position before which a recurrent state was restored
+        self.saved_at = 0  # the same, for the latest one that was saved or restored
+        self.prefill_unit = 1  # an unfinished prefill pauses at a multiple of this, if it can
         self.fetched: int | None = None  # blocks fetched from the tiers; None until a fetch ends
         self.follows: Placement | None = None  # another request whose fetch this one waits for
         self.is_plain = request.params.logprobs is None and not request.constraint
@@ -56,6 +60,13 @@ class Placement:
         self.constants = _pack_constants(request)
         self._root = chain_hash(hash_root, request.cache_salt.encode(errors="surrogatepass"))
         self._hashes: list[bytes] = []
+
+    def successor(self) -> "Placement":
+        """Return the placement with which a preempted request finds this one's blocks again."""
+        new = Placement(self.request, b"")
+        new._root, new._hashes = self._root, self._hashes
+        new.kept = max(self.full_blocks, self.kept)
+        return new
 
     def block_hashes(self, count: int, block_size: int) -> list[bytes]:
         """The hashes of at least the first `count` blocks, whose tokens must be committed."""
@@ -74,6 +85,8 @@ class Placement:
         for stop in self.snapshot_positions:
             length = min(length, stop - start) if stop > start else length
         end = start + length
+        if end < len(self.request.tokens) and (excess := end % self.prefill_unit) < length:
+            end, length = end - excess, length - excess
         self.scheduled = end
         self.in_flight += 1
         logit_count = max(end - max(start, self.logits_from), 0)
@@ -106,22 +119,21 @@ class Span(msgspec.Struct, frozen=True, gc=False):
     tail: tuple[int, ...] = ()  # the tokens from `start` on, if the host must send them
 
 
-def build_step(
-    step_id: int, spans: Sequence[Span], restores: Ints = NO_COPIES, saves: Ints = NO_COPIES
-) -> Step:
-    """Pack spans into the flat arrays of a step."""
+def build_step(step_id: int, spans: Sequence[Span], **cache_work: Any) -> Step:
+    """Pack spans into the flat arrays of a step. `cache_work` has its copies and checksums."""
     placements, starts, lengths, logit_counts, samples, drafts, tails = zip(
         *map(msgspec.structs.astuple, spans), strict=True
     )
     token_counts, bias_counts = np.zeros((2, len(spans)), np.int32)
     tokens, bias_ids, bias_values = array("i"), array("i"), array("f")
-    awaits_masks = False
+    awaits_masks = checks_weights = False
     for index, placement in enumerate(placements):
         if placement.request.constraint and samples[index]:
             awaits_masks = True
         if not placement.tokens_sent:
             placement.tokens_sent, token_counts[index] = True, len(placement.request.tokens)
             tokens += placement.request.tokens
+            checks_weights |= placement.request.checks_weights
         if placement.is_biased and samples[index]:
             bias = _bias(spans[index])
             bias_counts[index] = len(bias)
@@ -147,8 +159,8 @@ def build_step(
         tail_counts=_ints([*map(len, tails)] if any(tails) else ()),
         tails=_ints([*itertools.chain(*tails)] if any(tails) else ()),
         draft_counts=_ints(drafts if any(drafts) else ()),
-        restores=restores,
-        saves=saves,
+        checks_weights=checks_weights,
+        **cache_work,
         **{name: constants[name] for name in _CONSTANTS.names or ()},
     )
 

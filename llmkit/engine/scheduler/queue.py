@@ -5,7 +5,7 @@ import bisect
 from llmkit.engine.scheduler.placement import Placement
 
 
-def _sort_key(placement: Placement) -> tuple[int, int]:
+def _sort_key(placement: Placement) -> tuple[float, int]:
     return placement.request.priority, placement.request.arrival
 
 

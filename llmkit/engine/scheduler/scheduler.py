@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from llmkit.engine.kv.block_pool import BlockPool
+from llmkit.engine.kv.block_pool import BlockPool, chain_hash
 from llmkit.engine.kv.manager import KVCacheManager, Wait
 from llmkit.engine.limits import Limits, StepSize
 from llmkit.engine.request import EngineOutput, Request
@@ -32,6 +32,7 @@ from llmkit.engine.step import Step, StepResult
 _FIRST_REBUILD_BUDGET = 128
 # All schedulers share this counter, so a request that moves to another replica keeps its place.
 _arrivals = itertools.count()
+_AUDIT_SPAN = 128  # tokens; an audit lengthens the steps of other requests by no more than this
 
 
 class InflightStep(NamedTuple):
@@ -68,12 +69,13 @@ class Scheduler:
         *,
         compare_checksums: bool,
         tiered: bool = False,
+        keeps_cache: bool = False,
         proposer: Proposer | None = None,
     ) -> None:
         self.limits, self.proposer = limits, proposer
         self.counters = Counters()
         self.inflight_steps: deque[InflightStep] = deque()
-        self.kv_cache = KVCacheManager(limits, tiered=tiered)
+        self.kv_cache = KVCacheManager(limits, tiered=tiered, kept=keeps_cache)
         self._hash_root = hash_root
         self._compare_checksums = compare_checksums
         self._running, self._waiting = RequestQueue(), RequestQueue()
@@ -84,6 +86,7 @@ class Scheduler:
         self._allowed_ids: Collection[str] | None = None  # see `restrict`
         self._hit_rate = HitRate()
         self._next_step_id = 0
+        self._private_roots = itertools.count()
 
     @property
     def pool(self) -> BlockPool:
@@ -125,7 +128,10 @@ class Scheduler:
     def add(self, request: Request) -> None:
         if request.arrival < 0:
             request.arrival = next(_arrivals)
-        self._waiting.add(Placement(request, self._hash_root))
+        root = self._hash_root
+        if not self.kv_cache.uses_prefix_cache(request):
+            root = chain_hash(root, b"private %d" % next(self._private_roots))
+        self._waiting.add(Placement(request, root))
 
     def abort(self, request_id: str) -> None:
         if request_id in self._running:
@@ -136,14 +142,24 @@ class Scheduler:
     def reset_prefix_cache(self) -> None:
         """Empty the prefix cache, and preempt the running requests so that they are recomputed."""
         self.counters.preemptions += len(self._running)
-        self._preempt_all()
+        self._preempt_all(keep=False)
         self.kv_cache.invalidate_all()
 
+    def discard_prefix(self, request: Request) -> None:
+        """Remove the request's tokens from the prefix cache and the tiers, as they may be wrong."""
+        self.kv_cache.discard(Placement(request, self._hash_root))
+
+    def recompute(self, request_id: str) -> None:
+        """Compute a waiting request from its first token, and never use the prefix cache for it."""
+        request = self._waiting.pop(request_id).request
+        request.avoid_cache = True
+        self.add(request)
+
     def reset(self) -> None:
-        """Preempt every request and forget the KV cache, because the workers are gone."""
-        self._preempt_all()
+        """Preempt every request, because the workers are gone."""
+        self._preempt_all(keep=self.kv_cache.is_kept)
         self.inflight_steps.clear()
-        self.kv_cache.reset(self._waiting.values())
+        self.kv_cache.restart(self._waiting.values())
         self._free_slots = list(range(self.limits.max_seqs - 1, -1, -1))
         self._draining = 0
         self._budget = _FIRST_REBUILD_BUDGET
@@ -153,7 +169,7 @@ class Scheduler:
 
         Steps start small, as after a reset, unless `full_steps`.
         """
-        self._preempt_all()
+        self._preempt_all(keep=self.kv_cache.is_kept)
         self._allowed_ids = request_ids
         self._budget = self.limits.max_tokens if full_steps else _FIRST_REBUILD_BUDGET
 
@@ -170,7 +186,7 @@ class Scheduler:
         self._admit_waiting(spans, budget)
         if not spans:
             return None
-        step = build_step(self._next_step_id, spans, **self.kv_cache.plan_state_copies(spans))
+        step = build_step(self._next_step_id, spans, **self.kv_cache.plan_step(spans))
         self._next_step_id += 1
         self._budget = min(2 * self._budget, self.limits.max_tokens)
         self.inflight_steps.append(InflightStep(step, spans))
@@ -180,8 +196,14 @@ class Scheduler:
         """Apply the result of the oldest in-flight step."""
         step, spans = self.inflight_steps.popleft()
         assert step.id == result.step_id, "results come in the order of their steps"
-        committed, kv_cache = CommitResult([], [], []), self.kv_cache
-        reader, row, recurrent = ResultReader(step, result), 0, kv_cache.has_recurrent_state
+        kv_cache = self.kv_cache
+        damage = kv_cache.commit_checksums(result.cache_sums)
+        for placement in damage.placements:
+            if not placement.evicted:
+                self._preempt(placement, keep=True)
+        self.counters.damaged_entries += damage.entries
+        committed = CommitResult([], [], [])
+        reader, row, recurrent = ResultReader(step, result), 0, bool(kv_cache.snapshots)
         outputs, block_size, plain = committed.outputs, self.limits.block_size, 0
         for span, finite in zip(spans, result.finite.tolist(), strict=True):
             placement = span.placement
@@ -211,7 +233,6 @@ class Scheduler:
 
     def _advance_running(self, spans: list[Span], budget: int, policy: DecodePolicy) -> int:
         """Add spans for running requests, and return the budget that is left for waiting ones."""
-        max_span = self.limits.max_span
         for placement in policy.select():
             if not budget or placement.evicted:  # all later ones were preempted too
                 return 0
@@ -222,8 +243,8 @@ class Scheduler:
             if position == placement.capacity and not self._append_block_or_preempt(placement):
                 return 0
             if uncomputed > 1:  # prefill
-                length = self.kv_cache.make_room(placement, min(uncomputed, budget, max_span))
-                span = placement.take_span(length)
+                length = min(uncomputed, budget, self._max_span(placement))
+                span = placement.take_span(self.kv_cache.make_room(placement, length))
             else:  # decode; its token may still be in flight
                 span = policy.take_span(placement, budget)
             spans.append(span)
@@ -245,14 +266,16 @@ class Scheduler:
         """Admit waiting requests in order, and add their first spans, while there is room."""
         limits, kv_cache = self.limits, self.kv_cache
         waiting, skipped = self._waiting.values(), 0
-        while budget and skipped < len(waiting) and kv_cache.can_admit(self._count_free_slots()):
+        while budget and skipped < len(waiting):
             placement = waiting[skipped]
+            if not kv_cache.can_admit(self._count_free_slots()):
+                return self._preempt_audit_for(placement)
             if not self._may_run(placement.request):
                 skipped += 1
                 continue
             hit = kv_cache.prepare_admission(placement, self._running.values())
             if hit is Wait.FOR_BLOCKS:
-                return
+                return self._preempt_audit_for(placement)
             if hit is Wait.FOR_FETCH:
                 skipped += 1
                 continue
@@ -260,15 +283,30 @@ class Scheduler:
             if spans and uncomputed > budget and not limits.chunked_prefill:
                 return
             self._admit(placement, hit)  # which removes it from `waiting`
-            spans.append(placement.take_span(min(uncomputed, budget, limits.max_span)))
+            spans.append(placement.take_span(min(uncomputed, budget, self._max_span(placement))))
             budget -= spans[-1].length
+
+    def _max_span(self, placement: Placement) -> int:
+        most = self.limits.max_span
+        return min(most, _AUDIT_SPAN) if placement.request.is_audit else most
+
+    def _preempt_audit_for(self, blocked: Placement) -> None:
+        """Take the slot and the blocks of a background audit, if another request lacks them."""
+        if not blocked.request.is_background and (audit := self._background_audit()):
+            self._preempt(audit)
+
+    def _background_audit(self) -> Placement | None:
+        last = self._running.values()[-1:]
+        return last[0] if last and last[0].request.is_background else None
 
     def _count_free_slots(self) -> int:
         return min(len(self._free_slots), self.step_size.seqs - len(self._running))
 
     def _may_run(self, request: Request) -> bool:
-        """Whether the supervisor's isolation of faulty requests allows this one to run now."""
+        """Whether isolation allows this request to run now. Background audits take turns."""
         if self._allowed_ids is not None and request.id not in self._allowed_ids:
+            return False
+        if request.is_background and self._background_audit():
             return False
         return not any(other in self._running for other in request.apart_from)
 
@@ -324,13 +362,19 @@ class Scheduler:
         self._preempt(placement)
         return placement.request
 
-    def _preempt_all(self) -> None:
+    def _preempt_all(self, *, keep: bool) -> None:
         for placement in list(self._running.values()):
-            self._preempt(placement)
+            self._preempt(placement, keep=keep)
 
-    def _preempt(self, placement: Placement) -> None:
+    def _preempt(self, placement: Placement, *, keep: bool = False) -> None:
+        """Queue a running request again. With `keep`, it will continue from its full blocks."""
+        if keep:
+            self.kv_cache.keep(placement)
         self._evict(placement)
-        self.add(placement.request)
+        if keep:
+            self._waiting.add(placement.successor())
+        else:
+            self.add(placement.request)
 
     def _evict(self, placement: Placement) -> None:
         """Stop running the request. Results that are still in flight for it will be dropped."""

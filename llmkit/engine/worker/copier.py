@@ -18,7 +18,7 @@ from llmkit.engine.messages import CopyRequest
 from llmkit.engine.wire import MessageDecoder, receive_frame, receive_into
 from llmkit.engine.worker.staging import Fence
 from llmkit.kernels.interface import Kernels, States
-from llmkit.models.caches import Cache, distinct_tensors
+from llmkit.models.caches import CacheTensors
 
 
 class CacheEntries:
@@ -41,12 +41,18 @@ class CacheEntries:
 class KVCopier:
     """Serves the host's requests to copy KV blocks and state snapshots, on its own thread."""
 
-    def __init__(self, kernels: Kernels, caches: Sequence[Cache], limits: Limits) -> None:
-        self._device = kernels.device
-        self.blocks = CacheEntries(
-            [view for cache in distinct_tensors(caches) for view in kernels.block_views(cache)]
-        )
-        states = [each for c in caches if isinstance(c, States) for each in (c.recent, c.memories)]
+    def __init__(
+        self,
+        kernels: Kernels,
+        cache: CacheTensors,
+        limits: Limits,
+        on_import: Callable[[Sequence[int]], None],
+    ) -> None:
+        """`on_import` gets the ids of the blocks that are about to be overwritten."""
+        self._device, self._on_import = kernels.device, on_import
+        self.blocks = CacheEntries([v for each in cache.paged for v in kernels.block_views(each)])
+        recurrent = [each for each in cache.layers if isinstance(each, States)]
+        states = [part for each in recurrent for part in (each.recent, each.memories)]
         self.states = CacheEntries([each[limits.first_snapshot :] for each in states])
 
     def start(self, connection: socket.socket, on_error: Callable[[Exception], None]) -> None:
@@ -81,6 +87,8 @@ class KVCopier:
                 continue
             entries = torch.empty((len(places), target.entry_bytes), dtype=torch.uint8)
             receive_into(connection, entries.numpy().data.cast("B"))
+            if command.part == "block":
+                self._on_import(command.places)
             target.write(places, entries.to(self._device))
             Fence(self._device).wait()
             connection.sendall(b"\0")

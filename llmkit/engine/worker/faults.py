@@ -1,10 +1,11 @@
 """Fault injection for `--inject-fault`: makes a real worker fail between its kernel calls."""
 
 import ctypes
+import logging
 import random
 import resource
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,8 +13,16 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from llmkit.config.faults import Fault
+from llmkit.engine.worker.kept_weights import KeptWeights
 from llmkit.kernels.interface import Batch, Kernels, KVCache, States
+from llmkit.models.caches import CacheTensors
+from llmkit.models.interface import Model
 from llmkit.util.progress_board import COLLECTIVES, NO_LAYER, STEP, Phase
+
+log = logging.getLogger(__name__)
+
+_WILD_WRITES = 2  # to each kind of place
+_FLIPPED_BYTE, _FLIPPED_BIT = 10, 0x40  # of a matrix; a high bit of a mantissa in every layout
 
 
 class InjectedFault(RuntimeError):
@@ -26,11 +35,21 @@ class FaultyKernels:
     A fault's conditions are tested each time a step runs, not when its calls are recorded.
     """
 
-    def __init__(self, inner: Kernels, faults: Sequence[Fault], first_layer: int = 0) -> None:
-        self._inner = inner
+    def __init__(
+        self,
+        inner: Kernels,
+        faults: Sequence[Fault],
+        model: Model,
+        weights: KeptWeights,
+        get_cache: Callable[[], CacheTensors],
+    ) -> None:
+        self._inner, self._model, self._weights, self._get_cache = inner, model, weights, get_cache
+        first_layer = model.shard.layers.kept.start
         self._faults = [replace(f, layer=first_layer) if f.layer is None else f for f in faults]
+        self._earlier_blocks: set[int] = set()
         self._layer = NO_LAYER
         self._batch: Batch | None = None
+        self._block_size = 0  # until the first attention layer has run
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._inner, name)
@@ -40,7 +59,7 @@ class FaultyKernels:
         self._inner.enter_layer(index)
 
     def attention(self, qkv: Tensor, batch: Batch, cache: KVCache, out: Tensor) -> None:
-        self._batch = batch
+        self._batch, self._block_size = batch, cache.block_size
         self._inner.attention(qkv, batch, cache, out)
         self._inject("attention", out)
 
@@ -58,7 +77,8 @@ class FaultyKernels:
 
     def _inject(self, place: str, out: Tensor) -> None:
         batch = self._batch
-        faults = [f for f in self._faults if f.at == place and f.layer == self._layer]
+        in_layer = [fault for fault in self._faults if fault.layer == self._layer]
+        faults = [f for f in in_layer if (f.at == "collective") == (place == "collective")]
         if batch and faults:
             self._inner.call(lambda: self._fire_matching(faults, batch, out))
 
@@ -70,6 +90,7 @@ class FaultyKernels:
         tokens = batch.history[slots, batch.positions[:rows]]
         self._inner.show_progress()  # reading the bounds has synchronized with the device
         for fault in faults:
+            in_use = self._note_blocks(batch, rows) if fault.kind == "wild-write" else []
             matches = [tokens == token for token in fault.token]
             if (
                 step >= 0  # not in the warm-up
@@ -78,9 +99,15 @@ class FaultyKernels:
                 and all(match.any() for match in matches)
                 and random.random() < fault.probability
             ):
+                chosen = matches[0] if matches else slots == slots[0]
                 if fault.kind == "nan":
-                    out[:rows][matches[0] if matches else slots == slots[0]] = torch.nan
+                    out[:rows][chosen] = torch.nan
                     continue
+                if fault.kind == "bit-flip":
+                    self._flip_bit(fault, out[int(chosen.int().argmax())])
+                    continue
+                if fault.kind == "wild-write":
+                    self._damage_cache(in_use)
                 if fault.at == "collective":
                     board.cells[COLLECTIVES] += 1
                     board.enter(Phase.COLLECTIVE)
@@ -88,6 +115,38 @@ class FaultyKernels:
                     self._read_out_of_bounds(out)
                 else:
                     _fail(fault)
+
+    def _note_blocks(self, batch: Batch, rows: int) -> list[int]:
+        """Return the blocks of this step, and remember them, since they may stay cached."""
+        if not (rows and self._block_size) or self._inner.board.cells[STEP] < 0:
+            return []
+        last = batch.tables[:rows] + batch.positions[:rows] // self._block_size
+        blocks: list[int] = batch.blocks[: int(last.max()) + 1].tolist()
+        self._earlier_blocks.update(blocks)
+        return blocks
+
+    def _damage_cache(self, in_use: list[int]) -> None:
+        """Change a few bytes in this step's blocks, in other used blocks, and in some states."""
+        cache, blocks = self._get_cache(), list[int]()
+        for choices in (set(in_use), self._earlier_blocks - set(in_use)):
+            blocks += random.sample(sorted(choices), min(_WILD_WRITES, len(choices)))
+        log.warning("--inject-fault damages the blocks %s.", sorted(blocks))
+        damaged = [(random.choice(cache.blocks), block) for block in blocks]
+        for words in cache.states:
+            written = words[0].any(dim=1).nonzero().flatten().tolist()
+            damaged += [(words, state) for state in random.choices(written, k=_WILD_WRITES)]
+        for words, entry in damaged:
+            part, word = random.randrange(len(words)), random.randrange(words.shape[2])
+            words[part, entry, word : word + 1].bitwise_xor_(random.randrange(1, 2**15))
+
+    def _flip_bit(self, fault: Fault, row: Tensor) -> None:
+        if fault.at == "weights":
+            octets = self._model.head.data.view(-1).view(torch.uint8)
+            with self._weights.unprotected():
+                octets[_FLIPPED_BYTE : _FLIPPED_BYTE + 1].bitwise_xor_(_FLIPPED_BIT)
+        else:  # the sign of the largest value, which rounding cannot hide
+            largest = int(row.abs().argmax())
+            row[largest : largest + 1].neg_()
 
     def _read_out_of_bounds(self, x: Tensor) -> None:
         """Make a real kernel read out of bounds. A GPU reports that later, from another call."""
@@ -101,7 +160,7 @@ def _forbid_core_file() -> None:
 
 
 def _fail(fault: Fault) -> None:
-    if fault.kind == "segfault":
+    if fault.kind in ("segfault", "wild-write"):
         _forbid_core_file()
         ctypes.string_at(0)
     if fault.kind == "hang":

@@ -9,6 +9,7 @@ from typing import NoReturn, TypeVar
 import torch
 
 from llmkit.engine.masks import Masks
+from llmkit.engine.memory_store import StoreClient
 from llmkit.engine.messages import Allocate, Command, Failure, LoadModel, Measure
 from llmkit.engine.step import Step
 from llmkit.engine.worker.channel import Channel
@@ -23,12 +24,14 @@ C = TypeVar("C", bound=Command)
 _POLL_SECONDS = 1e-4  # seconds between polls of a busy device
 
 
-def serve(connection: socket.socket, copies: socket.socket, board: ProgressBoard) -> NoReturn:
+def serve(
+    connection: socket.socket, copies: socket.socket, store: socket.socket, board: ProgressBoard
+) -> NoReturn:
     """Run a rank. After an error, report it to the host and wait to be stopped."""
     host: Channel[Command] = Channel(connection, Command)
     try:
         with torch.inference_mode():
-            Rank(host, board).run(copies)
+            Rank(host, board).run(copies, StoreClient(store))
     except Exception as error:
         host.send(_describe_failure(error))
         # Exiting now would cause secondary errors on the other ranks, and hide what they were
@@ -43,12 +46,10 @@ class Rank:
     def __init__(self, host: Channel[Command], board: ProgressBoard) -> None:
         self._host, self._board = host, board
         self._launched: deque[LaunchedStep | ForwardedStep] = deque()
-        self._early_steps: deque[Step] = (
-            deque()
-        )  # steps that arrived before the current step's masks
+        self._early_steps: deque[Step] = deque()  # they arrived before the current step's masks
 
-    def run(self, copies: socket.socket) -> NoReturn:
-        self._startup = startup = Startup(_checked(self._receive(), LoadModel), self._board)
+    def run(self, copies: socket.socket, store: StoreClient) -> NoReturn:
+        self._startup = startup = Startup(_checked(self._receive(), LoadModel), self._board, store)
         self._host.send(startup.loaded)
         while isinstance(command := self._receive(), Measure):
             self._host.send(startup.measure(command))
@@ -61,7 +62,9 @@ class Rank:
                 self._send_finished_results()
             command = self._early_steps.popleft() if self._early_steps else self._receive()
             if runner.samples or not isinstance(command, Masks):
-                self._launched.append(runner.launch(_checked(command, Step), self._wait_for_masks))
+                if (step := _checked(command, Step)).checks_weights:
+                    startup.weights.verify()
+                self._launched.append(runner.launch(step, self._wait_for_masks))
 
     def _wait_for_masks(self) -> Masks:
         while isinstance(command := self._receive(), Step):

@@ -12,13 +12,14 @@ from llmkit.checkpoint.footprint import parameter_count
 from llmkit.engine.limits import Limits
 from llmkit.engine.masks import Masks, with_masks
 from llmkit.engine.messages import StepForwarded
-from llmkit.engine.step import Flags, Ints, Longs, Step, StepResult, ranges, table_offsets
+from llmkit.engine.step import NO_SUMS, Flags, Ints, Longs, Step, StepResult, ranges, table_offsets
 from llmkit.engine.worker.drafter import DraftModelRunner
 from llmkit.engine.worker.recordings import Recordings
 from llmkit.engine.worker.sampler import Sampled, Sampler, SamplingPlan
-from llmkit.engine.worker.staging import Fence, StagedTensor, gather, scatter, upload
-from llmkit.kernels.interface import Batch, Kernels, States
-from llmkit.models.caches import CacheSizes, new_caches
+from llmkit.engine.worker.staging import Fence, StagedTensor, download, gather, scatter, upload
+from llmkit.kernels.interface import Batch, Kernels
+from llmkit.kernels.memory.region import TensorSpec
+from llmkit.models.caches import Allocator, CacheSizes, CacheTensors, allocate_private
 from llmkit.models.context import ForwardContext, Workspace
 from llmkit.models.interface import Model
 from llmkit.util.progress_board import GRACE, STEP, Phase
@@ -36,6 +37,7 @@ class LaunchedStep(NamedTuple):
     tiles: list[Sampled]
     grace: int
     drafts: Ints
+    cache_sums: Longs
 
     def result(self) -> StepResult:
         self.fence.wait()
@@ -51,6 +53,7 @@ class LaunchedStep(NamedTuple):
             top_ids=sampled.top_ids,
             top_logprobs=sampled.top_logprobs,
             drafts=self.drafts,
+            cache_sums=self.cache_sums,
         )
 
     def _finite_spans(self, sampled: Sampled) -> Flags:
@@ -66,10 +69,11 @@ class ForwardedStep(NamedTuple):
 
     fence: Fence
     grace: int
+    cache_sums: Longs
 
     def result(self) -> StepForwarded:
         self.fence.wait()
-        return StepForwarded()
+        return StepForwarded(cache_sums=self.cache_sums)
 
 
 class ModelRunner:
@@ -86,11 +90,13 @@ class ModelRunner:
         *,
         eager: bool,
         history: Tensor | None = None,
+        allocate: Allocator = allocate_private,
     ) -> None:
         spec, device = model.spec, kernels.device
         self._model, self._kernels, self._limits = model, kernels, limits
         sizes = CacheSizes(limits.num_blocks + 1, limits.block_size, limits.states, limits.windows)
-        self.caches = new_caches(kernels, model.cache_specs, sizes)
+        self.cache = CacheTensors(kernels, model.cache_specs, sizes, allocate)
+        self._allocate = allocate
         self._rope = model.rope_table(limits.max_model_len).to(device)
         self._workspace = Workspace(kernels, limits.max_tokens)
         self._history = _new_history(limits, device) if history is None else history
@@ -113,8 +119,18 @@ class ModelRunner:
         return self._forward.sizes
 
     def add_draft_model(self, model: Model, kernels: Kernels, *, eager: bool) -> None:
-        self.draft = ModelRunner(model, kernels, self._limits, eager=eager, history=self._history)
-        self._drafter = DraftModelRunner(self.draft.launch, self._limits)
+        limits, allocate = self._limits, self._allocate
+        self.draft = ModelRunner(
+            model, kernels, limits, eager=eager, history=self._history, allocate=allocate
+        )
+        counts = TensorSpec((limits.num_blocks + 1,), torch.int32)
+        (filled,) = allocate([counts], torch.device("cpu"))
+        self._drafter = DraftModelRunner(self.draft.launch, limits, filled.numpy())
+
+    def note_imported(self, blocks: Sequence[int]) -> None:
+        """Note that these blocks got their content from a tier, and not from a step."""
+        if self._drafter:
+            self._drafter.forget(blocks)
 
     def prepare(self, on_progress: Callable[[int, int], None]) -> None:
         """Compile kernels and record calls now, so that no step has to wait for that."""
@@ -172,8 +188,9 @@ class ModelRunner:
         self._forward.run(padded)
         for slot, snapshot in self._snapshots(step.saves):
             self._copy_state(slot, snapshot)
+        sums = self._checksum_cache(step)
         if not self.samples:
-            return ForwardedStep(Fence(kernels.device), grace)
+            return ForwardedStep(Fence(kernels.device), grace, sums)
 
         if step.awaits_masks:
             assert wait_for_masks
@@ -183,7 +200,7 @@ class ModelRunner:
         drafts = self._read_drafts(step)  # before sampling overwrites them
         plan = plan or self._sampler.stage(step, ends, spans, positions)
         tiles, finite = self._sampler.run(plan), self._finite.read(len(rows))
-        return LaunchedStep(step, Fence(kernels.device), finite, plan, tiles, grace, drafts)
+        return LaunchedStep(step, Fence(kernels.device), finite, plan, tiles, grace, drafts, sums)
 
     def _snapshots(self, pairs: Ints) -> list[tuple[int, int]]:
         """Return (slot, state index) pairs. Snapshots are stored after the slots' states."""
@@ -191,10 +208,26 @@ class ModelRunner:
         return [(slot, first + index) for slot, index in pairs.reshape(-1, 2).tolist()]
 
     def _copy_state(self, source: int, target: int) -> None:
-        for cache in self.caches:
-            if isinstance(cache, States):
-                cache.recent[target] = cache.recent[source]
-                cache.memories[target] = cache.memories[source]
+        for states in self.cache.states:
+            states[:, target] = states[:, source]
+
+    def _checksum_cache(self, step: Step) -> Longs:
+        """Queue the checksums of the entries that the step names. See `download`."""
+        blocks, states, device = step.checked_blocks, step.checked_states, self._kernels.device
+        if not (len(blocks) or len(states)):
+            return NO_SUMS
+        # Each kind has tensors of its own, since Triton compiles again for an unaligned view.
+        sums = []
+        for tensors, indices in (
+            (self.cache.blocks, blocks),
+            (self.cache.states, states + self._limits.first_snapshot),
+        ):
+            if count := len(indices):
+                upload(indices, places := torch.empty(count, dtype=torch.int32, device=device))
+                sums.append(torch.zeros(count, dtype=torch.int64, device=device))
+                for words in tensors:
+                    self._kernels.add_checksums(words, places, sums[-1])
+        return download(torch.cat(sums))
 
     def _grace_ms(self, positions: Ints) -> int:
         """The extra milliseconds that the watchdog should allow for one layer of this step.
@@ -257,7 +290,8 @@ class ModelRunner:
             )
             for tables in self._tables
         ]
-        run = ForwardContext(self._kernels, batches, self.caches, self._rope, self._workspace)
+        caches = self.cache.layers
+        run = ForwardContext(self._kernels, batches, caches, self._rope, self._workspace)
         hidden = run.buffer("hidden", self._model.spec.hidden_size)
         self._model(run, hidden)
         if self.samples:  # any NaN in a row, or in what it attended to, reaches `hidden`

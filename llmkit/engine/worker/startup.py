@@ -7,32 +7,33 @@ import msgspec
 import torch
 
 from llmkit.checkpoint import footprint
-from llmkit.checkpoint.sharding import shard_of
 from llmkit.config.faults import parse_faults
+from llmkit.engine.memory_store import StoreClient
 from llmkit.engine.messages import Allocate, Loaded, LoadModel, Measure, Ready
-from llmkit.engine.sizing import WORKING_BYTES, format_bytes
 from llmkit.engine.worker import warmup
 from llmkit.engine.worker.copier import KVCopier
 from llmkit.engine.worker.device import describe, device_memory, open_kernels
 from llmkit.engine.worker.faults import FaultyKernels
+from llmkit.engine.worker.kept_cache import KeptCache
+from llmkit.engine.worker.loading import NOT_KEPT, RankModels
 from llmkit.engine.worker.runner import ModelRunner
 from llmkit.engine.worker.tracing import TracingKernels
-from llmkit.errors import ConfigError
 from llmkit.kernels.collectives import Collectives, Neighbours, init_process_group, open_rendezvous
 from llmkit.kernels.interface import Kernels
-from llmkit.models import open_model, source_digest
+from llmkit.models import source_digest
+from llmkit.models.caches import allocate_private
 from llmkit.models.decoder import Decoder
-from llmkit.models.interface import Model
 from llmkit.util.machine import usable_cores
 from llmkit.util.progress_board import Phase, ProgressBoard
 
 _GRAPH_BYTES = 512 * 2**20  # the driver's copies of the graphs, and of kernels loaded later
+_CONTEXT_BYTES = 640 * 2**20  # a process's CUDA context, which exists before it can be measured
 
 
 class Startup:
     """The stages of start-up: the constructor loads, then `measure` (optional), then `allocate`."""
 
-    def __init__(self, load: LoadModel, board: ProgressBoard) -> None:
+    def __init__(self, load: LoadModel, board: ProgressBoard, store: StoreClient) -> None:
         self._load, self._board, config = load, board, load.config
         ranks, placement = config.device.ranks, load.placement
         board.enter(Phase.LOADING)
@@ -43,55 +44,26 @@ class Startup:
         dtype = getattr(torch, load.checkpoint.spec.dtype)
         self.kernels = open_kernels(config.device, dtype, placement.device, self._threads, board)
         self.kernels.check_block_size(config.cache.block_size)
-        # The rendezvous store runs for as long as this reference is kept.
-        self._store = (
+        # The rendezvous server runs for as long as this reference is kept.
+        self._rendezvous = (
             open_rendezvous(placement.address, ranks) if ranks > 1 and not load.rank else None
         )
-        self._model, self._draft, self.loaded = self._load_models()
+        self._models = models = RankModels(load, self.kernels, store)
+        self._model, self._draft, self.weights = models.model, models.draft, models.weights
+        self._cache = KeptCache(store, f"{placement.device} {load.rank}", board.advance)
+        token_bytes = sum(footprint.token_bytes(*part, load.windows) for part in models.parts)
+        self.loaded = Loaded(
+            device=describe(self.kernels.device),
+            block_bytes=token_bytes * config.cache.block_size,
+            state_bytes=footprint.state_bytes(*models.parts[0]),
+            weight_bytes=models.weight_bytes,
+            free_bytes=models.free_bytes,
+            total_bytes=models.total_bytes,
+            rendezvous_port=self._rendezvous.port if self._rendezvous else None,
+            read_files=bool(self.weights.missing),
+            has_cache=self._cache.exists,
+        )
         self._prepared = False
-
-    def _load_models(self) -> tuple[Model, Model | None, Loaded]:
-        load, device, layout = self._load, self.kernels.device, self._load.config.device
-        spec, sizes = (
-            load.checkpoint.spec,
-            (layout.tensor_parallel_size, layout.pipeline_parallel_size),
-        )
-        checkpoints = [each for each in (load.checkpoint, load.checkpoint.draft) if each]
-        parts = [(each.spec, shard_of(each.spec, load.rank, *sizes)) for each in checkpoints]
-        total, done = sum(footprint.parameter_count(*part) for part in parts), 0
-        needed = sum(footprint.weight_bytes(*part) for part in parts) + WORKING_BYTES
-        ranks_on_node = load.placement.ranks_on_node if device.type == "cpu" else 1
-        free, device_bytes = (size // ranks_on_node for size in device_memory(device))
-        if needed > free:
-            kind = spec.quantization.scheme if spec.quantization else spec.dtype
-            raise ConfigError(
-                f"A rank of the model needs {format_bytes(needed)} of memory in {kind}, "
-                f"and has {format_bytes(free)}. Free some, or use a smaller model."
-            )
-
-        def count(size: int) -> None:
-            nonlocal done
-            done += size
-            self._board.enter(Phase.LOADING, min(done, total), total)
-
-        model, *draft = (
-            open_model(checkpoint, load.config.model, self.kernels, shard, count)
-            for checkpoint, (_, shard) in zip(checkpoints, parts, strict=True)
-        )
-        token_bytes = sum(footprint.token_bytes(*part, load.windows) for part in parts)
-        return (
-            model,
-            draft[0] if draft else None,
-            Loaded(
-                device=describe(device),
-                block_bytes=token_bytes * load.config.cache.block_size,
-                state_bytes=footprint.state_bytes(*parts[0]),
-                weight_bytes=needed,
-                free_bytes=free - needed,
-                total_bytes=device_bytes,
-                rendezvous_port=self._store.port if self._store else None,
-            ),
-        )
 
     def measure(self, command: Measure) -> Loaded:
         """Run the largest step that the limits allow, and report the memory left for the cache."""
@@ -107,6 +79,9 @@ class Startup:
         _release_memory()
         free = left - _GRAPH_BYTES
         taken = loaded.weight_bytes + loaded.free_bytes - free
+        if self.weights.is_shared and self._load.config.recovery.spare_workers:
+            standby = max(taken - self._models.packed_bytes, 0) + _CONTEXT_BYTES
+            taken, free = taken + standby, free - standby
         return msgspec.structs.replace(loaded, weight_bytes=taken, free_bytes=free)
 
     def allocate(self, command: Allocate) -> tuple[ModelRunner, KVCopier, Ready]:
@@ -115,13 +90,14 @@ class Startup:
         load, kernels = self._load, self.kernels
         faults = parse_faults(load.config.recovery.inject_fault)
         if own := [fault for fault in faults if fault.rank == load.rank]:
-            kernels = cast(
-                Kernels, FaultyKernels(kernels, own, self._model.shard.layers.kept.start)
-            )
+            faulty = FaultyKernels(kernels, own, self._model, self.weights, lambda: runner.cache)
+            kernels = cast(Kernels, faulty)
         if load.trace:
             kernels = cast(Kernels, TracingKernels(kernels))
         eager = load.config.device.enforce_eager or load.trace
-        runner = ModelRunner(self._model, kernels, command.limits, eager=eager)
+        keeps, cache, weights = load.config.recovery.keep_memory, self._cache, self.weights
+        allocate = cache if keeps else allocate_private
+        runner = ModelRunner(self._model, kernels, command.limits, eager=eager, allocate=allocate)
         if self._draft:  # fault injection and tracing do not apply to the draft model
             runner.add_draft_model(self._draft, self.kernels, eager=eager)
         if not load.trace:  # the tracer cannot follow a pass that is all padding
@@ -130,7 +106,8 @@ class Startup:
         warmup.run_one_request(runner, command.limits)
         if not load.trace:
             kernels.begin_serving()
-        copier = KVCopier(self.kernels, runner.caches, command.limits)
+        copier = KVCopier(self.kernels, runner.cache, command.limits, runner.note_imported)
+        unshared = (each.missing for each in (weights, cache) if not each.is_shared)
         return (
             runner,
             copier,
@@ -145,6 +122,9 @@ class Startup:
                 torch=str(torch.__version__),
                 block_bytes=copier.blocks.entry_bytes,
                 state_bytes=copier.states.entry_bytes,
+                weights_missing=weights.missing,
+                cache_missing=cache.missing if keeps else NOT_KEPT,
+                unshared=next(unshared, ""),
             ),
         )
 

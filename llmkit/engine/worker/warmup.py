@@ -1,11 +1,13 @@
 """Warm-up: runs every path that a rank will use, so that a broken one fails before serving."""
 
 import msgspec
+import numpy as np
 import torch
 
 from llmkit.engine.limits import Limits
 from llmkit.engine.request import Request, TokenParams
 from llmkit.engine.scheduler.scheduler import Scheduler
+from llmkit.engine.step import Step
 from llmkit.engine.worker.runner import ModelRunner
 from llmkit.errors import ConfigError, EngineError
 from llmkit.kernels.interface import Kernels
@@ -41,8 +43,15 @@ def exercise_collectives(kernels: Kernels, model: Decoder, limits: Limits) -> No
 
 
 def run_one_request(runner: ModelRunner, limits: Limits) -> None:
-    for each in filter(None, (runner, runner.draft)):
-        _run_step(each, limits, [Request("warm-up", [0], _PARAMS)])
+    """Run a step in the padding slot and block, since another worker may be using the rest."""
+    step = _first_step(limits, [Request("warm-up", [0], _PARAMS)])
+    blocks = np.full_like(step.blocks, limits.num_blocks)
+    step = msgspec.structs.replace(step, slots=step.slots * 0 + limits.max_seqs, blocks=blocks)
+    if runner.draft:
+        runner.draft.launch(step).result()
+    states = np.array([-1] if limits.snapshots else [], np.int32)  # just before the snapshots
+    checks = {"checked_blocks": blocks, "checked_states": states}
+    runner.launch(msgspec.structs.replace(step, **checks)).result()
 
 
 def run_worst_step(runner: ModelRunner, limits: Limits, vocab_size: int) -> None:
@@ -50,13 +59,13 @@ def run_worst_step(runner: ModelRunner, limits: Limits, vocab_size: int) -> None
     params = msgspec.structs.replace(_PARAMS, prompt_logprobs=min(20, vocab_size))
     length = min(-(-limits.max_tokens // limits.max_seqs), limits.max_model_len - 1)
     requests = [Request(str(index), [0] * length, params) for index in range(limits.max_seqs)]
-    _run_step(runner, msgspec.structs.replace(limits, max_span=length), requests)
+    runner.launch(_first_step(msgspec.structs.replace(limits, max_span=length), requests)).result()
 
 
-def _run_step(runner: ModelRunner, limits: Limits, requests: list[Request]) -> None:
+def _first_step(limits: Limits, requests: list[Request]) -> Step:
     scheduler = Scheduler(limits, b"", compare_checksums=False)
     for request in requests:
         scheduler.add(request)
     step = scheduler.schedule()
     assert step, "an empty cache has room for the first request"
-    runner.launch(msgspec.structs.replace(step, id=-1)).result()
+    return msgspec.structs.replace(step, id=-1)

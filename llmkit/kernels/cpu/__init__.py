@@ -17,6 +17,7 @@ from llmkit.kernels.cpu import (
     delta,
     elementwise,
     embed,
+    entries,
     linear,
     moe,
     packed_bf16,
@@ -24,7 +25,6 @@ from llmkit.kernels.cpu import (
     sampling,
     scoring,
 )
-from llmkit.kernels.cpu.memory import Arena, SharedBuffer
 from llmkit.kernels.cpu.native import Call, Kernel, source_digest
 from llmkit.kernels.cpu.pool import KernelThreadPool, Program, work_entry
 from llmkit.kernels.cpu.tile import PAGE
@@ -42,6 +42,7 @@ from llmkit.kernels.interface import (
     Scores,
     States,
 )
+from llmkit.kernels.memory.arena import Arena
 from llmkit.util.progress_board import NO_LAYER, ProgressBoard
 
 
@@ -55,13 +56,15 @@ class CpuKernels(Kernels):
     name = "cpu"
     invariant = True
     device = torch.device("cpu")
+    cache_block_dim = 1
+    arena: Arena
 
     def __init__(self, threads: int, board: ProgressBoard | None = None) -> None:
         self.board = board or ProgressBoard()
         self._threads = threads
         self._pool = KernelThreadPool(threads, self.board)
         self._layer = NO_LAYER
-        self._arena, self._shared_buffer = Arena(), SharedBuffer()
+        self.arena, self._shared_buffer = Arena(), attention.SharedBuffer()
         self._recording: list[Call | Callable[[], None]] | None = None
 
     def compile(self, on_progress: Callable[[int, int], None]) -> None:
@@ -118,20 +121,20 @@ class CpuKernels(Kernels):
     def new_matrix(
         self, outputs: int, inputs: int, dtype: torch.dtype, bias: Tensor | None
     ) -> Matrix:
-        return linear.new_matrix(outputs, inputs, dtype, bias, self._arena)
+        return linear.new_matrix(outputs, inputs, dtype, bias, self.arena)
 
     def new_quantized(
         self, outputs: int, inputs: int, coding: Coding, bias: Tensor | None
     ) -> Matrix:
-        return linear.new_quantized(outputs, inputs, coding, bias, self._arena)
+        return linear.new_quantized(outputs, inputs, coding, bias, self.arena)
 
     write_rows = staticmethod(linear.write_rows)
     write_codes = staticmethod(codes.write_codes)
-    new_cache = staticmethod(pages.new_cache)
+    cache_shapes = staticmethod(pages.cache_shapes)
     unpack_cache = staticmethod(pages.unpack_cache)
 
     def finish(self, matrix: Matrix) -> Matrix:
-        return packed_bf16.pack_12bit(matrix, self._arena, self._run_now)
+        return packed_bf16.pack_12bit(matrix, self.arena, self._run_now)
 
     def unpack(self, matrix: Matrix) -> Tensor:
         if matrix.groups:
@@ -207,6 +210,9 @@ class CpuKernels(Kernels):
 
     def checksum(self, logits: Tensor, out: Tensor) -> None:
         self._run(sampling.checksum(logits, out))
+
+    def add_checksums(self, words: Tensor, places: Tensor, out: Tensor) -> None:
+        self._run(entries.add_checksums(words, places, out))
 
     def sample(self, logits: Tensor, metadata: SamplingMetadata, out: Tensor) -> None:
         self._run(sampling.sample(logits, metadata, out))

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from llmkit.kernels.cpu import panels
-from llmkit.kernels.cpu.memory import SharedBuffer
 from llmkit.kernels.cpu.native import (
     Address,
     Call,
@@ -54,6 +53,7 @@ from llmkit.kernels.cpu.vector import (
     store,
 )
 from llmkit.kernels.interface import Batch, KVCache
+from llmkit.kernels.memory.host import lazy_zeros
 
 SEGMENT = 16 * PAGE
 _TASK_TOKENS = 32  # at most; a task's tokens reuse each segment while it is in the CPU's cache
@@ -96,6 +96,18 @@ class _Attend(NamedTuple):
     splits: int  # how many tasks split the segments of the same rows
     parts: FloatPointer = _ZEROS  # [segments, kv_heads, rows, group], used if splits > 1
     zeros: FloatPointer = _ZEROS
+
+
+class SharedBuffer:
+    """A buffer that outlasts a task, shared by calls that never run at the same time."""
+
+    def __init__(self) -> None:
+        self._floats = torch.empty(0)
+
+    def floats(self, count: int) -> Tensor:
+        if count > len(self._floats):  # recorded calls keep the old buffer alive
+            self._floats = lazy_zeros((count,), torch.float32)
+        return self._floats
 
 
 def attention(

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from llmkit.kernels.codes import Coding
 from llmkit.kernels.cpu import codes, packed_bf16, panels
-from llmkit.kernels.cpu.memory import Arena
 from llmkit.kernels.cpu.native import (
     Address,
     Call,
@@ -42,6 +41,7 @@ from llmkit.kernels.cpu.tile import (
 )
 from llmkit.kernels.cpu.vector import LANES, advance, copy, floats_at
 from llmkit.kernels.interface import Experts, Matrix, Routes
+from llmkit.kernels.memory.arena import Arena
 
 # A task multiplies a block of rows by a run of panels. A slice of both stays in the L2 cache.
 _BLOCK_ROWS = 16 * MAX_ROWS

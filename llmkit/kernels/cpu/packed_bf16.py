@@ -18,11 +18,12 @@ from llvmlite import ir
 from numba import types
 from torch import Tensor
 
-from llmkit.kernels.cpu.memory import Arena, lazy_zeros
 from llmkit.kernels.cpu.native import Address, Call, LongPointer, helper, kernel
 from llmkit.kernels.cpu.panels import PANEL
 from llmkit.kernels.cpu.vector import I32, I64, LANES, broadcast, operation, prefetch
 from llmkit.kernels.interface import Matrix, PackedBF16
+from llmkit.kernels.memory.arena import Arena
+from llmkit.kernels.memory.host import lazy_zeros
 
 QUAD = 4
 ROW_BYTES = 2 * PANEL * 3 // QUAD  # on average

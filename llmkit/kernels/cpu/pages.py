@@ -7,12 +7,10 @@ two vectors of dimensions for one token.
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from llmkit.kernels.cpu import panels
 from llmkit.kernels.cpu.elementwise import normalise, rows_of
-from llmkit.kernels.cpu.memory import lazy_zeros
 from llmkit.kernels.cpu.native import (
     Address,
     Call,
@@ -30,13 +28,14 @@ from llmkit.kernels.interface import Batch, HeadNorms, KVCache, entries_of
 _TASK_TOKENS = 2 * PAGE  # at most
 
 
-def new_cache(
-    num_blocks: int, block_size: int, kv_heads: int, head_dim: int, dtype: torch.dtype
-) -> KVCache:
+def cache_shapes(
+    num_blocks: int, block_size: int, kv_heads: int, head_dim: int
+) -> list[tuple[int, ...]]:
     pages = num_blocks * block_size // PAGE
-    keys = lazy_zeros((kv_heads, pages, ceil_div(head_dim, 2), PAGE // LANES, PANEL), dtype)
-    values = lazy_zeros((kv_heads, pages, ceil_div(head_dim, PANEL), PAGE, PANEL), dtype)
-    return KVCache(keys, values, block_size, kv_heads, head_dim)
+    return [
+        (kv_heads, pages, ceil_div(head_dim, 2), PAGE // LANES, PANEL),
+        (kv_heads, pages, ceil_div(head_dim, PANEL), PAGE, PANEL),
+    ]
 
 
 def unpack_cache(cache: KVCache, blocks: Tensor) -> tuple[Tensor, Tensor]:

@@ -18,7 +18,7 @@ from llmkit.kernels.interface import (
     States,
     entries_of,
 )
-from llmkit.kernels.reference import attention, delta, elementwise, linear, moe, sampling
+from llmkit.kernels.reference import attention, delta, elementwise, entries, linear, moe, sampling
 from llmkit.util.progress_board import ProgressBoard
 
 
@@ -35,7 +35,10 @@ class ReferenceKernels(Kernels):
         self, outputs: int, inputs: int, dtype: torch.dtype, bias: Tensor | None
     ) -> Matrix:
         bias = None if bias is None else bias.to(self.device, torch.float32, copy=True)
-        data = torch.zeros((outputs, inputs), dtype=dtype, device=self.device)
+        if self.arena:
+            data = self.arena.take((outputs, inputs), dtype)
+        else:
+            data = torch.zeros((outputs, inputs), dtype=dtype, device=self.device)
         return Matrix(data, bias, outputs, inputs)
 
     def write_rows(self, matrix: Matrix, first: int, weight: Tensor) -> None:
@@ -59,12 +62,10 @@ class ReferenceKernels(Kernels):
     def unpack(self, matrix: Matrix) -> Tensor:
         return matrix.data
 
-    def new_cache(
-        self, num_blocks: int, block_size: int, kv_heads: int, head_dim: int, dtype: torch.dtype
-    ) -> KVCache:
-        shape = (2, num_blocks * block_size, kv_heads, head_dim)
-        keys, values = torch.empty(shape, dtype=dtype, device=self.device)
-        return KVCache(keys, values, block_size, kv_heads, head_dim)
+    def cache_shapes(
+        self, num_blocks: int, block_size: int, kv_heads: int, head_dim: int
+    ) -> list[tuple[int, ...]]:
+        return [(num_blocks * block_size, kv_heads, head_dim)] * 2
 
     def unpack_cache(self, cache: KVCache, blocks: Tensor) -> tuple[Tensor, Tensor]:
         places = entries_of(blocks, cache.block_size)
@@ -98,6 +99,9 @@ class ReferenceKernels(Kernels):
         self, qkv: Tensor, rates: Tensor, decays: Tensor, batch: Batch, states: States, out: Tensor
     ) -> None:
         delta.delta_rule(qkv, rates, decays, batch, states, out, self.board.advance)
+
+    def add_checksums(self, words: Tensor, places: Tensor, out: Tensor) -> None:
+        entries.add_checksums(words, places, out, self.board.advance)
 
     def sample(self, logits: Tensor, metadata: SamplingMetadata, out: Tensor) -> None:
         sampling.sample(logits, metadata, out, self.board.advance)

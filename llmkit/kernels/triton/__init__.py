@@ -27,6 +27,7 @@ from llmkit.kernels.triton import (
     attention,
     delta,
     elementwise,
+    entries,
     linear,
     moe,
     rope,
@@ -211,6 +212,9 @@ class TritonKernels(ReferenceKernels):
 
     def checksum(self, logits: Tensor, out: Tensor) -> None:
         self.launch(sampling.checksum(logits, out))
+
+    def add_checksums(self, words: Tensor, places: Tensor, out: Tensor) -> None:
+        self.launch(entries.add_checksums(words, places, out))
 
     def sample(self, logits: Tensor, metadata: SamplingMetadata, out: Tensor) -> None:
         self.launch(sampling.sample(logits, metadata, out, self._scratch))

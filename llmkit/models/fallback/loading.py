@@ -15,7 +15,7 @@ from llmkit.checkpoint.config_json import read_config
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.engine import ModelConfig
 from llmkit.kernels.interface import Batch, Kernels
-from llmkit.models.caches import CacheSizes, new_caches
+from llmkit.models.caches import CacheSizes, CacheTensors
 from llmkit.models.context import ForwardContext, Workspace
 from llmkit.models.fallback.attention import PAGED
 from llmkit.models.fallback.builder import ModelBuilder, UnsupportedModel
@@ -143,7 +143,7 @@ def _check(model: TransformersModel, kernels: Kernels, tokens: Tensor, wanted: T
     The tokens run in two chunks, to expose any layer that mixes positions outside of attention.
     """
     count, device = tokens.shape[1], kernels.device
-    caches = new_caches(kernels, model.cache_specs, CacheSizes(1, _BLOCK_SIZE, 0))
+    caches = CacheTensors(kernels, model.cache_specs, CacheSizes(1, _BLOCK_SIZE, 0)).layers
     rope, workspace = model.rope_table(count).to(device), Workspace(kernels, count)
     hidden = workspace.get("hidden", count, model.spec.hidden_size)
     for positions in torch.arange(count, dtype=torch.int32, device=device).chunk(2):

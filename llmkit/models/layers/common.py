@@ -9,7 +9,8 @@ from llmkit.checkpoint.sharding import Axis, Shard
 from llmkit.checkpoint.spec import ModelSpec
 from llmkit.kernels.interface import HeadNorms, KVCache, Matrix
 from llmkit.models.context import ForwardContext
-from llmkit.models.loader.weights import OutputRows, Weights
+from llmkit.models.loader.catalog import WeightLoader
+from llmkit.models.loader.formats import OutputRows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,7 +20,7 @@ class WeightScope:
     `scope / "mlp"` gives the scope of a submodule.
     """
 
-    weights: Weights
+    weights: WeightLoader
     spec: ModelSpec
     shard: Shard
     name: str

@@ -8,7 +8,7 @@ from llmkit.checkpoint.spec import MoeSpec
 from llmkit.kernels.interface import MoERouter, Routes
 from llmkit.models.context import ForwardContext
 from llmkit.models.layers.common import GatedMLP, WeightScope, project
-from llmkit.models.loader.weights import OutputRows
+from llmkit.models.loader.formats import OutputRows
 
 
 class MixtureOfExperts:
@@ -29,7 +29,7 @@ class MixtureOfExperts:
         )
 
         name, inner = f"{scope.name}.experts", Axis.whole(moe.intermediate_size)
-        if f"{name}.gate_up_proj" in weights.source:
+        if weights.has(f"{name}.gate_up_proj"):
             experts = [Axis.one(moe.experts, index) for index in local_experts]
             gate_up = [
                 [OutputRows(f"{name}.gate_up_proj", inner.times(2), each)] for each in experts
@@ -44,7 +44,7 @@ class MixtureOfExperts:
             down = [[OutputRows(f"{n}.down_proj", scope.hidden)] for n in names]
             for index in all_experts.kept:
                 if index not in local_experts:
-                    weights.source.skip_name(f"{name}.{index}")
+                    weights.skip(f"{name}.{index}")
         self.gate_up = weights.experts(f"{name}.gate_up_proj", gate_up, scope.hidden)
         self.down = weights.experts(f"{name}.down_proj", down, inner)
         self.shared = GatedMLP(scope / shared_name, scope.shard.shared) if moe.shared_size else None

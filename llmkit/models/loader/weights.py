@@ -1,7 +1,7 @@
 """Loads a model's weights piece by piece, and shards, stacks and packs them for the kernels."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -10,10 +10,9 @@ from llmkit.checkpoint.sharding import Axis
 from llmkit.checkpoint.spec import ModelSpec
 from llmkit.errors import ModelError
 from llmkit.kernels.interface import Experts, Kernels, Matrix
+from llmkit.models.loader.catalog import WeightCatalog
 from llmkit.models.loader.formats import OutputRows, open_format, read_floats
 from llmkit.models.loader.source import TensorSource
-
-__all__ = ["OutputRows", "Weights"]
 
 _PIECE = 2**24  # the most weights read at once, which bounds the extra memory of loading
 
@@ -28,20 +27,21 @@ class Weights:
         kernels: Kernels,
         on_read: Callable[[int], None],
     ) -> None:
-        self.source = source
+        self.source, self.catalog = source, WeightCatalog()
         self._kernels, self._on_read = kernels, on_read
         self._dtype: torch.dtype = getattr(torch, spec.dtype)
         self._format = spec.quantization and open_format(source, spec.quantization, kernels.device)
 
     def floats(self, name: str, *axes: Axis) -> Tensor:
         """Read a small tensor as float32, so that it loses none of its stored precision."""
-        return self.source.read(name, *axes).to(self._kernels.device, torch.float32, copy=True)
+        self.catalog.floats.append(tensor := self._floats(name, *axes))
+        return tensor
 
     def matrix(self, parts: Sequence[OutputRows], inputs: Axis, *, bias: bool = False) -> Matrix:
         """Load `parts` and stack their rows into one matrix."""
         biases = None
         if bias:
-            biases = torch.cat([self.floats(f"{part.layer}.bias", part.axis) for part in parts])
+            biases = torch.cat([self._floats(f"{part.layer}.bias", part.axis) for part in parts])
             if inputs.kept.start:  # the ranks' outputs are summed, so only the first adds it
                 biases = None
         else:
@@ -49,7 +49,9 @@ class Weights:
         matrix = self._new_matrix(_height(parts), parts, inputs, biases)
         self._fill(matrix, 0, parts, inputs)
         names = dict.fromkeys(part.layer for part in parts)
-        return dataclasses.replace(self._kernels.finish(matrix), name=", ".join(names))
+        matrix = dataclasses.replace(self._kernels.finish(matrix), name=", ".join(names))
+        self.catalog.matrices.append(matrix)
+        return matrix
 
     def experts(self, name: str, each: Sequence[Sequence[OutputRows]], inputs: Axis) -> Experts:
         """Load the parts of each expert, and stack all experts into one matrix."""
@@ -61,7 +63,25 @@ class Weights:
         for index, parts in enumerate(each):
             self._fill(matrix, index * stride, parts, inputs)
         matrix = dataclasses.replace(self._kernels.finish(matrix), name=name)
-        return Experts(matrix, len(each), outputs)
+        self.catalog.experts.append(experts := Experts(matrix, len(each), outputs))
+        return experts
+
+    def has(self, name: str) -> bool:
+        self.catalog.found.append(found := name in self.source)
+        return found
+
+    def skip(self, name: str) -> None:
+        """Let a module's tensors stay unread, because another rank loads them."""
+        self.source.skip_name(name)
+
+    def finish(self, unused_patterns: Iterable[str]) -> None:
+        """Raise ModelError if a tensor is unread, and matches none of the patterns."""
+        for pattern in unused_patterns:
+            self.source.skip(pattern)
+        self.source.finish()
+
+    def _floats(self, name: str, *axes: Axis) -> Tensor:
+        return self.source.read(name, *axes).to(self._kernels.device, torch.float32, copy=True)
 
     def _new_matrix(
         self, outputs: int, parts: Sequence[OutputRows], inputs: Axis, bias: Tensor | None

@@ -3,7 +3,13 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from llmkit.errors import EngineError, LLMKitError, RequestError, UnavailableError
+from llmkit.errors import (
+    EngineError,
+    EngineStoppedError,
+    LLMKitError,
+    RequestError,
+    UnavailableError,
+)
 from llmkit.protocol.openai.responses import ErrorDetail, ErrorResponse
 
 _TYPES = {
@@ -49,7 +55,11 @@ def describe(error: Exception) -> ErrorResponse:
     if isinstance(error, RequestError):
         return error_body(_STATUSES.get(type(error), 400), str(error), error.param)
     if isinstance(error, LLMKitError):
-        body = error_body(503 if isinstance(error, UnavailableError) else 500, str(error))
+        message = str(error)
+        if isinstance(error, EngineStoppedError):
+            see = f"incident {error.incident_id}" if error.incident_id else "the server's log"
+            message = f"The engine has stopped after a failure. See {see}."
+        body = error_body(503 if isinstance(error, UnavailableError) else 500, message)
         body.error.incident_id = error.incident_id if isinstance(error, EngineError) else None
         return body
     return error_body(500, "llmkit met an error that it did not expect. The server's log has more.")

@@ -8,7 +8,7 @@ from typing import Self
 from msgspec.structs import replace
 
 from llmkit.engine.executors.group import WorkerGroup, WorkersFailed
-from llmkit.engine.executors.local import LocalExecutor
+from llmkit.engine.executors.local import open_local_executors
 from llmkit.engine.launcher import WorkerLauncher
 from llmkit.engine.messages import TraceFinding
 from llmkit.engine.recovery.diagnosis import bad_logits, start_error
@@ -52,7 +52,7 @@ class ReplaySession:
         limits = setup.limits and with_scratch_blocks(setup.limits)
         self.launcher = WorkerLauncher(setup.config, setup.checkpoint, limits, trace=trace)
         self._show = show
-        self._executor = LocalExecutor(setup.config.device.ranks, spares=False)
+        (self._executor,) = open_local_executors(setup.config.device.ranks)
         self._group: WorkerGroup | None = None
         self._rebuilt: Dump | None = None  # the dump whose KV cache the workers hold
 
@@ -61,6 +61,7 @@ class ReplaySession:
 
     async def __aexit__(self, *_: object) -> None:
         await self._stop()
+        await self._executor.close()
 
     async def run(self, dump: Dump) -> ReplayOutcome:
         """Start workers and rebuild the KV cache if necessary, then run the recorded steps."""

@@ -1,7 +1,8 @@
 """The agent in a rank's Ray actor, which starts workers and reports their state to the host.
 
-A worker is a child of the actor, and not an actor itself. So the agent outlives a worker that
-crashes or hangs, reports its progress, stacks and exit status, and replaces it with no call to Ray.
+A worker is a process that the actor starts, and not an actor itself. So the agent outlives a worker
+that crashes or hangs, keeps its memory, reports its progress, stacks and exit status, and replaces
+it with no call to Ray.
 """
 
 import asyncio
@@ -13,8 +14,8 @@ import ray
 from msgspec.structs import replace
 
 from llmkit.checkpoint.spec import Checkpoint
-from llmkit.engine.executors.local import WorkerProcess
 from llmkit.engine.executors.message_stream import MessageStream
+from llmkit.engine.executors.process import WorkerProcess, WorkerSpawner
 from llmkit.engine.executors.ray.auth import AuthListener, set_peer_timeout
 from llmkit.engine.executors.ray.compatibility import differences, find_models
 from llmkit.engine.executors.ray.messages import (
@@ -30,6 +31,7 @@ from llmkit.engine.executors.ray.messages import (
     Node,
     OpenPorts,
     PollStates,
+    ResetOomBaseline,
     StartWorker,
     WorkerState,
 )
@@ -81,6 +83,7 @@ class Agent(logging.Handler):
         self._workers: dict[int, WorkerProcess] = {}
         self._sent_stderr: dict[int, str] = {}
         self._model: tuple[Checkpoint, WeightGuard] | None = None
+        self._spawner: WorkerSpawner | None = None
 
     async def serve(self, connection: socket.socket, peer_timeout: float) -> None:
         set_peer_timeout(connection, peer_timeout)
@@ -92,6 +95,8 @@ class Agent(logging.Handler):
             logging.getLogger("llmkit").removeHandler(self)
             for worker in self._workers.values():
                 worker.kill()
+            if self._spawner:
+                await self._spawner.close()
 
     def emit(self, record: logging.LogRecord) -> None:
         """Forward a log record, such as a worker's warning or a download notice, to the host."""
@@ -118,15 +123,15 @@ class Agent(logging.Handler):
         match request:
             case CheckModel():
                 own = await asyncio.to_thread(self._check_model, request)
-                for worker in self._workers.values():
-                    worker.reset_oom_baseline()
                 return AgentReply(checkpoint=own)
             case OpenPorts(worker=number):
                 listeners = [AuthListener(self._address), AuthListener(self._address)]
                 self._listeners[number] = listeners
                 return AgentReply(auth_tokens=tuple(listener.auth_token for listener in listeners))
             case StartWorker():
-                return AgentReply(pid=await self._start_worker(request))
+                await self._start_worker(request)
+            case ResetOomBaseline(worker=number) if number in self._workers:
+                self._workers[number].reset_oom_baseline()
             case PollStates():
                 for number in self._workers:
                     self._send_state(number)
@@ -146,19 +151,23 @@ class Agent(logging.Handler):
             own = find_models(request.model, request.draft, request.checkpoint)
             self._model = own, WeightGuard(own)
         own, guard = self._model
-        guard.check()
+        if not (self._spawner and self._spawner.store.has_weights):  # then no file will be read
+            guard.check()
         return own
 
-    async def _start_worker(self, request: StartWorker) -> int:
+    async def _start_worker(self, request: StartWorker) -> None:
         listeners, visible = self._listeners.pop(request.worker), ",".join(request.gpus)
         steps, copies = await asyncio.gather(*(listener.accept() for listener in listeners))
         with steps, copies:
             steps.setblocking(True)
             copies.setblocking(True)
-            worker = WorkerProcess(steps, copies, {"CUDA_VISIBLE_DEVICES": visible})
+            self._spawner = self._spawner or WorkerSpawner({"CUDA_VISIBLE_DEVICES": visible})
+            worker = WorkerProcess(self._spawner, steps, copies)
         self._workers[request.worker] = worker
-        worker.exited.add_done_callback(functools.partial(self._send_state, request.worker))
-        return worker.pid
+        for event in (worker.forked, worker.exited):
+            event.add_done_callback(functools.partial(self._send_state, request.worker))
+        await worker.wait_for_fork()
+        self._send_state(request.worker)
 
     def _send_state(self, number: int, _: object = None) -> None:
         if not (worker := self._workers.get(number)):
@@ -167,6 +176,7 @@ class Agent(logging.Handler):
         self._send(
             WorkerState(
                 worker=number,
+                pid=worker.pid,
                 progress=worker.progress(),
                 stopped=worker.is_stopped(),
                 stderr=None if stderr == self._sent_stderr.get(number) else stderr,

@@ -30,11 +30,11 @@ from llmkit.engine.executors.ray.messages import (
     Node,
     OpenPorts,
     PollStates,
+    ResetOomBaseline,
     StartWorker,
     WorkerState,
 )
 from llmkit.engine.executors.shortage import ShortageError, detecting_shortage
-from llmkit.engine.executors.spares import SpareWorker, prepare_spares
 from llmkit.engine.messages import RankPlacement
 from llmkit.engine.recovery.incident import Exit
 from llmkit.engine.recovery.watchdog import Watchdog
@@ -72,7 +72,6 @@ class RemoteAgent:
     def __init__(self, info: AgentInfo, visible_gpus: list[str], config: RecoveryConfig) -> None:
         self.node, self._visible_gpus = info.node, visible_gpus
         self.device = visible_gpus.index(info.gpu) if info.gpu else 0
-        self.spare = SpareWorker(self.start_worker)
         self.name = f"{info.hostname} ({info.node.address})"
         self.lost: str | None = None  # why the agent counts as lost, if it does
         self._auth_token, self._loop = info.auth_token, asyncio.get_running_loop()
@@ -140,7 +139,8 @@ class RemoteAgent:
                 on_error.enter_context(await self._connect_with_token(t)) for t in auth_tokens
             ]
             worker = self._workers[number] = RemoteWorker(self, number, steps, copies)
-            worker.pid = (await self.ask(StartWorker(worker=number, gpus=self._visible_gpus))).pid
+            on_error.callback(worker.kill)
+            await self.ask(StartWorker(worker=number, gpus=self._visible_gpus))
             on_error.pop_all()
         return worker
 
@@ -199,7 +199,7 @@ class RemoteWorker(Worker):
     def update(self, state: WorkerState) -> None:
         # An unreachable worker keeps its last known state.
         if not (state.exit and state.exit.unreachable):
-            self._progress, self._stopped = state.progress, state.stopped
+            self.pid, self._progress, self._stopped = state.pid, state.progress, state.stopped
         if state.stderr is not None:
             self._stderr = state.stderr
         if state.exit:
@@ -228,6 +228,9 @@ class RemoteWorker(Worker):
         if not self.killed:
             self.killed = True
             self._agent.send(KillWorker(worker=self._number))
+
+    def reset_oom_baseline(self) -> None:
+        self._agent.send(ResetOomBaseline(worker=self._number))
 
 
 class AgentGroup:
@@ -258,10 +261,9 @@ class AgentGroup:
         """
 
         async def launch_rank(agent: RemoteAgent) -> Worker:
-            await agent.spare.get()  # started first, so that its imports overlap with the check
-            checkpoint = (await agent.ask(check)).checkpoint
-            worker = await agent.spare.take()
+            worker = await agent.start_worker()  # first, so that imports overlap with the check
             on_error.callback(worker.discard)
+            checkpoint = (await agent.ask(check)).checkpoint
             worker.placement = RankPlacement(
                 address=agent.node.address,
                 device=agent.device,
@@ -275,14 +277,8 @@ class AgentGroup:
             on_error.pop_all()
         return workers
 
-    async def prepare(self) -> None:
-        # The next launch deals with these.
-        with contextlib.suppress(NodeUnreachable, NodeRefused, ShortageError):
-            await prepare_spares([agent.spare for agent in self._agents])
-
     def close(self) -> None:
         for agent in self._agents:
-            agent.spare.close()
             agent.close("it was released")
         self._release()
 

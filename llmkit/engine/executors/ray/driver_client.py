@@ -12,8 +12,8 @@ import time
 from pathlib import Path
 
 from llmkit.config.engine import check_ray_address
-from llmkit.engine.executors.local import anonymous_file, read_tail
 from llmkit.engine.executors.message_stream import MessageStream
+from llmkit.engine.executors.process import anonymous_file, read_tail
 from llmkit.engine.executors.ray.messages import (
     DriverReply,
     PlacementFailed,

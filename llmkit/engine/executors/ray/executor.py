@@ -143,9 +143,12 @@ class RayExecutor:
                 self._has_launched = True
                 return workers
 
-    async def prepare(self) -> None:
-        if self.agents and self._config.recovery.spare_workers:
-            await self.agents.prepare()
+    async def launch_standby(self) -> list[Worker]:
+        assert self.agents, "the running workers have agents"
+        try:
+            return await self.agents.launch(self._cluster.check, self._cluster.count_ranks())
+        except (NodeUnreachable, NodeRefused) as error:
+            raise EngineError(str(error)) from None
 
     async def close(self) -> None:
         await self._cluster.leave(self)

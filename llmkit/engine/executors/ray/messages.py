@@ -102,7 +102,7 @@ class OpenPorts(Message, frozen=True, kw_only=True):
 
 
 class StartWorker(Message, frozen=True, kw_only=True):
-    """Start the worker on those connections. The reply has its pid."""
+    """Start the worker on those connections, and send its state."""
 
     worker: int
     gpus: list[str]  # the GPUs that the worker may see
@@ -124,7 +124,15 @@ class KillWorker(Message, frozen=True, kw_only=True):
     worker: int
 
 
-AgentRequest = CheckModel | OpenPorts | StartWorker | PollStates | GetStacks | KillWorker
+class ResetOomBaseline(Message, frozen=True, kw_only=True):
+    """This worker takes over, so no earlier OOM kill on the node was its own."""
+
+    worker: int
+
+
+AgentRequest = (
+    CheckModel | OpenPorts | StartWorker | PollStates | GetStacks | KillWorker | ResetOomBaseline
+)
 
 
 class AgentCall(msgspec.Struct, frozen=True):
@@ -145,7 +153,6 @@ class AgentReply(Message, frozen=True, kw_only=True):
     refusal: str | None = None
     is_shortage: bool = False  # the refusal is a `ShortageError`'s, so the node stays usable
     auth_tokens: tuple[AuthToken, ...] = ()
-    pid: int = 0
     checkpoint: Checkpoint | None = None
 
 
@@ -153,6 +160,7 @@ class WorkerState(Message, frozen=True, kw_only=True):
     """One worker's progress, output and exit status."""
 
     worker: int
+    pid: int = 0
     progress: RankProgress = RankProgress()
     stopped: bool = False
     stderr: str | None = None  # None if it has not changed

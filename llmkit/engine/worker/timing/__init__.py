@@ -139,7 +139,7 @@ class _Bench:
         timed = TimedKernels(self._kernels, self._clock)
         limits, step = _plan(case, self._model.shard.vocab.kept)
         runner = ModelRunner(self._model, cast(Kernels, timed), limits, eager=True)
-        for cache in runner.caches:
+        for cache in runner.cache.layers:
             for tensor in filter(torch.is_tensor, vars(cache).values()):
                 tensor.uniform_(-1, 1)
         runner.run(step)

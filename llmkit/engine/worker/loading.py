@@ -1,0 +1,91 @@
+"""Gives a rank its model and draft model: from kept memory, or else from the checkpoint."""
+
+from typing import cast
+
+from llmkit.checkpoint import footprint
+from llmkit.checkpoint.fallback import FALLBACK
+from llmkit.checkpoint.sharding import shard_of
+from llmkit.engine.memory_store import StoreClient, StoreKey
+from llmkit.engine.messages import LoadModel
+from llmkit.engine.sizing import WORKING_BYTES, format_bytes
+from llmkit.engine.worker.device import device_memory
+from llmkit.engine.worker.kept_weights import KeptWeights
+from llmkit.errors import ConfigError
+from llmkit.kernels.interface import Kernels
+from llmkit.models import open_model
+from llmkit.models.decoder import Decoder
+from llmkit.models.interface import Model
+from llmkit.models.loader.catalog import CatalogLoader, WeightCatalog
+from llmkit.util.progress_board import Phase
+
+NOT_KEPT = "--no-keep-memory is set"
+
+
+class RankModels:
+    """A rank's part of the model and of any draft model, and the memory that they leave."""
+
+    def __init__(self, load: LoadModel, kernels: Kernels, store: StoreClient) -> None:
+        self._load, self._kernels, config = load, kernels, load.config
+        sizes = (config.device.tensor_parallel_size, config.device.pipeline_parallel_size)
+        self._checkpoints = [each for each in (load.checkpoint, load.checkpoint.draft) if each]
+        self.parts = [(c.spec, shard_of(c.spec, load.rank, *sizes)) for c in self._checkpoints]
+        self.packed_bytes = sum(footprint.weight_bytes(*part) for part in self.parts)
+        key = StoreKey("weights", f"{kernels.device} {load.rank}")
+        self.weights = KeptWeights(store, key, kernels)
+        if not config.recovery.keep_memory:
+            self.weights.missing = NOT_KEPT
+        elif any(spec.family == FALLBACK for spec, _ in self.parts):
+            self.weights.missing = "transformers owns this model's weights"
+        else:
+            self.model, *self._drafts = self._open_kept()
+            return
+        self._measure_memory(to_load=self.packed_bytes, sharers=1)
+        self.model, *self._drafts = self._read()
+
+    @property
+    def draft(self) -> Model | None:
+        return self._drafts[0] if self._drafts else None
+
+    def _open_kept(self) -> list[Model]:
+        def read() -> list[WeightCatalog]:
+            return [cast(Decoder, model).catalog for model in self._read()]
+
+        catalogs, scaling = self.weights.map(), self._load.config.scaling
+        is_local = scaling.distributed_executor_backend != "ray"
+        sharers = scaling.data_parallel_size if is_local and self._is_cpu else 1
+        self._measure_memory(to_load=0 if catalogs else self.packed_bytes, sharers=sharers)
+        catalogs = catalogs or self.weights.pack(read, self.packed_bytes)
+        pairs = zip(catalogs, self.parts, strict=True)
+        return [Decoder(CatalogLoader(catalog), *part) for catalog, part in pairs]
+
+    @property
+    def _is_cpu(self) -> bool:
+        return self._kernels.device.type == "cpu"
+
+    def _measure_memory(self, *, to_load: int, sharers: int) -> None:
+        """Compute this rank's share of its device. `sharers` replicas use one copy of weights."""
+        ranks = self._load.placement.ranks_on_node if self._is_cpu else 1
+        free, self.total_bytes = (size // ranks for size in device_memory(self._kernels.device))
+        needed = to_load // sharers + WORKING_BYTES
+        self.weight_bytes = self.packed_bytes // sharers + WORKING_BYTES
+        self.free_bytes = max(free - needed, 0)
+        if to_load and needed > free:
+            spec = self._load.checkpoint.spec
+            kind = spec.quantization.scheme if spec.quantization else spec.dtype
+            raise ConfigError(
+                f"A rank of the model needs {format_bytes(needed)} of memory in {kind}, "
+                f"and has {format_bytes(free)}. Free some, or use a smaller model."
+            )
+
+    def _read(self) -> list[Model]:
+        total, done = sum(footprint.parameter_count(*part) for part in self.parts), 0
+
+        def count(size: int) -> None:
+            nonlocal done
+            done += size
+            self._kernels.board.enter(Phase.LOADING, min(done, total), total)
+
+        return [
+            open_model(checkpoint, self._load.config.model, self._kernels, shard, count)
+            for checkpoint, (_, shard) in zip(self._checkpoints, self.parts, strict=True)
+        ]

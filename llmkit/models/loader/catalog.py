@@ -1,0 +1,67 @@
+"""Builds a model again from weights that are already packed, without opening its checkpoint."""
+
+from collections.abc import Iterable, Sequence
+from typing import Protocol
+
+import msgspec
+from torch import Tensor
+
+from llmkit.checkpoint.sharding import Axis
+from llmkit.kernels.interface import Experts, Matrix
+from llmkit.models.loader.formats import OutputRows
+
+
+class WeightCatalog(msgspec.Struct):
+    """All that a model's layers got from their loader, in the order in which they asked."""
+
+    floats: list[Tensor] = []
+    matrices: list[Matrix] = []
+    experts: list[Experts] = []
+    found: list[bool] = []
+
+
+class WeightLoader(Protocol):
+    """Gives a model's layers their weights. `Weights` documents the methods."""
+
+    catalog: WeightCatalog
+
+    def floats(self, name: str, *axes: Axis) -> Tensor: ...
+
+    def matrix(
+        self, parts: Sequence[OutputRows], inputs: Axis, *, bias: bool = False
+    ) -> Matrix: ...
+
+    def experts(self, name: str, each: Sequence[Sequence[OutputRows]], inputs: Axis) -> Experts: ...
+
+    def has(self, name: str) -> bool: ...
+
+    def skip(self, name: str) -> None: ...
+
+    def finish(self, unused_patterns: Iterable[str]) -> None: ...
+
+
+class CatalogLoader:
+    """Repeats the answers of an earlier load. The same model asks in the same order."""
+
+    def __init__(self, catalog: WeightCatalog) -> None:
+        self.catalog = catalog
+        self._floats, self._matrices = iter(catalog.floats), iter(catalog.matrices)
+        self._experts, self._found = iter(catalog.experts), iter(catalog.found)
+
+    def floats(self, name: str, *axes: Axis) -> Tensor:
+        return next(self._floats)
+
+    def matrix(self, parts: Sequence[OutputRows], inputs: Axis, *, bias: bool = False) -> Matrix:
+        return next(self._matrices)
+
+    def experts(self, name: str, each: Sequence[Sequence[OutputRows]], inputs: Axis) -> Experts:
+        return next(self._experts)
+
+    def has(self, name: str) -> bool:
+        return next(self._found)
+
+    def skip(self, name: str) -> None:
+        pass
+
+    def finish(self, unused_patterns: Iterable[str]) -> None:
+        pass
