@@ -2,10 +2,10 @@
 
 import argparse
 import statistics
-import threading
 from collections.abc import Callable
 
-from benchmarks.recovery import ONE_REPLICA, STREAMS, read_streams
+from benchmarks.recovery import SHORT_CONTEXTS
+from benchmarks.stalls import read_streams
 from llmkit.checkpoint.download import fetch_folder
 from llmkit.config.engine import ModelConfig
 from tests.support.checkpoints import REAL_MODEL
@@ -16,15 +16,13 @@ def measure(model: str, layout: str, fault: Callable[[Cluster, Machine], None]) 
     with Cluster() as cluster:
         cluster.grow(3)
         with cluster.head.serve(model, *cluster.flags, *SMALL, layout, 2) as server:
-            expected, _ = read_streams(server, threading.Event(), ONE_REPLICA)
+            undisturbed = read_streams(server, SHORT_CONTEXTS)
             victim = next(node for node in cluster.nodes[1:] if node.workers())
-            midway = threading.Event()
-            threading.Thread(target=lambda: (midway.wait(), fault(cluster, victim))).start()
-            streams, stall = read_streams(server, midway, ONE_REPLICA)
-            assert streams == expected, "The tokens changed."
+            reading = read_streams(server, SHORT_CONTEXTS, lambda: fault(cluster, victim))
+            reading.check_against(undisturbed)
             assert "cannot be reached" in server.log, "The streams ended before the fault."
             print(*(line for line in server.log.splitlines() if "estarted in" in line))
-    return stall
+    return reading.longest_gap()
 
 
 def main() -> None:
@@ -39,7 +37,7 @@ def main() -> None:
     for name, fault in faults.items():
         stalls = [measure(folder, "-pp" if args.stages else "-tp", fault) for _ in range(args.runs)]
         print(
-            f"A node is {name}: {STREAMS} streams stall for {statistics.median(stalls):.1f} s "
+            f"A node is {name}: streams stall for {statistics.median(stalls):.1f} s "
             f"({min(stalls):.1f} to {max(stalls):.1f} s in {args.runs} runs)"
         )
 

@@ -38,7 +38,7 @@ class Run(NamedTuple):
 
 
 def cpu_seconds(server: Server) -> float:
-    processes = [psutil.Process(server.process.pid), *server.workers()]
+    processes = [psutil.Process(server.process.pid), *server.processes()]
     return sum(sum(process.cpu_times()[:2]) for process in processes)
 
 

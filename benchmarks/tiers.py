@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.recovery import show, wait_for_spares
+from benchmarks.stalls import show, wait_for_standby
 from tests.support.checkpoints import REAL_MODEL
 from tests.support.redis import RedisServer
 from tests.support.servers import Server, serve
@@ -32,7 +32,7 @@ def first_token(server: Server, body: dict[str, object]) -> tuple[object, float]
 
 
 def stall_after_kill(server: Server, body: dict[str, object]) -> tuple[object, float]:
-    wait_for_spares(psutil.Process(server.process.pid), 1)
+    wait_for_standby(server)
     pid, times = server.http.get("/status").json()["workers"][0]["pid"], []
 
     def note(count: int) -> None:

@@ -30,12 +30,15 @@ from llmkit.engine.sizing import (
     plan_limits,
     probe_limits,
 )
-from llmkit.engine.stats import RankInfo
+from llmkit.engine.stats import RankInfo, StartupProgress
 from llmkit.engine.weight_guard import WeightGuard
 from llmkit.engine.wire import encode
 from llmkit.errors import EngineError
+from llmkit.util.progress_board import Phase
 
 log = logging.getLogger(__name__)
+
+_START_PHASES = (Phase.STARTING, Phase.LOADING, Phase.COMPILING, Phase.WARMING_UP)
 
 
 class StartTimes(NamedTuple):
@@ -217,6 +220,15 @@ class WorkerLauncher:
             f"The memory of {device} was not freed when pid {pid} ended: "
             f"{format_bytes(missing)} is missing. Reset the device, or end what holds it."
         )
+
+
+def startup_progress(group: WorkerGroup) -> StartupProgress | None:
+    """Return the progress of the slowest rank that is still starting."""
+    progress = [worker.progress() for worker in group.workers]
+    if not (starting := [each for each in progress if each.phase in _START_PHASES]):
+        return None
+    slowest = min(starting, key=lambda each: (each.phase, each.done))
+    return StartupProgress(slowest.phase.label, slowest.done, slowest.total)
 
 
 async def _run_test_step(group: WorkerGroup, limits: Limits) -> None:

@@ -1,11 +1,9 @@
 """One copy of the model: connects a supervisor to real workers and real time."""
 
 import asyncio
-import contextlib
 import itertools
 import logging
 import math
-import time
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -19,8 +17,8 @@ from llmkit.engine.executors.shortage import ShortageError
 from llmkit.engine.kv.tiers.copy_client import KVCopyClient
 from llmkit.engine.kv.tiers.stack import Tiers
 from llmkit.engine.kv.tiers.transfer_worker import KVTransferWorker
-from llmkit.engine.launcher import StartTimes, WorkerLauncher
-from llmkit.engine.masks import compute_masks, pack_masks, watch_mask
+from llmkit.engine.launcher import StartTimes, WorkerLauncher, startup_progress
+from llmkit.engine.mask_sender import send_masks
 from llmkit.engine.messages import merge_results
 from llmkit.engine.padding import PaddingLog
 from llmkit.engine.recovery.blocklist import Blocklist
@@ -43,10 +41,8 @@ from llmkit.util.progress_board import Phase
 
 log = logging.getLogger(__name__)
 
-_MASK_SLICE = 0.01  # seconds
 _TICK = 0.25
 _LAUNCHES_PER_WARNING = 240  # about a minute of retries
-_START_PHASES = (Phase.STARTING, Phase.LOADING, Phase.COMPILING, Phase.WARMING_UP)
 _checks = itertools.count()
 
 
@@ -145,12 +141,17 @@ class Replica:
     def record_mismatch(self, text: str, request: Request, position: int) -> None:
         """Record an incident for a request whose checksum at `position` an audit found wrong."""
         assert self._group
-        reports = [self._group.report(rank) for rank in range(len(self._group.workers))]
-        rank, scheduler = 0 if len(reports) == 1 else None, self.supervisor.scheduler
+        rank = 0 if len(self._group.workers) == 1 else None
         cause = Cause(kind="diverged", rank=rank, text=text, signature="audit")
-        step = step_at(request, position, scheduler.limits)
-        self.recorder.record(cause, reports, scheduler, [step], [request.id])
+        step = step_at(request, position, self.supervisor.scheduler.limits)
+        self._record_survived(cause, step, [request.id])
+
+    def _record_survived(self, cause: Cause, inflight: InflightStep, ids: list[str]) -> str:
+        assert self._group
+        reports = [self._group.report(rank) for rank in range(len(self._group.workers))]
+        incident = self.recorder.record(cause, reports, self.supervisor.scheduler, [inflight], ids)
         self.recorder.warn_of_repeats()
+        return incident
 
     def stats(self) -> EngineStats:
         scheduler = self.supervisor.scheduler
@@ -193,42 +194,15 @@ class Replica:
 
     def send_masks(self, inflight: InflightStep) -> None:
         assert self._group
-        group, done = self._group, list[bytes | None]()
-        pending = compute_masks(inflight.spans, lambda request: watch_mask(request, pump_soon))
-
-        def pump_soon() -> None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(self.pump)
-
-        def work() -> None:
-            # This runs on the event loop, in time slices, because most masks take less time than
-            # handing them to a thread would.
-            if group.failed.done():
-                return
-            deadline = time.monotonic() + _MASK_SLICE
-            for mask in pending:
-                done.append(mask)
-                if time.monotonic() > deadline:
-                    self._loop.call_soon(work)
-                    return
-            self.recorder.masks = pack_masks(inflight.step.id, done)
-            group.broadcast(self.recorder.masks)
-            group.waiting_for_host = False
-
-        group.waiting_for_host = True
-        work()
+        send_masks(self._group, inflight, self.recorder, self.pump)
 
     def emit(self, output: EngineOutput) -> None:
         self._owner.deliver(output, self)
 
     def record(self, kind: Kind, inflight: InflightStep, requests: Sequence[Request]) -> str:
         assert self._group
-        reports = [self._group.report(rank) for rank in range(len(self._group.workers))]
         ids = [request.id for request in requests]
-        cause = bad_logits(kind, ids, len(reports))
-        incident = self.recorder.record(cause, reports, self.supervisor.scheduler, [inflight], ids)
-        self.recorder.warn_of_repeats()
-        return incident
+        return self._record_survived(bad_logits(kind, ids, len(self._group.workers)), inflight, ids)
 
     def conclude(self, incident_id: str, conclusion: str, *, by_request: bool) -> None:
         self.recorder.conclude(incident_id, conclusion, by_request=by_request)
@@ -398,12 +372,8 @@ class Replica:
             self._after_event()
             return
         assert self._group
-        progress = [worker.progress() for worker in self._group.workers]
-        if starting := [each for each in progress if each.phase in _START_PHASES]:
-            slowest = min(starting, key=lambda each: (each.phase, each.done))
-            self._owner.report_progress(
-                StartupProgress(slowest.phase.label, slowest.done, slowest.total)
-            )
+        if progress := startup_progress(self._group):
+            self._owner.report_progress(progress)
 
     def _on_results(self, results: list[StepResult]) -> None:
         now, scheduler = self._loop.time(), self.supervisor.scheduler

@@ -8,157 +8,27 @@ float32.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from llmkit.checkpoint.spec import MoeSpec
-from llmkit.kernels.codes import Codes, Coding, Groups
+from llmkit.kernels.codes import Codes, Coding
 from llmkit.kernels.collectives import Collectives, Neighbours
 from llmkit.kernels.memory.arena import Arena
+from llmkit.kernels.operands import (
+    Batch,
+    Experts,
+    HeadNorms,
+    KVCache,
+    Matrix,
+    MoERouter,
+    Routes,
+    SamplingMetadata,
+    Scores,
+    States,
+)
 from llmkit.util.progress_board import LAYER, NO_LAYER, Phase, ProgressBoard
-
-
-class PackedBF16(NamedTuple):
-    """What the CPU kernels need to restore bfloat16 weights from their 12-bit packing."""
-
-    base: int
-    spilled: Tensor
-
-
-@dataclass(frozen=True)
-class Matrix:
-    """The weights of `y = x @ W.T + bias`, in the layout of the back end that packed them."""
-
-    data: Tensor
-    bias: Tensor | None
-    outputs: int
-    inputs: int
-    name: str = ""  # in the checkpoint
-    groups: Groups | None = None  # if `data` holds codes
-    packed_12bit: PackedBF16 | None = None
-
-
-@dataclass(frozen=True)
-class Experts:
-    """The experts' matrices, stacked into one. Expert i begins at row `i * stride`."""
-
-    matrix: Matrix
-    count: int
-    outputs: int
-
-    @staticmethod
-    def stride_for(outputs: int) -> int:
-        return -(-outputs // 32) * 32  # a whole number of any back end's panels
-
-    @property
-    def stride(self) -> int:
-        return self.stride_for(self.outputs)
-
-
-@dataclass(frozen=True)
-class MoERouter:
-    moe: MoeSpec
-    own: range  # the experts of this rank
-    bias: Tensor | None  # [experts]: affects which experts are chosen, but not their weights
-
-
-@dataclass(frozen=True)
-class Routes:
-    """The experts chosen for each row. Choice c is row c // per_token's (c % per_token)th best."""
-
-    experts: Tensor  # [rows, per_token]: an index into this rank's experts, or -1 for another's
-    weights: Tensor  # [rows, per_token], float32
-    order: Tensor  # [rows * per_token]: the choices, sorted by expert
-    bounds: Tensor  # [own + 1]: expert i has those from order[bounds[i]] to order[bounds[i + 1]]
-
-
-@dataclass(frozen=True)
-class States:
-    """One layer's float32 recurrent states, by slot. A span at position 0 starts from zeros."""
-
-    recent: Tensor  # [slots, kept, channels]: the convolution's input at position p is at p % kept
-    memories: Tensor  # [slots, heads, key_dim, value_dim]
-
-
-@dataclass(frozen=True)
-class KVCache:
-    """One layer's keys and values, in the layout of the back end that made them."""
-
-    keys: Tensor
-    values: Tensor
-    block_size: int
-    kv_heads: int
-    head_dim: int
-    window: int = 0  # how many positions a query sees, its own included; 0 is all
-    group: int = 0  # the cache group, whose block tables the layer uses
-
-
-@dataclass(frozen=True)
-class HeadNorms:
-    """The RMS norm of each query head and each key head."""
-
-    weights: Tensor  # [2, head_dim]: of queries, and of keys
-    eps: float
-
-
-@dataclass(frozen=True)
-class Batch:
-    """Each row's slot, position and block table, in int32. A request's rows are consecutive.
-
-    Rows past the last bound are padding: they write to a spare slot and block, and are ignored.
-    """
-
-    slots: Tensor  # [rows]
-    positions: Tensor  # [rows]
-    tables: Tensor  # [rows]: block i is blocks[tables[row] + i], unless it is behind the window
-    blocks: Tensor  # the block tables, end to end
-    history: Tensor  # [slots, positions]: every request's tokens
-    bounds: Tensor  # [spans + 1]: span i has the rows from bounds[i] to bounds[i + 1], if any
-
-
-@dataclass(frozen=True)
-class SamplingMetadata:
-    """The sampling parameters for each row of logits."""
-
-    spans: Tensor  # [rows]: the row's index into the arrays of spans below
-    positions: Tensor  # [rows]
-    samples: Tensor  # [rows]: 0 if the next token is given
-    history: Tensor
-
-    slots: Tensor
-    prompt_lens: Tensor
-    seeds: Tensor  # int64
-    temperatures: Tensor
-    top_ks: Tensor
-    top_ps: Tensor
-    min_ps: Tensor
-    repetition_penalties: Tensor
-    presence_penalties: Tensor
-    frequency_penalties: Tensor
-    bias_ends: Tensor  # [spans + 1]: span i has the entries from bias_ends[i] to bias_ends[i + 1]
-    bias_ids: Tensor
-    bias_values: Tensor
-    mask_starts: Tensor  # [spans]: where the span's mask begins in `masks`, or -1 for none
-    masks: Tensor  # token t is allowed if bit t % 32 of the mask's word t // 32 is set
-
-
-@dataclass(frozen=True)
-class Scores:
-    """The log probabilities of each row's token. Ranks start at 1, and ties go to the lowest id."""
-
-    logprobs: Tensor  # [rows]
-    ranks: Tensor  # [rows]
-    top_ids: Tensor  # [rows, n], likeliest first
-    top_logprobs: Tensor  # [rows, n]
-
-
-def entries_of(blocks: Tensor, per_block: int) -> Tensor:
-    """The indices of all entries of `blocks`, in an array with `per_block` entries a block."""
-    within = torch.arange(per_block, device=blocks.device)
-    return (blocks.long()[:, None] * per_block + within).flatten()
 
 
 class Kernels(ABC):

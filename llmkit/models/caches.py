@@ -16,9 +16,10 @@ from llmkit.checkpoint.cache_specs import (
     Windows,
     place_layers,
 )
-from llmkit.kernels.interface import Kernels, KVCache, States
+from llmkit.kernels.interface import Kernels
 from llmkit.kernels.memory.host import lazy_zeros
 from llmkit.kernels.memory.region import TensorSpec
+from llmkit.kernels.operands import KVCache, States
 
 Cache = KVCache | States
 Allocator = Callable[[Sequence[TensorSpec], torch.device], list[Tensor]]

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from llmkit.kernels.interface import Batch, Kernels
+from llmkit.kernels.interface import Kernels
+from llmkit.kernels.operands import Batch
 from llmkit.models.caches import Cache
 
 

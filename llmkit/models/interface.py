@@ -7,7 +7,8 @@ from torch import Tensor
 from llmkit.checkpoint.cache_specs import CacheSpec
 from llmkit.checkpoint.sharding import Shard
 from llmkit.checkpoint.spec import ModelSpec
-from llmkit.kernels.interface import Kernels, Matrix
+from llmkit.kernels.interface import Kernels
+from llmkit.kernels.operands import Matrix
 from llmkit.models.context import ForwardContext
 
 

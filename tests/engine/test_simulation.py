@@ -144,9 +144,12 @@ def test_the_seeds_reach_the_hard_cases():
         < sum(sum(c.accepted_by_position) for c in counters)
         < sum(c.draft_tokens for c in counters)
     )
+    more = [
+        *worlds,
+        *map(simulate, range(200, 400)),
+    ]  # few seeds have a window, or states and tiers
     for part in ("block", "state"):
-        assert sum(world.store.imported[part] for world in worlds if world.store is not None) > 3
-    more = [*worlds, *map(simulate, range(200, 300))]  # only half of the seeds have a window
+        assert sum(world.store.imported[part] for world in more if world.store is not None) > 3
     windowed = [world for world in more if any(world.limits.windows)]
     assert sum(world.scheduler.counters.preemptions for world in windowed) > 10
     assert sum(world.scheduler.counters.prefix_cache_hits for world in windowed) > 100

@@ -38,7 +38,7 @@ from llmkit import LLM, SamplingParams
 llm = LLM(sys.argv[1], kv_cache_memory_bytes="16M", dump_dir="dumps", inject_fault="nan:step=0")
 [output] = llm.generate("hello", SamplingParams(max_tokens=3, ignore_eos=True))
 assert "torch" not in sys.modules
-print(len(output.outputs[0].token_ids), *(child.pid for child in psutil.Process().children()))
+print(len(output.outputs[0].token_ids), *(p.pid for p in psutil.Process().children(True)))
 """
 
 
@@ -227,10 +227,11 @@ def test_another_tokenizer_and_dropping_the_object(tiny_model, tmp_path):
     before = set(psutil.Process().children())
     llm = LLM(folder, tokenizer=tiny_model, **SMALL)
     assert llm.generate("hello", GREEDY)[0].outputs[0].text
-    [worker] = set(psutil.Process().children()) - before
+    [fork_server] = set(psutil.Process().children()) - before
+    [worker] = fork_server.children()
     del llm
     gc.collect()
-    assert has_ended(worker)
+    assert has_ended(worker) and has_ended(fork_server)
 
 
 def test_a_script_needs_no_main_guard_and_no_close(tiny_model, tmp_path):
@@ -240,7 +241,7 @@ def test_a_script_needs_no_main_guard_and_no_close(tiny_model, tmp_path):
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     count, *pids = map(int, done.stdout.split())
-    assert (count, [psutil.pid_exists(pid) for pid in pids]) == (3, [False, False])
+    assert (count, [psutil.pid_exists(pid) for pid in pids]) == (3, [False] * 3)
     [dump] = (tmp_path / "dumps").iterdir()
     assert f"Dumps of incidents go to {dump.parent}\n" in done.stderr
     assert f"Dump: {dump}\n" in done.stderr

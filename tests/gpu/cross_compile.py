@@ -23,7 +23,7 @@ from llmkit.engine.request import Request, TokenParams
 from llmkit.engine.scheduler.scheduler import Scheduler
 from llmkit.engine.worker import warmup
 from llmkit.engine.worker.runner import ModelRunner
-from llmkit.kernels.interface import Matrix
+from llmkit.kernels.operands import Matrix
 from llmkit.kernels.triton import TritonKernels, tiles
 from llmkit.kernels.triton.launch import KernelLauncher
 from llmkit.models import load_model

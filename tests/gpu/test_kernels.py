@@ -3,7 +3,7 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from llmkit.kernels.interface import Batch
+from llmkit.kernels.operands import Batch
 from tests.support.kernels import (
     AttentionCase,
     attention_extras,

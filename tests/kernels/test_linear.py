@@ -3,7 +3,7 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from llmkit.kernels.interface import Batch
+from llmkit.kernels.operands import Batch
 
 dtypes = st.sampled_from([torch.bfloat16, torch.float16, torch.float32])
 

@@ -6,8 +6,8 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from llmkit.kernels.interface import Batch
 from llmkit.kernels.memory.arena import Arena
+from llmkit.kernels.operands import Batch
 
 ODD = [0.0, -0.0, 1e-40, -3e-12, 5e4, -3e38, torch.inf, torch.nan]
 

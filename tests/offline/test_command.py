@@ -74,7 +74,7 @@ def stalled(model, folder):
         workers = []
         try:
             wait_until(lambda: out.exists() and b"chat-0" in out.read_bytes(), "the first rows")
-            workers = psutil.Process(process.pid).children()
+            workers = psutil.Process(process.pid).children(recursive=True)
             yield process
         finally:
             for each in (process, *workers):

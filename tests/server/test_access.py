@@ -103,7 +103,7 @@ def test_keys_reach_no_log_dump_or_worker(server, folder):
     dumps = wait_until(lambda: list(folder.glob("dumps/*.llmdump")), "a dump")
     texts = [server.log, server.http.get("/server_info", headers=KEYED).text]
     texts += [dump.read_text(errors="replace") for dump in dumps]
-    texts += [str((worker.environ(), worker.cmdline())) for worker in server.workers()]
+    texts += [str((worker.environ(), worker.cmdline())) for worker in server.processes()]
     assert not [text for text in texts if "hunter2" in text]
 
 

@@ -98,7 +98,7 @@ def test_the_host_never_loads_torch(server, chat, complete):
 
 def test_sigterm_tells_open_streams_and_leaves_nothing(tiny_model):
     with serve(tiny_model, *SMALL, "--spare-workers", "--hf-token", "hf_very_secret") as server:
-        stream, workers = open_endless_stream(server), server.workers()
+        stream, workers = open_endless_stream(server), server.processes()
         server.process.terminate()
         with pytest.raises(openai.APIError) as told:
             list(stream)
@@ -138,7 +138,7 @@ def test_a_drain_refuses_new_requests_and_finishes_open_ones(tiny_model):
 @pytest.mark.parametrize(("timeout", "signal_again"), [(1, False), (3600, True)])
 def test_a_drain_ends_at_its_timeout_or_a_second_signal(tiny_model, timeout, signal_again):
     with serve(tiny_model, *SMALL, "--shutdown-timeout", timeout) as server:
-        stream, workers = open_endless_stream(server), server.workers()
+        stream, workers = open_endless_stream(server), server.processes()
         server.process.terminate()
         server.wait_for_log("Draining")
         if signal_again:

@@ -2,6 +2,7 @@
 
 import re
 
+import psutil
 import pytest
 from prometheus_client import Histogram
 
@@ -121,7 +122,7 @@ def test_the_tokenizers_routes(server):
 
 
 def test_an_idle_host_is_never_woken(server):
-    [host] = {worker.parent() for worker in server.workers()}
+    host = psutil.Process(server.process.pid)
     server.metrics()
 
     def sleeps():

@@ -59,7 +59,7 @@ def stalled_recovery(server):
 def test_the_probes_of_a_ready_server(server):
     assert [server.http.get(route).status_code for route in ("/health", "/ready")] == [200, 200]
     seen = status(server)
-    assert (list(seen), seen["state"]) == (["state", "workers", "incidents"], "ready")
+    assert (list(seen), seen["state"]) == (["state", "workers", "standby", "incidents"], "ready")
     [worker] = seen["workers"]
     assert list(worker) == ["rank", "pid", "phase", "replica"]
     assert [worker["pid"]] == [each.pid for each in server.workers()]

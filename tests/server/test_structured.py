@@ -105,12 +105,12 @@ def test_a_client_that_leaves_ends_the_compilation_of_its_grammar(server):
     """The regex would take all of the compiler's time limit, and then be refused with a 400."""
     body = json.dumps({"prompt": "a", "guided_regex": "a?" * 60_000})
     head = "POST /v1/completions HTTP/1.1\r\nHost: test\r\nContent-Type: application/json\r\n"
-    workers, refusals = server.workers(), server.metrics().get("llmkit:http_replies_total 400")
+    others, refusals = server.processes(), server.metrics().get("llmkit:http_replies_total 400")
     with socket.create_connection(("127.0.0.1", server.http.base_url.port)) as client:
         client.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
-        wait_until(lambda: server.workers() != workers, "the compiler's process")
+        wait_until(lambda: server.processes() != others, "the compiler's process")
     server.wait_until_idle()
-    wait_until(lambda: server.workers() == workers, "the end of the compiler's process")
+    wait_until(lambda: server.processes() == others, "the end of the compiler's process")
     assert server.metrics().get("llmkit:http_replies_total 400") == refusals
 
 

@@ -98,7 +98,7 @@ class Machine:
         return [process for process in found if not servers.has_ended(process)]
 
     def workers(self):
-        return self.processes("llmkit.engine.worker")
+        return servers.forked_workers(self.processes())
 
     def process(self, inner_pid):
         (found,) = (p for p in self.processes() if _inner_pid(p) == inner_pid)

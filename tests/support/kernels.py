@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from llmkit.checkpoint.cache_specs import PagedSpec
 from llmkit.checkpoint.spec import RopeSpec
-from llmkit.kernels.interface import Batch, HeadNorms, SamplingMetadata, Scores
+from llmkit.kernels.operands import Batch, HeadNorms, SamplingMetadata, Scores
 from llmkit.models.caches import CacheSizes, CacheTensors
 from llmkit.models.layers.rope import rope_table
 

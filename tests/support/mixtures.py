@@ -6,7 +6,7 @@ import torch
 from hypothesis import strategies as st
 
 from llmkit.checkpoint.spec import MoeSpec
-from llmkit.kernels.interface import Batch, Experts, MoERouter, Routes, States
+from llmkit.kernels.operands import Batch, Experts, MoERouter, Routes, States
 from tests.support.kernels import ints
 
 mixtures = st.builds(

@@ -5,7 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -32,6 +32,17 @@ def has_ended(process):
         return True
 
 
+def forked_workers(processes):
+    """The workers and standbys among `processes`. They have their fork server's command line."""
+
+    def is_worker(process):
+        with suppress(psutil.NoSuchProcess):
+            lines = [each.cmdline() for each in (process, process.parent()) if each]
+            return sum("llmkit.engine.worker" in line for line in lines) == 2
+
+    return [process for process in processes if is_worker(process)]
+
+
 class Server:
     """`url`, `http` (httpx) and `client` (the OpenAI SDK) are set once it is healthy."""
 
@@ -43,8 +54,12 @@ class Server:
     def log(self):
         return self._log_path.read_text(errors="replace")
 
-    def workers(self):
+    def processes(self):
+        """Every process that the server has started."""
         return psutil.Process(self.process.pid).children(recursive=True)
+
+    def workers(self):
+        return forked_workers(self.processes())
 
     def metrics(self):
         """Each sample, under its name and the values of the labels that are its own."""

@@ -86,7 +86,8 @@ class KVCacheManager:
             return Wait.FOR_BLOCKS
         if self.snapshots and (self.is_kept or self.uses_prefix_cache(placement.request)):
             hit = longest_hit(self._groups, hashes[:paged_hit])
-            self.snapshots.plan_snapshots(placement, hit, paged_hit)
+            is_shared = self.uses_prefix_cache(placement.request)
+            self.snapshots.plan_snapshots(placement, hit, paged_hit, is_shared=is_shared)
 
         wants_fetch = placement.fetched is None and hit < len(hashes)
         may_join = wants_fetch and not placement.follows

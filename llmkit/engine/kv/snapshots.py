@@ -44,12 +44,17 @@ class RecurrentGroup(CacheGroup):
     def first_needed(self, count: int) -> int:
         return max(count - 1, 0)
 
-    def plan_snapshots(self, placement: Placement, hit: int, shared: int) -> None:
+    def plan_snapshots(
+        self, placement: Placement, hit: int, common: int, *, is_shared: bool
+    ) -> None:
         """Choose where a request that starts after `hit` blocks will save its state.
 
-        It shares its first `shared` blocks with an earlier request.
+        Its first `common` blocks are also an earlier request's. `is_shared` says whether later
+        requests may use its snapshots.
         """
-        ends = {shared, placement.logits_from // self.block_size}
+        # A snapshot splits a span, and a control request must fill a step of a given size.
+        is_useful = is_shared or placement.request.params.max_tokens > 1
+        ends = {common, placement.logits_from // self.block_size} if is_useful else set()
         placement.snapshot_positions = sorted(end * self.block_size for end in ends if end > hit)
         placement.prefill_unit = self.block_size if self._most_backups else 1
 

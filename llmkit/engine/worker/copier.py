@@ -17,7 +17,8 @@ from llmkit.engine.limits import Limits
 from llmkit.engine.messages import CopyRequest
 from llmkit.engine.wire import MessageDecoder, receive_frame, receive_into
 from llmkit.engine.worker.staging import Fence
-from llmkit.kernels.interface import Kernels, States
+from llmkit.kernels.interface import Kernels
+from llmkit.kernels.operands import States
 from llmkit.models.caches import CacheTensors
 
 

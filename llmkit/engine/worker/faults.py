@@ -14,7 +14,8 @@ from torch import Tensor
 
 from llmkit.config.faults import Fault
 from llmkit.engine.worker.kept_weights import KeptWeights
-from llmkit.kernels.interface import Batch, Kernels, KVCache, States
+from llmkit.kernels.interface import Kernels
+from llmkit.kernels.operands import Batch, KVCache, States
 from llmkit.models.caches import CacheTensors
 from llmkit.models.interface import Model
 from llmkit.util.progress_board import COLLECTIVES, NO_LAYER, STEP, Phase

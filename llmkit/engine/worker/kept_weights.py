@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import cast
 
@@ -102,14 +103,18 @@ class KeptWeights:
 
     def _map(self, entry: StoreEntry) -> None:
         layout, regions = msgspec.msgpack.decode(entry.metadata, type=_Layout), []
-        if len(entry.descriptors) != len(layout.sizes):
-            raise SharingError("the worker has reached its limit on open files")
-        parts = zip(entry.descriptors, layout.sizes, layout.used, strict=True)
-        for descriptor, size, used in parts:
-            regions.append(region := open_shared_region(self._kernels.device, size, descriptor))
-            region.close_descriptor()
-            region.make_read_only()
-            region.use_up_to(used)
+        unopened = list(entry.descriptors)
+        try:
+            if len(unopened) != len(layout.sizes):
+                raise SharingError("the worker has reached its limit on open files")
+            for size, used in zip(layout.sizes, layout.used, strict=True):
+                regions.append(open_shared_region(self._kernels.device, size, unopened.pop(0)))
+                regions[-1].close_descriptor()
+                regions[-1].make_read_only()
+                regions[-1].use_up_to(used)
+        finally:
+            for descriptor in unopened:  # each would keep its memory in use
+                os.close(descriptor)
         self._regions, self._layout, self._generation = regions, layout, entry.generation
 
     def _publish(self, arena: Arena, regions: Sequence[SharedRegion], catalogs: bytes) -> None:

@@ -17,8 +17,9 @@ from llmkit.engine.worker.drafter import DraftModelRunner
 from llmkit.engine.worker.recordings import Recordings
 from llmkit.engine.worker.sampler import Sampled, Sampler, SamplingPlan
 from llmkit.engine.worker.staging import Fence, StagedTensor, download, gather, scatter, upload
-from llmkit.kernels.interface import Batch, Kernels
+from llmkit.kernels.interface import Kernels
 from llmkit.kernels.memory.region import TensorSpec
+from llmkit.kernels.operands import Batch
 from llmkit.models.caches import Allocator, CacheSizes, CacheTensors, allocate_private
 from llmkit.models.context import ForwardContext, Workspace
 from llmkit.models.interface import Model

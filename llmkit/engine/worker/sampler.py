@@ -12,7 +12,8 @@ from llmkit.engine.masks import mask_words
 from llmkit.engine.step import NO_LOGPROBS, NO_MASK, Flags, Floats, Ints, Longs, Step
 from llmkit.engine.worker.recordings import Recordings
 from llmkit.engine.worker.staging import StagedTensor, download
-from llmkit.kernels.interface import Kernels, SamplingMetadata, Scores
+from llmkit.kernels.interface import Kernels
+from llmkit.kernels.operands import SamplingMetadata, Scores
 from llmkit.models.context import Workspace
 from llmkit.models.interface import Model
 

@@ -21,7 +21,8 @@ from llmkit.engine.scheduler.scheduler import Scheduler
 from llmkit.engine.worker.runner import ModelRunner
 from llmkit.engine.worker.tracing import TraceStop, TracingKernels
 from llmkit.errors import EngineError
-from llmkit.kernels.interface import Batch, Kernels, Matrix
+from llmkit.kernels.interface import Kernels
+from llmkit.kernels.operands import Batch, Matrix
 from llmkit.kernels.triton import TritonKernels
 from llmkit.models.decoder import Decoder
 from llmkit.util.progress_board import KERNEL_NAMES

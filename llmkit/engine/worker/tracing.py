@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from llmkit.engine.messages import TraceFinding
-from llmkit.kernels.interface import (
+from llmkit.kernels.interface import Kernels
+from llmkit.kernels.operands import (
     Batch,
     Experts,
     HeadNorms,
-    Kernels,
     KVCache,
     Matrix,
     MoERouter,

@@ -29,11 +29,12 @@ from llmkit.kernels.cpu.native import Call, Kernel, source_digest
 from llmkit.kernels.cpu.pool import KernelThreadPool, Program, work_entry
 from llmkit.kernels.cpu.tile import PAGE
 from llmkit.kernels.cpu.vector import LANES
-from llmkit.kernels.interface import (
+from llmkit.kernels.interface import Kernels
+from llmkit.kernels.memory.arena import Arena
+from llmkit.kernels.operands import (
     Batch,
     Experts,
     HeadNorms,
-    Kernels,
     KVCache,
     Matrix,
     MoERouter,
@@ -42,7 +43,6 @@ from llmkit.kernels.interface import (
     Scores,
     States,
 )
-from llmkit.kernels.memory.arena import Arena
 from llmkit.util.progress_board import NO_LAYER, ProgressBoard
 
 

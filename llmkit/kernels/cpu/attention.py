@@ -52,8 +52,8 @@ from llmkit.kernels.cpu.vector import (
     splat,
     store,
 )
-from llmkit.kernels.interface import Batch, KVCache
 from llmkit.kernels.memory.host import lazy_zeros
+from llmkit.kernels.operands import Batch, KVCache
 
 SEGMENT = 16 * PAGE
 _TASK_TOKENS = 32  # at most; a task's tokens reuse each segment while it is in the CPU's cache

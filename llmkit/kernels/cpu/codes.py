@@ -16,8 +16,8 @@ from llmkit.kernels.codes import Codes, Coding, Groups, join_nibbles
 from llmkit.kernels.cpu.native import ceil_div, helper
 from llmkit.kernels.cpu.panels import PANEL
 from llmkit.kernels.cpu.vector import F32, I32, LANES, call_llvm, operation
-from llmkit.kernels.interface import Matrix
 from llmkit.kernels.memory.arena import Arena
+from llmkit.kernels.operands import Matrix
 
 INT4, INT8, FP8 = range(3)
 KINDS: dict[CodeType, int] = {"int4": INT4, "int8": INT8, "fp8": FP8}

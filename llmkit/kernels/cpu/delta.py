@@ -25,7 +25,7 @@ from llmkit.kernels.cpu.vector import (
     splat,
     store,
 )
-from llmkit.kernels.interface import Batch, States
+from llmkit.kernels.operands import Batch, States
 
 _TASK_CHANNELS = 1024
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from llmkit.kernels.cpu import codes, packed_bf16, panels
 from llmkit.kernels.cpu.native import Address, Call, FloatPointer, IntPointer, kernel
 from llmkit.kernels.cpu.panels import PANEL
-from llmkit.kernels.interface import Batch, Matrix
+from llmkit.kernels.operands import Batch, Matrix
 
 
 class _Embed(NamedTuple):

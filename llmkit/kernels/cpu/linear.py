@@ -40,8 +40,8 @@ from llmkit.kernels.cpu.tile import (
     tile_height,
 )
 from llmkit.kernels.cpu.vector import LANES, advance, copy, floats_at
-from llmkit.kernels.interface import Experts, Matrix, Routes
 from llmkit.kernels.memory.arena import Arena
+from llmkit.kernels.operands import Experts, Matrix, Routes
 
 # A task multiplies a block of rows by a run of panels. A slice of both stays in the L2 cache.
 _BLOCK_ROWS = 16 * MAX_ROWS

@@ -19,7 +19,7 @@ from llmkit.kernels.cpu.vector import (
     splat,
     store,
 )
-from llmkit.kernels.interface import MoERouter, Routes
+from llmkit.kernels.operands import MoERouter, Routes
 
 
 class _Route(NamedTuple):

@@ -21,9 +21,9 @@ from torch import Tensor
 from llmkit.kernels.cpu.native import Address, Call, LongPointer, helper, kernel
 from llmkit.kernels.cpu.panels import PANEL
 from llmkit.kernels.cpu.vector import I32, I64, LANES, broadcast, operation, prefetch
-from llmkit.kernels.interface import Matrix, PackedBF16
 from llmkit.kernels.memory.arena import Arena
 from llmkit.kernels.memory.host import lazy_zeros
+from llmkit.kernels.operands import Matrix, PackedBF16
 
 QUAD = 4
 ROW_BYTES = 2 * PANEL * 3 // QUAD  # on average

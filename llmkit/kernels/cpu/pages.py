@@ -23,7 +23,7 @@ from llmkit.kernels.cpu.native import (
 from llmkit.kernels.cpu.panels import PANEL
 from llmkit.kernels.cpu.tile import PAGE
 from llmkit.kernels.cpu.vector import LANES, advance, load, store
-from llmkit.kernels.interface import Batch, HeadNorms, KVCache, entries_of
+from llmkit.kernels.operands import Batch, HeadNorms, KVCache, entries_of
 
 _TASK_TOKENS = 2 * PAGE  # at most
 

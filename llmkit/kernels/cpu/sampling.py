@@ -29,8 +29,8 @@ from llmkit.kernels.cpu.vector import (
     splat,
     where_at_least,
 )
-from llmkit.kernels.interface import SamplingMetadata
 from llmkit.kernels.noise import LARGEST_SCORE, MURMUR_FACTORS, SPLITMIX_FACTORS, SPLITMIX_STEP
+from llmkit.kernels.operands import SamplingMetadata
 
 _SPLITMIX = tuple(np.uint64(value) for value in (SPLITMIX_STEP, *SPLITMIX_FACTORS))
 _LOW_32 = 2**32 - 1

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from llmkit.kernels.cpu.native import Call, FloatPointer, IntPointer, float32, helper, int64, kernel
 from llmkit.kernels.cpu.vector import advance, exponentiate, floats_at, largest
-from llmkit.kernels.interface import Scores
+from llmkit.kernels.operands import Scores
 
 
 class _Score(NamedTuple):

@@ -89,7 +89,7 @@ def _call(name: str, *arguments: Any) -> list[Any]:
         raise SharingError(f"{name} is not available: {error}") from error
     if status != driver.CUresult.CUDA_SUCCESS:
         raise SharingError(f"{name} failed with {status.name}")
-    return outputs
+    return list(outputs)
 
 
 def _unmap(address: Any, size: int) -> None:

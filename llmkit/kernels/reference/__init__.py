@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from llmkit.kernels.codes import Codes, Coding, Groups, join_nibbles
-from llmkit.kernels.interface import (
+from llmkit.kernels.interface import Kernels
+from llmkit.kernels.operands import (
     Batch,
     Experts,
-    Kernels,
     KVCache,
     Matrix,
     Routes,

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from llmkit.kernels.interface import Batch, HeadNorms, KVCache
+from llmkit.kernels.operands import Batch, HeadNorms, KVCache
 from llmkit.kernels.reference.elementwise import rms_norm
 
 _QUERIES_AT_ONCE = 128  # keeps the scores' memory linear in the context length

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu, softplus
 
-from llmkit.kernels.interface import Batch, States
+from llmkit.kernels.operands import Batch, States
 
 
 def convolve(x: Tensor, taps: Tensor, batch: Batch, states: States, out: Tensor) -> None:

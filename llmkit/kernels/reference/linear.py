@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from llmkit.kernels.codes import Codes, split_nibbles
-from llmkit.kernels.interface import Batch, Matrix
+from llmkit.kernels.operands import Batch, Matrix
 
 _ROWS_AT_ONCE = 512  # so that a long prompt reports progress even on an overloaded machine
 _WIDENED_AT_ONCE = 2**20  # weights; a whole vocabulary in float32 would not fit beside the model

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from llmkit.kernels.interface import Experts, MoERouter, Routes
+from llmkit.kernels.operands import Experts, MoERouter, Routes
 from llmkit.kernels.reference.linear import widen
 
 _WIDENED_AT_ONCE = 2**24  # weights

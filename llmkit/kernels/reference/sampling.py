@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from llmkit.kernels.interface import SamplingMetadata, Scores
 from llmkit.kernels.noise import LARGEST_SCORE, MURMUR_FACTORS, SPLITMIX_FACTORS, SPLITMIX_STEP
+from llmkit.kernels.operands import SamplingMetadata, Scores
 
 _LOW_32, _LOW_64 = 2**32 - 1, 2**64 - 1
 

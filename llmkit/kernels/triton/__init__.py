@@ -10,7 +10,7 @@ import torch
 import triton
 from torch import Tensor
 
-from llmkit.kernels.interface import (
+from llmkit.kernels.operands import (
     Batch,
     Experts,
     HeadNorms,

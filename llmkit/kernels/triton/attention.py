@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from llmkit.kernels.interface import Batch, KVCache
+from llmkit.kernels.operands import Batch, KVCache
 from llmkit.kernels.triton.launch import Call, call, jit
 
 SEGMENT = tl.constexpr(256)

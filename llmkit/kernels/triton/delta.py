@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from llmkit.kernels.interface import Batch, States
+from llmkit.kernels.operands import Batch, States
 from llmkit.kernels.triton.launch import Call, call, jit
 
 _CHANNELS = 1024

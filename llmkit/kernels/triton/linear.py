@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from llmkit.kernels.interface import Batch, Experts, Matrix, Routes
+from llmkit.kernels.operands import Batch, Experts, Matrix, Routes
 from llmkit.kernels.triton.codes import coded_product
 from llmkit.kernels.triton.launch import Call, call, jit
 from llmkit.kernels.triton.tiles import DEPTH_BYTES, Tile

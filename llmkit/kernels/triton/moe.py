@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from llmkit.kernels.interface import MoERouter, Routes
+from llmkit.kernels.operands import MoERouter, Routes
 from llmkit.kernels.triton.launch import Call, call, jit
 
 _BLOCK = 1024

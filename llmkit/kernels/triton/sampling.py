@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from llmkit.kernels import noise
-from llmkit.kernels.interface import SamplingMetadata
+from llmkit.kernels.operands import SamplingMetadata
 from llmkit.kernels.triton.elementwise import row_options
 from llmkit.kernels.triton.launch import Call, call, jit
 

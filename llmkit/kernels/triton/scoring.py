@@ -3,7 +3,7 @@
 import triton.language as tl
 from torch import Tensor
 
-from llmkit.kernels.interface import Scores
+from llmkit.kernels.operands import Scores
 from llmkit.kernels.triton.elementwise import row_options
 from llmkit.kernels.triton.launch import Call, call, jit
 from llmkit.kernels.triton.sampling import largest

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from llmkit.kernels.interface import KVCache
+from llmkit.kernels.operands import KVCache
 from llmkit.models.context import ForwardContext
 from llmkit.models.fallback.builder import UnsupportedModel
 

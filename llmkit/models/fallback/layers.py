@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from transformers import Conv1D
 
-from llmkit.kernels.interface import Kernels, Matrix
+from llmkit.kernels.interface import Kernels
+from llmkit.kernels.operands import Matrix
 
 LINEAR = (nn.Linear, Conv1D)  # GPT-2's is a linear layer that is stored transposed
 _SMALL, _HUGE = 1e-4, 1e20

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from llmkit.checkpoint.config_json import read_config
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.engine import ModelConfig
-from llmkit.kernels.interface import Batch, Kernels
+from llmkit.kernels.interface import Kernels
+from llmkit.kernels.operands import Batch
 from llmkit.models.caches import CacheSizes, CacheTensors
 from llmkit.models.context import ForwardContext, Workspace
 from llmkit.models.fallback.attention import PAGED

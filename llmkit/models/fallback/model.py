@@ -9,7 +9,8 @@ from torch import Tensor
 from llmkit.checkpoint.footprint import cache_specs
 from llmkit.checkpoint.sharding import shard_of
 from llmkit.checkpoint.spec import ModelSpec
-from llmkit.kernels.interface import Kernels, Matrix
+from llmkit.kernels.interface import Kernels
+from llmkit.kernels.operands import Matrix
 from llmkit.models.context import ForwardContext
 from llmkit.models.fallback.attention import PagedAttention, attending, identity_rope_table
 from llmkit.models.fallback.layers import HeadStub, LogitTransform

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from llmkit.checkpoint.sharding import Axis, Shard
 from llmkit.checkpoint.spec import ModelSpec
-from llmkit.kernels.interface import HeadNorms, KVCache, Matrix
+from llmkit.kernels.operands import HeadNorms, KVCache, Matrix
 from llmkit.models.context import ForwardContext
 from llmkit.models.loader.catalog import WeightLoader
 from llmkit.models.loader.formats import OutputRows

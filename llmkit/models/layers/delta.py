@@ -5,7 +5,7 @@ from torch import Tensor
 
 from llmkit.checkpoint.sharding import Axis
 from llmkit.checkpoint.spec import DeltaSpec
-from llmkit.kernels.interface import States
+from llmkit.kernels.operands import States
 from llmkit.models.context import ForwardContext
 from llmkit.models.layers.common import WeightScope, project
 

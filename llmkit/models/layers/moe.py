@@ -5,7 +5,7 @@ from torch import Tensor
 
 from llmkit.checkpoint.sharding import Axis
 from llmkit.checkpoint.spec import MoeSpec
-from llmkit.kernels.interface import MoERouter, Routes
+from llmkit.kernels.operands import MoERouter, Routes
 from llmkit.models.context import ForwardContext
 from llmkit.models.layers.common import GatedMLP, WeightScope, project
 from llmkit.models.loader.formats import OutputRows

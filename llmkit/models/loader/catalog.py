@@ -7,7 +7,7 @@ import msgspec
 from torch import Tensor
 
 from llmkit.checkpoint.sharding import Axis
-from llmkit.kernels.interface import Experts, Matrix
+from llmkit.kernels.operands import Experts, Matrix
 from llmkit.models.loader.formats import OutputRows
 
 

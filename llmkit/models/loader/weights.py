@@ -9,7 +9,8 @@ from torch import Tensor
 from llmkit.checkpoint.sharding import Axis
 from llmkit.checkpoint.spec import ModelSpec
 from llmkit.errors import ModelError
-from llmkit.kernels.interface import Experts, Kernels, Matrix
+from llmkit.kernels.interface import Kernels
+from llmkit.kernels.operands import Experts, Matrix
 from llmkit.models.loader.catalog import WeightCatalog
 from llmkit.models.loader.formats import OutputRows, open_format, read_floats
 from llmkit.models.loader.source import TensorSource

@@ -59,7 +59,7 @@ def test_two_nodes_give_the_tokens_of_local_processes(pair, tiny_model, local, l
     with pair.head.serve(tiny_model, *pair.flags, *SMALL, layout, 2) as server:
         results = Audience(server).results()
         assert not incidents(server)
-        assert [len(node.workers()) for node in pair.nodes] == [2, 2]  # one is the spare
+        assert [len(node.workers()) for node in pair.nodes] == [2, 2]  # one is the standby
         loaded = Path(f"/proc/{server.main.pid}/maps").read_text()
         assert "libtorch" not in loaded and "_raylet" not in loaded
     assert results == local(layout, 2)

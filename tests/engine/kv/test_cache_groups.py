@@ -71,7 +71,7 @@ def test_blocks_that_a_faulty_request_has_already_freed_are_invalidated():
 def test_the_hit_is_the_longest_that_every_group_allows(lacking, window):
     pool, hashes = BlockPool(100), [chain_hash(b"", bytes([index])) for index in range(12)]
     groups = [PagedGroup(pool, 2, index, each) for index, each in enumerate([window, 0, window])]
-    groups.append(RecurrentGroup(12, 2, tiered=False))
+    groups.append(RecurrentGroup(12, 2, backups=0, pins_restores=False))
     lacking[1] = {index for index in lacking[1] if index > 6}
     for group, absent in zip(groups, lacking, strict=True):
         for index, key in enumerate(group.keys(hashes)):

@@ -5,7 +5,7 @@ import torch
 
 from llmkit.kernels.codes import Codes, Coding
 from llmkit.kernels.cpu import CpuKernels
-from llmkit.kernels.interface import Batch
+from llmkit.kernels.operands import Batch
 from llmkit.kernels.reference import ReferenceKernels
 
 full = pytest.mark.full

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from llmkit.kernels.interface import Batch, Experts, KVCache, Matrix, Routes, States
+from llmkit.kernels.operands import Batch, Experts, KVCache, Matrix, Routes, States
 
 Call = Callable[[], object]
 
