@@ -151,7 +151,9 @@ def crash(rig):
     streams = start(rig)
     rig.until(lambda: len(streams[1].outputs) > 5)
     rig.engine.submit([Request("faulty", [CRASH], TokenParams(max_tokens=1))], lambda _: None)
-    with patch("llmkit.engine.mask_sender._MASK_SLICE", math.inf):  # so that no failure overtakes them
+    with patch(
+        "llmkit.engine.mask_sender._MASK_SLICE", math.inf
+    ):  # so that no failure overtakes them
         rig.until(rig.has_new_incident)
     rig.engine.abort("faulty")
     rig.finish(streams)

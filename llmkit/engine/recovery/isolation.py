@@ -1,6 +1,6 @@
 """Isolates the cause of a repeated failure by bisecting its requests, one trial at a time."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
 from typing import NamedTuple
 
 
@@ -37,10 +37,16 @@ _Search = Generator[SubsetTrial | ControlTrial, bool, IsolationResult]
 class IsolationSearch:
     """A search in progress. Run the trial in `next`, and `report` it, until `next` is a result."""
 
-    def __init__(self, suspects: Sequence[str], failures_alone: Callable[[str], int]) -> None:
+    def __init__(
+        self,
+        suspects: Sequence[str],
+        likeliest: Collection[str],
+        failures_alone: Callable[[str], int],
+    ) -> None:
+        """The first trial runs the `likeliest` suspects, if they are fewer than half."""
         self.suspects = list(suspects)  # the requests that are not yet ruled out
         self._failures_alone = failures_alone  # gives the supervisor's current count for an id
-        self._search = self._bisect()
+        self._search = self._bisect(likeliest)
         self.next: SubsetTrial | ControlTrial | IsolationResult = next(self._search)
 
     def report(self, *, failed: bool) -> None:
@@ -49,9 +55,12 @@ class IsolationSearch:
         except StopIteration as end:
             self.next = end.value
 
-    def _bisect(self) -> _Search:
+    def _bisect(self, likeliest: Collection[str]) -> _Search:
+        self.suspects.sort(key=lambda suspect: suspect not in likeliest)
+        first_count = len(likeliest) or len(self.suspects)
         while len(self.suspects) > 1:
-            left, right = halves(self.suspects)
+            count, first_count = min(first_count, len(self.suspects) // 2), len(self.suspects)
+            left, right = self.suspects[:count], self.suspects[count:]
             if (yield SubsetTrial(left)):
                 self.suspects = left
             elif (yield SubsetTrial(right)):

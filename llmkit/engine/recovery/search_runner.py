@@ -21,6 +21,7 @@ from llmkit.engine.step import Step
 
 CONTROL_ID = "llmkit control"
 _DECODE_STEPS_PER_TURN = 8
+_DECODE_STEPS_PER_SHORT_TURN = 2  # while there are several suspects, since the innocent ones wait
 
 
 class SearchRunner:
@@ -42,8 +43,10 @@ class SearchRunner:
         self._vocab_size, self._deadline = vocab_size, deadline
         for request_id, end in failed_at.items():
             records.ensure(request_id).isolate_at = end
+        # Streams that were decoding without trouble are seldom at fault, and should not wait.
+        prefilling = {each for each in failed_at if not scheduler[each].output_len}
         self._search = IsolationSearch(
-            list(failed_at), lambda request_id: records.peek(request_id).failures_alone
+            list(failed_at), prefilling, lambda request_id: records.peek(request_id).failures_alone
         )
         self._others: set[str] = set()  # the requests whose turn it is; empty during a trial
         self._others_may_run = True
@@ -68,7 +71,8 @@ class SearchRunner:
         if self.in_trial:
             return not any(record.trial_goal for record in self._records.values())
         remain = any(request_id in self._scheduler for request_id in self._others)
-        return not remain or self._decode_steps >= _DECODE_STEPS_PER_TURN
+        steps = _DECODE_STEPS_PER_SHORT_TURN if len(self.suspects) > 1 else _DECODE_STEPS_PER_TURN
+        return not remain or self._decode_steps >= steps
 
     def is_overdue(self, now: float) -> bool:
         return self.in_trial and now >= self._deadline
