@@ -20,6 +20,8 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     prefix_caching: bool = True
     snapshots: int | None = None  # how many recurrent states are saved; None without such state
     backups: int | None = None  # how many of those the running requests may hold, for a recovery
+    # A request's last, partial block gets a checksum after every so many positions, if at all.
+    partial_interval: int | None = None
     stages: int = 1  # pipeline stages
     windows: Windows = ONE_FULL_GROUP  # the sliding window of each cache group
 

@@ -24,6 +24,7 @@ WORKING_BYTES = 256 * 2**20  # activations, logits and the interpreter's own gro
 _DEFAULT_CACHE_BYTES = 4 * 2**30
 _DEFAULT_GPU_SHARE = 0.92
 _SMALL_STEP_TOKENS = 2048
+_PARTIAL_INTERVAL = 4
 _MAX_SNAPSHOTS = 32
 _MAX_BLOCK_ENTRIES = 2**31 - 1  # block tables are indexed with 32 bits
 
@@ -148,8 +149,14 @@ def plan_limits(
     longest = bisect.bisect(range(1, wanted + 1), num_blocks, key=count_blocks)
     limits = _limits(config, size, windows, _fit_length(config, wanted, longest))
     _check_step_size(limits)
+    # A GPU recomputes the partial blocks in about one step, and a CPU takes ten times as long.
+    keeps_partial = config.recovery.keep_memory and not (ranks[0].device.is_cuda or spec.delta)
     return msgspec.structs.replace(
-        limits, num_blocks=num_blocks, snapshots=snapshots, backups=backups or None
+        limits,
+        num_blocks=num_blocks,
+        snapshots=snapshots,
+        backups=backups or None,
+        partial_interval=_PARTIAL_INTERVAL if keeps_partial else None,
     )
 
 

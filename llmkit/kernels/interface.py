@@ -18,6 +18,7 @@ from llmkit.kernels.collectives import Collectives, Neighbours
 from llmkit.kernels.memory.arena import Arena
 from llmkit.kernels.operands import (
     Batch,
+    Entries,
     Experts,
     HeadNorms,
     KVCache,
@@ -162,6 +163,10 @@ class Kernels(ABC):
     ) -> list[tuple[int, ...]]:
         """The shapes of one layer's keys and of its values."""
 
+    def cache_positions(self, block_size: int, dtype: torch.dtype) -> list[Tensor]:
+        """The position of each key and value in its block. It broadcasts to one block's shapes."""
+        return [torch.arange(block_size).view(-1, 1, 1)] * 2
+
     @abstractmethod
     def unpack_cache(self, cache: KVCache, blocks: Tensor) -> tuple[Tensor, Tensor]:
         """These blocks' keys and values, each `[blocks * block_size, kv_heads, head_dim]`."""
@@ -261,10 +266,11 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def add_checksums(self, words: Tensor, places: Tensor, out: Tensor) -> None:
-        """Add to `out[i]` the checksum of `words[:, places[i]]`, modulo 2**64.
+    def add_checksums(self, entries: Entries, places: Tensor, fills: Tensor, out: Tensor) -> None:
+        """Add to `out[i]` the checksum of the first `fills[i]` positions of entry `places[i]`.
 
-        That is the sum of word n * (n * CHECKSUM_FACTOR + 1), with both cut to 32 unsigned bits.
+        That is the sum of word n * (n * CHECKSUM_FACTOR + 1), with both cut to 32 unsigned bits,
+        modulo 2**64.
         """
 
     @abstractmethod

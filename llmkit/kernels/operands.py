@@ -144,6 +144,19 @@ class Scores:
     top_logprobs: Tensor  # [rows, n]
 
 
+@dataclass(frozen=True)
+class Entries:
+    """Memory as integers, divided into entries of equal size, such as the blocks of a cache."""
+
+    words: Tensor  # [parts, entries, width]
+    positions: Tensor  # [width], int32: the position within an entry that each word belongs to
+
+    @classmethod
+    def undivided(cls, words: Tensor) -> "Entries":
+        """Entries that have a single position."""
+        return cls(words, torch.zeros(words.shape[2], dtype=torch.int32, device=words.device))
+
+
 def entries_of(blocks: Tensor, per_block: int) -> Tensor:
     """The indices of all entries of `blocks`, in an array with `per_block` entries a block."""
     within = torch.arange(per_block, device=blocks.device)

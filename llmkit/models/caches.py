@@ -19,7 +19,7 @@ from llmkit.checkpoint.cache_specs import (
 from llmkit.kernels.interface import Kernels
 from llmkit.kernels.memory.host import lazy_zeros
 from llmkit.kernels.memory.region import TensorSpec
-from llmkit.kernels.operands import KVCache, States
+from llmkit.kernels.operands import Entries, KVCache, States
 
 Cache = KVCache | States
 Allocator = Callable[[Sequence[TensorSpec], torch.device], list[Tensor]]
@@ -65,9 +65,9 @@ class CacheTensors:
         tensors = allocate(wanted, kernels.device)
         pages, states = (tensors[:2], tensors[2:]) if heads else ([], tensors)
 
-        # All the memory as integers, in the shape that `Kernels.add_checksums` takes.
-        self.blocks = [_words(each, 1 + kernels.cache_block_dim, sizes.blocks) for each in pages]
-        self.states = [_words(each, 1, sizes.states) for each in states]
+        # All the memory, in the form that `Kernels.add_checksums` takes.
+        self.blocks = _block_entries(kernels, pages, sizes) if pages else []
+        self.states = [Entries.undivided(_words(each, 1, sizes.states)) for each in states]
         # One cache for each tensor of the pool. Layers of different cache groups share these.
         self.paged = [KVCache(keys, values, *layout) for keys, values in zip(*pages, strict=True)]
         by_layer = (States(*parts) for parts in zip(*states, strict=True))
@@ -77,6 +77,17 @@ class CacheTensors:
             else next(by_layer)
             for index in range(len(specs))
         ]
+
+
+def _block_entries(kernels: Kernels, pages: Sequence[Tensor], sizes: CacheSizes) -> list[Entries]:
+    dim, entries = 1 + kernels.cache_block_dim, []
+    all_positions = kernels.cache_positions(sizes.block_size, pages[0].dtype)
+    for stacked, positions in zip(pages, all_positions, strict=True):
+        words = _words(stacked, dim, sizes.blocks)
+        one_block = positions.expand(-1, *stacked.shape[dim + 1 :])
+        by_word = one_block.reshape(words.shape[2], -1).amax(dim=1)
+        entries.append(Entries(words, by_word.to(kernels.device, torch.int32)))
+    return entries
 
 
 def _words(stacked: Tensor, dim: int, entries: int) -> Tensor:

@@ -151,7 +151,8 @@ class FakeWorker:
             rows += self._logit_rows(step, span, context, banned[span], int(not is_sound))
         for slot, index in step.saves.reshape(-1, 2).tolist():
             self.snapshots[index] = self.states[slot]
-        sums = [mix(*self.read("block", block)) for block in step.checked_blocks.tolist()]
+        checked = zip(step.checked_blocks.tolist(), step.checked_fills.tolist(), strict=True)
+        sums = [mix(*self.read("block", block)[:fill]) for block, fill in checked]
         sums += [mix(self.read("state", index)) for index in step.checked_states.tolist()]
         states, tokens = zip(*rows, strict=True) if rows else ((), ())
         scored = max(step.logprobs.max(), step.prompt_logprobs.max()) != NO_LOGPROBS

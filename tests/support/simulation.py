@@ -57,6 +57,8 @@ def draw_limits(draw):
     limits = replace(limits, windows=windows)
     if limits.snapshots and (backups := own.choice([0, 1, limits.max_seqs])):
         limits = replace(limits, snapshots=limits.snapshots + backups, backups=backups)
+    if not limits.snapshots:
+        limits = replace(limits, partial_interval=own.choice([None, 1, 2, 4]))
     return replace(limits, num_blocks=int(limits.count_blocks(length, limits.max_span) * room))
 
 

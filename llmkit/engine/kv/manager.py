@@ -1,5 +1,6 @@
 """The scheduler's one interface to the KV cache: cache groups, the prefix cache and tiers."""
 
+import math
 from collections.abc import Iterable, Sequence
 from enum import Enum, auto
 
@@ -52,7 +53,7 @@ class KVCacheManager:
             pool.restart()
         if self.snapshots:
             self.snapshots.restart()
-        self._checksums = CacheChecksums(self._pools) if self.is_kept else None
+        self._checksums = CacheChecksums(self._pools, self._block_size) if self.is_kept else None
         self.transfers = Transfers(self._groups) if self._tiered else None
         for placement in waiting:
             placement.fetched = None  # so that it asks the tiers again
@@ -105,18 +106,24 @@ class KVCacheManager:
     def allocate(self, placement: Placement, hit: int) -> None:
         """Give a request that has its slot the cached blocks of its hit, and new ones."""
         cached, counts = self._cached_blocks(placement, hit), self._count_new_blocks(placement, hit)
-        blocks = self.pool.allocate(sum(counts), cached)
+        partial = self._find_partial(placement, hit)
+        blocks = self.pool.allocate(sum(counts) - len(partial), cached + partial)
         assert blocks is not None, "prepare_admission has checked that they fit"
-        new = blocks[len(cached) :]
+        new = blocks[len(cached) + len(partial) :]
+        self.pool.invalidate(partial)  # they are about to be written
         if self._checksums:
             self._checksums.verify("block", cached, placement)
-        for group, count in zip(self._paged, counts, strict=True):
-            first = group.first_needed(hit)
-            own = cached[: hit - first] + new[:count]
+        for index, group in enumerate(self._paged):
+            first, count = group.first_needed(hit), counts[index] - bool(partial)
+            own = cached[: hit - first] + partial[index : index + 1] + new[:count]
             placement.tables.append(BlockTable(group.window, self._block_size, own, first))
             del cached[: hit - first], new[:count]
         placement.capacity = (hit + min(counts)) * self._block_size
         placement.full_blocks, placement.scheduled = hit, hit * self._block_size
+        placement.partial = placement.partial if partial else None
+        if placement.partial and self._checksums:
+            placement.scheduled = placement.partial.end
+            self._checksums.check_partial(placement, *placement.partial)
         if self.snapshots and (found := self.snapshots.resume(placement)) and self._checksums:
             self._checksums.verify("state", found, placement)
 
@@ -165,10 +172,14 @@ class KVCacheManager:
         if not (checksums := self._checksums):
             return copies
         size = self._block_size
-        for span in [each for each in spans if each.start % size + each.length >= size]:
+        unit = math.gcd(self._limits.partial_interval or size, size)
+        for span in [each for each in spans if each.start % unit + each.length >= unit]:
             first, end = span.start // size, (span.start + span.length) // size
-            for table in span.placement.tables:
+            for table in span.placement.tables if first < end else ():
                 checksums.record("block", table.blocks[first - table.first : end - table.first])
+            certain = (span.start + span.length - span.drafts) // unit * unit
+            if certain % size:
+                checksums.check_partial(span.placement, certain)
         if copies:
             checksums.record("state", copies["saves"][1::2].tolist())
         return copies | checksums.end_step()
@@ -214,6 +225,10 @@ class KVCacheManager:
         for group, table in zip(self._paged, placement.tables, strict=True):
             keys = group.keys(hashes[table.first : count])
             for block, key in zip(table.blocks, keys, strict=False):
+                self.pool.republish(block, key)
+        if (partial := placement.partial) and (keys := self._partial_keys(placement, count)):
+            for table, key, checksum in zip(placement.tables, keys, partial.checksums, strict=True):
+                self.pool.set_checksum(block := table.blocks[count - table.first], checksum)
                 self.pool.republish(block, key)
         if self.snapshots:
             self.snapshots.keep(placement)
@@ -261,6 +276,19 @@ class KVCacheManager:
         for group in self._paged:
             blocks += self.pool.find_prefix(group.needed_keys(hashes, hit))
         return blocks
+
+    def _partial_keys(self, placement: Placement, index: int) -> list[bytes]:
+        """The key in each group of the request's block `index`, if that has partial checksums."""
+        partial, size = placement.partial, self._block_size
+        if not partial or partial.end // size != index:
+            return []
+        block_hash = placement.partial_hash(partial.end, size)
+        return [group.keys([block_hash])[0] for group in self._paged]
+
+    def _find_partial(self, placement: Placement, hit: int) -> list[int]:
+        """The partial block that the request had after its hit, in every group or in none."""
+        found = self.pool.find_prefix(self._partial_keys(placement, hit))
+        return found if len(found) == len(self._paged) else []
 
     def _count_new_blocks(self, placement: Placement, hit: int) -> list[int]:
         """How many blocks each group takes at admission.

@@ -4,7 +4,7 @@ import itertools
 import struct
 from array import array
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -32,6 +32,13 @@ _CONSTANTS = np.dtype(
 )
 
 
+class PartialBlock(NamedTuple):
+    """The checksums, in each cache group, of a block's positions before the request's `end`."""
+
+    end: int
+    checksums: list[int]
+
+
 class Placement:
     """A request's slot, blocks and computed positions. Preemption discards it."""
 
@@ -47,6 +54,7 @@ class Placement:
         self.scheduled = 0  # the number of positions that are cached, computed or in flight
         self.full_blocks = 0  # the number of leading blocks that are cached or committed
         self.kept = 0  # that number before a preemption that left its blocks in the prefix cache
+        self.partial: PartialBlock | None = None  # the latest one that has checksums
         self.in_flight = 0  # the number of in-flight steps, which pin the slot and blocks
         self.tokens_sent = False
         self.snapshot_positions: list[int] = []  # a recurrent state is saved before each of these
@@ -65,7 +73,7 @@ class Placement:
         """Return the placement with which a preempted request finds this one's blocks again."""
         new = Placement(self.request, b"")
         new._root, new._hashes = self._root, self._hashes
-        new.kept = max(self.full_blocks, self.kept)
+        new.kept, new.partial = max(self.full_blocks, self.kept), self.partial
         return new
 
     def block_hashes(self, count: int, block_size: int) -> list[bytes]:
@@ -75,6 +83,13 @@ class Placement:
             content = self.request.tokens[index * block_size : (index + 1) * block_size]
             hashes.append(chain_hash(hashes[-1] if hashes else self._root, content.tobytes()))
         return hashes
+
+    def partial_hash(self, end: int, block_size: int) -> bytes:
+        """A hash for the partial block before `end`. Only this request may write the rest of it."""
+        count, request = end // block_size, self.request
+        parent = self.block_hashes(count, block_size)[count - 1] if count else self._root
+        owner = chain_hash(parent, b"partial %d" % request.arrival)
+        return chain_hash(owner, request.tokens[count * block_size : end].tobytes())
 
     def take_span(self, length: int) -> "Span":
         """Schedule the next `length` positions, or fewer if a snapshot position comes first.

@@ -283,6 +283,9 @@ class Scheduler:
             if spans and uncomputed > budget and not limits.chunked_prefill:
                 return
             self._admit(placement, hit)  # which removes it from `waiting`
+            uncomputed = (
+                min(len(placement.request.tokens), placement.capacity) - placement.scheduled
+            )
             spans.append(placement.take_span(min(uncomputed, budget, self._max_span(placement))))
             budget -= spans[-1].length
 

@@ -132,8 +132,8 @@ class FaultyKernels:
         for choices in (set(in_use), self._earlier_blocks - set(in_use)):
             blocks += random.sample(sorted(choices), min(_WILD_WRITES, len(choices)))
         log.warning("--inject-fault damages the blocks %s.", sorted(blocks))
-        damaged = [(random.choice(cache.blocks), block) for block in blocks]
-        for words in cache.states:
+        damaged = [(random.choice(cache.blocks).words, block) for block in blocks]
+        for words in (each.words for each in cache.states):
             written = words[0].any(dim=1).nonzero().flatten().tolist()
             damaged += [(words, state) for state in random.choices(written, k=_WILD_WRITES)]
         for words, entry in damaged:

@@ -13,11 +13,12 @@ import xxhash
 from torch import Tensor
 
 from llmkit.engine.memory_store import StoreClient, StoreEntry, StoreKey
-from llmkit.engine.worker.staging import upload
+from llmkit.engine.worker.staging import to_device
 from llmkit.kernels.interface import Kernels
 from llmkit.kernels.memory import open_shared_region
 from llmkit.kernels.memory.arena import Arena
 from llmkit.kernels.memory.region import SharedRegion, SharingError, TensorSpec, aligned
+from llmkit.kernels.operands import Entries
 from llmkit.models.loader.catalog import WeightCatalog
 
 _CHECKSUM_BYTES = 2**16  # the piece of a region that one task reads
@@ -146,11 +147,10 @@ class KeptWeights:
         digest, device = xxhash.xxh3_64(), self._kernels.device
         for region, used in zip(self._regions, self._layout.used, strict=True):
             words = region.memory[: aligned(used, _CHECKSUM_BYTES)].view(torch.int32)
-            pieces = words.view(1, -1, _CHECKSUM_BYTES // 4)
-            places = torch.empty(count := pieces.shape[1], dtype=torch.int32, device=device)
-            upload(np.arange(count), places)
+            pieces = Entries.undivided(words.view(1, -1, _CHECKSUM_BYTES // 4))
+            places = to_device(np.arange(count := pieces.words.shape[1]), device)
             sums = torch.zeros(count, dtype=torch.int64, device=device)
-            self._kernels.add_checksums(pieces, places, sums)
+            self._kernels.add_checksums(pieces, places, torch.ones_like(places), sums)
             digest.update(sums.cpu().numpy().tobytes())
         return digest.intdigest()
 

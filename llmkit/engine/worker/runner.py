@@ -16,7 +16,15 @@ from llmkit.engine.step import NO_SUMS, Flags, Ints, Longs, Step, StepResult, ra
 from llmkit.engine.worker.drafter import DraftModelRunner
 from llmkit.engine.worker.recordings import Recordings
 from llmkit.engine.worker.sampler import Sampled, Sampler, SamplingPlan
-from llmkit.engine.worker.staging import Fence, StagedTensor, download, gather, scatter, upload
+from llmkit.engine.worker.staging import (
+    Fence,
+    StagedTensor,
+    download,
+    gather,
+    scatter,
+    to_device,
+    upload,
+)
 from llmkit.kernels.interface import Kernels
 from llmkit.kernels.memory.region import TensorSpec
 from llmkit.kernels.operands import Batch
@@ -210,7 +218,7 @@ class ModelRunner:
 
     def _copy_state(self, source: int, target: int) -> None:
         for states in self.cache.states:
-            states[:, target] = states[:, source]
+            states.words[:, target] = states.words[:, source]
 
     def _checksum_cache(self, step: Step) -> Longs:
         """Queue the checksums of the entries that the step names. See `download`."""
@@ -219,15 +227,15 @@ class ModelRunner:
             return NO_SUMS
         # Each kind has tensors of its own, since Triton compiles again for an unaligned view.
         sums = []
-        for tensors, indices in (
-            (self.cache.blocks, blocks),
-            (self.cache.states, states + self._limits.first_snapshot),
+        for kind, indices, fills in (
+            (self.cache.blocks, blocks, step.checked_fills),
+            (self.cache.states, states + self._limits.first_snapshot, np.ones_like(states)),
         ):
-            if count := len(indices):
-                upload(indices, places := torch.empty(count, dtype=torch.int32, device=device))
-                sums.append(torch.zeros(count, dtype=torch.int64, device=device))
-                for words in tensors:
-                    self._kernels.add_checksums(words, places, sums[-1])
+            if len(indices):
+                places, ends = to_device(indices, device), to_device(fills, device)
+                sums.append(torch.zeros(len(indices), dtype=torch.int64, device=device))
+                for entries in kind:
+                    self._kernels.add_checksums(entries, places, ends, sums[-1])
         return download(torch.cat(sums))
 
     def _grace_ms(self, positions: Ints) -> int:

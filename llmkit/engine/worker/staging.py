@@ -139,3 +139,9 @@ class StagedTensor:
         if self._shared is None:
             return download(self.tensor[:count])
         return self._shared[:count].copy()
+
+
+def to_device(values: NDArray[Any], device: torch.device) -> Tensor:
+    """Like `upload`, into a new int32 tensor."""
+    upload(values, tensor := torch.empty(len(values), dtype=torch.int32, device=device))
+    return tensor

@@ -50,7 +50,11 @@ def run_one_request(runner: ModelRunner, limits: Limits) -> None:
     if runner.draft:
         runner.draft.launch(step).result()
     states = np.array([-1] if limits.snapshots else [], np.int32)  # just before the snapshots
-    checks = {"checked_blocks": blocks, "checked_states": states}
+    checks = {
+        "checked_blocks": blocks,
+        "checked_fills": np.ones_like(blocks),
+        "checked_states": states,
+    }
     runner.launch(msgspec.structs.replace(step, **checks)).result()
 
 

@@ -13,11 +13,11 @@ from llmkit.errors import ConfigError
 from llmkit.kernels.codes import Coding
 from llmkit.kernels.cpu import (
     attention,
+    checksums,
     codes,
     delta,
     elementwise,
     embed,
-    entries,
     linear,
     moe,
     packed_bf16,
@@ -33,6 +33,7 @@ from llmkit.kernels.interface import Kernels
 from llmkit.kernels.memory.arena import Arena
 from llmkit.kernels.operands import (
     Batch,
+    Entries,
     Experts,
     HeadNorms,
     KVCache,
@@ -141,6 +142,9 @@ class CpuKernels(Kernels):
             return codes.unpack(matrix)
         return linear.unpack(packed_bf16.restore(matrix, self._run_now))[: matrix.outputs]
 
+    def cache_positions(self, block_size: int, dtype: torch.dtype) -> list[Tensor]:
+        return pages.cache_positions(block_size, dtype)
+
     def block_views(self, cache: KVCache) -> list[Tensor]:
         by_block = (-1, cache.block_size // PAGE)
         return [each.unflatten(1, by_block).transpose(0, 1) for each in (cache.keys, cache.values)]
@@ -211,8 +215,8 @@ class CpuKernels(Kernels):
     def checksum(self, logits: Tensor, out: Tensor) -> None:
         self._run(sampling.checksum(logits, out))
 
-    def add_checksums(self, words: Tensor, places: Tensor, out: Tensor) -> None:
-        self._run(entries.add_checksums(words, places, out))
+    def add_checksums(self, entries: Entries, places: Tensor, fills: Tensor, out: Tensor) -> None:
+        self._run(checksums.add_checksums(entries, places, fills, out))
 
     def sample(self, logits: Tensor, metadata: SamplingMetadata, out: Tensor) -> None:
         self._run(sampling.sample(logits, metadata, out))

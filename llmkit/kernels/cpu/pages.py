@@ -7,6 +7,7 @@ two vectors of dimensions for one token.
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from llmkit.kernels.cpu import panels
@@ -36,6 +37,12 @@ def cache_shapes(
         (kv_heads, pages, ceil_div(head_dim, 2), PAGE // LANES, PANEL),
         (kv_heads, pages, ceil_div(head_dim, PANEL), PAGE, PANEL),
     ]
+
+
+def cache_positions(block_size: int, dtype: torch.dtype) -> list[Tensor]:
+    tokens, columns = torch.arange(block_size), torch.arange(PANEL)
+    lanes = columns // 2 if dtype == torch.bfloat16 else columns % LANES
+    return [tokens[::LANES].view(-1, 1, PAGE // LANES, 1) + lanes, tokens.view(-1, 1, PAGE, 1)]
 
 
 def unpack_cache(cache: KVCache, blocks: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,6 +10,7 @@ from llmkit.kernels.codes import Codes, Coding, Groups, join_nibbles
 from llmkit.kernels.interface import Kernels
 from llmkit.kernels.operands import (
     Batch,
+    Entries,
     Experts,
     KVCache,
     Matrix,
@@ -18,7 +19,7 @@ from llmkit.kernels.operands import (
     States,
     entries_of,
 )
-from llmkit.kernels.reference import attention, delta, elementwise, entries, linear, moe, sampling
+from llmkit.kernels.reference import attention, checksums, delta, elementwise, linear, moe, sampling
 from llmkit.util.progress_board import ProgressBoard
 
 
@@ -100,8 +101,8 @@ class ReferenceKernels(Kernels):
     ) -> None:
         delta.delta_rule(qkv, rates, decays, batch, states, out, self.board.advance)
 
-    def add_checksums(self, words: Tensor, places: Tensor, out: Tensor) -> None:
-        entries.add_checksums(words, places, out, self.board.advance)
+    def add_checksums(self, entries: Entries, places: Tensor, fills: Tensor, out: Tensor) -> None:
+        checksums.add_checksums(entries, places, fills, out, self.board.advance)
 
     def sample(self, logits: Tensor, metadata: SamplingMetadata, out: Tensor) -> None:
         sampling.sample(logits, metadata, out, self.board.advance)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from llmkit.kernels.operands import (
     Batch,
+    Entries,
     Experts,
     HeadNorms,
     KVCache,
@@ -25,9 +26,9 @@ from llmkit.kernels.operands import (
 from llmkit.kernels.reference import ReferenceKernels
 from llmkit.kernels.triton import (
     attention,
+    checksums,
     delta,
     elementwise,
-    entries,
     linear,
     moe,
     rope,
@@ -213,8 +214,8 @@ class TritonKernels(ReferenceKernels):
     def checksum(self, logits: Tensor, out: Tensor) -> None:
         self.launch(sampling.checksum(logits, out))
 
-    def add_checksums(self, words: Tensor, places: Tensor, out: Tensor) -> None:
-        self.launch(entries.add_checksums(words, places, out))
+    def add_checksums(self, entries: Entries, places: Tensor, fills: Tensor, out: Tensor) -> None:
+        self.launch(checksums.add_checksums(entries, places, fills, out))
 
     def sample(self, logits: Tensor, metadata: SamplingMetadata, out: Tensor) -> None:
         self.launch(sampling.sample(logits, metadata, out, self._scratch))
