@@ -143,6 +143,8 @@ def check_start(server: Server, findings: Findings, kernels: str) -> None:
     findings.note(f"Serving on {', '.join(info['devices'])}, up to {info['max_model_len']} tokens")
     findings.check(f"the kernels are {kernels}", info["kernels"] != kernels and info["kernels"])
     findings.check("the kernels passed the self-test", server.log_lines("SELF-TEST FAILED"))
+    findings.check("the memory can outlive a worker", server.log_lines("cannot outlive"))
+    findings.check("a standby is ready", not server.get("/status")["standby"] and "there is none")
     findings.check("the server promises batch invariance", not info["deterministic"] and "no")
     for line in server.log_lines("Trying one tile"):
         findings.note(f"Correct but slow: {line}")
@@ -189,10 +191,11 @@ def check_kill(server: Server, findings: Findings, bodies: list[Body], wanted: l
     # Streams that ended before the kill would leave the server still recovering now.
     recovered = after["state"] == "ready" and after["workers"][0]["pid"] != pid
     findings.check("a new worker finished the streams", not recovered and after)
+    findings.check("it took over the weights and the cache", server.log_lines("not kept|damaged"))
     findings.check("the kill caused one incident", len(incidents) != 1 and str(incidents))
     findings.check("the same after a kill of the worker", first_difference(wanted, streams))
     stall = max(map(float.__sub__, arrivals[1:], arrivals))
-    findings.note(f"The streams stalled for {stall:.1f} s")
+    findings.note(f"The streams stalled for {stall:.2f} s")
     deadline, dump = time.monotonic() + 30, None
     while incidents and not dump and time.monotonic() < deadline:
         time.sleep(0.1)

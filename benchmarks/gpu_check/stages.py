@@ -67,7 +67,7 @@ def kernels(settings: Settings, folder: Path) -> list[Job]:
 
 
 def recovery(settings: Settings, folder: Path) -> list[Job]:
-    """Test an illegal access, the KV tiers, a draft model, several ranks and the memory profile."""
+    """Test faults, kept memory, audits, KV tiers, a draft model, ranks and the memory profile."""
     tests = [_ENGINE, f"--deselect={_MEMORY}"]
     jobs = [settings.pytest("tests", tests, "blocks_come_back", 0.75)]
     if not settings.rehearse:  # it watches the device's free memory, so it runs alone

@@ -17,6 +17,7 @@ from llmkit.checkpoint import open_models
 from llmkit.checkpoint.spec import QuantSpec
 from llmkit.config.bench_kernels import KernelsBenchConfig
 from llmkit.config.engine import DeviceConfig, EngineConfig
+from llmkit.engine.memory_store import MemoryStore, StoreClient
 from llmkit.engine.messages import Allocate, CopyRequest, LoadModel, Measure, RankPlacement
 from llmkit.engine.request import Request, TokenParams
 from llmkit.engine.scheduler.scheduler import Scheduler
@@ -28,6 +29,8 @@ from llmkit.engine.worker.startup import Startup
 from llmkit.engine.worker.timing import time_kernels
 from llmkit.errors import ConfigError
 from llmkit.kernels.collectives import Collectives, init_process_group, open_rendezvous
+from llmkit.kernels.memory import open_shared_region
+from llmkit.kernels.memory.region import SharingError
 from llmkit.util.progress_board import ProgressBoard
 from tests.gpu.fake_cuda import SHARED_BYTES, worker_environment
 from tests.gpu.fake_cuda.api import NAME
@@ -47,12 +50,21 @@ def _threads_as_they_were():
     torch.set_num_threads(threads)
 
 
+@pytest.fixture
+def store():
+    memory, (ours, theirs) = MemoryStore(), socket.socketpair()
+    memory.serve(ours)
+    with theirs:
+        yield StoreClient(theirs)
+    memory.close()
+
+
 def requests():
     sampled = TokenParams(max_tokens=3, temperature=1.0, seed=1, top_k=5, logprobs=1)
     return [Request("a", [5, 6, 7, 8, 9], TokenParams(max_tokens=3)), Request("b", [9], sampled)]
 
 
-def start(model, **options):
+def start(model, store, limits=None, **options):
     """Run the start-up exchange between the host and a worker, in this process."""
     config = EngineConfig.from_options({"model": str(model)} | SMALL | options)
     checkpoint, placement = (
@@ -62,10 +74,13 @@ def start(model, **options):
     startup = Startup(
         LoadModel(config=config, checkpoint=checkpoint, rank=0, placement=placement),
         ProgressBoard(),
+        store,
     )
-    probe = probe_limits(config, checkpoint.spec, (0,), [startup.loaded])
-    measured = startup.measure(Measure(limits=probe, rendezvous=None))
-    limits = plan_limits(config, checkpoint.spec, (0,), [measured])
+    measured = startup.loaded
+    if not limits:
+        probe = probe_limits(config, checkpoint.spec, (0,), [startup.loaded])
+        measured = startup.measure(Measure(limits=probe, rendezvous=None))
+        limits = plan_limits(config, checkpoint.spec, (0,), [measured])
     return startup, measured, limits, *startup.allocate(Allocate(limits=limits, rendezvous=None))
 
 
@@ -98,19 +113,23 @@ def check_block_copies(copier, gpus):
 
 
 @torch.inference_mode()
-def test_a_rank_starts_and_serves(tiny_model, gpus, caplog):
+def test_a_rank_starts_and_serves(tiny_model, gpus, store, caplog):
     from llmkit.kernels.reference import ReferenceKernels
 
     reference = InlineModel(tiny_model, ReferenceKernels(torch.device("cpu")), dtype="float32")
     reference.run(wanted := requests())
 
-    startup, measured, limits, runner, copier, ready = start(tiny_model, gpu_memory_utilization=0.1)
+    startup, measured, limits, runner, copier, ready = start(
+        tiny_model, store, gpu_memory_utilization=0.11
+    )
 
     assert (measured.device.name, measured.device.model) == ("cuda:0", NAME)
     assert (ready.kernels, ready.assured, ready.padded_sizes) == ("triton", True, (1, 2, 4))
     assert startup.kernels.shared_bytes == SHARED_BYTES
-    # The memory profile reserves 512 MiB for graphs, which the fake graphs do not use.
-    assert 0.1 * TOTAL_BYTES - gpus.allocated[0] == pytest.approx(512 * 2**20, abs=2**20)
+    assert not ready.unshared
+    # The memory profile reserves 512 MiB for graphs, and that and a context for the standby.
+    unused = 0.11 * TOTAL_BYTES - gpus.allocated[0] - gpus.external[0]
+    assert unused == pytest.approx((2 * 512 + 640) * 2**20, abs=2**23)
     waits, replays = gpus.waits, gpus.replays
     assert generate(runner, limits) == [list(request.tokens) for request in wanted]
     steps = gpus.waits - waits  # each step waits once, for its result
@@ -133,26 +152,72 @@ def test_a_rank_starts_and_serves(tiny_model, gpus, caplog):
     ids=str,
 )
 @torch.inference_mode()
-def test_a_rank_serves_with_other_options(tiny_model, gpus, options):
-    _, _, limits, runner, _, _ = start(tiny_model, num_gpu_blocks_override=8, **options)
+def test_a_rank_serves_with_other_options(tiny_model, gpus, store, options):
+    _, _, limits, runner, _, _ = start(tiny_model, store, num_gpu_blocks_override=8, **options)
     assert [len(each) for each in generate(runner, limits)] == [8, 4]
     assert bool(gpus.replays) == (not {"enforce_eager", "kernels"} & set(options))
 
 
 @pytest.mark.full
+@torch.inference_mode()
+def test_a_second_worker_maps_the_first_ones_memory(tiny_model, gpus, store):
+    _, _, limits, runner, _, _ = start(tiny_model, store, num_gpu_blocks_override=8)
+    wanted, taken = generate(runner, limits), gpus.external[0]
+    _, loaded, _, successor, _, ready = start(tiny_model, store, limits)
+    assert (ready.weights_missing, ready.cache_missing, loaded.read_files) == ("", "", False)
+    assert gpus.external[0] == taken
+    assert torch.equal(successor.cache.layers[0].keys, runner.cache.layers[0].keys)
+    assert generate(successor, limits) == wanted
+
+
+def test_a_region_is_zeroed_shared_and_freed(gpus):
+    region = open_shared_region(CUDA, 1000)
+    assert not region.memory.any().item()
+    region.memory[:3] = 7
+    region.make_read_only()
+    twin = open_shared_region(CUDA, 1000, region.descriptor)
+    twin.close_descriptor()
+    view = twin.memory[:4]
+    del region, twin
+    assert (view.tolist(), gpus.external[0]) == ([7, 7, 7, 0], 2 * 2**20)
+    del view
+    gc.collect()
+    assert gpus.external[0] == 0
+    with pytest.raises(SharingError, match="cuMemCreate failed with CUDA_ERROR_OUT_OF_MEMORY"):
+        open_shared_region(CUDA, 2 * TOTAL_BYTES)
+
+
+@pytest.mark.full
+@torch.inference_mode()
+def test_a_driver_that_cannot_share_memory_is_named(tiny_model, gpus, store):
+    from cuda.bindings import driver
+
+    refusal = driver.CUresult.CUDA_ERROR_NOT_SUPPORTED, None
+    with patch.object(driver, "cuMemCreate", return_value=refusal):
+        _, _, limits, runner, _, ready = start(tiny_model, store, num_gpu_blocks_override=8)
+    assert ready.unshared == "cuMemCreate failed with CUDA_ERROR_NOT_SUPPORTED"
+    assert [len(each) for each in generate(runner, limits)] == [8, 4]
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_real_workers_survive_a_kill(tiny_model, device, ranks):
+def test_real_workers_survive_a_kill(tiny_model, device, ranks, caplog):
     if device.type == "cuda":
         pytest.skip("the fake CUDA needs Triton's interpreter")
     with Rig(tiny_model, device="cpu", kernels="reference", dtype="float32") as rig:
         wanted = tokens(rig.run(JOBS))
-    options = SMALL | {"max_num_batched_tokens": 8, "step_timeout": 300, "spare_workers": False}
+    options = SMALL | {
+        "max_num_batched_tokens": 8,
+        "step_timeout": 300,
+        "spare_workers": ranks == 1,
+    }
     with patch.dict(os.environ, worker_environment()):
         with Rig(tiny_model, device="cuda", tensor_parallel_size=ranks, **options) as rig:
             kill_at_the_first_token(rig, ranks - 1)
             assert tokens(rig.run(JOBS)) == wanted
             (incident,) = rig.new_incidents()
             assert rig.manifest(incident)["ranks"][-1]["device"]["name"] == f"cuda:{ranks - 1}"
+        assert "not kept" not in caplog.text
         assert replay(incident.dump, "--device", "cuda")["verdict"] == "clean"
 
 

@@ -94,6 +94,22 @@ def test_a_kill_loses_and_repeats_no_token(
 
 
 @pytest.mark.full
+def test_a_wild_write_changes_no_token(tiny_model, options, wanted, caplog):
+    with Rig(tiny_model, inject_fault="wild-write:step=2;wild-write:step=5", **options) as rig:
+        assert tokens(rig.run(JOBS)) == wanted
+        assert len(rig.new_incidents()) == 2
+    assert "not kept" not in caplog.text and "cannot outlive" not in caplog.text
+
+
+@pytest.mark.full
+def test_an_audit_finds_a_flipped_bit_in_the_weights(tiny_model, options):
+    with Rig(tiny_model, inject_fault="bit-flip:step=0,at=weights", audit_rate=1, **options) as rig:
+        rig.run(JOBS[:1])
+        rig.until(rig.engine.auditor.results.total)
+        assert "have changed since they were loaded" in rig.new_incidents()[0].cause
+
+
+@pytest.mark.full
 def test_a_rank_dies_inside_a_collective(tiny_model, device, options, wanted):
     need_devices(device, 2)
     fault = "segfault:step=2,rank=1,at=collective"

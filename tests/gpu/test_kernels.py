@@ -4,6 +4,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from llmkit.kernels.operands import Batch
+from tests.support.checksums import check_against_the_formula, check_partial_blocks
 from tests.support.kernels import (
     AttentionCase,
     attention_extras,
@@ -56,6 +57,12 @@ def test_linear_is_right_and_invariant(triton_in, reference, rows, outputs, inpu
 def test_the_tiles_of_a_wide_matrix(triton_in, reference):
     check = test_linear_is_right_and_invariant.hypothesis.inner_test
     check(triton_in, reference, 130, 8200, 8, torch.bfloat16, False)
+
+
+def test_checksums_of_cache_entries(triton_in):
+    check_against_the_formula(triton_in(), torch.int32, (3, 5, 4100))
+    check_against_the_formula(triton_in(), torch.int16, (2, 4, 7))
+    check_partial_blocks(triton_in(torch.float16), torch.float16, 10, 16)
 
 
 def test_without_determinism_linear_uses_torch_mm(triton_in, reference):

@@ -100,6 +100,7 @@ def test_a_crash_a_hang_and_a_kill_are_reported_as_they_are_locally(pair, tiny_m
             assert audience.results() == expected
             assert incidents(server)[-1]["cause"].startswith(f"rank 1 {what}")
         assert second.processes("RankActor") == [actor]
+        assert "not kept" not in server.log
 
 
 def test_a_dead_actor_or_driver_is_replaced_and_a_dead_server_leaves_nothing(pair, tiny_model):
@@ -108,7 +109,7 @@ def test_a_dead_actor_or_driver_is_replaced_and_a_dead_server_leaves_nothing(pai
         for node, name in [(pair.nodes[1], "RankActor"), (pair.head, "ray.driver")]:
             (process,) = node.processes(name)
             assert Audience(server).interrupt(process.kill).results() == expected
-        assert incidents(server)
+        assert incidents(server) and "The KV cache was not kept" in server.log
         server.main.kill()
         wait_until_cleared(pair.nodes)
 

@@ -12,7 +12,7 @@ import pytest
 
 from llmkit.config.engine import RecoveryConfig
 from llmkit.engine.executors import local
-from llmkit.engine.executors.local import LocalExecutor
+from llmkit.engine.executors.local import open_local_executors
 from llmkit.engine.executors.ray.agent_client import RemoteAgent
 from llmkit.engine.executors.ray.auth import AuthListener
 from llmkit.engine.executors.ray.messages import AgentInfo, Node
@@ -53,7 +53,7 @@ def test_a_restart_is_retried_and_queued_requests_time_out(tiny_model, undisturb
         assert len(rig.new_incidents()) == caplog.text.count("keeps trying") == 1
 
 
-def test_a_spare_that_cannot_be_replaced_is_only_a_warning(tiny_model, undisturbed, caplog):
+def test_a_standby_that_cannot_be_replaced_is_only_a_warning(tiny_model, undisturbed, caplog):
     expected = undisturbed()
     with Rig(tiny_model) as rig:
         streams = rig.submit(JOBS)
@@ -61,7 +61,7 @@ def test_a_spare_that_cannot_be_replaced_is_only_a_warning(tiny_model, undisturb
         with free_descriptors(0):
             rig.signal(0, SIGKILL)
             assert rig.finish(streams) == expected
-            rig.until(lambda: "There is no spare worker" in caplog.text)
+            rig.until(lambda: "There is no standby" in caplog.text)
         assert rig.engine.state == "ready"
 
 
@@ -76,7 +76,7 @@ def test_a_failed_launch_leaves_no_descriptor_open(count):
     async def run():
         before = psutil.Process().num_fds()
         with free_descriptors(count), pytest.raises(ShortageError) as caught:
-            await LocalExecutor(1, spares=False).launch()
+            await open_local_executors(1)[0].launch()
         del caught
         await asyncio.sleep(0)
         assert psutil.Process().num_fds() == before

@@ -1,6 +1,5 @@
 """A failure that a restart cannot fix ends in a clear error, and never in different tokens."""
 
-import asyncio
 import os
 import shutil
 from signal import SIGKILL
@@ -37,7 +36,7 @@ def other_weights(tmp_path):
 
 @pytest.mark.full
 def test_touched_weights_are_accepted_and_other_ones_refused(weights, other_weights, undisturbed):
-    with Rig(weights.parent) as rig:
+    with Rig(weights.parent, keep_memory=False) as rig:
         assert [stream.content for stream in interrupt(rig, weights.touch)] == undisturbed()
         streams = interrupt(rig, lambda: other_weights.replace(weights))
         assert rig.engine.state == "failed"
@@ -53,7 +52,7 @@ def test_checksums_catch_a_change_that_leaves_no_trace(weights, other_weights):
         weights.write_bytes(other_weights.read_bytes())
         os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
 
-    with Rig(weights.parent) as rig:
+    with Rig(weights.parent, keep_memory=False) as rig:
         streams = interrupt(rig, corrupt)
         crash, *later = rig.new_incidents()
         named = {id_ for each in later for id_ in rig.manifest(each)["incident"]["request_ids"]}
@@ -65,12 +64,9 @@ def test_checksums_catch_a_change_that_leaves_no_trace(weights, other_weights):
 class Unreapable(LocalWorker):
     """Stands in for a process that is stuck in a driver: its end is never reported."""
 
-    def __init__(self):
-        super().__init__()
-        self.exited = asyncio.get_running_loop().create_future()
-
-    def _watch(self):
-        self._process.wait()
+    def _resolve(self, future, result):
+        if future is not self.exited:
+            super()._resolve(future, result)
 
 
 def test_a_worker_that_cannot_be_reaped_is_named(tiny_model, monkeypatch):
@@ -98,7 +94,7 @@ def test_a_device_that_is_not_freed_or_too_small_is_named(tiny_model, monkeypatc
             self.workers[rank].host += ".other" * moves
         receive(self, rank, reply)
 
-    with Rig(tiny_model) as rig:
+    with Rig(tiny_model, keep_memory=False) as rig:
         (pid,) = rig.pids
         why = "short of the cache that" if moves else f"was not freed when pid {pid} ended"
         monkeypatch.setattr(group.WorkerGroup, "_on_reply", report_a_full_card)
@@ -111,7 +107,7 @@ def test_a_device_that_is_not_freed_or_too_small_is_named(tiny_model, monkeypatc
 @pytest.mark.full
 def test_the_oom_killer_makes_steps_smaller(tiny_model, undisturbed, monkeypatch, caplog):
     def count_a_kill():
-        monkeypatch.setattr("llmkit.engine.executors.local._count_oom_kills", lambda: 2**62)
+        monkeypatch.setattr("llmkit.engine.executors.process._count_oom_kills", lambda: 2**62)
 
     with Rig(tiny_model) as rig:
         assert [stream.content for stream in interrupt(rig, count_a_kill)] == undisturbed()

@@ -63,7 +63,7 @@ class TestOneServer:
         before = status(server)["incidents"]
 
         def pause():
-            processes = [*server.workers(), psutil.Process(server.process.pid)]
+            processes = [*server.processes(), psutil.Process(server.process.pid)]
             for process in processes:
                 process.suspend()
             time.sleep(1.5 * HANG_AFTER)
@@ -125,15 +125,17 @@ class TestOneServer:
 @pytest.mark.full
 def test_past_max_restarts_the_server_gives_up(tiny_model):
     with serve(tiny_model, *SMALL, "--inject-fault", "segfault", "--max-restarts", 1) as server:
-        seen = server.workers()
+        seen = server.processes()
         reply = server.http.post("/v1/completions", json={"prompt": "a"})
         assert server.process.wait(PATIENCE) != 0
         assert (
             reply.status_code == 503
         )  # the request is not at fault, and another server may take it
-        for text in (reply.json()["error"]["message"], server.log):
-            found = re.search(r"--max-restarts.*SIGSEGV.* cpu of rank 0 on \S+, pid (\d+)", text)
-            assert int(found[1]) in [process.pid for process in seen]
+        error = reply.json()["error"]
+        see = f"See incident {error['incident_id']}."
+        assert error["message"] == f"The engine has stopped after a failure. {see}"
+        found = re.search(r"--max-restarts.*SIGSEGV.* cpu of rank 0 on \S+, pid (\d+)", server.log)
+        assert int(found[1]) in [process.pid for process in seen]
         assert all(map(has_ended, seen))
 
 
@@ -142,8 +144,8 @@ def test_a_killed_host_leaves_nothing(tiny_model, tmp_path, size):
     with serve(
         tiny_model, *SMALL, "-tp", size, env=os.environ | {"TMPDIR": str(tmp_path)}
     ) as server:
-        workers = server.workers()
-        assert len(workers) == 2 * size  # each rank has a spare
+        workers = server.processes()
+        assert len(workers) == 2 * size + 1  # with the standbys and the fork server
         # If they hold no named resource, they cannot leave one behind.
         for process in [*workers, psutil.Process(server.process.pid)]:
             held = [file.path for file in (*process.open_files(), *process.memory_maps())]
@@ -162,7 +164,7 @@ def test_workers_die_with_a_host_that_is_killed_while_they_start(tiny_model):
         return any("libtorch" in mapped.path for mapped in worker.memory_maps())
 
     with launch(tiny_model, *SMALL) as server:
-        workers = wait_until(lambda: len(found := server.workers()) == 2 and found, "the workers")
+        workers = wait_until(server.processes, "the fork server")
         wait_until(lambda: imports_torch(workers[0]), "the imports")
         workers[0].suspend()  # now it cannot notice a closed socket
         server.process.kill()
@@ -174,7 +176,7 @@ def test_workers_die_with_a_host_that_is_killed_while_they_start(tiny_model):
 def test_the_first_start_survives_a_signal(tiny_model, number):
     flags = ("--no-spare-workers", "--step-timeout", HANG_AFTER)
     with launch(tiny_model, *SMALL, *flags) as server:
-        (worker,) = wait_until(server.workers, "the worker")
+        (worker,) = wait_until(server.processes, "the fork server")
         wait_until(lambda: "llmkit.engine.worker" in worker.cmdline(), "its program")
         worker.send_signal(number)
         server.wait_for_log("Serving ")

@@ -1,5 +1,6 @@
 """Whenever any rank is killed or stopped, every stream equals an undisturbed run."""
 
+import contextlib
 import os
 import random
 import re
@@ -14,11 +15,12 @@ from tests.support.rig import HANG_AFTER, JOBS, PENALTIES, Rig, until
 from tests.support.servers import has_ended
 
 CAUSES = {SIGKILL: ("crash", "killed from outside by SIGKILL"), SIGSTOP: ("hang", "is stopped")}
-MOMENTS = ("idle", "prefill", "decode", "loading", "warm-up", "rebuild")
+MOMENTS = ("idle", "prefill", "decode", "takeover")
+COLD_MOMENTS = ("loading", "warm-up", "rebuild")  # which only a restart without kept memory has
 DEFAULT_CASES = {
     (1, 0, SIGKILL, "idle"),
     (1, 0, SIGSTOP, "prefill"),
-    (1, 0, SIGKILL, "rebuild"),
+    (1, 0, SIGKILL, "takeover"),
     (2, 0, SIGSTOP, "decode"),
 }
 
@@ -34,9 +36,10 @@ def cases(ranks):
             )
 
 
-def open_rig(model, ranks):
+def open_rig(model, ranks, **options):
     # Small steps make a prefill and a rebuild last for many of them.
-    return Rig(model, tensor_parallel_size=ranks, max_num_batched_tokens=8, step_timeout=HANG_AFTER)
+    options |= {"max_num_batched_tokens": 8, "step_timeout": HANG_AFTER}
+    return Rig(model, tensor_parallel_size=ranks, **options)
 
 
 def advance(rig, counter, amount):
@@ -57,6 +60,7 @@ def reach(rig, moment, draw):
         advance(rig, "generated_tokens", draw.randint(150, 250))
     if moment in ("idle", "prefill", "decode"):
         return 0
+    rig.until(lambda: moment != "takeover" or standbys(rig))
     old = rig.pids
     rig.signal(0, SIGKILL)
     rig.until(lambda: len(set(rig.pids) - set(old)) == len(old))
@@ -95,18 +99,39 @@ class TestOneRank:
 
     @pytest.mark.parametrize("number", [SIGKILL, SIGSTOP])
     @pytest.mark.full
-    def test_a_broken_spare_causes_no_incident(self, rig, undisturbed, number):
-        rig.until(lambda: spares(rig))
-        (spare,) = spares(rig)
-        spare.send_signal(number)
-        rig.until(lambda: has_ended(spare) or spare.status() == psutil.STATUS_STOPPED)
+    def test_a_broken_standby_causes_no_incident(self, rig, undisturbed, number):
+        rig.until(lambda: standbys(rig))
+        (standby,) = standbys(rig)
+        standby.send_signal(number)
+        rig.until(lambda: has_ended(standby) or standby.status() == psutil.STATUS_STOPPED)
         check_survival(rig, undisturbed(1), 0, SIGKILL, "decode")
-        assert not spare.is_running()
+        assert not standby.is_running()
+
+    def test_the_standby_takes_over_and_a_dead_one_is_replaced(self, rig, undisturbed):
+        rig.until(lambda: standbys(rig))
+        (dead,) = standbys(rig)
+        dead.kill()
+        rig.until(lambda: standbys(rig) not in ([], [dead]))
+        (standby,) = standbys(rig)
+        assert not rig.new_incidents()
+        check_survival(rig, undisturbed(1), 0, SIGKILL, "decode")
+        assert rig.pids == [standby.pid]
+
+    @pytest.mark.parametrize("number", [SIGKILL, pytest.param(SIGSTOP, marks=pytest.mark.full)])
+    def test_the_fork_server_may_fail_too(self, rig, undisturbed, number, caplog):
+        rig.decode_a_little(streams := rig.submit(JOBS))
+        psutil.Process(*rig.pids).parent().send_signal(number)
+        if number == SIGSTOP:
+            rig.signal(0, SIGKILL)
+        assert rig.finish(streams) == undisturbed(1)
+        assert [incident.kind for incident in rig.new_incidents()] == ["crash"]
+        assert "not kept" not in caplog.text
 
     def test_restarts_leak_no_descriptor(self, rig, undisturbed, caplog):
         def descriptors():
-            rig.until(lambda: spares(rig) and all(i.dump for i in rig.engine.status().incidents))
-            return psutil.Process().num_fds()
+            rig.until(lambda: standbys(rig) and all(i.dump for i in rig.engine.status().incidents))
+            host, worker = psutil.Process(), psutil.Process(*rig.pids)
+            return host.num_fds() + worker.parent().num_fds() + worker.num_fds()
 
         caplog.set_level("INFO", "llmkit")
         expected, before = undisturbed(1), descriptors()
@@ -127,24 +152,26 @@ class TestTwoRanks:
         check_survival(rig, undisturbed(2), rank, number, moment)
 
 
-def spares(rig):
-    return [child for child in own_workers() if child.pid not in rig.pids]
+@pytest.mark.parametrize("ranks", [1, 2], scope="class")
+class TestWithoutKeptMemory:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def rig(tiny_model, ranks):
+        with open_rig(tiny_model, ranks, keep_memory=False) as rig:
+            yield rig
+
+    @pytest.mark.full
+    @pytest.mark.parametrize("number", [SIGKILL, SIGSTOP])
+    @pytest.mark.parametrize("moment", COLD_MOMENTS)
+    def test_signal(self, rig, undisturbed, ranks, number, moment):
+        rank = (COLD_MOMENTS.index(moment) + number) % ranks
+        check_survival(rig, undisturbed(ranks), rank, number, moment)
 
 
-def own_workers():
-    children = [child for child in psutil.Process().children() if not has_ended(child)]
-    return [child for child in children if "llmkit.engine.worker" in child.cmdline()]
-
-
-@pytest.mark.full
-def test_a_dead_spare_is_replaced(tiny_model):
-    others = set(own_workers())
-    with Rig(tiny_model) as rig:
-        (spare,) = set(spares(rig)) - others
-        spare.kill()
-        rig.until(lambda: set(spares(rig)) - others - {spare})
-        assert not rig.new_incidents()
-    assert set(own_workers()) == others
+def standbys(rig):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return [psutil.Process(worker.pid) for worker in rig.engine.status().standby]
+    return []
 
 
 @pytest.mark.parametrize(

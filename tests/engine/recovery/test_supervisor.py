@@ -40,6 +40,28 @@ def test_one_faulty_request_of_32_fails_alone_within_the_default_restarts(faulty
     assert list(world.conclusions) == [error.incident_id]
 
 
+def test_a_faulty_newcomer_is_told_from_the_decoding_streams_in_one_trial():
+    world = Simulation(LIMITS, fails=fails_if(lambda tokens: CRASH in tokens))
+    *streams, newcomer = batch(17, {16: CRASH})
+    for stream in streams:
+        world.add(stream)
+    while not all(stream.output_len for stream in streams):
+        world.turn()
+    world.run([newcomer])
+    assert (list(errors(world)), world.failures) == (["16"], 2 + 2)
+
+
+def test_a_request_that_fails_only_on_its_cached_blocks_is_not_blamed():
+    def fails(inputs):
+        step = world.inbox[0]
+        is_fresh = world.scheduler["0"].avoid_cache
+        return CRASHED if step.starts[0] >= 20 and not is_fresh else None
+
+    world = Simulation(LIMITS, fails=fails, depth=1)
+    world.run(batch(1))
+    assert not errors(world) and "No request is blamed" in world.conclusions["incident-2"]
+
+
 def test_a_request_is_not_removed_before_it_failed_twice_alone():
     crashes = iter([CRASHED])
     world = Simulation(LIMITS, fails=lambda inputs: next(crashes, None)).run(batch(1))

@@ -145,6 +145,16 @@ def _nccl_patches(gpus):
     yield patch.object(collectives, "_gather_into", on_the_device(collectives._gather_into))
 
 
+def _driver_patches(gpus):
+    from cuda.bindings import driver
+
+    from tests.gpu.fake_cuda.driver import VirtualMemory
+
+    memory = VirtualMemory(gpus)
+    for name in filter(lambda name: name.startswith("cu"), vars(VirtualMemory)):
+        yield patch.object(driver, name, checked(getattr(driver, name), getattr(memory, name)))
+
+
 def _llmkit_patches():
     from llmkit.engine.worker import selftest, staging
     from llmkit.engine.worker.timing.clocks import CudaClock
@@ -158,7 +168,8 @@ def _llmkit_patches():
 def fake_gpus(count=4, capability=(9, 0)):
     gpus = Gpus(count, capability)
     mode = CudaTensors(gpus)
-    patches = [*_triton_patches(gpus), *_nccl_patches(gpus), *_llmkit_patches()]
+    patches = [*_triton_patches(gpus), *_nccl_patches(gpus), *_driver_patches(gpus)]
+    patches += _llmkit_patches()
     with contextlib.ExitStack() as stack:
         for each in (*patches, *_torch_patches(gpus, mode), mode):
             stack.enter_context(each)

@@ -1,5 +1,6 @@
 """The state of the fake GPUs: memory, streams, events and graph capture."""
 
+import ctypes
 import threading
 import weakref
 from contextlib import contextmanager
@@ -26,6 +27,18 @@ def place_of(tensor):
 
 def device_of(tensor):
     return place if isinstance(place := place_of(tensor), torch.device) else None
+
+
+def tensor_at(holder, device):
+    """What `torch.as_tensor` makes of an object with a `__cuda_array_interface__`."""
+    interface = holder.__cuda_array_interface__
+    (size,), (address, is_read_only) = interface["shape"], interface["data"]
+    require(interface["typestr"] == "|u1" and not is_read_only, "PyTorch refuses this array")
+    memory = (ctypes.c_char * size).from_address(address)
+    memory.holder = holder
+    tensor = torch.frombuffer(memory, dtype=torch.uint8)
+    tensor.untyped_storage().fake_place = device
+    return tensor
 
 
 def map_tensors(function, value):
@@ -92,6 +105,7 @@ class Gpus:
         self.thread = _ThreadState()
         self.queues = [Queue() for _ in range(count)]  # each device's default stream comes first
         self.allocated, self.reserved = [0] * count, [0] * count
+        self.external = [0] * count  # allocated from the driver, and not by PyTorch
         self.pinned_allocations = self.pinned_frees = self.replays = self.waits = 0
         self.lock = threading.RLock()  # Triton's interpreter is not thread-safe
 
@@ -154,7 +168,8 @@ class Gpus:
         self.reserved[index] = max(self.reserved[index], self.allocated[index])
 
     def mem_get_info(self, device=None):
-        return TOTAL_BYTES - self.reserved[self.resolve(device).index], TOTAL_BYTES
+        index = self.resolve(device).index
+        return TOTAL_BYTES - self.reserved[index] - self.external[index], TOTAL_BYTES
 
     def empty_cache(self):
         """Until this is called, PyTorch keeps freed memory for itself."""

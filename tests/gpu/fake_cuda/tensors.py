@@ -3,7 +3,7 @@
 import torch
 from torch.overrides import TorchFunctionMode
 
-from tests.gpu.fake_cuda.runtime import PINNED, device_of, place_of, require, tensors_in
+from tests.gpu.fake_cuda.runtime import PINNED, device_of, place_of, require, tensor_at, tensors_in
 
 _FACTORIES = {"empty", "zeros", "ones", "full", "arange", "linspace", "eye", "tensor", "as_tensor"}
 _FACTORIES |= {"rand", "randn", "randint", "randperm"}
@@ -69,6 +69,8 @@ class CudaTensors(TorchFunctionMode):
             return self._gpus.place(made, PINNED) if pinned else made
         require(not pinned, "only host memory can be pinned")
         device = self._gpus.resolve(device)
+        if name == "as_tensor" and model is None and hasattr(args[0], "__cuda_array_interface__"):
+            return tensor_at(args[0], device)
         self._check_generator(kwargs, device)
         if name in _FROM_HOST_DATA:
             self._gpus.wait("copying host data to the device")
