@@ -148,7 +148,7 @@ class Scores:
 class Entries:
     """Memory as integers, divided into entries of equal size, such as the blocks of a cache."""
 
-    words: Tensor  # [parts, entries, width]
+    words: Tensor  # [parts, entries, width], int32; int16 if the layout allows an odd size
     positions: Tensor  # [width], int32: the position within an entry that each word belongs to
 
     @classmethod

@@ -109,6 +109,7 @@ def test_a_server_audits_its_share_and_counts_it(tiny_model):
         wait_until(lambda: server.metrics()["llmkit:audits_total equal"] > 50, "the audits")
         server.wait_until_idle()
         metrics = server.metrics()
+        server.stop()
+        assert re.search(r"Audits: \d+ equal, 0 different, 0 skipped", server.log)
     assert metrics["llmkit:audits_total equal"] < 150
     assert metrics["vllm:generation_tokens_total"] <= metrics["vllm:prompt_tokens_total"] == 400
-    assert re.search(r"Audits: \d+ equal, 0 different, 0 skipped", server.log)

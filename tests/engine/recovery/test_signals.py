@@ -60,7 +60,6 @@ def reach(rig, moment, draw):
         advance(rig, "generated_tokens", draw.randint(150, 250))
     if moment in ("idle", "prefill", "decode"):
         return 0
-    rig.until(lambda: moment != "takeover" or standbys(rig))
     old = rig.pids
     rig.signal(0, SIGKILL)
     rig.until(lambda: len(set(rig.pids) - set(old)) == len(old))
@@ -72,6 +71,7 @@ def reach(rig, moment, draw):
 
 
 def check_survival(rig, expected, rank, number, moment):
+    rig.until(lambda: moment != "takeover" or standbys(rig))
     streams = rig.submit(JOBS)
     earlier = reach(rig, moment, random.Random(f"{rank} {number.name} {moment}"))
     victims = [psutil.Process(pid) for pid in rig.pids]
