@@ -1,10 +1,13 @@
-"""Sends a tiny model bursts of chats and completions, and kills one of its workers at intervals.
+"""Sends a tiny model bursts of chats and completions, through every kind of fault.
 
-It fails unless every request equals an undisturbed run, and memory and descriptors stay flat.
+At intervals a worker, a standby or the fork server is killed, and a worker damages the KV cache and
+dies. Some bursts have a faulty request, and all have requests whose values get a bit flipped. It
+fails unless every other request equals an undisturbed run, and memory and descriptors stay flat.
 """
 
 import argparse
 import contextlib
+import itertools
 import random
 import statistics
 import sys
@@ -16,12 +19,20 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from tests.support.checkpoints import TINY_LLAMA, build_checkpoint
-from tests.support.servers import Server, serve, wait_until
+from benchmarks.stalls import wait_for_standby
+from tests.support.checkpoints import build_checkpoint
+from tests.support.rig import MARKERS
+from tests.support.servers import Server, serve
 from tests.support.streams import StreamFailed, read_stream
 
 MIB = 2**20
 MEMORY_SLACK = 0.05  # allocators do not return memory at the same moments in every burst
+SEGFAULT_TOKEN, BIT_FLIP_TOKEN = MARKERS[:2]
+NO_MARKERS = dict.fromkeys(MARKERS, -100)
+BURSTS_PER_FAULTY_REQUEST = 3
+FLIPPED_PER_BURST = 16
+STEPS_PER_WILD_WRITE = 1000
+AUDIT_RATE = 0.1
 
 Body = dict[str, Any]
 
@@ -33,7 +44,7 @@ class Usage(NamedTuple):
 
 def draw_burst(size: int) -> list[Body]:
     draw = random.Random(0)
-    stems = [draw.choices(range(TINY_LLAMA["vocab_size"]), k=200) for _ in range(size // 4 + 1)]
+    stems = [draw.choices(range(MARKERS.start), k=200) for _ in range(size // 4 + 1)]
 
     def completion() -> Body:
         prompt = draw.choice(stems)[: draw.randint(1, 200)]
@@ -49,6 +60,7 @@ def draw_burst(size: int) -> list[Body]:
             "max_tokens": draw.randint(1, 100),
             "n": draw.choice([1, 1, 1, 2]),
             "seed": seed,
+            "logit_bias": NO_MARKERS,
             "temperature": draw.choice([0.5, 1.0]),
             "repetition_penalty": draw.choice([1.0, 1.2]),
         }
@@ -56,56 +68,99 @@ def draw_burst(size: int) -> list[Body]:
     ]
 
 
+def describe_faults(seconds: float) -> str:
+    """The value of --inject-fault. A wild write is tied to a step, so that it fires only once."""
+    steps = (STEPS_PER_WILD_WRITE * (i + 1) for i in range(int(seconds / 5)))
+    faults = [
+        f"segfault:token={SEGFAULT_TOKEN}",
+        f"bit-flip:token={BIT_FLIP_TOKEN},probability=0.5",
+    ]
+    return ";".join(faults + [f"wild-write:step={step}" for step in steps])
+
+
+def read(server: Server, body: Body) -> object:
+    try:
+        return read_stream(server.url, body)
+    except (StreamFailed, OSError) as error:
+        print(f"A request failed: {error}", file=sys.stderr)
+        return None
+
+
 class Soak:
     def __init__(self, server: Server, burst: list[Body], kill_every: float) -> None:
         self._server, self._burst, self._kill_every = server, burst, kill_every
         self._draw = random.Random(0)
-        self._next_kill = float("inf")
+        self._next_kill = time.monotonic() + kill_every
+        self._victims = itertools.cycle(("workers", "standby", "workers", "fork server"))
         self.counts: Counter[str] = Counter()
-        self.usage: dict[str, list[Usage]] = {"host": [], "workers": []}
+        self.usage: dict[str, list[Usage]] = {"host": [], "its children": []}
 
-    def run(self, seconds: float) -> None:
-        with ThreadPoolExecutor(len(self._burst)) as pool:
-            expected = self._send_burst(pool)
-            began = time.monotonic()
-            self._next_kill = began + self._kill_every
-            while time.monotonic() < began + seconds and self._server.process.poll() is None:
-                for result, wanted in zip(self._send_burst(pool), expected, strict=True):
+    def run(self, seconds: float, expected: list[object]) -> None:
+        end = time.monotonic() + seconds
+        with ThreadPoolExecutor(len(self._burst) + FLIPPED_PER_BURST + 1) as pool:
+            for number in itertools.count():
+                if time.monotonic() >= end:
+                    break
+                results = self._send_burst(pool, faulty=number % BURSTS_PER_FAULTY_REQUEST == 0)
+                for result, wanted in zip(results, expected, strict=True):
                     self.counts["requests"] += 1
                     self.counts["differing"] += result is not None and result != wanted
                 self._measure()
+        metrics = self._server.metrics()
+        self.counts["restarts"] = int(metrics["llmkit:restarts_total"])
+        self.counts["damaged blocks"] = int(metrics["llmkit:damaged_blocks_total"])
+        self.counts["flips found"] = int(metrics["llmkit:audits_total different"])
 
-    def _send_burst(self, pool: ThreadPoolExecutor) -> list[object]:
-        readings = [pool.submit(self._read, body) for body in self._burst]
-        while wait(readings, timeout=0.1).not_done:
-            if time.monotonic() >= self._next_kill and (workers := self._workers()):
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    self._draw.choice(workers).kill()
-                    self.counts["kills"] += 1
-                self._next_kill += self._kill_every
+    def _send_burst(self, pool: ThreadPoolExecutor, *, faulty: bool) -> list[object]:
+        flipped = [self._marked(BIT_FLIP_TOKEN) for _ in range(FLIPPED_PER_BURST)]
+        readings = [pool.submit(read, self._server, body) for body in self._burst + flipped]
+        refusals = [pool.submit(self._send_faulty)] if faulty else []
+        while wait([*readings, *refusals], timeout=0.1).not_done:
+            if time.monotonic() >= self._next_kill:
+                self._kill()
+        for refusal in refusals:
+            refusal.result()
         results = [reading.result() for reading in readings]
         self.counts["failed"] += results.count(None)
-        return results
+        return results[: len(self._burst)]
 
-    def _read(self, body: Body) -> object:
-        try:
-            return read_stream(self._server.url, body)
-        except (StreamFailed, OSError) as error:
-            print(f"A request failed: {error}", file=sys.stderr)
-            return None
+    def _marked(self, marker: int) -> Body:
+        """New content each time, since the server remembers what it has refused."""
+        prompt = [marker, *self._draw.choices(range(MARKERS.start), k=8)]
+        return {"prompt": prompt, "max_tokens": 4, "logit_bias": NO_MARKERS}
 
-    def _workers(self) -> list[psutil.Process]:
+    def _send_faulty(self) -> None:
+        reply = self._server.http.post("/v1/completions", json=self._marked(SEGFAULT_TOKEN))
+        self.counts["isolated" if "worker fail" in reply.text else "failed"] += 1
+
+    def _kill(self) -> None:
         status = self._server.http.get("/status").json()
-        ready = status["state"] == "ready"
-        return [psutil.Process(worker["pid"]) for worker in status["workers"] if ready]
+        if status["state"] != "ready" or not (status["workers"] and status["standby"]):
+            return
+        victims = next(self._victims)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            worker = psutil.Process(
+                self._draw.choice(status.get(victims, status["workers"]))["pid"]
+            )
+            (worker.parent() if victims == "fork server" else worker).kill()
+            self.counts["kills"] += 1
+        self._next_kill += self._kill_every
 
     def _measure(self) -> None:
-        workers = wait_until(self._workers, "the workers")
-        host = psutil.Process(self._server.process.pid)
-        for name, processes in (("host", [host]), ("workers", workers)):
-            memory = sum(process.memory_info().rss for process in processes)
-            descriptors = sum(process.num_fds() for process in processes)
-            self.usage[name].append(Usage(memory, descriptors))
+        self._server.wait_until_idle()
+        while True:
+            wait_for_standby(self._server)
+            host, children = psutil.Process(self._server.process.pid), self._server.processes()
+            with contextlib.suppress(psutil.NoSuchProcess):  # one was killed a moment ago
+                found = {"host": usage_of([host]), "its children": usage_of(children)}
+                break
+        for name, usage in found.items():
+            self.usage[name].append(usage)
+
+
+def usage_of(processes: list[psutil.Process]) -> Usage:
+    memory = sum(process.memory_full_info().pss for process in processes)
+    return Usage(memory, sum(process.num_fds() for process in processes))
 
 
 def median(samples: list[Usage]) -> Usage:
@@ -137,13 +192,21 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         flags = ["-tp", options.ranks, "--num-gpu-blocks-override", 2048]
         model = build_checkpoint(f"{folder}/model")
-        with serve(model, *flags, "--dump-dir", f"{folder}/dumps") as server:
-            soak = Soak(server, draw_burst(options.burst), options.kill_every)
-            soak.run(options.seconds)
-    names = ("requests", "kills", "failed", "differing")
-    print(", ".join(f"{soak.counts[name]} {name}" for name in names))
+        flags += ["--dump-dir", f"{folder}/dumps"]
+        burst = draw_burst(options.burst)
+        with serve(model, *flags) as server, ThreadPoolExecutor(len(burst)) as pool:
+            expected = list(pool.map(read, itertools.repeat(server), burst))
+        flags += ["--inject-fault", describe_faults(options.seconds), "--audit-rate", AUDIT_RATE]
+        with serve(model, *flags) as server:
+            soak = Soak(server, burst, options.kill_every)
+            soak.run(options.seconds, expected)
+    faults, losses = ("kills", "isolated", "damaged blocks", "flips found"), ("failed", "differing")
+    names = ("requests", "restarts", *faults, *losses)
+    print(", ".join(f"{name}: {soak.counts[name]}" for name in names))
     grown = [report_growth(name, samples) for name, samples in soak.usage.items()]
-    passed = not (soak.counts["failed"] or soak.counts["differing"] or any(grown))
+    if missing := [name for name in faults if not soak.counts[name]]:
+        print(f"Too short for any {' or '.join(missing)}. Raise --seconds.")
+    passed = not (missing or any(soak.counts[name] for name in losses) or any(grown))
     print("Passed." if passed else "FAILED.")
     return 0 if passed else 1
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.stalls import show, wait_for_standby
+from benchmarks.stalls import show
 from tests.support.checkpoints import REAL_MODEL
 from tests.support.redis import RedisServer
 from tests.support.servers import Server, serve
@@ -32,7 +32,6 @@ def first_token(server: Server, body: dict[str, object]) -> tuple[object, float]
 
 
 def stall_after_kill(server: Server, body: dict[str, object]) -> tuple[object, float]:
-    wait_for_standby(server)
     pid, times = server.http.get("/status").json()["workers"][0]["pid"], []
 
     def note(count: int) -> None:
@@ -68,7 +67,8 @@ def measure(options: argparse.Namespace, flags: list[object], others: list[psuti
         return
     loaded, stalls = [], []
     for body, wanted in zip(bodies, streams, strict=True):
-        with serve(options.model, *flags) as server:
+        # A kill then loses the cache, as the loss of a node does.
+        with serve(options.model, *flags, "--no-keep-memory") as server:
             stream, seconds = first_token(server, body)
             again, stall = stall_after_kill(server, body)
         if not stream == again == wanted:
@@ -77,7 +77,7 @@ def measure(options: argparse.Namespace, flags: list[object], others: list[psuti
         stalls.append(stall)
     show("first token, after a restart", loaded, "s")
     show("which is sooner by", [a / b for a, b in zip(computed, loaded, strict=True)], "x")
-    show("stall after a worker's kill", stalls, "s")
+    show("stall after the cache is lost", stalls, "s")
 
 
 def main() -> None:

@@ -22,7 +22,7 @@ from llmkit.engine.mask_sender import send_masks
 from llmkit.engine.messages import merge_results
 from llmkit.engine.padding import PaddingLog
 from llmkit.engine.recovery.blocklist import Blocklist
-from llmkit.engine.recovery.diagnosis import bad_logits, software_traceback, start_error
+from llmkit.engine.recovery.diagnosis import bad_logits, start_error
 from llmkit.engine.recovery.dumps.format import StepSummary
 from llmkit.engine.recovery.dumps.mismatch import step_at
 from llmkit.engine.recovery.dumps.recorder import IncidentRecorder
@@ -347,14 +347,7 @@ class Replica:
         if supervisor.state != "bisecting" or not should_restart:
             self.recorder.warn_of_repeats()
         if not should_restart:
-            where = [r for r in reports if cause.rank in (None, r.rank)]
-            places = [f"{self.launcher.name_device(r.rank, r.host)}, pid {r.pid}" for r in where]
-            see = "its traceback" if software_traceback(cause, reports) else "; ".join(places)
-            raise EngineError(
-                f"Giving up after {self._config.recovery.max_restarts} restarts without progress "
-                f"(--max-restarts): {cause.text}. See {see}, and incident {incident}.",
-                incident,
-            )
+            raise self.recorder.final_error(cause, reports, incident)
         if cause.signature == DAMAGED_WEIGHTS:
             await self.standby.discard()
             self._owner.check_weights()

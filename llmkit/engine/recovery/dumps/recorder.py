@@ -28,6 +28,7 @@ from llmkit.engine.recovery.incident import Cause, Incident, Kind, RankReport
 from llmkit.engine.scheduler.scheduler import InflightStep, Scheduler
 from llmkit.engine.stats import IncidentStatus
 from llmkit.engine.step import Step
+from llmkit.errors import EngineError
 
 log = logging.getLogger(__name__)
 
@@ -104,6 +105,19 @@ class IncidentRecorder:
         else:
             self._count_for_device(cause, reports)
         return name
+
+    def final_error(
+        self, cause: Cause, reports: Sequence[RankReport], incident: str
+    ) -> EngineError:
+        """The error of a replica that gives up, which says where to look for the fault."""
+        where = [report for report in reports if cause.rank in (None, report.rank)]
+        places = [f"{self._launcher.name_device(r.rank, r.host)}, pid {r.pid}" for r in where]
+        see = "its traceback" if software_traceback(cause, reports) else "; ".join(places)
+        return EngineError(
+            f"Giving up after {self._launcher.config.recovery.max_restarts} restarts without "
+            f"progress (--max-restarts): {cause.text}. See {see}, and incident {incident}.",
+            incident,
+        )
 
     def conclude(self, incident_id: str, conclusion: str, *, by_request: bool) -> None:
         """Log the result of an isolation search, and add it to the incident that started it."""
