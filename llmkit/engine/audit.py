@@ -73,7 +73,8 @@ class Auditor:
         """Handle an output that no client awaits. An audit's run has exactly one."""
         if not (runs := self._open.pop(output.request_id, None)):
             return
-        if output.error:
+        # A restart or a move may have put a run on hardware that rounds differently.
+        if output.error or any(run.hash_roots != runs[0].hash_roots for run in runs):
             self.results["skipped"] += 1
         elif len(runs) == 3:
             self._report(*runs)
@@ -94,19 +95,17 @@ class Auditor:
         is_urgent = is_third or len(self._open) >= _MOST_IN_BACKGROUND
         run.priority = served.priority if is_urgent else BACKGROUND
         checked_at = self._weights_checked_at.get(replica.index, -math.inf)
-        if is_third or self._now() - checked_at >= _WEIGHT_CHECK_SECONDS:
-            run.checks_weights, self._weights_checked_at[replica.index] = True, self._now()
-        if is_third:
-            for other in self._replicas_of(*runs):
-                if other is not replica:
-                    other.check_weights()
         self._open[run.id] = [*runs, run]
         replica.add_own(run)
+        if is_third or self._now() - checked_at >= _WEIGHT_CHECK_SECONDS:
+            self._weights_checked_at[replica.index] = self._now()
+            replica.check_weights()
+        for other in self._replicas_of(*runs) if is_third else ():
+            other.check_weights()
 
     def _choose_replica(self, runs: Sequence[Request]) -> Replica | None:
         """Choose a replica with the same hardware: one that has run it least, and least lately."""
-        roots = {each.launcher.hash_root for each in self._replicas_of(runs[0])}
-        alike = [each for each in self._live_replicas() if {each.launcher.hash_root} == roots]
+        alike = [each for each in self._live_replicas() if {each.hash_root} == runs[0].hash_roots]
 
         def order(replica: Replica) -> tuple[object, ...]:
             has_run = [replica.index in run.replicas for run in reversed(runs)]

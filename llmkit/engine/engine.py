@@ -184,9 +184,8 @@ class Engine:
         for scheduler in schedulers:
             scheduler.reset_prefix_cache()
         self._loop.call_soon(self._pump)
-        if reset_external and self.tiers:
-            for namespace in {replica.launcher.namespace for replica in self.replicas}:
-                await self.tiers.clear(namespace)
+        if reset_external:
+            await self._clear_tiers()
         return True
 
     def blocked_content(self) -> list[BlockedContent]:
@@ -229,9 +228,16 @@ class Engine:
     def report_progress(self, progress: StartupProgress) -> None:
         self._on_progress(progress)
 
-    def check_weights(self) -> None:
+    async def on_damaged_weights(self) -> None:
         for replica in self._live_replicas():
             replica.check_weights()
+        await self._clear_tiers()
+
+    async def _clear_tiers(self) -> None:
+        if self.tiers:
+            await asyncio.gather(
+                *map(self.tiers.clear, {r.launcher.namespace for r in self.replicas})
+            )
 
     def _live_replicas(self) -> list[Replica]:
         return [each for each in self.replicas if each.started.is_set() and not each.has_ended]

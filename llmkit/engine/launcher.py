@@ -17,7 +17,7 @@ from llmkit.config.engine import EngineConfig
 from llmkit.engine.executors.group import WorkerGroup
 from llmkit.engine.executors.interface import Worker
 from llmkit.engine.limits import Limits
-from llmkit.engine.messages import Allocate, Device, Loaded, LoadModel, Measure, Ready
+from llmkit.engine.messages import Allocate, Device, KeptMemory, Loaded, LoadModel, Measure, Ready
 from llmkit.engine.recovery.dumps.format import RankRecord
 from llmkit.engine.recovery.incident import RankReport
 from llmkit.engine.request import Request, TokenParams
@@ -80,6 +80,7 @@ class WorkerLauncher:
         self._fallback_inputs = _fallback_inputs(config, checkpoint)
         self._weights = WeightGuard(checkpoint)
         self._has_run_a_step = False
+        self._cache_weights: list[int] = []  # the generations that computed the kept KV cache
 
     @property
     def batch_invariant(self) -> bool:
@@ -87,9 +88,11 @@ class WorkerLauncher:
         return bool(self.ready) and all(ready.assured for ready in self.ready.values())
 
     @property
-    def unshared(self) -> str:
+    def unshared_reason(self) -> str:
         """Why some rank's weights or KV cache will not outlive it. Empty if all of them will."""
-        return next((each.unshared for each in self.ready.values() if each.unshared), "")
+        return next(
+            (each.unshared_reason for each in self.ready.values() if each.unshared_reason), ""
+        )
 
     @property
     def recorded_config(self) -> dict[str, dict[str, Any]]:
@@ -139,7 +142,10 @@ class WorkerLauncher:
         return f"{name} of rank {rank} on {host}"
 
     async def bring_up(
-        self, group: WorkerGroup, on_loaded: Callable[[], None] = lambda: None
+        self,
+        group: WorkerGroup,
+        kept_memory: KeptMemory = "map-or-replace",
+        on_loaded: Callable[[], None] = lambda: None,
     ) -> StartTimes:
         """Take new workers to the point where they can run steps.
 
@@ -156,6 +162,7 @@ class WorkerLauncher:
                 placement=worker.placement,
                 windows=self._windows,
                 trace=self._trace,
+                kept_memory=kept_memory,
             )
             for rank, worker in enumerate(group.workers)
         ]
@@ -185,14 +192,19 @@ class WorkerLauncher:
         group.starting = False
         return StartTimes(allocating - started, time.monotonic() - allocating)
 
-    def log_losses(self) -> bool:
-        """Warn of what new workers could not take over, and return whether they have the cache."""
-        ranks = self.ready.values()
-        if why := next((each.weights_missing for each in ranks if each.weights_missing), None):
-            log.warning("The weights were not kept, and have been loaded again: %s.", why)
-        if why := next((each.cache_missing for each in ranks if each.cache_missing), None):
-            log.warning("The KV cache was not kept, so every context is recomputed: %s.", why)
-        return not why
+    def take_over(self) -> tuple[str, str]:
+        """Note that the last workers begin to serve.
+
+        Returns why they have loaded the weights, and why they cannot use the kept KV cache. Each
+        is empty if they have taken that memory over.
+        """
+        ranks, before = self.ready.values(), self._cache_weights
+        self._cache_weights = [each.weights_generation for each in ranks]
+        weights = next((each.reload_reason for each in ranks if each.reload_reason), "")
+        cache = next((each.new_cache_reason for each in ranks if each.new_cache_reason), "")
+        if not cache and self._cache_weights != before:  # they may have been damaged
+            cache = "the weights that computed it have been replaced"
+        return weights, cache
 
     def _warn_of_changes(self, before: dict[int, Ready], workers: Sequence[Worker]) -> None:
         """Warn if a rank came back on different hardware. Continuing is better than stopping."""

@@ -37,8 +37,8 @@ class StoreEntry(NamedTuple):
 
 
 class _Request(msgspec.Struct):
-    action: Literal["look", "claim", "put", "drop"]
-    key: StoreKey
+    action: Literal["look", "claim", "put", "drop", "drop-all"]
+    key: StoreKey | None = None
     generation: int = 0
     metadata: bytes = b""
     descriptors: int = 0
@@ -56,6 +56,7 @@ class MemoryStore:
     def __init__(self) -> None:
         self._entries: dict[StoreKey, StoreEntry] = {}
         self._claims: dict[StoreKey, socket.socket] = {}
+        self._users: dict[StoreKey, set[int]] = {}  # the ranks that have asked for each key
         self._generations = itertools.count(1)
         self._lock = threading.Lock()
         self._is_closed = False
@@ -65,9 +66,18 @@ class MemoryStore:
         with self._lock:
             return any(key.kind == "weights" for key in self._entries)
 
-    def serve(self, connection: socket.socket) -> None:
-        """Answer one worker until it ends, and then close the connection."""
-        threading.Thread(target=self._serve, args=(connection,), name="store", daemon=True).start()
+    def serve(self, connection: socket.socket, user: int = 0) -> None:
+        """Answer one worker until it ends. All workers of one rank have the same `user`."""
+        arguments = (connection, user)
+        threading.Thread(target=self._serve, args=arguments, name="store", daemon=True).start()
+
+    def release(self, user: int) -> None:
+        """Remove the entries that only this user needed, since it will have no more workers."""
+        with self._lock:
+            for key, users in self._users.items():
+                users.discard(user)
+                if not users and key in self._entries:
+                    self._remove(key)
 
     def clear(self) -> None:
         with self._lock:
@@ -78,12 +88,12 @@ class MemoryStore:
         self._is_closed = True
         self.clear()
 
-    def _serve(self, connection: socket.socket) -> None:
+    def _serve(self, connection: socket.socket, user: int) -> None:
         with connection, contextlib.suppress(OSError):
             while True:
                 request, descriptors = _receive(connection, _Request)
                 with self._lock:
-                    reply, held = self._answer(connection, request, descriptors)
+                    reply, held = self._answer(connection, user, request, descriptors)
                     _send_header(connection, message := frame(reply), held)
                 # The worker may have stopped, so the lock is not held while this can block.
                 connection.sendall(message[FRAME_HEADER.size :])
@@ -91,8 +101,13 @@ class MemoryStore:
             self._claims = {k: by for k, by in self._claims.items() if by is not connection}
 
     def _answer(
-        self, worker: socket.socket, request: _Request, descriptors: list[int]
+        self, worker: socket.socket, user: int, request: _Request, descriptors: list[int]
     ) -> tuple[_Reply, Sequence[int]]:
+        if not request.key:  # drop-all
+            for key in [key for key in self._entries if user in self._users[key]]:
+                self._remove(key)
+            return _Reply(), ()
+        self._users.setdefault(request.key, set()).add(user)
         key, entry = request.key, self._entries.get(request.key)
         if request.action == "look":
             return _Reply(entry.generation if entry else 0), ()
@@ -148,6 +163,10 @@ class StoreClient:
     def drop(self, key: StoreKey, generation: int = 0) -> None:
         """Give up a claim, and remove the entry unless another worker has replaced it."""
         self._ask(_Request("drop", key, generation))
+
+    def drop_all(self) -> None:
+        """Remove every entry that this rank's workers have used."""
+        self._ask(_Request("drop-all"))
 
     def _ask(self, request: _Request, descriptors: Sequence[int] = ()) -> tuple[_Reply, list[int]]:
         _send_header(self._connection, message := frame(request), descriptors)

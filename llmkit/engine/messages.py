@@ -31,6 +31,11 @@ class RankPlacement(msgspec.Struct, frozen=True, kw_only=True):
     checkpoint: Checkpoint | None = None  # the machine's own copy, if it is not the host's
 
 
+# What a worker does with the memory that earlier workers have left. It maps it and replaces what
+# it cannot map, only maps it because other workers are using it, or replaces all of it.
+KeptMemory = Literal["map-or-replace", "map", "replace"]
+
+
 class LoadModel(Message, frozen=True, kw_only=True):
     """Tells a worker which rank it is, and to load its part of the model."""
 
@@ -40,6 +45,7 @@ class LoadModel(Message, frozen=True, kw_only=True):
     placement: RankPlacement = RankPlacement()
     windows: Windows = ONE_FULL_GROUP  # the cache groups, which decide the size of a block
     trace: bool = False  # check each kernel call against the reference
+    kept_memory: KeptMemory = "map-or-replace"
 
 
 class Device(msgspec.Struct, frozen=True, kw_only=True):
@@ -97,10 +103,11 @@ class Ready(Message, frozen=True, kw_only=True):
     # The sizes of this rank's part of an entry in a KV tier.
     block_bytes: int = 0
     state_bytes: int = 0
+    weights_generation: int = 0  # equal for workers that map the same copy; 0 if it is private
     # Why the weights were loaded, and why the KV cache is new. Empty if they were taken over.
-    weights_missing: str = ""
-    cache_missing: str = ""
-    unshared: str = ""  # why they will not outlive this worker, if they will not
+    reload_reason: str = ""
+    new_cache_reason: str = ""
+    unshared_reason: str = ""  # why they will not outlive this worker, if they will not
 
 
 class CopyRequest(msgspec.Struct, frozen=True, kw_only=True):

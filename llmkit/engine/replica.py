@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import logging
-import math
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -13,13 +12,13 @@ from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.engine import EngineConfig
 from llmkit.engine.executors.group import WorkerGroup, WorkersFailed
 from llmkit.engine.executors.interface import Executor
-from llmkit.engine.executors.shortage import ShortageError
+from llmkit.engine.executors.retry import launch_with_retries
 from llmkit.engine.kv.tiers.copy_client import KVCopyClient
 from llmkit.engine.kv.tiers.stack import Tiers
 from llmkit.engine.kv.tiers.transfer_worker import KVTransferWorker
 from llmkit.engine.launcher import StartTimes, WorkerLauncher, startup_progress
 from llmkit.engine.mask_sender import send_masks
-from llmkit.engine.messages import merge_results
+from llmkit.engine.messages import KeptMemory, merge_results
 from llmkit.engine.padding import PaddingLog
 from llmkit.engine.recovery.blocklist import Blocklist
 from llmkit.engine.recovery.diagnosis import bad_logits, start_error
@@ -41,8 +40,6 @@ from llmkit.util.progress_board import Phase
 
 log = logging.getLogger(__name__)
 
-_TICK = 0.25
-_LAUNCHES_PER_WARNING = 240  # about a minute of retries
 _checks = itertools.count()
 
 
@@ -60,8 +57,8 @@ class ReplicaOwner(Protocol):
 
     def report_progress(self, progress: StartupProgress) -> None: ...
 
-    def check_weights(self) -> None:
-        """Have every replica verify its weights, since it may share some that are damaged."""
+    async def on_damaged_weights(self) -> None:
+        """Empty the tiers, and have every replica verify its weights, since it may share them."""
 
 
 class Replica:
@@ -84,10 +81,12 @@ class Replica:
         self.started = asyncio.Event()
         self.has_ended = False
         self.result_time = 0.0
+        self.hash_root = b""  # of the workers that serve
+        self._kept_memory: KeptMemory = "map-or-replace"  # for the next workers
         self._name = f"Replica {index} restarted" if several else "Restarted"
         self._loop = asyncio.get_running_loop()
         self._group: WorkerGroup | None = None
-        self.standby = Standby(executor, self.launcher, self._on_poll, owner.check_weights)
+        self.standby = Standby(executor, self.launcher, self._on_poll, owner.on_damaged_weights)
         self._transfer_worker: KVTransferWorker | None = None
         self._restarts = 0
         self._down_since: float | None = None
@@ -128,10 +127,12 @@ class Replica:
         self._loop.call_soon(self.pump)
 
     def check_weights(self) -> None:
-        """Have the workers verify their weights in a step soon. They fail if any has changed."""
-        request = Request(f"llmkit weight check {next(_checks)}", [0], TokenParams(max_tokens=0))
-        request.checks_weights, request.cached_tokens, request.priority = True, 0, -math.inf
-        self.add_own(request)
+        """Have the workers verify their weights before the next step. They fail on a change."""
+        self.supervisor.scheduler.checks_weights = True
+        if not self.supervisor.scheduler.load:  # then there would be no next step
+            request = Request(f"llmkit check {next(_checks)}", [0], TokenParams(max_tokens=0))
+            request.cached_tokens = 0  # keeps it out of the statistics of prompts
+            self.add_own(request)
 
     def name_devices(self) -> list[str]:
         assert self._group
@@ -190,6 +191,7 @@ class Replica:
         for admitted in step.token_counts.nonzero()[0]:
             request = inflight_steps[-1].spans[admitted].placement.request
             request.replicas.add(self.index)
+            request.hash_roots.add(self.hash_root)
             self._owner.tracker.note_scheduled(request.id, now)
 
     def send_masks(self, inflight: InflightStep) -> None:
@@ -229,36 +231,22 @@ class Replica:
                 )
 
     async def _launch(self) -> StartingGroup:
-        """Launch the processes. That may take long or need retries, so keep enforcing timeouts."""
-        ticking, attempts = asyncio.create_task(self._tick()), itertools.count()
-        try:
-            while True:
-                try:
-                    workers = await self._executor.launch()
-                    group = WorkerGroup(workers, self._config.recovery, self._on_poll)
-                    bring_up = self.launcher.bring_up(group, self._on_loaded)
-                    return StartingGroup(group, asyncio.create_task(bring_up))
-                except ShortageError as error:
-                    if not self.started.is_set():
-                        raise
-                    if next(attempts) % _LAUNCHES_PER_WARNING == 0:
-                        log.warning("%s llmkit keeps trying.", error)
-                await asyncio.sleep(_TICK)
-        finally:
-            ticking.cancel()
-
-    async def _tick(self) -> None:
-        while self.started.is_set():
-            await asyncio.sleep(_TICK)
-            self._on_poll()
+        if self.started.is_set():
+            workers = await launch_with_retries(self._executor, self._on_poll)
+        else:
+            workers = await self._executor.launch()
+        group = WorkerGroup(workers, self._config.recovery, self._on_poll)
+        kept_memory, self._kept_memory = self._kept_memory, "map-or-replace"
+        bring_up = self.launcher.bring_up(group, kept_memory, self._on_loaded)
+        return StartingGroup(group, asyncio.create_task(bring_up))
 
     async def _first_start(self, starting: StartingGroup) -> None:
         group, config, launcher = starting.group, self._config, self.launcher
         self._owner.report_progress(StartupProgress(Phase.STARTING.label))
         await starting.ready
-        if config.recovery.keep_memory and launcher.unshared:
+        if config.recovery.keep_memory and launcher.unshared_reason:
             message = "Some memory cannot outlive the workers, so a restart will be slower: %s."
-            log.warning(message, launcher.unshared)
+            log.warning(message, launcher.unshared_reason)
         await group.unless_failed(self._start_standby())
         assert launcher.limits
         if config.device.cudagraph_metrics:
@@ -281,6 +269,7 @@ class Replica:
             vocab_size=launcher.checkpoint.spec.vocab_size,
             blocklist=self._owner.blocklist,
         )
+        launcher.take_over()
         self._begin_serving(group, has_cache=False)
         self.started.set()
 
@@ -290,7 +279,12 @@ class Replica:
         times = await starting.ready
         began = self._loop.time()
         self._rebuilt.clear()
-        self._begin_serving(group, has_cache=self.launcher.log_losses())
+        weights_lost, cache_lost = self.launcher.take_over()
+        if weights_lost:
+            log.warning("The weights were not kept, and have been loaded again: %s.", weights_lost)
+        if cache_lost:
+            log.warning("The KV cache was not kept, so it is recomputed: %s.", cache_lost)
+        self._begin_serving(group, has_cache=not cache_lost)
         self._owner.rebalance()
         await group.unless_failed(self._rebuilt.wait())
         self._note_restart(times.last(began - taken_at), self._loop.time() - began)
@@ -298,10 +292,11 @@ class Replica:
 
     async def _start_standby(self) -> None:
         # Without shared memory, a standby would need a second copy of the weights or the cache.
-        if self._config.recovery.spare_workers and not self.launcher.unshared:
+        if self._config.recovery.spare_workers and not self.launcher.unshared_reason:
             await self.standby.start()
 
     def _begin_serving(self, group: WorkerGroup, *, has_cache: bool) -> None:
+        self.hash_root = self.launcher.hash_root
         tiers, transfers = self._owner.tiers, self.supervisor.scheduler.kv_cache.transfers
         if tiers and transfers:
             client = KVCopyClient(group, list(self.launcher.ready.values()))
@@ -350,7 +345,13 @@ class Replica:
             raise self.recorder.final_error(cause, reports, incident)
         if cause.signature == DAMAGED_WEIGHTS:
             await self.standby.discard()
-            self._owner.check_weights()
+            await self._owner.on_damaged_weights()
+        elif self._config.recovery.keep_memory and (
+            cause.is_memory_fault or supervisor.is_last_restart
+        ):
+            log.warning("The kept memory may be faulty, so the next workers replace it.")
+            await self.standby.discard()
+            self._kept_memory = "replace"
         self._owner.rebalance()
 
     def _on_loaded(self) -> None:

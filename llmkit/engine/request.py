@@ -101,9 +101,9 @@ class Request:
         self.prompt_logprobs: list[TokenLogprobs] = []
         self.cached_tokens: int | None = None  # the prefix cache hit at the first admission
         self.avoid_cache = False  # set after bad logits, which a cached prefix may have caused
-        self.checks_weights = False  # the workers verify their weights before they run it
         self.is_audit = False  # llmkit made it, to check another request's result
         self.replicas: set[int] = set()  # the indices of the replicas that have run it
+        self.hash_roots: set[bytes] = set()  # theirs at the time, which identify the hardware
         self.apart_from: set[str] = set()  # ids of requests that must not run together with it
         self.arrival = -1  # its place in the queue among requests of the same priority
 

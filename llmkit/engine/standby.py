@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 from llmkit.engine.executors.group import WorkerGroup, WorkersFailed
@@ -42,7 +42,7 @@ class Standby:
         executor: Executor,
         launcher: WorkerLauncher,
         on_poll: Callable[[], None],
-        on_damaged_weights: Callable[[], None],
+        on_damaged_weights: Callable[[], Awaitable[None]],
     ) -> None:
         self.next: StartingGroup | None = None
         self._executor, self._launcher = executor, launcher
@@ -54,6 +54,7 @@ class Standby:
         """Start a standby, and return once it is ready or has failed."""
         self._settled.clear()
         self._maintaining = asyncio.create_task(self._maintain())
+        self._maintaining.add_done_callback(lambda _: self._settled.set())
         await self._settled.wait()
 
     async def take(self) -> StartingGroup | None:
@@ -88,9 +89,9 @@ class Standby:
                 cause, _ = await self.next.group.diagnose_failure()
                 problem = f"{cause.text.rstrip('.')}."
                 if cause.signature == DAMAGED_WEIGHTS:
-                    self._on_damaged_weights()  # the running workers have mapped the same ones
+                    await self._on_damaged_weights()  # the running workers map the same ones
                     failures = _ATTEMPTS
-            except LLMKitError as error:
+            except (LLMKitError, OSError) as error:
                 problem = str(error)
             await self._stop_next()
             self._settled.set()
@@ -101,7 +102,7 @@ class Standby:
     async def _start_next(self) -> None:
         workers = await self._executor.launch_standby()
         group = WorkerGroup(workers, self._launcher.config.recovery, self._on_poll)
-        self.next = StartingGroup(group, asyncio.create_task(self._launcher.bring_up(group)))
+        self.next = StartingGroup(group, asyncio.create_task(self._launcher.bring_up(group, "map")))
         await asyncio.shield(self.next.ready)
 
     async def _stop_next(self) -> None:

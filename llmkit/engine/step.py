@@ -61,7 +61,7 @@ class Step(msgspec.Struct, frozen=True, kw_only=True, tag=True, eq=False):
 
     # The blocks and the snapshots whose checksums the result must have. See kv/checksums.py.
     checked_blocks: Ints = _NO_INTS
-    checked_fills: Ints = _NO_INTS  # how many positions of each of those blocks to include
+    checked_lengths: Ints = _NO_INTS  # how many positions of each of those blocks to include
     checked_states: Ints = _NO_INTS
     checks_weights: bool = False  # before the step; a rank fails if they have changed
 
@@ -115,7 +115,7 @@ RAGGED = {
     "bias_values": "bias_counts",
 }
 COPIES = ("restores", "saves")
-_CHECKS = ("checked_blocks", "checked_fills", "checked_states", "checks_weights")
+_CHECKS = ("checked_blocks", "checked_lengths", "checked_states", "checks_weights")
 _PER_STEP_FIELDS = ("id", "awaits_masks", "masks", *COPIES, *_CHECKS)
 SPAN_ARRAYS = tuple(
     name for name in Step.__struct_fields__ if name not in (*_PER_STEP_FIELDS, *RAGGED)

@@ -126,7 +126,7 @@ def test_a_rank_starts_and_serves(tiny_model, gpus, store, caplog):
     assert (measured.device.name, measured.device.model) == ("cuda:0", NAME)
     assert (ready.kernels, ready.assured, ready.padded_sizes) == ("triton", True, (1, 2, 4))
     assert startup.kernels.shared_bytes == SHARED_BYTES
-    assert not ready.unshared
+    assert not ready.unshared_reason
     # The memory profile reserves 512 MiB for graphs, and that and a context for the standby.
     unused = 0.11 * TOTAL_BYTES - gpus.allocated[0] - gpus.external[0]
     assert unused == pytest.approx((2 * 512 + 640) * 2**20, abs=2**23)
@@ -164,7 +164,7 @@ def test_a_second_worker_maps_the_first_ones_memory(tiny_model, gpus, store):
     _, _, limits, runner, _, _ = start(tiny_model, store, num_gpu_blocks_override=8)
     wanted, taken = generate(runner, limits), gpus.external[0]
     _, loaded, _, successor, _, ready = start(tiny_model, store, limits)
-    assert (ready.weights_missing, ready.cache_missing, loaded.read_files) == ("", "", False)
+    assert (ready.reload_reason, ready.new_cache_reason, loaded.read_files) == ("", "", False)
     assert gpus.external[0] == taken
     assert torch.equal(successor.cache.layers[0].keys, runner.cache.layers[0].keys)
     assert generate(successor, limits) == wanted
@@ -195,7 +195,7 @@ def test_a_driver_that_cannot_share_memory_is_named(tiny_model, gpus, store):
     refusal = driver.CUresult.CUDA_ERROR_NOT_SUPPORTED, None
     with patch.object(driver, "cuMemCreate", return_value=refusal):
         _, _, limits, runner, _, ready = start(tiny_model, store, num_gpu_blocks_override=8)
-    assert ready.unshared == "cuMemCreate failed with CUDA_ERROR_NOT_SUPPORTED"
+    assert ready.unshared_reason == "cuMemCreate failed with CUDA_ERROR_NOT_SUPPORTED"
     assert [len(each) for each in generate(runner, limits)] == [8, 4]
 
 

@@ -151,7 +151,7 @@ class FakeWorker:
             rows += self._logit_rows(step, span, context, banned[span], int(not is_sound))
         for slot, index in step.saves.reshape(-1, 2).tolist():
             self.snapshots[index] = self.states[slot]
-        checked = zip(step.checked_blocks.tolist(), step.checked_fills.tolist(), strict=True)
+        checked = zip(step.checked_blocks.tolist(), step.checked_lengths.tolist(), strict=True)
         sums = [mix(*self.read("block", block)[:fill]) for block, fill in checked]
         sums += [mix(self.read("state", index)) for index in step.checked_states.tolist()]
         states, tokens = zip(*rows, strict=True) if rows else ((), ())

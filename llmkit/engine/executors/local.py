@@ -33,6 +33,8 @@ class LocalExecutor:
 
     async def close(self) -> None:
         self._peers.discard(self)
+        for placement in self._placements:
+            self.spawner.store.release(placement.device)
         if not self._peers:
             await self.spawner.close()
 
@@ -55,5 +57,5 @@ class LocalWorker(WorkerProcess, Worker):
             self.connection, steps = map(on_error.enter_context, socket.socketpair())
             self.copy_connection, copies = map(on_error.enter_context, socket.socketpair())
             with steps, copies:
-                super().__init__(spawner, steps, copies)
+                super().__init__(spawner, steps, copies, placement.device)
             on_error.pop_all()

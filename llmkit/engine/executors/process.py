@@ -101,10 +101,13 @@ class WorkerSpawner:
 class WorkerProcess:
     """A worker process. It gets only sockets and anonymous files, so it leaves nothing behind.
 
-    While the fork server still imports torch, `pid` is the server's, which stands for the worker.
+    Until the worker is forked, `pid` is the fork server's, so that the watchdog checks its imports.
     """
 
-    def __init__(self, spawner: WorkerSpawner, steps: socket.socket, copies: socket.socket) -> None:
+    def __init__(
+        self, spawner: WorkerSpawner, steps: socket.socket, copies: socket.socket, user: int = 0
+    ) -> None:
+        """`user` tells the rank from others that share the spawner's store."""
         self.reset_oom_baseline()
         with contextlib.ExitStack() as on_error, contextlib.ExitStack() as sent:
             board = sent.enter_context(anonymous_file())
@@ -123,7 +126,7 @@ class WorkerProcess:
             files = (steps, copies, store, board, self._stacks, output, status)
             self._server.request(WorkerFiles(*(each.fileno() for each in files)))
             on_error.pop_all()
-        spawner.store.serve(to_store)
+        spawner.store.serve(to_store, user)
         self.pid = self._server.process.pid
         self._is_forked = self._is_killed = self._has_exited = False
         self._lines: deque[str] = deque(maxlen=_STDERR_LINES)

@@ -71,8 +71,8 @@ class BlockPool:
 
     def publish(self, block: int, block_hash: bytes) -> None:
         """Add a full block to the prefix cache."""
-        # If an equal block is already cached, this one stays private to its request. But one that
-        # may be damaged gives way, or it would be stored in the tiers in this one's place.
+        # If an equal block is already cached, this one stays private to its request. The exception
+        # is a cached block that is not verified yet: the tiers must not store it under this hash.
         if (cached := self._block_of.get(block_hash, block)) != block:
             if cached not in self._inherited:
                 return

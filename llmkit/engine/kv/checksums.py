@@ -72,7 +72,7 @@ class CacheChecksums:
         self._planned.partial.append(_PartialCheck(user, end, blocks, expected))
 
     def end_step(self) -> dict[str, Ints]:
-        """Return the step's `checked_blocks`, `checked_fills` and `checked_states`."""
+        """Return the step's `checked_blocks`, `checked_lengths` and `checked_states`."""
         planned, self._planned = self._planned, self._no_checks()
         self._inflight.append(planned)
         blocks, states = [*planned.entries["block"]], [*planned.entries.get("state", ())]
@@ -80,7 +80,7 @@ class CacheChecksums:
         for check in planned.partial:
             blocks += check.blocks
             fills += [check.end % self._block_size] * len(check.blocks)
-        lists = {"checked_blocks": blocks, "checked_fills": fills, "checked_states": states}
+        lists = {"checked_blocks": blocks, "checked_lengths": fills, "checked_states": states}
         return {name: np.array(values, np.int32) for name, values in lists.items() if values}
 
     def commit(self, sums: Longs) -> Damage:

@@ -21,7 +21,8 @@ _MAX_FETCHES = 16  # how many waiting requests may fetch from the tiers at once
 class Wait(Enum):
     """Why a waiting request cannot be admitted yet."""
 
-    FOR_BLOCKS = auto()  # blocks must be freed or computed first; later requests wait too
+    FOR_BLOCKS = auto()  # blocks must be freed first; later requests wait too
+    FOR_PREFIX = auto()  # a running request is computing its next block; later requests wait too
     FOR_FETCH = auto()  # its prefix is being fetched from the tiers; later requests may pass it
 
 
@@ -84,7 +85,7 @@ class KVCacheManager:
         hashes = self._reusable_hashes(placement)
         hit = paged_hit = longest_hit(self._paged, hashes)
         if paged_hit < len(hashes) and self._is_being_computed(hashes, paged_hit, running):
-            return Wait.FOR_BLOCKS
+            return Wait.FOR_PREFIX
         if self.snapshots and (self.is_kept or self.uses_prefix_cache(placement.request)):
             hit = longest_hit(self._groups, hashes[:paged_hit])
             is_shared = self.uses_prefix_cache(placement.request)
@@ -215,7 +216,7 @@ class KVCacheManager:
         if saved and self.transfers and self.uses_prefix_cache(span.placement.request):
             self.transfers.offer("state", [saved])
 
-    def keep(self, placement: Placement) -> None:
+    def publish_for_resume(self, placement: Placement) -> None:
         """Put all that a request needs to continue into the prefix cache, before it is released.
 
         Without prefix caching its hashes have a root of their own, so no other request finds them.
@@ -231,7 +232,7 @@ class KVCacheManager:
                 self.pool.set_checksum(block := table.blocks[count - table.first], checksum)
                 self.pool.republish(block, key)
         if self.snapshots:
-            self.snapshots.keep(placement)
+            self.snapshots.publish_for_resume(placement)
 
     def release(self, placement: Placement) -> None:
         """Free the request's blocks. Published ones stay in the prefix cache until evicted."""
@@ -318,7 +319,7 @@ class KVCacheManager:
 
     def _reusable_hashes(self, placement: Placement) -> list[bytes]:
         """The hashes of the blocks that may be hits. Positions that need logits are recomputed."""
-        count = placement.kept  # its logits there are known, and checksums cover these blocks
+        count = placement.resumable_blocks  # its logits there are known
         if self.uses_prefix_cache(placement.request):
             count = max(count, placement.logits_from // self._block_size)
         return placement.block_hashes(count, self._block_size)[:count]

@@ -94,7 +94,7 @@ class RecurrentGroup(CacheGroup):
             self._unpin(placement, _Backup(end, *saved), valid=valid)
         return published
 
-    def keep(self, placement: Placement) -> None:
+    def publish_for_resume(self, placement: Placement) -> None:
         """Publish the request's backup, so that it finds it when it is admitted again."""
         if backup := self._backups.get(placement):
             self.pool.republish(backup.snapshot, self._hash(placement, backup.position))

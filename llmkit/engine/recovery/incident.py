@@ -22,6 +22,11 @@ class Cause(msgspec.Struct, frozen=True, kw_only=True):
     outside: bool = False  # the rank was stopped, killed or cut off, so no request is at fault
     out_of_memory: bool = False
 
+    @property
+    def is_memory_fault(self) -> bool:
+        """Whether a page of memory could not be read, so that it must not be used again."""
+        return self.signature == "SIGBUS" or "uncorrectable ECC error" in self.text
+
 
 class Incident(msgspec.Struct, frozen=True, kw_only=True):
     """One failure, as a dump records it."""

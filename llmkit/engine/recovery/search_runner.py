@@ -144,6 +144,7 @@ class SearchRunner:
         assert not isinstance(trial, IsolationResult)
         if isinstance(trial, ControlTrial):
             self._scheduler.add(control := self._control_for(trial))
+            self._scheduler.checks_weights |= not trial.full_size
             goals = {control.id: control.prompt_len}
         else:
             # A suspect that has finished since the failure has no record, and is left out.
@@ -162,7 +163,7 @@ class SearchRunner:
         longest = self._scheduler.limits.max_model_len - 1
         length = min(self.failed_size.tokens, longest) if trial.full_size else 1
         control = Request(CONTROL_ID, [token] * length, TokenParams(max_tokens=1))
-        control.avoid_cache, control.checks_weights = True, not trial.full_size
+        control.avoid_cache = True
         return control
 
     def _remove_unneeded(self, keep: set[str]) -> None:

@@ -72,6 +72,10 @@ class Supervisor:
             return False
         return any(record.rebuild_to for record in self._records.values())
 
+    @property
+    def is_last_restart(self) -> bool:
+        return self._restarts_without_progress == self._config.max_restarts > 1
+
     def add(self, request: Request, now: float, failed_at: int = 0) -> None:
         """Queue a request. `failed_at` is where its span ended, if it failed on another replica."""
         if self._records.peek(request.id).abandoned:  # its id is free, and is being used again

@@ -53,7 +53,7 @@ class Placement:
         self.capacity = 0  # the number of positions that every table has blocks for
         self.scheduled = 0  # the number of positions that are cached, computed or in flight
         self.full_blocks = 0  # the number of leading blocks that are cached or committed
-        self.kept = 0  # that number before a preemption that left its blocks in the prefix cache
+        self.resumable_blocks = 0  # how many of them a preemption left in the prefix cache
         self.partial: PartialBlock | None = None  # the latest one that has checksums
         self.in_flight = 0  # the number of in-flight steps, which pin the slot and blocks
         self.tokens_sent = False
@@ -73,7 +73,8 @@ class Placement:
         """Return the placement with which a preempted request finds this one's blocks again."""
         new = Placement(self.request, b"")
         new._root, new._hashes = self._root, self._hashes
-        new.kept, new.partial = max(self.full_blocks, self.kept), self.partial
+        new.resumable_blocks = max(self.full_blocks, self.resumable_blocks)
+        new.partial = self.partial
         return new
 
     def block_hashes(self, count: int, block_size: int) -> list[bytes]:
@@ -134,21 +135,20 @@ class Span(msgspec.Struct, frozen=True, gc=False):
     tail: tuple[int, ...] = ()  # the tokens from `start` on, if the host must send them
 
 
-def build_step(step_id: int, spans: Sequence[Span], **cache_work: Any) -> Step:
-    """Pack spans into the flat arrays of a step. `cache_work` has its copies and checksums."""
+def build_step(step_id: int, spans: Sequence[Span], **fields: Any) -> Step:
+    """Pack spans into the flat arrays of a step. `fields` has its copies and checks."""
     placements, starts, lengths, logit_counts, samples, drafts, tails = zip(
         *map(msgspec.structs.astuple, spans), strict=True
     )
     token_counts, bias_counts = np.zeros((2, len(spans)), np.int32)
     tokens, bias_ids, bias_values = array("i"), array("i"), array("f")
-    awaits_masks = checks_weights = False
+    awaits_masks = False
     for index, placement in enumerate(placements):
         if placement.request.constraint and samples[index]:
             awaits_masks = True
         if not placement.tokens_sent:
             placement.tokens_sent, token_counts[index] = True, len(placement.request.tokens)
             tokens += placement.request.tokens
-            checks_weights |= placement.request.checks_weights
         if placement.is_biased and samples[index]:
             bias = _bias(spans[index])
             bias_counts[index] = len(bias)
@@ -174,9 +174,7 @@ def build_step(step_id: int, spans: Sequence[Span], **cache_work: Any) -> Step:
         tail_counts=_ints([*map(len, tails)] if any(tails) else ()),
         tails=_ints([*itertools.chain(*tails)] if any(tails) else ()),
         draft_counts=_ints(drafts if any(drafts) else ()),
-        checks_weights=checks_weights,
-        **cache_work,
-        **{name: constants[name] for name in _CONSTANTS.names or ()},
+        **fields | {name: constants[name] for name in _CONSTANTS.names or ()},
     )
 
 

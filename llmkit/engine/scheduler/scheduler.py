@@ -84,9 +84,9 @@ class Scheduler:
         self.step_size = StepSize(limits.max_tokens, limits.max_seqs)  # the supervisor may lower it
         self._budget = limits.max_tokens
         self._allowed_ids: Collection[str] | None = None  # see `restrict`
+        self.checks_weights = False  # set it to have the workers verify them before the next step
         self._hit_rate = HitRate()
-        self._next_step_id = 0
-        self._private_roots = itertools.count()
+        self._step_ids, self._private_roots = itertools.count(), itertools.count()
 
     @property
     def pool(self) -> BlockPool:
@@ -158,6 +158,7 @@ class Scheduler:
     def reset(self) -> None:
         """Preempt every request, because the workers are gone."""
         self._preempt_all(keep=self.kv_cache.is_kept)
+        self.checks_weights |= any(each.step.checks_weights for each in self.inflight_steps)
         self.inflight_steps.clear()
         self.kv_cache.restart(self._waiting.values())
         self._free_slots = list(range(self.limits.max_seqs - 1, -1, -1))
@@ -186,8 +187,9 @@ class Scheduler:
         self._admit_waiting(spans, budget)
         if not spans:
             return None
-        step = build_step(self._next_step_id, spans, **self.kv_cache.plan_step(spans))
-        self._next_step_id += 1
+        fields = self.kv_cache.plan_step(spans)
+        step = build_step(next(self._step_ids), spans, checks_weights=self.checks_weights, **fields)
+        self.checks_weights = False
         self._budget = min(2 * self._budget, self.limits.max_tokens)
         self.inflight_steps.append(InflightStep(step, spans))
         return step
@@ -276,6 +278,8 @@ class Scheduler:
             hit = kv_cache.prepare_admission(placement, self._running.values())
             if hit is Wait.FOR_BLOCKS:
                 return self._preempt_audit_for(placement)
+            if hit is Wait.FOR_PREFIX:
+                return
             if hit is Wait.FOR_FETCH:
                 skipped += 1
                 continue
@@ -360,7 +364,7 @@ class Scheduler:
         return self._compare_checksums and not placement.request.avoid_cache
 
     def _retry_without_cache(self, placement: Placement) -> Request:
-        placement.request.avoid_cache = True
+        placement.request.avoid_cache = self.checks_weights = True  # either may be the cause
         self.kv_cache.invalidate(placement)
         self._preempt(placement)
         return placement.request
@@ -372,7 +376,7 @@ class Scheduler:
     def _preempt(self, placement: Placement, *, keep: bool = False) -> None:
         """Queue a running request again. With `keep`, it will continue from its full blocks."""
         if keep:
-            self.kv_cache.keep(placement)
+            self.kv_cache.publish_for_resume(placement)
         self._evict(placement)
         if keep:
             self._waiting.add(placement.successor())

@@ -64,7 +64,7 @@ class DraftModelRunner:
             replace(
                 part,
                 checked_blocks=_NONE,
-                checked_fills=_NONE,
+                checked_lengths=_NONE,
                 logit_counts=zeros + samples,
                 samples=(zeros + samples).astype(np.uint8),
                 logprobs=zeros + NO_LOGPROBS,

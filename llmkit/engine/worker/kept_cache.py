@@ -18,11 +18,14 @@ class KeptCache:
     The content is not trusted: the host has each entry verified before it relies on it.
     """
 
-    def __init__(self, store: StoreClient, owner: str, on_wait: Callable[[], None]) -> None:
+    def __init__(
+        self, store: StoreClient, owner: str, on_wait: Callable[[], None], *, may_replace: bool
+    ) -> None:
+        """Unless it `may_replace` memory that it cannot map, it raises SharingError."""
         self.missing = ""  # why some memory is new, if it is
         self.is_shared = True
         self._store, self._owner, self._on_wait = store, owner, on_wait
-        self._calls = itertools.count()
+        self._calls, self._may_replace = itertools.count(), may_replace
 
     @property
     def exists(self) -> bool:
@@ -34,6 +37,8 @@ class KeptCache:
         try:
             region = self._map(key, size, device) or self._create(key, size, device)
         except SharingError as error:
+            if not self._may_replace:
+                raise
             self.missing, self.is_shared = str(error), False
         else:
             return split(region.memory, specs)
@@ -51,11 +56,15 @@ class KeptCache:
                     raise SharingError("the worker has reached its limit on open files")
                 region = open_shared_region(device, size, entry.descriptors[0])
             except SharingError as error:
+                if not self._may_replace:
+                    raise
                 why = str(error)
                 self._store.drop(key, entry.generation)
             else:
                 region.close_descriptor()
                 return region
+        if not self._may_replace:
+            raise SharingError(why)
         self.missing = self.missing or why
         return None
 

@@ -45,20 +45,24 @@ class KeptWeights:
         self.is_shared = False
         self._store, self._key, self._kernels = store, key, kernels
         self._regions: Sequence[SharedRegion] = ()
-        self._layout, self._generation = _Layout([], [], b""), 0
+        self._layout, self.generation = _Layout([], [], b""), 0
 
-    def map(self) -> list[WeightCatalog] | None:
-        """Return the kept weights, or None if the caller must `pack` them."""
+    def map(self, *, may_replace: bool) -> list[WeightCatalog] | None:
+        """Return the kept weights, or None if the caller `may_replace` them and must `pack`."""
         while entry := self._store.claim(self._key, self._kernels.board.advance):
             try:
                 self._map(entry)
             except SharingError as error:
+                if not may_replace:
+                    raise
                 self.missing = str(error)
                 self._store.drop(self._key, entry.generation)
             else:
                 self.missing, self.is_shared = "", True
                 self.verify()  # this also maps every page, which the first step would wait for
                 return self._catalogs()
+        if not may_replace:
+            raise SharingError(self.missing)
         return None
 
     def pack(
@@ -87,7 +91,7 @@ class KeptWeights:
     def verify(self) -> None:
         """Raise DamagedWeightsError if any bit has changed. The next worker then loads them."""
         if self._checksum() != self._layout.checksum:
-            self._store.drop(self._key, self._generation)
+            self._store.drop(self._key, self.generation)
             raise DamagedWeightsError(
                 f"The weights in the memory of {self._kernels.device} have changed since they "
                 "were loaded, although no worker can write to them. Check that device."
@@ -116,7 +120,7 @@ class KeptWeights:
         finally:
             for descriptor in unopened:  # each would keep its memory in use
                 os.close(descriptor)
-        self._regions, self._layout, self._generation = regions, layout, entry.generation
+        self._regions, self._layout, self.generation = regions, layout, entry.generation
 
     def _publish(self, arena: Arena, regions: Sequence[SharedRegion], catalogs: bytes) -> None:
         arena.trim()
@@ -127,8 +131,8 @@ class KeptWeights:
         self._layout.checksum = self._checksum()
         descriptors = [region.descriptor for region in regions]
         metadata = msgspec.msgpack.encode(self._layout)
-        self._generation = self._store.put(self._key, metadata, descriptors)
-        self.is_shared = bool(self._generation)
+        self.generation = self._store.put(self._key, metadata, descriptors)
+        self.is_shared = bool(self.generation)
         if not self.is_shared:
             self.missing = "the server has reached its limit on open files"
 

@@ -50,7 +50,8 @@ class RankModels:
         def read() -> list[WeightCatalog]:
             return [cast(Decoder, model).catalog for model in self._read()]
 
-        catalogs, scaling = self.weights.map(), self._load.config.scaling
+        catalogs = self.weights.map(may_replace=self._load.kept_memory != "map")
+        scaling = self._load.config.scaling
         is_local = scaling.distributed_executor_backend != "ray"
         sharers = scaling.data_parallel_size if is_local and self._is_cpu else 1
         self._measure_memory(to_load=0 if catalogs else self.packed_bytes, sharers=sharers)

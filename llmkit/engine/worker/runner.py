@@ -228,7 +228,7 @@ class ModelRunner:
         # Each kind has tensors of its own, since Triton compiles again for an unaligned view.
         sums = []
         for kind, indices, fills in (
-            (self.cache.blocks, blocks, step.checked_fills),
+            (self.cache.blocks, blocks, step.checked_lengths),
             (self.cache.states, states + self._limits.first_snapshot, np.ones_like(states)),
         ):
             if len(indices):

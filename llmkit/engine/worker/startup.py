@@ -48,9 +48,16 @@ class Startup:
         self._rendezvous = (
             open_rendezvous(placement.address, ranks) if ranks > 1 and not load.rank else None
         )
+        if load.kept_memory == "replace":
+            store.drop_all()
         self._models = models = RankModels(load, self.kernels, store)
         self._model, self._draft, self.weights = models.model, models.draft, models.weights
-        self._cache = KeptCache(store, f"{placement.device} {load.rank}", board.advance)
+        self._cache = KeptCache(
+            store,
+            f"{placement.device} {load.rank}",
+            board.advance,
+            may_replace=load.kept_memory != "map",
+        )
         token_bytes = sum(footprint.token_bytes(*part, load.windows) for part in models.parts)
         self.loaded = Loaded(
             device=describe(self.kernels.device),
@@ -107,7 +114,7 @@ class Startup:
         if not load.trace:
             kernels.begin_serving()
         copier = KVCopier(self.kernels, runner.cache, command.limits, runner.note_imported)
-        unshared = (each.missing for each in (weights, cache) if not each.is_shared)
+        reasons = (each.missing for each in (weights, cache) if not each.is_shared)
         return (
             runner,
             copier,
@@ -122,9 +129,10 @@ class Startup:
                 torch=str(torch.__version__),
                 block_bytes=copier.blocks.entry_bytes,
                 state_bytes=copier.states.entry_bytes,
-                weights_missing=weights.missing,
-                cache_missing=cache.missing if keeps else NOT_KEPT,
-                unshared=next(unshared, ""),
+                weights_generation=weights.generation,
+                reload_reason=weights.missing,
+                new_cache_reason=cache.missing if keeps else NOT_KEPT,
+                unshared_reason=next(reasons, ""),
             ),
         )
 

@@ -52,7 +52,7 @@ def run_one_request(runner: ModelRunner, limits: Limits) -> None:
     states = np.array([-1] if limits.snapshots else [], np.int32)  # just before the snapshots
     checks = {
         "checked_blocks": blocks,
-        "checked_fills": np.ones_like(blocks),
+        "checked_lengths": np.ones_like(blocks),
         "checked_states": states,
     }
     runner.launch(msgspec.structs.replace(step, **checks)).result()

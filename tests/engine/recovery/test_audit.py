@@ -6,6 +6,7 @@ from signal import SIGKILL
 import pytest
 
 from llmkit.cli import main
+from llmkit.engine.launcher import WorkerLauncher
 from llmkit.errors import ConfigError
 from tests.support.families import build_family
 from tests.support.rig import JOBS, Rig, job
@@ -82,6 +83,16 @@ def test_an_audit_runs_on_another_replica(tiny_model):
         rig.run([ONE])
         assert results(rig, 1) == {"equal": 1}
         assert [len(each.recorder.history) for each in rig.engine.replicas] == [10, 1]
+
+
+@full
+def test_a_request_that_ran_on_two_kinds_of_hardware_is_skipped(tiny_model, monkeypatch):
+    with auditing(tiny_model) as rig:
+        rig.decode_a_little(streams := rig.submit(JOBS[:1]))
+        monkeypatch.setattr(WorkerLauncher, "hash_root", b"other hardware")
+        rig.signal(0, SIGKILL)
+        rig.finish(streams)
+        assert results(rig, 1) == {"skipped": 1}
 
 
 def test_damaged_weights_are_found_and_loaded_again(tiny_model):

@@ -114,18 +114,67 @@ def test_the_dump_of_a_wild_write_replays(tiny_model, capsys):
     assert main(["replay", incident.dump, "--inject-fault", "none"]) == 0
 
 
+def spoil(rig, kind):
+    for descriptor in held_descriptors(rig, kind):
+        os.ftruncate(descriptor, 2 * os.fstat(descriptor).st_size)
+
+
+def inodes(rig, kind):
+    return {os.fstat(each).st_ino for each in held_descriptors(rig, kind)}
+
+
+@full
+@pytest.mark.parametrize("kind", ["weights", "cache"])
+def test_a_standby_leaves_memory_that_it_cannot_map(tiny_model, undisturbed, caplog, kind):
+    with Rig(tiny_model) as rig:
+        before = inodes(rig, kind)
+        spoil(rig, kind)
+        os.kill(rig.engine.status().standby[0].pid, SIGKILL)
+        rig.until(lambda: "There is no standby" in caplog.text)
+        assert "the shared memory has changed its size" in caplog.text
+        assert inodes(rig, kind) == before and rig.run(JOBS) == undisturbed()
+
+
+def test_memory_that_faults_is_replaced(tiny_model, undisturbed, caplog):
+    with Rig(tiny_model) as rig:
+        before = inodes(rig, "weights") | inodes(rig, "cache")
+        rig.decode_a_little(streams := rig.submit(JOBS))
+        for descriptor in held_descriptors(rig, "cache"):
+            os.ftruncate(descriptor, 0)  # so that any access raises SIGBUS
+        assert rig.finish(streams) == undisturbed()
+        (incident,) = rig.new_incidents()
+        assert not before & (inodes(rig, "weights") | inodes(rig, "cache"))
+    assert "SIGBUS" in incident.cause and "the next workers replace it" in caplog.text
+
+
+@full
+def test_the_last_restart_uses_new_memory_and_a_retired_replica_frees_its_own(tiny_model, caplog):
+    options = {"data_parallel_size": 2, "max_restarts": 2, "spare_workers": False}
+    with Rig(tiny_model, **options) as rig:
+        first, second = rig.engine.replicas
+        assert len(inodes(rig, "cache")) == 2
+
+        def crash(step):
+            os.kill(second.workers()[0].pid, SIGKILL)
+
+        second.send = crash
+        while not second.has_ended:
+            rig.until(lambda: second.supervisor.state == "ready" or second.has_ended)
+            rig.run([marked(5)] * 4)
+        rig.until(lambda: len(inodes(rig, "cache")) == 1)
+        assert caplog.text.count("the next workers replace it") == 1
+        assert inodes(rig, "cache") <= set(map(int, shared_mappings(first.workers()[0].pid)))
+
+
 def test_memory_that_cannot_be_mapped_is_replaced_and_the_log_says_why(
     tiny_model, undisturbed, caplog
 ):
-    def spoil(kind):
-        for descriptor in held_descriptors(rig, kind):
-            os.ftruncate(descriptor, 2 * os.fstat(descriptor).st_size)
-
     with Rig(tiny_model, spare_workers=False) as rig:
-        assert kill_midway(rig, lambda: spoil("weights")) == (undisturbed(), 0)
+        assert kill_midway(rig, lambda: spoil(rig, "weights")) == (undisturbed(), PROMPT_TOKENS)
+        assert "it is recomputed: the weights that computed it have been replaced" in caplog.text
         assert "have been loaded again: the shared memory has changed its size" in caplog.text
-        assert kill_midway(rig, lambda: spoil("cache")) == (undisturbed(), PROMPT_TOKENS)
-        assert "every context is recomputed: the shared memory has changed" in caplog.text
+        assert kill_midway(rig, lambda: spoil(rig, "cache")) == (undisturbed(), PROMPT_TOKENS)
+        assert "it is recomputed: the shared memory has changed" in caplog.text
         caplog.clear()
         assert kill_midway(rig) == (undisturbed(), 0)
         assert "not kept" not in caplog.text
@@ -151,6 +200,27 @@ def test_a_worker_does_not_start_on_damaged_weights(tiny_model, undisturbed):
         assert kill_midway(rig, lambda: damage_weights(rig)) == (undisturbed(), PROMPT_TOKENS)
         _, damage = rig.new_incidents()
     assert "weights in the memory of cpu have changed" in damage.cause
+
+
+@full
+def test_blocks_from_damaged_weights_leave_the_tiers(tiny_model, undisturbed):
+    with Rig(tiny_model, kv_offloading_size=0.1) as rig:
+        damage_weights(rig)
+        rig.run(JOBS, "salt")
+        rig.flush()
+        assert rig.engine.tiers.stats()["memory"].bytes_held
+        rig.engine.replicas[0].check_weights()
+        rig.until(lambda: rig.has_new_incident() and rig.engine.state == "ready")
+        assert not rig.engine.tiers.stats()["memory"].bytes_held
+        assert rig.run(JOBS, "salt") == undisturbed()
+
+
+@full
+def test_the_weights_are_checked_before_non_finite_values_fail_a_request(tiny_model):
+    with Rig(tiny_model, inject_fault=f"nan:token={MARKERS[0]}", spare_workers=False) as rig:
+        damage_weights(rig)
+        rig.run([marked(MARKERS[0])])
+        assert "have changed" in rig.new_incidents()[1].cause
 
 
 def test_no_request_is_blamed_while_the_weights_are_damaged(tiny_model, caplog):

@@ -108,8 +108,9 @@ def _check_step(step: Step, vocab: int, limits: Limits) -> None:
         _require(len(pairs) % 2 == 0 and _within(pairs[::2], 0, limits.max_seqs - 1), "snapshots")
         _require(_within(pairs[1::2], 0, (limits.snapshots or 0) - 1), "snapshots")
     _require(_within(step.checked_states, 0, (limits.snapshots or 0) - 1), "snapshots")
-    fills = step.checked_fills
-    _require(len(fills) == len(step.checked_blocks) and _within(fills, 1, size), "block checksums")
+    lengths = step.checked_lengths
+    _require(len(lengths) == len(step.checked_blocks), "block checksums")
+    _require(_within(lengths, 1, size), "block checksums")
     for blocks in (step.blocks, step.checked_blocks):
         _require(_within(blocks, 0, limits.num_blocks - 1), "block ids")
     _require(_within(step.token_counts, 0, limits.max_model_len), "request lengths")
