@@ -156,6 +156,7 @@ def build_step(step_id: int, spans: Sequence[Span], **fields: Any) -> Step:
             bias_values.extend(bias.values())
     tables = _block_tables(spans)
     constants = np.frombuffer(b"".join([p.constants for p in placements]), _CONSTANTS)
+    fields.update((name, constants[name]) for name in _CONSTANTS.names or ())
     return Step(
         id=step_id,
         awaits_masks=awaits_masks,
@@ -174,7 +175,7 @@ def build_step(step_id: int, spans: Sequence[Span], **fields: Any) -> Step:
         tail_counts=_ints([*map(len, tails)] if any(tails) else ()),
         tails=_ints([*itertools.chain(*tails)] if any(tails) else ()),
         draft_counts=_ints(drafts if any(drafts) else ()),
-        **fields | {name: constants[name] for name in _CONSTANTS.names or ()},
+        **fields,
     )
 
 
