@@ -18,7 +18,7 @@ from benchmarks.dummy_model import write_dummy_model
 from benchmarks.stalls import MARKER, Load, read_streams, show, signal_last_rank, wait_for_standby
 from llmkit.checkpoint.shapes import SHAPES
 from tests.support.checkpoints import REAL_MODEL
-from tests.support.rig import JOBS, MARKERS, Rig, job, marked
+from tests.support.rig import JOBS, MARKERS, Rig, job
 from tests.support.servers import Server, serve, wait_until
 
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -159,10 +159,11 @@ def faulty(options: Options) -> None:
     show("the request is refused after", waits, "s")
 
 
-def measure_detection(rig: Rig, *, by_kill: bool) -> float:
+def measure_detection(rig: Rig, run: int, *, by_kill: bool) -> float:
     """Seconds until the host sees a kill, or an exception in the first layer of a step."""
     rig.until(lambda: rig.engine.status().standby)
-    streams = rig.submit([JOBS[0] if by_kill else marked(MARKERS[0])])
+    # Each run has other content, since a repeated failure would start a search.
+    streams = rig.submit([JOBS[0] if by_kill else job([run, MARKERS[0]], max_tokens=1)])
     if by_kill:
         rig.until(lambda: streams[0].outputs)
     began = time.monotonic()
@@ -181,7 +182,9 @@ def detection(options: Options) -> None:
     """How soon the host sees a failure"""
     with Rig(options.model, inject_fault=f"raise:token={MARKERS[0]}") as rig:
         for what, by_kill in (("a kill", True), ("an exception", False)):
-            samples = [1000 * measure_detection(rig, by_kill=by_kill) for _ in range(options.runs)]
+            samples = [
+                1000 * measure_detection(rig, run, by_kill=by_kill) for run in range(options.runs)
+            ]
             show(what, samples, "ms")
 
 

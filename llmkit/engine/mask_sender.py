@@ -8,7 +8,7 @@ from collections.abc import Callable
 from llmkit.engine.executors.group import WorkerGroup
 from llmkit.engine.masks import compute_masks, pack_masks, watch_mask
 from llmkit.engine.recovery.dumps.recorder import IncidentRecorder
-from llmkit.engine.scheduler.scheduler import InflightStep
+from llmkit.engine.scheduler.results import InflightStep
 
 _MASK_SLICE = 0.01  # seconds
 

@@ -29,7 +29,8 @@ from llmkit.engine.recovery.incident import DAMAGED_WEIGHTS, Cause, Kind
 from llmkit.engine.recovery.supervisor import Supervisor
 from llmkit.engine.request import EngineOutput, Request, TokenParams
 from llmkit.engine.request_tracker import RequestTracker
-from llmkit.engine.scheduler.scheduler import InflightStep, Scheduler
+from llmkit.engine.scheduler.results import InflightStep
+from llmkit.engine.scheduler.scheduler import Scheduler
 from llmkit.engine.speculation import open_proposer
 from llmkit.engine.standby import Standby, StartingGroup
 from llmkit.engine.stats import EngineStats, StartupProgress, WorkerStatus

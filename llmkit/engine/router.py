@@ -1,5 +1,7 @@
 """Distributes requests among replicas, and moves them off a replica that cannot serve."""
 
+import math
+
 from llmkit.engine.recovery.supervisor import State, Supervisor
 from llmkit.engine.request import Request
 
@@ -27,18 +29,18 @@ class Router:
         down = [each for each in self.supervisors if each.state != "ready"]
         if len(down) == len(self.supervisors):
             return 0
-        return sum(self._move_requests(source, now) for source in down)
+        return sum(self._move(source.take_movable_requests(now), now) for source in down)
 
     def retire(self, source: Supervisor, now: float) -> None:
         """Stop using a replica that has given up. It keeps only the suspects that may not move."""
         self.supervisors.remove(source)
         if self.supervisors:
-            self._move_requests(source, now)
+            self._move(source.take_movable_requests(math.inf), now)
 
-    def _move_requests(self, source: Supervisor, now: float) -> int:
+    def _move(self, leaving: list[tuple[Request, int]], now: float) -> int:
         # Suspects stay together, so that however many are faulty, only one more replica fails.
         quarantine: Supervisor | None = None
-        for request, failed_at in (leaving := source.take_movable_requests()):
+        for request, failed_at in leaving:
             if failed_at:
                 target = quarantine = quarantine or self._choose(request)
             else:

@@ -207,6 +207,14 @@ def test_any_changed_value_in_the_manifest_is_refused_or_harmless(scratch, place
 INDICES = [n for n in (*SPAN_ARRAYS, *RAGGED) if getattr(DUMP.arrays.steps[0], n).dtype == np.int32]
 
 
+@pytest.mark.parametrize(("blocks", "lengths"), [([0], []), ([0], [0]), ([0], [999]), ([-1], [1])])
+def test_no_checksum_out_of_range_reaches_a_kernel(blocks, lengths):
+    first, *rest = DUMP.arrays.steps
+    step = replace(first, checked_blocks=np.int32(blocks), checked_lengths=np.int32(lengths))
+    with pytest.raises(DumpError, match="corrupt"):
+        check_dump(Dump(DUMP.manifest, replace(DUMP.arrays, steps=[step, *rest])))
+
+
 @pytest.mark.parametrize("value", [-2, 2**31 - 1])
 @pytest.mark.parametrize("name", INDICES)
 def test_no_index_out_of_range_reaches_a_kernel(name, value):

@@ -11,15 +11,16 @@ from typing import Literal
 
 from llmkit.config.engine import RecoveryConfig
 from llmkit.engine.limits import StepSize
+from llmkit.engine.recovery.bad_logits import record_bad_logits
 from llmkit.engine.recovery.blocklist import Blocklist
-from llmkit.engine.recovery.incident import DAMAGED_WEIGHTS, Cause
+from llmkit.engine.recovery.incident import DAMAGED_WEIGHTS, UNREACHABLE, Cause
 from llmkit.engine.recovery.isolation import IsolationResult
 from llmkit.engine.recovery.records import RecoveryRecords
 from llmkit.engine.recovery.search_runner import CONTROL_ID, SearchRunner
 from llmkit.engine.recovery.supervisor_io import SupervisorIO
 from llmkit.engine.recovery.throttle import SMALL_STEP, Throttle
 from llmkit.engine.request import EngineOutput, Request
-from llmkit.engine.scheduler.scheduler import CommitResult, InflightStep, Scheduler
+from llmkit.engine.scheduler.scheduler import Scheduler
 from llmkit.engine.step import StepResult
 from llmkit.errors import EngineError, UnavailableError
 from llmkit.util.plural import counted
@@ -29,6 +30,9 @@ log = logging.getLogger(__name__)
 State = Literal["ready", "recovering", "bisecting"]
 
 _STABLE_AFTER = 600.0  # workers that stay up for this many seconds count as progress
+# A request that moves to another replica is recomputed. With a context of this many tokens in the
+# kept cache, it first waits this many seconds for its own replica.
+_LONG_CONTEXT, _RESUME_WAIT = 128, 5.0
 
 
 class Supervisor:
@@ -55,6 +59,7 @@ class Supervisor:
         self._refused: dict[str, str] = {}  # new requests that `pump` will fail, and the incidents
         # The latest failure. During a search, the failure that started it.
         self._incident_id, self._signature = "", ""
+        self._resume_deadline = 0.0
         self._search: SearchRunner | None = None
         self._restarts_without_progress = 0
         self._fewest_suspects = math.inf
@@ -93,18 +98,20 @@ class Supervisor:
         """Whether a request with the same content is a suspect in a search on this replica."""
         return bool(self._search and self._search.has_suspect_like(request))
 
-    def take_movable_requests(self) -> list[tuple[Request, int]]:
+    def take_movable_requests(self, now: float) -> list[tuple[Request, int]]:
         """Remove and return the requests that may move to another replica, with their `failed_at`.
 
         A suspect moves only once, and not while it is part of an isolation search.
         """
         if self._awaits_diagnosis:  # it is not yet known which requests are suspects
             return []
-        leaving = []
+        leaving, may_wait = [], now < self._resume_deadline
         for request in self.scheduler.requests:
             record = self._records.peek(request.id)
             stays = request.id == CONTROL_ID or record.adopted or record.isolate_at
             if stays or self.is_searching_for(request):
+                continue
+            if may_wait and self.scheduler.count_resumable(request.id) >= _LONG_CONTEXT:
                 continue
             leaving.append((request, record.failed_at))
             self._remove(request.id)
@@ -138,7 +145,10 @@ class Supervisor:
         if committed.outputs:
             self._restarts_without_progress, self._fewest_suspects = 0, math.inf
         if committed.non_finite or committed.diverged:
-            self._handle_bad_logits(inflight, committed)
+            for request_id, error in record_bad_logits(
+                inflight, committed, self._records, self._io
+            ):
+                self._fail([request_id], error)
         outputs = committed.outputs
         if self._records:
             outputs = [
@@ -177,6 +187,8 @@ class Supervisor:
             if request.output_len:
                 self._records.ensure(request.id).rebuild_to = len(request.tokens)
         self.scheduler.reset()
+        is_cache_lost = cause.signature in (UNREACHABLE, DAMAGED_WEIGHTS)
+        self._resume_deadline = now if is_cache_lost else now + _RESUME_WAIT
         self._awaits_diagnosis = False
         if not self._search:
             self._incident_id, self._signature = incident_id, cause.signature
@@ -240,28 +252,6 @@ class Supervisor:
         ):
             self._masks_requested_for = inflight_steps[0].step.id
             self._io.send_masks(inflight_steps[0])
-
-    def _handle_bad_logits(self, inflight: InflightStep, committed: CommitResult) -> None:
-        """Record the incident, and fail any request that is non-finite twice at the same length.
-
-        The scheduler has already queued each request for a retry without the prefix cache.
-        """
-        if committed.diverged:
-            self._io.record("diverged", inflight, committed.diverged)
-        first_time = []
-        for request in committed.non_finite:
-            length, incident_id = self._records.peek(request.id).non_finite or (-1, "")
-            if length != len(request.tokens):
-                first_time.append(request)
-                continue
-            message = (
-                f"The model computed non-finite values for this request (incident {incident_id})."
-            )
-            self._fail([request.id], EngineError(message, incident_id))
-        if first_time:
-            incident_id = self._io.record("non-finite", inflight, first_time)
-            for request in first_time:
-                self._records.ensure(request.id).non_finite = len(request.tokens), incident_id
 
     def _handle_suspects(
         self, ends: dict[Request, int], size: StepSize, out_of_memory: bool, now: float

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from llmkit.engine.recovery.incident import Kind
 from llmkit.engine.request import EngineOutput, Request
-from llmkit.engine.scheduler.scheduler import InflightStep
+from llmkit.engine.scheduler.results import InflightStep
 from llmkit.engine.step import Step
 
 

@@ -11,7 +11,6 @@ speculative decoding are behind `DecodePolicy`, which gets draft tokens from a `
 import itertools
 from collections import deque
 from collections.abc import Collection
-from typing import NamedTuple
 
 import msgspec
 
@@ -23,6 +22,7 @@ from llmkit.engine.scheduler.commit import ResultReader
 from llmkit.engine.scheduler.decode import DecodePolicy, choose_decode_policy
 from llmkit.engine.scheduler.placement import Placement, Span, build_step
 from llmkit.engine.scheduler.queue import RequestQueue
+from llmkit.engine.scheduler.results import CommitResult, InflightStep
 from llmkit.engine.speculation.proposer import Proposer
 from llmkit.engine.stats import Counters, HitRate, SchedulerStats
 from llmkit.engine.step import Step, StepResult
@@ -33,26 +33,6 @@ _FIRST_REBUILD_BUDGET = 128
 # All schedulers share this counter, so a request that moves to another replica keeps its place.
 _arrivals = itertools.count()
 _AUDIT_SPAN = 128  # tokens; an audit lengthens the steps of other requests by no more than this
-
-
-class InflightStep(NamedTuple):
-    """A step that was scheduled and is not yet committed."""
-
-    step: Step
-    spans: list[Span]
-
-    @property
-    def size(self) -> StepSize:
-        return StepSize(int(self.step.lengths.sum()), len(self.spans))
-
-
-class CommitResult(NamedTuple):
-    """The outputs of a step, and the requests whose logits were bad."""
-
-    outputs: list[EngineOutput]
-    # These requests were preempted, and will be recomputed without the prefix cache.
-    non_finite: list[Request]
-    diverged: list[Request]  # a recomputed position had a different checksum
 
 
 class Scheduler:
@@ -124,6 +104,11 @@ class Scheduler:
         """Return how many of the request's tokens are in this scheduler's prefix cache."""
         blocks = self.kv_cache.count_cached_blocks(Placement(request, self._hash_root))
         return blocks * self.limits.block_size
+
+    def count_resumable(self, request_id: str) -> int:
+        """Return how many of the request's tokens need not be computed again on this scheduler."""
+        placement = (self._running if request_id in self._running else self._waiting)[request_id]
+        return max(placement.full_blocks, placement.resumable_blocks) * self.limits.block_size
 
     def add(self, request: Request) -> None:
         if request.arrival < 0:

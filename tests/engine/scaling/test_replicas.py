@@ -5,9 +5,11 @@ import random
 import signal
 
 import pytest
+from msgspec.structs import replace
 
 from llmkit.engine.limits import Limits
 from llmkit.engine.recovery.blocklist import Blocklist
+from llmkit.engine.recovery.incident import UNREACHABLE
 from llmkit.engine.request import Request, TokenParams
 from tests.support.fake_worker import TOKENS, run_alone
 from tests.support.rig import JOBS, MARKERS, Rig, marked
@@ -55,6 +57,23 @@ def test_a_failed_replicas_requests_leave_at_once():
     fleet.replicas[0].fail(KILLED)
     assert sorted(loads(fleet)) == [0, 4, 5]
     assert fleet.router.state == "ready"
+
+
+@pytest.mark.parametrize("how", ["restart", "slow restart", "lost node", "retired"])
+def test_a_long_context_waits_briefly_for_the_replica_that_has_kept_it(how):
+    fleet, prompt = fleet_of(2), random.Random(0).choices(TOKENS, k=600)
+    failing, fleet.outputs["long"] = fleet.replicas[0], []
+    fleet.router.add(long := request("long", prompt), 0)
+    failing.supervisor.pump(0)
+    while not long.output_len:
+        failing.turn()
+    failing.fail(replace(KILLED, signature=UNREACHABLE) if how == "lost node" else KILLED)
+    if how == "retired":
+        fleet.router.retire(failing.supervisor, failing.now)
+    fleet.router.rebalance(failing.now + (6 if how == "slow restart" else 1))
+    assert loads(fleet) == ([1, 0] if how == "restart" else [0, 1])
+    fleet.run([])
+    assert [each.token_id for each in fleet.outputs["long"]] == run_alone(prompt, long.params)[0]
 
 
 @pytest.mark.parametrize("cause", [CRASHED, STARVED])

@@ -6,7 +6,7 @@ from llmkit.engine.kv.block_table import BlockTable, first_visible_block
 from llmkit.engine.limits import Limits
 from llmkit.engine.request import Request
 from llmkit.engine.scheduler.placement import Placement, Span, build_step
-from llmkit.engine.scheduler.scheduler import InflightStep
+from llmkit.engine.scheduler.results import InflightStep
 
 
 def step_at(request: Request, position: int, limits: Limits) -> InflightStep:

@@ -25,7 +25,8 @@ from llmkit.engine.recovery.dumps.format import (
     StepSummary,
 )
 from llmkit.engine.recovery.incident import Cause, Incident, Kind, RankReport
-from llmkit.engine.scheduler.scheduler import InflightStep, Scheduler
+from llmkit.engine.scheduler.results import InflightStep
+from llmkit.engine.scheduler.scheduler import Scheduler
 from llmkit.engine.stats import IncidentStatus
 from llmkit.engine.step import Step
 from llmkit.errors import EngineError
