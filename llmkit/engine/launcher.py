@@ -80,7 +80,9 @@ class WorkerLauncher:
         self._fallback_inputs = _fallback_inputs(config, checkpoint)
         self._weights = WeightGuard(checkpoint)
         self._has_run_a_step = False
-        self._cache_weights: list[int] = []  # the generations that computed the kept KV cache
+        # What has computed the kept KV cache: each rank's generation of weights, and a hash root.
+        self._cache_weights: list[int] = []
+        self._cache_root = b""
 
     @property
     def batch_invariant(self) -> bool:
@@ -198,12 +200,16 @@ class WorkerLauncher:
         Returns why they have loaded the weights, and why they cannot use the kept KV cache. Each
         is empty if they have taken that memory over.
         """
-        ranks, before = self.ready.values(), self._cache_weights
+        ranks = self.ready.values()
+        weights_before, root_before = self._cache_weights, self._cache_root
         self._cache_weights = [each.weights_generation for each in ranks]
+        self._cache_root = self.hash_root
         weights = next((each.reload_reason for each in ranks if each.reload_reason), "")
         cache = next((each.new_cache_reason for each in ranks if each.new_cache_reason), "")
-        if not cache and self._cache_weights != before:  # they may have been damaged
+        if not cache and self._cache_weights != weights_before:  # they may have been damaged
             cache = "the weights that computed it have been replaced"
+        elif not cache and self._cache_root != root_before:
+            cache = "other kernels have computed it"
         return weights, cache
 
     def _warn_of_changes(self, before: dict[int, Ready], workers: Sequence[Worker]) -> None:

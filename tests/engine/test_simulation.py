@@ -155,7 +155,7 @@ def test_the_seeds_reach_the_hard_cases():
     assert sum(world.scheduler.counters.prefix_cache_hits for world in windowed) > 100
     assert sum(world.scheduler.counters.tier_hits for world in windowed) > 10
     assert sum(len(step.restores) > 0 for world in worlds for step in world.steps) > 10
-    resumed = [(s, w.limits.block_size) for w in worlds for s in w.steps if len(s.tokens)]
+    resumed = [(s, w.limits.block_size) for w in more for s in w.steps if len(s.tokens)]
     assert sum((step.starts % size * step.token_counts).any() for step, size in resumed) > 10
     for kind in (windowed, [world for world in more if world.limits.backups]):
         assert sum(world.scheduler.counters.damaged_entries for world in kind) > 10

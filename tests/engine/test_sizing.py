@@ -78,7 +78,7 @@ def test_the_cache_and_the_longest_request(options, blocks, length):
         ({"inject_fault": "hang:rank=1"}, "names rank 1"),
         ({"inject_fault": "nan:token=5+101"}, "names token 101"),
         ({"inject_fault": "hang:at=collective"}, "--tensor-parallel-size 2"),
-        ({"inject_fault": "explode"}, "Write segfault, illegal-access, raise"),
+        ({"inject_fault": "explode"}, "Write segfault, illegal-access, wild-write, raise"),
         ({"inject_fault": "hang:stpe=3"}, "stpe"),
         ({"inject_fault": "hang:step=3,step=4"}, "step twice"),
         ({"inject_fault": "hang:probability=2"}, "probability"),
@@ -130,9 +130,13 @@ def test_a_gpu_gets_vllm_s_defaults(model, total, tokens, seqs):
 @pytest.mark.parametrize(
     ("options", "seqs", "snapshots", "blocks"),
     [
-        ({"kv_cache_memory_bytes": "800M"}, 29, 10, 400),
-        ({"kv_cache_memory_bytes": "800M", "max_num_seqs": 4}, 4, 10, 650),
-        ({"num_gpu_blocks_override": 50, "max_num_seqs": 4}, 4, 9, 50),
+        ({"kv_cache_memory_bytes": "800M", "keep_memory": False}, 29, 10, 400),
+        ({"kv_cache_memory_bytes": "800M", "max_num_seqs": 4, "keep_memory": False}, 4, 10, 650),
+        ({"num_gpu_blocks_override": 50, "max_num_seqs": 4, "keep_memory": False}, 4, 9, 50),
+        # Each request gets a backup, unless the longest request's 512 blocks need that memory.
+        ({"kv_cache_memory_bytes": "800M"}, 15, 10 + 2, 520),
+        ({"kv_cache_memory_bytes": "800M", "max_num_seqs": 4}, 4, 10 + 4, 610),
+        ({"num_gpu_blocks_override": 50, "max_num_seqs": 4}, 4, 9 + 4, 50),
     ],
 )
 def test_recurrent_states_take_at_most_half_of_the_cache(options, seqs, snapshots, blocks):

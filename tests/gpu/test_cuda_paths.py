@@ -120,7 +120,7 @@ def test_a_rank_starts_and_serves(tiny_model, gpus, store, caplog):
     reference.run(wanted := requests())
 
     startup, measured, limits, runner, copier, ready = start(
-        tiny_model, store, gpu_memory_utilization=0.11
+        tiny_model, store, gpu_memory_utilization=0.15
     )
 
     assert (measured.device.name, measured.device.model) == ("cuda:0", NAME)
@@ -128,7 +128,7 @@ def test_a_rank_starts_and_serves(tiny_model, gpus, store, caplog):
     assert startup.kernels.shared_bytes == SHARED_BYTES
     assert not ready.unshared_reason
     # The memory profile reserves 512 MiB for graphs, and that and a context for the standby.
-    unused = 0.11 * TOTAL_BYTES - gpus.allocated[0] - gpus.external[0]
+    unused = 0.15 * TOTAL_BYTES - gpus.allocated[0] - gpus.external[0]
     assert unused == pytest.approx((2 * 512 + 640) * 2**20, abs=2**23)
     waits, replays = gpus.waits, gpus.replays
     assert generate(runner, limits) == [list(request.tokens) for request in wanted]

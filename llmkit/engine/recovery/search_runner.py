@@ -152,8 +152,11 @@ class SearchRunner:
             goals = {id_: end for id_, end in ends.items() if end}
         self._records.begin_trial(goals)
         self._scheduler.restrict(set(goals), full_steps=True)
-        for request_id in goals if isinstance(trial, SubsetTrial) and trial.fresh else ():
-            self._scheduler.recompute(request_id)
+        for request_id in goals:
+            if isinstance(trial, SubsetTrial) and trial.fresh:
+                self._scheduler.recompute(request_id)
+            elif not self._records.peek(request_id).failed_at:  # it is past its failed span
+                self._scheduler.rewind(request_id)
 
     def _control_for(self, trial: ControlTrial) -> Request:
         """Build a request from a token that the suspect lacks. If it fails, neither is at fault."""

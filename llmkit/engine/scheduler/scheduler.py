@@ -140,6 +140,10 @@ class Scheduler:
         request.avoid_cache = True
         self.add(request)
 
+    def rewind(self, request_id: str) -> None:
+        """Compute a waiting request's last, partial block again."""
+        self._waiting[request_id].partial = None
+
     def reset(self) -> None:
         """Preempt every request, because the workers are gone."""
         self._preempt_all(keep=self.kv_cache.is_kept)

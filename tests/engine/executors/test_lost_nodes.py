@@ -84,10 +84,10 @@ def test_without_room_it_waits_for_a_node_and_then_gives_up(cluster, tiny_model)
         cluster.reconnect(other)
         assert waiting.results() == expected
 
-        with pytest.raises(StreamFailed, match="no room within 45 s") as failure:
+        with pytest.raises(StreamFailed, match="The engine has stopped"):
             Audience(server).interrupt(other.kill).results()
-        assert room in str(failure.value)
         assert server.process.wait(60) != 0
+        assert room in server.log.partition("no room within 45 s")[2]
     wait_until(lambda: not head.processes("llmkit"), "the workers and the driver to end")
 
 

@@ -124,18 +124,17 @@ class TestOneServer:
 
 @pytest.mark.full
 def test_past_max_restarts_the_server_gives_up(tiny_model):
-    with serve(tiny_model, *SMALL, "--inject-fault", "segfault", "--max-restarts", 1) as server:
-        seen = server.processes()
+    with serve(tiny_model, *SMALL, "--inject-fault", "segfault", "--max-restarts", 0) as server:
+        seen, (worker,) = server.processes(), status(server)["workers"]
         reply = server.http.post("/v1/completions", json={"prompt": "a"})
         assert server.process.wait(PATIENCE) != 0
-        assert (
-            reply.status_code == 503
-        )  # the request is not at fault, and another server may take it
+        # The request is not at fault, and another server may take it.
+        assert reply.status_code == 503
         error = reply.json()["error"]
         see = f"See incident {error['incident_id']}."
         assert error["message"] == f"The engine has stopped after a failure. {see}"
         found = re.search(r"--max-restarts.*SIGSEGV.* cpu of rank 0 on \S+, pid (\d+)", server.log)
-        assert int(found[1]) in [process.pid for process in seen]
+        assert int(found[1]) == worker["pid"]
         assert all(map(has_ended, seen))
 
 

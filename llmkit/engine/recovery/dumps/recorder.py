@@ -30,6 +30,7 @@ from llmkit.engine.scheduler.scheduler import Scheduler
 from llmkit.engine.stats import IncidentStatus
 from llmkit.engine.step import Step
 from llmkit.errors import EngineError
+from llmkit.util.plural import counted
 
 log = logging.getLogger(__name__)
 
@@ -114,9 +115,10 @@ class IncidentRecorder:
         where = [report for report in reports if cause.rank in (None, report.rank)]
         places = [f"{self._launcher.name_device(r.rank, r.host)}, pid {r.pid}" for r in where]
         see = "its traceback" if software_traceback(cause, reports) else "; ".join(places)
+        restarts = counted(self._launcher.config.recovery.max_restarts, "restart")
         return EngineError(
-            f"Giving up after {self._launcher.config.recovery.max_restarts} restarts without "
-            f"progress (--max-restarts): {cause.text}. See {see}, and incident {incident}.",
+            f"Giving up after {restarts} without progress (--max-restarts): {cause.text}. "
+            f"See {see}, and incident {incident}.",
             incident,
         )
 

@@ -41,7 +41,9 @@ def test_redis_serves_hits_and_killing_it_changes_no_token(
 ):
     with (
         RedisServer(tmp_path, password="hunter2") as redis,
-        tiered(tiny_model, kv_remote_url=redis.url, dump_dir=str(tmp_path / "dumps")) as rig,
+        tiered(
+            tiny_model, kv_remote_url=redis.url, dump_dir=str(tmp_path / "dumps"), keep_memory=False
+        ) as rig,
     ):
         wanted, cached = run_long(rig)
         assert cached == 0
@@ -88,7 +90,7 @@ def test_a_fault_in_the_copies_ends_a_rebuild_that_waits_for_them(tiny_model, mo
     def fail(*_):
         raise RuntimeError("planted")
 
-    with tiered(tiny_model, kv_offloading_size=0.1) as rig:
+    with tiered(tiny_model, kv_offloading_size=0.1, keep_memory=False) as rig:
         rig.decode_a_little(streams := rig.submit([LONG]))
         rig.flush()
         monkeypatch.setattr(KVCopyClient, "_write", fail)
