@@ -61,14 +61,12 @@ def imported_packages():
 
 
 def test_every_imported_package_is_declared():
-    # Triton is imported only on a GPU, and PyTorch's CUDA build brings the version that it needs.
-    packages = set(imported_packages()) - sys.stdlib_module_names - EXTRAS - {"llmkit", "triton"}
-    # Several distributions may provide a namespace package, such as `cuda`.
-    providers, required = packages_distributions(), {canonicalize_name(r.name) for r in REQUIRED}
-    declared = {
-        name for name in packages if required & set(map(canonicalize_name, providers[name]))
-    }
-    assert packages - declared == set()
+    # These are imported only on a GPU, and PyTorch's CUDA build brings the versions that it needs.
+    with_torch = {"triton", "cuda"}
+    packages = set(imported_packages()) - sys.stdlib_module_names - EXTRAS - with_torch - {"llmkit"}
+    distributions = packages_distributions()
+    imported = {canonicalize_name(distributions[name][0]) for name in packages}
+    assert imported - {canonicalize_name(each.name) for each in REQUIRED} == set()
 
 
 def test_every_dependency_has_a_lower_bound_that_its_pin_satisfies():

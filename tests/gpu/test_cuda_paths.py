@@ -127,9 +127,10 @@ def test_a_rank_starts_and_serves(tiny_model, gpus, store, caplog):
     assert (ready.kernels, ready.assured, ready.padded_sizes) == ("triton", True, (1, 2, 4))
     assert startup.kernels.shared_bytes == SHARED_BYTES
     assert not ready.unshared_reason
-    # The memory profile reserves 512 MiB for graphs, and that and a context for the standby.
+    # The memory profile reserves 512 MiB for graphs. The standby needs that too, and a context and
+    # the same working buffers.
     unused = 0.15 * TOTAL_BYTES - gpus.allocated[0] - gpus.external[0]
-    assert unused == pytest.approx((2 * 512 + 640) * 2**20, abs=2**23)
+    assert unused == pytest.approx((2 * 512 + 640) * 2**20 + gpus.allocated[0], abs=2**23)
     waits, replays = gpus.waits, gpus.replays
     assert generate(runner, limits) == [list(request.tokens) for request in wanted]
     steps = gpus.waits - waits  # each step waits once, for its result
