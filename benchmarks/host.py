@@ -48,7 +48,10 @@ def time_steps(requests: int) -> tuple[list[float], list[float]]:
         max_tokens=8192,
         max_span=8192,
     )
-    scheduler, draw = Scheduler(limits, b"", compare_checksums=True), random.Random(0)
+    scheduler, draw = (
+        Scheduler(limits, b"", compare_checksums=True, keeps_cache=True),
+        random.Random(0),
+    )
     for index in range(requests):
         prompt = draw.choices(range(100_000), k=PROMPT_LEN)
         scheduler.add(Request(str(index), prompt, TokenParams(max_tokens=STEPS + 64)))

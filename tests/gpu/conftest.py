@@ -1,5 +1,7 @@
 """These tests run under Triton's interpreter, and with `--gpu` on a real device."""
 
+import gc
+
 import pytest
 import torch
 
@@ -34,6 +36,7 @@ def gpus(device):
         pytest.skip("the fake CUDA needs Triton's interpreter")
     with fake_gpus() as gpus:
         yield gpus
+        gc.collect()  # a shared region calls the driver when it is freed
 
 
 @pytest.fixture(scope="session")

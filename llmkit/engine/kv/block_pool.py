@@ -55,11 +55,13 @@ class BlockPool:
 
     def allocate(self, count: int, shared: Sequence[int] = ()) -> list[int] | None:
         """Hold and return `shared` and `count` new blocks. Returns None if they do not fit."""
-        if not self.fits(count, shared):
+        if count > self.available or (shared and not self.fits(count, shared)):
             return None
+        blocks = list(shared)
         for block in shared:
             self._evictable.pop(block, None)
-        blocks = [*shared, *(self._take() for _ in range(count))]
+        for _ in range(count):
+            blocks.append(self._take())
         for block in blocks:
             self._ref_counts[block] += 1
         return blocks

@@ -138,8 +138,9 @@ class KVCacheManager:
 
     def append_block(self, placement: Placement) -> bool:
         """Raise the request's capacity by one block. Returns False if too few are available."""
-        end = placement.capacity // self._block_size
-        short = [table for table in placement.tables if table.end == end]
+        short, end = placement.tables, placement.capacity // self._block_size
+        if len(short) > 1:
+            short = [table for table in short if table.end == end]
         if (blocks := self.pool.allocate(len(short))) is None:
             return False
         for table, block in zip(short, blocks, strict=True):
@@ -174,13 +175,15 @@ class KVCacheManager:
             return copies
         size = self._block_size
         unit = math.gcd(self._limits.partial_interval or size, size)
+        filled: list[int] = []
         for span in [each for each in spans if each.start % unit + each.length >= unit]:
             first, end = span.start // size, (span.start + span.length) // size
             for table in span.placement.tables if first < end else ():
-                checksums.record("block", table.blocks[first - table.first : end - table.first])
+                filled += table.blocks[first - table.first : end - table.first]
             certain = (span.start + span.length - span.drafts) // unit * unit
             if certain % size:
                 checksums.check_partial(span.placement, certain)
+        checksums.record("block", filled)
         if copies:
             checksums.record("state", copies["saves"][1::2].tolist())
         return copies | checksums.end_step()

@@ -36,7 +36,9 @@ class DecodePolicy:
 
     def take_span(self, placement: Placement, budget: int) -> Span:
         """Schedule the request's next decode, in a step that has `budget` tokens left."""
-        return placement.take_decode()
+        position = placement.scheduled  # a faster `Placement.take_span(1)`, for nearly every span
+        placement.scheduled, placement.in_flight = position + 1, placement.in_flight + 1
+        return Span(placement, position, 1, 1, True)
 
 
 class PipelinedDecode(DecodePolicy):

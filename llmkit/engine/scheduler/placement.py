@@ -57,6 +57,7 @@ class Placement:
         self.partial: PartialBlock | None = None  # the latest one that has checksums
         self.in_flight = 0  # the number of in-flight steps, which pin the slot and blocks
         self.tokens_sent = False
+        self.is_routine = False  # its spans need no tokens, bias or mask from the host
         self.snapshot_positions: list[int] = []  # a recurrent state is saved before each of these
         self.resumed_at = 0  # the position before which a recurrent state was restored
         self.saved_at = 0  # the same, for the latest one that was saved or restored
@@ -108,12 +109,6 @@ class Placement:
         logit_count = max(end - max(start, self.logits_from), 0)
         return Span(self, start, length, logit_count, end >= len(self.request.tokens))
 
-    def take_decode(self) -> "Span":
-        """Schedule one position that samples. This is the fast path for nearly every span."""
-        self.scheduled += 1
-        self.in_flight += 1
-        return Span(self, self.scheduled - 1, 1, 1, True)
-
     def take_committed(self, drafts: Sequence[int] = ()) -> "Span":
         """Schedule a decode whose token the host knows and sends, followed by any draft tokens."""
         start, length = self.scheduled, 1 + len(drafts)
@@ -143,12 +138,14 @@ def build_step(step_id: int, spans: Sequence[Span], **fields: Any) -> Step:
     token_counts, bias_counts = np.zeros((2, len(spans)), np.int32)
     tokens, bias_ids, bias_values = array("i"), array("i"), array("f")
     awaits_masks = False
-    for index, placement in enumerate(placements):
+    for index in [i for i, each in enumerate(placements) if not each.is_routine]:
+        placement = placements[index]
         if placement.request.constraint and samples[index]:
             awaits_masks = True
         if not placement.tokens_sent:
             placement.tokens_sent, token_counts[index] = True, len(placement.request.tokens)
             tokens += placement.request.tokens
+            placement.is_routine = not (placement.is_biased or placement.request.constraint)
         if placement.is_biased and samples[index]:
             bias = _bias(spans[index])
             bias_counts[index] = len(bias)
