@@ -132,6 +132,12 @@ def test_failures_alone_on_two_replicas_do_not_add_up():
     assert not any("fails alone" in each for each in simulate(9952).conclusions.values())
 
 
+@pytest.mark.parametrize("seed", [10640, 13150, 20885, 29108])
+def test_a_suspect_that_restarts_behind_its_failed_span_is_isolated(seed):
+    """A damaged block preempts it, so a later in-flight step has its first tokens."""
+    assert any("fails alone" in each for each in simulate(seed).conclusions.values())
+
+
 def test_the_seeds_reach_the_hard_cases():
     worlds = [simulate(seed) for seed in range(200)]
     assert sum(world.scheduler.counters.preemptions for world in worlds) > 10

@@ -181,7 +181,10 @@ class Supervisor:
     def on_failure(self, cause: Cause, incident_id: str, now: float) -> bool:
         """Preempt every request, and return whether another restart is worth trying."""
         spans = [span for inflight in self.scheduler.inflight_steps for span in inflight.spans]
-        ends = {span.placement.request: span.start + span.length for span in spans}
+        ends: dict[Request, int] = {}
+        for span in spans:  # after a preemption, a request's later span may end earlier
+            request = span.placement.request
+            ends[request] = max(ends.get(request, 0), span.start + span.length)
         sizes = [inflight.size for inflight in self.scheduler.inflight_steps]
         for request in self.scheduler.running:
             if request.output_len:
