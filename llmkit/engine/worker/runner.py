@@ -188,16 +188,17 @@ class ModelRunner:
         offsets = table_offsets(step, self._limits.windows, self._limits.block_size)
         tables = [each[spans] for each in offsets]
         self._stage(step.slots[spans], positions, tables, step.blocks, ends, padded)
-        # On a CPU, the forward pass evicts the Python interpreter from the caches. So the sampler's
-        # inputs are staged before the pass, while Python is still fast.
+        # On a CPU, the forward pass evicts the Python interpreter from the caches. So the inputs of
+        # the sampler and of the checksums are staged before the pass, while Python is still fast.
         stage_early = self.samples and kernels.device.type == "cpu" and not step.awaits_masks
         plan = self._sampler.stage(step, ends, spans, positions) if stage_early else None
+        take_checksums = self._stage_checksums(step)
         for slot, snapshot in self._snapshots(step.restores):
             self._copy_state(snapshot, slot)
         self._forward.run(padded)
         for slot, snapshot in self._snapshots(step.saves):
             self._copy_state(slot, snapshot)
-        sums = self._checksum_cache(step)
+        sums = take_checksums()
         if not self.samples:
             return ForwardedStep(Fence(kernels.device), grace, sums)
 
@@ -220,13 +221,13 @@ class ModelRunner:
         for states in self.cache.states:
             states.words[:, target] = states.words[:, source]
 
-    def _checksum_cache(self, step: Step) -> Longs:
-        """Queue the checksums of the entries that the step names. See `download`."""
+    def _stage_checksums(self, step: Step) -> Callable[[], Longs]:
+        """Return a function that queues the checksums that the step names. See `download`."""
         blocks, states, device = step.checked_blocks, step.checked_states, self._kernels.device
         if not (len(blocks) or len(states)):
-            return NO_SUMS
+            return lambda: NO_SUMS
         # Each kind has tensors of its own, since Triton compiles again for an unaligned view.
-        sums = []
+        sums, calls = [], []
         for kind, indices, fills in (
             (self.cache.blocks, blocks, step.checked_lengths),
             (self.cache.states, states + self._limits.first_snapshot, np.ones_like(states)),
@@ -234,9 +235,14 @@ class ModelRunner:
             if len(indices):
                 places, ends = to_device(indices, device), to_device(fills, device)
                 sums.append(torch.zeros(len(indices), dtype=torch.int64, device=device))
-                for entries in kind:
-                    self._kernels.add_checksums(entries, places, ends, sums[-1])
-        return download(torch.cat(sums))
+                calls += [(entries, places, ends, sums[-1]) for entries in kind]
+
+        def run() -> Longs:
+            for arguments in calls:
+                self._kernels.add_checksums(*arguments)
+            return download(torch.cat(sums) if len(sums) > 1 else sums[0])
+
+        return run
 
     def _grace_ms(self, positions: Ints) -> int:
         """The extra milliseconds that the watchdog should allow for one layer of this step.
