@@ -24,19 +24,25 @@ def test_queued_and_running_compilations_end_when_their_clients_leave(byte_level
         stuck.append(process := popen(NEVER_ENDS, **options))
         return process
 
-    async def receive():
-        await left.wait()
-        return {"type": "http.disconnect"}
+    def submit(numbers, leaves):
+        async def receive():
+            await leaves.wait()
+            return {"type": "http.disconnect"}
+
+        return asyncio.gather(*(_unless_disconnected(compile_(f"a{n}"), receive) for n in numbers))
 
     def compile_(regex):
         return grammars.compile(StructuredOutputsParams(regex=regex))
 
     async def main():
-        requests = [_unless_disconnected(compile_(f"a{n}"), receive) for n in range(20)]
-        replies = asyncio.gather(*requests)
+        running = submit(range(compiler._THREADS), last_left := asyncio.Event())
+        queued = submit(range(compiler._THREADS, 20), left)
         await until(lambda: len(stuck) == compiler._THREADS)
+        # The queued ones leave first, or a thread that becomes free could start one of them.
         left.set()
-        assert await replies == [None] * 20
+        replies = await queued
+        last_left.set()
+        assert replies + await running == [None] * 20
         assert not (await compile_("a0")).is_error()  # a retry starts afresh
         await until(lambda: all(process.returncode for process in stuck))
 

@@ -276,14 +276,14 @@ def test_a_burst_beyond_the_file_limit_is_cleanly_refused_and_survives_a_restart
     def low_limit():
         resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
 
-    flags = ("--kv-cache-memory-bytes", "16M", "--inject-fault", "segfault:step=5")
-    flags += ("--no-spare-workers",)  # so that the restart outlasts the burst's arrival
+    flags = ("--kv-cache-memory-bytes", "16M", "--no-spare-workers")
+    flags += ("--inject-fault", "hang:step=5")  # so that the failure outlasts the burst's arrival
     with serve(tiny_model, *flags, preexec_fn=low_limit) as server:
         body = {"prompt": [5], "max_tokens": 8, "ignore_eos": True}
         replies = burst(server.http.base_url.port, [body] * 2000)
         assert set(map(outcome, replies)) == {"served", "refused"}
         server.wait_until_idle()
-        names = ("restarts_total", "incidents_total crash", "recovery_seconds_count")
+        names = ("restarts_total", "incidents_total hang", "recovery_seconds_count")
         assert [server.metrics()[f"llmkit:{name}"] for name in names] == [1, 1, 1]
 
 
