@@ -152,6 +152,8 @@ class WorkerProcess:
         return self._state() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
 
     def is_healthy(self) -> bool:
+        if self._server.process.poll() is not None:  # the worker's SIGKILL may still be pending
+            return False
         return self._state() not in (None, psutil.STATUS_ZOMBIE) and not self.is_stopped()
 
     def stderr(self) -> str:
