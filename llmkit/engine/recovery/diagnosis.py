@@ -11,6 +11,7 @@ from llmkit.errors import ConfigError, LLMKitError, ModelError
 _OUTSIDE_SIGNALS = ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
 _MAX_MESSAGE_LEN = 300
 _TRACEBACK_HEADING = "Traceback (most recent call last):"
+_ABORT_REASON = re.compile(r"what\(\):|CUDA error:|NCCL error|Assertion .* failed|LLVM ERROR")
 # How a failing device or link reaches Python. The warm-up raises EngineError for a wrong result.
 _DEVICE_ERROR = re.compile(
     r"(AcceleratorError|Dist\w*Error|EngineError|DamagedWeightsError):"
@@ -60,15 +61,22 @@ def _exit(report: RankReport) -> Cause:
         what = f"was killed from outside by {signal}"
     else:
         what = f"died of {signal}" if signal else f"exited with status {code}"
-    last_line = report.stderr.strip().rpartition("\n")[2][:_MAX_MESSAGE_LEN] if code else ""
+    reason = "" if outside or oom else _reason_in(report.stderr, exited=bool(code))
     return Cause(
         kind="crash",
         rank=report.rank,
-        text=f"rank {report.rank} {what} ({report.phase}){last_line and ': ' + last_line}",
+        text=f"rank {report.rank} {what} ({report.phase}){reason and ': ' + reason}",
         signature="OOM killer" if oom else signal or f"exit {code}",
         outside=outside,
         out_of_memory=oom,
     )
+
+
+def _reason_in(stderr: str, *, exited: bool) -> str:
+    """The line that says why a process ended. A signal leaves one only if native code aborted."""
+    lines = stderr.strip().splitlines()
+    reasons = lines if exited else [line for line in lines if _ABORT_REASON.search(line)]
+    return reasons[-1].strip()[:_MAX_MESSAGE_LEN] if reasons else ""
 
 
 def _unreachable(reports: Sequence[RankReport]) -> Cause:

@@ -72,3 +72,22 @@ IMPORT_ERROR = 'Traceback (most recent call last):\n  File "x.py"\nImportError: 
 )
 def test_python_errors_are_distinguished_from_possible_device_errors(report, traceback):
     assert software_traceback(diagnose([report]), [report]) == traceback
+
+
+CUDA_ABORT = """terminate called after throwing an instance of 'c10::AcceleratorError'
+  what():  CUDA error: an illegal memory access was encountered
+Exception raised from record_stream at CachingHostAllocator.cpp:1 (most recent call first):
+frame #0: c10::Error::Error"""
+
+
+@pytest.mark.parametrize(
+    ("exit", "stderr", "ending"),
+    [
+        (Exit(signal="SIGABRT"), CUDA_ABORT, "an illegal memory access was encountered"),
+        (Exit(signal="SIGSEGV"), "An old warning", "died of SIGSEGV (collective)"),
+        (Exit(signal="SIGKILL"), CUDA_ABORT, "by SIGKILL (collective)"),
+        (Exit(code=2), "A warning\nThe reason\n", "status 2 (collective): The reason"),
+    ],
+)
+def test_the_cause_of_an_exit_has_the_reason_from_stderr(exit, stderr, ending):
+    assert diagnose([rank(0, exit=exit, stderr=stderr)]).text.endswith(ending)
