@@ -1,7 +1,6 @@
 """Describes the machine, checks that the stages can run on it, and writes their models."""
 
 import argparse
-import json
 import os
 import platform
 import subprocess
@@ -9,12 +8,6 @@ from importlib import metadata
 from pathlib import Path
 
 from benchmarks.gpu_check.wheels import PREINSTALLED, bundled_requirements, name_of
-
-_QUANTIZATION = {
-    "awq": {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm"},
-    "fp8": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
-    "int8": None,  # set by a server flag, not by the checkpoint
-}
 
 
 def check_packages() -> None:
@@ -49,26 +42,6 @@ def check_gpu() -> None:
         print(f"nvidia-smi did not run: {error}")
 
 
-def write_models(folder: Path, *, rehearse: bool) -> None:
-    from msgspec.structs import replace
-
-    from benchmarks.dummy_model import write_dummy_model
-    from llmkit.checkpoint.shapes import SHAPES
-
-    spec = SHAPES["llama-3.1-8b"]
-    if rehearse:
-        spec = replace(spec, vocab_size=2000, hidden_size=128, intermediate_size=128, num_layers=1)
-        spec = replace(spec, num_heads=4, num_kv_heads=2, head_dim=32, max_positions=2048)
-    folder.mkdir()
-    write_dummy_model(folder / "llama", spec)
-    for scheme, declared in _QUANTIZATION.items():
-        short = replace(spec, num_layers=min(spec.num_layers, 4))
-        path = write_dummy_model(folder / scheme, short) / "config.json"
-        if declared:
-            config = json.loads(path.read_text()) | {"quantization_config": declared}
-            path.write_text(json.dumps(config))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", type=Path)
@@ -77,6 +50,8 @@ def main() -> None:
     check_packages()
     if not args.rehearse:
         check_gpu()
+    from benchmarks.gpu_check.models import write_models  # it needs the packages
+
     write_models(args.models, rehearse=args.rehearse)
 
 

@@ -1,14 +1,13 @@
-"""Times a Llama with dummy weights, and compares the times with the targets.
-
-The model keeps its full context length, because split-KV attention is sized by it.
-"""
+"""Times a Llama with dummy weights, and compares the times with the targets."""
 
 import argparse
 import json
 import os
 import random
+import statistics
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,8 +17,11 @@ from llmkit.checkpoint.sharding import shard_of
 from llmkit.checkpoint.spec import DTYPE_BYTES, ModelSpec
 from llmkit.config.engine import ModelConfig
 
-LEAST_BANDWIDTH_SHARE, LEAST_MATMUL_SHARE, MOST_DETERMINISM_COST = 0.75, 0.60, 0.15
-MODES = ("deterministic", "no-deterministic", "transformers")
+MODELS = {"bfloat16": "llama", "no-deterministic": "llama", "fp8": "llama-fp8", "awq": "llama-awq"}
+MODES = (*MODELS, "transformers")
+LEAST_BANDWIDTH_SHARES = {"bfloat16": 0.75, "fp8": 0.70, "awq": 0.60}
+LEAST_MATMUL_SHARE, MOST_DETERMINISM_COST, MOST_LAUNCH_SECONDS = 0.60, 0.10, 1e-3
+_RUNS = 3  # of each batch; the median counts
 _SHORT_PROMPT = 16
 
 
@@ -43,9 +45,10 @@ REAL = Plan(
         "decode": Batch(1, 32, 256),
         "prefill": Batch(32, 1024, 1),
         "mixed": Batch(256, 256, 128),
+        "offline": Batch(1024, 128, 128),
     },
     long_context=Batch(1, 32768, 128),
-    neighbours=(0, 15, 31, 95),  # at 131,072 positions, split-KV is off in steps of over 24 rows
+    neighbours=(0, 95),
 )
 REHEARSAL = Plan({"decode": Batch(1, 8, 16), "prefill": Batch(2, 64, 1)}, Batch(1, 600, 4), (0, 3))
 
@@ -73,14 +76,14 @@ def time_engine(model: Path, spec: ModelSpec, plan: Plan, mode: str, path: Path)
         path.write_text(json.dumps(seconds, indent=1))  # each time, since the job may be cut short
         print(f"{name}: {value:.3f} s", flush=True)
 
-    deterministic = mode == "deterministic"
+    deterministic = mode != "no-deterministic"
     with LLM(model, load_format="dummy", deterministic=deterministic, spare_workers=False) as llm:
         timer = Timer(llm, spec.vocab_size)
         for batch in plan.batches.values():
             timer.seconds(timer.prompts(min(batch.prompts, 8), batch.input_len), 4)  # a warm-up
-            prompts = timer.prompts(batch.prompts, batch.input_len)
-            record(str(batch), timer.seconds(prompts, batch.output_len))
-        if not deterministic:  # attention is the same in both modes
+            runs = [timer.prompts(batch.prompts, batch.input_len) for _ in range(_RUNS)]
+            record(str(batch), statistics.median(timer.seconds(p, batch.output_len) for p in runs))
+        if mode != "bfloat16":  # attention is the same in every mode
             return
         long, steps = timer.prompts(1, plan.long_context.input_len), plan.long_context.output_len
         record("long prefill", timer.seconds(long, 1))  # from now on it is in the prefix cache
@@ -106,9 +109,9 @@ def prefill_flops(spec: ModelSpec, batch: Batch) -> float:
 
 
 def show_throughput(plan: Plan, seconds: dict[str, dict[str, float]]) -> None:
-    print(f"{'Tokens/s, in and out':28}" + "".join(f"{mode:>18}" for mode in MODES))
+    print(f"{'Output or prefill tokens/s':28}" + "".join(f"{mode:>18}" for mode in MODES))
     for name, batch in plan.batches.items():
-        tokens = batch.prompts * (batch.input_len + batch.output_len)
+        tokens = batch.prompts * (batch.output_len if batch.output_len > 1 else batch.input_len)
         times = [seconds[mode].get(str(batch)) for mode in MODES]
         cells = [f"{tokens / taken:,.0f}" if taken else "" for taken in times]
         print(f"{f'{name} {batch}':28}" + "".join(f"{cell:>18}" for cell in cells))
@@ -124,59 +127,74 @@ def show_long_context(plan: Plan, seconds: dict[str, float]) -> None:
 
 
 def show_targets(
-    spec: ModelSpec, plan: Plan, seconds: dict[str, dict[str, float]], ceilings: Any
+    models: Path, plan: Plan, seconds: dict[str, dict[str, float]], measured: dict[str, Any]
 ) -> None:
-    exact, relaxed = seconds["deterministic"], seconds["no-deterministic"]
+    def show(target: str, is_met: bool, figure: str) -> None:
+        print(f"Target: {target}: {'met' if is_met else 'MISSED'}, {figure}")
+
+    def show_share(
+        mode: str, name: str, work: Callable[..., float], ceiling: str, least: float
+    ) -> None:
+        batch, unit = plan.batches[name], "read bandwidth" if name == "decode" else "matmul rate"
+        target = f"{name} in {mode} at {least:.0%} of the measured {unit}"
+        if (taken := seconds[mode].get(str(batch))) and measured.get(ceiling):
+            share = work(spec_of(models / MODELS[mode]), batch) / taken / measured[ceiling]
+            show(target, share >= least, f"{share:.1%}")
+        else:
+            print(f"Target: {target}: not measured")
+
     print()
-    for name, work, ceiling, what, least in (
-        ("decode", decode_bytes, "bytes_per_second", "read bandwidth", LEAST_BANDWIDTH_SHARE),
-        ("prefill", prefill_flops, "flops_per_second", "matmul rate", LEAST_MATMUL_SHARE),
-    ):
-        verdict, batch = "not measured", plan.batches[name]
-        if ceilings and (taken := exact.get(str(batch))):
-            share = work(spec, batch) / taken / ceilings[ceiling]
-            verdict = f"{'met' if share >= least else 'MISSED'}, {share:.1%}"
-        print(f"Target: {name} at {least:.0%} of the measured {what}: {verdict}")
+    for mode, least in LEAST_BANDWIDTH_SHARES.items():
+        show_share(mode, "decode", decode_bytes, "bytes_per_second", least)
+    show_share("bfloat16", "prefill", prefill_flops, "flops_per_second", LEAST_MATMUL_SHARE)
+    show_share("fp8", "prefill", prefill_flops, "fp8_flops_per_second", LEAST_MATMUL_SHARE)
+    exact, relaxed = seconds["bfloat16"], seconds["no-deterministic"]
     costs = {
         name: 1 - relaxed[str(batch)] / exact[str(batch)]
         for name, batch in plan.batches.items()
         if str(batch) in exact and str(batch) in relaxed
     }
-    verdict = "not measured"
     if costs:
-        verdict = "met" if max(costs.values()) < MOST_DETERMINISM_COST else "MISSED"
-        verdict += "".join(f", {cost:.1%} in {name}" for name, cost in costs.items())
-    print(f"Target: determinism costs under {MOST_DETERMINISM_COST:.0%} of throughput: {verdict}")
+        target = f"determinism costs under {MOST_DETERMINISM_COST:.0%} of throughput"
+        figures = ", ".join(f"{cost:.1%} in {name}" for name, cost in costs.items())
+        show(target, max(costs.values()) < MOST_DETERMINISM_COST, figures)
+    if launch := measured.get("launch_seconds"):
+        target = f"a large step is launched in under {MOST_LAUNCH_SECONDS * 1000:g} ms"
+        show(target, launch < MOST_LAUNCH_SECONDS, f"{launch * 1000:.2f} ms")
 
 
-def report(spec: ModelSpec, plan: Plan, folder: Path) -> None:
+def report(models: Path, plan: Plan, folder: Path) -> None:
     def saved(name: str) -> dict[str, Any]:
         path = folder / f"{name}.json"
         return dict(json.loads(path.read_text())) if path.exists() else {}
 
     seconds = {mode: saved(mode) for mode in MODES}
     show_throughput(plan, seconds)
-    show_long_context(plan, seconds["deterministic"])
-    show_targets(spec, plan, seconds, saved("kernels").get("ceilings"))
+    show_long_context(plan, seconds["bfloat16"])
+    show_targets(models, plan, seconds, saved("kernels").get("ceilings", {}) | saved("probes"))
+
+
+def spec_of(model: Path) -> ModelSpec:
+    return open_checkpoint(ModelConfig(model=str(model), load_format="dummy")).spec
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=[*MODES, "targets"])
-    parser.add_argument("model", type=Path)
+    parser.add_argument("models", type=Path)
     parser.add_argument("folder", type=Path, help="where the times are saved")
     parser.add_argument("--rehearse", action="store_true")
     args = parser.parse_args()
     plan, path = REHEARSAL if args.rehearse else REAL, args.folder / f"{args.task}.json"
     if args.task == "transformers":
         batches = [str(plan.batches[name]) for name in ("decode", "prefill")]
-        baseline = ["-m", "benchmarks.transformers_baseline", args.model, *batches, path]
+        baseline = ["-m", "benchmarks.transformers_baseline", args.models / "llama", *batches, path]
         os.execv(sys.executable, [sys.executable, *baseline])
-    spec = open_checkpoint(ModelConfig(model=str(args.model), load_format="dummy")).spec
     if args.task == "targets":
-        report(spec, plan, args.folder)
+        report(args.models, plan, args.folder)
     else:
-        time_engine(args.model, spec, plan, args.task, path)
+        model = args.models / MODELS[args.task]
+        time_engine(model, spec_of(model), plan, args.task, path)
 
 
 if __name__ == "__main__":

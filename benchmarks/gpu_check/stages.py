@@ -59,7 +59,7 @@ def serve(settings: Settings, folder: Path) -> list[Job]:
 
 def kernels(settings: Settings, folder: Path) -> list[Job]:
     """Test each kernel against the reference, and graphs against eager steps."""
-    tests = [f"tests/gpu/test_{name}.py" for name in ("kernels", "runner", "mixtures")]
+    tests = [f"tests/gpu/test_{name}.py" for name in ("kernels", "runner", "mixtures", "occupancy")]
     tests += [_FAMILIES, _FALLBACK]
     if settings.rehearse:  # these check the machine's PyTorch and Triton without a GPU
         tests += [_COMPILE, _FAKE_CUDA]
@@ -90,15 +90,29 @@ def quantized(settings: Settings, folder: Path) -> list[Job]:
     return jobs
 
 
+def moe(settings: Settings, folder: Path) -> list[Job]:
+    """Repeat the serve stage on four layers of 128 experts in AWQ."""
+    command = settings.script("serve", settings.models / "moe", folder / "moe", "--replay")
+    return [Job("serve", command)]
+
+
+def hybrid(settings: Settings, folder: Path) -> list[Job]:
+    """Repeat the serve stage on four Qwen3.5 layers in FP8, of which three are delta nets."""
+    command = settings.script("serve", settings.models / "hybrid", folder / "hybrid", "--replay")
+    return [Job("serve", command)]
+
+
 def speed(settings: Settings, folder: Path) -> list[Job]:
-    """Time decode, prefill and a long context, with and without determinism, and transformers."""
-    model = settings.models / "llama"
+    """Time Llama-3.1-8B in bfloat16, FP8 and AWQ, without determinism, and in transformers."""
+    shares = {"bfloat16": 0.4, "no-deterministic": 0.3, "fp8": 0.2, "awq": 0.2, "transformers": 0.2}
     return [
-        settings.bench_kernels("kernels", folder, ["--model", model], 0.3),
-        Job("deterministic", settings.script("speed", "deterministic", model, folder), 0.5),
-        Job("no-deterministic", settings.script("speed", "no-deterministic", model, folder), 0.3),
-        Job("transformers", settings.script("speed", "transformers", model, folder), 0.25),
-        Job("targets", settings.script("speed", "targets", model, folder)),
+        settings.bench_kernels("kernels", folder, ["--model", settings.models / "llama"], 0.2),
+        Job("probes", settings.script("probes", settings.models / "llama", folder), 0.1),
+        *(
+            Job(mode, settings.script("speed", mode, settings.models, folder), share)
+            for mode, share in shares.items()
+        ),
+        Job("targets", settings.script("speed", "targets", settings.models, folder)),
     ]
 
 
@@ -113,5 +127,6 @@ def shapes(settings: Settings, folder: Path) -> list[Job]:
 
 
 STAGES: dict[str, Callable[[Settings, Path], list[Job]]] = {
-    stage.__name__: stage for stage in (serve, kernels, recovery, quantized, speed, shapes)
+    stage.__name__: stage
+    for stage in (serve, kernels, recovery, quantized, moe, hybrid, speed, shapes)
 }

@@ -17,6 +17,7 @@ from llmkit.checkpoint.spec import DTYPE_BYTES, DType
 Windows = tuple[int, ...]
 ONE_FULL_GROUP: Windows = (0,)
 MAX_GROUPS = 8  # the host's work for each block grows with the number of groups
+DELTA_CHUNK = 16  # positions, where a gated delta net runs in chunks
 
 
 class PagedSpec(NamedTuple):
@@ -36,10 +37,14 @@ class RecurrentSpec(NamedTuple):
     """The float32 state of a recurrent layer. Each request has one, whatever its length."""
 
     shapes: tuple[tuple[int, ...], ...]
+    input_bytes: int = 0  # of one position; kernels that run in chunks keep the current chunk's
 
-    @property
-    def state_bytes(self) -> int:
-        return DTYPE_BYTES["float32"] * sum(map(math.prod, self.shapes))
+    def all_shapes(self, chunked: bool) -> tuple[tuple[int, ...], ...]:
+        pending = (DELTA_CHUNK, 4 * -(-self.input_bytes // 16))  # each row is aligned to 16 bytes
+        return (*self.shapes, pending) if chunked else self.shapes
+
+    def state_bytes(self, chunked: bool) -> int:
+        return DTYPE_BYTES["float32"] * sum(map(math.prod, self.all_shapes(chunked)))
 
 
 CacheSpec = PagedSpec | RecurrentSpec

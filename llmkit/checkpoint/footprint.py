@@ -51,10 +51,10 @@ def token_bytes(spec: ModelSpec, shard: Shard, windows: Windows = ONE_FULL_GROUP
     return token_bytes_in_block(cache_specs(spec, shard), windows)
 
 
-def state_bytes(spec: ModelSpec, shard: Shard) -> int:
+def state_bytes(spec: ModelSpec, shard: Shard, *, chunked: bool) -> int:
     """The bytes of recurrent state that a rank needs for each request."""
     specs = cache_specs(spec, shard)
-    return sum(each.state_bytes for each in specs if isinstance(each, RecurrentSpec))
+    return sum(each.state_bytes(chunked) for each in specs if isinstance(each, RecurrentSpec))
 
 
 def most_ranks(spec: ModelSpec) -> int:

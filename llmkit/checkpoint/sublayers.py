@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from llmkit.checkpoint.cache_specs import CacheSpec, PagedSpec, RecurrentSpec
 from llmkit.checkpoint.sharding import Shard
-from llmkit.checkpoint.spec import DeltaSpec, ModelSpec, MoeSpec
+from llmkit.checkpoint.spec import DTYPE_BYTES, DeltaSpec, ModelSpec, MoeSpec
 
 
 class Sublayer(ABC):
@@ -85,7 +85,9 @@ class LinearAttention(TokenMixer):
     def cache_spec(self, spec: ModelSpec, shard: Shard, index: int) -> RecurrentSpec:
         conv_inputs = (self.delta.conv_width - 1, self._conv_channels(shard))
         matrices = (self._value_heads(shard), self.delta.key_dim, self.delta.value_dim)
-        return RecurrentSpec((conv_inputs, matrices))
+        qkv_bytes = self._conv_channels(shard) * DTYPE_BYTES[spec.dtype]
+        rates_bytes = 2 * self._value_heads(shard) * DTYPE_BYTES["float32"]
+        return RecurrentSpec((conv_inputs, matrices), qkv_bytes + rates_bytes)
 
     def _value_heads(self, shard: Shard) -> int:
         return len(shard.delta_heads.kept) * self.delta.value_heads // self.delta.key_heads

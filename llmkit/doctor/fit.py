@@ -136,7 +136,7 @@ def _loaded(config: EngineConfig, specs: list[ModelSpec], rank: int, memory: _Me
     return Loaded(
         device=memory.device,
         block_bytes=token_bytes * config.cache.block_size,
-        state_bytes=footprint.state_bytes(*parts[0]),
+        state_bytes=footprint.state_bytes(*parts[0], chunked=memory.device.is_cuda),
         weight_bytes=needed,
         free_bytes=memory.free - needed - _CONTEXT_BYTES * memory.device.is_cuda,
         total_bytes=memory.total,

@@ -77,6 +77,7 @@ class WorkerLauncher:
         self.devices: dict[int, Device] = {}
         self.ready: dict[int, Ready] = {}
         self._last_workers: list[tuple[str, int]] = []  # the host and pid of each rank
+        self._cache_bytes: dict[int, int] = {}  # by rank
         self._fallback_inputs = _fallback_inputs(config, checkpoint)
         self._weights = WeightGuard(checkpoint)
         self._has_run_a_step = False
@@ -165,6 +166,7 @@ class WorkerLauncher:
                 windows=self._windows,
                 trace=self._trace,
                 kept_memory=kept_memory,
+                cache_bytes=self._cache_bytes.get(rank, 0),
             )
             for rank, worker in enumerate(group.workers)
         ]
@@ -183,6 +185,7 @@ class WorkerLauncher:
         for rank in range(len(self._last_workers)):
             self._check_room(rank, group.workers[rank].host, loaded[rank], limits)
         self._last_workers = [(worker.host, worker.pid) for worker in group.workers]
+        self._cache_bytes = {rank: loaded[rank].cache_bytes(limits) for rank in ranks}
 
         allocating = time.monotonic()
         allocate = Allocate(limits=limits, rendezvous=rendezvous)

@@ -46,6 +46,7 @@ class LoadModel(Message, frozen=True, kw_only=True):
     windows: Windows = ONE_FULL_GROUP  # the cache groups, which decide the size of a block
     trace: bool = False  # check each kernel call against the reference
     kept_memory: KeptMemory = "map-or-replace"
+    cache_bytes: int = 0  # at a restart, the size of the cache that the rank had
 
 
 class Device(msgspec.Struct, frozen=True, kw_only=True):

@@ -6,9 +6,10 @@ Activations are contiguous `[rows, width]` tensors of `Kernels.activation_dtype`
 float32.
 """
 
+import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -45,6 +46,9 @@ class Kernels(ABC):
 
     arena: Arena | None = None  # where matrices are allocated, if not by PyTorch
     cache_block_dim = 0  # the dimension of `cache_shapes` that runs over the blocks
+
+    chunks_recurrence = False  # if so, `States` have pending inputs
+    fuses_gating = False  # if so, models call `gated_linear` and `gated_expert_linear`
 
     # Logits are computed for this many rows at a time, so prompt logprobs need no extra memory.
     head_rows = 96
@@ -157,6 +161,18 @@ class Kernels(ABC):
     def unpack(self, matrix: Matrix) -> Tensor:
         """Return `data` in the reference kernels' layout: the original weight, or its codes."""
 
+    def for_reference(self, *arguments: Any) -> list[Any]:
+        """Convert a call's weights, so that the reference kernels can repeat the call."""
+
+        def convert(each: Any) -> Any:
+            if isinstance(each, Experts):
+                return dataclasses.replace(each, matrix=convert(each.matrix))
+            if isinstance(each, Matrix):
+                return dataclasses.replace(each, data=self.unpack(each))
+            return each
+
+        return list(map(convert, arguments))
+
     @abstractmethod
     def cache_shapes(
         self, num_blocks: int, block_size: int, kv_heads: int, head_dim: int
@@ -194,6 +210,17 @@ class Kernels(ABC):
     @abstractmethod
     def silu_mul(self, gate_up: Tensor, out: Tensor) -> None:
         """silu(first half) * second half."""
+
+    def gated_linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        """`linear`, and then `silu_mul`."""
+        self.linear(x, matrix, gate_up := x.new_empty(len(out), matrix.outputs))
+        self.silu_mul(gate_up, out)
+
+    def gated_expert_linear(self, x: Tensor, experts: Experts, routes: Routes, out: Tensor) -> None:
+        """`expert_linear`, and then `silu_mul`."""
+        gate_up = x.new_zeros(len(out), experts.outputs)
+        self.expert_linear(x, experts, routes, gate_up)
+        self.silu_mul(gate_up, out)
 
     @abstractmethod
     def rope_and_cache(

@@ -70,6 +70,19 @@ class States:
 
     recent: Tensor  # [slots, kept, channels]: the convolution's input at position p is at p % kept
     memories: Tensor  # [slots, heads, key_dim, value_dim]
+    # [slots, chunk, words]: the recurrence's inputs at position p are at p % chunk. With these,
+    # `memories` are as they were at the start of the current chunk.
+    pending: Tensor | None = None
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [each for each in vars(self).values() if each is not None]
+
+    def pending_inputs(self, qkv: Tensor, rates: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the views of `pending` that hold rows of `qkv` and rows of `rates`."""
+        assert self.pending is not None
+        own_qkv = self.pending.view(qkv.dtype)[..., : qkv.shape[1]]
+        return own_qkv, self.pending[..., -rates.shape[1] :]
 
 
 @dataclass(frozen=True)
@@ -93,11 +106,12 @@ class HeadNorms:
     eps: float
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Batch:
     """Each row's slot, position and block table, in int32. A request's rows are consecutive.
 
     Rows past the last bound are padding: they write to a spare slot and block, and are ignored.
+    Each forward pass has its own instance, so kernels may keep what they derive from one.
     """
 
     slots: Tensor  # [rows]

@@ -60,7 +60,7 @@ class CacheTensors:
             layout = (sizes.block_size, heads.kv_heads, heads.head_dim)
             shapes = kernels.cache_shapes(sizes.blocks, *layout)
             wanted += [TensorSpec((count, *shape), dtype) for shape in shapes]
-        for shape in recurrent[0].shapes if recurrent else ():
+        for shape in recurrent[0].all_shapes(kernels.chunks_recurrence) if recurrent else ():
             wanted.append(TensorSpec((len(recurrent), sizes.states, *shape), torch.float32))
         tensors = allocate(wanted, kernels.device)
         pages, states = (tensors[:2], tensors[2:]) if heads else ([], tensors)

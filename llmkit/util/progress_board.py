@@ -38,6 +38,8 @@ KERNEL_NAMES = (
     "mix_experts",
     "convolve",
     "delta_rule",
+    "gated_linear",
+    "gated_expert_linear",
 )
 
 

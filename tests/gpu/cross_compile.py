@@ -7,7 +7,6 @@ that it has a device of that capability, and each launch compiles its kernel wit
 """
 
 import json
-import re
 import sys
 
 import msgspec
@@ -24,10 +23,11 @@ from llmkit.engine.scheduler.scheduler import Scheduler
 from llmkit.engine.worker import warmup
 from llmkit.engine.worker.runner import ModelRunner
 from llmkit.kernels.operands import Matrix
-from llmkit.kernels.triton import TritonKernels, tiles
-from llmkit.kernels.triton.launch import KernelLauncher
+from llmkit.kernels.triton import TritonKernels
+from llmkit.kernels.triton.launch import Hardware, KernelLauncher
 from llmkit.models import load_model
 from llmkit.models.loader.weights import Weights
+from tests.gpu import machine_code
 
 SHARED_BYTES = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 # To the kernels, the 4-bit formats differ only in the size of their groups.
@@ -50,8 +50,15 @@ class AbsentDevice:
 
 
 class CompileOnly(KernelLauncher):
+    def __init__(self, hardware):
+        super().__init__(hardware)
+        self.first_calls = {}  # by variant
+
     def _launch(self, call):
-        return call.kernel.run(*call.arguments, grid=call.grid, warmup=True, **call.options)
+        options = call.options | self._options
+        variant = call.kernel.run(*call.arguments, grid=call.grid, warmup=True, **options)
+        self.first_calls.setdefault(variant, call)
+        return variant
 
 
 class UninitializedKernels(TritonKernels):
@@ -70,9 +77,15 @@ class AbsentPeers:
         pass
 
 
+def compiling_kernels(capability, dtype):
+    hardware = Hardware("absent", capability, 132, SHARED_BYTES[capability])
+    kernels = UninitializedKernels(torch.device("cpu"), dtype, hardware=hardware)
+    kernels.launch = CompileOnly(hardware)
+    return kernels
+
+
 def compile_variants(spec, capability, ranks):
-    kernels = UninitializedKernels(torch.device("cpu"), getattr(torch, spec.dtype))
-    kernels.launch, kernels.shared_bytes = CompileOnly(), SHARED_BYTES[capability]
+    kernels = compiling_kernels(capability, getattr(torch, spec.dtype))
     kernels.peers = AbsentPeers(ranks) if ranks > 1 else None
     checkpoint = Checkpoint(folder="", spec=spec, weights={}, eos_token_ids=())
     rank = ranks - 1 if spec.quantization else 0  # only a later rank can begin within a group
@@ -88,7 +101,6 @@ def compile_variants(spec, capability, ranks):
         for index in range(requests):
             scheduler.add(Request(str(index), [index] * length, params))
         runner.run(scheduler.schedule())
-    assert tiles.FIXED_TILE.shared_bytes <= kernels.shared_bytes
     return kernels.launch
 
 
@@ -103,20 +115,18 @@ def main(model, capability, *layouts):
     spec = msgspec.structs.replace(spec, quantization=SCHEMES[scheme] if scheme else None)
     for ranks in map(int, layouts):
         launcher = compile_variants(spec, int(capability), ranks)
-        for variant in launcher.variants:
-            instructions = re.findall(r"\b(?:mma\.sync|wgmma|tcgen05\.mma)", variant.asm["ptx"])
+        for variant, call in launcher.first_calls.items():
             record = {
                 "triton": triton.__version__,
                 "ranks": ranks,
                 "name": variant.name,
-                "quantized": "u8" in variant.src.signature.get("weights", ""),
-                "shared_bytes": variant.metadata.shared,
+                "constants": {
+                    name: value for name, value in call.options.items() if name.isupper()
+                },
                 "shared_limit": SHARED_BYTES[int(capability)],
-                "cubin_bytes": len(variant.asm["cubin"]),
-                "tensor_cores": sorted(set(instructions)),
                 "late_compiles": launcher.late_compiles,
             }
-            print(json.dumps(record))
+            print(json.dumps(record | machine_code.describe(variant)))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from importlib import metadata
 import psutil
 import pytest
 
-from benchmarks.gpu_check import ROOT, machine, serve, wheels
+from benchmarks.gpu_check import ROOT, machine, models, serve, wheels
 from benchmarks.gpu_check import __main__ as command
 from benchmarks.gpu_check.jobs import Job
 from benchmarks.gpu_check.results import MAX_FILE_BYTES
@@ -196,13 +196,16 @@ def test_the_gpus_are_listed(gpus, capsys, monkeypatch):
 
 @pytest.mark.full
 def test_the_full_size_models_open_with_their_whole_context(tmp_path):
-    machine.write_models(tmp_path / "models", rehearse=False)
+    models.write_models(tmp_path / "models", rehearse=False)
     found = {}
     for folder in (tmp_path / "models").iterdir():
         spec = open_checkpoint(ModelConfig(model=str(folder), load_format="dummy")).spec
         assert (spec.max_positions, spec.hidden_size) == (131072, 4096)
         found[folder.name] = spec.quantization and spec.quantization.scheme
-    assert found == {"llama": None, "awq": "awq", "fp8": "fp8", "int8": None}
+    assert found == {"llama": None, "int8": None} | {
+        **dict.fromkeys(["awq", "llama-awq", "moe"], "awq"),
+        **dict.fromkeys(["fp8", "llama-fp8", "hybrid"], "fp8"),
+    }
 
 
 @pytest.mark.parametrize(("given", "used"), [([], ".venv/bin/python"), (["PYTHON=/a/py"], "/a/py")])

@@ -4,12 +4,14 @@ import json
 import os
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
 
 full = pytest.mark.full
-MATRIX_KERNELS = {"_linear", "_attend"}
+MATRIX_KERNELS = {"_linear", "_attend_tiles", "_attend_segments"}
+RECORDED_LOOPS = Path(__file__).with_name("inner_loops.json")
 REPORTED = ("exaone-3.5-32b", "glm-4.5", "qwen3-235b-a22b", "qwen3.5-122b-a10b")
 OLDEST_TRITON = "3.6"
 
@@ -22,29 +24,42 @@ def oldest_triton(tmp_path_factory):
     return str(folder)
 
 
-def compile_for(model, capability, layouts, path=""):
+def run_compiler(module, arguments, path):
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
     path = os.pathsep.join(filter(None, [path, os.environ.get("PYTHONPATH")]))
     done = subprocess.run(
-        [sys.executable, "-m", "tests.gpu.cross_compile", model, *map(str, (capability, *layouts))],
+        [sys.executable, "-m", f"tests.gpu.{module}", *map(str, arguments)],
         cwd=Path(__file__).parents[2],
         env=environment | {"PYTHONPATH": path},
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stderr[-3000:]
-    variants = [json.loads(line) for line in done.stdout.splitlines()]
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+def compile_for(model, capability, layouts, path=""):
+    variants = run_compiler("cross_compile", (model, capability, *layouts), path)
     for ranks in layouts:
         names = {variant["name"] for variant in variants if variant["ranks"] == ranks}
-        assert names >= {*MATRIX_KERNELS, "_join", "_sample", "_score", "_rope_and_cache"}
+        assert names >= {*MATRIX_KERNELS, "_plan", "_join", "_sample", "_score", "_rope_and_cache"}
         assert ("_add_in_order" in names) == (ranks > 1)
-    assert any(variant["quantized"] for variant in variants) == ("+" in model)
+    assert any(variant["constants"].get("CODE") for variant in variants) == ("+" in model)
+    orders = defaultdict(set)
     for variant in variants:
-        assert variant["cubin_bytes"] > 0
+        name, constants = variant["name"], variant["constants"]
         assert variant["shared_bytes"] <= variant["shared_limit"], variant
         assert variant["late_compiles"] == 0
-        if variant["name"] in {*MATRIX_KERNELS, "_expert_linear"} and "float32" not in model:
-            assert variant["tensor_cores"], variant
+        assert variant["awaits_inputs"] == (capability >= 90), variant
+        if "float32" in model or name not in {*MATRIX_KERNELS, "_expert_linear", "_scan"}:
+            continue
+        assert variant["tensor_cores"], variant
+        if "linear" in name:
+            assert not variant["loop_spills"], variant
+            assert not variant["waits_for_each_product"], variant
+        kind = constants.get("METHOD") or name.removesuffix("_tiles").removesuffix("_segments")
+        orders[kind].add((*variant["tensor_cores"], *variant["k_widths"]))
+    assert all(len(each) == 1 for each in orders.values()), orders
     return variants
 
 
@@ -80,9 +95,22 @@ def test_the_oldest_triton(device, oldest_triton, capability):
 @full
 def test_the_oldest_triton_on_experts_and_recurrence(device, oldest_triton):
     names = {variant["name"] for variant in compile_for(REPORTED[-1], 90, [8], oldest_triton)}
-    assert names >= {"_choose", "_expert_linear", "_convolve", "_delta_rule", "_gate"}
+    assert names >= {"_choose", "_expert_linear", "_convolve", "_factor", "_scan", "_gate"}
 
 
 @full
 def test_the_oldest_triton_on_quantized_weights(device, oldest_triton):
     compile_for("glm-4.5+awq", 90, [8], oldest_triton)
+
+
+@full
+@pytest.mark.parametrize("capability", [80, 89, 90, 100])
+@pytest.mark.parametrize("oldest", [False, True], ids=["installed", "oldest"])
+def test_no_inner_loop_has_grown(device, request, capability, oldest):
+    """After a change that is worth its instructions, copy the new counts into the file."""
+    path = request.getfixturevalue("oldest_triton") if oldest else ""
+    ((target, loops),) = run_compiler("inner_loops", [capability], path)[0].items()
+    if not (recorded := json.loads(RECORDED_LOOPS.read_text()).get(target)):
+        pytest.skip(f"nothing is recorded for {target}")
+    assert loops.keys() == recorded.keys()
+    assert all(count <= recorded[name] for name, count in loops.items()), loops

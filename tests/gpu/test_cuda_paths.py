@@ -5,7 +5,7 @@ import logging
 import os
 import socket
 from collections import deque
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import msgspec
 import numpy as np
@@ -23,7 +23,7 @@ from llmkit.engine.request import Request, TokenParams
 from llmkit.engine.scheduler.scheduler import Scheduler
 from llmkit.engine.sizing import plan_limits, probe_limits
 from llmkit.engine.wire import frame
-from llmkit.engine.worker import staging
+from llmkit.engine.worker import loading, staging
 from llmkit.engine.worker.device import describe, open_kernels
 from llmkit.engine.worker.startup import Startup
 from llmkit.engine.worker.timing import time_kernels
@@ -64,7 +64,7 @@ def requests():
     return [Request("a", [5, 6, 7, 8, 9], TokenParams(max_tokens=3)), Request("b", [9], sampled)]
 
 
-def start(model, store, limits=None, **options):
+def start(model, store, limits=None, cache_bytes=0, **options):
     """Run the start-up exchange between the host and a worker, in this process."""
     config = EngineConfig.from_options({"model": str(model)} | SMALL | options)
     checkpoint, placement = (
@@ -72,7 +72,13 @@ def start(model, store, limits=None, **options):
         RankPlacement(address="127.0.0.1", device=0, ranks_on_node=1),
     )
     startup = Startup(
-        LoadModel(config=config, checkpoint=checkpoint, rank=0, placement=placement),
+        LoadModel(
+            config=config,
+            checkpoint=checkpoint,
+            rank=0,
+            placement=placement,
+            cache_bytes=cache_bytes,
+        ),
         ProgressBoard(),
         store,
     )
@@ -125,7 +131,7 @@ def test_a_rank_starts_and_serves(tiny_model, gpus, store, caplog):
 
     assert (measured.device.name, measured.device.model) == ("cuda:0", NAME)
     assert (ready.kernels, ready.assured, ready.padded_sizes) == ("triton", True, (1, 2, 4))
-    assert startup.kernels.shared_bytes == SHARED_BYTES
+    assert startup.kernels.hardware.shared_bytes == SHARED_BYTES
     assert not ready.unshared_reason
     # The memory profile reserves 512 MiB for graphs. The standby needs that too, and a context and
     # the same working buffers.
@@ -169,6 +175,23 @@ def test_a_second_worker_maps_the_first_ones_memory(tiny_model, gpus, store):
     assert gpus.external[0] == taken
     assert torch.equal(successor.cache.layers[0].keys, runner.cache.layers[0].keys)
     assert generate(successor, limits) == wanted
+
+
+@pytest.mark.parametrize("is_freed", [True, False])
+@torch.inference_mode()
+def test_a_restart_waits_for_the_last_workers_memory(tiny_model, gpus, store, is_freed):
+    config = EngineConfig.from_options({"model": str(tiny_model)} | SMALL)
+    load = LoadModel(config=config, checkpoint=open_models(config), rank=0, cache_bytes=2**30)
+    held, now = TOTAL_BYTES - 2**30, [0.0]
+    gpus.external[0] += held
+
+    def sleep(seconds):
+        now[0] += 1
+        gpus.external[0] -= held * (is_freed and now[0] == 3)
+
+    with patch.object(loading, "time", Mock(monotonic=lambda: now[0], sleep=sleep)):
+        loaded = Startup(load, ProgressBoard(), store).loaded
+    assert (loaded.free_bytes >= 2**30, now[0]) == ((True, 3) if is_freed else (False, 10))
 
 
 def test_a_region_is_zeroed_shared_and_freed(gpus):

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from llmkit.kernels.operands import Batch
@@ -13,6 +13,7 @@ from tests.support.kernels import (
     sample,
     sampling_settings,
     score,
+    without_shrinking,
 )
 
 dtypes = st.sampled_from([torch.bfloat16, torch.float16, torch.float32])
@@ -30,16 +31,17 @@ def assert_close(got, wanted):
     torch.testing.assert_close(got, wanted, atol=tolerance, rtol=tolerance, equal_nan=True)
 
 
-def multiply(kernels, x, matrix):
-    guarded = torch.full((len(x) + 1, matrix.outputs), 7.0, dtype=x.dtype)
-    kernels.linear(x.clone(), matrix, guarded[:-1])
+def multiply(kernels, x, matrix, gated=False):
+    guarded = torch.full((len(x) + 1, matrix.outputs >> gated), 7.0, dtype=x.dtype)
+    (kernels.gated_linear if gated else kernels.linear)(x.clone(), matrix, guarded[:-1])
     assert (guarded[-1] == 7).all(), "the kernel wrote past its output"
     return guarded[:-1]
 
 
 @given(st.integers(1, 40), st.integers(1, 100), st.integers(1, 150), dtypes, st.booleans())
-@example(1100, 140, 64, torch.float16, True)  # the largest tile, in two bands
-@settings(max_examples=6)
+@example(2100, 140, 64, torch.float16, True)  # the largest tile, in two bands
+@example(300, 40, 300, torch.float16, True)  # two parts, which a small batch splits
+@without_shrinking(6)
 def test_linear_is_right_and_invariant(triton_in, reference, rows, outputs, inputs, dtype, biased):
     torch.manual_seed(rows)
     kernels, x = triton_in(dtype), torch.randn(rows, inputs).to(dtype)
@@ -59,6 +61,16 @@ def test_the_tiles_of_a_wide_matrix(triton_in, reference):
     check(triton_in, reference, 130, 8200, 8, torch.bfloat16, False)
 
 
+@pytest.mark.parametrize(("outputs", "inputs"), [(2, 20), (150, 40), (60, 300)])
+def test_a_gated_linear_is_right_and_invariant(triton_in, reference, outputs, inputs):
+    torch.manual_seed(0)
+    kernels, x = triton_in(torch.float16), torch.randn(40, inputs).half()
+    matrix = kernels.pack((torch.randn(outputs, inputs) / inputs**0.5).half(), torch.randn(outputs))
+    together = multiply(kernels, x, matrix, gated=True)
+    assert_close(together, multiply(reference, x, matrix, gated=True))
+    assert torch.equal(multiply(kernels, x[-1:], matrix, gated=True), together[-1:])
+
+
 def test_checksums_of_cache_entries(triton_in):
     check_against_the_formula(triton_in(), torch.int32, (3, 5, 4100))
     check_against_the_formula(triton_in(), torch.int16, (2, 4, 7))
@@ -74,7 +86,7 @@ def test_without_determinism_linear_uses_torch_mm(triton_in, reference):
 
 
 @given(st.integers(1, 4), st.integers(1, 1500), dtypes)
-@settings(max_examples=8)
+@without_shrinking(8)
 def test_row_kernels_match_the_reference(triton_in, reference, rows, width, dtype):
     torch.manual_seed(0)
     x, update = torch.randn(2, rows, width).to(dtype) * 3
@@ -119,7 +131,7 @@ def scene_for(kernels, scene):
 
 @pytest.mark.full
 @given(attention_cases, st.integers(1, 9))
-@settings(max_examples=6)
+@without_shrinking(6)
 def test_attention_is_right_and_the_same_in_any_chunks(triton_in, reference, scene, chunk):
     ours, theirs = scene_for(triton_in(scene[5]), scene), scene_for(reference, scene)
     whole = ours.at_once()
@@ -142,6 +154,27 @@ def test_split_decode_sums_as_prefill_does(triton_in, reference, window):
     assert torch.equal(scene.step([(0, range(240, 270))]), whole[240:270])
 
 
+def test_spans_that_overflow_the_scratch_memory_are_not_split(triton_in, monkeypatch):
+    scene = AttentionCase(triton_in(), [20, 9, 30], 1, 2, 16, 16, torch.float32)
+    whole = scene.at_once()
+    monkeypatch.setattr("llmkit.kernels.triton.attention.SCRATCH_FLOATS", 3 * 2 * 18)  # three parts
+    decodes = scene.step([(0, range(18, 20)), (1, range(7, 9)), (2, range(29, 30))])
+    assert torch.equal(decodes, whole[[18, 19, 27, 28, 58]])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kv_heads", "group", "head_dim"), [(8, 4, 128), (1, 12, 128), (2, 16, 256)]
+)
+def test_attention_at_real_sizes(triton_in, reference, kv_heads, group, head_dim):
+    shape = ([3000, 70, 300], kv_heads, group, head_dim, 16, torch.bfloat16, {})
+    scene = scene_for(triton_in(torch.bfloat16), shape)
+    whole = scene.at_once()
+    torch.testing.assert_close(whole, scene_for(reference, shape).at_once(), atol=0.3, rtol=0)
+    for size in (7, 100, 1000):
+        assert torch.equal(scene.in_chunks(size), whole)
+
+
 def test_a_pool_past_32_bits_of_offsets(triton_in):
     kernels = triton_in(torch.float16)
     scene = scene_for(kernels, ([20], 1, 2, 64, 16, torch.float16, {}))
@@ -152,7 +185,7 @@ def test_a_pool_past_32_bits_of_offsets(triton_in):
 
 
 @given(sampling_settings)
-@settings(max_examples=30)
+@without_shrinking(30)
 def test_samples_match_the_reference(triton_in, reference, chosen):
     torch.manual_seed(0)
     logits = torch.randn(3, 101) * 2

@@ -72,9 +72,9 @@ def test_the_board_follows_the_device(triton_in, device):
 
 
 def test_a_compile_while_serving_is_counted_and_logged(device, caplog):
-    from llmkit.kernels.triton.launch import Call, KernelLauncher
+    from llmkit.kernels.triton.launch import Call, Hardware, KernelLauncher
 
-    launcher = KernelLauncher()
+    launcher = KernelLauncher(Hardware())
     launcher._launch = lambda call: call.arguments
     old, new = (Call(requests, (1,), (variant,), {}) for variant in "ab")
     launcher(old)
@@ -121,17 +121,20 @@ def test_the_self_test_passes_correct_kernels(model_in, caplog):
 
 
 def wrong(kernels):
-    right = kernels.silu_mul
-    kernels.silu_mul = lambda x, out: (right(x, out), out.mul_(1.1))
+    right = kernels.gated_linear
+    kernels.gated_linear = lambda x, matrix, out: (right(x, matrix, out), out.mul_(1.1))
 
 
 def raising(kernels):
-    kernels.silu_mul = lambda x, out: 1 / 0
+    kernels.gated_linear = lambda x, matrix, out: 1 / 0
 
 
 def varying(kernels):
-    right = kernels.silu_mul
-    kernels.silu_mul = lambda x, out: (right(x, out), out.mul_(1 + len(x) * 1e-6))
+    right = kernels.gated_linear
+    kernels.gated_linear = lambda x, matrix, out: (
+        right(x, matrix, out),
+        out.mul_(1 + len(x) * 1e-6),
+    )
 
 
 @pytest.mark.parametrize(
@@ -146,7 +149,7 @@ def varying(kernels):
 def test_a_failing_kernel_is_replaced_loudly(model_in, tiny_model, reference, caplog, spoil, said):
     spoil((model := model_in("float32")).kernels)
     run_self_test(model)
-    assert f"the kernel silu_mul {said}" in caplog.text
+    assert f"the kernel gated_linear {said}" in caplog.text
     assert caplog.text.count("OUTPUTS ARE NOT BATCH-INVARIANT") == 1
     assert not model.kernels.invariant
     wanted = trace(InlineModel(tiny_model, reference, dtype="float32"))
@@ -160,9 +163,9 @@ def test_tiles_that_round_differently_fall_back_to_one_tile(model_in):
 
     def by_tile(x, matrix, out):
         right(x, matrix, out)
-        out.mul_(1 if kernels.one_tile or len(x) > 16 else 1 + 1e-6)
+        out.mul_(1 if kernels.matmuls.one_tile or len(x) > 16 else 1 + 1e-6)
 
     kernels.linear = by_tile
     run_self_test(model)
-    assert kernels.one_tile
+    assert kernels.matmuls.one_tile
     assert kernels.invariant

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 
 import torch
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 
 from llmkit.checkpoint.cache_specs import PagedSpec
@@ -146,3 +147,8 @@ def score(kernels, logits, tokens, width):
 def new_cache(kernels, blocks, block_size, kv_heads, head_dim, dtype):
     spec = PagedSpec(kv_heads, head_dim, str(dtype).removeprefix("torch."))
     return CacheTensors(kernels, [spec], CacheSizes(blocks, block_size, 0)).layers[0]
+
+
+def without_shrinking(examples):
+    """Hypothesis settings for Triton's kernels, where each example compiles or is interpreted."""
+    return settings(max_examples=examples, phases=[Phase.explicit, Phase.generate])

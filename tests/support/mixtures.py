@@ -5,6 +5,7 @@ import itertools
 import torch
 from hypothesis import strategies as st
 
+from llmkit.checkpoint.cache_specs import RecurrentSpec
 from llmkit.checkpoint.spec import MoeSpec
 from llmkit.kernels.operands import Batch, Experts, MoERouter, Routes, States
 from tests.support.kernels import ints
@@ -55,10 +56,10 @@ def mix(kernels, moe, rows, part=slice(None), spoil=None):
     return routes.experts, out
 
 
-def recur(kernels, lengths, key_heads, group, key_dim, value_dim, taps, chunk=None):
+def recur(kernels, lengths, key_heads, group, key_dim, value_dim, taps, chunk=None, chunked=None):
     """Run a batch through the delta net, `chunk` tokens of each a step. States start as NaN."""
     torch.manual_seed(0)
-    heads = key_heads * group
+    heads, dtype = key_heads * group, kernels.activation_dtype
     channels, width = 2 * key_heads * key_dim + heads * value_dim, heads * value_dim
     given = [torch.randn(length, channels + 2 * heads + width) for length in lengths]
     weights, decays, norm = (
@@ -66,8 +67,11 @@ def recur(kernels, lengths, key_heads, group, key_dim, value_dim, taps, chunk=No
         torch.rand(2, heads),
         torch.randn(value_dim),
     )
-    shapes = (len(lengths), taps - 1, channels), (len(lengths), heads, key_dim, value_dim)
-    states, results = States(*(torch.full(shape, torch.nan) for shape in shapes)), {}
+    shapes = (taps - 1, channels), (heads, key_dim, value_dim)
+    spec = RecurrentSpec(shapes, channels * dtype.itemsize + 8 * heads)
+    shapes = spec.all_shapes(kernels.chunks_recurrence if chunked is None else chunked)
+    states = States(*(torch.full((len(lengths), *shape), torch.nan) for shape in shapes))
+    results = {}
     chunk = chunk or max(lengths)
     for start in range(0, max(lengths), chunk):
         spans = [range(start, min(start + chunk, length)) for length in lengths]
@@ -79,6 +83,7 @@ def recur(kernels, lengths, key_heads, group, key_dim, value_dim, taps, chunk=No
             [channels, 2 * heads, width], 1
         )
         x, rates, gate = (part.contiguous() for part in parts)
+        x, gate = x.to(dtype), gate.to(dtype)
         qkv, out = torch.empty_like(x), torch.empty_like(gate)
         kernels.convolve(x, weights, batch, states, qkv)
         kernels.delta_rule(qkv, rates, decays, batch, states, out)

@@ -51,9 +51,10 @@ class KVCopier:
     ) -> None:
         """`on_import` gets the ids of the blocks that are about to be overwritten."""
         self._device, self._on_import = kernels.device, on_import
+        self._buffers: list[Tensor] = []  # the last is the largest
         self.blocks = CacheEntries([v for each in cache.paged for v in kernels.block_views(each)])
         recurrent = [each for each in cache.layers if isinstance(each, States)]
-        states = [part for each in recurrent for part in (each.recent, each.memories)]
+        states = [part for each in recurrent for part in each.tensors]
         self.states = CacheEntries([each[limits.first_snapshot :] for each in states])
 
     def start(self, connection: socket.socket, on_error: Callable[[Exception], None]) -> None:
@@ -74,6 +75,14 @@ class KVCopier:
         torch.cuda.set_device(self._device)
         return torch.cuda.stream(torch.cuda.Stream())
 
+    def _host_buffer(self, count: int, entry_bytes: int) -> Tensor:
+        """Return memory for one copy. On a GPU it is pinned, and so is never freed."""
+        size = count * entry_bytes
+        if not self._buffers or len(self._buffers[-1]) < size:
+            room, pinned = 1 << (size - 1).bit_length(), self._device.type == "cuda"
+            self._buffers.append(torch.empty(room, dtype=torch.uint8, pin_memory=pinned))
+        return self._buffers[-1][:size].view(count, entry_bytes)
+
     def _serve(self, connection: socket.socket) -> None:
         connection.setblocking(True)
         decode: MessageDecoder[CopyRequest] = MessageDecoder(CopyRequest)
@@ -83,13 +92,15 @@ class KVCopier:
                 torch.set_num_threads(1)  # for this thread only, to leave the cores to the steps
             target = self.blocks if command.part == "block" else self.states
             places = torch.tensor(command.places, device=self._device)
+            entries = self._host_buffer(len(places), target.entry_bytes)
             if not command.to_worker:
-                connection.sendall(target.read(places).cpu().numpy().data.cast("B"))
+                entries.copy_(target.read(places), non_blocking=True)
+                Fence(self._device).wait()
+                connection.sendall(entries.numpy().data.cast("B"))
                 continue
-            entries = torch.empty((len(places), target.entry_bytes), dtype=torch.uint8)
             receive_into(connection, entries.numpy().data.cast("B"))
             if command.part == "block":
                 self._on_import(command.places)
-            target.write(places, entries.to(self._device))
+            target.write(places, entries.to(self._device, non_blocking=True))
             Fence(self._device).wait()
             connection.sendall(b"\0")

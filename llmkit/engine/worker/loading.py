@@ -1,5 +1,6 @@
 """Gives a rank its model and draft model: from kept memory, or else from the checkpoint."""
 
+import time
 from typing import cast
 
 from llmkit.checkpoint import footprint
@@ -19,12 +20,17 @@ from llmkit.models.loader.catalog import CatalogLoader, WeightCatalog
 from llmkit.util.progress_board import Phase
 
 NOT_KEPT = "--no-keep-memory is set"
+_RELEASE_SECONDS = 10.0  # how long a GPU's driver may take to free an ended process's memory
+_POLL_SECONDS = 0.05
 
 
 class RankModels:
     """A rank's part of the model and of any draft model, and the memory that they leave."""
 
-    def __init__(self, load: LoadModel, kernels: Kernels, store: StoreClient) -> None:
+    def __init__(
+        self, load: LoadModel, kernels: Kernels, store: StoreClient, *, has_cache: bool
+    ) -> None:
+        self._has_cache = has_cache
         self._load, self._kernels, config = load, kernels, load.config
         sizes = (config.device.tensor_parallel_size, config.device.pipeline_parallel_size)
         self._checkpoints = [each for each in (load.checkpoint, load.checkpoint.draft) if each]
@@ -66,8 +72,10 @@ class RankModels:
     def _measure_memory(self, *, to_load: int, sharers: int) -> None:
         """Compute this rank's share of its device. `sharers` replicas use one copy of weights."""
         ranks = self._load.placement.ranks_on_node if self._is_cpu else 1
-        free, self.total_bytes = (size // ranks for size in device_memory(self._kernels.device))
         needed = to_load // sharers + WORKING_BYTES
+        if self._load.cache_bytes and self._kernels.device.type == "cuda":
+            self._await_release(needed + (0 if self._has_cache else self._load.cache_bytes))
+        free, self.total_bytes = (size // ranks for size in device_memory(self._kernels.device))
         self.weight_bytes = self.packed_bytes // sharers + WORKING_BYTES
         self.free_bytes = max(free - needed, 0)
         if to_load and needed > free:
@@ -77,6 +85,13 @@ class RankModels:
                 f"A rank of the model needs {format_bytes(needed)} of memory in {kind}, "
                 f"and has {format_bytes(free)}. Free some, or use a smaller model."
             )
+
+    def _await_release(self, needed: int) -> None:
+        """At a restart, wait until the last worker's memory is free, or the time is up."""
+        deadline = time.monotonic() + _RELEASE_SECONDS
+        while device_memory(self._kernels.device)[0] < needed and time.monotonic() < deadline:
+            self._kernels.board.advance()
+            time.sleep(_POLL_SECONDS)
 
     def _read(self) -> list[Model]:
         total, done = sum(footprint.parameter_count(*part) for part in self.parts), 0

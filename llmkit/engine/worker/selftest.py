@@ -29,7 +29,7 @@ from llmkit.util.progress_board import KERNEL_NAMES
 
 log = logging.getLogger(__name__)
 
-PIECES = (400, 100, 30, 16, 13, 1)
+PIECES = (520, 260, 130, 70, 40, 20, 13, 1)
 _OTHER_PROMPT = 5
 _NEAR_TIES = 2  # the most rows of one call that may choose other experts than the reference
 _VARIES = "depends on the batch"
@@ -55,9 +55,9 @@ def replace_failing_kernels(
         kernels, _first_fault(shallow, kernels, block_size, pieces)
     ):
         for kernel, what in faults.items():
-            if kernel.endswith("linear") and not kernels.one_tile and kernels.invariant:
+            if kernel.endswith("linear") and not kernels.matmuls.one_tile and kernels.invariant:
                 log.warning("The kernel %s %s. Trying one tile for all batches.", kernel, what)
-                kernels.one_tile = True
+                kernels.matmuls.one_tile = True
                 continue
             if kernel in replaced:
                 raise EngineError(f"The kernel {kernel} {what}, and so does the reference's.")

@@ -50,19 +50,21 @@ class Startup:
         )
         if load.kept_memory == "replace":
             store.drop_all()
-        self._models = models = RankModels(load, self.kernels, store)
-        self._model, self._draft, self.weights = models.model, models.draft, models.weights
         self._cache = KeptCache(
             store,
             f"{placement.device} {load.rank}",
             board.advance,
             may_replace=load.kept_memory != "map",
         )
+        self._models = models = RankModels(load, self.kernels, store, has_cache=self._cache.exists)
+        self._model, self._draft, self.weights = models.model, models.draft, models.weights
         token_bytes = sum(footprint.token_bytes(*part, load.windows) for part in models.parts)
         self.loaded = Loaded(
             device=describe(self.kernels.device),
             block_bytes=token_bytes * config.cache.block_size,
-            state_bytes=footprint.state_bytes(*models.parts[0]),
+            state_bytes=footprint.state_bytes(
+                *models.parts[0], chunked=self.kernels.chunks_recurrence
+            ),
             weight_bytes=models.weight_bytes,
             free_bytes=models.free_bytes,
             total_bytes=models.total_bytes,

@@ -70,6 +70,9 @@ class TracingKernels:
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         self._compare("linear", (x, matrix, out), [out], matrix.name)
 
+    def gated_linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        self._compare("gated_linear", (x, matrix, out), [out], matrix.name)
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
         self._compare("rms_norm", (x, weight, eps, out), [out])
 
@@ -97,6 +100,10 @@ class TracingKernels:
     def expert_linear(self, x: Tensor, experts: Experts, routes: Routes, out: Tensor) -> None:
         out.zero_()  # the rows of other ranks' experts are not written, and may hold anything
         self._compare("expert_linear", (x, experts, routes, out), [out], experts.matrix.name)
+
+    def gated_expert_linear(self, x: Tensor, experts: Experts, routes: Routes, out: Tensor) -> None:
+        out.zero_()
+        self._compare("gated_expert_linear", (x, experts, routes, out), [out], experts.matrix.name)
 
     def mix_experts(
         self,
@@ -182,19 +189,11 @@ class TracingKernels:
         self, kernel: str, arguments: tuple[Any, ...], outputs: list[Tensor], weight: str = ""
     ) -> None:
         wanted = {id(output): output.clone() for output in outputs}
-        getattr(self._reference, kernel)(
-            *(self._for_reference(wanted.get(id(argument), argument)) for argument in arguments)
-        )
+        given = (wanted.get(id(argument), argument) for argument in arguments)
+        getattr(self._reference, kernel)(*self._inner.for_reference(*given))
         self._run(kernel, lambda: getattr(self._inner, kernel)(*arguments))
         for output in outputs:
             self._check(kernel, output, wanted[id(output)], weight)
-
-    def _for_reference(self, argument: Any) -> Any:
-        if isinstance(argument, Experts):
-            return dataclasses.replace(argument, matrix=self._for_reference(argument.matrix))
-        if isinstance(argument, Matrix):
-            return dataclasses.replace(argument, data=self._inner.unpack(argument))
-        return argument
 
     def _run(self, kernel: str, call: Callable[[], None]) -> None:
         cells, device = self._inner.board.cells, self._inner.device
@@ -233,6 +232,4 @@ class TracingKernels:
 def _copied(batch: Batch, states: States) -> tuple[Batch, States]:
     """Copy the step's recurrent states, so that the reference kernels can overwrite them."""
     used, slots = batch.slots.unique(return_inverse=True)
-    return dataclasses.replace(batch, slots=slots), States(
-        states.recent[used], states.memories[used]
-    )
+    return dataclasses.replace(batch, slots=slots), States(*(each[used] for each in states.tensors))

@@ -1,15 +1,17 @@
 """Triton kernels for NVIDIA GPUs. Activations have the weights' type; sums are float32.
 
-Weights and the KV cache have the same layout as in the reference kernels, so a reference kernel can
-replace any one of these.
+The caches and all but 4-bit weights have the reference kernels' layout.
 """
 
+import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
+from llmkit.kernels.codes import Codes, Coding, Groups
 from llmkit.kernels.operands import (
     Batch,
     Entries,
@@ -25,31 +27,35 @@ from llmkit.kernels.operands import (
 )
 from llmkit.kernels.reference import ReferenceKernels
 from llmkit.kernels.triton import (
-    attention,
     checksums,
+    convolution,
     delta,
     elementwise,
-    linear,
+    embed,
     moe,
     rope,
     sampling,
     scoring,
     tiles,
 )
+from llmkit.kernels.triton.attention import SCRATCH_FLOATS, Attention
+from llmkit.kernels.triton.codes import panels_shape, read_panels, write_panels
 from llmkit.kernels.triton.graphs import Graphs
 from llmkit.kernels.triton.interpreter import InterpretingLauncher, interpreting
-from llmkit.kernels.triton.launch import KernelLauncher, source_digest
+from llmkit.kernels.triton.launch import Hardware, KernelLauncher, source_digest
+from llmkit.kernels.triton.matmul import Matmuls
 from llmkit.kernels.triton.progress import DeviceProgress
 from llmkit.util.progress_board import NO_LAYER, Phase, ProgressBoard
 
-_LEAST_SHARED_BYTES = 99 * 2**10  # sm_86 and sm_89
-_GRAPH_ROWS = (1, 2, 4, *range(8, 256, 8), *range(256, 513, 16))
+_GRAPH_ROWS = (1, 2, 4, *range(8, 256, 8), *range(256, 512, 16), *range(512, 2049, 64))
 
 
 class TritonKernels(ReferenceKernels):
     """The GPU back end. It launches Triton kernels, and records steps as CUDA graphs."""
 
     name = "triton"
+    chunks_recurrence = True
+    fuses_gating = True
     head_rows = 256
     padded_rows = _GRAPH_ROWS
     row_classes = tiles.ROW_CLASSES
@@ -61,17 +67,19 @@ class TritonKernels(ReferenceKernels):
         board: ProgressBoard | None = None,
         *,
         deterministic: bool = True,
+        hardware: Hardware | None = None,
     ) -> None:
         super().__init__(device, board)
         self.activation_dtype, self.invariant = dtype, deterministic
-        self.launch = InterpretingLauncher(self.board) if interpreting() else KernelLauncher()
-        self.shared_bytes, self._hardware = _LEAST_SHARED_BYTES, "interpreted"
-        if device.type == "cuda":
-            self._hardware = torch.cuda.get_device_name(device)  # this also starts the driver
-            card = triton.runtime.driver.active.utils.get_device_properties(device.index)
-            self.shared_bytes = card["max_shared_mem"]
+        self.hardware = hardware or (Hardware.of(device) if device.type == "cuda" else Hardware())
+        self.launch = (
+            InterpretingLauncher(self.hardware, self.board)
+            if interpreting()
+            else KernelLauncher(self.hardware)
+        )
         self.compiles_variants = not interpreting()
-        self.one_tile = False
+        self.matmuls = Matmuls(self.hardware, device, self._scratch)
+        self._attention = Attention(self.hardware, self._scratch)
         self._uses_cublas = not deterministic
         self._replaced: list[str] = []
         self._progress = DeviceProgress(device, self.board)
@@ -81,13 +89,14 @@ class TritonKernels(ReferenceKernels):
         self._graphs = Graphs()
 
     def build_id(self) -> str:
-        parts = [f"triton {source_digest()}", f"Triton {triton.__version__}", self._hardware]
-        parts += ["one tile"] * self.one_tile + ["cuBLAS"] * self._uses_cublas
+        parts = [f"triton {source_digest()}", f"Triton {triton.__version__}", self.hardware.name]
+        parts += ["one tile"] * self.matmuls.one_tile + ["cuBLAS"] * self._uses_cublas
         return ", ".join([*parts, *(f"reference {name}" for name in self._replaced)])
 
     def fall_back(self, kernel: str) -> None:
         """Replace `kernel` with the reference kernel from now on. This loses batch invariance."""
-        setattr(self, kernel, getattr(ReferenceKernels(self.device), kernel))
+        reference = getattr(ReferenceKernels(self.device), kernel)
+        setattr(self, kernel, lambda *arguments: reference(*self.for_reference(*arguments)))
         self._replaced.append(kernel)
         self.invariant = False
 
@@ -135,22 +144,61 @@ class TritonKernels(ReferenceKernels):
     def _scratch(self, floats: int) -> Tensor:
         # Old buffers are kept because CUDA graphs hold their addresses.
         if not self._scratches or len(self._scratches[-1]) < floats:
-            size = max(floats, attention.SCRATCH_FLOATS)
+            size = max(floats, SCRATCH_FLOATS)
             self._scratches.append(torch.empty(size, dtype=torch.float32, device=self.device))
         return self._scratches[-1]
+
+    def new_quantized(
+        self, outputs: int, inputs: int, coding: Coding, bias: Tensor | None
+    ) -> Matrix:
+        if coding.type != "int4":
+            return super().new_quantized(outputs, inputs, coding, bias)
+        rows, row_bytes = panels_shape(outputs, inputs)
+        data = self.new_matrix(rows, row_bytes, torch.uint8, bias)
+        scales, zeros = (
+            self.new_matrix(coding.group_count(inputs), rows, dtype, None).data
+            for dtype in (coding.scale_dtype, torch.uint8)
+        )
+        groups = Groups(coding, scales, zeros)
+        return dataclasses.replace(data, outputs=outputs, inputs=inputs, groups=groups)
+
+    def write_codes(self, matrix: Matrix, first: int, codes: Codes) -> None:
+        assert matrix.groups
+        if matrix.groups.coding.type != "int4":
+            return super().write_codes(matrix, first, codes)
+        write_panels(matrix.data, first, codes.values)
+        matrix.groups.write(first, codes)
+
+    def unpack(self, matrix: Matrix) -> Tensor:
+        if matrix.groups and matrix.groups.coding.type == "int4":
+            return read_panels(matrix.data, matrix.outputs, matrix.inputs)
+        return matrix.data
+
+    def for_reference(self, *arguments: Any) -> list[Any]:
+        """Also round a matmul's activations, if these kernels would."""
+        converted = super().for_reference(*arguments)
+        if isinstance(weights := arguments[1], Matrix | Experts):
+            matrix = weights.matrix if isinstance(weights, Experts) else weights
+            converted[0] = self.matmuls.rounded(arguments[0], matrix)
+        return converted
 
     def add_in_order(self, terms: Tensor, out: Tensor) -> None:
         self.launch(elementwise.add_in_order(terms, out))
 
     def embed(self, table: Matrix, first_token: int, batch: Batch, out: Tensor) -> None:
-        self.launch(linear.embed(table, first_token, batch, out))
+        self.launch(embed.embed(table, first_token, batch, out))
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         if self._uses_cublas and not matrix.groups and matrix.bias is None and out.dtype == x.dtype:
             torch.mm(x, matrix.data.T, out=out)
             return
-        tile = tiles.choose_tile(len(x), matrix.outputs, self.shared_bytes)
-        self.launch(linear.linear(x, matrix, out, tiles.FIXED_TILE if self.one_tile else tile))
+        self.launch(*self.matmuls.linear(x, matrix, out))
+
+    def gated_linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        if self._uses_cublas and not matrix.groups:
+            super().gated_linear(x, matrix, out)
+        else:
+            self.launch(*self.matmuls.linear(x, matrix, out))
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
         self.launch(elementwise.rms_norm(x, None, weight, eps, out))
@@ -169,8 +217,7 @@ class TritonKernels(ReferenceKernels):
         self.launch(rope.rope_and_cache(qkv, table, batch, cache, norms))
 
     def attention(self, qkv: Tensor, batch: Batch, cache: KVCache, out: Tensor) -> None:
-        for each in attention.attention(qkv, batch, cache, out, self._scratch):
-            self.launch(each)
+        self.launch(*self._attention.calls(qkv, batch, cache, out))
 
     def sigmoid_mul(self, gate: Tensor, x: Tensor) -> None:
         self.launch(elementwise.gate(gate, None, 0.0, x))
@@ -179,12 +226,12 @@ class TritonKernels(ReferenceKernels):
         self.launch(elementwise.gate(gate, weight, eps, x))
 
     def route(self, logits: Tensor, router: MoERouter, out: Routes) -> None:
-        for each in moe.route(logits, router, out):
-            self.launch(each)
+        self.launch(*moe.route(logits, router, out))
 
     def expert_linear(self, x: Tensor, experts: Experts, routes: Routes, out: Tensor) -> None:
-        tile = tiles.FIXED_TILE if self.one_tile else tiles.choose_expert_tile(len(routes.experts))
-        self.launch(linear.expert_linear(x, experts, routes, out, tile))
+        self.launch(*self.matmuls.expert_linear(x, experts, routes, out))
+
+    gated_expert_linear = expert_linear  # the width of `out` tells them apart
 
     def mix_experts(
         self,
@@ -197,13 +244,12 @@ class TritonKernels(ReferenceKernels):
         self.launch(moe.mix_experts(outputs, routes, shared, gates, out))
 
     def convolve(self, x: Tensor, taps: Tensor, batch: Batch, states: States, out: Tensor) -> None:
-        for each in delta.convolve(x, taps, batch, states, out):
-            self.launch(each)
+        self.launch(*convolution.convolve(x, taps, batch, states, out))
 
     def delta_rule(
         self, qkv: Tensor, rates: Tensor, decays: Tensor, batch: Batch, states: States, out: Tensor
     ) -> None:
-        self.launch(delta.delta_rule(qkv, rates, decays, batch, states, out))
+        self.launch(*delta.delta_rule(qkv, rates, decays, batch, states, out, self._scratch))
 
     def gather_rows(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
         self.launch(elementwise.gather_rows(x, rows, out))

@@ -1,90 +1,133 @@
 """Attention over the paged KV cache, for any mix of prefills and decodes.
 
 Each segment of absolute positions gets its own softmax, and `_merge` combines the segments from
-first to last. A large step does both in one program. A small step would leave most of the device
-idle, so it spreads the segments over programs (split-KV), and `_join` merges them. One compiled
-kernel serves both cases, and merging involves no reduction, so the bits are the same.
+first to last. `_attend_tiles` does both in one program. A span with few rows would leave most of
+the device idle, so `_attend_segments` spreads its segments over programs (split-KV), and `_join`
+merges them. Both ways run the same `_add_keys` and `_merge`, so the bits are the same.
 """
 
 import math
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from llmkit.kernels.operands import Batch, KVCache
-from llmkit.kernels.triton.launch import Call, call, jit
+from llmkit.kernels.triton.attention_plan import (
+    FIELDS,
+    SEGMENT,
+    Division,
+    Plan,
+    first_seen,
+    make_plan,
+    splits_every_span,
+)
+from llmkit.kernels.triton.launch import Call, Hardware, await_inputs, call, jit
 
-SEGMENT = tl.constexpr(256)
 SCRATCH_FLOATS = 2**26
 
-_QUERIES = 64  # in a tile: tokens times the query heads of one KV head
 _KEY_BYTES = 2**14  # of the keys in one product
-_BUSY_PROGRAMS = 512
-_MOST_SPLIT_ROWS = 64
-_SPANS_AT_ONCE = tl.constexpr(512)
+_JOINED_HEADS = 4  # in one program
+_JOINED_AT_ONCE = tl.constexpr(8)  # segments whose loads are in flight together
 _NO_PEAK = tl.constexpr(-1e30)  # finite, so that a segment that a query cannot see changes nothing
+_BUFFERS = 3  # for keys and values, in shared memory
+_PROGRAMS = 4  # for each multiprocessor, that take the segments in turn
 
 
-def attention(
-    qkv: Tensor, batch: Batch, cache: KVCache, out: Tensor, scratch: Callable[[int], Tensor]
-) -> list[Call]:
-    rows, heads = len(qkv), out.shape[1] // cache.head_dim
-    group, span_count = heads // cache.kv_heads, len(batch.bounds) - 1
-    queries = max(_QUERIES, triton.next_power_of_2(group))
-    dims = max(triton.next_power_of_2(cache.head_dim), 16)
-    segments = triton.cdiv(batch.history.shape[1], SEGMENT.value)
+class _Sizes(NamedTuple):
+    """The largest products whose sums fit in the registers. A tile has two running softmaxes."""
 
-    parts = rows * heads * segments
-    split = rows <= _MOST_SPLIT_ROWS and parts * (dims + 2) <= SCRATCH_FLOATS
-    ways = min(segments, triton.cdiv(_BUSY_PROGRAMS, rows * cache.kv_heads)) if split else 1
-    partial = scratch(SCRATCH_FLOATS)
-    shape = {"HEADS": heads, "HEAD_DIM": cache.head_dim, "DIMS": dims, "WINDOW": cache.window}
-    attend = call(
-        _attend,
-        (rows // (queries // group) + span_count, cache.kv_heads, ways),
-        qkv,
-        cache.keys,
-        cache.values,
-        out,
-        partial,
-        batch.bounds,
-        batch.positions,
-        batch.tables,
-        batch.blocks,
-        span_count,
-        int(split),
-        segments,
-        math.log2(math.e) * cache.head_dim**-0.5,
-        GROUP=group,
-        BLOCK_SIZE=cache.block_size,
-        QUERIES=queries,
-        KEYS=max(min(_KEY_BYTES // (dims * cache.keys.element_size()), 64), 16),
-        num_warps=8 if dims > 128 else 4,
-        num_stages=2,
-        **shape,
-    )
-    if not split:
-        return [attend]
-    arguments = (partial, out, batch.positions, segments)
-    return [attend, call(_join, (rows, heads), *arguments, num_warps=1, **shape)]
+    queries: int  # rows times the query heads of one KV head; the height of a matrix instruction
+    tile_queries: int
+    keys: int
+    tile_dims: int  # of the values; a wider head takes several programs
+
+
+_SIZES = {9: _Sizes(64, 64, 64, 128), 10: _Sizes(128, 128, 32, 64)}  # by major capability
+_OTHER_SIZES = _Sizes(64, 64, 32, 128)
+
+
+class Attention:
+    """Builds the launches of attention. The layers of a forward pass share a plan."""
+
+    def __init__(self, hardware: Hardware, scratch: Callable[[int], Tensor]) -> None:
+        self._hardware, self._scratch = hardware, scratch
+        self._sizes = _SIZES.get(hardware.capability // 10, _OTHER_SIZES)
+        self._plans = weakref.WeakKeyDictionary[Batch, dict[Division, Plan]]()
+
+    def calls(self, qkv: Tensor, batch: Batch, cache: KVCache, out: Tensor) -> Iterator[Call]:
+        rows, heads = len(qkv), out.shape[1] // cache.head_dim
+        group, dims = heads // cache.kv_heads, max(triton.next_power_of_2(cache.head_dim), 16)
+        queries = max(self._sizes.queries, triton.next_power_of_2(group))
+        tile_queries = max(queries, self._sizes.tile_queries)
+        capacity = SCRATCH_FLOATS // (heads * (dims + 2))
+        division = Division(cache.window, tile_queries // group, queries // group, capacity)
+        plans = self._plans.setdefault(batch, {})
+        if division not in plans:
+            plans[division], planning = make_plan(batch, division)
+            yield planning
+        plan, programs = plans[division], _PROGRAMS * self._hardware.multiprocessors
+
+        size = cache.keys.element_size()
+        keys = max(min(_KEY_BYTES // (dims * size), self._sizes.keys), 16)
+
+        def stages(queries: int, value_dims: int) -> int:
+            stage_bytes, query_bytes = keys * (dims + value_dims) * size, queries * dims * size
+            buffers = min(self._hardware.stages_that_fit(stage_bytes, query_bytes), _BUFFERS)
+            return max(2 * buffers - 1, 1)  # the loads of the block table take every other stage
+
+        shape = {"HEADS": heads, "HEAD_DIM": cache.head_dim, "DIMS": dims}
+        scale = math.log2(math.e) * cache.head_dim**-0.5
+        operands = (qkv, cache.keys, cache.values, batch.blocks, scale)
+        options = shape | {
+            "WINDOW": cache.window,
+            "GROUP": group,
+            "BLOCK_SIZE": cache.block_size,
+            "KEYS": keys,
+        }
+        if not splits_every_span(batch, division):
+            tile_dims = min(dims, self._sizes.tile_dims)
+            # Spans that end within a tile make more tiles than this, and the programs loop.
+            expected = (rows // division.tile_rows + 1) * cache.kv_heads
+            yield call(
+                _attend_tiles,
+                (expected, dims // tile_dims),
+                plan.tiles,
+                out,
+                *operands,
+                **options,
+                QUERIES=tile_queries,
+                VALUE_DIMS=tile_dims,
+                num_warps=tile_queries // 16,
+                num_stages=stages(tile_queries, tile_dims),
+            )
+        parts = (self._scratch(SCRATCH_FLOATS), capacity)
+        yield call(
+            _attend_segments,
+            (min((len(plan.tasks) - 1) * cache.kv_heads, programs),),
+            plan.tasks,
+            *parts,
+            *operands,
+            **options,
+            QUERIES=queries,
+            num_warps=queries // 16,
+            num_stages=stages(queries, dims),
+        )
+        grid = (min(rows, 2 * self._hardware.multiprocessors), triton.cdiv(heads, _JOINED_HEADS))
+        yield call(_join, grid, plan.joins, *parts, out, **shape, JOINED=_JOINED_HEADS)
 
 
 @jit
-def _attend(
+def _attend_tiles(
+    tiles: tl.tensor,
+    out: tl.tensor,
     qkv: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
-    out: tl.tensor,
-    partial: tl.tensor,
-    bounds: tl.tensor,
-    positions: tl.tensor,
-    tables: tl.tensor,
     blocks: tl.tensor,
-    span_count: tl.tensor,
-    split: tl.tensor,
-    segments: tl.tensor,
     scale: tl.tensor,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -92,127 +135,213 @@ def _attend(
     WINDOW: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
-    QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    QUERIES: tl.constexpr,
+    VALUE_DIMS: tl.constexpr,
 ) -> None:
-    TOKENS: tl.constexpr = QUERIES // GROUP
+    await_inputs()
     KV_HEADS: tl.constexpr = HEADS // GROUP
-    # Later rows have longer contexts, and go first, so that the programs finish together.
-    top, bottom = _rows_of_tile(
-        tl.num_programs(0) - 1 - tl.program_id(0), bounds, span_count, TOKENS
-    )
-    if top >= bottom:
-        return
-    kv_head, table, first = (
-        tl.program_id(1),
-        blocks + tl.load(tables + top),
-        tl.load(positions + top),
-    )
-    end = first + bottom - top
-
-    q, d = tl.arange(0, QUERIES), tl.arange(0, DIMS)[None, :]
-    row, head = (top + q // GROUP).to(tl.int64), kv_head * GROUP + q % GROUP
-    position, real = (first + q // GROUP)[:, None], q < (bottom - top) * GROUP
-    wanted = real[:, None] & (d < HEAD_DIM)
-    place = (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * HEAD_DIM + d
-    queries = tl.load(qkv + place, wanted, 0.0)
-
-    all_mixed, all_peak, all_total = _empty_softmax(QUERIES, DIMS)
-    begin = _first_seen(first, WINDOW)
-    for segment in range(
-        begin // SEGMENT + tl.program_id(2), tl.cdiv(end, SEGMENT), tl.num_programs(2)
-    ):
-        mixed, peak, total = _empty_softmax(QUERIES, DIMS)
-        for start in range(segment * SEGMENT, tl.minimum((segment + 1) * SEGMENT, end), KEYS):
-            at = start + tl.arange(0, KEYS)
-            # Entries outside this range may be stale, and a NaN would survive a weight of zero.
-            known = (at >= begin) & (at < end)
-            block = tl.load(table + at // BLOCK_SIZE, known, 0).to(tl.int64)
-            entry = ((block * BLOCK_SIZE + at % BLOCK_SIZE) * KV_HEADS + kv_head)[
-                :, None
-            ] * HEAD_DIM
-            k = tl.load(keys + entry + d, known[:, None] & (d < HEAD_DIM), 0.0)
-            v = tl.load(values + entry + d, known[:, None] & (d < HEAD_DIM), 0.0)
-
-            seen = (at[None, :] <= position) & (at[None, :] >= _first_seen(position, WINDOW))
-            scores = tl.dot(queries, tl.trans(k), input_precision="ieee") * scale
-            scores = tl.where(seen, scores, -float("inf"))
-            higher = tl.maximum(peak, tl.max(scores, 1))
-            rescale, weights = tl.exp2(peak - higher), tl.exp2(scores - higher[:, None])
-            peak, total = higher, total * rescale + tl.sum(weights, 1)
-            mixed = tl.dot(weights.to(v.dtype), v, mixed * rescale[:, None], input_precision="ieee")
-        if split != 0:
-            part = partial + ((row * HEADS + head) * segments + segment) * (DIMS + 2)
-            tl.store(part[:, None] + d, mixed, real[:, None])
-            tl.store(part + DIMS, peak, real)
-            tl.store(part + DIMS + 1, total, real)
-        all_mixed, all_peak, all_total = _merge(all_mixed, all_peak, all_total, mixed, peak, total)
-    if split == 0:
-        result = tl.div_rn(all_mixed, tl.broadcast_to(all_total[:, None], (QUERIES, DIMS)))
-        tl.store(out + (row * HEADS + head)[:, None] * HEAD_DIM + d, result, wanted)
+    count, q = tl.load(tiles), tl.arange(0, QUERIES)
+    d = tl.arange(0, VALUE_DIMS)[None, :]
+    if VALUE_DIMS < DIMS:
+        d += tl.program_id(1) * VALUE_DIMS
+    for work in range(tl.program_id(0), count * KV_HEADS, tl.num_programs(0)):
+        # Later rows have longer contexts, and go first, so that the programs finish together.
+        entry, kv_head = tiles + (count - work // KV_HEADS) * FIELDS, work % KV_HEADS
+        top, rows, first, table = _read_rows(entry)
+        queries = _load_queries(qkv, top, rows, kv_head, HEADS, HEAD_DIM, DIMS, GROUP, QUERIES)
+        cache = (keys + kv_head * HEAD_DIM, values + kv_head * HEAD_DIM, blocks + table)
+        whole, segment = _empty_softmax(QUERIES, VALUE_DIMS), _empty_softmax(QUERIES, VALUE_DIMS)
+        # One loop over all segments, since a new loop would have to wait for its first loads.
+        for start in range(first_seen(first, WINDOW) // KEYS * KEYS, first + rows, KEYS):
+            if start // SEGMENT * SEGMENT == start:
+                whole, segment = _merge(whole, segment), _empty_softmax(QUERIES, VALUE_DIMS)
+            segment = _add_keys(
+                segment,
+                queries,
+                cache,
+                (first, rows, start, scale, d),
+                KV_HEADS,
+                HEAD_DIM,
+                WINDOW,
+                GROUP,
+                BLOCK_SIZE,
+                KEYS,
+            )
+        query = (top + q // GROUP).to(tl.int64) * HEADS + kv_head * GROUP + q % GROUP
+        real = (q < rows * GROUP)[:, None] & (d < HEAD_DIM)
+        tl.store(out + query[:, None] * HEAD_DIM + d, _finish(_merge(whole, segment)), real)
 
 
 @jit
-def _join(
-    partial: tl.tensor,
-    out: tl.tensor,
-    positions: tl.tensor,
-    segments: tl.tensor,
+def _attend_segments(
+    tasks: tl.tensor,
+    parts: tl.tensor,
+    capacity: tl.tensor,
+    qkv: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    blocks: tl.tensor,
+    scale: tl.tensor,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     DIMS: tl.constexpr,
     WINDOW: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    KEYS: tl.constexpr,
+    QUERIES: tl.constexpr,
 ) -> None:
-    query = tl.program_id(0).to(tl.int64) * HEADS + tl.program_id(1)
-    position = tl.load(positions + tl.program_id(0))
-    one, d = tl.arange(0, 1), tl.arange(0, DIMS)[None, :]
-    mixed, peak, total = _empty_softmax(1, DIMS)
-    first = _first_seen(position, WINDOW) // SEGMENT
-    for segment in tl.range(first, position // SEGMENT + 1, loop_unroll_factor=4):
-        part = partial + (query * segments + segment) * (DIMS + 2)
-        more = tl.load(part + d)
-        its_peak, its_total = tl.load(part + DIMS + one), tl.load(part + DIMS + 1 + one)
-        mixed, peak, total = _merge(mixed, peak, total, more, its_peak, its_total)
-    result = tl.div_rn(mixed, tl.broadcast_to(total[:, None], (1, DIMS)))
-    tl.store(out + query * HEAD_DIM + d, result, d < HEAD_DIM)
+    await_inputs()
+    KV_HEADS: tl.constexpr = HEADS // GROUP
+    q, d = tl.arange(0, QUERIES), tl.arange(0, DIMS)[None, :]
+    for work in range(tl.program_id(0), tl.load(tasks) * KV_HEADS, tl.num_programs(0)):
+        entry, kv_head = tasks + (1 + work // KV_HEADS) * FIELDS, work % KV_HEADS
+        top, rows, first, table = _read_rows(entry)
+        begin, part, stride = tl.load(entry + 4) * SEGMENT, tl.load(entry + 5), tl.load(entry + 6)
+        queries = _load_queries(qkv, top, rows, kv_head, HEADS, HEAD_DIM, DIMS, GROUP, QUERIES)
+        cache = (keys + kv_head * HEAD_DIM, values + kv_head * HEAD_DIM, blocks + table)
+        segment = _empty_softmax(QUERIES, DIMS)
+        for start in range(begin, tl.minimum(begin + SEGMENT, first + rows), KEYS):
+            segment = _add_keys(
+                segment,
+                queries,
+                cache,
+                (first, rows, start, scale, d),
+                KV_HEADS,
+                HEAD_DIM,
+                WINDOW,
+                GROUP,
+                BLOCK_SIZE,
+                KEYS,
+            )
+        mixed, peak, total = segment
+        place = (part + q // GROUP * stride) * HEADS + kv_head * GROUP + q % GROUP
+        sums, real = parts + capacity * HEADS * DIMS + 2 * place, q < rows * GROUP
+        tl.store(parts + place[:, None] * DIMS + d, mixed, real[:, None])
+        tl.store(sums, peak, real)
+        tl.store(sums + 1, total, real)
 
 
 @jit
-def _rows_of_tile(
-    tile: tl.tensor, bounds: tl.tensor, span_count: tl.tensor, TOKENS: tl.constexpr
+def _join(
+    joins: tl.tensor,
+    parts: tl.tensor,
+    capacity: tl.tensor,
+    out: tl.tensor,
+    HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    DIMS: tl.constexpr,
+    JOINED: tl.constexpr,
+) -> None:
+    await_inputs()
+    head, d = tl.program_id(1) * JOINED + tl.arange(0, JOINED), tl.arange(0, DIMS)[None, :]
+    for work in range(tl.program_id(0), tl.load(joins), tl.num_programs(0)):
+        entry = joins + (1 + work) * FIELDS
+        row, part, count = tl.load(entry).to(tl.int64), tl.load(entry + 1), tl.load(entry + 2)
+        whole = _empty_softmax(JOINED, DIMS)
+        for done in range(0, count, _JOINED_AT_ONCE):
+            for n in tl.static_range(_JOINED_AT_ONCE):
+                place, real = (
+                    (part + done + n) * HEADS + head,
+                    head < tl.where(done + n < count, HEADS, 0),
+                )
+                sums = parts + capacity * HEADS * DIMS + 2 * place
+                mixed = tl.load(parts + place[:, None] * DIMS + d, real[:, None], 0.0)
+                whole = _merge(
+                    whole, (mixed, tl.load(sums, real, _NO_PEAK), tl.load(sums + 1, real, 0.0))
+                )
+        inside = (head < HEADS)[:, None] & (d < HEAD_DIM)
+        tl.store(out + (row * HEADS + head)[:, None] * HEAD_DIM + d, _finish(whole), inside)
+
+
+@jit
+def _read_rows(entry: tl.tensor) -> tl.tensor:
+    return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
+
+
+@jit
+def _load_queries(
+    qkv: tl.tensor,
+    top: tl.tensor,
+    rows: tl.tensor,
+    kv_head: tl.tensor,
+    HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    DIMS: tl.constexpr,
+    GROUP: tl.constexpr,
+    QUERIES: tl.constexpr,
 ) -> tl.tensor:
-    """The rows of a tile. Span i's tiles start at bounds[i] // TOKENS + i, which leaves enough."""
-    span = -1
-    for start in range(0, span_count, _SPANS_AT_ONCE):
-        i = start + tl.arange(0, _SPANS_AT_ONCE)
-        first_tiles = tl.load(bounds + i, i < span_count, 0) // TOKENS + i
-        span += tl.sum(((first_tiles <= tile) & (i < span_count)).to(tl.int32), 0)
-    span_top = tl.load(bounds + span)
-    top = span_top + (tile - span_top // TOKENS - span) * TOKENS
-    return top, tl.minimum(top + TOKENS, tl.load(bounds + span + 1))
+    q, d = tl.arange(0, QUERIES)[:, None], tl.arange(0, DIMS)[None, :]
+    head = (
+        (top + q // GROUP).to(tl.int64) * (HEADS + 2 * HEADS // GROUP) + kv_head * GROUP + q % GROUP
+    )
+    return tl.load(qkv + head * HEAD_DIM + d, (q < rows * GROUP) & (d < HEAD_DIM), 0.0)
 
 
 @jit
-def _first_seen(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
-    return tl.maximum(position + 1 - WINDOW, 0) if WINDOW > 0 else position * 0
+def _add_keys(
+    softmax: tl.tensor,
+    queries: tl.tensor,
+    cache: tl.tensor,
+    step: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    WINDOW: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tl.tensor:
+    """Extend a running softmax by the keys from `start` on."""
+    mixed, peak, total = softmax
+    keys, values, table = cache
+    first, rows, start, scale, value_dims = step
+    n, d = tl.arange(0, KEYS), tl.arange(0, queries.shape[1])[None, :]
+    # Entries outside this range may be stale, and a NaN would survive a weight of zero.
+    known = n < first + rows - start
+    if WINDOW > 0:
+        known &= n >= first_seen(first, WINDOW) - start
+    if KEYS % BLOCK_SIZE == 0:
+        index, within = start // BLOCK_SIZE + n // BLOCK_SIZE, n % BLOCK_SIZE
+    else:
+        index, within = (start + n) // BLOCK_SIZE, (start + n) % BLOCK_SIZE
+    entry = (tl.load(table + index, known, 0) * BLOCK_SIZE + within).to(tl.int64)[:, None]
+    entry *= KV_HEADS * HEAD_DIM
+    k = tl.load(keys + entry + d, known[:, None] & (d < HEAD_DIM), 0.0)
+    v = tl.load(values + entry + value_dims, known[:, None] & (value_dims < HEAD_DIM), 0.0)
+
+    scores = tl.dot(queries, tl.trans(k), input_precision="ieee")
+    if (start + KEYS > first + 1) | (start < first_seen(first + rows, WINDOW)):
+        position = first + tl.arange(0, queries.shape[0])[:, None] // GROUP
+        seen = n[None, :] <= position - start
+        if WINDOW > 0:
+            seen &= n[None, :] >= first_seen(position, WINDOW) - start
+        scores = tl.where(seen, scores, -float("inf"))
+    higher = tl.maximum(peak, tl.max(scores, 1) * scale)
+    rescale, weights = tl.exp2(peak - higher), tl.exp2(tl.fma(scores, scale, -higher[:, None]))
+    total = tl.fma(total, rescale, tl.sum(weights, 1))
+    mixed = tl.dot(weights.to(v.dtype), v, mixed * rescale[:, None], input_precision="ieee")
+    return mixed, higher, total
 
 
 @jit
 def _empty_softmax(QUERIES: tl.constexpr, DIMS: tl.constexpr) -> tl.tensor:
+    """The weighted sum of values, the largest score, and the sum of weights."""
     peak = tl.full((QUERIES,), _NO_PEAK, tl.float32)
     return tl.zeros((QUERIES, DIMS), tl.float32), peak, tl.zeros((QUERIES,), tl.float32)
 
 
 @jit
-def _merge(
-    mixed: tl.tensor,
-    peak: tl.tensor,
-    total: tl.tensor,
-    more: tl.tensor,
-    its_peak: tl.tensor,
-    its_total: tl.tensor,
-) -> tl.tensor:
+def _merge(earlier: tl.tensor, later: tl.tensor) -> tl.tensor:
+    mixed, peak, total = earlier
+    more, its_peak, its_total = later
     higher = tl.maximum(peak, its_peak)
     rescale, its_rescale = tl.exp2(peak - higher), tl.exp2(its_peak - higher)
-    mixed = mixed * rescale[:, None] + more * its_rescale[:, None]
-    return mixed, higher, total * rescale + its_total * its_rescale
+    mixed = tl.fma(more, its_rescale[:, None], mixed * rescale[:, None])
+    return mixed, higher, tl.fma(its_total, its_rescale, total * rescale)
+
+
+@jit
+def _finish(softmax: tl.tensor) -> tl.tensor:
+    mixed, _, total = softmax
+    return mixed * tl.div_rn(tl.full(total.shape, 1.0, tl.float32), total)[:, None]

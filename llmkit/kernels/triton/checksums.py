@@ -6,7 +6,7 @@ from torch import Tensor
 
 from llmkit.kernels.noise import CHECKSUM_FACTOR
 from llmkit.kernels.operands import Entries
-from llmkit.kernels.triton.launch import Call, call, jit
+from llmkit.kernels.triton.launch import Call, await_inputs, call, jit
 
 _BLOCK = 4096
 
@@ -30,6 +30,7 @@ def _add_checksums(
     FACTOR: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs()
     index, part = tl.program_id(0), tl.program_id(1).to(tl.int64)
     i = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
     first = (part * entries + tl.load(places + index)) * width

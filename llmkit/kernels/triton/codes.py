@@ -1,77 +1,106 @@
-"""Matrix multiplication with quantized weights, which are dequantized just before `tl.dot`."""
+"""The layout of 4-bit weights on a GPU, and the dequantization of a tile of weights.
 
+A matrix instruction gives each of four threads the inputs 8j + 2t and 8j + 2t + 1 of a weight row,
+where t is the thread. The 4-bit layout puts a thread's codes next to each other, so it loads them
+at once, and gets each pair with one shift and one mask.
+"""
+
+import torch
 import triton.language as tl
+from torch import Tensor
 
+from llmkit.kernels.codes import join_nibbles, split_nibbles
 from llmkit.kernels.triton.launch import jit
 
+# A panel is 16 rows by 128 inputs, as 16 words a row. Input 32c + 8i + 2t + e is in word 4t + c,
+# at bit 4i + 16e.
+PANEL_ROWS, PANEL_INPUTS, PANEL_WORDS = tl.constexpr(16), tl.constexpr(128), tl.constexpr(16)
+WORD_INPUTS = 32  # the codes of a word lie within an aligned run of this many inputs
+
+# Under these bits, a code is the whole part of the float 128 + code, or 1024 + code.
+BF16_BIAS, FP16_BIAS = tl.constexpr(0x43004300), tl.constexpr(0x64006400)
+# Triton has no arithmetic on two 16-bit floats in one register. This computes
+# ((word & mask | bias) - biased zero) * scale. In bfloat16, sm_80 has only the FMA.
+_PAIR = """lop3.b32 $0, $1, 0x000F000F, {bias}, 0xEA;
+{{ .reg .b32 one, zero; mov.b32 one, {one}; mov.b32 zero, 0x80008000;
+fma.rn.{type}x2 $0, $0, one, $2; fma.rn.{type}x2 $0, $0, $3, zero; }}"""
+_BF16_PAIR = tl.constexpr(_PAIR.format(type="bf16", bias=BF16_BIAS.value, one=0x3F803F80))
+_FP16_PAIR = tl.constexpr(_PAIR.format(type="f16", bias=FP16_BIAS.value, one=0x3C003C00))
+
+
+def panels_shape(outputs: int, inputs: int) -> tuple[int, int]:
+    """The rows and the bytes a row of a 4-bit matrix, padded to whole panels."""
+    return outputs + -outputs % PANEL_ROWS.value, (inputs + -inputs % PANEL_INPUTS.value) // 2
+
+
+def write_panels(data: Tensor, first: int, values: Tensor) -> None:
+    """Write the rows from `first` on. `values` has one code in each byte."""
+    values = torch.nn.functional.pad(values.to(data.device), (0, -values.shape[1] % 128))
+    by_word = values.unflatten(1, (-1, 4, 4, 4, 2)).permute(0, 1, 4, 2, 5, 3)
+    rows = torch.arange(first, first + len(values), device=data.device)
+    _by_row(data)[rows // PANEL_ROWS.value, rows % PANEL_ROWS.value] = join_nibbles(
+        by_word.flatten(2)
+    )
+
+
+def read_panels(data: Tensor, outputs: int, inputs: int) -> Tensor:
+    """Return the codes in the reference kernels' layout."""
+    by_word = split_nibbles(_by_row(data).flatten(0, 1)).unflatten(2, (4, 4, 2, 4))
+    return join_nibbles(by_word.permute(0, 1, 3, 5, 2, 4).flatten(1)[:outputs, :inputs])
+
+
+def _by_row(data: Tensor) -> Tensor:
+    rows, row_bytes = PANEL_ROWS.value, PANEL_INPUTS.value // 2
+    return data.view(len(data) // rows, -1, rows, row_bytes).transpose(1, 2)
+
 
 @jit
-def coded_product(
-    activations: tl.tensor,
-    matrix: tl.tensor,
-    groups: tl.tensor,
-    zeros: tl.tensor,
-    DEPTH: tl.constexpr,
-    WHOLE_DEPTH: tl.constexpr,
-    CODE: tl.constexpr,
-    GROUP: tl.constexpr,
-    SPAN: tl.constexpr,
+def dequantize_pairs(
+    words: tl.tensor, scales: tl.tensor, zeros: tl.tensor, DTYPE: tl.constexpr
 ) -> tl.tensor:
-    x, row, real_row, inputs = activations
-    weights, column, real_column, row_bytes = matrix
-    scales, group_stride, lead = groups
-    PER_BYTE: tl.constexpr = 2 if CODE == "int4" else 1
-    k, octet = tl.arange(0, DEPTH), tl.arange(0, DEPTH // PER_BYTE)[:, None]
-    left = x + row.to(tl.int64) * inputs + k[None, :]
-    right = weights + column.to(tl.int64) * row_bytes + octet
-    total = tl.zeros((row.shape[0], column.shape[1]), tl.float32)
-    for done in range(0, inputs, DEPTH):
-        if WHOLE_DEPTH:
-            a, octets = tl.load(left, real_row, 0.0), tl.load(right, real_column, 0)
-        else:
-            a = tl.load(left, real_row & (k[None, :] < inputs - done), 0.0)
-            octets = tl.load(right, real_column & (octet * PER_BYTE < inputs - done), 0)
-        step = (lead + done + k[:, None], lead + done, lead + inputs)
-        b = _widen(octets, CODE)
-        if zeros is not None:
-            b -= _of_groups(zeros + column, real_column, group_stride, step, GROUP, SPAN)
-        b *= _of_groups(scales + column, real_column, group_stride, step, GROUP, SPAN)
-        total = tl.dot(a, b.to(a.dtype), total, input_precision="ieee")
-        left += DEPTH
-        right += DEPTH // PER_BYTE
-    return total
+    """Dequantize a panel's width of 4-bit codes, two at a time, in a 16-bit type.
+
+    `scales` and `zeros` have one column, or one for each run of `WORD_INPUTS` inputs.
+    """
+    BIAS: tl.constexpr = BF16_BIAS if tl.bfloat16 == DTYPE else FP16_BIAS
+    CODE: tl.constexpr = _BF16_PAIR if tl.bfloat16 == DTYPE else _FP16_PAIR
+    scales = scales.to(tl.float32).to(DTYPE).to(tl.uint16, bitcast=True).to(tl.int32) * 0x10001
+    offsets = zeros * 0x10001 | BIAS | 0x80008000 - 2**32  # negated
+    shifted = _shifted(words)
+    offsets = tl.broadcast_to(offsets[:, None, :, None], shifted.shape)
+    scales = tl.broadcast_to(scales[:, None, :, None], shifted.shape)
+    pairs = tl.inline_asm_elementwise(
+        CODE, "=&r,r,r,r", [shifted, offsets, scales], tl.int32, True, 1
+    )
+    return _in_order(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(DTYPE, bitcast=True)
 
 
 @jit
-def _of_groups(
-    table: tl.tensor,
-    real: tl.tensor,
-    stride: tl.tensor,
-    step: tl.tensor,
-    GROUP: tl.constexpr,
-    SPAN: tl.constexpr,
-) -> tl.tensor:
-    """Load the scale or zero of each weight in a step along K, which has at most `SPAN` groups."""
-    places, start, end = step
-    first = start // GROUP
-    found = tl.load(table + first * stride, real, 0).to(tl.float32)
-    for later in tl.static_range(1, SPAN):
-        group = tl.minimum(first + later, (end - 1) // GROUP)
-        own = tl.load(table + group * stride, real, 0).to(tl.float32)
-        found = tl.where(places >= group * GROUP, own, found)
-    return found
-
-
-@jit
-def _widen(octets: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
+def widen(codes: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
+    """The value of each code, as float32."""
     if CODE == "int4":
-        lines = tl.trans(octets)
-        values = tl.trans(tl.interleave(lines & 15, lines >> 4)).to(tl.float32)
+        shifted = _shifted(codes)
+        values = _in_order(shifted & 15, shifted >> 16 & 15).to(tl.float32)
     elif CODE == "int8":
-        values = octets.to(tl.int8, bitcast=True).to(tl.float32)
+        # Under the exponent of 2**23, a byte is the float's whole part. A conversion is slower.
+        biased = codes.to(tl.int32) ^ 0x4B000080
+        values = biased.to(tl.float32, bitcast=True) - (2.0**23 + 128)
     else:
         # Not every GPU can convert E4M3. Read as a float16, its bits give 1/256 of its value.
-        bits = octets.to(tl.uint16)
+        bits = codes.to(tl.uint16)
         half = ((bits & 128) << 8 | (bits & 127) << 7).to(tl.float16, bitcast=True)
         values = half.to(tl.float32) * 256
     return values
+
+
+@jit
+def _shifted(words: tl.tensor) -> tl.tensor:
+    """Index [row, t, c, i] has the codes of e = 0 and e = 1 at bits 0 and 16."""
+    return tl.reshape(words, (words.shape[0], 4, 4))[:, :, :, None] >> (
+        4 * tl.arange(0, 4)[None, None, None, :]
+    )
+
+
+@jit
+def _in_order(even: tl.tensor, odd: tl.tensor) -> tl.tensor:
+    return tl.reshape(tl.permute(tl.join(even, odd), (0, 2, 3, 1, 4)), (even.shape[0], 128))

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from llmkit.kernels.triton.launch import Call, call, jit, warps_for
+from llmkit.kernels.triton.launch import Call, await_inputs, call, jit, warps_for
 
 _BLOCK = 1024
 _WIDEST = 8192
@@ -27,6 +27,7 @@ def _rms_norm(
     width: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs()
     i = tl.arange(0, BLOCK)
     place, inside = tl.program_id(0).to(tl.int64) * width + i, i < width
     x = tl.load(residual + place, inside, 0.0)
@@ -45,6 +46,7 @@ def silu_mul(gate_up: Tensor, out: Tensor) -> Call:
 
 @jit
 def _silu_mul(gate_up: tl.tensor, out: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> None:
+    await_inputs()
     row, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     gate = tl.load(gate_up + 2 * row * width + i, i < width, 0.0).to(tl.float32)
     up = tl.load(gate_up + (2 * row + 1) * width + i, i < width, 0.0).to(tl.float32)
@@ -60,6 +62,7 @@ def gather_rows(x: Tensor, rows: Tensor, out: Tensor) -> Call:
 def _gather_rows(
     x: tl.tensor, indices: tl.tensor, out: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
+    await_inputs()
     row, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(x + tl.load(indices + row).to(tl.int64) * width + i, i < width)
     tl.store(out + row * width + i, values, i < width)
@@ -77,6 +80,7 @@ def all_finite(x: Tensor, out: Tensor) -> Call:
 
 @jit
 def _all_finite(x: tl.tensor, out: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> None:
+    await_inputs()
     row = tl.program_id(0).to(tl.int64)
     finite = tl.full((BLOCK,), 1, tl.int32)
     for start in range(0, width, BLOCK):
@@ -96,6 +100,7 @@ def add_in_order(terms: Tensor, out: Tensor) -> Call:
 def _add_in_order(
     terms: tl.tensor, out: tl.tensor, size: tl.tensor, COUNT: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
+    await_inputs()
     i = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     term = terms + i
     total = tl.load(term, i < size).to(tl.float32)
@@ -123,6 +128,7 @@ def _gate(
     width: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs()
     i = tl.arange(0, BLOCK)
     place = (tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)) * width + i
     values = tl.load(x + place, i < width, 0.0).to(tl.float32)

@@ -1,13 +1,16 @@
 """Runs the kernels on a CPU, slowly, under TRITON_INTERPRET=1."""
 
 import functools
+import types
 from typing import Any
 
 import numpy as np
+import torch
 import triton
 import triton.language as tl
 
-from llmkit.kernels.triton.launch import Call, KernelLauncher
+from llmkit.kernels.triton.codes import BF16_BIAS, FP16_BIAS
+from llmkit.kernels.triton.launch import Call, Hardware, KernelLauncher
 from llmkit.util.progress_board import ProgressBoard
 
 
@@ -18,12 +21,14 @@ def interpreting() -> bool:
 class InterpretingLauncher(KernelLauncher):
     """Launches kernels under Triton's interpreter, with a batch-invariant `tl.dot`."""
 
-    def __init__(self, board: ProgressBoard) -> None:
+    def __init__(self, hardware: Hardware, board: ProgressBoard) -> None:
         from triton.runtime.interpreter import InterpreterBuilder
 
-        super().__init__()
+        super().__init__(hardware)
         self._board = board
         InterpreterBuilder.create_dot = _dot_in_order
+        InterpreterBuilder.create_inline_asm = _dequantize_pair
+        InterpreterBuilder.create_fp_to_fp = _convert
         if triton.__version__.startswith("3.6."):
             _fix_loop_bounds()
 
@@ -59,7 +64,26 @@ def _dot_in_order(builder: Any, a: Any, b: Any, start: Any, *_: Any) -> Any:
     return type(start)(total, start.dtype.scalar)
 
 
+def _dequantize_pair(builder: Any, code: str, constraints: str, operands: Any, *_: Any) -> Any:
+    """The kernels' only inline assembly."""
+    dtype, bias = (torch.bfloat16, BF16_BIAS) if "bf16" in code else (torch.float16, FP16_BIAS)
+    shifted, offsets, scales = (torch.tensor(each.data).contiguous() for each in operands)
+    biased = shifted & 0x000F000F | bias.value
+    pairs = (biased.view(dtype) + offsets.view(dtype)) * scales.view(dtype)
+    words = type(operands[0])(pairs.view(torch.int32).numpy(), tl.int32)
+    return types.SimpleNamespace(get_result=lambda index: words)
+
+
+def _convert(builder: Any, block: Any, to: Any, rounding: Any) -> Any:
+    """The interpreter's own rounding to FP8 loses the carry into the exponent."""
+    assert to.scalar == tl.float8e4nv
+    codes = torch.tensor(_widen(block)).to(torch.float8_e4m3fn).view(torch.uint8)
+    return type(block)(codes.numpy(), to.scalar)
+
+
 def _widen(block: Any) -> Any:
     if block.dtype.scalar == tl.bfloat16:
         return (block.data.astype(np.uint32) << 16).view(np.float32)
+    if block.dtype.scalar == tl.float8e4nv:
+        return torch.tensor(block.data).view(torch.float8_e4m3fn).float().numpy()
     return block.data.astype(np.float32)

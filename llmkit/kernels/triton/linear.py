@@ -1,69 +1,117 @@
-"""Matrix multiplication with dense, quantized and expert weights, and embedding lookup."""
+"""Matrix multiplication with dense, quantized and expert weights.
+
+A narrow matrix has too few tiles to fill the device, so its inputs are divided into parts
+(split-K). The parts depend only on the matrix, and are added from first to last. A small batch
+gives each part its own program, and a large one runs them in turn.
+"""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from llmkit.kernels.operands import Batch, Experts, Matrix, Routes
-from llmkit.kernels.triton.codes import coded_product
-from llmkit.kernels.triton.launch import Call, call, jit
-from llmkit.kernels.triton.tiles import DEPTH_BYTES, Tile
+from llmkit.kernels.operands import Experts, Matrix, Routes
+from llmkit.kernels.triton.codes import WORD_INPUTS
+from llmkit.kernels.triton.launch import Call, await_inputs, call, jit, warps_for
+from llmkit.kernels.triton.products import product
+from llmkit.kernels.triton.tiles import Method, Schedule
 
 _BAND = tl.constexpr(8)  # row tiles that run side by side, and so share weights in the L2 cache
-_EMBED_BLOCK = 1024
+_LARGEST_FP8 = tl.constexpr(448.0)
 
 
-def linear(x: Tensor, matrix: Matrix, out: Tensor, tile: Tile) -> Call:
-    grid = (triton.cdiv(len(x), tile.rows) * triton.cdiv(matrix.outputs, tile.columns),)
-    tensors = (x, matrix.data, matrix.bias, out)
-    sizes = (*out.shape, matrix.inputs)
-    return call(_linear, grid, *tensors, *sizes, *_groups(matrix), **_options(x, matrix, tile))
+class Activations(NamedTuple):
+    """A matmul's input. In FP8, each row has a scale."""
+
+    values: Tensor
+    scales: Tensor | None = None
 
 
-def expert_linear(x: Tensor, experts: Experts, routes: Routes, out: Tensor, tile: Tile) -> Call:
+class PartialSums(NamedTuple):
+    """Where the programs of a tile's parts meet."""
+
+    sums: Tensor
+    arrivals: Tensor  # a count for each tile, which is zero between launches
+
+
+def linear(
+    x: Activations, matrix: Matrix, out: Tensor, schedule: Schedule, partial: PartialSums
+) -> Call:
+    """If `out` is half as wide as the matrix, the product is gated."""
+    tile = schedule.tile
+    tiles = triton.cdiv(len(out), tile.rows) * triton.cdiv(matrix.outputs, tile.columns)
+    parts = triton.cdiv(matrix.inputs, schedule.part_inputs)
+    return call(
+        _linear,
+        (tiles, parts if schedule.is_split else 1),
+        matrix.bias,
+        out,
+        *(partial if schedule.is_split else (None, None)),
+        *out.shape,
+        **_operands(x, matrix, schedule),
+        part_inputs=schedule.part_inputs,
+        PARTS=parts,
+        GATED=out.shape[1] < matrix.outputs,
+    )
+
+
+def expert_linear(
+    x: Activations, experts: Experts, routes: Routes, out: Tensor, schedule: Schedule
+) -> Call:
+    tile = schedule.tile
     most_tiles = min(len(out), len(out) // tile.rows + experts.count)
     return call(
         _expert_linear,
         (most_tiles * triton.cdiv(experts.outputs, tile.columns),),
-        x,
-        experts.matrix.data,
         out,
         routes.order,
         routes.bounds,
         experts.count,
         experts.stride,
-        experts.outputs,
-        experts.matrix.inputs,
-        *_groups(experts.matrix),
-        REPEATS=len(out) // len(x),
+        out.shape[1],
+        **_operands(x, experts.matrix, schedule),
+        REPEATS=len(out) // len(x.values),
         EXPERTS=triton.next_power_of_2(experts.count),
-        **_options(x, experts.matrix, tile),
+        GATED=out.shape[1] < experts.outputs,
     )
 
 
-def _groups(matrix: Matrix) -> tuple[Any, ...]:
-    if not (groups := matrix.groups):
-        return (None,) * 5
-    strides = (matrix.data.stride(0), groups.scales.stride(0))
-    return groups.scales, groups.zeros, *strides, groups.coding.lead
-
-
-def _options(x: Tensor, matrix: Matrix, tile: Tile) -> dict[str, Any]:
-    depth = DEPTH_BYTES // x.element_size()
-    code, group, lead = matrix.groups.coding if matrix.groups else ("", 0, 0)
-    # The furthest into a quantization group that a step along K can begin.
-    latest = group - math.gcd(group, lead, depth)
+def _operands(x: Activations, matrix: Matrix, schedule: Schedule) -> dict[str, Any]:
+    method, tile = schedule.method, schedule.tile
+    groups, weights = matrix.groups, matrix.data
+    code, group, lead = groups.coding if groups else ("", 0, 0)
+    span = 0
+    if code:
+        # The furthest into a quantization group that a step along K can begin.
+        latest = group - math.gcd(group, lead, tile.depth)
+        span = triton.cdiv(latest + tile.depth, group)
+    if method == Method.PAIRS and span > 1:
+        span = tile.depth // WORD_INPUTS
+    if code == "int4":
+        weights = weights.view(torch.int32)
+    elif method == Method.FP8:
+        weights = weights.view(torch.float8_e4m3fn)
     return {
+        "x": x.values,
+        "row_scales": x.scales,
+        "weights": weights,
+        "scales": groups and groups.scales,
+        "zeros": groups and groups.zeros,
+        "inputs": matrix.inputs,
+        "row_stride": weights.stride(0),
+        "group_stride": groups.scales.stride(0) if groups else 0,
+        "LEAD": lead,
         "ROWS": tile.rows,
         "COLUMNS": tile.columns,
-        "DEPTH": depth,
-        "WHOLE_DEPTH": x.shape[1] % depth == 0,
+        "DEPTH": tile.depth,
+        "WHOLE_DEPTH": matrix.inputs % tile.depth == 0,
         "CODE": code,
+        "METHOD": method.value,
         "GROUP": group,
-        "SPAN": triton.cdiv(latest + depth, group) if code else 0,
+        "SPAN": span,
         "num_warps": tile.warps,
         "num_stages": tile.stages,
     }
@@ -71,78 +119,113 @@ def _options(x: Tensor, matrix: Matrix, tile: Tile) -> dict[str, Any]:
 
 @jit
 def _linear(
-    x: tl.tensor,
-    weights: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
+    sums: tl.tensor,
+    arrivals: tl.tensor,
     rows: tl.tensor,
     outputs: tl.tensor,
-    inputs: tl.tensor,
+    part_inputs: tl.tensor,
+    x: tl.tensor,
+    row_scales: tl.tensor,
+    weights: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
-    row_bytes: tl.tensor,
+    inputs: tl.tensor,
+    row_stride: tl.tensor,
     group_stride: tl.tensor,
-    lead: tl.tensor,
+    LEAD: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     WHOLE_DEPTH: tl.constexpr,
     CODE: tl.constexpr,
+    METHOD: tl.constexpr,
     GROUP: tl.constexpr,
     SPAN: tl.constexpr,
+    PARTS: tl.constexpr,
+    GATED: tl.constexpr,
 ) -> None:
-    per_band = _BAND * tl.cdiv(outputs, COLUMNS)
-    band, within = tl.program_id(0) // per_band, tl.program_id(0) % per_band
+    await_inputs()
+    tile, per_band = tl.program_id(0), _BAND * tl.cdiv(outputs, COLUMNS >> GATED)
+    band, within = tile // per_band, tile % per_band
     height = tl.minimum(tl.cdiv(rows, ROWS) - band * _BAND, _BAND)
-    row = (band * _BAND + within % height) * ROWS + tl.arange(0, ROWS)[:, None]
-    column = within // height * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    real_row, real_column = row < rows, column < outputs
-    if scales is None:
-        total = _product(x, row, real_row, weights, column, real_column, inputs, DEPTH, WHOLE_DEPTH)
-    else:
-        total = coded_product(
-            (x, row, real_row, inputs),
-            (weights, column, real_column, row_bytes),
-            (scales, group_stride, lead),
+    row = (band * _BAND + within % height) * ROWS + tl.arange(0, ROWS)
+    line = _weight_rows(within // height, outputs, COLUMNS, GATED)
+    activations = (x, row, row < rows, inputs)
+    matrix = (weights, line, row_stride, group_stride, LEAD)
+
+    total = tl.zeros((COLUMNS, ROWS), tl.float32)
+    for turn in range(PARTS if sums is None else 1):
+        start = (tl.program_id(1) + turn) * part_inputs
+        end = tl.minimum(start + part_inputs, inputs)
+        term = product(
+            activations,
+            matrix,
+            scales,
             zeros,
+            start,
+            end,
             DEPTH,
             WHOLE_DEPTH,
             CODE,
+            METHOD,
             GROUP,
             SPAN,
         )
-    if bias is not None:
-        total += tl.load(bias + column, real_column, 0.0)
-    tl.store(out + row.to(tl.int64) * outputs + column, total, real_row & real_column)
+        total = total + term if sums is None and PARTS > 1 else term
+    is_last = True
+    if sums is not None:
+        place = tl.arange(0, COLUMNS)[:, None] + tl.arange(0, ROWS)[None, :] * COLUMNS
+        own = sums + tile * PARTS * COLUMNS * ROWS + place
+        real = (row < rows)[None, :]
+        tl.store(own + tl.program_id(1) * COLUMNS * ROWS, total, real)
+        tl.debug_barrier()
+        is_last = tl.atomic_add(arrivals + tile, 1, sem="acq_rel") == PARTS - 1
+        if is_last:
+            tl.store(arrivals + tile, 0)
+            total = tl.zeros((COLUMNS, ROWS), tl.float32)
+            for part in tl.static_range(PARTS):
+                total += tl.load(own + part * COLUMNS * ROWS, real, 0.0, cache_modifier=".cg")
+    if is_last:
+        if row_scales is not None:
+            total *= tl.load(row_scales + row, row < rows, 0.0)[None, :]
+        if bias is not None:
+            total += tl.load(bias + line)[:, None]
+        _store(total, out, row, row < rows, within // height, outputs, GATED)
 
 
 @jit
 def _expert_linear(
-    x: tl.tensor,
-    weights: tl.tensor,
     out: tl.tensor,
     order: tl.tensor,
     bounds: tl.tensor,
     count: tl.tensor,
     stride: tl.tensor,
     outputs: tl.tensor,
-    inputs: tl.tensor,
+    x: tl.tensor,
+    row_scales: tl.tensor,
+    weights: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
-    row_bytes: tl.tensor,
+    inputs: tl.tensor,
+    row_stride: tl.tensor,
     group_stride: tl.tensor,
-    lead: tl.tensor,
-    REPEATS: tl.constexpr,
-    EXPERTS: tl.constexpr,
+    LEAD: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     WHOLE_DEPTH: tl.constexpr,
     CODE: tl.constexpr,
+    METHOD: tl.constexpr,
     GROUP: tl.constexpr,
     SPAN: tl.constexpr,
+    REPEATS: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    GATED: tl.constexpr,
 ) -> None:
-    across, i = tl.cdiv(outputs, COLUMNS), tl.arange(0, EXPERTS)
+    await_inputs()
+    across, i = tl.cdiv(outputs, COLUMNS >> GATED), tl.arange(0, EXPERTS)
     tile = tl.program_id(0) // across
     sizes = tl.load(bounds + i + 1, i < count, 0) - tl.load(bounds + i, i < count, 0)
     tile_counts = tl.cdiv(sizes, ROWS)
@@ -151,99 +234,72 @@ def _expert_linear(
     if expert >= count:
         return
     top = tl.load(bounds + expert) + (tile - tl.sum(tl.where(before, tile_counts, 0), 0)) * ROWS
-    place = top + tl.arange(0, ROWS)[:, None]
-    column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    real_row, real_column = place < tl.load(bounds + expert + 1), column < outputs
+    place = top + tl.arange(0, ROWS)
+    real_row = place < tl.load(bounds + expert + 1)
     choice = tl.load(order + place, real_row, 0)
-    row, line = choice // REPEATS, expert * stride + column
-    if scales is None:
-        total = _product(x, row, real_row, weights, line, real_column, inputs, DEPTH, WHOLE_DEPTH)
-    else:
-        total = coded_product(
-            (x, row, real_row, inputs),
-            (weights, line, real_column, row_bytes),
-            (scales, group_stride, lead),
-            zeros,
-            DEPTH,
-            WHOLE_DEPTH,
-            CODE,
-            GROUP,
-            SPAN,
-        )
-    tl.store(out + choice.to(tl.int64) * outputs + column, total, real_row & real_column)
+    activations = (x, choice // REPEATS, real_row, inputs)
+    line = expert * stride + _weight_rows(tl.program_id(0) % across, outputs, COLUMNS, GATED)
+    matrix = (weights, line, row_stride, group_stride, LEAD)
+    total = product(
+        activations, matrix, scales, zeros, 0, inputs, DEPTH, WHOLE_DEPTH, CODE, METHOD, GROUP, SPAN
+    )
+    if row_scales is not None:
+        total *= tl.load(row_scales + choice // REPEATS, real_row, 0.0)[None, :]
+    _store(total, out, choice, real_row, tl.program_id(0) % across, outputs, GATED)
 
 
 @jit
-def _product(
-    x: tl.tensor,
+def _weight_rows(
+    index: tl.tensor, outputs: tl.tensor, COLUMNS: tl.constexpr, GATED: tl.constexpr
+) -> tl.tensor:
+    """The rows of the matrix for a tile. Past the last output, they repeat it.
+
+    Gate and up rows alternate in eights, which puts an output's two sums in the same thread.
+    """
+    i = tl.arange(0, COLUMNS)
+    if GATED:
+        column = index * (COLUMNS // 2) + i // 16 * 8 + i % 8
+        return tl.minimum(column, outputs - 1) + i // 8 % 2 * outputs
+    else:
+        return tl.minimum(index * COLUMNS + i, outputs - 1)
+
+
+@jit
+def _store(
+    total: tl.tensor,
+    out: tl.tensor,
     row: tl.tensor,
     real_row: tl.tensor,
-    weights: tl.tensor,
-    column: tl.tensor,
-    real_column: tl.tensor,
-    inputs: tl.tensor,
-    DEPTH: tl.constexpr,
-    WHOLE_DEPTH: tl.constexpr,
-) -> tl.tensor:
-    k = tl.arange(0, DEPTH)
-    left = x + row.to(tl.int64) * inputs + k[None, :]
-    right = weights + column.to(tl.int64) * inputs + k[:, None]
-    total = tl.zeros((row.shape[0], column.shape[1]), tl.float32)
-    for done in range(0, inputs, DEPTH):
-        if WHOLE_DEPTH:
-            a, b = tl.load(left, real_row, 0.0), tl.load(right, real_column, 0.0)
-        else:
-            a = tl.load(left, real_row & (k[None, :] < inputs - done), 0.0)
-            b = tl.load(right, real_column & (k[:, None] < inputs - done), 0.0)
-        total = tl.dot(a, b, total, input_precision="ieee")
-        left += DEPTH
-        right += DEPTH
-    return total
+    index: tl.tensor,
+    outputs: tl.tensor,
+    GATED: tl.constexpr,
+) -> None:
+    COLUMNS: tl.constexpr = total.shape[0] >> GATED
+    if GATED:
+        pairs = tl.reshape(total, (COLUMNS // 8, 2, 8, row.shape[0]))
+        gate, up = tl.split(tl.permute(pairs, (0, 2, 3, 1)))
+        result = tl.reshape(gate / (1 + tl.exp(-gate)) * up, (COLUMNS, row.shape[0]))
+    else:
+        result = total
+    column = index * COLUMNS + tl.arange(0, COLUMNS)[:, None]
+    places = out + row.to(tl.int64)[None, :] * outputs + column
+    tl.store(places, result, real_row[None, :] & (column < outputs))
 
 
-def embed(table: Matrix, first_token: int, batch: Batch, out: Tensor) -> Call:
-    return call(
-        _embed,
-        (len(out), triton.cdiv(table.inputs, _EMBED_BLOCK)),
-        table.data,
-        table.groups.scales if table.groups else None,
-        batch.history,
-        batch.slots,
-        batch.positions,
-        out,
-        first_token,
-        table.outputs,
-        table.inputs,
-        batch.history.stride(0),
-        table.groups.scales.stride(0) if table.groups else None,
-        GROUP=table.groups.coding.group if table.groups else 0,
-        BLOCK=_EMBED_BLOCK,
-    )
+def round_to_fp8(x: Tensor, out: Activations) -> Call:
+    rows, width = x.shape
+    block = triton.next_power_of_2(width)
+    return call(_round_to_fp8, (rows,), x, *out, width, BLOCK=block, num_warps=warps_for(block))
 
 
 @jit
-def _embed(
-    table: tl.tensor,
-    scales: tl.tensor,
-    history: tl.tensor,
-    slots: tl.tensor,
-    positions: tl.tensor,
-    out: tl.tensor,
-    first_token: tl.tensor,
-    tokens: tl.tensor,
-    width: tl.tensor,
-    history_stride: tl.tensor,
-    group_stride: tl.tensor,
-    GROUP: tl.constexpr,
-    BLOCK: tl.constexpr,
+def _round_to_fp8(
+    x: tl.tensor, values: tl.tensor, scales: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    place = tl.load(slots + row).to(tl.int64) * history_stride + tl.load(positions + row)
-    token = tl.load(history + place).to(tl.int64) - first_token
-    i = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    found = tl.where((token >= 0) & (token < tokens), width, 0)
-    values = tl.load(table + token * width + i, i < found, 0)
-    if scales is not None:
-        scale = tl.load(scales + i // GROUP * group_stride + token, i < found, 0.0)
-        values = values.to(tl.int8, bitcast=True).to(tl.float32) * scale
-    tl.store(out + row * width + i, values, i < width)
+    await_inputs()
+    row, i = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    given = tl.load(x + row * width + i, i < width, 0.0).to(tl.float32)
+    largest = tl.maximum(tl.max(tl.abs(given), 0), 1e-30)
+    tl.store(scales + row, tl.div_rn(largest, _LARGEST_FP8))
+    scaled = given * tl.div_rn(_LARGEST_FP8, largest)
+    tl.store(values + row * width + i, scaled.to(tl.float8e4nv), i < width)

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from llmkit.kernels.operands import MoERouter, Routes
-from llmkit.kernels.triton.launch import Call, call, jit
+from llmkit.kernels.triton.launch import Call, await_inputs, call, jit
 
 _BLOCK = 1024
 
@@ -52,6 +52,7 @@ def _choose(
     NORMALISED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs()
     row, i = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     priorities = tl.load(logits + row * width + i, i < COUNT, -float("inf"))
     if bias is None:
@@ -111,6 +112,7 @@ def _sort(
     experts: tl.tensor, order: tl.tensor, bounds: tl.tensor, rows: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
     """Sort the choices by expert. Each program places one expert's choices, with no atomics."""
+    await_inputs()
     expert, place = tl.program_id(0), 0
     for start in range(0, rows, BLOCK):
         i = start + tl.arange(0, BLOCK)
@@ -159,6 +161,7 @@ def _mix_experts(
     PER_TOKEN: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs()
     row, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
     for k in tl.static_range(PER_TOKEN):

@@ -3,7 +3,7 @@
 import torch
 import triton.language as tl
 
-from llmkit.kernels.triton.launch import Call, call, jit
+from llmkit.kernels.triton.launch import Call, await_inputs, call, jit
 from llmkit.util.progress_board import COLLECTIVES, LAYER, PHASE, Phase, ProgressBoard
 
 
@@ -40,6 +40,7 @@ class DeviceProgress:
 def _mark(
     counts: tl.tensor, shown: tl.tensor, phase: tl.tensor, layer: tl.tensor, entered: tl.tensor
 ) -> None:
+    await_inputs()
     i = tl.arange(0, 4)
     counted = tl.load(counts + i, i < 2, 0) + tl.where(i == 0, 1, entered)
     tl.store(counts + i, counted, i < 2)

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from llmkit.kernels.operands import Batch, HeadNorms, KVCache
-from llmkit.kernels.triton.launch import Call, call, jit
+from llmkit.kernels.triton.launch import Call, await_inputs, call, jit
 
 _HEADS = 8  # in one program
 
@@ -55,6 +55,7 @@ def _rope_and_cache(
     HEADS: tl.constexpr,
     DIMS: tl.constexpr,
 ) -> None:
+    await_inputs()
     row = tl.program_id(0).to(tl.int64)
     head, d = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None], tl.arange(0, DIMS)[None, :]
     inside = (head < QUERY_HEADS + 2 * KV_HEADS) & (d < HEAD_DIM)

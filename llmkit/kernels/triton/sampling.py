@@ -9,7 +9,7 @@ from torch import Tensor
 from llmkit.kernels import noise
 from llmkit.kernels.operands import SamplingMetadata
 from llmkit.kernels.triton.elementwise import row_options
-from llmkit.kernels.triton.launch import Call, call, jit
+from llmkit.kernels.triton.launch import Call, await_inputs, call, jit
 
 _SPLITMIX_STEP = tl.constexpr(noise.SPLITMIX_STEP)
 _SPLITMIX_FIRST, _SPLITMIX_SECOND = map(tl.constexpr, noise.SPLITMIX_FACTORS)
@@ -26,6 +26,7 @@ def checksum(logits: Tensor, out: Tensor) -> Call:
 
 @jit
 def _checksum(logits: tl.tensor, out: tl.tensor, vocab: tl.tensor, BLOCK: tl.constexpr) -> None:
+    await_inputs()
     row = tl.program_id(0).to(tl.int64)
     total = tl.zeros((BLOCK,), tl.int64)
     for start in range(0, vocab, BLOCK):
@@ -83,6 +84,7 @@ def _sample(
     masks: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs()
     row = tl.program_id(0).to(tl.int64)
     span, position = tl.load(spans + row), tl.load(positions + row)
     tokens = history + tl.load(slots + span).to(tl.int64) * history_stride

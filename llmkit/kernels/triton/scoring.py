@@ -5,7 +5,7 @@ from torch import Tensor
 
 from llmkit.kernels.operands import Scores
 from llmkit.kernels.triton.elementwise import row_options
-from llmkit.kernels.triton.launch import Call, call, jit
+from llmkit.kernels.triton.launch import Call, await_inputs, call, jit
 from llmkit.kernels.triton.sampling import largest
 
 
@@ -27,6 +27,7 @@ def _score(
     top_logprobs: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
+    await_inputs()
     row = tl.program_id(0).to(tl.int64)
     values, token = logits + row * vocab, tl.load(tokens + row)
     own = tl.load(values + token)

@@ -119,5 +119,8 @@ class GatedMLP:
 
     def __call__(self, ctx: ForwardContext, x: Tensor, buffer: str = "update") -> Tensor:
         gated = ctx.buffer("gated", self.down.inputs)
-        ctx.kernels.silu_mul(project(ctx, x, self.gate_up, "gate_up"), gated)
+        if ctx.kernels.fuses_gating:
+            ctx.kernels.gated_linear(x, self.gate_up, gated)
+        else:
+            ctx.kernels.silu_mul(project(ctx, x, self.gate_up, "gate_up"), gated)
         return project(ctx, gated, self.down, buffer)

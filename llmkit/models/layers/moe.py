@@ -63,11 +63,14 @@ class MixtureOfExperts:
         )
         logits = project(ctx, x, self.gates, "gates", torch.float32)
         kernels.route(logits, self.router, routes)
-        gate_up = for_each_choice("expert gate_up", self.gate_up.outputs)
         gated = for_each_choice("expert gated", moe.intermediate_size)
         outputs = for_each_choice("expert outputs", hidden)
-        kernels.expert_linear(x, self.gate_up, routes, gate_up)
-        kernels.silu_mul(gate_up, gated)
+        if kernels.fuses_gating:
+            kernels.gated_expert_linear(x, self.gate_up, routes, gated)
+        else:
+            gate_up = for_each_choice("expert gate_up", self.gate_up.outputs)
+            kernels.expert_linear(x, self.gate_up, routes, gate_up)
+            kernels.silu_mul(gate_up, gated)
         kernels.expert_linear(gated, self.down, routes, outputs)
 
         shared = self.shared(ctx, x, "shared") if self.shared else None

@@ -78,12 +78,11 @@ def _triton_patches(gpus):
     from triton.runtime.interpreter import InterpretedFunction
 
     from llmkit.kernels.triton.interpreter import InterpretingLauncher, interpreting
+    from llmkit.kernels.triton.launch import Hardware
     from llmkit.util.progress_board import ProgressBoard
 
     assert interpreting(), "the fake CUDA needs TRITON_INTERPRET=1"
-    InterpretingLauncher(
-        ProgressBoard()
-    )  # this gives the interpreter llmkit's ordered matrix product
+    InterpretingLauncher(Hardware(), ProgressBoard())  # it patches the interpreter
     interpret, compiled = InterpretedFunction.run, set()
 
     def launch(kernel, *args, **options):
@@ -106,7 +105,7 @@ def _triton_patches(gpus):
 
     def get_device_properties(index, /):
         require(isinstance(index, int), "Triton's driver takes the index of a device")
-        return {"max_shared_mem": SHARED_BYTES}
+        return {"max_shared_mem": SHARED_BYTES, "multiprocessor_count": 2}
 
     driver = types.SimpleNamespace(
         get_current_target=lambda: GPUTarget("cuda", 90, 32),

@@ -80,6 +80,8 @@ def test_cpu_and_reference(kind, rows, outputs, inputs, group, lead):
         ("int4", torch.float32, 45, 16, 5),
         ("fp8", torch.float16, 96, 128, 96),
         ("int8", torch.float32, 40, 32, 0),
+        ("int4", torch.float16, 600, 128, 0),  # in several parts
+        pytest.param("int4", torch.bfloat16, 70, 1000, 500, marks=full),
         *(pytest.param(kind, torch.bfloat16, 200, 128, 64, marks=full) for kind in TYPES),
     ],
     ids=str,
@@ -94,6 +96,40 @@ def test_triton(triton_in, kind, dtype, inputs, group, lead):
     exact = x.double() @ weight.T + bias
     torch.testing.assert_close(together.double(), exact, atol=tolerance, rtol=tolerance)
     assert torch.equal(multiply(kernels, x[-1:], matrix), together[-1:])
+
+
+@pytest.mark.parametrize("inputs", [200, pytest.param(640, marks=full)])
+def test_triton_with_fp8_tensor_cores(triton_in, inputs):
+    from llmkit.kernels.triton.launch import Hardware
+
+    kernels = triton_in(torch.float16)
+    if kernels.device.type == "cpu":
+        kernels = triton_in(torch.float16, hardware=Hardware(capability=89))
+    if kernels.hardware.capability < 89:
+        pytest.skip("this GPU has no FP8 tensor cores")
+    matrix, weight = random_matrix(kernels, 37, inputs, Coding("fp8", 128))
+    x = (torch.randn(40, inputs) * torch.logspace(-2, 2, 40)[:, None]).half()
+    x[0] = 0
+
+    together = multiply(kernels, x, matrix)
+
+    rounded = kernels.for_reference(x.to(kernels.device), matrix)[0].cpu()
+    for given, tolerance in ((rounded, 2e-3), (x, 5e-2)):
+        exact = given.double() @ weight.T
+        assert ((together - exact).norm(dim=1) <= tolerance * exact.norm(dim=1)).all()
+    assert not torch.equal(rounded, x)
+    assert torch.equal(multiply(kernels, x[-1:], matrix), together[-1:])
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (16, 128), (37, 301)])
+def test_triton_unpacks_4_bit_panels_to_the_reference_layout(triton_in, outputs, inputs):
+    kernels, reference, coding = (
+        triton_in(),
+        ReferenceKernels(torch.device("cpu")),
+        Coding("int4", 32),
+    )
+    ours, theirs = (random_matrix(k, outputs, inputs, coding)[0] for k in (kernels, reference))
+    assert torch.equal(kernels.unpack(ours).cpu(), theirs.data)
 
 
 def test_without_determinism_codes_are_not_given_to_cublas(triton_in):

@@ -172,7 +172,7 @@ def test_the_triton_kernels_and_their_self_test(quantized, cpu, name, pytestconf
     got = all_logprobs(model, PROMPT[:4], max_tokens=5, max_model_len=64, max_seqs=2)
     torch.testing.assert_close(got, logprobs(plain, cpu)[:3], atol=1e-3, rtol=0)
     replace_failing_kernels(model.model, model.kernels, 16, pieces=(2, 1))
-    assert model.kernels.invariant and not model.kernels.one_tile
+    assert model.kernels.invariant and not model.kernels.matmuls.one_tile
 
 
 @full

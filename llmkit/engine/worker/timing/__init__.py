@@ -88,7 +88,8 @@ def _check_memory(spec: ModelSpec, shard: Shard, cases: list[_Case], device: tor
     needed = footprint.weight_bytes(spec, shard) + 4 * len(shard.vocab.kept) * spec.hidden_size
     needed += max(
         case.requests * (3 * case.context * footprint.token_bytes(spec, shard))
-        + case.requests * (footprint.state_bytes(spec, shard) + case.length * row_bytes)
+        + case.requests
+        * (footprint.state_bytes(spec, shard, chunked=True) + case.length * row_bytes)
         for case in cases
     )
     if needed > (free := device_memory(device)[0]):

@@ -28,7 +28,7 @@ class Clock(ABC):
     @abstractmethod
     def ceilings(self) -> Ceilings: ...
 
-    def _best(self, call: Callable[[], object]) -> float:
+    def best(self, call: Callable[[], object]) -> float:
         return min(reading() for reading in [self.time(call) for _ in range(_TRIES)])
 
 
@@ -62,8 +62,8 @@ class CudaClock(Clock):
         a, b, out = torch.randn(shape, dtype=self._dtype, device=self._floats.device)
         self.evict()
         return Ceilings(
-            bytes_per_second=self._BYTES / self._best(self._floats.sum),
-            flops_per_second=2 * self._SIDE**3 / self._best(lambda: torch.mm(a, b.T, out=out)),
+            bytes_per_second=self._BYTES / self.best(self._floats.sum),
+            flops_per_second=2 * self._SIDE**3 / self.best(lambda: torch.mm(a, b.T, out=out)),
         )
 
 
@@ -95,6 +95,6 @@ class CpuClock(Clock):
 
         flops = len(self._sums) * self._ROUNDS * cpu_peaks.FLOPS_PER_ROUND
         return Ceilings(
-            bytes_per_second=self._floats.nbytes / self._best(self.evict),
-            flops_per_second=flops / self._best(lambda: list(self._pool.map(multiply, self._sums))),
+            bytes_per_second=self._floats.nbytes / self.best(self.evict),
+            flops_per_second=flops / self.best(lambda: list(self._pool.map(multiply, self._sums))),
         )

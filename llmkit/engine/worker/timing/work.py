@@ -47,7 +47,7 @@ def _stored_bytes(matrix: Matrix) -> int:
 def _linear(x: Tensor, matrix: Matrix, out: Tensor) -> Work:
     def torch_baseline() -> Call:
         left, weight = _like(x, *x.shape), _like(x, matrix.outputs, matrix.inputs)
-        product = x.new_empty(out.shape)
+        product = x.new_empty(len(x), matrix.outputs)
         return lambda: torch.mm(left, weight.T, out=product)
 
     size = matrix.outputs * matrix.inputs
@@ -109,7 +109,9 @@ _SPECIAL: dict[str, Callable[..., Work]] = {
     "gather_rows": _copy,
     "rope_and_cache": _rope_and_cache,
     "linear": _linear,
+    "gated_linear": _linear,
     "expert_linear": _expert_linear,
+    "gated_expert_linear": _expert_linear,
     "mix_experts": _mix_experts,
     "attention": _attention,
     "delta_rule": _delta_rule,
