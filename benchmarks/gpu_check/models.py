@@ -21,6 +21,7 @@ _FP8 = {
         "weight_block_size": [128, 128],
     }
 }
+_NVFP4 = {"quantization_config": {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8"}}
 _MOE = {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "norm_topk_prob": True}
 _HYBRID = {"architectures": ["Qwen3_5MoeForCausalLM"], "model_type": "qwen3_5_moe_text"}
 
@@ -40,7 +41,7 @@ def write_models(folder: Path, *, rehearse: bool) -> None:
     folder.mkdir()
     for name, changes in (("llama", {}), ("llama-awq", _AWQ), ("llama-fp8", _FP8)):
         write(name, llama, changes)
-    for name, changes in (("awq", _AWQ), ("fp8", _FP8), ("int8", {})):  # a flag turns on int8
+    for name, changes in (("awq", _AWQ), ("fp8", _FP8), ("nvfp4", _NVFP4), ("int8", {})):
         write(name, short, changes)
     write("moe", short, _MOE | experts | _AWQ)
     hybrid = replace(llama, num_layers=_SHORT, num_kv_heads=2, head_dim=2 * llama.head_dim)

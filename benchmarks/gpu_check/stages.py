@@ -15,7 +15,7 @@ _ENGINE = "tests/gpu/test_engine.py"
 _MEMORY = f"{_ENGINE}::test_the_cache_takes_what_the_worst_step_leaves"
 _COMPILE = "tests/gpu/test_compile.py::test_the_installed_triton[llama-3.1-8b-90-[8]]"
 _FAKE_CUDA = "tests/gpu/test_cuda_paths.py::test_a_rank_starts_and_serves"
-_SCHEMES = ("awq", "fp8", "int8")
+_SCHEMES = ("awq", "fp8", "nvfp4", "int8")
 _SHAPE_RANKS = {"qwen3.5-122b-a10b": 8, "qwen3-235b-a22b": 8, "glm-4.5": 8, "exaone-3.5-32b": 4}
 
 
@@ -80,6 +80,7 @@ def quantized(settings: Settings, folder: Path) -> list[Job]:
     tests = [
         "tests/models/quantization/test_kernels.py",
         "tests/models/quantization/test_models.py",
+        "tests/models/quantization/test_fp8_cache.py",
     ]
     tests += [] if settings.rehearse else ["-k", "triton or cublas"]
     jobs = [settings.pytest("tests", tests, "cublas", 0.3)]

@@ -27,10 +27,11 @@ class PagedSpec(NamedTuple):
     head_dim: int
     dtype: DType
     window: int = 0  # how many positions a query sees, its own included; 0 is all
+    fp8: bool = False  # if so, each value is one byte
 
     @property
     def token_bytes(self) -> int:
-        return 2 * self.kv_heads * self.head_dim * DTYPE_BYTES[self.dtype]
+        return 2 * self.kv_heads * self.head_dim * (1 if self.fp8 else DTYPE_BYTES[self.dtype])
 
 
 class RecurrentSpec(NamedTuple):

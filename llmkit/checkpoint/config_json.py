@@ -12,7 +12,7 @@ from llmkit.checkpoint.families import all_families
 from llmkit.checkpoint.family import Family
 from llmkit.checkpoint.fields import Fields, unsupported
 from llmkit.checkpoint.files import bad_value, convert, read_json
-from llmkit.checkpoint.quantization import with_quantization
+from llmkit.checkpoint.quantization import with_cache_dtype, with_quantization
 from llmkit.checkpoint.rope import max_positions, read_rope
 from llmkit.checkpoint.spec import DType, ModelSpec
 from llmkit.config.engine import ModelConfig
@@ -90,7 +90,8 @@ def read_spec(
             raise cannot_run(document, f"it has {quantization.describe()}")
         declared = "bfloat16" if identity.model_type in _NEED_BFLOAT16 else identity.declared_dtype
         dtype = _choose_dtype(config.dtype, declared or text.declared_dtype, stored_dtypes)
-        return survey(folder, document, dtype, trusted=config.trust_remote_code)
+        spec = survey(folder, document, dtype, trusted=config.trust_remote_code)
+        return with_cache_dtype(spec, config.kv_cache_dtype)
     if identity.text_config:
         # A top-level override applies to the language model, which is the only part that runs.
         document = _patched(document | identity.text_config, config.hf_overrides)
@@ -107,7 +108,8 @@ def read_spec(
         spec = msgspec.structs.replace(spec, **family.read_config(fields))
     except ValueError as error:
         raise bad_value(path, str(error)) from None
-    return with_quantization(spec, path, quantization, config.quantization)
+    spec = with_quantization(spec, path, quantization, config.quantization)
+    return with_cache_dtype(spec, config.kv_cache_dtype)
 
 
 def read_eos_token_ids(folder: Path, config: ModelConfig, vocab_size: int) -> tuple[int, ...]:

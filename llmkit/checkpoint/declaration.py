@@ -47,7 +47,12 @@ def find_declaration(config_path: Path, document: Mapping[str, Any]) -> QuantDec
 
     `document` is the content of config.json, with its overrides applied.
     """
-    return next(_declarations(config_path, document), None)
+    found = next(_declarations(config_path, document), None)
+    if found and found.method.startswith("modelopt"):
+        # Without the keys that it sets to null, since the other methods give them other types.
+        settings = {k: v for k, v in _modelopt_settings(found.settings).items() if v is not None}
+        return QuantDeclaration(found.path, "modelopt", settings)
+    return found
 
 
 def _declarations(config_path: Path, document: Mapping[str, Any]) -> Iterator[QuantDeclaration]:
@@ -110,7 +115,11 @@ def _method_of(settings: _Settings, implied: str | None) -> str | None:
     return implied
 
 
-def _modelopt_formats(settings: Mapping[str, Any]) -> _Settings:
+def _modelopt_settings(settings: Mapping[str, Any]) -> Mapping[str, Any]:
     nested = settings.get("quantization")
-    found = nested if isinstance(nested, dict) else settings
+    return nested if isinstance(nested, dict) else settings
+
+
+def _modelopt_formats(settings: Mapping[str, Any]) -> _Settings:
+    found = _modelopt_settings(settings)
     return {key: found[key] for key in ("quant_algo", "kv_cache_quant_algo") if found.get(key)}

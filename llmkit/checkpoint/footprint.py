@@ -30,8 +30,8 @@ def weight_bytes(spec: ModelSpec, shard: Shard) -> int:
     plain, quantization = DTYPE_BYTES[spec.dtype], spec.quantization
     if not quantization:
         return parameter_count(spec, shard) * plain
-    # A 4-bit group has a float16 scale and a byte for its zero; the others have a float32 scale.
-    code, extra = (0.5, 3) if quantization.code_type == "int4" else (1, 4)
+    # The bytes of a code, and of a group's scale and zero point.
+    code, extra = {"int4": (0.5, 3), "fp4": (0.5, 2)}.get(quantization.code_type, (1, 4))
     packed = code + extra / (quantization.group or spec.hidden_size)
     column = sum(
         rows * (packed if is_quantized(quantization, name) else plain)

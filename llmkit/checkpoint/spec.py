@@ -6,7 +6,7 @@ import msgspec
 
 DType = Literal["bfloat16", "float16", "float32"]
 DTYPE_BYTES: dict[DType, int] = {"bfloat16": 2, "float16": 2, "float32": 4}
-CodeType = Literal["int4", "int8", "fp8"]
+CodeType = Literal["int4", "int8", "fp8", "fp4"]
 
 
 class RopeSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -55,19 +55,35 @@ class DeltaSpec(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class QuantSpec(msgspec.Struct, frozen=True, kw_only=True):
-    """How weights are quantized: as the checkpoint stores them, or to int8 while they load."""
+    """How weights are quantized: as the checkpoint stores them, or while they load."""
 
-    scheme: Literal["awq", "gptq", "gptq_v2", "compressed-tensors", "fp8", "int8"]
+    scheme: Literal[
+        "awq",
+        "gptq",
+        "gptq_v2",
+        "compressed-tensors",
+        "fp8",
+        "modelopt",
+        "int8",
+        "int4",
+        "online-fp8",
+    ]
     group: int  # inputs that share a scale; 0 means a whole row
     block_rows: int = 1  # outputs that share a scale in the checkpoint
-    symmetric: bool = False  # the zero point of 4-bit codes is 8, whatever the checkpoint stores
+    symmetric: bool = False  # the zero point is the middle code, whatever the checkpoint stores
     # GPTQ's exceptions to `symmetric`. The first pattern that matches a module's name decides.
     symmetric_rules: tuple[tuple[str, bool], ...] = ()
     unquantized: tuple[str, ...] = ()  # modules that the config excludes, such as "layers.0.mlp"
+    codes: CodeType | None = None  # if they are not the scheme's usual ones
 
     @property
     def code_type(self) -> CodeType:
-        return self.scheme if self.scheme in ("fp8", "int8") else "int4"
+        return self.codes or (self.scheme if self.scheme in ("fp8", "int8") else "int4")
+
+    @property
+    def is_online(self) -> bool:
+        """Whether llmkit quantizes the weights itself, while they load."""
+        return self.scheme in ("int8", "int4", "online-fp8")
 
 
 class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -97,6 +113,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     moe: MoeSpec | None = None
     delta: DeltaSpec | None = None
     quantization: QuantSpec | None = None
+    fp8_cache: bool = False  # keys and values are kept as E4M3 codes
 
     def moe_at(self, index: int) -> MoeSpec | None:
         """The experts of the layer at `index`, or None if it has a dense MLP."""

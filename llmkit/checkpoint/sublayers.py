@@ -62,7 +62,9 @@ class SelfAttention(TokenMixer):
 
     def cache_spec(self, spec: ModelSpec, shard: Shard, index: int) -> PagedSpec:
         window = spec.window if index in spec.windowed_layers else 0
-        return PagedSpec(len(shard.kv_heads.kept), spec.head_dim, spec.dtype, window)
+        return PagedSpec(
+            len(shard.kv_heads.kept), spec.head_dim, spec.dtype, window, spec.fp8_cache
+        )
 
 
 @dataclass(frozen=True)

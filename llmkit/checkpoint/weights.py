@@ -18,12 +18,16 @@ INDEX_FILE = "model.safetensors.index.json"
 
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth")
 _DTYPES: dict[str, DType] = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+_CODE_DTYPES = ("F8_E4M3", "I8", "U8")
 # The dtypes that a tensor of a quantized layer may have, by the last part of its name.
 _QUANTIZED_DTYPES = {
-    **dict.fromkeys(("qweight", "qzeros", "weight_packed"), ("I32",)),
+    **dict.fromkeys(("qweight", "qzeros"), ("I32",)),
+    "weight_packed": ("I32", "U8"),
+    "weight_scale": (*_DTYPES, "F8_E4M3", "F8_E8M0", "U8"),
+    "input_zero_point": ("I8", "I32"),
     "weight_zero_point": ("I32", "I8"),  # older symmetric checkpoints store unpacked zeros
     **dict.fromkeys(("g_idx", "weight_shape"), ("I32", "I64")),
-    **dict.fromkeys(("weight", "gate_up_proj", "down_proj"), (*_DTYPES, "F8_E4M3")),
+    **dict.fromkeys(("weight", "gate_up_proj", "down_proj"), (*_DTYPES, *_CODE_DTYPES)),
     **dict.fromkeys(
         ("weight_scale_inv", "gate_up_proj_scale_inv", "down_proj_scale_inv"), (*_DTYPES, "F8_E8M0")
     ),
@@ -115,19 +119,20 @@ def check_tensors(path: Path, spec: ModelSpec) -> None:
     is_declared = _declares_quantization(spec)
     for name, tensor in read_header(path)[1].items():
         kind, dtype = name.rpartition(".")[2], tensor.dtype
-        if not is_declared and (dtype.startswith("F8") or _QUANTIZED_NAME.fullmatch(kind)):
+        has_codes = dtype.startswith("F8") or (kind in _QUANTIZED_DTYPES and dtype in _CODE_DTYPES)
+        if not is_declared and (has_codes or _QUANTIZED_NAME.fullmatch(kind)):
             raise _undeclared(path, name)
         # Masks and position ids have any type, and transformers knows which of them it needs.
         may_be_buffer = spec.family == FALLBACK and kind not in _QUANTIZED_DTYPES
         if not may_be_buffer and dtype not in _QUANTIZED_DTYPES.get(kind, _DTYPES):
             raise ModelError(
                 f"llmkit does not support the type {dtype}, which {name!r} has in {path}: "
-                "choose a model in bfloat16, float16, float32, AWQ, GPTQ or block-scaled FP8."
+                "choose a model in bfloat16, float16, float32, AWQ, GPTQ, FP8, int8 or FP4."
             )
 
 
 def _declares_quantization(spec: ModelSpec) -> bool:
-    return spec.quantization is not None and spec.quantization.scheme != "int8"
+    return spec.quantization is not None and not spec.quantization.is_online
 
 
 def _undeclared(path: Path, name: str) -> ModelError:

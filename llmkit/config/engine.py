@@ -16,7 +16,17 @@ Count = Annotated[int, Meta(ge=1, lt=2**31)]
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 KernelsName = Literal["auto", "cpu", "triton", "reference"]
 QuantizationName = Literal[
-    "int8", "awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16", "compressed-tensors", "fp8"
+    "int8",
+    "int4",
+    "fp8",
+    "awq",
+    "awq_marlin",
+    "gptq",
+    "gptq_marlin",
+    "moe_wna16",
+    "compressed-tensors",
+    "modelopt",
+    "modelopt_fp4",
 ]
 LONGEST_THAT_FITS = -1
 
@@ -66,12 +76,19 @@ class ModelConfig(Section, frozen=True, kw_only=True):
     quantization: Annotated[
         QuantizationName | None,
         Option(
-            "int8 quantizes a model as it loads. Any other name must match the checkpoint's "
-            "format, which is detected without this flag.",
+            "int8, int4 and fp8 quantize a model as it loads. For a quantized checkpoint, the name "
+            "must match its format, which is detected without this flag.",
             aliases=("-q",),
             parse=_parse_quantization,
         ),
     ] = None
+    kv_cache_dtype: Annotated[
+        Literal["auto", "fp8", "fp8_e4m3", "bfloat16", "float16"],
+        Option(
+            "fp8 halves the KV cache, with the checkpoint's scales if it has any. auto is fp8 if "
+            "the checkpoint asks for it, and --dtype otherwise."
+        ),
+    ] = "auto"
     max_model_len: Annotated[
         Annotated[int, Meta(ge=-1, lt=2**31)] | None,
         Option(

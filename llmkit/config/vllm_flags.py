@@ -166,8 +166,7 @@ GROUPS = (
         _switch("--enable-sleep-mode"),
     ),
     _refused(
-        "the KV cache has the type of the weights",
-        _value("--kv-cache-dtype", "auto"),
+        "the KV cache's scales are fixed at load, or outputs would depend on earlier requests",
         _switch("--calculate-kv-scales"),
     ),
     _refused("there are no adapters", _switch("--enable-lora"), _list("--lora-modules")),

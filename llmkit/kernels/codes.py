@@ -1,5 +1,9 @@
-"""Quantized weights. A weight is `(code - zero) * scale`, with a zero and a scale per group."""
+"""Quantized weights. A weight is `(code - zero) * scale`, with a zero and a scale per group.
 
+FP4's scales are multiplied by a factor of the output. Each is then exact in 16 bits.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -7,6 +11,11 @@ import torch
 from torch import Tensor
 
 from llmkit.checkpoint.spec import CodeType
+
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # FP4's magnitudes; the fourth bit is the sign
+LARGEST_FP8 = 448.0
+
+Allocator = Callable[[tuple[int, ...], torch.dtype], Tensor]
 
 
 class Coding(NamedTuple):
@@ -19,12 +28,16 @@ class Coding(NamedTuple):
     def group_count(self, inputs: int) -> int:
         return -(-(self.lead + inputs) // self.group)
 
+    @property
+    def has_nibbles(self) -> bool:
+        return self.type in ("int4", "fp4")
+
     def row_bytes(self, inputs: int) -> int:
-        return -(-inputs // 2) if self.type == "int4" else inputs
+        return -(-inputs // 2) if self.has_nibbles else inputs
 
     @property
     def scale_dtype(self) -> torch.dtype:
-        return torch.float16 if self.type == "int4" else torch.float32
+        return {"int4": torch.float16, "fp4": torch.bfloat16}.get(self.type, torch.float32)
 
 
 class Codes(NamedTuple):
@@ -33,16 +46,22 @@ class Codes(NamedTuple):
     values: Tensor  # [outputs, inputs], uint8: one code in each byte
     scales: Tensor  # [outputs, groups]
     zeros: Tensor | None = None  # [outputs, groups], uint8
+    factors: Tensor | None = None  # [outputs], float32
 
     def decode(self, coding: Coding) -> Tensor:
         """Dequantize the weights to float32."""
         inputs = torch.arange(self.values.shape[1], device=self.values.device)
         groups = (coding.lead + inputs) // coding.group
-        stored = {"int4": torch.uint8, "int8": torch.int8, "fp8": torch.float8_e4m3fn}
-        weight = self.values.view(stored[coding.type]).float()
+        if coding.type == "fp4":
+            magnitudes = torch.tensor(_E2M1, device=self.values.device)
+            weight = torch.cat([magnitudes, -magnitudes])[self.values.int()]
+        else:
+            stored = {"int4": torch.uint8, "int8": torch.int8, "fp8": torch.float8_e4m3fn}
+            weight = self.values.view(stored[coding.type]).float()
         if self.zeros is not None:
             weight -= self.zeros[:, groups]
-        return weight.mul_(self.scales[:, groups])
+        scales = self.scales if self.factors is None else self.scales * self.factors[:, None]
+        return weight.mul_(scales[:, groups])
 
 
 @dataclass(frozen=True)
@@ -52,6 +71,22 @@ class Groups:
     coding: Coding
     scales: Tensor  # [groups, outputs or more]
     zeros: Tensor | None
+    factors: Tensor | None = None
+
+    @classmethod
+    def allocate(cls, coding: Coding, inputs: int, outputs: int, take: Allocator) -> "Groups":
+        shape = (coding.group_count(inputs), outputs)
+        return cls(
+            coding,
+            take(shape, coding.scale_dtype),
+            take(shape, torch.uint8) if coding.type == "int4" else None,
+            take((outputs,), torch.float32) if coding.type == "fp4" else None,
+        )
+
+    def of_outputs(self, values: Tensor, outputs: slice | Tensor) -> Codes:
+        zeros = None if self.zeros is None else self.zeros.T[outputs]
+        factors = None if self.factors is None else self.factors[outputs]
+        return Codes(values, self.scales.T[outputs], zeros, factors)
 
     def write(self, first: int, codes: Codes) -> None:
         outputs = slice(first, first + len(codes.values))
@@ -59,6 +94,8 @@ class Groups:
         if self.zeros is not None:
             assert codes.zeros is not None
             self.zeros[:, outputs] = codes.zeros.T
+        if self.factors is not None:
+            self.factors[outputs] = 1.0 if codes.factors is None else codes.factors
 
 
 def join_nibbles(values: Tensor) -> Tensor:
@@ -72,14 +109,30 @@ def split_nibbles(octets: Tensor) -> Tensor:
 
 
 def quantize(weight: Tensor, kind: CodeType, group: int) -> Codes:
-    """Quantize by rounding to nearest. Each group's largest magnitude maps to the largest code."""
-    inputs, largest = weight.shape[1], {"int4": 7, "int8": 127, "fp8": 448}[kind]
+    """Quantize by rounding to nearest. The codes of a group span its weights."""
+    inputs = weight.shape[1]
     groups = torch.nn.functional.pad(weight.float(), (0, -inputs % group)).unflatten(1, (-1, group))
-    scales = groups.abs().amax(dim=2) / largest
-    values = (groups / scales[..., None]).nan_to_num_(0, 0, 0).flatten(1)[:, :inputs]
-    if kind == "fp8":
-        return Codes(values.to(torch.float8_e4m3fn).view(torch.uint8), scales)
-    values = values.round_().clamp_(-largest, largest).to(torch.int8).view(torch.uint8)
-    if kind == "int8":
-        return Codes(values, scales)
-    return Codes(values + 8, scales, torch.full_like(scales, 8, dtype=torch.uint8))
+    zeros = None
+    if kind == "int4":
+        low, high = groups.amin(dim=2).clamp_(max=0), groups.amax(dim=2).clamp_(min=0)
+        scales = ((high - low) / 15).half()
+        zeros = (-low / scales).nan_to_num_(0, 0, 0).round_().clamp_(0, 15).byte()
+    else:
+        largest = {"int8": 127, "fp8": LARGEST_FP8, "fp4": _E2M1[-1]}[kind]
+        scales = (groups.abs().amax(dim=2) / largest).to(Coding(kind, group).scale_dtype)
+    scaled = (groups / scales[..., None]).nan_to_num_(0, 0, 0)
+    if zeros is not None:
+        values = (scaled.round_() + zeros[..., None]).clamp_(0, 15).byte()
+    elif kind == "int8":
+        values = scaled.round_().clamp_(-127, 127).to(torch.int8).view(torch.uint8)
+    elif kind == "fp8":
+        values = to_fp8(scaled)
+    else:
+        midpoints = torch.tensor(_E2M1, device=weight.device).unfold(0, 2, 1).mean(dim=1)
+        values = (torch.bucketize(scaled.abs(), midpoints) + 8 * (scaled < 0)).byte()
+    return Codes(values.flatten(1)[:, :inputs], scales, zeros)
+
+
+def to_fp8(values: Tensor) -> Tensor:
+    """Round to E4M3 codes. A value beyond their range gets the largest one."""
+    return values.clamp(-LARGEST_FP8, LARGEST_FP8).to(torch.float8_e4m3fn).view(torch.uint8)

@@ -56,7 +56,8 @@ class CacheTensors:
         recurrent = [spec for spec in specs if isinstance(spec, RecurrentSpec)]
         wanted, heads = list[TensorSpec](), next(iter(paged.values()), None)
         if heads:
-            count, dtype = 1 + max(p.tensor for p in places.values()), getattr(torch, heads.dtype)
+            count = 1 + max(place.tensor for place in places.values())
+            dtype = torch.uint8 if heads.fp8 else getattr(torch, heads.dtype)
             layout = (sizes.block_size, heads.kv_heads, heads.head_dim)
             shapes = kernels.cache_shapes(sizes.blocks, *layout)
             wanted += [TensorSpec((count, *shape), dtype) for shape in shapes]
@@ -68,8 +69,13 @@ class CacheTensors:
         # All the memory, in the form that `Kernels.add_checksums` takes.
         self.blocks = _block_entries(kernels, pages, sizes) if pages else []
         self.states = [Entries.undivided(_words(each, 1, sizes.states)) for each in states]
+        is_fp8 = bool(heads and heads.fp8)
+        self.clipped = torch.zeros(1, dtype=torch.int32, device=kernels.device) if is_fp8 else None
         # One cache for each tensor of the pool. Layers of different cache groups share these.
-        self.paged = [KVCache(keys, values, *layout) for keys, values in zip(*pages, strict=True)]
+        self.paged = [
+            KVCache(keys, values, *layout, clipped=self.clipped)
+            for keys, values in zip(*pages, strict=True)
+        ]
         by_layer = (States(*parts) for parts in zip(*states, strict=True))
         self.layers: list[Cache] = [
             dataclasses.replace(self.paged[at.tensor], window=paged[index].window, group=at.group)

@@ -35,6 +35,7 @@ SCHEMES = {
     "awq": QuantSpec(scheme="awq", group=128),
     "compressed-tensors": QuantSpec(scheme="compressed-tensors", group=32),
     "fp8": QuantSpec(scheme="fp8", group=128, block_rows=128),
+    "nvfp4": QuantSpec(scheme="modelopt", group=16, codes="fp4"),
     "int8": QuantSpec(scheme="int8", group=64),
 }
 LIMITS = Limits(
@@ -113,6 +114,7 @@ def main(model, capability, *layouts):
         with_one_layer_of_each_kind(SHAPES[name]), dtype=dtype or SHAPES[name].dtype
     )
     spec = msgspec.structs.replace(spec, quantization=SCHEMES[scheme] if scheme else None)
+    spec = msgspec.structs.replace(spec, fp8_cache=scheme == "nvfp4")  # as NVIDIA publishes them
     for ranks in map(int, layouts):
         launcher = compile_variants(spec, int(capability), ranks)
         for variant, call in launcher.first_calls.items():

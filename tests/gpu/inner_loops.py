@@ -15,7 +15,7 @@ from llmkit.kernels.triton.tiles import ROW_CLASSES
 from tests.gpu import machine_code
 from tests.gpu.cross_compile import AbsentDevice, compiling_kernels
 
-CODINGS = (None, Coding("int4", 128), Coding("fp8", 128), Coding("int8", 64))
+CODINGS = (None, Coding("int4", 128), Coding("fp8", 128), Coding("int8", 64), Coding("fp4", 16))
 WIDE, DEEP, ROWS = 28672, 4096, 64
 
 

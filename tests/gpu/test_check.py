@@ -202,7 +202,7 @@ def test_the_full_size_models_open_with_their_whole_context(tmp_path):
         spec = open_checkpoint(ModelConfig(model=str(folder), load_format="dummy")).spec
         assert (spec.max_positions, spec.hidden_size) == (131072, 4096)
         found[folder.name] = spec.quantization and spec.quantization.scheme
-    assert found == {"llama": None, "int8": None} | {
+    assert found == {"llama": None, "int8": None, "nvfp4": "modelopt"} | {
         **dict.fromkeys(["awq", "llama-awq", "moe"], "awq"),
         **dict.fromkeys(["fp8", "llama-fp8", "hybrid"], "fp8"),
     }

@@ -76,6 +76,7 @@ def compile_for(model, capability, layouts, path=""):
         pytest.param("qwen3-235b-a22b:float16+awq", 80, [8], marks=full),
         pytest.param("qwen3.5-122b-a10b+fp8", 89, [4], marks=full),
         pytest.param("exaone-3.5-32b+compressed-tensors", 100, [8], marks=full),
+        *(pytest.param("llama-3.1-8b+nvfp4", sm, [1], marks=full) for sm in (80, 90)),
         pytest.param("llama-3.1-8b+compressed-tensors", 89, [3], marks=full),
         pytest.param("llama-3.1-8b+int8", 89, [3], marks=full),  # three ranks split its groups
     ],

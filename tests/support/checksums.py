@@ -2,11 +2,10 @@
 
 import torch
 
-from llmkit.checkpoint.cache_specs import PagedSpec
 from llmkit.kernels.noise import CHECKSUM_FACTOR
 from llmkit.kernels.operands import Batch, Entries
 from llmkit.models.caches import CacheSizes, CacheTensors
-from tests.support.kernels import ints
+from tests.support.kernels import ints, paged_spec
 
 
 def checksums(kernels, all_entries, places, fills):
@@ -31,7 +30,7 @@ def check_against_the_formula(kernels, dtype, shape):
 
 def check_partial_blocks(kernels, dtype, head_dim, block_size):
     """Writing a position must change the checksums that include it, and no others."""
-    spec = PagedSpec(2, head_dim, str(dtype).removeprefix("torch."))
+    spec = paged_spec(2, head_dim, dtype)
     cache = CacheTensors(kernels, [spec] * 2, CacheSizes(3, block_size, 0))
     for entries in cache.blocks:
         entries.words.zero_()

@@ -37,7 +37,7 @@ class InlineModel:
         runner.prepare(lambda done, total: None)
         for cache in runner.cache.layers:
             for tensor in filter(torch.is_tensor, vars(cache).values()):
-                tensor.fill_(torch.nan)
+                tensor.fill_({torch.uint8: 0x7F, torch.int32: 0}.get(tensor.dtype, torch.nan))
         read_step, read_result, sent = MessageDecoder(Step), MessageDecoder(StepResult), deque()
         self.outputs = []
         for wave in waves:

@@ -28,8 +28,9 @@ class AttentionCase:
         self.blocks = torch.randperm(self.tables[-1] + 2).int()
         self.cache = new_cache(kernels, len(self.blocks), block_size, kv_heads, head_dim, dtype)
         self.cache = dataclasses.replace(self.cache, window=extras.get("window", 0))
-        self.cache.keys.fill_(torch.nan)
-        self.cache.values.fill_(torch.nan)
+        self.cache = dataclasses.replace(self.cache, scales=extras.get("scales", (1.0, 1.0)))
+        for stored in (self.cache.keys, self.cache.values):
+            stored.fill_(0x7F if dtype == torch.uint8 else torch.nan)
         rotary_dim = max(head_dim // 8 * 2, 2) if extras.get("partial") else head_dim
         with torch.device("cpu"):
             self.rope = rope_table(RopeSpec(), rotary_dim, max(lengths)).to(kernels.device)
@@ -145,8 +146,15 @@ def score(kernels, logits, tokens, width):
 
 
 def new_cache(kernels, blocks, block_size, kv_heads, head_dim, dtype):
-    spec = PagedSpec(kv_heads, head_dim, str(dtype).removeprefix("torch."))
+    spec = paged_spec(kv_heads, head_dim, dtype)
     return CacheTensors(kernels, [spec], CacheSizes(blocks, block_size, 0)).layers[0]
+
+
+def paged_spec(kv_heads, head_dim, dtype):
+    """A `dtype` of bytes stands for FP8."""
+    return PagedSpec(
+        kv_heads, head_dim, str(dtype).removeprefix("torch."), fp8=dtype == torch.uint8
+    )
 
 
 def without_shrinking(examples):

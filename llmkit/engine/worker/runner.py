@@ -1,5 +1,7 @@
 """Runs one step: uploads its inputs, runs the model, and samples."""
 
+import functools
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -33,6 +35,8 @@ from llmkit.models.context import ForwardContext, Workspace
 from llmkit.models.interface import Model
 from llmkit.util.progress_board import GRACE, STEP, Phase
 
+log = logging.getLogger(__name__)
+
 _SLOWEST_FLOPS = 1e12  # far below the speed of any healthy GPU
 
 
@@ -47,9 +51,11 @@ class LaunchedStep(NamedTuple):
     grace: int
     drafts: Ints
     cache_sums: Longs
+    clipped: Ints | None
 
     def result(self) -> StepResult:
         self.fence.wait()
+        _warn_if_set(self.clipped)
         sampled = Sampled.join(self.tiles)
         return StepResult(
             step_id=self.step.id,
@@ -79,9 +85,11 @@ class ForwardedStep(NamedTuple):
     fence: Fence
     grace: int
     cache_sums: Longs
+    clipped: Ints | None
 
     def result(self) -> StepForwarded:
         self.fence.wait()
+        _warn_if_set(self.clipped)
         return StepForwarded(cache_sums=self.cache_sums)
 
 
@@ -199,8 +207,9 @@ class ModelRunner:
         for slot, snapshot in self._snapshots(step.saves):
             self._copy_state(slot, snapshot)
         sums = take_checksums()
+        clipped = None if self.cache.clipped is None else download(self.cache.clipped)
         if not self.samples:
-            return ForwardedStep(Fence(kernels.device), grace, sums)
+            return ForwardedStep(Fence(kernels.device), grace, sums, clipped)
 
         if step.awaits_masks:
             assert wait_for_masks
@@ -210,7 +219,9 @@ class ModelRunner:
         drafts = self._read_drafts(step)  # before sampling overwrites them
         plan = plan or self._sampler.stage(step, ends, spans, positions)
         tiles, finite = self._sampler.run(plan), self._finite.read(len(rows))
-        return LaunchedStep(step, Fence(kernels.device), finite, plan, tiles, grace, drafts, sums)
+        return LaunchedStep(
+            step, Fence(kernels.device), finite, plan, tiles, grace, drafts, sums, clipped
+        )
 
     def _snapshots(self, pairs: Ints) -> list[tuple[int, int]]:
         """Return (slot, state index) pairs. Snapshots are stored after the slots' states."""
@@ -311,6 +322,19 @@ class ModelRunner:
         self._model(run, hidden)
         if self.samples:  # any NaN in a row, or in what it attended to, reaches `hidden`
             self._kernels.all_finite(hidden, self._finite.tensor[:rows])
+
+
+def _warn_if_set(clipped: Ints | None) -> None:
+    if clipped is not None and clipped[0]:
+        _warn_of_clipping()
+
+
+@functools.cache
+def _warn_of_clipping() -> None:
+    log.warning(
+        "Some keys or values are too large for the FP8 KV cache, and were clipped, which can ruin "
+        "the outputs. Use a checkpoint that has scales for the cache, or a 16-bit --kv-cache-dtype."
+    )
 
 
 def _new_history(limits: Limits, device: torch.device) -> Tensor:

@@ -22,6 +22,7 @@ from llmkit.kernels.operands import (
     States,
 )
 from llmkit.kernels.reference import ReferenceKernels
+from llmkit.kernels.reference.attention import write_cache
 from llmkit.util.progress_board import KERNEL, KERNEL_NAMES, LAYER, NO_LAYER, STEP
 
 # Relative to the largest value in the row. Two correct kernels differ in the order of their sums
@@ -166,6 +167,8 @@ class TracingKernels:
         self._check("rope_and_cache", qkv, wanted)
         stored = self._unpacked(batch, cache)[1]
         places = batch.tables.long() * cache.block_size + batch.positions
+        if cache.clipped is not None:  # a last bit could change a code, so start from the same bits
+            write_cache(qkv, wanted_cache, places)
         self._check("rope_and_cache", stored.keys[places], wanted_cache.keys[places])
         self._check("rope_and_cache", stored.values[places], wanted_cache.values[places])
 

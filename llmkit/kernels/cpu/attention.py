@@ -92,6 +92,7 @@ class _Attend(NamedTuple):
     group: int  # the query heads of one KV head
     padded: int
     scale: float
+    value_scale: float
     per_task: int
     splits: int  # how many tasks split the segments of the same rows
     parts: FloatPointer = _ZEROS  # [segments, kv_heads, rows, group], used if splits > 1
@@ -116,6 +117,8 @@ def attention(
     """Plan the tasks and return their calls. A task is one KV head, some rows and one split."""
     rows, heads, longest = len(qkv), out.shape[1] // cache.head_dim, batch.history.shape[1]
     wanted = ceil_div(_TASKS_PER_THREAD * threads, cache.kv_heads)  # tasks for each KV head
+    factor = 1 if cache.clipped is None else panels.FP8_FACTOR
+    key_scale, value_scale = (scale * factor for scale in cache.scales)
     few = rows <= _FEW_ROWS
     a = _Attend(
         **layout(qkv, batch, cache),
@@ -124,7 +127,8 @@ def attention(
         window=cache.window or longest,
         group=heads // cache.kv_heads,
         padded=ceil_div(cache.head_dim, PANEL) * PANEL,
-        scale=cache.head_dim**-0.5,
+        scale=cache.head_dim**-0.5 * key_scale,
+        value_scale=value_scale,
         per_task=rows if few else min(ceil_div(rows, wanted), _TASK_TOKENS),
         splits=min(wanted, threads) if few else 1,
     )
@@ -323,4 +327,4 @@ def _write_out(a: _Attend, merged: Any, kv_head: int, query: int) -> None:
     out = advance(a.out, (row * a.heads + kv_head * a.group + head) * a.head_dim)
     for i in range(0, a.head_dim, LANES):
         mixed = load(merged, i, a.head_dim, 0.0)
-        store(out, i, a.head_dim, mixed / splat(merged[a.padded + _EXP_SUM]))
+        store(out, i, a.head_dim, mixed / splat(merged[a.padded + _EXP_SUM]) * splat(a.value_scale))

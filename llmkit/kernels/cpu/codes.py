@@ -14,19 +14,19 @@ from torch import Tensor
 from llmkit.checkpoint.spec import CodeType
 from llmkit.kernels.codes import Codes, Coding, Groups, join_nibbles
 from llmkit.kernels.cpu.native import ceil_div, helper
-from llmkit.kernels.cpu.panels import PANEL
+from llmkit.kernels.cpu.panels import PANEL, emit_fp8
 from llmkit.kernels.cpu.vector import F32, I32, LANES, call_llvm, operation
 from llmkit.kernels.memory.arena import Arena
 from llmkit.kernels.operands import Matrix
 
-INT4, INT8, FP8 = range(3)
-KINDS: dict[CodeType, int] = {"int4": INT4, "int8": INT8, "fp8": FP8}
-ROW_BYTES = {INT4: LANES, INT8: PANEL, FP8: PANEL}
+INT4, INT8, FP8, FP4 = range(4)
+KINDS: dict[CodeType, int] = {"int4": INT4, "int8": INT8, "fp8": FP8, "fp4": FP4}
+ROW_BYTES = {INT4: LANES, INT8: PANEL, FP8: PANEL, FP4: LANES}
 
-# `emit_decode` leaves an 8-bit code in the cheapest bit position, and these factors correct the
+# `emit_decode` leaves a code in the cheapest bit position, and these factors correct the
 # scale for that. Read as a float16, the bits of an E4M3 number give 1/256 of its value, even if it
-# is subnormal.
-_CORRECTIONS = {INT8: (2.0**-24, 2.0**-8), FP8: (256.0, 256.0)}
+# is subnormal. Those of an E2M1 number give 2**-14 of it.
+_CORRECTIONS = {INT8: (2.0**-24, 2.0**-8), FP8: (256.0, 256.0), FP4: (2.0**14, 2.0**14)}
 
 _I8, _I16, _HALF = ir.IntType(8), ir.IntType(16), ir.HalfType()
 _FLOATS, _WORDS, _SHORTS, _HALVES = (
@@ -37,16 +37,14 @@ _FLOATS, _WORDS, _SHORTS, _HALVES = (
 def allocate(outputs: int, inputs: int, coding: Coding, arena: Arena) -> tuple[Tensor, Groups]:
     count = ceil_div(outputs, PANEL)
     data = arena.take((count, inputs, ROW_BYTES[KINDS[coding.type]]), torch.uint8)
-    shape = (coding.group_count(inputs), count * PANEL)
-    zeros = arena.take(shape, torch.uint8) if coding.type == "int4" else None
-    return data, Groups(coding, arena.take(shape, coding.scale_dtype), zeros)
+    return data, Groups.allocate(coding, inputs, count * PANEL, arena.take)
 
 
 def write_codes(matrix: Matrix, first: int, codes: Codes) -> None:
     assert matrix.groups
     margins = (0, 0, first % PANEL, -(first + len(codes.values)) % PANEL)
     columns = torch.nn.functional.pad(codes.values, margins).unflatten(0, (-1, 2, LANES))
-    if matrix.groups.coding.type == "int4":
+    if matrix.groups.coding.has_nibbles:
         rows = (columns[:, 0] | columns[:, 1] << 4).transpose(1, 2)
     else:
         rows = columns.permute(0, 3, 2, 1).flatten(2)
@@ -70,16 +68,25 @@ def _load(builder: Any, element: Any, base: Any, vector: int) -> Any:
 
 
 def scale_bytes(kind: int) -> int:
-    return 2 if kind == INT4 else 4
+    return 2 if kind in (INT4, FP4) else 4
 
 
 def emit_factors(builder: Any, kind: int, scales: Any, zeros: Any, vector: int) -> tuple[Any, Any]:
-    """Load the scale and the offset that decode one vector of a group's columns."""
+    """Load the scale and the offset that decode one vector of a group's columns.
+
+    For FP4, `zeros` points to the outputs' factors.
+    """
     if kind == INT4:
         scale = builder.fpext(_load(builder, _HALF, scales, vector), _FLOATS)
         zero = builder.uitofp(_load(builder, _I8, zeros, vector), _FLOATS)
         return scale, builder.fneg(builder.fmul(zero, scale))  # exact: 11 bits times 4
-    scale = _load(builder, F32, scales, vector)
+    if kind == FP4:
+        bits = builder.shl(
+            builder.zext(_load(builder, _I16, scales, vector), _WORDS), _WORDS([16] * LANES)
+        )
+        scale = builder.fmul(builder.bitcast(bits, _FLOATS), _load(builder, F32, zeros, vector))
+    else:
+        scale = _load(builder, F32, scales, vector)
     return builder.fmul(scale, _FLOATS([_CORRECTIONS[kind][vector % 2]] * LANES)), None
 
 
@@ -92,14 +99,16 @@ def emit_decode(builder: Any, kind: int, row: Any, half: int, factors: tuple[Any
         return call_llvm(
             b, f"llvm.fma.v{LANES}f32", _FLOATS, b.sitofp(code, _FLOATS), scale, offset
         )
+    if kind == FP4:
+        top = b.shl(b.zext(_load(b, _I8, row, 0), _SHORTS), _SHORTS([8 if half else 12] * LANES))
+        bits = b.and_(b.ashr(top, _SHORTS([3] * LANES)), _SHORTS([~0x71FF] * LANES))
+        return b.fmul(b.fpext(b.bitcast(bits, _HALVES), _FLOATS), scale)
     pair = _load(b, _I16, row, 0)
     if kind == INT8:
         both = b.sext(pair, _WORDS)
         code = b.and_(both, _WORDS([-256] * LANES)) if half else b.shl(both, _WORDS([24] * LANES))
         return b.sitofp(code, _FLOATS)
-    top = pair if half else b.shl(pair, _SHORTS([8] * LANES))
-    bits = b.and_(b.ashr(top, _SHORTS([1] * LANES)), _SHORTS([~0x407F] * LANES))
-    return b.fmul(b.fpext(b.bitcast(bits, _HALVES), _FLOATS), scale)
+    return b.fmul(emit_fp8(b, pair, half), scale)
 
 
 @helper

@@ -110,7 +110,7 @@ class _Linear(NamedTuple):
     spilled: Address = 0
     # Only for quantized weights.
     scales: Address = 0
-    zeros: Address = 0
+    zeros: Address = 0  # or FP4's factors
     scale_bytes: int = 0
     group_stride: int = 0
     group: int = 0
@@ -165,7 +165,7 @@ def _arguments(x: Tensor, matrix: Matrix, out: Tensor, row_blocks: int, threads:
         return arguments
     return arguments._replace(
         scales=groups.scales,
-        zeros=0 if groups.zeros is None else groups.zeros,
+        zeros=next((each for each in (groups.zeros, groups.factors) if each is not None), 0),
         scale_bytes=groups.scales.itemsize,
         group_stride=groups.scales.stride(0),
         group=groups.coding.group,
@@ -291,5 +291,7 @@ def _coded(
     group, lead = divmod(a.lead + k, a.group)
     entry = group * a.group_stride + column
     scales, zeros = a.scales + entry * a.scale_bytes, a.zeros + entry
+    if a.kind == codes.FP4:
+        zeros = a.zeros + 4 * column
     step = 4 * PANEL * keep
     return CodedPanels(source, scales, zeros, a.group_stride, a.group, lead, widened, step)

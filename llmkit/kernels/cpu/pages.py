@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from llmkit.kernels.codes import LARGEST_FP8
 from llmkit.kernels.cpu import panels
 from llmkit.kernels.cpu.elementwise import normalise, rows_of
 from llmkit.kernels.cpu.native import (
@@ -23,7 +24,7 @@ from llmkit.kernels.cpu.native import (
 )
 from llmkit.kernels.cpu.panels import PANEL
 from llmkit.kernels.cpu.tile import PAGE
-from llmkit.kernels.cpu.vector import LANES, advance, load, store
+from llmkit.kernels.cpu.vector import LANES, advance, load, splat, store
 from llmkit.kernels.operands import Batch, HeadNorms, KVCache, entries_of
 
 _TASK_TOKENS = 2 * PAGE  # at most
@@ -41,7 +42,7 @@ def cache_shapes(
 
 def cache_positions(block_size: int, dtype: torch.dtype) -> list[Tensor]:
     tokens, columns = torch.arange(block_size), torch.arange(PANEL)
-    lanes = columns // 2 if dtype == torch.bfloat16 else columns % LANES
+    lanes = columns // 2 if dtype in panels.INTERLEAVED else columns % LANES
     return [tokens[::LANES].view(-1, 1, PAGE // LANES, 1) + lanes, tokens.view(-1, 1, PAGE, 1)]
 
 
@@ -97,6 +98,9 @@ class _Write(NamedTuple):
     norm_weights: FloatPointer
     has_norms: int
     eps: float
+    key_factor: float
+    value_factor: float
+    clipped: IntPointer
 
 
 def rope_and_cache(
@@ -110,6 +114,9 @@ def rope_and_cache(
         norm_weights=norms.weights if norms else table,
         has_norms=norms is not None,
         eps=norms.eps if norms else 0.0,
+        key_factor=1 / cache.scales[0],
+        value_factor=1 / cache.scales[1],
+        clipped=batch.positions if cache.clipped is None else cache.clipped,
     )
     return _rope_and_cache.call(arguments, ceil_div(len(qkv), arguments.per_task))
 
@@ -141,10 +148,16 @@ def _rope_and_cache(call: Any, task: int, scratch: int) -> None:
             value = advance(key, a.kv_heads * a.head_dim)
             keys = a.keys + (head * a.pages + page) * a.key_page_bytes + token // LANES * row_bytes
             values = a.values + (head * a.pages + page) * a.value_page_bytes + token * row_bytes
+            key_factor, value_factor = float32(a.key_factor), float32(a.value_factor)
+            if a.kind == panels.FP8:
+                for d in range(a.head_dim):
+                    if max(abs(key[d]) * key_factor, abs(value[d]) * value_factor) > LARGEST_FP8:
+                        a.clipped[0] = 1
             for d in range(0, a.head_dim, 2):
-                second = key[d + 1] if d + 1 < a.head_dim else float32(0)
+                second = key[d + 1] * key_factor if d + 1 < a.head_dim else float32(0)
                 line = keys + d // 2 * (PAGE // LANES) * row_bytes
-                panels.write_lane(a.kind, line, token % LANES, key[d], second)
+                panels.write_lane(a.kind, line, token % LANES, key[d] * key_factor, second)
             for d in range(0, a.head_dim, PANEL):
                 low, high = load(value, d, a.head_dim, 0.0), load(value, d + LANES, a.head_dim, 0.0)
-                panels.write_row(a.kind, values + d // PANEL * PAGE * row_bytes, low, high)
+                line, factor = values + d // PANEL * PAGE * row_bytes, splat(value_factor)
+                panels.write_row(a.kind, line, low * factor, high * factor)

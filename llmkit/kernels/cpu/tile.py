@@ -99,7 +99,7 @@ class _Tile:
     def __init__(self, builder: Any, kind: int, rows: int, count: int, start: Any, y: Any) -> None:
         self.builder, self.kind, self.count = builder, kind, count
         self.floats = ir.VectorType(F32, LANES)
-        self.row_bytes = PANEL * (4 if kind == panels.FLOAT32 else 2)
+        self.row_bytes = PANEL * {panels.FLOAT32: 4, panels.FP8: 1}.get(kind, 2)
         self.start, self.y = start, y
         self.sums = [
             [cgutils.alloca_once(builder, self.floats) for _ in range(2 * count)]
@@ -193,7 +193,7 @@ class _Tile:
     def walk_codes(self, x: Any, source: Any, depth: Any) -> None:
         """Emit a product with quantized weights.
 
-        int4 and fp8 codes come from a checkpoint. Each is scaled separately, so the result has the
+        4-bit and fp8 codes come from a checkpoint. Each is scaled separately, so the result has the
         same bits as with dequantized weights. int8 is meant for speed: each group is summed
         separately, and the sum is scaled once.
         """
@@ -204,7 +204,9 @@ class _Tile:
         whole = contextlib.nullcontext() if by_group else self.one_chain()
         with whole, self.groups(group, lead, depth) as (index, first, end):
             column, size, width = b.mul(index, stride), codes.scale_bytes(kind), self.count * PANEL
-            own_scales, own_zeros = self.at(scales, column, I64(size)), b.gep(zeros, [column])
+            own_scales, own_zeros = self.at(scales, column, I64(size)), zeros
+            if kind == codes.INT4:
+                own_zeros = b.gep(zeros, [column])
             if self.kind < WIDENED:
                 self.prefetch(own_scales, 2 * width * size)  # and the next tile's
             if self.kind == codes.INT4:
@@ -341,7 +343,8 @@ def _tiles(walk: Callable[..., None], cases: Iterable[tuple[int, tuple[int, int]
 _TALL = [(rows, count) for rows in range(1, MAX_ROWS + 1) for count in range(1, TALL_PANELS + 1)]
 _SHAPES = sorted({*_TALL, (1, 2), (1, 3), (1, 4), (2, 2)})
 _WIDEST = [(rows, count) for rows, count in _TALL if count == TALL_PANELS]
-_FLOAT_KINDS = panels.KINDS.values()
+_CACHE_KINDS = panels.KINDS.values()
+_FLOAT_KINDS = [kind for kind in _CACHE_KINDS if kind != panels.FP8]
 _PACKED_12BIT = [
     *((ALONE, (rows, 1)) for rows in range(1, MAX_ROWS + 1)),
     *((RESTORING, shape) for shape in _TALL if shape[0] >= WIDENING_ROWS),
@@ -350,8 +353,8 @@ _CODED = [*product(range(WIDENED), _SHAPES), *product(range(WIDENED, 2 * WIDENED
 multiply_panels = _tiles(_Tile.walk_panels, product(_FLOAT_KINDS, _TALL))
 multiply_12bit = _tiles(_Tile.walk_12bit, _PACKED_12BIT)
 multiply_codes = _tiles(_Tile.walk_codes, _CODED)
-multiply_keys = _tiles(_Tile.walk_keys, product(_FLOAT_KINDS, _WIDEST))
-multiply_values = _tiles(_Tile.walk_values, product(_FLOAT_KINDS, _TALL))
+multiply_keys = _tiles(_Tile.walk_keys, product(_CACHE_KINDS, _WIDEST))
+multiply_values = _tiles(_Tile.walk_values, product(_CACHE_KINDS, _TALL))
 
 
 @helper

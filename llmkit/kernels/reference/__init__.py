@@ -36,11 +36,12 @@ class ReferenceKernels(Kernels):
         self, outputs: int, inputs: int, dtype: torch.dtype, bias: Tensor | None
     ) -> Matrix:
         bias = None if bias is None else bias.to(self.device, torch.float32, copy=True)
+        return Matrix(self._zeros((outputs, inputs), dtype), bias, outputs, inputs)
+
+    def _zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if self.arena:
-            data = self.arena.take((outputs, inputs), dtype)
-        else:
-            data = torch.zeros((outputs, inputs), dtype=dtype, device=self.device)
-        return Matrix(data, bias, outputs, inputs)
+            return self.arena.take(shape, dtype)
+        return torch.zeros(shape, dtype=dtype, device=self.device)
 
     def write_rows(self, matrix: Matrix, first: int, weight: Tensor) -> None:
         matrix.data[first : first + len(weight)].copy_(weight)
@@ -49,15 +50,13 @@ class ReferenceKernels(Kernels):
         self, outputs: int, inputs: int, coding: Coding, bias: Tensor | None
     ) -> Matrix:
         matrix = self.new_matrix(outputs, coding.row_bytes(inputs), torch.uint8, bias)
-        shape = (coding.group_count(inputs), outputs)
-        scales = self.new_matrix(*shape, coding.scale_dtype, None).data
-        zeros = self.new_matrix(*shape, torch.uint8, None).data if coding.type == "int4" else None
-        return dataclasses.replace(matrix, inputs=inputs, groups=Groups(coding, scales, zeros))
+        groups = Groups.allocate(coding, inputs, outputs, self._zeros)
+        return dataclasses.replace(matrix, inputs=inputs, groups=groups)
 
     def write_codes(self, matrix: Matrix, first: int, codes: Codes) -> None:
         assert matrix.groups
-        is_int4 = matrix.groups.coding.type == "int4"
-        self.write_rows(matrix, first, join_nibbles(codes.values) if is_int4 else codes.values)
+        packs = matrix.groups.coding.has_nibbles
+        self.write_rows(matrix, first, join_nibbles(codes.values) if packs else codes.values)
         matrix.groups.write(first, codes)
 
     def unpack(self, matrix: Matrix) -> Tensor:

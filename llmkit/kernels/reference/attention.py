@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from llmkit.kernels.codes import LARGEST_FP8, to_fp8
 from llmkit.kernels.operands import Batch, HeadNorms, KVCache
 from llmkit.kernels.reference.elementwise import rms_norm
 
@@ -16,7 +17,7 @@ def rope_and_cache(
     qkv: Tensor, table: Tensor, batch: Batch, cache: KVCache, norms: HeadNorms | None
 ) -> None:
     heads = qkv.unflatten(1, (-1, cache.head_dim))
-    rotated, values = heads[:, : -cache.kv_heads], heads[:, -cache.kv_heads :]
+    rotated = heads[:, : -cache.kv_heads]
     wide = rotated.float()
     if norms:
         parts = wide[:, : -cache.kv_heads], wide[:, -cache.kv_heads :]
@@ -28,8 +29,24 @@ def rope_and_cache(
     rotated.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin, still], dim=-1))
 
     places = _places(batch, cache, batch.tables, batch.positions)
-    cache.keys[places] = rotated[:, -cache.kv_heads :].to(cache.keys.dtype)
-    cache.values[places] = values.to(cache.values.dtype)
+    write_cache(qkv, cache, places)
+
+
+def write_cache(qkv: Tensor, cache: KVCache, places: Tensor) -> None:
+    """Store the keys and values of rows that are already rotated."""
+    keys, values = qkv.unflatten(1, (-1, cache.head_dim))[:, -2 * cache.kv_heads :].chunk(2, dim=1)
+    parts = zip((keys, values), (cache.keys, cache.values), cache.scales, strict=True)
+    for given, stored, scale in parts:
+        if cache.clipped is None:
+            stored[places] = given.to(stored.dtype)
+        else:
+            stored[places] = to_fp8(scaled := given.float() * (1 / scale))
+            cache.clipped.bitwise_or_((scaled.abs() > LARGEST_FP8).any())
+
+
+def _read_cache(stored: Tensor, scale: float) -> Tensor:
+    is_fp8 = stored.dtype == torch.uint8
+    return stored.view(torch.float8_e4m3fn).float() * scale if is_fp8 else stored.float()
 
 
 def attention(
@@ -43,7 +60,9 @@ def attention(
             first, last = batch.positions[rows[[0, -1]]].tolist()
             context = torch.arange(max(first + 1 - window, 0), last + 1, device=qkv.device)
             places = _places(batch, cache, batch.tables[rows[0]], context)
-            keys, values = cache.keys[places].float(), cache.values[places].float()
+            keys, values = map(
+                _read_cache, (cache.keys[places], cache.values[places]), cache.scales
+            )
             scores = torch.einsum("qhgd,khd->hgqk", queries[rows], keys) * cache.head_dim**-0.5
             behind = batch.positions[rows, None] - context
             scores.masked_fill_((behind < 0) | (behind >= window), -torch.inf)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from llmkit.kernels.codes import Codes, split_nibbles
+from llmkit.kernels.codes import split_nibbles
 from llmkit.kernels.operands import Batch, Matrix
 
 _ROWS_AT_ONCE = 512  # so that a long prompt reports progress even on an overloaded machine
@@ -17,10 +17,9 @@ def widen(matrix: Matrix, outputs: slice | Tensor) -> Tensor:
     values, groups = matrix.data[outputs], matrix.groups
     if not groups:
         return values.float()
-    zeros = None
-    if groups.zeros is not None:
-        values, zeros = split_nibbles(values)[:, : matrix.inputs], groups.zeros.T[outputs]
-    return Codes(values, groups.scales.T[outputs], zeros).decode(groups.coding)
+    if groups.coding.has_nibbles:
+        values = split_nibbles(values)[:, : matrix.inputs]
+    return groups.of_outputs(values, outputs).decode(groups.coding)
 
 
 def linear(x: Tensor, matrix: Matrix, out: Tensor, advance: Callable[[], None]) -> None:

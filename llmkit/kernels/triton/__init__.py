@@ -151,26 +151,22 @@ class TritonKernels(ReferenceKernels):
     def new_quantized(
         self, outputs: int, inputs: int, coding: Coding, bias: Tensor | None
     ) -> Matrix:
-        if coding.type != "int4":
+        if not coding.has_nibbles:
             return super().new_quantized(outputs, inputs, coding, bias)
         rows, row_bytes = panels_shape(outputs, inputs)
         data = self.new_matrix(rows, row_bytes, torch.uint8, bias)
-        scales, zeros = (
-            self.new_matrix(coding.group_count(inputs), rows, dtype, None).data
-            for dtype in (coding.scale_dtype, torch.uint8)
-        )
-        groups = Groups(coding, scales, zeros)
+        groups = Groups.allocate(coding, inputs, rows, self._zeros)
         return dataclasses.replace(data, outputs=outputs, inputs=inputs, groups=groups)
 
     def write_codes(self, matrix: Matrix, first: int, codes: Codes) -> None:
         assert matrix.groups
-        if matrix.groups.coding.type != "int4":
+        if not matrix.groups.coding.has_nibbles:
             return super().write_codes(matrix, first, codes)
         write_panels(matrix.data, first, codes.values)
         matrix.groups.write(first, codes)
 
     def unpack(self, matrix: Matrix) -> Tensor:
-        if matrix.groups and matrix.groups.coding.type == "int4":
+        if matrix.groups and matrix.groups.coding.has_nibbles:
             return read_panels(matrix.data, matrix.outputs, matrix.inputs)
         return matrix.data
 

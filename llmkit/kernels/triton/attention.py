@@ -25,6 +25,7 @@ from llmkit.kernels.triton.attention_plan import (
     make_plan,
     splits_every_span,
 )
+from llmkit.kernels.triton.codes import from_fp8
 from llmkit.kernels.triton.launch import Call, Hardware, await_inputs, call, jit
 
 SCRATCH_FLOATS = 2**26
@@ -71,7 +72,7 @@ class Attention:
             yield planning
         plan, programs = plans[division], _PROGRAMS * self._hardware.multiprocessors
 
-        size = cache.keys.element_size()
+        size = qkv.element_size()
         keys = max(min(_KEY_BYTES // (dims * size), self._sizes.keys), 16)
 
         def stages(queries: int, value_dims: int) -> int:
@@ -80,7 +81,7 @@ class Attention:
             return max(2 * buffers - 1, 1)  # the loads of the block table take every other stage
 
         shape = {"HEADS": heads, "HEAD_DIM": cache.head_dim, "DIMS": dims}
-        scale = math.log2(math.e) * cache.head_dim**-0.5
+        scale = math.log2(math.e) * cache.head_dim**-0.5 * cache.scales[0]
         operands = (qkv, cache.keys, cache.values, batch.blocks, scale)
         options = shape | {
             "WINDOW": cache.window,
@@ -97,6 +98,7 @@ class Attention:
                 (expected, dims // tile_dims),
                 plan.tiles,
                 out,
+                cache.scales[1],
                 *operands,
                 **options,
                 QUERIES=tile_queries,
@@ -117,13 +119,16 @@ class Attention:
             num_stages=stages(queries, dims),
         )
         grid = (min(rows, 2 * self._hardware.multiprocessors), triton.cdiv(heads, _JOINED_HEADS))
-        yield call(_join, grid, plan.joins, *parts, out, **shape, JOINED=_JOINED_HEADS)
+        yield call(
+            _join, grid, plan.joins, *parts, out, cache.scales[1], **shape, JOINED=_JOINED_HEADS
+        )
 
 
 @jit
 def _attend_tiles(
     tiles: tl.tensor,
     out: tl.tensor,
+    value_scale: tl.tensor,
     qkv: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -170,7 +175,9 @@ def _attend_tiles(
             )
         query = (top + q // GROUP).to(tl.int64) * HEADS + kv_head * GROUP + q % GROUP
         real = (q < rows * GROUP)[:, None] & (d < HEAD_DIM)
-        tl.store(out + query[:, None] * HEAD_DIM + d, _finish(_merge(whole, segment)), real)
+        tl.store(
+            out + query[:, None] * HEAD_DIM + d, _finish(_merge(whole, segment), value_scale), real
+        )
 
 
 @jit
@@ -229,6 +236,7 @@ def _join(
     parts: tl.tensor,
     capacity: tl.tensor,
     out: tl.tensor,
+    value_scale: tl.tensor,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     DIMS: tl.constexpr,
@@ -252,7 +260,9 @@ def _join(
                     whole, (mixed, tl.load(sums, real, _NO_PEAK), tl.load(sums + 1, real, 0.0))
                 )
         inside = (head < HEADS)[:, None] & (d < HEAD_DIM)
-        tl.store(out + (row * HEADS + head)[:, None] * HEAD_DIM + d, _finish(whole), inside)
+        tl.store(
+            out + (row * HEADS + head)[:, None] * HEAD_DIM + d, _finish(whole, value_scale), inside
+        )
 
 
 @jit
@@ -309,6 +319,8 @@ def _add_keys(
     entry *= KV_HEADS * HEAD_DIM
     k = tl.load(keys + entry + d, known[:, None] & (d < HEAD_DIM), 0.0)
     v = tl.load(values + entry + value_dims, known[:, None] & (value_dims < HEAD_DIM), 0.0)
+    if k.dtype == tl.uint8:
+        k, v = from_fp8(k, queries.dtype), from_fp8(v, queries.dtype)
 
     scores = tl.dot(queries, tl.trans(k), input_precision="ieee")
     if (start + KEYS > first + 1) | (start < first_seen(first + rows, WINDOW)):
@@ -342,6 +354,6 @@ def _merge(earlier: tl.tensor, later: tl.tensor) -> tl.tensor:
 
 
 @jit
-def _finish(softmax: tl.tensor) -> tl.tensor:
+def _finish(softmax: tl.tensor, value_scale: tl.tensor) -> tl.tensor:
     mixed, _, total = softmax
-    return mixed * tl.div_rn(tl.full(total.shape, 1.0, tl.float32), total)[:, None]
+    return mixed * tl.div_rn(tl.full(total.shape, value_scale, tl.float32), total)[:, None]

@@ -8,9 +8,10 @@ at once, and gets each pair with one shift and one mask.
 import torch
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
 
 from llmkit.kernels.codes import join_nibbles, split_nibbles
-from llmkit.kernels.triton.launch import jit
+from llmkit.kernels.triton.launch import INTERPRETING, jit
 
 # A panel is 16 rows by 128 inputs, as 16 words a row. Input 32c + 8i + 2t + e is in word 4t + c,
 # at bit 4i + 16e.
@@ -26,6 +27,11 @@ _PAIR = """lop3.b32 $0, $1, 0x000F000F, {bias}, 0xEA;
 fma.rn.{type}x2 $0, $0, one, $2; fma.rn.{type}x2 $0, $0, $3, zero; }}"""
 _BF16_PAIR = tl.constexpr(_PAIR.format(type="bf16", bias=BF16_BIAS.value, one=0x3F803F80))
 _FP16_PAIR = tl.constexpr(_PAIR.format(type="f16", bias=FP16_BIAS.value, one=0x3C003C00))
+# The multiplication copies a code's magnitude to the low end of a bfloat16's exponent, and its
+# sign to the top. That gives 2**-126 of its value.
+FP4_PAIR = tl.constexpr("""and.b32 $0, $1, 0x000F000F; mul.lo.u32 $0, $0, 0x1040;
+{ .reg .b32 big, zero; mov.b32 big, 0x7E807E80; mov.b32 zero, 0x80008000;
+and.b32 $0, $0, 0x81C081C0; fma.rn.bf16x2 $0, $0, big, zero; fma.rn.bf16x2 $0, $0, $2, zero; }""")
 
 
 def panels_shape(outputs: int, inputs: int) -> tuple[int, int]:
@@ -76,11 +82,47 @@ def dequantize_pairs(
 
 
 @jit
+def dequantize_fp4_pairs(words: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    """Like `dequantize_pairs`, to bfloat16. `scales` has 4 or 8 bit patterns for each row."""
+    ROWS: tl.constexpr = words.shape[0]
+    by_half = tl.reshape(scales * 0x10001, (ROWS, 1, 4, scales.shape[1] // 4, 1))
+    scales = tl.reshape(tl.broadcast_to(by_half, (ROWS, 4, 4, 2, 2)), (ROWS, 4, 4, 4))
+    operands = [_shifted(words), scales]
+    pairs = tl.inline_asm_elementwise(FP4_PAIR, "=&r,r,r", operands, tl.int32, True, 1)
+    return _in_order(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(tl.bfloat16, bitcast=True)
+
+
+@jit
+def from_fp8(codes: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    if not INTERPRETING and cuda_capability_geq(8, 9):
+        return codes.to(tl.float8e4nv, bitcast=True).to(DTYPE)
+    else:
+        return widen(codes, "fp8").to(DTYPE)
+
+
+@jit
+def to_fp8(values: tl.tensor) -> tl.tensor:
+    """Round float32 values to E4M3 codes, on any GPU. Beyond their range, give the largest."""
+    bits = values.to(tl.int32, bitcast=True)
+    size = bits & 0x7FFFFFFF
+    normal = tl.minimum((size + (size >> 20 & 1) + (2**19 - 1 - (120 << 23))) >> 20, 126)
+    # Beside 2**14, a float's last bit is worth as much as a subnormal code's.
+    small = (tl.abs(values) + 2.0**14).to(tl.int32, bitcast=True) & 15
+    return (tl.where(size < 121 << 23, small, normal) | bits >> 24 & 128).to(tl.uint8)
+
+
+@jit
 def widen(codes: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
     """The value of each code, as float32."""
     if CODE == "int4":
         shifted = _shifted(codes)
         values = _in_order(shifted & 15, shifted >> 16 & 15).to(tl.float32)
+    elif CODE == "fp4":
+        # Read as a float16, these bits give 2**-14 of a code's value.
+        shifted = _shifted(codes)
+        nibbles = _in_order(shifted, shifted >> 16)
+        half = ((nibbles & 8) << 12 | (nibbles & 7) << 9).to(tl.int16).to(tl.float16, bitcast=True)
+        values = half.to(tl.float32) * 2.0**14
     elif CODE == "int8":
         # Under the exponent of 2**23, a byte is the float's whole part. A conversion is slower.
         biased = codes.to(tl.int32) ^ 0x4B000080

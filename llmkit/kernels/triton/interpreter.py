@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from llmkit.kernels.triton.codes import BF16_BIAS, FP16_BIAS
+from llmkit.kernels.triton.codes import BF16_BIAS, FP4_PAIR, FP16_BIAS
 from llmkit.kernels.triton.launch import Call, Hardware, KernelLauncher
 from llmkit.util.progress_board import ProgressBoard
 
@@ -66,10 +66,14 @@ def _dot_in_order(builder: Any, a: Any, b: Any, start: Any, *_: Any) -> Any:
 
 def _dequantize_pair(builder: Any, code: str, constraints: str, operands: Any, *_: Any) -> Any:
     """The kernels' only inline assembly."""
+    shifted, *offsets, scales = (torch.tensor(each.data).contiguous() for each in operands)
     dtype, bias = (torch.bfloat16, BF16_BIAS) if "bf16" in code else (torch.float16, FP16_BIAS)
-    shifted, offsets, scales = (torch.tensor(each.data).contiguous() for each in operands)
-    biased = shifted & 0x000F000F | bias.value
-    pairs = (biased.view(dtype) + offsets.view(dtype)) * scales.view(dtype)
+    codes = shifted & 0x000F000F
+    if code == FP4_PAIR.value:
+        values = (codes * 0x1040 & 0x81C081C0 - 2**32).view(dtype) * 2.0**126
+    else:
+        values = (codes | bias.value).view(dtype) + offsets[0].view(dtype)
+    pairs = values * scales.view(dtype)
     words = type(operands[0])(pairs.view(torch.int32).numpy(), tl.int32)
     return types.SimpleNamespace(get_result=lambda index: words)
 

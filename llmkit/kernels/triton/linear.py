@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from llmkit.kernels.codes import LARGEST_FP8
 from llmkit.kernels.operands import Experts, Matrix, Routes
 from llmkit.kernels.triton.codes import WORD_INPUTS
 from llmkit.kernels.triton.launch import Call, await_inputs, call, jit, warps_for
@@ -20,7 +21,7 @@ from llmkit.kernels.triton.products import product
 from llmkit.kernels.triton.tiles import Method, Schedule
 
 _BAND = tl.constexpr(8)  # row tiles that run side by side, and so share weights in the L2 cache
-_LARGEST_FP8 = tl.constexpr(448.0)
+_LARGEST_FP8 = tl.constexpr(LARGEST_FP8)
 
 
 class Activations(NamedTuple):
@@ -88,9 +89,9 @@ def _operands(x: Activations, matrix: Matrix, schedule: Schedule) -> dict[str, A
         # The furthest into a quantization group that a step along K can begin.
         latest = group - math.gcd(group, lead, tile.depth)
         span = triton.cdiv(latest + tile.depth, group)
-    if method == Method.PAIRS and span > 1:
-        span = tile.depth // WORD_INPUTS
-    if code == "int4":
+    if method == Method.PAIRS and (span > 1 or code == "fp4"):
+        span = tile.depth // min(WORD_INPUTS, group)
+    if groups and groups.coding.has_nibbles:
         weights = weights.view(torch.int32)
     elif method == Method.FP8:
         weights = weights.view(torch.float8_e4m3fn)
@@ -100,6 +101,7 @@ def _operands(x: Activations, matrix: Matrix, schedule: Schedule) -> dict[str, A
         "weights": weights,
         "scales": groups and groups.scales,
         "zeros": groups and groups.zeros,
+        "factors": groups and groups.factors,
         "inputs": matrix.inputs,
         "row_stride": weights.stride(0),
         "group_stride": groups.scales.stride(0) if groups else 0,
@@ -131,6 +133,7 @@ def _linear(
     weights: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
+    factors: tl.tensor,
     inputs: tl.tensor,
     row_stride: tl.tensor,
     group_stride: tl.tensor,
@@ -190,6 +193,8 @@ def _linear(
     if is_last:
         if row_scales is not None:
             total *= tl.load(row_scales + row, row < rows, 0.0)[None, :]
+        if factors is not None:
+            total *= tl.load(factors + line)[:, None]
         if bias is not None:
             total += tl.load(bias + line)[:, None]
         _store(total, out, row, row < rows, within // height, outputs, GATED)
@@ -208,6 +213,7 @@ def _expert_linear(
     weights: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
+    factors: tl.tensor,
     inputs: tl.tensor,
     row_stride: tl.tensor,
     group_stride: tl.tensor,
@@ -245,6 +251,8 @@ def _expert_linear(
     )
     if row_scales is not None:
         total *= tl.load(row_scales + choice // REPEATS, real_row, 0.0)[None, :]
+    if factors is not None:
+        total *= tl.load(factors + line)[:, None]
     _store(total, out, choice, real_row, tl.program_id(0) % across, outputs, GATED)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from llmkit.kernels.codes import LARGEST_FP8
 from llmkit.kernels.operands import Experts, Matrix, Routes
 from llmkit.kernels.triton import linear
 from llmkit.kernels.triton.launch import Call, Hardware
@@ -47,7 +48,7 @@ class Matmuls:
         if choose_method(matrix, x.dtype, self._hardware) != Method.FP8:
             return x
         largest = x.float().abs().amax(dim=1, keepdim=True).clamp(min=1e-30)
-        limit = torch.full_like(largest, torch.finfo(torch.float8_e4m3fn).max)
+        limit = torch.full_like(largest, LARGEST_FP8)
         return (x * (limit / largest)).to(torch.float8_e4m3fn).float() * (largest / limit)
 
     def _rows(self, x: Tensor) -> int:

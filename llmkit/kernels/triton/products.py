@@ -10,6 +10,7 @@ from llmkit.kernels.triton.codes import (
     PANEL_INPUTS,
     PANEL_ROWS,
     PANEL_WORDS,
+    dequantize_fp4_pairs,
     dequantize_pairs,
     widen,
 )
@@ -37,7 +38,8 @@ def product(
     k = tl.arange(0, DEPTH)[None, :]
     batch = x + row.to(tl.int64)[:, None] * inputs + start + k
     line = column.to(tl.int64)[:, None]
-    if CODE == "int4":
+    NIBBLES: tl.constexpr = CODE == "int4" or CODE == "fp4"
+    if NIBBLES:
         panel = line // PANEL_ROWS * PANEL_ROWS * row_stride + line % PANEL_ROWS * PANEL_WORDS
         STEP: tl.constexpr = PANEL_ROWS * PANEL_WORDS
         own = weights + panel + start // PANEL_INPUTS * STEP + tl.arange(0, PANEL_WORDS)[None, :]
@@ -51,7 +53,7 @@ def product(
             values = tl.load(batch, real_row[:, None], 0.0)
         else:
             values = tl.load(batch, real_row[:, None] & (k < end - done), 0.0)
-        tile = tl.load(own) if WHOLE_DEPTH or CODE == "int4" else tl.load(own, k < end - done, 0.0)
+        tile = tl.load(own) if WHOLE_DEPTH or NIBBLES else tl.load(own, k < end - done, 0.0)
         first, last = lead + done, lead + inputs - 1
         if METHOD == "fp8":
             scale = tl.load(scales + first // GROUP * group_stride + column)[:, None]
@@ -60,8 +62,13 @@ def product(
         else:
             if METHOD == "pairs":
                 runs = tl.minimum(first + tl.arange(0, SPAN) * (DEPTH // SPAN), last)
-                scale, zero = _load_both(scales, zeros, group_stride, runs // GROUP, column)
-                tile = dequantize_pairs(tile, scale, zero, values.dtype)
+                if CODE == "fp4":
+                    tile = dequantize_fp4_pairs(
+                        tile, _load_bits(scales, group_stride, runs // GROUP, column)
+                    )
+                else:
+                    scale, zero = _load_both(scales, zeros, group_stride, runs // GROUP, column)
+                    tile = dequantize_pairs(tile, scale, zero, values.dtype)
             elif METHOD == "widened":
                 tile = widen(tile, CODE)
                 if zeros is not None:
@@ -88,6 +95,15 @@ def _load_both(
     scale, zero = tl.split(tl.load(firsts + groups[None, :, None] * (stride >> 1 + which)))
     scale = (scale >> (column[:, None] & 1) * 16).to(tl.int16).to(tl.float16, bitcast=True)
     return scale, zero >> (column[:, None] & 3) * 8 & 15
+
+
+@jit
+def _load_bits(
+    scales: tl.tensor, stride: tl.tensor, groups: tl.tensor, column: tl.tensor
+) -> tl.tensor:
+    """Like `_load_both`, for the bits of 16-bit scales alone."""
+    words = scales.to(tl.pointer_type(tl.int32)) + (column[:, None] >> 1)
+    return tl.load(words + groups[None, :] * (stride >> 1)) >> (column[:, None] & 1) * 16 & 0xFFFF
 
 
 @jit

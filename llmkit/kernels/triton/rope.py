@@ -4,9 +4,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from llmkit.kernels.codes import LARGEST_FP8
 from llmkit.kernels.operands import Batch, HeadNorms, KVCache
+from llmkit.kernels.triton.codes import to_fp8
 from llmkit.kernels.triton.launch import Call, await_inputs, call, jit
 
+_LARGEST_FP8 = tl.constexpr(LARGEST_FP8)
 _HEADS = 8  # in one program
 
 
@@ -26,6 +29,10 @@ def rope_and_cache(
         cache.keys,
         cache.values,
         norms.eps if norms else 0.0,
+        cache.clipped,
+        batch.bounds,
+        len(batch.bounds) - 1,
+        *(1 / scale for scale in cache.scales),
         QUERY_HEADS=width // cache.head_dim - 2 * cache.kv_heads,
         KV_HEADS=cache.kv_heads,
         HEAD_DIM=cache.head_dim,
@@ -47,6 +54,11 @@ def _rope_and_cache(
     keys: tl.tensor,
     values: tl.tensor,
     eps: tl.tensor,
+    clipped: tl.tensor,
+    bounds: tl.tensor,
+    span_count: tl.tensor,
+    key_factor: tl.tensor,
+    value_factor: tl.tensor,
     QUERY_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -82,5 +94,12 @@ def _rope_and_cache(
     place = (
         (block * BLOCK_SIZE + position % BLOCK_SIZE) * KV_HEADS + head - QUERY_HEADS
     ) * HEAD_DIM
-    tl.store(keys + place + d, rotated, inside & is_key & ~is_value)
-    tl.store(values + place - KV_HEADS * HEAD_DIM + d, given, inside & is_value)
+    stored = tl.where(is_value, given, rotated)
+    if clipped is not None:
+        scaled = stored.to(tl.float32) * tl.where(is_value, value_factor, key_factor)
+        is_real = row < tl.load(bounds + span_count)
+        if is_real & (tl.max(tl.where(inside & is_key, tl.abs(scaled), 0.0)) > _LARGEST_FP8):
+            tl.store(clipped, 1)
+        stored = to_fp8(scaled)
+    tl.store(keys + place + d, stored, inside & is_key & ~is_value)
+    tl.store(values + place - KV_HEADS * HEAD_DIM + d, stored, inside & is_value)

@@ -106,6 +106,8 @@ def choose_method(matrix: Matrix, dtype: torch.dtype, hardware: Hardware) -> Met
 
     if dtype.itemsize == 2 and coding.type == "int4" and has_one_scale_in(WORD_INPUTS):
         return Method.PAIRS
+    if dtype == torch.bfloat16 and coding.type == "fp4" and coding.lead == 0:
+        return Method.PAIRS  # MXFP4's scales could be beyond float16's range
     takes_fp8 = dtype.itemsize == 2 and coding.type == "fp8" and hardware.capability >= 89
     return Method.FP8 if takes_fp8 and has_one_scale_in(_FP8_DEPTH) else Method.WIDENED
 
@@ -125,7 +127,7 @@ def schedule_linear(rows: int, matrix: Matrix, dtype: torch.dtype, hardware: Har
         return parts > 1 and rows <= _MOST_ROWS[-1] and count(tile) < 0.9 * processors
 
     def fits(tile: Tile) -> bool:
-        sums = 1 + (method == Method.FP8) + (parts > 1 and not is_split(tile))
+        sums = 1 + (parts > 1) + (method == Method.FP8 and not is_split(tile))
         return sums * tile.rows * tile.columns <= _ACCUMULATORS * 32 * tile.warps
 
     tiles = [tile for tile in _candidates(method, rows, dtype) if fits(tile)]
@@ -153,10 +155,9 @@ def _candidates(method: Method, rows: int, dtype: torch.dtype) -> list[Tile]:
 
 def _fitted(tile: Tile, matrix: Matrix, dtype: torch.dtype, hardware: Hardware) -> Tile:
     """Give 4-bit weights the depth of their panels, and fit the stages in shared memory."""
-    code = matrix.groups.coding.type if matrix.groups else None
-    if code == "int4":
-        tile = tile._replace(depth=PANEL_INPUTS.value)
-    weight_bits = {None: 8 * dtype.itemsize, "int4": 4}.get(code, 8)
+    weight_bits = 8 if matrix.groups else 8 * dtype.itemsize
+    if matrix.groups and matrix.groups.coding.has_nibbles:
+        tile, weight_bits = tile._replace(depth=PANEL_INPUTS.value), 6  # with room for the scales
     input_bits = 8 if choose_method(matrix, dtype, hardware) == Method.FP8 else 8 * dtype.itemsize
     stage_bytes = tile.depth * (tile.rows * input_bits + tile.columns * weight_bits) // 8
     return tile._replace(stages=min(tile.stages, hardware.stages_that_fit(stage_bytes)))

@@ -18,6 +18,7 @@ class WeightCatalog(msgspec.Struct):
     matrices: list[Matrix] = []
     experts: list[Experts] = []
     found: list[bool] = []
+    scales: list[float] = []
 
 
 class WeightLoader(Protocol):
@@ -33,6 +34,8 @@ class WeightLoader(Protocol):
 
     def experts(self, name: str, each: Sequence[Sequence[OutputRows]], inputs: Axis) -> Experts: ...
 
+    def scale(self, names: Sequence[str]) -> float: ...
+
     def has(self, name: str) -> bool: ...
 
     def skip(self, name: str) -> None: ...
@@ -47,6 +50,7 @@ class CatalogLoader:
         self.catalog = catalog
         self._floats, self._matrices = iter(catalog.floats), iter(catalog.matrices)
         self._experts, self._found = iter(catalog.experts), iter(catalog.found)
+        self._scales = iter(catalog.scales)
 
     def floats(self, name: str, *axes: Axis) -> Tensor:
         return next(self._floats)
@@ -56,6 +60,9 @@ class CatalogLoader:
 
     def experts(self, name: str, each: Sequence[Sequence[OutputRows]], inputs: Axis) -> Experts:
         return next(self._experts)
+
+    def scale(self, names: Sequence[str]) -> float:
+        return next(self._scales)
 
     def has(self, name: str) -> bool:
         return next(self._found)

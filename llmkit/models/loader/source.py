@@ -21,13 +21,16 @@ from llmkit.checkpoint.spec import Checkpoint
 from llmkit.errors import ModelError
 
 _REMEDY = "Check that the weights and config.json belong to the same model."
-_DERIVED = r"rotary(_emb)?\.inv_freq$"  # older checkpoints store this buffer
+# A buffer of older checkpoints, and the scales of attention's own FP8 arithmetic.
+_UNUSED = r"rotary(_emb)?\.inv_freq$|attn\.(q|prob|q_proj\.q)_scale$"
 _DTYPES = {
     "BF16": torch.bfloat16,
     "F16": torch.float16,
     "F32": torch.float32,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E8M0": torch.float8_e8m0fnu,
+    "I8": torch.int8,
+    "U8": torch.uint8,
     "I32": torch.int32,
     "I64": torch.int64,
 }
@@ -85,7 +88,7 @@ class TensorSource:
         self._copies: dict[str, list[_TensorEntry]] = {}  # for names that are stored more than once
         for name in checkpoint.weights:
             self._add(_WeightFile(Path(checkpoint.folder, name)), renames)
-        self._skipped_patterns, self._skipped_names = [_DERIVED], set[str]()
+        self._skipped_patterns, self._skipped_names = [_UNUSED], set[str]()
 
     def _add(self, file: _WeightFile, renames: Mapping[str, str]) -> None:
         start, tensors = read_header(file.path)
@@ -100,6 +103,9 @@ class TensorSource:
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
+
+    def has_suffix(self, suffix: str) -> bool:
+        return any(name.endswith(suffix) for name in self._entries)
 
     def stored_name(self, name: str) -> str:
         return self._entries[name].name
@@ -118,6 +124,18 @@ class TensorSource:
                     f"{copy.file.path}, with different values. Save the model again."
                 )
         return tensor
+
+    def read_whole(self, name: str) -> Tensor:
+        """Read a tensor of any shape."""
+        shape = self._entries[name].shape if name in self._entries else ()
+        return self.read(name, *map(Axis.whole, shape))
+
+    def read_scale(self, name: str) -> float:
+        stored = self.read_whole(name).double().flatten()
+        if len(stored) != 1 or not 0 < stored[0] < math.inf:
+            found = f"{len(stored)} numbers" if len(stored) != 1 else float(stored[0])
+            raise ModelError(f"The scale {name!r} must be one positive number, and is {found}.")
+        return float(stored[0])
 
     def skip(self, pattern: str) -> None:
         """Let the tensors that match stay unread. Each pattern is tried on all unread names."""

@@ -12,7 +12,8 @@ from llmkit.errors import ModelError
 from llmkit.kernels.interface import Kernels
 from llmkit.kernels.operands import Experts, Matrix
 from llmkit.models.loader.catalog import WeightCatalog
-from llmkit.models.loader.formats import OutputRows, open_format, read_floats
+from llmkit.models.loader.formats import OutputRows, read_floats
+from llmkit.models.loader.open_format import open_format
 from llmkit.models.loader.source import TensorSource
 
 _PIECE = 2**24  # the most weights read at once, which bounds the extra memory of loading
@@ -66,6 +67,12 @@ class Weights:
         matrix = dataclasses.replace(self._kernels.finish(matrix), name=name)
         self.catalog.experts.append(experts := Experts(matrix, len(each), outputs))
         return experts
+
+    def scale(self, names: Sequence[str]) -> float:
+        """Read the single number that has the first of these names, or return 1."""
+        found = [self.source.read_scale(name) for name in names if name in self.source]
+        self.catalog.scales.append(scale := found[0] if found else 1.0)
+        return scale
 
     def has(self, name: str) -> bool:
         self.catalog.found.append(found := name in self.source)

@@ -25,7 +25,14 @@ from llmkit.util.nvidia import has_gpu
 # A dump is untrusted, so only these options are taken from it. None of them names a path to write
 # to, a secret, or code to run.
 _RECORDED_OPTIONS = {
-    "model": ("load_format", "quantization", "seed", "hf_overrides", "model_impl"),
+    "model": (
+        "load_format",
+        "quantization",
+        "kv_cache_dtype",
+        "seed",
+        "hf_overrides",
+        "model_impl",
+    ),
     "device": (
         "device",
         "kernels",

@@ -75,6 +75,39 @@ def fp8(name, weight, config):
     return {name: codes, f"{name}_scale_inv": scales}, codes.float() * each
 
 
+def gptq_8_bits(name, weight, config):
+    codes, group_of = torch.randint(256, weight.shape), torch.arange(weight.shape[1]) // GROUP
+    scales = (weight.float().std() / 99 * (0.5 + torch.rand(len(weight), group_of[-1] + 1))).half()
+    stored = {
+        "qweight": codes.byte().view(torch.int32).T,
+        "qzeros": torch.full((scales.shape[1], len(weight) // 4), 0x7F7F7F7F, dtype=torch.int32),
+        "scales": scales.T,
+        "g_idx": group_of.int(),
+    }
+    return _beside(name, stored), (codes - 128) * scales[:, group_of].float()
+
+
+def fp8_by_tensor(name, weight, config):
+    """AutoFP8's and ModelOpt's. `channels` is a test-only key, for a scale for each output."""
+    largest = (
+        weight.float().abs().amax(dim=-1 if config.get("channels") else (-2, -1), keepdim=True)
+    )
+    codes = (weight / (scales := largest / 448)).to(torch.float8_e4m3fn)
+    stored = {name: codes, f"{name}_scale": scales.squeeze()}
+    stored |= _beside(name, {"input_scale": torch.tensor(0.1)})
+    return stored, codes.float() * scales
+
+
+def modelopt_fp4(name, weight, config):
+    codes, shape = torch.randint(16, weight.shape), (len(weight), weight.shape[1] // 16)
+    scales = (448 * torch.rand(shape) ** 4).to(torch.float8_e4m3fn)
+    factor = weight.float().std() / 400
+    numbers = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes % 8] * (1 - 2 * (codes // 8))
+    stored = {"weight": (codes[:, ::2] + 16 * codes[:, 1::2]).byte(), "weight_scale": scales}
+    stored |= {"weight_scale_2": factor, "input_scale": torch.tensor(0.1)}
+    return _beside(name, stored), numbers * (scales.float() * factor).repeat_interleave(16, dim=1)
+
+
 def _beside(name, tensors):
     return {f"{name.removesuffix('.weight')}.{key}": tensor for key, tensor in tensors.items()}
 
@@ -89,6 +122,11 @@ def compressed(**changes):
         "kv_cache_scheme": None,
         "sparsity_config": {},
     }
+
+
+def modelopt(algorithm, cache=None, **more):
+    settings = {"quant_algo": algorithm, "kv_cache_quant_algo": cache, "group_size": None}
+    return {"producer": {"name": "modelopt"}, "quantization": settings | more}
 
 
 def _rules(sym):
@@ -115,14 +153,21 @@ FORMATS = {
     "compressed": (pack_quantized, compressed()),
     "compressed with zeros": (pack_quantized, compressed(symmetric=False, group_size=32)),
     "fp8": (fp8, FP8),
+    "gptq 8 bits": (gptq_8_bits, GPTQ | {"bits": 8, "sym": True}),
+    "fp8 by tensor": (fp8_by_tensor, {"quant_method": "fp8", "activation_scheme": "static"}),
+    "modelopt fp8": (fp8_by_tensor, modelopt("FP8_PER_CHANNEL_PER_TOKEN") | {"channels": True}),
+    "modelopt fp4": (modelopt_fp4, modelopt("NVFP4")),
     "fp8 ue8m0": (fp8, FP8 | {"scale_fmt": "ue8m0"}),
 }
 _LINEAR = r"_proj(_qkv|_z)?(\.weight)?$"
 
 
 def quantize_checkpoint(source, folder, format_name, layers=_LINEAR):
-    """Returns a quantized copy, and a float32 one with its dequantized weights."""
-    pack, config = FORMATS[format_name]
+    """Returns a quantized copy, and a float32 one with its dequantized weights.
+
+    In place of a name, the format may be a packer and its config.
+    """
+    pack, config = FORMATS[format_name] if isinstance(format_name, str) else format_name
     plain, stored = load_file(source / "model.safetensors"), {}
     meant = {name: weight.float() for name, weight in plain.items()}
     torch.manual_seed(0)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from llmkit.checkpoint.config_json import read_spec
 from llmkit.config.engine import EngineConfig, ModelConfig
 from llmkit.errors import ConfigError, ModelError
-from tests.models.quantization.packers import AWQ, FP8, GPTQ, compressed
+from tests.models.quantization.packers import AWQ, FP8, GPTQ, compressed, modelopt
 from tests.support.checkpoints import TINY_LLAMA
 
 MODEL = TINY_LLAMA | {"model_type": "glm4_moe", "n_routed_experts": 8, "moe_intermediate_size": 32}
@@ -24,6 +24,9 @@ def scheme_of(folder, declared, option=None):
     ("declared", "options", "scheme"),
     [
         (None, ["int8"], "int8"),
+        (None, ["int4"], "int4"),
+        (None, ["fp8"], "online-fp8"),
+        (modelopt("NVFP4"), [None, "modelopt", "modelopt_fp4"], "modelopt"),
         (AWQ, [None, "awq", "awq_marlin", "moe_wna16"], "awq"),
         (GPTQ, [None, "gptq", "gptq_marlin", "moe_wna16"], "gptq"),
         (GPTQ | {"desc_act": True, "static_groups": True}, [None], "gptq"),
@@ -39,7 +42,7 @@ def test_the_names_of_a_scheme(tmp_path, declared, options, scheme):
 
 
 @pytest.mark.parametrize(
-    ("declared", "option"), [(None, "awq"), (None, "fp8"), (AWQ, "gptq"), (FP8, "int8")]
+    ("declared", "option"), [(None, "awq"), (None, "modelopt"), (AWQ, "gptq"), (FP8, "int8")]
 )
 def test_the_option_must_agree_with_the_checkpoint(tmp_path, declared, option):
     with pytest.raises(ConfigError, match=f"--quantization (is )?{option}"):
@@ -62,7 +65,7 @@ def test_entries_that_leave_the_weights_as_they_are(tmp_path, fields, params):
 
 
 def test_another_name_is_refused():
-    with pytest.raises(ConfigError, match=r"--quantization cannot be 'gguf'.*int8, awq"):
+    with pytest.raises(ConfigError, match=r"--quantization cannot be 'gguf'.*int8, int4"):
         EngineConfig.from_options({"model": "any", "quantization": "gguf"})
 
 
@@ -73,7 +76,8 @@ def test_another_name_is_refused():
         (AWQ | {"version": "gemv"}, "awq with version 'gemv'"),
         (AWQ | {"zero_point": False}, "zero_point False"),
         (AWQ | {"group_size": -2}, "group_size"),
-        (GPTQ | {"bits": 8}, "gptq with bits 8"),
+        (GPTQ | {"bits": 3}, "gptq with bits 3"),
+        (GPTQ | {"bits": 8}, "8 bits and sym False"),
         (GPTQ | {"desc_act": True}, "desc_act True"),
         (GPTQ | {"checkpoint_format": "marlin"}, "checkpoint_format 'marlin'"),
         (GPTQ | {"dynamic": {"+:.*down_proj": {"bits": 8}}}, "a dynamic bits 8"),
@@ -82,16 +86,21 @@ def test_another_name_is_refused():
         (GPTQ | {"dynamic": {".*": {"sym": "no"}}}, "a dynamic sym 'no'"),
         (GPTQ | {"dynamic": {"+:(": {"sym": True}}}, "no regular expression"),
         (GPTQ | {"dynamic": {"-:(": {}}}, "no regular expression"),
-        (FP8 | {"weight_block_size": None}, "weight_block_size None"),
-        (FP8 | {"activation_scheme": "static"}, "activation_scheme 'static'"),
+        (FP8 | {"activation_scheme": "other"}, "activation_scheme 'other'"),
         (FP8 | {"fmt": "e5m2"}, "fmt 'e5m2'"),
         (FP8 | {"store_dtype": "mxfp4"}, "store_dtype 'mxfp4'"),
         (compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
         (compressed() | {"moe_sparsity_config": {"method": "prune"}}, "moe_sparsity_config"),
         (compressed() | {"config_groups": {"g": {"format": "mxfp4"}}}, "a group's format 'mxfp4'"),
-        (compressed(num_bits=8), "num_bits 8"),
+        (compressed(num_bits=2), "num_bits 2"),
+        (compressed(num_bits=8, symmetric=False), "int8 codes and symmetric False"),
         (compressed(actorder="group"), "actorder 'group'"),
-        (compressed() | {"format": "float-quantized"}, "format 'float-quantized'"),
+        (compressed() | {"format": "float-quantized"}, "num_bits 4"),
+        (compressed() | {"format": "mixed-precision"}, "format 'mixed-precision'"),
+        (
+            compressed() | {"kv_cache_scheme": {"type": "float", "strategy": "attn_head"}},
+            "attn_head",
+        ),
         (compressed() | {"kv_cache_scheme": {"num_bits": 8}}, "kv_cache_scheme"),
     ],
 )
@@ -106,6 +115,7 @@ def test_what_cannot_be_run_is_refused_by_name(tmp_path, declared, cause):
         AWQ | {"modules_to_not_convert": ["mlp.gate", "model.layers.0.", "shared_experts"]},
         GPTQ | {"dynamic": {r"-:model\.layers\.0\.": {}, "-:.*shared_expert.*": {}}},
         compressed() | {"ignore": ["lm_head", r"re:.*layers\.0\.", "re:.*shared_experts.*"]},
+        modelopt("NVFP4", exclude_modules=["lm_head", "model.layers.0.*", "*shared_experts*"]),
     ],
 )
 def test_excluded_modules_are_known_from_the_config(tmp_path, declared):
@@ -113,7 +123,7 @@ def test_excluded_modules_are_known_from_the_config(tmp_path, declared):
     assert scheme_of(tmp_path, declared).unquantized == wanted
 
 
-KEYS = sorted({*AWQ, *GPTQ, *FP8, *compressed(), "dynamic", "ignore", "adapter"})
+KEYS = sorted({*AWQ, *GPTQ, *FP8, *compressed(), "dynamic", "ignore", "adapter", "quant_algo"})
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text(max_size=4),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=3), inner),

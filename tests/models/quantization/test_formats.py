@@ -8,7 +8,8 @@ from llmkit.checkpoint.shapes import SHAPES
 from llmkit.checkpoint.sharding import Axis
 from llmkit.checkpoint.spec import Checkpoint, QuantSpec
 from llmkit.errors import ModelError
-from llmkit.models.loader.formats import OutputRows, open_format, read_floats
+from llmkit.models.loader.formats import OutputRows, read_floats
+from llmkit.models.loader.open_format import open_format
 from llmkit.models.loader.source import TensorSource
 
 EIGHT = Axis.whole(8)
@@ -26,7 +27,7 @@ def source_of(folder, tensors):
 
 def weights_of(folder, scheme, tensors, **rules):
     """The 8 by 8 matrix that the tensors encode, a row for each output."""
-    spec = QuantSpec(scheme=scheme, group=8, **rules)
+    spec = QuantSpec(scheme=scheme, **{"group": 8} | rules)
     stored = open_format(source := source_of(folder, tensors), spec, torch.device("cpu"))
     weights = stored.read(OutputRows("w", EIGHT), EIGHT).decode(stored.coding(EIGHT))
     source.finish()
@@ -73,6 +74,12 @@ def test_a_pack_quantized_word_has_signed_codes_plus_eight(tmp_path):
     assert weights[0].tolist() == [-4, -3, -2, -1, 0, 1, 7, -8]
 
 
+FP4 = {
+    "weight": torch.tensor([[0x10, 0x32, 0x74, 0xF9]] * 8, dtype=torch.uint8),
+    "weight_scale": torch.full((8, 1), 2.0).to(torch.float8_e4m3fn),
+}
+
+
 def fp8_tensors(*octets):
     codes = torch.tensor([octets] * 8, dtype=torch.uint8).view(torch.float8_e4m3fn)
     return {"weight": codes, "weight_scale_inv": torch.tensor([[2.0], [4.0]])}
@@ -93,6 +100,7 @@ def test_fp8_codes_are_multiplied_with_their_block_s_scale(tmp_path):
         ("gptq", GPTQ | {"input_scale": ONES}, "no use for, such as 'w.input_scale'"),
         ("awq", GPTQ, "'w.qweight' has the shape"),
         ("gptq", {"qweight": GPTQ["qweight"], "scales": ONES}, "lacks the weight 'w.qzeros'"),
+        ("gptq", GPTQ | {"qweight": ONES.byte()}, "'w.qweight' must be int32"),
         ("fp8", fp8_tensors(*[0xFF] * 8), "'w.weight' holds a NaN"),
         ("fp8", fp8_tensors(*[0] * 8) | {"weight": torch.eye(8)}, "is torch.float32"),
     ],
@@ -100,6 +108,26 @@ def test_fp8_codes_are_multiplied_with_their_block_s_scale(tmp_path):
 def test_wrong_tensors_are_named(tmp_path, scheme, tensors, cause):
     with pytest.raises(ModelError, match=cause):
         weights_of(tmp_path, scheme, tensors, block_rows=5)
+
+
+@pytest.mark.parametrize(
+    ("rules", "tensors", "cause"),
+    [
+        ({"codes": "fp8", "group": 0}, fp8_tensors(*[0] * 8), "one for the tensor or for each"),
+        ({"codes": "fp4", "group": 16}, FP4 | {"weight_scale_2": torch.zeros(1)}, "and is 0.0"),
+        ({"codes": "fp4", "group": 16}, FP4, "lacks the weight 'w.weight_scale_2'"),
+        ({"codes": "fp4", "group": 16}, FP4 | {"weight_scale": ONES.T}, "is torch.float16"),
+    ],
+)
+def test_wrong_scales_are_named(tmp_path, rules, tensors, cause):
+    with pytest.raises(ModelError, match=cause):
+        weights_of(tmp_path, "modelopt", tensors, **rules)
+
+
+def test_an_fp4_byte_has_its_first_input_in_the_low_half(tmp_path):
+    tensors = FP4 | {"weight_scale_2": torch.tensor(3.0)}
+    weights = weights_of(tmp_path, "modelopt", tensors, codes="fp4", group=16)
+    assert (weights[0] / 6).tolist() == [0, 0.5, 1, 1.5, 2, 6, -0.5, -6]
 
 
 def test_fp8_codes_are_never_taken_for_weights(tmp_path):

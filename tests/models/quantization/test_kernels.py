@@ -9,7 +9,7 @@ from llmkit.kernels.operands import Batch
 from llmkit.kernels.reference import ReferenceKernels
 
 full = pytest.mark.full
-TYPES = ["int4", "int8", "fp8"]
+TYPES = ["int4", "int8", "fp8", "fp4"]
 
 
 @pytest.fixture(scope="module")
@@ -24,12 +24,15 @@ def triton_in(pytestconfig):
 def random_matrix(kernels, outputs, inputs, coding, bias=None):
     """Return a matrix that holds every code, and its weights, computed without `Codes.decode`."""
     torch.manual_seed(outputs)
-    values = torch.randint(16 if coding.type == "int4" else 256, (outputs, inputs)).byte()
+    values = torch.randint(16 if coding.has_nibbles else 256, (outputs, inputs)).byte()
     shape, zeros = (outputs, coding.group_count(inputs)), None
     group_of = (torch.arange(inputs) + coding.lead) // coding.group
     if coding.type == "int4":
         zeros = torch.randint(16, shape).byte()
         numbers = values.double() - zeros[:, group_of]
+    elif coding.type == "fp4":
+        numbers = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]).double()[values.int() % 8]
+        numbers[values > 7] *= -1
     elif coding.type == "int8":
         numbers = values.double() - 256 * (values > 127)
     else:
@@ -38,11 +41,14 @@ def random_matrix(kernels, outputs, inputs, coding, bias=None):
         numbers = (fraction + (exponent > 0)) * 2 ** (exponent.clamp(min=1) - 7)
         numbers[values > 127] *= -1
     scales = ((torch.rand(shape) + 0.5) / numbers.abs().max() / inputs**0.5).to(coding.scale_dtype)
+    factors = torch.rand(outputs) + 0.5 if coding.type == "fp4" else torch.ones(outputs)
     matrix = kernels.new_quantized(outputs, inputs, coding, bias)
     for part in (slice(outputs // 3, outputs), slice(0, outputs // 3)):
-        codes = Codes(values[part], scales[part], None if zeros is None else zeros[part])
+        codes = Codes(
+            values[part], scales[part], None if zeros is None else zeros[part], factors[part]
+        )
         kernels.write_codes(matrix, part.start, codes)
-    return matrix, numbers * scales[:, group_of]
+    return matrix, numbers * scales[:, group_of] * factors[:, None]
 
 
 def multiply(kernels, x, matrix):
@@ -80,6 +86,9 @@ def test_cpu_and_reference(kind, rows, outputs, inputs, group, lead):
         ("int4", torch.float32, 45, 16, 5),
         ("fp8", torch.float16, 96, 128, 96),
         ("int8", torch.float32, 40, 32, 0),
+        ("fp4", torch.bfloat16, 176, 16, 0),
+        pytest.param("fp4", torch.bfloat16, 320, 32, 0, marks=full),
+        pytest.param("fp4", torch.float16, 64, 16, 0, marks=full),
         ("int4", torch.float16, 600, 128, 0),  # in several parts
         pytest.param("int4", torch.bfloat16, 70, 1000, 500, marks=full),
         *(pytest.param(kind, torch.bfloat16, 200, 128, 64, marks=full) for kind in TYPES),

@@ -34,9 +34,10 @@ full = pytest.mark.full
 REFERENCE = ReferenceKernels(torch.device("cpu"))
 # GLM has biases, a dense layer and experts one by one. Qwen3.5 has a delta net and fused experts.
 CASES = [*(("glm4_moe", name) for name in FORMATS), ("qwen3_5_moe", "fp8"), ("qwen2", "awq")]
+CASES += [("qwen3_5_moe", "fp8 by tensor"), ("qwen3_5_moe", "modelopt fp8")]
 CASES += [("qwen2", "gptq sym 8"), ("qwen2", "gptq sym 7")]
 QUICK = [("glm4_moe", "awq"), ("glm4_moe", "gptq"), ("qwen3_5_moe", "fp8")]
-QUICK += [("glm4_moe", "gptq sym 8")]
+QUICK += [("glm4_moe", "gptq sym 8"), ("glm4_moe", "modelopt fp4")]
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +69,10 @@ def matrices(folder, rank=0, ranks=1, **options):
 def test_logits_are_those_of_the_dequantized_weights(quantized, cpu, family, name):
     packed, plain = quantized(family, name)
     wanted = logprobs(plain, cpu)
-    assert torch.equal(logprobs(packed, cpu), wanted)
+    # The CPU scales a group of int8 codes once, after it has summed them.
+    torch.testing.assert_close(
+        logprobs(packed, cpu), wanted, atol=1e-3 * ("8 bits" in name), rtol=0
+    )
     torch.testing.assert_close(logprobs(packed, REFERENCE), wanted, atol=1e-3, rtol=0)
 
 
@@ -135,7 +139,7 @@ def test_int8_rounds_all_but_routers_and_rates_alike_on_any_ranks(published):
 
 
 @pytest.mark.parametrize("load_format", ["auto", "dummy"])
-@pytest.mark.parametrize("name", ["awq", "fp8"])
+@pytest.mark.parametrize("name", ["awq", "fp8", "modelopt fp4"])
 def test_the_footprint_counts_packed_bytes(quantized, cpu, name, load_format):
     folder = quantized("qwen2", name)[0]
     found, counted = matrices(folder, load_format=load_format)
@@ -145,8 +149,24 @@ def test_the_footprint_counts_packed_bytes(quantized, cpu, name, load_format):
     assert logprobs(folder, cpu, load_format=load_format).isfinite().all()
 
 
-def test_batch_invariance(quantized, cpu):
-    folder, alone = quantized("glm4_moe", "awq")[0], requests()
+@pytest.mark.parametrize(("option", "share"), [("int4", 0.075), ("fp8", 0.036)])
+def test_int4_and_fp8_round_the_layers_alike_on_any_ranks(published, option, share):
+    folder = published("glm4_moe")
+    got, wanted = (matrices(folder, 1, 3, quantization=name)[0] for name in (option, None))
+    for key, matrix in got.items():
+        assert bool(matrix.groups) == ("_proj" in key), key
+        error = (widen(matrix, slice(None)) - wanted[key].data).abs().max()
+        assert error <= share * wanted[key].data.float().abs().max(), key
+    key = "model.layers.0.mlp.down_proj"
+    whole, part = (
+        widen(m[key], slice(None)) for m in (matrices(folder, quantization=option)[0], got)
+    )
+    assert any(torch.equal(each, part) for each in whole.unfold(1, part.shape[1], 1).unbind(1))
+
+
+@pytest.mark.parametrize("name", ["awq", "modelopt fp4"])
+def test_batch_invariance(quantized, cpu, name):
+    folder, alone = quantized("glm4_moe", name)[0], requests()
     InlineModel(folder, CpuKernels(threads=1)).run(*([r] for r in alone), depth=1)
     InlineModel(folder, cpu).run(together := requests(), max_tokens=50)
     assert trace(together) == trace(alone)
@@ -161,7 +181,7 @@ def test_a_trace_finds_nothing_wrong(quantized, published, cpu):
 
 
 @full
-@pytest.mark.parametrize("name", ["awq", "fp8"])
+@pytest.mark.parametrize("name", ["awq", "fp8", "modelopt fp4"])
 def test_the_triton_kernels_and_their_self_test(quantized, cpu, name, pytestconfig):
     from llmkit.engine.worker.selftest import replace_failing_kernels
     from llmkit.kernels.triton import TritonKernels
@@ -176,7 +196,7 @@ def test_the_triton_kernels_and_their_self_test(quantized, cpu, name, pytestconf
 
 
 @full
-@pytest.mark.parametrize("name", ["int8", "gptq sym 8"])
+@pytest.mark.parametrize("name", ["int8", "gptq sym 8", "modelopt fp4"])
 def test_two_ranks_a_kill_and_a_replay(published, quantized, cpu, name):
     option = "int8" if name == "int8" else None
     folder, plain = [published("glm4_moe")] * 2 if option else quantized("glm4_moe", name)
@@ -199,14 +219,16 @@ def test_two_ranks_a_kill_and_a_replay(published, quantized, cpu, name):
 
 
 @full
-def test_int8_keeps_the_perplexity_of_a_trained_model(real_model):
+def test_quantizing_keeps_the_perplexity_of_a_trained_model(real_model):
     from transformers import AutoTokenizer
 
     pages = sorted((Path(__file__).parents[3] / "docs").glob("*.md"))[:8]
     texts = AutoTokenizer.from_pretrained(real_model)([page.read_text() for page in pages])
     prompts, perplexities = [ids[:768] for ids in texts["input_ids"]], []
-    for option in (None, "int8"):
-        with LLM(real_model, quantization=option, max_model_len=1024) as llm:
+    choices = [{"quantization": name} for name in (None, "int8", "fp8", "int4")]
+    for options in [*choices, {"kv_cache_dtype": "fp8"}]:
+        with LLM(real_model, max_model_len=1024, spare_workers=False, **options) as llm:
             perplexities.append(np.exp(-llmkit_logprobs(llm, prompts).mean()))
-    print("perplexity in 16 bits and in int8:", *perplexities)
-    assert perplexities[1] == pytest.approx(perplexities[0], rel=0.01)
+    print("perplexity in 16 bits, int8, FP8, int4 and with an FP8 cache:", *perplexities)
+    for perplexity, bound in zip(perplexities[1:], (0.01, 0.03, 0.4, 0.03), strict=True):
+        assert perplexity == pytest.approx(perplexities[0], rel=bound)

@@ -16,7 +16,7 @@ from llmkit.checkpoint.shapes import SHAPES
 from llmkit.checkpoint.sharding import shard_of
 from llmkit.checkpoint.spec import QuantSpec, RopeSpec
 from tests.checkpoint.opening import opened, refusal
-from tests.models.quantization.packers import GPTQ, compressed
+from tests.models.quantization.packers import GPTQ, compressed, modelopt
 
 LLAMA_3_1_70B = {
     "architectures": ["LlamaForCausalLM"],
@@ -114,11 +114,6 @@ MLX = {"group_size": 64, "bits": 4}
 OTHER_ARCHITECTURE = {"architectures": ["Gemma2ForCausalLM"], "model_type": "gemma2"}
 
 
-def modelopt(algorithm, cache=None):
-    settings = {"quant_algo": algorithm, "kv_cache_quant_algo": cache}
-    return {"producer": {"name": "modelopt"}, "quantization": settings}
-
-
 def write(folder, document, **files):
     for name, content in {"config": document, **files}.items():
         (folder / f"{name}.json").write_text(json.dumps(content))
@@ -153,6 +148,12 @@ def test_qwen3_5_in_gptq_is_symmetric_and_quantizes_only_its_experts(tmp_path):
         ({}, {"quantize_config": {"bits": 4, "group_size": 128, "sym": True}}, "gptq"),
         ({}, {"quant_config": {"w_bit": 4, "q_group_size": 128, "zero_point": True}}, "awq"),
         ({"quantization_config": GPTQ}, {"hf_quant_config": modelopt("FP8")}, "gptq"),
+        ({}, {"hf_quant_config": modelopt("NVFP4", "FP8")}, "modelopt"),
+        (
+            {"quantization_config": {"quant_method": "modelopt", "quant_algo": "FP8"}},
+            {},
+            "modelopt",
+        ),
         ({}, {"hf_quant_config": modelopt(None)}, None),
         ({}, {"quantize_config": {"per_channel": True, "per_model_config": {}}}, None),  # of ONNX
         ({}, {"params": {"dim": 8192, "n_layers": 80}}, None),
@@ -167,11 +168,14 @@ def test_a_declaration_is_found_wherever_a_tool_puts_it(tmp_path, fields, files,
 @pytest.mark.parametrize(
     ("fields", "files", "cause"),
     [
-        ({}, {"hf_quant_config": modelopt("FP8", "FP8")}, "'modelopt' (quant_algo 'FP8', kv_"),
-        ({}, {"hf_quant_config": modelopt("NVFP4")}, "'modelopt' (quant_algo 'NVFP4')"),
-        ({}, {"hf_quant_config": modelopt(None, "FP8")}, "kv_cache_quant_algo 'FP8'"),
+        ({}, {"hf_quant_config": modelopt("MIXED_PRECISION")}, "quant_algo 'MIXED_PRECISION'"),
+        ({}, {"hf_quant_config": modelopt(None, "NVFP4")}, "kv_cache_quant_algo 'NVFP4'"),
         ({"quantization_config": modelopt("W4A16_AWQ")}, {}, "quant_algo 'W4A16_AWQ'"),
-        ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "FP8"}}, {}, "'FP8'"),
+        (
+            {"quantization_config": {"quant_method": "modelopt", "quant_algo": "MXFP8"}},
+            {},
+            "'MXFP8'",
+        ),
         ({"quantization": MLX}, {}, "'mlx'"),
         ({"quantization": MLX, "quantization_config": MLX}, {}, "'mlx'"),
         ({"quantization_config": {"load_in_4bit": True}}, {}, "'bitsandbytes'"),

@@ -35,6 +35,7 @@ from llmkit.util.progress_board import NO_LAYER, ProgressBoard
 _Key = tuple[str, tuple[int, ...]]  # a kernel and its shape
 
 _BLOCK_SIZE = CacheConfig().block_size
+_FP8_ONE = 0x38
 _SMALLER = "Lower --batch-size, --context-len or --rows, or raise --tensor-parallel-size."
 
 
@@ -142,7 +143,10 @@ class _Bench:
         runner = ModelRunner(self._model, cast(Kernels, timed), limits, eager=True)
         for cache in runner.cache.layers:
             for tensor in filter(torch.is_tensor, vars(cache).values()):
-                tensor.uniform_(-1, 1)
+                if tensor.is_floating_point():
+                    tensor.uniform_(-1, 1)
+                elif tensor.dtype == torch.uint8:
+                    tensor.random_(_FP8_ONE)
         runner.run(step)
         timed.readings = []
         for _ in range(self._repeats):
