@@ -62,6 +62,9 @@ def test_the_board_follows_the_device(triton_in, device):
     kernels = triton_in()
     kernels.enter_phase(Phase.FORWARD)
     kernels.enter_layer(3)
+    x = torch.ones(2, 8, device=device)
+    for _ in range(2):  # only the first marks the layer
+        kernels.rms_norm(x, x[0], 0.0, x)
     if device.type == "cuda":
         torch.cuda.synchronize()
     kernels.show_progress()

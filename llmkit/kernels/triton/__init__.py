@@ -127,7 +127,8 @@ class TritonKernels(ReferenceKernels):
 
     def enter_layer(self, index: int) -> None:
         self._layer = index
-        self._mark(self._phase)
+        self._progress.defer(self._phase, index)
+        self._progress.publish()
 
     def show_progress(self) -> None:
         self._progress.publish()
@@ -197,12 +198,14 @@ class TritonKernels(ReferenceKernels):
             self.launch(*self.matmuls.linear(x, matrix, out))
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
-        self.launch(elementwise.rms_norm(x, None, weight, eps, out))
+        self.launch(elementwise.rms_norm(x, None, weight, eps, out, self._progress.take_deferred()))
 
     def add_rms_norm(
         self, residual: Tensor, x: Tensor, weight: Tensor, eps: float, out: Tensor
     ) -> None:
-        self.launch(elementwise.rms_norm(residual, x, weight, eps, out))
+        self.launch(
+            elementwise.rms_norm(residual, x, weight, eps, out, self._progress.take_deferred())
+        )
 
     def silu_mul(self, gate_up: Tensor, out: Tensor) -> None:
         self.launch(elementwise.silu_mul(gate_up, out))
@@ -210,6 +213,7 @@ class TritonKernels(ReferenceKernels):
     def rope_and_cache(
         self, qkv: Tensor, table: Tensor, batch: Batch, cache: KVCache, norms: HeadNorms | None
     ) -> None:
+        self.launch(*self._progress.flush())  # a transformers model runs its own norms
         self.launch(rope.rope_and_cache(qkv, table, batch, cache, norms))
 
     def attention(self, qkv: Tensor, batch: Batch, cache: KVCache, out: Tensor) -> None:

@@ -5,15 +5,18 @@ import triton.language as tl
 from torch import Tensor
 
 from llmkit.kernels.triton.launch import Call, await_inputs, call, jit, warps_for
+from llmkit.kernels.triton.progress import Mark, write_mark
 
 _BLOCK = 1024
 _WIDEST = 8192
 
 
-def rms_norm(x: Tensor, update: Tensor | None, weight: Tensor, eps: float, out: Tensor) -> Call:
+def rms_norm(
+    x: Tensor, update: Tensor | None, weight: Tensor, eps: float, out: Tensor, mark: Mark
+) -> Call:
     rows, width = x.shape
     block = triton.next_power_of_2(width)
-    arguments = (x, update, weight, out, eps, width)
+    arguments = (x, update, weight, out, eps, width, *mark)
     return call(_rms_norm, (rows,), *arguments, BLOCK=block, num_warps=warps_for(block))
 
 
@@ -25,6 +28,10 @@ def _rms_norm(
     out: tl.tensor,
     eps: tl.tensor,
     width: tl.tensor,
+    counts: tl.tensor,
+    shown: tl.tensor,
+    phase: tl.tensor,
+    layer: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     await_inputs()
@@ -37,6 +44,8 @@ def _rms_norm(
     wide = x.to(tl.float32)
     scale = tl.rsqrt(tl.sum(wide * wide, 0) / width + eps)
     tl.store(out + place, wide * scale * tl.load(weight + i, inside, 0.0), inside)
+    if tl.program_id(0) == 0:
+        write_mark(counts, shown, phase, layer, 0)
 
 
 def silu_mul(gate_up: Tensor, out: Tensor) -> Call:
