@@ -13,7 +13,10 @@ from llmkit.kernels.cpu import CpuKernels
 
 LAYERS = [(960, 576), (576, 576), (3072, 576), (576, 1536)] * 30
 HEAD = (49152, 576)
-CODINGS = [None, Coding("int8", 64), Coding("fp8", 128), Coding("int4", 128)]
+CODINGS = [None, Coding("fp8", 128), Coding("fp4", 16)]
+CODINGS += [
+    Coding(*each, rounds_inputs=True) for each in (("int8", 64), ("int4", 128), ("int4", 32))
+]
 REPEATS = {1: 40, 4: 15, 16: 15, 96: 3}  # for each number of rows
 
 
@@ -46,11 +49,15 @@ def main(threads="1"):
     torch.set_num_threads(1)
     kernels = CpuKernels(int(threads))
     models = [build(kernels, coding) for coding in CODINGS]
-    print("rows", *(f"{c.type if c else 'bf16':>7}" for c in CODINGS), " (least ms of a thread)")
+    print(
+        "rows",
+        *(f"{f'{c.type}/{c.group}' if c else 'bf16':>8}" for c in CODINGS),
+        " (least ms of a thread)",
+    )
     for rows, repeats in REPEATS.items():
         steps = [record(kernels, matrices, rows) for matrices in models]
         times = torch.tensor([[cpu_time(step) for step in steps] for _ in range(repeats)])
-        print(f"{rows:4}", *(f"{1000 * least:7.1f}" for least in times.amin(dim=0)))
+        print(f"{rows:4}", *(f"{1000 * least:8.1f}" for least in times.amin(dim=0)))
 
 
 if __name__ == "__main__":

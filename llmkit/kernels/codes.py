@@ -24,9 +24,14 @@ class Coding(NamedTuple):
     type: CodeType
     group: int
     lead: int = 0  # the inputs of the first group that belong to other ranks
+    rounds_inputs: bool = False  # a back end may round the inputs to int8, for integer products
 
     def group_count(self, inputs: int) -> int:
         return -(-(self.lead + inputs) // self.group)
+
+    def has_one_scale_in(self, run: int, inputs: int) -> bool:
+        """Whether each aligned run of this many inputs lies within one group."""
+        return self.group % run == self.lead % run == 0 or self.group_count(inputs) == 1
 
     @property
     def has_nibbles(self) -> bool:

@@ -162,7 +162,10 @@ class Kernels(ABC):
         """Return `data` in the reference kernels' layout: the original weight, or its codes."""
 
     def for_reference(self, *arguments: Any) -> list[Any]:
-        """Convert a call's weights, so that the reference kernels can repeat the call."""
+        """Convert a call's arguments, so that the reference kernels can repeat the call.
+
+        A back end that rounds a matmul's inputs rounds them here too.
+        """
 
         def convert(each: Any) -> Any:
             if isinstance(each, Experts):

@@ -1,5 +1,6 @@
 """The structures that kernels take besides tensors: weights, caches, and a step's rows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -178,3 +179,11 @@ def entries_of(blocks: Tensor, per_block: int) -> Tensor:
     """The indices of all entries of `blocks`, in an array with `per_block` entries a block."""
     within = torch.arange(per_block, device=blocks.device)
     return (blocks.long()[:, None] * per_block + within).flatten()
+
+
+def matrix_of(arguments: Sequence[object]) -> Matrix | None:
+    """The weights among a matmul's arguments, or None if they are another kernel's."""
+    weights = arguments[1]
+    if isinstance(weights, Experts):
+        return weights.matrix
+    return weights if isinstance(weights, Matrix) else None

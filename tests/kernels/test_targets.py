@@ -16,12 +16,20 @@ pytestmark = pytest.mark.full
 
 ROOT = Path(__file__).parents[2]
 AVX2 = ["avx2", "fma", "f16c"]
+# An x86 target with NEON's tile shapes, and without AVX2's own dot products.
 HOST_OF_NEON = (
-    ("x86-64", AVX2) if platform.machine() == "x86_64" else ("generic", [])
-)  # an x86 target with NEON's tile shapes
+    ("x86-64", ["avx", "fma", "f16c"]) if platform.machine() == "x86_64" else ("generic", [])
+)
+AVX512 = [*AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl"]
+QUANTIZED = "tests/models/quantization/test_kernels.py"
+INTEGER_TESTS = [
+    f"{QUANTIZED}::test_cpu_integer_{name}"
+    for name in ("products", "sums_of_extreme_codes_do_not_saturate")
+]
 TARGETS = {
     "avx2": ("x86-64", AVX2, 8),
-    "avx512": ("x86-64", [*AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl"], 16),
+    "avx512": ("x86-64", AVX512, 16),
+    "avx512vnni": ("x86-64", [*AVX512, "avx512vnni"], 16),
 }
 
 
@@ -45,7 +53,7 @@ def test_a_build_for_each_vector_width_is_right_and_invariant(name):
         pytest.skip(f"the host cannot run {name}")
     show_lanes = "from llmkit.kernels.cpu.vector import LANES; print(LANES)"
     assert int(run_python(cpu, features, "-c", show_lanes)) == lanes
-    tests = ["tests/kernels", "tests/models/quantization/test_kernels.py::test_cpu_and_reference"]
+    tests = ["tests/kernels", f"{QUANTIZED}::test_cpu_and_reference", *INTEGER_TESTS]
     run_python(cpu, features, "-m", "pytest", "-x", "-m", "not full", *tests)
 
 

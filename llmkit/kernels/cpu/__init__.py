@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from llmkit.errors import ConfigError
-from llmkit.kernels.codes import Coding
+from llmkit.kernels.codes import Codes, Coding
 from llmkit.kernels.cpu import (
     attention,
     checksums,
@@ -22,6 +23,7 @@ from llmkit.kernels.cpu import (
     moe,
     packed_bf16,
     pages,
+    quads,
     sampling,
     scoring,
 )
@@ -43,12 +45,18 @@ from llmkit.kernels.operands import (
     SamplingMetadata,
     Scores,
     States,
+    matrix_of,
 )
 from llmkit.util.progress_board import NO_LAYER, ProgressBoard
 
 
 def host_cpu() -> str:
     return str(llvmlite.binding.get_host_cpu_name())
+
+
+def _layout(matrix: Matrix) -> Any:
+    """The module that packs and unpacks a quantized matrix."""
+    return quads if quads.has_quads(matrix) else codes
 
 
 class CpuKernels(Kernels):
@@ -66,6 +74,7 @@ class CpuKernels(Kernels):
         self._pool = KernelThreadPool(threads, self.board)
         self._layer = NO_LAYER
         self.arena, self._shared_buffer = Arena(), attention.SharedBuffer()
+        self._rounded_inputs = attention.SharedBuffer()
         self._recording: list[Call | Callable[[], None]] | None = None
 
     def compile(self, on_progress: Callable[[int, int], None]) -> None:
@@ -130,16 +139,34 @@ class CpuKernels(Kernels):
         return linear.new_quantized(outputs, inputs, coding, bias, self.arena)
 
     write_rows = staticmethod(linear.write_rows)
-    write_codes = staticmethod(codes.write_codes)
     cache_shapes = staticmethod(pages.cache_shapes)
     unpack_cache = staticmethod(pages.unpack_cache)
+
+    def write_codes(self, matrix: Matrix, first: int, codes: Codes) -> None:
+        _layout(matrix).write_codes(matrix, first, codes)
+
+    def for_reference(self, *arguments: Any) -> list[Any]:
+        converted, matrix = super().for_reference(*arguments), matrix_of(arguments)
+        if matrix and quads.has_quads(matrix):
+            converted[0] = quads.rounded(arguments[0])
+        return converted
+
+    def _inputs_for(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if not quads.has_quads(matrix):
+            return x
+        shape = (len(x), quads.rounded_width(matrix.inputs))
+        rounded: Tensor = self._rounded_inputs.floats(math.prod(shape))[: math.prod(shape)].view(
+            shape
+        )
+        self._run(quads.round_inputs(x, rounded))
+        return rounded
 
     def finish(self, matrix: Matrix) -> Matrix:
         return packed_bf16.pack_12bit(matrix, self.arena, self._run_now)
 
     def unpack(self, matrix: Matrix) -> Tensor:
         if matrix.groups:
-            return codes.unpack(matrix)
+            return _layout(matrix).unpack(matrix)
         return linear.unpack(packed_bf16.restore(matrix, self._run_now))[: matrix.outputs]
 
     def cache_positions(self, block_size: int, dtype: torch.dtype) -> list[Tensor]:
@@ -153,7 +180,7 @@ class CpuKernels(Kernels):
         self._run(embed.embed(table, first_token, batch, out))
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        self._run(linear.linear(x, matrix, out, self._threads))
+        self._run(linear.linear(self._inputs_for(x, matrix), matrix, out, self._threads))
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
         self._run(elementwise.rms_norm(x, None, weight, eps, out))
@@ -186,6 +213,7 @@ class CpuKernels(Kernels):
             self._run(each)
 
     def expert_linear(self, x: Tensor, experts: Experts, routes: Routes, out: Tensor) -> None:
+        x = self._inputs_for(x, experts.matrix)
         self._run(linear.expert_linear(x, experts, routes, out, self._threads))
 
     def mix_experts(

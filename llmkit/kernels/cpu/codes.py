@@ -62,7 +62,7 @@ def unpack(matrix: Matrix) -> Tensor:
     return columns.flatten(0, 1)[: matrix.outputs]
 
 
-def _load(builder: Any, element: Any, base: Any, vector: int) -> Any:
+def load_vector(builder: Any, element: Any, base: Any, vector: int) -> Any:
     first = builder.gep(builder.bitcast(base, element.as_pointer()), [I32(vector * LANES)])
     return builder.load(builder.bitcast(first, ir.VectorType(element, LANES).as_pointer()), align=1)
 
@@ -77,16 +77,18 @@ def emit_factors(builder: Any, kind: int, scales: Any, zeros: Any, vector: int) 
     For FP4, `zeros` points to the outputs' factors.
     """
     if kind == INT4:
-        scale = builder.fpext(_load(builder, _HALF, scales, vector), _FLOATS)
-        zero = builder.uitofp(_load(builder, _I8, zeros, vector), _FLOATS)
+        scale = builder.fpext(load_vector(builder, _HALF, scales, vector), _FLOATS)
+        zero = builder.uitofp(load_vector(builder, _I8, zeros, vector), _FLOATS)
         return scale, builder.fneg(builder.fmul(zero, scale))  # exact: 11 bits times 4
     if kind == FP4:
         bits = builder.shl(
-            builder.zext(_load(builder, _I16, scales, vector), _WORDS), _WORDS([16] * LANES)
+            builder.zext(load_vector(builder, _I16, scales, vector), _WORDS), _WORDS([16] * LANES)
         )
-        scale = builder.fmul(builder.bitcast(bits, _FLOATS), _load(builder, F32, zeros, vector))
+        scale = builder.fmul(
+            builder.bitcast(bits, _FLOATS), load_vector(builder, F32, zeros, vector)
+        )
     else:
-        scale = _load(builder, F32, scales, vector)
+        scale = load_vector(builder, F32, scales, vector)
     return builder.fmul(scale, _FLOATS([_CORRECTIONS[kind][vector % 2]] * LANES)), None
 
 
@@ -94,16 +96,18 @@ def emit_decode(builder: Any, kind: int, row: Any, half: int, factors: tuple[Any
     """Decode one of the two vectors of a panel's row. int8 weights are left unscaled."""
     b, (scale, offset) = builder, factors
     if kind == INT4:
-        both = b.zext(_load(b, _I8, row, 0), _WORDS)
+        both = b.zext(load_vector(b, _I8, row, 0), _WORDS)
         code = b.lshr(both, _WORDS([4] * LANES)) if half else b.and_(both, _WORDS([15] * LANES))
         return call_llvm(
             b, f"llvm.fma.v{LANES}f32", _FLOATS, b.sitofp(code, _FLOATS), scale, offset
         )
     if kind == FP4:
-        top = b.shl(b.zext(_load(b, _I8, row, 0), _SHORTS), _SHORTS([8 if half else 12] * LANES))
+        top = b.shl(
+            b.zext(load_vector(b, _I8, row, 0), _SHORTS), _SHORTS([8 if half else 12] * LANES)
+        )
         bits = b.and_(b.ashr(top, _SHORTS([3] * LANES)), _SHORTS([~0x71FF] * LANES))
         return b.fmul(b.fpext(b.bitcast(bits, _HALVES), _FLOATS), scale)
-    pair = _load(b, _I16, row, 0)
+    pair = load_vector(b, _I16, row, 0)
     if kind == INT8:
         both = b.sext(pair, _WORDS)
         code = b.and_(both, _WORDS([-256] * LANES)) if half else b.shl(both, _WORDS([24] * LANES))
@@ -112,9 +116,11 @@ def emit_decode(builder: Any, kind: int, row: Any, half: int, factors: tuple[Any
 
 
 @helper
-def read_int8(row: int, column: int) -> Any:
-    """Read one code from the panel row at the address `row`."""
-    return _read_signed(row + 2 * (column % LANES) + column // LANES)
+def read_int8(panel: int, k: int, column: int, has_quads: int) -> Any:
+    """Read one code from the panel at the address `panel`, in this layout or that of `quads`."""
+    if has_quads:
+        return _read_signed(panel + (k // 4 * PANEL + column) * 4 + k % 4)
+    return _read_signed(panel + k * PANEL + 2 * (column % LANES) + column // LANES)
 
 
 @operation(types.float32, types.int64)

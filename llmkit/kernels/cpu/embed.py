@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from llmkit.kernels.cpu import codes, packed_bf16, panels
+from llmkit.kernels.cpu import codes, packed_bf16, panels, quads
 from llmkit.kernels.cpu.native import Address, Call, FloatPointer, IntPointer, kernel
 from llmkit.kernels.cpu.panels import PANEL
 from llmkit.kernels.operands import Batch, Matrix
@@ -29,6 +29,8 @@ class _Embed(NamedTuple):
     scales: FloatPointer = 0
     group_stride: int = 0
     group: int = 0
+    has_quads: int = 0
+    panel_bytes: int = 0
 
 
 def embed(table: Matrix, first_token: int, batch: Batch, out: Tensor) -> Call:
@@ -46,7 +48,11 @@ def embed(table: Matrix, first_token: int, batch: Batch, out: Tensor) -> Call:
     )
     if groups := table.groups:
         arguments = arguments._replace(
-            scales=groups.scales, group_stride=groups.scales.stride(0), group=groups.coding.group
+            scales=groups.scales,
+            group_stride=groups.scales.stride(0),
+            group=groups.coding.group,
+            has_quads=quads.has_quads(table),
+            panel_bytes=table.data[0].nbytes,
         )
     if packed_12bit := table.packed_12bit:
         arguments = arguments._replace(packed_12bit=True, **packed_12bit._asdict())
@@ -57,8 +63,8 @@ def embed(table: Matrix, first_token: int, batch: Batch, out: Tensor) -> Call:
 def _embed(call: Any, row: int, scratch: int) -> None:
     a = call[0]
     token = a.history[a.slots[row] * a.history_stride + a.positions[row]] - a.first_token
-    row_bytes = PANEL if a.group else PANEL * panels.item_bytes(a.kind)
-    panel = a.table + token // PANEL * a.width * row_bytes
+    row_bytes = PANEL * panels.item_bytes(a.kind)
+    panel = a.table + token // PANEL * (a.panel_bytes if a.group else a.width * row_bytes)
     if a.packed_12bit and 0 <= token < a.tokens:
         depth, panel = a.width // packed_bf16.QUAD, scratch
         packed_bf16.restore_quads(a.table, token // PANEL * depth, depth, a.base, a.spilled, panel)
@@ -67,7 +73,7 @@ def _embed(call: Any, row: int, scratch: int) -> None:
             value = 0.0
         elif a.group:
             scale = a.scales[k // a.group * a.group_stride + token]
-            value = codes.read_int8(panel + k * row_bytes, token % PANEL) * scale
+            value = codes.read_int8(panel, k, token % PANEL, a.has_quads) * scale
         else:
             value = panels.read(a.kind, panel + k * row_bytes, token % PANEL)
         a.out[row * a.width + k] = value

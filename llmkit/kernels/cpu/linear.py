@@ -6,7 +6,13 @@ import torch
 from torch import Tensor
 
 from llmkit.kernels.codes import Coding
-from llmkit.kernels.cpu import codes, packed_bf16, panels
+from llmkit.kernels.cpu import codes, packed_bf16, panels, quads
+from llmkit.kernels.cpu.integer_tile import (
+    INTEGER_ROWS,
+    RECIPROCAL_BITS,
+    QuadPanel,
+    multiply_integers,
+)
 from llmkit.kernels.cpu.native import (
     Address,
     Call,
@@ -63,7 +69,8 @@ def new_matrix(
 def new_quantized(
     outputs: int, inputs: int, coding: Coding, bias: Tensor | None, arena: Arena
 ) -> Matrix:
-    data, groups = codes.allocate(outputs, inputs, coding, arena)
+    layout = quads if quads.takes_quads(coding, inputs) else codes
+    data, groups = layout.allocate(outputs, inputs, coding, arena)
     return Matrix(data, _padded(bias), outputs, inputs, groups=groups)
 
 
@@ -96,7 +103,7 @@ class _Linear(NamedTuple):
     has_bias: int
     rows: int
     outputs: int
-    inputs: int
+    inputs: int  # the floats in a row of x
     row_blocks: int
     runs: int
     # Only for experts.
@@ -115,6 +122,7 @@ class _Linear(NamedTuple):
     group_stride: int = 0
     group: int = 0
     lead: int = 0
+    reciprocal: int = 0  # only for integer products, whose steps along K are blocks
 
 
 def linear(x: Tensor, matrix: Matrix, out: Tensor, threads: int) -> Call:
@@ -127,12 +135,13 @@ def expert_linear(x: Tensor, experts: Experts, routes: Routes, out: Tensor, thre
         order=routes.order, bounds=routes.bounds, stride=experts.stride, repeats=len(out) // len(x)
     )
     widest = ceil_div(experts.stride // PANEL, arguments.runs) * PANEL
-    scratch = _BLOCK_ROWS * (experts.matrix.inputs + widest)
+    scratch = _BLOCK_ROWS * (x.shape[1] + widest)
     return _call(arguments, experts.count * arguments.runs, scratch)
 
 
 def _call(arguments: _Linear, tasks: int, scratch: int) -> Call:
     chosen = _quantized_linear if arguments.group else _linear
+    chosen = _integer_linear if arguments.reciprocal else chosen
     return chosen.call(arguments, tasks, _WIDENED_FLOATS + scratch)
 
 
@@ -153,7 +162,7 @@ def _arguments(x: Tensor, matrix: Matrix, out: Tensor, row_blocks: int, threads:
         matrix.bias is not None,
         len(x),
         out.shape[1],
-        matrix.inputs,
+        x.shape[1],
         row_blocks,
         runs,
     )
@@ -163,13 +172,22 @@ def _arguments(x: Tensor, matrix: Matrix, out: Tensor, row_blocks: int, threads:
         )
     if not groups:
         return arguments
-    return arguments._replace(
+    arguments = arguments._replace(
         scales=groups.scales,
         zeros=next((each for each in (groups.zeros, groups.factors) if each is not None), 0),
         scale_bytes=groups.scales.itemsize,
         group_stride=groups.scales.stride(0),
         group=groups.coding.group,
         lead=groups.coding.lead,
+    )
+    if not quads.has_quads(matrix):
+        return arguments
+    has_groups = len(groups.scales) > 1
+    blocks = groups.coding.group // quads.BLOCK if has_groups else 2**RECIPROCAL_BITS
+    return arguments._replace(
+        row_bytes=arguments.row_bytes * quads.BLOCK // quads.QUAD,
+        lead=groups.coding.lead // quads.BLOCK,
+        reciprocal=ceil_div(2**RECIPROCAL_BITS, blocks),
     )
 
 
@@ -179,32 +197,36 @@ def _linear(call: Any, task: int, scratch: int) -> None:
 
     The two share this kernel because each kernel compiles its own copy of every tile.
     """
-    _run_task(call[0], None, task, scratch)
+    _run_task(call[0], _multiply_floats, task, scratch)
 
 
 @kernel(_Linear, common=False)
 def _quantized_linear(call: Any, task: int, scratch: int) -> None:
-    _run_task(call[0], True, task, scratch)
+    _run_task(call[0], _multiply_codes, task, scratch)
+
+
+@kernel(_Linear, common=False)
+def _integer_linear(call: Any, task: int, scratch: int) -> None:
+    _run_task(call[0], _multiply_integers, task, scratch)
 
 
 @inlined
-def _run_task(a: _Linear, coded: bool | None, task: int, widened: int) -> None:
-    """Run one task. Numba compiles the dense paths if `coded` is None, else the quantized ones."""
+def _run_task(a: _Linear, multiply: Any, task: int, widened: int) -> None:
     scratch = widened + 4 * _WIDENED_FLOATS
     block, run = divmod(task, a.runs)
     count = (a.outputs + PANEL - 1) // PANEL
     first, end = count * run // a.runs, count * (run + 1) // a.runs
     if a.stride:
-        _multiply_expert(a, coded, widened, block, first, end, floats_at(scratch))
+        _multiply_expert(a, multiply, widened, block, first, end, floats_at(scratch))
         return
     top, bottom = a.rows * block // a.row_blocks, a.rows * (block + 1) // a.row_blocks
     whole = min(end, a.outputs // PANEL)
     x, out = advance(a.x, top * a.inputs), advance(a.out, top * a.outputs)
     products = Rows(advance(out, first * PANEL), a.outputs)
-    _multiply(a, coded, widened, x, bottom - top, first, whole, products)
+    multiply(a, widened, x, bottom - top, first, whole, products)
     if whole < end:  # the last panel is wider than what is left of a row
         spare, column = floats_at(scratch), whole * PANEL
-        _multiply(a, coded, widened, x, bottom - top, whole, end, Rows(spare, end * PANEL - column))
+        multiply(a, widened, x, bottom - top, whole, end, Rows(spare, end * PANEL - column))
         for row in range(bottom - top):
             target = advance(out, row * a.outputs + column)
             copy(advance(spare, row * PANEL), target, a.outputs - column)
@@ -212,7 +234,7 @@ def _run_task(a: _Linear, coded: bool | None, task: int, widened: int) -> None:
 
 @inlined
 def _multiply_expert(
-    a: _Linear, coded: bool | None, widened: int, expert: int, first: int, end: int, x: Any
+    a: _Linear, multiply: Any, widened: int, expert: int, first: int, end: int, x: Any
 ) -> None:
     """Gather the expert's rows into `x`, a block at a time, multiply, and scatter the results."""
     products = Rows(advance(x, _BLOCK_ROWS * a.inputs), (end - first) * PANEL)
@@ -222,11 +244,47 @@ def _multiply_expert(
         for row in range(rows):
             source = advance(a.x, a.order[top + row] // a.repeats * a.inputs)
             copy(source, advance(x, row * a.inputs), a.inputs)
-        _multiply(a, coded, widened, x, rows, skipped + first, skipped + end, products)
+        multiply(a, widened, x, rows, skipped + first, skipped + end, products)
         for row in range(rows):
             target = advance(a.out, a.order[top + row] * a.outputs + column)
             width = min(products.stride, a.outputs - column)
             copy(advance(products.first, row * products.stride), target, width)
+
+
+@helper
+def _multiply_floats(
+    a: _Linear, widened: int, x: Any, rows: int, first: int, end: int, out: Rows
+) -> None:
+    _multiply(a, None, widened, x, rows, first, end, out)
+
+
+@helper
+def _multiply_codes(
+    a: _Linear, widened: int, x: Any, rows: int, first: int, end: int, out: Rows
+) -> None:
+    _multiply(a, True, widened, x, rows, first, end, out)
+
+
+@helper
+def _multiply_integers(
+    a: _Linear, widened: int, given: Any, rows: int, first: int, end: int, out: Rows
+) -> None:
+    blocks, tiles = a.inputs // quads.BLOCK_FLOATS, (rows + INTEGER_ROWS - 1) // INTEGER_ROWS
+    panel_bytes, step = blocks * a.row_bytes, (a.row_bytes + tiles - 1) // tiles
+    for panel in range(first, end):
+        address, column = a.weights + panel * panel_bytes, panel * PANEL
+        scales, zeros = a.scales + column * a.scale_bytes, a.zeros + column
+        bias, row = Rows(advance(a.bias, column * a.has_bias), int64(0)), 0
+        for tile in range(tiles):
+            height = (rows - row + tiles - tile - 1) // (tiles - tile)
+            ahead = address + (panel_bytes + tile * step * blocks if tiles > 1 else _STREAM_AHEAD)
+            source = QuadPanel(
+                address, ahead, step, scales, zeros, a.group_stride, a.lead, a.reciprocal
+            )
+            x = Rows(advance(given, row * a.inputs), a.inputs)
+            y = Rows(advance(out.first, row * out.stride + (panel - first) * PANEL), out.stride)
+            multiply_integers(a.kind, height, 1, x, source, blocks, bias, y)
+            row += height
 
 
 @helper
@@ -243,7 +301,7 @@ def _multiply(
     """Multiply `rows` rows by the panels from `first` to `end`.
 
     If the rows need several tiles, the first tile decodes the weights and stores them at `widened`
-    for the others.
+    for the others. Numba compiles the dense paths if `coded` is None, else the quantized ones.
     """
     panel_bytes = a.inputs * a.row_bytes
     tiles = (rows + MAX_ROWS - 1) // MAX_ROWS

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import logging
 import struct
+import threading
 import typing
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -35,6 +36,7 @@ int64 = typing.cast(Callable[[Any], int], np.int64)
 float32 = typing.cast(Callable[[Any], float], np.float32)
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False}  # no exceptions, no allocation
+_compiling = threading.Lock()  # Numba's cache folder is a global setting
 
 
 def helper(function: F) -> F:
@@ -91,7 +93,7 @@ def _private_cache() -> Iterator[bool]:
 def compile_entry(function: Callable[..., None], *arguments: Any) -> Any:
     """Compile, or load from the cache, a C function that returns nothing."""
     signature = types.void(*arguments)
-    with _private_cache() as cache:
+    with _compiling, _private_cache() as cache:
         try:
             return numba.cfunc(signature, cache=cache, **_OPTIONS)(function)
         except Exception:

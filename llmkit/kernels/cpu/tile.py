@@ -93,7 +93,7 @@ class Pages(NamedTuple):
     offset: int
 
 
-class _Tile:
+class Tile:
     """Emits the LLVM IR for one tile shape."""
 
     def __init__(self, builder: Any, kind: int, rows: int, count: int, start: Any, y: Any) -> None:
@@ -306,7 +306,7 @@ class _Tile:
                 self.accumulate(x, b.add(done, k), [b.gep(row, [at]) for at in offsets])
 
 
-def _tiles(walk: Callable[..., None], cases: Iterable[tuple[int, tuple[int, int]]]) -> Any:
+def dispatch_tiles(walk: Callable[..., None], cases: Iterable[tuple[int, tuple[int, int]]]) -> Any:
     """Build a function that dispatches to a tile by kind, number of rows and number of panels."""
     cases = list(cases)
 
@@ -318,7 +318,7 @@ def _tiles(walk: Callable[..., None], cases: Iterable[tuple[int, tuple[int, int]
             block = b.append_basic_block("tile")
             switch.add_case(I64(each_kind * 64 + each_rows * 8 + each_count), block)
             b.position_at_end(block)
-            walk(_Tile(b, each_kind, each_rows, each_count, start, y), x, source, depth)
+            walk(Tile(b, each_kind, each_rows, each_count, start, y), x, source, depth)
             b.branch(end)
         b.position_at_end(end)
         return context.get_dummy_value()
@@ -350,11 +350,11 @@ _PACKED_12BIT = [
     *((RESTORING, shape) for shape in _TALL if shape[0] >= WIDENING_ROWS),
 ]
 _CODED = [*product(range(WIDENED), _SHAPES), *product(range(WIDENED, 2 * WIDENED), _TALL)]
-multiply_panels = _tiles(_Tile.walk_panels, product(_FLOAT_KINDS, _TALL))
-multiply_12bit = _tiles(_Tile.walk_12bit, _PACKED_12BIT)
-multiply_codes = _tiles(_Tile.walk_codes, _CODED)
-multiply_keys = _tiles(_Tile.walk_keys, product(_CACHE_KINDS, _WIDEST))
-multiply_values = _tiles(_Tile.walk_values, product(_CACHE_KINDS, _TALL))
+multiply_panels = dispatch_tiles(Tile.walk_panels, product(_FLOAT_KINDS, _TALL))
+multiply_12bit = dispatch_tiles(Tile.walk_12bit, _PACKED_12BIT)
+multiply_codes = dispatch_tiles(Tile.walk_codes, _CODED)
+multiply_keys = dispatch_tiles(Tile.walk_keys, product(_CACHE_KINDS, _WIDEST))
+multiply_values = dispatch_tiles(Tile.walk_values, product(_CACHE_KINDS, _TALL))
 
 
 @helper

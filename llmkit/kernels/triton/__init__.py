@@ -24,6 +24,7 @@ from llmkit.kernels.operands import (
     SamplingMetadata,
     Scores,
     States,
+    matrix_of,
 )
 from llmkit.kernels.reference import ReferenceKernels
 from llmkit.kernels.triton import (
@@ -172,10 +173,8 @@ class TritonKernels(ReferenceKernels):
         return matrix.data
 
     def for_reference(self, *arguments: Any) -> list[Any]:
-        """Also round a matmul's activations, if these kernels would."""
         converted = super().for_reference(*arguments)
-        if isinstance(weights := arguments[1], Matrix | Experts):
-            matrix = weights.matrix if isinstance(weights, Experts) else weights
+        if matrix := matrix_of(arguments):
             converted[0] = self.matmuls.rounded(arguments[0], matrix)
         return converted
 

@@ -83,7 +83,7 @@ def expert_linear(
 def _operands(x: Activations, matrix: Matrix, schedule: Schedule) -> dict[str, Any]:
     method, tile = schedule.method, schedule.tile
     groups, weights = matrix.groups, matrix.data
-    code, group, lead = groups.coding if groups else ("", 0, 0)
+    code, group, lead = groups.coding[:3] if groups else ("", 0, 0)
     span = 0
     if code:
         # The furthest into a quantization group that a step along K can begin.

@@ -98,18 +98,19 @@ _EXPERT_SHARE = 16  # an expert gets about one in this many rows, or fewer
 def choose_method(matrix: Matrix, dtype: torch.dtype, hardware: Hardware) -> Method:
     if not matrix.groups:
         return Method.DENSE
-    coding = matrix.groups.coding
-
-    def has_one_scale_in(run: int) -> bool:
-        is_aligned = coding.group % run == coding.lead % run == 0
-        return is_aligned or coding.group_count(matrix.inputs) == 1
-
-    if dtype.itemsize == 2 and coding.type == "int4" and has_one_scale_in(WORD_INPUTS):
+    coding, inputs = matrix.groups.coding, matrix.inputs
+    if (
+        dtype.itemsize == 2
+        and coding.type == "int4"
+        and coding.has_one_scale_in(WORD_INPUTS, inputs)
+    ):
         return Method.PAIRS
     if dtype == torch.bfloat16 and coding.type == "fp4" and coding.lead == 0:
         return Method.PAIRS  # MXFP4's scales could be beyond float16's range
     takes_fp8 = dtype.itemsize == 2 and coding.type == "fp8" and hardware.capability >= 89
-    return Method.FP8 if takes_fp8 and has_one_scale_in(_FP8_DEPTH) else Method.WIDENED
+    return (
+        Method.FP8 if takes_fp8 and coding.has_one_scale_in(_FP8_DEPTH, inputs) else Method.WIDENED
+    )
 
 
 def schedule_linear(rows: int, matrix: Matrix, dtype: torch.dtype, hardware: Hardware) -> Schedule:
@@ -118,7 +119,7 @@ def schedule_linear(rows: int, matrix: Matrix, dtype: torch.dtype, hardware: Har
     while parts < _MOST_PARTS and parts * narrowest < _PROGRAMS[method] * processors:
         parts *= 2
     part_inputs = triton.cdiv(matrix.inputs, parts * _PART_UNIT) * _PART_UNIT
-    parts, rows = triton.cdiv(matrix.inputs, part_inputs), _class_rows(rows)
+    parts, rows = int(triton.cdiv(matrix.inputs, part_inputs)), _class_rows(rows)
 
     def count(tile: Tile) -> int:
         return int(triton.cdiv(rows, tile.rows) * triton.cdiv(matrix.outputs, tile.columns))

@@ -97,6 +97,7 @@ class Weights:
         """Allocate a matrix, which is quantized only if all of its parts are."""
         if self._format and all(map(self._format.holds, parts)):
             coding = self._format.coding(inputs)
+            coding = coding._replace(rounds_inputs=self._dtype != torch.float32)
             # The embedding kernels support no quantization but int8.
             if coding.type == "int8" or not parts[0].layer.endswith("embed_tokens"):
                 return self._kernels.new_quantized(outputs, len(inputs.kept), coding, bias)

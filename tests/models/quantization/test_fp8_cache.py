@@ -3,7 +3,6 @@
 import json
 import shutil
 import signal
-import subprocess
 
 import pytest
 import torch
@@ -22,11 +21,11 @@ from tests.models.accuracy.test_loading import edit_weights
 from tests.models.families.test_every_family import PROMPT, all_logprobs, requests, trace
 from tests.models.quantization.packers import compressed, modelopt
 from tests.models.quantization.test_config import MODEL
+from tests.models.quantization.test_models import assert_replays_cleanly
 from tests.support.checksums import check_partial_blocks
 from tests.support.inline import InlineModel
 from tests.support.kernels import AttentionCase, ints, new_cache
 from tests.support.rig import JOBS, Rig
-from tests.support.servers import LLMKIT
 
 FP8 = {"kv_cache_dtype": "fp8"}
 SCHEME = {"num_bits": 8, "type": "float", "strategy": "tensor", "dynamic": False}
@@ -175,6 +174,4 @@ def test_a_tier_a_kill_and_a_replay(tiny_model, tmp_path, caplog):
         (incident,) = rig.new_incidents()
         rig.manifest(incident)
     assert "not kept" not in caplog.text and "damaged" not in caplog.text
-    command = [*LLMKIT, "replay", incident.dump, "--json", "--repeat", "1"]
-    report = json.loads(subprocess.run(command, capture_output=True, text=True).stdout)
-    assert (report["verdict"], report["checksums_compared"] > 0) == ("clean", True)
+    assert_replays_cleanly(incident.dump)

@@ -79,6 +79,52 @@ def test_cpu_and_reference(kind, rows, outputs, inputs, group, lead):
     assert torch.equal(cpu.unpack(matrix), plain.data)
 
 
+@pytest.fixture(scope="module")
+def cpu():
+    return CpuKernels(threads=2)
+
+
+@pytest.mark.parametrize("kind", ["int4", "int8"])
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs", "group", "lead"),
+    [(100, 150, 1001, 128, 96), (16, 64, 576, 32, 0), (9, 50, 700, 96, 0), (7, 5, 3, 2000, 650)],
+)
+def test_cpu_integer_products(cpu, kind, rows, outputs, inputs, group, lead):
+    x, bias = torch.randn(rows, inputs) * torch.logspace(-3, 1, inputs), torch.randn(outputs)
+    x[0] = 0
+    coding = Coding(kind, group, lead, rounds_inputs=True)
+    matrix, weight = random_matrix(cpu, outputs, inputs, coding, bias)
+
+    together = multiply(cpu, x, matrix)
+
+    rounded, plain = cpu.for_reference(x, matrix)
+    assert 0 < (rounded - x).abs().max() <= x.abs().max() / 253
+    exact = (rounded.double() @ weight.T + bias).float()
+    for got in (together, multiply(ReferenceKernels(x.device), rounded, plain)):
+        torch.testing.assert_close(got, exact, atol=2e-5, rtol=1e-5)
+    for size in range(1, 9):
+        assert torch.equal(torch.cat([multiply(cpu, p, matrix) for p in x.split(size)]), together)
+
+
+@pytest.mark.parametrize(
+    ("kind", "code", "value"), [("int8", 128, -128), ("int8", 127, 127), ("int4", 15, 15)]
+)
+def test_cpu_integer_sums_of_extreme_codes_do_not_saturate(cpu, kind, code, value):
+    matrix = cpu.new_quantized(2, 64, Coding(kind, 64, rounds_inputs=True), None)
+    zeros = torch.zeros(2, 1).byte() if kind == "int4" else None
+    cpu.write_codes(matrix, 0, Codes(torch.full((2, 64), code).byte(), torch.ones(2, 1), zeros))
+    x = torch.tensor([[127.0], [-127.0]]).repeat(1, 64)
+    assert multiply(cpu, x, matrix).tolist() == [[sign * 64 * 127 * value] * 2 for sign in (1, -1)]
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_cpu_rounding_keeps_a_bad_input_in_its_own_row(cpu, bad):
+    matrix, _ = random_matrix(cpu, 8, 70, Coding("int4", 32, rounds_inputs=True))
+    x = torch.randn(3, 70)
+    x[0, 5] = x[1, 69] = bad
+    assert multiply(cpu, x, matrix).isfinite().tolist() == [[False] * 8] * 2 + [[True] * 8]
+
+
 @pytest.mark.parametrize(
     ("kind", "dtype", "inputs", "group", "lead"),
     [
@@ -147,13 +193,14 @@ def test_without_determinism_codes_are_not_given_to_cublas(triton_in):
     torch.testing.assert_close(multiply(kernels, x, matrix), x @ weight.float().T)
 
 
+@pytest.mark.parametrize("rounds_inputs", [False, True])
 @pytest.mark.parametrize("name", ["cpu", "reference", "triton"])
-def test_embedding_in_int8(request, name):
+def test_embedding_in_int8(request, name, rounds_inputs):
     if name == "triton":
         kernels = request.getfixturevalue("triton_in")()
     else:
         kernels = CpuKernels(threads=1) if name == "cpu" else ReferenceKernels(torch.device("cpu"))
-    table, weight = random_matrix(kernels, 37, 70, Coding("int8", 64))
+    table, weight = random_matrix(kernels, 37, 70, Coding("int8", 64, 0, rounds_inputs))
     with torch.device(kernels.device):
         history, rows = torch.tensor([[10, 46, 9, 47]]).int(), torch.arange(4).int()
         out = torch.empty(4, 70)

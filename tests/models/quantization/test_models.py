@@ -164,7 +164,7 @@ def test_int4_and_fp8_round_the_layers_alike_on_any_ranks(published, option, sha
     assert any(torch.equal(each, part) for each in whole.unfold(1, part.shape[1], 1).unbind(1))
 
 
-@pytest.mark.parametrize("name", ["awq", "modelopt fp4"])
+@pytest.mark.parametrize("name", ["awq", "compressed with zeros", "modelopt fp4"])
 def test_batch_invariance(quantized, cpu, name):
     folder, alone = quantized("glm4_moe", name)[0], requests()
     InlineModel(folder, CpuKernels(threads=1)).run(*([r] for r in alone), depth=1)
@@ -173,7 +173,8 @@ def test_batch_invariance(quantized, cpu, name):
 
 
 def test_a_trace_finds_nothing_wrong(quantized, published, cpu):
-    for folder, option in ((quantized("glm4_moe", "awq")[0], None), (published("qwen2"), "int8")):
+    awq, online = quantized("glm4_moe", "awq")[0], published("glm4_moe")
+    for folder, option in ((awq, None), (published("qwen2"), "int8"), (online, "int4")):
         model = InlineModel(folder, cpu, quantization=option)
         wanted = all_logprobs(model, PROMPT[:9])
         model.kernels = TracingKernels(cpu)
@@ -212,8 +213,23 @@ def test_two_ranks_a_kill_and_a_replay(published, quantized, cpu, name):
     by_id = [sorted(zip(entry.top_ids, entry.top_logprobs, strict=True)) for entry in entries]
     one_rank = logprobs(plain, cpu, quantization=option)
     torch.testing.assert_close(torch.tensor(by_id)[..., 1], one_rank, atol=1e-3, rtol=0)
+    assert_replays_cleanly(incident.dump)
 
-    command = [*LLMKIT, "replay", incident.dump, "--json", "--repeat", "1"]
+
+@full
+def test_integer_products_survive_a_kill_and_replay(published):
+    with Rig(published("glm4_moe"), quantization="int4") as rig:
+        wanted, streams = rig.run(JOBS), rig.submit(JOBS)
+        rig.until(lambda: len(streams[-1].outputs) > 5)
+        rig.signal(0, signal.SIGKILL)
+        assert rig.finish(streams) == wanted
+        (incident,) = rig.new_incidents()
+        rig.manifest(incident)
+    assert_replays_cleanly(incident.dump)
+
+
+def assert_replays_cleanly(dump):
+    command = [*LLMKIT, "replay", dump, "--json", "--repeat", "1"]
     report = json.loads(subprocess.run(command, capture_output=True, text=True).stdout)
     assert (report["verdict"], report["checksums_compared"] > 0) == ("clean", True)
 
