@@ -108,8 +108,7 @@ def read_spec(
         spec = msgspec.structs.replace(spec, **family.read_config(fields))
     except ValueError as error:
         raise bad_value(path, str(error)) from None
-    spec = with_quantization(spec, path, quantization, config.quantization)
-    return with_cache_dtype(spec, config.kv_cache_dtype)
+    return with_quantization(spec, path, quantization, config)
 
 
 def read_eos_token_ids(folder: Path, config: ModelConfig, vocab_size: int) -> tuple[int, ...]:

@@ -49,7 +49,7 @@ def find_declaration(config_path: Path, document: Mapping[str, Any]) -> QuantDec
     """
     found = next(_declarations(config_path, document), None)
     if found and found.method.startswith("modelopt"):
-        # Without the keys that it sets to null, since the other methods give them other types.
+        # ModelOpt writes null for unused keys, such as `group_size`, which others require.
         settings = {k: v for k, v in _modelopt_settings(found.settings).items() if v is not None}
         return QuantDeclaration(found.path, "modelopt", settings)
     return found

@@ -20,7 +20,7 @@ _COMPRESSED_FORMATS = {
     "mxfp4-pack-quantized": ("float", (4,)),
 }
 _CODE_TYPES: dict[tuple[str, int], CodeType | None] = {
-    ("int", 4): None,  # the usual ones
+    ("int", 4): None,  # QuantSpec's default, which released dumps record
     ("int", 8): "int8",
     ("float", 8): "fp8",
     ("float", 4): "fp4",
@@ -143,11 +143,13 @@ def _compressed_tensors(config: QuantSettings, require: Require) -> QuantSpec | 
         require(key, "set" if getattr(config, key) else None, None)
     if config.sparsity_config:  # `dense` only notes how many of the stored weights are zero
         require("sparsity_config format", config.sparsity_config.get("format"), "dense")
-    if config.kv_cache_scheme and not config.config_groups:
+    # A group without weights quantizes only activations, such as attention's.
+    groups = [each for each in (config.config_groups or {}).values() if each.weights]
+    if not groups and (config.kv_cache_scheme or config.config_groups):
         return None
     require("format", config.format, *_COMPRESSED_FORMATS)
     kind, bits = _COMPRESSED_FORMATS[config.format or ""]
-    groups = list((config.config_groups or {}).values()) or [_ConfigGroup()]
+    groups = groups or [_ConfigGroup()]
     first = groups[0].weights or _Weights()
     for group in groups:
         weights = group.weights or _Weights()
@@ -161,6 +163,8 @@ def _compressed_tensors(config: QuantSettings, require: Require) -> QuantSpec | 
             require(f"a second {key}", getattr(weights, key), getattr(first, key))
     if codes := _CODE_TYPES[first.type, first.num_bits]:
         require(f"{codes} codes and symmetric", first.symmetric, True)
+    if codes == "fp8" and first.group_size:  # MXFP8
+        require("float8 weights and strategy", first.strategy, "channel")
     if config.format == "pack-quantized":
         require("packed codes and strategy", first.strategy, "group", "channel")
     if codes == "fp4":
@@ -186,10 +190,13 @@ def _modelopt(config: QuantSettings, require: Require) -> QuantSpec | None:
 
 
 def asks_for_fp8_cache(config: QuantSettings, require: Require) -> bool:
-    scheme = config.kv_cache_scheme or config.kv_cache_quant_algo
+    key = "kv_cache_scheme" if config.kv_cache_scheme else "kv_cache_quant_algo"
+    scheme = getattr(config, key)
     if isinstance(scheme, str):
-        require("kv_cache_quant_algo", scheme.upper(), "FP8")
-    elif scheme:
+        # AutoFP8's "static" only says that it has stored scales.
+        require(key, scheme.upper(), "FP8", "STATIC", "NONE", "NULL")
+        return scheme.upper() == "FP8"
+    if scheme:
         require("a kv_cache_scheme of", f"{scheme.type}{scheme.num_bits}", "float8")
         require("a kv_cache_scheme's strategy", scheme.strategy, "tensor", None)
         require("a dynamic kv_cache_scheme", scheme.dynamic, False)

@@ -13,7 +13,8 @@ from llmkit.checkpoint.fields import unsupported
 from llmkit.checkpoint.files import bad_value, convert
 from llmkit.checkpoint.quant_methods import READERS, QuantSettings, asks_for_fp8_cache
 from llmkit.checkpoint.spec import ModelSpec, QuantSpec
-from llmkit.errors import ConfigError
+from llmkit.config.engine import ModelConfig
+from llmkit.errors import ConfigError, ModelError
 
 _ONLINE = {
     "int8": QuantSpec(scheme="int8", group=64),
@@ -36,9 +37,10 @@ _MODULE = re.compile(r"layers\.\d+\.(self_attn|linear_attn|mlp(\.experts|\.share
 
 
 def with_quantization(
-    spec: ModelSpec, path: Path, declared: QuantDeclaration | None, option: str | None
+    spec: ModelSpec, path: Path, declared: QuantDeclaration | None, options: ModelConfig
 ) -> ModelSpec:
-    """Add the quantization to `spec`. `path` is config.json, and `option` is --quantization."""
+    """Add the quantization of the weights and the cache to `spec`. `path` is config.json."""
+    spec, option = with_cache_dtype(spec, options.kv_cache_dtype), options.quantization
     if not declared:
         if option and option not in _ONLINE:
             raise ConfigError(
@@ -59,7 +61,11 @@ def with_quantization(
 
     config = convert(path, declared.settings, QuantSettings)
     found = READERS[method](config, require)
-    spec = replace(spec, fp8_cache=asks_for_fp8_cache(config, require))
+    if options.kv_cache_dtype == "auto":
+        try:
+            spec = replace(spec, fp8_cache=asks_for_fp8_cache(config, require))
+        except ModelError as error:
+            raise ModelError(f"{error} Or add --kv-cache-dtype {spec.dtype}.") from None
     if not found:
         return spec
     try:

@@ -115,6 +115,12 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     quantization: QuantSpec | None = None
     fp8_cache: bool = False  # keys and values are kept as E4M3 codes
 
+    @property
+    def precision(self) -> str:
+        """The types of the weights and the cache, for a message."""
+        weights = self.quantization.code_type if self.quantization else self.dtype
+        return weights + " with an FP8 KV cache" * self.fp8_cache
+
     def moe_at(self, index: int) -> MoeSpec | None:
         """The experts of the layer at `index`, or None if it has a dense MLP."""
         return self.moe if self.moe and index in self.moe.layers else None

@@ -24,8 +24,8 @@ _QUANTIZED_DTYPES = {
     **dict.fromkeys(("qweight", "qzeros"), ("I32",)),
     "weight_packed": ("I32", "U8"),
     "weight_scale": (*_DTYPES, "F8_E4M3", "F8_E8M0", "U8"),
-    "input_zero_point": ("I8", "I32"),
-    "weight_zero_point": ("I32", "I8"),  # older symmetric checkpoints store unpacked zeros
+    **{f"{name}_zero_point": ("I32", "I8", "F8_E4M3", *_DTYPES) for name in ("input", *"qkv")},
+    "weight_zero_point": ("I32", "I8", "F8_E4M3"),  # older symmetric checkpoints store zeros
     **dict.fromkeys(("g_idx", "weight_shape"), ("I32", "I64")),
     **dict.fromkeys(("weight", "gate_up_proj", "down_proj"), (*_DTYPES, *_CODE_DTYPES)),
     **dict.fromkeys(

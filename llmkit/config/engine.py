@@ -83,7 +83,7 @@ class ModelConfig(Section, frozen=True, kw_only=True):
         ),
     ] = None
     kv_cache_dtype: Annotated[
-        Literal["auto", "fp8", "fp8_e4m3", "bfloat16", "float16"],
+        Literal["auto", "fp8", "fp8_e4m3", "bfloat16", "float16", "float32"],
         Option(
             "fp8 halves the KV cache, with the checkpoint's scales if it has any. auto is fp8 if "
             "the checkpoint asks for it, and --dtype otherwise."

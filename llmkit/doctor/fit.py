@@ -80,7 +80,7 @@ def check_fit(config: EngineConfig, stated_bytes: int | None) -> tuple[Fit, list
         total_bytes=total,
     )
     found = (
-        f"{format_bytes(fit.weight_bytes)} a rank in {spec.dtype}, with {layout}; a rank "
+        f"{format_bytes(fit.weight_bytes)} a rank in {spec.precision}, with {layout}; a rank "
         f"has {format_bytes(free)} free of {format_bytes(total)} ({fit.device})"
     )
     if (lacking := -min(rank.free_bytes for rank in ranks)) > 0:

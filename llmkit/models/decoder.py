@@ -91,7 +91,7 @@ class Decoder:
     def one_layer_of_each_kind(self) -> Self:
         """Return a shallow model that still calls every kernel, with the same shapes."""
         short = copy.copy(self)
-        kinds = {(type(layer.mixer), type(layer.mlp)): layer for layer in self.layers}
+        kinds = {(layer.cache_spec, type(layer.mlp)): layer for layer in self.layers}
         short.layers = list(kinds.values())
         short.cache_specs = [layer.cache_spec for layer in short.layers]
         return short

@@ -55,7 +55,9 @@ def compile_for(model, capability, layouts, path=""):
             continue
         assert variant["tensor_cores"], variant
         if "linear" in name:
-            assert not variant["loop_spills"], variant
+            # The slow path for ranks that cut a group at an odd place does spill.
+            cuts_groups = constants["METHOD"] == "widened" and constants["SPAN"] > 1
+            assert cuts_groups or not variant["loop_spills"], variant
             assert not variant["waits_for_each_product"], variant
         kind = constants.get("METHOD") or name.removesuffix("_tiles").removesuffix("_segments")
         orders[kind].add((*variant["tensor_cores"], *variant["k_widths"]))

@@ -123,6 +123,14 @@ def test_the_self_test_passes_correct_kernels(model_in, caplog):
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
 
+@pytest.mark.full
+def test_the_self_test_passes_a_quantized_head(tiny_model, triton_in):
+    """Its logits are float32, but its weights are rounded to the activations' type."""
+    model = InlineModel(tiny_model, triton_in(torch.bfloat16), quantization="int8")
+    run_self_test(model)
+    assert model.kernels.invariant and not model.kernels.matmuls.one_tile
+
+
 def wrong(kernels):
     right = kernels.gated_linear
     kernels.gated_linear = lambda x, matrix, out: (right(x, matrix, out), out.mul_(1.1))

@@ -79,8 +79,7 @@ class RankModels:
         self.weight_bytes = self.packed_bytes // sharers + WORKING_BYTES
         self.free_bytes = max(free - needed, 0)
         if to_load and needed > free:
-            spec = self._load.checkpoint.spec
-            kind = spec.quantization.scheme if spec.quantization else spec.dtype
+            kind = self._load.checkpoint.spec.precision
             raise ConfigError(
                 f"A rank of the model needs {format_bytes(needed)} of memory in {kind}, "
                 f"and has {format_bytes(free)}. Free some, or use a smaller model."

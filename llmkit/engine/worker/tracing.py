@@ -20,6 +20,7 @@ from llmkit.kernels.operands import (
     SamplingMetadata,
     Scores,
     States,
+    matrix_of,
 )
 from llmkit.kernels.reference import ReferenceKernels
 from llmkit.kernels.reference.attention import write_cache
@@ -49,6 +50,7 @@ class TracingKernels:
         self._layer = NO_LAYER
         self._slots = self._positions = torch.empty(0)  # of the rows that the next call sees
         self._batch: Batch | None = None
+        self._dequantizes = False  # the call that is being checked
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._inner, name)
@@ -195,8 +197,10 @@ class TracingKernels:
         given = (wanted.get(id(argument), argument) for argument in arguments)
         getattr(self._reference, kernel)(*self._inner.for_reference(*given))
         self._run(kernel, lambda: getattr(self._inner, kernel)(*arguments))
+        self._dequantizes = bool((matrix := matrix_of(arguments)) and matrix.groups)
         for output in outputs:
             self._check(kernel, output, wanted[id(output)], weight)
+        self._dequantizes = False
 
     def _run(self, kernel: str, call: Callable[[], None]) -> None:
         cells, device = self._inner.board.cells, self._inner.device
@@ -214,6 +218,8 @@ class TracingKernels:
         if not got.numel():
             return
         tolerance = _TOLERANCE.get(got.dtype)
+        if self._dequantizes:  # to the activations' type, even for a float32 result
+            tolerance = _TOLERANCE[self._inner.activation_dtype]
         got, wanted = got.reshape(len(self._slots), -1), wanted.reshape(len(self._slots), -1)
         if tolerance is None:
             bad, what = (got != wanted).any(dim=1), "disagrees with the reference"

@@ -27,6 +27,7 @@ from llmkit.kernels.cpu import (
     sampling,
     scoring,
 )
+from llmkit.kernels.cpu.codes import write_codes as write_panel_codes
 from llmkit.kernels.cpu.native import Call, Kernel, source_digest
 from llmkit.kernels.cpu.pool import KernelThreadPool, Program, work_entry
 from llmkit.kernels.cpu.tile import PAGE
@@ -52,11 +53,6 @@ from llmkit.util.progress_board import NO_LAYER, ProgressBoard
 
 def host_cpu() -> str:
     return str(llvmlite.binding.get_host_cpu_name())
-
-
-def _layout(matrix: Matrix) -> Any:
-    """The module that packs and unpacks a quantized matrix."""
-    return quads if quads.has_quads(matrix) else codes
 
 
 class CpuKernels(Kernels):
@@ -143,7 +139,7 @@ class CpuKernels(Kernels):
     unpack_cache = staticmethod(pages.unpack_cache)
 
     def write_codes(self, matrix: Matrix, first: int, codes: Codes) -> None:
-        _layout(matrix).write_codes(matrix, first, codes)
+        (quads.write_codes if quads.has_quads(matrix) else write_panel_codes)(matrix, first, codes)
 
     def for_reference(self, *arguments: Any) -> list[Any]:
         converted, matrix = super().for_reference(*arguments), matrix_of(arguments)
@@ -166,7 +162,7 @@ class CpuKernels(Kernels):
 
     def unpack(self, matrix: Matrix) -> Tensor:
         if matrix.groups:
-            return _layout(matrix).unpack(matrix)
+            return quads.unpack(matrix) if quads.has_quads(matrix) else codes.unpack(matrix)
         return linear.unpack(packed_bf16.restore(matrix, self._run_now))[: matrix.outputs]
 
     def cache_positions(self, block_size: int, dtype: torch.dtype) -> list[Tensor]:

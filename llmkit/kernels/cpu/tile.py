@@ -193,9 +193,8 @@ class Tile:
     def walk_codes(self, x: Any, source: Any, depth: Any) -> None:
         """Emit a product with quantized weights.
 
-        4-bit and fp8 codes come from a checkpoint. Each is scaled separately, so the result has the
-        same bits as with dequantized weights. int8 is meant for speed: each group is summed
-        separately, and the sum is scaled once.
+        Each 4-bit or fp8 code is scaled separately, so the result has the same bits as with
+        dequantized weights. With int8, each group is summed separately, and scaled once.
         """
         b, kind, vectors = self.builder, self.kind % WIDENED, range(2 * self.count)
         _, scales, zeros, stride, group, lead, *_ = cgutils.unpack_tuple(b, source)

@@ -106,12 +106,12 @@ class Attention:
                 num_warps=tile_queries // 16,
                 num_stages=stages(tile_queries, tile_dims),
             )
-        parts = (self._scratch(SCRATCH_FLOATS), capacity)
+        partials = (self._scratch(SCRATCH_FLOATS), capacity)
         yield call(
             _attend_segments,
             (min((len(plan.tasks) - 1) * cache.kv_heads, programs),),
             plan.tasks,
-            *parts,
+            *partials,
             *operands,
             **options,
             QUERIES=queries,
@@ -120,7 +120,7 @@ class Attention:
         )
         grid = (min(rows, 2 * self._hardware.multiprocessors), triton.cdiv(heads, _JOINED_HEADS))
         yield call(
-            _join, grid, plan.joins, *parts, out, cache.scales[1], **shape, JOINED=_JOINED_HEADS
+            _join, grid, plan.joins, *partials, out, cache.scales[1], **shape, JOINED=_JOINED_HEADS
         )
 
 
@@ -183,7 +183,7 @@ def _attend_tiles(
 @jit
 def _attend_segments(
     tasks: tl.tensor,
-    parts: tl.tensor,
+    partials: tl.tensor,
     capacity: tl.tensor,
     qkv: tl.tensor,
     keys: tl.tensor,
@@ -205,7 +205,11 @@ def _attend_segments(
     for work in range(tl.program_id(0), tl.load(tasks) * KV_HEADS, tl.num_programs(0)):
         entry, kv_head = tasks + (1 + work // KV_HEADS) * FIELDS, work % KV_HEADS
         top, rows, first, table = _read_rows(entry)
-        begin, part, stride = tl.load(entry + 4) * SEGMENT, tl.load(entry + 5), tl.load(entry + 6)
+        begin, partial, stride = (
+            tl.load(entry + 4) * SEGMENT,
+            tl.load(entry + 5),
+            tl.load(entry + 6),
+        )
         queries = _load_queries(qkv, top, rows, kv_head, HEADS, HEAD_DIM, DIMS, GROUP, QUERIES)
         cache = (keys + kv_head * HEAD_DIM, values + kv_head * HEAD_DIM, blocks + table)
         segment = _empty_softmax(QUERIES, DIMS)
@@ -223,9 +227,9 @@ def _attend_segments(
                 KEYS,
             )
         mixed, peak, total = segment
-        place = (part + q // GROUP * stride) * HEADS + kv_head * GROUP + q % GROUP
-        sums, real = parts + capacity * HEADS * DIMS + 2 * place, q < rows * GROUP
-        tl.store(parts + place[:, None] * DIMS + d, mixed, real[:, None])
+        place = (partial + q // GROUP * stride) * HEADS + kv_head * GROUP + q % GROUP
+        sums, real = partials + capacity * HEADS * DIMS + 2 * place, q < rows * GROUP
+        tl.store(partials + place[:, None] * DIMS + d, mixed, real[:, None])
         tl.store(sums, peak, real)
         tl.store(sums + 1, total, real)
 
@@ -233,7 +237,7 @@ def _attend_segments(
 @jit
 def _join(
     joins: tl.tensor,
-    parts: tl.tensor,
+    partials: tl.tensor,
     capacity: tl.tensor,
     out: tl.tensor,
     value_scale: tl.tensor,
@@ -246,16 +250,16 @@ def _join(
     head, d = tl.program_id(1) * JOINED + tl.arange(0, JOINED), tl.arange(0, DIMS)[None, :]
     for work in range(tl.program_id(0), tl.load(joins), tl.num_programs(0)):
         entry = joins + (1 + work) * FIELDS
-        row, part, count = tl.load(entry).to(tl.int64), tl.load(entry + 1), tl.load(entry + 2)
+        row, partial, count = tl.load(entry).to(tl.int64), tl.load(entry + 1), tl.load(entry + 2)
         whole = _empty_softmax(JOINED, DIMS)
         for done in range(0, count, _JOINED_AT_ONCE):
             for n in tl.static_range(_JOINED_AT_ONCE):
                 place, real = (
-                    (part + done + n) * HEADS + head,
+                    (partial + done + n) * HEADS + head,
                     head < tl.where(done + n < count, HEADS, 0),
                 )
-                sums = parts + capacity * HEADS * DIMS + 2 * place
-                mixed = tl.load(parts + place[:, None] * DIMS + d, real[:, None], 0.0)
+                sums = partials + capacity * HEADS * DIMS + 2 * place
+                mixed = tl.load(partials + place[:, None] * DIMS + d, real[:, None], 0.0)
                 whole = _merge(
                     whole, (mixed, tl.load(sums, real, _NO_PEAK), tl.load(sums + 1, real, 0.0))
                 )

@@ -24,8 +24,10 @@ class Plan(NamedTuple):
     """Three lists. The first field of each holds its length, and its entries follow."""
 
     tiles: Tensor  # first row, rows, first position, block table
-    tasks: Tensor  # the same, then: segment, the first row's part, parts from a row to the next
-    joins: Tensor  # row, first part, parts
+    tasks: (
+        Tensor  # the same, then: segment, the first row's partial, partials from a row to the next
+    )
+    joins: Tensor  # row, first partial, partials
 
 
 class Division(NamedTuple):
@@ -34,7 +36,7 @@ class Division(NamedTuple):
     window: int
     tile_rows: int
     task_rows: int
-    capacity: int  # how many parts fit in the scratch memory: a part is a row's one segment
+    capacity: int  # how many partials (a row's results for one segment) fit in the scratch memory
 
 
 def make_plan(batch: Batch, division: Division) -> tuple[Plan, Call]:
@@ -84,16 +86,16 @@ def _plan(
     """Each program adds up the entries of the spans as far as its own, and writes its own."""
     await_inputs()
     span = tl.program_id(0)
-    tile_end, task_end, join_end, part_end, own_split = 0, 0, 0, 0, 0
+    tile_end, task_end, join_end, partial_end, own_split = 0, 0, 0, 0, 0
     for start in range(0, span + 1, _BLOCK):
         i = start + tl.arange(0, _BLOCK)
         _, counts, _first, widths = _measure(bounds, positions, i, i <= span, WINDOW)
         wants = (counts <= tl.minimum(TASK_ROWS * widths, _MOST_SPLIT_ROWS)) & (
             counts * widths <= capacity
         )
-        parts = tl.where(wants, counts * widths, 0)
-        split = wants & (part_end + tl.cumsum(parts, 0) <= capacity)
-        part_end += tl.sum(parts, 0)
+        partials = tl.where(wants, counts * widths, 0)
+        split = wants & (partial_end + tl.cumsum(partials, 0) <= capacity)
+        partial_end += tl.sum(partials, 0)
         tile_end += tl.sum(tl.where(split, 0, tl.cdiv(counts, TILE_ROWS)), 0)
         task_end += tl.sum(tl.where(split, tl.cdiv(counts, TASK_ROWS) * widths, 0), 0)
         join_end += tl.sum(tl.where(split, counts, 0), 0)
@@ -106,17 +108,23 @@ def _plan(
     top, rows, first, segments = _measure(bounds, positions, span, span >= 0, WINDOW)
     table, n = tl.load(tables + top, rows > 0, 0), tl.arange(0, _BLOCK)
     if own_split != 0:
-        first_part, first_segment = part_end - rows * segments, first_seen(first, WINDOW) // SEGMENT
+        first_partial, first_segment = (
+            partial_end - rows * segments,
+            first_seen(first, WINDOW) // SEGMENT,
+        )
         count = tl.cdiv(rows, TASK_ROWS) * segments
         for done in range(0, count, _BLOCK):
             row, segment = (done + n) // segments * TASK_ROWS, (done + n) % segments
             own = (top + row, tl.minimum(rows - row, TASK_ROWS), first + row, table)
-            more = (first_segment + segment, first_part + row * segments + segment, segments)
+            more = (first_segment + segment, first_partial + row * segments + segment, segments)
             _write(tasks, task_end - count + done + n, done + n < count, own + more)
         seen = first_seen(first + n, WINDOW) // SEGMENT
-        part = first_part + n * segments + seen - first_segment
+        partial = first_partial + n * segments + seen - first_segment
         _write(
-            joins, join_end - rows + n, n < rows, (top + n, part, (first + n) // SEGMENT + 1 - seen)
+            joins,
+            join_end - rows + n,
+            n < rows,
+            (top + n, partial, (first + n) // SEGMENT + 1 - seen),
         )
     else:
         count = tl.cdiv(rows, TILE_ROWS)

@@ -4,7 +4,8 @@ A request's memory is stored as it was at the start of its current chunk, with t
 a decode step repeats its chunk with one more row, by the same arithmetic as a prefill. A row never
 depends on the rows after it, so it has the same bits however the chunk was cut.
 
-With S the memory at a chunk's start, and Q, K and V its rows as they are given:
+This is the WY representation of the delta rule. With S the memory at a chunk's start, and Q, K
+and V its rows as they are given:
 
     U = T @ (V - a * (K @ S))     what each row writes to the memory
     O = b * (Q @ S) + P @ U

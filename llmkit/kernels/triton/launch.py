@@ -21,6 +21,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 _VARYING = {"rows", "span_count", "capacity", "history_stride", "top_width"}
 _VARYING |= {"phase", "layer", "entered"}
 
+_SMALL_BUFFERS = 9 * 2**10  # shared memory for block tables, scales and reductions
+
 INTERPRETING = tl.constexpr(bool(triton.knobs.runtime.interpret))
 
 
@@ -39,11 +41,15 @@ class Hardware(NamedTuple):
         card = triton.runtime.driver.active.utils.get_device_properties(device.index)
         return cls(name, 10 * major + minor, card["multiprocessor_count"], card["max_shared_mem"])
 
+    @property
+    def multiplies_registers(self) -> bool:
+        """Whether the tensor cores take both operands from registers, and not shared memory."""
+        return not 90 <= self.capability < 120
+
     def stages_that_fit(self, stage_bytes: int, other_bytes: int = 0) -> int:
         """How many of a loop's steps can have their loads in shared memory at once."""
-        # Where the tensor cores read registers and not shared memory, one stage needs no buffer.
-        in_registers = not 90 <= self.capability < 120
-        return (self.shared_bytes - other_bytes) // stage_bytes + in_registers
+        room = self.shared_bytes - other_bytes - _SMALL_BUFFERS
+        return room // stage_bytes + self.multiplies_registers  # one stage is then in registers
 
 
 def jit(function: F) -> F:
@@ -54,10 +60,10 @@ def jit(function: F) -> F:
 
 @jit
 def await_inputs() -> None:
-    """Wait for the previous kernel, and let the next one be scheduled. Each kernel starts so.
+    """Wait for the previous kernel, and let the next one be scheduled.
 
-    From Hopper on, a kernel is launched before the previous one has ended (programmatic dependent
-    launch), which hides the latency of the launch.
+    Every kernel must call this before it touches memory. From Hopper on, a kernel is launched
+    before the previous one has ended (programmatic dependent launch), which hides that latency.
     """
     if not INTERPRETING and cuda_capability_geq(9):
         gdc_wait()

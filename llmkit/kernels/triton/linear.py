@@ -32,7 +32,7 @@ class Activations(NamedTuple):
 
 
 class PartialSums(NamedTuple):
-    """Where the programs of a tile's parts meet."""
+    """The split-K workspace."""
 
     sums: Tensor
     arrivals: Tensor  # a count for each tile, which is zero between launches

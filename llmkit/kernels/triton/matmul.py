@@ -22,7 +22,7 @@ _PARTIAL_FLOATS = 2**18  # for each multiprocessor: eight parts of the largest t
 
 
 class Matmuls:
-    """Chooses each matmul's tile, and owns the memory in which the parts of a tile meet."""
+    """Chooses each matmul's tile, and owns the split-K workspace."""
 
     def __init__(
         self, hardware: Hardware, device: torch.device, scratch: Callable[[int], Tensor]

@@ -92,7 +92,7 @@ def _load_both(
     WORDS: tl.constexpr = tl.pointer_type(tl.int32)
     which, line = tl.arange(0, 2)[None, None, :], column[:, None, None]
     firsts = tl.where(which == 0, scales.to(WORDS) + (line >> 1), zeros.to(WORDS) + (line >> 2))
-    scale, zero = tl.split(tl.load(firsts + groups[None, :, None] * (stride >> 1 + which)))
+    scale, zero = tl.split(tl.load(firsts + groups[None, :, None] * (stride >> (1 + which))))
     scale = (scale >> (column[:, None] & 1) * 16).to(tl.int16).to(tl.float16, bitcast=True)
     return scale, zero >> (column[:, None] & 3) * 8 & 15
 

@@ -26,7 +26,7 @@ class Method(enum.Enum):
 
     DENSE = "dense"
     PAIRS = "pairs"  # 4-bit codes, dequantized two at a time in the activations' 16-bit type
-    FP8 = "fp8"  # as they are, with activations that are rounded to FP8 too
+    FP8 = "fp8"  # the codes are multiplied directly, with activations that are rounded to FP8
     WIDENED = "widened"  # any other codes, dequantized in float32
 
 
@@ -131,7 +131,7 @@ def schedule_linear(rows: int, matrix: Matrix, dtype: torch.dtype, hardware: Har
         sums = 1 + (parts > 1) + (method == Method.FP8 and not is_split(tile))
         return sums * tile.rows * tile.columns <= _ACCUMULATORS * 32 * tile.warps
 
-    tiles = [tile for tile in _candidates(method, rows, dtype) if fits(tile)]
+    tiles = [tile for tile in _candidates(rows, matrix, dtype, hardware) if fits(tile)]
     filling = [t for t in tiles if count(t) * (parts if is_split(t) else 1) >= 0.9 * processors]
     tile = filling[-1] if filling else [t for t in tiles if t.rows <= _NARROWEST][-1]
     return Schedule(method, _fitted(tile, matrix, dtype, hardware), part_inputs, is_split(tile))
@@ -140,7 +140,7 @@ def schedule_linear(rows: int, matrix: Matrix, dtype: torch.dtype, hardware: Har
 def schedule_experts(rows: int, matrix: Matrix, dtype: torch.dtype, hardware: Hardware) -> Schedule:
     """Experts each get few of the rows, but together they are a wide matrix."""
     method = choose_method(matrix, dtype, hardware)
-    tile = _candidates(method, _class_rows(rows) // _EXPERT_SHARE, dtype)[-1]
+    tile = _candidates(_class_rows(rows) // _EXPERT_SHARE, matrix, dtype, hardware)[-1]
     return Schedule(method, _fitted(tile, matrix, dtype, hardware), matrix.inputs)
 
 
@@ -149,7 +149,14 @@ def _class_rows(rows: int) -> int:
     return (*_MOST_ROWS, 2 * _MOST_ROWS[-1])[bisect.bisect_left(_MOST_ROWS, rows)]
 
 
-def _candidates(method: Method, rows: int, dtype: torch.dtype) -> list[Tile]:
+def _candidates(rows: int, matrix: Matrix, dtype: torch.dtype, hardware: Hardware) -> list[Tile]:
+    """The tiles of up to `rows` rows that leave enough registers for operands and scales."""
+    method, groups = choose_method(matrix, dtype, hardware), matrix.groups
+    if groups and not groups.coding.has_one_scale_in(_TILES[method][0].depth, matrix.inputs):
+        widens_panels = method == Method.WIDENED and groups.coding.has_nibbles
+        rows = min(rows, 16 if widens_panels else 64 if hardware.multiplies_registers else 128)
+    elif hardware.multiplies_registers:
+        rows = min(rows, 128)
     tiles = _FLOAT32_TILES if dtype.itemsize == 4 else _TILES[method]
     return [tile for tile in tiles if tile.rows <= max(rows, tiles[0].rows)]
 
@@ -161,4 +168,8 @@ def _fitted(tile: Tile, matrix: Matrix, dtype: torch.dtype, hardware: Hardware) 
         tile, weight_bits = tile._replace(depth=PANEL_INPUTS.value), 6  # with room for the scales
     input_bits = 8 if choose_method(matrix, dtype, hardware) == Method.FP8 else 8 * dtype.itemsize
     stage_bytes = tile.depth * (tile.rows * input_bits + tile.columns * weight_bits) // 8
-    return tile._replace(stages=min(tile.stages, hardware.stages_that_fit(stage_bytes)))
+    # Triton may pass decoded weights through shared memory, to arrange them for the tensor cores.
+    decoded = (
+        2 * tile.depth * tile.columns * (weight_bits < input_bits and hardware.multiplies_registers)
+    )
+    return tile._replace(stages=min(tile.stages, hardware.stages_that_fit(stage_bytes, decoded)))

@@ -92,7 +92,9 @@ class Attention:
         self.output = weights.matrix(
             [scope.rows("o_proj", scope.hidden)], query, bias=spec.attention_bias
         )
-        self.cache_scales = _cache_scale(scope, "k"), _cache_scale(scope, "v")
+        self.cache_scales = None
+        if spec.fp8_cache:
+            self.cache_scales = _cache_scale(scope, "k"), _cache_scale(scope, "v")
         self.norms = None
         if spec.qk_norm:
             both = [(scope / name).norm_weight(size) for name in ("q_norm", "k_norm")]
@@ -102,7 +104,7 @@ class Attention:
         qkv = project(ctx, x, self.qkv, "qkv")
         mixed = ctx.buffer("mixed", self.output.inputs)
         batch = ctx.batches[cache.group]
-        if cache.clipped is not None:
+        if self.cache_scales:
             cache = dataclasses.replace(cache, scales=self.cache_scales)
         ctx.kernels.rope_and_cache(qkv, ctx.rope, batch, cache, self.norms)
         ctx.kernels.attention(qkv, batch, cache, mixed)
@@ -114,7 +116,14 @@ class Attention:
 def _cache_scale(scope: WeightScope, part: str) -> float:
     """The checkpoint's scale for FP8 keys or values, under any tool's name for it, or else 1."""
     own = f"{part}_scale"
-    names = (own, f"{part}_proj.{own}", f"attn.{own}", "kv_scale", f"{part}_proj.output_scale")
+    names = (
+        own,
+        f"{part}_proj.{own}",
+        f"attn.{own}",
+        "kv_scale",
+        f"{part}_proj.output_scale",
+        f"{part}_cache.scale",
+    )
     return scope.weights.scale([f"{scope.name}.{name}" for name in names])
 
 

@@ -28,7 +28,11 @@ class ScaledBytes(WeightFormat):
             raise ModelError(f"The weight {rows.weight!r} holds a NaN. {_REMEDY}")
         self._source.skip_name(f"{rows.weight}_zero_point")  # older checkpoints store zeros
         scales = self._of_blocks(rows, inputs) if self._spec.group else self._of_outputs(rows)
-        return Codes(values, scales.to(self._device))
+        if not scales.is_floating_point():  # the exponents of MXFP8
+            raise ModelError(
+                f"llmkit does not support the {scales.dtype} scales of {rows.weight!r}."
+            )
+        return Codes(values, scales.float().to(self._device))
 
     def _scale_suffix(self, rows: OutputRows) -> str:
         return next((s for s in ("_scale_inv", "_scale") if rows.weight + s in self._source), "")
@@ -36,8 +40,10 @@ class ScaledBytes(WeightFormat):
     def _of_blocks(self, rows: OutputRows, inputs: Axis) -> Tensor:
         height = self._spec.block_rows
         blocks = rows._replace(axis=covering(rows.axis, height))
-        scales = blocks.read(self._source, self._groups(inputs), self._scale_suffix(rows)).float()
-        return kept(scales.T.repeat_interleave(height, dim=1), rows.axis, height).T
+        scales = blocks.read(self._source, self._groups(inputs), self._scale_suffix(rows))
+        each_row = torch.arange(rows.axis.kept.start, rows.axis.kept.stop) // height
+        wide = scales.float() if scales.is_floating_point() else scales
+        return wide[each_row - blocks.axis.kept.start]
 
     def _of_outputs(self, rows: OutputRows) -> Tensor:
         name = rows.weight + self._scale_suffix(rows)
@@ -47,13 +53,14 @@ class ScaledBytes(WeightFormat):
                 f"The scales {name!r} have the shape {list(stored.shape)}, and config.json implies "
                 f"one for the tensor or for each of its {rows.axis.size} outputs. {_REMEDY}"
             )
-        own = stored.reshape(experts.size, -1, 1)[experts.kept.start].float()
+        own = stored.reshape(experts.size, -1, 1)[experts.kept.start]
         return own.expand(rows.axis.size, 1)[rows.axis.part]
 
 
 class Fp4(WeightFormat):
-    """E2M1 codes, two to a byte. NVFP4's scales are FP8 times a number of the tensor, and MXFP4's
-    are powers of two.
+    """E2M1 codes, two to a byte.
+
+    NVFP4 has FP8 scales, and one global scale for each tensor. MXFP4's scales are powers of two.
     """
 
     def holds(self, rows: OutputRows) -> bool:

@@ -21,8 +21,11 @@ from llmkit.checkpoint.spec import Checkpoint
 from llmkit.errors import ModelError
 
 _REMEDY = "Check that the weights and config.json belong to the same model."
-# A buffer of older checkpoints, and the scales of attention's own FP8 arithmetic.
-_UNUSED = r"rotary(_emb)?\.inv_freq$|attn\.(q|prob|q_proj\.q)_scale$"
+# A buffer of older checkpoints, and attention's scales, which only an FP8 cache reads.
+_UNUSED = (
+    r"rotary(_emb)?\.inv_freq$"
+    r"|attn\.([qkv]_proj\.)?((q|k|v|kv|prob)_(scale|zero_point)|output_scale|[kv]_cache\.scale)$"
+)
 _DTYPES = {
     "BF16": torch.bfloat16,
     "F16": torch.float16,

@@ -72,7 +72,7 @@ def _show_setting(display: Display, manifest: Manifest) -> None:
     display.heading(f"Incident {incident.id}, {format_time(incident.time)}{edits}")
     kernels = next((rank.ready.kernels for rank in manifest.ranks if rank.ready), "unknown")
     model = recorded_option(manifest, "model", "model")
-    display.line(f"  {model}: {spec.num_layers} layers in {spec.dtype}, {kernels} kernels")
+    display.line(f"  {model}: {spec.num_layers} layers in {spec.precision}, {kernels} kernels")
     display.line("  " + ", ".join(f"{name} {value}" for name, value in manifest.versions.items()))
     if not manifest.assured:
         display.line("  The kernels were not batch-invariant, so checksums cannot be compared.")

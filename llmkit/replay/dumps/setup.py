@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from llmkit.checkpoint import open_checkpoint, with_draft
 from llmkit.checkpoint.footprint import token_bytes
 from llmkit.checkpoint.sharding import shard_of
-from llmkit.checkpoint.spec import DTYPE_BYTES, Checkpoint
+from llmkit.checkpoint.spec import DTYPE_BYTES, Checkpoint, ModelSpec
 from llmkit.config.engine import EngineConfig
 from llmkit.config.replay import Overrides
 from llmkit.engine.launcher import WorkerLauncher
@@ -197,13 +197,20 @@ def _is_folder(name: str) -> bool:
 
 
 def _is_recorded_model(checkpoint: Checkpoint, recorded: Checkpoint) -> bool:
-    specs = [checkpoint.spec]
-    if (quantization := checkpoint.spec.quantization) and quantization.scheme.startswith("gptq"):
+    def comparable(spec: ModelSpec) -> ModelSpec:
+        """Leave out the excluded modules if stored tensors decide them. Releases differ there."""
+        if not (found := spec.quantization):
+            return spec
+        found = replace(found, unquantized=()) if checkpoint.weights else found
+        return replace(spec, quantization=found)
+
+    specs = [comparable(checkpoint.spec)]
+    if (quantization := specs[0].quantization) and quantization.scheme.startswith("gptq"):
         # Older dumps do not record GPTQ's `sym`.
         without_sym = replace(quantization, symmetric=False, symmetric_rules=())
         specs.append(replace(checkpoint.spec, quantization=without_sym))
     same_files = sorted(checkpoint.weights.values()) == sorted(recorded.weights.values())
-    return same_files and recorded.spec in specs
+    return same_files and comparable(recorded.spec) in specs
 
 
 class Differences(NamedTuple):

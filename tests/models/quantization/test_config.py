@@ -91,7 +91,11 @@ def test_another_name_is_refused():
         (FP8 | {"store_dtype": "mxfp4"}, "store_dtype 'mxfp4'"),
         (compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
         (compressed() | {"moe_sparsity_config": {"method": "prune"}}, "moe_sparsity_config"),
-        (compressed() | {"config_groups": {"g": {"format": "mxfp4"}}}, "a group's format 'mxfp4'"),
+        (
+            compressed() | {"config_groups": {"g": {"format": "mxfp4", "weights": {}}}},
+            "a group's format 'mxfp4'",
+        ),
+        (compressed(num_bits=8, type="float") | {"format": "float-quantized"}, "strategy 'group'"),
         (compressed(num_bits=2), "num_bits 2"),
         (compressed(num_bits=8, symmetric=False), "int8 codes and symmetric False"),
         (compressed(actorder="group"), "actorder 'group'"),

@@ -115,6 +115,11 @@ def test_wrong_tensors_are_named(tmp_path, scheme, tensors, cause):
     [
         ({"codes": "fp8", "group": 0}, fp8_tensors(*[0] * 8), "one for the tensor or for each"),
         ({"codes": "fp4", "group": 16}, FP4 | {"weight_scale_2": torch.zeros(1)}, "and is 0.0"),
+        (
+            {"codes": "fp8"},
+            fp8_tensors(*[0] * 8) | {"weight_scale_inv": ONES.T.byte()},
+            "uint8 scales",
+        ),
         ({"codes": "fp4", "group": 16}, FP4, "lacks the weight 'w.weight_scale_2'"),
         ({"codes": "fp4", "group": 16}, FP4 | {"weight_scale": ONES.T}, "is torch.float16"),
     ],

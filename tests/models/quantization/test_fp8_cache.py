@@ -89,7 +89,16 @@ def test_the_checksums_of_a_partial_block(kernels):
         (modelopt("FP8", "FP8"), "auto", True),
         (modelopt(None, "FP8"), "auto", True),
         (modelopt("FP8", "FP8"), "bfloat16", False),
+        (modelopt("NVFP4", "none"), "auto", False),
+        (modelopt("NVFP4", "NVFP4"), "bfloat16", False),
+        ({"quant_method": "fp8", "kv_cache_scheme": "static"}, "auto", False),
+        ({"quant_method": "fp8", "kv_cache_scheme": "static"}, "fp8", True),
         (compressed() | {"kv_cache_scheme": SCHEME}, "auto", True),
+        (
+            compressed() | {"kv_cache_scheme": SCHEME, "config_groups": {"attention": {}}},
+            "auto",
+            True,
+        ),
         ({"quant_method": "compressed-tensors", "kv_cache_scheme": SCHEME}, "auto", True),
     ],
 )
@@ -103,6 +112,14 @@ def test_the_option_or_else_the_checkpoint_decides(tmp_path, declared, option, i
 def test_a_16_bit_cache_has_the_models_type(tiny_model):
     with pytest.raises(ConfigError, match="is float16, and the model runs in bfloat16"):
         read_spec(tiny_model, ModelConfig(model="", kv_cache_dtype="float16"))
+
+
+def test_float32_can_turn_a_declared_fp8_cache_off(tmp_path):
+    declared = {"quantization_config": modelopt("FP8", "FP8")}
+    (tmp_path / "config.json").write_text(json.dumps(MODEL | declared))
+    options = ModelConfig(model="", dtype="float32", kv_cache_dtype="float32")
+    assert read_spec(tmp_path, options).precision == "fp8"
+    assert read_spec(tmp_path, ModelConfig(model="")).precision == "fp8 with an FP8 KV cache"
 
 
 def with_large_values(source, folder, scales):
@@ -142,6 +159,7 @@ def test_a_bad_scale_is_named(tiny_model, tmp_path, cpu, scale, cause):
     folder = with_large_values(tiny_model, tmp_path / "model", {"k_scale": scale})
     with pytest.raises(ModelError, match=f"k_scale' must be one positive number, and {cause}"):
         InlineModel(folder, cpu, **FP8)
+    assert all_logprobs(InlineModel(folder, cpu), PROMPT[:3]).isfinite().all()
 
 
 def test_batch_invariance_and_a_trace(published, cpu):
