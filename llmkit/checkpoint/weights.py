@@ -24,7 +24,7 @@ _QUANTIZED_DTYPES = {
     **dict.fromkeys(("qweight", "qzeros"), ("I32",)),
     "weight_packed": ("I32", "U8"),
     "weight_scale": (*_DTYPES, "F8_E4M3", "F8_E8M0", "U8"),
-    **{f"{name}_zero_point": ("I32", "I8", "F8_E4M3", *_DTYPES) for name in ("input", *"qkv")},
+    "input_zero_point": ("I32", "I8", "F8_E4M3", *_DTYPES),
     "weight_zero_point": ("I32", "I8", "F8_E4M3"),  # older symmetric checkpoints store zeros
     **dict.fromkeys(("g_idx", "weight_shape"), ("I32", "I64")),
     **dict.fromkeys(("weight", "gate_up_proj", "down_proj"), (*_DTYPES, *_CODE_DTYPES)),
@@ -119,15 +119,16 @@ def check_tensors(path: Path, spec: ModelSpec) -> None:
     is_declared = _declares_quantization(spec)
     for name, tensor in read_header(path)[1].items():
         kind, dtype = name.rpartition(".")[2], tensor.dtype
-        has_codes = dtype.startswith("F8") or (kind in _QUANTIZED_DTYPES and dtype in _CODE_DTYPES)
-        if not is_declared and (has_codes or _QUANTIZED_NAME.fullmatch(kind)):
+        if not is_declared and (dtype.startswith("F8") or _QUANTIZED_NAME.fullmatch(kind)):
             raise _undeclared(path, name)
         # Masks and position ids have any type, and transformers knows which of them it needs.
         may_be_buffer = spec.family == FALLBACK and kind not in _QUANTIZED_DTYPES
-        if not may_be_buffer and dtype not in _QUANTIZED_DTYPES.get(kind, _DTYPES):
+        allowed = _QUANTIZED_DTYPES.get(kind, _DTYPES) if is_declared else _DTYPES
+        is_zero_point = kind in ("q_zero_point", "k_zero_point", "v_zero_point")  # never read
+        if not (may_be_buffer or is_zero_point or dtype in allowed):
             raise ModelError(
                 f"llmkit does not support the type {dtype}, which {name!r} has in {path}: "
-                "choose a model in bfloat16, float16, float32, AWQ, GPTQ, FP8, int8 or FP4."
+                "choose a model in bfloat16, float16 or float32, or with a quantization_config."
             )
 
 

@@ -345,7 +345,7 @@ def test_the_remedy_for_a_damaged_blob_works(hub, folder):
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("hf_quant_config.json", '{"quantization": {"quant_algo": "NVFP4"}}', "'NVFP4'"),
+        ("hf_quant_config.json", '{"quantization": {"quant_algo": "MXFP8"}}', "'MXFP8'"),
         ("quantization_config.json", '{"quant_method": "auto-round"}', "'auto-round'"),
         ("params.json", '{"quantization": {"qformat_weight": "fp8_e4m3"}}', "'mistral'"),
         ("model.safetensors.index.json", '{"weight_map": {"w.qweight": "a"}}', "'w.qweight'"),

@@ -156,7 +156,7 @@ def _candidates(rows: int, matrix: Matrix, dtype: torch.dtype, hardware: Hardwar
         widens_panels = method == Method.WIDENED and groups.coding.has_nibbles
         rows = min(rows, 16 if widens_panels else 64 if hardware.multiplies_registers else 128)
     elif hardware.multiplies_registers:
-        rows = min(rows, 128)
+        rows = min(rows, 64 if method == Method.FP8 else 128)
     tiles = _FLOAT32_TILES if dtype.itemsize == 4 else _TILES[method]
     return [tile for tile in tiles if tile.rows <= max(rows, tiles[0].rows)]
 
