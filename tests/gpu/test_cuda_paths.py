@@ -64,7 +64,7 @@ def requests():
     return [Request("a", [5, 6, 7, 8, 9], TokenParams(max_tokens=3)), Request("b", [9], sampled)]
 
 
-def start(model, store, limits=None, cache_bytes=0, **options):
+def start(model, store, limits=None, **options):
     """Run the start-up exchange between the host and a worker, in this process."""
     config = EngineConfig.from_options({"model": str(model)} | SMALL | options)
     checkpoint, placement = (
@@ -77,7 +77,6 @@ def start(model, store, limits=None, cache_bytes=0, **options):
             checkpoint=checkpoint,
             rank=0,
             placement=placement,
-            cache_bytes=cache_bytes,
         ),
         ProgressBoard(),
         store,
