@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from benchmarks.recovery import SHORT_CONTEXTS
 from benchmarks.stalls import read_streams
-from llmkit.checkpoint.download import fetch_folder
+from llmkit.checkpoint.download import fetch_model
 from llmkit.config.engine import ModelConfig
 from tests.support.checkpoints import REAL_MODEL
 from tests.support.cluster import SMALL, Cluster, Machine
@@ -32,7 +32,7 @@ def main() -> None:
     parser.add_argument("--stages", action="store_true", help="use -pp 2 in place of -tp 2")
     args = parser.parse_args()
     # The nodes cannot reach the hub.
-    folder = str(fetch_folder(ModelConfig(model=args.model), weights=True))
+    folder = str(fetch_model(ModelConfig(model=args.model), weights=True))
     faults = {"killed": lambda _, node: node.kill(), "cut off": Cluster.cut}
     for name, fault in faults.items():
         stalls = [measure(folder, "-pp" if args.stages else "-tp", fault) for _ in range(args.runs)]

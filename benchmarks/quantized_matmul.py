@@ -8,26 +8,27 @@ import time
 
 import torch
 
-from llmkit.kernels.codes import Coding, quantize
+from llmkit.kernels.codes import Coding
 from llmkit.kernels.cpu import CpuKernels
+from llmkit.models.loader.gguf_blocks import coding_of
 
 LAYERS = [(960, 576), (576, 576), (3072, 576), (576, 1536)] * 30
 HEAD = (49152, 576)
-CODINGS = [None, Coding("fp8", 128), Coding("fp4", 16)]
-CODINGS += [
-    Coding(*each, rounds_inputs=True) for each in (("int8", 64), ("int4", 128), ("int4", 32))
-]
-REPEATS = {1: 40, 4: 15, 16: 15, 96: 3}  # for each number of rows
+CODINGS = [None, Coding("fp8", 128), Coding("fp4", 16), Coding("int8", 64), Coding("int4", 128)]
+CODINGS += map(coding_of, ("Q8_0", "Q6_K", "Q5_0", "Q4_K", "Q4_0", "IQ4_XS"))
+REPEATS = {1: 20, 4: 10, 16: 7, 96: 3}  # for each number of rows
 
 
 def build(kernels, coding):
-    weights = {shape: torch.randn(shape).bfloat16() for shape in {*LAYERS, HEAD}}
     if not coding:
+        weights = {shape: torch.randn(shape).bfloat16() for shape in {*LAYERS, HEAD}}
         return [kernels.pack(weights[shape], None) for shape in (*LAYERS, HEAD)]
-    codes = {shape: quantize(w, coding.type, coding.group) for shape, w in weights.items()}
+    coding = coding._replace(rounds_inputs=True)
     matrices = [kernels.new_quantized(*shape, coding, None) for shape in (*LAYERS, HEAD)]
-    for matrix in matrices:
-        kernels.write_codes(matrix, 0, codes[matrix.outputs, matrix.inputs])
+    for matrix in matrices:  # the values do not affect the time
+        for tensor in (matrix.data, *matrix.groups.tables):
+            if tensor is not None:
+                tensor.fill_(57)
     return matrices
 
 
@@ -51,7 +52,7 @@ def main(threads="1"):
     models = [build(kernels, coding) for coding in CODINGS]
     print(
         "rows",
-        *(f"{f'{c.type}/{c.group}' if c else 'bf16':>8}" for c in CODINGS),
+        *(f"{c.type if c else 'bf16':>8}" for c in CODINGS),
         " (least ms of a thread)",
     )
     for rows, repeats in REPEATS.items():

@@ -8,7 +8,7 @@ import sys
 import pytest
 from hypothesis import settings
 
-from llmkit.checkpoint.download import fetch_folder
+from llmkit.checkpoint.download import fetch_model
 from llmkit.config.engine import ModelConfig
 from tests.support.checkpoints import REAL_MODEL, build_checkpoint
 from tests.support.environment import reset_inherited_state
@@ -87,5 +87,5 @@ def undisturbed(tiny_model):
 @pytest.fixture(scope="session")
 def real_model():
     """The hub id of a trained model, whose files are in the cache."""
-    fetch_folder(ModelConfig(model=REAL_MODEL), weights=True)
+    fetch_model(ModelConfig(model=REAL_MODEL), weights=True)
     return REAL_MODEL

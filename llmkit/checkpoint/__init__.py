@@ -2,21 +2,24 @@
 
 import logging
 from collections.abc import Callable
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from llmkit.checkpoint.config_json import read_eos_token_ids, read_spec
 from llmkit.checkpoint.digests import sha256_of
-from llmkit.checkpoint.download import fetch_folder
+from llmkit.checkpoint.download import fetch_model
 from llmkit.checkpoint.fallback import FALLBACK
 from llmkit.checkpoint.families import family_of
+from llmkit.checkpoint.gguf.names import part_names
+from llmkit.checkpoint.location import is_gguf_file
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.checkpoint.tying import has_own_head
 from llmkit.checkpoint.weights import check_tensors, check_weight_file, list_weight_files
 from llmkit.config.engine import EngineConfig, ModelConfig
 from llmkit.errors import ConfigError
 
-__all__ = ["draft_config", "open_checkpoint", "open_models", "with_draft"]
+__all__ = ["draft_config", "for_draft", "open_checkpoint", "open_models", "with_draft"]
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +28,11 @@ Opener = Callable[[ModelConfig], Checkpoint]
 
 def open_checkpoint(config: ModelConfig) -> Checkpoint:
     """Download the model if necessary. Raises ModelError unless it is complete and supported."""
-    folder = fetch_folder(config, weights=True)
+    location = fetch_model(config, weights=True)
+    return (_open_gguf if is_gguf_file(location) else _open_folder)(location, config)
+
+
+def _open_folder(folder: Path, config: ModelConfig) -> Checkpoint:
     names = [] if config.load_format == "dummy" else list_weight_files(folder)
     stored_dtypes = {dtype for name in names for dtype in check_weight_file(folder / name)}
     spec = read_spec(folder, config, stored_dtypes)
@@ -47,6 +54,16 @@ def open_checkpoint(config: ModelConfig) -> Checkpoint:
     )
 
 
+def _open_gguf(path: Path, config: ModelConfig) -> Checkpoint:
+    spec = read_spec(path, config)
+    return Checkpoint(
+        folder=str(path.parent),
+        spec=spec,
+        eos_token_ids=read_eos_token_ids(path, config, spec.vocab_size),
+        weights=sha256_of(path.parent, part_names(path.name)),
+    )
+
+
 def open_models(config: EngineConfig, opener: Opener = open_checkpoint) -> Checkpoint:
     """Open the target model, and its draft model if speculative decoding uses one."""
     target, draft = opener(config.model), draft_config(config)
@@ -59,7 +76,13 @@ def draft_config(config: EngineConfig) -> ModelConfig | None:
     if not (plan and plan.model):
         return None
     overrides = {"model": plan.model, "revision": plan.revision, "quantization": plan.quantization}
-    return replace(config.model, **overrides)
+    return for_draft(config.model, **overrides)
+
+
+def for_draft(target: ModelConfig, **overrides: object) -> ModelConfig:
+    """The target's options, for a draft model. Its files may be in another format."""
+    load_format = "dummy" if target.load_format == "dummy" else "auto"
+    return replace(target, load_format=load_format, **overrides)
 
 
 def with_draft(

@@ -12,12 +12,12 @@ from llmkit.checkpoint.families import all_families
 from llmkit.checkpoint.family import Family
 from llmkit.checkpoint.fields import Fields, unsupported
 from llmkit.checkpoint.files import bad_value, convert, read_json
+from llmkit.checkpoint.location import config_document, config_path, generation_folder
 from llmkit.checkpoint.quantization import with_cache_dtype, with_quantization
 from llmkit.checkpoint.rope import max_positions, read_rope
 from llmkit.checkpoint.spec import DType, ModelSpec
 from llmkit.config.engine import ModelConfig
 
-CONFIG_FILE = "config.json"
 GENERATION_CONFIG_FILE = "generation_config.json"
 
 _DTYPE_OPTIONS: dict[str, DType] = {
@@ -64,24 +64,26 @@ class _EosFields(msgspec.Struct):
     text_config: "_EosFields | None" = None
 
 
-def read_config(folder: Path, config: ModelConfig) -> dict[str, Any]:
+def read_config(location: Path, config: ModelConfig) -> dict[str, Any]:
     """Read config.json, and apply --hf-overrides to it."""
-    return _patched(read_json(folder / CONFIG_FILE, dict[str, Any]), config.hf_overrides)
+    return _patched(config_document(location), config.hf_overrides)
 
 
 def read_spec(
-    folder: Path, config: ModelConfig = _DEFAULT_OPTIONS, stored_dtypes: Collection[DType] = ()
+    location: Path, config: ModelConfig = _DEFAULT_OPTIONS, stored_dtypes: Collection[DType] = ()
 ) -> ModelSpec:
-    """Describe the model in `folder`, or raise ModelError if llmkit cannot run it.
+    """Describe the model in a folder or GGUF file, or raise ModelError if llmkit cannot run it.
 
     `stored_dtypes` are the weights' dtypes. They decide `--dtype auto` if config.json names none.
     """
-    path, document = folder / CONFIG_FILE, read_config(folder, config)
+    path, document = config_path(location), read_config(location, config)
     identity = convert(path, document, _Identity)
     text = convert(path, identity.text_config or {}, _Identity)
     family = _find_family(path, identity, config.model_impl)
     quantization = find_declaration(path, document)
     if family is None:
+        if path == location:
+            raise cannot_run(document, "it is a GGUF file", "drop --model-impl transformers")
         if config.quantization:
             raise cannot_run(
                 document, f"--quantization {config.quantization} needs a native family"
@@ -90,7 +92,7 @@ def read_spec(
             raise cannot_run(document, f"it has {quantization.describe()}")
         declared = "bfloat16" if identity.model_type in _NEED_BFLOAT16 else identity.declared_dtype
         dtype = _choose_dtype(config.dtype, declared or text.declared_dtype, stored_dtypes)
-        spec = survey(folder, document, dtype, trusted=config.trust_remote_code)
+        spec = survey(location, document, dtype, trusted=config.trust_remote_code)
         return with_cache_dtype(spec, config.kv_cache_dtype)
     if identity.text_config:
         # A top-level override applies to the language model, which is the only part that runs.
@@ -111,10 +113,10 @@ def read_spec(
     return with_quantization(spec, path, quantization, config)
 
 
-def read_eos_token_ids(folder: Path, config: ModelConfig, vocab_size: int) -> tuple[int, ...]:
+def read_eos_token_ids(location: Path, config: ModelConfig, vocab_size: int) -> tuple[int, ...]:
     """Collect the EOS ids of both config files, except those outside the vocabulary."""
-    own = convert(folder / CONFIG_FILE, read_config(folder, config), _EosFields)
-    path = folder / GENERATION_CONFIG_FILE
+    own = convert(config_path(location), read_config(location, config), _EosFields)
+    path = generation_folder(location) / GENERATION_CONFIG_FILE
     ids: set[int] = set()
     for stops in (own, own.text_config, read_json(path, _EosFields) if path.exists() else None):
         eos = stops and stops.eos_token_id

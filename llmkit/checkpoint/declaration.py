@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from llmkit.checkpoint.files import bad_value, read_bytes, read_json
+from llmkit.checkpoint.gguf.names import is_gguf
 
 _Settings = dict[str, Any]
 
@@ -65,7 +66,8 @@ def _declarations(config_path: Path, document: Mapping[str, Any]) -> Iterator[Qu
                 is_mlx = "bits" in settings and part.get("quantization") == settings
                 method = _method_of(settings, "mlx" if is_mlx else None)
                 yield QuantDeclaration(config_path, method or "unnamed", settings)
-    for path in (config_path.with_name(name) for name in QUANTIZATION_FILES):
+    side_files = () if is_gguf(config_path) else QUANTIZATION_FILES
+    for path in map(config_path.with_name, side_files):
         if path.exists() and (declared := _read_side_file(path)):
             yield declared
 

@@ -1,4 +1,4 @@
-"""Turns a model's name into a folder, downloading only the files that serving needs."""
+"""Turns a model's name into a folder or a GGUF file, downloading only what serving needs."""
 
 import os
 import stat
@@ -7,9 +7,13 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from llmkit.checkpoint.config_json import CONFIG_FILE, GENERATION_CONFIG_FILE, read_spec
+from msgspec.structs import replace
+
+from llmkit.checkpoint.config_json import GENERATION_CONFIG_FILE, read_spec
 from llmkit.checkpoint.declaration import QUANTIZATION_FILES
 from llmkit.checkpoint.files import unreadable
+from llmkit.checkpoint.gguf import names as gguf_names
+from llmkit.checkpoint.location import CONFIG_FILE, is_gguf_file, tokenizer_folder
 from llmkit.checkpoint.weights import INDEX_FILE, SINGLE_FILE, check_index, read_index
 from llmkit.config.engine import ModelConfig
 from llmkit.errors import ConfigError, ModelError
@@ -32,24 +36,32 @@ _TOKENIZER_FILES = (
 )
 
 
-def fetch_folder(config: ModelConfig, *, weights: bool) -> Path:
-    """Return the absolute folder of a supported model, with its weights if `weights` is set."""
-    folder = _local_folder(config)
-    if folder is None:
+def fetch_model(config: ModelConfig, *, weights: bool) -> Path:
+    """Return the absolute location of a supported model, with its weights if `weights` is set."""
+    location = _local_model(config)
+    _check_load_format(config, location)
+    if location is None and not gguf_names.split_hub_name(config.model):
         return _download(config, weights and config.load_format != "dummy")
-    read_spec(folder, config)
-    return folder
+    location = location or _download_gguf(config, may_transfer=True)
+    read_spec(location, config)
+    return location
 
 
 def fetch_config(config: ModelConfig) -> Path:
-    """Return a folder with the files that `read_spec` needs. It may lack all others."""
-    return _local_folder(config) or _download_config(config)[1]
+    """Return a location with the files that `read_spec` needs. It may lack all others."""
+    if location := _local_model(config):
+        return location
+    if gguf_names.split_hub_name(config.model):
+        return _download_gguf(config, may_transfer=False)
+    return _download_config(config)[1]
 
 
 def fetch_tokenizer(config: ModelConfig) -> Path:
     """Return the folder of the tokenizer that `config.model` names. It need not hold a model."""
-    if folder := _existing_folder(config.model, "the tokenizer's files"):
-        return folder
+    if location := _existing_location(config.model, "the tokenizer's files"):
+        return tokenizer_folder(location)
+    if gguf_names.split_hub_name(config.model):
+        return tokenizer_folder(_download_gguf(config, may_transfer=False))
     snapshot = _open_snapshot(config)
     names = _matching(snapshot, _TOKENIZER_FILES)
     if not names:
@@ -62,21 +74,35 @@ def fetch_tokenizer(config: ModelConfig) -> Path:
     return folder
 
 
-def _local_folder(config: ModelConfig) -> Path | None:
-    """The model's folder, or None if its name is to be looked up on the hub."""
+def _local_model(config: ModelConfig) -> Path | None:
+    """The model's folder or GGUF file, or None if its name is to be looked up on the hub."""
     name = config.model
-    folder = _existing_folder(name, f"{CONFIG_FILE} and safetensors")
-    if folder is None:
+    location = _existing_location(name, f"{CONFIG_FILE} and safetensors")
+    if location is None:
         return None
-    if _stat(folder / CONFIG_FILE) is None:
-        raise ModelError(f"The folder {name} has no {CONFIG_FILE}: pass the model's own folder.")
+    kind = "file" if is_gguf_file(location) else "folder"
+    if kind == "folder" and _stat(location / CONFIG_FILE) is None:
+        file = min(location.glob("*.gguf"), default=None)
+        remedy = (
+            f"a GGUF file, such as {Path(name, file.name)}" if file else "the model's own folder"
+        )
+        raise ModelError(f"The folder {name} has no {CONFIG_FILE}: pass {remedy}.")
     if config.revision is not None:
-        raise ConfigError(f"--revision is for hub models, and {name} is a folder: drop it.")
-    return folder
+        raise ConfigError(f"--revision is for hub models, and {name} is a {kind}: drop it.")
+    return location
 
 
-def _existing_folder(name: str, contents: str) -> Path | None:
-    """Resolve `name` to a local folder, or return None if it may be a hub id.
+def _check_load_format(config: ModelConfig, local: Path | None) -> None:
+    is_gguf = is_gguf_file(local) if local else bool(gguf_names.split_hub_name(config.model))
+    if config.load_format != "auto" and is_gguf != (config.load_format == "gguf"):
+        raise ConfigError(
+            f"--load-format is {config.load_format}, and {config.model} is "
+            f"{'a' if is_gguf else 'no'} GGUF model: drop the option."
+        )
+
+
+def _existing_location(name: str, contents: str) -> Path | None:
+    """Resolve `name` to a local folder or GGUF file, or return None if it may be a hub id.
 
     `contents` tells the user, in an error message, what the folder should hold.
     """
@@ -84,11 +110,20 @@ def _existing_folder(name: str, contents: str) -> Path | None:
         raise ModelError(f"{name!r} names no model: pass a Hugging Face model id, or a folder.")
     path = Path(name).expanduser() if name.startswith("~/") else Path(name)
     if (status := _stat(path)) is None:
+        if (
+            gguf_names.is_gguf(name)
+            and not gguf_names.split_hub_name(name)
+            and name.count("/") != 1
+        ):
+            raise ModelError(f"There is no file {name}: check the path.")
         if name.startswith(("/", ".", "~")):
             raise ModelError(f"There is no folder {name}: check the path.")
         return None
+    if stat.S_ISREG(status.st_mode) and gguf_names.is_gguf(name):
+        # The file itself may be a link into the hub's cache, where it has another name.
+        return path.parent.resolve() / gguf_names.part_names(path.name)[0]
     if not stat.S_ISDIR(status.st_mode):
-        raise ModelError(f"{name} is a file: pass a folder with {contents}.")
+        raise ModelError(f"{name} is a file: pass a folder with {contents}, or a .gguf file.")
     return path.resolve()
 
 
@@ -110,6 +145,9 @@ def _open_snapshot(config: ModelConfig) -> "Snapshot":
 
 def _download_config(config: ModelConfig) -> tuple["Snapshot", Path]:
     snapshot = _open_snapshot(config)
+    choices = gguf_names.describe_choices(config.model, snapshot.files)
+    if choices and CONFIG_FILE not in snapshot.files:
+        raise ModelError(f"{config.model} has GGUF models: {choices}.")
     index = [] if SINGLE_FILE in snapshot.files else [INDEX_FILE]
     others = _matching(snapshot, [*QUANTIZATION_FILES, *index]) + _code(snapshot, config)
     return snapshot, snapshot.fetch_all([CONFIG_FILE, *others])
@@ -127,6 +165,30 @@ def _download(config: ModelConfig, weights: bool) -> Path:
         snapshot.fetch_all(read_index(snapshot.fetch(entry)) if entry == INDEX_FILE else [entry])
     snapshot.remember_revision(is_whole=weights)
     return folder
+
+
+def _download_gguf(config: ModelConfig, *, may_transfer: bool) -> Path:
+    """Return the first part of a hub's GGUF model. Without `may_transfer`, it must be cached."""
+    found = gguf_names.split_hub_name(config.model)
+    assert found
+    repository, wanted = found
+    gguf_names.refuse_unsupported_tag(repository, wanted)
+    snapshot = _open_snapshot(replace(config, model=repository))
+    first = gguf_names.choose_file(repository, wanted, snapshot.files)
+    if first is None:
+        snapshot.require_all_names()
+        choices = gguf_names.describe_choices(repository, snapshot.files)
+        remedy = choices or "name a repository that has GGUF files"
+        raise ModelError(f"{repository} has no GGUF model {wanted}: {remedy}.")
+    parts = gguf_names.part_names(first)
+    if not (may_transfer or all(map(snapshot.is_cached, parts))):
+        raise ModelError(
+            f"The configuration and tokenizer of {config.model} are in its weight file, which is "
+            "not downloaded: serve it once, or name the model that it was made from."
+        )
+    folder = snapshot.fetch_all(parts)
+    snapshot.remember_revision(is_whole=may_transfer)
+    return folder / first
 
 
 def _code(snapshot: "Snapshot", config: ModelConfig) -> list[str]:

@@ -17,6 +17,20 @@ ConfigT = TypeVar("ConfigT", bound=Fields)
 SpecChanges = dict[str, Any]  # the fields of `ModelSpec` that differ from a Llama's
 
 
+@dataclass(frozen=True)
+class GgufArchitecture:
+    """How llama.cpp's converter stores a family."""
+
+    architecture: str
+    # Whether the rows of q_proj and k_proj are reordered, so that RoPE rotates neighbours.
+    interleaves_rope: bool = False
+    # Keys of config.json that llama.cpp takes to have these values, unless the metadata has them.
+    defaults: Mapping[str, object] = field(default_factory=dict)
+
+
+SOFTMAX_GATING, SIGMOID_GATING = 1, 2  # GGUF's values of `expert_gating_func`
+
+
 @dataclass(frozen=True, kw_only=True)
 class Family(Generic[ConfigT]):
     """Everything that llmkit knows about one family. Each module of `families/` declares one."""
@@ -47,6 +61,7 @@ class Family(Generic[ConfigT]):
     tensor_renames: Mapping[str, str] = field(default_factory=dict)
     # Regular expressions for the renamed tensors that a checkpoint has and llmkit does not use.
     unused_tensors: Callable[[ModelSpec], list[str]] = lambda spec: []
+    gguf: GgufArchitecture | None = None
 
 
 class MoeConfig(Protocol):

@@ -15,6 +15,8 @@ from llmkit.checkpoint.quantization import is_quantized
 from llmkit.checkpoint.sharding import Shard
 from llmkit.checkpoint.spec import DTYPE_BYTES, ModelSpec
 
+_CONVERTED_GGUF_BITS = 9  # int8, with a float32 scale for every 32 weights
+
 
 @functools.lru_cache  # a worker on a GPU asks at every step
 def parameter_count(spec: ModelSpec, shard: Shard, *, active: bool = False) -> int:
@@ -25,11 +27,14 @@ def parameter_count(spec: ModelSpec, shard: Shard, *, active: bool = False) -> i
     return spec.parameters or sum(rows for _, rows in _rows(spec, shard, active)) * spec.hidden_size
 
 
-def weight_bytes(spec: ModelSpec, shard: Shard) -> int:
+def weight_bytes(spec: ModelSpec, shard: Shard, *, packs_gguf: bool = True) -> int:
     """The bytes of a rank's matrices, including the scales and zero points of quantized ones."""
     plain, quantization = DTYPE_BYTES[spec.dtype], spec.quantization
     if not quantization:
         return parameter_count(spec, shard) * plain
+    if bits := quantization.average_bits:
+        bits = bits if packs_gguf else max(bits, _CONVERTED_GGUF_BITS)
+        return round(parameter_count(spec, shard) * bits / 8)
     # The bytes of a code, and of a group's scale and zero point.
     code, extra = {"int4": (0.5, 3), "fp4": (0.5, 2)}.get(quantization.code_type, (1, 4))
     packed = code + extra / (quantization.group or spec.hidden_size)

@@ -13,7 +13,7 @@ from typing import TypeVar
 import huggingface_hub as hf
 from huggingface_hub import constants, errors
 
-from llmkit.checkpoint.config_json import CONFIG_FILE
+from llmkit.checkpoint.location import CONFIG_FILE
 from llmkit.checkpoint.weights import INDEX_FILE, SINGLE_FILE, entry_file
 from llmkit.config.engine import ModelConfig
 from llmkit.errors import ConfigError, ModelError
@@ -52,10 +52,13 @@ class HubSnapshot:
         if folder and not missing:
             return folder
         # The client shows progress bars only on a terminal, so explain the wait in the log.
-        if shards := [name for name in missing if name.endswith(".safetensors")]:
+        if shards := [name for name in missing if name.endswith((".safetensors", ".gguf"))]:
             what = shards[0] if len(shards) == 1 else f"{len(shards)} weight files"
             log.warning("Downloading %s of %s...", what, model)
         return _download(self.config, missing, self.commit)
+
+    def require_all_names(self) -> None:
+        """Do nothing: `files` is complete."""
 
     def weights_entry(self) -> str:
         return entry_file(self.config.model, self.files)
@@ -69,10 +72,10 @@ class HubSnapshot:
         cached = _cached_folder(self.config, self.config.revision)
         if cached is None or (is_whole and cached.name != self.commit):
             # Downloading by the branch's name records its commit. The file is already cached.
-            name = next(name for name in (CONFIG_FILE, *self.files) if self._is_cached(name))
+            name = next(name for name in (CONFIG_FILE, *self.files) if self.is_cached(name))
             _download(self.config, [name], self.config.revision)
 
-    def _is_cached(self, name: str) -> bool:
+    def is_cached(self, name: str) -> bool:
         folder = _cached_folder(self.config, self.commit)
         return folder is not None and (folder / name).is_file()
 
@@ -92,6 +95,13 @@ class CachedSnapshot:
         if not set(names) <= set(self.files):
             raise self.failure
         return self.folder
+
+    def is_cached(self, name: str) -> bool:
+        return name in self.files
+
+    def require_all_names(self) -> None:
+        """Raise ModelError, since the hub may have files that `files` lacks."""
+        raise self.failure
 
     def weights_entry(self) -> str:
         return SINGLE_FILE if SINGLE_FILE in self.files else INDEX_FILE

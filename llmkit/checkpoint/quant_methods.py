@@ -25,6 +25,7 @@ _CODE_TYPES: dict[tuple[str, int], CodeType | None] = {
     ("float", 8): "fp8",
     ("float", 4): "fp4",
 }
+_BY_ACTIVATION = ("group", "dynamic", True)  # the values of `actorder` that reorder the groups
 
 
 class _Weights(msgspec.Struct):
@@ -82,6 +83,8 @@ class QuantSettings(msgspec.Struct):
     quant_algo: str | None = None
     kv_cache_quant_algo: str | None = None
     exclude_modules: list[str] | None = None
+    # GGUF
+    average_bits: Annotated[float, Meta(ge=0, le=32)] = 0.0
 
 
 # Takes a key, its value and the supported values, and raises ModelError for any other value.
@@ -104,8 +107,6 @@ def _gptq(config: QuantSettings, require: Require) -> QuantSpec:
     require("adapter", "set" if config.adapter else None, None)
     require("bits", config.bits, 4, 8)
     require("pack_dtype", config.pack_dtype, "int32")
-    if config.group_size > 0 and not config.static_groups:  # else the groups stay in order
-        require("desc_act", config.desc_act, False)
     rules = []
     for pattern, entry in (config.dynamic or {}).items():
         if pattern.startswith("-:"):
@@ -117,8 +118,8 @@ def _gptq(config: QuantSettings, require: Require) -> QuantSpec:
         symmetric = changes.get("sym", config.sym)
         require("a dynamic sym", symmetric, True, False)
         rules.append((pattern.removeprefix("+:"), bool(symmetric)))
-    if config.bits == 8:
-        require("8 bits and sym", config.sym and all(symmetric for _, symmetric in rules), True)
+    if config.bits == 8 and not (config.sym and all(symmetric for _, symmetric in rules)):
+        _require_whole_blocks(config.group_size, require)
     has_exceptions = any(symmetric != config.sym for _, symmetric in rules)
     return QuantSpec(
         scheme="gptq_v2" if layout == "gptq_v2" else "gptq",
@@ -126,7 +127,14 @@ def _gptq(config: QuantSettings, require: Require) -> QuantSpec:
         symmetric=config.sym,
         symmetric_rules=tuple(rules) if has_exceptions else (),
         codes=_CODE_TYPES["int", config.bits],
+        reordered=config.desc_act and config.group_size > 0 and not config.static_groups,
     )
+
+
+def _require_whole_blocks(group_size: int, require: Require) -> None:
+    """The CPU kernels for 8-bit codes with zero points have one scale for every 32 inputs."""
+    if group_size > 0 and group_size % 32:
+        require("8 bits, zero points and group_size", group_size, 128)
 
 
 def _fp8(config: QuantSettings, require: Require) -> QuantSpec:
@@ -158,14 +166,18 @@ def _compressed_tensors(config: QuantSettings, require: Require) -> QuantSpec | 
         require("num_bits", weights.num_bits, *bits)
         require("type", weights.type, *([kind] if kind else ["int", "float"]))
         require("strategy", weights.strategy, "group", "channel", "tensor", "block", "tensor_group")
-        require("actorder", weights.actorder or None, None, "weight", "static")
-        for key in ("num_bits", "type", "group_size", "block_structure", "symmetric"):
+        require("actorder", weights.actorder or None, None, "weight", "static", *_BY_ACTIVATION)
+        for key in ("num_bits", "type", "group_size", "block_structure", "symmetric", "actorder"):
             require(f"a second {key}", getattr(weights, key), getattr(first, key))
-    if codes := _CODE_TYPES[first.type, first.num_bits]:
+    codes, is_packed = _CODE_TYPES[first.type, first.num_bits], config.format == "pack-quantized"
+    if not is_packed:
         require(f"{codes} codes and symmetric", first.symmetric, True)
+        require(f"{codes} codes and actorder", first.actorder or None, None, "weight", "static")
+    elif codes and not first.symmetric:
+        _require_whole_blocks(first.group_size or 0, require)
     if codes == "fp8" and first.group_size:  # MXFP8
         require("float8 weights and strategy", first.strategy, "channel")
-    if config.format == "pack-quantized":
+    if is_packed:
         require("packed codes and strategy", first.strategy, "group", "channel")
     if codes == "fp4":
         require("group_size", first.group_size, 16 if "nvfp4" in str(config.format) else 32)
@@ -176,6 +188,7 @@ def _compressed_tensors(config: QuantSettings, require: Require) -> QuantSpec | 
         block_rows=rows,
         symmetric=first.symmetric,
         codes=codes,
+        reordered=first.actorder in _BY_ACTIVATION and size > 0,
     )
 
 
@@ -187,6 +200,10 @@ def _modelopt(config: QuantSettings, require: Require) -> QuantSpec | None:
     if "NVFP4" in str(algorithm):
         return QuantSpec(scheme="modelopt", group=16, codes="fp4")
     return QuantSpec(scheme="modelopt", group=0, codes="fp8")
+
+
+def _gguf(config: QuantSettings, require: Require) -> QuantSpec:
+    return QuantSpec(scheme="gguf", group=32, average_bits=config.average_bits)
 
 
 def asks_for_fp8_cache(config: QuantSettings, require: Require) -> bool:
@@ -210,4 +227,5 @@ READERS: dict[str, Callable[[QuantSettings, Require], QuantSpec | None]] = {
     "fp8": _fp8,
     "compressed-tensors": _compressed_tensors,
     "modelopt": _modelopt,
+    "gguf": _gguf,
 }

@@ -11,6 +11,7 @@ from llmkit.checkpoint.declaration import QuantDeclaration
 from llmkit.checkpoint.families import layers_of
 from llmkit.checkpoint.fields import unsupported
 from llmkit.checkpoint.files import bad_value, convert
+from llmkit.checkpoint.gguf.names import is_gguf
 from llmkit.checkpoint.quant_methods import READERS, QuantSettings, asks_for_fp8_cache
 from llmkit.checkpoint.spec import ModelSpec, QuantSpec
 from llmkit.config.engine import ModelConfig
@@ -29,6 +30,7 @@ _OPTION_VALUES = {
     "compressed-tensors": ("compressed-tensors",),
     "fp8": ("fp8",),
     "modelopt": ("modelopt", "modelopt_fp4", "fp8"),
+    "gguf": ("gguf",),
 }
 
 # Routers and the delta net's `in_proj_a` and `in_proj_b` are small and sensitive to rounding.
@@ -39,9 +41,11 @@ _MODULE = re.compile(r"layers\.\d+\.(self_attn|linear_attn|mlp(\.experts|\.share
 def with_quantization(
     spec: ModelSpec, path: Path, declared: QuantDeclaration | None, options: ModelConfig
 ) -> ModelSpec:
-    """Add the quantization of the weights and the cache to `spec`. `path` is config.json."""
+    """Add the quantization of the weights and the cache to `spec`. `path` has the config."""
     spec, option = with_cache_dtype(spec, options.kv_cache_dtype), options.quantization
     if not declared:
+        if option == "gguf" and is_gguf(path):  # vLLM takes this for a file of floats too
+            return spec
         if option and option not in _ONLINE:
             raise ConfigError(
                 f"--quantization {option} needs a checkpoint in that format, and {path} has no "
@@ -50,7 +54,7 @@ def with_quantization(
         return replace(spec, quantization=_ONLINE[option] if option else None)
 
     path, method = declared.path, declared.method
-    if method not in READERS:
+    if method not in READERS or (method == "gguf") != is_gguf(path):
         raise unsupported(path, declared.describe(), "one of " + ", ".join(READERS))
     if option and option not in _OPTION_VALUES[method]:
         raise ConfigError(f"--quantization is {option}, and {path} says {method}: drop the option.")

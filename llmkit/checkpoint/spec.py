@@ -1,8 +1,12 @@
 """What the engine knows about a model without loading it. Dumps store these structs."""
 
+import re
+from pathlib import Path
 from typing import Literal
 
 import msgspec
+
+from llmkit.checkpoint.gguf.names import is_gguf, split_hub_name
 
 DType = Literal["bfloat16", "float16", "float32"]
 DTYPE_BYTES: dict[DType, int] = {"bfloat16": 2, "float16": 2, "float32": 4}
@@ -64,6 +68,7 @@ class QuantSpec(msgspec.Struct, frozen=True, kw_only=True):
         "compressed-tensors",
         "fp8",
         "modelopt",
+        "gguf",
         "int8",
         "int4",
         "online-fp8",
@@ -75,6 +80,8 @@ class QuantSpec(msgspec.Struct, frozen=True, kw_only=True):
     symmetric_rules: tuple[tuple[str, bool], ...] = ()
     unquantized: tuple[str, ...] = ()  # modules that the config excludes, such as "layers.0.mlp"
     codes: CodeType | None = None  # if they are not the scheme's usual ones
+    reordered: bool = False  # `g_idx` gives each input's group, as with GPTQ's `desc_act`
+    average_bits: float = 0.0  # of a weight in memory. Only for GGUF, whose tensors differ in type.
 
     @property
     def code_type(self) -> CodeType:
@@ -118,7 +125,9 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def precision(self) -> str:
         """The types of the weights and the cache, for a message."""
-        weights = self.quantization.code_type if self.quantization else self.dtype
+        weights: str = self.quantization.code_type if self.quantization else self.dtype
+        if self.quantization and self.quantization.average_bits:
+            weights = f"GGUF of {self.quantization.average_bits:.1f} bits"
         return weights + " with an FP8 KV cache" * self.fp8_cache
 
     def moe_at(self, index: int) -> MoeSpec | None:
@@ -138,3 +147,20 @@ class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
     weights: dict[str, str]  # file name -> SHA-256; empty with dummy weights
     eos_token_ids: tuple[int, ...]  # from both config.json and generation_config.json
     draft: "Checkpoint | None" = None  # the draft model for speculative decoding
+
+    @property
+    def location(self) -> Path:
+        """The path that opens this model: its folder, or its first GGUF file."""
+        first = min(self.weights, default="")
+        return Path(self.folder, first if is_gguf(first) else "")
+
+    def hub_commit(self, name: str) -> str | None:
+        """The model's commit, if `name` is the hub id that it was opened by.
+
+        The hub cache names each snapshot folder after its commit. A GGUF file may be deeper in it.
+        """
+        folder, is_hub_gguf = Path(self.folder), split_hub_name(name)
+        if not (is_hub_gguf or re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)):
+            return None
+        names = reversed(folder.parts) if is_hub_gguf else [folder.name]
+        return next((each for each in names if re.fullmatch("[0-9a-f]{40}", each)), None)

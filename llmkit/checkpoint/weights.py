@@ -9,6 +9,7 @@ from safetensors import SafetensorError, safe_open
 
 from llmkit.checkpoint.fallback import FALLBACK
 from llmkit.checkpoint.files import bad_value, damaged, read_bytes, read_json, unreadable
+from llmkit.checkpoint.gguf.names import describe_choices
 from llmkit.checkpoint.header import read_header
 from llmkit.checkpoint.spec import DType, ModelSpec
 from llmkit.errors import ModelError
@@ -65,6 +66,8 @@ def entry_file(model: str, files: Collection[str]) -> str:
             f"{model} has {stray[0]}, but neither {SINGLE_FILE} nor {INDEX_FILE}: "
             "add the index, or use a copy that transformers saved."
         )
+    if choices := describe_choices(model, list(files)):
+        raise ModelError(f"{model} has GGUF models, and no safetensors: {choices}.")
     pickles = [name for name in names if name.endswith(_PICKLE_SUFFIXES)]
     if pickles := [name for name in pickles if name != "training_args.bin"]:
         raise ModelError(

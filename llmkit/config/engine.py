@@ -27,6 +27,7 @@ QuantizationName = Literal[
     "compressed-tensors",
     "modelopt",
     "modelopt_fp4",
+    "gguf",
 ]
 LONGEST_THAT_FITS = -1
 
@@ -54,7 +55,9 @@ def check_ray_address(address: str, source: str) -> None:
 class ModelConfig(Section, frozen=True, kw_only=True):
     """Model"""
 
-    model: Annotated[str, Option("A Hugging Face model id, or a folder.")]
+    model: Annotated[
+        str, Option("A Hugging Face model id, a folder, a GGUF file, or owner/name:Q4_K_M.")
+    ]
     revision: Annotated[str | None, Option("The branch, tag or commit of a hub model.")] = None
     download_dir: Annotated[
         str | None, Option("Where hub models are kept. Default: the Hugging Face cache.")
@@ -66,7 +69,7 @@ class ModelConfig(Section, frozen=True, kw_only=True):
         False
     )
     load_format: Annotated[
-        Literal["auto", "safetensors", "dummy"],
+        Literal["auto", "safetensors", "gguf", "dummy"],
         Option("Where weights come from. dummy makes random ones, for benchmarks."),
     ] = "auto"
     dtype: Annotated[

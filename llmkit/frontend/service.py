@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import msgspec
 
-from llmkit.checkpoint import open_models
+from llmkit.checkpoint import location, open_models
 from llmkit.checkpoint.download import fetch_tokenizer
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.engine import DumpConfig, EngineConfig
@@ -55,11 +55,12 @@ def prepare(engine: EngineConfig, frontend: FrontendConfig) -> Setup:
         template = load_chat_template(frontend.chat_template)
         frontend = msgspec.structs.replace(frontend, chat_template=template)
     checkpoint = open_models(engine)
-    model_folder = tokenizer_folder = Path(checkpoint.folder)
     if frontend.tokenizer not in (None, engine.model.model):
         source = msgspec.structs.replace(engine.model, model=frontend.tokenizer, revision=None)
         tokenizer_folder = fetch_tokenizer(source)
-    defaults = load_defaults(frontend, model_folder)
+    else:
+        tokenizer_folder = location.tokenizer_folder(checkpoint.location)
+    defaults = load_defaults(frontend, location.generation_folder(checkpoint.location))
     return Setup(engine, frontend, checkpoint, tokenizer_folder, defaults)
 
 

@@ -29,6 +29,8 @@ from llmkit.kernels.operands import (
     SamplingMetadata,
     Scores,
     States,
+    matrix_of,
+    reordered,
 )
 from llmkit.util.progress_board import LAYER, NO_LAYER, Phase, ProgressBoard
 
@@ -48,6 +50,7 @@ class Kernels(ABC):
     cache_block_dim = 0  # the dimension of `cache_shapes` that runs over the blocks
 
     chunks_recurrence = False  # if so, `States` have pending inputs
+    packs_gguf = True  # whether `new_quantized` takes GGUF's types
     fuses_gating = False  # if so, models call `gated_linear` and `gated_expert_linear`
 
     # Logits are computed for this many rows at a time, so prompt logprobs need no extra memory.
@@ -151,7 +154,7 @@ class Kernels(ABC):
     def new_quantized(
         self, outputs: int, inputs: int, coding: Coding, bias: Tensor | None
     ) -> Matrix:
-        """Allocate a quantized matrix of zeros. `embed` accepts only int8 ones."""
+        """Allocate a quantized matrix of zeros. `embed` takes only int8 and GGUF's types."""
 
     @abstractmethod
     def write_codes(self, matrix: Matrix, first: int, codes: Codes) -> None:
@@ -162,19 +165,24 @@ class Kernels(ABC):
         """Return `data` in the reference kernels' layout: the original weight, or its codes."""
 
     def for_reference(self, *arguments: Any) -> list[Any]:
-        """Convert a call's arguments, so that the reference kernels can repeat the call.
-
-        A back end that rounds a matmul's inputs rounds them here too.
-        """
+        """Convert a call's arguments, so that the reference kernels can repeat the call."""
 
         def convert(each: Any) -> Any:
             if isinstance(each, Experts):
                 return dataclasses.replace(each, matrix=convert(each.matrix))
             if isinstance(each, Matrix):
-                return dataclasses.replace(each, data=self.unpack(each))
+                return dataclasses.replace(each, data=self.unpack(each), input_order=None)
             return each
 
-        return list(map(convert, arguments))
+        converted = list(map(convert, arguments))
+        if matrix := matrix_of(arguments):
+            routes = arguments[2] if isinstance(arguments[1], Experts) else None
+            converted[0] = self.rounded(reordered(arguments[0], matrix, routes), matrix)
+        return converted
+
+    def rounded(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """Return `x` with the values that a product with `matrix` uses."""
+        return x
 
     @abstractmethod
     def cache_shapes(
@@ -199,7 +207,8 @@ class Kernels(ABC):
         """Look up each row's token. The table starts at `first_token`; others give zeros."""
 
     @abstractmethod
-    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None: ...
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        """Here and in `expert_linear`, `out` may be some of a wider tensor's columns."""
 
     @abstractmethod
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None: ...

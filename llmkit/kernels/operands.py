@@ -29,6 +29,9 @@ class Matrix:
     name: str = ""  # in the checkpoint
     groups: Groups | None = None  # if `data` holds codes
     packed_12bit: PackedBF16 | None = None
+    # If set, the matrix's input k is x[input_order[k]], or 0 where that is -1. It is int32, and has
+    # a row for each expert.
+    input_order: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -187,3 +190,14 @@ def matrix_of(arguments: Sequence[object]) -> Matrix | None:
     if isinstance(weights, Experts):
         return weights.matrix
     return weights if isinstance(weights, Matrix) else None
+
+
+def reordered(x: Tensor, matrix: Matrix, routes: Routes | None = None) -> Tensor:
+    """Apply the matrix's `input_order`, if any. For experts, that gives a row for each choice."""
+    if matrix.input_order is None:
+        return x
+    padded = torch.nn.functional.pad(x, (0, 1))
+    if routes is None:
+        return padded.index_select(1, matrix.input_order[0] % padded.shape[1])
+    orders = matrix.input_order[routes.experts.long()] % padded.shape[1]
+    return padded.gather(1, orders.flatten(1).long()).view(-1, matrix.inputs)

@@ -7,13 +7,14 @@ from pathlib import Path
 
 from llmkit.checkpoint import families, family, sublayers
 from llmkit.checkpoint.fallback import FALLBACK
+from llmkit.checkpoint.location import is_gguf_file
 from llmkit.checkpoint.sharding import Shard
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.engine import ModelConfig
 from llmkit.kernels.interface import Kernels
 from llmkit.models.decoder import Decoder
 from llmkit.models.interface import Model
-from llmkit.models.loader.source import RandomTensorSource, TensorSource
+from llmkit.models.loader.source import RandomTensorSource, SafetensorsSource, TensorSource
 from llmkit.models.loader.weights import Weights
 
 
@@ -41,8 +42,13 @@ def load_model(
 ) -> Decoder:
     """Load a model of a native family. A checkpoint with no files gets weights from `seed`."""
     spec = checkpoint.spec
-    if checkpoint.weights:
-        source = TensorSource(checkpoint, families.family_of(spec).tensor_renames)
+    source: TensorSource
+    if is_gguf_file(checkpoint.location):
+        from llmkit.models.loader.gguf import GgufTensorSource  # gguf is slow to import
+
+        source = GgufTensorSource(checkpoint)
+    elif checkpoint.weights:
+        source = SafetensorsSource(checkpoint, families.family_of(spec).tensor_renames)
     else:
         source = RandomTensorSource(checkpoint, seed, kernels.device)
     return Decoder(Weights(source, spec, kernels, on_read), spec, shard)

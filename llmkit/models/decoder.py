@@ -8,7 +8,7 @@ from torch import Tensor
 
 from llmkit.checkpoint.cache_specs import CacheSpec
 from llmkit.checkpoint.families import family_of, layers_of
-from llmkit.checkpoint.sharding import Shard
+from llmkit.checkpoint.sharding import Axis, Shard
 from llmkit.checkpoint.spec import ModelSpec
 from llmkit.checkpoint.sublayers import (
     DenseMLP,
@@ -27,6 +27,8 @@ from llmkit.models.layers.rope import rope_table
 from llmkit.models.loader.catalog import WeightLoader
 from llmkit.models.loader.formats import OutputRows
 from llmkit.util.progress_board import NO_LAYER
+
+_ROPE_DIVISORS = "rope_freqs.weight"  # how GGUF stores Llama 3's scaling: one for each frequency
 
 
 class Mixer(Protocol):
@@ -79,11 +81,15 @@ class Decoder:
                 self.head = self.embedding
             else:
                 self.head = weights.matrix([OutputRows("lm_head", shard.vocab)], scope.hidden)
+        self._rope_divisors = None
+        if weights.has(_ROPE_DIVISORS):
+            pairs = Axis.whole(int(spec.head_dim * spec.rope.share) // 2)
+            self._rope_divisors = weights.floats(_ROPE_DIVISORS, pairs)
         weights.finish([*family.unused_tensors(spec), *_not_read_by_stage(spec, shard)])
         self.catalog = weights.catalog
 
     def rope_table(self, positions: int) -> Tensor:
-        return rope_table(self.spec.rope, self.spec.head_dim, positions)
+        return rope_table(self.spec.rope, self.spec.head_dim, positions, self._rope_divisors)
 
     def adjust_logits(self, kernels: Kernels, logits: Tensor) -> None:
         """Do nothing, since no native family scales or caps its logits."""

@@ -35,7 +35,7 @@ def settings_of(
     values: dict[str, object] = {
         "the input file": (source.sha256, source.total),
         "the output's format": output_format,
-        "the model": (checkpoint.weights, _digests(Path(checkpoint.folder), ["config.json"])),
+        "the model": (checkpoint.weights, _digests(checkpoint.location, ["config.json"])),
         "the tokenizer": _tokenizer_digests(setup.tokenizer_folder),
         "the generation config": (_chosen(setup.defaults), checkpoint.eos_token_ids),
         "--dtype": checkpoint.spec.dtype,

@@ -11,7 +11,7 @@ import pytest
 from huggingface_hub import constants, file_download
 
 from llmkit.checkpoint import digests
-from llmkit.checkpoint.download import fetch_config, fetch_folder, fetch_tokenizer
+from llmkit.checkpoint.download import fetch_config, fetch_model, fetch_tokenizer
 from llmkit.config.engine import ModelConfig
 from llmkit.errors import ConfigError, ModelError
 from tests.checkpoint.fake_hub import MODEL, FakeHub
@@ -88,7 +88,7 @@ def test_code_is_downloaded_only_if_trusted(hub, folder, trusted):
 
 def test_weights_are_left_unless_needed(hub, folder):
     hub.publish(folder)
-    assert fetch_folder(ModelConfig(model=MODEL), weights=False).is_absolute()
+    assert fetch_model(ModelConfig(model=MODEL), weights=False).is_absolute()
     assert opened(MODEL, load_format="dummy").weights == {}
     assert set(hub.downloads) == TEXT_FILES
 
@@ -220,7 +220,7 @@ def test_an_interrupted_update_leaves_the_old_commit_usable(hub, folder, sharded
     hub.publish(folder)
     old = opened(MODEL)
     hub.publish(sharded)
-    fetch_folder(ModelConfig(model=MODEL), weights=False)
+    fetch_model(ModelConfig(model=MODEL), weights=False)
     fail_transfers(monkeypatch, ConnectionResetError())
     assert "check the network" in refusal(MODEL)
     hub.outage = "hang up"

@@ -18,7 +18,7 @@ from llmkit.errors import ModelError
 from llmkit.kernels.reference import ReferenceKernels
 from llmkit.models import load_model
 from llmkit.models.loader import source as source_module
-from llmkit.models.loader.source import TensorSource
+from llmkit.models.loader.source import SafetensorsSource
 from tests.checkpoint.opening import opened
 
 DTYPES = (
@@ -35,7 +35,7 @@ FOUR = Axis.whole(4)
 def source_of(folder):
     weights = {path.name: "" for path in sorted(folder.iterdir())}
     spec = SHAPES["llama-3.1-8b"]
-    return TensorSource(
+    return SafetensorsSource(
         Checkpoint(folder=str(folder), spec=spec, weights=weights, eos_token_ids=()), {}
     )
 

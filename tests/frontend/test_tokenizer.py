@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer as Backend
 
 from llmkit import ModelError, RequestError
-from llmkit.checkpoint.download import fetch_folder
+from llmkit.checkpoint.download import fetch_model
 from llmkit.config.engine import ModelConfig
 from llmkit.config.frontend import FrontendConfig
 from llmkit.frontend.chat.template import ChatOptions, ChatRenderer
@@ -46,7 +46,7 @@ def real(real_model):
     """Our tokenizer, transformers' choice, and tokenizer.json read with nothing in between."""
     from transformers import AutoTokenizer
 
-    folder = fetch_folder(ModelConfig(model=real_model), weights=False)
+    folder = fetch_model(ModelConfig(model=real_model), weights=False)
     ours = load_tokenizer(folder, trust_remote_code=False)
     file = Backend.from_file(str(folder / "tokenizer.json"))
     return ours, AutoTokenizer.from_pretrained(folder), file

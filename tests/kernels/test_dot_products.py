@@ -8,7 +8,7 @@ import llvmlite.binding as llvm
 import pytest
 from llvmlite import ir
 
-from llmkit.kernels.cpu import dot_products, linear, native
+from llmkit.kernels.cpu import dot_products, integer_linear, native
 from llmkit.kernels.cpu.dot_products import BYTES, WORDS, DotProducts, Sdot, Vnni
 from tests.kernels.test_targets import AVX2, AVX512, INTEGER_TESTS, run_python
 
@@ -49,8 +49,18 @@ def test_neon_uses_sdot():
     module = ir.Module()
     function = ir.Function(module, ir.FunctionType(WORDS, [WORDS, BYTES, BYTES]), "add")
     builder = ir.IRBuilder(function.append_basic_block())
-    builder.ret(Sdot(builder, True).add(*function.args))
+    builder.ret(Sdot(builder, 4).add(*function.args))
     assert assembly(str(module), "aarch64-linux-gnu", "+dotprod").count("sdot") == 2
+
+
+@pytest.mark.skipif(WORDS.count != 8, reason="NEON's builds have eight lanes")
+def test_neon_looks_up_with_tbl():
+    module = ir.Module()
+    function = ir.Function(module, ir.FunctionType(BYTES, [BYTES]), "look_up")
+    builder = ir.IRBuilder(function.append_basic_block())
+    with patch.object(dot_products, "target_features", lambda: "+neon"):
+        builder.ret(dot_products.look_up(builder, range(100, 116), *function.args))
+    assert assembly(str(module), "aarch64-linux-gnu", "+neon").count("tbl") == 2
 
 
 def assembly(text, triple, features):
@@ -65,7 +75,7 @@ def assembly(text, triple, features):
 def main(task):
     with patch.object(native, "_cache_path", lambda: None):
         if task == "assembly":
-            code = linear._integer_linear.compiled.inspect_llvm()
+            code = integer_linear._integer_linear.compiled.inspect_llvm()
             return print(assembly(code, llvm.get_process_triple(), dot_products.target_features()))
         with patch.object(dot_products, "best_dot_products", lambda: globals()[task]):
             return pytest.main(["-x", *INTEGER_TESTS])

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from llmkit.bench.options.serve import TargetConfig
 from llmkit.checkpoint.download import fetch_tokenizer
+from llmkit.checkpoint.gguf.names import is_gguf
 from llmkit.config.engine import ModelConfig
 from llmkit.errors import ModelError
 from llmkit.frontend.tokenization.tokenizer import Tokenizer, load_tokenizer
@@ -19,7 +20,7 @@ def find_tokenizer(
 ) -> Tokenizer | None:
     """Load the tokenizer that `--tokenizer` or the model's name points to.
 
-    Returns None if the name is a file, an alias or a path on another machine.
+    Returns None if the name is an alias, or a path on another machine.
     """
     if config.tokenizer:
         return _load(config.tokenizer, config.trust_remote_code)
@@ -34,6 +35,8 @@ def find_tokenizer(
 
 def _has_tokenizer(name: str) -> bool:
     try:
+        if is_gguf(name) and Path(name).is_file():
+            return True
         return any(Path(name).glob("tokenizer*")) or any(Path(name).glob("vocab.*"))
     except OSError:
         return False

@@ -1,6 +1,6 @@
 """EXAONE 3 and 3.5: a Llama with other names for its config keys and tensors."""
 
-from llmkit.checkpoint.family import Family
+from llmkit.checkpoint.family import Family, GgufArchitecture
 from llmkit.checkpoint.fields import Fields, Positive, Share
 from llmkit.checkpoint.spec import ModelSpec
 from llmkit.checkpoint.sublayers import DenseMLP, LayerSpec, SelfAttention
@@ -39,4 +39,5 @@ FAMILY = Family(
         r"\.c_fc_1": ".up_proj",
         r"\.c_proj": ".down_proj",
     },
+    gguf=GgufArchitecture("exaone"),
 )

@@ -4,7 +4,14 @@ The router scores experts with a sigmoid, and picks them from the best groups. E
 through a shared expert.
 """
 
-from llmkit.checkpoint.family import EXPERT_COUNT_KEYS, Family, SpecChanges, read_moe
+from llmkit.checkpoint.family import (
+    EXPERT_COUNT_KEYS,
+    SIGMOID_GATING,
+    Family,
+    GgufArchitecture,
+    SpecChanges,
+    read_moe,
+)
 from llmkit.checkpoint.fields import Fields, Positive, Share, Size, SizeOrZero
 from llmkit.checkpoint.spec import ModelSpec
 from llmkit.checkpoint.sublayers import DenseMLP, LayerSpec, SelfAttention, SparseMoE
@@ -60,4 +67,12 @@ FAMILY = Family(
     layer=layer,
     # Checkpoints end with an extra layer for multi-token prediction.
     unused_tensors=lambda spec: [rf"^model\.layers\.{spec.num_layers}\."],
+    gguf=GgufArchitecture(
+        "glm4moe",
+        defaults={
+            "norm_topk_prob": False,
+            "first_k_dense_replace": 0,
+            "expert_gating_func": SIGMOID_GATING,
+        },
+    ),
 )

@@ -3,7 +3,7 @@
 The other families are declared by how they differ from this one.
 """
 
-from llmkit.checkpoint.family import Family, SpecChanges, layers_of_type
+from llmkit.checkpoint.family import Family, GgufArchitecture, SpecChanges, layers_of_type
 from llmkit.checkpoint.fields import Fields
 from llmkit.checkpoint.spec import ModelSpec
 from llmkit.checkpoint.sublayers import DenseMLP, LayerSpec, SelfAttention
@@ -26,4 +26,5 @@ FAMILY = Family(
     config=Fields,
     read_config=read_config,
     layer=layer,
+    gguf=GgufArchitecture("llama", interleaves_rope=True),
 )

@@ -1,4 +1,4 @@
-"""Mistral: a Llama whose attention has a sliding window."""
+"""Mistral: a Llama whose attention has a sliding window. GGUF stores it as a Llama."""
 
 from llmkit.checkpoint.family import Family, SpecChanges, sliding_windows
 from llmkit.checkpoint.fields import Fields, Positions, Size, Window

@@ -1,6 +1,6 @@
 """Qwen2: a Llama with biases on queries, keys and values, and optional windows in later layers."""
 
-from llmkit.checkpoint.family import Family, SpecChanges, sliding_windows
+from llmkit.checkpoint.family import Family, GgufArchitecture, SpecChanges, sliding_windows
 from llmkit.checkpoint.fields import Fields, Positions, SizeOrZero, Window
 from llmkit.checkpoint.spec import ModelSpec
 from llmkit.checkpoint.sublayers import DenseMLP, LayerSpec, SelfAttention
@@ -28,4 +28,5 @@ FAMILY = Family(
     config=Qwen2Config,
     read_config=read_config,
     layer=layer,
+    gguf=GgufArchitecture("qwen2", defaults={"attention_bias": False}),
 )

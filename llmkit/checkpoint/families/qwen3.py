@@ -1,6 +1,6 @@
 """Qwen3: a Llama with RMS norms on queries and keys, and optional windows in later layers."""
 
-from llmkit.checkpoint.family import Family, SpecChanges, sliding_windows
+from llmkit.checkpoint.family import Family, GgufArchitecture, SpecChanges, sliding_windows
 from llmkit.checkpoint.fields import Fields, Positions, Size, SizeOrZero, Window
 from llmkit.checkpoint.spec import ModelSpec
 from llmkit.checkpoint.sublayers import DenseMLP, LayerSpec, SelfAttention
@@ -29,4 +29,5 @@ FAMILY = Family(
     config=Qwen3Config,
     read_config=read_config,
     layer=layer,
+    gguf=GgufArchitecture("qwen3"),
 )

@@ -6,6 +6,7 @@ from msgspec import Meta
 
 from llmkit.checkpoint.family import (
     Family,
+    GgufArchitecture,
     SpecChanges,
     layers_of_type,
 )
@@ -71,4 +72,5 @@ FAMILY = Family(
     tensor_renames={r"^model\.(language_model\.)+": "model."},
     # The vision encoder and the multi-token prediction layers are not run.
     unused_tensors=lambda spec: [r"^(model\.)?(visual|mtp)\."],
+    gguf=GgufArchitecture("qwen35"),
 )

@@ -3,7 +3,9 @@
 from llmkit.checkpoint.families import qwen3_5
 from llmkit.checkpoint.family import (
     EXPERT_COUNT_KEYS,
+    SOFTMAX_GATING,
     Family,
+    GgufArchitecture,
     SpecChanges,
     read_moe,
 )
@@ -51,4 +53,5 @@ FAMILY = Family(
     norm_offset=qwen3_5.FAMILY.norm_offset,
     tensor_renames=qwen3_5.FAMILY.tensor_renames,
     unused_tensors=qwen3_5.FAMILY.unused_tensors,
+    gguf=GgufArchitecture("qwen35moe", defaults={"expert_gating_func": SOFTMAX_GATING}),
 )

@@ -2,7 +2,9 @@
 
 from llmkit.checkpoint.family import (
     EXPERT_COUNT_KEYS,
+    SOFTMAX_GATING,
     Family,
+    GgufArchitecture,
     SpecChanges,
     read_moe,
     sliding_windows,
@@ -45,4 +47,7 @@ FAMILY = Family(
     config_key_aliases=EXPERT_COUNT_KEYS,
     read_config=read_config,
     layer=layer,
+    gguf=GgufArchitecture(
+        "qwen3moe", defaults={"norm_topk_prob": True, "expert_gating_func": SOFTMAX_GATING}
+    ),
 )

@@ -35,7 +35,9 @@ class RankModels:
         sizes = (config.device.tensor_parallel_size, config.device.pipeline_parallel_size)
         self._checkpoints = [each for each in (load.checkpoint, load.checkpoint.draft) if each]
         self.parts = [(c.spec, shard_of(c.spec, load.rank, *sizes)) for c in self._checkpoints]
-        self.packed_bytes = sum(footprint.weight_bytes(*part) for part in self.parts)
+        self.packed_bytes = sum(
+            footprint.weight_bytes(*part, packs_gguf=kernels.packs_gguf) for part in self.parts
+        )
         key = StoreKey("weights", f"{kernels.device} {load.rank}")
         self.weights = KeptWeights(store, key, kernels)
         if not config.recovery.keep_memory:

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +18,9 @@ from llmkit.kernels.cpu import (
     delta,
     elementwise,
     embed,
+    integer_linear,
     linear,
+    matmul_inputs,
     moe,
     packed_bf16,
     pages,
@@ -28,6 +29,7 @@ from llmkit.kernels.cpu import (
     scoring,
 )
 from llmkit.kernels.cpu.codes import write_codes as write_panel_codes
+from llmkit.kernels.cpu.matmul_tasks import Product, plan_experts, plan_linear
 from llmkit.kernels.cpu.native import Call, Kernel, source_digest
 from llmkit.kernels.cpu.pool import KernelThreadPool, Program, work_entry
 from llmkit.kernels.cpu.tile import PAGE
@@ -46,13 +48,18 @@ from llmkit.kernels.operands import (
     SamplingMetadata,
     Scores,
     States,
-    matrix_of,
 )
 from llmkit.util.progress_board import NO_LAYER, ProgressBoard
 
 
 def host_cpu() -> str:
     return str(llvmlite.binding.get_host_cpu_name())
+
+
+def _rounding(matrix: Matrix) -> Coding | None:
+    """The matrix's coding, if products with it round their inputs."""
+    coding = matrix.groups and matrix.groups.coding
+    return coding if coding and coding.rounds_inputs and quads.has_quads(matrix) else None
 
 
 class CpuKernels(Kernels):
@@ -71,6 +78,7 @@ class CpuKernels(Kernels):
         self._layer = NO_LAYER
         self.arena, self._shared_buffer = Arena(), attention.SharedBuffer()
         self._rounded_inputs = attention.SharedBuffer()
+        self._reordered_inputs = attention.SharedBuffer()
         self._recording: list[Call | Callable[[], None]] | None = None
 
     def compile(self, on_progress: Callable[[int, int], None]) -> None:
@@ -141,21 +149,23 @@ class CpuKernels(Kernels):
     def write_codes(self, matrix: Matrix, first: int, codes: Codes) -> None:
         (quads.write_codes if quads.has_quads(matrix) else write_panel_codes)(matrix, first, codes)
 
-    def for_reference(self, *arguments: Any) -> list[Any]:
-        converted, matrix = super().for_reference(*arguments), matrix_of(arguments)
-        if matrix and quads.has_quads(matrix):
-            converted[0] = quads.rounded(arguments[0])
-        return converted
+    def rounded(self, x: Tensor, matrix: Matrix) -> Tensor:
+        coding = _rounding(matrix)
+        return matmul_inputs.rounded(x, coding) if coding else x
 
-    def _inputs_for(self, x: Tensor, matrix: Matrix) -> Tensor:
-        if not quads.has_quads(matrix):
-            return x
-        shape = (len(x), quads.rounded_width(matrix.inputs))
-        rounded: Tensor = self._rounded_inputs.floats(math.prod(shape))[: math.prod(shape)].view(
-            shape
-        )
-        self._run(quads.round_inputs(x, rounded))
-        return rounded
+    def _inputs_for(self, x: Tensor, matrix: Matrix, routes: Routes | None = None) -> Tensor:
+        if (orders := matrix.input_order) is not None:
+            rows = routes.experts.numel() if routes else len(x)
+            x, given = self._reordered_inputs.rows(rows, matrix.inputs), x
+            self._run(matmul_inputs.reorder_inputs(given, orders, routes, x))
+        if coding := _rounding(matrix):
+            width = matrix.data.shape[1] * matmul_inputs.BLOCK_FLOATS
+            x, given = self._rounded_inputs.rows(len(x), width), x
+            self._run(matmul_inputs.round_inputs(given, coding, x))
+        return x
+
+    def _multiply(self, product: Product, matrix: Matrix) -> None:
+        self._run((integer_linear if quads.has_quads(matrix) else linear).linear(product, matrix))
 
     def finish(self, matrix: Matrix) -> Matrix:
         return packed_bf16.pack_12bit(matrix, self.arena, self._run_now)
@@ -176,7 +186,7 @@ class CpuKernels(Kernels):
         self._run(embed.embed(table, first_token, batch, out))
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        self._run(linear.linear(self._inputs_for(x, matrix), matrix, out, self._threads))
+        self._multiply(plan_linear(self._inputs_for(x, matrix), matrix, out, self._threads), matrix)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
         self._run(elementwise.rms_norm(x, None, weight, eps, out))
@@ -209,8 +219,8 @@ class CpuKernels(Kernels):
             self._run(each)
 
     def expert_linear(self, x: Tensor, experts: Experts, routes: Routes, out: Tensor) -> None:
-        x = self._inputs_for(x, experts.matrix)
-        self._run(linear.expert_linear(x, experts, routes, out, self._threads))
+        x = self._inputs_for(x, experts.matrix, routes)
+        self._multiply(plan_experts(x, experts, routes, out, self._threads), experts.matrix)
 
     def mix_experts(
         self,

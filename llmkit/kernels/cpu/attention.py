@@ -110,6 +110,9 @@ class SharedBuffer:
             self._floats = lazy_zeros((count,), torch.float32)
         return self._floats
 
+    def rows(self, count: int, width: int) -> Tensor:
+        return self.floats(count * width)[: count * width].view(count, width)
+
 
 def attention(
     qkv: Tensor, batch: Batch, cache: KVCache, out: Tensor, threads: int, buffer: SharedBuffer

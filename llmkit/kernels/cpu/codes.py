@@ -1,4 +1,4 @@
-"""The panel layout of quantized weights.
+"""The panel layout of quantized weights that are decoded to floats as they are multiplied.
 
 A panel's row has a pair of codes for each lane: the first vector's in the low half, and the
 second's in the high half. One widening load then serves both vectors.
@@ -11,8 +11,7 @@ from llvmlite import ir
 from numba import types
 from torch import Tensor
 
-from llmkit.checkpoint.spec import CodeType
-from llmkit.kernels.codes import Codes, Coding, Groups, join_nibbles
+from llmkit.kernels.codes import Codes, Coding, Groups, join_bits
 from llmkit.kernels.cpu.native import ceil_div, helper
 from llmkit.kernels.cpu.panels import PANEL, emit_fp8
 from llmkit.kernels.cpu.vector import F32, I32, LANES, call_llvm, operation
@@ -20,7 +19,7 @@ from llmkit.kernels.memory.arena import Arena
 from llmkit.kernels.operands import Matrix
 
 INT4, INT8, FP8, FP4 = range(4)
-KINDS: dict[CodeType, int] = {"int4": INT4, "int8": INT8, "fp8": FP8, "fp4": FP4}
+KINDS = {"int4": INT4, "int8": INT8, "fp8": FP8, "fp4": FP4}
 ROW_BYTES = {INT4: LANES, INT8: PANEL, FP8: PANEL, FP4: LANES}
 
 # `emit_decode` leaves a code in the cheapest bit position, and these factors correct the
@@ -56,7 +55,7 @@ def write_codes(matrix: Matrix, first: int, codes: Codes) -> None:
 def unpack(matrix: Matrix) -> Tensor:
     columns = matrix.data.transpose(1, 2)
     if columns.shape[1] < PANEL:
-        columns = join_nibbles(torch.cat([columns & 15, columns >> 4], dim=1))
+        columns = join_bits(torch.cat([columns & 15, columns >> 4], dim=1))
     else:
         columns = torch.cat([columns[:, ::2], columns[:, 1::2]], dim=1)
     return columns.flatten(0, 1)[: matrix.outputs]
@@ -116,10 +115,8 @@ def emit_decode(builder: Any, kind: int, row: Any, half: int, factors: tuple[Any
 
 
 @helper
-def read_int8(panel: int, k: int, column: int, has_quads: int) -> Any:
-    """Read one code from the panel at the address `panel`, in this layout or that of `quads`."""
-    if has_quads:
-        return _read_signed(panel + (k // 4 * PANEL + column) * 4 + k % 4)
+def read_int8(panel: int, k: int, column: int) -> Any:
+    """Read one code from the panel at the address `panel`."""
     return _read_signed(panel + k * PANEL + 2 * (column % LANES) + column // LANES)
 
 

@@ -1,6 +1,8 @@
 """Emits exact dot products of four bytes in each lane, with the CPU's best instruction."""
 
-from typing import Any
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 
@@ -10,9 +12,13 @@ WORDS = ir.VectorType(I32, LANES)
 BYTES = ir.VectorType(ir.IntType(8), 4 * LANES)
 _SHORTS = ir.VectorType(ir.IntType(16), 2 * LANES)
 _BITS = 32 * LANES
-_MULTIPLY_BYTES, _MULTIPLY_SHORTS = {
-    8: ("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd"),
-    16: ("llvm.x86.avx512.pmaddubs.w.512", "llvm.x86.avx512.pmaddw.d.512"),
+_MULTIPLY_BYTES, _MULTIPLY_SHORTS, _SHUFFLE_BYTES = {
+    8: ("llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx2.pmadd.wd", "llvm.x86.avx2.pshuf.b"),
+    16: (
+        "llvm.x86.avx512.pmaddubs.w.512",
+        "llvm.x86.avx512.pmaddw.d.512",
+        "llvm.x86.avx512.pshuf.b.512",
+    ),
 }[LANES]
 
 
@@ -24,20 +30,32 @@ def _lanes(b: Any, first: Any, second: Any, indices: range) -> Any:
     return b.shuffle_vector(first, second, ir.VectorType(I32, len(indices))(list(indices)))
 
 
-class DotProducts:
-    """Sums the products of one block's weights and inputs. This class needs no special instruction.
+class InputNeeds(NamedTuple):
+    """What a kind of dot product needs from the rounding of its inputs."""
 
-    Inputs are within +-127. Weights are 4-bit codes, or else any int8.
+    # A sum starts at the inputs' sum times minus this. It then ends as if each level had its
+    # middle value subtracted.
+    middle: int
+    has_short_sums: bool = False  # a lane has two int16 sums, one for each half of a quad
+    limits_pairs: bool = False  # the sum of two neighbouring inputs must be within +-128
+
+
+class DotProducts:
+    """Sums the products of levels and inputs. This class needs no special instruction.
+
+    Inputs are within +-127. Levels are unsigned, and have `bits` bits.
     """
 
-    def __init__(self, builder: Any, has_nibbles: bool) -> None:
-        self._builder, self._has_nibbles = builder, has_nibbles
-        self.sum_type = WORDS
-        self.added = 0  # what `prepare` adds to each weight, which the caller subtracts again
+    def __init__(self, builder: Any, bits: int) -> None:
+        self._builder, self._bits = builder, bits
 
-    def prepare(self, weights: Any) -> Any:
-        """Do the work that all rows share."""
-        return weights
+    @staticmethod
+    def needs(bits: int) -> InputNeeds:
+        return InputNeeds(2 ** (bits - 1) % 128)
+
+    def prepare(self, levels: Any) -> Any:
+        """Do the work that all rows share. Here, that is to make 8-bit levels signed."""
+        return self._builder.xor(levels, _filled(BYTES, -128)) if self._bits == 8 else levels
 
     def add(self, total: Any, weights: Any, inputs: Any) -> Any:
         b, wide = self._builder, ir.VectorType(I32, BYTES.count)
@@ -45,6 +63,9 @@ class DotProducts:
         for place in range(4):
             total = b.add(total, _lanes(b, products, products, range(place, BYTES.count, 4)))
         return total
+
+    def start(self, words: Any) -> Any:
+        return words
 
     def finish(self, total: Any) -> Any:
         """Return the sums as one int32 for each lane."""
@@ -68,12 +89,12 @@ class Sdot(DotProducts):
 class Vnni(DotProducts):
     """`vpdpbusd`, whose weights are unsigned."""
 
-    def __init__(self, builder: Any, has_nibbles: bool) -> None:
-        super().__init__(builder, has_nibbles)
-        self.added = 0 if has_nibbles else 128
+    @staticmethod
+    def needs(bits: int) -> InputNeeds:
+        return InputNeeds(2 ** (bits - 1))
 
-    def prepare(self, weights: Any) -> Any:
-        return self._builder.xor(weights, _filled(BYTES, -self.added))
+    def prepare(self, levels: Any) -> Any:
+        return levels
 
     def add(self, total: Any, weights: Any, inputs: Any) -> Any:
         b = self._builder
@@ -84,39 +105,59 @@ class Vnni(DotProducts):
 class Maddubs(DotProducts):
     """`vpmaddubsw`, whose weights are unsigned, and whose sums of two products saturate at 16 bits.
 
-    A block's sums of 4-bit codes fit in that. An int8 weight gives its sign to the input, so that
-    its magnitude is at most 128, and each sum is widened at once.
+    With 8-bit levels, the limit on pairs of inputs prevents that. Moving each weight's sign to its
+    input would too, but `vpsignb` needs the same execution units as the multiplications.
+    Narrower levels are summed in 16 bits. A sum may wrap around on the way, but its end fits.
     """
 
-    def __init__(self, builder: Any, has_nibbles: bool) -> None:
-        super().__init__(builder, has_nibbles)
-        self.sum_type = _SHORTS if has_nibbles else WORDS
+    @staticmethod
+    def needs(bits: int) -> InputNeeds:
+        return InputNeeds(2 ** (bits - 1), has_short_sums=bits < 8, limits_pairs=bits == 8)
+
+    def prepare(self, levels: Any) -> Any:
+        return levels
 
     def add(self, total: Any, weights: Any, inputs: Any) -> Any:
-        b = self._builder
-        if not self._has_nibbles:
-            inputs = self._with_signs(inputs, weights)
-            weights = call_llvm(b, f"llvm.abs.v{BYTES.count}i8", BYTES, weights, ir.IntType(1)(0))
-        pairs = call_llvm(b, _MULTIPLY_BYTES, _SHORTS, weights, inputs)
-        return b.add(total, pairs if self._has_nibbles else self._widen(pairs))
+        pairs = call_llvm(self._builder, _MULTIPLY_BYTES, _SHORTS, weights, inputs)
+        return self._builder.add(total, pairs if self._bits < 8 else self._widen(pairs))
+
+    def start(self, words: Any) -> Any:
+        return self._builder.bitcast(words, _SHORTS) if self._bits < 8 else words
 
     def finish(self, total: Any) -> Any:
-        return self._widen(total) if self._has_nibbles else total
-
-    def _with_signs(self, inputs: Any, weights: Any) -> Any:
-        b = self._builder
-        if LANES == 8:
-            return call_llvm(b, "llvm.x86.avx2.psign.b", BYTES, inputs, weights)
-        return b.select(b.icmp_signed("<", weights, BYTES(None)), b.neg(inputs), inputs)
+        return self._widen(total) if self._bits < 8 else total
 
     def _widen(self, pairs: Any) -> Any:
         return call_llvm(self._builder, _MULTIPLY_SHORTS, WORDS, pairs, _filled(_SHORTS, 1))
 
 
+@functools.cache
 def best_dot_products() -> type[DotProducts]:
     features = target_features().split(",")
     if "+avx512vnni" in features or ("+avxvnni" in features and LANES == 8):
         return Vnni
-    if "+avx512bw" in features or ("+avx2" in features and LANES == 8):
+    if _has_byte_vectors():
         return Maddubs
     return Sdot if "+dotprod" in features else DotProducts
+
+
+def _has_byte_vectors() -> bool:
+    return ("+avx2" if LANES == 8 else "+avx512bw") in target_features().split(",")
+
+
+def look_up(b: Any, table: Sequence[int], indices: Any) -> Any:
+    """Replace each byte with its entry of a table of 16."""
+    if _has_byte_vectors():
+        return call_llvm(b, _SHUFFLE_BYTES, BYTES, BYTES(list(table) * (LANES // 4)), indices)
+    if "+neon" in target_features().split(","):
+        entries = ir.VectorType(BYTES.element, 16)(list(table))
+        low, high = (
+            call_llvm(b, "llvm.aarch64.neon.tbl1.v16i8", entries.type, entries, half)
+            for half in (_lanes(b, indices, indices, range(at, at + 16)) for at in (0, 16))
+        )
+        return _lanes(b, low, high, range(BYTES.count))
+    found = BYTES(None)
+    for index, entry in enumerate(table):
+        is_own = b.icmp_signed("==", indices, _filled(BYTES, index))
+        found = b.select(is_own, _filled(BYTES, entry), found)
+    return found

@@ -1,113 +1,213 @@
-"""The tile of integer products: y = bias + rounded x @ a panel of integer weights.
+"""The tiles of integer products: y = start + rounded x @ a panel of integer weights.
 
-A block's sum is an exact integer, and the blocks are added in order. So a row's result depends
-neither on the batch nor on the instruction that makes the sums.
+A run's sum is an exact integer, and the runs are added in order. So a row's result does not depend
+on the batch. A single row reads the packed weights. More rows share the work of unpacking them.
 """
 
-from itertools import chain
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import chain, product
 from typing import Any, NamedTuple
 
 from llvmlite import ir
+from numba import types
 from numba.core import cgutils
 
+from llmkit.kernels.codes import FORMATS
 from llmkit.kernels.cpu import codes, dot_products
-from llmkit.kernels.cpu.dot_products import BYTES, WORDS
+from llmkit.kernels.cpu.dot_products import BYTES, WORDS, DotProducts
+from llmkit.kernels.cpu.matmul_inputs import (
+    BLOCK_FLOATS,
+    SCALE_AT,
+    STARTS_AT,
+    SUM_AT,
+    runs_in_block,
+)
+from llmkit.kernels.cpu.native import intrinsic
 from llmkit.kernels.cpu.panels import PANEL
-from llmkit.kernels.cpu.quads import BLOCK, BLOCK_FLOATS, QUAD, SCALE_AT, SUM_AT
+from llmkit.kernels.cpu.quads import BLOCK, QUAD, QUADS, TYPES, BlockReader, level_bits
 from llmkit.kernels.cpu.tile import Tile, dispatch_tiles
-from llmkit.kernels.cpu.vector import F32, I32, I64, LANES, REGISTERS, broadcast
+from llmkit.kernels.cpu.vector import F32, I32, I64, LANES, REGISTERS, broadcast, call_llvm
 
-# Each row has two sums. The weights, a mask, the inputs and a product take the other registers.
-INTEGER_ROWS = 4 if REGISTERS == 16 else 7
-RECIPROCAL_BITS = 40
+# Each row has two sums. The weights, the inputs and a product take the other registers.
+INTEGER_ROWS = 6 if REGISTERS == 16 else 7
+# An unpacked block has its levels, and two pairs of float vectors: the scales of each run, and
+# then any offsets.
+LEVEL_BYTES, FACTOR_BYTES = BLOCK * PANEL, 4 * 4 * LANES
 
-_OCTETS = ir.IntType(8).as_pointer()
-_SCALES_AHEAD = 4 * PANEL  # outputs
+_FLOATS = ir.VectorType(F32, LANES)
+_OCTETS = BYTES.element.as_pointer()
+_STREAM_AHEAD = 2**12  # bytes
 
 
-class QuadPanel(NamedTuple):
-    """A panel of integer weights, and the bytes to prefetch while it is read."""
+class _Arithmetic(NamedTuple):
+    """What tells types apart once they are unpacked."""
 
-    address: int
+    bits: int
+    has_offsets: bool  # weights are `(level - middle) * scale + offset`
+
+    @classmethod
+    def of(cls, name: str) -> "_Arithmetic":
+        bits = max(level_bits(name), 5)  # 4-bit levels are summed as 5-bit ones are
+        return cls(bits, bool(FORMATS[name].zeros or FORMATS[name].mins))
+
+
+_ARITHMETICS = sorted({_Arithmetic.of(name) for name in TYPES})
+ARITHMETIC_OF_KIND = [_ARITHMETICS.index(_Arithmetic.of(name)) for name in TYPES]
+
+
+class UnpackedPanel(NamedTuple):
+    """The addresses of a panel's unpacked blocks, and the bytes to prefetch while they are read."""
+
+    levels: int
+    factors: int
     ahead: int
     ahead_step: int  # for each block
-    scales: int  # the addresses of the panel's scales and zero points, in the first group
-    zeros: int
-    group_stride: int  # in outputs
-    lead: int  # blocks of the first group that lie before the first input
-    reciprocal: int  # of the blocks in a group, as a fixed-point number
 
 
-def _walk(tile: Tile, x: Any, source: Any, blocks: Any) -> None:
-    b, has_nibbles = tile.builder, tile.kind == codes.INT4
-    dots = dot_products.best_dot_products()(b, has_nibbles)
-    address, ahead, ahead_step, scales, zeros, stride, lead, reciprocal = cgutils.unpack_tuple(
-        b, source
-    )
-    address, ahead, scales, zeros = (
-        b.inttoptr(at, _OCTETS) for at in (address, ahead, scales, zeros)
-    )
-    quad_bytes, size = BYTES.count * (1 if has_nibbles else 2), codes.scale_bytes(tile.kind)
-    block_bytes, outputs = BLOCK // QUAD * quad_bytes, list(chain(*tile.sums))
-    sums = [cgutils.alloca_once(b, dots.sum_type) for _ in outputs]
+def _factors(b: Any, reader: BlockReader) -> list[Any]:
+    """The float vectors of an unpacked block."""
+    runs, middle = runs_in_block(reader.bits), _FLOATS([2 ** (reader.bits - 1)] * LANES)
+    found = [reader.affine(run * BLOCK // runs, half) for run in range(runs) for half in (0, 1)]
+    offsets = []
+    if reader.format.zeros:
+        offsets = [b.fmul(b.fsub(middle, each.zero), each.scale) for each in found]
+    elif reader.format.mins:
+        offsets = [_fma(b, middle, each.scale, b.fneg(each.least)) for each in found]
+    return [each.scale for each in found] + offsets
 
-    with tile.one_chain(), tile.steps(I64(0), blocks) as block:
-        tile.prefetch(tile.at(ahead, block, ahead_step), block_bytes)
-        weights = tile.at(address, block, I64(block_bytes))
-        rows = [
+
+def _fma(b: Any, *terms: Any) -> Any:
+    return call_llvm(b, f"llvm.fma.v{LANES}f32", _FLOATS, *terms)
+
+
+class _BlockProduct:
+    """Emits the product of a tile's rows and one block."""
+
+    def __init__(self, tile: Tile, bits: int, x: Any, block: Any) -> None:
+        self._tile, self._b = tile, tile.builder
+        self._dots: DotProducts = dot_products.best_dot_products()(tile.builder, bits)
+        self._rows = [
             tile.at(tile.row_of(x, row), block, I64(BLOCK_FLOATS)) for row in range(len(tile.sums))
         ]
-        for total in sums:
-            b.store(dots.sum_type(None), total)
-        with tile.steps(I64(0), I64(BLOCK // QUAD)) as quad:
-            halves = _load_weights(b, tile.at(weights, quad, I64(quad_bytes)), has_nibbles)
-            halves = [dots.prepare(each) for each in halves]
-            for index, row in enumerate(rows):
-                word = b.load(b.bitcast(b.gep(row, [quad]), I32.as_pointer()))
-                inputs = b.bitcast(broadcast(b, word), BYTES)
-                for total, half in zip(sums[2 * index :], halves, strict=False):
-                    b.store(dots.add(b.load(total), half, inputs), total)
+        self.runs = runs_in_block(bits)
 
-        column = b.mul(b.lshr(b.mul(b.add(lead, block), reciprocal), I64(RECIPROCAL_BITS)), stride)
-        own_scales, own_zeros = tile.at(scales, column, I64(size)), b.gep(zeros, [column])
-        tile.prefetch(b.gep(own_scales, [I64(_SCALES_AHEAD * size)]), PANEL * size)
-        if has_nibbles:
-            tile.prefetch(b.gep(own_zeros, [I64(2 * _SCALES_AHEAD)]), PANEL)
-        for half in (0, 1):
-            scale, zero = _load_factors(tile, own_scales, own_zeros, half, dots.added)
-            for row, total, output in zip(rows, sums[half::2], outputs[half::2], strict=True):
-                row_scale, row_sum = (
-                    broadcast(b, b.load(b.gep(row, [I32(at)]))) for at in (SCALE_AT, SUM_AT)
-                )
-                exact = b.sitofp(dots.finish(b.load(total)), tile.floats)
-                if zero is not None:
-                    exact = tile.fma(b.fneg(zero), row_sum, exact)
-                b.store(
-                    tile.fma(exact, b.fmul(scale, row_scale), b.load(output)),
-                    output,
-                )
+    def _word(self, row: Any, index: Any) -> Any:
+        b = self._b
+        return broadcast(b, b.load(b.bitcast(b.gep(row, [index]), I32.as_pointer())))
 
+    @contextmanager
+    def run(self, index: int, factor: Callable[[int], Any], has_offsets: bool) -> Iterator[range]:
+        """Yield the run's quads, which the caller adds. `factor` gives one of `_factors`."""
+        b, dots = self._b, self._dots
+        starts = [dots.start(self._word(row, I64(STARTS_AT + index))) for row in self._rows]
+        self._sums = [[cgutils.alloca_once_value(b, start) for _ in (0, 1)] for start in starts]
+        yield range(index * QUADS // self.runs, (index + 1) * QUADS // self.runs)
+        for row, sums, outputs in zip(self._rows, self._sums, self._tile.sums, strict=True):
+            scale, total = (
+                b.bitcast(self._word(row, I64(at)), _FLOATS) for at in (SCALE_AT, SUM_AT)
+            )
+            for half, output in enumerate(outputs):
+                exact = b.sitofp(dots.finish(b.load(sums[half])), _FLOATS)
+                term = b.fmul(factor(2 * index + half), scale)
+                value = _fma(b, exact, term, b.load(output))
+                b.store(_fma(b, factor(2 + half), total, value) if has_offsets else value, output)
 
-def _load_weights(b: Any, address: Any, has_nibbles: bool) -> list[Any]:
-    first = codes.load_vector(b, I32, address, 0)
-    if not has_nibbles:
-        return [b.bitcast(each, BYTES) for each in (first, codes.load_vector(b, I32, address, 1))]
-    halves = (first, b.lshr(first, WORDS([4] * LANES)))
-    return [b.bitcast(b.and_(each, WORDS([0x0F0F0F0F] * LANES)), BYTES) for each in halves]
+    def add(self, quad: Any, levels: list[Any]) -> None:
+        b, weights = self._b, [self._dots.prepare(each) for each in levels]
+        for row, sums in zip(self._rows, self._sums, strict=True):
+            inputs = b.bitcast(self._word(row, quad), BYTES)
+            for total, own in zip(sums, weights, strict=True):
+                b.store(self._dots.add(b.load(total), own, inputs), total)
 
 
-def _load_factors(tile: Tile, scales: Any, zeros: Any, half: int, added: int) -> tuple[Any, Any]:
-    """The scales of one vector of outputs, and their zero points unless those are 0."""
+def _walk_packed(tile: Tile, x: Any, source: Any, blocks: Any) -> None:
     b = tile.builder
-    if tile.kind == codes.INT8:
-        return codes.load_vector(b, F32, scales, half), tile.floats(
-            [added] * LANES
-        ) if added else None
-    scale = b.fpext(codes.load_vector(b, ir.HalfType(), scales, half), tile.floats)
-    return scale, b.uitofp(codes.load_vector(b, ir.IntType(8), zeros, half), tile.floats)
+    with tile.one_chain(), tile.steps(I64(0), blocks) as block:
+        reader = BlockReader(b, tile.kind, source, block)
+        tile.prefetch(b.gep(reader.address, [I64(_STREAM_AHEAD)]), reader.block_bytes)
+        sums, factors = _BlockProduct(tile, reader.bits, x, block), _factors(b, reader)
+        for run in range(sums.runs):
+            with sums.run(run, factors.__getitem__, len(factors) > 2 * sums.runs) as quads:
+                for quad in quads:
+                    sums.add(I64(quad), [reader.levels(quad, half) for half in (0, 1)])
 
 
-multiply_integers = dispatch_tiles(
-    _walk,
-    [(kind, (rows, 1)) for kind in (codes.INT4, codes.INT8) for rows in range(1, INTEGER_ROWS + 1)],
+def _walk_unpacked(tile: Tile, x: Any, source: Any, blocks: Any) -> None:
+    b, (bits, has_offsets) = tile.builder, _ARITHMETICS[tile.kind]
+    *addresses, ahead_step = cgutils.unpack_tuple(b, source)
+    levels, factors, ahead = (b.inttoptr(each, _OCTETS) for each in addresses)
+    with tile.one_chain(), tile.steps(I64(0), blocks) as block:
+        tile.prefetch(tile.at(ahead, block, ahead_step), LEVEL_BYTES * bits // 8)
+        own_levels = tile.at(levels, block, I64(LEVEL_BYTES))
+        own_factors = tile.at(factors, block, I64(FACTOR_BYTES))
+        sums = _BlockProduct(tile, bits, x, block)
+        for run in range(sums.runs):
+            factor = functools.partial(codes.load_vector, b, F32, own_factors)
+            with (
+                sums.run(run, factor, has_offsets) as quads,
+                tile.steps(I64(quads.start), I64(quads.stop)) as quad,
+            ):
+                both = tile.at(own_levels, quad, I64(2 * BYTES.count))
+                sums.add(
+                    quad, [b.bitcast(codes.load_vector(b, I32, both, h), BYTES) for h in (0, 1)]
+                )
+
+
+multiply_packed = dispatch_tiles(_walk_packed, [(kind, (1, 1)) for kind in range(len(TYPES))])
+multiply_unpacked = dispatch_tiles(
+    _walk_unpacked, product(range(len(_ARITHMETICS)), product(range(1, INTEGER_ROWS + 1), [1]))
 )
+
+
+def _store_vectors(b: Any, vectors: list[Any], address: Any) -> None:
+    for index, vector in enumerate(vectors):
+        b.store(vector, b.gep(b.inttoptr(address, vector.type.as_pointer()), [I64(index)]), align=4)
+
+
+def _unpack(b: Any, reader: BlockReader, levels: Any, factors: Any) -> None:
+    if reader.format.bits < 8:  # 8-bit levels are read where they are
+        _store_vectors(b, [reader.levels(*each) for each in product(range(QUADS), (0, 1))], levels)
+    _store_vectors(b, _factors(b, reader), factors)
+
+
+def _dequantize(b: Any, reader: BlockReader, rows: Any, _: Any) -> None:
+    for quad in range(QUADS):
+        halves = []
+        for half in (0, 1):
+            scale, zero, least = reader.affine(quad // (QUADS // 2) * BLOCK // 2, half)
+            zero = _FLOATS([zero] * LANES) if isinstance(zero, int) else zero
+            words, weights = b.bitcast(reader.levels(quad, half), WORDS), []
+            for place in range(QUAD):
+                level = b.and_(b.lshr(words, WORDS([8 * place] * LANES)), WORDS([255] * LANES))
+                weight = b.fmul(b.fsub(b.sitofp(level, _FLOATS), zero), scale)
+                weights.append(weight if least is None else b.fsub(weight, least))
+            halves.append(weights)
+        address = b.add(rows, I64(quad * QUAD * PANEL * 4))
+        _store_vectors(b, list(chain(*zip(*halves, strict=True))), address)
+
+
+def _dispatch_blocks(emit: Callable[[Any, BlockReader, Any, Any], None]) -> Any:
+    """Build a function of (kind, packed panel, block, address, address) for one block."""
+
+    def generate(context: Any, b: Any, signature: Any, values: Any) -> Any:
+        kind, source, block, *addresses = values
+        end = b.append_basic_block("block.end")
+        switch = b.switch(kind, end)
+        for each in range(len(TYPES)):
+            switch.add_case(I64(each), case := b.append_basic_block("block"))
+            b.position_at_end(case)
+            emit(b, BlockReader(b, each, source, block), *addresses)
+            b.branch(end)
+        b.position_at_end(end)
+        return context.get_dummy_value()
+
+    def declare(typing: Any, kind: Any, source: Any, block: Any, first: Any, second: Any) -> Any:
+        return types.void(types.int64, source, *[types.int64] * 3), generate
+
+    return intrinsic(declare)
+
+
+unpack_block = _dispatch_blocks(_unpack)
+dequantize_block = _dispatch_blocks(_dequantize)  # to the rows of a float32 panel

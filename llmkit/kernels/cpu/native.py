@@ -114,21 +114,40 @@ class Kernel:
 
     def __init__(self, function: Callable[..., None], arguments: type) -> None:
         self._function, self._arguments = function, arguments
-        self._fields = list(typing.get_type_hints(arguments, include_extras=True).values())
-        self._layout = struct.Struct("".join("d" if f is float else "q" for f in self._fields))
+        self._layout = struct.Struct(_struct_format(arguments))
 
     @functools.cached_property
     def compiled(self) -> Any:
-        plain = {int: types.int64, float: types.float64}
-        fields = [plain.get(field) or field.__metadata__[0] for field in self._fields]
-        pointer = types.CPointer(types.BaseTuple.from_types(fields, self._arguments))
+        pointer = types.CPointer(_numba_type(self._arguments))
         return compile_entry(self._function, pointer, types.int64, types.int64)
 
     def call(self, arguments: tuple[Any, ...], tasks: int, scratch_floats: int = 0) -> "Call":
-        values = [v.data_ptr() if isinstance(v, Tensor) else v for v in arguments]
-        return Call(
-            self.compiled.address, self._layout.pack(*values), tasks, scratch_floats, arguments
-        )
+        packed = self._layout.pack(*_flattened(arguments))
+        return Call(self.compiled.address, packed, tasks, scratch_floats, arguments)
+
+
+def _fields(kind: Any) -> list[Any]:
+    """The types of a named tuple's fields, which may be named tuples too. Others have none."""
+    is_tuple = isinstance(kind, type) and issubclass(kind, tuple)
+    return list(typing.get_type_hints(kind, include_extras=True).values()) if is_tuple else []
+
+
+def _struct_format(kind: Any) -> str:
+    return "".join(map(_struct_format, _fields(kind))) or ("d" if kind is float else "q")
+
+
+def _numba_type(kind: Any) -> Any:
+    if fields := _fields(kind):
+        return types.BaseTuple.from_types([_numba_type(field) for field in fields], kind)
+    return {int: types.int64, float: types.float64}.get(kind) or kind.__metadata__[0]
+
+
+def _flattened(arguments: tuple[Any, ...]) -> Iterator[Any]:
+    for value in arguments:
+        if isinstance(value, tuple):
+            yield from _flattened(value)
+        else:
+            yield value.data_ptr() if isinstance(value, Tensor) else value
 
 
 class Call(NamedTuple):

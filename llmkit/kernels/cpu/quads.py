@@ -1,138 +1,207 @@
-"""The layout of integer weights for integer dot products, and the rounding of their inputs.
+"""The layout of integer weights for integer dot products.
 
-A lane has one output's codes for four consecutive inputs, which is what a dot product instruction
-takes. A 4-bit byte has the panel's first vector in its low half, and the second in its high half.
+A block is 32 inputs of a panel. Each lane has one output's codes for a quad of four inputs, which
+is what a dot product instruction takes. Codes are stored unsigned, so int8 has 128 added.
+
+With 8 bits, a block is two vectors for each quad. With fewer, it is one vector for each quad, with
+the low nibbles of both, and then vectors with the higher bits of consecutive quads.
 """
 
 from typing import Any, NamedTuple
 
 import torch
 from llvmlite import ir
-from numba import types
+from numba.core import cgutils
 from torch import Tensor
 
-from llmkit.kernels.codes import Codes, Coding, Groups, join_nibbles
-from llmkit.kernels.cpu.elementwise import rows_of
-from llmkit.kernels.cpu.native import Call, FloatPointer, ceil_div, kernel
+from llmkit.kernels.codes import FORMATS, Codes, Coding, Groups, join_bits, pack_codes, split_bits
+from llmkit.kernels.cpu import codes
+from llmkit.kernels.cpu.dot_products import BYTES, WORDS, look_up
+from llmkit.kernels.cpu.native import Address, ceil_div
 from llmkit.kernels.cpu.panels import PANEL
-from llmkit.kernels.cpu.vector import (
-    F32,
-    I32,
-    LANES,
-    advance,
-    broadcast,
-    call_llvm,
-    floats_at,
-    operation,
-)
+from llmkit.kernels.cpu.vector import F32, I64, LANES, prefetch
 from llmkit.kernels.memory.arena import Arena
 from llmkit.kernels.operands import Matrix
 
-QUAD = 4
-BLOCK = 32  # inputs that are rounded with one scale
-# A rounded block is its int8 codes, and then their scale and their sum as floats.
-SCALE_AT, SUM_AT, BLOCK_FLOATS = BLOCK // 4, BLOCK // 4 + 1, BLOCK // 4 + 2
+QUAD, BLOCK = 4, 32
+QUADS = BLOCK // QUAD
+TYPES = [name for name in FORMATS if not name.startswith("fp")]  # a type's kind is its index
 
-_LEAST_PEAK = 2.0**-100  # keeps the reciprocal finite
-_TASK_INPUTS = 2**14
-_I8 = ir.IntType(8)
+_RECIPROCAL_BITS = 40
+_FLOATS = ir.VectorType(F32, LANES)
+_ELEMENTS = {torch.float16: ir.HalfType(), torch.float32: F32}
 
 
 def takes_quads(coding: Coding, inputs: int) -> bool:
-    """Whether a matrix has this layout. Each block of inputs must lie within one of its groups."""
-    is_integer = coding.type in ("int4", "int8")
-    return is_integer and coding.rounds_inputs and coding.has_one_scale_in(BLOCK, inputs)
+    """Whether a matrix has this layout. The types that `codes` cannot lay out always do."""
+    if coding.type not in codes.KINDS:
+        return True
+    has_whole_blocks = coding.group % BLOCK == 0 or coding.group_count(inputs) == 1
+    return coding.type in TYPES and coding.rounds_inputs and has_whole_blocks
 
 
 def has_quads(matrix: Matrix) -> bool:
     return bool(matrix.groups and takes_quads(matrix.groups.coding, matrix.inputs))
 
 
+def margins(coding: Coding, inputs: int) -> tuple[int, int]:
+    """The padding on each side of a rank's inputs, which keeps blocks within their groups."""
+    return coding.lead % BLOCK, -(coding.lead + inputs) % BLOCK
+
+
+def level_bits(name: str) -> int:
+    """The bits of a type's codes when they are multiplied."""
+    return 8 if isinstance(FORMATS[name].levels, tuple) else FORMATS[name].bits
+
+
 def allocate(outputs: int, inputs: int, coding: Coding, arena: Arena) -> tuple[Tensor, Groups]:
-    count, vectors = ceil_div(outputs, PANEL), 1 if coding.has_nibbles else 2
-    shape = (count, ceil_div(inputs, BLOCK) * BLOCK // QUAD, vectors, LANES, QUAD)
+    blocks = (inputs + sum(margins(coding, inputs))) // BLOCK
+    shape = (ceil_div(outputs, PANEL), blocks, 2 * coding.format.bits, LANES, QUAD)
     data = arena.take(shape, torch.uint8)
-    return data, Groups.allocate(coding, inputs, count * PANEL, arena.take)
+    return data, Groups.allocate(coding, inputs, outputs, arena.take, PANEL)
 
 
-def write_codes(matrix: Matrix, first: int, codes: Codes) -> None:
+def write_codes(matrix: Matrix, first: int, written: Codes) -> None:
     assert matrix.groups
-    margins = (0, -matrix.inputs % BLOCK, first % PANEL, -(first + len(codes.values)) % PANEL)
-    padded = torch.nn.functional.pad(codes.values, margins)
-    columns = padded.unflatten(1, (-1, QUAD)).unflatten(0, (-1, 2, LANES))
-    if matrix.groups.coding.has_nibbles:
-        columns = columns[:, :1] | columns[:, 1:] << 4
+    coding, bits = matrix.groups.coding, matrix.groups.coding.format.bits
+    values = written.values ^ 128 if bits == 8 else written.values
+    rows = (first % PANEL, -(first + len(values)) % PANEL)
+    padded = torch.nn.functional.pad(values, (*margins(coding, matrix.inputs), *rows))
+    # [panel, block, quad, half, lane, input]
+    cells = padded.reshape(len(padded) // PANEL, 2, LANES, -1, QUADS, QUAD).permute(
+        0, 3, 4, 1, 2, 5
+    )
+    if bits == 8:
+        vectors = cells.flatten(2, 3)
+    else:
+        vectors = cells[:, :, :, 0] & 15 | cells[:, :, :, 1] << 4
+        if bits > 4:
+            high = join_bits(cells.movedim(2, -1) >> 4, bits - 4).movedim(-1, 2)
+            vectors = torch.cat([vectors, high.flatten(2, 3)], dim=2)
     # The first and the last panel may hold other outputs already.
-    matrix.data[first // PANEL :][: len(columns)] |= columns.permute(0, 3, 1, 2, 4)
-    matrix.groups.write(first, codes)
+    matrix.data[first // PANEL :][: len(vectors)] |= vectors
+    matrix.groups.write(first, written)
 
 
 def unpack(matrix: Matrix) -> Tensor:
-    columns = matrix.data.permute(0, 2, 3, 1, 4)
-    if has_nibbles := columns.shape[1] == 1:
-        columns = torch.cat([columns & 15, columns >> 4], dim=1)
-    values = columns.flatten(3).flatten(0, 2)[: matrix.outputs, : matrix.inputs]
-    return join_nibbles(values) if has_nibbles else values
+    assert matrix.groups
+    coding, bits = matrix.groups.coding, matrix.groups.coding.format.bits
+    if bits == 8:
+        cells = matrix.data.unflatten(2, (-1, 2)) ^ 128
+    else:
+        low, high = matrix.data.tensor_split([QUADS], dim=2)
+        cells = torch.stack([low & 15, low >> 4], dim=3)
+        if bits > 4:
+            cells |= (
+                split_bits(high.unflatten(2, (-1, 2)).movedim(2, -1), bits - 4).movedim(-1, 2) << 4
+            )
+    values = cells.permute(0, 3, 4, 1, 2, 5).flatten(3).flatten(0, 2)
+    return pack_codes(values[: matrix.outputs, coding.lead % BLOCK :][:, : matrix.inputs], bits)
 
 
-def rounded_width(inputs: int) -> int:
-    return ceil_div(inputs, BLOCK) * BLOCK_FLOATS
+class QuadMatrix(NamedTuple):
+    """What compiled code needs to find a block's codes and table entries."""
+
+    data: Address
+    scales: Address
+    zeros: Address
+    factors: Address
+    mins: Address
+    min_factors: Address
+    blocks: int  # of each panel, as are the next two
+    groups: int
+    super_groups: int
+    lead: int  # the inputs of the first group, or super-group, before the first block
+    per_group: int  # fixed-point reciprocals, since a division is slow
+    per_super_group: int
+
+    @classmethod
+    def of(cls, matrix: Matrix) -> "QuadMatrix":
+        assert matrix.groups
+        coding, inputs = matrix.groups.coding, matrix.inputs
+        sizes = (coding.group, coding.super_group)
+        counts = (coding.group_count(inputs), coding.factor_count(inputs))
+        fields: list[Any] = [0 if table is None else table for table in matrix.groups.tables]
+        fields += [matrix.data.shape[1], *counts, coding.lead // BLOCK * BLOCK]
+        for size, count in zip(sizes, counts, strict=True):
+            fields.append(ceil_div(2**_RECIPROCAL_BITS, size) if count > 1 else 0)
+        return cls(matrix.data, *fields)
 
 
-def rounded(x: Tensor) -> Tensor:
-    """Return `x` with the values that `round_inputs` leaves. This is its specification."""
-    blocks = torch.nn.functional.pad(x, (0, -x.shape[1] % BLOCK)).unflatten(1, (-1, BLOCK))
-    peaks = blocks.abs().amax(dim=2, keepdim=True).clamp(min=_LEAST_PEAK)
-    codes = (blocks * (torch.tensor(127.0) / peaks)).round()
-    return torch.flatten(codes * (peaks / 127), 1)[:, : x.shape[1]]
+class PackedPanel(NamedTuple):
+    matrix: QuadMatrix
+    panel: int
 
 
-class _Round(NamedTuple):
-    x: FloatPointer
-    out: FloatPointer
-    rows: int
-    inputs: int
-    width: int
-    per_task: int
+class Affine(NamedTuple):
+    """How one vector of outputs decodes a run: `(code - zero) * scale - least`."""
+
+    scale: Any
+    zero: Any  # a vector, or a Python integer
+    least: Any | None
 
 
-def round_inputs(x: Tensor, out: Tensor) -> Call:
-    """Round each block of each row to int8, by itself. A NaN or an infinity stays in the scale."""
-    per_task = ceil_div(_TASK_INPUTS, x.shape[1])
-    arguments = _Round(x, out, len(x), x.shape[1], out.shape[1], per_task)
-    return _round_inputs.call(arguments, ceil_div(len(x), per_task), BLOCK)
+class BlockReader:
+    """Emits the loads of one block of a panel."""
 
+    def __init__(self, builder: Any, kind: int, source: Any, block: Any) -> None:
+        """`source` is a `PackedPanel`."""
+        b, self._builder = builder, builder
+        matrix, panel = cgutils.unpack_tuple(b, source)
+        self.format, self.bits = FORMATS[TYPES[kind]], level_bits(TYPES[kind])
+        self._matrix = QuadMatrix(*cgutils.unpack_tuple(b, matrix))
+        self._panel, self._block = panel, block
+        self.block_bytes = 2 * self.format.bits * BYTES.count
+        offset = b.mul(b.add(b.mul(panel, self._matrix.blocks), block), I64(self.block_bytes))
+        self.address = b.gep(b.inttoptr(self._matrix.data, BYTES.element.as_pointer()), [offset])
 
-@kernel(_Round, common=False)
-def _round_inputs(call: Any, task: int, scratch: int) -> None:
-    a = call[0]
-    left = a.inputs % BLOCK
-    for row in rows_of(task, a.rows, a.per_task):
-        source, target = advance(a.x, row * a.inputs), advance(a.out, row * a.width)
-        for block in range(a.inputs // BLOCK):
-            _round_block(advance(source, block * BLOCK), advance(target, block * BLOCK_FLOATS))
-        if left:
-            padded = floats_at(scratch)
-            for i in range(BLOCK):
-                padded[i] = source[a.inputs - left + i] if i < left else 0.0
-            _round_block(padded, advance(target, a.width - BLOCK_FLOATS))
+    def levels(self, quad: int, half: int) -> Any:
+        """One vector of a quad's levels, as unsigned bytes."""
+        b, bits = self._builder, self.format.bits
+        if bits == 8:
+            return b.bitcast(self._field(2 * quad + half, 0, 8, 0), BYTES)
+        words = self._field(quad, 4 * half, 4, 0)
+        if bits > 4:
+            vector, shift = divmod(quad * (bits - 4), 8)
+            words = b.or_(words, self._field(QUADS + 2 * vector + half, shift, bits - 4, 4))
+        if isinstance(table := self.format.levels, tuple):
+            return look_up(b, [int(level) + 128 for level in table], b.bitcast(words, BYTES))
+        return b.bitcast(words, BYTES)
 
+    def _field(self, vector: int, shift: int, width: int, target: int) -> Any:
+        """Move the `width` bits at `shift` of each byte to `target`, and clear the others."""
+        b, mask = self._builder, (2**width - 1 << target) * 0x01010101
+        words = codes.load_vector(b, WORDS.element, self.address, vector)
+        words = (b.lshr if shift > target else b.shl)(words, WORDS([abs(shift - target)] * LANES))
+        return b.and_(words, WORDS([mask] * LANES))
 
-@operation(types.void, types.CPointer(types.float32), types.CPointer(types.float32))
-def _round_block(b: Any, source: Any, target: Any) -> None:
-    floats, words, octets = (ir.VectorType(each, BLOCK) for each in (F32, I32, _I8))
-    values = b.load(b.bitcast(source, floats.as_pointer()), align=4)
-    # As integers, magnitudes keep their order, and a NaN is the largest.
-    sizes = b.and_(b.bitcast(values, words), words([2**31 - 1] * BLOCK))
-    peak = call_llvm(b, f"llvm.vector.reduce.smax.v{BLOCK}i32", I32, sizes)
-    peak = b.bitcast(
-        call_llvm(b, "llvm.smax.i32", I32, peak, b.bitcast(F32(_LEAST_PEAK), I32)), F32
-    )
-    scaled = b.fmul(values, broadcast(b, b.fdiv(F32(127), peak), BLOCK))
-    # Adding 1.5 * 2**23 rounds to an integer, and leaves it in the low bits.
-    rounder = floats([1.5 * 2**23] * BLOCK)
-    codes = b.sub(b.bitcast(b.fadd(scaled, rounder), words), b.bitcast(rounder, words))
-    b.store(b.trunc(codes, octets), b.bitcast(target, octets.as_pointer()), align=4)
-    total = call_llvm(b, f"llvm.vector.reduce.add.v{BLOCK}i32", I32, codes)
-    b.store(b.fdiv(peak, F32(127)), b.gep(target, [I32(SCALE_AT)]))
-    b.store(b.sitofp(total, F32), b.gep(target, [I32(SUM_AT)]))
+    def affine(self, first_input: int, half: int) -> Affine:
+        """The decoding of the group that has this input of the block."""
+        b, m, own = self._builder, self._matrix, self.format
+        k = b.add(b.add(m.lead, b.mul(self._block, I64(BLOCK))), I64(first_input))
+
+        def entries(table: Any, dtype: Any, count: Any, reciprocal: Any) -> Any:
+            index = b.add(
+                b.mul(self._panel, count), b.lshr(b.mul(k, reciprocal), I64(_RECIPROCAL_BITS))
+            )
+            size, element = PANEL * dtype.itemsize, _ELEMENTS.get(dtype, BYTES.element)
+            address = b.add(table, b.mul(index, I64(size)))
+            if not half:  # the next panel's entries
+                prefetch(b, b.add(address, b.mul(count, I64(size))), size)
+            loaded = codes.load_vector(b, element, b.inttoptr(address, element.as_pointer()), half)
+            return (b.fpext if dtype.is_floating_point else b.sitofp)(loaded, _FLOATS)
+
+        def scaled(table: Any, dtype: Any, factors: Any, factor_dtype: Any) -> Any:
+            found = entries(table, dtype, m.groups, m.per_group)
+            if factor_dtype:
+                found = b.fmul(
+                    found, entries(factors, factor_dtype, m.super_groups, m.per_super_group)
+                )
+            return found
+
+        zero: Any = own.zero + 128 * (self.bits == 8)
+        if own.zeros:
+            stored = entries(m.zeros, own.zeros, m.groups, m.per_group)
+            zero = b.fadd(stored, _FLOATS([zero] * LANES)) if zero else stored
+        least = own.mins and scaled(m.mins, own.mins, m.min_factors, own.min_factors)
+        return Affine(scaled(m.scales, own.scales, m.factors, own.factors), zero, least)

@@ -6,7 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from llmkit.kernels.codes import Codes, Coding, Groups, join_nibbles
+from llmkit.kernels.codes import Codes, Coding, Groups, pack_codes
 from llmkit.kernels.interface import Kernels
 from llmkit.kernels.operands import (
     Batch,
@@ -18,6 +18,7 @@ from llmkit.kernels.operands import (
     SamplingMetadata,
     States,
     entries_of,
+    reordered,
 )
 from llmkit.kernels.reference import attention, checksums, delta, elementwise, linear, moe, sampling
 from llmkit.util.progress_board import ProgressBoard
@@ -55,8 +56,7 @@ class ReferenceKernels(Kernels):
 
     def write_codes(self, matrix: Matrix, first: int, codes: Codes) -> None:
         assert matrix.groups
-        packs = matrix.groups.coding.has_nibbles
-        self.write_rows(matrix, first, join_nibbles(codes.values) if packs else codes.values)
+        self.write_rows(matrix, first, pack_codes(codes.values, matrix.groups.coding.format.bits))
         matrix.groups.write(first, codes)
 
     def unpack(self, matrix: Matrix) -> Tensor:
@@ -87,12 +87,13 @@ class ReferenceKernels(Kernels):
     score = staticmethod(sampling.score)
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        linear.linear(x, matrix, out, self.board.advance)
+        linear.linear(reordered(x, matrix), matrix, out, self.board.advance)
 
     def attention(self, qkv: Tensor, batch: Batch, cache: KVCache, out: Tensor) -> None:
         attention.attention(qkv, batch, cache, out, self.board.advance)
 
     def expert_linear(self, x: Tensor, experts: Experts, routes: Routes, out: Tensor) -> None:
+        x = reordered(x, experts.matrix, routes)
         moe.expert_linear(x, experts, routes, out, self.board.advance)
 
     def delta_rule(

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from llmkit.kernels.codes import split_nibbles
+from llmkit.kernels.codes import unpack_codes
 from llmkit.kernels.operands import Batch, Matrix
 
 _ROWS_AT_ONCE = 512  # so that a long prompt reports progress even on an overloaded machine
@@ -17,8 +17,7 @@ def widen(matrix: Matrix, outputs: slice | Tensor) -> Tensor:
     values, groups = matrix.data[outputs], matrix.groups
     if not groups:
         return values.float()
-    if groups.coding.has_nibbles:
-        values = split_nibbles(values)[:, : matrix.inputs]
+    values = unpack_codes(values, groups.coding.format.bits, matrix.inputs)
     return groups.of_outputs(values, outputs).decode(groups.coding)
 
 

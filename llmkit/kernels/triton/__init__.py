@@ -3,9 +3,9 @@
 The caches and all but 4-bit weights have the reference kernels' layout.
 """
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import torch
 import triton
@@ -24,7 +24,7 @@ from llmkit.kernels.operands import (
     SamplingMetadata,
     Scores,
     States,
-    matrix_of,
+    reordered,
 )
 from llmkit.kernels.reference import ReferenceKernels
 from llmkit.kernels.triton import (
@@ -56,6 +56,7 @@ class TritonKernels(ReferenceKernels):
 
     name = "triton"
     chunks_recurrence = True
+    packs_gguf = False
     fuses_gating = True
     head_rows = 256
     padded_rows = _GRAPH_ROWS
@@ -172,11 +173,8 @@ class TritonKernels(ReferenceKernels):
             return read_panels(matrix.data, matrix.outputs, matrix.inputs)
         return matrix.data
 
-    def for_reference(self, *arguments: Any) -> list[Any]:
-        converted = super().for_reference(*arguments)
-        if matrix := matrix_of(arguments):
-            converted[0] = self.matmuls.rounded(arguments[0], matrix)
-        return converted
+    def rounded(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return self.matmuls.rounded(x, matrix)
 
     def add_in_order(self, terms: Tensor, out: Tensor) -> None:
         self.launch(elementwise.add_in_order(terms, out))
@@ -185,16 +183,18 @@ class TritonKernels(ReferenceKernels):
         self.launch(embed.embed(table, first_token, batch, out))
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        if self._uses_cublas and not matrix.groups and matrix.bias is None and out.dtype == x.dtype:
-            torch.mm(x, matrix.data.T, out=out)
-            return
-        self.launch(*self.matmuls.linear(x, matrix, out))
+        is_plain = not matrix.groups and matrix.bias is None and out.dtype == x.dtype
+        with _contiguous(out) as product:
+            if self._uses_cublas and is_plain:
+                torch.mm(x, matrix.data.T, out=product)
+            else:
+                self.launch(*self.matmuls.linear(reordered(x, matrix), matrix, product))
 
     def gated_linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         if self._uses_cublas and not matrix.groups:
             super().gated_linear(x, matrix, out)
         else:
-            self.launch(*self.matmuls.linear(x, matrix, out))
+            self.launch(*self.matmuls.linear(reordered(x, matrix), matrix, out))
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
         self.launch(elementwise.rms_norm(x, None, weight, eps, out, self._progress.take_deferred()))
@@ -228,7 +228,9 @@ class TritonKernels(ReferenceKernels):
         self.launch(*moe.route(logits, router, out))
 
     def expert_linear(self, x: Tensor, experts: Experts, routes: Routes, out: Tensor) -> None:
-        self.launch(*self.matmuls.expert_linear(x, experts, routes, out))
+        x = reordered(x, experts.matrix, routes)
+        with _contiguous(out) as product:
+            self.launch(*self.matmuls.expert_linear(x, experts, routes, product))
 
     gated_expert_linear = expert_linear  # the width of `out` tells them apart
 
@@ -267,3 +269,12 @@ class TritonKernels(ReferenceKernels):
 
     def score(self, logits: Tensor, tokens: Tensor, out: Scores) -> None:
         self.launch(scoring.score(logits, tokens, out))
+
+
+@contextlib.contextmanager
+def _contiguous(out: Tensor) -> Iterator[Tensor]:
+    """The matmuls write whole rows, so some of a tensor's columns are written through a copy."""
+    whole = out.contiguous()
+    yield whole
+    if whole is not out:
+        out.copy_(whole)

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
-from llmkit.kernels.codes import join_nibbles, split_nibbles
+from llmkit.kernels.codes import join_bits, split_bits
 from llmkit.kernels.triton.launch import INTERPRETING, jit
 
 # A panel is 16 rows by 128 inputs, as 16 words a row. Input 32c + 8i + 2t + e is in word 4t + c,
@@ -44,15 +44,13 @@ def write_panels(data: Tensor, first: int, values: Tensor) -> None:
     values = torch.nn.functional.pad(values.to(data.device), (0, -values.shape[1] % 128))
     by_word = values.unflatten(1, (-1, 4, 4, 4, 2)).permute(0, 1, 4, 2, 5, 3)
     rows = torch.arange(first, first + len(values), device=data.device)
-    _by_row(data)[rows // PANEL_ROWS.value, rows % PANEL_ROWS.value] = join_nibbles(
-        by_word.flatten(2)
-    )
+    _by_row(data)[rows // PANEL_ROWS.value, rows % PANEL_ROWS.value] = join_bits(by_word.flatten(2))
 
 
 def read_panels(data: Tensor, outputs: int, inputs: int) -> Tensor:
     """Return the codes in the reference kernels' layout."""
-    by_word = split_nibbles(_by_row(data).flatten(0, 1)).unflatten(2, (4, 4, 2, 4))
-    return join_nibbles(by_word.permute(0, 1, 3, 5, 2, 4).flatten(1)[:outputs, :inputs])
+    by_word = split_bits(_by_row(data).flatten(0, 1)).unflatten(2, (4, 4, 2, 4))
+    return join_bits(by_word.permute(0, 1, 3, 5, 2, 4).flatten(1)[:outputs, :inputs])
 
 
 def _by_row(data: Tensor) -> Tensor:

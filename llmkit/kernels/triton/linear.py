@@ -84,7 +84,7 @@ def _operands(x: Activations, matrix: Matrix, schedule: Schedule) -> dict[str, A
     method, tile = schedule.method, schedule.tile
     groups, weights = matrix.groups, matrix.data
     code, group, lead = groups.coding[:3] if groups else ("", 0, 0)
-    span = 0
+    code, span = code.removesuffix("_zeros"), 0
     if code:
         # The furthest into a quantization group that a step along K can begin.
         latest = group - math.gcd(group, lead, tile.depth)

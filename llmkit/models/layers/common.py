@@ -7,8 +7,9 @@ from torch import Tensor
 
 from llmkit.checkpoint.sharding import Axis, Shard
 from llmkit.checkpoint.spec import ModelSpec
-from llmkit.kernels.operands import HeadNorms, KVCache, Matrix
+from llmkit.kernels.operands import HeadNorms, KVCache
 from llmkit.models.context import ForwardContext
+from llmkit.models.layers.linear import Linear
 from llmkit.models.loader.catalog import WeightLoader
 from llmkit.models.loader.formats import OutputRows
 
@@ -38,15 +39,6 @@ class WeightScope:
 
     def norm_weight(self, size: int) -> Tensor:
         return self.weights.floats(f"{self.name}.weight", Axis.whole(size)) + self.norm_offset
-
-
-def project(
-    ctx: ForwardContext, x: Tensor, matrix: Matrix, buffer: str, dtype: torch.dtype | None = None
-) -> Tensor:
-    """Multiply `x` by `matrix`, into the workspace buffer that is named `buffer`."""
-    out = ctx.buffer(buffer, matrix.outputs, dtype)
-    ctx.kernels.linear(x, matrix, out)
-    return out
 
 
 class RMSNorm:
@@ -86,12 +78,13 @@ class Attention:
                 scope.rows("q_proj", Axis.one(2 * spec.num_heads, half).times(size))
                 for half in scope.shard.heads.times(2).kept
             ]
-            queries, self.gate = halves[::2], weights.matrix(halves[1::2], scope.hidden, bias=bias)
+            queries, self.gate = halves[::2], Linear(weights, halves[1::2], scope.hidden, bias)
         parts = [*queries, scope.rows("k_proj", kv), scope.rows("v_proj", kv)]
-        self.qkv = weights.matrix(parts, scope.hidden, bias=bias)
-        self.output = weights.matrix(
-            [scope.rows("o_proj", scope.hidden)], query, bias=spec.attention_bias
+        self.qkv = Linear(weights, parts, scope.hidden, bias)
+        self.output = Linear(
+            weights, [scope.rows("o_proj", scope.hidden)], query, spec.attention_bias
         )
+        self._width = len(query.kept)
         self.cache_scales = None
         if spec.fp8_cache:
             self.cache_scales = _cache_scale(scope, "k"), _cache_scale(scope, "v")
@@ -101,16 +94,16 @@ class Attention:
             self.norms = HeadNorms(torch.stack(both), spec.norm_eps)
 
     def __call__(self, ctx: ForwardContext, x: Tensor, cache: KVCache) -> Tensor:
-        qkv = project(ctx, x, self.qkv, "qkv")
-        mixed = ctx.buffer("mixed", self.output.inputs)
+        qkv = self.qkv(ctx, x, "qkv")
+        mixed = ctx.buffer("mixed", self._width)
         batch = ctx.batches[cache.group]
         if self.cache_scales:
             cache = dataclasses.replace(cache, scales=self.cache_scales)
         ctx.kernels.rope_and_cache(qkv, ctx.rope, batch, cache, self.norms)
         ctx.kernels.attention(qkv, batch, cache, mixed)
         if self.gate:
-            ctx.kernels.sigmoid_mul(project(ctx, x, self.gate, "gate"), mixed)
-        return project(ctx, mixed, self.output, "update")
+            ctx.kernels.sigmoid_mul(self.gate(ctx, x, "gate"), mixed)
+        return self.output(ctx, mixed, "update")
 
 
 def _cache_scale(scope: WeightScope, part: str) -> float:
@@ -133,13 +126,8 @@ class GatedMLP:
     def __init__(self, scope: WeightScope, inner: Axis | None = None) -> None:
         inner, bias = inner or scope.shard.intermediate, scope.spec.mlp_bias
         parts = [scope.rows("gate_proj", inner), scope.rows("up_proj", inner)]
-        self.gate_up = scope.weights.matrix(parts, scope.hidden, bias=bias)
-        self.down = scope.weights.matrix([scope.rows("down_proj", scope.hidden)], inner, bias=bias)
+        self.gate_up = Linear(scope.weights, parts, scope.hidden, bias)
+        self.down = Linear(scope.weights, [scope.rows("down_proj", scope.hidden)], inner, bias)
 
     def __call__(self, ctx: ForwardContext, x: Tensor, buffer: str = "update") -> Tensor:
-        gated = ctx.buffer("gated", self.down.inputs)
-        if ctx.kernels.fuses_gating:
-            ctx.kernels.gated_linear(x, self.gate_up, gated)
-        else:
-            ctx.kernels.silu_mul(project(ctx, x, self.gate_up, "gate_up"), gated)
-        return project(ctx, gated, self.down, buffer)
+        return self.down(ctx, self.gate_up.gated(ctx, x), buffer)

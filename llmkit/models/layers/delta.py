@@ -7,7 +7,8 @@ from llmkit.checkpoint.sharding import Axis
 from llmkit.checkpoint.spec import DeltaSpec
 from llmkit.kernels.operands import States
 from llmkit.models.context import ForwardContext
-from llmkit.models.layers.common import WeightScope, project
+from llmkit.models.layers.common import WeightScope
+from llmkit.models.layers.linear import Linear
 
 
 class GatedDeltaNet:
@@ -20,13 +21,13 @@ class GatedDeltaNet:
         channels = Axis.joined(keys, keys, values)
         self._eps = scope.spec.norm_eps
 
-        self.qkv = weights.matrix(
-            [scope.rows("in_proj_qkv", part) for part in channels], scope.hidden
+        self.qkv = Linear(
+            weights, [scope.rows("in_proj_qkv", part) for part in channels], scope.hidden
         )
-        self.gate = weights.matrix([scope.rows("in_proj_z", values)], scope.hidden)
+        self.gate = Linear(weights, [scope.rows("in_proj_z", values)], scope.hidden)
         rates = [scope.rows(name, value_heads) for name in ("in_proj_b", "in_proj_a")]
-        self.rates = weights.matrix(rates, scope.hidden)
-        self.output = weights.matrix([scope.rows("out_proj", scope.hidden)], values)
+        self.rates = Linear(weights, rates, scope.hidden)
+        self.output = Linear(weights, [scope.rows("out_proj", scope.hidden)], values)
 
         tap_axes = Axis.whole(1), Axis.whole(delta.conv_width)
         taps = [weights.floats(f"{scope.name}.conv1d.weight", part, *tap_axes) for part in channels]
@@ -43,8 +44,8 @@ class GatedDeltaNet:
             ctx.buffer("convolved", self.qkv.outputs),
             ctx.buffer("mixed", self.gate.outputs),
         )
-        kernels.convolve(project(ctx, x, self.qkv, "qkv"), self.taps, ctx.batch, states, qkv)
-        rates = project(ctx, x, self.rates, "rates", torch.float32)
+        kernels.convolve(self.qkv(ctx, x, "qkv"), self.taps, ctx.batch, states, qkv)
+        rates = self.rates(ctx, x, "rates", torch.float32)
         kernels.delta_rule(qkv, rates, self.decays, ctx.batch, states, mixed)
-        kernels.gated_norm(project(ctx, x, self.gate, "gate"), self.norm, self._eps, mixed)
-        return project(ctx, mixed, self.output, "update")
+        kernels.gated_norm(self.gate(ctx, x, "gate"), self.norm, self._eps, mixed)
+        return self.output(ctx, mixed, "update")

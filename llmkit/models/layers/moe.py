@@ -7,7 +7,8 @@ from llmkit.checkpoint.sharding import Axis
 from llmkit.checkpoint.spec import MoeSpec
 from llmkit.kernels.operands import MoERouter, Routes
 from llmkit.models.context import ForwardContext
-from llmkit.models.layers.common import GatedMLP, WeightScope, project
+from llmkit.models.layers.common import GatedMLP, WeightScope
+from llmkit.models.layers.linear import ExpertLinear, Linear
 from llmkit.models.loader.formats import OutputRows
 
 
@@ -20,7 +21,7 @@ class MixtureOfExperts:
         gates = [scope.rows("gate", all_experts)]
         if moe.shared_gate:
             gates.append(scope.rows("shared_expert_gate", Axis.whole(1)))
-        self.gates = weights.matrix(gates, scope.hidden)
+        self.gates = Linear(weights, gates, scope.hidden)
         bias_name = f"{scope.name}.gate.e_score_correction_bias"
         self.router = MoERouter(
             moe,
@@ -45,33 +46,23 @@ class MixtureOfExperts:
             for index in all_experts.kept:
                 if index not in local_experts:
                     weights.skip(f"{name}.{index}")
-        self.gate_up = weights.experts(f"{name}.gate_up_proj", gate_up, scope.hidden)
-        self.down = weights.experts(f"{name}.down_proj", down, inner)
+        self.gate_up = ExpertLinear(weights, f"{name}.gate_up_proj", gate_up, scope.hidden)
+        self.down = ExpertLinear(weights, f"{name}.down_proj", down, inner)
         self.shared = GatedMLP(scope / shared_name, scope.shard.shared) if moe.shared_size else None
 
     def __call__(self, ctx: ForwardContext, x: Tensor) -> Tensor:
         kernels, moe, hidden = ctx.kernels, self._moe, x.shape[1]
 
-        def for_each_choice(name: str, width: int, dtype: torch.dtype | None = None) -> Tensor:
-            return ctx.buffer(name, moe.per_token * width, dtype).view(-1, width)
-
         routes = Routes(
             experts=ctx.buffer("experts", moe.per_token, torch.int32),
             weights=ctx.buffer("expert weights", moe.per_token, torch.float32),
             order=ctx.buffer("expert order", moe.per_token, torch.int32).view(-1),
-            bounds=ctx.workspace.get("expert bounds", 1, self.down.count + 1, torch.int32)[0],
+            bounds=ctx.workspace.get("expert bounds", 1, len(self.router.own) + 1, torch.int32)[0],
         )
-        logits = project(ctx, x, self.gates, "gates", torch.float32)
+        logits = self.gates(ctx, x, "gates", torch.float32)
         kernels.route(logits, self.router, routes)
-        gated = for_each_choice("expert gated", moe.intermediate_size)
-        outputs = for_each_choice("expert outputs", hidden)
-        if kernels.fuses_gating:
-            kernels.gated_expert_linear(x, self.gate_up, routes, gated)
-        else:
-            gate_up = for_each_choice("expert gate_up", self.gate_up.outputs)
-            kernels.expert_linear(x, self.gate_up, routes, gate_up)
-            kernels.silu_mul(gate_up, gated)
-        kernels.expert_linear(gated, self.down, routes, outputs)
+        gated = self.gate_up.gated(ctx, x, routes)
+        outputs = self.down(ctx, gated, routes, "expert outputs")
 
         shared = self.shared(ctx, x, "shared") if self.shared else None
         update = ctx.buffer("update", hidden)

@@ -9,12 +9,17 @@ from torch import Tensor
 from llmkit.checkpoint.spec import RopeSpec
 
 
-def rope_table(spec: RopeSpec, head_dim: int, positions: int) -> Tensor:
+def rope_table(
+    spec: RopeSpec, head_dim: int, positions: int, divisors: Tensor | None = None
+) -> Tensor:
     """Return `[positions, rotary_dim]`: each position's cosines, then its sines."""
     rotary_dim = int(head_dim * spec.share)
+    frequencies = _frequencies(spec, rotary_dim)
+    if divisors is not None:
+        frequencies = frequencies / divisors.cpu()
     # Models were trained on angles rounded to float32. Their sines are taken in float64, so that
     # an entry does not depend on the table's size or on how a library vectorises the loop.
-    angles = torch.outer(torch.arange(positions).float(), _frequencies(spec, rotary_dim)).numpy()
+    angles = torch.outer(torch.arange(positions).float(), frequencies).numpy()
     table = np.empty((positions, 2, rotary_dim // 2), np.float32)
     table[:, 0], table[:, 1] = np.cos(angles, dtype=np.float64), np.sin(angles, dtype=np.float64)
     return torch.from_numpy(table).flatten(1).mul_(spec.magnitude)

@@ -34,6 +34,8 @@ class WeightLoader(Protocol):
 
     def experts(self, name: str, each: Sequence[Sequence[OutputRows]], inputs: Axis) -> Experts: ...
 
+    def can_stack(self, pairs: Sequence[tuple[OutputRows, OutputRows]], inputs: Axis) -> bool: ...
+
     def scale(self, names: Sequence[str]) -> float: ...
 
     def has(self, name: str) -> bool: ...
@@ -60,6 +62,9 @@ class CatalogLoader:
 
     def experts(self, name: str, each: Sequence[Sequence[OutputRows]], inputs: Axis) -> Experts:
         return next(self._experts)
+
+    def can_stack(self, pairs: Sequence[tuple[OutputRows, OutputRows]], inputs: Axis) -> bool:
+        return next(self._found)
 
     def scale(self, names: Sequence[str]) -> float:
         return next(self._scales)

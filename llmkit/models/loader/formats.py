@@ -57,7 +57,17 @@ class WeightFormat(ABC):
     @abstractmethod
     def read(self, rows: OutputRows, inputs: Axis) -> Codes: ...
 
-    def coding(self, inputs: Axis) -> Coding:
+    def input_order(self, rows: OutputRows, inputs: Axis) -> Tensor | None:
+        """The input of each column that `read` returns, or -1, unless they are in order."""
+        return None
+
+    def decode(self, rows: OutputRows, inputs: Axis) -> Tensor:
+        """Read the weights as floats, with their inputs in order."""
+        weight = self.read(rows, inputs).decode(self.coding(rows, inputs))
+        order = self.input_order(rows, inputs)
+        return weight if order is None else weight[:, order.argsort()[-len(inputs.kept) :]]
+
+    def coding(self, rows: OutputRows, inputs: Axis) -> Coding:
         """The code type and the grouping of this rank's part of `inputs`."""
         size = self._spec.group or inputs.size
         return Coding(self._spec.code_type, size, inputs.kept.start % size)
@@ -74,7 +84,7 @@ class QuantizedAtLoad(WeightFormat):
 
     def read(self, rows: OutputRows, inputs: Axis) -> Codes:
         # Whole groups are read, so that the weights do not depend on the number of ranks.
-        coding = self.coding(inputs)
+        coding = self.coding(rows, inputs)
         end = min(self._groups(inputs).kept.stop * coding.group, inputs.size)
         whole = Axis(inputs.size, range(inputs.kept.start - coding.lead, end))
         weight = read_floats(self._source, rows, whole).to(self._device)

@@ -1,8 +1,7 @@
 """Chooses the reader for a checkpoint's quantization."""
 
-import torch
-
 from llmkit.checkpoint.spec import QuantSpec
+from llmkit.kernels.interface import Kernels
 from llmkit.models.loader.formats import QuantizedAtLoad, WeightFormat
 from llmkit.models.loader.packed_integers import Awq, Gptq, PackQuantized
 from llmkit.models.loader.scaled import Fp4, ScaledBytes
@@ -12,9 +11,14 @@ from llmkit.models.loader.source import RandomTensorSource, TensorSource
 _INPUT_SCALES = r"\.input_(scale|global_scale|zero_point)$"
 
 
-def open_format(source: TensorSource, spec: QuantSpec, device: torch.device) -> WeightFormat:
+def open_format(source: TensorSource, spec: QuantSpec, kernels: Kernels) -> WeightFormat:
+    device = kernels.device
     if spec.is_online or isinstance(source, RandomTensorSource):
         return QuantizedAtLoad(source, spec, device)
+    if spec.scheme == "gguf":
+        from llmkit.models.loader.gguf import open_gguf_format
+
+        return open_gguf_format(source, spec, kernels)
     if spec.scheme in ("awq", "gptq", "gptq_v2"):
         return (Awq if spec.scheme == "awq" else Gptq)(source, spec, device)
     source.skip(_INPUT_SCALES)

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from llmkit.checkpoint.sharding import Axis
 from llmkit.errors import ModelError
-from llmkit.kernels.codes import Codes, split_nibbles
+from llmkit.kernels.codes import Codes, Coding, split_bits
+from llmkit.models.loader.activation_order import SortedInputs, run_length, sort_by_group
 from llmkit.models.loader.formats import OutputRows, WeightFormat, covering, kept
 
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight outputs lies in its word
@@ -16,6 +17,56 @@ _SYMMETRIC_ZERO = 8  # the middle of the 4-bit codes
 
 
 class _PackedIntegers(WeightFormat):
+    def coding(self, rows: OutputRows, inputs: Axis) -> Coding:
+        coding = super().coding(rows, inputs)
+        if coding.type == "int8" and not self._is_symmetric(rows):
+            coding = coding._replace(type="int8_zeros")
+        if self._spec.reordered:
+            return coding._replace(group=run_length(coding.group, inputs), lead=0)
+        return coding
+
+    def input_order(self, rows: OutputRows, inputs: Axis) -> Tensor | None:
+        return self._sorted(rows, inputs).inputs if self._spec.reordered else None
+
+    def _is_symmetric(self, rows: OutputRows) -> bool:
+        return self._spec.symmetric
+
+    def _group_indices(self, rows: OutputRows) -> str:
+        """The name of the tensor with each input's group."""
+        return f"{rows.layer}.g_idx"
+
+    def _groups(self, inputs: Axis) -> Axis:
+        groups = super()._groups(inputs)
+        return Axis.whole(groups.size) if self._spec.reordered else groups
+
+    def _sorted(self, rows: OutputRows, inputs: Axis) -> SortedInputs:
+        name = self._group_indices(rows)
+        return sort_by_group(
+            name, self._source.read(name, Axis.whole(inputs.size)), self._spec.group, inputs
+        )
+
+    def _finish(
+        self, rows: OutputRows, inputs: Axis, values: Tensor, scales: Tensor, zeros: Tensor | None
+    ) -> Codes:
+        """Bring unsigned codes into the kernels' form. Without `zeros`, the middle code is zero."""
+        if self._spec.code_type == "int8":
+            codes = Codes(
+                values ^ 128, scales, None if zeros is None else (zeros ^ 128).view(torch.int8)
+            )
+        else:
+            middle = torch.full_like(scales, _SYMMETRIC_ZERO, dtype=torch.uint8)
+            codes = Codes(values, scales, middle if zeros is None else zeros)
+        if self._spec.reordered:
+            return self._sorted(rows, inputs).apply(codes)
+        if (name := self._group_indices(rows)) in self._source:
+            in_order = torch.arange(inputs.size) // (self._spec.group or inputs.size)
+            if (self._source.read(name, Axis.whole(inputs.size)) != in_order).any():
+                raise ModelError(
+                    f"The groups of {name!r} are out of order, and the quantization_config does "
+                    "not say so: set its desc_act, or download the model again."
+                )
+        return codes
+
     def _codes(self, name: str, across: Axis, along: Axis, *, packed_first: bool = False) -> Tensor:
         """Read the kept codes of `along`, as `[across, codes]`."""
         words = self._words(name, across, along, packed_first=packed_first)
@@ -36,7 +87,7 @@ class _PackedIntegers(WeightFormat):
     def _unpack(self, words: Tensor) -> Tensor:
         """Unpack each word into its codes, starting from the lowest bits."""
         octets = words.flatten().contiguous().view(torch.uint8).view(len(words), -1)
-        return split_nibbles(octets) if self._spec.code_type == "int4" else octets
+        return split_bits(octets) if self._spec.code_type == "int4" else octets
 
     def _scales(self, name: str, *axes: Axis) -> Tensor:
         stored = self._source.read(name, *axes)
@@ -49,13 +100,6 @@ class _PackedIntegers(WeightFormat):
                 "too large for it: choose another model."
             )
         return scales
-
-    def _symmetric(self, values: Tensor, scales: Tensor, zeros_name: str) -> Codes:
-        """The zero point is the middle code, as in vLLM. Tools disagree on what to store."""
-        self._source.skip_name(zeros_name)
-        if self._spec.code_type == "int8":
-            return Codes(values ^ 128, scales)
-        return Codes(values, scales, torch.full_like(scales, _SYMMETRIC_ZERO, dtype=torch.uint8))
 
 
 class Awq(_PackedIntegers):
@@ -81,18 +125,19 @@ class Gptq(_PackedIntegers):
         return f"{rows.layer}.qweight" in self._source
 
     def read(self, rows: OutputRows, inputs: Axis) -> Codes:
-        self._check_order(f"{rows.layer}.g_idx", inputs)
         groups = self._groups(inputs)
         values = self._codes(f"{rows.layer}.qweight", rows.axis, inputs, packed_first=True)
         scales = self._scales(f"{rows.layer}.scales", groups, rows.axis).T
         if self._is_symmetric(rows):
-            return self._symmetric(values, scales, f"{rows.layer}.qzeros")
+            self._source.skip_name(f"{rows.layer}.qzeros")  # as in vLLM. Tools disagree on them.
+            return self._finish(rows, inputs, values, scales, None)
         zeros = self._words(f"{rows.layer}.qzeros", groups, rows.axis)
         if self._spec.scheme == "gptq":
             # Version 1 stores each zero point minus 1. GPTQModel subtracts from whole words, so
             # a zero of 0 borrows from its neighbour.
-            zeros = zeros + 0x11111111
-        return Codes(values, scales, kept(self._unpack(zeros), rows.axis, 8).T)
+            zeros = zeros + (0x11111111 if self._per_word == 8 else 0x01010101)
+        zeros = kept(self._unpack(zeros), rows.axis, self._per_word).T
+        return self._finish(rows, inputs, values, scales, zeros)
 
     def _is_symmetric(self, rows: OutputRows) -> bool:
         module = self._source.stored_name(f"{rows.layer}.qweight").removesuffix(".qweight")
@@ -102,15 +147,6 @@ class Gptq(_PackedIntegers):
     @functools.cached_property
     def _rules(self) -> list[tuple[re.Pattern[str], bool]]:
         return [(re.compile(pattern), sym) for pattern, sym in self._spec.symmetric_rules]
-
-    def _check_order(self, name: str, inputs: Axis) -> None:
-        if name in self._source:
-            in_order = torch.arange(inputs.size) // self.coding(inputs).group
-            if (self._source.read(name, Axis.whole(inputs.size)) != in_order).any():
-                raise ModelError(
-                    f"llmkit does not support groups out of order (desc_act), which {name!r} has: "
-                    "choose a model with desc_act false."
-                )
 
 
 class PackQuantized(_PackedIntegers):
@@ -126,6 +162,10 @@ class PackQuantized(_PackedIntegers):
         values = self._codes(f"{name}_packed", rows.axis, inputs)
         scales = self._scales(f"{name}_scale", rows.axis, groups)
         if self._spec.symmetric:
-            return self._symmetric(values, scales, f"{name}_zero_point")
+            self._source.skip_name(f"{name}_zero_point")
+            return self._finish(rows, inputs, values, scales, None)
         zeros = self._codes(f"{name}_zero_point", groups, rows.axis, packed_first=True)
-        return Codes(values, scales, zeros.T)
+        return self._finish(rows, inputs, values, scales, zeros.T)
+
+    def _group_indices(self, rows: OutputRows) -> str:
+        return f"{rows.weight}_g_idx"

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from llmkit.checkpoint.sharding import Axis
 from llmkit.errors import ModelError
-from llmkit.kernels.codes import Codes, split_nibbles
+from llmkit.kernels.codes import Codes, split_bits
 from llmkit.models.loader.formats import OutputRows, WeightFormat, covering, kept
 
 _REMEDY = "Download the model again."
@@ -70,7 +70,7 @@ class Fp4(WeightFormat):
         is_modelopt, name = self._spec.scheme == "modelopt", rows.weight
         octets = rows.read(self._source, covering(inputs, 2), "" if is_modelopt else "_packed")
         _check_dtype(name, octets, torch.uint8)
-        values = kept(split_nibbles(octets.to(self._device)), inputs, 2)
+        values = kept(split_bits(octets.to(self._device)), inputs, 2)
         scales, factor = rows.read(self._source, self._groups(inputs), "_scale"), 1.0
         if self._spec.group == 32:
             _check_dtype(f"{name}_scale", scales, torch.uint8, torch.float8_e8m0fnu)
@@ -81,7 +81,7 @@ class Fp4(WeightFormat):
                 factor = self._source.read_scale(f"{name}_scale_2")
             else:
                 factor = 1 / self._source.read_scale(f"{name}_global_scale")
-        factors = torch.full((len(values),), factor, device=self._device)
+        factors = torch.full((len(values), 1), factor, device=self._device)
         return Codes(values, scales.bfloat16().to(self._device), None, factors)
 
 

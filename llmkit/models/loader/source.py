@@ -6,6 +6,7 @@ import mmap
 import re
 import sys
 import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -20,13 +21,12 @@ from llmkit.checkpoint.sharding import Axis
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.errors import ModelError
 
-_REMEDY = "Check that the weights and config.json belong to the same model."
 # A buffer of older checkpoints, and attention's scales, which only an FP8 cache reads.
 _UNUSED = (
     r"rotary(_emb)?\.inv_freq$"
     r"|attn\.([qkv]_proj\.)?((q|k|v|kv|prob)_(scale|zero_point)|output_scale|[kv]_cache\.scale)$"
 )
-_DTYPES = {
+DTYPES = {
     "BF16": torch.bfloat16,
     "F16": torch.float16,
     "F32": torch.float32,
@@ -39,8 +39,8 @@ _DTYPES = {
 }
 
 
-class _WeightFile:
-    """A safetensors file, which must not change while the model loads."""
+class WeightFile:
+    """A file of weights, which must not change while the model loads."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -68,10 +68,10 @@ class _WeightFile:
         return status.st_size, status.st_mtime_ns
 
 
-class _TensorEntry(msgspec.Struct, gc=False):
+class TensorEntry(msgspec.Struct, gc=False):
     """Where a tensor is stored. A model may have 100,000 of these, so the struct is kept small."""
 
-    file: _WeightFile
+    file: WeightFile
     name: str  # as stored
     dtype: str
     shape: tuple[int, ...]
@@ -79,30 +79,26 @@ class _TensorEntry(msgspec.Struct, gc=False):
     is_read: bool = False
 
 
-class TensorSource:
+class TensorSource(ABC):
     """Reads slices of a checkpoint's tensors, and tracks which tensors have been read.
 
-    Callers use Llama's tensor names, which `renames` derives from the stored ones.
-    Each file's header is parsed once, so the cost of a read does not depend on the other tensors.
+    Callers use Llama's tensor names. Each file's header is parsed once, so the cost of a read does
+    not depend on the other tensors.
     """
 
-    def __init__(self, checkpoint: Checkpoint, renames: Mapping[str, str]) -> None:
-        self._entries: dict[str, _TensorEntry] = {}
-        self._copies: dict[str, list[_TensorEntry]] = {}  # for names that are stored more than once
-        for name in checkpoint.weights:
-            self._add(_WeightFile(Path(checkpoint.folder, name)), renames)
+    config_name = "config.json"  # what describes the model, for messages
+
+    def __init__(self) -> None:
+        self._entries: dict[str, TensorEntry] = {}
+        self._copies: dict[str, list[TensorEntry]] = {}  # for names that are stored more than once
         self._skipped_patterns, self._skipped_names = [_UNUSED], set[str]()
 
-    def _add(self, file: _WeightFile, renames: Mapping[str, str]) -> None:
-        start, tensors = read_header(file.path)
-        shapes: dict[tuple[int, ...], tuple[int, ...]] = {}  # shared, since there are few
-        while tensors:  # emptied as it is read, so that both tables are never full at once
-            stored_name, tensor = tensors.popitem()
-            name = rename_tensor(stored_name, renames)
-            shape, offset = shapes.setdefault(tensor.shape, tensor.shape), tensor.data_offsets[0]
-            entry = _TensorEntry(file, stored_name, sys.intern(tensor.dtype), shape, start + offset)
-            if self._entries.setdefault(name, entry) is not entry:
-                self._copies.setdefault(name, []).append(entry)
+    def _add(self, name: str, entry: TensorEntry) -> None:
+        if self._entries.setdefault(name, entry) is not entry:
+            self._copies.setdefault(name, []).append(entry)
+
+    @abstractmethod
+    def _read_part(self, name: str, entry: TensorEntry, axes: Sequence[Axis]) -> Tensor: ...
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
@@ -115,18 +111,36 @@ class TensorSource:
 
     def read(self, name: str, *axes: Axis) -> Tensor:
         """Read the kept part of a tensor. Raises ModelError unless its shape matches `axes`."""
-        if name not in self._entries:
-            raise ModelError(f"The checkpoint lacks the weight {name!r}. {_REMEDY}")
-        entry = self._entries[name]
-        entry.is_read = True
-        tensor = _read_part(entry, axes)
+        entry = self._entry(name, axes)
+        tensor = self._read_part(name, entry, axes)
         for copy in self._copies.get(name, ()):
-            if not torch.equal(_read_part(copy, axes).double(), tensor.double()):
+            self._check_shape(copy, axes)
+            if not torch.equal(self._read_part(name, copy, axes).double(), tensor.double()):
                 raise ModelError(
                     f"The weight {entry.name!r} is in both {entry.file.path} and "
                     f"{copy.file.path}, with different values. Save the model again."
                 )
         return tensor
+
+    def _entry(self, name: str, axes: Sequence[Axis]) -> TensorEntry:
+        """Find a tensor that is about to be read."""
+        if name not in self._entries:
+            raise ModelError(f"The checkpoint lacks the weight {name!r}. {self._remedy}")
+        entry = self._entries[name]
+        self._check_shape(entry, axes)
+        entry.is_read = True
+        return entry
+
+    def _check_shape(self, entry: TensorEntry, axes: Sequence[Axis]) -> None:
+        if list(entry.shape) != (expected := [axis.size for axis in axes]):
+            raise ModelError(
+                f"The weight {entry.name!r} has the shape {list(entry.shape)}, "
+                f"and {self.config_name} implies {expected}. {self._remedy}"
+            )
+
+    @property
+    def _remedy(self) -> str:
+        return f"Check that the weights and {self.config_name} belong to the same model."
 
     def read_whole(self, name: str) -> Tensor:
         """Read a tensor of any shape."""
@@ -156,8 +170,8 @@ class TensorSource:
             unused = list(itertools.filterfalse(re.compile(pattern).search, unused))
         if unused:
             raise ModelError(
-                f"The checkpoint has {len(unused)} weights that its config.json has no use "
-                f"for, such as {self.stored_name(min(unused))!r}. {_REMEDY}"
+                f"The checkpoint has {len(unused)} weights that its {self.config_name} has no use "
+                f"for, such as {self.stored_name(min(unused))!r}. {self._remedy}"
             )
 
     def _is_skipped_by_name(self, name: str) -> bool:
@@ -166,27 +180,38 @@ class TensorSource:
         return bool(name)
 
 
-def _read_part(entry: _TensorEntry, axes: Sequence[Axis]) -> Tensor:
-    expected = [axis.size for axis in axes]
-    if list(entry.shape) != expected:
-        raise ModelError(
-            f"The weight {entry.name!r} has the shape {list(entry.shape)}, "
-            f"and config.json implies {expected}. {_REMEDY}"
-        )
-    if entry.dtype not in _DTYPES:
-        raise ModelError(
-            f"llmkit does not support the type {entry.dtype}, which {entry.name!r} has in "
-            f"{entry.file.path}: choose another model."
-        )
-    dtype = _DTYPES[entry.dtype]
-    raw = entry.file.map(entry.offset, math.prod(entry.shape) * dtype.itemsize)
-    part = raw.view(*entry.shape, dtype.itemsize)[tuple(axis.part for axis in axes)]
-    if entry.offset % dtype.itemsize:  # the format does not promise alignment, and PyTorch needs it
-        part = part.clone()
-    return part.view(dtype).squeeze(-1)
+class SafetensorsSource(TensorSource):
+    """Reads safetensors files. `renames` turns their tensors' names into Llama's."""
+
+    def __init__(self, checkpoint: Checkpoint, renames: Mapping[str, str]) -> None:
+        super().__init__()
+        for name in checkpoint.weights:
+            self._add_file(WeightFile(Path(checkpoint.folder, name)), renames)
+
+    def _add_file(self, file: WeightFile, renames: Mapping[str, str]) -> None:
+        start, tensors = read_header(file.path)
+        shapes: dict[tuple[int, ...], tuple[int, ...]] = {}  # shared, since there are few
+        while tensors:  # emptied as it is read, so that both tables are never full at once
+            name, tensor = tensors.popitem()
+            shape, offset = shapes.setdefault(tensor.shape, tensor.shape), tensor.data_offsets[0]
+            entry = TensorEntry(file, name, sys.intern(tensor.dtype), shape, start + offset)
+            self._add(rename_tensor(name, renames), entry)
+
+    def _read_part(self, name: str, entry: TensorEntry, axes: Sequence[Axis]) -> Tensor:
+        if entry.dtype not in DTYPES:
+            raise ModelError(
+                f"llmkit does not support the type {entry.dtype}, which {entry.name!r} has in "
+                f"{entry.file.path}: choose another model."
+            )
+        dtype = DTYPES[entry.dtype]
+        raw = entry.file.map(entry.offset, math.prod(entry.shape) * dtype.itemsize)
+        part = raw.view(*entry.shape, dtype.itemsize)[tuple(axis.part for axis in axes)]
+        if entry.offset % dtype.itemsize:  # the format does not promise alignment, as PyTorch needs
+            part = part.clone()
+        return part.view(dtype).squeeze(-1)
 
 
-class RandomTensorSource(TensorSource):
+class RandomTensorSource(SafetensorsSource):
     """Generates seeded dummy weights, for --load-format dummy."""
 
     def __init__(self, checkpoint: Checkpoint, seed: int, device: torch.device) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from llmkit.checkpoint.sharding import Axis
 from llmkit.checkpoint.spec import ModelSpec
 from llmkit.errors import ModelError
+from llmkit.kernels.codes import Coding
 from llmkit.kernels.interface import Kernels
 from llmkit.kernels.operands import Experts, Matrix
 from llmkit.models.loader.catalog import WeightCatalog
@@ -17,6 +18,7 @@ from llmkit.models.loader.open_format import open_format
 from llmkit.models.loader.source import TensorSource
 
 _PIECE = 2**24  # the most weights read at once, which bounds the extra memory of loading
+_NOT_FOR_EMBEDDINGS = ("int4", "int8_zeros", "fp8", "fp4")  # the lookup kernels lack these
 
 
 class Weights:
@@ -32,7 +34,7 @@ class Weights:
         self.source, self.catalog = source, WeightCatalog()
         self._kernels, self._on_read = kernels, on_read
         self._dtype: torch.dtype = getattr(torch, spec.dtype)
-        self._format = spec.quantization and open_format(source, spec.quantization, kernels.device)
+        self._format = spec.quantization and open_format(source, spec.quantization, kernels)
 
     def floats(self, name: str, *axes: Axis) -> Tensor:
         """Read a small tensor as float32, so that it loses none of its stored precision."""
@@ -48,7 +50,7 @@ class Weights:
                 biases = None
         else:
             self._skip_zero_biases(parts)
-        matrix = self._new_matrix(_height(parts), parts, inputs, biases)
+        matrix = self._new_matrix(_height(parts), [parts], inputs, biases)
         self._fill(matrix, 0, parts, inputs)
         names = dict.fromkeys(part.layer for part in parts)
         matrix = dataclasses.replace(self._kernels.finish(matrix), name=", ".join(names))
@@ -59,14 +61,19 @@ class Weights:
         """Load the parts of each expert, and stack all experts into one matrix."""
         outputs = _height(each[0])
         stride = Experts.stride_for(outputs)
-        every = [part for parts in each for part in parts]
-        self._skip_zero_biases(every)
-        matrix = self._new_matrix(len(each) * stride, every, inputs, None)
+        self._skip_zero_biases([part for parts in each for part in parts])
+        matrix = self._new_matrix(len(each) * stride, each, inputs, None)
         for index, parts in enumerate(each):
             self._fill(matrix, index * stride, parts, inputs)
         matrix = dataclasses.replace(self._kernels.finish(matrix), name=name)
         self.catalog.experts.append(experts := Experts(matrix, len(each), outputs))
         return experts
+
+    def can_stack(self, pairs: Sequence[tuple[OutputRows, OutputRows]], inputs: Axis) -> bool:
+        """Whether the two layers of each pair are stored alike, and so can share a matrix."""
+        found = all(self._storage(a, inputs) == self._storage(b, inputs) for a, b in pairs)
+        self.catalog.found.append(found)
+        return found
 
     def scale(self, names: Sequence[str]) -> float:
         """Read the single number that has the first of these names, or return 1."""
@@ -91,17 +98,35 @@ class Weights:
     def _floats(self, name: str, *axes: Axis) -> Tensor:
         return self.source.read(name, *axes).to(self._kernels.device, torch.float32, copy=True)
 
+    def _storage(self, part: OutputRows, inputs: Axis) -> tuple[Coding, bytes] | None:
+        """The coding of a quantized layer, and the order of its inputs."""
+        if not (self._format and self._format.holds(part)):
+            return None
+        order = self._format.input_order(part, inputs)
+        return self._format.coding(part, inputs), b"" if order is None else order.numpy().tobytes()
+
     def _new_matrix(
-        self, outputs: int, parts: Sequence[OutputRows], inputs: Axis, bias: Tensor | None
+        self, outputs: int, each: Sequence[Sequence[OutputRows]], inputs: Axis, bias: Tensor | None
     ) -> Matrix:
-        """Allocate a matrix, which is quantized only if all of its parts are."""
-        if self._format and all(map(self._format.holds, parts)):
-            coding = self._format.coding(inputs)
-            coding = coding._replace(rounds_inputs=self._dtype != torch.float32)
-            # The embedding kernels support no quantization but int8.
-            if coding.type == "int8" or not parts[0].layer.endswith("embed_tokens"):
-                return self._kernels.new_quantized(outputs, len(inputs.kept), coding, bias)
-        return self._kernels.new_matrix(outputs, len(inputs.kept), self._dtype, bias)
+        """Allocate a matrix for each expert's parts. It is quantized if they have one coding."""
+        parts, form, width = [part for own in each for part in own], self._format, len(inputs.kept)
+        if form and all(map(form.holds, parts)):
+            coding, *others = {form.coding(part, inputs) for part in parts}
+            orders = [
+                order for own in each if (order := form.input_order(own[0], inputs)) is not None
+            ]
+            lacks_kernel = parts[0].layer.endswith("embed_tokens") and (
+                orders or coding.type in _NOT_FOR_EMBEDDINGS
+            )
+            if not (others or lacks_kernel):
+                coding = coding._replace(rounds_inputs=self._dtype != torch.float32)
+                order = (
+                    torch.stack(orders).to(self._kernels.device, torch.int32) if orders else None
+                )
+                width = width if order is None else order.shape[1]
+                matrix = self._kernels.new_quantized(outputs, width, coding, bias)
+                return dataclasses.replace(matrix, input_order=order)
+        return self._kernels.new_matrix(outputs, width, self._dtype, bias)
 
     def _skip_zero_biases(self, parts: Sequence[OutputRows]) -> None:
         """Accept the all-zero bias that AutoGPTQ saves for a layer that has none."""
@@ -122,11 +147,10 @@ class Weights:
 
     def _write(self, matrix: Matrix, row: int, piece: OutputRows, inputs: Axis) -> None:
         if self._format and self._format.holds(piece):
-            codes = self._format.read(piece, inputs)
             if matrix.groups:
-                self._kernels.write_codes(matrix, row, codes)
+                self._kernels.write_codes(matrix, row, self._format.read(piece, inputs))
                 return
-            weight = codes.decode(self._format.coding(inputs))
+            weight = self._format.decode(piece, inputs)
         else:
             weight = read_floats(self.source, piece, inputs)
         self._kernels.write_rows(matrix, row, weight.to(self._dtype))

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from llmkit.checkpoint.location import tokenizer_folder
 from llmkit.engine.recovery.dumps.format import Dump, Manifest, RankRecord
 from llmkit.engine.request import TokenParams
 from llmkit.replay.dumps.advice import explain
@@ -58,7 +59,7 @@ def decode_requests(dump: Dump) -> dict[str, str]:
     with contextlib.suppress(Exception):  # tokenizers raises plain Exception
         from tokenizers import Tokenizer
 
-        file = Path(dump.manifest.checkpoint.folder, "tokenizer.json")
+        file = tokenizer_folder(dump.manifest.checkpoint.location) / "tokenizer.json"
         if file.is_file():
             tokenizer = Tokenizer.from_file(str(file))
             decode = functools.partial(tokenizer.decode, skip_special_tokens=False)

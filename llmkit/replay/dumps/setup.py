@@ -1,13 +1,12 @@
 """Chooses the model, device and parallel layout of a replay, and compares them with the dump's."""
 
-import re
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from llmkit.checkpoint import open_checkpoint, with_draft
+from llmkit.checkpoint import for_draft, open_checkpoint, with_draft
 from llmkit.checkpoint.footprint import token_bytes
+from llmkit.checkpoint.gguf.names import is_gguf
 from llmkit.checkpoint.sharding import shard_of
 from llmkit.checkpoint.spec import DTYPE_BYTES, Checkpoint, ModelSpec
 from llmkit.config.engine import EngineConfig
@@ -76,8 +75,8 @@ def prepare_replay(dump: Dump, overrides: Overrides) -> ReplaySetup:
     if not _is_recorded_model(checkpoint, manifest.checkpoint):
         if not overrides.allow_other_weights:
             raise DumpError(
-                f"The weights or config in {checkpoint.folder} are not the recorded ones. Name the "
-                "right model with --model, or insist with --allow-other-weights."
+                f"The weights or config in {checkpoint.location} are not the recorded ones. Name "
+                "the right model with --model, or insist with --allow-other-weights."
             )
         try:
             if manifest.limits:
@@ -91,10 +90,14 @@ def prepare_replay(dump: Dump, overrides: Overrides) -> ReplaySetup:
     if not overrides.inject_fault:
         _check_recorded_fault(config, checkpoint)
     draft = manifest.checkpoint.draft
-    if draft and _is_folder(draft.folder):
+    if draft and _is_here(draft):
         int8 = draft.spec.quantization and draft.spec.quantization.scheme == "int8"
-        own = {"model": draft.folder, "revision": None, "quantization": "int8" if int8 else None}
-        checkpoint = with_draft(checkpoint, replace(config.model, **own))
+        own = {
+            "model": str(draft.location),
+            "revision": None,
+            "quantization": "int8" if int8 else None,
+        }
+        checkpoint = with_draft(checkpoint, for_draft(config.model, **own))
     setup = ReplaySetup(config, checkpoint, manifest.limits)
     check_memory_fits(setup, dump)
     return setup
@@ -171,27 +174,26 @@ def _options(manifest: Manifest, overrides: Overrides) -> dict[str, object]:
 
 
 def hub_commit(manifest: Manifest) -> str | None:
-    """Return the model's commit if the model was given by its hub id, and otherwise None.
-
-    The hub cache names each snapshot folder after its commit.
-    """
-    folder, name = Path(manifest.checkpoint.folder), recorded_option(manifest, "model", "model")
-    is_id = isinstance(name, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
-    return folder.name if is_id and re.fullmatch("[0-9a-f]{40}", folder.name) else None
+    """Return the model's commit if the model was given by its hub id, and otherwise None."""
+    name = recorded_option(manifest, "model", "model")
+    return manifest.checkpoint.hub_commit(name) if isinstance(name, str) else None
 
 
 def _find_model(manifest: Manifest) -> dict[str, object]:
-    folder = Path(manifest.checkpoint.folder)
-    if _is_folder(manifest.checkpoint.folder):
-        return {"model": str(folder)}
+    location = manifest.checkpoint.location
+    if _is_here(manifest.checkpoint):
+        return {"model": str(location)}
     if commit := hub_commit(manifest):
         return {"model": recorded_option(manifest, "model", "model"), "revision": commit}
-    raise DumpError(f"The dump's model was in {folder}, which is not here. Name it with --model.")
+    raise DumpError(f"The dump's model was in {location}, which is not here. Name it with --model.")
 
 
-def _is_folder(name: str) -> bool:
+def _is_here(recorded: Checkpoint) -> bool:
+    location = recorded.location
     try:
-        return Path(name).is_absolute() and Path(name).is_dir()
+        return location.is_absolute() and (
+            location.is_dir() or (is_gguf(location) and location.is_file())
+        )
     except (OSError, ValueError):  # not a path on this machine
         return False
 

@@ -10,7 +10,7 @@ from llmkit.checkpoint.spec import Checkpoint, QuantSpec
 from llmkit.errors import ModelError
 from llmkit.models.loader.formats import OutputRows, read_floats
 from llmkit.models.loader.open_format import open_format
-from llmkit.models.loader.source import TensorSource
+from llmkit.models.loader.source import SafetensorsSource
 
 EIGHT = Axis.whole(8)
 COUNTING = 0x76543210
@@ -20,7 +20,7 @@ ONES = torch.ones(1, 8).half()
 def source_of(folder, tensors):
     save_file({f"w.{name}": tensor.clone() for name, tensor in tensors.items()}, folder / "file")
     spec = SHAPES["llama-3.1-8b"]
-    return TensorSource(
+    return SafetensorsSource(
         Checkpoint(folder=str(folder), spec=spec, weights={"file": ""}, eos_token_ids=()), {}
     )
 

@@ -1,15 +1,22 @@
 """Matmuls with quantized weights, in every kernel back end."""
 
+from itertools import product
+
+import gguf
 import pytest
 import torch
 
+from llmkit.checkpoint.gguf.names import QUANTIZED_BITS
 from llmkit.kernels.codes import Codes, Coding
 from llmkit.kernels.cpu import CpuKernels
 from llmkit.kernels.operands import Batch
 from llmkit.kernels.reference import ReferenceKernels
+from llmkit.kernels.reference.linear import widen
+from llmkit.models.loader.gguf_blocks import coding_of
 
 full = pytest.mark.full
 TYPES = ["int4", "int8", "fp8", "fp4"]
+GGUF_TYPES = [name.lower() for name in QUANTIZED_BITS]
 
 
 @pytest.fixture(scope="module")
@@ -24,31 +31,49 @@ def triton_in(pytestconfig):
 def random_matrix(kernels, outputs, inputs, coding, bias=None):
     """Return a matrix that holds every code, and its weights, computed without `Codes.decode`."""
     torch.manual_seed(outputs)
-    values = torch.randint(16 if coding.has_nibbles else 256, (outputs, inputs)).byte()
-    shape, zeros = (outputs, coding.group_count(inputs)), None
-    group_of = (torch.arange(inputs) + coding.lead) // coding.group
-    if coding.type == "int4":
-        zeros = torch.randint(16, shape).byte()
-        numbers = values.double() - zeros[:, group_of]
-    elif coding.type == "fp4":
+    own, places = coding.format, torch.arange(inputs) + coding.lead
+    values = torch.randint(2**own.bits, (outputs, inputs)).byte()
+    shape, group_of = (outputs, coding.group_count(inputs)), places // coding.group
+    numbers = values.double() - {"q4_0": 8, "q5_0": 16, "q6_k": 32}.get(coding.type, 0)
+    if coding.type == "fp4":
         numbers = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]).double()[values.int() % 8]
         numbers[values > 7] *= -1
-    elif coding.type == "int8":
-        numbers = values.double() - 256 * (values > 127)
-    else:
+    elif coding.type == "fp8":
         values[values % 128 == 127] = 0  # NaN
         exponent, fraction = (values >> 3 & 15).double(), (values & 7).double() / 8
         numbers = (fraction + (exponent > 0)) * 2 ** (exponent.clamp(min=1) - 7)
         numbers[values > 127] *= -1
-    scales = ((torch.rand(shape) + 0.5) / numbers.abs().max() / inputs**0.5).to(coding.scale_dtype)
-    factors = torch.rand(outputs) + 0.5 if coding.type == "fp4" else torch.ones(outputs)
+    elif coding.type.startswith("iq4"):
+        numbers = torch.tensor(gguf.quants.IQ4_NL.kvalues).double()[values.int()]
+    elif own.bits == 8:
+        numbers -= 256 * (values > 127)
+    zeros = own.zeros and torch.randint(2**own.bits, shape).to(own.zeros)
+    numbers -= 0 if zeros is None else zeros[:, group_of]
+
+    def tables(dtype, factor_dtype, size):
+        """Random entries of about this size, their factors, and the product for each weight."""
+        entries = (torch.rand(shape) + 0.5) * size
+        if not factor_dtype:
+            return entries.to(dtype), None, entries.to(dtype).double()[:, group_of]
+        factors = torch.rand(outputs, coding.factor_count(inputs)) + 0.5
+        if dtype == torch.int8:
+            entries, factors = torch.randint(-128, 128, shape), factors * size / 100
+        entries, factors = entries.to(dtype), factors.to(factor_dtype)
+        of_inputs = factors.double()[:, places // (coding.super_group or 2**30)]
+        return entries, factors, entries[:, group_of] * of_inputs
+
+    scales, factors, of_weights = tables(
+        own.scales, own.factors, 1 / numbers.abs().max() / inputs**0.5
+    )
+    mins, min_factors, least = (
+        tables(own.mins, own.min_factors, inputs**-0.5) if own.mins else (None, None, 0)
+    )
+    codes = Codes(values, scales, zeros, factors, mins, min_factors)
     matrix = kernels.new_quantized(outputs, inputs, coding, bias)
     for part in (slice(outputs // 3, outputs), slice(0, outputs // 3)):
-        codes = Codes(
-            values[part], scales[part], None if zeros is None else zeros[part], factors[part]
-        )
-        kernels.write_codes(matrix, part.start, codes)
-    return matrix, numbers * scales[:, group_of] * factors[:, None]
+        own_part = Codes(*(None if each is None else each[part] for each in codes))
+        kernels.write_codes(matrix, part.start, own_part)
+    return matrix, numbers * of_weights - least
 
 
 def multiply(kernels, x, matrix):
@@ -84,21 +109,32 @@ def cpu():
     return CpuKernels(threads=2)
 
 
-@pytest.mark.parametrize("kind", ["int4", "int8"])
+def coding_for(kind, group, lead, **more):
+    """A GGUF type has its own groups."""
+    if kind not in GGUF_TYPES:
+        return Coding(kind, group, lead, **more)
+    own = coding_of(kind.upper())
+    return own._replace(lead=lead % (own.super_group or own.group), **more)
+
+
+@pytest.mark.parametrize("kind", ["int4", "int8", "int8_zeros", *GGUF_TYPES])
 @pytest.mark.parametrize(
     ("rows", "outputs", "inputs", "group", "lead"),
-    [(100, 150, 1001, 128, 96), (16, 64, 576, 32, 0), (9, 50, 700, 96, 0), (7, 5, 3, 2000, 650)],
+    [(100, 150, 1001, 128, 77), (16, 64, 576, 32, 0), (9, 50, 1700, 96, 0), (7, 5, 3, 2000, 650)],
 )
 def test_cpu_integer_products(cpu, kind, rows, outputs, inputs, group, lead):
     x, bias = torch.randn(rows, inputs) * torch.logspace(-3, 1, inputs), torch.randn(outputs)
     x[0] = 0
-    coding = Coding(kind, group, lead, rounds_inputs=True)
+    coding = coding_for(kind, group, lead, rounds_inputs=True)
     matrix, weight = random_matrix(cpu, outputs, inputs, coding, bias)
 
     together = multiply(cpu, x, matrix)
 
     rounded, plain = cpu.for_reference(x, matrix)
-    assert 0 < (rounded - x).abs().max() <= x.abs().max() / 253
+    # With 8-bit levels, the largest code may stand for the sum of two neighbours.
+    has_bytes = coding.format.bits == 8 or kind.startswith("iq4")
+    largest = max(x.abs().max(), has_bytes * (x[:, 1:] + x[:, :-1]).abs().max())
+    assert 0 < (rounded - x).abs().max() <= largest / 253
     exact = (rounded.double() @ weight.T + bias).float()
     for got in (together, multiply(ReferenceKernels(x.device), rounded, plain)):
         torch.testing.assert_close(got, exact, atol=2e-5, rtol=1e-5)
@@ -106,15 +142,44 @@ def test_cpu_integer_products(cpu, kind, rows, outputs, inputs, group, lead):
         assert torch.equal(torch.cat([multiply(cpu, p, matrix) for p in x.split(size)]), together)
 
 
-@pytest.mark.parametrize(
-    ("kind", "code", "value"), [("int8", 128, -128), ("int8", 127, 127), ("int4", 15, 15)]
-)
-def test_cpu_integer_sums_of_extreme_codes_do_not_saturate(cpu, kind, code, value):
-    matrix = cpu.new_quantized(2, 64, Coding(kind, 64, rounds_inputs=True), None)
-    zeros = torch.zeros(2, 1).byte() if kind == "int4" else None
-    cpu.write_codes(matrix, 0, Codes(torch.full((2, 64), code).byte(), torch.ones(2, 1), zeros))
-    x = torch.tensor([[127.0], [-127.0]]).repeat(1, 64)
-    assert multiply(cpu, x, matrix).tolist() == [[sign * 64 * 127 * value] * 2 for sign in (1, -1)]
+@pytest.mark.parametrize("kind", ["int4", "int8", "int8_zeros", *GGUF_TYPES])
+def test_cpu_integer_sums_of_extreme_codes_do_not_saturate(cpu, kind):
+    coding = coding_for(kind, 64, 0, rounds_inputs=True)
+    own, matrix = coding.format, cpu.new_quantized(4, 64, coding, None)
+    half = 2 ** (own.bits - 1)
+    values = torch.tensor([0, half - 1, half, 2 * half - 1]).byte()[:, None].repeat(1, 64)
+    one, zero = torch.ones(4, 1), torch.zeros(4, 1)
+    codes = Codes(values, one, zero, one, zero, zero)
+    cpu.write_codes(matrix, 0, codes)
+    x = torch.tensor([(127.0, 0), (0, 127), (127, -127), (127, 127), (64, 63)]).repeat(1, 32)
+    x = torch.cat([x, -x])
+
+    rounded, plain = cpu.for_reference(x, matrix)
+    exact = rounded.double() @ widen(plain, slice(None)).double().T
+    for got in (
+        multiply(cpu, x, matrix),
+        torch.cat([multiply(cpu, row, matrix) for row in x.split(1)]),
+    ):
+        torch.testing.assert_close(got.double(), exact, atol=0.1, rtol=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["int8_zeros", *GGUF_TYPES])
+@pytest.mark.parametrize(("rows", "inputs", "lead"), [(100, 1001, 77), (7, 1600, 0), (1, 3, 250)])
+def test_cpu_without_rounding_gives_the_bits_of_dense_weights(cpu, kind, rows, inputs, lead):
+    x, bias, coding = torch.randn(rows, inputs), torch.randn(37), coding_for(kind, 256, lead)
+    matrix, weight = random_matrix(cpu, 37, inputs, coding, bias)
+    plain, _ = random_matrix(ReferenceKernels(x.device), 37, inputs, coding, bias)
+
+    assert torch.equal(cpu.unpack(matrix), plain.data)
+    assert torch.equal(widen(plain, slice(None)), weight.float())
+    assert torch.equal(multiply(cpu, x, matrix), multiply(cpu, x, cpu.pack(weight.float(), bias)))
+
+
+@pytest.mark.parametrize("kind", GGUF_TYPES)
+def test_the_host_knows_the_bits_of_each_gguf_type(cpu, kind):
+    matrix = cpu.new_quantized(32, 512, coding_of(kind.upper()), None)
+    size = sum(each.nbytes for each in (matrix.data, *matrix.groups.tables) if each is not None)
+    assert 8 * size == 32 * 512 * QUANTIZED_BITS[kind.upper()]
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
@@ -132,6 +197,7 @@ def test_cpu_rounding_keeps_a_bad_input_in_its_own_row(cpu, bad):
         ("int4", torch.float32, 45, 16, 5),
         ("fp8", torch.float16, 96, 128, 96),
         ("int8", torch.float32, 40, 32, 0),
+        ("int8_zeros", torch.float16, 72, 32, 0),
         ("fp4", torch.bfloat16, 176, 16, 0),
         pytest.param("fp4", torch.bfloat16, 320, 32, 0, marks=full),
         pytest.param("fp4", torch.float16, 64, 16, 0, marks=full),
@@ -194,13 +260,17 @@ def test_without_determinism_codes_are_not_given_to_cublas(triton_in):
 
 
 @pytest.mark.parametrize("rounds_inputs", [False, True])
-@pytest.mark.parametrize("name", ["cpu", "reference", "triton"])
-def test_embedding_in_int8(request, name, rounds_inputs):
+@pytest.mark.parametrize(
+    ("name", "kind"), [("triton", "int8"), *product(["cpu", "reference"], ["int8", *GGUF_TYPES])]
+)
+def test_a_quantized_embedding(request, name, kind, rounds_inputs):
     if name == "triton":
         kernels = request.getfixturevalue("triton_in")()
     else:
         kernels = CpuKernels(threads=1) if name == "cpu" else ReferenceKernels(torch.device("cpu"))
-    table, weight = random_matrix(kernels, 37, 70, Coding("int8", 64, 0, rounds_inputs))
+    table, weight = random_matrix(
+        kernels, 37, 70, coding_for(kind, 64, 0, rounds_inputs=rounds_inputs)
+    )
     with torch.device(kernels.device):
         history, rows = torch.tensor([[10, 46, 9, 47]]).int(), torch.arange(4).int()
         out = torch.empty(4, 70)

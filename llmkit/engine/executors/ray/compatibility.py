@@ -2,14 +2,13 @@
 
 import functools
 import hashlib
-import re
 from collections.abc import Mapping
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from llmkit.checkpoint import open_checkpoint, with_draft
-from llmkit.checkpoint.config_json import CONFIG_FILE
+from llmkit.checkpoint.location import config_path
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.engine import ModelConfig
 from llmkit.engine.recovery.dumps.environment import versions
@@ -58,11 +57,11 @@ def _locate(config: ModelConfig, on_host: Checkpoint) -> ModelConfig:
     A download uses this node's own login.
     """
     folder = Path(on_host.folder)
-    if all((folder / name).exists() for name in (CONFIG_FILE, *on_host.weights)):
-        return replace(config, model=on_host.folder, revision=None)
-    is_snapshot = folder.parent.name == "snapshots" and re.fullmatch("[0-9a-f]{40}", folder.name)
-    if is_snapshot and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", config.model):
-        return replace(config, revision=folder.name)
+    files = [config_path(on_host.location), *(folder / name for name in on_host.weights)]
+    if all(path.exists() for path in files):
+        return replace(config, model=str(on_host.location), revision=None)
+    if "snapshots" in folder.parts and (commit := on_host.hub_commit(config.model)):
+        return replace(config, revision=commit)
     raise ModelError(f"The model is not in {folder}: put it at the same path on every node.")
 
 
@@ -70,5 +69,5 @@ def _compare(own: Checkpoint, on_host: Checkpoint) -> None:
     names = own.weights.keys() | on_host.weights.keys()
     changed = sorted(name for name in names if own.weights.get(name) != on_host.weights.get(name))
     if changed or own.spec != on_host.spec:
-        path = Path(own.folder, changed[0] if changed else CONFIG_FILE)
+        path = Path(own.folder, changed[0]) if changed else config_path(own.location)
         raise ModelError(f"{path} differs from the server's: copy the model again.")

@@ -1,0 +1,1 @@
+"""Reads a GGUF file's configuration, tokenizer and list of tensors, without torch."""

@@ -1,0 +1,174 @@
+"""Translates a GGUF model's metadata into the keys of config.json."""
+
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from llmkit.checkpoint.families import all_families
+from llmkit.checkpoint.family import Family
+from llmkit.checkpoint.fields import Positive, Size, SizeOrZero, unsupported
+from llmkit.checkpoint.files import bad_value, convert
+from llmkit.checkpoint.gguf.header import GgufTensor
+from llmkit.checkpoint.gguf.model import Summary
+from llmkit.checkpoint.gguf.names import FLOAT_TYPES, QUANTIZED_BITS, TYPE_REMEDY
+from llmkit.errors import ModelError
+
+# Each key, without the architecture's prefix, and its name in config.json.
+_RENAMED = {
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "attention.head_count": "num_attention_heads",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "attention.causal": "is_causal",
+    "rope.freq_base": "rope_theta",
+    "full_attention_interval": "full_attention_interval",
+    "ssm.conv_kernel": "linear_conv_kernel_dim",
+    "ssm.state_size": "linear_key_head_dim",
+    "ssm.group_count": "linear_num_key_heads",
+    "ssm.time_step_rank": "linear_num_value_heads",
+    "expert_count": "num_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_feed_forward_length": "moe_intermediate_size",
+    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
+    "expert_shared_count": "n_shared_experts",
+    "expert_group_count": "n_group",
+    "expert_group_used_count": "topk_group",
+    "expert_weights_scale": "routed_scaling_factor",
+    "expert_weights_norm": "norm_topk_prob",
+    "expert_gating_func": "expert_gating_func",
+    "leading_dense_block_count": "first_k_dense_replace",
+}
+_ROPE_SCALING = {
+    "rope.scaling.type": "rope_type",
+    "rope.scaling.factor": "factor",
+    "rope.scaling.original_context_length": "original_max_position_embeddings",
+    "rope.scaling.yarn_attn_factor": "attention_factor",
+    "rope.scaling.yarn_beta_fast": "beta_fast",
+    "rope.scaling.yarn_beta_slow": "beta_slow",
+    "rope.scaling.yarn_truncate": "truncate",
+}
+# These do not change a text model's logits in llama.cpp. Any other key might, and is refused.
+_IGNORED = (
+    *("vocab_size", "pooling_type", "rope.dimension_sections", "rope.scaling.finetuned"),
+    *("attention.layer_norm_epsilon", "attention.sliding_window", "attention.value_length"),
+)
+_ATTENTION_BIASES = ("blk.0.attn_q.bias", "blk.0.attn_qkv.bias")
+_LAYER = re.compile(r"blk\.([0-9]{1,9})\.")
+
+
+class _Sizes(msgspec.Struct):
+    """The keys from which others are computed."""
+
+    block_count: Size
+    embedding_length: Size
+    head_count: Size = msgspec.field(name="attention.head_count")
+    key_length: Size | None = msgspec.field(default=None, name="attention.key_length")
+    nextn_predict_layers: SizeOrZero = 0  # for multi-token prediction, after the others
+    rope_dimensions: Size | None = msgspec.field(default=None, name="rope.dimension_count")
+    linear_scale: Positive | None = msgspec.field(default=None, name="rope.scale_linear")
+    value_heads: Size = msgspec.field(default=1, name="ssm.time_step_rank")
+    value_channels: Size | None = msgspec.field(default=None, name="ssm.inner_size")
+    is_recurrent: list[bool] = msgspec.field(
+        default_factory=list, name="attention.recurrent_layers"
+    )
+
+
+def config_document(path: Path, summary: Summary) -> dict[str, Any]:
+    """Raises ModelError for an architecture, a key or a tensor type that llmkit cannot run."""
+    family, keys = _find_family(path, summary.metadata)
+    assert family.gguf
+    sizes = convert(path, keys, _Sizes)
+    tensors = used_tensors(path, summary)
+    if "token_embd.weight" not in tensors:
+        raise bad_value(path, "it has no tensor 'token_embd.weight'")
+    head_dim = sizes.key_length or max(sizes.embedding_length // sizes.head_count, 1)
+    document = {
+        "model_type": family.name,
+        "vocab_size": tensors["token_embd.weight"].shape[0],
+        "num_hidden_layers": sizes.block_count - sizes.nextn_predict_layers,
+        "head_dim": head_dim,
+        "rope_theta": 10_000.0,
+        "partial_rotary_factor": (sizes.rope_dimensions or head_dim) / head_dim,
+        "rope_scaling": _rope_scaling(keys, sizes),
+        "tie_word_embeddings": "output.weight" not in tensors,
+        "attention_bias": not tensors.keys().isdisjoint(_ATTENTION_BIASES),
+        "mlp_bias": "blk.0.ffn_up.bias" in tensors,
+        "use_qk_norm": "blk.0.attn_q_norm.weight" in tensors,
+        **family.gguf.defaults,
+        **{name: keys[key] for key, name in _RENAMED.items() if key in keys},
+        **_precision(path, tensors),
+    }
+    if sizes.value_channels:
+        document["linear_value_head_dim"] = sizes.value_channels // sizes.value_heads
+    if sizes.is_recurrent:
+        kinds = ("full_attention", "linear_attention")
+        document["layer_types"] = [kinds[each] for each in sizes.is_recurrent]
+    _check_experts(path, family, document)
+    return document
+
+
+def used_tensors(path: Path, summary: Summary) -> dict[str, GgufTensor]:
+    """Leave out the blocks for multi-token prediction, which follow the model's layers."""
+    sizes = convert(path, _find_family(path, summary.metadata)[1], _Sizes)
+    extra = range(sizes.block_count - sizes.nextn_predict_layers, sizes.block_count)
+    return {
+        name: tensor
+        for name, tensor in summary.tensors.items()
+        if not ((found := _LAYER.match(name)) and int(found[1]) in extra)
+    }
+
+
+def _find_family(path: Path, metadata: Mapping[str, Any]) -> tuple[Family[Any], dict[str, Any]]:
+    """Return the family, and the keys of its architecture without their prefix."""
+    families = {each.gguf.architecture: each for each in all_families().values() if each.gguf}
+    name = str(metadata.get("general.architecture"))
+    if (kind := metadata.get("general.type", "model")) != "model":
+        raise ModelError(f"{path} is a GGUF file of the type {kind!r}: pass the model's own file.")
+    if name not in families:
+        raise unsupported(path, f"the GGUF architecture {name!r}", "one of " + ", ".join(families))
+    keys = {k.partition(".")[2]: v for k, v in metadata.items() if k.startswith(f"{name}.")}
+    known = {*_RENAMED, *_ROPE_SCALING, *_IGNORED, *_Sizes.__struct_encode_fields__}
+    unknown = [f"{name}.{key}" for key, value in keys.items() if value and key not in known]
+    if unknown := unknown + [key for key in metadata if ".hadamard." in key]:
+        raise unsupported(path, f"the key {unknown[0]!r}", "no such key")
+    return families[name], keys
+
+
+def _rope_scaling(keys: Mapping[str, Any], sizes: _Sizes) -> dict[str, Any] | None:
+    scaling = {name: keys[key] for key, name in _ROPE_SCALING.items() if key in keys}
+    scaling = {"rope_type": "linear", "factor": sizes.linear_scale} | scaling
+    return scaling if scaling["factor"] and scaling["rope_type"] != "none" else None
+
+
+def _check_experts(path: Path, family: Family[Any], document: Mapping[str, Any]) -> None:
+    assert family.gguf
+    if document.get("num_experts") and "num_experts" not in family.config.__struct_fields__:
+        raise unsupported(path, f"experts in {family.gguf.architecture!r}", "a dense MLP")
+    usual = family.gguf.defaults.get("expert_gating_func")
+    if (gating := document.get("expert_gating_func") or usual) != usual:
+        raise unsupported(path, f"expert_gating_func {gating!r}", f"expert_gating_func {usual}")
+
+
+def _precision(path: Path, tensors: Mapping[str, GgufTensor]) -> dict[str, Any]:
+    for name, tensor in tensors.items():
+        if tensor.type not in FLOAT_TYPES and tensor.type not in QUANTIZED_BITS:
+            raise ModelError(
+                f"llmkit does not support the GGUF type {tensor.type}, which {name!r} has in "
+                f"{path}: {TYPE_REMEDY}."
+            )
+    matrices = [(t.type, math.prod(t.shape)) for t in tensors.values() if len(t.shape) > 1]
+    types = {kind for kind, _ in matrices}
+    found: dict[str, Any] = {
+        "dtype": "float16" if types & {"F16", "BF16"} == {"F16"} else "bfloat16"
+    }
+    if types & QUANTIZED_BITS.keys():
+        bits = sum(QUANTIZED_BITS.get(kind, 16) * size for kind, size in matrices)
+        average = bits / sum(size for _, size in matrices)
+        found["quantization_config"] = {"quant_method": "gguf", "average_bits": average}
+    return found

@@ -1,0 +1,198 @@
+"""Rebuilds a tokenizer from a GGUF file's vocabulary, as tokenizer.json and its config."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import msgspec
+from gguf import TokenType
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+)
+
+
+class UnsupportedTokenizer(Exception):
+    """The message completes "The tokenizer cannot be used, since"."""
+
+
+class _Splitting(NamedTuple):
+    """What `tokenizer.ggml.pre` stands for: the parts of a tokenizer that GGUF does not store."""
+
+    patterns: tuple[str, ...]
+    ignores_merges: bool = False  # a word that is in the vocabulary is one token
+    adds_bos: bool = False  # unless the file says otherwise
+    is_nfc: bool = False  # likewise
+
+
+def _tiktoken(letters: str, digits: str) -> tuple[str]:
+    return (
+        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|{digits}"
+        rf"| ?[^\s{letters}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    )
+
+
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_LLAMA3 = _tiktoken(r"\p{L}", r"\p{N}{1,3}")
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_TEKKEN = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_SPLITTINGS = {
+    name: splitting
+    for names, splitting in {
+        "gpt-2 phi-2 exaone4": _Splitting((_GPT2,)),
+        "smollm starcoder refact exaone": _Splitting((r"\p{N}", _GPT2)),
+        "llama-bpe llama3 llama-v3": _Splitting(_LLAMA3, ignores_merges=True, adds_bos=True),
+        "dbrx smaug-bpe": _Splitting(_LLAMA3),
+        "glm4": _Splitting(_LLAMA3, ignores_merges=True),
+        "qwen2 deepseek-r1-qwen": _Splitting(_tiktoken(r"\p{L}", r"\p{N}"), is_nfc=True),
+        "qwen35": _Splitting(_tiktoken(r"\p{L}\p{M}", r"\p{N}"), is_nfc=True),
+        "tekken pixtral": _Splitting((_TEKKEN,), ignores_merges=True, adds_bos=True),
+    }.items()
+    for name in names.split()
+}
+# A file has three keys for stop tokens, and converters often fill in only one. These stop too.
+_STOP_TOKENS = (
+    *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"),
+    *("</s>", "<end_of_turn>", "[|endofturn|]"),
+)
+_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's
+_PREFIX, _TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"
+
+
+class Vocabulary(msgspec.Struct, kw_only=True):
+    """The keys under `tokenizer.ggml`, and the chat templates."""
+
+    model: str
+    pre: str = "default"
+    tokens: list[str]
+    token_type: list[int]
+    merges: list[str] = []
+    scores: list[float] = []
+    bos_token_id: int | None = None
+    eos_token_id: int | None = None
+    eot_token_id: int | None = None
+    eom_token_id: int | None = None
+    unknown_token_id: int | None = None
+    padding_token_id: int | None = None
+    add_bos_token: bool | None = None
+    add_eos_token: bool = False
+    add_space_prefix: bool = True
+    nfc: bool | None = msgspec.field(default=None, name="normalizer.nfc")
+    lowercase: bool = msgspec.field(default=False, name="normalizer.lowercase")
+    strip_accents: bool = msgspec.field(default=False, name="normalizer.strip_accents")
+    templates: dict[str, str] = {}
+
+    @classmethod
+    def of(cls, metadata: Mapping[str, Any]) -> "Vocabulary":
+        keys = {k.removeprefix(_PREFIX): v for k, v in metadata.items() if k.startswith(_PREFIX)}
+        keys["templates"] = {
+            key[len(_TEMPLATE) + 1 :] or "default": value
+            for key, value in metadata.items()
+            if f"{key}.".startswith(f"{_TEMPLATE}.")
+        }
+        try:
+            found = msgspec.convert(keys, cls)
+        except msgspec.ValidationError as error:
+            raise UnsupportedTokenizer(f"its vocabulary is incomplete ({error})") from None
+        if len(found.token_type) != len(found.tokens):
+            raise UnsupportedTokenizer("some of its tokens have no type")
+        return found
+
+    def stop_ids(self) -> list[int]:
+        named = [self.eos_token_id, self.eot_token_id, self.eom_token_id]
+        named += [id_ for id_, token in self._of_type(TokenType.CONTROL) if token in _STOP_TOKENS]
+        return sorted({id_ for id_ in named if id_ is not None and self._token(id_)})
+
+    def files(self) -> dict[str, str]:
+        """The content of tokenizer.json and tokenizer_config.json."""
+        if self.lowercase or self.strip_accents:
+            raise UnsupportedTokenizer("llmkit does not support its normalizer")
+        if self.model not in ("gpt2", "llama"):
+            raise UnsupportedTokenizer(f"llmkit does not support the tokenizer {self.model!r}")
+        tokenizer, adds_bos = self._byte_level() if self.model == "gpt2" else self._sentencepiece()
+        for kind in (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED):
+            flags = {"normalized": False, "special": kind != TokenType.USER_DEFINED}
+            tokenizer.add_tokens([AddedToken(token, **flags) for _, token in self._of_type(kind)])
+        self._add_bos_and_eos(
+            tokenizer, adds_bos if self.add_bos_token is None else self.add_bos_token
+        )
+        templates = [{"name": name, "template": text} for name, text in self.templates.items()]
+        config = {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "bos_token": self._token(self.bos_token_id),
+            "eos_token": self._token(self.eos_token_id),
+            "unk_token": self._token(self.unknown_token_id),
+            "pad_token": self._token(self.padding_token_id),
+            "chat_template": templates if len(templates) > 1 else self.templates.get("default"),
+        }
+        return {"tokenizer.json": tokenizer.to_str(), "tokenizer_config.json": json.dumps(config)}
+
+    def _byte_level(self) -> tuple[Tokenizer, bool]:
+        if not (splitting := _SPLITTINGS.get(self.pre)):
+            raise UnsupportedTokenizer(f"llmkit does not know the pre-tokenizer {self.pre!r}")
+        ids, merges = self._ids(), [merge.partition(" ")[::2] for merge in self.merges]
+        if not merges or not all(a in ids and b in ids and a + b in ids for a, b in merges):
+            raise UnsupportedTokenizer("its merges do not fit its vocabulary")
+        tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=splitting.ignores_merges))
+        if splitting.is_nfc if self.nfc is None else self.nfc:
+            tokenizer.normalizer = normalizers.NFC()
+        splits = [pre_tokenizers.Split(Regex(each), "isolated") for each in splitting.patterns]
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+        tokenizer.decoder = decoders.ByteLevel()
+        return tokenizer, splitting.adds_bos
+
+    def _sentencepiece(self) -> tuple[Tokenizer, bool]:
+        """SentencePiece's BPE stores no merges. It joins the pair whose result scores highest."""
+        if len(self.scores) != len(self.tokens):
+            raise UnsupportedTokenizer("some of its tokens have no score")
+        ids = self._ids()
+        pieces = sorted(self._of_type(TokenType.NORMAL), key=lambda each: -self.scores[each[0]])
+        splits = ((piece[:at], piece[at:]) for _, piece in pieces for at in range(1, len(piece)))
+        merges = [(left, right) for left, right in splits if left in ids and right in ids]
+        unknown = next((token for _, token in self._of_type(TokenType.UNKNOWN)), None)
+        model = models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+        tokenizer, prefix = Tokenizer(model), int(self.add_space_prefix)
+        steps = [normalizers.Prepend(_SPACE)] * prefix + [normalizers.Replace(" ", _SPACE)]
+        tokenizer.normalizer = normalizers.Sequence(steps)
+        undo = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+        tokenizer.decoder = decoders.Sequence([*undo, decoders.Strip(" ", prefix, 0)])
+        return tokenizer, True
+
+    def _add_bos_and_eos(self, tokenizer: Tokenizer, adds_bos: bool) -> None:
+        ends = {
+            "bos": (adds_bos, self.bos_token_id),
+            "eos": (self.add_eos_token, self.eos_token_id),
+        }
+        added = [
+            {"id": name, "ids": [id_], "tokens": [token]}
+            for name, (is_wanted, id_) in ends.items()
+            if is_wanted and (token := self._token(id_))
+        ]
+        names = [each["id"] for each in added]
+        single = [name for name in ("bos", "$A", "eos") if name == "$A" or name in names]
+        tokenizer.post_processor = processors.TemplateProcessing(
+            single=single, special_tokens=added
+        )
+
+    def _ids(self) -> dict[str, int]:
+        """Leave out the tokens at the end that only pad the vocabulary to the embedding's size."""
+        count = len(self.tokens)
+        while count and self.token_type[count - 1] == TokenType.UNUSED:
+            count -= 1
+        return {self.tokens[id_]: id_ for id_ in reversed(range(count))}
+
+    def _of_type(self, kind: TokenType) -> list[tuple[int, str]]:
+        return [(i, self.tokens[i]) for i, own in enumerate(self.token_type) if own == kind]
+
+    def _token(self, id_: int | None) -> str | None:
+        return self.tokens[id_] if id_ is not None and 0 <= id_ < len(self.tokens) else None
