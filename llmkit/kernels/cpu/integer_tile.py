@@ -28,7 +28,16 @@ from llmkit.kernels.cpu.native import intrinsic
 from llmkit.kernels.cpu.panels import PANEL
 from llmkit.kernels.cpu.quads import BLOCK, QUAD, QUADS, TYPES, BlockReader, level_bits
 from llmkit.kernels.cpu.tile import Tile, dispatch_tiles
-from llmkit.kernels.cpu.vector import F32, I32, I64, LANES, REGISTERS, broadcast, call_llvm
+from llmkit.kernels.cpu.vector import (
+    F32,
+    I32,
+    I64,
+    LANES,
+    REGISTERS,
+    broadcast,
+    call_llvm,
+    prefetch,
+)
 
 # Each row has two sums. The weights, the inputs and a product take the other registers.
 INTEGER_ROWS = 6 if REGISTERS == 16 else 7
@@ -83,14 +92,11 @@ def _fma(b: Any, *terms: Any) -> Any:
 
 
 class _BlockProduct:
-    """Emits the product of a tile's rows and one block."""
+    """Emits the product of one block. Each row has a rounded block, and two vectors to add to."""
 
-    def __init__(self, tile: Tile, bits: int, x: Any, block: Any) -> None:
-        self._tile, self._b = tile, tile.builder
-        self._dots: DotProducts = dot_products.best_dot_products()(tile.builder, bits)
-        self._rows = [
-            tile.at(tile.row_of(x, row), block, I64(BLOCK_FLOATS)) for row in range(len(tile.sums))
-        ]
+    def __init__(self, builder: Any, bits: int, rows: list[Any], outputs: list[list[Any]]) -> None:
+        self._b, self._rows, self._outputs = builder, rows, outputs
+        self._dots: DotProducts = dot_products.best_dot_products()(builder, bits)
         self.runs = runs_in_block(bits)
 
     def _word(self, row: Any, index: Any) -> Any:
@@ -104,15 +110,17 @@ class _BlockProduct:
         starts = [dots.start(self._word(row, I64(STARTS_AT + index))) for row in self._rows]
         self._sums = [[cgutils.alloca_once_value(b, start) for _ in (0, 1)] for start in starts]
         yield range(index * QUADS // self.runs, (index + 1) * QUADS // self.runs)
-        for row, sums, outputs in zip(self._rows, self._sums, self._tile.sums, strict=True):
+        for row, sums, outputs in zip(self._rows, self._sums, self._outputs, strict=True):
             scale, total = (
                 b.bitcast(self._word(row, I64(at)), _FLOATS) for at in (SCALE_AT, SUM_AT)
             )
             for half, output in enumerate(outputs):
                 exact = b.sitofp(dots.finish(b.load(sums[half])), _FLOATS)
                 term = b.fmul(factor(2 * index + half), scale)
-                value = _fma(b, exact, term, b.load(output))
-                b.store(_fma(b, factor(2 + half), total, value) if has_offsets else value, output)
+                value = _fma(b, exact, term, b.load(output, align=4))
+                if has_offsets:
+                    value = _fma(b, factor(2 + half), total, value)
+                b.store(value, output, align=4)
 
     def add(self, quad: Any, levels: list[Any]) -> None:
         b, weights = self._b, [self._dots.prepare(each) for each in levels]
@@ -120,18 +128,6 @@ class _BlockProduct:
             inputs = b.bitcast(self._word(row, quad), BYTES)
             for total, own in zip(sums, weights, strict=True):
                 b.store(self._dots.add(b.load(total), own, inputs), total)
-
-
-def _walk_packed(tile: Tile, x: Any, source: Any, blocks: Any) -> None:
-    b = tile.builder
-    with tile.one_chain(), tile.steps(I64(0), blocks) as block:
-        reader = BlockReader(b, tile.kind, source, block)
-        tile.prefetch(b.gep(reader.address, [I64(_STREAM_AHEAD)]), reader.block_bytes)
-        sums, factors = _BlockProduct(tile, reader.bits, x, block), _factors(b, reader)
-        for run in range(sums.runs):
-            with sums.run(run, factors.__getitem__, len(factors) > 2 * sums.runs) as quads:
-                for quad in quads:
-                    sums.add(I64(quad), [reader.levels(quad, half) for half in (0, 1)])
 
 
 def _walk_unpacked(tile: Tile, x: Any, source: Any, blocks: Any) -> None:
@@ -142,7 +138,9 @@ def _walk_unpacked(tile: Tile, x: Any, source: Any, blocks: Any) -> None:
         tile.prefetch(tile.at(ahead, block, ahead_step), LEVEL_BYTES * bits // 8)
         own_levels = tile.at(levels, block, I64(LEVEL_BYTES))
         own_factors = tile.at(factors, block, I64(FACTOR_BYTES))
-        sums = _BlockProduct(tile, bits, x, block)
+        rows = [tile.row_of(x, row) for row in range(len(tile.sums))]
+        rows = [tile.at(row, block, I64(BLOCK_FLOATS)) for row in rows]
+        sums = _BlockProduct(b, bits, rows, tile.sums)
         for run in range(sums.runs):
             factor = functools.partial(codes.load_vector, b, F32, own_factors)
             with (
@@ -155,7 +153,6 @@ def _walk_unpacked(tile: Tile, x: Any, source: Any, blocks: Any) -> None:
                 )
 
 
-multiply_packed = dispatch_tiles(_walk_packed, [(kind, (1, 1)) for kind in range(len(TYPES))])
 multiply_unpacked = dispatch_tiles(
     _walk_unpacked, product(range(len(_ARITHMETICS)), product(range(1, INTEGER_ROWS + 1), [1]))
 )
@@ -164,6 +161,18 @@ multiply_unpacked = dispatch_tiles(
 def _store_vectors(b: Any, vectors: list[Any], address: Any) -> None:
     for index, vector in enumerate(vectors):
         b.store(vector, b.gep(b.inttoptr(address, vector.type.as_pointer()), [I64(index)]), align=4)
+
+
+def _multiply(b: Any, reader: BlockReader, x: Any, y: Any) -> None:
+    outputs = [b.gep(b.inttoptr(y, _FLOATS.as_pointer()), [I64(half)]) for half in (0, 1)]
+    sums = _BlockProduct(b, reader.bits, [b.inttoptr(x, F32.as_pointer())], [outputs])
+    factors = _factors(b, reader)
+    if reader.format.bits < 8:  # 8-bit codes are read in several streams instead
+        prefetch(b, b.gep(reader.address, [I64(_STREAM_AHEAD)]), reader.block_bytes)
+    for run in range(sums.runs):
+        with sums.run(run, factors.__getitem__, len(factors) > 2 * sums.runs) as quads:
+            for quad in quads:
+                sums.add(I64(quad), [reader.levels(quad, half) for half in (0, 1)])
 
 
 def _unpack(b: Any, reader: BlockReader, levels: Any, factors: Any) -> None:
@@ -209,5 +218,6 @@ def _dispatch_blocks(emit: Callable[[Any, BlockReader, Any, Any], None]) -> Any:
     return intrinsic(declare)
 
 
+multiply_block = _dispatch_blocks(_multiply)  # one row's rounded block, added to its outputs
 unpack_block = _dispatch_blocks(_unpack)
 dequantize_block = _dispatch_blocks(_dequantize)  # to the rows of a float32 panel

@@ -49,7 +49,7 @@ def plan_linear(x: Tensor, matrix: Matrix, out: Tensor, threads: int) -> Product
     count = ceil_div(out.shape[1], PANEL)
     # A task's first panels are not prefetched. That costs most when there is little arithmetic for
     # each byte, so those cases get larger tasks.
-    most = _TASK_WEIGHTS * (4 if len(x) == 1 else 2 if matrix.groups else 1)
+    most = _TASK_WEIGHTS * (4 if len(x) == 1 else 1) * (2 if matrix.groups else 1)
     return Product(
         x=x,
         bias=_ZEROS if matrix.bias is None else matrix.bias,

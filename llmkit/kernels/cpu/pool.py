@@ -61,18 +61,19 @@ class _Run:
 class _Thread:
     """One thread's scratch memory."""
 
-    def __init__(self) -> None:
-        self._scratch, self._address = np.empty(0, np.float32), 0
+    def __init__(self, *, is_caller: bool) -> None:
+        self._scratch, self._address, self._is_caller = np.empty(0, np.float32), 0, is_caller
 
     def work(self, run: _Run) -> None:
         program = run.program
         if len(self._scratch) < program.scratch_floats + 16:
             self._scratch = np.empty(program.scratch_floats + 16, np.float32)
             self._address = -(-self._scratch.ctypes.data // 64) * 64
-        # ctypes releases the GIL.
-        work_entry().ctypes(
-            program.address, program.ends[-1], run.address, self._address, run.board.address
-        )
+        # A helper leaves the last task to the caller, and so is done with the GIL before the caller
+        # needs it back. ctypes releases the GIL.
+        tasks = program.ends[-1] - (not self._is_caller)
+        addresses = (run.address, self._address, run.board.address)
+        work_entry().ctypes(program.address, tasks, self._is_caller, *addresses)
 
 
 class KernelThreadPool:
@@ -80,7 +81,7 @@ class KernelThreadPool:
 
     def __init__(self, threads: int, board: ProgressBoard) -> None:
         self._board = board
-        self._own = _Thread()
+        self._own = _Thread(is_caller=True)
         self._inboxes = [queue.SimpleQueue[_Run]() for _ in range(threads - 1)]
         for inbox in self._inboxes:
             threading.Thread(target=_run_helper, args=(inbox,), name="kernels", daemon=True).start()
@@ -93,7 +94,7 @@ class KernelThreadPool:
 
 
 def _run_helper(inbox: "queue.SimpleQueue[_Run]") -> None:
-    thread = _Thread()
+    thread = _Thread(is_caller=False)
     while True:
         thread.work(inbox.get())
 
@@ -101,10 +102,10 @@ def _run_helper(inbox: "queue.SimpleQueue[_Run]") -> None:
 @functools.cache
 def work_entry() -> Any:
     """The compiled loop in which each thread claims and runs tasks."""
-    return compile_entry(_work, *[types.int64] * 5)
+    return compile_entry(_work, *[types.int64] * 6)
 
 
-def _work(entries: int, tasks: int, counters: int, scratch: int, board: int) -> None:
+def _work(entries: int, tasks: int, waits: int, counters: int, scratch: int, board: int) -> None:
     claimed, done = advance(longs_at(counters), _CLAIMED), advance(longs_at(counters), _DONE)
     entry, first, waited = longs_at(entries), 0, 0
     while True:
@@ -122,7 +123,7 @@ def _work(entries: int, tasks: int, counters: int, scratch: int, board: int) -> 
             _invoke(entry[0], entry[1], task - first, scratch)
             _increment(done)
             waited = 0
-    while _read(done) < tasks:
+    while waits and _read(done) < tasks:
         waited = _wait(waited)
 
 

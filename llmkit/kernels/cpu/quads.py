@@ -186,7 +186,7 @@ class BlockReader:
             )
             size, element = PANEL * dtype.itemsize, _ELEMENTS.get(dtype, BYTES.element)
             address = b.add(table, b.mul(index, I64(size)))
-            if not half:  # the next panel's entries
+            if not half and own.bits < 8:  # the next panel's entries
                 prefetch(b, b.add(address, b.mul(count, I64(size))), size)
             loaded = codes.load_vector(b, element, b.inttoptr(address, element.as_pointer()), half)
             return (b.fpext if dtype.is_floating_point else b.sitofp)(loaded, _FLOATS)

@@ -245,3 +245,8 @@ def exponentiate(source: Any, target: Any, count: int, shift: float, scale: floa
 @helper
 def sigmoid(x: Any) -> Any:
     return splat(1.0) / (splat(1.0) + exp(splat(0.0) - x))
+
+
+@operation(types.int64, _POINTER)
+def address_of(builder: Any, pointer: Any) -> Any:
+    return builder.ptrtoint(pointer, I64)
