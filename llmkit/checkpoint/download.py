@@ -81,12 +81,12 @@ def _local_model(config: ModelConfig) -> Path | None:
     if location is None:
         return None
     kind = "file" if is_gguf_file(location) else "folder"
-    if kind == "folder" and _stat(location / CONFIG_FILE) is None:
-        file = min(location.glob("*.gguf"), default=None)
-        remedy = (
-            f"a GGUF file, such as {Path(name, file.name)}" if file else "the model's own folder"
-        )
-        raise ModelError(f"The folder {name} has no {CONFIG_FILE}: pass {remedy}.")
+    if kind == "folder":
+        _refuse_only_gguf(str(location), [path.name for path in location.glob("*")])
+        if _stat(location / CONFIG_FILE) is None:
+            raise ModelError(
+                f"The folder {name} has no {CONFIG_FILE}: pass the model's own folder."
+            )
     if config.revision is not None:
         raise ConfigError(f"--revision is for hub models, and {name} is a {kind}: drop it.")
     return location
@@ -94,11 +94,23 @@ def _local_model(config: ModelConfig) -> Path | None:
 
 def _check_load_format(config: ModelConfig, local: Path | None) -> None:
     is_gguf = is_gguf_file(local) if local else bool(gguf_names.split_hub_name(config.model))
+    if config.load_format == "dummy" and is_gguf:
+        raise ConfigError(
+            f"{config.model} is a GGUF model, which cannot have dummy weights: name the model "
+            "that it was made from, or use its own weights."
+        )
     if config.load_format != "auto" and is_gguf != (config.load_format == "gguf"):
         raise ConfigError(
             f"--load-format is {config.load_format}, and {config.model} is "
-            f"{'a' if is_gguf else 'no'} GGUF model: drop the option."
+            f"{'a' if is_gguf else 'not a'} GGUF model: drop the option."
         )
+
+
+def _refuse_only_gguf(model: str, files: Sequence[str]) -> None:
+    """A folder or repository of GGUF files may also have a config.json, which is often a stub."""
+    choices = gguf_names.describe_choices(model, files)
+    if choices and not any(name.endswith(".safetensors") for name in files):
+        raise ModelError(f"{model} has GGUF models, and no safetensors: {choices}.")
 
 
 def _existing_location(name: str, contents: str) -> Path | None:
@@ -110,11 +122,7 @@ def _existing_location(name: str, contents: str) -> Path | None:
         raise ModelError(f"{name!r} names no model: pass a Hugging Face model id, or a folder.")
     path = Path(name).expanduser() if name.startswith("~/") else Path(name)
     if (status := _stat(path)) is None:
-        if (
-            gguf_names.is_gguf(name)
-            and not gguf_names.split_hub_name(name)
-            and name.count("/") != 1
-        ):
+        if gguf_names.is_gguf(name) and (name.startswith(("/", ".", "~")) or _stat(path.parent)):
             raise ModelError(f"There is no file {name}: check the path.")
         if name.startswith(("/", ".", "~")):
             raise ModelError(f"There is no folder {name}: check the path.")
@@ -145,9 +153,7 @@ def _open_snapshot(config: ModelConfig) -> "Snapshot":
 
 def _download_config(config: ModelConfig) -> tuple["Snapshot", Path]:
     snapshot = _open_snapshot(config)
-    choices = gguf_names.describe_choices(config.model, snapshot.files)
-    if choices and CONFIG_FILE not in snapshot.files:
-        raise ModelError(f"{config.model} has GGUF models: {choices}.")
+    _refuse_only_gguf(config.model, snapshot.files)
     index = [] if SINGLE_FILE in snapshot.files else [INDEX_FILE]
     others = _matching(snapshot, [*QUANTIZATION_FILES, *index]) + _code(snapshot, config)
     return snapshot, snapshot.fetch_all([CONFIG_FILE, *others])

@@ -38,10 +38,15 @@ def weight_bytes(spec: ModelSpec, shard: Shard, *, packs_gguf: bool = True) -> i
     # The bytes of a code, and of a group's scale and zero point.
     code, extra = {"int4": (0.5, 3), "fp4": (0.5, 2)}.get(quantization.code_type, (1, 4))
     packed = code + extra / (quantization.group or spec.hidden_size)
-    column = sum(
-        rows * (packed if is_quantized(quantization, name) else plain)
-        for name, rows in _rows(spec, shard, active=False)
-    )
+    sharded = packed
+    if quantization.reordered and (ranks := len(shard.vocab_widths)) > 1:
+        # A third of these weights, such as `down_proj`, pad the rank's share of each group.
+        share = quantization.group / ranks
+        sharded += (max(share + 16, 32) / share * (code + extra / 32) - packed) / 3
+    column = 0.0
+    for name, rows in _rows(spec, shard, active=False):
+        quantized = packed if name.endswith("experts") else sharded  # an expert is on one rank
+        column += rows * (quantized if is_quantized(quantization, name) else plain)
     return round(column * spec.hidden_size)
 
 

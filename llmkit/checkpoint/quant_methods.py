@@ -134,7 +134,7 @@ def _gptq(config: QuantSettings, require: Require) -> QuantSpec:
 def _require_whole_blocks(group_size: int, require: Require) -> None:
     """The CPU kernels for 8-bit codes with zero points have one scale for every 32 inputs."""
     if group_size > 0 and group_size % 32:
-        require("8 bits, zero points and group_size", group_size, 128)
+        require("8 bits, zero points and group_size", group_size, "a multiple of 32")
 
 
 def _fp8(config: QuantSettings, require: Require) -> QuantSpec:
@@ -167,8 +167,10 @@ def _compressed_tensors(config: QuantSettings, require: Require) -> QuantSpec | 
         require("type", weights.type, *([kind] if kind else ["int", "float"]))
         require("strategy", weights.strategy, "group", "channel", "tensor", "block", "tensor_group")
         require("actorder", weights.actorder or None, None, "weight", "static", *_BY_ACTIVATION)
-        for key in ("num_bits", "type", "group_size", "block_structure", "symmetric", "actorder"):
+        for key in ("num_bits", "type", "group_size", "block_structure", "symmetric"):
             require(f"a second {key}", getattr(weights, key), getattr(first, key))
+        if (weights.actorder in _BY_ACTIVATION) != (first.actorder in _BY_ACTIVATION):
+            require("a second actorder", weights.actorder, first.actorder)
     codes, is_packed = _CODE_TYPES[first.type, first.num_bits], config.format == "pack-quantized"
     if not is_packed:
         require(f"{codes} codes and symmetric", first.symmetric, True)

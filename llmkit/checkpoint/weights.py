@@ -9,7 +9,6 @@ from safetensors import SafetensorError, safe_open
 
 from llmkit.checkpoint.fallback import FALLBACK
 from llmkit.checkpoint.files import bad_value, damaged, read_bytes, read_json, unreadable
-from llmkit.checkpoint.gguf.names import describe_choices
 from llmkit.checkpoint.header import read_header
 from llmkit.checkpoint.spec import DType, ModelSpec
 from llmkit.errors import ModelError
@@ -27,7 +26,7 @@ _QUANTIZED_DTYPES = {
     "weight_scale": (*_DTYPES, "F8_E4M3", "F8_E8M0", "U8"),
     "input_zero_point": ("I32", "I8", "F8_E4M3", *_DTYPES),
     "weight_zero_point": ("I32", "I8", "F8_E4M3"),  # older symmetric checkpoints store zeros
-    **dict.fromkeys(("g_idx", "weight_shape"), ("I32", "I64")),
+    **dict.fromkeys(("g_idx", "weight_g_idx", "weight_shape"), ("I32", "I64")),
     **dict.fromkeys(("weight", "gate_up_proj", "down_proj"), (*_DTYPES, *_CODE_DTYPES)),
     **dict.fromkeys(
         ("weight_scale_inv", "gate_up_proj_scale_inv", "down_proj_scale_inv"), (*_DTYPES, "F8_E8M0")
@@ -66,8 +65,6 @@ def entry_file(model: str, files: Collection[str]) -> str:
             f"{model} has {stray[0]}, but neither {SINGLE_FILE} nor {INDEX_FILE}: "
             "add the index, or use a copy that transformers saved."
         )
-    if choices := describe_choices(model, list(files)):
-        raise ModelError(f"{model} has GGUF models, and no safetensors: {choices}.")
     pickles = [name for name in names if name.endswith(_PICKLE_SUFFIXES)]
     if pickles := [name for name in pickles if name != "training_args.bin"]:
         raise ModelError(

@@ -130,7 +130,8 @@ def _loaded(config: EngineConfig, specs: list[ModelSpec], rank: int, memory: _Me
     layout = config.device
     sizes = layout.tensor_parallel_size, layout.pipeline_parallel_size
     parts = [(spec, shard_of(spec, rank % layout.ranks, *sizes)) for spec in specs]
-    needed = sum(footprint.weight_bytes(*part) for part in parts) + WORKING_BYTES
+    packs = not memory.device.is_cuda
+    needed = sum(footprint.weight_bytes(*part, packs_gguf=packs) for part in parts) + WORKING_BYTES
     windows = plan_cache_groups(config, specs[0], has_draft=len(specs) > 1)
     token_bytes = sum(footprint.token_bytes(*part, windows) for part in parts)
     return Loaded(

@@ -199,5 +199,5 @@ def reordered(x: Tensor, matrix: Matrix, routes: Routes | None = None) -> Tensor
     padded = torch.nn.functional.pad(x, (0, 1))
     if routes is None:
         return padded.index_select(1, matrix.input_order[0] % padded.shape[1])
-    orders = matrix.input_order[routes.experts.long()] % padded.shape[1]
-    return padded.gather(1, orders.flatten(1).long()).view(-1, matrix.inputs)
+    orders = (matrix.input_order % padded.shape[1]).long()[routes.experts.long()]
+    return padded.gather(1, orders.view(len(x), -1)).view(-1, matrix.inputs)

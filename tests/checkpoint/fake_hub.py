@@ -44,7 +44,9 @@ class FakeHub(ThreadingHTTPServer):
 
 
 def _digest(name, data):
-    return (hashlib.sha256 if name.endswith(".safetensors") else hashlib.sha1)(data).hexdigest()
+    return (hashlib.sha256 if name.endswith((".safetensors", ".gguf")) else hashlib.sha1)(
+        data
+    ).hexdigest()
 
 
 class _Handler(BaseHTTPRequestHandler):

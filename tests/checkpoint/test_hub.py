@@ -3,7 +3,6 @@
 import errno
 import hashlib
 import threading
-import time
 import traceback
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from llmkit.checkpoint import digests
 from llmkit.checkpoint.download import fetch_config, fetch_model, fetch_tokenizer
 from llmkit.config.engine import ModelConfig
 from llmkit.errors import ConfigError, ModelError
-from tests.checkpoint.fake_hub import MODEL, FakeHub
+from tests.checkpoint.fake_hub import MODEL
 from tests.checkpoint.opening import opened, refusal
 from tests.support.checkpoints import edit_json
 
@@ -26,24 +25,6 @@ TEXT_FILES = {
     "tokenizer_config.json",
     "chat_template.jinja",
 }
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """The client talks to an empty fake hub, and has an empty cache and no login."""
-    server = FakeHub()
-    template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr(constants, "ENDPOINT", server.url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "no-login"))
-    monkeypatch.delenv("HF_TOKEN", raising=False)
-    sleep = time.sleep
-    monkeypatch.setattr(time, "sleep", lambda seconds: sleep(seconds / 1000))  # between retries
-    yield server
-    server.shutdown()
-    server.server_close()
 
 
 def add_files(folder, *names):

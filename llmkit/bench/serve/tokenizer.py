@@ -7,7 +7,7 @@ from pathlib import Path
 
 from llmkit.bench.options.serve import TargetConfig
 from llmkit.checkpoint.download import fetch_tokenizer
-from llmkit.checkpoint.gguf.names import is_gguf
+from llmkit.checkpoint.gguf.names import is_gguf, split_hub_name
 from llmkit.config.engine import ModelConfig
 from llmkit.errors import ModelError
 from llmkit.frontend.tokenization.tokenizer import Tokenizer, load_tokenizer
@@ -24,7 +24,8 @@ def find_tokenizer(
     """
     if config.tokenizer:
         return _load(config.tokenizer, config.trust_remote_code)
-    if config.skip_tokenizer_init or not (_has_tokenizer(model) or _HUB_ID.fullmatch(model)):
+    is_on_hub = _HUB_ID.fullmatch(model) or split_hub_name(model)
+    if config.skip_tokenizer_init or not (is_on_hub or _has_tokenizer(model)):
         return None
     try:
         return _load(model, config.trust_remote_code)

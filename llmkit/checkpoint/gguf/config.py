@@ -48,15 +48,16 @@ _ROPE_SCALING = {
     "rope.scaling.type": "rope_type",
     "rope.scaling.factor": "factor",
     "rope.scaling.original_context_length": "original_max_position_embeddings",
-    "rope.scaling.yarn_attn_factor": "attention_factor",
     "rope.scaling.yarn_beta_fast": "beta_fast",
     "rope.scaling.yarn_beta_slow": "beta_slow",
     "rope.scaling.yarn_truncate": "truncate",
 }
-# These do not change a text model's logits in llama.cpp. Any other key might, and is refused.
+# llama.cpp runs these architectures alike with or without these keys. Any other key might change
+# the logits, and is refused.
 _IGNORED = (
     *("vocab_size", "pooling_type", "rope.dimension_sections", "rope.scaling.finetuned"),
     *("attention.layer_norm_epsilon", "attention.sliding_window", "attention.value_length"),
+    *("rope.scaling.yarn_attn_factor", "use_parallel_residual", "tensor_data_layout"),
 )
 _ATTENTION_BIASES = ("blk.0.attn_q.bias", "blk.0.attn_qkv.bias")
 _LAYER = re.compile(r"blk\.([0-9]{1,9})\.")
@@ -131,12 +132,19 @@ def _find_family(path: Path, metadata: Mapping[str, Any]) -> tuple[Family[Any], 
     if (kind := metadata.get("general.type", "model")) != "model":
         raise ModelError(f"{path} is a GGUF file of the type {kind!r}: pass the model's own file.")
     if name not in families:
-        raise unsupported(path, f"the GGUF architecture {name!r}", "one of " + ", ".join(families))
+        raise unsupported(
+            path,
+            f"the GGUF architecture {name!r}",
+            "one of the architectures " + ", ".join(families),
+        )
     keys = {k.partition(".")[2]: v for k, v in metadata.items() if k.startswith(f"{name}.")}
     known = {*_RENAMED, *_ROPE_SCALING, *_IGNORED, *_Sizes.__struct_encode_fields__}
     unknown = [f"{name}.{key}" for key, value in keys.items() if value and key not in known]
     if unknown := unknown + [key for key in metadata if ".hadamard." in key]:
-        raise unsupported(path, f"the key {unknown[0]!r}", "no such key")
+        raise ModelError(
+            f"llmkit does not support the key {unknown[0]!r} of {path}: "
+            "serve the model from its safetensors, or choose another file."
+        )
     return families[name], keys
 
 

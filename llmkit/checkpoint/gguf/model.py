@@ -66,7 +66,7 @@ def open_gguf(path: Path) -> GgufModel:
             return GgufModel(parts, summary, folder)
 
     if len(headers[0]) > _QUIET_BYTES:
-        log.warning("Reading the vocabulary of %s, once.", parts[0].name)
+        log.warning("Reading the vocabulary of %s. Later starts use a cache.", parts[0].name)
     summary, files = _summarize(parts)
     try:
         folder.mkdir(exist_ok=True)

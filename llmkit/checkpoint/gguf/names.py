@@ -24,9 +24,9 @@ TYPE_REMEDY = "choose a file in Q4_K_M, or in any of " + ", ".join([*FLOAT_TYPES
 
 _PART = re.compile(r"-([0-9]{5})-of-([0-9]{5})(?=\.gguf$)", re.IGNORECASE)
 _HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]+)|/(.+\.gguf))", re.IGNORECASE)
-_TAG = re.compile(r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q[0-9]\w*|B?F16|F32|MXFP4\w*))(?=[-./])", re.I)
+_TAG = re.compile(r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q[0-9]\w*|B?FP?16|FP?32|MXFP4\w*))(?=[-./])", re.I)
 _UNSUPPORTED_TAG = re.compile(r"(UD-)?(Q[1-3]_|IQ[1-3]_|TQ[0-9]|[MN][XV]FP4).*", re.IGNORECASE)
-_NOT_A_MODEL = re.compile(r"mmproj|imatrix|(^|/)mtp-", re.IGNORECASE)
+_NOT_A_MODEL = re.compile(r"mmproj|(^|/)mtp-", re.IGNORECASE)
 
 
 def is_gguf(path: PurePath | str) -> bool:
@@ -60,10 +60,8 @@ def choose_file(repository: str, wanted: str, files: Sequence[str]) -> str | Non
     """The first part of the model that a tag or a file name selects, if there is one."""
     if is_gguf(wanted):
         return part_names(wanted)[0] if wanted in files else None
-    found = [name for name in _models(files) if _tag_of(name).lower() == wanted.lower()]
-    if not found:  # such as Q4_K_XL for UD-Q4_K_XL
-        word = re.compile(rf"(^|[-./]){re.escape(wanted)}[-.]", re.IGNORECASE)
-        found = [name for name in _models(files) if word.search(name)]
+    found = [name for name in _models(files) if _tag_of(name) == _normal(wanted)]
+    found = found or [name for name in _models(files) if _tag_of(name) == f"UD-{_normal(wanted)}"]
     if len(found) > 1:
         raise ModelError(
             f"{repository} has {len(found)} models with the tag {wanted} ({', '.join(found[:4])}): "
@@ -76,7 +74,7 @@ def describe_choices(repository: str, files: Sequence[str]) -> str | None:
     """Tell the user how to name one of a repository's GGUF models, if it has any."""
     if not (models := _models(files)):
         return None
-    tags = sorted(set(filter(None, map(_tag_of, models))))
+    tags = sorted({tag for tag in map(_tag_of, models) if tag and not _UNSUPPORTED_TAG.match(tag)})
     if not tags or repository.startswith("/"):  # a local folder has no tags
         return f"name a file, as in {repository}/{models[0]}"
     example = "Q4_K_M" if "Q4_K_M" in tags else tags[-1]
@@ -84,9 +82,17 @@ def describe_choices(repository: str, files: Sequence[str]) -> str | None:
 
 
 def _models(files: Sequence[str]) -> list[str]:
-    models = (name for name in files if is_gguf(name) and not _NOT_A_MODEL.search(name))
-    return sorted({part_names(name)[0] for name in models})
+    """The first part of each model. If one is there both whole and split, this gives the parts."""
+    names = (name for name in files if is_gguf(name) and not _NOT_A_MODEL.search(name))
+    models = {
+        part_names(name)[0] for name in names if _tag_of(name) or "imatrix" not in name.lower()
+    }
+    return sorted(models - {_PART.sub("", name) for name in models if _PART.search(name)})
 
 
 def _tag_of(name: str) -> str:
-    return next(reversed(_TAG.findall(name)), "")
+    return _normal(next(reversed(_TAG.findall(name)), ""))
+
+
+def _normal(tag: str) -> str:
+    return re.sub("^FP", "F", tag.upper())

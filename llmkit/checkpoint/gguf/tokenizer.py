@@ -22,13 +22,13 @@ class UnsupportedTokenizer(Exception):
     """The message completes "The tokenizer cannot be used, since"."""
 
 
-class _Splitting(NamedTuple):
+class _PreTokenizer(NamedTuple):
     """What `tokenizer.ggml.pre` stands for: the parts of a tokenizer that GGUF does not store."""
 
     patterns: tuple[str, ...]
     ignores_merges: bool = False  # a word that is in the vocabulary is one token
     adds_bos: bool = False  # unless the file says otherwise
-    is_nfc: bool = False  # likewise
+    is_nfc: bool = False  # unless the file says otherwise
 
 
 def _tiktoken(letters: str, digits: str) -> tuple[str]:
@@ -45,21 +45,24 @@ _TEKKEN = (
     rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-_SPLITTINGS = {
-    name: splitting
-    for names, splitting in {
-        "gpt-2 phi-2 exaone4": _Splitting((_GPT2,)),
-        "smollm starcoder refact exaone": _Splitting((r"\p{N}", _GPT2)),
-        "llama-bpe llama3 llama-v3": _Splitting(_LLAMA3, ignores_merges=True, adds_bos=True),
-        "dbrx smaug-bpe": _Splitting(_LLAMA3),
-        "glm4": _Splitting(_LLAMA3, ignores_merges=True),
-        "qwen2 deepseek-r1-qwen": _Splitting(_tiktoken(r"\p{L}", r"\p{N}"), is_nfc=True),
-        "qwen35": _Splitting(_tiktoken(r"\p{L}\p{M}", r"\p{N}"), is_nfc=True),
-        "tekken pixtral": _Splitting((_TEKKEN,), ignores_merges=True, adds_bos=True),
+_PRE_TOKENIZERS = {
+    name: rules
+    for names, rules in {
+        "gpt-2 phi-2 exaone4": _PreTokenizer((_GPT2,)),
+        "smollm starcoder refact exaone": _PreTokenizer((r"\p{N}", _GPT2)),
+        "llama-bpe llama3 llama-v3 falcon3": _PreTokenizer(
+            _LLAMA3, ignores_merges=True, adds_bos=True
+        ),
+        "dbrx smaug-bpe": _PreTokenizer(_LLAMA3),
+        "glm4": _PreTokenizer(_LLAMA3, ignores_merges=True),
+        "qwen2 deepseek-r1-qwen": _PreTokenizer(_tiktoken(r"\p{L}", r"\p{N}"), is_nfc=True),
+        "qwen35": _PreTokenizer(_tiktoken(r"\p{L}\p{M}", r"\p{N}"), is_nfc=True),
+        "tekken pixtral": _PreTokenizer((_TEKKEN,), ignores_merges=True, adds_bos=True),
     }.items()
     for name in names.split()
 }
-# A file has three keys for stop tokens, and converters often fill in only one. These stop too.
+# Converters often fill in only one of the three keys for stop tokens. So, as in llama.cpp, an added
+# token with one of these texts also ends a generation.
 _STOP_TOKENS = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"),
     *("</s>", "<end_of_turn>", "[|endofturn|]"),
@@ -94,6 +97,8 @@ class Vocabulary(msgspec.Struct, kw_only=True):
     @classmethod
     def of(cls, metadata: Mapping[str, Any]) -> "Vocabulary":
         keys = {k.removeprefix(_PREFIX): v for k, v in metadata.items() if k.startswith(_PREFIX)}
+        if metadata.get("general.architecture") == "qwen2":  # its first files predate this key
+            keys.setdefault("pre", "qwen2")
         keys["templates"] = {
             key[len(_TEMPLATE) + 1 :] or "default": value
             for key, value in metadata.items()
@@ -105,6 +110,9 @@ class Vocabulary(msgspec.Struct, kw_only=True):
             raise UnsupportedTokenizer(f"its vocabulary is incomplete ({error})") from None
         if len(found.token_type) != len(found.tokens):
             raise UnsupportedTokenizer("some of its tokens have no type")
+        for id_, token in found._of_type(TokenType.USER_DEFINED):
+            if token in _STOP_TOKENS:
+                found.token_type[id_] = TokenType.CONTROL
         return found
 
     def stop_ids(self) -> list[int]:
@@ -122,34 +130,43 @@ class Vocabulary(msgspec.Struct, kw_only=True):
         for kind in (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED):
             flags = {"normalized": False, "special": kind != TokenType.USER_DEFINED}
             tokenizer.add_tokens([AddedToken(token, **flags) for _, token in self._of_type(kind)])
-        self._add_bos_and_eos(
-            tokenizer, adds_bos if self.add_bos_token is None else self.add_bos_token
-        )
-        templates = [{"name": name, "template": text} for name, text in self.templates.items()]
+        adds_bos = adds_bos if self.add_bos_token is None else self.add_bos_token
+        self._add_bos_and_eos(tokenizer, adds_bos)
+        texts = {
+            name: self._with_bos(text) if adds_bos else text
+            for name, text in self.templates.items()
+        }
+        templates = [{"name": name, "template": text} for name, text in texts.items()]
         config = {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "bos_token": self._token(self.bos_token_id),
             "eos_token": self._token(self.eos_token_id),
             "unk_token": self._token(self.unknown_token_id),
             "pad_token": self._token(self.padding_token_id),
-            "chat_template": templates if len(templates) > 1 else self.templates.get("default"),
+            "chat_template": templates if len(templates) > 1 else texts.get("default"),
         }
         return {"tokenizer.json": tokenizer.to_str(), "tokenizer_config.json": json.dumps(config)}
 
+    def _with_bos(self, template: str) -> str:
+        """llama.cpp adds the BOS to a chat prompt itself, so some templates leave it out."""
+        bos = self._token(self.bos_token_id)
+        has_bos = not bos or "bos_token" in template or bos in template
+        return template if has_bos else "{{ bos_token }}" + template
+
     def _byte_level(self) -> tuple[Tokenizer, bool]:
-        if not (splitting := _SPLITTINGS.get(self.pre)):
+        if not (rules := _PRE_TOKENIZERS.get(self.pre)):
             raise UnsupportedTokenizer(f"llmkit does not know the pre-tokenizer {self.pre!r}")
         ids, merges = self._ids(), [merge.partition(" ")[::2] for merge in self.merges]
         if not merges or not all(a in ids and b in ids and a + b in ids for a, b in merges):
             raise UnsupportedTokenizer("its merges do not fit its vocabulary")
-        tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=splitting.ignores_merges))
-        if splitting.is_nfc if self.nfc is None else self.nfc:
+        tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=rules.ignores_merges))
+        if rules.is_nfc if self.nfc is None else self.nfc:
             tokenizer.normalizer = normalizers.NFC()
-        splits = [pre_tokenizers.Split(Regex(each), "isolated") for each in splitting.patterns]
+        splits = [pre_tokenizers.Split(Regex(each), "isolated") for each in rules.patterns]
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
         tokenizer.decoder = decoders.ByteLevel()
-        return tokenizer, splitting.adds_bos
+        return tokenizer, rules.adds_bos
 
     def _sentencepiece(self) -> tuple[Tokenizer, bool]:
         """SentencePiece's BPE stores no merges. It joins the pair whose result scores highest."""

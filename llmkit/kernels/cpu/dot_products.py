@@ -107,7 +107,7 @@ class Maddubs(DotProducts):
 
     With 8-bit levels, the limit on pairs of inputs prevents that. Moving each weight's sign to its
     input would too, but `vpsignb` needs the same execution units as the multiplications.
-    Narrower levels are summed in 16 bits. A sum may wrap around on the way, but its end fits.
+    Narrower levels are summed in 16 bits. A partial sum may wrap around, but the final one fits.
     """
 
     @staticmethod

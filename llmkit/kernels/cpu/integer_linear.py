@@ -25,7 +25,8 @@ from llmkit.kernels.operands import Matrix
 
 _SLICE_BLOCKS = SLICE // BLOCK
 _FLOAT_ROW_BYTES = 4 * PANEL
-_FEW_ROWS = 16  # these stay in the cache at any width, so the weights are read in their own order
+# Up to this many rows fit in the L2 cache at any width. More are read one slice at a time.
+_FEW_ROWS = 16
 # One row's product is bound by memory. With 8 bits, a core reads about 15% faster from several
 # distant panels in turn. Narrower types need more work for each byte, and gain nothing.
 _BYTE_STREAMS = 3

@@ -83,7 +83,7 @@ def _factors(b: Any, reader: BlockReader) -> list[Any]:
     if reader.format.zeros:
         offsets = [b.fmul(b.fsub(middle, each.zero), each.scale) for each in found]
     elif reader.format.mins:
-        offsets = [_fma(b, middle, each.scale, b.fneg(each.least)) for each in found]
+        offsets = [_fma(b, middle, each.scale, b.fneg(each.minimum)) for each in found]
     return [each.scale for each in found] + offsets
 
 
@@ -185,13 +185,13 @@ def _dequantize(b: Any, reader: BlockReader, rows: Any, _: Any) -> None:
     for quad in range(QUADS):
         halves = []
         for half in (0, 1):
-            scale, zero, least = reader.affine(quad // (QUADS // 2) * BLOCK // 2, half)
+            scale, zero, minimum = reader.affine(quad // (QUADS // 2) * BLOCK // 2, half)
             zero = _FLOATS([zero] * LANES) if isinstance(zero, int) else zero
             words, weights = b.bitcast(reader.levels(quad, half), WORDS), []
             for place in range(QUAD):
                 level = b.and_(b.lshr(words, WORDS([8 * place] * LANES)), WORDS([255] * LANES))
                 weight = b.fmul(b.fsub(b.sitofp(level, _FLOATS), zero), scale)
-                weights.append(weight if least is None else b.fsub(weight, least))
+                weights.append(weight if minimum is None else b.fsub(weight, minimum))
             halves.append(weights)
         address = b.add(rows, I64(quad * QUAD * PANEL * 4))
         _store_vectors(b, list(chain(*zip(*halves, strict=True))), address)

@@ -43,7 +43,7 @@ def _needs(coding: Coding) -> InputNeeds:
 
 
 def rounded(x: Tensor, coding: Coding) -> Tensor:
-    """Return `x` with the values that `round_inputs` leaves. This is its specification."""
+    """Return `x` with the values that `round_inputs` gives it, in plain PyTorch."""
     before, after = quads.margins(coding, x.shape[1])
     blocks = torch.nn.functional.pad(x, (before, after)).unflatten(1, (-1, BLOCK))
     peaks = blocks.abs().amax(dim=2, keepdim=True).clamp(min=_LEAST_PEAK)

@@ -64,6 +64,7 @@ def source_digest() -> str:
     here = Path(__file__).parent
     sources = [
         *sorted(here.glob("*.py")),
+        here.parent / "codes.py",
         here.parent / "noise.py",
         here.parents[1] / "util" / "progress_board.py",
     ]

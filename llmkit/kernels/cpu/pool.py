@@ -46,6 +46,8 @@ class Program:
         self._entries = np.array([(c.address, at, end, c.layer) for c, at, end in rows], np.int64)
         self.address = self._entries.ctypes.data
         self.scratch_floats = max(call.scratch_floats for call in calls)
+        # The caller runs a last call by itself if that has one task.
+        self.shared_tasks = self.ends[-1] - (calls[-1].tasks == 1)
         self.widest = max(call.tasks for call in calls)
 
 
@@ -69,9 +71,9 @@ class _Thread:
         if len(self._scratch) < program.scratch_floats + 16:
             self._scratch = np.empty(program.scratch_floats + 16, np.float32)
             self._address = -(-self._scratch.ctypes.data // 64) * 64
-        # A helper leaves the last task to the caller, and so is done with the GIL before the caller
-        # needs it back. ctypes releases the GIL.
-        tasks = program.ends[-1] - (not self._is_caller)
+        # ctypes releases the GIL. A helper does not wait for the end, so it is usually done with
+        # the GIL before the caller needs it back.
+        tasks = program.ends[-1] if self._is_caller else program.shared_tasks
         addresses = (run.address, self._address, run.board.address)
         work_entry().ctypes(program.address, tasks, self._is_caller, *addresses)
 

@@ -134,11 +134,11 @@ class PackedPanel(NamedTuple):
 
 
 class Affine(NamedTuple):
-    """How one vector of outputs decodes a run: `(code - zero) * scale - least`."""
+    """How one vector of outputs decodes a run: `(code - zero) * scale - minimum`."""
 
     scale: Any
     zero: Any  # a vector, or a Python integer
-    least: Any | None
+    minimum: Any | None
 
 
 class BlockReader:
@@ -203,5 +203,5 @@ class BlockReader:
         if own.zeros:
             stored = entries(m.zeros, own.zeros, m.groups, m.per_group)
             zero = b.fadd(stored, _FLOATS([zero] * LANES)) if zero else stored
-        least = own.mins and scaled(m.mins, own.mins, m.min_factors, own.min_factors)
-        return Affine(scaled(m.scales, own.scales, m.factors, own.factors), zero, least)
+        minimum = own.mins and scaled(m.mins, own.mins, m.min_factors, own.min_factors)
+        return Affine(scaled(m.scales, own.scales, m.factors, own.factors), zero, minimum)

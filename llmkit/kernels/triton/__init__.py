@@ -274,7 +274,7 @@ class TritonKernels(ReferenceKernels):
 @contextlib.contextmanager
 def _contiguous(out: Tensor) -> Iterator[Tensor]:
     """The matmuls write whole rows, so some of a tensor's columns are written through a copy."""
-    whole = out.contiguous()
+    whole = out if out.is_contiguous() else out.new_zeros(out.shape)
     yield whole
     if whole is not out:
         out.copy_(whole)

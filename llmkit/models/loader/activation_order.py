@@ -13,7 +13,7 @@ from llmkit.checkpoint.sharding import Axis
 from llmkit.errors import ModelError
 from llmkit.kernels.codes import Codes
 
-_RUN = 32  # the fewest inputs that every kernel can give a scale of their own
+_RUN = 32  # the smallest group for which all back ends have their fast kernels
 
 
 class SortedInputs(NamedTuple):
@@ -39,7 +39,10 @@ def run_length(group: int, inputs: Axis) -> int:
 
 def sort_by_group(name: str, group_of: Tensor, group: int, inputs: Axis) -> SortedInputs:
     """`group_of` is the tensor `name`, which has the group of each of the layer's inputs."""
-    if not torch.equal(group_of.long().sort().values, torch.arange(inputs.size) // group):
+    in_order = torch.arange(inputs.size) // group
+    if (group_of == -1).all():  # compressed-tensors' mark for a layer that was not reordered
+        group_of = in_order
+    if not torch.equal(group_of.long().sort().values, in_order):
         raise ModelError(
             f"{name!r} does not divide the inputs into groups of {group}. Download the model again."
         )

@@ -58,7 +58,7 @@ class WeightFormat(ABC):
     def read(self, rows: OutputRows, inputs: Axis) -> Codes: ...
 
     def input_order(self, rows: OutputRows, inputs: Axis) -> Tensor | None:
-        """The input of each column that `read` returns, or -1, unless they are in order."""
+        """Each column's input, with -1 for padding. None if `read` keeps the inputs in order."""
         return None
 
     def decode(self, rows: OutputRows, inputs: Axis) -> Tensor:

@@ -79,11 +79,11 @@ class GgufTensorSource(TensorSource):
         elif len(axes) == 2:
             rows = self._unpack(name, entry, axes[0], Axis.whole(1)).decode(coding_of(entry.dtype))
         else:
-            raise damaged(entry.file.path, f"{entry.name!r} is no matrix, and is {entry.dtype}")
+            raise damaged(entry.file.path, f"{entry.name!r} is {entry.dtype}, and is not a matrix")
         if (order := gguf_layout.stored_columns(name, self._spec)) is not None:
             rows = rows[:, order]
         part = rows.view(-1, *entry.shape[1:])[:, *(axis.part for axis in axes[1:])]
-        return gguf_layout.restored(name, part, self._spec)
+        return gguf_layout.original_values(name, part, self._spec)
 
     def _unpack(self, name: str, entry: TensorEntry, outputs: Axis, blocks: Axis) -> Codes:
         """`blocks` divides a row into equal parts, of which only the kept ones are unpacked."""
@@ -101,7 +101,7 @@ class GgufTensorSource(TensorSource):
         return rows[kept.part if order is None else order[kept.part]]
 
 
-class _Packed(WeightFormat):
+class _PackedGguf(WeightFormat):
     """Keeps each tensor in its own type."""
 
     _source: GgufTensorSource
@@ -118,7 +118,7 @@ class _Packed(WeightFormat):
         return self._source.read_codes(rows.weight, rows.axis, inputs)
 
 
-class _Converted(QuantizedAtLoad):
+class _GgufAsInt8(QuantizedAtLoad):
     """Converts the quantized tensors to int8, for a back end that lacks GGUF's types."""
 
     _source: GgufTensorSource
@@ -129,11 +129,11 @@ class _Converted(QuantizedAtLoad):
 
 def open_gguf_format(source: TensorSource, spec: QuantSpec, kernels: Kernels) -> WeightFormat:
     if kernels.packs_gguf:
-        return _Packed(source, spec, kernels.device)
+        return _PackedGguf(source, spec, kernels.device)
     log.warning(
         "The %s kernels lack GGUF's types, so the weights are converted to int8. They take 9 bits "
         "each, and %.1f in the file.",
         kernels.name,
         spec.average_bits,
     )
-    return _Converted(source, replace(spec, codes="int8"), kernels.device)
+    return _GgufAsInt8(source, replace(spec, codes="int8"), kernels.device)

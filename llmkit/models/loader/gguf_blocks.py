@@ -45,8 +45,8 @@ def _q8_0(blocks: Tensor) -> Codes:
     return Codes(blocks[:, 2:], _half(blocks[:, :2]))
 
 
-def _small(has_min: bool, has_fifth_bit: bool) -> Callable[[Tensor], Codes]:
-    """The other types with blocks of 32 weights."""
+def _blocks_of_32(has_min: bool, has_fifth_bit: bool) -> Callable[[Tensor], Codes]:
+    """Q4_0, Q4_1, Q5_0, Q5_1 and IQ4_NL."""
 
     def unpack(blocks: Tensor) -> Codes:
         scale, least, high, low = blocks.split([2, 2 * has_min, 4 * has_fifth_bit, 16], dim=1)
@@ -91,11 +91,11 @@ def _iq4_xs(blocks: Tensor) -> Codes:
 
 _UNPACKERS = {
     "Q8_0": _q8_0,
-    "Q4_0": _small(has_min=False, has_fifth_bit=False),
-    "Q4_1": _small(has_min=True, has_fifth_bit=False),
-    "Q5_0": _small(has_min=False, has_fifth_bit=True),
-    "Q5_1": _small(has_min=True, has_fifth_bit=True),
-    "IQ4_NL": _small(has_min=False, has_fifth_bit=False),
+    "Q4_0": _blocks_of_32(has_min=False, has_fifth_bit=False),
+    "Q4_1": _blocks_of_32(has_min=True, has_fifth_bit=False),
+    "Q5_0": _blocks_of_32(has_min=False, has_fifth_bit=True),
+    "Q5_1": _blocks_of_32(has_min=True, has_fifth_bit=True),
+    "IQ4_NL": _blocks_of_32(has_min=False, has_fifth_bit=False),
     "Q4_K": _with_mins(has_fifth_bit=False),
     "Q5_K": _with_mins(has_fifth_bit=True),
     "Q6_K": _q6_k,

@@ -122,7 +122,7 @@ def _value_heads(delta: DeltaSpec, size: int) -> Tensor:
     return stored.transpose(0, 1).flatten()
 
 
-def restored(name: str, values: Tensor, spec: ModelSpec) -> Tensor:
+def original_values(name: str, values: Tensor, spec: ModelSpec) -> Tensor:
     """Undo the arithmetic that the converter does in advance."""
     if name.endswith(".A_log"):
         return values.float().neg().log()

@@ -7,16 +7,23 @@ import torch
 from torch import Tensor
 
 from llmkit.checkpoint.sharding import Axis
+from llmkit.checkpoint.spec import QuantSpec
 from llmkit.errors import ModelError
 from llmkit.kernels.codes import Codes, Coding, split_bits
 from llmkit.models.loader.activation_order import SortedInputs, run_length, sort_by_group
 from llmkit.models.loader.formats import OutputRows, WeightFormat, covering, kept
+from llmkit.models.loader.source import TensorSource
 
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight outputs lies in its word
 _SYMMETRIC_ZERO = 8  # the middle of the 4-bit codes
 
 
 class _PackedIntegers(WeightFormat):
+    def __init__(self, source: TensorSource, spec: QuantSpec, device: torch.device) -> None:
+        super().__init__(source, spec, device)
+        # Each order is needed several times, and a matrix has one for each of its experts.
+        self._sorted = functools.lru_cache(2048)(self._sort)
+
     def coding(self, rows: OutputRows, inputs: Axis) -> Coding:
         coding = super().coding(rows, inputs)
         if coding.type == "int8" and not self._is_symmetric(rows):
@@ -26,7 +33,9 @@ class _PackedIntegers(WeightFormat):
         return coding
 
     def input_order(self, rows: OutputRows, inputs: Axis) -> Tensor | None:
-        return self._sorted(rows, inputs).inputs if self._spec.reordered else None
+        if not self._spec.reordered:
+            return None
+        return self._sorted(self._group_indices(rows), inputs).inputs
 
     def _is_symmetric(self, rows: OutputRows) -> bool:
         return self._spec.symmetric
@@ -39,8 +48,7 @@ class _PackedIntegers(WeightFormat):
         groups = super()._groups(inputs)
         return Axis.whole(groups.size) if self._spec.reordered else groups
 
-    def _sorted(self, rows: OutputRows, inputs: Axis) -> SortedInputs:
-        name = self._group_indices(rows)
+    def _sort(self, name: str, inputs: Axis) -> SortedInputs:
         return sort_by_group(
             name, self._source.read(name, Axis.whole(inputs.size)), self._spec.group, inputs
         )
@@ -57,7 +65,7 @@ class _PackedIntegers(WeightFormat):
             middle = torch.full_like(scales, _SYMMETRIC_ZERO, dtype=torch.uint8)
             codes = Codes(values, scales, middle if zeros is None else zeros)
         if self._spec.reordered:
-            return self._sorted(rows, inputs).apply(codes)
+            return self._sorted(self._group_indices(rows), inputs).apply(codes)
         if (name := self._group_indices(rows)) in self._source:
             in_order = torch.arange(inputs.size) // (self._spec.group or inputs.size)
             if (self._source.read(name, Axis.whole(inputs.size)) != in_order).any():

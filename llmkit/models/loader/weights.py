@@ -1,6 +1,7 @@
 """Loads a model's weights piece by piece, and shards, stacks and packs them for the kernels."""
 
 import dataclasses
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
@@ -16,6 +17,8 @@ from llmkit.models.loader.catalog import WeightCatalog
 from llmkit.models.loader.formats import OutputRows, read_floats
 from llmkit.models.loader.open_format import open_format
 from llmkit.models.loader.source import TensorSource
+
+log = logging.getLogger(__name__)
 
 _PIECE = 2**24  # the most weights read at once, which bounds the extra memory of loading
 _NOT_FOR_EMBEDDINGS = ("int4", "int8_zeros", "fp8", "fp4")  # the lookup kernels lack these
@@ -108,25 +111,36 @@ class Weights:
     def _new_matrix(
         self, outputs: int, each: Sequence[Sequence[OutputRows]], inputs: Axis, bias: Tensor | None
     ) -> Matrix:
-        """Allocate a matrix for each expert's parts. It is quantized if they have one coding."""
-        parts, form, width = [part for own in each for part in own], self._format, len(inputs.kept)
-        if form and all(map(form.holds, parts)):
-            coding, *others = {form.coding(part, inputs) for part in parts}
-            orders = [
-                order for own in each if (order := form.input_order(own[0], inputs)) is not None
-            ]
-            lacks_kernel = parts[0].layer.endswith("embed_tokens") and (
-                orders or coding.type in _NOT_FOR_EMBEDDINGS
+        """Allocate one matrix for the parts of each expert."""
+        coding = self._shared_coding([part for parts in each for part in parts], inputs)
+        if not (coding and self._format):
+            return self._kernels.new_matrix(outputs, len(inputs.kept), self._dtype, bias)
+        orders = [self._format.input_order(parts[0], inputs) for parts in each]
+        if not (known := [order for order in orders if order is not None]):
+            return self._kernels.new_quantized(outputs, len(inputs.kept), coding, bias)
+        matrix = self._kernels.new_quantized(outputs, len(known[0]), coding, bias)
+        stacked = torch.stack(known).to(self._kernels.device, torch.int32)
+        return dataclasses.replace(matrix, input_order=stacked)
+
+    def _shared_coding(self, parts: Sequence[OutputRows], inputs: Axis) -> Coding | None:
+        """The coding of all parts, or None if their matrix must hold floats."""
+        form, first = self._format, parts[0]
+        if not form:
+            return None
+        coding, *others = {
+            form.coding(each, inputs) if form.holds(each) else None for each in parts
+        }
+        if others:
+            log.warning(
+                "%s and the other experts differ in type, so all are dequantized.", first.layer
             )
-            if not (others or lacks_kernel):
-                coding = coding._replace(rounds_inputs=self._dtype != torch.float32)
-                order = (
-                    torch.stack(orders).to(self._kernels.device, torch.int32) if orders else None
-                )
-                width = width if order is None else order.shape[1]
-                matrix = self._kernels.new_quantized(outputs, width, coding, bias)
-                return dataclasses.replace(matrix, input_order=order)
-        return self._kernels.new_matrix(outputs, width, self._dtype, bias)
+        if others or not coding:
+            return None
+        if first.layer.endswith("embed_tokens") and (
+            coding.type in _NOT_FOR_EMBEDDINGS or form.input_order(first, inputs) is not None
+        ):
+            return None
+        return coding._replace(rounds_inputs=self._dtype != torch.float32)
 
     def _skip_zero_biases(self, parts: Sequence[OutputRows]) -> None:
         """Accept the all-zero bias that AutoGPTQ saves for a layer that has none."""

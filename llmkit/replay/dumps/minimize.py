@@ -119,7 +119,7 @@ class Minimizer:
         arrays, config = dump.arrays, launcher.recorded_config
         if not (same_logits and manifest.assured):
             arrays = replace(arrays, checksums=[own[:0] for own in arrays.checksums])
-        if manifest.checkpoint.folder == launcher.checkpoint.folder:
+        if manifest.checkpoint.location == launcher.checkpoint.location:
             # The replay opened a local folder, but another machine needs the model's hub id.
             config["model"]["model"] = (
                 recorded_option(manifest, "model", "model") or config["model"]["model"]

@@ -165,6 +165,8 @@ def _options(manifest: Manifest, overrides: Overrides) -> dict[str, object]:
         for name in names
         if (value := recorded_option(manifest, section, name)) is not None
     }
+    if options.get("load_format") != "dummy":  # --model may name a copy in another format
+        options.pop("load_format", None)
     options["dtype"] = manifest.checkpoint.spec.dtype  # "auto" differs between releases
     if manifest.limits:
         options["block_size"] = manifest.limits.block_size

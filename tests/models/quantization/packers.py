@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import zlib
 
 import numpy as np
 import torch
@@ -53,13 +54,29 @@ def gptq(name, weight, config):
         qzeros -= 0x11111111
     g_idx = torch.arange(weight.shape[1]).int() // (weight.shape[1] // scales.shape[1])
     stored = {"qweight": words(codes.T, 0), "qzeros": qzeros, "scales": scales.T, "g_idx": g_idx}
+    if config["desc_act"]:
+        order = _activation_order(name, len(g_idx))
+        stored |= {"qweight": words(codes[:, order].T, 0), "g_idx": g_idx[order]}
+        meant = meant[:, order]
     return _beside(name, stored | {"bias": torch.zeros(len(weight)).half()}), meant
+
+
+def _activation_order(name, inputs):
+    """Layers with the same inputs usually have the same order. Here, some do not."""
+    module = name.replace("k_proj", "q_proj").replace("shared_experts.up", "shared_experts.gate")
+    return torch.randperm(
+        inputs, generator=torch.Generator().manual_seed(zlib.crc32(module.encode()))
+    )
 
 
 def pack_quantized(name, weight, config):
     rules = config["config_groups"]["group_0"]["weights"]
     codes, zeros, scales, meant = four_bits(weight, rules["group_size"], rules["symmetric"])
     stored = {"packed": words(codes, 1), "scale": scales, "shape": torch.tensor(weight.shape)}
+    if rules.get("actorder"):
+        order = _activation_order(name, weight.shape[1])
+        stored |= {"packed": words(codes[:, order], 1), "g_idx": order.int() // rules["group_size"]}
+        meant = meant[:, order]
     stored |= {} if rules["symmetric"] else {"zero_point": words(zeros, 0)}
     return {f"{name}_{key}": tensor for key, tensor in stored.items()}, meant
 
@@ -76,15 +93,17 @@ def fp8(name, weight, config):
 
 
 def gptq_8_bits(name, weight, config):
-    codes, group_of = torch.randint(256, weight.shape), torch.arange(weight.shape[1]) // GROUP
+    codes = torch.randint(256, weight.shape)
+    group_of = torch.arange(weight.shape[1]) // config["group_size"]
     scales = (weight.float().std() / 99 * (0.5 + torch.rand(len(weight), group_of[-1] + 1))).half()
+    zeros = torch.full(scales.shape, 128) if config["sym"] else torch.randint(96, 160, scales.shape)
     stored = {
         "qweight": codes.byte().view(torch.int32).T,
-        "qzeros": torch.full((scales.shape[1], len(weight) // 4), 0x7F7F7F7F, dtype=torch.int32),
+        "qzeros": (zeros.T - 1).byte().contiguous().view(torch.int32),
         "scales": scales.T,
         "g_idx": group_of.int(),
     }
-    return _beside(name, stored), (codes - 128) * scales[:, group_of].float()
+    return _beside(name, stored), (codes - zeros[:, group_of]) * scales[:, group_of].float()
 
 
 def fp8_by_tensor(name, weight, config):
@@ -154,6 +173,9 @@ FORMATS = {
     "compressed with zeros": (pack_quantized, compressed(symmetric=False, group_size=32)),
     "fp8": (fp8, FP8),
     "gptq 8 bits": (gptq_8_bits, GPTQ | {"bits": 8, "sym": True}),
+    "gptq 8 bits with zeros": (gptq_8_bits, GPTQ | {"bits": 8, "group_size": 32}),
+    "gptq desc_act": (gptq, GPTQ | {"desc_act": True}),
+    "compressed actorder": (pack_quantized, compressed(actorder="group", group_size=32)),
     "fp8 by tensor": (fp8_by_tensor, {"quant_method": "fp8", "activation_scheme": "static"}),
     "modelopt fp8": (fp8_by_tensor, modelopt("FP8_PER_CHANNEL_PER_TOKEN") | {"channels": True}),
     "modelopt fp4": (modelopt_fp4, modelopt("NVFP4")),

@@ -15,6 +15,7 @@ PRESETS = {
     "FP8_BLOCK": "float-quantized",
     "W8A8": "int-quantized",
     "W8A16": "pack-quantized",
+    "W8A16_ASYM": "pack-quantized",
     "W4A16": "pack-quantized",
     "W4A16_ASYM": "pack-quantized",
     "NVFP4": "nvfp4-pack-quantized",
@@ -36,7 +37,8 @@ def library_format(preset):
     from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
-    scheme = preset_name_to_scheme(preset, ["Linear"])
+    scheme = preset_name_to_scheme(preset.replace("W8A16_ASYM", "W8A16"), ["Linear"])
+    scheme.weights.symmetric = not preset.endswith("ASYM")
     compressor = BaseCompressor.get_value_from_registry(PRESETS[preset])
 
     def pack(name, weight, config):

@@ -65,8 +65,8 @@ def test_entries_that_leave_the_weights_as_they_are(tmp_path, fields, params):
 
 
 def test_another_name_is_refused():
-    with pytest.raises(ConfigError, match=r"--quantization cannot be 'gguf'.*int8, int4"):
-        EngineConfig.from_options({"model": "any", "quantization": "gguf"})
+    with pytest.raises(ConfigError, match=r"--quantization cannot be 'hqq'.*int8, int4"):
+        EngineConfig.from_options({"model": "any", "quantization": "hqq"})
 
 
 @pytest.mark.parametrize(
@@ -77,8 +77,8 @@ def test_another_name_is_refused():
         (AWQ | {"zero_point": False}, "zero_point False"),
         (AWQ | {"group_size": -2}, "group_size"),
         (GPTQ | {"bits": 3}, "gptq with bits 3"),
-        (GPTQ | {"bits": 8}, "8 bits and sym False"),
-        (GPTQ | {"desc_act": True}, "desc_act True"),
+        (GPTQ | {"bits": 8}, "8 bits, zero points and group_size 16"),
+        ({"quant_method": "gguf"}, "quantization 'gguf'"),
         (GPTQ | {"checkpoint_format": "marlin"}, "checkpoint_format 'marlin'"),
         (GPTQ | {"dynamic": {"+:.*down_proj": {"bits": 8}}}, "a dynamic bits 8"),
         (GPTQ | {"is_marlin_format": True}, "is_marlin_format True"),
@@ -97,8 +97,13 @@ def test_another_name_is_refused():
         ),
         (compressed(num_bits=8, type="float") | {"format": "float-quantized"}, "strategy 'group'"),
         (compressed(num_bits=2), "num_bits 2"),
-        (compressed(num_bits=8, symmetric=False), "int8 codes and symmetric False"),
-        (compressed(actorder="group"), "actorder 'group'"),
+        (compressed(num_bits=8, symmetric=False), "zero points and group_size 16"),
+        (compressed(num_bits=8, symmetric=False) | {"format": "int-quantized"}, "symmetric False"),
+        (
+            compressed(num_bits=8, actorder="group") | {"format": "int-quantized"},
+            "actorder 'group'",
+        ),
+        (compressed(actorder="other"), "actorder 'other'"),
         (compressed() | {"format": "float-quantized"}, "num_bits 4"),
         (compressed() | {"format": "mixed-precision"}, "format 'mixed-precision'"),
         (

@@ -8,6 +8,7 @@ from llmkit.checkpoint.shapes import SHAPES
 from llmkit.checkpoint.sharding import Axis
 from llmkit.checkpoint.spec import Checkpoint, QuantSpec
 from llmkit.errors import ModelError
+from llmkit.kernels.reference import ReferenceKernels
 from llmkit.models.loader.formats import OutputRows, read_floats
 from llmkit.models.loader.open_format import open_format
 from llmkit.models.loader.source import SafetensorsSource
@@ -28,8 +29,10 @@ def source_of(folder, tensors):
 def weights_of(folder, scheme, tensors, **rules):
     """The 8 by 8 matrix that the tensors encode, a row for each output."""
     spec = QuantSpec(scheme=scheme, **{"group": 8} | rules)
-    stored = open_format(source := source_of(folder, tensors), spec, torch.device("cpu"))
-    weights = stored.read(OutputRows("w", EIGHT), EIGHT).decode(stored.coding(EIGHT))
+    stored = open_format(
+        source := source_of(folder, tensors), spec, ReferenceKernels(torch.device("cpu"))
+    )
+    weights = stored.decode(OutputRows("w", EIGHT), EIGHT)
     source.finish()
     return weights
 
@@ -59,6 +62,19 @@ def test_symmetric_gptq_has_the_zero_8_whatever_is_stored(tmp_path, scheme):
         tensors = {"qweight": GPTQ["qweight"], "scales": ONES} | zeros
         weights = weights_of(tmp_path, scheme, tensors, symmetric=True)
         assert weights.tolist() == [list(range(-8, 0))] * 8
+
+
+def test_desc_act_takes_each_input_s_group_from_g_idx(tmp_path):
+    tensors = {"qweight": GPTQ["qweight"], "scales": torch.cat([ONES, 10 * ONES])}
+    rules = {"group": 4, "symmetric": True, "reordered": True}
+    groups = torch.tensor([1, 0, 0, 1, 1, 0, 1, 0]).int()
+    weights = weights_of(tmp_path, "gptq", tensors | {"g_idx": groups}, **rules)
+    assert weights[0].tolist() == [-80, -7, -6, -50, -40, -3, -20, -1]
+    in_order = weights_of(tmp_path, "gptq", tensors | {"g_idx": groups * 0 - 1}, **rules)
+    assert in_order[0].tolist() == [-8, -7, -6, -5, -40, -30, -20, -10]
+    for wrong in (groups * 2, groups * 0, groups - 1):
+        with pytest.raises(ModelError, match=r"'w\.g_idx' does not divide the inputs"):
+            weights_of(tmp_path, "gptq", tensors | {"g_idx": wrong}, **rules)
 
 
 def test_symmetric_compressed_tensors_may_store_zeros(tmp_path):
@@ -95,7 +111,7 @@ def test_fp8_codes_are_multiplied_with_their_block_s_scale(tmp_path):
 @pytest.mark.parametrize(
     ("scheme", "tensors", "cause"),
     [
-        ("gptq", GPTQ | {"g_idx": torch.arange(8).int() % 2}, "desc_act.*'w.g_idx'"),
+        ("gptq", GPTQ | {"g_idx": torch.arange(8).int() % 2}, "'w.g_idx'.*desc_act"),
         ("gptq", GPTQ | {"scales": ONES.bfloat16() * 1e5}, "'w.scales' has one that is too large"),
         ("gptq", GPTQ | {"input_scale": ONES}, "no use for, such as 'w.input_scale'"),
         ("awq", GPTQ, "'w.qweight' has the shape"),

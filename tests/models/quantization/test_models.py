@@ -36,8 +36,9 @@ REFERENCE = ReferenceKernels(torch.device("cpu"))
 CASES = [*(("glm4_moe", name) for name in FORMATS), ("qwen3_5_moe", "fp8"), ("qwen2", "awq")]
 CASES += [("qwen3_5_moe", "fp8 by tensor"), ("qwen3_5_moe", "modelopt fp8")]
 CASES += [("qwen2", "gptq sym 8"), ("qwen2", "gptq sym 7")]
+REORDERED = ["gptq desc_act", "compressed actorder"]
 QUICK = [("glm4_moe", "awq"), ("glm4_moe", "gptq"), ("qwen3_5_moe", "fp8")]
-QUICK += [("glm4_moe", "gptq sym 8"), ("glm4_moe", "modelopt fp4")]
+QUICK += [("glm4_moe", "gptq desc_act"), ("glm4_moe", "gptq sym 8"), ("glm4_moe", "modelopt fp4")]
 
 
 @pytest.fixture(scope="module")
@@ -69,14 +70,24 @@ def matrices(folder, rank=0, ranks=1, **options):
 def test_logits_are_those_of_the_dequantized_weights(quantized, cpu, family, name):
     packed, plain = quantized(family, name)
     wanted = logprobs(plain, cpu)
-    # The CPU scales a group of int8 codes once, after it has summed them.
-    torch.testing.assert_close(
-        logprobs(packed, cpu), wanted, atol=1e-3 * ("8 bits" in name), rtol=0
-    )
+    # The CPU scales a group of int8 codes after it has summed them, and sorts reordered inputs.
+    is_exact = name != "gptq 8 bits" and not name.endswith(("desc_act", "actorder"))
+    torch.testing.assert_close(logprobs(packed, cpu), wanted, atol=0 if is_exact else 1e-3, rtol=0)
     torch.testing.assert_close(logprobs(packed, REFERENCE), wanted, atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize(("family", "name"), CASES)
+@pytest.mark.parametrize("name", REORDERED)
+def test_reordered_inputs_stay_quantized_on_any_rank(quantized, name):
+    got, wanted = (matrices(f, 1, 3, dtype="float32")[0] for f in quantized("glm4_moe", name))
+    layer = "model.layers.0.self_attn"
+    assert got[f"{layer}.q_proj, {layer}.k_proj"].groups and got[f"{layer}.v_proj"].groups
+    for key in (f"{layer}.o_proj", "model.layers.0.mlp.down_proj"):
+        unit = torch.eye(wanted[key].inputs)
+        REFERENCE.linear(unit, got[key], out := torch.empty(len(unit), got[key].outputs))
+        assert got[key].groups and torch.equal(out.T, wanted[key].data)
+
+
+@pytest.mark.parametrize(("family", "name"), [c for c in CASES if c[1] not in REORDERED])
 def test_a_shard_may_cut_words_groups_and_blocks(quantized, family, name):
     got, wanted = (matrices(f, 1, 3, dtype="float32")[0] for f in quantized(family, name))
     assert any(matrix.groups and matrix.groups.coding.lead for matrix in got.values())
@@ -86,9 +97,10 @@ def test_a_shard_may_cut_words_groups_and_blocks(quantized, family, name):
 
 
 def test_the_tensors_decide_which_layers_are_quantized(quantized, cpu):
-    """The embedding, the head and one part of a stacked matrix are quantized here."""
+    """The embedding, the head and `k_proj` are quantized here. An FP8 embedding is dequantized."""
     packed, plain = quantized("glm4_moe", "fp8", layers=r"(embed_tokens|lm_head|k_proj)\.weight")
-    assert [name for name, matrix in matrices(packed)[0].items() if matrix.groups] == ["lm_head"]
+    found = {name.split(".")[-1] for name, matrix in matrices(packed)[0].items() if matrix.groups}
+    assert found == {"lm_head", "k_proj"}
     assert torch.equal(logprobs(packed, cpu), logprobs(plain, cpu))
 
 
@@ -164,7 +176,9 @@ def test_int4_and_fp8_round_the_layers_alike_on_any_ranks(published, option, sha
     assert any(torch.equal(each, part) for each in whole.unfold(1, part.shape[1], 1).unbind(1))
 
 
-@pytest.mark.parametrize("name", ["awq", "compressed with zeros", "modelopt fp4"])
+@pytest.mark.parametrize(
+    "name", ["awq", "compressed with zeros", "compressed actorder", "modelopt fp4"]
+)
 def test_batch_invariance(quantized, cpu, name):
     folder, alone = quantized("glm4_moe", name)[0], requests()
     InlineModel(folder, CpuKernels(threads=1)).run(*([r] for r in alone), depth=1)
@@ -174,7 +188,13 @@ def test_batch_invariance(quantized, cpu, name):
 
 def test_a_trace_finds_nothing_wrong(quantized, published, cpu):
     awq, online = quantized("glm4_moe", "awq")[0], published("glm4_moe")
-    for folder, option in ((awq, None), (published("qwen2"), "int8"), (online, "int4")):
+    reordered = quantized("glm4_moe", "compressed actorder")[0]
+    for folder, option in (
+        (awq, None),
+        (reordered, None),
+        (published("qwen2"), "int8"),
+        (online, "int4"),
+    ):
         model = InlineModel(folder, cpu, quantization=option)
         wanted = all_logprobs(model, PROMPT[:9])
         model.kernels = TracingKernels(cpu)
@@ -182,7 +202,7 @@ def test_a_trace_finds_nothing_wrong(quantized, published, cpu):
 
 
 @full
-@pytest.mark.parametrize("name", ["awq", "fp8", "modelopt fp4"])
+@pytest.mark.parametrize("name", ["awq", "fp8", "modelopt fp4", "gptq desc_act"])
 def test_the_triton_kernels_and_their_self_test(quantized, cpu, name, pytestconfig):
     from llmkit.engine.worker.selftest import replace_failing_kernels
     from llmkit.kernels.triton import TritonKernels
@@ -197,7 +217,7 @@ def test_the_triton_kernels_and_their_self_test(quantized, cpu, name, pytestconf
 
 
 @full
-@pytest.mark.parametrize("name", ["int8", "gptq sym 8", "modelopt fp4"])
+@pytest.mark.parametrize("name", ["int8", "gptq sym 8", "gptq desc_act", "modelopt fp4"])
 def test_two_ranks_a_kill_and_a_replay(published, quantized, cpu, name):
     option = "int8" if name == "int8" else None
     folder, plain = [published("glm4_moe")] * 2 if option else quantized("glm4_moe", name)

@@ -1,0 +1,281 @@
+"""Finding and checking a GGUF model, on a disk or a hub."""
+
+import json
+import random
+import struct
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+from huggingface_hub import constants
+
+from llmkit.checkpoint import open_models
+from llmkit.checkpoint.download import fetch_config, fetch_tokenizer
+from llmkit.checkpoint.gguf import model as gguf_model
+from llmkit.checkpoint.gguf.header import header_bytes
+from llmkit.checkpoint.gguf.names import choose_file
+from llmkit.checkpoint.location import generation_folder
+from llmkit.config.engine import EngineConfig, ModelConfig
+from llmkit.errors import ConfigError, ModelError
+from tests.checkpoint.fake_hub import MODEL
+from tests.checkpoint.opening import opened, refusal
+from tests.support.gguf_files import GgufFile
+
+
+@pytest.fixture
+def model(tiny_model):
+    return GgufFile(tiny_model)
+
+
+@pytest.fixture
+def path(model, tmp_path):
+    return model.write(tmp_path / "tiny.gguf")
+
+
+def test_the_spec_is_that_of_the_original_model(path, tiny_model):
+    got, wanted = opened(path), opened(tiny_model)
+    assert (got.spec, got.eos_token_ids) == (wanted.spec, wanted.eos_token_ids)
+    assert (got.location, list(got.weights)) == (path, [path.name])
+
+
+def test_the_files_beside_it_are_not_read(path):
+    wanted = opened(path).spec
+    path.with_name("quantize_config.json").write_text('{"bits": 3}')
+    path.with_name("config.json").write_text("{}")
+    assert opened(path.rename(path.with_name("TINY.GGUF"))).spec == wanted
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "bits"), [("F16", "float16", None), ("Q5_0", "bfloat16", 5.5)]
+)
+def test_the_tensors_decide_the_precision(tiny_model, tmp_path, kind, dtype, bits):
+    model = GgufFile(tiny_model).quantize(lambda name: "F32" if "down" in name else kind)
+    spec = opened(model.write(tmp_path / "a.gguf"), quantization="gguf", load_format="gguf").spec
+    assert spec.dtype == dtype
+    assert spec.quantization is None if bits is None else bits < spec.quantization.average_bits < 8
+
+
+def test_sampling_defaults_and_overrides(model, tmp_path):
+    model.metadata |= {"general.sampling.temp": 0.6, "general.sampling.top_k": 20}
+    path = model.write(tmp_path / "a.gguf")
+    written = json.loads((generation_folder(path) / "generation_config.json").read_text())
+    assert written == {"temperature": 0.6, "top_k": 20, "eos_token_id": [2]}
+    assert opened(path, hf_overrides={"max_position_embeddings": 99}).spec.max_positions == 99
+
+
+def test_a_draft_model_may_have_another_format(path, tiny_model):
+    speculation = {"model": str(tiny_model), "num_speculative_tokens": 2}
+    options = {"model": str(path), "load_format": "gguf", "speculative_config": speculation}
+    assert open_models(EngineConfig.from_options(options)).draft.location == tiny_model
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "cause"),
+    [
+        ({"load_format": "dummy"}, ConfigError, "cannot have dummy weights"),
+        ({"load_format": "safetensors"}, ConfigError, "is a GGUF model"),
+        ({"revision": "main"}, ConfigError, "is a file"),
+        ({"model_impl": "transformers"}, ModelError, "it is a GGUF file"),
+    ],
+)
+def test_options_that_do_not_apply(path, options, kind, cause):
+    assert cause in refusal(path, kind, **options)
+
+
+def test_other_names(path, tiny_model):
+    assert "is not a GGUF model" in refusal(tiny_model, ConfigError, load_format="gguf")
+    assert f"as in {path}" in refusal(path.parent)
+    path.with_name("config.json").write_text('{"model_type": "llama"}')
+    assert f"as in {path}" in refusal(path.parent)
+    assert "There is no file other.gguf" in refusal("other.gguf")
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"general.architecture": "falcon"}, "architecture 'falcon'"),
+        ({"general.type": "adapter"}, "of the type 'adapter'"),
+        ({"llama.expert_count": 8}, "experts in 'llama'"),
+        ({"llama.logit_scale": 0.5}, "the key 'llama.logit_scale'"),
+        ({"llama.attention.causal": False}, "is_causal False"),
+        ({"llama.rope.scaling.type": "longrope", "llama.rope.scaling.factor": 2.0}, "longrope"),
+        ({"llama.attention.head_count": [6, 6]}, "attention.head_count"),
+        ({"llama.block_count": 0}, "block_count"),
+    ],
+)
+def test_metadata_that_cannot_be_run_is_refused_by_name(model, tmp_path, changes, cause):
+    model.metadata |= changes
+    assert cause in refusal(model.write(tmp_path / "a.gguf"))
+
+
+@pytest.mark.parametrize("kind", ["Q2_K", "Q3_K", "IQ3_XXS", "TQ1_0", "MXFP4"])
+def test_another_type_is_refused_by_name(model, tmp_path, kind):
+    own = gguf.GGMLQuantizationType[kind]
+    model.blocks["output.weight"] = own, np.zeros((2, gguf.GGML_QUANT_SIZES[own][1]), np.uint8)
+    assert f"type {kind}, which 'output.weight' has" in refusal(model.write(tmp_path / "a.gguf"))
+
+
+def test_a_file_that_is_cut_anywhere_is_refused(path):
+    whole, header = path.read_bytes(), len(header_bytes(path))
+    lengths = [
+        4,
+        23,
+        header - 1,
+        header,
+        len(whole) - 1,
+        *random.Random(0).sample(range(4, header), 30),
+    ]
+    for length in lengths:
+        path.write_bytes(whole[:length])
+        assert "truncated or damaged" in refusal(path)
+
+
+def test_a_damaged_header_is_accepted_or_refused_in_one_line(path):
+    whole, draw = path.read_bytes(), random.Random(0)
+    tensors = whole.index(b"tokenizer.chat_template")  # the vocabulary lies before it
+    for at in [*range(0, 140, 5), *draw.sample(range(tensors, len(header_bytes(path))), 40)]:
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 1 << draw.randrange(8)]) + whole[at + 1 :])
+        try:
+            assert opened(path).spec.family == "llama"
+        except ModelError as error:
+            assert str(error).isprintable()
+
+
+def test_an_array_that_claims_to_be_endless_is_refused(path):
+    whole = path.read_bytes()
+    at = whole.index(b"token_type") + len("token_type") + 8
+    path.write_bytes(whole[:at] + struct.pack("<Q", 2**60) + whole[at + 8 :])
+    assert "its header goes past its end" in refusal(path)
+
+
+@pytest.mark.parametrize(
+    ("start", "cause"),
+    [
+        (b"<html>", "is not a GGUF file"),
+        (b"version https://git-lfs", "git-lfs pointer"),
+        (b"GGUF\1\0\0\0", "GGUF version 1"),
+        (b"GGUF\0\0\0\3", "big-endian"),
+    ],
+)
+def test_other_content(path, start, cause):
+    path.write_bytes(start + bytes(64))
+    assert cause in refusal(path)
+
+
+def test_split_files(model, path, tmp_path):
+    first = model.write(tmp_path / "split.gguf", split_max_tensors=8)
+    parts = sorted(tmp_path.glob("split-*"))
+    assert opened(parts[1]).location == first
+    assert (opened(first).spec, list(opened(first).weights)) == (
+        opened(path).spec,
+        [p.name for p in parts],
+    )
+
+    parts[2].write_bytes(parts[1].read_bytes())
+    assert "has split.no 1" in refusal(first)
+    parts[2].unlink()
+    assert f"{parts[2]} is missing" in refusal(first)
+    assert "give the parts their own names" in refusal(first.rename(tmp_path / "alone.gguf"))
+
+
+def test_the_header_is_parsed_once_unless_the_cache_is_damaged(path, private_cache, monkeypatch):
+    parsed, read = [], gguf_model.read_header
+    monkeypatch.setattr(gguf_model, "read_header", lambda *a: parsed.append(a) or read(*a))
+    wanted = opened(path)
+    assert opened(path) == wanted and len(parsed) == 1
+    next(private_cache.rglob("summary.msgpack")).write_bytes(b"\x00")
+    assert opened(path) == wanted and len(parsed) == 2
+    next(private_cache.rglob("tokenizer.json")).unlink()
+    assert opened(path) == wanted and len(parsed) == 3
+
+
+def test_no_cache_is_needed(path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(path))  # a file, so no folder can be made there
+    assert (fetch_tokenizer(ModelConfig(model=str(path))) / "tokenizer.json").is_file()
+
+
+FILES = [
+    *(f"Tiny-{tag}.gguf" for tag in ("BF16", "F16", "Q4_K_M", "Q6_K", "Q6_K_L", "UD-Q4_K_XL")),
+    *("mmproj-F16.gguf", "tiny.q4_0.gguf", "Tiny-Q4_0_4_4.gguf", "README.md"),
+    *(f"Q8_0/Tiny-Q8_0-0000{part}-of-00002.gguf" for part in (2, 1)),
+]
+
+
+@pytest.mark.parametrize(
+    ("wanted", "found"),
+    [
+        ("q4_k_m", "Tiny-Q4_K_M.gguf"),
+        ("F16", "Tiny-F16.gguf"),
+        ("Q6_K", "Tiny-Q6_K.gguf"),
+        ("Q4_0", "tiny.q4_0.gguf"),
+        ("Q4_K_XL", "Tiny-UD-Q4_K_XL.gguf"),
+        ("UD-Q4_K_XL", "Tiny-UD-Q4_K_XL.gguf"),
+        ("Q8_0", FILES[-1]),
+        (FILES[-2], FILES[-1]),
+        ("Q4_K", None),
+        ("absent.gguf", None),
+    ],
+)
+def test_a_tag_selects_one_model(wanted, found):
+    assert choose_file(MODEL, wanted, FILES) == found
+
+
+@pytest.mark.parametrize(
+    ("wanted", "files", "index"),
+    [
+        ("Q4_0", ["m-q4_0-00001-of-00002.gguf", "m-q4_0-00002-of-00002.gguf", "m-q4_0.gguf"], 0),
+        ("Q4_0", ["imatrix.gguf", "m-Q4_0-imatrix.gguf"], 1),
+        ("F16", ["m-f16-Q4_K_M.gguf", "m-fp16.gguf"], 1),
+        ("F16", ["m-f16-Q4_K_M.gguf"], None),
+    ],
+)
+def test_names_as_publishers_write_them(wanted, files, index):
+    assert choose_file(MODEL, wanted, files) == (None if index is None else files[index])
+
+
+def test_keys_that_llama_cpp_ignores_change_nothing(model, tmp_path):
+    model.metadata |= {"llama.rope.scaling.type": "yarn", "llama.rope.scaling.factor": 4.0}
+    wanted = opened(model.write(tmp_path / "a.gguf")).spec
+    model.metadata |= {
+        "llama.rope.scaling.yarn_attn_factor": 0.8,
+        "llama.use_parallel_residual": True,
+    }
+    assert opened(model.write(tmp_path / "b.gguf")).spec == wanted
+
+
+def test_an_ambiguous_tag_is_refused():
+    with pytest.raises(ModelError, match=f"2 models.*as in {MODEL}/a-Q4_0.gguf"):
+        choose_file(MODEL, "Q4_0", ["a-Q4_0.gguf", "b-Q4_0.gguf"])
+
+
+@pytest.fixture
+def commit(hub, model, tmp_path):
+    (folder := tmp_path / "repository" / "F32").mkdir(parents=True)
+    model.write(folder / "tiny-F32.gguf", split_max_tensors=12)
+    for tag in ("Q4_K_M", "Q2_K"):
+        (folder.parent / f"tiny-{tag}.gguf").write_text("not read")
+    return hub.publish(folder.parent)
+
+
+def test_a_hub_model_downloads_its_own_parts_and_then_works_offline(hub, commit, monkeypatch):
+    name = f"{MODEL}:f32"
+    with pytest.raises(ModelError, match="not downloaded"):
+        fetch_config(ModelConfig(model=name))
+    checkpoint = opened(name)
+    assert sorted(hub.downloads) == [f"F32/tiny-F32-0000{part}-of-00002.gguf" for part in (1, 2)]
+    assert checkpoint.hub_commit(name) == commit
+    assert opened(f"{MODEL}/{hub.downloads[0]}") == opened(checkpoint.location) == checkpoint
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert opened(name) == checkpoint
+    assert Path(fetch_config(ModelConfig(model=name))) == checkpoint.location
+    assert "HF_HUB_OFFLINE" in refusal(f"{MODEL}:Q4_K_M")
+
+
+def test_a_hub_name_that_cannot_be_run_downloads_nothing(hub, commit):
+    choices = f"name one of F32, Q4_K_M, as in {MODEL}:Q4_K_M"
+    assert choices in refusal(MODEL)
+    assert choices in refusal(f"{MODEL}:Q5_0")
+    assert "the GGUF type Q2_K" in refusal(f"{MODEL}:Q2_K")
+    assert not hub.downloads

@@ -1,0 +1,158 @@
+"""A tokenizer that is rebuilt from a GGUF file gives the ids of the original one."""
+
+import io
+import json
+import random
+from pathlib import Path
+
+import pytest
+import sentencepiece
+from tokenizers import Tokenizer
+
+from llmkit.checkpoint.download import fetch_tokenizer
+from llmkit.checkpoint.gguf.tokenizer import Vocabulary
+from llmkit.config.engine import EngineConfig, ModelConfig
+from llmkit.config.frontend import FrontendConfig
+from llmkit.errors import ModelError
+from llmkit.frontend.service import prepare
+from llmkit.frontend.tokenization.tokenizer import load_tokenizer
+from tests.support.checkpoints import CHAT_TEMPLATE
+from tests.support.gguf_files import GgufFile
+
+PIECES = [
+    "90210+4816",
+    " ",
+    "  ",
+    "\n",
+    "\r\n",
+    "\t",
+    "It's",
+    "DON'T",
+    "é",
+    "世界",
+    "🦙",
+    "the",
+    "?!",
+]
+DRAW = random.Random(0)
+TEXTS = ["".join(DRAW.choices(PIECES, k=8)) for _ in range(200)]
+
+
+def rebuilt(**keys):
+    vocabulary = Vocabulary.of({f"tokenizer.ggml.{key}": value for key, value in keys.items()})
+    return Tokenizer.from_str(vocabulary.files()["tokenizer.json"])
+
+
+def prepared(path, **frontend):
+    return prepare(EngineConfig.from_options({"model": str(path)}), FrontendConfig(**frontend))
+
+
+def test_a_published_byte_level_tokenizer(real_model):
+    original = Tokenizer.from_file(
+        str(fetch_tokenizer(ModelConfig(model=real_model)) / "tokenizer.json")
+    )
+    tokens = [original.id_to_token(id_) for id_ in range(original.get_vocab_size())]
+    added, merges = (
+        original.get_added_tokens_decoder(),
+        json.loads(original.to_str())["model"]["merges"],
+    )
+    ours = rebuilt(
+        model="gpt2",
+        pre="smollm",
+        tokens=tokens,
+        token_type=[3 if id_ in added else 1 for id_ in range(len(tokens))],
+        merges=[" ".join(pair) for pair in merges],
+    )
+    for text in TEXTS:
+        marked = f"<|im_start|>{text}<|im_end|>{text}"
+        assert ours.encode(marked).ids == original.encode(marked).ids
+
+
+def test_a_sentencepiece_tokenizer():
+    trained = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(Path(__file__).read_text().splitlines()),
+        model_writer=trained,
+        model_type="bpe",
+        vocab_size=600,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        minloglevel=2,
+    )
+    original = sentencepiece.SentencePieceProcessor(model_proto=trained.getvalue())
+    ids = range(len(original))
+    ours = rebuilt(
+        model="llama",
+        tokens=[original.id_to_piece(id_) for id_ in ids],
+        scores=[original.get_score(id_) for id_ in ids],
+        token_type=[2, 3, 3] + [6 if original.is_byte(id_) else 1 for id_ in ids[3:]],
+        bos_token_id=1,
+    )
+    for text in TEXTS:
+        assert ours.encode(text).ids == [1, *original.encode(text)]
+        assert ours.decode(ours.encode(text).ids) == text
+
+
+@pytest.mark.parametrize(
+    ("pre", "words"),
+    [
+        ("gpt-2", "90210|+|4816|ĠDON|'|T|ĠiPhone"),
+        ("smollm", "9|0|2|1|0|+|4|8|1|6|ĠDON|'|T|ĠiPhone"),
+        ("llama-bpe", "902|10|+|481|6|ĠDON|'T|ĠiPhone"),
+        ("glm4", "902|10|+|481|6|ĠDON|'T|ĠiPhone"),
+        ("qwen2", "9|0|2|1|0|+|4|8|1|6|ĠDON|'T|ĠiPhone"),
+        ("qwen35", "9|0|2|1|0|+|4|8|1|6|ĠDON|'T|ĠiPhone"),
+        ("tekken", "9|0|2|1|0|+|4|8|1|6|ĠDON|'T|Ġi|Phone"),
+    ],
+)
+def test_the_named_pre_tokenizer_splits_the_text(pre, words):
+    keys = {"tokens": ["a", "b", "ab"], "token_type": [1] * 3, "merges": ["a b"]}
+    found = rebuilt(model="gpt2", pre=pre, **keys).pre_tokenizer.pre_tokenize_str(
+        "90210+4816 DON'T iPhone"
+    )
+    assert "|".join(word for word, _ in found) == words
+
+
+def test_token_types_stop_tokens_and_templates(tiny_model, tmp_path):
+    model = GgufFile(tiny_model)
+    tokens, types = (model.metadata[f"tokenizer.ggml.{key}"] for key in ("tokens", "token_type"))
+    merges = model.metadata["tokenizer.ggml.merges"]
+    tokens[-5:], types[-5:] = (
+        ["<think>", "<|eom_id|>", "<|user|>", "</s>", "[PAD]"],
+        [4, 4, 3, 1, 5],
+    )
+    del merges[-5:]
+    model.metadata |= {"tokenizer.ggml.eot_token_id": 500, "tokenizer.ggml.add_bos_token": True}
+    model.metadata["tokenizer.chat_template.tool_use"] = "tools"
+
+    setup = prepared(model.write(tmp_path / "a.gguf"))
+
+    tokenizer = load_tokenizer(setup.tokenizer_folder, trust_remote_code=False)
+    assert tokenizer.encode("<think><|user|>", add_special_tokens=True) == [1, 498, 500]
+    assert tokenizer.special_ids == {0, 1, 2, 499, 500}
+    assert tokenizer.token_bytes(502) == b""
+    assert setup.checkpoint.eos_token_ids == (2, 499, 500)
+    assert tokenizer.pretrained.chat_template == {
+        "default": CHAT_TEMPLATE,
+        "tool_use": "{{ bos_token }}tools",
+    }
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "cause"),
+    [
+        ("pre", "other", "the pre-tokenizer 'other'"),
+        ("model", "bert", "the tokenizer 'bert'"),
+        ("merges", ["no such"], "merges do not fit"),
+        ("token_type", [1], "have no type"),
+        ("tokens", 7, "vocabulary is incomplete"),
+    ],
+)
+def test_another_tokenizer_can_replace_one_that_is_refused(tiny_model, tmp_path, key, value, cause):
+    model = GgufFile(tiny_model)
+    model.metadata[f"tokenizer.ggml.{key}"] = value
+    path = model.write(tmp_path / "a.gguf")
+    with pytest.raises(ModelError, match=f"{cause}.*--tokenizer"):
+        prepared(path)
+    assert prepared(path, tokenizer=str(tiny_model)).tokenizer_folder == tiny_model
