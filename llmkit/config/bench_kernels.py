@@ -22,6 +22,13 @@ class KernelsBenchConfig(Section, frozen=True, kw_only=True):
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"], Option("The type of the weights.")
     ] = "auto"
+    quantization: Annotated[
+        Literal["int8", "int4", "fp8"] | None,
+        Option("Time an unquantized model or a shape with these weights.", aliases=("-q",)),
+    ] = None
+    kv_cache_dtype: Annotated[
+        Literal["auto", "fp8"], Option("fp8 times attention with an FP8 KV cache.")
+    ] = "auto"
     batch_size: Annotated[
         list[Count],
         Option("Requests in a decode step. Each value gets its own table. Default: 1 32."),

@@ -42,6 +42,7 @@ class Timings(msgspec.Struct, frozen=True, kw_only=True):
     version: Literal[1] = 1
     model: str
     dtype: str
+    precision: str | msgspec.UnsetType = msgspec.UNSET  # of the weights and the cache
     tensor_parallel_size: int
     device: str
     threads: int

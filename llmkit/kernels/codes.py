@@ -178,10 +178,10 @@ def join_bits(values: Tensor, bits: int = 4) -> Tensor:
     return octets
 
 
-def split_bits(octets: Tensor, bits: int = 4, dim: int = -1) -> Tensor:
-    """Undo `join_bits`. With `dim` -2, the lowest fields of all bytes come first, and so on."""
+def split_bits(octets: Tensor, bits: int = 4) -> Tensor:
+    """Undo `join_bits`."""
     fields = [octets >> shift & 2**bits - 1 for shift in range(0, 8, bits)]
-    return torch.stack(fields, dim).flatten(-2)
+    return torch.stack(fields, dim=-1).flatten(-2)
 
 
 def pack_codes(values: Tensor, bits: int) -> Tensor:

@@ -63,9 +63,19 @@ def test_experts_and_recurrence_count_once_for_each_of_their_layers(tmp_path, mo
     calls = [kernels[name].calls for name in ("attention", "convolve", "delta_rule", "route")]
     assert calls == [12, 36, 36, 48]
     assert kernels["delta_rule"].shape == "8x32x8x8"
-    assert "expert_linear" in kernels
+    assert kernels["expert_linear"].torch_seconds > 0
     assert step.recurrence_share == pytest.approx(36 * kernels["delta_rule"].seconds / step.seconds)
     assert not result.deterministic
+
+
+def test_a_shape_can_be_timed_with_quantized_weights_and_cache(tmp_path, monkeypatch, capsys):
+    sizes = {"vocab_size": 101, "hidden_size": 64, "intermediate_size": 96, "head_dim": 16}
+    monkeypatch.setitem(SHAPES, "small", msgspec.structs.replace(SHAPES["llama-3.1-8b"], **sizes))
+    result = bench("--shape small -q int4 --kv-cache-dtype fp8", tmp_path)
+    kernels = {each.shape: each for each in result.steps[0].kernels}
+    assert kernels["3x96x64"].bytes == 96 * 64 * 4.75 / 8 + 4 * 3 * (96 + 64)
+    assert kernels["3x32x16"].bytes == 2 * 3 * 20 * 8 * 16 + 2 * 4 * 3 * 32 * 16
+    assert "small in int4 with an FP8 KV cache" in capsys.readouterr().out
 
 
 def test_the_stored_result_is_read_and_written_alike():

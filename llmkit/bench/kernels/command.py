@@ -1,5 +1,7 @@
 """`llmkit bench kernels`: finds the model's shape, times its kernels and reports the times."""
 
+from pathlib import Path
+
 import msgspec
 
 from llmkit.bench.kernels.display import show
@@ -7,6 +9,7 @@ from llmkit.bench.offline.output import check_writable, write_result
 from llmkit.checkpoint.config_json import read_spec
 from llmkit.checkpoint.download import fetch_config
 from llmkit.checkpoint.footprint import most_ranks
+from llmkit.checkpoint.quantization import with_quantization
 from llmkit.checkpoint.shapes import SHAPES
 from llmkit.checkpoint.spec import ModelSpec
 from llmkit.config.bench_kernels import KernelsBenchConfig
@@ -33,10 +36,23 @@ def measure_kernels(config: KernelsBenchConfig) -> None:
 
 
 def _find_spec(config: KernelsBenchConfig) -> ModelSpec:
+    options = ModelConfig(
+        model=config.model or "",
+        dtype=config.dtype,
+        quantization=config.quantization,
+        kv_cache_dtype=config.kv_cache_dtype,
+        model_impl="llmkit",
+    )
     if config.model is not None:
-        model = ModelConfig(model=config.model, dtype=config.dtype, model_impl="llmkit")
-        return read_spec(fetch_config(model), model)
+        spec = read_spec(fetch_config(options), options)
+        if spec.quantization and spec.quantization.scheme == "gguf":
+            raise ConfigError(
+                "Dummy weights cannot have GGUF's types. Name the model that the file was made "
+                "from, with -q int4 or -q int8."
+            )
+        return spec
     if config.shape not in SHAPES:
         raise ConfigError(f"--shape cannot be {config.shape!r}: choose from {', '.join(SHAPES)}.")
     spec = SHAPES[config.shape]
-    return spec if config.dtype == "auto" else msgspec.structs.replace(spec, dtype=config.dtype)
+    spec = spec if config.dtype == "auto" else msgspec.structs.replace(spec, dtype=config.dtype)
+    return with_quantization(spec, Path(), None, options)

@@ -15,7 +15,7 @@ def show(timings: Timings) -> None:
     ranks = timings.tensor_parallel_size
     part = f", the first of {ranks} ranks" if ranks > 1 else ""
     mode = "deterministic" if timings.deterministic else "not deterministic"
-    display.line(f"{timings.model} in {timings.dtype}{part}, on {timings.device}")
+    display.line(f"{timings.model} in {timings.precision}{part}, on {timings.device}")
     display.line(f"Kernels: {timings.build}; {mode}")
     display.line(
         f"Ceilings: {ceilings.bytes_per_second / 1e9:,.1f} GB/s read, "

@@ -64,22 +64,21 @@ def allocate(outputs: int, inputs: int, coding: Coding, arena: Arena) -> tuple[T
 def write_codes(matrix: Matrix, first: int, written: Codes) -> None:
     assert matrix.groups
     coding, bits = matrix.groups.coding, matrix.groups.coding.format.bits
-    values = written.values ^ 128 if bits == 8 else written.values
-    rows = (first % PANEL, -(first + len(values)) % PANEL)
-    padded = torch.nn.functional.pad(values, (*margins(coding, matrix.inputs), *rows))
-    # [panel, block, quad, half, lane, input]
-    cells = padded.reshape(len(padded) // PANEL, 2, LANES, -1, QUADS, QUAD).permute(
-        0, 3, 4, 1, 2, 5
-    )
+    rows = (first % PANEL, -(first + len(written.values)) % PANEL)
+    padded = written.values ^ 128 if bits == 8 else written.values
+    padded = torch.nn.functional.pad(padded, (*margins(coding, matrix.inputs), *rows)).contiguous()
+    # A word is a quad of one output: [panel, half, lane, block, quad].
+    cells = padded.view(torch.int32).view(len(padded) // PANEL, 2, LANES, -1, QUADS)
     if bits == 8:
-        vectors = cells.flatten(2, 3)
+        vectors = cells.permute(0, 3, 4, 1, 2).flatten(2, 3)
     else:
-        vectors = cells[:, :, :, 0] & 15 | cells[:, :, :, 1] << 4
+        low = cells & 0x0F0F0F0F
+        vectors = (low[:, 0] | low[:, 1] << 4).permute(0, 2, 3, 1)
         if bits > 4:
-            high = join_bits(cells.movedim(2, -1) >> 4, bits - 4).movedim(-1, 2)
+            high = join_bits((cells ^ low) >> 4, bits - 4).permute(0, 3, 4, 1, 2)
             vectors = torch.cat([vectors, high.flatten(2, 3)], dim=2)
     # The first and the last panel may hold other outputs already.
-    matrix.data[first // PANEL :][: len(vectors)] |= vectors
+    matrix.data.view(torch.int32)[first // PANEL :, ..., 0][: len(vectors)] |= vectors
     matrix.groups.write(first, written)
 
 

@@ -46,6 +46,8 @@ def read_floats(source: TensorSource, rows: OutputRows, inputs: Axis) -> Tensor:
 class WeightFormat(ABC):
     """Reads one quantization format. It unpacks on `device` if that is a GPU, which is faster."""
 
+    piece_size = 2**24  # the most weights read at once, which bounds the extra memory of loading
+
     def __init__(self, source: TensorSource, spec: QuantSpec, device: torch.device) -> None:
         self._source, self._spec = source, spec
         self._device = device if device.type == "cuda" else torch.device("cpu")

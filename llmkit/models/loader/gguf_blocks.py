@@ -33,12 +33,24 @@ def unpack_blocks(rows: Tensor, type_name: str) -> Codes:
 
 
 def _half(octets: Tensor) -> Tensor:
-    return octets.clone(memory_format=torch.contiguous_format).view(torch.float16)
+    return _as(octets, torch.float16)
 
 
-def _planes(octets: Tensor, bits: int, width: int) -> Tensor:
-    """Each `width` bytes hold `width` fields in their lowest bits, the next above those, ..."""
-    return split_bits(octets.reshape(len(octets), -1, width), bits, dim=-2).flatten(1)
+def _as(octets: Tensor, dtype: torch.dtype) -> Tensor:
+    """A block's fields are not aligned, so they are copied."""
+    return octets.clone(memory_format=torch.contiguous_format).view(dtype)
+
+
+def _planes(octets: Tensor, bits: int, width: int, shift: int = 0) -> Tensor:
+    """Unpack codes, or their bits from `shift` on.
+
+    Each `width` bytes hold `width` codes in their lowest bits, the next `width` above those, and so
+    on. Eight bytes are shifted at once, which is several times faster.
+    """
+    words = _as(octets, torch.int64).view(len(octets), -1, 1, width // 8)
+    fields = words >> torch.arange(0, 8, bits).view(-1, 1)
+    fields &= (2**bits - 1) * 0x0101010101010101
+    return (fields << shift if shift else fields).view(len(octets), -1).view(torch.uint8)
 
 
 def _q8_0(blocks: Tensor) -> Codes:
@@ -66,7 +78,7 @@ def _with_mins(has_fifth_bit: bool) -> Callable[[Tensor], Codes]:
         factor, min_factor, scales, mins, rest, high, low = blocks.split(sizes, dim=1)
         values = _planes(low, 4, 32)
         if has_fifth_bit:
-            values |= _planes(high, 1, 32) << 4
+            values |= _planes(high, 1, 32, shift=4)
         # The last four of each have their low nibble in `rest`, and their top above the first four.
         scales, mins = (
             torch.cat([first & 63, nibbles | first >> 6 << 4], dim=1).view(torch.int8)
@@ -79,7 +91,7 @@ def _with_mins(has_fifth_bit: bool) -> Callable[[Tensor], Codes]:
 
 def _q6_k(blocks: Tensor) -> Codes:
     low, high, scales, factor = blocks.split([128, 64, 16, 2], dim=1)
-    values = _planes(low, 4, 64) | _planes(high, 2, 32) << 4
+    values = _planes(low, 4, 64) | _planes(high, 2, 32, shift=4)
     return Codes(values, scales.view(torch.int8), factors=_half(factor))
 
 

@@ -14,13 +14,12 @@ from llmkit.kernels.codes import Coding
 from llmkit.kernels.interface import Kernels
 from llmkit.kernels.operands import Experts, Matrix
 from llmkit.models.loader.catalog import WeightCatalog
-from llmkit.models.loader.formats import OutputRows, read_floats
+from llmkit.models.loader.formats import OutputRows, WeightFormat, read_floats
 from llmkit.models.loader.open_format import open_format
 from llmkit.models.loader.source import TensorSource
 
 log = logging.getLogger(__name__)
 
-_PIECE = 2**24  # the most weights read at once, which bounds the extra memory of loading
 _NOT_FOR_EMBEDDINGS = ("int4", "int8_zeros", "fp8", "fp4")  # the lookup kernels lack these
 
 
@@ -154,7 +153,8 @@ class Weights:
                 )
 
     def _fill(self, matrix: Matrix, row: int, parts: Sequence[OutputRows], inputs: Axis) -> None:
-        for piece in _pieces(parts, max(_PIECE // inputs.size, 1)):
+        size = (self._format or WeightFormat).piece_size
+        for piece in _pieces(parts, max(size // inputs.size, 1)):
             self._write(matrix, row, piece, inputs)
             self._on_read(len(piece.axis.kept) * len(inputs.kept))
             row += len(piece.axis.kept)

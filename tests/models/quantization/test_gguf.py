@@ -30,8 +30,8 @@ from tests.models.quantization.test_models import (
     logprobs,
     matrices,
 )
-from tests.support.families import FAMILIES, build_family
-from tests.support.gguf_files import GgufFile, encode_blocks
+from tests.support.families import build_family
+from tests.support.gguf_files import ARCHITECTURES, GgufFile, encode_blocks
 from tests.support.inline import InlineModel
 from tests.support.rig import JOBS, Rig
 from tests.support.servers import LLMKIT
@@ -80,7 +80,7 @@ def quantized_file(saved, tmp_path_factory):
     return build
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ARCHITECTURES)
 def test_logits_are_those_of_transformers(saved, cpu, tmp_path, family):
     path = GgufFile(saved(family), family).write(tmp_path / "model.gguf")
     assert_as_transformers(saved(family), logprobs(path, cpu))

@@ -72,6 +72,7 @@ def time_kernels(spec: ModelSpec, config: KernelsBenchConfig) -> Timings:
     return Timings(
         model=config.model or config.shape or "",
         dtype=spec.dtype,
+        precision=spec.precision,
         tensor_parallel_size=config.tensor_parallel_size,
         device=f"{device} ({describe(device).model})",
         threads=threads,

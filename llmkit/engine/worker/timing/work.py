@@ -41,7 +41,9 @@ def _rope_and_cache(qkv: Tensor, *_: Any) -> Work:
 
 
 def _stored_bytes(matrix: Matrix) -> int:
-    return matrix.data.nbytes + (matrix.packed_12bit.spilled.nbytes if matrix.packed_12bit else 0)
+    tensors = [matrix.data, *(matrix.groups.tables if matrix.groups else ())]
+    tensors += [matrix.packed_12bit.spilled] if matrix.packed_12bit else []
+    return sum(each.nbytes for each in tensors if each is not None)
 
 
 def _linear(x: Tensor, matrix: Matrix, out: Tensor) -> Work:
@@ -60,7 +62,15 @@ def _expert_linear(x: Tensor, experts: Experts, routes: Routes, out: Tensor) -> 
     size = experts.outputs * x.shape[1]
     moved = used * _stored_bytes(experts.matrix) // experts.count
     moved += min(choices, len(x)) * x[0].nbytes + choices * out[0].nbytes
-    return Work((choices, x.shape[1], experts.outputs), moved, 2 * choices * size)
+
+    def torch_baseline() -> Call:
+        left = _like(x, used, -(-choices // used), x.shape[1])
+        weights = _like(x, used, experts.outputs, x.shape[1]).mT
+        product = x.new_empty(*left.shape[:2], experts.outputs)
+        return lambda: torch.bmm(left, weights, out=product)
+
+    shape = (choices, x.shape[1], experts.outputs)
+    return Work(shape, moved, 2 * choices * size, torch_baseline if used else None)
 
 
 def _mix_experts(
