@@ -38,10 +38,11 @@ _TOKENIZER_FILES = (
 
 def fetch_model(config: ModelConfig, *, weights: bool) -> Path:
     """Return the absolute location of a supported model, with its weights if `weights` is set."""
-    location = _local_model(config)
+    weights = weights and config.load_format != "dummy"
+    location = _local_model(config, weights)
     _check_load_format(config, location)
     if location is None and not gguf_names.split_hub_name(config.model):
-        return _download(config, weights and config.load_format != "dummy")
+        return _download(config, weights)
     location = location or _download_gguf(config, may_transfer=True)
     read_spec(location, config)
     return location
@@ -49,11 +50,11 @@ def fetch_model(config: ModelConfig, *, weights: bool) -> Path:
 
 def fetch_config(config: ModelConfig) -> Path:
     """Return a location with the files that `read_spec` needs. It may lack all others."""
-    if location := _local_model(config):
+    if location := _local_model(config, weights=False):
         return location
     if gguf_names.split_hub_name(config.model):
         return _download_gguf(config, may_transfer=False)
-    return _download_config(config)[1]
+    return _download_config(config, weights=False)[1]
 
 
 def fetch_tokenizer(config: ModelConfig) -> Path:
@@ -74,7 +75,7 @@ def fetch_tokenizer(config: ModelConfig) -> Path:
     return folder
 
 
-def _local_model(config: ModelConfig) -> Path | None:
+def _local_model(config: ModelConfig, weights: bool) -> Path | None:
     """The model's folder or GGUF file, or None if its name is to be looked up on the hub."""
     name = config.model
     location = _existing_location(name, f"{CONFIG_FILE} and safetensors")
@@ -82,7 +83,7 @@ def _local_model(config: ModelConfig) -> Path | None:
         return None
     kind = "file" if is_gguf_file(location) else "folder"
     if kind == "folder":
-        _refuse_only_gguf(str(location), [path.name for path in location.glob("*")])
+        _refuse_only_gguf(str(location), [path.name for path in location.glob("*")], weights)
         if _stat(location / CONFIG_FILE) is None:
             raise ModelError(
                 f"The folder {name} has no {CONFIG_FILE}: pass the model's own folder."
@@ -106,10 +107,10 @@ def _check_load_format(config: ModelConfig, local: Path | None) -> None:
         )
 
 
-def _refuse_only_gguf(model: str, files: Sequence[str]) -> None:
+def _refuse_only_gguf(model: str, files: Sequence[str], weights: bool) -> None:
     """A folder or repository of GGUF files may also have a config.json, which is often a stub."""
-    choices = gguf_names.describe_choices(model, files)
-    if choices and not any(name.endswith(".safetensors") for name in files):
+    has_enough = any(name.endswith(".safetensors" if weights else CONFIG_FILE) for name in files)
+    if not has_enough and (choices := gguf_names.describe_choices(model, files)):
         raise ModelError(f"{model} has GGUF models, and no safetensors: {choices}.")
 
 
@@ -151,16 +152,16 @@ def _open_snapshot(config: ModelConfig) -> "Snapshot":
     return open_snapshot(config)
 
 
-def _download_config(config: ModelConfig) -> tuple["Snapshot", Path]:
+def _download_config(config: ModelConfig, weights: bool) -> tuple["Snapshot", Path]:
     snapshot = _open_snapshot(config)
-    _refuse_only_gguf(config.model, snapshot.files)
+    _refuse_only_gguf(config.model, snapshot.files, weights)
     index = [] if SINGLE_FILE in snapshot.files else [INDEX_FILE]
     others = _matching(snapshot, [*QUANTIZATION_FILES, *index]) + _code(snapshot, config)
     return snapshot, snapshot.fetch_all([CONFIG_FILE, *others])
 
 
 def _download(config: ModelConfig, weights: bool) -> Path:
-    snapshot, folder = _download_config(config)
+    snapshot, folder = _download_config(config, weights)
     spec = read_spec(folder, config)  # refuses an unsupported model before its weights download
 
     snapshot.fetch_all(_matching(snapshot, [GENERATION_CONFIG_FILE, *_TOKENIZER_FILES]))

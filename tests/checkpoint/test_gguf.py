@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import struct
 from pathlib import Path
 
@@ -88,6 +89,8 @@ def test_other_names(path, tiny_model):
     assert f"as in {path}" in refusal(path.parent)
     path.with_name("config.json").write_text('{"model_type": "llama"}')
     assert f"as in {path}" in refusal(path.parent)
+    shutil.copy(tiny_model / "config.json", path.parent)
+    assert opened(path.parent, load_format="dummy").weights == {}
     assert "There is no file other.gguf" in refusal("other.gguf")
 
 

@@ -1,7 +1,8 @@
 """The tiles of integer products: y = start + rounded x @ a panel of integer weights.
 
-A run's sum is an exact integer, and the runs are added in order. So a row's result does not depend
-on the batch. A single row reads the packed weights. More rows share the work of unpacking them.
+Within a block, a group's sum is an exact integer, and these sums are added in order. So a row's
+result does not depend on the batch. One row reads the packed weights, and more rows share the work
+of unpacking them.
 """
 
 import functools
@@ -22,7 +23,7 @@ from llmkit.kernels.cpu.matmul_inputs import (
     SCALE_AT,
     STARTS_AT,
     SUM_AT,
-    runs_in_block,
+    groups_in_block,
 )
 from llmkit.kernels.cpu.native import intrinsic
 from llmkit.kernels.cpu.panels import PANEL
@@ -41,7 +42,7 @@ from llmkit.kernels.cpu.vector import (
 
 # Each row has two sums. The weights, the inputs and a product take the other registers.
 INTEGER_ROWS = 6 if REGISTERS == 16 else 7
-# An unpacked block has its levels, and two pairs of float vectors: the scales of each run, and
+# An unpacked block has its levels, and two pairs of float vectors: the scales of each group, and
 # then any offsets.
 LEVEL_BYTES, FACTOR_BYTES = BLOCK * PANEL, 4 * 4 * LANES
 
@@ -77,8 +78,10 @@ class UnpackedPanel(NamedTuple):
 
 def _factors(b: Any, reader: BlockReader) -> list[Any]:
     """The float vectors of an unpacked block."""
-    runs, middle = runs_in_block(reader.bits), _FLOATS([2 ** (reader.bits - 1)] * LANES)
-    found = [reader.affine(run * BLOCK // runs, half) for run in range(runs) for half in (0, 1)]
+    groups, middle = groups_in_block(reader.bits), _FLOATS([2 ** (reader.bits - 1)] * LANES)
+    found = [
+        reader.affine(group * BLOCK // groups, half) for group in range(groups) for half in (0, 1)
+    ]
     offsets = []
     if reader.format.zeros:
         offsets = [b.fmul(b.fsub(middle, each.zero), each.scale) for each in found]
@@ -97,19 +100,19 @@ class _BlockProduct:
     def __init__(self, builder: Any, bits: int, rows: list[Any], outputs: list[list[Any]]) -> None:
         self._b, self._rows, self._outputs = builder, rows, outputs
         self._dots: DotProducts = dot_products.best_dot_products()(builder, bits)
-        self.runs = runs_in_block(bits)
+        self.groups = groups_in_block(bits)
 
     def _word(self, row: Any, index: Any) -> Any:
         b = self._b
         return broadcast(b, b.load(b.bitcast(b.gep(row, [index]), I32.as_pointer())))
 
     @contextmanager
-    def run(self, index: int, factor: Callable[[int], Any], has_offsets: bool) -> Iterator[range]:
-        """Yield the run's quads, which the caller adds. `factor` gives one of `_factors`."""
+    def group(self, index: int, factor: Callable[[int], Any], has_offsets: bool) -> Iterator[range]:
+        """Yield the group's quads, which the caller adds. `factor` gives one of `_factors`."""
         b, dots = self._b, self._dots
         starts = [dots.start(self._word(row, I64(STARTS_AT + index))) for row in self._rows]
         self._sums = [[cgutils.alloca_once_value(b, start) for _ in (0, 1)] for start in starts]
-        yield range(index * QUADS // self.runs, (index + 1) * QUADS // self.runs)
+        yield range(index * QUADS // self.groups, (index + 1) * QUADS // self.groups)
         for row, sums, outputs in zip(self._rows, self._sums, self._outputs, strict=True):
             scale, total = (
                 b.bitcast(self._word(row, I64(at)), _FLOATS) for at in (SCALE_AT, SUM_AT)
@@ -141,10 +144,10 @@ def _walk_unpacked(tile: Tile, x: Any, source: Any, blocks: Any) -> None:
         rows = [tile.row_of(x, row) for row in range(len(tile.sums))]
         rows = [tile.at(row, block, I64(BLOCK_FLOATS)) for row in rows]
         sums = _BlockProduct(b, bits, rows, tile.sums)
-        for run in range(sums.runs):
+        for group in range(sums.groups):
             factor = functools.partial(codes.load_vector, b, F32, own_factors)
             with (
-                sums.run(run, factor, has_offsets) as quads,
+                sums.group(group, factor, has_offsets) as quads,
                 tile.steps(I64(quads.start), I64(quads.stop)) as quad,
             ):
                 both = tile.at(own_levels, quad, I64(2 * BYTES.count))
@@ -169,8 +172,8 @@ def _multiply(b: Any, reader: BlockReader, x: Any, y: Any) -> None:
     factors = _factors(b, reader)
     if reader.format.bits < 8:  # 8-bit codes are read in several streams instead
         prefetch(b, b.gep(reader.address, [I64(_STREAM_AHEAD)]), reader.block_bytes)
-    for run in range(sums.runs):
-        with sums.run(run, factors.__getitem__, len(factors) > 2 * sums.runs) as quads:
+    for group in range(sums.groups):
+        with sums.group(group, factors.__getitem__, len(factors) > 2 * sums.groups) as quads:
             for quad in quads:
                 sums.add(I64(quad), [reader.levels(quad, half) for half in (0, 1)])
 

@@ -26,14 +26,14 @@ from llmkit.kernels.cpu.vector import (
 from llmkit.kernels.operands import Routes
 
 # A rounded block is its int8 codes, their scale, their scaled sum, and the word that the sums of
-# each of its runs start from.
+# each of its groups start from.
 SCALE_AT, SUM_AT, STARTS_AT, BLOCK_FLOATS = (BLOCK // 4 + at for at in (0, 1, 2, 4))
 
 _LEAST_PEAK = 2.0**-100  # keeps the reciprocal finite
 _FLOATS, _WORDS, _OCTETS = (ir.VectorType(each, BLOCK) for each in (F32, I32, ir.IntType(8)))
 
 
-def runs_in_block(bits: int) -> int:
+def groups_in_block(bits: int) -> int:
     """Q6_K, the one type with 6 bits, has two groups in a block. Their sums are separate."""
     return 2 if bits == 6 else 1
 
@@ -60,7 +60,7 @@ class _Round(NamedTuple):
     inputs: int
     blocks: int
     before: int
-    runs: int
+    groups: int
     middle: int
     has_short_sums: int
     limits_pairs: int
@@ -70,8 +70,8 @@ class _Round(NamedTuple):
 
 def round_inputs(x: Tensor, coding: Coding, out: Tensor) -> Call:
     """Round each block of each row to int8, by itself. A NaN or an infinity stays in the scale."""
-    split, runs = Split.of(x), runs_in_block(coding.format.bits)
-    sizes = (x.shape[1], out.shape[1] // BLOCK_FLOATS, coding.lead % BLOCK, runs)
+    split, groups = Split.of(x), groups_in_block(coding.format.bits)
+    sizes = (x.shape[1], out.shape[1] // BLOCK_FLOATS, coding.lead % BLOCK, groups)
     return _round_inputs.call(_Round(x, out, *sizes, *_needs(coding), *split), split.tasks, BLOCK)
 
 
@@ -89,7 +89,7 @@ def _round_inputs(call: Any, task: int, scratch: int) -> None:
                     padded[i] = source[i] if 0 <= first + i < a.inputs else 0.0
                 source = padded
             _round_block(source, a.limits_pairs, target)
-            _sum_block(target, a.runs, a.middle, a.has_short_sums)
+            _sum_block(target, a.groups, a.middle, a.has_short_sums)
 
 
 _POINTER = types.CPointer(types.float32)
@@ -120,7 +120,7 @@ def _round_block(b: Any, source: Any, limits_pairs: Any, target: Any) -> None:
 
 
 @operation(types.void, _POINTER, *[types.int64] * 3)
-def _sum_block(b: Any, block: Any, runs: Any, middle: Any, has_short_sums: Any) -> None:
+def _sum_block(b: Any, block: Any, groups: Any, middle: Any, has_short_sums: Any) -> None:
     codes = b.load(b.bitcast(block, _OCTETS.as_pointer()), align=4)
     sums = b.sext(codes, ir.VectorType(ir.IntType(16), BLOCK))
     for bit in (8, 4, 1):  # this leaves a sum for each half of the block and each half of a quad
@@ -132,13 +132,13 @@ def _sum_block(b: Any, block: Any, runs: Any, middle: Any, has_short_sums: Any) 
     total = b.sitofp(b.add(whole_low, whole_high), F32)
     b.store(b.fmul(total, b.load(b.gep(block, [I32(SCALE_AT)]))), b.gep(block, [I32(SUM_AT)]))
 
-    is_whole, factor = b.icmp_signed("==", runs, I64(1)), b.neg(b.trunc(middle, I32))
+    is_whole, factor = b.icmp_signed("==", groups, I64(1)), b.neg(b.trunc(middle, I32))
     first = (b.select(is_whole, whole_low, low), b.select(is_whole, whole_high, high))
-    for run, halves in enumerate([first, (second_low, second_high)]):
+    for group, halves in enumerate([first, (second_low, second_high)]):
         low, high = (b.mul(each, factor) for each in halves)
         shorts = b.or_(b.and_(low, I32(0xFFFF)), b.shl(high, I32(16)))
         start = b.select(b.icmp_signed("!=", has_short_sums, I64(0)), shorts, b.add(low, high))
-        b.store(start, b.bitcast(b.gep(block, [I32(STARTS_AT + run)]), I32.as_pointer()))
+        b.store(start, b.bitcast(b.gep(block, [I32(STARTS_AT + group)]), I32.as_pointer()))
 
 
 class _Reorder(NamedTuple):

@@ -133,7 +133,7 @@ class PackedPanel(NamedTuple):
 
 
 class Affine(NamedTuple):
-    """How one vector of outputs decodes a run: `(code - zero) * scale - minimum`."""
+    """How one vector of outputs decodes a group: `(code - zero) * scale - minimum`."""
 
     scale: Any
     zero: Any  # a vector, or a Python integer
