@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import signal
 import subprocess
 import zlib
 
@@ -26,14 +25,13 @@ from tests.models.families.test_every_family import (
 )
 from tests.models.quantization.test_models import (
     REFERENCE,
-    assert_replays_cleanly,
+    assert_survives_a_kill_and_replays,
     logprobs,
     matrices,
 )
 from tests.support.families import build_family
 from tests.support.gguf_files import ARCHITECTURES, GgufFile, encode_blocks
 from tests.support.inline import InlineModel
-from tests.support.rig import JOBS, Rig
 from tests.support.servers import LLMKIT
 
 full = pytest.mark.full
@@ -236,14 +234,9 @@ def test_the_triton_kernels_get_int8(saved, tmp_path, cpu, pytestconfig, caplog)
     ids=str,
 )
 def test_a_kill_changes_no_token_and_replays(quantized_file, layout):
-    with Rig(quantized_file("qwen3_5_moe")[0], spare_workers=False, **layout) as rig:
-        wanted, streams = rig.run(JOBS), rig.submit(JOBS)
-        rig.until(lambda: len(streams[-1].outputs) > 5)
-        rig.signal(0, signal.SIGKILL)
-        assert rig.finish(streams) == wanted
-        (incident,) = rig.new_incidents()
-        rig.manifest(incident)
-    assert_replays_cleanly(incident.dump)
+    assert_survives_a_kill_and_replays(
+        quantized_file("qwen3_5_moe")[0], spare_workers=False, **layout
+    )
 
 
 @full

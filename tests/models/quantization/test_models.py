@@ -238,7 +238,11 @@ def test_two_ranks_a_kill_and_a_replay(published, quantized, cpu, name):
 
 @full
 def test_integer_products_survive_a_kill_and_replay(published):
-    with Rig(published("glm4_moe"), quantization="int4") as rig:
+    assert_survives_a_kill_and_replays(published("glm4_moe"), quantization="int4")
+
+
+def assert_survives_a_kill_and_replays(model, **options):
+    with Rig(model, **options) as rig:
         wanted, streams = rig.run(JOBS), rig.submit(JOBS)
         rig.until(lambda: len(streams[-1].outputs) > 5)
         rig.signal(0, signal.SIGKILL)
