@@ -67,6 +67,8 @@ def download(folder: Path, python_version: str, machine: str) -> None:
 
 
 def replace_wheels(folder: Path, wheels: list[Path]) -> None:
+    # A bundled package may depend on NumPy, whose wheel would hide the machine's own.
+    wheels = [each for each in wheels if name_of(each.name.partition("-")[0]) not in PREINSTALLED]
     size = sum(wheel.stat().st_size for wheel in wheels)
     if size >= MAX_BYTES:
         largest = max(wheels, key=lambda wheel: wheel.stat().st_size)

@@ -164,6 +164,12 @@ def test_new_wheels_replace_the_old_unless_they_are_too_large(tmp_path, monkeypa
     assert os.listdir(folder) == ["a-2-py3-none-any.whl"]  # noqa: PTH208
 
 
+def test_the_wheel_of_a_preinstalled_package_is_left_out(tmp_path):
+    names = [f"{name}-1-py3-none-any.whl" for name in ("gguf", "numpy", "huggingface_hub")]
+    wheels.replace_wheels(tmp_path / "kept", [write_wheel(tmp_path, name, {}) for name in names])
+    assert [path.name for path in (tmp_path / "kept").iterdir()] == names[:1]
+
+
 def test_every_dependency_is_bundled_or_preinstalled():
     bundled = set(map(wheels.name_of, wheels.bundled_requirements()))
     needed = set(map(wheels.name_of, wheels.project()["dependencies"]))
