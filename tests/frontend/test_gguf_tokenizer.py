@@ -1,6 +1,5 @@
 """A tokenizer that is rebuilt from a GGUF file gives the ids of the original one."""
 
-import io
 import json
 import random
 from pathlib import Path
@@ -16,6 +15,7 @@ from llmkit.config.frontend import FrontendConfig
 from llmkit.errors import ModelError
 from llmkit.frontend.service import prepare
 from llmkit.frontend.tokenization.tokenizer import load_tokenizer
+from tests.frontend.tokenizer_folders import train_sentencepiece
 from tests.support.checkpoints import CHAT_TEMPLATE
 from tests.support.gguf_files import GgufFile
 
@@ -69,18 +69,8 @@ def test_a_published_byte_level_tokenizer(real_model):
 
 
 def test_a_sentencepiece_tokenizer():
-    trained = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(Path(__file__).read_text().splitlines()),
-        model_writer=trained,
-        model_type="bpe",
-        vocab_size=600,
-        byte_fallback=True,
-        normalization_rule_name="identity",
-        remove_extra_whitespaces=False,
-        minloglevel=2,
-    )
-    original = sentencepiece.SentencePieceProcessor(model_proto=trained.getvalue())
+    trained = train_sentencepiece(Path(__file__).read_text().splitlines(), 600)
+    original = sentencepiece.SentencePieceProcessor(model_proto=trained)
     ids = range(len(original))
     ours = rebuilt(
         model="llama",

@@ -39,19 +39,23 @@ def vocab_and_merges(folder):
     return backend.get_vocab_size()
 
 
-def sentencepiece_only(folder):
+def train_sentencepiece(lines, vocab_size):
     sentencepiece, model = pytest.importorskip("sentencepiece"), io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(CORPUS),
+        sentence_iterator=iter(lines),
         model_writer=model,
         model_type="bpe",
-        vocab_size=320,
+        vocab_size=vocab_size,
         byte_fallback=True,
         normalization_rule_name="identity",
         remove_extra_whitespaces=False,
         minloglevel=2,
     )
-    (folder / "tokenizer.model").write_bytes(model.getvalue())
+    return model.getvalue()
+
+
+def sentencepiece_only(folder):
+    (folder / "tokenizer.model").write_bytes(train_sentencepiece(CORPUS, 320))
     return 320
 
 

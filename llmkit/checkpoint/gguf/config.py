@@ -85,7 +85,7 @@ def config_document(path: Path, summary: Summary) -> dict[str, Any]:
     family, keys = _find_family(path, summary.metadata)
     assert family.gguf
     sizes = convert(path, keys, _Sizes)
-    tensors = used_tensors(path, summary)
+    tensors = _without_prediction_layers(summary, sizes)
     if "token_embd.weight" not in tensors:
         raise bad_value(path, "it has no tensor 'token_embd.weight'")
     head_dim = sizes.key_length or max(sizes.embedding_length // sizes.head_count, 1)
@@ -115,8 +115,13 @@ def config_document(path: Path, summary: Summary) -> dict[str, Any]:
 
 
 def used_tensors(path: Path, summary: Summary) -> dict[str, GgufTensor]:
-    """Leave out the blocks for multi-token prediction, which follow the model's layers."""
+    """The tensors that a worker loads."""
     sizes = convert(path, _find_family(path, summary.metadata)[1], _Sizes)
+    return _without_prediction_layers(summary, sizes)
+
+
+def _without_prediction_layers(summary: Summary, sizes: _Sizes) -> dict[str, GgufTensor]:
+    """Leave out the blocks for multi-token prediction, which follow the model's layers."""
     extra = range(sizes.block_count - sizes.nextn_predict_layers, sizes.block_count)
     return {
         name: tensor
