@@ -7,6 +7,7 @@ import tempfile
 import triton
 
 _MATRIX_INSTRUCTION = re.compile(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)(\S*)")
+_WARPS_ACROSS = re.compile(r"nvidia_mma<[^>]*warpsPerCTA = \[\d+, (\d+)\]")
 _GLOBAL_ACCESS = re.compile(r"\b(?:ld|st|atom|cp\.async)\S*\.global")
 
 
@@ -22,7 +23,6 @@ def describe(variant):
         "shared_bytes": variant.metadata.shared,
         "spilled_bytes": int(re.search(r"STACK:(\d+)", listing)[1]),
         "loop_instructions": len(loop),
-        "loop_spills": sum(bool(re.search(r"\b(LDL|STL)", each)) for each in loop),
         # ptxas does this when it cannot prove that asynchronous products leave registers alone.
         "waits_for_each_product": sum("DEPBAR.LE gsb0, 0x0" in each for each in loop) > 3,
         # The width of a product is the batch's, and does not affect a sum.
@@ -34,6 +34,7 @@ def describe(variant):
         ),
         # How many consecutive inputs a thread holds, which decides their order in the instruction.
         "k_widths": sorted(set(re.findall(r"dot_op<[^>]*kWidth = (\d+)", variant.asm["ttgir"]))),
+        "warps_across": sorted(set(map(int, _WARPS_ACROSS.findall(variant.asm["ttgir"])))),
         "awaits_inputs": "griddepcontrol.wait" in before_access,
     }
 

@@ -1,41 +1,14 @@
 """Every kernel variant that a server would launch compiles for each GPU, with no GPU present."""
 
-import json
-import os
-import subprocess
-import sys
 from collections import defaultdict
-from pathlib import Path
 
 import pytest
 
+from tests.gpu.compiler_process import OLDEST_TRITON, run_compiler
+
 full = pytest.mark.full
 MATRIX_KERNELS = {"_linear", "_attend_tiles", "_attend_segments"}
-RECORDED_LOOPS = Path(__file__).with_name("inner_loops.json")
 REPORTED = ("exaone-3.5-32b", "glm-4.5", "qwen3-235b-a22b", "qwen3.5-122b-a10b")
-OLDEST_TRITON = "3.6"
-
-
-@pytest.fixture(scope="session")
-def oldest_triton(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("triton")
-    install = ["install", "-q", "--no-deps", "--target", folder, f"triton=={OLDEST_TRITON}.*"]
-    subprocess.run([sys.executable, "-m", "pip", *install], check=True)
-    return str(folder)
-
-
-def run_compiler(module, arguments, path):
-    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
-    path = os.pathsep.join(filter(None, [path, os.environ.get("PYTHONPATH")]))
-    done = subprocess.run(
-        [sys.executable, "-m", f"tests.gpu.{module}", *map(str, arguments)],
-        cwd=Path(__file__).parents[2],
-        env=environment | {"PYTHONPATH": path},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-    return [json.loads(line) for line in done.stdout.splitlines()]
 
 
 def compile_for(model, capability, layouts, path=""):
@@ -54,11 +27,13 @@ def compile_for(model, capability, layouts, path=""):
         if "float32" in model or name not in {*MATRIX_KERNELS, "_expert_linear", "_scan"}:
             continue
         assert variant["tensor_cores"], variant
+        # The slow path for a rank whose 4-bit weights begin at an odd place in a group does spill.
+        is_slow = constants.get("METHOD") == "widened" and constants["CODE"] in ("int4", "fp4")
+        assert is_slow or not variant["spilled_bytes"], variant
         if "linear" in name:
-            # The slow path for ranks that cut a group at an odd place does spill.
-            cuts_groups = constants["METHOD"] == "widened" and constants["SPAN"] > 1
-            assert cuts_groups or not variant["loop_spills"], variant
             assert not variant["waits_for_each_product"], variant
+        if "attend" in name:  # otherwise the order of a row's sum would depend on the warps
+            assert variant["warps_across"] in ([], [1]), variant
         kind = constants.get("METHOD") or name.removesuffix("_tiles").removesuffix("_segments")
         orders[kind].add((*variant["tensor_cores"], *variant["k_widths"]))
     assert all(len(each) == 1 for each in orders.values()), orders
@@ -104,16 +79,3 @@ def test_the_oldest_triton_on_experts_and_recurrence(device, oldest_triton):
 @full
 def test_the_oldest_triton_on_quantized_weights(device, oldest_triton):
     compile_for("glm-4.5+awq", 90, [8], oldest_triton)
-
-
-@full
-@pytest.mark.parametrize("capability", [80, 89, 90, 100])
-@pytest.mark.parametrize("oldest", [False, True], ids=["installed", "oldest"])
-def test_no_inner_loop_has_grown(device, request, capability, oldest):
-    """After a change that is worth its instructions, copy the new counts into the file."""
-    path = request.getfixturevalue("oldest_triton") if oldest else ""
-    ((target, loops),) = run_compiler("inner_loops", [capability], path)[0].items()
-    if not (recorded := json.loads(RECORDED_LOOPS.read_text()).get(target)):
-        pytest.skip(f"nothing is recorded for {target}")
-    assert loops.keys() == recorded.keys()
-    assert all(count <= recorded[name] for name, count in loops.items()), loops

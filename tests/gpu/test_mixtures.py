@@ -3,6 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from llmkit.checkpoint.spec import MoeSpec
 from llmkit.kernels.operands import Batch, States
 from tests.support.kernels import ints, without_shrinking
 from tests.support.mixtures import mix, mixtures, recur, recurrences
@@ -16,6 +17,14 @@ def test_experts_are_right_and_invariant(triton_in, reference, device, moe, rows
         together = mix(triton_in(), moe, rows)
         torch.testing.assert_close(together, mix(reference, moe, rows), atol=2e-5, rtol=1e-5)
         assert torch.equal(mix(triton_in(), moe, rows, slice(-1, None))[1], together[1][-1:])
+
+
+def test_experts_of_few_rows_are_split_along_their_inputs(triton_in, reference, device):
+    moe = MoeSpec(layers=(), experts=3, per_token=2, intermediate_size=20)
+    with device:
+        together = mix(triton_in(), moe, 17, inputs=600)[1]
+        torch.testing.assert_close(together, mix(reference, moe, 17, inputs=600)[1])
+        assert torch.equal(mix(triton_in(), moe, 17, slice(-2, None), inputs=600)[1], together[-2:])
 
 
 @pytest.mark.full

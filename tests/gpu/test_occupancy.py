@@ -10,12 +10,14 @@ from hypothesis import strategies as st
 from llmkit.checkpoint.shapes import SHAPES, with_one_layer_of_each_kind
 from llmkit.checkpoint.sharding import shard_of
 from llmkit.checkpoint.spec import Checkpoint
-from llmkit.kernels.operands import Batch, KVCache
+from llmkit.kernels.operands import Batch, KVCache, Routes
 from llmkit.models import load_model
 from llmkit.models.loader.weights import Weights
 from tests.support.kernels import ints, without_shrinking
 
 MULTIPROCESSORS = 132
+FULL = 0.9 * MULTIPROCESSORS  # 128 programs leave four of them idle
+ROWS = (1, 64, 2001)  # the last is the mixed step of `test_attention`
 LARGE_BYTES = 2**23  # reading less takes an H100 no longer than a launch does
 LAYOUTS = list(itertools.product(["llama-3.1-8b", "glm-4.5", "qwen3.5-122b-a10b"], [1, 4, 8]))
 
@@ -44,19 +46,45 @@ def entries(table):
     return table[1 : 1 + int(table[0, 0])].tolist()
 
 
-@pytest.mark.parametrize(("name", "ranks"), LAYOUTS)
-def test_matmuls(h100, monkeypatch, name, ranks):
+@pytest.fixture
+def catalog(h100, monkeypatch, name, ranks):
     monkeypatch.setattr(Weights, "_fill", lambda *_: None)
     spec = with_one_layer_of_each_kind(SHAPES[name])
     checkpoint = Checkpoint(folder="", spec=spec, weights={}, eos_token_ids=())
-    matrices = load_model(checkpoint, h100, shard_of(spec, 0, ranks)).catalog.matrices
-    large = [matrix for matrix in matrices if matrix.data.nbytes >= LARGE_BYTES]
+    return load_model(checkpoint, h100, shard_of(spec, 0, ranks)).catalog
+
+
+def activations(rows, width):
+    return torch.empty(rows, width, dtype=torch.bfloat16)
+
+
+@pytest.mark.parametrize(("name", "ranks"), LAYOUTS)
+def test_matmuls(h100, catalog):
+    of_experts = {id(experts.matrix) for experts in catalog.experts}
+    large = [
+        m for m in catalog.matrices if m.data.nbytes >= LARGE_BYTES and id(m) not in of_experts
+    ]
     assert large
-    for matrix, rows in itertools.product(large, (1, 64)):
-        x = torch.empty(rows, matrix.inputs, dtype=torch.bfloat16)
-        h100.linear(x, matrix, x.new_empty(rows, matrix.outputs))
+    for matrix, rows in itertools.product(large, ROWS):
+        h100.linear(activations(rows, matrix.inputs), matrix, activations(rows, matrix.outputs))
         tiles, parts = h100.calls[-1].grid
-        assert tiles * parts >= 0.45 * MULTIPROCESSORS, (matrix.name, rows)
+        assert tiles * parts >= FULL, (matrix.name, rows)
+
+
+@pytest.mark.parametrize(("name", "ranks"), LAYOUTS[3:])
+def test_experts(h100, catalog, name):
+    """The grid allows for any routing, so this counts the programs that an even one keeps busy."""
+    moe = SHAPES[name].moe
+    assert catalog.experts
+    for experts, rows in itertools.product(catalog.experts, ROWS):
+        chosen = torch.empty(rows, moe.per_token, dtype=torch.int32)
+        out = activations(chosen.numel(), experts.outputs)
+        routes = Routes(chosen, chosen, chosen, chosen)
+        h100.expert_linear(activations(rows, experts.matrix.inputs), experts, routes, out)
+        launch = h100.calls[-1]
+        busy = experts.count * (1 - (1 - moe.per_token / moe.experts) ** rows)
+        across = -(-experts.outputs // launch.options["COLUMNS"])
+        assert round(busy) * across * launch.grid[1] >= FULL, (experts.matrix.name, rows)
 
 
 @pytest.mark.parametrize(("name", "ranks"), LAYOUTS)

@@ -27,13 +27,13 @@ mixtures = st.builds(
 )
 
 
-def mix(kernels, moe, rows, part=slice(None), spoil=None):
+def mix(kernels, moe, rows, part=slice(None), spoil=None, inputs=37):
     """Run `part` of the rows through a rank that lacks the first expert. Buffers start as NaN.
 
     `spoil` overwrites the first row's router logits.
     """
     torch.manual_seed(0)
-    own, width, inputs = range(1, moe.experts), moe.intermediate_size, 37
+    own, width = range(1, moe.experts), moe.intermediate_size
     x, logits, shared = (
         torch.randn(rows, n)[part].clone() for n in (inputs, moe.experts + 1, width)
     )

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
 
 from llmkit.kernels.operands import Batch, KVCache
 from llmkit.kernels.triton.attention_plan import (
@@ -26,7 +27,7 @@ from llmkit.kernels.triton.attention_plan import (
     splits_every_span,
 )
 from llmkit.kernels.triton.codes import from_fp8
-from llmkit.kernels.triton.launch import Call, Hardware, await_inputs, call, jit
+from llmkit.kernels.triton.launch import INTERPRETING, Call, Hardware, await_inputs, call, jit
 
 SCRATCH_FLOATS = 2**26
 
@@ -39,16 +40,22 @@ _PROGRAMS = 4  # for each multiprocessor, that take the segments in turn
 
 
 class _Sizes(NamedTuple):
-    """The largest products whose sums fit in the registers. A tile has two running softmaxes."""
+    """The largest products whose sums fit in the registers. A tile has two running softmaxes.
 
-    queries: int  # rows times the query heads of one KV head; the height of a matrix instruction
+    Queries are rows times the query heads of one KV head. Each warp must have whole rows of scores,
+    or its sums would depend on the number of warps. For `mma.sync`, Triton arranges that only if
+    there is one warp, or at least as many queries as dimensions.
+    """
+
     tile_queries: int
+    segment_queries: int
     keys: int
     tile_dims: int  # of the values; a wider head takes several programs
+    segment_dims: int
 
 
-_SIZES = {9: _Sizes(64, 64, 64, 128), 10: _Sizes(128, 128, 32, 64)}  # by major capability
-_OTHER_SIZES = _Sizes(64, 64, 32, 128)
+_SIZES = {9: _Sizes(64, 64, 64, 128, 256), 10: _Sizes(128, 128, 32, 64, 128)}  # by major capability
+_OTHER_SIZES = _Sizes(128, 16, 32, 128, 128)
 
 
 class Attention:
@@ -62,8 +69,9 @@ class Attention:
     def calls(self, qkv: Tensor, batch: Batch, cache: KVCache, out: Tensor) -> Iterator[Call]:
         rows, heads = len(qkv), out.shape[1] // cache.head_dim
         group, dims = heads // cache.kv_heads, max(triton.next_power_of_2(cache.head_dim), 16)
-        queries = max(self._sizes.queries, triton.next_power_of_2(group))
-        tile_queries = max(queries, self._sizes.tile_queries)
+        sizes = self._sizes
+        tile_queries = max(sizes.tile_queries, triton.next_power_of_2(group))
+        queries = sizes.segment_queries if group <= sizes.segment_queries else tile_queries
         capacity = SCRATCH_FLOATS // (heads * (dims + 2))
         division = Division(cache.window, tile_queries // group, queries // group, capacity)
         plans = self._plans.setdefault(batch, {})
@@ -73,7 +81,7 @@ class Attention:
         plan, programs = plans[division], _PROGRAMS * self._hardware.multiprocessors
 
         size = qkv.element_size()
-        keys = max(min(_KEY_BYTES // (dims * size), self._sizes.keys), 16)
+        keys = max(min(_KEY_BYTES // (dims * size), sizes.keys), 16)
 
         def stages(queries: int, value_dims: int) -> int:
             stage_bytes, query_bytes = keys * (dims + value_dims) * size, queries * dims * size
@@ -90,7 +98,7 @@ class Attention:
             "KEYS": keys,
         }
         if not splits_every_span(batch, division):
-            tile_dims = min(dims, self._sizes.tile_dims)
+            tile_dims = min(dims, sizes.tile_dims)
             # Spans that end within a tile make more tiles than this, and the programs loop.
             expected = (rows // division.tile_rows + 1) * cache.kv_heads
             yield call(
@@ -107,16 +115,18 @@ class Attention:
                 num_stages=stages(tile_queries, tile_dims),
             )
         partials = (self._scratch(SCRATCH_FLOATS), capacity)
+        segment_dims = min(dims, sizes.segment_dims)
         yield call(
             _attend_segments,
-            (min((len(plan.tasks) - 1) * cache.kv_heads, programs),),
+            (min((len(plan.tasks) - 1) * cache.kv_heads, programs), dims // segment_dims),
             plan.tasks,
             *partials,
             *operands,
             **options,
             QUERIES=queries,
+            VALUE_DIMS=segment_dims,
             num_warps=queries // 16,
-            num_stages=stages(queries, dims),
+            num_stages=stages(queries, segment_dims),
         )
         grid = (min(rows, 2 * self._hardware.multiprocessors), triton.cdiv(heads, _JOINED_HEADS))
         yield call(
@@ -146,11 +156,11 @@ def _attend_tiles(
 ) -> None:
     await_inputs()
     KV_HEADS: tl.constexpr = HEADS // GROUP
-    count, q = tl.load(tiles), tl.arange(0, QUERIES)
-    d = tl.arange(0, VALUE_DIMS)[None, :]
-    if VALUE_DIMS < DIMS:
-        d += tl.program_id(1) * VALUE_DIMS
-    for work in range(tl.program_id(0), count * KV_HEADS, tl.num_programs(0)):
+    count, q, d = tl.load(tiles), tl.arange(0, QUERIES), _own_dims(VALUE_DIMS, DIMS)
+    # Except on sm_80, hoisting values out of this loop makes the compiler spill registers.
+    IN_PLACE: tl.constexpr = not INTERPRETING and cuda_capability_geq(8, 9)
+    programs = tl.num_programs(0)
+    for work in tl.range(tl.program_id(0), count * KV_HEADS, programs, disable_licm=IN_PLACE):
         # Later rows have longer contexts, and go first, so that the programs finish together.
         entry, kv_head = tiles + (count - work // KV_HEADS) * FIELDS, work % KV_HEADS
         top, rows, first, table = _read_rows(entry)
@@ -198,10 +208,11 @@ def _attend_segments(
     BLOCK_SIZE: tl.constexpr,
     KEYS: tl.constexpr,
     QUERIES: tl.constexpr,
+    VALUE_DIMS: tl.constexpr,
 ) -> None:
     await_inputs()
     KV_HEADS: tl.constexpr = HEADS // GROUP
-    q, d = tl.arange(0, QUERIES), tl.arange(0, DIMS)[None, :]
+    q, d = tl.arange(0, QUERIES), _own_dims(VALUE_DIMS, DIMS)
     for work in range(tl.program_id(0), tl.load(tasks) * KV_HEADS, tl.num_programs(0)):
         entry, kv_head = tasks + (1 + work // KV_HEADS) * FIELDS, work % KV_HEADS
         top, rows, first, table = _read_rows(entry)
@@ -212,7 +223,7 @@ def _attend_segments(
         )
         queries = _load_queries(qkv, top, rows, kv_head, HEADS, HEAD_DIM, DIMS, GROUP, QUERIES)
         cache = (keys + kv_head * HEAD_DIM, values + kv_head * HEAD_DIM, blocks + table)
-        segment = _empty_softmax(QUERIES, DIMS)
+        segment = _empty_softmax(QUERIES, VALUE_DIMS)
         for start in range(begin, tl.minimum(begin + SEGMENT, first + rows), KEYS):
             segment = _add_keys(
                 segment,
@@ -267,6 +278,12 @@ def _join(
         tl.store(
             out + (row * HEADS + head)[:, None] * HEAD_DIM + d, _finish(whole, value_scale), inside
         )
+
+
+@jit
+def _own_dims(VALUE_DIMS: tl.constexpr, DIMS: tl.constexpr) -> tl.tensor:
+    first = tl.program_id(1) * VALUE_DIMS if VALUE_DIMS < DIMS else 0
+    return first + tl.arange(0, VALUE_DIMS)[None, :]
 
 
 @jit
@@ -327,12 +344,11 @@ def _add_keys(
         k, v = from_fp8(k, queries.dtype), from_fp8(v, queries.dtype)
 
     scores = tl.dot(queries, tl.trans(k), input_precision="ieee")
-    if (start + KEYS > first + 1) | (start < first_seen(first + rows, WINDOW)):
-        position = first + tl.arange(0, queries.shape[0])[:, None] // GROUP
-        seen = n[None, :] <= position - start
-        if WINDOW > 0:
-            seen &= n[None, :] >= first_seen(position, WINDOW) - start
-        scores = tl.where(seen, scores, -float("inf"))
+    position = first + tl.arange(0, queries.shape[0])[:, None] // GROUP
+    seen = n[None, :] <= position - start
+    if WINDOW > 0:
+        seen &= n[None, :] >= first_seen(position, WINDOW) - start
+    scores = tl.where(seen, scores, -float("inf"))
     higher = tl.maximum(peak, tl.max(scores, 1) * scale)
     rescale, weights = tl.exp2(peak - higher), tl.exp2(tl.fma(scores, scale, -higher[:, None]))
     total = tl.fma(total, rescale, tl.sum(weights, 1))

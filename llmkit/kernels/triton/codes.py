@@ -2,7 +2,7 @@
 
 A matrix instruction gives each of four threads the inputs 8j + 2t and 8j + 2t + 1 of a weight row,
 where t is the thread. The 4-bit layout puts a thread's codes next to each other, so it loads them
-at once, and gets each pair with one shift and one mask.
+at once, and gets each pair with one mask.
 """
 
 import torch
@@ -18,20 +18,12 @@ from llmkit.kernels.triton.launch import INTERPRETING, jit
 PANEL_ROWS, PANEL_INPUTS, PANEL_WORDS = tl.constexpr(16), tl.constexpr(128), tl.constexpr(16)
 WORD_INPUTS = 32  # the codes of a word lie within an aligned run of this many inputs
 
-# Under these bits, a code is the whole part of the float 128 + code, or 1024 + code.
-BF16_BIAS, FP16_BIAS = tl.constexpr(0x43004300), tl.constexpr(0x64006400)
-# Triton has no arithmetic on two 16-bit floats in one register. This computes
-# ((word & mask | bias) - biased zero) * scale. In bfloat16, sm_80 has only the FMA.
-_PAIR = """lop3.b32 $0, $1, 0x000F000F, {bias}, 0xEA;
-{{ .reg .b32 one, zero; mov.b32 one, {one}; mov.b32 zero, 0x80008000;
-fma.rn.{type}x2 $0, $0, one, $2; fma.rn.{type}x2 $0, $0, $3, zero; }}"""
-_BF16_PAIR = tl.constexpr(_PAIR.format(type="bf16", bias=BF16_BIAS.value, one=0x3F803F80))
-_FP16_PAIR = tl.constexpr(_PAIR.format(type="f16", bias=FP16_BIAS.value, one=0x3C003C00))
-# The multiplication copies a code's magnitude to the low end of a bfloat16's exponent, and its
-# sign to the top. That gives 2**-126 of its value.
-FP4_PAIR = tl.constexpr("""and.b32 $0, $1, 0x000F000F; mul.lo.u32 $0, $0, 0x1040;
-{ .reg .b32 big, zero; mov.b32 big, 0x7E807E80; mov.b32 zero, 0x80008000;
-and.b32 $0, $0, 0x81C081C0; fma.rn.bf16x2 $0, $0, big, zero; fma.rn.bf16x2 $0, $0, $2, zero; }""")
+INT4_FACTOR = tl.constexpr(2.0**6)
+FP4_FACTOR = tl.constexpr(2.0**32)  # leaves room for scales from 2**-93 to 2**33
+_BOTH = tl.constexpr(0x10001)  # a factor that copies 16 bits to both halves of a word
+_NEGATIVE_ZEROS = tl.constexpr(0x80008000 - 2**32)  # adding these changes no product
+_BF16_FMA = tl.constexpr("fma.rn.bf16x2 $0, $1, $2, $3;")
+_FP16_FMA = tl.constexpr("fma.rn.f16x2 $0, $1, $2, $3;")
 
 
 def panels_shape(outputs: int, inputs: int) -> tuple[int, int]:
@@ -64,30 +56,36 @@ def dequantize_pairs(
 ) -> tl.tensor:
     """Dequantize a panel's width of 4-bit codes, two at a time, in a 16-bit type.
 
-    `scales` and `zeros` have one column, or one for each run of `WORD_INPUTS` inputs.
+    `scales` and `zeros` have one column, or one for each run of `WORD_INPUTS` inputs. In bfloat16,
+    the result is `INT4_FACTOR` times too small.
     """
-    BIAS: tl.constexpr = BF16_BIAS if tl.bfloat16 == DTYPE else FP16_BIAS
-    CODE: tl.constexpr = _BF16_PAIR if tl.bfloat16 == DTYPE else _FP16_PAIR
-    scales = scales.to(tl.float32).to(DTYPE).to(tl.uint16, bitcast=True).to(tl.int32) * 0x10001
-    offsets = zeros * 0x10001 | BIAS | 0x80008000 - 2**32  # negated
-    shifted = _shifted(words)
-    offsets = tl.broadcast_to(offsets[:, None, :, None], shifted.shape)
-    scales = tl.broadcast_to(scales[:, None, :, None], shifted.shape)
-    pairs = tl.inline_asm_elementwise(
-        CODE, "=&r,r,r,r", [shifted, offsets, scales], tl.int32, True, 1
-    )
-    return _in_order(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(DTYPE, bitcast=True)
+    # Alone in a byte, a nibble is a subnormal float. The largest power of two makes it normal, but
+    # leaves it too small. In float16 the scale makes up for that, so it must be under 128.
+    LARGEST: tl.constexpr = 0x7F00 if tl.bfloat16 == DTYPE else 0x7800
+    SIXTEEN: tl.constexpr = 4 << DTYPE.fp_mantissa_width  # as a difference between exponents
+    scales = scales.to(tl.float32).to(DTYPE) if tl.bfloat16 == DTYPE else scales * 2.0**9
+    scales = scales.to(tl.uint16, bitcast=True).to(tl.int32)
+    offsets = _fma(zeros * _BOTH, LARGEST * _BOTH | _NEGATIVE_ZEROS, _NEGATIVE_ZEROS, DTYPE)
+    i = tl.arange(0, 4)[None, None, None, :]
+    factors = (LARGEST - i % 2 * SIXTEEN) * _BOTH
+    pairs = _fma(_masked(words), factors, offsets[:, None, :, None], DTYPE)
+    pairs = _fma(pairs, scales[:, None, :, None] * _BOTH, _NEGATIVE_ZEROS, DTYPE)
+    return _in_order(pairs).to(DTYPE, bitcast=True)
 
 
 @jit
-def dequantize_fp4_pairs(words: tl.tensor, scales: tl.tensor) -> tl.tensor:
-    """Like `dequantize_pairs`, to bfloat16. `scales` has 4 or 8 bit patterns for each row."""
-    ROWS: tl.constexpr = words.shape[0]
-    by_half = tl.reshape(scales * 0x10001, (ROWS, 1, 4, scales.shape[1] // 4, 1))
-    scales = tl.reshape(tl.broadcast_to(by_half, (ROWS, 4, 4, 2, 2)), (ROWS, 4, 4, 4))
-    operands = [_shifted(words), scales]
-    pairs = tl.inline_asm_elementwise(FP4_PAIR, "=&r,r,r", operands, tl.int32, True, 1)
-    return _in_order(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(tl.bfloat16, bitcast=True)
+def dequantize_fp4_pairs(words: tl.tensor, first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    """Like `dequantize_pairs`, to bfloat16 weights that are `FP4_FACTOR` times too small.
+
+    `first` and `second` have the bits of the scales for each half of a run.
+    """
+    i = tl.arange(0, 4)[None, None, None, :]
+    # The multiplication copies a code's magnitude to the low end of a bfloat16's exponent, and its
+    # sign to the top. That gives 2**-126 of its value, and the scale makes up most of that.
+    small = _masked(words) * (0x1040 >> i % 2 * 4) & (0x81C081C0 - 2**32)
+    scales = tl.where(i < 2, first[:, None, :, None], second[:, None, :, None])
+    pairs = _fma(small, (scales + (126 - 32 << 7)) * _BOTH, _NEGATIVE_ZEROS, tl.bfloat16)
+    return _in_order(pairs).to(tl.bfloat16, bitcast=True)
 
 
 @jit
@@ -113,12 +111,10 @@ def to_fp8(values: tl.tensor) -> tl.tensor:
 def widen(codes: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
     """The value of each code, as float32."""
     if CODE == "int4":
-        shifted = _shifted(codes)
-        values = _in_order(shifted & 15, shifted >> 16 & 15).to(tl.float32)
+        values = _nibbles(codes).to(tl.float32)
     elif CODE == "fp4":
         # Read as a float16, these bits give 2**-14 of a code's value.
-        shifted = _shifted(codes)
-        nibbles = _in_order(shifted, shifted >> 16)
+        nibbles = _nibbles(codes)
         half = ((nibbles & 8) << 12 | (nibbles & 7) << 9).to(tl.int16).to(tl.float16, bitcast=True)
         values = half.to(tl.float32) * 2.0**14
     elif CODE == "int8":
@@ -127,20 +123,33 @@ def widen(codes: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
         values = biased.to(tl.float32, bitcast=True) - (2.0**23 + 128)
     else:
         # Not every GPU can convert E4M3. Read as a float16, its bits give 1/256 of its value.
-        bits = codes.to(tl.uint16)
-        half = ((bits & 128) << 8 | (bits & 127) << 7).to(tl.float16, bitcast=True)
-        values = half.to(tl.float32) * 256
+        bits = codes.to(tl.int8, bitcast=True).to(tl.int16) << 7 & ~0x4000
+        values = bits.to(tl.float16, bitcast=True).to(tl.float32) * 256
     return values
 
 
 @jit
-def _shifted(words: tl.tensor) -> tl.tensor:
-    """Index [row, t, c, i] has the codes of e = 0 and e = 1 at bits 0 and 16."""
-    return tl.reshape(words, (words.shape[0], 4, 4))[:, :, :, None] >> (
-        4 * tl.arange(0, 4)[None, None, None, :]
-    )
+def _fma(a: tl.tensor, b: tl.tensor, c: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """`a * b + c` on words that each hold two 16-bit floats, for which Triton has no operation."""
+    CODE: tl.constexpr = _BF16_FMA if tl.bfloat16 == DTYPE else _FP16_FMA
+    return tl.inline_asm_elementwise(CODE, "=r,r,r,r", [a, b, c], tl.int32, True, 1)
 
 
 @jit
-def _in_order(even: tl.tensor, odd: tl.tensor) -> tl.tensor:
-    return tl.reshape(tl.permute(tl.join(even, odd), (0, 2, 3, 1, 4)), (even.shape[0], 128))
+def _masked(words: tl.tensor) -> tl.tensor:
+    """Index [row, t, c, i] has a pair of codes, in the low or high nibbles of bytes 0 and 2."""
+    i = tl.arange(0, 4)[None, None, None, :]
+    by_thread = tl.reshape(words, (words.shape[0], 4, 4))[:, :, :, None]
+    return by_thread >> i // 2 * 8 & 15 * _BOTH << i % 2 * 4
+
+
+@jit
+def _nibbles(words: tl.tensor) -> tl.tensor:
+    return _in_order(_masked(words) >> tl.arange(0, 4)[None, None, None, :] % 2 * 4)
+
+
+@jit
+def _in_order(pairs: tl.tensor) -> tl.tensor:
+    """The 16-bit halves of `pairs`, by [row, input]."""
+    halves = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
+    return tl.reshape(tl.permute(halves, (0, 2, 3, 1, 4)), (pairs.shape[0], 128))

@@ -9,7 +9,6 @@ import torch
 import triton
 import triton.language as tl
 
-from llmkit.kernels.triton.codes import BF16_BIAS, FP4_PAIR, FP16_BIAS
 from llmkit.kernels.triton.launch import Call, Hardware, KernelLauncher
 from llmkit.util.progress_board import ProgressBoard
 
@@ -27,7 +26,7 @@ class InterpretingLauncher(KernelLauncher):
         super().__init__(hardware)
         self._board = board
         InterpreterBuilder.create_dot = _dot_in_order
-        InterpreterBuilder.create_inline_asm = _dequantize_pair
+        InterpreterBuilder.create_inline_asm = _fma_of_pairs
         InterpreterBuilder.create_fp_to_fp = _convert
         if triton.__version__.startswith("3.6."):
             _fix_loop_bounds()
@@ -64,16 +63,11 @@ def _dot_in_order(builder: Any, a: Any, b: Any, start: Any, *_: Any) -> Any:
     return type(start)(total, start.dtype.scalar)
 
 
-def _dequantize_pair(builder: Any, code: str, constraints: str, operands: Any, *_: Any) -> Any:
+def _fma_of_pairs(builder: Any, code: str, constraints: str, operands: Any, *_: Any) -> Any:
     """The kernels' only inline assembly."""
-    shifted, *offsets, scales = (torch.tensor(each.data).contiguous() for each in operands)
-    dtype, bias = (torch.bfloat16, BF16_BIAS) if "bf16" in code else (torch.float16, FP16_BIAS)
-    codes = shifted & 0x000F000F
-    if code == FP4_PAIR.value:
-        values = (codes * 0x1040 & 0x81C081C0 - 2**32).view(dtype) * 2.0**126
-    else:
-        values = (codes | bias.value).view(dtype) + offsets[0].view(dtype)
-    pairs = values * scales.view(dtype)
+    dtype = torch.bfloat16 if "bf16" in code else torch.float16
+    a, b, c = (torch.tensor(each.data).contiguous().view(dtype).double() for each in operands)
+    pairs = (a * b + c).to(dtype)
     words = type(operands[0])(pairs.view(torch.int32).numpy(), tl.int32)
     return types.SimpleNamespace(get_result=lambda index: words)
 

@@ -6,6 +6,7 @@ gives each part its own program, and a large one runs them in turn.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ from llmkit.kernels.codes import LARGEST_FP8
 from llmkit.kernels.operands import Experts, Matrix, Routes
 from llmkit.kernels.triton.codes import WORD_INPUTS
 from llmkit.kernels.triton.launch import Call, await_inputs, call, jit, warps_for
-from llmkit.kernels.triton.products import product
+from llmkit.kernels.triton.products import sum_of_parts
 from llmkit.kernels.triton.tiles import Method, Schedule
 
 _BAND = tl.constexpr(8)  # row tiles that run side by side, and so share weights in the L2 cache
@@ -38,46 +39,67 @@ class PartialSums(NamedTuple):
     arrivals: Tensor  # a count for each tile, which is zero between launches
 
 
+Workspace = Callable[[int, int], PartialSums]  # takes the number of tiles, and of floats
+
+
 def linear(
-    x: Activations, matrix: Matrix, out: Tensor, schedule: Schedule, partial: PartialSums
+    x: Activations, matrix: Matrix, out: Tensor, schedule: Schedule, workspace: Workspace
 ) -> Call:
     """If `out` is half as wide as the matrix, the product is gated."""
     tile = schedule.tile
     tiles = triton.cdiv(len(out), tile.rows) * triton.cdiv(matrix.outputs, tile.columns)
-    parts = triton.cdiv(matrix.inputs, schedule.part_inputs)
+    grid, parts = _parts(tiles, matrix, schedule, workspace)
     return call(
         _linear,
-        (tiles, parts if schedule.is_split else 1),
+        grid,
         matrix.bias,
         out,
-        *(partial if schedule.is_split else (None, None)),
         *out.shape,
+        **parts,
         **_operands(x, matrix, schedule),
-        part_inputs=schedule.part_inputs,
-        PARTS=parts,
         GATED=out.shape[1] < matrix.outputs,
     )
 
 
 def expert_linear(
-    x: Activations, experts: Experts, routes: Routes, out: Tensor, schedule: Schedule
+    x: Activations,
+    experts: Experts,
+    routes: Routes,
+    out: Tensor,
+    schedule: Schedule,
+    workspace: Workspace,
 ) -> Call:
     tile = schedule.tile
-    most_tiles = min(len(out), len(out) // tile.rows + experts.count)
+    most_down = min(len(out), len(out) // tile.rows + experts.count)
+    tiles = most_down * triton.cdiv(experts.outputs, tile.columns)
+    grid, parts = _parts(tiles, experts.matrix, schedule, workspace)
     return call(
         _expert_linear,
-        (most_tiles * triton.cdiv(experts.outputs, tile.columns),),
+        grid,
         out,
         routes.order,
         routes.bounds,
         experts.count,
         experts.stride,
         out.shape[1],
+        **parts,
         **_operands(x, experts.matrix, schedule),
         REPEATS=len(out) // len(x.values),
         EXPERTS=triton.next_power_of_2(experts.count),
         GATED=out.shape[1] < experts.outputs,
     )
+
+
+def _parts(
+    tiles: int, matrix: Matrix, schedule: Schedule, workspace: Workspace
+) -> tuple[tuple[int, int], dict[str, Any]]:
+    """Return the grid, and the arguments for `sum_of_parts`."""
+    parts = triton.cdiv(matrix.inputs, schedule.part_inputs)
+    options = {"sums": None, "arrivals": None, "part_inputs": schedule.part_inputs, "PARTS": parts}
+    if not schedule.is_split:
+        return (tiles, 1), options
+    floats = tiles * parts * schedule.tile.rows * schedule.tile.columns
+    return (tiles, parts), options | workspace(tiles, floats)._asdict()
 
 
 def _operands(x: Activations, matrix: Matrix, schedule: Schedule) -> dict[str, Any]:
@@ -89,8 +111,8 @@ def _operands(x: Activations, matrix: Matrix, schedule: Schedule) -> dict[str, A
         # The furthest into a quantization group that a step along K can begin.
         latest = group - math.gcd(group, lead, tile.depth)
         span = triton.cdiv(latest + tile.depth, group)
-    if method == Method.PAIRS and (span > 1 or code == "fp4"):
-        span = tile.depth // min(WORD_INPUTS, group)
+    if method == Method.PAIRS and span > 1:
+        span = tile.depth // WORD_INPUTS
     if groups and groups.coding.has_nibbles:
         weights = weights.view(torch.int32)
     elif method == Method.FP8:
@@ -114,6 +136,7 @@ def _operands(x: Activations, matrix: Matrix, schedule: Schedule) -> dict[str, A
         "METHOD": method.value,
         "GROUP": group,
         "SPAN": span,
+        "IN_HALVES": tile.in_halves,
         "num_warps": tile.warps,
         "num_stages": tile.stages,
     }
@@ -123,10 +146,10 @@ def _operands(x: Activations, matrix: Matrix, schedule: Schedule) -> dict[str, A
 def _linear(
     bias: tl.tensor,
     out: tl.tensor,
-    sums: tl.tensor,
-    arrivals: tl.tensor,
     rows: tl.tensor,
     outputs: tl.tensor,
+    sums: tl.tensor,
+    arrivals: tl.tensor,
     part_inputs: tl.tensor,
     x: tl.tensor,
     row_scales: tl.tensor,
@@ -146,6 +169,7 @@ def _linear(
     METHOD: tl.constexpr,
     GROUP: tl.constexpr,
     SPAN: tl.constexpr,
+    IN_HALVES: tl.constexpr,
     PARTS: tl.constexpr,
     GATED: tl.constexpr,
 ) -> None:
@@ -157,40 +181,11 @@ def _linear(
     line = _weight_rows(within // height, outputs, COLUMNS, GATED)
     activations = (x, row, row < rows, inputs)
     matrix = (weights, line, row_stride, group_stride, LEAD)
-
-    total = tl.zeros((COLUMNS, ROWS), tl.float32)
-    for turn in range(PARTS if sums is None else 1):
-        start = (tl.program_id(1) + turn) * part_inputs
-        end = tl.minimum(start + part_inputs, inputs)
-        term = product(
-            activations,
-            matrix,
-            scales,
-            zeros,
-            start,
-            end,
-            DEPTH,
-            WHOLE_DEPTH,
-            CODE,
-            METHOD,
-            GROUP,
-            SPAN,
-        )
-        total = total + term if sums is None and PARTS > 1 else term
-    is_last = True
-    if sums is not None:
-        place = tl.arange(0, COLUMNS)[:, None] + tl.arange(0, ROWS)[None, :] * COLUMNS
-        own = sums + tile * PARTS * COLUMNS * ROWS + place
-        real = (row < rows)[None, :]
-        tl.store(own + tl.program_id(1) * COLUMNS * ROWS, total, real)
-        tl.debug_barrier()
-        is_last = tl.atomic_add(arrivals + tile, 1, sem="acq_rel") == PARTS - 1
-        if is_last:
-            tl.store(arrivals + tile, 0)
-            total = tl.zeros((COLUMNS, ROWS), tl.float32)
-            for part in tl.static_range(PARTS):
-                total += tl.load(own + part * COLUMNS * ROWS, real, 0.0, cache_modifier=".cg")
-    if is_last:
+    total, is_whole = sum_of_parts(
+        activations, matrix, scales, zeros, sums, arrivals, part_inputs,
+        DEPTH, WHOLE_DEPTH, CODE, METHOD, GROUP, SPAN, IN_HALVES, PARTS,
+    )  # fmt: skip
+    if is_whole:
         if row_scales is not None:
             total *= tl.load(row_scales + row, row < rows, 0.0)[None, :]
         if factors is not None:
@@ -208,6 +203,9 @@ def _expert_linear(
     count: tl.tensor,
     stride: tl.tensor,
     outputs: tl.tensor,
+    sums: tl.tensor,
+    arrivals: tl.tensor,
+    part_inputs: tl.tensor,
     x: tl.tensor,
     row_scales: tl.tensor,
     weights: tl.tensor,
@@ -226,6 +224,8 @@ def _expert_linear(
     METHOD: tl.constexpr,
     GROUP: tl.constexpr,
     SPAN: tl.constexpr,
+    IN_HALVES: tl.constexpr,
+    PARTS: tl.constexpr,
     REPEATS: tl.constexpr,
     EXPERTS: tl.constexpr,
     GATED: tl.constexpr,
@@ -246,14 +246,16 @@ def _expert_linear(
     activations = (x, choice // REPEATS, real_row, inputs)
     line = expert * stride + _weight_rows(tl.program_id(0) % across, outputs, COLUMNS, GATED)
     matrix = (weights, line, row_stride, group_stride, LEAD)
-    total = product(
-        activations, matrix, scales, zeros, 0, inputs, DEPTH, WHOLE_DEPTH, CODE, METHOD, GROUP, SPAN
-    )
-    if row_scales is not None:
-        total *= tl.load(row_scales + choice // REPEATS, real_row, 0.0)[None, :]
-    if factors is not None:
-        total *= tl.load(factors + line)[:, None]
-    _store(total, out, choice, real_row, tl.program_id(0) % across, outputs, GATED)
+    total, is_whole = sum_of_parts(
+        activations, matrix, scales, zeros, sums, arrivals, part_inputs,
+        DEPTH, WHOLE_DEPTH, CODE, METHOD, GROUP, SPAN, IN_HALVES, PARTS,
+    )  # fmt: skip
+    if is_whole:
+        if row_scales is not None:
+            total *= tl.load(row_scales + choice // REPEATS, real_row, 0.0)[None, :]
+        if factors is not None:
+            total *= tl.load(factors + line)[:, None]
+        _store(total, out, choice, real_row, tl.program_id(0) % across, outputs, GATED)
 
 
 @jit

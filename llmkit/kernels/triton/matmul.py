@@ -13,12 +13,13 @@ from llmkit.kernels.triton.linear import Activations, PartialSums
 from llmkit.kernels.triton.tiles import (
     ROW_CLASSES,
     Method,
-    choose_method,
+    Problem,
+    class_rows,
     schedule_experts,
     schedule_linear,
 )
 
-_PARTIAL_FLOATS = 2**18  # for each multiprocessor: eight parts of the largest tile
+_FIRST_ARRIVALS = 2**16
 
 
 class Matmuls:
@@ -29,30 +30,42 @@ class Matmuls:
     ) -> None:
         self.one_tile = False  # if set, every batch runs as the largest does
         self._hardware, self._scratch = hardware, scratch
-        self._arrivals = torch.zeros(hardware.multiprocessors, dtype=torch.int32, device=device)
+        # Old buffers are kept because CUDA graphs hold their addresses.
+        self._arrivals = [torch.zeros(_FIRST_ARRIVALS, dtype=torch.int32, device=device)]
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> list[Call]:
-        schedule = schedule_linear(self._rows(x), matrix, x.dtype, self._hardware)
+        schedule = schedule_linear(self._problem(x, matrix, matrix.outputs), self._rows(x))
         activations, calls = _activations(x, schedule.method)
-        partial = PartialSums(self._scratch(_PARTIAL_FLOATS * len(self._arrivals)), self._arrivals)
-        return [*calls, linear.linear(activations, matrix, out, schedule, partial)]
+        return [*calls, linear.linear(activations, matrix, out, schedule, self._partial_sums)]
 
     def expert_linear(self, x: Tensor, experts: Experts, routes: Routes, out: Tensor) -> list[Call]:
-        rows = self._rows(routes.experts)
-        schedule = schedule_experts(rows, experts.matrix, x.dtype, self._hardware)
+        problem = self._problem(x, experts.matrix, experts.outputs)
+        schedule = schedule_experts(problem, self._rows(routes.experts), experts.count)
         activations, calls = _activations(x, schedule.method)
-        return [*calls, linear.expert_linear(activations, experts, routes, out, schedule)]
+        product = linear.expert_linear(
+            activations, experts, routes, out, schedule, self._partial_sums
+        )
+        return [*calls, product]
 
     def rounded(self, x: Tensor, matrix: Matrix) -> Tensor:
         """Return `x` with the values that a product with `matrix` uses."""
-        if choose_method(matrix, x.dtype, self._hardware) != Method.FP8:
+        if self._problem(x, matrix, matrix.outputs).method != Method.FP8:
             return x
         largest = x.float().abs().amax(dim=1, keepdim=True).clamp(min=1e-30)
         limit = torch.full_like(largest, LARGEST_FP8)
         return (x * (limit / largest)).to(torch.float8_e4m3fn).float() * (largest / limit)
 
+    def _problem(self, x: Tensor, matrix: Matrix, outputs: int) -> Problem:
+        coding = matrix.groups.coding if matrix.groups else None
+        return Problem(outputs, matrix.inputs, coding, x.dtype, self._hardware)
+
     def _rows(self, x: Tensor) -> int:
-        return ROW_CLASSES[-1] if self.one_tile else len(x)
+        return class_rows(ROW_CLASSES[-1] if self.one_tile else len(x))
+
+    def _partial_sums(self, tiles: int, floats: int) -> PartialSums:
+        if tiles > len(self._arrivals[-1]):
+            self._arrivals.append(self._arrivals[-1].new_zeros(tiles))
+        return PartialSums(self._scratch(floats), self._arrivals[-1])
 
 
 def _activations(x: Tensor, method: Method) -> tuple[Activations, list[Call]]:

@@ -7,6 +7,8 @@ tall, so every tile uses the same matrix instruction, and adds the inputs in the
 import triton.language as tl
 
 from llmkit.kernels.triton.codes import (
+    FP4_FACTOR,
+    INT4_FACTOR,
     PANEL_INPUTS,
     PANEL_ROWS,
     PANEL_WORDS,
@@ -18,7 +20,57 @@ from llmkit.kernels.triton.launch import jit
 
 
 @jit
-def product(
+def sum_of_parts(
+    activations: tl.tensor,
+    matrix: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    sums: tl.tensor,
+    arrivals: tl.tensor,
+    part_inputs: tl.tensor,
+    DEPTH: tl.constexpr,
+    WHOLE_DEPTH: tl.constexpr,
+    CODE: tl.constexpr,
+    METHOD: tl.constexpr,
+    GROUP: tl.constexpr,
+    SPAN: tl.constexpr,
+    IN_HALVES: tl.constexpr,
+    PARTS: tl.constexpr,
+) -> tl.tensor:
+    """Return a tile's product as [columns, rows], and whether this program has all of it.
+
+    With `sums`, each part has a program, and the last to finish adds them up.
+    """
+    real_row, inputs = activations[2], activations[3]
+    COLUMNS: tl.constexpr = matrix[1].shape[0]
+    ROWS: tl.constexpr = real_row.shape[0]
+    total = tl.zeros((COLUMNS, ROWS), tl.float32)
+    for turn in range(PARTS if sums is None else 1):
+        start = (tl.program_id(1) + turn) * part_inputs
+        end = tl.minimum(start + part_inputs, inputs)
+        term = _product(
+            activations, matrix, scales, zeros, start, end,
+            DEPTH, WHOLE_DEPTH, CODE, METHOD, GROUP, SPAN, IN_HALVES,
+        )  # fmt: skip
+        total = total + term if sums is None and PARTS > 1 else term
+    is_last = True
+    if sums is not None:
+        tile = tl.program_id(0)
+        place = tl.arange(0, COLUMNS)[:, None] + tl.arange(0, ROWS)[None, :] * COLUMNS
+        own, real = sums + tile * PARTS * COLUMNS * ROWS + place, real_row[None, :]
+        tl.store(own + tl.program_id(1) * COLUMNS * ROWS, total, real)
+        tl.debug_barrier()
+        is_last = tl.atomic_add(arrivals + tile, 1, sem="acq_rel") == PARTS - 1
+        if is_last:
+            tl.store(arrivals + tile, 0)
+            total = tl.zeros((COLUMNS, ROWS), tl.float32)
+            for part in tl.static_range(PARTS):
+                total += tl.load(own + part * COLUMNS * ROWS, real, 0.0, cache_modifier=".cg")
+    return total, is_last
+
+
+@jit
+def _product(
     activations: tl.tensor,
     matrix: tl.tensor,
     scales: tl.tensor,
@@ -31,12 +83,15 @@ def product(
     METHOD: tl.constexpr,
     GROUP: tl.constexpr,
     SPAN: tl.constexpr,
+    IN_HALVES: tl.constexpr,
 ) -> tl.tensor:
     """Return [columns, rows]: the sum over the inputs from `start` to `end`. See `Method`."""
     x, row, real_row, inputs = activations
     weights, column, row_stride, group_stride, lead = matrix
     k = tl.arange(0, DEPTH)[None, :]
-    batch = x + row.to(tl.int64)[:, None] * inputs + start + k
+    WIDTH: tl.constexpr = DEPTH // 2 if IN_HALVES else DEPTH
+    j = tl.arange(0, WIDTH)[None, :]
+    batch = x + row.to(tl.int64)[:, None] * inputs + start + j
     line = column.to(tl.int64)[:, None]
     NIBBLES: tl.constexpr = CODE == "int4" or CODE == "fp4"
     if NIBBLES:
@@ -49,10 +104,7 @@ def product(
     tl.assume(start < end)
     total = tl.zeros((column.shape[0], row.shape[0]), tl.float32)
     for done in range(start, end, DEPTH):
-        if WHOLE_DEPTH:
-            values = tl.load(batch, real_row[:, None], 0.0)
-        else:
-            values = tl.load(batch, real_row[:, None] & (k < end - done), 0.0)
+        values = _load_inputs(batch, real_row, j < end - done, WHOLE_DEPTH)
         tile = tl.load(own) if WHOLE_DEPTH or NIBBLES else tl.load(own, k < end - done, 0.0)
         first, last = lead + done, lead + inputs - 1
         if METHOD == "fp8":
@@ -61,23 +113,50 @@ def product(
             total = tl.fma(term, scale, total)
         else:
             if METHOD == "pairs":
-                runs = tl.minimum(first + tl.arange(0, SPAN) * (DEPTH // SPAN), last)
+                runs = first + tl.arange(0, SPAN) * (DEPTH // SPAN)
+                groups = _group_of(runs, last, GROUP, WHOLE_DEPTH)
                 if CODE == "fp4":
-                    tile = dequantize_fp4_pairs(
-                        tile, _load_bits(scales, group_stride, runs // GROUP, column)
-                    )
+                    scale = _load_bits(scales, group_stride, groups, column)
+                    later = scale
+                    if GROUP < DEPTH // SPAN:
+                        groups = _group_of(runs + GROUP, last, GROUP, WHOLE_DEPTH)
+                        later = _load_bits(scales, group_stride, groups, column)
+                    tile = dequantize_fp4_pairs(tile, scale, later)
                 else:
-                    scale, zero = _load_both(scales, zeros, group_stride, runs // GROUP, column)
+                    scale, zero = _load_both(scales, zeros, group_stride, groups, column)
                     tile = dequantize_pairs(tile, scale, zero, values.dtype)
             elif METHOD == "widened":
                 tile = widen(tile, CODE)
                 if zeros is not None:
                     tile -= _of_groups(zeros + column, group_stride, first, last, k, GROUP, SPAN)
                 tile *= _of_groups(scales + column, group_stride, first, last, k, GROUP, SPAN)
-            total = tl.dot(tile.to(values.dtype), tl.trans(values), total, input_precision="ieee")
+            tile = tile.to(values.dtype)
+            if IN_HALVES:
+                halves = tl.reshape(tile, (tile.shape[0], 2, WIDTH))
+                early, tile = tl.split(tl.permute(halves, (0, 2, 1)))
+                total = tl.dot(early, tl.trans(values), total)
+                values = _load_inputs(batch + WIDTH, real_row, j + WIDTH < end - done, WHOLE_DEPTH)
+            total = tl.dot(tile, tl.trans(values), total, input_precision="ieee")
         batch += DEPTH
         own += STEP
+    if METHOD == "pairs" and x.dtype.element_ty == tl.bfloat16:
+        total *= FP4_FACTOR if CODE == "fp4" else INT4_FACTOR
     return total
+
+
+@jit
+def _load_inputs(
+    batch: tl.tensor, real_row: tl.tensor, real_input: tl.tensor, WHOLE_DEPTH: tl.constexpr
+) -> tl.tensor:
+    return tl.load(batch, real_row[:, None] if WHOLE_DEPTH else real_row[:, None] & real_input, 0.0)
+
+
+@jit
+def _group_of(
+    inputs: tl.tensor, last: tl.tensor, GROUP: tl.constexpr, WHOLE_DEPTH: tl.constexpr
+) -> tl.tensor:
+    within = inputs if WHOLE_DEPTH else tl.minimum(inputs, last)
+    return (within.to(tl.uint32) // GROUP).to(tl.int32)  # a signed division takes more instructions
 
 
 @jit

@@ -6,12 +6,13 @@ tile also depends on the number of rows.
 
 import bisect
 import enum
+import functools
 from typing import NamedTuple
 
 import torch
 import triton
 
-from llmkit.kernels.operands import Matrix
+from llmkit.kernels.codes import Coding
 from llmkit.kernels.triton.codes import PANEL_INPUTS, WORD_INPUTS
 from llmkit.kernels.triton.launch import Hardware
 
@@ -19,6 +20,7 @@ _FP8_DEPTH = 128
 _NARROWEST = 64  # outputs in a tile: the height of a matrix instruction
 _PART_UNIT = 256  # inputs: a multiple of every depth
 _MOST_PARTS = 8
+_FULL = 0.9  # programs for each multiprocessor that count as filling the device
 
 
 class Method(enum.Enum):
@@ -36,6 +38,9 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int  # loads in flight
+    # Given two products in a row, Triton gives each warp weights of its own. Otherwise several
+    # warps would dequantize the same ones.
+    in_halves: bool = False
 
 
 class Schedule(NamedTuple):
@@ -90,86 +95,119 @@ _TILES = {
 _FLOAT32_TILES = _tiles((16, 64, 32, 4, 2), (32, 64, 32, 4, 2))  # these use no tensor cores
 # The programs for each multiprocessor that one row should get. Dequantizing needs several, since
 # a warp does nothing else while it waits for its arithmetic.
-_PROGRAMS = {Method.DENSE: 0.45, Method.PAIRS: 1.9, Method.FP8: 0.45, Method.WIDENED: 1.9}
+_PROGRAMS = {Method.DENSE: _FULL, Method.PAIRS: 1.9, Method.FP8: _FULL, Method.WIDENED: 1.9}
 _ACCUMULATORS = 128  # the registers that a thread can spare for sums
-_EXPERT_SHARE = 16  # an expert gets about one in this many rows, or fewer
+_EXPERT_SHARES = (16, 32)  # in large models, an expert gets one in about this many rows
 
 
-def choose_method(matrix: Matrix, dtype: torch.dtype, hardware: Hardware) -> Method:
-    if not matrix.groups:
-        return Method.DENSE
-    coding, inputs = matrix.groups.coding, matrix.inputs
-    if (
-        dtype.itemsize == 2
-        and coding.type == "int4"
-        and coding.has_one_scale_in(WORD_INPUTS, inputs)
-    ):
-        return Method.PAIRS
-    if dtype == torch.bfloat16 and coding.type == "fp4" and coding.lead == 0:
-        return Method.PAIRS  # MXFP4's scales could be beyond float16's range
-    takes_fp8 = dtype.itemsize == 2 and coding.type == "fp8" and hardware.capability >= 89
-    return (
-        Method.FP8 if takes_fp8 and coding.has_one_scale_in(_FP8_DEPTH, inputs) else Method.WIDENED
-    )
+class Problem(NamedTuple):
+    """All that a schedule depends on, besides the rows. For experts, it describes one of them."""
+
+    outputs: int
+    inputs: int
+    coding: Coding | None
+    dtype: torch.dtype  # of the activations
+    hardware: Hardware
+
+    @property
+    def method(self) -> Method:
+        coding, is_half = self.coding, self.dtype.itemsize == 2
+        if coding is None:
+            return Method.DENSE
+        if is_half and coding.type == "int4" and coding.has_one_scale_in(WORD_INPUTS, self.inputs):
+            return Method.PAIRS
+        if self.dtype == torch.bfloat16 and coding.type == "fp4" and coding.lead == 0:
+            return Method.PAIRS  # MXFP4's scales could be beyond float16's range
+        takes_fp8 = is_half and coding.type == "fp8" and self.hardware.capability >= 89
+        if takes_fp8 and coding.has_one_scale_in(_FP8_DEPTH, self.inputs):
+            return Method.FP8
+        return Method.WIDENED
+
+    @property
+    def decodes_in_registers(self) -> bool:
+        decodes = self.method in (Method.PAIRS, Method.WIDENED)
+        return decodes and self.dtype.itemsize == 2 and self.hardware.multiplies_registers
 
 
-def schedule_linear(rows: int, matrix: Matrix, dtype: torch.dtype, hardware: Hardware) -> Schedule:
-    method, processors = choose_method(matrix, dtype, hardware), hardware.multiprocessors
-    parts, narrowest = 1, triton.cdiv(matrix.outputs, _NARROWEST)
-    while parts < _MOST_PARTS and parts * narrowest < _PROGRAMS[method] * processors:
-        parts *= 2
-    part_inputs = triton.cdiv(matrix.inputs, parts * _PART_UNIT) * _PART_UNIT
-    parts, rows = int(triton.cdiv(matrix.inputs, part_inputs)), _class_rows(rows)
-
-    def count(tile: Tile) -> int:
-        return int(triton.cdiv(rows, tile.rows) * triton.cdiv(matrix.outputs, tile.columns))
-
-    def is_split(tile: Tile) -> bool:
-        return parts > 1 and rows <= _MOST_ROWS[-1] and count(tile) < 0.9 * processors
-
-    def fits(tile: Tile) -> bool:
-        sums = 1 + (parts > 1) + (method == Method.FP8 and not is_split(tile))
-        return sums * tile.rows * tile.columns <= _ACCUMULATORS * 32 * tile.warps
-
-    tiles = [tile for tile in _candidates(rows, matrix, dtype, hardware) if fits(tile)]
-    filling = [t for t in tiles if count(t) * (parts if is_split(t) else 1) >= 0.9 * processors]
-    tile = filling[-1] if filling else [t for t in tiles if t.rows <= _NARROWEST][-1]
-    return Schedule(method, _fitted(tile, matrix, dtype, hardware), part_inputs, is_split(tile))
-
-
-def schedule_experts(rows: int, matrix: Matrix, dtype: torch.dtype, hardware: Hardware) -> Schedule:
-    """Experts each get few of the rows, but together they are a wide matrix."""
-    method = choose_method(matrix, dtype, hardware)
-    tile = _candidates(_class_rows(rows) // _EXPERT_SHARE, matrix, dtype, hardware)[-1]
-    return Schedule(method, _fitted(tile, matrix, dtype, hardware), matrix.inputs)
-
-
-def _class_rows(rows: int) -> int:
+def class_rows(rows: int) -> int:
     """The number of rows that a batch's class is tuned for."""
     return (*_MOST_ROWS, 2 * _MOST_ROWS[-1])[bisect.bisect_left(_MOST_ROWS, rows)]
 
 
-def _candidates(rows: int, matrix: Matrix, dtype: torch.dtype, hardware: Hardware) -> list[Tile]:
+@functools.cache
+def schedule_linear(problem: Problem, rows: int) -> Schedule:
+    """`rows` comes from `class_rows`."""
+    part_inputs, enough = _part_inputs(problem, 1), _FULL * problem.hardware.multiprocessors
+    parts = int(triton.cdiv(problem.inputs, part_inputs))
+
+    def count(tile: Tile) -> int:
+        return int(triton.cdiv(rows, tile.rows) * triton.cdiv(problem.outputs, tile.columns))
+
+    def is_split(tile: Tile) -> bool:
+        return parts > 1 and rows <= _MOST_ROWS[-1] and count(tile) < enough
+
+    tiles = [t for t in _candidates(problem, rows) if _fits(t, problem, parts, is_split(t))]
+    filling = [t for t in tiles if count(t) * (parts if is_split(t) else 1) >= enough]
+    tile = filling[-1] if filling else [t for t in tiles if t.rows <= _NARROWEST][-1]
+    return Schedule(problem.method, _fitted(tile, problem), part_inputs, is_split(tile))
+
+
+@functools.cache
+def schedule_experts(problem: Problem, rows: int, experts: int) -> Schedule:
+    """Experts each get few of the rows. Together they are a wide matrix, but for few rows."""
+    part_inputs = _part_inputs(problem, max(experts // _EXPERT_SHARES[1], 1))
+    parts = int(triton.cdiv(problem.inputs, part_inputs))
+    is_split = parts > 1 and rows == _MOST_ROWS[0]
+    candidates = _candidates(problem, rows // _EXPERT_SHARES[0])
+    tile = [t for t in candidates if _fits(t, problem, parts, is_split)][-1]
+    return Schedule(problem.method, _fitted(tile, problem), part_inputs, is_split)
+
+
+def _part_inputs(problem: Problem, matrices: int) -> int:
+    """Divide the inputs so that one row fills the device, if it meets this many matrices."""
+    parts, tiles = 1, matrices * triton.cdiv(problem.outputs, _NARROWEST)
+    enough = _PROGRAMS[problem.method] * problem.hardware.multiprocessors
+    while parts < _MOST_PARTS and parts * tiles < enough:
+        parts *= 2
+    return int(triton.cdiv(problem.inputs, parts * _PART_UNIT) * _PART_UNIT)
+
+
+def _fits(tile: Tile, problem: Problem, parts: int, is_split: bool) -> bool:
+    sums = 1 + (parts > 1) + (problem.method == Method.FP8 and not is_split)
+    return sums * tile.rows * tile.columns <= _ACCUMULATORS * 32 * tile.warps
+
+
+def _candidates(problem: Problem, rows: int) -> list[Tile]:
     """The tiles of up to `rows` rows that leave enough registers for operands and scales."""
-    method, groups = choose_method(matrix, dtype, hardware), matrix.groups
-    if groups and not groups.coding.has_one_scale_in(_TILES[method][0].depth, matrix.inputs):
-        widens_panels = method == Method.WIDENED and groups.coding.has_nibbles
-        rows = min(rows, 16 if widens_panels else 64 if hardware.multiplies_registers else 128)
-    elif hardware.multiplies_registers:
+    method, coding, in_registers = (
+        problem.method,
+        problem.coding,
+        problem.hardware.multiplies_registers,
+    )
+    if coding and not coding.has_one_scale_in(_TILES[method][0].depth, problem.inputs):
+        widens_panels = method == Method.WIDENED and coding.has_nibbles
+        rows = min(rows, 16 if widens_panels else 64 if in_registers else 128)
+    elif in_registers:
         rows = min(rows, 64 if method == Method.FP8 else 128)
-    tiles = _FLOAT32_TILES if dtype.itemsize == 4 else _TILES[method]
+    tiles = _FLOAT32_TILES if problem.dtype.itemsize == 4 else _TILES[method]
+    if problem.decodes_in_registers:
+        tiles = [tile for tile in tiles if tile.rows <= tile.columns]  # as `in_halves` needs
     return [tile for tile in tiles if tile.rows <= max(rows, tiles[0].rows)]
 
 
-def _fitted(tile: Tile, matrix: Matrix, dtype: torch.dtype, hardware: Hardware) -> Tile:
+def _fitted(tile: Tile, problem: Problem) -> Tile:
     """Give 4-bit weights the depth of their panels, and fit the stages in shared memory."""
-    weight_bits = 8 if matrix.groups else 8 * dtype.itemsize
-    if matrix.groups and matrix.groups.coding.has_nibbles:
+    hardware, bits = problem.hardware, 8 * problem.dtype.itemsize
+    weight_bits = 8 if problem.coding else bits
+    if problem.coding and problem.coding.has_nibbles:
         tile, weight_bits = tile._replace(depth=PANEL_INPUTS.value), 6  # with room for the scales
-    input_bits = 8 if choose_method(matrix, dtype, hardware) == Method.FP8 else 8 * dtype.itemsize
+    input_bits = 8 if problem.method == Method.FP8 else bits
     stage_bytes = tile.depth * (tile.rows * input_bits + tile.columns * weight_bits) // 8
     # Triton may pass decoded weights through shared memory, to arrange them for the tensor cores.
     decoded = (
         2 * tile.depth * tile.columns * (weight_bits < input_bits and hardware.multiplies_registers)
     )
-    return tile._replace(stages=min(tile.stages, hardware.stages_that_fit(stage_bytes, decoded)))
+    return tile._replace(
+        stages=min(tile.stages, hardware.stages_that_fit(stage_bytes, decoded)),
+        in_halves=problem.decodes_in_registers and tile.rows > 16,
+    )
