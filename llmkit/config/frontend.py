@@ -22,6 +22,7 @@ API_ONLY = (
     "enable_prompt_tokens_details",
     "enable_force_include_usage",
     "stream_interval",
+    "return_tokens_as_token_ids",
 )
 
 
@@ -84,6 +85,9 @@ class FrontendConfig(Section, frozen=True, kw_only=True):
         Annotated[int, Meta(ge=1)],
         Option("The minimum number of tokens in a streamed chunk, except the first and the last."),
     ] = 1
+    return_tokens_as_token_ids: Annotated[
+        bool, Option("In logprobs, write each token as token_id:N, unless a request overrides it.")
+    ] = False
 
     def __post_init__(self) -> None:
         if self.enable_auto_tool_choice and self.tool_call_parser is None:

@@ -196,7 +196,6 @@ GROUPS = (
         _value("--logprobs-mode", "raw_logprobs"),
         _value("--response-role", "assistant"),
         _switch("--enable-per-request-metrics"),
-        _switch("--return-tokens-as-token-ids"),
         _switch("--exclude-tools-when-tool-choice-none"),
         _object("--structured-outputs-config", tuning=("backend",)),
     ),

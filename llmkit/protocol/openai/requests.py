@@ -107,7 +107,7 @@ class GenerationRequest(ModelRequest, frozen=True, kw_only=True):
     truncation_side: Literal["left", "right"] = "left"
     prompt_logprobs: int | None = None
     return_token_ids: bool = False
-    return_tokens_as_token_ids: bool = False
+    return_tokens_as_token_ids: bool | None = None
     cache_salt: Identifier | None = None
     priority: int = 0
 

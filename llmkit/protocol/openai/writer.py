@@ -76,7 +76,8 @@ class Writer(ABC):
         self._prompt_tokens = prompt_tokens
         self._cached_tokens = self._completion_tokens = 0
         self._names: TokenNamer = service.tokenizer.token_text
-        if request.return_tokens_as_token_ids:
+        as_ids = request.return_tokens_as_token_ids
+        if service.config.return_tokens_as_token_ids if as_ids is None else as_ids:
             self._names = "token_id:{}".format
 
     @abstractmethod
