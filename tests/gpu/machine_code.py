@@ -23,6 +23,7 @@ def describe(variant):
         "shared_bytes": variant.metadata.shared,
         "spilled_bytes": int(re.search(r"STACK:(\d+)", listing)[1]),
         "loop_instructions": len(loop),
+        "loop_spills": sum(bool(re.search(r"\b(LDL|STL)", each)) for each in loop),
         # ptxas does this when it cannot prove that asynchronous products leave registers alone.
         "waits_for_each_product": sum("DEPBAR.LE gsb0, 0x0" in each for each in loop) > 3,
         # The width of a product is the batch's, and does not affect a sum.

@@ -8,6 +8,7 @@ from tests.gpu.compiler_process import OLDEST_TRITON, run_compiler
 
 full = pytest.mark.full
 MATRIX_KERNELS = {"_linear", "_attend_tiles", "_attend_segments"}
+MOST_SPILLED_BYTES = 64  # outside the inner loop
 REPORTED = ("exaone-3.5-32b", "glm-4.5", "qwen3-235b-a22b", "qwen3.5-122b-a10b")
 
 
@@ -29,7 +30,8 @@ def compile_for(model, capability, layouts, path=""):
         assert variant["tensor_cores"], variant
         # The slow path for a rank whose 4-bit weights begin at an odd place in a group does spill.
         is_slow = constants.get("METHOD") == "widened" and constants["CODE"] in ("int4", "fp4")
-        assert is_slow or not variant["spilled_bytes"], variant
+        assert is_slow or not variant["loop_spills"], variant
+        assert is_slow or variant["spilled_bytes"] <= MOST_SPILLED_BYTES, variant
         if "linear" in name:
             assert not variant["waits_for_each_product"], variant
         if "attend" in name:  # otherwise the order of a row's sum would depend on the warps

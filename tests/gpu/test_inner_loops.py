@@ -9,8 +9,8 @@ import pytest
 from tests.gpu.compiler_process import run_compiler
 
 RECORDED = json.loads(Path(__file__).with_name("inner_loops.json").read_text())
-# This Triton lays out the activations in a way that costs `mma.sync` some 40 moves a step.
-OVER_TWICE = {"Triton 3.6.0, sm_80", "Triton 3.6.0, sm_89"}
+# Triton 3.6 adds some 40 instructions of its own to a 4-bit step on these GPUs.
+OVER_TWICE = {f"Triton 3.6.0, sm_{capability}" for capability in (80, 89, 90)}
 
 
 @pytest.mark.full

@@ -18,8 +18,8 @@ from llmkit.kernels.triton.launch import INTERPRETING, jit
 PANEL_ROWS, PANEL_INPUTS, PANEL_WORDS = tl.constexpr(16), tl.constexpr(128), tl.constexpr(16)
 WORD_INPUTS = 32  # the codes of a word lie within an aligned run of this many inputs
 
-INT4_FACTOR = tl.constexpr(2.0**6)
-FP4_FACTOR = tl.constexpr(2.0**32)  # leaves room for scales from 2**-93 to 2**33
+_SMALL_EXPONENT = tl.constexpr(32)  # leaves room for scales from 2**-93 to 2**26
+SMALL_BY = tl.constexpr(2.0**_SMALL_EXPONENT.value)
 _BOTH = tl.constexpr(0x10001)  # a factor that copies 16 bits to both halves of a word
 _NEGATIVE_ZEROS = tl.constexpr(0x80008000 - 2**32)  # adding these changes no product
 _BF16_FMA = tl.constexpr("fma.rn.bf16x2 $0, $1, $2, $3;")
@@ -57,25 +57,29 @@ def dequantize_pairs(
     """Dequantize a panel's width of 4-bit codes, two at a time, in a 16-bit type.
 
     `scales` and `zeros` have one column, or one for each run of `WORD_INPUTS` inputs. In bfloat16,
-    the result is `INT4_FACTOR` times too small.
+    the result is `SMALL_BY` times too small.
     """
-    # Alone in a byte, a nibble is a subnormal float. The largest power of two makes it normal, but
-    # leaves it too small. In float16 the scale makes up for that, so it must be under 128.
-    LARGEST: tl.constexpr = 0x7F00 if tl.bfloat16 == DTYPE else 0x7800
-    SIXTEEN: tl.constexpr = 4 << DTYPE.fp_mantissa_width  # as a difference between exponents
-    scales = scales.to(tl.float32).to(DTYPE) if tl.bfloat16 == DTYPE else scales * 2.0**9
-    scales = scales.to(tl.uint16, bitcast=True).to(tl.int32)
-    offsets = _fma(zeros * _BOTH, LARGEST * _BOTH | _NEGATIVE_ZEROS, _NEGATIVE_ZEROS, DTYPE)
-    i = tl.arange(0, 4)[None, None, None, :]
-    factors = (LARGEST - i % 2 * SIXTEEN) * _BOTH
+    # Alone in a byte, a nibble is a subnormal float: 2**-133 of its code, or 2**-24 in float16.
+    SIXTEENTH: tl.constexpr = 0x3D80 if tl.bfloat16 == DTYPE else 0x2C00
+    if tl.bfloat16 == DTYPE:
+        bits = scales.to(tl.float32).to(DTYPE).to(tl.uint16, bitcast=True).to(tl.int32)
+        factors = (bits + (133 - _SMALL_EXPONENT << 7)) * _BOTH
+    else:
+        factors = tl.full(zeros.shape, 0x7800 * _BOTH, tl.int32)  # 2**15, the largest that fits
+    offsets = _fma(zeros * _BOTH + _NEGATIVE_ZEROS, factors, _NEGATIVE_ZEROS, DTYPE)
+    for_high = _fma(factors, SIXTEENTH * _BOTH, _NEGATIVE_ZEROS, DTYPE)
+    is_high = tl.arange(0, 4)[None, None, None, :] % 2 == 1
+    factors = tl.where(is_high, for_high[:, None, :, None], factors[:, None, :, None])
     pairs = _fma(_masked(words), factors, offsets[:, None, :, None], DTYPE)
-    pairs = _fma(pairs, scales[:, None, :, None] * _BOTH, _NEGATIVE_ZEROS, DTYPE)
+    if tl.bfloat16 != DTYPE:  # its range is too narrow for one step, and needs scales under 128
+        bits = (scales * 2.0**9).to(tl.uint16, bitcast=True).to(tl.int32)
+        pairs = _fma(pairs, bits[:, None, :, None] * _BOTH, _NEGATIVE_ZEROS, DTYPE)
     return _in_order(pairs).to(DTYPE, bitcast=True)
 
 
 @jit
 def dequantize_fp4_pairs(words: tl.tensor, first: tl.tensor, second: tl.tensor) -> tl.tensor:
-    """Like `dequantize_pairs`, to bfloat16 weights that are `FP4_FACTOR` times too small.
+    """Like `dequantize_pairs`, to bfloat16 weights that are `SMALL_BY` times too small.
 
     `first` and `second` have the bits of the scales for each half of a run.
     """
@@ -84,7 +88,9 @@ def dequantize_fp4_pairs(words: tl.tensor, first: tl.tensor, second: tl.tensor) 
     # sign to the top. That gives 2**-126 of its value, and the scale makes up most of that.
     small = _masked(words) * (0x1040 >> i % 2 * 4) & (0x81C081C0 - 2**32)
     scales = tl.where(i < 2, first[:, None, :, None], second[:, None, :, None])
-    pairs = _fma(small, (scales + (126 - 32 << 7)) * _BOTH, _NEGATIVE_ZEROS, tl.bfloat16)
+    pairs = _fma(
+        small, (scales + (126 - _SMALL_EXPONENT << 7)) * _BOTH, _NEGATIVE_ZEROS, tl.bfloat16
+    )
     return _in_order(pairs).to(tl.bfloat16, bitcast=True)
 
 

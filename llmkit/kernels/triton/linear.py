@@ -139,6 +139,7 @@ def _operands(x: Activations, matrix: Matrix, schedule: Schedule) -> dict[str, A
         "IN_HALVES": tile.in_halves,
         "num_warps": tile.warps,
         "num_stages": tile.stages,
+        "maxnreg": 255,  # otherwise ptxas may spill a few, to fit one more program
     }
 
 

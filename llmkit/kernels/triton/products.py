@@ -7,11 +7,10 @@ tall, so every tile uses the same matrix instruction, and adds the inputs in the
 import triton.language as tl
 
 from llmkit.kernels.triton.codes import (
-    FP4_FACTOR,
-    INT4_FACTOR,
     PANEL_INPUTS,
     PANEL_ROWS,
     PANEL_WORDS,
+    SMALL_BY,
     dequantize_fp4_pairs,
     dequantize_pairs,
     widen,
@@ -45,7 +44,8 @@ def sum_of_parts(
     COLUMNS: tl.constexpr = matrix[1].shape[0]
     ROWS: tl.constexpr = real_row.shape[0]
     total = tl.zeros((COLUMNS, ROWS), tl.float32)
-    for turn in range(PARTS if sums is None else 1):
+    # Values that were hoisted out of this loop would take registers from the inner one.
+    for turn in tl.range(PARTS if sums is None else 1, disable_licm=True):
         start = (tl.program_id(1) + turn) * part_inputs
         end = tl.minimum(start + part_inputs, inputs)
         term = _product(
@@ -64,7 +64,8 @@ def sum_of_parts(
         if is_last:
             tl.store(arrivals + tile, 0)
             total = tl.zeros((COLUMNS, ROWS), tl.float32)
-            for part in tl.static_range(PARTS):
+            # Only a small tile has the registers to load all of its parts at once.
+            for part in tl.range(PARTS, loop_unroll_factor=PARTS if ROWS <= 32 else 1):
                 total += tl.load(own + part * COLUMNS * ROWS, real, 0.0, cache_modifier=".cg")
     return total, is_last
 
@@ -91,21 +92,22 @@ def _product(
     k = tl.arange(0, DEPTH)[None, :]
     WIDTH: tl.constexpr = DEPTH // 2 if IN_HALVES else DEPTH
     j = tl.arange(0, WIDTH)[None, :]
-    batch = x + row.to(tl.int64)[:, None] * inputs + start + j
+    batch = x + row.to(tl.int64)[:, None] * inputs + j
     line = column.to(tl.int64)[:, None]
     NIBBLES: tl.constexpr = CODE == "int4" or CODE == "fp4"
     if NIBBLES:
         panel = line // PANEL_ROWS * PANEL_ROWS * row_stride + line % PANEL_ROWS * PANEL_WORDS
-        STEP: tl.constexpr = PANEL_ROWS * PANEL_WORDS
-        own = weights + panel + start // PANEL_INPUTS * STEP + tl.arange(0, PANEL_WORDS)[None, :]
+        STRIDE: tl.constexpr = PANEL_ROWS * PANEL_WORDS // PANEL_INPUTS  # for each input
+        own = weights + panel + tl.arange(0, PANEL_WORDS)[None, :]
     else:
-        STEP: tl.constexpr = DEPTH  # type: ignore[no-redef]
-        own = weights + line * row_stride + start + k
+        STRIDE: tl.constexpr = 1  # type: ignore[no-redef]
+        own = weights + line * row_stride + k
     tl.assume(start < end)
     total = tl.zeros((column.shape[0], row.shape[0]), tl.float32)
     for done in range(start, end, DEPTH):
-        values = _load_inputs(batch, real_row, j < end - done, WHOLE_DEPTH)
-        tile = tl.load(own) if WHOLE_DEPTH or NIBBLES else tl.load(own, k < end - done, 0.0)
+        values = _load_inputs(batch + done, real_row, j < end - done, WHOLE_DEPTH)
+        codes = own + done * STRIDE
+        tile = tl.load(codes) if WHOLE_DEPTH or NIBBLES else tl.load(codes, k < end - done, 0.0)
         first, last = lead + done, lead + inputs - 1
         if METHOD == "fp8":
             scale = tl.load(scales + first // GROUP * group_stride + column)[:, None]
@@ -135,12 +137,12 @@ def _product(
                 halves = tl.reshape(tile, (tile.shape[0], 2, WIDTH))
                 early, tile = tl.split(tl.permute(halves, (0, 2, 1)))
                 total = tl.dot(early, tl.trans(values), total)
-                values = _load_inputs(batch + WIDTH, real_row, j + WIDTH < end - done, WHOLE_DEPTH)
+                values = _load_inputs(
+                    batch + done + WIDTH, real_row, j + WIDTH < end - done, WHOLE_DEPTH
+                )
             total = tl.dot(tile, tl.trans(values), total, input_precision="ieee")
-        batch += DEPTH
-        own += STEP
     if METHOD == "pairs" and x.dtype.element_ty == tl.bfloat16:
-        total *= FP4_FACTOR if CODE == "fp4" else INT4_FACTOR
+        total *= SMALL_BY
     return total
 
 
