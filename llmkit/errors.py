@@ -25,6 +25,18 @@ class RequestError(LLMKitError, ValueError):
         self.param = param
 
 
+class PromptTooLongError(RequestError):
+    """A prompt leaves no room for output. Agents shorten their history when they see this."""
+
+    def __init__(self, message: str, param: str, tokens: int = 0, most: int = 0) -> None:
+        super().__init__(message, param)
+        self.tokens = tokens  # a lower bound, if the prompt was too long to be worth counting
+        self.most = most
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (str(self), self.param, self.tokens, self.most)
+
+
 class EngineError(LLMKitError):
     """The engine could not start, or could not finish a request."""
 

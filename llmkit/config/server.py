@@ -46,6 +46,13 @@ class ServerConfig(Section, frozen=True, kw_only=True):
             parse=parse_count,
         ),
     ] = 2 * 2**30
+    max_stored_response_bytes: Annotated[
+        Annotated[int, Meta(ge=0)],
+        Option(
+            "The maximum memory of the conversations that /v1/responses stores. 0 stores none.",
+            parse=parse_count,
+        ),
+    ] = 2**28
     enable_tokenizer_info_endpoint: Annotated[bool, Option("Serve /tokenizer_info.")] = False
     enable_request_id_headers: Annotated[
         bool, Option("Give every reply an X-Request-Id header.")

@@ -13,8 +13,9 @@ from llmkit.errors import ConfigError, LLMKitError
 from llmkit.offline.requests import NotBatchableError
 from llmkit.offline.row_runner import RowOutcome
 from llmkit.offline.source import MAX_COLUMNS, InputFile, InputRow
-from llmkit.protocol.openai.errors import describe
-from llmkit.protocol.openai.responses import ErrorResponse
+from llmkit.protocol.common.errors import Failure
+from llmkit.protocol.openai.errors import error_body
+from llmkit.protocol.openai.replies import ErrorResponse
 from llmkit.util.records import Record
 from llmkit.util.text import as_cell, printable
 
@@ -59,7 +60,7 @@ class BatchLines:
         error: ErrorResponse | str | None = None
         if outcome.error:
             error = _describe(row, outcome.error)
-            status = error.error.code
+            status = int(error.error.code)
             if isinstance(outcome.error, NotBatchableError):  # vLLM gives these as bare text
                 error = error.error.message
         line = {
@@ -137,7 +138,7 @@ def _results(row: InputRow, outcome: RowOutcome) -> dict[str, Any]:
 
 
 def _describe(row: InputRow, error: LLMKitError) -> ErrorResponse:
-    described = describe(error)
+    described = error_body(Failure.of(error))
     described.error.message = f"Line {row.record.line}: {described.error.message}"
     return described
 

@@ -11,8 +11,9 @@ from llmkit.config.batch import RowOptions
 from llmkit.engine.request import derive_seed
 from llmkit.errors import RequestError
 from llmkit.frontend.inputs.defaults import SAMPLING_KEYS
-from llmkit.protocol.openai.errors import check_model
-from llmkit.protocol.openai.parsing import MAX_NESTING, parse_body
+from llmkit.protocol.common.errors import check_model
+from llmkit.protocol.common.json_shape import MAX_NESTING
+from llmkit.protocol.common.parsing import parse_body
 from llmkit.protocol.openai.requests import ChatRequest, CompletionRequest
 from llmkit.util.records import Record
 
@@ -24,7 +25,7 @@ _ROUTES: dict[str, type[RowRequest]] = {
     "/v1/completions": CompletionRequest,
 }
 # In a plain row, these columns are not request fields: "priority" may be the user's own data.
-_DATA = {"prompt", "model", "priority", "request_id", "stream", "stream_options"}
+_DATA = {"prompt", "model", "priority", "request_id", "stream", "stream_options", "stream_interval"}
 _FIELDS = sorted({*ChatRequest.__struct_fields__, *CompletionRequest.__struct_fields__} - _DATA)
 _COUNTS = ("n", "max_tokens", "max_completion_tokens", "min_tokens")
 _INTEGERS = dict.fromkeys(_COUNTS, (0, 10**9)) | {

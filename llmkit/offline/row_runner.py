@@ -8,10 +8,10 @@ from llmkit.errors import LLMKitError, RequestError, UnavailableError
 from llmkit.frontend.service import Service
 from llmkit.offline.requests import RequestBuilder, RowRequest
 from llmkit.offline.source import InputRow
+from llmkit.protocol.common.writer import PendingReply, ReplyContext
 from llmkit.protocol.openai.chat import start_chat
 from llmkit.protocol.openai.completions import start_completion
 from llmkit.protocol.openai.requests import ChatRequest
-from llmkit.protocol.openai.writer import PendingReply, ReplyContext
 from llmkit.util.records import RecordError
 
 logger = logging.getLogger(__name__)

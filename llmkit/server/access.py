@@ -3,14 +3,15 @@
 import hashlib
 import hmac
 import ipaddress
+import itertools
 import os
 import ssl
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from llmkit.config.server import AccessConfig
 from llmkit.errors import ConfigError
-from llmkit.protocol.openai.errors import UnauthorizedError
+from llmkit.protocol.common.errors import UnauthorizedError
 
 _CONTAINER_FILES = ("/.dockerenv", "/run/.containerenv")
 _CONTAINER_VARIABLES = ("KUBERNETES_SERVICE_HOST", "container")
@@ -73,18 +74,20 @@ class ApiKeys:
     def __init__(self, keys: Sequence[str]) -> None:
         self._digests = [_digest(key) for key in keys]
 
-    def check(self, authorization: str) -> None:
-        """Raises `UnauthorizedError` unless the header has one of the keys.
+    def check(self, headers: Mapping[str, str]) -> None:
+        """Raises `UnauthorizedError` unless OpenAI's header or Anthropic's has one of the keys.
 
         It always compares every digest, so its timing reveals neither a key nor a key's length.
         """
         if not self._digests:
             return
-        scheme, _, key = authorization.partition(" ")
-        offered = _digest(key.strip())
-        matches = sum(hmac.compare_digest(offered, digest) for digest in self._digests)
-        if not matches or scheme.lower() != "bearer":
-            raise UnauthorizedError("Send one of this server's keys, as Authorization: Bearer KEY.")
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        offers = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        pairs = itertools.product((_digest(offer.strip()) for offer in offers), self._digests)
+        if not sum(itertools.starmap(hmac.compare_digest, pairs)):
+            raise UnauthorizedError(
+                "Send one of this server's keys, as Authorization: Bearer KEY or as X-Api-Key: KEY."
+            )
 
 
 def _digest(key: str) -> bytes:

@@ -38,7 +38,7 @@ def build_app(service: Service, setup: Setup, config: ServerSetup) -> ASGIApp:
         None if config.logs.disable_log_stats else StatsLog(engine, config.logs.log_stats_interval)
     )
     inference = InferenceRoutes(service, config.http, model, traffic, stats)
-    metrics = Metrics(engine, traffic, inference.budget, inference.names[0])
+    metrics = Metrics(engine, traffic, inference.budget, inference.store, inference.names[0])
     engine.observe(*metrics.replicas)
     sections: Iterable[Section] = (*config, *msgspec.structs.astuple(setup.engine), setup.frontend)
     routes = (
@@ -71,7 +71,7 @@ class _Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         route, http = self._route, Request(scope, receive)
         if not route.public:
-            self._keys.check(http.headers.get("authorization", ""))
+            self._keys.check(http.headers)
         if route.body is None:
             await _as_response(await route.handler(http))(scope, receive, send)
             return

@@ -6,9 +6,9 @@ from starlette.requests import ClientDisconnect, Request
 
 from llmkit.errors import RequestError, UnavailableError
 from llmkit.frontend.thread_pools import pool_for
-from llmkit.protocol.openai.errors import BodyTooLargeError
-from llmkit.protocol.openai.parsing import parse_body
-from llmkit.protocol.openai.requests import ModelRequest
+from llmkit.protocol.common.errors import BodyTooLargeError
+from llmkit.protocol.common.parsing import parse_body
+from llmkit.protocol.common.requests import ModelRequest
 from llmkit.server import limits
 
 R = TypeVar("R", bound=ModelRequest)

@@ -4,22 +4,28 @@ import time
 
 import msgspec
 from starlette.requests import Request
+from starlette.responses import Response
 
 from llmkit.config.server import ServerConfig
 from llmkit.errors import RequestError
 from llmkit.frontend.service import Service
-from llmkit.protocol.openai import responses, tokenize
+from llmkit.protocol.anthropic import wire as anthropic
+from llmkit.protocol.anthropic.messages import count_tokens, start_message
+from llmkit.protocol.common.errors import check_model
+from llmkit.protocol.common.requests import SamplingRequest
+from llmkit.protocol.common.writer import PendingReply, ReplyContext
+from llmkit.protocol.openai import replies, tokenize
 from llmkit.protocol.openai.chat import start_chat
 from llmkit.protocol.openai.completions import start_completion
-from llmkit.protocol.openai.errors import check_model
 from llmkit.protocol.openai.requests import (
     ChatRequest,
     CompletionRequest,
     DetokenizeRequest,
-    GenerationRequest,
     TokenizeRequest,
 )
-from llmkit.protocol.openai.writer import ReplyContext
+from llmkit.protocol.openai.responses.create import start_response
+from llmkit.protocol.openai.responses.store import ResponseStore
+from llmkit.protocol.openai.responses.wire import DeletedResponse, ResponseObject, ResponsesRequest
 from llmkit.server.output_budget import OutputBudget
 from llmkit.server.reply import ReplyResponse
 from llmkit.server.routes import Route
@@ -28,7 +34,7 @@ from llmkit.server.traffic import TrafficMonitor
 
 
 class InferenceRoutes:
-    """The handlers of the OpenAI routes. Each passes its request to `protocol.openai`."""
+    """The handlers of the APIs' routes. Each passes its request to a part of `protocol`."""
 
     def __init__(
         self,
@@ -40,11 +46,13 @@ class InferenceRoutes:
     ) -> None:
         self.names = config.served_model_name or [model]
         self.budget = OutputBudget(config.max_unsent_output_bytes)
+        self.store = ResponseStore(config.max_stored_response_bytes)
         self._service, self._config, self._model = service, config, model
         self._traffic, self._stats = traffic, stats
         self._created = int(time.time())
 
     def routes(self) -> list[Route]:
+        stored = "/v1/responses/{response_id}"
         routes = [
             Route(
                 "POST",
@@ -52,7 +60,7 @@ class InferenceRoutes:
                 self.completions,
                 "Continue a prompt",
                 CompletionRequest,
-                _reply_of("CompletionResponse", list[responses.CompletionChoice]),
+                _reply_of("CompletionResponse", list[replies.CompletionChoice]),
                 streams=True,
             ),
             Route(
@@ -61,17 +69,48 @@ class InferenceRoutes:
                 self.chat_completions,
                 "Answer a conversation",
                 ChatRequest,
-                _reply_of("ChatResponse", list[responses.ChatChoice]),
+                _reply_of("ChatResponse", list[replies.ChatChoice]),
                 streams=True,
             ),
-            Route("GET", "/v1/models", self.models, "The served names", reply=responses.ModelList),
+            Route(
+                "POST",
+                "/v1/responses",
+                self.responses,
+                "Answer a list of items",
+                ResponsesRequest,
+                ResponseObject,
+                streams=True,
+            ),
+            Route("GET", stored, self.retrieve, "A stored response", reply=ResponseObject),
+            Route("DELETE", stored, self.delete, "Forget one", reply=DeletedResponse),
+            Route(
+                "POST",
+                "/v1/messages",
+                self.messages,
+                "Answer a conversation, in Anthropic's format",
+                anthropic.MessagesRequest,
+                anthropic.Message,
+                streams=True,
+                error=anthropic.MessagesError,
+            ),
+            Route(
+                "POST",
+                "/v1/messages/count_tokens",
+                self.count_tokens,
+                "Count the tokens of such a conversation",
+                anthropic.CountTokensRequest,
+                anthropic.TokenCount,
+                error=anthropic.MessagesError,
+            ),
+            Route("GET", "/v1/models", self.models, "The served names", reply=replies.ModelList),
+            Route("GET", "/v1/models/{model:path}", self.model, "One", reply=replies.ModelCard),
             Route(
                 "POST",
                 "/tokenize",
                 self.tokenize,
                 "Turn a prompt or messages into token ids",
                 TokenizeRequest,
-                responses.TokenizeResponse,
+                replies.TokenizeResponse,
             ),
             Route(
                 "POST",
@@ -79,36 +118,51 @@ class InferenceRoutes:
                 self.detokenize,
                 "Turn token ids into text",
                 DetokenizeRequest,
-                responses.DetokenizeResponse,
+                replies.DetokenizeResponse,
             ),
         ]
         if self._config.enable_tokenizer_info_endpoint:
-            summary, reply = "Special tokens and the chat template", responses.TokenizerInfo
+            summary, reply = "Special tokens and the chat template", replies.TokenizerInfo
             routes.append(Route("GET", "/tokenizer_info", self.describe, summary, reply=reply))
         return routes
 
-    async def models(self, http: Request) -> responses.ModelList:
-        cards = [
-            responses.ModelCard(
-                id=name,
-                created=self._created,
-                owned_by="llmkit",
-                root=self._model,
-                parent=None,
-                max_model_len=self._service.engine.max_model_len,
-                permission=[],
-            )
-            for name in self.names
-        ]
-        return responses.ModelList(cards)
+    async def models(self, http: Request) -> replies.ModelList:
+        return replies.ModelList([self._card(name) for name in self.names])
 
-    async def completions(self, http: Request, request: CompletionRequest) -> ReplyResponse:
-        reply = await start_completion(self._service, request, self._admit(http, request))
-        return ReplyResponse(reply, self._service.engine, self.budget)
+    async def model(self, http: Request) -> replies.ModelCard:
+        check_model(name := http.path_params["model"], self.names)
+        return self._card(name or self.names[0])
 
-    async def chat_completions(self, http: Request, request: ChatRequest) -> ReplyResponse:
-        reply = await start_chat(self._service, request, self._admit(http, request))
-        return ReplyResponse(reply, self._service.engine, self.budget)
+    async def completions(self, http: Request, request: CompletionRequest) -> Response:
+        return self._send(
+            await start_completion(self._service, request, self._admit(http, request))
+        )
+
+    async def chat_completions(self, http: Request, request: ChatRequest) -> Response:
+        return self._send(await start_chat(self._service, request, self._admit(http, request)))
+
+    async def responses(self, http: Request, request: ResponsesRequest) -> Response:
+        reply = await start_response(self._service, request, self._admit(http, request), self.store)
+        if isinstance(reply, bytes):
+            return Response(reply, media_type="text/event-stream")
+        return self._send(reply)
+
+    async def retrieve(self, http: Request) -> Response:
+        if http.query_params.get("stream", "false").lower() != "false":
+            raise RequestError("A stored response cannot be streamed. Drop stream.", "stream")
+        body = self.store.body(http.path_params["response_id"])
+        return Response(body, media_type="application/json")
+
+    async def delete(self, http: Request) -> object:
+        self.store.delete(response_id := http.path_params["response_id"])
+        return DeletedResponse(response_id)
+
+    async def messages(self, http: Request, request: anthropic.MessagesRequest) -> Response:
+        return self._send(await start_message(self._service, request, self._admit(http, request)))
+
+    async def count_tokens(self, http: Request, request: anthropic.CountTokensRequest) -> object:
+        check_model(request.model, self.names)
+        return await count_tokens(self._service, request)
 
     async def tokenize(self, http: Request, request: TokenizeRequest) -> object:
         check_model(request.model, self.names)
@@ -121,10 +175,22 @@ class InferenceRoutes:
     async def describe(self, http: Request) -> object:
         return await tokenize.tokenizer_info(self._service)
 
-    def _admit(self, http: Request, request: GenerationRequest) -> ReplyContext:
+    def _card(self, name: str) -> replies.ModelCard:
+        return replies.ModelCard(
+            id=name,
+            created=self._created,
+            owned_by="llmkit",
+            root=self._model,
+            parent=None,
+            max_model_len=self._service.engine.max_model_len,
+            permission=[],
+        )
+
+    def _send(self, reply: PendingReply) -> Response:
+        return ReplyResponse(reply, self._service.engine, self.budget)
+
+    def _admit(self, http: Request, request: SamplingRequest) -> ReplyContext:
         check_model(request.model, self.names)
-        if request.stream_options and not request.stream:
-            raise RequestError("stream_options needs stream to be true.", "stream_options")
         if self._stats:
             self._stats.wake()
         return ReplyContext(
@@ -136,5 +202,5 @@ class InferenceRoutes:
 
 def _reply_of(name: str, choices: object) -> type:
     """Makes a route's response type for OpenAPI, since one schema cannot hold both choice types."""
-    bases = (responses.Completion,)
+    bases = (replies.Completion,)
     return msgspec.defstruct(name, [("choices", choices)], bases=bases, kw_only=True)

@@ -1,6 +1,6 @@
 """Limits on connections and bodies, so that no client can exhaust the host's memory.
 
-The limits on a body's JSON are in `protocol/openai/parsing.py`, and those on its choices are in
+The limits on a body's JSON are in `protocol/common/json_shape.py`, and those on its choices are in
 `frontend/inputs/planner.py`.
 """
 

@@ -23,6 +23,7 @@ from prometheus_client.registry import Collector
 from llmkit.engine.engine import Engine
 from llmkit.engine.request_tracker import Ending, RequestReport
 from llmkit.engine.stats import EngineStats
+from llmkit.protocol.openai.responses.store import ResponseStore
 from llmkit.server.output_budget import OutputBudget
 from llmkit.server.traffic import TrafficMonitor
 from llmkit.util.stderr import count_dropped_lines
@@ -88,9 +89,14 @@ class Metrics(Collector):
     """Collects the series of the server and of all replicas, for `/metrics`."""
 
     def __init__(
-        self, engine: Engine, traffic: TrafficMonitor, budget: OutputBudget, model_name: str
+        self,
+        engine: Engine,
+        traffic: TrafficMonitor,
+        budget: OutputBudget,
+        store: ResponseStore,
+        model_name: str,
     ) -> None:
-        self._engine, self._traffic, self._budget = engine, traffic, budget
+        self._engine, self._traffic, self._budget, self._store = engine, traffic, budget, store
         self.replicas = [
             _Replica(engine, index, model_name) for index in range(len(engine.replicas))
         ]
@@ -129,6 +135,12 @@ class Metrics(Collector):
             "llmkit:unsent_output_bytes",
             "The estimated memory of output that clients have not been sent.",
             self._budget.held,
+        )
+        yield first.one(
+            GaugeMetricFamily,
+            "llmkit:stored_response_bytes",
+            "The memory of the Responses API's store.",
+            self._store.held,
         )
         yield first.one(
             CounterMetricFamily,

@@ -3,18 +3,17 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import aclosing, suppress
 
-import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from llmkit.engine.engine import Engine
 from llmkit.errors import EngineError
 from llmkit.frontend.generation import Delta
-from llmkit.protocol.openai.errors import describe
-from llmkit.protocol.openai.writer import PendingReply
+from llmkit.protocol.common.errors import Failure
+from llmkit.protocol.common.writer import PendingReply
 from llmkit.server.errors import error_response
 from llmkit.server.output_budget import OutputAccount, OutputBudget
 
@@ -25,12 +24,8 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # otherwise nginx buffers the events
 ]
-_DONE = b"data: [DONE]\n\n"
-_KEEP_ALIVE = b": keep-alive\n\n"  # a comment, which readers of server-sent events skip
 _KEEP_ALIVE_SECONDS = 1.0
 _PIECE_BYTES = 2**16
-
-_encode = msgspec.json.encode
 
 
 class ReplyResponse(Response):
@@ -70,13 +65,13 @@ class ReplyResponse(Response):
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(None) as cancellation:
-                    if self._writer.request.stream:
+                    if self._writer.streams:
                         await self._stream(send, account)
                     else:
                         await self._send_whole(send)
         except EngineError:
-            if self._begun and (held := self._writer.held_chunks()):
-                await self._send_json(send, b"".join(map(_event, held)), more=True)
+            if self._begun and (held := self._writer.held_events()):
+                await self._send_json(send, held, more=True)
             raise
         finally:
             account.close()
@@ -86,9 +81,10 @@ class ReplyResponse(Response):
         self, error: Exception, scope: Scope, receive: Receive, send: Send
     ) -> None:
         if not self._begun:
-            await error_response(error)(scope, receive, send)
+            await error_response(error, scope)(scope, receive, send)
         elif not self._mid_json:  # otherwise uvicorn closes the connection, as the reply is cut
-            await send({"type": "http.response.body", "body": _event(describe(error)) + _DONE})
+            events = self._writer.failing(Failure.of(error))
+            await send({"type": "http.response.body", "body": events})
 
     async def _send_whole(self, send: Send) -> None:
         if not (results := await self._generation.result()):
@@ -102,8 +98,9 @@ class ReplyResponse(Response):
 
     async def _stream(self, send: Send, account: OutputAccount) -> None:
         """Sends the events. During a recovery the headers wait, so the status can still be 503."""
+        writer = self._writer
         if self._engine.state == "ready":
-            await self._begin(send, _STREAM_HEADERS)
+            await self._begin_stream(send)
         sent_at = time.monotonic()
         async with aclosing(self._generation.stream(_KEEP_ALIVE_SECONDS)) as stream:
             async for deltas in stream:
@@ -111,19 +108,27 @@ class ReplyResponse(Response):
                 if not self._begun:
                     if not deltas and self._engine.state != "ready":
                         continue
-                    await self._begin(send, _STREAM_HEADERS)
-                body = await self._reply.format(self._events, deltas) if deltas else _KEEP_ALIVE
+                    await self._begin_stream(send)
+                body = (
+                    await self._reply.format(writer.events, deltas)
+                    if deltas
+                    else writer.keep_alive()
+                )
                 _forget(deltas)
                 now = time.monotonic()
                 # `--stream-interval` can hold tokens back for so long that a keep-alive is due.
                 if body or now - sent_at >= _KEEP_ALIVE_SECONDS:
                     sent_at = now
-                    await self._send_json(send, body or _KEEP_ALIVE, more=True)
+                    await self._send_json(send, body or writer.keep_alive(), more=True)
                 del body
                 account.release(taken)
         if self._begun and not self._eviction:  # if it has not begun, the client has disconnected
-            usage = self._writer.usage_chunk()
-            await self._send_json(send, (_event(usage) if usage else b"") + _DONE, more=False)
+            await self._send_json(send, writer.closing(), more=False)
+
+    async def _begin_stream(self, send: Send) -> None:
+        await self._begin(send, _STREAM_HEADERS)
+        if opening := self._writer.opening():
+            await self._send_json(send, opening, more=True)
 
     async def _begin(self, send: Send, headers: list[tuple[bytes, bytes]]) -> None:
         self._begun = self._mid_json = True
@@ -132,16 +137,13 @@ class ReplyResponse(Response):
 
     async def _send_json(self, send: Send, body: bytes, *, more: bool) -> None:
         """Sends in pieces. The socket's buffer would take any size, and hide it from the budget."""
-        for start in range(0, len(body), _PIECE_BYTES):
+        for start in range(0, len(body) or 1, _PIECE_BYTES):
             end = start + _PIECE_BYTES
             piece, unfinished = body[start:end], end < len(body)
             await send(
                 {"type": "http.response.body", "body": piece, "more_body": more or unfinished}
             )
             self._mid_json = unfinished or not more
-
-    def _events(self, deltas: Sequence[Delta]) -> bytes:
-        return b"".join([_event(chunk) for delta in deltas for chunk in self._writer.chunks(delta)])
 
 
 async def watch_for_disconnect(receive: Receive, on_disconnect: Callable[[], None]) -> None:
@@ -155,7 +157,3 @@ def _forget(deltas: list[Delta]) -> None:
     """Frees output that has been formatted. Only a choice's first delta needs prompt logprobs."""
     while deltas:
         deltas.pop().choice.prompt_logprobs = None
-
-
-def _event(payload: object) -> bytes:
-    return b"data: %b\n\n" % _encode(payload)

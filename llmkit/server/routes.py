@@ -1,12 +1,14 @@
 """The declaration of a route, and the OpenAPI document that is generated from the routes."""
 
+import re
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
 
 import llmkit
-from llmkit.protocol.openai.responses import ErrorResponse
+from llmkit.protocol.openai.replies import ErrorResponse
 
 
 class Route(NamedTuple):
@@ -22,6 +24,7 @@ class Route(NamedTuple):
     switches: tuple[str, ...] = ()  # the names of boolean query parameters
     streams: bool = False
     public: bool = False  # it needs no key
+    error: type = ErrorResponse
 
 
 Document = dict[str, Any]
@@ -29,8 +32,8 @@ Document = dict[str, Any]
 
 def describe_api(routes: Sequence[Route], root_path: str, *, keyed: bool) -> Document:
     """Returns the OpenAPI document. `keyed` says whether the server requires an API key."""
-    named = [kind for route in routes for kind in (route.body, route.reply)]
-    kinds = [ErrorResponse, *(kind for kind in named if isinstance(kind, type))]
+    named = [kind for route in routes for kind in (route.body, route.reply, route.error)]
+    kinds = [kind for kind in named if isinstance(kind, type)]
     references, components = msgspec.json.schema_components(
         kinds,
         schema_hook=lambda kind: {"description": "Any value"},
@@ -40,10 +43,10 @@ def describe_api(routes: Sequence[Route], root_path: str, *, keyed: bool) -> Doc
         kind: {"application/json": {"schema": reference}}
         for kind, reference in zip(kinds, references, strict=True)
     }
-    paths = {
-        route.path: dict.fromkeys(route.methods.lower().split(), _operation(route, content, keyed))
-        for route in routes
-    }
+    paths: dict[str, Document] = defaultdict(dict)
+    for route in routes:
+        methods, operation = route.methods.lower().split(), _operation(route, content, keyed)
+        paths[route.path.replace(":path}", "}")] |= dict.fromkeys(methods, operation)
     return {
         "openapi": "3.1.0",
         "info": {"title": "llmkit", "version": llmkit.__version__},
@@ -65,10 +68,14 @@ def _operation(route: Route, content: dict[type, Document], keyed: bool) -> Docu
         "parameters": [
             {"name": name, "in": "query", "schema": {"type": "boolean", "default": False}}
             for name in route.switches
+        ]
+        + [
+            {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+            for name in re.findall(r"{(\w+)", route.path)
         ],
         "responses": {
             "200": {"description": "Success", "content": replies},
-            "default": {"description": "An error", "content": content[ErrorResponse]},
+            "default": {"description": "An error", "content": content[route.error]},
         },
         "security": [{"key": []}] if keyed and not route.public else [],
     }

@@ -20,8 +20,8 @@ from starlette.responses import Response
 
 from llmkit.config.server import AccessConfig, LogConfig, ServerConfig, ServerSetup
 from llmkit.errors import UnavailableError
-from llmkit.protocol.openai import parsing
-from llmkit.protocol.openai.parsing import MAX_NESTING
+from llmkit.protocol.common import json_shape
+from llmkit.protocol.common.json_shape import MAX_NESTING
 from llmkit.protocol.openai.requests import TokenizeRequest
 from llmkit.server import bodies, limits
 from llmkit.server.limits import MAX_HEAD_BYTES, SMALL_BODY_BYTES
@@ -316,9 +316,9 @@ def test_large_bodies_share_a_budget_that_small_ones_escape(monkeypatch):
 
 def shape_of(value):
     if not isinstance(value, list | dict):
-        return parsing.JsonShape(0, 0, 0)
+        return json_shape.JsonShape(0, 0, 0)
     inner = list(map(shape_of, value.values() if isinstance(value, dict) else value))
-    return parsing.JsonShape(
+    return json_shape.JsonShape(
         depth=1 + max((each.depth for each in inner), default=0),
         containers=1 + sum(each.containers for each in inner),
         commas=max(len(inner) - 1, 0) + sum(each.commas for each in inner),
@@ -334,7 +334,7 @@ def containers_of(inner):
 
 @given(st.recursive(TEXTS, containers_of, max_leaves=8))
 def test_a_bodys_shape_is_found_without_parsing(value):
-    assert parsing.shape_of(json.dumps(value).encode()) == shape_of(value)
+    assert json_shape.shape_of(json.dumps(value).encode()) == shape_of(value)
 
 
 def test_deep_or_large_json_and_a_declared_size_are_refused_at_once(server, post):
@@ -343,7 +343,7 @@ def test_deep_or_large_json_and_a_declared_size_are_refused_at_once(server, post
 
     assert post("completions", nested(MAX_NESTING - 1)).status_code == 200
     assert "deep" in post("completions", nested(MAX_NESTING)).json()["error"]["message"]
-    for items in (b"[]," * parsing.MAX_CONTAINERS, b"5," * parsing.MAX_VALUES):
+    for items in (b"[]," * json_shape.MAX_CONTAINERS, b"5," * json_shape.MAX_VALUES):
         assert post("completions", b'{"prompt": [%b5]}' % items).status_code == 413
     with socket.create_connection(("127.0.0.1", server.http.base_url.port), PATIENCE) as client:
         client.sendall(http_request({}).replace(b"Length: 2", b"Length: 1000000000000"))

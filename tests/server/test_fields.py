@@ -9,9 +9,9 @@ import pytest
 from llmkit.config.engine import EngineConfig
 from llmkit.config.frontend import FrontendConfig
 from llmkit.frontend.service import open_service, prepare
+from llmkit.protocol.common.writer import ReplyContext
 from llmkit.protocol.openai.chat import start_chat
 from llmkit.protocol.openai.requests import ChatRequest
-from llmkit.protocol.openai.writer import ReplyContext
 from tests.support.checkpoints import TINY_LLAMA
 
 SCHEMA = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]}

@@ -12,9 +12,9 @@ from llmkit.engine.request import EngineOutput
 from llmkit.frontend.generation import Choice, Generation
 from llmkit.frontend.inputs.prompts import Prompt
 from llmkit.frontend.tokenization.tokenizer import load_tokenizer
+from llmkit.protocol.common.writer import PendingReply, ReplyContext
 from llmkit.protocol.openai.completions import CompletionWriter
 from llmkit.protocol.openai.requests import CompletionRequest
-from llmkit.protocol.openai.writer import PendingReply, ReplyContext
 from llmkit.server import reply
 from llmkit.server.output_budget import OutputBudget
 

@@ -14,10 +14,11 @@ from llmkit.frontend.chat.template import ChatOptions
 from llmkit.frontend.generation import Choice, Generation
 from llmkit.frontend.inputs.prompts import Prompt, PromptEncoder, Truncation
 from llmkit.frontend.tokenization.tokenizer import load_tokenizer
+from llmkit.protocol.common.json_shape import MAX_CONTAINERS
+from llmkit.protocol.common.parsing import parse_body
+from llmkit.protocol.common.writer import PendingReply, ReplyContext
 from llmkit.protocol.openai.completions import CompletionWriter
-from llmkit.protocol.openai.parsing import MAX_CONTAINERS, parse_body
 from llmkit.protocol.openai.requests import CompletionRequest
-from llmkit.protocol.openai.writer import PendingReply, ReplyContext
 from llmkit.server.limits import MAX_BODY_BYTES
 from llmkit.server.output_budget import OutputBudget
 from llmkit.server.reply import ReplyResponse

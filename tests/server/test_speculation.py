@@ -10,11 +10,11 @@ from llmkit.config.engine import EngineConfig
 from llmkit.config.frontend import FrontendConfig
 from llmkit.engine.speculation.costs import StepCostModel
 from llmkit.frontend.service import open_service, prepare
+from llmkit.protocol.common.parsing import parse_body
+from llmkit.protocol.common.writer import ReplyContext
 from llmkit.protocol.openai.chat import start_chat
 from llmkit.protocol.openai.completions import start_completion
-from llmkit.protocol.openai.parsing import parse_request
 from llmkit.protocol.openai.requests import ChatRequest, CompletionRequest
-from llmkit.protocol.openai.writer import ReplyContext
 from llmkit.server.output_budget import OutputBudget
 from llmkit.server.reply import ReplyResponse
 from tests.server.test_tools import SCRIPT, SPECIAL, TOOLS
@@ -55,7 +55,7 @@ def ask(tiny_model, tmp_path_factory):
         async def send(message):
             sent.append(message.get("body", b""))
 
-        request = parse_request(json.dumps(body).encode(), kind)
+        request = parse_body(json.dumps(body).encode(), kind)
         reply = await route(service, request, ReplyContext(request_id="a", model="m"))
         response = ReplyResponse(reply, service.engine, OutputBudget(2**30))
         await response({"type": "http"}, asyncio.Event().wait, send)

@@ -10,8 +10,8 @@ import pytest
 from llmkit.config.frontend import FrontendConfig
 from llmkit.errors import RequestError
 from llmkit.frontend.chat.tools import plan_tools
+from llmkit.protocol.common.parsing import parse_body
 from llmkit.protocol.openai.chat import to_conversation
-from llmkit.protocol.openai.parsing import parse_request
 from llmkit.protocol.openai.requests import ChatRequest
 from tests.support.checkpoints import CHAT_TEMPLATE
 from tests.support.scripted import build_scripted
@@ -252,7 +252,7 @@ def test_the_sdk_raises_for_what_cannot_be_done(ask, fields):
 def test_an_answer_that_could_pass_for_a_strict_call_is_refused():
     body = {"messages": QUESTION, "tools": [tool("f", strict=True)]}
     body["response_format"] = {"type": "json_object"}
-    request = parse_request(json.dumps(body).encode(), ChatRequest)
+    request = parse_body(json.dumps(body).encode(), ChatRequest)
     config = FrontendConfig(enable_auto_tool_choice=True, tool_call_parser="llama3_json")
     with pytest.raises(RequestError, match="could not be told from"):
         plan_tools(to_conversation(request), config, {})

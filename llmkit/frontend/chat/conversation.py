@@ -34,6 +34,11 @@ class OutputConstraint(msgspec.Struct, frozen=True):
     field: str = FIELD  # the request field that asked for it
     params: StructuredOutputsParams | None = None
 
+    @classmethod
+    def of_schema(cls, field: str, schema: dict[str, Any]) -> "OutputConstraint":
+        with cls(field).naming_field():
+            return cls(field, StructuredOutputsParams(json=schema))
+
     @contextmanager
     def naming_field(self) -> Iterator[None]:
         """Makes an error about the constraint name the request field that asked for it."""

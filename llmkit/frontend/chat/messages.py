@@ -12,6 +12,7 @@ from llmkit.frontend.checks import check_list, short_repr
 
 # The parts that hold text, and the key under which each holds it.
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_REASONING_KEYS = {"thinking": "thinking", "reasoning": "text", "reasoning_text": "text"}
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
 
 
@@ -22,6 +23,10 @@ class TemplateFeatures(msgspec.Struct, frozen=True, kw_only=True):
     # templates that read those often garble the parts of other roles.
     parts: Literal["never", "user", "always"] = "never"
     knows_developer: bool = False
+    repeats_system: bool = True  # it shows each of several system messages at the start
+    takes_late_system: bool = True  # it shows a later system message, and in its place
+    repeats_user: bool = True  # it shows two user messages in a row
+    efforts: Mapping[str, str] = {}  # the nearest level to each reasoning effort that it rejects
     short_call_ids: bool = False  # Mistral's templates insist on nine letters or digits
 
 
@@ -30,7 +35,56 @@ def read_messages(messages: object, features: TemplateFeatures) -> list[dict[str
     items = check_list("messages", messages, "messages")
     if not items:
         raise RequestError("messages is empty.", "messages")
-    return [_read_message(f"messages[{i}]", item, features) for i, item in enumerate(items)]
+    read = [_read_message(f"messages[{i}]", item, features) for i, item in enumerate(items)]
+    return [_with_content(message, features) for message in _arranged(read, features)]
+
+
+def parse_arguments(text: str) -> Mapping[str, Any]:
+    """Parses a call's arguments, which a template would otherwise quote again.
+
+    A model can write them badly, or be cut off. The conversation must still go on, so they are
+    wrapped in an object.
+    """
+    try:
+        arguments = msgspec.json.decode(text or "{}") or {}
+    except (ValueError, RecursionError, msgspec.DecodeError):
+        arguments = None
+    return arguments if isinstance(arguments, Mapping) else {"INVALID_JSON": text}
+
+
+def _arranged(messages: list[dict[str, Any]], features: TemplateFeatures) -> list[dict[str, Any]]:
+    """Merges messages that the template would reject or drop.
+
+    A later system message becomes the user's. Moved to the front, it would change the prompt's
+    start on every turn, and so defeat the prefix cache.
+    """
+    arranged: list[dict[str, Any]] = []
+    at_start = True
+    for message in messages:
+        is_system = message["role"] in ("system", "developer")
+        at_start &= is_system
+        if is_system and not at_start and not features.takes_late_system:
+            message["role"] = "user"
+        is_repeat = bool(arranged) and arranged[-1]["role"] == message["role"] == "user"
+        if (at_start and arranged and not features.repeats_system) or (
+            is_repeat and not features.repeats_user
+        ):
+            first, *rest = message["content"]
+            arranged[-1]["content"] += [
+                f"\n{first}",
+                *rest,
+            ]  # joined, they have an empty line between
+        else:
+            arranged.append(message)
+    return arranged
+
+
+def _with_content(message: dict[str, Any], features: TemplateFeatures) -> dict[str, Any]:
+    """Turns the message's list of texts into the form that the template reads."""
+    texts = message["content"]
+    if features.parts == "always" or (features.parts == message["role"] and len(texts) > 1):
+        return message | {"content": [{"type": "text", "text": text} for text in texts]}
+    return message | {"content": "\n".join(texts)}
 
 
 def _read_message(path: str, given: object, features: TemplateFeatures) -> dict[str, Any]:
@@ -43,12 +97,15 @@ def _read_message(path: str, given: object, features: TemplateFeatures) -> dict[
         raise _malformed(f"{path}.role", "a name such as 'user'", role)
     if role == "developer" and not features.knows_developer:
         message["role"] = "system"
-    content = message.get("content", "" if role == "assistant" else None)
-    message["content"] = _read_content(f"{path}.content", content, role, features)
+    content = message.get("content", "" if role in ("assistant", "tool") else None)
+    texts, thoughts = _read_content(f"{path}.content", content)
+    if refusal := message.pop("refusal", None):
+        texts = [*filter(None, texts), _read_text(f"{path}.refusal", refusal)]
+    message["content"] = texts or [""]
 
-    if (reasoning := message.get("reasoning", message.get("reasoning_content"))) is not None:
-        if not isinstance(reasoning, str):
-            raise _malformed(f"{path}.reasoning", "text", reasoning)
+    reasoning = message.get("reasoning", message.get("reasoning_content", thoughts or None))
+    if reasoning is not None:
+        reasoning = _read_text(f"{path}.reasoning", reasoning)
         message["reasoning"] = message["reasoning_content"] = reasoning
     if "function_call" in message:
         raise RequestError(f"{path} has a function_call. Write it as tool_calls.", "messages")
@@ -65,28 +122,31 @@ def _read_message(path: str, given: object, features: TemplateFeatures) -> dict[
     return message
 
 
-def _read_content(
-    path: str, content: object, role: str, features: TemplateFeatures
-) -> str | list[dict[str, str]]:
+def _read_content(path: str, content: object) -> tuple[list[str], str]:
+    """Returns the texts, and the reasoning that some clients send back among them."""
     if isinstance(content, str):
-        texts = [content]
-        keep_apart = features.parts == "always"
-    elif isinstance(content, list | tuple):
-        texts = [_read_part(f"{path}[{i}]", part) for i, part in enumerate(content)]
-        keep_apart = features.parts == "always" or features.parts == role == "user"
-    else:
+        return [content], ""
+    if not isinstance(content, list | tuple):
         raise _malformed(path, "text or a list of text parts", content)
-    return [{"type": "text", "text": text} for text in texts] if keep_apart else "\n".join(texts)
+    texts, thoughts = list[str](), list[str]()
+    for index, part in enumerate(content):
+        if isinstance(part, str):
+            texts.append(part)
+            continue
+        kind = part.get("type") if isinstance(part, Mapping) else None
+        key = isinstance(kind, str) and (_TEXT_KEYS.get(kind) or _REASONING_KEYS.get(kind))
+        if not key:
+            rule = "of type 'text', as this model reads nothing else"
+            raise _malformed(f"{path}[{index}]", rule, kind or part)
+        if part.get(key, "") is not None:
+            text = _read_text(f"{path}[{index}].{key}", part.get(key))
+            (texts if kind in _TEXT_KEYS else thoughts).append(text)
+    return texts, "".join(thoughts)
 
 
-def _read_part(path: str, part: object) -> str:
-    if isinstance(part, str):
-        return part
-    kind = part.get("type") if isinstance(part, Mapping) else part
-    if not isinstance(part, Mapping) or not isinstance(kind, str) or kind not in _TEXT_KEYS:
-        raise _malformed(path, "of type 'text', as this model reads nothing else", kind)
-    if not isinstance(text := part.get(_TEXT_KEYS[kind]), str):
-        raise _malformed(f"{path}.{_TEXT_KEYS[kind]}", "text", text)
+def _read_text(path: str, text: object) -> str:
+    if not isinstance(text, str):
+        raise _malformed(path, "text", text)
     return text
 
 
@@ -94,8 +154,7 @@ def _read_call(path: str, call: object, features: TemplateFeatures) -> dict[str,
     function = call.get("function") if isinstance(call, Mapping) else None
     if not isinstance(call, Mapping) or not isinstance(function, Mapping):
         raise _malformed(path, "an object with a function", call)
-    if not isinstance(name := function.get("name"), str):
-        raise _malformed(f"{path}.function.name", "text", name)
+    name = _read_text(f"{path}.function.name", function.get("name"))
     arguments = _read_arguments(f"{path}.function.arguments", function.get("arguments"))
     read = {**call, "function": {"name": name, "arguments": arguments}}
     if call.get("id") is not None:
@@ -104,21 +163,14 @@ def _read_call(path: str, call: object, features: TemplateFeatures) -> dict[str,
 
 
 def _read_arguments(path: str, given: object) -> Mapping[str, Any]:
-    """Parses a call's arguments from their JSON string, which a template would quote again."""
-    arguments = given or {}
-    if isinstance(arguments, str):
-        try:
-            arguments = msgspec.json.decode(arguments) or {}
-        except (ValueError, RecursionError, msgspec.DecodeError):
-            arguments = None
+    arguments = parse_arguments(given) if isinstance(given, str) else given or {}
     if not isinstance(arguments, Mapping):
         raise _malformed(path, "a JSON object", given)
     return arguments
 
 
 def _read_id(path: str, call_id: object, features: TemplateFeatures) -> str:
-    if not isinstance(call_id, str):
-        raise _malformed(path, "text", call_id)
+    call_id = _read_text(path, call_id)
     if features.short_call_ids and not _SHORT_ID.fullmatch(call_id):
         return hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:9]
     return call_id

@@ -6,7 +6,7 @@ import json
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import jinja2
 import msgspec
@@ -14,13 +14,12 @@ import msgspec
 from llmkit.config.frontend import FrontendConfig
 from llmkit.errors import ConfigError, RequestError
 from llmkit.frontend.chat.messages import TemplateFeatures, read_messages
+from llmkit.frontend.chat.template_probes import find_features
 from llmkit.frontend.checks import check_text, short_repr
 from llmkit.frontend.tokenization.tokenizer import Tokenizer
 from llmkit.util.text import decode_text
 
 logger = logging.getLogger(__name__)
-
-_PROBE = "Probe0text"
 
 
 class ChatOptions(msgspec.Struct, frozen=True, kw_only=True):
@@ -57,13 +56,16 @@ class ChatRenderer:
         tools = list(options.tools) or None  # some templates write a header for an empty list
         try:
             template = self._pretrained.get_chat_template(options.template, tools)
+            features, variables = self._features(template), dict(options.template_kwargs)
+            if nearest := features.efforts.get(str(variables.get("reasoning_effort"))):
+                variables["reasoning_effort"] = nearest
             text = self._apply(
-                read_messages(messages, self._features(template)),
+                read_messages(messages, features),
                 template,
                 tools=tools,
                 add_generation_prompt=options.add_generation_prompt,
                 continue_final_message=options.continue_final_message,
-                **options.template_kwargs,
+                **variables,
             )
         except RequestError:
             raise
@@ -100,27 +102,9 @@ class ChatRenderer:
         return ", ".join(sorted(self._reserved.intersection(variables)))
 
     def _find_features(self, template: str) -> TemplateFeatures:
-        return TemplateFeatures(
-            parts=self._find_use_of_parts(template),
-            knows_developer="developer" in template,
-            short_call_ids=self._config.tool_call_parser == "mistral",
+        return find_features(
+            functools.partial(self._apply, template=template), template, self._config
         )
-
-    def _find_use_of_parts(self, template: str) -> Literal["never", "user", "always"]:
-        """Finds out whether the template reads content as parts, by rendering a test message."""
-        if (chosen := self._config.chat_template_content_format) != "auto":
-            return "always" if chosen == "openai" else "never"
-        if not self._shows(template, [{"type": "text", "text": _PROBE}]):
-            return "never"
-        return "user" if self._shows(template, _PROBE) else "always"
-
-    def _shows(self, template: str, content: object) -> bool:
-        """Whether the template writes the text, rather than failing or printing a Python list."""
-        try:
-            text = self._apply([{"role": "user", "content": content}], template)
-        except Exception:
-            return False
-        return _PROBE in text and f"{_PROBE}'" not in text and f'{_PROBE}"}}]' not in text
 
 
 def load_chat_template(value: str) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import msgspec
 
 from llmkit.engine.request import TokenParams, derive_seed
-from llmkit.errors import RequestError
+from llmkit.errors import PromptTooLongError, RequestError
 from llmkit.frontend.checks import check_token_ids, invalid_value
 from llmkit.frontend.sampling import SamplingParams
 
@@ -110,10 +110,12 @@ class RequestPlanner:
 def check_prompt_len(prompt_len: int, max_model_len: int) -> None:
     if prompt_len >= max_model_len:
         # Clients recognise an overflow by the words "maximum context length".
-        raise RequestError(
+        raise PromptTooLongError(
             f"prompt has {prompt_len} tokens, but this model's maximum context length is "
             f"{max_model_len} tokens, output included. Shorten it.",
             "prompt",
+            prompt_len,
+            max_model_len - 1,
         )
 
 

@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 
 from llmkit.config.frontend import FrontendConfig
-from llmkit.errors import RequestError
+from llmkit.errors import PromptTooLongError, RequestError
 from llmkit.frontend.chat.template import ChatOptions, ChatRenderer
 from llmkit.frontend.checks import check_text, check_token_ids, invalid_value
 from llmkit.frontend.thread_pools import pool_for, size_of
@@ -24,6 +24,7 @@ class Prompt(msgspec.Struct, frozen=True):
 
     token_ids: list[int]  # at least one, all within the model's vocabulary
     text: str | None = None  # None if it came as token ids, or was truncated
+    opening: int = 0  # of a truncated text: the tokens, such as a BOS, that tokenizing put first
 
 
 class Truncation(msgspec.Struct, frozen=True):
@@ -128,11 +129,13 @@ class PromptEncoder:
                 or len(await self.tokenize("messages", text, add_special_tokens=False))
                 > self._max_model_len
             ):
-                raise RequestError(
+                raise PromptTooLongError(
                     f"messages has {len(messages)} messages, and {len(part)} of them already "
                     f"exceed this model's maximum context length of {self._max_model_len} tokens. "
                     "Shorten it.",
                     "messages",
+                    self._max_model_len,
+                    self._max_model_len - 1,
                 )
 
     async def _encode_each(
@@ -176,7 +179,8 @@ class PromptEncoder:
             return Prompt(token_ids, text)
         # A BOS that tokenizing added stays, as it does when transformers truncates.
         head = truncation.keep if truncation.side == "right" else min(opening, truncation.keep)
-        return Prompt(token_ids[:head] + token_ids[len(token_ids) - truncation.keep + head :])
+        kept = token_ids[:head] + token_ids[len(token_ids) - truncation.keep + head :]
+        return Prompt(kept, opening=min(opening, len(kept)))
 
     def _shorten(self, text: str, name: str, truncation: Truncation | None) -> str:
         """Before tokenizing, drops the part of the text that truncation is certain to drop."""
@@ -195,10 +199,12 @@ class PromptEncoder:
         Tokenizing takes a second and over 100 MB of memory for each megabyte of text.
         """
         if self._cannot_fit(text):
-            raise RequestError(
+            raise PromptTooLongError(
                 f"{name} has {len(text)} characters, which cannot fit this model's maximum "
                 f"context length of {self._max_model_len} tokens. Shorten it.",
                 name,
+                len(text) // self._tokenizer.longest_token,
+                self._max_model_len - 1,
             )
 
 
@@ -206,6 +212,7 @@ def text_and_offsets(tokenizer: Tokenizer, prompt: Prompt) -> tuple[str, list[in
     """Returns the prompt's text, and the offset in it at which each token starts."""
     detokenizer = Detokenizer(tokenizer, skip_special_tokens=False)
     pieces = [detokenizer.add(token_id) for token_id in prompt.token_ids]
+    pieces[: prompt.opening] = [""] * prompt.opening
     text = "".join(pieces) if prompt.text is None else prompt.text
     offsets, position = [], 0
     for token_id, piece in zip(prompt.token_ids, pieces, strict=True):

@@ -7,12 +7,14 @@ from llmkit.frontend.chat.conversation import Conversation, ToolDefinition, Tool
 from llmkit.frontend.chat.events import ReasoningEvent, TextEvent, ToolCallEvent, UsageEvent
 from llmkit.frontend.chat.prepare import Chat, prepare_chat
 from llmkit.frontend.generation import Choice, Delta
-from llmkit.frontend.logprobs import MIN_LOGPROB, prompt_by_token_id, top_alternatives
+from llmkit.frontend.inputs.prompts import text_and_offsets
+from llmkit.frontend.logprobs import MIN_LOGPROB, TokenNamer, prompt_by_token_id, top_alternatives
 from llmkit.frontend.service import Service
-from llmkit.protocol.openai.errors import renaming
-from llmkit.protocol.openai.params import read_constraint, read_priority, read_sampling
-from llmkit.protocol.openai.requests import ChatRequest, Tool, ToolChoice
-from llmkit.protocol.openai.responses import (
+from llmkit.frontend.tokenization.tokenizer import Tokenizer
+from llmkit.protocol.common.errors import renaming
+from llmkit.protocol.common.writer import PendingReply, ReplyContext, submit_chat
+from llmkit.protocol.openai.constraints import read_constraint
+from llmkit.protocol.openai.replies import (
     ChatAlternative,
     ChatChoice,
     ChatLogprobs,
@@ -24,7 +26,8 @@ from llmkit.protocol.openai.responses import (
     ToolCall,
     Usage,
 )
-from llmkit.protocol.openai.writer import PendingReply, ReplyContext, Writer, encode_each
+from llmkit.protocol.openai.requests import ChatRequest, Tool, ToolChoice
+from llmkit.protocol.openai.writer import ChunkWriter, encode_each
 
 
 async def start_chat(service: Service, request: ChatRequest, context: ReplyContext) -> PendingReply:
@@ -34,11 +37,7 @@ async def start_chat(service: Service, request: ChatRequest, context: ReplyConte
     with renaming(max_tokens=length, logprobs="top_logprobs", prompt="messages"):
         chat = await prepare_chat(service, conversation)
         writer = ChatWriter(service, request, context, chat)
-        priority = read_priority(request, context.priority_header)
-        salt = request.cache_salt or ""
-        return PendingReply(
-            await chat.submit(writer.id, cache_salt=salt, priority=priority), writer
-        )
+        return await submit_chat(chat, request, context, writer)
 
 
 def to_conversation(request: ChatRequest) -> Conversation:
@@ -62,7 +61,7 @@ def to_conversation(request: ChatRequest) -> Conversation:
         max_tokens=request.max_tokens if length is None else length,
         logprobs=request.logprobs,
         top_logprobs=request.top_logprobs,
-        sampling=read_sampling(request),
+        sampling=request.sampling(),
     )
 
 
@@ -83,7 +82,7 @@ def _read_tool_choice(request: ChatRequest) -> ToolPolicy:
     return ToolPolicy(allowed.mode, [tool.function.name for tool in allowed.tools])
 
 
-class ChatWriter(Writer):
+class ChatWriter(ChunkWriter):
     """Writes a chat's events as one `chat.completion`, or as `chat.completion.chunk` objects."""
 
     id_prefix = "chatcmpl-"
@@ -96,6 +95,7 @@ class ChatWriter(Writer):
         super().__init__(service, request, context, len(chat.prompt.token_ids))
         self._chat = chat
         self._parses_tokens = chat.needs_parsing
+        self._repeats_prompt |= request.return_prompt_text
         self._is_named = _read_tool_choice(request).mode == "named"
         self._reasoning_tokens = 0
 
@@ -113,7 +113,7 @@ class ChatWriter(Writer):
         return chunks
 
     def _whole_choice(self, result: Delta) -> ChatChoice:
-        message = ChatMessage(role="assistant", content="")
+        message = ChatMessage(role="assistant", content="", refusal=None, reasoning=None)
         choice = self._translate(result, message, streamed=False)
         choice.message = message
         return choice
@@ -138,7 +138,8 @@ class ChatWriter(Writer):
                 self._reasoning_tokens += event.reasoning_tokens
             elif isinstance(event, ReasoningEvent):
                 reasoned = True
-                message.reasoning = event.text if request.include_reasoning else None
+                if request.include_reasoning:
+                    message.reasoning = event.text
             elif isinstance(event, ToolCallEvent):
                 message.tool_calls = message.tool_calls or []
                 message.tool_calls.append(_tool_call(event, streamed))
@@ -152,19 +153,7 @@ class ChatWriter(Writer):
         return choice
 
     def _logprobs(self, entries: Sequence[TokenLogprobs]) -> ChatLogprobs:
-        names, token_bytes = self._names, self._tokenizer.token_bytes
-
-        def describe(token_id: int, logprob: float) -> tuple[str, float, list[int]]:
-            return names(token_id), max(logprob, MIN_LOGPROB), list(token_bytes(token_id))
-
-        content = [
-            ChatTokenLogprobs(
-                *describe(entry.token_id, entry.logprob),
-                top_logprobs=[ChatAlternative(*describe(*top)) for top in top_alternatives(entry)],
-            )
-            for entry in entries
-        ]
-        return ChatLogprobs(content)
+        return ChatLogprobs(describe_tokens(entries, self._names, self._tokenizer))
 
     def _role_chunk(self, choice: Choice) -> Completion:
         role = ChatChoice(
@@ -173,6 +162,7 @@ class ChatWriter(Writer):
             logprobs=None,
             finish_reason=None,
             stop_reason=None,
+            token_ids=None,
         )
         return self._with_prompt(self._envelope(self.chunk_name, [role]), choice)
 
@@ -180,6 +170,11 @@ class ChatWriter(Writer):
         count = self.request.prompt_logprobs
         reply.prompt_logprobs = prompt_by_token_id(choice, count, self._names)
         reply.prompt_token_ids = choice.prompt.token_ids if self.request.return_token_ids else None
+        reply.prompt_text = None
+        if self.request.return_prompt_text:
+            reply.prompt_text = (
+                choice.prompt.text or text_and_offsets(self._tokenizer, choice.prompt)[0]
+            )
         return reply
 
     def _usage(self) -> Usage:
@@ -188,6 +183,21 @@ class ChatWriter(Writer):
             details = CompletionTokensDetails(reasoning_tokens=self._reasoning_tokens)
             usage.completion_tokens_details = details
         return usage
+
+
+def describe_tokens(
+    entries: Sequence[TokenLogprobs], names: TokenNamer, tokenizer: Tokenizer
+) -> list[ChatTokenLogprobs]:
+    def describe(token_id: int, logprob: float) -> tuple[str, float, list[int]]:
+        return names(token_id), max(logprob, MIN_LOGPROB), list(tokenizer.token_bytes(token_id))
+
+    return [
+        ChatTokenLogprobs(
+            *describe(entry.token_id, entry.logprob),
+            top_logprobs=[ChatAlternative(*describe(*top)) for top in top_alternatives(entry)],
+        )
+        for entry in entries
+    ]
 
 
 def _tool_call(event: ToolCallEvent, streamed: bool) -> ToolCall:

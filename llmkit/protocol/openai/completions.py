@@ -11,10 +11,11 @@ from llmkit.frontend.inputs.prompts import Prompt, resolve_truncation, text_and_
 from llmkit.frontend.logprobs import MIN_LOGPROB, TokenNamer, prompt_by_token_id, top_alternatives
 from llmkit.frontend.sampling import SamplingParams
 from llmkit.frontend.service import Job, Service
-from llmkit.protocol.openai.params import read_constraint, read_priority, read_sampling
+from llmkit.protocol.common.writer import PendingReply, ReplyContext
+from llmkit.protocol.openai.constraints import read_constraint
+from llmkit.protocol.openai.replies import Completion, CompletionChoice, CompletionLogprobs
 from llmkit.protocol.openai.requests import CompletionRequest
-from llmkit.protocol.openai.responses import Completion, CompletionChoice, CompletionLogprobs
-from llmkit.protocol.openai.writer import PendingReply, ReplyContext, Writer, encode_each
+from llmkit.protocol.openai.writer import ChunkWriter, encode_each
 
 _DEFAULT_MAX_TOKENS = 16
 
@@ -49,7 +50,7 @@ async def start_completion(
             check=check,
         )
         writer = CompletionWriter(service, request, context, prompt_tokens)
-        priority = read_priority(request, context.priority_header)
+        priority = request.priority_under(context.priority_header)
         job = Job(writer.id, prompts, params, request.cache_salt or "", priority)
         return PendingReply(await service.generate(job), writer)
 
@@ -63,17 +64,22 @@ def _params(
     if max_tokens == 0 and not request.echo:
         raise RequestError("max_tokens must be at least 1, or 0 with echo.", "max_tokens")
     params = service.defaults.fill(
-        **read_sampling(request),
+        **request.sampling(),
         max_tokens=max_tokens,
         logprobs=request.logprobs,
         structured_outputs=constraint.params,
     )
-    if request.echo and request.logprobs is not None:
+    if _echoes(request) and request.logprobs is not None:
         params.prompt_logprobs = max(request.logprobs, request.prompt_logprobs or 0)
     return params
 
 
-class CompletionWriter(Writer):
+def _echoes(request: CompletionRequest) -> bool:
+    """As in vLLM, a prompt that is returned as token ids is not returned as text too."""
+    return request.echo and not request.return_token_ids
+
+
+class CompletionWriter(ChunkWriter):
     """Writes a completion's deltas as `text_completion` objects."""
 
     id_prefix = "cmpl-"
@@ -103,7 +109,7 @@ class CompletionWriter(Writer):
         if delta.first and choice.index % request.n == 0:  # once for each prompt
             self._cached_tokens += choice.cached_tokens
         echo, echo_offsets = "", None
-        if request.echo and delta.first:
+        if delta.first and _echoes(request):
             echo, echo_offsets = text_and_offsets(self._tokenizer, choice.prompt)
             self._echo_lengths[choice.index] = len(echo)
         written = CompletionChoice(
@@ -113,6 +119,7 @@ class CompletionWriter(Writer):
             finish_reason=delta.finish_reason,
             stop_reason=delta.stop_reason,
             token_ids=delta.token_ids if request.return_token_ids else None,
+            prompt_token_ids=None,
         )
         if delta.first:
             count = request.prompt_logprobs
@@ -153,8 +160,9 @@ def completion_logprobs(
 
 
 def _by_name(entry: TokenLogprobs, count: int, names: TokenNamer) -> dict[str, float]:
-    """Keys logprobs by text. Of tokens with equal text, keeps the likelier, as clients need."""
+    """Keys logprobs by text, the actual token first. Of equal texts, the likelier is kept."""
     named: dict[str, float] = {}
-    for token_id, logprob in (*top_alternatives(entry, count), (entry.token_id, entry.logprob)):
-        named.setdefault(names(token_id), max(logprob, MIN_LOGPROB))
+    for token_id, logprob in ((entry.token_id, entry.logprob), *top_alternatives(entry, count)):
+        name = names(token_id)
+        named[name] = max(logprob, named.get(name, MIN_LOGPROB))
     return named

@@ -1,11 +1,15 @@
 """Response bodies and stream chunks. A field with a default is sent only when it is set.
 
+Clients of vLLM index its replies by key, so a field that vLLM sends as null defaults to UNSET, and
+is set to None where vLLM has it.
+
 The names and docstrings of these classes appear in the OpenAPI document.
 """
 
 from typing import Literal
 
 import msgspec
+from msgspec import UNSET, UnsetType
 
 from llmkit.frontend.generation import FinishReason
 from llmkit.protocol.responses import PromptLogprobs
@@ -27,7 +31,7 @@ class Usage(_ResponsePart):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
-    prompt_tokens_details: PromptTokensDetails | None = None
+    prompt_tokens_details: PromptTokensDetails | UnsetType | None = UNSET
     completion_tokens_details: CompletionTokensDetails | None = None
 
 
@@ -68,8 +72,9 @@ class ToolCall(_ResponsePart, kw_only=True):
 
 class ChatMessage(_ResponsePart, kw_only=True):
     role: Literal["assistant"] | None = None
-    content: str | msgspec.UnsetType | None = msgspec.UNSET  # a whole message always has the key
-    reasoning: str | None = None
+    content: str | UnsetType | None = UNSET
+    refusal: UnsetType | None = UNSET
+    reasoning: str | UnsetType | None = UNSET
     tool_calls: list[ToolCall] | None = None
 
 
@@ -77,14 +82,14 @@ class _ChoiceBase(_ResponsePart, kw_only=True):
     index: int
     finish_reason: FinishReason | Literal["tool_calls"] | None
     stop_reason: str | int | None
-    token_ids: list[int] | None = None
+    token_ids: list[int] | None
 
 
 class CompletionChoice(_ChoiceBase, kw_only=True):
     text: str
     logprobs: CompletionLogprobs | None
-    prompt_token_ids: list[int] | None = None
-    prompt_logprobs: PromptLogprobs | None = None
+    prompt_token_ids: list[int] | None
+    prompt_logprobs: PromptLogprobs | UnsetType | None = UNSET
 
 
 class ChatChoice(_ChoiceBase, kw_only=True):
@@ -107,8 +112,12 @@ class Completion(_ResponsePart, kw_only=True):
     choices: Choices
     usage: Usage | None = None
     # Chat has one prompt, and reports on it here rather than in each choice.
-    prompt_token_ids: list[int] | None = None
-    prompt_logprobs: PromptLogprobs | None = None
+    prompt_token_ids: list[int] | UnsetType | None = UNSET
+    prompt_logprobs: PromptLogprobs | UnsetType | None = UNSET
+    prompt_text: str | UnsetType | None = UNSET
+    service_tier: UnsetType | None = UNSET
+    system_fingerprint: UnsetType | None = UNSET
+    kv_transfer_params: UnsetType | None = UNSET
 
 
 class ModelCard(msgspec.Struct, kw_only=True, tag_field="object", tag="model"):
@@ -129,7 +138,7 @@ class ErrorDetail(_ResponsePart):
     message: str
     type: str
     param: str | None
-    code: int  # the HTTP status
+    code: int | str  # the HTTP status, or a name where a client acts on one
     incident_id: str | None = None  # of the worker failure behind the error
 
 

@@ -3,18 +3,27 @@
 The names and docstrings of these classes appear in the OpenAPI document.
 """
 
+import contextlib
+import re
 from typing import Annotated, Any, Literal, cast
 
 import msgspec
 from msgspec import Meta
 
 from llmkit.errors import RequestError
+from llmkit.frontend.inputs.planner import MAX_CHOICES, check_choice_count
+from llmkit.protocol.common.json_shape import check_arguments, count_items
+from llmkit.protocol.common.requests import (
+    LARGE_BODY_BYTES,
+    FunctionName,
+    ModelRequest,
+    SamplingRequest,
+)
 
-MAX_IDENTIFIER_LENGTH = 1024
-Identifier = Annotated[str, Meta(min_length=1, max_length=MAX_IDENTIFIER_LENGTH)]
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-# Names are written unescaped between a format's markers.
-FunctionName = Annotated[str, Meta(max_length=256, pattern=r'^[^\s<>\[\]{}"\\]+$(?!\n)')]
+ThinkingBudget = Annotated[int, Meta(ge=-1, le=2**31)]  # -1 is no limit
+
+_LIST_OF_PROMPTS = re.compile(rb'\[\s*["\[]')  # as opposed to the token ids of one prompt
 
 
 class Function(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -67,28 +76,11 @@ class StreamOptions(msgspec.Struct, frozen=True):
     continuous_usage_stats: bool | None = None
 
 
-class ModelRequest(msgspec.Struct, frozen=True, kw_only=True):
-    model: str | None = None
+class GenerationRequest(SamplingRequest, frozen=True, kw_only=True):
+    """What completions and chat completions take."""
 
-
-class GenerationRequest(ModelRequest, frozen=True, kw_only=True):
-    """What both routes take. None stands for the model's default, or else the API's."""
-
-    request_id: Identifier | None = None
-    stream: bool = False
     stream_options: StreamOptions | None = None
     n: int = 1
-    seed: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    logit_bias: dict[int, float] | None = None
-    allowed_token_ids: list[int] | None = None
-    bad_words: list[str] | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: str | dict[str, Any] | None = None
@@ -96,20 +88,19 @@ class GenerationRequest(ModelRequest, frozen=True, kw_only=True):
     guided_choice: list[str] | None = None
     guided_grammar: str | None = None
     max_tokens: int | None = None
-    min_tokens: int = 0
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
-    ignore_eos: bool = False
-    include_stop_str_in_output: bool = False
-    skip_special_tokens: bool = True
-    spaces_between_special_tokens: bool = True
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] = "left"
     prompt_logprobs: int | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool | None = None
-    cache_salt: Identifier | None = None
-    priority: int = 0
+
+    def sampling(self) -> dict[str, Any]:
+        return super().sampling() | {"n": self.n, "prompt_logprobs": self.prompt_logprobs}
+
+
+class _UnparsedPrompts(msgspec.Struct):
+    prompt: msgspec.Raw = msgspec.Raw()
+    n: int | None = None
 
 
 class CompletionRequest(GenerationRequest, frozen=True, kw_only=True):
@@ -117,6 +108,17 @@ class CompletionRequest(GenerationRequest, frozen=True, kw_only=True):
     echo: bool = False
     logprobs: int | None = None
     add_special_tokens: bool = True
+
+    @classmethod
+    def check_unparsed(cls, body: bytes) -> None:
+        super().check_unparsed(body)
+        if len(body) <= LARGE_BODY_BYTES:
+            return
+        with contextlib.suppress(msgspec.DecodeError, UnicodeError, RecursionError):  # told later
+            fields = msgspec.json.decode(body, type=_UnparsedPrompts, strict=False)
+            prompts = bytes(fields.prompt)
+            if _LIST_OF_PROMPTS.match(prompts) and (count := count_items(prompts)) > MAX_CHOICES:
+                check_choice_count(count, max(fields.n or 1, 1))
 
     def prompts(self) -> list[str | list[int]]:
         """The prompts of any of the four forms: a text, token ids, or a list of either."""
@@ -139,13 +141,17 @@ class ChatRequest(GenerationRequest, frozen=True, kw_only=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template: str | None = None
-    chat_template_kwargs: dict[str, Any] = {}
-    tools: list[Tool] = []
+    chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
+    tools: list[Tool] = msgspec.field(default_factory=list)
     tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: ReasoningEffort | None = None
     include_reasoning: bool = True
-    thinking_token_budget: Annotated[int, Meta(ge=-1, le=2**31)] = -1  # -1 is no limit
+    thinking_token_budget: ThinkingBudget = -1
+    return_prompt_text: bool = False
+
+    def check_parsed(self) -> None:
+        check_arguments(self.messages)
 
 
 class TokenizeRequest(ModelRequest, frozen=True, kw_only=True):
@@ -161,6 +167,9 @@ class TokenizeRequest(ModelRequest, frozen=True, kw_only=True):
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
     reasoning_effort: ReasoningEffort | None = None
+
+    def check_parsed(self) -> None:
+        check_arguments(self.messages or ())
 
 
 class DetokenizeRequest(ModelRequest, frozen=True, kw_only=True):

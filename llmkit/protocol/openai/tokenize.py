@@ -5,8 +5,8 @@ from llmkit.frontend.chat.conversation import Conversation
 from llmkit.frontend.chat.prepare import chat_options
 from llmkit.frontend.service import Service
 from llmkit.protocol.openai.chat import read_tools
+from llmkit.protocol.openai.replies import DetokenizeResponse, TokenizeResponse, TokenizerInfo
 from llmkit.protocol.openai.requests import DetokenizeRequest, TokenizeRequest
-from llmkit.protocol.openai.responses import DetokenizeResponse, TokenizeResponse, TokenizerInfo
 
 
 async def tokenize(service: Service, request: TokenizeRequest) -> TokenizeResponse:

@@ -11,6 +11,7 @@ from typing import Any, cast
 import msgspec
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from llmkit.protocol.common.errors import Failure
 from llmkit.protocol.openai.errors import error_body
 from llmkit.server.logs import AccessLog
 from llmkit.server.transport.gc_tuner import GCTuner
@@ -188,7 +189,7 @@ class Connection(asyncio.Protocol):
 
     def _refuse(self, status: int, message: str) -> None:
         if not self.reply_started:
-            body = msgspec.json.encode(error_body(status, message))
+            body = msgspec.json.encode(error_body(Failure(status, message)))
             head = (
                 f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nconnection: close\r\n"
                 f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"

@@ -1,37 +1,13 @@
-"""Translates the request fields that completions and chat completions share."""
-
-import re
-from typing import Any
+"""Translates the output constraint of a completion or a chat completion."""
 
 import msgspec
 
 from llmkit.errors import RequestError
 from llmkit.frontend.chat.conversation import OutputConstraint
 from llmkit.frontend.constraints.params import FIELD, StructuredOutputsParams
-from llmkit.frontend.sampling import SamplingParams
 from llmkit.protocol.openai.requests import GenerationRequest, ResponseFormat
 
 _GUIDED_KINDS = ("json", "regex", "choice", "grammar")
-# The fields of a request that have the same name and meaning in `SamplingParams`.
-_SAMPLING_FIELDS = [
-    name
-    for name in SamplingParams.__struct_fields__
-    if name in GenerationRequest.__struct_fields__ and name not in ("max_tokens", FIELD)
-]
-
-
-def read_sampling(request: GenerationRequest) -> dict[str, Any]:
-    """Returns the sampling fields, except `max_tokens`, `logprobs` and the output constraint."""
-    return {name: getattr(request, name) for name in _SAMPLING_FIELDS}
-
-
-def read_priority(request: GenerationRequest, header: str | None) -> int:
-    """Returns the request's priority. The header X-Vllm-Priority overrides the body."""
-    if header is None:
-        return request.priority
-    if not re.fullmatch(r"[-+]?[0-9]{1,18}", header):
-        raise RequestError("The header X-Vllm-Priority must be a whole number.", "priority")
-    return int(header)
 
 
 def read_constraint(request: GenerationRequest) -> OutputConstraint:

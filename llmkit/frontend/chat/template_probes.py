@@ -1,0 +1,73 @@
+"""Finds out what a chat template can read, by rendering test messages."""
+
+import re
+from collections.abc import Callable
+from typing import Any, Literal
+
+from llmkit.config.frontend import FrontendConfig
+from llmkit.frontend.chat.messages import TemplateFeatures
+
+Render = Callable[..., str]  # takes messages, and the template's variables as keywords
+
+_PROBE = "Probe0text"
+_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+
+
+def find_features(render: Render, template: str, config: FrontendConfig) -> TemplateFeatures:
+    parts = _find_use_of_parts(render, config)
+    knows_developer = "developer" in template
+    second = "developer" if knows_developer else "system"
+
+    def shows(*roles: str, **variables: str) -> bool:
+        """Whether a message of each role appears, in this order."""
+        texts = [f"Probe{index}text" for index in range(len(roles))]
+        messages = [
+            {"role": role, "content": _as_parts(text) if parts == "always" else text}
+            for role, text in zip(roles, texts, strict=True)
+        ]
+        return bool(re.search(".*".join(texts), _rendered(render, messages, variables), re.DOTALL))
+
+    # A template that shows no plain conversation either tells nothing about the other forms.
+    is_opaque = not shows("user")
+    supported = [effort for effort in _EFFORTS if shows("user", reasoning_effort=effort)]
+    return TemplateFeatures(
+        parts=parts,
+        knows_developer=knows_developer,
+        repeats_system=is_opaque or shows("system", second, "system", "user"),
+        takes_late_system=is_opaque or shows("user", "system", "assistant", second, "user"),
+        repeats_user=is_opaque or shows("user", "user"),
+        efforts={e: _nearest(e, supported) for e in _EFFORTS if supported and e not in supported},
+        short_call_ids=config.tool_call_parser == "mistral",
+    )
+
+
+def _find_use_of_parts(
+    render: Render, config: FrontendConfig
+) -> Literal["never", "user", "always"]:
+    def shows(content: object) -> bool:
+        """Whether the template writes the text, rather than failing or printing a Python list."""
+        text = _rendered(render, [{"role": "user", "content": content}], {})
+        return _PROBE in text and f"{_PROBE}'" not in text and f'{_PROBE}"}}]' not in text
+
+    if (chosen := config.chat_template_content_format) != "auto":
+        return "always" if chosen == "openai" else "never"
+    if not shows(_as_parts(_PROBE)):
+        return "never"
+    return "user" if shows(_PROBE) else "always"
+
+
+def _nearest(effort: str, supported: list[str]) -> str:
+    """Of two levels that are equally near, the higher."""
+    rank = _EFFORTS.index
+    return min(reversed(supported), key=lambda each: abs(rank(each) - rank(effort)))
+
+
+def _as_parts(text: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text}]
+
+
+def _rendered(render: Render, messages: list[dict[str, Any]], variables: dict[str, str]) -> str:
+    try:
+        return render(messages, **variables)
+    except Exception:  # a template is a program, and can raise any exception
+        return ""

@@ -1,0 +1,1 @@
+"""`/v1/responses`: OpenAI's Responses API, as a translation to and from the frontend's chat."""
