@@ -7,6 +7,8 @@ from typing import Any
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
+from llmkit.frontend.constraints.schemas import rewrite_schema
+
 MAX_NESTING = 100  # of a schema's objects and arrays
 
 # Without this, llguidance tokenizes fixed text itself, and fails if it spells a special token.
@@ -89,4 +91,5 @@ def _write_schema(schema: object, style: dict[str, Any]) -> str:
         level = [value for values in members for value in values if isinstance(value, dict | list)]
     if level:
         raise ValueError(f"the schema is nested more than {MAX_NESTING} levels deep")
+    rewrite_schema(schema)
     return json.dumps(schema | {_OPTIONS_KEY: style}, allow_nan=False)
