@@ -264,6 +264,14 @@ def test_a_model_may_choose_not_to_reason(make, encode):
     assert allowed(rules, BOS_ID, 5, 40, PAD_ID) == encode("12")
 
 
+def test_a_call_ends_the_reasoning_and_begins_the_grammar(make, encode):
+    reasoning = Reasoning(end_token_ids=(BOS_ID,), call_token_id=PAD_ID, budget=20)
+    rules = make({"grammar": f'start: <[{PAD_ID}]> "1"'}, reasoning)
+    spelled_out = [token for letter in "<|pad|>" for token in encode(letter)]
+    assert allowed(rules, 40, PAD_ID) == allowed(rules, 40, *spelled_out) == encode("1")
+    assert len(allowed(make(reasoning=reasoning), PAD_ID, *[40] * 20)) == VOCAB  # nothing is forced
+
+
 def test_a_budget_forces_the_end_of_the_reasoning(make):
     rules = make(reasoning=Reasoning(start_token_ids=(5,), end_token_ids=(8, 9), budget=2))
     assert allowed(rules, 5, 30, 30) == [8]

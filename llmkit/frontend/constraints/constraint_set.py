@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import msgspec
 from llguidance import LLMatcher
@@ -22,6 +22,7 @@ class ConstraintSet(msgspec.Struct, frozen=True, kw_only=True):
 
     grammar: LLMatcher | None
     reasoning: Reasoning | None
+    token_bytes: Callable[[int], bytes]
     allowed: Bitmask  # at any position
     banned_after: dict[tuple[int, ...], list[int]]  # the last token of a bad word, by its prefix
     longest_bad_prefix: int
@@ -70,6 +71,7 @@ class ConstraintSetBuilder:
         return ConstraintSet(
             grammar=await self._compiler.compile(constraint) if constraint else None,
             reasoning=reasoning,
+            token_bytes=self._tokenizer.token_bytes,
             allowed=allowed,
             banned_after=banned_after,
             longest_bad_prefix=max(map(len, banned_after), default=0),

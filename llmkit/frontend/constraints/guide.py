@@ -28,7 +28,7 @@ class Guide:
 
     def __init__(self, constraints: ConstraintSet) -> None:
         self._constraints = constraints
-        self._thinking = ReasoningTracker(constraints.reasoning)
+        self._thinking = ReasoningTracker(constraints.reasoning, constraints.token_bytes)
         self._count = 0
         self._recent: tuple[int, ...] = ()  # as many as a bad word's prefix can have
         self._mask: bytes | None = None  # for the next token, once it is computed
@@ -62,7 +62,7 @@ class Guide:
             self._error = "a token was sampled that its mask forbids"
         if not self._error and token_id not in constraints.stop_ids:
             # Consuming a token can cost as much as a mask, so it is part of the next mask's work.
-            self._unconsumed = token_id if self._thinking.advance(token_id) else None
+            self._unconsumed = self._thinking.advance(token_id)
         if self._error:
             raise EngineError(f"The output cannot go on after {self._count} tokens: {self._error}.")
         self._mask = None

@@ -85,6 +85,8 @@ class Reasoning(msgspec.Struct, frozen=True, kw_only=True):
     # Empty if the prompt has opened the reasoning. Otherwise the model opens it with these, as its
     # first tokens, or else answers at once.
     start_token_ids: tuple[int, ...] = ()
+    # The marker that opens a tool call. It ends the reasoning too, and is the answer's first token.
+    call_token_id: int | None = None
     budget: int | None = None  # after this many tokens of reasoning, its end is forced
 
     def __post_init__(self) -> None:
