@@ -9,9 +9,24 @@ from llmkit.config.options import Option, Section
 from llmkit.errors import ConfigError
 
 ToolCallParserName = Literal[
-    "hermes", "llama3_json", "qwen3_coder", "qwen3_xml", "glm45", "mistral"
+    "deepseek_v3",
+    "deepseek_v31",
+    "glm45",
+    "glm47",
+    "hermes",
+    "kimi_k2",
+    "llama3_json",
+    "minimax_m2",
+    "mistral",
+    "pythonic",
+    "qwen3_coder",
+    "qwen3_json",
+    "qwen3_xml",
+    "seed_oss",
 ]
-ReasoningParserName = Literal["qwen3", "deepseek_r1", "glm45"]
+ReasoningParserName = Literal[
+    "deepseek_r1", "deepseek_v3", "glm45", "glm47", "kimi_k2", "minimax_m2", "qwen3", "seed_oss"
+]
 
 # These options affect only the API's replies, which `LLM` does not produce.
 API_ONLY = (

@@ -9,7 +9,9 @@ import pytest
 
 from llmkit.config.frontend import FrontendConfig
 from llmkit.errors import RequestError
+from llmkit.frontend.chat.conversation import Conversation, OutputConstraint, ToolDefinition
 from llmkit.frontend.chat.tools import plan_tools
+from llmkit.frontend.constraints.params import StructuredOutputsParams
 from llmkit.protocol.openai.chat import to_conversation
 from llmkit.protocol.openai.parsing import parse_request
 from llmkit.protocol.openai.requests import ChatRequest
@@ -256,3 +258,74 @@ def test_an_answer_that_could_pass_for_a_strict_call_is_refused():
     config = FrontendConfig(enable_auto_tool_choice=True, tool_call_parser="llama3_json")
     with pytest.raises(RequestError, match="could not be told from"):
         plan_tools(to_conversation(request), config, {})
+
+
+@pytest.mark.parametrize("field", ["response_format", "text.format", "output_config.format"])
+def test_each_apis_answer_format_goes_with_tools(field):
+    conversation = Conversation(
+        messages=QUESTION,
+        tools=[ToolDefinition("f", strict=True)],
+        constraint=OutputConstraint(field, StructuredOutputsParams(json_object=True)),
+    )
+    hermes, llama = (
+        FrontendConfig(enable_auto_tool_choice=True, tool_call_parser=parser)
+        for parser in ("hermes", "llama3_json")
+    )
+    assert "answer: %json" in plan_tools(conversation, hermes, {}).constraint.params.grammar
+    with pytest.raises(RequestError, match=f"^{field} allows") as refused:
+        plan_tools(conversation, llama, {})
+    assert refused.value.param == field
+
+
+KIMI_SCRIPT = [
+    *("<think>", "Oslo, ", "then.", "<|tool_calls_section_begin|>", "<|tool_call_begin|>"),
+    *("functions.weather:0", "<|tool_call_argument_begin|>", '{"city": "Oslo"}'),
+    *("<|tool_call_end|>", "<|tool_calls_section_end|>", "</think>"),
+]
+SEED_SCRIPT = [
+    *("<seed:think>", "Oslo, ", "then.", "</seed:think>", "<seed:tool_call>"),
+    *("\n<function=weather>\n", "<parameter=city>Oslo</parameter>\n</function>\n"),
+    "</seed:tool_call>",
+]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("parser", "script", "call_id"),
+    [("kimi_k2", KIMI_SCRIPT, "functions.weather:1"), ("seed_oss", SEED_SCRIPT, "chatcmpl-tool-")],
+    ids=["kimi_k2", "seed_oss"],
+)
+def test_a_model_with_markers_of_its_own(tiny_model, tmp_path, parser, script, call_id):
+    """Kimi's script calls the tool inside its reasoning."""
+    special = [piece for piece in script if piece.startswith("<") and piece.endswith(">")]
+    folder = build_scripted(tmp_path, tiny_model, script, special)
+    flags = [
+        *("--served-model-name", "tiny", "--max-model-len", "2k", "--kv-cache-memory-bytes", "16M"),
+        *("--enable-auto-tool-choice", "--tool-call-parser", parser, "--reasoning-parser", parser),
+        *("--chat-template", TEMPLATE, "--no-spare-workers"),
+    ]
+    earlier = {"id": "functions.clock:0", **tool("clock", arguments="{}")}
+    messages = [*QUESTION, {"role": "assistant", "tool_calls": [earlier]}, *QUESTION]
+    city = {"properties": {"city": {"const": "Oslo"}}, "required": ["city"]}
+    tools = [tool("weather", parameters=city | {"additionalProperties": False})]
+    with serve(folder, *flags) as running:
+        for choice in ("auto", "required"):
+            reply = running.client.chat.completions.create(
+                model="tiny",
+                messages=messages,
+                tools=tools,
+                tool_choice=choice,
+                parallel_tool_calls=False,
+                temperature=0,
+                max_tokens=400,
+            )
+            found = summary(reply)
+            [(name, arguments)] = found.pop("calls")
+            assert (name, json.loads(arguments)) == ("weather", {"city": "Oslo"})
+            assert reply.choices[0].message.tool_calls[0].id.startswith(call_id)
+            assert found == {
+                "reasoning": "Oslo, then.",
+                "content": None,
+                "finish": "tool_calls",
+                "reasoning_tokens": 2,
+            }

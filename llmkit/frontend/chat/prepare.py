@@ -23,14 +23,9 @@ from llmkit.frontend.chat.events import (
     TextEvent,
     UsageEvent,
 )
+from llmkit.frontend.chat.parsers.formats import REASONING_FORMATS
 from llmkit.frontend.chat.parsers.message import MessageParser, ReasoningCounter, ReplyFormat
-from llmkit.frontend.chat.parsers.reasoning import (
-    END,
-    START,
-    ThinkingState,
-    thinking_after,
-    thinking_within,
-)
+from llmkit.frontend.chat.parsers.sink import next_call_number
 from llmkit.frontend.chat.template import ChatOptions
 from llmkit.frontend.chat.tools import ToolPlan, plan_tools
 from llmkit.frontend.constraints.params import Reasoning
@@ -57,7 +52,7 @@ class Chat:
         reply_format: ReplyFormat,
     ) -> None:
         self.prompt = prompt
-        self.needs_parsing = bool(reply_format.markers)  # if not, all output is the answer's text
+        self.needs_parsing = reply_format.needs_parsing  # if not, all output is the answer's text
         self._service, self._params, self._constraint = service, params, constraint
         self._reasoning, self._format = reasoning, reply_format
         # Both are keyed by the index of the choice.
@@ -118,11 +113,13 @@ async def prepare_chat(
     prompt = await _encode(service, conversation, params)
     if is_api_request:
         check_total_size(1, len(prompt.token_ids), params)
-    thinking, reasoning = _plan_reasoning(service, conversation, prompt)
-    constrained = params.structured_outputs is not None
     reply_format = msgspec.structs.replace(
-        tools.reply_format, thinking=thinking, constrained=constrained
+        tools.reply_format, constrained=params.structured_outputs is not None
     )
+    if reply_format.calls and reply_format.calls.ids == "numbered":
+        number = next_call_number(conversation.messages)
+        reply_format = msgspec.structs.replace(reply_format, first_call_number=number)
+    reply_format, reasoning = _plan_reasoning(service, conversation, prompt, reply_format)
     return Chat(service, prompt, params, tools.constraint, reasoning, reply_format)
 
 
@@ -182,41 +179,48 @@ async def _encode(service: Service, conversation: Conversation, params: Sampling
 
 
 def _plan_reasoning(
-    service: Service, conversation: Conversation, prompt: Prompt
-) -> tuple[ThinkingState, Reasoning | None]:
-    """Returns the parser's initial state, and the reasoning markers for the output constraint."""
+    service: Service, conversation: Conversation, prompt: Prompt, reply_format: ReplyFormat
+) -> tuple[ReplyFormat, Reasoning | None]:
+    """Adds the reasoning to `reply_format`, and returns its tokens for the output constraint."""
     config, tokenizer = service.config, service.tokenizer
     parser, budget = config.reasoning_parser, conversation.thinking_token_budget
     if parser is None:
         if budget is not None or not conversation.include_reasoning:
             field = "include_reasoning" if budget is None else "thinking_token_budget"
             raise RequestError(f"{field} needs a server started with --reasoning-parser.", field)
-        return "closed", None
+        return reply_format, None
 
     def encode(text: str) -> tuple[int, ...]:
         return tuple(tokenizer.encode(text, add_special_tokens=False))
 
+    markers, turned_on = REASONING_FORMATS[parser], _thinking_switch(config, conversation)
+    thinking = markers.initial_state(turned_on)
+    if conversation.continue_final_message and (text := conversation.messages[-1].get("content")):
+        thinking = markers.state_within(str(text))
     tail = "".join(map(tokenizer.token_text, prompt.token_ids[-_TAIL_TOKENS:]))
-    thinking = thinking_after(tail, _default_thinking(config, conversation))
-    is_off = thinking == "undecided" and budget is None and _thinking_is_off(config, conversation)
+    thinking = markers.state_after(tail, thinking)
+    reply_format = msgspec.structs.replace(reply_format, reasoning=markers, thinking=thinking)
+    is_off = thinking == "undecided" and budget is None and turned_on is False
     if thinking == "closed" or is_off:  # an output constraint then applies from the first token
-        return thinking, None
-    # GLM writes a line break before the marker, and its prompt does not include that line break.
-    start = "\n" + START if parser == "glm45" and not tail.endswith("\n") else START
-    start_ids = () if thinking == "open" else encode(start)
-    return thinking, Reasoning(end_token_ids=encode(END), start_token_ids=start_ids, budget=budget)
+        return reply_format, None
+
+    call_marker = reply_format.calls.opening_marker if reply_format.calls else ""
+    call_token_id = tokenizer.added_ids.get(call_marker)
+    if call_token_id is not None:
+        reply_format = msgspec.structs.replace(reply_format, constrained_from=call_marker)
+    line_break = "\n" if markers.starts_on_new_line and not tail.endswith("\n") else ""
+    return reply_format, Reasoning(
+        end_token_ids=encode(markers.end),
+        start_token_ids=() if thinking == "open" else encode(line_break + markers.start),
+        call_token_id=call_token_id,
+        budget=budget,
+    )
 
 
-def _default_thinking(config: FrontendConfig, conversation: Conversation) -> ThinkingState:
-    """Returns the state of the reasoning for a prompt that does not end with a marker."""
-    messages = conversation.messages
-    if conversation.continue_final_message and (content := messages[-1].get("content")):
-        return thinking_within(str(content))
-    # R1 always reasons, and sometimes omits the opening marker.
-    always = config.reasoning_parser == "deepseek_r1"
-    return "open" if always and not _thinking_is_off(config, conversation) else "undecided"
-
-
-def _thinking_is_off(config: FrontendConfig, conversation: Conversation) -> bool:
+def _thinking_switch(config: FrontendConfig, conversation: Conversation) -> bool | None:
+    """Returns whether the template's variables turn thinking on, or None if they do not say."""
     variables = config.default_chat_template_kwargs | conversation.template_variables()
-    return False in (variables.get("enable_thinking"), variables.get("thinking"))
+    switches = (variables.get("enable_thinking"), variables.get("thinking"))
+    if False in switches:
+        return False
+    return True if any(switches) else None

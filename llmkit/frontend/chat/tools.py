@@ -14,13 +14,16 @@ from llmkit.frontend.chat.conversation import (
     ToolDefinition,
     ToolMode,
 )
-from llmkit.frontend.chat.parsers.grammar import call_syntax_for, calls_grammar
-from llmkit.frontend.chat.parsers.message import CALL_PARSERS, ReplyFormat
+from llmkit.frontend.chat.parsers.formats import CALL_FORMATS, DEFAULT_CALL_FORMAT
+from llmkit.frontend.chat.parsers.grammar import calls_grammar
+from llmkit.frontend.chat.parsers.message import ReplyFormat
 from llmkit.frontend.checks import short_repr
 from llmkit.frontend.constraints.params import StructuredOutputsParams
 
 MAX_TOOLS = 1024
 
+# The fields in which the APIs ask for an answer in JSON.
+_ANSWER_FIELDS = ("response_format", "text.format", "output_config.format")
 _ANY_OBJECT = {"type": "object"}
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
@@ -46,12 +49,12 @@ def plan_tools(
             "--enable-auto-tool-choice and --tool-call-parser.",
             "tool_choice",
         )
+    parser = config.tool_call_parser
+    calls = CALL_FORMATS[parser] if parser else DEFAULT_CALL_FORMAT
     parallel = conversation.parallel_tool_calls and mode != "named"
     is_limited = len(functions) < len(conversation.tools) or any(each.strict for each in functions)
     if mode == "auto" and not is_limited and constraint.params is None:
-        assert config.tool_call_parser
         schemas: dict[str, Any] = {each.name: each.parameters or {} for each in functions}
-        calls = CALL_PARSERS[config.tool_call_parser]
         return ToolPlan(ReplyFormat(calls=calls, schemas=schemas, parallel=parallel), constraint)
 
     otherwise = _instead_of_calls(mode, constraint)
@@ -59,16 +62,16 @@ def plan_tools(
         each.name: _arguments_schema(each) if each.strict or mode != "auto" else _ANY_OBJECT
         for each in functions
     }
-    syntax = call_syntax_for(config.tool_call_parser, added_ids)
+    calls = calls.enforced(added_ids)
     is_strict = any(each.strict for each in functions)
-    if is_strict and not syntax.lead and isinstance(otherwise, dict):
-        _refuse_lookalike(otherwise)
-    grammar = calls_grammar(syntax, schemas, added_ids, parallel=parallel, otherwise=otherwise)
+    if is_strict and "{" in calls.openings and isinstance(otherwise, dict):
+        _refuse_lookalike(otherwise, constraint.field)
+    grammar = calls_grammar(calls, schemas, added_ids, parallel=parallel, otherwise=otherwise)
     reply_format = ReplyFormat(
-        calls=syntax.parser,
+        calls=calls,
         schemas=schemas,
         parallel=parallel,
-        calls_come_first=otherwise != "text" or not syntax.lead,
+        calls_come_first=otherwise != "text" or not calls.opening_marker,
     )
     return ToolPlan(
         reply_format, OutputConstraint("tools", StructuredOutputsParams(grammar=grammar))
@@ -110,7 +113,7 @@ def _instead_of_calls(
     """Returns what the model may write if it calls no tool: JSON of a schema, text, or nothing."""
     if constraint.params is None:
         return "text" if mode == "auto" else None
-    if constraint.field != "response_format":
+    if constraint.field not in _ANSWER_FIELDS:
         raise RequestError(
             f"{constraint.field} fixes the whole output, so no tool could be called. Set "
             'tool_choice to "none", or use response_format, which binds only an answer that calls '
@@ -122,7 +125,7 @@ def _instead_of_calls(
     return constraint.params.json if isinstance(constraint.params.json, dict) else _ANY_OBJECT
 
 
-def _refuse_lookalike(answer: Mapping[str, Any]) -> None:
+def _refuse_lookalike(answer: Mapping[str, Any], field: str) -> None:
     """Refuses an answer schema that allows JSON that looks like a call.
 
     In a format with no marker before a call, such an answer would be parsed as a call, although it
@@ -132,10 +135,10 @@ def _refuse_lookalike(answer: Mapping[str, Any]) -> None:
     is_closed = answer.get("additionalProperties") is False and "patternProperties" not in answer
     if not is_closed or not isinstance(keys, dict) or keys.keys() & {"parameters", "arguments"}:
         raise RequestError(
-            "response_format allows an answer that this model's calls could not be told from. With "
+            f"{field} allows an answer that this model's calls could not be told from. With "
             'strict tools, give it "additionalProperties": false, and no property called '
             "parameters or arguments.",
-            "response_format",
+            field,
         )
 
 

@@ -4,54 +4,63 @@ from collections.abc import Iterable
 
 import msgspec
 
-from llmkit.frontend.chat.parsers.calls import CallParser, Schemas
-from llmkit.frontend.chat.parsers.json_calls import Hermes, Llama, Mistral
-from llmkit.frontend.chat.parsers.reader import Parsing, TextCursor
-from llmkit.frontend.chat.parsers.reasoning import END, START, ReasoningParser, ThinkingState
-from llmkit.frontend.chat.parsers.sink import MessageDelta, MessageSink, long_call_id, short_call_id
-from llmkit.frontend.chat.parsers.tagged_calls import Glm, QwenCoder
+from llmkit.frontend.chat.parsers.calls import CallParser
+from llmkit.frontend.chat.parsers.layout import CallFormat, Schemas
+from llmkit.frontend.chat.parsers.reader import Parsing, TextCursor, TextSink
+from llmkit.frontend.chat.parsers.reasoning import ReasoningFormat, ReasoningParser, ThinkingState
+from llmkit.frontend.chat.parsers.sink import MessageDelta, MessageSink
 from llmkit.frontend.logprobs import TokenNamer
-
-CALL_PARSERS: dict[str, type[CallParser]] = {
-    "hermes": Hermes,
-    "llama3_json": Llama,
-    "qwen3_coder": QwenCoder,
-    "qwen3_xml": QwenCoder,
-    "glm45": Glm,
-    "mistral": Mistral,
-}
 
 
 class ReplyFormat(msgspec.Struct, frozen=True, kw_only=True):
     """What to look for in the choices of one request."""
 
+    reasoning: ReasoningFormat = ReasoningFormat()
     thinking: ThinkingState = "closed"
-    calls: type[CallParser] | None = None
+    calls: CallFormat | None = None
     schemas: Schemas = {}
     parallel: bool = True
+    first_call_number: int = 0
     constrained: bool = False  # if so, the answer begins right after the reasoning's end marker
+    constrained_from: str = ""  # a call's marker at which the grammar starts during reasoning
     calls_come_first: bool = False  # calls can only be at the start of the answer
 
     @property
     def markers(self) -> tuple[str, ...]:
         """The strings that the parser must see, even if they are special tokens."""
-        of_reasoning = () if self.thinking == "closed" else (START, END)
-        return of_reasoning + (self.calls.markers if self.calls else ())
+        of_calls = self.calls.markers if self.calls else ()
+        if self.thinking == "closed":
+            return of_calls
+        return (self.reasoning.start, self.reasoning.end, *of_calls)
 
-    def reasoning_parser(self, reader: TextCursor) -> ReasoningParser:
-        others = self.calls.ends_reasoning if self.calls and not self.constrained else ()
-        return ReasoningParser(reader, self.thinking, others)
+    @property
+    def needs_parsing(self) -> bool:
+        return self.thinking != "closed" or self.calls is not None
 
 
 class MessageParser:
     """Parses the text of one choice, as it arrives."""
 
-    def __init__(self, reply_format: ReplyFormat) -> None:
+    def __init__(self, reply_format: ReplyFormat, on_reasoning: TextSink | None = None) -> None:
+        """If there is an `on_reasoning`, the reasoning goes to it and not into the deltas."""
         self._format = reply_format
         self._reader = TextCursor()
-        new_id = short_call_id if reply_format.calls is Mistral else long_call_id
-        self._sink = MessageSink(new_id, parallel=reply_format.parallel)
+        self._sink = MessageSink(
+            reply_format.calls.ids if reply_format.calls else "long",
+            reply_format.first_call_number,
+            parallel=reply_format.parallel,
+        )
+        self._reasoning = ReasoningParser(
+            self._reader,
+            reply_format.reasoning,
+            reply_format.thinking,
+            on_reasoning or self._sink.reasoning,
+        )
         self._parsing = self._message()
+
+    @property
+    def thinking(self) -> ThinkingState:
+        return "closed" if self._sink.call_count else self._reasoning.state
 
     @property
     def made_calls(self) -> bool:
@@ -65,15 +74,19 @@ class MessageParser:
 
     def _message(self) -> Parsing[None]:
         reply_format, reader, sink = self._format, self._reader, self._sink
-        space = yield from reply_format.reasoning_parser(reader).read(sink.reasoning)
+        layout = reply_format.calls
+        calls = CallParser(layout, reader, sink, reply_format.schemas) if layout else None
+        # No grammar applies inside the reasoning, so a call there would not have been enforced.
+        space = yield from self._reasoning.read(
+            None if reply_format.constrained else calls, reply_format.constrained_from
+        )
         while space is None and not reply_format.constrained and (yield from reader.accept("\n")):
             pass
-        if reply_format.calls is None:
+        if calls is None:
             sink.content(space or "")
             yield from reader.until((), sink.content)
             return
         sink.content_between_calls(space or "")
-        calls = reply_format.calls(reader, sink, reply_format.schemas)
         yield from calls.calls_or_text() if reply_format.calls_come_first else calls.answer()
         sink.finish()
 
@@ -83,9 +96,8 @@ class ReasoningCounter:
 
     def __init__(self, reply_format: ReplyFormat, names: TokenNamer) -> None:
         self._names = names
-        self._reader = TextCursor()
-        self._parser = reply_format.reasoning_parser(self._reader)
-        self._parsing = self._parser.read(self._count)
+        self._markers = (reply_format.reasoning.start, reply_format.reasoning.end)
+        self._parser = MessageParser(reply_format, self._count)
         self._pending = 0  # tokens that may yet prove to be part of a marker
         self._added = 0
 
@@ -93,12 +105,11 @@ class ReasoningCounter:
         """Returns how many more tokens are now known to be reasoning."""
         self._added = 0
         for token_id in token_ids:
-            if self._parser.state == "closed":
+            if self._parser.thinking == "closed":
                 break
             text = self._names(token_id)
-            self._pending += self._parser.state == "open" and text != END
-            self._reader.add(text, last=False)
-            next(self._parsing, None)
+            self._pending += self._parser.thinking == "open" and text not in self._markers
+            self._parser.add(text)
         return self._added
 
     def _count(self, text: str) -> None:

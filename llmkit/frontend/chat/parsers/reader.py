@@ -36,9 +36,14 @@ class TextCursor:
         recorded, self._recording = self._recording, None
         return "".join(recorded or ())
 
+    def put_back(self, text: str) -> None:
+        """Makes `text` the next to be read."""
+        if text:
+            self._text, self._at = text + self._text[self._at :], 0
+
     def peek(self, *markers: str) -> Parsing[str]:
         """Returns the first of `markers` that comes next, or an empty string."""
-        for marker in markers:
+        for marker in filter(None, markers):
             while (ahead := self._ahead(len(marker))) != marker and marker.startswith(ahead):
                 if self._ended:
                     break

@@ -1,22 +1,33 @@
 """Collects the reasoning, text and tool calls that a parser finds."""
 
+import re
 import secrets
 import string
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import msgspec
 
 from llmkit.frontend.chat.events import ToolCallEvent
 
 _ID_LETTERS = string.ascii_letters + string.digits
+_NUMBERED_ID = re.compile(r"functions\..+:([0-9]{1,9})")
 
 
-def long_call_id() -> str:
+def new_call_id(style: str, name: str, number: int) -> str:
+    """Returns an id in a `CallFormat`'s style. `number` counts the calls of the conversation."""
+    if style == "numbered":
+        return f"functions.{name}:{number}"
+    if style == "short":
+        return "".join(secrets.choice(_ID_LETTERS) for _ in range(9))
     return f"chatcmpl-tool-{secrets.token_hex(8)}"
 
 
-def short_call_id() -> str:
-    return "".join(secrets.choice(_ID_LETTERS) for _ in range(9))
+def next_call_number(messages: Sequence[Mapping[str, Any]]) -> int:
+    """Returns a number that no call in `messages` has, even if the client dropped early turns."""
+    calls = [call for message in messages for call in message.get("tool_calls") or ()]
+    numbered = (_NUMBERED_ID.fullmatch(call.get("id") or "") for call in calls)
+    return max([len(calls), *(int(found[1]) + 1 for found in numbered if found)])
 
 
 class MessageDelta(msgspec.Struct):
@@ -30,10 +41,10 @@ class MessageDelta(msgspec.Struct):
 class MessageSink:
     """Receives a parser's output, and drops white space that only separates calls or reasoning."""
 
-    def __init__(self, new_id: Callable[[], str], *, parallel: bool) -> None:
+    def __init__(self, id_style: str, first_number: int, *, parallel: bool) -> None:
         self.call_count = 0
         self.calls_are_whole = True
-        self._new_id = new_id
+        self._id_style, self._first_number = id_style, first_number
         self._parallel = parallel
         self._parsed = MessageDelta()
         self._dropping = False  # the current call is a second one, and parallel calls are off
@@ -71,7 +82,8 @@ class MessageSink:
         self._dropping = bool(self.call_count) and not self._parallel
         self._call_is_open = not self._dropping
         if not self._dropping:
-            self._parsed.calls.append(ToolCallEvent(self.call_count, self._new_id(), name))
+            call_id = new_call_id(self._id_style, name, self._first_number + self.call_count)
+            self._parsed.calls.append(ToolCallEvent(self.call_count, call_id, name))
             self.call_count += 1
 
     def arguments(self, text: str) -> None:

@@ -1,9 +1,11 @@
 """Converts a tool's argument from bare text to JSON of the type that its schema asks for."""
 
-import ast
 import json
 from collections.abc import Mapping
 from typing import Any
+
+from llmkit.frontend.chat.parsers.python_arguments import literal_to_json
+from llmkit.frontend.constraints.schemas import follow_reference
 
 _TYPES = {
     type(None): "null",
@@ -14,6 +16,7 @@ _TYPES = {
     list: "array",
     dict: "object",
 }
+_PYTHON_STARTS = ("True", "False", "None", "[", "{")
 _MAX_SCHEMAS = 256  # references may form a cycle
 
 
@@ -31,7 +34,7 @@ def types_of(schema: Mapping[str, Any], key: str) -> set[str]:
         for keyword in ("anyOf", "oneOf", "allOf"):
             pending += _listed(node.get(keyword, []))
         if isinstance(reference := node.get("$ref"), str):
-            pending.append(_follow(schema, reference))
+            pending.append(follow_reference(schema, reference))
     return {"number" if each == "integer" else str(each) for each in types}
 
 
@@ -44,7 +47,7 @@ def read_value(text: str, types: set[str]) -> str:
             written = json.dumps(value, ensure_ascii=False, allow_nan=False)
             written.encode()  # an escape may have spelled a lone surrogate
             return written
-    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+    except (ValueError, RecursionError):
         pass
     return json.dumps(text, ensure_ascii=False)
 
@@ -54,16 +57,8 @@ def _literal(text: str) -> object:
     try:
         return json.loads(text)
     except ValueError:
-        if text in ("True", "False", "None") or (text[:1] in "[{" and "\\" not in text):
-            return ast.literal_eval(text)
-        raise
+        return json.loads(literal_to_json(text)) if text.startswith(_PYTHON_STARTS) else text
 
 
 def _listed(value: object) -> list[Any]:
     return value if isinstance(value, list) else [value]
-
-
-def _follow(root: object, reference: str) -> object:
-    for step in reference.split("/")[1:]:
-        root = root.get(step) if isinstance(root, Mapping) else None
-    return root

@@ -1,83 +1,29 @@
 import itertools
 import json
+from random import Random
+from typing import get_args
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from llmkit.frontend.chat.parsers.message import (
-    CALL_PARSERS,
-    MessageParser,
-    ReasoningCounter,
-    ReplyFormat,
+from llmkit.config.frontend import ReasoningParserName, ToolCallParserName
+from llmkit.frontend.chat.parsers.formats import CALL_FORMATS, REASONING_FORMATS
+from llmkit.frontend.chat.parsers.message import MessageParser, ReasoningCounter
+from llmkit.frontend.chat.parsers.sink import next_call_number
+from tests.support.tool_calls import (
+    FORMATS,
+    dumps,
+    each_format,
+    glm,
+    hermes,
+    kimi,
+    layout_of,
+    minimax,
+    parse,
+    qwen,
+    read,
 )
-from llmkit.frontend.chat.parsers.reasoning import thinking_after
-
-PROPERTIES = {
-    "text": {"type": "string"},
-    "count": {"type": "integer"},
-    "loud": {"type": "boolean"},
-    "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
-    "place": {"$ref": "#/$defs/Place"},
-    "size": {"enum": ["1", "2"]},
-}
-SCHEMAS = {"say": {"properties": PROPERTIES, "$defs": {"Place": {"type": "object"}}}, "wait": {}}
-
-
-def dumps(value):
-    return json.dumps(value, ensure_ascii=False)
-
-
-def hermes(calls):
-    bodies = [dumps({"name": name, "arguments": arguments}) for name, arguments in calls]
-    return "\n".join(f"<tool_call>\n{body}\n</tool_call>" for body in bodies)
-
-
-def llama(calls):
-    return "; ".join(dumps({"name": name, "parameters": arguments}) for name, arguments in calls)
-
-
-def qwen(calls):
-    def one(name, arguments):
-        bare = {k: dumps(v) if isinstance(v, dict | list) else v for k, v in arguments.items()}
-        body = "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in bare.items())
-        return f"<tool_call>\n<function={name}>\n{body}</function>\n</tool_call>"
-
-    return "\n".join(one(*call) for call in calls)
-
-
-def glm(calls, gap="\n"):
-    def one(name, arguments):
-        bare = {k: v if isinstance(v, str) else dumps(v) for k, v in arguments.items()}
-        tags = [f"<arg_key>{k}</arg_key>{gap}<arg_value>{v}</arg_value>" for k, v in bare.items()]
-        return gap.join([f"<tool_call>{name}", *tags, "</tool_call>"])
-
-    return gap.join(one(*call) for call in calls)
-
-
-def mistral_list(calls):
-    return "[TOOL_CALLS]" + dumps(
-        [{"name": n, "arguments": a, "id": "abc123XYZ"} for n, a in calls]
-    )
-
-
-def mistral(calls, call_id=""):
-    return "".join(f"[TOOL_CALLS]{n}{call_id}[ARGS]{dumps(a)}" for n, a in calls)
-
-
-# Each writes calls as its models' chat templates do.
-FORMATS = {
-    "hermes": ("hermes", hermes),
-    "llama": ("llama3_json", llama),
-    "llama-tagged": ("llama3_json", lambda calls: "<|python_tag|>" + llama(calls)),
-    "qwen": ("qwen3_coder", qwen),
-    "glm-4.5": ("glm45", glm),
-    "glm-4.7": ("glm45", lambda calls: glm(calls, "")),
-    "mistral-list": ("mistral", mistral_list),
-    "mistral": ("mistral", mistral),
-    "mistral-ids": ("mistral", lambda calls: mistral(calls, "[CALL_ID]abc123XYZ")),
-}
-each_format = pytest.mark.parametrize(("parser", "write"), FORMATS.values(), ids=FORMATS)
 
 TEXTS = st.text('ab1 \n"\\{}[]<>/é😀', max_size=8)
 ARGUMENTS = st.fixed_dictionaries(
@@ -96,32 +42,8 @@ CALLS = st.lists(
 )
 
 
-def layout_of(parser=None, **fields):
-    return ReplyFormat(calls=CALL_PARSERS.get(parser), schemas=SCHEMAS, **fields)
-
-
-def parse(pieces, reply_format):
-    """(reasoning, content, calls, whether they are whole), gathered as a client would."""
-    parser = MessageParser(reply_format)
-    parts = [*map(parser.add, pieces[:-1]), parser.add(pieces[-1], last=True)]
-    calls = []
-    for piece in itertools.chain.from_iterable(part.calls for part in parts):
-        if piece.id:
-            calls.append((piece.name, ""))
-        assert piece.index == len(calls) - 1
-        calls[-1] = (calls[-1][0], calls[-1][1] + piece.arguments)
-    reasoning, content = ("".join(getattr(p, k) for p in parts) for k in ("reasoning", "content"))
-    return reasoning, content, calls, parser.made_calls
-
-
-def read(text, reply_format):
-    whole = parse([text], reply_format)
-    assert parse([*text, ""], reply_format) == whole
-    return whole
-
-
 @each_format
-@settings(max_examples=25)
+@settings(max_examples=25, derandomize=True)
 @given(calls=CALLS, lead=st.sampled_from(["", "One moment."]))
 def test_calls_read_back_as_they_were_written(parser, write, calls, lead):
     text = f"<think>\nHmm.\n</think>\n\n{lead}\n{write(calls)}\n"
@@ -145,13 +67,12 @@ def test_a_call_that_is_cut_anywhere_is_content_or_a_beginning_of_itself(parser,
 
 
 @each_format
-@settings(max_examples=40)
-@given(st.randoms(use_true_random=True))
-def test_where_damaged_text_is_cut_makes_no_difference(parser, write, random):
+def test_where_damaged_text_is_cut_makes_no_difference(parser, write):
+    random = Random(0)
     sample = "<think>\na\n</think>\n\nb " + write(
         [("say", {"text": "x\n", "count": 1}), ("wait", {})]
     )
-    for _ in range(5):
+    for _ in range(200):
         text = sample
         for _ in range(random.randrange(4)):  # replace a span with another span, or with nothing
             at, source = random.randrange(len(text) + 1), random.randrange(len(sample))
@@ -199,6 +120,17 @@ def test_without_parallel_calls_only_the_first_is_kept(parser, write):
         ("qwen3_xml", qwen([("say", {"count": "NaN"})]), {"count": "NaN"}),
         ("qwen3_xml", qwen([("say", {"place": "{'a': None}"})]), {"place": {"a": None}}),
         ("glm45", glm([("say", {"undeclared": [1]})]), {"undeclared": [1]}),
+        ("mistral", '[TOOL_CALLS]{"name": "say", "arguments": {"a": 1}}', {"a": 1}),
+        ("kimi_k2", kimi([("say", {})]).replace("functions.", "").replace("{}", ""), {}),
+        ("kimi_k2", kimi([("say", {"a": 1})]).replace("|>", "|> "), {"a": 1}),
+        ("kimi_k2", kimi([("say", {})]).removeprefix("<|tool_calls_section_begin|>"), {}),
+        ("minimax_m2", minimax([("say", {"count": 1})]).replace('"', "'"), {"count": 1}),
+        (
+            "minimax_m2",
+            "<invoke name=say><parameter name=text>1</parameter></invoke>",
+            {"text": "1"},
+        ),
+        ("pythonic", "[\n  say( a = (1, true,), ),\n]", {"a": [1, True]}),
     ],
 )
 def test_common_deviations_from_a_format_are_accepted(parser, text, arguments):
@@ -215,6 +147,9 @@ def test_common_deviations_from_a_format_are_accepted(parser, text, arguments):
         ("mistral", "[TOOL_CALLS] is a marker {here}"),
         ("qwen3_coder", "<tool_call>\nsay\n</tool_call> <function=other>"),
         ("glm45", "<tool_call>not a name</tool_call>"),
+        ("kimi_k2", kimi([("say", {})]).replace("functions.say:0", "call_1")),
+        ("minimax_m2", '<invoke name="other"></invoke>'),
+        ("pythonic", "[1, 2] [other(a=1)] [say(hello)](link) say(a=1) [say"),
     ],
 )
 def test_what_is_no_call_stays_content(parser, text):
@@ -259,7 +194,8 @@ def test_qwen_may_go_from_reasoning_straight_to_a_call():
 
 def test_only_the_end_of_a_prompt_says_whether_reasoning_is_open():
     prompts = ["assistant\n<think>\n", "<think>\n\n</think>\n\n", "Explain <think>.\nassistant\n"]
-    assert [thinking_after(p, "undecided") for p in prompts] == ["open", "closed", "undecided"]
+    state_after = REASONING_FORMATS["qwen3"].state_after
+    assert [state_after(p, "undecided") for p in prompts] == ["open", "closed", "undecided"]
 
 
 @pytest.mark.parametrize(
@@ -274,3 +210,77 @@ def test_reasoning_tokens_are_those_between_the_markers(tokens, count):
     ids, reply_format = range(len(tokens)), layout_of(thinking="undecided")
     at_once, singly = (ReasoningCounter(reply_format, tokens.__getitem__) for _ in range(2))
     assert at_once.add(ids) == sum(singly.add([id_]) for id_ in ids) == count
+
+
+def test_every_name_has_a_format_and_every_format_a_sample():
+    assert set(get_args(ToolCallParserName)) == CALL_FORMATS.keys()
+    assert set(get_args(ReasoningParserName)) == REASONING_FORMATS.keys()
+    assert {CALL_FORMATS[name] for name, _ in FORMATS.values()} == set(CALL_FORMATS.values())
+
+
+@each_format
+@pytest.mark.parametrize("markers", ["qwen3", "seed_oss"])
+@pytest.mark.parametrize(("after", "content"), [("", ""), ("\n{}\n\n", ""), ("{}Done.", "Done.")])
+def test_a_call_that_begins_in_the_reasoning_is_a_call(parser, write, markers, after, content):
+    markers = REASONING_FORMATS[markers]
+    calls = write([("say", {"text": markers.end}), ("wait", {})])
+    text = f"{markers.start}Hmm.\n{calls}{after.format(markers.end)}"
+    found = read(text, layout_of(parser, reasoning=markers, thinking="undecided"))
+    assert found == ("Hmm.", content, [("say", dumps({"text": markers.end})), ("wait", "{}")], True)
+
+
+@pytest.mark.parametrize("before", ['{"name"', "</tool_call>"])
+def test_the_reasoning_may_end_inside_a_call(before):
+    text = "Hmm." + hermes([("wait", {})]).replace(before, "</think>" + before)
+    assert read(text, layout_of("hermes", thinking="open")) == ("Hmm.", "", [("wait", "{}")], True)
+
+
+@each_format
+def test_reasoning_that_only_begins_a_call_stays_reasoning(parser, write):
+    call = write([("wait", {})])
+    reasoning = "Like\n" + call.removeprefix("<|python_tag|>").partition("wait")[0] + " so."
+    found = read(f"{reasoning}</think>Well.\n{call}", layout_of(parser, thinking="open"))
+    assert found == (reasoning, "Well.", [("wait", "{}")], True)
+
+
+@pytest.mark.parametrize("name", ["llama", "pythonic"])
+def test_reasoning_may_quote_a_call_that_has_no_marker(name):
+    parser, write = FORMATS[name]
+    reasoning = f"I could write {write([('wait', {})])} here."
+    found = read(reasoning + "</think>No.", layout_of(parser, thinking="open"))
+    assert found == (reasoning, "No.", [], False)
+
+
+def test_under_a_grammar_a_call_ends_the_reasoning_only_if_the_grammar_begins_there():
+    call, fields = hermes([("wait", {})]), {"thinking": "open", "constrained": True}
+    assert read("a" + call, layout_of("hermes", **fields)) == ("a" + call, "", [], False)
+    found = read("a" + call, layout_of("hermes", constrained_from="<tool_call>", **fields))
+    assert found == ("a", "", [("wait", "{}")], True)
+
+
+def test_the_tokens_of_a_call_are_not_reasoning():
+    tokens = ["a", "<tool_call>", " b", "<tool_call>", '{"name": "wait"', "}", "c", "</think>"]
+    counter = ReasoningCounter(layout_of("hermes", thinking="open"), tokens.__getitem__)
+    assert counter.add(range(len(tokens))) == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "states"),
+    [
+        ("qwen3", ["undecided", "undecided", "undecided"]),
+        ("deepseek_r1", ["open", "open", "undecided"]),
+        ("deepseek_v3", ["closed", "undecided", "closed"]),
+    ],
+)
+def test_the_first_state_follows_the_thinking_switch(name, states):
+    assert [REASONING_FORMATS[name].initial_state(on) for on in (None, True, False)] == states
+
+
+@pytest.mark.parametrize(
+    ("earlier", "first"), [([], 0), (["call_a", None], 2), (["functions.say:6"], 7)]
+)
+def test_kimis_ids_go_on_from_those_in_the_conversation(earlier, first):
+    messages = [{"role": "user"}, {"tool_calls": [{"id": id_} for id_ in earlier]}]
+    parser = MessageParser(layout_of("kimi_k2", first_call_number=next_call_number(messages)))
+    calls = parser.add(kimi([("say", {}), ("wait", {})]), last=True).calls
+    assert [c.id for c in calls] == [f"functions.say:{first}", f"functions.wait:{first + 1}"]
