@@ -9,11 +9,11 @@ from llmkit.config.options import Option, Section
 from llmkit.errors import ConfigError
 
 ToolCallParserName = Literal[
+    "hermes",
     "deepseek_v3",
     "deepseek_v31",
     "glm45",
     "glm47",
-    "hermes",
     "kimi_k2",
     "llama3_json",
     "minimax_m2",
