@@ -66,7 +66,7 @@ def run_file(
         output.begin(
             settings_of(source, output_format.name, setup, files, options), output_format.header
         )
-        job = _BatchRun(setup, files, options, source, output_format, output)
+        job = _BatchRun(setup, files, options, source, output_format, output, batch_only)
         if (done := output.progress.rows) < source.total:
             if done:
                 print_status(f"Resuming after row {done:,} of {source.total:,}.")
@@ -87,7 +87,9 @@ class _BatchRun:
         source: InputFile,
         output_format: OutputFormat,
         output: OutputFile,
+        batch_only: bool,
     ) -> None:
+        self._batch_only = batch_only
         self._setup, self._files, self._options = setup, files, options
         self._source, self._format, self._output = source, output_format, output
         self._stopped_by: int | None = None
@@ -154,6 +156,7 @@ class _BatchRun:
         return RequestBuilder(
             options=self._options,
             is_batch=self._source.is_batch,
+            needs_custom_id=self._batch_only,
             names=self._files.served_model_name or [model.model],
             seed=model.seed,
             has_chat_template=service.tokenizer.has_chat_template,

@@ -45,6 +45,7 @@ class RequestBuilder(msgspec.Struct, frozen=True, kw_only=True):
 
     options: RowOptions
     is_batch: bool
+    needs_custom_id: bool = False
     names: list[str]
     seed: int
     has_chat_template: bool
@@ -64,6 +65,8 @@ class RequestBuilder(msgspec.Struct, frozen=True, kw_only=True):
     def _from_batch_line(self, record: Record) -> tuple[type[RowRequest], Body]:
         if not isinstance(body := record.require("body"), dict):
             raise record.error("'body' must be a JSON object")
+        if self.needs_custom_id:
+            record.require("custom_id")
         if str(record.get("method") or "POST").strip().upper() != "POST":
             raise NotBatchableError("method must be POST.", "method")
         if (url := record.text("url").strip()) not in _ROUTES:

@@ -31,7 +31,8 @@ LINES = [
     line("stream", CHAT, stream=True, **HELLO),
     line("model", CHAT, model="other", **HELLO),
     line("value", CHAT, temperature=-1, **HELLO),
-    *(line(f"chat-{index}", CHAT, return_token_ids=True, **HELLO) for index in range(20)),
+    json.dumps({"method": "POST", "url": CHAT, "body": {"model": "m", **HELLO}}),
+    *(line(f"chat-{index}", CHAT, return_token_ids=True, **HELLO) for index in range(19)),
 ]
 
 
@@ -106,14 +107,15 @@ def refused(capsys, monkeypatch):
 
 
 def test_the_lines_are_vllms_in_the_inputs_order(finished):
-    broken, completion, url, stream, model, value, *chats = rows = rows_of(finished)
+    broken, completion, url, stream, model, value, unnamed, *chats = rows = rows_of(finished)
     assert [row["line"] for row in rows] == [1, *range(3, 28)]
-    assert [row["response"]["status_code"] for row in rows[:7]] == [
+    assert [row["response"]["status_code"] for row in rows[:8]] == [
         400,
         200,
         400,
         400,
         404,
+        400,
         400,
         200,
     ]
@@ -125,8 +127,9 @@ def test_the_lines_are_vllms_in_the_inputs_order(finished):
     assert stream["error"].startswith("Line 5: A batch cannot stream")
     assert (model["error"]["error"]["param"], model["response"]["body"]) == ("model", None)
     assert value["error"]["error"]["param"] == "temperature"
+    assert unnamed["error"]["error"]["message"] == "Line 8: 'custom_id' is missing or empty."
     tokens = {tuple(row["response"]["body"]["choices"][0]["token_ids"]) for row in chats}
-    assert (len(tokens), len({row["id"] for row in rows})) == (20, 26)
+    assert (len(tokens), len({row["id"] for row in rows})) == (19, 26)
 
 
 @pytest.mark.parametrize(
@@ -150,7 +153,7 @@ def test_a_finished_run_is_repeated_by_nothing_and_mixed_with_nothing(
     shutil.copytree(finished, tmp_path, dirs_exist_ok=True)
     model = shutil.copytree(tiny_model, tmp_path / "moved")
     before = contents(tmp_path)
-    refused(command(model, tmp_path), "of which 5 failed", status=3)
+    refused(command(model, tmp_path), "of which 6 failed", status=3)
     changes = [("--seed", 1), ("--temperature", 0.5), ("--dtype", "float32")]
     for flag, value in [*changes, ("--max-model-len", 128), ("--reasoning-parser", "qwen3")]:
         refused(command(model, tmp_path, flag, value, name="run"), f"Changed since: {flag}")
