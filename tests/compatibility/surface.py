@@ -9,6 +9,7 @@ import llmkit
 from llmkit.cli.app import app
 from llmkit.cli.bench import app as bench_app
 from llmkit.config.engine import EngineConfig
+from llmkit.config.frontend import FrontendConfig
 from llmkit.config.vllm_flags import BY_NAME
 
 
@@ -37,10 +38,9 @@ def flags():
             for parameter in command.params:
                 spellings = (*parameter.opts, *parameter.secondary_opts)
                 yield from (f"flag {prefix}{name} {each}" for each in spellings if each[0] == "-")
-    # A flag of vLLM's is still accepted once it has become an option of the engine.
-    options = [
-        name for section in EngineConfig.sections().values() for name in section.__struct_fields__
-    ]
+    # A flag of vLLM's is still accepted once it has become an option of every engine command.
+    sections = (*EngineConfig.sections().values(), FrontendConfig)
+    options = [name for section in sections for name in section.__struct_fields__]
     honoured = [f"--{name.replace('_', '-')}" for name in options]
     yield from (f"flag of vLLM {name}" for name in (*BY_NAME, *honoured))
 
