@@ -1,5 +1,6 @@
 """The engine's options, grouped in sections. Their names and meanings are vLLM's."""
 
+import logging
 import re
 from typing import Annotated, Any, Literal, get_args
 
@@ -11,6 +12,8 @@ from llmkit.config.options import Option, Section, Sections, flag_name, parse_co
 from llmkit.config.speculation import SpeculationConfig
 from llmkit.config.tiers import TierConfig
 from llmkit.errors import ConfigError
+
+logger = logging.getLogger(__name__)
 
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
@@ -31,12 +34,28 @@ QuantizationName = Literal[
 ]
 LONGEST_THAT_FITS = -1
 
+_QUANTIZATION_SYNONYMS = {"auto_awq": "awq", "auto_gptq": "gptq", "fp8_per_channel": "fp8"}
+# vLLM's other readers of the same safetensors files.
+_SAFETENSORS_LOADERS = ("fastsafetensors", "instanttensor", "runai_streamer")
+
 
 def _parse_length(text: str) -> int:
     return LONGEST_THAT_FITS if text == "auto" else parse_count(text)
 
 
+def _parse_limit(text: str) -> int | None:
+    return None if text == "None" else parse_count(text)
+
+
+def _parse_load_format(text: str) -> str:
+    if text in _SAFETENSORS_LOADERS:
+        logger.warning("--load-format %s means safetensors: llmkit has one reader for them.", text)
+        return "safetensors"
+    return "auto" if text == "hf" else text
+
+
 def _parse_quantization(text: str) -> str:
+    text = _QUANTIZATION_SYNONYMS.get(text, text)
     if text not in get_args(QuantizationName):
         raise ValueError("choose from " + ", ".join(get_args(QuantizationName)))
     return text
@@ -70,7 +89,11 @@ class ModelConfig(Section, frozen=True, kw_only=True):
     )
     load_format: Annotated[
         Literal["auto", "safetensors", "gguf", "dummy"],
-        Option("Where weights come from. dummy makes random ones, for benchmarks."),
+        Option(
+            "Where weights come from. dummy makes random ones, for benchmarks. hf means auto, and "
+            f"{', '.join(_SAFETENSORS_LOADERS)} mean safetensors.",
+            parse=_parse_load_format,
+        ),
     ] = "auto"
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "half", "float32", "float"],
@@ -80,7 +103,8 @@ class ModelConfig(Section, frozen=True, kw_only=True):
         QuantizationName | None,
         Option(
             "int8, int4 and fp8 quantize a model as it loads. For a quantized checkpoint, the name "
-            "must match its format, which is detected without this flag.",
+            "must match its format, which is detected without this flag. auto_awq, auto_gptq and "
+            "fp8_per_channel mean awq, gptq and fp8.",
             aliases=("-q",),
             parse=_parse_quantization,
         ),
@@ -121,8 +145,11 @@ class ModelConfig(Section, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.max_model_len in (0, 1):
             raise ConfigError("--max-model-len must be at least 2, or auto.")
-        if not self.language_model_only:
-            raise ConfigError("llmkit runs only language models: drop --no-language-model-only.")
+        if not self.language_model_only:  # vLLM's default
+            logger.warning(
+                "--no-language-model-only has no effect: llmkit refuses images, audio and video."
+            )
+            msgspec.structs.force_setattr(self, "language_model_only", True)
 
 
 class CacheConfig(Section, frozen=True, kw_only=True):
@@ -174,16 +201,17 @@ class SchedulerConfig(Section, frozen=True, kw_only=True):
     max_num_queued_reqs: Annotated[
         Count | None,
         Option(
-            "The maximum number of sequences, waiting or running. Further requests get a 503.",
-            parse=parse_count,
+            "The maximum number of sequences, waiting or running. Further requests get a 503. "
+            "None is no limit.",
+            parse=_parse_limit,
         ),
     ] = 2**14
     max_num_queued_tokens: Annotated[
         Annotated[int, Meta(ge=1)] | None,
         Option(
             "The maximum number of prompt tokens in requests that have no output yet. Further "
-            "requests get a 503.",
-            parse=parse_count,
+            "requests get a 503. None is no limit.",
+            parse=_parse_limit,
         ),
     ] = 2**26
 
