@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from llmkit.config.vllm_flags import Arity
+from llmkit.config.vllm_flags.flag import Arity
 from llmkit.errors import ConfigError
 
 
@@ -19,7 +19,7 @@ class Flag(NamedTuple):
 
 
 def normalise(args: Sequence[str], flags: Mapping[str, Flag]) -> list[str]:
-    """Handle `--flag a b`, `--under_score`, `-tp 2` and `--json.dotted.key value`.
+    """Handle `--flag a b`, `--under_score`, `--unique-pref`, `-tp 2` and `--json.dotted.key value`.
 
     Unknown flags are refused here, since Typer would read `-pp 2` as `-p p` and a stray 2.
     """
@@ -38,7 +38,9 @@ def normalise(args: Sequence[str], flags: Mapping[str, Flag]) -> list[str]:
             result.append(flag.name + equals + attached)
             continue
         values = [attached] if equals else _take_values(flag, rest)
-        if flag.takes == "json":
+        if flag.takes == "json" and values == ["None"] and not keys:  # vLLM's "not given"
+            result.append(f"{flag.name}=null")
+        elif flag.takes == "json":
             _merge(documents.setdefault(flag.name, {}), keys, values[0], flag)
         else:
             result += [f"{flag.name}={value}" for value in values]
@@ -59,12 +61,23 @@ def refuse_stray_values(words: Sequence[str], allowed: int, argument: str = "the
         raise ConfigError(f"The word after {name} belongs to no flag. See --help.")
 
 
+def expand_prefix(spelling: str, flags: Mapping[str, Flag]) -> str:
+    """Return the long flag that `spelling` is a prefix of, or `spelling` if there is none."""
+    if spelling in flags or not spelling.startswith("--") or spelling == "--":
+        return spelling
+    # Several spellings of one flag count as one candidate.
+    candidates = {flag.name: name for name, flag in flags.items() if name.startswith(spelling)}
+    if len(candidates) > 1:
+        raise ConfigError(f"{spelling} could be any of {', '.join(sorted(candidates.values()))}.")
+    return next(iter(candidates.values()), spelling)
+
+
 def _is_flag(word: str) -> bool:
     return word.startswith("-") and word != "-" and not word[1].isdigit()
 
 
 def _look_up(spelling: str, flags: Mapping[str, Flag], *, dotted: bool) -> Flag:
-    if spelling not in flags:
+    if (spelling := expand_prefix(spelling, flags)) not in flags:
         close = difflib.get_close_matches(spelling, flags, n=1, cutoff=0.75)
         hint = f"Did you mean {close[0]}?" if close else "See --help."
         raise ConfigError(f"This command has no option {spelling}. {hint}")
@@ -74,6 +87,8 @@ def _look_up(spelling: str, flags: Mapping[str, Flag], *, dotted: bool) -> Flag:
 
 
 def _take_values(flag: Flag, rest: deque[str]) -> list[str]:
+    if flag.takes == "optional" and (not rest or _is_flag(rest[0])):
+        return ["true"]
     # A value may begin with a dash, as a prompt can. But if the next word looks like a long flag,
     # the value is missing.
     if not rest or (rest[0].startswith("--") and rest[0][2:3].isalpha() and " " not in rest[0]):

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
-from llmkit.cli.arguments import Flag, normalise
+from llmkit.cli.arguments import Flag, expand_prefix, normalise
 from llmkit.config.files import SourcedDict, error_at, read_document
 from llmkit.config.options import parse_bool
 from llmkit.errors import ConfigError
@@ -37,6 +37,9 @@ def read_flags(
         name, dot, inner = key.strip().lstrip("-").partition(".")
         name = "--" + re.sub(r"[\s_]+", "-", name).lower()
         try:
+            if name == "--config":  # which would otherwise be read as a prefix
+                raise ConfigError("A file has no option --config: it cannot include another.")
+            name = expand_prefix(name, flags)
             if name + dot + inner in seen:
                 raise ConfigError(f"{key!r} is given twice.")
             seen.add(name + dot + inner)

@@ -1,13 +1,16 @@
 """The command class for commands that start an engine."""
 
 import json
+from collections.abc import Collection
 from pathlib import Path
 
 from llmkit.cli.arguments import Flag, normalise, refuse_stray_values
 from llmkit.cli.command import VllmStyleCommand
+from llmkit.cli.help_search import HelpRow
 from llmkit.cli.logs import log_once_configured
-from llmkit.config.unsupported_flags import check_unsupported
+from llmkit.config.unsupported_flags import check_unsupported, describe_handling
 from llmkit.config.vllm_flags import BY_NAME
+from llmkit.config.vllm_flags.unset import UNSET_WORDS
 from llmkit.errors import ConfigError
 
 
@@ -21,9 +24,16 @@ class EngineCommand(VllmStyleCommand):
         ),
     )
 
+    def unsupported_help(self, own: Collection[str]) -> list[HelpRow]:
+        return [
+            (", ".join(filter(None, (flag.alias, name))), describe_handling(flag, group))
+            for name, (flag, group) in BY_NAME.items()
+            if name not in own
+        ]
+
     def rewrite(self, args: list[str], flags: dict[str, Flag]) -> list[str]:
         unsupported = _unsupported_flags(flags)
-        known = unsupported | flags
+        known = unsupported | flags | {"--hf-token": Flag("--hf-token", "optional")}
         words = normalise(args, known | {"--config": Flag("--config", "one")})
         end = words.index("--") if "--" in words else len(words)
         words, rest = words[:end], words[end:]
@@ -37,7 +47,7 @@ class EngineCommand(VllmStyleCommand):
         given_unsupported: dict[str, object] = {}
         for word in from_file + words:
             name, equals, text = word.partition("=")
-            if name == "--config":
+            if name == "--config" or word in UNSET_WORDS:
                 continue
             if name not in unsupported:
                 own.append(word)

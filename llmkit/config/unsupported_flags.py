@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from llmkit.config.options import Section, fields_of, refuse_unknown
-from llmkit.config.vllm_flags import BY_NAME, VllmFlag
+from llmkit.config.vllm_flags import BY_NAME
+from llmkit.config.vllm_flags.flag import FlagGroup, VllmFlag
 from llmkit.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -21,6 +22,8 @@ def check_unsupported(given: Mapping[str, object], *, as_keywords: bool = False)
     for name, value in given.items():
         flag, group = BY_NAME[name]
         shown = _keyword(name) if as_keywords else name
+        if isinstance(value, dict):
+            value = {key: each for key, each in value.items() if each or key not in flag.off_keys}
         if _is_no_op(flag, value):
             continue
         if group.handling == "notice":
@@ -28,10 +31,8 @@ def check_unsupported(given: Mapping[str, object], *, as_keywords: bool = False)
         elif isinstance(value, dict) and value.keys() <= set(flag.tuning_keys):
             notices.append(f"{shown} has no effect: llmkit has no choice of {', '.join(value)}.")
         else:
-            others = [str(each) for each in flag.no_op_values if flag.takes == "one" and each != ""]
-            refusals[group.reason].append(
-                shown + (f" other than {' or '.join(others)}" * bool(others))
-            )
+            others = _no_op_text(flag)
+            refusals[group.reason].append(f"{shown} other than {others}" if others else shown)
     if refusals:
         parts = [f"{', '.join(names)} ({reason})" for reason, names in refusals.items()]
         raise ConfigError(f"llmkit cannot honour {'; '.join(parts)}. Start it without.")
@@ -47,6 +48,19 @@ def check_keyword_options(options: Mapping[str, object], sections: Iterable[type
     given = {unsupported[name]: value for name, value in options.items() if name in unsupported}
     for notice in check_unsupported(given, as_keywords=True):
         logger.warning("%s", notice)
+
+
+def describe_handling(flag: VllmFlag, group: FlagGroup) -> str:
+    """Say what llmkit does with a flag, for --help."""
+    handling = "Has no effect" if group.handling == "notice" else "Refused"
+    others = _no_op_text(flag) if group.handling == "refused" else ""
+    return f"{handling}{f' unless it is {others}' if others else ''}: {group.reason}."
+
+
+def _no_op_text(flag: VllmFlag) -> str:
+    return " or ".join(
+        str(each) for each in flag.no_op_values if flag.takes == "one" and each != ""
+    )
 
 
 def _keyword(flag: str) -> str:

@@ -20,7 +20,8 @@ _LIKELY_NAME = (
 # The broadest pattern, for places where hiding too much does no harm.
 _POSSIBLE_NAME = rf"(?:{_LIKELY_NAME}|key|token|pass|credential|auth|header)"
 
-_SECRET_OPTION = re.compile(f"{_LIKELY_NAME}$", re.IGNORECASE)
+_SHORTENED_FLAG = r"^--(?:api[-_]ke?|hf[-_]t(?:o|ok|oke)?)"  # a server accepts a flag's prefix
+_SECRET_OPTION = re.compile(f"(?:{_LIKELY_NAME}|{_SHORTENED_FLAG})$", re.IGNORECASE)
 _SECRET_VARIABLE = re.compile(f"{_CERTAIN_NAME}|(?:{_LIKELY_NAME}|token)$", re.IGNORECASE)
 
 _TOKEN_FORMAT = re.compile(r"\b(?:hf_[A-Za-z0-9]{12,}|sk-[\w-]{8,})")  # a hub token or an API key

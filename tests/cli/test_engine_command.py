@@ -111,6 +111,8 @@ def test_the_command_line_overrides_the_file(config):
         ("port: [1, 2]", "line 1: --port takes one value"),
         ("enforce-eager: maybe", "line 1: --enforce-eager takes true or false"),
         ("config: other.yaml", "no option --config"),
+        ("max-num: 1", "line 1: --max-num could be any of .*--max-num-seqs"),
+        ("api-k:", "line 1: --api-key has no value"),
         ("- a\n- b", "must map flag names"),
         ("# nothing", "is empty"),
         ('api-key: "hunter2', r"line \d"),
@@ -237,6 +239,32 @@ def test_all_refusals_come_in_one_message_without_their_values():
 def test_a_supported_option_overrides_the_table_of_unsupported_flags():
     assert "--disable-log-stats" in BY_NAME
     assert parse("a --disable-log-stats") == ({"model": "a", "disable_log_stats": True}, [])
+
+
+def test_a_unique_prefix_is_its_flag(config):
+    expected = parse("a --tensor-parallel-size 2 --no-enforce-eager --swap-space 4")
+    assert parse("a --tensor-parallel 2 --no-enforce --swap 4") == expected
+    assert parse("a " + config("tensor_parallel: 2\nenforce: false\nswap: 4")) == expected
+
+
+def test_a_whole_name_is_never_a_prefix():
+    assert parse("a --tokenizer b") == ({"model": "a", "tokenizer": "b"}, [])
+
+
+def test_an_ambiguous_prefix_lists_its_flags_and_not_its_value():
+    with pytest.raises(ConfigError) as raised:
+        parse("a --api=hunter2")
+    assert str(raised.value) == "--api could be any of --api-key, --api-server-count."
+
+
+def test_none_on_the_command_line_overrides_the_file(config):
+    line = config("quantization: int8\nhf-token: true") + " a --quantization None"
+    assert parse(line) == ({"model": "a"}, [])
+
+
+def test_a_bare_hub_token_flag_means_the_saved_login():
+    assert parse("a --hf-token --seed 1") == ({"model": "a", "seed": "1"}, [])
+    assert parse("a --hf-token abc")[0]["hf_token"] == "abc"
 
 
 def test_a_stray_word_is_not_quoted():

@@ -45,6 +45,8 @@ def parse(line):
         ("-tp=2 -tp 3", {"rank_count": 3}),
         ("--dump_dir=a_b.c=d", {"dump_dir": "a_b.c=d"}),
         ("--dump-dir '--odd_one out'", {"dump_dir": "--odd_one out"}),
+        ("--rank 2 --no_use --pat.a=1", {"rank_count": 2, "use_spare": False, "patch": {"a": 1}}),
+        ("--patch None", {}),
         ("--no_use_spare", {"use_spare": False}),
         ("--api-key a b_c -tp 2 --api-key d", {"api_key": ["a", "b_c", "d"], "rank_count": 2}),
         ("""--patch '{"a": 1}' --patch.b_c.d 0.5""", {"patch": {"a": 1, "b_c": {"d": 0.5}}}),
@@ -62,6 +64,7 @@ def test_spellings(line, expected):
     ("line", "complaint"),
     [
         ("--rank-cont 2", "Did you mean --rank-count"),
+        ("-t 2", "no option -t"),
         ("-pp 2", "no option -pp"),
         ("--api-keys=secret", r"no option --api-keys\. "),
         ("--dump-dir", "needs a value"),
