@@ -10,6 +10,7 @@ from llmkit.config.batch import FilesConfig, RowOptions, VllmBatchConfig
 from llmkit.config.engine import EngineConfig
 from llmkit.config.frontend import FrontendConfig
 from llmkit.config.options import build_section
+from llmkit.config.reasoning import ReasoningConfig
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +24,7 @@ EXAMPLE = (
     FilesConfig,
     *EngineConfig.sections().values(),
     FrontendConfig,
+    ReasoningConfig,
     VllmBatchConfig,
     spare_workers=False,
 )
@@ -30,6 +32,7 @@ def run_batch(options: Options) -> None:
     """Run an OpenAI batch file, with the flags and output of vllm run-batch."""
     engine = EngineConfig.from_options(options)
     frontend = build_section(FrontendConfig, options)
+    build_section(ReasoningConfig, options).check(frontend.reasoning_parser)
     files = build_section(FilesConfig, options)
     unsupported = build_section(VllmBatchConfig, options)
     configure_logging(logging.WARNING)

@@ -8,6 +8,8 @@ from llmkit.bench.workloads.files import samples_folder
 from llmkit.cli import main
 from llmkit.cli.app import app
 from llmkit.cli.bench import app as bench
+from llmkit.cli.help_search import _VLLM_GROUPS
+from llmkit.config.vllm_flags import BY_NAME
 
 GROUPS = {"": typer.main.get_group(app), "bench ": typer.main.get_group(bench)}
 COMMANDS = {
@@ -82,3 +84,47 @@ def test_a_stray_word_is_located_but_never_quoted(words, after, capsys):
     assert main(words.split()) == 2
     complaint = f"llmkit: error: The word after {after} belongs to no flag. See --help.\n"
     assert capsys.readouterr().err == complaint
+
+
+@pytest.fixture
+def search(capsys):
+    """The titles and the text that `--help=KEYWORD` prints."""
+
+    def read(keyword, command="serve"):
+        assert main([*command.split(), f"--help={keyword}"]) == 0
+        text = capsys.readouterr().out
+        return re.findall(r"^(\S.*):$", text, re.M), " ".join(text.split())
+
+    return read
+
+
+@pytest.mark.parametrize("keyword", ["KV cache", "kv_cache", "kv-cache"])
+def test_a_keyword_may_name_a_section(search, keyword):
+    titles, text = search(keyword)
+    assert titles == ["KV cache"]
+    assert "--block-size" in text
+
+
+@pytest.mark.parametrize("group", _VLLM_GROUPS)
+def test_a_keyword_may_name_a_group_of_vllms(search, group):
+    assert set(search(group.upper())[0]) == set(_VLLM_GROUPS[group])
+
+
+def test_a_keyword_finds_flags_and_says_how_vllms_are_handled(search):
+    titles, text = search("max_num")
+    assert titles == ["Scheduling", "vLLM flags that llmkit lacks"]
+    assert "--max-num-seqs N" in text
+    assert "--max-num-active-seqs Has no effect: llmkit has one scheduler" in text
+    assert "--async-scheduling" not in text
+    assert "-n, --nnodes Refused unless it is 1: one server" in search("nnodes")[1]
+    assert "--max-concurrency" in search("concurrency", "bench serve")[1]
+
+
+def test_all_lists_every_flag(search):
+    words = set(search("all")[1].split())
+    assert {*BY_NAME, "--port", "--dry-run"} - words == set()
+
+
+def test_a_keyword_that_matches_nothing_lists_the_sections(capsys):
+    assert main(["serve", "--help=zebra"]) == 2
+    assert re.search("matches 'zebra'.*Scheduling", capsys.readouterr().err)
