@@ -145,11 +145,11 @@ class ServerProbe:
                     if len(body) > _MAX_BODY_BYTES:
                         break
         except (httpx.HTTPError, httpx.InvalidURL) as error:
-            raise _as_os_error(error) from None
+            raise as_os_error(error) from None
         return ProbeReply(response.status_code, bytes(body))
 
 
-def _as_os_error(error: Exception) -> OSError:
+def as_os_error(error: Exception) -> OSError:
     """Find the system's own error, such as "Connection refused", among the causes of httpx's."""
     cause: BaseException | None = error
     while cause:

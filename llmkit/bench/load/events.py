@@ -1,5 +1,6 @@
 """Parses a response's server-sent events, and records when each token arrived."""
 
+from abc import ABC, abstractmethod
 from typing import Any
 
 import msgspec
@@ -35,7 +36,9 @@ class _ChunkUsage(msgspec.Struct, gc=False):
     prompt_tokens_details: _CachedTokens | None = None
 
 
-class _Chunk(msgspec.Struct, gc=False):
+class Chunk(msgspec.Struct, gc=False):
+    """One event of a stream from the completions or the chat route."""
+
     choices: list[_ChunkChoice] | None = None
     usage: _ChunkUsage | None = None
     timings: _CachedTokens | None = None
@@ -43,7 +46,7 @@ class _Chunk(msgspec.Struct, gc=False):
     object: str | None = None
 
 
-_decode = msgspec.json.Decoder(_Chunk).decode
+_decode = msgspec.json.Decoder(Chunk).decode
 
 
 class StreamError(Exception):
@@ -67,19 +70,18 @@ def error_message(body: bytes) -> str:
     return " ".join(str(found).split())
 
 
-class StreamedAnswer:
-    """Parses one streamed response into a `MeasuredRequest`, wherever its bytes are split."""
+class ChunkReader(ABC):
+    """Parses a streamed response into chunks, wherever its bytes are split."""
 
-    def __init__(self, record: MeasuredRequest) -> None:
-        self.record = record
-        self.last_token_at = 0.0
+    def __init__(self) -> None:
+        self.finish_reason: str | None = None
         self._rest = b""
         self._after_cr = False
         self._data: list[bytes] = []  # the lines of the event so far
-        self._pieces: list[str] = []
-        self._answer: list[str] = []
-        self._totals: list[int | None] = []  # the server's running token count at each piece
-        self._total: int | None = None
+
+    @abstractmethod
+    def on_chunk(self, chunk: Chunk, now: float) -> None:
+        """Handle a chunk that is not an error."""
 
     def feed(self, data: bytes, now: float) -> None:
         """Parse bytes that arrived at `now`. Raises StreamError at an error or malformed event."""
@@ -103,10 +105,10 @@ class StreamedAnswer:
     def close(self, now: float) -> None:
         """Handle the end of the body. Raises StreamError unless the answer is complete."""
         self.feed(b"\n\n\n", now)
-        if self.record.finish_reason is None:
+        if self.finish_reason is None:
             raise StreamError("cut", "The stream ended without a finish reason.")
-        if self.record.finish_reason in _FAILED_FINISHES:
-            raise StreamError("stream", f"The finish reason is {self.record.finish_reason}.")
+        if self.finish_reason in _FAILED_FINISHES:
+            raise StreamError("stream", f"The finish reason is {self.finish_reason}.")
 
     def _dispatch(self, now: float) -> None:
         data = b"\n".join(self._data).strip()
@@ -118,9 +120,24 @@ class StreamedAnswer:
                 raise StreamError("stream", f"An event cannot be read: {error}.") from None
             if chunk.error or chunk.object == "error":
                 raise StreamError("stream", f"Error event: {error_message(data)}")
-            self._record_chunk(chunk, now)
+            if chunk.choices and chunk.choices[0].finish_reason:
+                self.finish_reason = chunk.choices[0].finish_reason
+            self.on_chunk(chunk, now)
 
-    def _record_chunk(self, chunk: _Chunk, now: float) -> None:
+
+class StreamedAnswer(ChunkReader):
+    """Records one streamed response in a `MeasuredRequest`."""
+
+    def __init__(self, record: MeasuredRequest) -> None:
+        super().__init__()
+        self.record = record
+        self.last_token_at = 0.0
+        self._pieces: list[str] = []
+        self._answer: list[str] = []
+        self._totals: list[int | None] = []  # the server's running token count at each piece
+        self._total: int | None = None
+
+    def on_chunk(self, chunk: Chunk, now: float) -> None:
         record, total, before = self.record, None, self._total or 0
         if usage := chunk.usage:
             record.input_tokens = usage.prompt_tokens or record.input_tokens
@@ -133,7 +150,7 @@ class StreamedAnswer:
         if not chunk.choices:
             return
         choice = chunk.choices[0]
-        record.finish_reason = choice.finish_reason or record.finish_reason
+        record.finish_reason = self.finish_reason
         piece = answer = choice.text or ""
         if delta := choice.delta:
             answer = delta.content or ""

@@ -60,11 +60,7 @@ def probe_for(config: BenchConfig, timeout: float) -> ServerProbe:
 def endpoint_of(config: BenchConfig) -> Endpoint:
     """Work out the URL, headers and proxy for the benchmark's requests."""
     target = config.target
-    headers = {}
-    if key := (target.api_key or os.environ.get("OPENAI_API_KEY", "")).strip():
-        if not (key.isascii() and key.isprintable()):
-            raise ConfigError("The API key has a stray character: copy it again.")
-        headers["Authorization"] = f"Bearer {key}"
+    headers = key_headers(target.api_key)
     for text in target.header or ():
         name, _, value = text.partition("=")
         headers[name.strip().title()] = value.strip()
@@ -72,10 +68,19 @@ def endpoint_of(config: BenchConfig) -> Endpoint:
     if path in ("/completions", "/chat/completions") and "/v1" in (target.base_url or "")[-4:]:
         path = f"/v1{path}"  # `target.url` strips the /v1
     url = f"{target.url}/{path.lstrip('/')}"
-    return Endpoint(url=url, headers=headers, proxy=_proxy_for(url), verify_tls=not target.insecure)
+    return Endpoint(url=url, headers=headers, proxy=proxy_for(url), verify_tls=not target.insecure)
 
 
-def _proxy_for(url: str) -> str | None:
+def key_headers(api_key: str | None) -> dict[str, str]:
+    """Return the header that carries --api-key, or else OPENAI_API_KEY."""
+    key = (api_key or os.environ.get("OPENAI_API_KEY", "")).strip()
+    if not (key.isascii() and key.isprintable()):
+        raise ConfigError("The API key has a stray character: copy it again.")
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
+def proxy_for(url: str) -> str | None:
+    """Return the environment's proxy for a URL. A server on this machine needs none."""
     parts = urlsplit(url)
     host = parts.hostname or ""
     with suppress(ValueError):
