@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 import llmkit
-from llmkit.cli import doctor, replay, run, run_batch, serve
+from llmkit.cli import chat, complete, doctor, replay, run, run_batch, serve
 from llmkit.cli.command import CommandGroup, ForwardingCommand, VllmStyleCommand
 from llmkit.cli.engine_command import EngineCommand
 from llmkit.cli.logs import print_error
@@ -19,9 +20,16 @@ _USAGE_ERROR = 2
 _INTERRUPTED = 130
 _CONTEXT: dict[str, Any] = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 
+
+class _MainGroup(CommandGroup):
+    def resolve_command(self, ctx: Any, args: list[str]) -> tuple[str | None, Any, list[str]]:
+        """Let shell completion see the commands of `bench`, which are otherwise loaded late."""
+        name, command, rest = super().resolve_command(ctx, args)
+        return name, _bench_group() if ctx.resilient_parsing and name == "bench" else command, rest
+
+
 app = typer.Typer(
-    cls=CommandGroup,
-    add_completion=False,
+    cls=_MainGroup,
     rich_markup_mode=None,  # Rich's tables cut long flags short, and double the time to help
     pretty_exceptions_enable=False,  # its tracebacks can show locals, and so secrets
     context_settings=_CONTEXT,
@@ -30,6 +38,8 @@ app = typer.Typer(
 app.command(cls=EngineCommand, epilog=serve.EXAMPLE)(serve.serve)
 app.command(cls=EngineCommand, epilog=run.EXAMPLE)(run.run)
 app.command(cls=EngineCommand, epilog=run_batch.EXAMPLE)(run_batch.run_batch)
+app.command(cls=VllmStyleCommand, epilog=chat.EXAMPLE)(chat.chat)
+app.command(cls=VllmStyleCommand, epilog=complete.EXAMPLE)(complete.complete)
 app.command(cls=VllmStyleCommand, epilog=replay.EXAMPLE)(replay.replay)
 app.command(cls=VllmStyleCommand, epilog=doctor.EXAMPLE)(doctor.doctor)
 
@@ -37,16 +47,19 @@ app.command(cls=VllmStyleCommand, epilog=doctor.EXAMPLE)(doctor.doctor)
 @app.command(cls=ForwardingCommand)
 def bench(context: typer.Context) -> None:
     """Benchmark llmkit, or any server with the OpenAI API."""
-    # Imported late: building its hundreds of flags would double every other command's start time.
-    from llmkit.cli.bench import app as commands
-
-    group = typer.main.get_group(commands)
-    status = group.main(context.args, "llmkit bench", standalone_mode=False, **_CONTEXT)
+    status = _bench_group().main(context.args, "llmkit bench", standalone_mode=False, **_CONTEXT)
     raise typer.Exit(status or 0)
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
+def _bench_group() -> TyperGroup:
+    # Imported late: building its hundreds of flags would double every other command's start time.
+    from llmkit.cli.bench import app as commands
+
+    return typer.main.get_group(commands)
+
+
+def _print_version(context: typer.Context, wanted: bool) -> None:
+    if wanted and not context.resilient_parsing:
         print(llmkit.__version__)
         raise typer.Exit
 

@@ -83,6 +83,7 @@ def _flag(field: Field, panel: str | None) -> inspect.Parameter:
         metavar=_metavar(field),
         show_default=False,
         rich_help_panel=panel,
+        autocompletion=(lambda: choices) if (choices := _choices(field)) else None,
     )
     return _parameter(
         field.name, bool if kind is bool else list[str] if _is_list(field) else str, option
@@ -100,8 +101,8 @@ def _help(field: Field) -> str:
     if field.name == "model" and field.default is msgspec.NODEFAULT:
         return "The same as MODEL."
     sentences = [field.option.help]
-    if typing.get_origin(kind := _bare(field.type)) is Literal:
-        sentences.append(f"One of: {', '.join(map(str, typing.get_args(kind)))}.")
+    if choices := _choices(field):
+        sentences.append(f"One of: {', '.join(choices)}.")
     if field.default is True:
         sentences.append("Default: on.")
     elif type(field.default) is float:
@@ -109,6 +110,11 @@ def _help(field: Field) -> str:
     elif type(field.default) in (int, str) and field.default != "":
         sentences.append(f"Default: {field.default}.")
     return " ".join(sentences)
+
+
+def _choices(field: Field) -> list[str]:
+    kind = _bare(field.type)
+    return list(map(str, typing.get_args(kind))) if typing.get_origin(kind) is Literal else []
 
 
 def _metavar(field: Field) -> str | None:

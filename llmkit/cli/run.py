@@ -8,6 +8,7 @@ import typer
 
 from llmkit.cli.logs import configure_logging
 from llmkit.cli.options import Options, with_options
+from llmkit.cli.terminal import write_text
 from llmkit.config.batch import FilesConfig, RowOptions
 from llmkit.config.engine import EngineConfig
 from llmkit.config.frontend import API_ONLY, FrontendConfig
@@ -104,9 +105,6 @@ def _answer(engine: EngineConfig, frontend: FrontendConfig, prompt: str, row: Ro
     from llmkit.frontend.single_prompt import stream_answer
 
     setup = prepare(engine, frontend)
-    uvloop.run(stream_answer(setup, text, _write, system=row.system, raw=row.raw, **row.sampling))
-
-
-def _write(text: str) -> None:
-    encoding = sys.stdout.encoding  # a model can write what the terminal cannot show
-    print(text.encode(encoding, "replace").decode(encoding), end="", flush=True)
+    uvloop.run(
+        stream_answer(setup, text, write_text, system=row.system, raw=row.raw, **row.sampling)
+    )

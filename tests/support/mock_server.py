@@ -149,7 +149,7 @@ class MockServer:
             self.died.set()
             await asyncio.Future()
         failure = how.failure if how.fail_every and len(self.served) % how.fail_every == 0 else ""
-        length = body.get("max_completion_tokens") or body["max_tokens"]
+        length = body.get("max_completion_tokens") or body.get("max_tokens", 16)
         if served.prompt_tokens + length > how.max_model_len:
             return web.json_response({"error": {"message": "The prompt is too long."}}, status=400)
         if failure == "http":
