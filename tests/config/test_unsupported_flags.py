@@ -1,6 +1,7 @@
 """Each vLLM flag is honoured, ignored with a notice or refused, as the table in the docs says."""
 
 import re
+import shlex
 from pathlib import Path
 
 import pytest
@@ -9,32 +10,27 @@ import typer
 from llmkit import ConfigError
 from llmkit.cli.app import app
 from llmkit.config.engine import EngineConfig
-from llmkit.config.unsupported_flags import check_keyword_options
+from llmkit.config.unsupported_flags import check_keyword_options, check_unsupported
 from llmkit.config.vllm_flags import BY_NAME, GROUPS
+from tests.support.dry_run import dry_run
 
 PAGE = (Path(__file__).parents[2] / "docs" / "from-vllm.md").read_text()
-REAL = {name for each in typer.main.get_command(app).commands["serve"].params for name in each.opts}
+SERVE = typer.main.get_command(app).commands["serve"]
+REAL = {name for each in SERVE.params for name in each.opts}
 REAL.add("--config")
-# The everyday flags of `vllm serve` 0.32, and then those that it has retired.
-COMMON = """
-model served-model-name host port uds api-key ssl-keyfile ssl-certfile root-path allowed-origins
-tokenizer tokenizer-mode revision download-dir hf-token trust-remote-code load-format hf-overrides
-dtype quantization max-model-len seed gpu-memory-utilization device-memory-utilization
-kv-cache-memory-bytes num-gpu-blocks-override kv-cache-dtype block-size enable-prefix-caching
-enable-chunked-prefill long-prefill-token-threshold max-num-batched-tokens max-num-seqs
-max-num-queued-reqs max-num-queued-tokens scheduling-policy async-scheduling stream-interval
-enforce-eager optimization-level compilation-config tensor-parallel-size pipeline-parallel-size
-data-parallel-size enable-expert-parallel api-server-count speculative-config spec-method spec-model
-spec-tokens cpu-offload-gb enable-lora lora-modules max-loras max-lora-rank chat-template
-chat-template-content-format default-chat-template-kwargs trust-request-chat-template
-enable-auto-tool-choice tool-call-parser reasoning-parser generation-config
-override-generation-config max-logprobs logprobs-mode enable-prompt-tokens-details
-enable-force-include-usage enable-per-request-metrics enable-request-id-headers
-enable-tokenizer-info-endpoint enable-log-requests disable-log-stats uvicorn-log-level
-disable-uvicorn-access-log shutdown-timeout config
-swap-space disable-log-requests task guided-decoding-backend rope-scaling num-scheduler-steps
-max-seq-len-to-capture
-"""
+# These were flags of earlier releases of vLLM, and are still found in scripts.
+RETIRED = """swap-space disable-log-requests task guided-decoding-backend rope-scaling
+num-scheduler-steps max-seq-len-to-capture"""
+LINES = Path(__file__).with_name("vllm_serve_flags.txt").read_text().splitlines()
+VLLM_FLAGS = [
+    (words[0].split("/"), words[1], words[2:])
+    for line in LINES
+    if (words := shlex.split(line, comments=True))
+]
+# vLLM takes one JSON list for these, and llmkit also takes plain values.
+ALSO_LISTS = ("--allowed-origins", "--allowed-methods", "--allowed-headers")
+# None is an error or a plain value for these, so that an unset variable cannot open the server.
+RESTRICTS_ACCESS = ("--api-key", "--ssl-", "--uds")
 
 
 def row_of(group):
@@ -55,11 +51,51 @@ def test_the_table_in_the_docs_matches_the_code():
     assert rows == expected, "The table needs these rows:\n" + "\n".join(expected)
 
 
-def test_each_common_flag_is_honoured_or_in_the_table():
+def test_each_flag_is_honoured_or_in_the_table():
     rows = " ".join(re.findall(r"^\| Honoured.*", PAGE, re.MULTILINE))
     honoured = set(re.findall(r"`(-[\w-]+)`", rows))
     assert honoured - REAL == set()
-    assert {f"--{name}" for name in COMMON.split()} - honoured - (BY_NAME.keys() - REAL) == set()
+    names = {names[0] for names, _, _ in VLLM_FLAGS} | {f"--{name}" for name in RETIRED.split()}
+    assert names - honoured - (BY_NAME.keys() - REAL) == set()
+
+
+def test_each_spelling_takes_as_many_values_as_in_vllm():
+    def read(*words):
+        """Return None if the words parse, whether or not the flag is then refused."""
+        try:
+            SERVE.make_context("serve", ["model", *words])
+        except ConfigError as error:
+            return None if "cannot honour" in str(error) else str(error)
+        return None
+
+    counts = {"on": [0], "switch": [0], "one": [1], "json": [1], "optional": [0, 1], "many": [1, 2]}
+    for names, arity, _ in VLLM_FLAGS:
+        if names == ["--config"]:
+            continue
+        for name in names + [f"--no-{names[0][2:]}"] * (arity == "switch"):
+            accepted = [count for count in range(3) if not read(name, *["{}"] * count)]
+            assert accepted == counts["many" if name in ALSO_LISTS else arity], name
+            assert arity != "json" or not read(f"{name}.key", "1"), name
+
+
+def test_vllms_defaults_are_accepted_and_change_nothing(capsys):
+    words = []
+    for (name, *_), arity, default in VLLM_FLAGS:
+        if arity == "switch" and default != ["None"]:
+            words.append(name if default == ["True"] else f"--no-{name[2:]}")
+        elif arity not in ("on", "switch") and default and name != "--model":
+            is_left_out = name.startswith(RESTRICTS_ACCESS) and default == ["None"]
+            words += [] if is_left_out else [name, *default]
+    assert len(words) > 500
+    unlimited = {"max-num-queued-reqs": None, "max-num-queued-tokens": None}
+    assert dry_run(capsys, *words) == dry_run(capsys) | unlimited
+
+
+def test_keys_of_structured_outputs_that_are_off_ask_for_nothing():
+    off = {"disable_any_whitespace": False, "reasoning_parser": ""}
+    assert check_unsupported({"--structured-outputs-config": off}) == []
+    with pytest.raises(ConfigError, match="cannot honour --structured-outputs-config"):
+        check_unsupported({"--structured-outputs-config": off | {"enable_in_reasoning": True}})
 
 
 def test_no_flag_is_listed_twice():
