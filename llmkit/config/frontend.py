@@ -13,6 +13,9 @@ ToolCallParserName = Literal[
 ]
 ReasoningParserName = Literal["qwen3", "deepseek_r1", "glm45"]
 
+# Dumps store a mode as its index here, so a new one goes last.
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
+
 # These options affect only the API's replies, which `LLM` does not produce.
 API_ONLY = (
     "trust_request_chat_template",
@@ -46,9 +49,19 @@ class FrontendConfig(Section, frozen=True, kw_only=True):
         ),
     ] = msgspec.field(default_factory=dict)
     max_logprobs: Annotated[
-        Annotated[int, Meta(ge=0, le=1024)],
-        Option("The maximum number of logprobs that a request may ask for at each position."),
+        Annotated[int, Meta(ge=-1, lt=2**31)],
+        Option(
+            "The maximum number of logprobs that a request may ask for at each position. "
+            "-1 allows the whole vocabulary."
+        ),
     ] = 20
+    logprobs_mode: Annotated[
+        LogprobsMode,
+        Option(
+            "What logprobs hold: log probabilities or logits, either the model's own (raw) or "
+            "after masks, biases, penalties, temperature and filters (processed)."
+        ),
+    ] = "raw_logprobs"
     chat_template: Annotated[
         Annotated[str, Meta(min_length=1)] | None,
         Option("A Jinja file, or the template itself. Default: the tokenizer's."),

@@ -9,6 +9,7 @@ from typing import Literal, Protocol
 
 import msgspec
 
+from llmkit.config.frontend import LogprobsMode
 from llmkit.errors import EngineError
 
 BACKGROUND = math.inf  # a priority that comes after any that a client can give
@@ -31,16 +32,19 @@ class TokenParams(msgspec.Struct, frozen=True, kw_only=True):
     logit_bias: dict[int, float] = {}
     logprobs: int | None = None  # how many alternatives to report beside each token
     prompt_logprobs: int | None = None
+    logprobs_mode: LogprobsMode = "raw_logprobs"
+    logprob_token_ids: tuple[int, ...] = ()  # if any, the alternatives; `logprobs` is their number
 
 
 class TokenLogprobs(msgspec.Struct, frozen=True, gc=False):
-    """One position's log probabilities, before penalties and temperature."""
+    """One position's log probabilities, or whatever else `logprobs_mode` asks for."""
 
     token_id: int
     logprob: float
     rank: int  # 1 is the likeliest
-    top_ids: list[int]  # likeliest first
+    top_ids: list[int]  # likeliest first, or else the request's `logprob_token_ids`
     top_logprobs: list[float]
+    top_ranks: list[int] | None = None  # only with `logprob_token_ids`
 
 
 class EngineOutput(msgspec.Struct, kw_only=True, gc=False):

@@ -5,11 +5,13 @@ holds the entries of all spans concatenated, and has a `*_counts` array beside i
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
+
+from llmkit.config.frontend import LogprobsMode
 
 # The decoder reads the element type from these. `NDArray` is a different object in each NumPy.
 Flags = np.ndarray[Any, np.dtype[np.uint8]]
@@ -21,6 +23,16 @@ NO_LOGPROBS = NO_MASK = -1
 _NO_INTS: Ints = np.empty(0, np.int32)
 NO_COPIES = _NO_INTS
 NO_SUMS: Longs = np.empty(0, np.int64)
+LOGPROBS_MODES: tuple[LogprobsMode, ...] = get_args(LogprobsMode)
+MAX_TOP_WIDTH = 1024  # alternatives that the `score` kernel selects; more come from a sort
+# The value of each span in an array that a step leaves out.
+_SPAN_DEFAULTS = {
+    "mask_starts": NO_MASK,
+    "tail_counts": 0,
+    "draft_counts": 0,
+    "logprobs_modes": 0,
+    "listed_counts": 0,
+}
 
 
 class Step(msgspec.Struct, frozen=True, kw_only=True, tag=True, eq=False):
@@ -54,6 +66,10 @@ class Step(msgspec.Struct, frozen=True, kw_only=True, tag=True, eq=False):
     frequency_penalties: Floats
     logprobs: Ints  # alternatives to report beside a sampled token, or NO_LOGPROBS
     prompt_logprobs: Ints  # the same, beside a prompt token
+    logprobs_modes: Ints = _NO_INTS  # an index into LOGPROBS_MODES
+    # If a span lists tokens, they are its `logprobs` alternatives, in place of the likeliest.
+    listed_counts: Ints = _NO_INTS
+    listed_ids: Ints = _NO_INTS
 
     # Pairs of a slot and a snapshot: recurrent states that are copied before the step, and after.
     restores: Ints = NO_COPIES
@@ -79,9 +95,21 @@ class Step(msgspec.Struct, frozen=True, kw_only=True, tag=True, eq=False):
     masks: Ints = _NO_INTS  # spans with equal masks share one copy
 
     def __post_init__(self) -> None:
-        for name, fill in (("mask_starts", NO_MASK), ("tail_counts", 0), ("draft_counts", 0)):
+        for name, fill in _SPAN_DEFAULTS.items():
             if not len(getattr(self, name)):
                 msgspec.structs.force_setattr(self, name, np.full(len(self.slots), fill, np.int32))
+
+
+class ScoreGroup(msgspec.Struct, frozen=True, kw_only=True, eq=False):
+    """The logprobs of some positions of a step, laid out as in `StepResult`."""
+
+    rows: Ints  # indices among the step's positions with logits
+    logprobs: Floats
+    ranks: Ints
+    top_width: int
+    top_ids: Ints
+    top_logprobs: Floats
+    top_ranks: Ints  # empty, unless the tokens were listed
 
 
 class StepResult(msgspec.Struct, frozen=True, kw_only=True, tag=True, eq=False):
@@ -101,6 +129,7 @@ class StepResult(msgspec.Struct, frozen=True, kw_only=True, tag=True, eq=False):
     top_width: int
     top_ids: Ints
     top_logprobs: Floats
+    score_groups: tuple[ScoreGroup, ...] = ()  # for their rows, these replace the arrays above
 
     drafts: Ints = _NO_INTS  # the draft tokens that were run, span by span
     cache_sums: Longs = NO_SUMS  # for `checked_blocks`, then for `checked_states`
@@ -113,6 +142,7 @@ RAGGED = {
     "tails": "tail_counts",
     "bias_ids": "bias_counts",
     "bias_values": "bias_counts",
+    "listed_ids": "listed_counts",
 }
 COPIES = ("restores", "saves")
 _CHECKS = ("checked_blocks", "checked_lengths", "checked_states", "checks_weights")

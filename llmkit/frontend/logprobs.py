@@ -1,9 +1,11 @@
 """Converts the engine's log probabilities to vLLM's format, which is keyed by token id."""
 
+import itertools
 from collections.abc import Callable, Iterator
 
 from llmkit.engine.request import TokenLogprobs
 from llmkit.frontend.generation import Choice
+from llmkit.frontend.sampling import ALL_LOGPROBS
 from llmkit.protocol.responses import Logprob, PromptLogprobs
 
 MIN_LOGPROB = -9999.0  # JSON has no infinity
@@ -14,12 +16,12 @@ TokenNamer = Callable[[int], str]  # gives the text that stands for a token id i
 def by_token_id(
     entry: TokenLogprobs, names: TokenNamer | None, count: int | None = None
 ) -> dict[int, Logprob]:
-    """Returns the logprobs at one position: the actual token, then the `count` likeliest."""
+    """Returns the logprobs at one position: the actual token, then its `top_alternatives`."""
     ranked = [(entry.token_id, entry.logprob, entry.rank)]
-    ranked += [
-        (id_, logprob, rank)
-        for rank, (id_, logprob) in enumerate(top_alternatives(entry, count), 1)
-    ]
+    alternatives = zip(
+        top_alternatives(entry, count), entry.top_ranks or itertools.count(1), strict=False
+    )
+    ranked += [(id_, logprob, rank) for (id_, logprob), rank in alternatives]
     return {
         id_: Logprob(max(logprob, MIN_LOGPROB), rank, names(id_) if names else None)
         for id_, logprob, rank in ranked
@@ -36,5 +38,10 @@ def prompt_by_token_id(
 
 
 def top_alternatives(entry: TokenLogprobs, count: int | None = None) -> Iterator[tuple[int, float]]:
-    """Returns (token id, logprob) for the `count` likeliest tokens, or for all that are known."""
+    """Returns (token id, logprob) for the `count` likeliest tokens, or for all with None or -1.
+
+    If the request has `logprob_token_ids`, it returns all of those in their order.
+    """
+    if count == ALL_LOGPROBS or entry.top_ranks is not None:
+        count = None
     return zip(entry.top_ids[:count], entry.top_logprobs[:count], strict=True)

@@ -71,7 +71,7 @@ def build_output(request_id: str, results: Sequence[Delta], tokenizer: Tokenizer
             finish_reason=result.finish_reason,
             stop_reason=result.stop_reason,
         )
-        if choice.params.logprobs is not None:
+        if choice.params.logprobs is not None or choice.params.logprob_token_ids:
             output.cumulative_logprob = sum((entry.logprob for entry in result.logprobs), 0.0)
             output.logprobs = [by_token_id(entry, names) for entry in result.logprobs]
         outputs.append(output)

@@ -23,6 +23,8 @@ MAX_N = 1024
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_LISTED_TOKENS = 1024  # in `logit_bias` or `stop_token_ids`, which are sent with every step
+MAX_LOGPROB_TOKEN_IDS = 256  # as in vLLM
+ALL_LOGPROBS = -1  # as a number of alternatives: the whole vocabulary
 MAX_BAD_WORDS = 1024
 MAX_BAD_WORD_LENGTH = 256
 _MAX_COUNT = 2**63 - 1
@@ -40,8 +42,8 @@ _INTEGER_RANGES = {"n": (1, MAX_N), "top_k": (-1, _MAX_COUNT), "min_tokens": (0,
 _OPTIONAL_INTEGER_RANGES = {
     "seed": (-(2**63), 2**64 - 1),
     "max_tokens": (0, _MAX_COUNT),
-    "logprobs": (0, _MAX_COUNT),
-    "prompt_logprobs": (0, _MAX_COUNT),
+    "logprobs": (ALL_LOGPROBS, _MAX_COUNT),
+    "prompt_logprobs": (ALL_LOGPROBS, _MAX_COUNT),
 }
 _BOOLEANS = (
     "ignore_eos",
@@ -69,8 +71,9 @@ class SamplingParams(msgspec.Struct, kw_only=True):
     ignore_eos: bool = False
     max_tokens: int | None = 16  # None is the rest of the context; 0 only scores the prompt
     min_tokens: int = 0
-    logprobs: int | None = None
+    logprobs: int | None = None  # -1 is the whole vocabulary
     prompt_logprobs: int | None = None
+    logprob_token_ids: list[int] | None = None  # report these tokens in place of the likeliest
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
@@ -87,6 +90,7 @@ class SamplingParams(msgspec.Struct, kw_only=True):
         self.stop_token_ids = [] if ids is None else _check_listed("stop_token_ids", ids)
         if self.logit_bias is not None:
             self.logit_bias = _check_logit_bias(self.logit_bias)
+        self._check_logprob_token_ids()
         self._check_constraints()
         self._check_together()
 
@@ -106,6 +110,18 @@ class SamplingParams(msgspec.Struct, kw_only=True):
             check_boolean(name, getattr(self, name))
         if self.top_p == 0:
             raise invalid_value("top_p", "above 0", self.top_p)
+
+    def _check_logprob_token_ids(self) -> None:
+        if self.logprob_token_ids is None:
+            return
+        name = "logprob_token_ids"
+        ids = _check_listed(name, self.logprob_token_ids, MAX_LOGPROB_TOKEN_IDS)
+        self.logprob_token_ids = ids
+        if ids and self.logprobs not in (None, 0, len(ids)):
+            rule = f"unset, 0 or the number of {name} ({len(ids)}), which replace the likeliest"
+            raise invalid_value("logprobs", rule, self.logprobs)
+        if ids and self.max_tokens == 0:
+            raise RequestError(f"{name} applies to generated tokens, but max_tokens is 0.", name)
 
     def _check_constraints(self) -> None:
         if self.allowed_token_ids is not None:
@@ -150,15 +166,15 @@ def _check_strings(name: str, value: object, most: int, longest: int) -> list[st
     return strings
 
 
-def _check_listed(name: str, value: object) -> list[int]:
+def _check_listed(name: str, value: object, most: int = MAX_LISTED_TOKENS) -> list[int]:
     items = check_list(name, value, "token ids")
-    check_listed_count(name, len(items))
+    check_listed_count(name, len(items), most)
     return check_token_ids(name, items)
 
 
-def check_listed_count(name: str, count: int) -> None:
-    if count > MAX_LISTED_TOKENS:
-        raise invalid_value(name, f"at most {MAX_LISTED_TOKENS} tokens", count)
+def check_listed_count(name: str, count: int, most: int = MAX_LISTED_TOKENS) -> None:
+    if count > most:
+        raise invalid_value(name, f"at most {most} tokens", count)
 
 
 def _check_logit_bias(biases: object) -> dict[int, float]:

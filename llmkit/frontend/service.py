@@ -101,6 +101,7 @@ class Service:
             max_logprobs=setup.frontend.max_logprobs,
             eos_token_ids=constraints_builder.eos_ids,
             seed=setup.engine.model.seed,
+            logprobs_mode=setup.frontend.logprobs_mode,
         )
         self._constraints_builder = constraints_builder
         self._ids = RequestIds()

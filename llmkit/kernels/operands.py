@@ -164,6 +164,15 @@ class Scores:
     top_ids: Tensor  # [rows, n], likeliest first
     top_logprobs: Tensor  # [rows, n]
 
+    @classmethod
+    def empty(cls, rows: int, width: int, device: torch.device) -> "Scores":
+        return cls(
+            logprobs=torch.empty(rows, dtype=torch.float32, device=device),
+            ranks=torch.empty(rows, dtype=torch.int32, device=device),
+            top_ids=torch.empty((rows, width), dtype=torch.int32, device=device),
+            top_logprobs=torch.empty((rows, width), dtype=torch.float32, device=device),
+        )
+
 
 @dataclass(frozen=True)
 class Entries:

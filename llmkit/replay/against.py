@@ -107,7 +107,8 @@ def _body(span: RecordedSpan, card: dict[str, Any]) -> dict[str, Any]:
     # Send only the fields that the request set, since a server may not know all of them.
     unset = type(params)(max_tokens=0)
     names = ("top_k", "top_p", "min_p", "logit_bias", "logprobs", "prompt_logprobs")
-    for name in (*names, "repetition_penalty", "presence_penalty", "frequency_penalty"):
+    penalties = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+    for name in (*names, *penalties, "logprob_token_ids"):
         if getattr(params, name) != getattr(unset, name):
             body[name] = getattr(params, name)
     return body

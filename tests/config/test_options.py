@@ -45,7 +45,7 @@ def test_text_is_converted_to_each_options_type():
         ("host", ""),
         ("served_model_name", [""]),
         ("log_stats_interval", "nan"),
-        ("max_logprobs", -1),
+        ("max_logprobs", -2),
         ("override_generation_config", "hot"),
         ("max_model_len", "1"),
         ("max_num_seqs", "0"),

@@ -2,7 +2,7 @@
 
 from llmkit.engine.request import EngineOutput, Request, TokenLogprobs
 from llmkit.engine.scheduler.placement import Span
-from llmkit.engine.step import Step, StepResult, ranges
+from llmkit.engine.step import ScoreGroup, Step, StepResult, ranges
 from llmkit.errors import EngineError
 
 
@@ -19,6 +19,10 @@ class ResultReader:
             lasts = step.logit_counts.cumsum() - 1
             rows = ranges(lasts - step.draft_counts, step.draft_counts)
             self._drafts = dict(zip(rows.tolist(), result.drafts.tolist(), strict=True))
+        # By row: the group that has its logprobs, and its index there.
+        self._grouped: dict[int, tuple[ScoreGroup, int]] = {}
+        for group in result.score_groups:
+            self._grouped.update((row, (group, at)) for at, row in enumerate(group.rows.tolist()))
 
     def apply_plain(self, span: Span, row: int) -> EngineOutput | None:
         """A fast `apply` for an ordinary decode. Returns None if the span needs the general one.
@@ -89,12 +93,14 @@ class ResultReader:
         return output
 
     def _logprobs(self, row: int, count: int | None) -> TokenLogprobs:
-        result = self._result
-        top = slice(row * result.top_width, row * result.top_width + (count or 0))
+        group, at = self._grouped.get(row, (None, row))
+        scores = group or self._result
+        top = slice(at * scores.top_width, at * scores.top_width + (count or 0))
         return TokenLogprobs(
             token_id=self._tokens[row],
-            logprob=float(result.logprobs[row]),
-            rank=int(result.ranks[row]),
-            top_ids=result.top_ids[top].tolist(),
-            top_logprobs=result.top_logprobs[top].tolist(),
+            logprob=float(scores.logprobs[at]),
+            rank=int(scores.ranks[at]),
+            top_ids=scores.top_ids[top].tolist(),
+            top_logprobs=scores.top_logprobs[top].tolist(),
+            top_ranks=group.top_ranks[top].tolist() if group and len(group.top_ranks) else None,
         )

@@ -12,7 +12,7 @@ import numpy as np
 from llmkit.engine.kv.block_pool import chain_hash
 from llmkit.engine.kv.block_table import BlockTable
 from llmkit.engine.request import Request
-from llmkit.engine.step import NO_LOGPROBS, Ints, Step
+from llmkit.engine.step import LOGPROBS_MODES, NO_LOGPROBS, Ints, Step
 
 # The arrays of a step that are constant for a request. Each request's row is packed once.
 _CONSTANTS = np.dtype(
@@ -28,6 +28,7 @@ _CONSTANTS = np.dtype(
         ("frequency_penalties", "<f4"),
         ("logprobs", "<i4"),
         ("prompt_logprobs", "<i4"),
+        ("logprobs_modes", "<i4"),
     ]
 )
 
@@ -57,7 +58,7 @@ class Placement:
         self.partial: PartialBlock | None = None  # the latest one that has checksums
         self.in_flight = 0  # the number of in-flight steps, which pin the slot and blocks
         self.tokens_sent = False
-        self.is_routine = False  # its spans need no tokens, bias or mask from the host
+        self.is_routine = False  # its spans need no tokens, bias, mask or listed ids from the host
         self.snapshot_positions: list[int] = []  # a recurrent state is saved before each of these
         self.resumed_at = 0  # the position before which a recurrent state was restored
         self.saved_at = 0  # the same, for the latest one that was saved or restored
@@ -135,17 +136,22 @@ def build_step(step_id: int, spans: Sequence[Span], **fields: Any) -> Step:
     placements, starts, lengths, logit_counts, samples, drafts, tails = zip(
         *map(msgspec.structs.astuple, spans), strict=True
     )
-    token_counts, bias_counts = np.zeros((2, len(spans)), np.int32)
-    tokens, bias_ids, bias_values = array("i"), array("i"), array("f")
+    token_counts, bias_counts, listed_counts = np.zeros((3, len(spans)), np.int32)
+    tokens, bias_ids, bias_values, listed_ids = array("i"), array("i"), array("f"), array("i")
     awaits_masks = False
     for index in [i for i, each in enumerate(placements) if not each.is_routine]:
         placement = placements[index]
+        if listed := placement.request.params.logprob_token_ids:
+            listed_counts[index] = len(listed)
+            listed_ids.extend(listed)
         if placement.request.constraint and samples[index]:
             awaits_masks = True
         if not placement.tokens_sent:
             placement.tokens_sent, token_counts[index] = True, len(placement.request.tokens)
             tokens += placement.request.tokens
-            placement.is_routine = not (placement.is_biased or placement.request.constraint)
+            placement.is_routine = not (
+                placement.is_biased or placement.request.constraint or listed
+            )
         if placement.is_biased and samples[index]:
             bias = _bias(spans[index])
             bias_counts[index] = len(bias)
@@ -169,6 +175,8 @@ def build_step(step_id: int, spans: Sequence[Span], **fields: Any) -> Step:
         bias_counts=bias_counts,
         bias_ids=np.array(bias_ids, np.int32),
         bias_values=np.array(bias_values, np.float32),
+        listed_counts=listed_counts,
+        listed_ids=np.frombuffer(listed_ids, np.int32),
         tail_counts=_ints([*map(len, tails)] if any(tails) else ()),
         tails=_ints([*itertools.chain(*tails)] if any(tails) else ()),
         draft_counts=_ints(drafts if any(drafts) else ()),
@@ -216,5 +224,6 @@ def _pack_constants(request: Request) -> bytes:
         params.frequency_penalty,
         NO_LOGPROBS if params.logprobs is None else params.logprobs,
         NO_LOGPROBS if params.prompt_logprobs is None else params.prompt_logprobs,
+        LOGPROBS_MODES.index(params.logprobs_mode),
     )
     return np.array(row, _CONSTANTS).tobytes()

@@ -14,7 +14,17 @@ from llmkit.checkpoint.footprint import parameter_count
 from llmkit.engine.limits import Limits
 from llmkit.engine.masks import Masks, with_masks
 from llmkit.engine.messages import StepForwarded
-from llmkit.engine.step import NO_SUMS, Flags, Ints, Longs, Step, StepResult, ranges, table_offsets
+from llmkit.engine.step import (
+    NO_SUMS,
+    Flags,
+    Ints,
+    Longs,
+    ScoreGroup,
+    Step,
+    StepResult,
+    ranges,
+    table_offsets,
+)
 from llmkit.engine.worker.drafter import DraftModelRunner
 from llmkit.engine.worker.recordings import Recordings
 from llmkit.engine.worker.sampler import Sampled, Sampler, SamplingPlan
@@ -48,6 +58,7 @@ class LaunchedStep(NamedTuple):
     finite: Ints
     plan: SamplingPlan
     tiles: list[Sampled]
+    groups: list[ScoreGroup]
     grace: int
     drafts: Ints
     cache_sums: Longs
@@ -67,6 +78,7 @@ class LaunchedStep(NamedTuple):
             top_width=max(self.plan.top_width, 0),
             top_ids=sampled.top_ids,
             top_logprobs=sampled.top_logprobs,
+            score_groups=tuple(self.groups),
             drafts=self.drafts,
             cache_sums=self.cache_sums,
         )
@@ -218,9 +230,10 @@ class ModelRunner:
         kernels.enter_phase(Phase.SAMPLING)
         drafts = self._read_drafts(step)  # before sampling overwrites them
         plan = plan or self._sampler.stage(step, ends, spans, positions)
-        tiles, finite = self._sampler.run(plan), self._finite.read(len(rows))
+        tiles, groups = self._sampler.run(plan)
+        finite = self._finite.read(len(rows))
         return LaunchedStep(
-            step, Fence(kernels.device), finite, plan, tiles, grace, drafts, sums, clipped
+            step, Fence(kernels.device), finite, plan, tiles, groups, grace, drafts, sums, clipped
         )
 
     def _snapshots(self, pairs: Ints) -> list[tuple[int, int]]:

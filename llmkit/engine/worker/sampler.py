@@ -9,7 +9,8 @@ from torch import Tensor
 
 from llmkit.engine.limits import Limits
 from llmkit.engine.masks import mask_words
-from llmkit.engine.step import NO_LOGPROBS, NO_MASK, Flags, Floats, Ints, Longs, Step
+from llmkit.engine.step import NO_LOGPROBS, NO_MASK, Flags, Floats, Ints, Longs, ScoreGroup, Step
+from llmkit.engine.worker.group_scorer import GroupPlan, GroupScorer
 from llmkit.engine.worker.recordings import Recordings
 from llmkit.engine.worker.staging import StagedTensor, download
 from llmkit.kernels.interface import Kernels
@@ -59,7 +60,8 @@ class SamplingPlan(NamedTuple):
     spans: Ints
     positions: Ints
     samples: Flags
-    top_width: int
+    top_width: int  # of the rows that are in no group
+    groups: list[GroupPlan]
 
 
 class Sampler:
@@ -78,6 +80,7 @@ class Sampler:
         self._tile_rows = min(kernels.head_rows, limits.max_tokens)
         self._workspace = Workspace(kernels, self._tile_rows)
         self.recordings = Recordings(kernels, self._call_kernels, self._tile_rows, eager)
+        self._group_scorer = GroupScorer(kernels, history, model.spec.vocab_size, self._tile_rows)
 
         def staged(size: int, dtype: torch.dtype = torch.int32) -> StagedTensor:
             return StagedTensor(size, dtype, kernels.device)
@@ -104,14 +107,18 @@ class Sampler:
         first_sample = (step.starts + step.lengths - step.draft_counts - 1)[spans]
         samples = (positions >= first_sample) & step.samples[spans]
         wanted = np.where(samples, step.logprobs[spans], step.prompt_logprobs[spans])
-        plan = SamplingPlan(
-            rows, spans, positions, samples, max(wanted.tolist(), default=NO_LOGPROBS)
-        )
+        width, groups = max(wanted.tolist(), default=NO_LOGPROBS), []
+        if width != NO_LOGPROBS:
+            groups = self._group_scorer.plan(step, spans, positions, samples, wanted)
+            for group in groups:
+                wanted[group.rows] = NO_LOGPROBS
+            width = max(wanted.tolist())
+        plan = SamplingPlan(rows, spans, positions, samples, width, groups)
         self._stage_tile(plan, 0)
         return plan
 
-    def run(self, plan: SamplingPlan) -> list[Sampled]:
-        tiles = []
+    def run(self, plan: SamplingPlan) -> tuple[list[Sampled], list[ScoreGroup]]:
+        tiles, groups = [], []
         for start in range(0, len(plan.rows), self._tile_rows):
             if start:
                 self._stage_tile(plan, start)
@@ -119,7 +126,11 @@ class Sampler:
             call = self._call_kernels if self._many_biases else self.recordings.run
             call(self.recordings.padded(count))
             tiles.append(self._collect(count, plan.top_width))
-        return tiles
+            for group in plan.groups:
+                if start <= group.rows[0] < start + count:
+                    logits, tokens = self._logits(count), self._tokens.tensor[:count]
+                    groups.append(self._group_scorer.score(group, logits, tokens))
+        return tiles, groups
 
     def _stage_tile(self, plan: SamplingPlan, start: int) -> None:
         if count := min(len(plan.rows) - start, self._tile_rows):
@@ -187,13 +198,7 @@ class Sampler:
         kernels.sample(logits, metadata, self._tokens.tensor[:rows])
 
     def _score(self, rows: int, width: int) -> list[NDArray[Any]]:
-        device = self._kernels.device
-        out = Scores(
-            logprobs=torch.empty(rows, dtype=torch.float32, device=device),
-            ranks=torch.empty(rows, dtype=torch.int32, device=device),
-            top_ids=torch.empty((rows, width), dtype=torch.int32, device=device),
-            top_logprobs=torch.empty((rows, width), dtype=torch.float32, device=device),
-        )
+        out = Scores.empty(rows, width, self._kernels.device)
         self._kernels.score(self._logits(rows), self._tokens.tensor[:rows], out)
         parts = (out.logprobs, out.ranks, out.top_ids, out.top_logprobs)
         return [download(part) for part in parts]

@@ -141,7 +141,9 @@ class StagedTensor:
         return self._shared[:count].copy()
 
 
-def to_device(values: NDArray[Any], device: torch.device) -> Tensor:
-    """Like `upload`, into a new int32 tensor."""
-    upload(values, tensor := torch.empty(len(values), dtype=torch.int32, device=device))
+def to_device(
+    values: NDArray[Any], device: torch.device, dtype: torch.dtype = torch.int32
+) -> Tensor:
+    """Like `upload`, into a new tensor."""
+    upload(values, tensor := torch.empty(len(values), dtype=dtype, device=device))
     return tensor

@@ -5,14 +5,17 @@ from collections.abc import Sequence
 
 import msgspec
 
+from llmkit.config.frontend import LogprobsMode
 from llmkit.engine.request import TokenParams, derive_seed
+from llmkit.engine.step import MAX_TOP_WIDTH
 from llmkit.errors import RequestError
 from llmkit.frontend.checks import check_token_ids, invalid_value
-from llmkit.frontend.sampling import SamplingParams
+from llmkit.frontend.sampling import ALL_LOGPROBS, SamplingParams
 
 MAX_CHOICES = 4096  # prompts times `n`
 MAX_PROMPT_TOKENS = 2**24  # over all choices
 MAX_PROMPT_LOGPROBS = 2**21  # over all choices, alternatives included
+MAX_WIDE_LOGPROBS = 2**24  # of a request that asks for over MAX_TOP_WIDTH at each position
 _MIN_TEMPERATURE = 0.01  # as in vLLM: dividing by less could overflow
 _MIN_TOP_P = 1e-30  # keeps only the best token, like any smaller value, but is not 0 in float32
 _MAX_BIAS = 100.0
@@ -29,10 +32,12 @@ class RequestPlanner:
         max_logprobs: int,
         eos_token_ids: frozenset[int],
         seed: int,
+        logprobs_mode: LogprobsMode = "raw_logprobs",
     ) -> None:
         self._vocab_size = vocab_size
         self._max_model_len = max_model_len
         self._max_logprobs = max_logprobs
+        self._logprobs_mode = logprobs_mode
         self._eos_token_ids = frozenset(id_ for id_ in eos_token_ids if 0 <= id_ < vocab_size)
         # Seeds for requests that have none. Negative indices keep them distinct from the seeds of
         # the choices of a request whose own seed equals `seed`.
@@ -42,9 +47,13 @@ class RequestPlanner:
         """Returns, for each prompt, the parameters of its `n` choices."""
         lengths = [self._fit(prompt_len, params.max_tokens) for prompt_len in prompt_lens]
         shared = self._translate(params)  # first, so that a refused request consumes no seed
+        _check_wide_logprobs("logprobs", shared.logprobs, params.n * sum(lengths))
+        scored = params.n * sum(length - 1 for length in prompt_lens)
+        _check_wide_logprobs("prompt_logprobs", shared.prompt_logprobs, scored)
         return [self._choices(shared, params, max_tokens) for max_tokens in lengths]
 
     def _translate(self, params: SamplingParams) -> TokenParams:
+        listed = self._logprob_token_ids(params.logprob_token_ids or [])
         return TokenParams(
             max_tokens=0,
             stop_token_ids=self._stop_token_ids(params),
@@ -56,8 +65,10 @@ class RequestPlanner:
             presence_penalty=params.presence_penalty,
             frequency_penalty=params.frequency_penalty,
             logit_bias=self._logit_bias(params.logit_bias or {}),
-            logprobs=self._alternatives("logprobs", params.logprobs),
+            logprobs=len(listed) or self._alternatives("logprobs", params.logprobs),
             prompt_logprobs=self._alternatives("prompt_logprobs", params.prompt_logprobs),
+            logprobs_mode=self._logprobs_mode,
+            logprob_token_ids=listed,
         )
 
     def _choices(
@@ -96,12 +107,22 @@ class RequestPlanner:
         check_token_ids("logit_bias", biases.keys(), self._vocab_size)
         return {id_: max(-_MAX_BIAS, min(bias, _MAX_BIAS)) for id_, bias in biases.items()}
 
+    def _logprob_token_ids(self, ids: list[int]) -> tuple[int, ...]:
+        return tuple(dict.fromkeys(check_token_ids("logprob_token_ids", ids, self._vocab_size)))
+
     def _alternatives(self, name: str, count: int | None) -> int | None:
         if count is None:
             return None
-        if count > self._max_logprobs:
-            raise invalid_value(name, f"at most {self._max_logprobs} (--max-logprobs)", count)
-        return min(count, self._vocab_size)
+        wanted = self._vocab_size if count == ALL_LOGPROBS else count
+        if self._max_logprobs == ALL_LOGPROBS or wanted <= self._max_logprobs:
+            return min(wanted, self._vocab_size)
+        if count == ALL_LOGPROBS:
+            raise RequestError(
+                f"{name} is -1, which asks for all {wanted} tokens, but --max-logprobs is "
+                f"{self._max_logprobs}. Ask for fewer, or start with --max-logprobs -1.",
+                name,
+            )
+        raise invalid_value(name, f"at most {self._max_logprobs} (--max-logprobs)", count)
 
     def _seed(self, seed: int | None) -> int:
         return next(self._default_seeds) if seed is None or seed == -1 else seed % 2**64
@@ -114,6 +135,18 @@ def check_prompt_len(prompt_len: int, max_model_len: int) -> None:
             f"prompt has {prompt_len} tokens, but this model's maximum context length is "
             f"{max_model_len} tokens, output included. Shorten it.",
             "prompt",
+        )
+
+
+def _check_wide_logprobs(name: str, width: int | None, positions: int) -> None:
+    """Bounds the memory of a request that asks for much of the vocabulary at each position."""
+    if width and width > MAX_TOP_WIDTH and width * positions > MAX_WIDE_LOGPROBS:
+        remedy = "Lower max_tokens" if name == "logprobs" else "Shorten the prompt"
+        raise RequestError(
+            f"{name} asks for {width} tokens at each of {positions} positions, over all choices, "
+            f"but a request may have {MAX_WIDE_LOGPROBS // width} positions with that many. "
+            f"{remedy}, or ask for fewer.",
+            name,
         )
 
 

@@ -139,16 +139,23 @@ def _show_batch(display: Display, dump: Dump, spans: Sequence[RecordedSpan]) -> 
 
 def _sampling_of(params: TokenParams) -> str:
     plain = TokenParams(max_tokens=0)
-    names = ("temperature", "top_k", "top_p", "min_p", "logprobs", "prompt_logprobs")
+    names = (
+        "temperature",
+        "top_k",
+        "top_p",
+        "min_p",
+        "logprobs",
+        "prompt_logprobs",
+        "logprobs_mode",
+    )
     penalties = ("repetition_penalty", "presence_penalty", "frequency_penalty")
     chosen = [
         f"{n} {getattr(params, n)}"
         for n in names + penalties
         if getattr(params, n) != getattr(plain, n)
     ]
-    return ", ".join(
-        ["greedy"] * (not params.temperature) + chosen + ["logit_bias"] * bool(params.logit_bias)
-    )
+    lists = [name for name in ("logit_bias", "logprob_token_ids") if getattr(params, name)]
+    return ", ".join(["greedy"] * (not params.temperature) + chosen + lists)
 
 
 def _show_history(display: Display, manifest: Manifest) -> None:

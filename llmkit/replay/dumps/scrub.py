@@ -89,6 +89,7 @@ def _scrub_step(step: Step, tokens: list[Ints], vocab: int) -> Step:
         tokens=np.concatenate(sent),
         tails=np.concatenate(tails),
         bias_ids=np.concatenate(biased),
+        listed_ids=np.zeros_like(step.listed_ids),
     )
     # A token mask reveals what the schema allows next, so each is replaced by one that allows all.
     anything = b"\xff" * 4 * mask_words(vocab)
@@ -101,6 +102,7 @@ def _scrub_request(record: RequestRecord, name: str) -> RequestRecord:
         record.params,
         logit_bias=dict(enumerate(record.params.logit_bias.values())),
         stop_token_ids=frozenset(range(len(record.params.stop_token_ids))),
+        logprob_token_ids=(0,) * len(record.params.logprob_token_ids),
     )
     return replace(record, id=name, params=params)
 

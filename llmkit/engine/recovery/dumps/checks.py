@@ -13,6 +13,7 @@ from llmkit.engine.masks import mask_words
 from llmkit.engine.recovery.dumps.format import Dump, Manifest, RequestRecord
 from llmkit.engine.step import (
     COPIES,
+    LOGPROBS_MODES,
     NO_MASK,
     RAGGED,
     SPAN_ARRAYS,
@@ -77,10 +78,9 @@ def _check_request(
         0 <= record.first_scored <= record.first_scored + checksums <= len(tokens), "checksums"
     )
     _require(_within(tokens, 0, vocab - 1), "token ids")
-    _require(
-        all(0 <= token < vocab for token in (*params.logit_bias, *params.stop_token_ids)),
-        "token ids",
-    )
+    named = (*params.logit_bias, *params.stop_token_ids, *params.logprob_token_ids)
+    _require(all(0 <= token < vocab for token in named), "token ids")
+    _require(len(params.logprob_token_ids) in (0, params.logprobs), "listed tokens")
     counts = (params.top_k, params.logprobs or 0, params.prompt_logprobs or 0)
     _require(all(0 <= count <= vocab for count in counts), "sampling parameters")
 
@@ -120,6 +120,11 @@ def _check_step(step: Step, vocab: int, limits: Limits) -> None:
     )
     counts = (step.logprobs, step.prompt_logprobs, step.top_ks, step.bias_counts)
     _require(all(_within(count, -1, vocab) for count in counts), "sampling parameters")
+    _require(_within(step.logprobs_modes, 0, len(LOGPROBS_MODES) - 1), "sampling parameters")
+    _require(_within(step.listed_ids, 0, vocab - 1), "listed tokens")
+    _require(
+        ((step.listed_counts == 0) | (step.listed_counts == step.logprobs)).all(), "listed tokens"
+    )
     _require(
         _within(step.tail_counts, 0, step.lengths) and _within(step.tails, 0, vocab - 1),
         "draft tokens",
