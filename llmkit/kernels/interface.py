@@ -75,6 +75,9 @@ class Kernels(ABC):
     def begin_serving(self) -> None:  # noqa: B027
         """Called once, when the warm-up is over."""
 
+    def enter_head_rows(self, rows: Tensor) -> None:  # noqa: B027
+        """Note that the next calls see only these rows of the head's tile. A trace needs that."""
+
     def enter_layer(self, index: int) -> None:
         """Mark the layer that the following calls belong to, or NO_LAYER."""
         self.board.cells[LAYER] = index

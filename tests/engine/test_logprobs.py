@@ -16,6 +16,7 @@ from llmkit.engine.recovery.dumps.format import Dump
 from llmkit.engine.recovery.dumps.reader import read_dump
 from llmkit.engine.request import TokenParams
 from llmkit.engine.speculation.costs import StepCostModel
+from llmkit.engine.speculation.draft import DraftModelProposer
 from llmkit.errors import DumpError
 from llmkit.kernels.cpu import CpuKernels
 from llmkit.kernels.reference import ReferenceKernels
@@ -123,20 +124,23 @@ def test_values_do_not_depend_on_the_batch(cpu_model, monkeypatch):
     assert run_inline(cpu_model, jobs) == alone
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "options",
     [
         {},
-        pytest.param({"pipeline_parallel_size": 2}, marks=pytest.mark.full),
-        pytest.param(
-            {"speculative_config": {"method": "ngram", "prompt_lookup_min": 1}},
-            marks=pytest.mark.full,
-        ),
+        {"pipeline_parallel_size": 2},
+        {"speculative_config": {"method": "ngram", "prompt_lookup_min": 1}},
+        {"speculative_config": {"num_speculative_tokens": 3}},
     ],
-    ids=["plain", "stages", "speculation"],
+    ids=["plain", "stages", "ngram", "draft model"],
 )
 def test_values_survive_a_kill_and_the_dump_replays(wide_model, cpu_model, options, monkeypatch):
     monkeypatch.setattr(StepCostModel, "min_acceptance", lambda costs, requests: 0.01)
+    monkeypatch.setattr(DraftModelProposer, "_count_drafts", lambda _, placement, room, __: room)
+    monkeypatch.setattr(DraftModelProposer, "is_worthwhile", lambda proposer, requests: True)
+    if (plan := options.get("speculative_config")) and "method" not in plan:
+        options = {"speculative_config": plan | {"model": str(wide_model)}}
     jobs = logprob_jobs(40, logit_bias=dict.fromkeys([20, 21, 22], 30.0))
     with Rig(wide_model, spare_workers=False, **options) as rig:
         rig.decode_a_little(streams := rig.submit(jobs))
@@ -153,7 +157,7 @@ def test_values_survive_a_kill_and_the_dump_replays(wide_model, cpu_model, optio
     steps = read_dump(Path(incident.dump)).arrays.steps
     assert any(step.logprobs_modes.any() for step in steps)
     assert any(len(step.listed_ids) for step in steps)
-    assert main(["replay", incident.dump, *["--trace"] * bool(options)]) == 0
+    assert main(["replay", incident.dump, "--trace"]) == 0
 
 
 def dump_with(**params):

@@ -8,6 +8,7 @@ from llmkit.config.frontend import FrontendConfig
 from llmkit.engine.request import TokenLogprobs
 from llmkit.frontend.inputs.defaults import load_defaults
 from llmkit.frontend.inputs.planner import RequestPlanner
+from llmkit.frontend.logprobs import by_token_id, top_alternatives
 from llmkit.protocol.openai.completions import completion_logprobs
 
 
@@ -61,6 +62,38 @@ def test_a_clone_shares_nothing_and_is_checked_again():
     params.top_p = 7
     with pytest.raises(RequestError, match="top_p"):
         params.clone()
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"logprobs": -2}, "logprobs"),
+        ({"logprob_token_ids": [1] * 257}, "logprob_token_ids"),
+        ({"logprob_token_ids": [1], "max_tokens": 0}, "logprob_token_ids"),
+        ({"logprob_token_ids": [1], "logprobs": 2}, "logprobs"),
+        ({"logprobs": -1, "max_tokens": None}, "logprobs"),
+        ({"logprobs": -1, "max_tokens": 65, "n": 2}, "logprobs"),
+        ({"prompt_logprobs": -1, "n": 2}, "prompt_logprobs"),
+    ],
+)
+def test_logprobs_are_bounded(fields, param):
+    unlimited = RequestPlanner(
+        vocab_size=2**17, max_model_len=4096, max_logprobs=-1, eos_token_ids=frozenset(), seed=0
+    )
+    most = SamplingParams(logprobs=-1, prompt_logprobs=-1, max_tokens=128)
+    [[plan]] = unlimited.plan([129], most)
+    assert (plan.logprobs, plan.prompt_logprobs) == (2**17, 2**17)
+    with pytest.raises(RequestError, match=param) as refused:
+        unlimited.plan([129], SamplingParams(**fields))
+    assert refused.value.param == param
+
+
+def test_listed_and_all_tokens_are_never_cut_short():
+    top = TokenLogprobs(7, -3.0, 9, [1, 2], [-0.5, -1.5])
+    listed = TokenLogprobs(7, -3.0, 9, [1, 2], [-0.5, -1.5], [4, 6])
+    assert [len(list(top_alternatives(top, count))) for count in (0, 1, -1)] == [0, 1, 2]
+    ranks = {token: each.rank for token, each in by_token_id(listed, None, 0).items()}
+    assert ranks == {7: 9, 1: 4, 2: 6}
 
 
 def test_a_plan_is_safe_for_float32_and_the_vocabulary():

@@ -27,6 +27,7 @@ from llmkit.kernels.interface import Kernels
 from llmkit.kernels.operands import Scores
 
 _GROUP_LOGITS = 2**21  # in one group, whose temporary tensors take about 50 bytes for each
+_LOWEST_LOGIT = -1e38  # replaces -inf for the kernels, which rank only finite values
 
 
 class _Form(NamedTuple):
@@ -84,8 +85,8 @@ class GroupScorer:
 
         needs_sort = form.is_listed or form.width > MAX_TOP_WIDTH
         scores = Scores.empty(len(rows), 1 if needs_sort else max(form.width, 1), device)
-        # The kernels rank only finite values.
-        self._kernels.score(logits.clamp(min=torch.finfo(logits.dtype).min), tokens, scores)
+        self._kernels.enter_head_rows(rows)
+        self._kernels.score(logits.clamp(min=_LOWEST_LOGIT), tokens, scores)
         top_ids, top_ranks = scores.top_ids[:, : form.width].long(), np.empty(0, np.int32)
         if needs_sort:
             order = logits.argsort(dim=1, descending=True, stable=True)

@@ -49,6 +49,7 @@ class TracingKernels:
         self._inner, self._reference = inner, ReferenceKernels(inner.device, inner.board)
         self._layer = NO_LAYER
         self._slots = self._positions = torch.empty(0)  # of the rows that the next call sees
+        self._head_rows = torch.empty(0)  # the batch's rows that are in the head's tile
         self._batch: Batch | None = None
         self._dequantizes = False  # the call that is being checked
 
@@ -135,7 +136,13 @@ class TracingKernels:
     def gather_rows(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
         assert self._batch, "the head follows a pass"
         self._slots, self._positions = self._batch.slots[rows], self._batch.positions[rows]
+        self._head_rows = rows
         self._compare("gather_rows", (x, rows, out), [out])
+
+    def enter_head_rows(self, rows: Tensor) -> None:
+        assert self._batch, "the head follows a pass"
+        rows = self._head_rows[rows]
+        self._slots, self._positions = self._batch.slots[rows], self._batch.positions[rows]
 
     def all_finite(self, x: Tensor, out: Tensor) -> None:
         self._compare("all_finite", (x, out), [out])
