@@ -13,16 +13,20 @@ from llmkit.errors import (
 )
 
 if TYPE_CHECKING:
+    from llmkit.frontend.async_llm import AsyncEngineArgs, AsyncLLM
     from llmkit.frontend.constraints.params import StructuredOutputsParams
     from llmkit.frontend.llm import LLM
     from llmkit.frontend.outputs import CompletionOutput, GenerationError, RequestOutput
-    from llmkit.frontend.sampling import SamplingParams
+    from llmkit.frontend.prompt_types import TextPrompt, TokensPrompt
+    from llmkit.frontend.sampling import RequestOutputKind, SamplingParams
     from llmkit.protocol.responses import Logprob
 
     __version__: str
 
 __all__ = [
     "LLM",
+    "AsyncEngineArgs",
+    "AsyncLLM",
     "CompletionOutput",
     "ConfigError",
     "EngineError",
@@ -32,8 +36,11 @@ __all__ = [
     "ModelError",
     "RequestError",
     "RequestOutput",
+    "RequestOutputKind",
     "SamplingParams",
     "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
     "UnavailableError",
     "__version__",
 ]
@@ -41,12 +48,17 @@ __all__ = [
 # Imported on first use, so that `llmkit --help` and the workers do not pay for them.
 _HOMES = {
     "LLM": "llmkit.frontend.llm",
+    "AsyncEngineArgs": "llmkit.frontend.async_llm",
+    "AsyncLLM": "llmkit.frontend.async_llm",
     "CompletionOutput": "llmkit.frontend.outputs",
     "GenerationError": "llmkit.frontend.outputs",
     "Logprob": "llmkit.protocol.responses",
     "RequestOutput": "llmkit.frontend.outputs",
+    "RequestOutputKind": "llmkit.frontend.sampling",
     "SamplingParams": "llmkit.frontend.sampling",
     "StructuredOutputsParams": "llmkit.frontend.constraints.params",
+    "TextPrompt": "llmkit.frontend.prompt_types",
+    "TokensPrompt": "llmkit.frontend.prompt_types",
 }
 
 if not TYPE_CHECKING:  # a visible __getattr__ would make every misspelt import type-check

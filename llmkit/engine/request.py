@@ -5,12 +5,15 @@ import hashlib
 import math
 from array import array
 from collections.abc import Sequence
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 import msgspec
 
 from llmkit.config.frontend import LogprobsMode
 from llmkit.errors import EngineError
+
+if TYPE_CHECKING:
+    from llmkit.engine.request_tracker import RequestReport
 
 BACKGROUND = math.inf  # a priority that comes after any that a client can give
 
@@ -110,6 +113,7 @@ class Request:
         self.hash_roots: set[bytes] = set()  # theirs at the time, which identify the hardware
         self.apart_from: set[str] = set()  # ids of requests that must not run together with it
         self.arrival = -1  # its place in the queue among requests of the same priority
+        self.report: RequestReport | None = None  # None for llmkit's own requests
 
     @property
     def output_len(self) -> int:

@@ -25,6 +25,7 @@ class RequestReport(msgspec.Struct, kw_only=True, gc=False):
     first_token: float | None = None
     last_token: float | None = None
     output_tokens: int = 0
+    preemptions: int = 0
     finish_reason: Ending = "abort"  # a stop string counts as "stop"
 
 
@@ -76,7 +77,7 @@ class RequestTracker:
             choices = _Choices(n, n)
             for request in requests[first : first + n]:
                 self._choices[request.id] = choices
-                self._reports[request.id] = RequestReport(
+                request.report = self._reports[request.id] = RequestReport(
                     prompt_tokens=request.prompt_len,
                     max_tokens=request.params.max_tokens,
                     queued=now,

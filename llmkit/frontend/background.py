@@ -1,14 +1,15 @@
-"""Runs a `Service` on its own thread, and batches of jobs on it, for synchronous callers."""
+"""Runs a `Service` on its own thread, and batches of jobs on it, for callers elsewhere."""
 
 import asyncio
 import contextlib
+import copy
 import threading
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
-from llmkit.errors import EngineError
+from llmkit.errors import EngineError, EngineStoppedError, RequestError, UnavailableError
 from llmkit.frontend.generation import Delta, Generation
 from llmkit.frontend.service import Job, Service, Setup, open_service
 
@@ -34,16 +35,24 @@ class BackgroundService:
             self.close()
             raise
 
-    def call(self, work: Callable[[Service], Coroutine[Any, Any, T]]) -> T:
-        """Run `work` on the loop and wait for it. Ctrl-C cancels it."""
+    def submit(self, work: Callable[[Service], Coroutine[Any, Any, T]]) -> Future[T]:
+        """Start `work` on the loop, from any thread."""
         with self._lock:
             if self._closed:
                 raise EngineError("This LLM is closed. Make a new one.")
-            future = asyncio.run_coroutine_threadsafe(self._track(work), self._loop)
+            return asyncio.run_coroutine_threadsafe(self._track(work), self._loop)
+
+    def call(self, work: Callable[[Service], Coroutine[Any, Any, T]]) -> T:
+        """Run `work` on the loop and wait for it. Ctrl-C cancels it."""
+        future = self.submit(work)
         try:
             return future.result()
         finally:
             future.cancel()
+
+    async def call_async(self, work: Callable[[Service], Coroutine[Any, Any, T]]) -> T:
+        """Like `call`, from another event loop. Cancelling the caller cancels `work`."""
+        return await asyncio.wrap_future(self.submit(work))
 
     def close(self) -> None:
         with self._lock:
@@ -80,6 +89,19 @@ class BackgroundService:
         return await work(self.service)
 
 
+@contextlib.contextmanager
+def naming_prompt(index: int) -> Iterator[None]:
+    """Adds the index of a prompt to an error that refuses it."""
+    try:
+        yield
+    except EngineStoppedError:  # no prompt is at fault
+        raise
+    except (RequestError, UnavailableError) as error:
+        named = copy.copy(error)  # other requests may share a constraint's error
+        named.args = (f"The prompt at index {index} was refused: {error}",)
+        raise named from None
+
+
 JobResult = list[Delta] | EngineError
 
 
@@ -106,5 +128,6 @@ async def run_batch(
         return result
 
     with ExitStack() as stack:
-        generations = [stack.enter_context(each) for each in await service.generate_each(jobs)]
+        submitted = await service.generate_each(jobs, naming_prompt)
+        generations = [stack.enter_context(each) for each in submitted]
         return await asyncio.gather(*map(wait_for_result, generations))

@@ -7,7 +7,7 @@ from typing import Literal, Self
 import msgspec
 
 from llmkit.engine.request import EngineOutput, TokenLogprobs
-from llmkit.engine.request_tracker import Ending
+from llmkit.engine.request_tracker import Ending, RequestReport
 from llmkit.errors import EngineError
 from llmkit.frontend.inputs.prompts import Prompt
 from llmkit.frontend.sampling import SamplingParams
@@ -91,6 +91,7 @@ class Choice:
         self.prompt_logprobs: list[TokenLogprobs] | None = None
         self.cached_tokens = 0
         self.finished = False
+        self.report: RequestReport | None = None  # the engine's counts and times, once submitted
         self._eos_token_ids = frozenset() if params.ignore_eos else eos_token_ids
         self._detokenizer = Detokenizer(
             tokenizer,
@@ -114,6 +115,13 @@ class Choice:
         delta, self._unread = self._unread, None
         assert delta is not None
         return delta
+
+    def flush(self) -> Delta:
+        """After an abort, returns the text that was held back for a stop string or a character."""
+        text = self._detokenizer.finish() if self.params.detokenize else ""
+        if self._stops:
+            text = self._stops.finish() + text
+        return Delta(self, self._token_count == 0, text)
 
     def discard(self) -> None:
         self._unread = self.prompt_logprobs = None
@@ -242,10 +250,14 @@ class Generation:
         if self._error:
             raise self._error
 
-    async def result(self) -> list[Delta]:
-        """Waits for the end, and returns one delta for each choice, or none after an abort."""
+    async def wait(self) -> None:
+        """Waits until every choice has finished, failed or been aborted."""
         while self._open:
             await self._next_change()
+
+    async def result(self) -> list[Delta]:
+        """Waits for the end, and returns one delta for each choice, or none after an abort."""
+        await self.wait()
         if self._error:
             raise self._error
         return [] if self.aborted else [choice.read() for choice in self.choices]

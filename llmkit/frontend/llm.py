@@ -4,35 +4,30 @@ import asyncio
 import itertools
 import os
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
-from llmkit.config.engine import EngineConfig
-from llmkit.config.frontend import API_ONLY, FrontendConfig
-from llmkit.config.options import build_section
-from llmkit.config.unsupported_flags import check_keyword_options
-from llmkit.errors import ConfigError, EngineError, RequestError
-from llmkit.frontend.background import BackgroundService, run_batch
+from llmkit.errors import EngineError, RequestError
+from llmkit.frontend.background import naming_prompt, run_batch
 from llmkit.frontend.chat.conversation import Conversation
 from llmkit.frontend.chat.prepare import Chat, prepare_chat
-from llmkit.frontend.checks import check_list, check_text, check_token_ids, invalid_value
-from llmkit.frontend.outputs import GenerationError, RequestOutput, build_output
+from llmkit.frontend.checks import check_list, invalid_value
+from llmkit.frontend.generation import Delta
+from llmkit.frontend.inputs.prompts import Prompt
+from llmkit.frontend.local import LoadedModelConfig, start_model
+from llmkit.frontend.outputs import GenerationError, OutputBuilder, RequestOutput, Update
+from llmkit.frontend.prompt_types import PromptType, read_prompt
+from llmkit.frontend.request_metrics import Arrival, measure
 from llmkit.frontend.sampling import SamplingParams
-from llmkit.frontend.service import Job, Service, prepare
+from llmkit.frontend.service import Job, Service
 from llmkit.util.progress import show_count
 
-PromptType = str | Sequence[int] | Mapping[str, Any]
 Messages = Sequence[Mapping[str, Any]]
 ParamsType = SamplingParams | Sequence[SamplingParams] | None
 
-# The server's defaults protect it from its clients. `LLM` has only one caller, which it trusts.
-_LOCAL_DEFAULTS = {
-    "max_num_queued_reqs": None,
-    "max_num_queued_tokens": None,
-    "trust_request_chat_template": True,
-}
+T = TypeVar("T")
 
 
 class LLM:
@@ -43,17 +38,13 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        check_keyword_options(options, [*EngineConfig.sections().values(), FrontendConfig])
-        if unused := [name for name in API_ONLY if name in options]:
-            raise ConfigError(f"{unused[0]} shapes the API's replies, and LLM makes none.")
-        values = {
-            name: os.fspath(value) if isinstance(value, os.PathLike) else value
-            for name, value in {"model": model, **_LOCAL_DEFAULTS, **options}.items()
-        }
-        setup = prepare(EngineConfig.from_options(values), build_section(FrontendConfig, values))
-        self._background = BackgroundService(setup)
+        self._background, self._model_config = start_model(model, options)
         self._finalizer = weakref.finalize(self, self._background.close)
         self._request_ids = map(str, itertools.count())
+
+    @property
+    def model_config(self) -> LoadedModelConfig:
+        return self._model_config
 
     def generate(
         self,
@@ -61,24 +52,25 @@ class LLM:
         sampling_params: ParamsType = None,
         *,
         use_tqdm: bool = True,
-        priority: Sequence[int] | None = None,
+        priority: int | Sequence[int] | None = None,
     ) -> list[RequestOutput]:
-        """Continue each prompt: a text, `{"prompt": ...}` or `{"prompt_token_ids": [...]}`.
+        """Continue each prompt: a text, a `TextPrompt` or a `TokensPrompt`.
 
         `sampling_params` is one object for all, or one for each. Without it, the model's defaults
         apply. If any prompt is refused, none runs. If the engine fails one, the others finish, and
         then a `GenerationError` brings their outputs. `use_tqdm` shows progress.
-        `priority` has a number for each prompt, and needs `scheduling_policy="priority"`.
+        `priority` is one number for all, or one for each, and needs `scheduling_policy="priority"`.
         """
-        inputs = [_read_prompt(prompt) for prompt in _as_many(prompts)]
-        encoded = self._background.call(lambda service: service.encoder.encode(inputs))
-        params = self._params_for_each(sampling_params, len(encoded))
-        priorities = _read_priorities(priority, len(encoded))
-        jobs = [
-            Job(next(self._request_ids), [prompt], each, priority=rank)
-            for prompt, each, rank in zip(encoded, params, priorities, strict=True)
-        ]
-        return self._run(jobs, use_tqdm)
+        arrival, given = Arrival.now(), _as_many(prompts)
+        inputs = _for_each_prompt(read_prompt, given)
+        encoded = self._background.call(lambda service: _encode_prompts(service, inputs))
+        jobs = _for_each_prompt(
+            lambda prompt, each, rank: Job(next(self._request_ids), [prompt], each, priority=rank),
+            encoded,
+            self._params_for_each(sampling_params, len(encoded)),
+            _read_priorities(priority, len(encoded)),
+        )
+        return self._run(jobs, arrival, use_tqdm)
 
     def chat(
         self,
@@ -91,9 +83,10 @@ class LLM:
         continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        priority: int | Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Answer a conversation, or each of a list of them."""
-        items = check_list("messages", messages, "messages")
+        arrival, items = Arrival.now(), check_list("messages", messages, "messages")
         chats: list[Any] = items if items and isinstance(items[0], list | tuple) else [items]
         params = self._params_for_each(sampling_params, len(chats))
         if not isinstance(template_kwargs := chat_template_kwargs or {}, Mapping):
@@ -113,7 +106,12 @@ class LLM:
         prepared = self._background.call(
             lambda service: _prepare_chats(service, conversations, params)
         )
-        return self._run([chat.job(next(self._request_ids)) for chat in prepared], use_tqdm)
+        jobs = _for_each_prompt(
+            lambda chat, rank: chat.job(next(self._request_ids), priority=rank),
+            prepared,
+            _read_priorities(priority, len(prepared)),
+        )
+        return self._run(jobs, arrival, use_tqdm)
 
     def get_tokenizer(self) -> Any:
         """The transformers tokenizer."""
@@ -144,17 +142,21 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _run(self, jobs: list[Job], show: bool) -> list[RequestOutput]:
+    def _run(self, jobs: list[Job], arrival: Arrival, show: bool) -> list[RequestOutput]:
         with show_count("Generating", len(jobs)) if show else nullcontext() as on_progress:
             outcomes = self._background.call(lambda service: run_batch(service, jobs, on_progress))
-        tokenizer = self._background.service.tokenizer
         outputs = [
-            None if isinstance(outcome, EngineError) else build_output(job.name, outcome, tokenizer)
+            None if isinstance(outcome, EngineError) else self._output(job, outcome, arrival)
             for job, outcome in zip(jobs, outcomes, strict=True)
         ]
         if errors := {i: each for i, each in enumerate(outcomes) if isinstance(each, EngineError)}:
             raise GenerationError(outputs, errors)
         return [output for output in outputs if output]
+
+    def _output(self, job: Job, results: list[Delta], arrival: Arrival) -> RequestOutput:
+        metrics = measure([result.choice for result in results], arrival)
+        builder = OutputBuilder(job.name, job.params, self._background.service.tokenizer)
+        return builder.add(Update(results, metrics))
 
     def _params_for_each(self, given: ParamsType, count: int) -> list[SamplingParams]:
         if given is None:
@@ -166,7 +168,25 @@ class LLM:
             raise invalid_value(
                 "sampling_params", f"one object, or {count} for as many prompts", len(items)
             )
-        return [_read_params(item) for item in items]
+        return _for_each_prompt(_read_params, items)
+
+
+def _for_each_prompt(work: Callable[..., T], *columns: Sequence[Any]) -> list[T]:
+    """Like `map`, but a refusal names the index of its prompt."""
+    results = []
+    for index, arguments in enumerate(zip(*columns, strict=True)):
+        with naming_prompt(index):
+            results.append(work(*arguments))
+    return results
+
+
+async def _encode_prompts(service: Service, inputs: list[str | list[int]]) -> list[Prompt]:
+    accepted: list[Prompt] = []
+    try:
+        return await service.encoder.encode(inputs, check=accepted.append)
+    except RequestError:
+        with naming_prompt(len(accepted)):
+            raise
 
 
 async def _prepare_chats(
@@ -176,9 +196,10 @@ async def _prepare_chats(
     pairs = zip(conversations, params, strict=True)
     preparing = (prepare_chat(service, conversation, each) for conversation, each in pairs)
     chats = []
-    for result in await asyncio.gather(*preparing, return_exceptions=True):
+    for index, result in enumerate(await asyncio.gather(*preparing, return_exceptions=True)):
         if isinstance(result, BaseException):
-            raise result
+            with naming_prompt(index):
+                raise result
         chats.append(result)
     return chats
 
@@ -190,7 +211,9 @@ def _read_params(params: object) -> SamplingParams:
 
 
 def _read_priorities(priority: object, count: int) -> list[Any]:
-    items = [0] * count if priority is None else check_list("priority", priority, "numbers")
+    if priority is None or isinstance(priority, Integral):
+        return [0 if priority is None else priority] * count
+    items = check_list("priority", priority, "whole numbers, or one for all prompts")
     if len(items) != count:
         raise invalid_value("priority", f"{count} numbers, one for each prompt", len(items))
     return items
@@ -201,18 +224,3 @@ def _as_many(prompts: object) -> list[object]:
         return [prompts]
     items = check_list("prompts", prompts, "prompts")
     return [items] if items and isinstance(items[0], Integral) else items
-
-
-def _read_prompt(prompt: object) -> str | list[int]:
-    if isinstance(prompt, str):
-        return prompt
-    if not isinstance(prompt, Mapping):
-        return check_token_ids("prompt", prompt)
-    if prompt.keys() == {"prompt"}:
-        return check_text("prompt", prompt["prompt"])
-    if prompt.keys() == {"prompt_token_ids"}:
-        return check_token_ids("prompt", prompt["prompt_token_ids"])
-    raise RequestError(
-        f"A prompt has one key, 'prompt' or 'prompt_token_ids', but this has {list(prompt)}.",
-        "prompt",
-    )

@@ -1,11 +1,13 @@
-"""What `LLM` returns, in vLLM's shapes."""
+"""What `LLM` and `AsyncLLM` return, in vLLM's shapes."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
 
 from llmkit.errors import EngineError
 from llmkit.frontend.generation import Delta, FinishReason
 from llmkit.frontend.logprobs import by_token_id, prompt_by_token_id
+from llmkit.frontend.request_metrics import RequestStateStats
+from llmkit.frontend.sampling import RequestOutputKind, SamplingParams
 from llmkit.frontend.tokenization.tokenizer import Tokenizer
 from llmkit.protocol.responses import Logprob, PromptLogprobs
 
@@ -17,9 +19,9 @@ class CompletionOutput:
     index: int
     text: str
     token_ids: list[int]
-    cumulative_logprob: float | None  # None unless `logprobs` was set
+    cumulative_logprob: float | None  # None unless logprobs were asked for
     logprobs: list[dict[int, Logprob]] | None
-    finish_reason: FinishReason | None
+    finish_reason: FinishReason | Literal["abort"] | None
     stop_reason: str | int | None  # the stop string or stop token; None for EOS
 
 
@@ -34,6 +36,7 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool
     num_cached_tokens: int
+    metrics: RequestStateStats | None = field(default=None, compare=False)
 
 
 class GenerationError(EngineError):
@@ -56,31 +59,80 @@ class GenerationError(EngineError):
         return type(self), (self.outputs, self.errors)
 
 
-def build_output(request_id: str, results: Sequence[Delta], tokenizer: Tokenizer) -> RequestOutput:
-    """Builds the output for one prompt from the whole result of each of its choices."""
-    choice = results[0].choice
-    names = tokenizer.token_text if choice.params.detokenize else None
-    outputs = []
-    for index, result in enumerate(results):
-        output = CompletionOutput(
-            index=index,
-            text=result.text,
-            token_ids=result.token_ids,
-            cumulative_logprob=None,
-            logprobs=None,
-            finish_reason=result.finish_reason,
-            stop_reason=result.stop_reason,
+class Update(NamedTuple):
+    """What a request has produced since it was last read."""
+
+    deltas: list[Delta]  # at least one
+    metrics: RequestStateStats
+    aborted: bool = False  # the choices that have not finished end here
+
+
+class OutputBuilder:
+    """Turns the updates of one prompt into its outputs. A whole result is a single update."""
+
+    def __init__(self, request_id: str, params: SamplingParams, tokenizer: Tokenizer) -> None:
+        self._request_id, self._params = request_id, params
+        self._names = tokenizer.token_text if params.detokenize else None
+        self._has_logprobs = params.logprobs is not None or bool(params.logprob_token_ids)
+        self._keeps_output = params.output_kind is not RequestOutputKind.DELTA
+        self._choices = [self._empty(index) for index in range(params.n)]
+        self._sampled_logprobs: list[list[float]] = [[] for _ in range(params.n)]
+        self._previous: RequestOutput | None = None
+
+    @property
+    def finished(self) -> bool:
+        return all(choice.finish_reason for choice in self._choices)
+
+    def add(self, update: Update) -> RequestOutput:
+        """Returns the next output. Later calls do not change it."""
+        for delta in update.deltas:
+            self._extend(delta, update.aborted)
+        if self._keeps_output:
+            outputs = list(map(_copy, self._choices))
+        else:
+            changed = sorted({delta.choice.index for delta in update.deltas})
+            outputs = [self._choices[index] for index in changed]
+            for index in changed:
+                self._choices[index] = replace(
+                    self._empty(index), finish_reason=self._choices[index].finish_reason
+                )
+
+        choice, previous = update.deltas[0].choice, self._previous
+        prompt_logprobs = previous.prompt_logprobs if previous and self._keeps_output else None
+        if not previous and choice.prompt_logprobs is not None:
+            prompt_logprobs = prompt_by_token_id(choice, self._params.prompt_logprobs, self._names)
+        self._previous = RequestOutput(
+            request_id=self._request_id,
+            prompt=choice.prompt.text,
+            prompt_token_ids=choice.prompt.token_ids,
+            prompt_logprobs=prompt_logprobs,
+            outputs=outputs,
+            finished=self.finished,
+            num_cached_tokens=previous.num_cached_tokens if previous else choice.cached_tokens,
+            metrics=update.metrics,
         )
-        if choice.params.logprobs is not None or choice.params.logprob_token_ids:
-            output.cumulative_logprob = sum((entry.logprob for entry in result.logprobs), 0.0)
-            output.logprobs = [by_token_id(entry, names) for entry in result.logprobs]
-        outputs.append(output)
-    return RequestOutput(
-        request_id=request_id,
-        prompt=choice.prompt.text,
-        prompt_token_ids=choice.prompt.token_ids,
-        prompt_logprobs=prompt_by_token_id(choice, choice.params.prompt_logprobs, names),
-        outputs=outputs,
-        finished=True,
-        num_cached_tokens=choice.cached_tokens,
-    )
+        return self._previous
+
+    def _empty(self, index: int) -> CompletionOutput:
+        output = CompletionOutput(index, "", [], None, None, None, None)
+        if self._has_logprobs:
+            output.cumulative_logprob, output.logprobs = 0.0, []
+        return output
+
+    def _extend(self, delta: Delta, aborted: bool) -> None:
+        output = self._choices[delta.choice.index]
+        output.text += delta.text
+        output.token_ids += delta.token_ids
+        output.finish_reason = delta.finish_reason or ("abort" if aborted else None)
+        output.stop_reason = delta.stop_reason
+        if output.logprobs is not None:
+            output.logprobs += [by_token_id(entry, self._names) for entry in delta.logprobs]
+            sampled = self._sampled_logprobs[output.index]
+            sampled += [entry.logprob for entry in delta.logprobs]
+            # A running total could round differently for each way of splitting the stream.
+            output.cumulative_logprob = sum(sampled, 0.0)
+
+
+def _copy(output: CompletionOutput) -> CompletionOutput:
+    logprobs = None if output.logprobs is None else output.logprobs.copy()
+    return replace(output, token_ids=output.token_ids.copy(), logprobs=logprobs)

@@ -1,6 +1,7 @@
 """`SamplingParams`, and the checks that need no model."""
 
 import copy
+import enum
 import sys
 from collections.abc import Mapping
 from typing import Self
@@ -54,6 +55,14 @@ _BOOLEANS = (
 )
 
 
+class RequestOutputKind(enum.Enum):
+    """What each output of `AsyncLLM.generate` holds."""
+
+    CUMULATIVE = 0  # everything so far
+    DELTA = 1  # what is new since the previous output
+    FINAL_ONLY = 2  # everything, in the only output
+
+
 class SamplingParams(msgspec.Struct, kw_only=True):
     """How to generate, with vLLM's names and defaults. A bad value raises a RequestError."""
 
@@ -82,6 +91,7 @@ class SamplingParams(msgspec.Struct, kw_only=True):
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True  # False drops those that a tokenizer would add
     include_stop_str_in_output: bool = False
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
     def __post_init__(self) -> None:
         self._check_scalars()
@@ -108,6 +118,8 @@ class SamplingParams(msgspec.Struct, kw_only=True):
                 setattr(self, name, check_integer(name, getattr(self, name), *limits))
         for name in _BOOLEANS:
             check_boolean(name, getattr(self, name))
+        if not isinstance(self.output_kind, RequestOutputKind):
+            raise invalid_value("output_kind", "a RequestOutputKind", self.output_kind)
         if self.top_p == 0:
             raise invalid_value("top_p", "above 0", self.top_p)
 

@@ -5,7 +5,13 @@ import logging
 import os
 from array import array
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from contextlib import (
+    AbstractContextManager,
+    AsyncExitStack,
+    ExitStack,
+    asynccontextmanager,
+    nullcontext,
+)
 from pathlib import Path
 from typing import TypeVar
 
@@ -110,31 +116,38 @@ class Service:
         """Submits a job, and returns the object that collects its output."""
         return (await self.generate_each([job]))[0]
 
-    async def generate_each(self, jobs: Sequence[Job]) -> list[Generation]:
-        """Submit every job or none. Each then succeeds or fails on its own."""
-        constraints = await self._make_constraints(jobs)
-        plans = [
-            self._planner.plan([len(prompt.token_ids) for prompt in job.prompts], job.params)
-            for job in jobs
-        ]
+    async def generate_each(
+        self,
+        jobs: Sequence[Job],
+        around: Callable[[int], AbstractContextManager[object]] = nullcontext,
+    ) -> list[Generation]:
+        """Submit every job or none. Each then succeeds or fails on its own.
+
+        The work on job i runs inside `around(i)`, which can add the index to a refusal.
+        """
+        made: dict[tuple[int, Reasoning | None], ConstraintSet | None] = {}
+        parts, generations = [], []
+        for index, job in enumerate(jobs):
+            if (key := (id(job.params), job.reasoning)) not in made:  # jobs often share params
+                with around(index):
+                    made[key] = await self._make_constraints(job)
+        for index, job in enumerate(jobs):
+            with around(index):
+                plans = self._planner.plan(
+                    [len(each.token_ids) for each in job.prompts], job.params
+                )
+            parts.append((job, plans, made[id(job.params), job.reasoning]))
         with ExitStack() as undo:
-            parts = zip(jobs, plans, constraints, strict=True)
-            generations = [undo.enter_context(self._submit(*each)) for each in parts]
+            for index, part in enumerate(parts):
+                with around(index):
+                    generations.append(undo.enter_context(self._submit(*part)))
             undo.pop_all()
         return generations
 
-    async def _make_constraints(self, jobs: Sequence[Job]) -> list[ConstraintSet | None]:
-        made: dict[
-            tuple[int, Reasoning | None], ConstraintSet | None
-        ] = {}  # the jobs often share params
-        for job in jobs:
-            if (key := (id(job.params), job.reasoning)) not in made:
-                made[key] = constraints = await self._constraints_builder.make(
-                    job.params, job.reasoning
-                )
-                if constraints:
-                    Guide.check_start(constraints)
-        return [made[id(job.params), job.reasoning] for job in jobs]
+    async def _make_constraints(self, job: Job) -> ConstraintSet | None:
+        if constraints := await self._constraints_builder.make(job.params, job.reasoning):
+            Guide.check_start(constraints)
+        return constraints
 
     def _submit(
         self, job: Job, plans: list[list[TokenParams]], constraints: ConstraintSet | None
@@ -163,6 +176,8 @@ class Service:
                 choices[ids[index]] = choice
         generation = Generation(choices, self.engine.abort)
         self.engine.submit(requests, generation.receive, job.params.n)
+        for request in requests:
+            choices[request.id].report = request.report
         self._ids.claim(requests)
         return generation
 

@@ -4,7 +4,7 @@ import msgspec
 
 
 class Logprob(msgspec.Struct, frozen=True, gc=False):
-    """A token's log probability at one position, before penalties and temperature."""
+    """A token's log probability at one position, or what `--logprobs-mode` asks for."""
 
     logprob: float
     rank: int  # 1 is the likeliest

@@ -1,6 +1,8 @@
 """Lists everything that a user's program can depend on, one item a line."""
 
+import enum
 import inspect
+import typing
 
 import typer
 from prometheus_client.parser import text_string_to_metric_families
@@ -22,8 +24,14 @@ def python_api():
                 yield f"python {path} is a {base.__name__}"
         members = {key: value for key, value in vars(kind).items() if not key.startswith("_")}
         yield from (f"python {path}.{key}" for key in members)
-        functions = {f"{path}.{k}": v for k, v in members.items() if inspect.isfunction(v)}
-        if not issubclass(kind, Exception):
+        functions = {
+            f"{path}.{key}": getattr(kind, key)
+            for key, value in members.items()
+            if inspect.isfunction(value) or isinstance(value, classmethod)
+        }
+        if typing.is_typeddict(kind):
+            yield from (f"python {path}[{key}]" for key in kind.__annotations__)
+        elif not issubclass(kind, Exception | enum.Enum):
             functions[path] = kind
         for title, function in functions.items():
             for place, parameter in enumerate(inspect.signature(function).parameters.values()):

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -19,8 +20,11 @@ from llmkit import (
     GenerationError,
     ModelError,
     RequestError,
+    RequestOutput,
     SamplingParams,
     StructuredOutputsParams,
+    TextPrompt,
+    TokensPrompt,
     UnavailableError,
 )
 from tests.support.servers import has_ended, wait_until
@@ -68,6 +72,7 @@ def test_the_export_list():
             "Logprob",
             "__version__",
         ),
+        *("AsyncLLM", "AsyncEngineArgs", "RequestOutputKind", "TextPrompt", "TokensPrompt"),
         *("LLMKitError", "ConfigError", "ModelError", "RequestError"),
         *("EngineError", "UnavailableError", "GenerationError"),
     }
@@ -77,7 +82,9 @@ def test_the_export_list():
 
 def test_every_form_of_prompt_gives_the_same_output(llm):
     ids = llm.get_tokenizer().encode("the rain")
-    outputs = llm.generate(["the rain", {"prompt": "the rain"}, {"prompt_token_ids": ids}], GREEDY)
+    outputs = llm.generate(
+        ["the rain", TextPrompt(prompt="the rain"), TokensPrompt(prompt_token_ids=ids)], GREEDY
+    )
     assert [output.prompt for output in outputs] == ["the rain", "the rain", None]
     assert len({output.request_id for output in outputs}) == 3
     [first] = outputs[0].outputs
@@ -119,7 +126,7 @@ def test_chat_takes_one_conversation_or_many(llm):
 
 def test_the_first_bad_conversation_refuses_the_whole_call(llm):
     hello = [{"role": "user", "content": "hello"}]
-    with pytest.raises(RequestError, match=r"messages\[0\].role"):
+    with pytest.raises(RequestError, match=r"index 1 was refused: messages\[0\].role"):
         llm.chat([hello, [{"content": "no role"}], []], ENDLESS)
     assert load_of(llm) == 0
 
@@ -139,9 +146,53 @@ def test_chat_passes_its_template_tools_and_params_unchanged(llm):
     ids=lambda prompt: ascii(prompt)[:20],
 )
 def test_one_bad_prompt_refuses_the_whole_call(llm, prompt):
-    with pytest.raises(RequestError, match="prompt"):
+    with pytest.raises(RequestError, match=r"index 1 was refused: .*prompt"):
         llm.generate(["fine", prompt], ENDLESS)
     assert load_of(llm) == 0
+
+
+@pytest.mark.parametrize(
+    ("param", "second", "priority"),
+    [
+        ("sampling_params", None, 0),
+        ("max_tokens", SamplingParams(max_tokens=1001), 0),
+        ("logprobs", SamplingParams(logprobs=-1), 0),
+        ("allowed_token_ids", SamplingParams(allowed_token_ids=[10**6]), 0),
+        ("priority", GREEDY, 1),
+        ("priority", GREEDY, "high"),
+    ],
+)
+def test_a_refusal_names_its_prompt(llm, param, second, priority):
+    for method, prompt in ((llm.generate, "a"), (llm.chat, [{"role": "user", "content": "a"}])):
+        with pytest.raises(RequestError, match="The prompt at index 1 was refused") as raised:
+            method([prompt] * 3, [GREEDY, second, GREEDY], priority=[0, priority, 0])
+        assert raised.value.param == param
+    assert load_of(llm) == 0
+
+
+def test_the_model_config_has_the_values_in_effect(llm, tiny_model):
+    config = llm.model_config
+    assert (config.model, config.max_model_len, config.dtype) == (str(tiny_model), 1000, "bfloat16")
+    assert config.get_vocab_size() == 503
+
+
+def test_metrics_count_all_choices_and_lie_within_the_call(llm):
+    wall, began = time.time(), time.monotonic()
+    [output] = llm.generate("hello", SamplingParams(n=2, max_tokens=5, ignore_eos=True))
+    metrics = output.metrics
+    assert (metrics.num_generation_tokens, metrics.num_preemptions) == (10, 0)
+    assert wall <= metrics.arrival_time <= time.time()
+    assert began < metrics.queued_ts <= metrics.scheduled_ts < metrics.first_token_ts
+    assert metrics.first_token_ts < metrics.last_token_ts < time.monotonic()
+    waited = metrics.first_token_ts - metrics.queued_ts
+    assert waited < metrics.first_token_latency <= metrics.first_token_ts - began
+    assert pickle.loads(pickle.dumps(output)).metrics == metrics
+
+
+def test_an_output_from_before_metrics_still_works():
+    output = RequestOutput("0", "a", [1], None, [], True, 0)
+    del vars(output)["metrics"]  # as in an older pickle
+    assert pickle.loads(pickle.dumps(output)).metrics is None
 
 
 def check_that_the_poison_fails_alone(llm):
@@ -275,6 +326,8 @@ def test_a_priority_needs_its_policy(llm):
         llm.generate(["a", "b"], GREEDY, priority=[0, 1])
     with pytest.raises(RequestError, match="one for each prompt"):
         llm.generate(["a", "b"], GREEDY, priority=[0])
+    with pytest.raises(RequestError, match="--scheduling-policy priority"):
+        llm.generate(["a", "b"], GREEDY, priority=1)
 
 
 def test_priorities_set_the_order_and_a_queue_limit_holds_if_it_is_given(tiny_model):
@@ -283,6 +336,6 @@ def test_priorities_set_the_order_and_a_queue_limit_holds_if_it_is_given(tiny_mo
         # Whichever runs first finds nothing in the cache.
         outputs = llm.generate([list(range(10, 50))] * 3, GREEDY, priority=[1, -1, 0])
         assert [output.num_cached_tokens for output in outputs] == [32, 0, 32]
-        with pytest.raises(UnavailableError, match="queue is full"):
-            llm.generate(["a"] * 4, GREEDY)
+        with pytest.raises(UnavailableError, match="index 3 was refused: The queue is full"):
+            llm.generate(["a"] * 4, GREEDY, priority=5)
         assert load_of(llm) == 0

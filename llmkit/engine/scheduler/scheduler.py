@@ -126,7 +126,8 @@ class Scheduler:
 
     def reset_prefix_cache(self) -> None:
         """Empty the prefix cache, and preempt the running requests so that they are recomputed."""
-        self.counters.preemptions += len(self._running)
+        for placement in self._running.values():
+            self._count_preemption(placement)
         self._preempt_all(keep=False)
         self.kv_cache.invalidate_all()
 
@@ -247,8 +248,8 @@ class Scheduler:
         while not self.kv_cache.append_block(placement):
             if self._draining or self.kv_cache.will_free_blocks(self._running.values()):
                 return False  # waiting for those blocks costs less than a preemption
-            self._preempt(self._running.values()[-1])
-            self.counters.preemptions += 1
+            self._preempt(last := self._running.values()[-1])
+            self._count_preemption(last)
             if placement.evicted:  # it has preempted itself
                 return False
         return True
@@ -357,6 +358,11 @@ class Scheduler:
         self.kv_cache.invalidate(placement)
         self._preempt(placement)
         return placement.request
+
+    def _count_preemption(self, placement: Placement) -> None:
+        self.counters.preemptions += 1
+        if report := placement.request.report:
+            report.preemptions += 1
 
     def _preempt_all(self, *, keep: bool) -> None:
         for placement in list(self._running.values()):
