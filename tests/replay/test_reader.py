@@ -220,6 +220,10 @@ def test_no_checksum_out_of_range_reaches_a_kernel(blocks, lengths):
 def test_no_index_out_of_range_reaches_a_kernel(name, value):
     dump = WITH_DRAFT_TOKENS if name == "tails" else DUMP
     first, *rest = dump.arrays.steps
+    if name == "listed_ids":  # no sample has any, so give each span one
+        ones = np.ones_like(first.slots)
+        first = replace(first, logprobs=ones, listed_counts=ones, listed_ids=ones)
+        check_dump(Dump(dump.manifest, replace(dump.arrays, steps=[first, *rest])))
     (changed := getattr(first, name).copy())[-1] = value
     arrays = replace(dump.arrays, steps=[replace(first, **{name: changed}), *rest])
     with pytest.raises(DumpError, match="corrupt"):
