@@ -5,11 +5,15 @@ import hashlib
 import math
 from array import array
 from collections.abc import Sequence
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 import msgspec
 
+from llmkit.config.frontend import LogprobsMode
 from llmkit.errors import EngineError
+
+if TYPE_CHECKING:
+    from llmkit.engine.request_tracker import RequestReport
 
 BACKGROUND = math.inf  # a priority that comes after any that a client can give
 
@@ -31,16 +35,19 @@ class TokenParams(msgspec.Struct, frozen=True, kw_only=True):
     logit_bias: dict[int, float] = {}
     logprobs: int | None = None  # how many alternatives to report beside each token
     prompt_logprobs: int | None = None
+    logprobs_mode: LogprobsMode = "raw_logprobs"
+    logprob_token_ids: tuple[int, ...] = ()  # if any, the alternatives; `logprobs` is their number
 
 
 class TokenLogprobs(msgspec.Struct, frozen=True, gc=False):
-    """One position's log probabilities, before penalties and temperature."""
+    """One position's log probabilities, or whatever else `logprobs_mode` asks for."""
 
     token_id: int
     logprob: float
     rank: int  # 1 is the likeliest
-    top_ids: list[int]  # likeliest first
+    top_ids: list[int]  # likeliest first, or else the request's `logprob_token_ids`
     top_logprobs: list[float]
+    top_ranks: list[int] | None = None  # only with `logprob_token_ids`
 
 
 class EngineOutput(msgspec.Struct, kw_only=True, gc=False):
@@ -106,6 +113,7 @@ class Request:
         self.hash_roots: set[bytes] = set()  # theirs at the time, which identify the hardware
         self.apart_from: set[str] = set()  # ids of requests that must not run together with it
         self.arrival = -1  # its place in the queue among requests of the same priority
+        self.report: RequestReport | None = None  # None for llmkit's own requests
 
     @property
     def output_len(self) -> int:
