@@ -10,13 +10,14 @@ RAY_INSTALLED := .venv/.installed-ray
 # Most tests wait for one process to start, and the tests of a file share their servers.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: help install install-cluster serve lint test test-default test-all test-versions test-cluster simulate soak bench-recovery bench-host bench-accuracy bench-starved bench-cluster gpu-wheels gpu-check
+.PHONY: help install install-cluster serve lint test test-default test-all test-versions test-clients test-cluster simulate soak bench-recovery bench-host bench-accuracy bench-starved bench-cluster gpu-wheels gpu-check
 
 help:
 	@echo 'make serve [MODEL=id-or-folder] [ARGS="--port 8001"]   serve a model'
 	@echo 'make test                                              lint, and the default tests'
 	@echo 'make test-all                                          lint, then the full matrix'
 	@echo 'make test-versions [NEWEST_PYTHON=python3.15]          the wheel with the newest and the lowest versions'
+	@echo 'make test-clients                                      as root: agent SDKs, Codex and Claude Code'
 	@echo 'make test-cluster                                      as root: real Ray nodes and Redis'
 	@echo 'make simulate                                          50,000 seeds of the simulation'
 	@echo 'make soak [ARGS="--seconds 60 --ranks 2"]              ten minutes of bursts and faults'
@@ -63,6 +64,9 @@ test-all: lint install-cluster
 # It downloads PyTorch twice, which is several gigabytes.
 test-versions: $(INSTALLED)
 	$(BIN)/pytest tests/test_versions.py -m versions --verbose -rP
+
+test-clients: install-cluster
+	$(BIN)/pytest tests/clients -m clients --verbose -rP
 
 # With this variable a test fails where it would be skipped. One cluster at a time fills two cores.
 test-cluster: install-cluster

@@ -9,7 +9,6 @@ from llmkit.cli.logs import configure_logging
 from llmkit.cli.options import Options, with_options
 from llmkit.config.engine import EngineConfig
 from llmkit.config.frontend import FrontendConfig
-from llmkit.config.log_level import LogLevelConfig
 from llmkit.config.options import build_section
 from llmkit.config.reasoning import ReasoningConfig
 from llmkit.config.server import AccessConfig, LogConfig, ServerConfig, ServerSetup
@@ -21,7 +20,6 @@ EXAMPLE = "Example: llmkit serve HuggingFaceTB/SmolLM2-135M-Instruct --max-model
     ServerConfig,
     AccessConfig,
     LogConfig,
-    LogLevelConfig,
     *EngineConfig.sections().values(),
     FrontendConfig,
     ReasoningConfig,
@@ -35,15 +33,19 @@ def serve(
         ),
     ] = False,
 ) -> None:
-    """Serve a model over the OpenAI API."""
-    logs, verbosity = build_section(LogConfig, options), build_section(LogLevelConfig, options)
-    configure_logging(verbosity.level, as_json=logs.log_format == "json", never_block=True)
+    """Serve a model over OpenAI's and Anthropic's APIs."""
+    logs = build_section(LogConfig, options)
+    configure_logging(logs.level, as_json=logs.log_format == "json", never_block=True)
     if (key := os.environ.get("VLLM_API_KEY")) is not None:
         options = {"api_key": [key], **options}
     engine = EngineConfig.from_options(options)
     frontend = build_section(FrontendConfig, options)
     reasoning = build_section(ReasoningConfig, options)
-    reasoning.check(frontend.reasoning_parser)
+    if reasoning.reasoning_config:
+        from llmkit.frontend.chat.parsers.formats import REASONING_FORMATS
+
+        markers = REASONING_FORMATS.get(parser := frontend.reasoning_parser or "")
+        reasoning.check((parser, markers.start, markers.end) if markers else None)
     server = ServerSetup(
         build_section(ServerConfig, options), build_section(AccessConfig, options), logs
     )
@@ -52,7 +54,7 @@ def serve(
 
         check_without_model(engine, frontend, server)
         sections = [getattr(engine, name) for name in engine.sections()]
-        print_settings([*server, verbosity, *sections, frontend, reasoning])
+        print_settings([*server, *sections, frontend, reasoning])
         return
 
     from llmkit.server.lifecycle import run_server

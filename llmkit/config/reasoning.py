@@ -8,8 +8,6 @@ from llmkit.config.options import Option, Section
 from llmkit.errors import ConfigError
 
 _KEYS = ("reasoning_parser", "reasoning_start_str", "reasoning_end_str")
-# The start and end markers of each reasoning parser.
-MARKERS = dict.fromkeys(("qwen3", "deepseek_r1", "glm45"), ("<think>", "</think>"))
 
 
 class ReasoningConfig(Section, frozen=True, kw_only=True):
@@ -23,8 +21,8 @@ class ReasoningConfig(Section, frozen=True, kw_only=True):
         ),
     ] = msgspec.field(default_factory=dict)
 
-    def check(self, parser: str | None) -> None:
-        """Raise ConfigError unless the settings describe what `parser` does anyway."""
+    def check(self, parser: tuple[str, str, str] | None) -> None:
+        """Raise ConfigError unless the settings match the parser's name and its two markers."""
         if unknown := [key for key in self.reasoning_config if key not in _KEYS]:
             raise ConfigError(
                 f"--reasoning-config has no key {unknown[0]!r}. It takes {', '.join(_KEYS)}."
@@ -32,15 +30,13 @@ class ReasoningConfig(Section, frozen=True, kw_only=True):
         given = {
             key: value for key, value in self.reasoning_config.items() if value not in (None, "")
         }
-        if given and parser is None:
+        if not given:
+            return
+        if parser is None:
             raise ConfigError("--reasoning-config needs --reasoning-parser.")
-        actual = dict(zip(_KEYS, (parser, *MARKERS.get(parser or "", ())), strict=False))
-        for key, value in given.items():
-            if value != actual.get(key):
-                choice = (
-                    f"Use {actual[key]!r}, or drop the key" if key in actual else "Drop the key"
-                )
+        for key, actual in zip(_KEYS, parser, strict=True):
+            if given.get(key, actual) != actual:
                 raise ConfigError(
-                    f"--reasoning-config cannot set {key} to {value!r}: the {parser} parser "
-                    f"has fixed markers. {choice}."
+                    f"--reasoning-config cannot set {key} to {given[key]!r}: the {parser[0]} "
+                    f"parser has fixed markers. Use {actual!r}, or drop the key."
                 )

@@ -1,5 +1,6 @@
 """The HTTP server's options."""
 
+import logging
 from typing import Annotated, Literal, NamedTuple
 
 import msgspec
@@ -115,6 +116,10 @@ class AccessConfig(Section, frozen=True, kw_only=True):
 class LogConfig(Section, frozen=True, kw_only=True):
     """Logs"""
 
+    log_level: Annotated[
+        Literal["CRITICAL", "ERROR", "WARNING", "INFO", "DEBUG", "NOTSET"],
+        Option("The lowest level of llmkit's own lines that is logged.", parse=str.upper),
+    ] = "INFO"
     log_format: Annotated[Literal["text", "json"], Option("json writes one object a line.")] = (
         "text"
     )
@@ -133,6 +138,11 @@ class LogConfig(Section, frozen=True, kw_only=True):
         Literal["critical", "error", "warning", "info", "debug", "trace"],
         Option("How much the HTTP layer logs."),
     ] = "info"
+
+    @property
+    def level(self) -> int:
+        # A logger at NOTSET would take the root's level, and not log everything.
+        return logging.getLevelNamesMapping()[self.log_level] or logging.DEBUG
 
 
 class ServerSetup(NamedTuple):

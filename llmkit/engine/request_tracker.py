@@ -25,6 +25,7 @@ class RequestReport(msgspec.Struct, kw_only=True, gc=False):
     first_token: float | None = None
     last_token: float | None = None
     output_tokens: int = 0
+    cached_tokens: int = 0
     preemptions: int = 0
     finish_reason: Ending = "abort"  # a stop string counts as "stop"
 

@@ -12,6 +12,7 @@ from llmkit.errors import EngineError
 from llmkit.frontend.checks import check_list, check_text, invalid_value
 from llmkit.frontend.generation import Delta, Generation
 from llmkit.frontend.local import LoadedModelConfig, start_model
+from llmkit.frontend.logprobs import count_logprobs
 from llmkit.frontend.outputs import OutputBuilder, RequestOutput, Update
 from llmkit.frontend.prompt_types import PromptType, read_prompt
 from llmkit.frontend.request_metrics import Arrival, measure
@@ -75,7 +76,7 @@ class AsyncLLM:
         try:
             while not builder.finished:
                 update = await background.call_async(stream.next_update)
-                if _count_logprobs(update.deltas) > _MAX_LOGPROBS_ON_THE_LOOP:
+                if sum(map(count_logprobs, update.deltas)) > _MAX_LOGPROBS_ON_THE_LOOP:
                     yield await asyncio.to_thread(builder.add, update)
                 else:
                     yield builder.add(update)
@@ -152,9 +153,3 @@ class _RequestStream:
         if self._aborted:  # while the prompt was tokenized, or its constraint compiled
             generation.abort()
         return generation
-
-
-def _count_logprobs(deltas: list[Delta]) -> int:
-    lists = [delta.logprobs for delta in deltas]
-    lists += [delta.choice.prompt_logprobs or [] for delta in deltas if delta.first]
-    return sum(len(entries) * (1 + len(entries[0].top_ids)) for entries in lists if entries)

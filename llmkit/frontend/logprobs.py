@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator
 
 from llmkit.engine.request import TokenLogprobs
-from llmkit.frontend.generation import Choice
+from llmkit.frontend.generation import Choice, Delta
 from llmkit.frontend.sampling import ALL_LOGPROBS
 from llmkit.protocol.responses import Logprob, PromptLogprobs
 
@@ -35,6 +35,12 @@ def prompt_by_token_id(
     if count is None:
         return None
     return [None, *(by_token_id(entry, names, count) for entry in choice.prompt_logprobs or ())]
+
+
+def count_logprobs(delta: Delta) -> int:
+    """Returns the number of values that a delta's logprobs hold, its prompt's included."""
+    lists = (delta.logprobs, delta.choice.prompt_logprobs if delta.first else None)
+    return sum(len(entries) * (1 + len(entries[0].top_ids)) for entries in lists if entries)
 
 
 def top_alternatives(entry: TokenLogprobs, count: int | None = None) -> Iterator[tuple[int, float]]:

@@ -1,6 +1,9 @@
 """The routes that use the model or its tokenizer."""
 
+import functools
 import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 import msgspec
 from starlette.requests import Request
@@ -26,11 +29,16 @@ from llmkit.protocol.openai.requests import (
 from llmkit.protocol.openai.responses.create import start_response
 from llmkit.protocol.openai.responses.store import ResponseStore
 from llmkit.protocol.openai.responses.wire import DeletedResponse, ResponseObject, ResponsesRequest
+from llmkit.server.load_report import FORMAT_HEADER, check_format
 from llmkit.server.output_budget import OutputBudget
 from llmkit.server.reply import ReplyResponse
 from llmkit.server.routes import Route
 from llmkit.server.stats import StatsLog
 from llmkit.server.traffic import TrafficMonitor
+
+R = TypeVar("R", bound=SamplingRequest)
+# Submits a request. It returns bytes for a stream that has already ended.
+Starter = Callable[[Service, R, ReplyContext], Awaitable[PendingReply | bytes]]
 
 
 class InferenceRoutes:
@@ -134,18 +142,15 @@ class InferenceRoutes:
         return self._card(name or self.names[0])
 
     async def completions(self, http: Request, request: CompletionRequest) -> Response:
-        return self._send(
-            await start_completion(self._service, request, self._admit(http, request))
-        )
+        return await self._answer(http, request, start_completion)
 
     async def chat_completions(self, http: Request, request: ChatRequest) -> Response:
-        return self._send(await start_chat(self._service, request, self._admit(http, request)))
+        return await self._answer(http, request, start_chat)
 
     async def responses(self, http: Request, request: ResponsesRequest) -> Response:
-        reply = await start_response(self._service, request, self._admit(http, request), self.store)
-        if isinstance(reply, bytes):
-            return Response(reply, media_type="text/event-stream")
-        return self._send(reply)
+        return await self._answer(
+            http, request, functools.partial(start_response, store=self.store)
+        )
 
     async def retrieve(self, http: Request) -> Response:
         if http.query_params.get("stream", "false").lower() != "false":
@@ -158,7 +163,7 @@ class InferenceRoutes:
         return DeletedResponse(response_id)
 
     async def messages(self, http: Request, request: anthropic.MessagesRequest) -> Response:
-        return self._send(await start_message(self._service, request, self._admit(http, request)))
+        return await self._answer(http, request, start_message)
 
     async def count_tokens(self, http: Request, request: anthropic.CountTokensRequest) -> object:
         check_model(request.model, self.names)
@@ -186,18 +191,20 @@ class InferenceRoutes:
             permission=[],
         )
 
-    def _send(self, reply: PendingReply) -> Response:
-        return ReplyResponse(reply, self._service.engine, self.budget)
-
-    def _admit(self, http: Request, request: SamplingRequest) -> ReplyContext:
+    async def _answer(self, http: Request, request: R, start: Starter[R]) -> Response:
         check_model(request.model, self.names)
+        load_format = check_format(http.headers.get(FORMAT_HEADER))
         if self._stats:
             self._stats.wake()
-        return ReplyContext(
+        context = ReplyContext(
             request_id=self._traffic.identify(http.scope, request),
             model=self.names[0],
             priority_header=http.headers.get("x-vllm-priority"),
         )
+        reply = await start(self._service, request, context)
+        if isinstance(reply, bytes):
+            return Response(reply, media_type="text/event-stream")
+        return ReplyResponse(reply, self._service.engine, self.budget, load_format)
 
 
 def _reply_of(name: str, choices: object) -> type:

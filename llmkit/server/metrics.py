@@ -44,6 +44,7 @@ _PER_REQUEST = (
 # fmt: on
 _STEP_TOKENS = (1, *(2**power for power in range(3, 15)))
 _CHOICES = (1, 2, 5, 10, 20)
+_PREEMPTIONS = (1, 2, 3, 4, 5, 10, 20)
 _RECOVERY = (0.5, 1, 2, 3, 5, 10, 20, 30, 60, 120, 300, 600)
 
 # Names that vLLM has retired, and that routers and dashboards still read.
@@ -185,11 +186,13 @@ class _Replica:
         self._longest = new("request_max_num_generation_tokens", lengths, "Longest of n outputs.")
         self._max_tokens = new("request_params_max_tokens", lengths, "The max_tokens in force.")
         self._choices = new("request_params_n", _CHOICES, "The n of each prompt.")
+        self._computed = new("request_prefill_kv_computed_tokens", lengths, "Prompt less cached.")
+        self._preemptions = new("request_num_preemptions", _PREEMPTIONS, "Of each sequence.")
         self._steps = new("iteration_tokens_total", _STEP_TOKENS, "Tokens in each step.")
         self._recovery = new("recovery_seconds", _RECOVERY, "Failure to new tokens.", "llmkit")
 
     def on_step(self, tokens: int, first_waits: Sequence[float], gaps: Sequence[float]) -> None:
-        self._steps.add(tokens)
+        self._steps.add(tokens + len(first_waits))  # vLLM counts a prompt, and its first token too
         self._first.add(*first_waits)
         self._gaps.add(*gaps)
 
@@ -198,6 +201,8 @@ class _Replica:
         if report.finish_reason in ("abort", "error"):  # it would skew the latencies downwards
             return
         self._prompt.add(report.prompt_tokens)
+        self._computed.add(report.prompt_tokens - report.cached_tokens)
+        self._preemptions.add(report.preemptions)
         self._output.add(report.output_tokens)
         self._max_tokens.add(report.max_tokens)
         scheduled, first, last = report.first_scheduled, report.first_token, report.last_token
@@ -235,6 +240,12 @@ class _Replica:
         ]
         for name, value, text in rows:
             yield self.one(GaugeMetricFamily, name, text, value)
+        reasons = {"capacity": stats.waiting - stats.deferred, "deferred": stats.deferred}
+        name, text = "vllm:num_requests_waiting_by_reason", "Deferred ones wait for a KV tier."
+        yield self.by("reason", name, text, reasons, GaugeMetricFamily)
+        states = {"awake": 1, "weights_offloaded": 0, "discard_all": 0}
+        name, text = "vllm:engine_sleep_state", "Always awake: llmkit has no sleep mode."
+        yield self.by("sleep_state", name, text, states, GaugeMetricFamily)
         cache = {
             "block_size": str(stats.block_size),
             "num_gpu_blocks": str(stats.num_blocks),
@@ -279,6 +290,12 @@ class _Replica:
             yield self.one(CounterMetricFamily, name, text, value)
         yield self.by("finished_reason", "vllm:request_success", "Ended sequences.", self._endings)
         yield self.by("kind", "llmkit:incidents", "Failures of the workers.", stats.incidents)
+        sources = {
+            "local_compute": totals.prompt_tokens - totals.prefix_cache_hits - totals.tier_hits,
+            "local_cache_hit": totals.prefix_cache_hits,
+            "external_kv_transfer": totals.tier_hits,
+        }
+        yield self.by("source", "vllm:prompt_tokens_by_source", "Prompt tokens.", sources)
         positions = dict(enumerate(totals.accepted_by_position))
         yield self.by(
             "position",

@@ -15,6 +15,7 @@ from llmkit.frontend.generation import Delta
 from llmkit.protocol.common.errors import Failure
 from llmkit.protocol.common.writer import PendingReply
 from llmkit.server.errors import error_response
+from llmkit.server.load_report import load_header
 from llmkit.server.output_budget import OutputAccount, OutputBudget
 
 logger = logging.getLogger(__name__)
@@ -31,10 +32,16 @@ _PIECE_BYTES = 2**16
 class ReplyResponse(Response):
     """Sends a `PendingReply`. It uses ASGI directly, because every streamed token passes here."""
 
-    def __init__(self, reply: PendingReply, engine: Engine, budget: OutputBudget) -> None:
+    def __init__(
+        self,
+        reply: PendingReply,
+        engine: Engine,
+        budget: OutputBudget,
+        load_format: str | None = None,
+    ) -> None:
         super().__init__()
         self._reply, self._generation, self._writer = reply, reply.generation, reply.writer
-        self._engine, self._budget = engine, budget
+        self._engine, self._budget, self._load_format = engine, budget, load_format
         self._begun = False
         self._mid_json = False  # part of a JSON document was sent, so no error can follow it
         self._eviction: EngineError | None = None
@@ -131,6 +138,8 @@ class ReplyResponse(Response):
             await self._send_json(send, opening, more=True)
 
     async def _begin(self, send: Send, headers: list[tuple[bytes, bytes]]) -> None:
+        if self._load_format:
+            headers = [*headers, load_header(self._engine, self._load_format)]
         self._begun = self._mid_json = True
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         self._mid_json = False

@@ -4,17 +4,14 @@ import json
 import shlex
 import socket
 import subprocess
-from typing import get_args
 
 import pytest
 
-from llmkit.config.frontend import ReasoningParserName
-from llmkit.config.reasoning import MARKERS
-from llmkit.frontend.chat.parsers.reasoning import END, START
 from llmkit.util.redaction import Redactor
 from tests.support.dry_run import dry_run, serve_status
 from tests.support.servers import LLMKIT
 
+SEED_THINK = json.dumps({"reasoning_end_str": "</seed:think>"})
 THINK = json.dumps({"reasoning_start_str": "<think>", "reasoning_end_str": "</think>"})
 
 
@@ -113,4 +110,4 @@ def test_asking_for_a_models_other_parts_gets_a_notice(capsys, caplog):
 def test_a_parsers_own_markers_are_accepted(capsys):
     settings = dry_run(capsys, "--reasoning-parser", "qwen3", "--reasoning-config", THINK)
     assert settings["reasoning-config"] == json.loads(THINK)
-    assert dict.fromkeys(get_args(ReasoningParserName), (START, END)) == MARKERS
+    assert dry_run(capsys, "--reasoning-parser", "seed_oss", "--reasoning-config", SEED_THINK)

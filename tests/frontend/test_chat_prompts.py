@@ -9,7 +9,7 @@ from llmkit.config.frontend import FrontendConfig
 from llmkit.config.options import build_section
 from llmkit.errors import ConfigError, RequestError
 from llmkit.frontend.chat.template import ChatOptions, ChatRenderer, load_chat_template
-from llmkit.frontend.inputs.prompts import PromptEncoder, Truncation
+from llmkit.frontend.inputs.prompts import PromptEncoder, Truncation, text_and_offsets
 
 TEMPLATE = (
     "{% for m in messages %}\n{% generation %}é{{ m.content }}{% endgeneration %}\n{% endfor %}"
@@ -158,7 +158,66 @@ def test_a_long_text_gets_the_ids_that_transformers_gives_it(tokenizer, special)
 def test_options_that_could_do_nothing_are_refused():
     with pytest.raises(ConfigError, match="needs --tool-call-parser"):
         FrontendConfig(enable_auto_tool_choice=True)
-    with pytest.raises(ConfigError, match="choose from hermes, "):
-        build_section(FrontendConfig, {"tool_call_parser": "pythonic"})
+    with pytest.raises(ConfigError, match=r"choose from .*hermes, "):
+        build_section(FrontendConfig, {"tool_call_parser": "unknown"})
     with pytest.raises(ConfigError, match="LLM makes none"):
         LLM("unread", reasoning_parser="qwen3")
+
+
+EACH = "{% for m in messages %}CHECK{{ m.role[0] }}:{{ m.content }}|{% endfor %}"
+ONLY_FIRST = (
+    "{% if m.role == 'system' and not loop.first %}{{ raise_exception('first') }}{% endif %}"
+)
+ALTERNATES = (
+    "{% if loop.previtem and loop.previtem.role == m.role %}{{ raise_exception('a') }}{% endif %}"
+)
+KEEPS_THE_LAST = (
+    "s:{{ (messages | selectattr('role', 'eq', 'system') | list or [{}])[-1].content }}|"
+    + EACH.replace("messages", "messages if m.role != 'system'")
+)
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        (EACH, "s:a|s:b|u:c|s:d|"),
+        (EACH.replace("CHECK", ONLY_FIRST), "s:a\n\nb|u:c|u:d|"),
+        (KEEPS_THE_LAST, "s:a\n\nb|u:c|u:d|"),
+        (EACH.replace("CHECK", ONLY_FIRST + ALTERNATES), "s:a\n\nb|u:c\n\nd|"),
+    ],
+    ids=["any", "only first", "keeps the last", "alternates"],
+)
+def test_no_system_message_is_lost_or_moved(render, template, expected):
+    roles = ["system", "developer", "user", "system"]
+    messages = [{"role": role, "content": text} for role, text in zip(roles, "abcd", strict=True)]
+    assert render(template.replace("CHECK", ""), messages) == expected
+
+
+@pytest.mark.parametrize(("asked", "shown"), [("low", "low"), ("medium", "high"), ("max", "high")])
+def test_an_effort_that_the_template_rejects_becomes_the_nearest(render, asked, shown):
+    template = (
+        "{% if reasoning_effort | default('low') not in ('low', 'high') %}{{ raise_exception('') }}"
+        "{% endif %}{{ messages[0].content }}{{ reasoning_effort }}"
+    )
+    assert render(template, [{"role": "user", "content": ""}], {"reasoning_effort": asked}) == shown
+
+
+def test_what_clients_send_back_is_rendered(render):
+    call = {"id": "x", "function": {"name": "f", "arguments": '{"q": "ri'}}
+    parts = [{"type": "thinking", "thinking": "hm"}, {"type": "text", "text": None}]
+    messages = [
+        {"role": "assistant", "content": parts, "refusal": "No.", "tool_calls": [call]},
+        {"role": "tool", "content": None, "tool_call_id": "x"},
+    ]
+    assistant, tool = json.loads(render(AS_JSON, messages, tool_call_parser="kimi_k2"))
+    assert (assistant["content"], assistant["reasoning"], tool["content"]) == ("No.", "hm", "")
+    assert assistant["tool_calls"][0]["function"]["arguments"] == {"INVALID_JSON": '{"q": "ri'}
+    assert assistant["tool_calls"][0]["id"] == tool["tool_call_id"] == "functions.f:0"
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_truncated_text_is_echoed_without_a_bos(tokenizer, side):
+    encoder = PromptEncoder(tokenizer, FrontendConfig(), 1000, 100)
+    [prompt] = asyncio.run(encoder.encode(["ab " * 9], truncation=Truncation(3, side)))
+    text, offsets = text_and_offsets(tokenizer, prompt)
+    assert text.strip() and text.strip() in "ab " * 9 and len(offsets) == 3

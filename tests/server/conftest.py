@@ -3,6 +3,8 @@ import warnings
 
 import pytest
 
+from tests.support.agent import SCRIPT, SPECIAL, TEMPLATE
+from tests.support.scripted import build_scripted
 from tests.support.servers import serve
 
 
@@ -27,6 +29,21 @@ def server(tiny_model):
         workers = running.workers()
         yield running
         assert running.workers() == workers, "A request harmed a worker."
+        assert "Traceback" not in running.log
+
+
+@pytest.fixture(scope="session")
+def agent(tiny_model, tmp_path_factory):
+    folder = build_scripted(tmp_path_factory.mktemp("scripted"), tiny_model, SCRIPT, SPECIAL)
+    flags = [
+        *("--served-model-name", "tiny", "--max-model-len", "2k", "--kv-cache-memory-bytes", "16M"),
+        *("--enable-auto-tool-choice", "--tool-call-parser", "hermes"),
+        *("--reasoning-parser", "qwen3", "--chat-template", TEMPLATE),
+        *("--stream-interval", "2", "--enable-force-include-usage"),
+        *("--trust-request-chat-template", "--no-spare-workers"),
+    ]
+    with serve(folder, *flags) as running:
+        yield running
         assert "Traceback" not in running.log
 
 

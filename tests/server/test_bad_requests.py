@@ -34,7 +34,7 @@ BAD_ON_BOTH = [
     {"prompt_logprobs": 21},
     {"prompt_logprobs": -1},
     {"stream_options": {"include_usage": True}},
-    {"stream_options": {"include_usage": "yes"}, "stream": True},
+    {"stream_options": {"include_usage": "maybe"}, "stream": True},
     {"temperature": 3, "stream": True},
     {"cache_salt": ""},
     {"request_id": "\udc00"},
@@ -52,6 +52,9 @@ BAD_ON_BOTH = [
     {"chat_template": "{{ 1 }}"},
     {"priority": 2**63},
     {"best_of": 2},
+    {"logprob_token_ids": [5]},
+    {"watermarking": True},
+    {"stream_interval": 0},
     {"suffix": "end"},
     *({"allowed_token_ids": value} for value in ([], [VOCAB])),
     {"bad_words": [""]},
@@ -71,7 +74,7 @@ BAD_MESSAGES = [
     [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}],
     [{"role": "user", "content": [{"type": "text"}]}],
     [{"role": "user", "content": "\n" * 1000}],
-    [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}],
+    [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": 5}}]}],
     [{"role": "assistant", "tool_calls": ["f"]}],
 ]
 CASES = [

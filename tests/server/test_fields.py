@@ -127,3 +127,65 @@ def test_a_whole_reply_needs_no_socket(tiny_model, chat):
 
     body = asyncio.run(run())
     assert body["choices"][0]["message"]["content"] == chat().choices[0].message.content
+
+
+def test_text_is_coerced_where_nothing_is_lost_and_hints_are_accepted(post):
+    body = {"messages": [{"role": "user", "content": "a"}], "max_tokens": "2", "verbosity": "low"}
+    reply = post("chat/completions", body | {"stream": "True", "temperature": "0.5", "n": 1.0})
+    assert reply.text.endswith("data: [DONE]\n\n")
+
+
+def test_a_whole_reply_has_vllms_null_fields(post):
+    completion = post("completions", {"prompt": "a", "max_tokens": 1}).json()
+    chat = post(
+        "chat/completions", {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1}
+    ).json()
+    for part, names in [
+        (completion["choices"][0], "prompt_logprobs prompt_token_ids token_ids logprobs"),
+        (chat, "prompt_logprobs prompt_token_ids prompt_text system_fingerprint"),
+        (chat["choices"][0], "token_ids"),
+        (chat["choices"][0]["message"], "refusal reasoning"),
+    ]:
+        assert all(part[name] is None for name in names.split())
+
+
+def test_the_prompt_comes_back_as_text_or_as_ids(chat, complete):
+    wanted = "<|im_start|>user\nhello<|im_end|>\n<|im_start|>assistant\n"
+    assert chat(return_prompt_text=True).prompt_text == wanted
+    assert chat(return_prompt_text=True, stream=True)[0].prompt_text == wanted
+    assert complete(echo=True, return_token_ids=True).choices[0].text == complete().choices[0].text
+
+
+def test_listed_tokens_follow_the_sampled_one_in_logprobs(chat, complete):
+    fields = {"logprob_token_ids": [9, 7], "return_tokens_as_token_ids": True, "temperature": 2}
+    listed = ["token_id:9", "token_id:7"]
+    scores = complete(logprobs=5, seed=0, **fields).choices[0].logprobs
+    assert list(scores.top_logprobs[0]) == [scores.tokens[0], *listed]
+    first = chat(logprobs=True, **fields).choices[0].logprobs.content[0]
+    assert [each.token for each in first.top_logprobs] == listed
+
+
+def test_a_request_can_raise_the_stream_interval(complete):
+    chunks = complete(stream=True, stream_interval=100, max_tokens=50)
+    assert len(chunks) <= 2
+
+
+def test_one_model_by_its_name(server):
+    assert server.client.models.retrieve("alias").max_model_len == 1000
+    assert server.http.get("/v1/models/org/other").json()["error"]["param"] == "model"
+
+
+def test_a_load_balancer_gets_the_load_in_a_header(server):
+    def report(kind):
+        headers, body = {"endpoint-load-metrics-format": kind}, {"prompt": "a", "max_tokens": 1}
+        return server.http.post("/v1/completions", json=body, headers=headers)
+
+    server.wait_until_idle()
+    kind, metrics = report("json").headers["endpoint-load-metrics"].split(" ", 1)
+    assert (kind, json.loads(metrics)["named_metrics"]["num_requests_waiting"]) == ("JSON", 0)
+    assert (
+        report("TEXT")
+        .headers["endpoint-load-metrics"]
+        .startswith("TEXT named_metrics.kv_cache_usage_perc=0")
+    )
+    assert report("BIN").status_code == 400

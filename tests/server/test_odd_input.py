@@ -14,6 +14,9 @@ MESSAGES = [{"role": "user", "content": "hello"}]
 PLAIN = {
     "/v1/completions": {"prompt": "the rain", "max_tokens": 3},
     "/v1/chat/completions": {"messages": MESSAGES, "max_tokens": 3},
+    "/v1/responses": {"input": MESSAGES, "max_output_tokens": 3},
+    "/v1/messages": {"messages": MESSAGES, "max_tokens": 3},
+    "/v1/messages/count_tokens": {"messages": MESSAGES},
     "/tokenize": {"messages": MESSAGES},
     "/detokenize": {"tokens": [5]},
 }
@@ -77,7 +80,7 @@ def test_odd_values_in_the_documented_fields(server, path, examples):
         body = json.dumps(PLAIN[path] | dict(fields))
         reply = server.http.post(path, content=body, headers={"content-type": "application/json"})
         assert reply.status_code in (200, 400, 404), reply.text
-        assert 'data: {"error"' not in reply.text
+        assert 'data: {"error"' not in reply.text and "event: error" not in reply.text
 
     check()
 

@@ -39,7 +39,11 @@ def test_metrics_count_what_was_served(server, complete):
         "request_max_num_generation_tokens_sum": 10,
         "request_params_max_tokens_sum": 10,
         "request_params_n_bucket 1.0": 2,
-        "iteration_tokens_total_sum": 40 + 8 + 2 * 4,
+        "iteration_tokens_total_sum": 40 + 8 + 10,
+        "request_prefill_kv_computed_tokens_sum": 40 + 8,
+        "request_num_preemptions_bucket 1.0": 2,
+        "prompt_tokens_by_source_total local_compute": 40 + 8,
+        "prompt_tokens_by_source_total local_cache_hit": 32,
     }
     assert {name: grown[f"vllm:{name}"] for name in expected} == expected
 

@@ -15,24 +15,10 @@ from llmkit.frontend.constraints.params import StructuredOutputsParams
 from llmkit.protocol.common.parsing import parse_body
 from llmkit.protocol.openai.chat import to_conversation
 from llmkit.protocol.openai.requests import ChatRequest
-from tests.support.checkpoints import CHAT_TEMPLATE
+from tests.support.agent import SCRIPT, TEMPLATE
 from tests.support.scripted import build_scripted
 from tests.support.servers import serve
 
-SPECIAL = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|noise|>"]
-SCRIPT = [
-    *("<think>", "\nTwo ", "cities", ".\n", "</think>", "\n\nLet me ", "<|noise|>", "look.\n"),
-    *("<tool_call>", '\n{"name": "wea', 'ther", "arguments": {"ci', 'ty": "Oslo"}}\n'),
-    *("</tool_call>", "\n<tool_c", 'all>{"name": "clock", "arguments": {}}</tool_call>'),
-]
-TEMPLATE = (
-    "{% if tools %}{{ tools | tojson }}{% endif %}"
-    "{% for m in messages %}{% for c in m.tool_calls %}"
-    "called {{ c.function.arguments.city }}{% endfor %}{% endfor %}"
-    + CHAT_TEMPLATE
-    + "{% if enable_thinking is true %}<think>{% endif %}"
-    + "{% if enable_thinking is false %}</think>{% endif %}"
-)
 QUESTION = [{"role": "user", "content": "hello"}]
 
 
@@ -51,21 +37,6 @@ def tool(name, **function):
 WEATHER = tool("weather", parameters={"properties": {"city": {"type": "string"}}})
 TRAVEL = tool("travel", parameters=Trip.model_json_schema())
 TOOLS = [WEATHER, tool("clock")]
-
-
-@pytest.fixture(scope="module")
-def agent(tiny_model, tmp_path_factory):
-    folder = build_scripted(tmp_path_factory.mktemp("scripted"), tiny_model, SCRIPT, SPECIAL)
-    flags = [
-        *("--served-model-name", "tiny", "--max-model-len", "2k", "--kv-cache-memory-bytes", "16M"),
-        *("--enable-auto-tool-choice", "--tool-call-parser", "hermes"),
-        *("--reasoning-parser", "qwen3", "--chat-template", TEMPLATE),
-        *("--stream-interval", "2", "--enable-force-include-usage"),
-        *("--trust-request-chat-template", "--no-spare-workers"),
-    ]
-    with serve(folder, *flags) as running:
-        yield running
-        assert "Traceback" not in running.log
 
 
 def summary(reply):

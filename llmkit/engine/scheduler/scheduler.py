@@ -92,9 +92,11 @@ class Scheduler:
         return (self._running if request_id in self._running else self._waiting)[request_id].request
 
     def stats(self) -> SchedulerStats:
+        transfers = self.kv_cache.transfers
         return SchedulerStats(
             running=len(self._running),
             waiting=len(self._waiting),
+            deferred=sum(map(transfers.is_awaited, self._waiting.values())) if transfers else 0,
             cache_usage=self.pool.held / self.pool.num_blocks,
             prefix_hit_rate=self._hit_rate.value,
             counters=msgspec.structs.replace(self.counters),
@@ -314,6 +316,8 @@ class Scheduler:
         self.kv_cache.allocate(placement, hit)
         if request.cached_tokens is None:  # only the first admission counts in the statistics
             request.cached_tokens = cached = placement.scheduled
+            if request.report:
+                request.report.cached_tokens = cached
             fetched = self.kv_cache.count_fetched_tokens(placement)
             caching = self.limits.prefix_caching
             self.counters.count_prompt(request.prompt_len, cached, fetched, looked_up=caching)

@@ -4,8 +4,6 @@ from typing import Literal
 
 import msgspec
 
-from llmkit.frontend.generation import FinishReason
-
 
 class ReasoningEvent(msgspec.Struct, gc=False):
     """More of the reasoning that precedes the answer."""
@@ -42,7 +40,7 @@ class UsageEvent(msgspec.Struct, gc=False):
 class FinishEvent(msgspec.Struct, gc=False):
     """The last event of a choice."""
 
-    reason: FinishReason | Literal["tool_calls"]
+    reason: Literal["stop", "length", "tool_calls"]
     stop_reason: str | int | None  # the stop string or stop token; None for EOS
 
 

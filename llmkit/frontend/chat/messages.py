@@ -1,19 +1,18 @@
 """Checks a client's messages, and gives them the shape that chat templates expect."""
 
-import hashlib
-import re
+import itertools
 from collections.abc import Mapping
 from typing import Any, Literal
 
 import msgspec
 
 from llmkit.errors import RequestError
+from llmkit.frontend.chat.call_ids import restyled_id
 from llmkit.frontend.checks import check_list, short_repr
 
 # The parts that hold text, and the key under which each holds it.
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _REASONING_KEYS = {"thinking": "thinking", "reasoning": "text", "reasoning_text": "text"}
-_SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
 
 
 class TemplateFeatures(msgspec.Struct, frozen=True, kw_only=True):
@@ -27,7 +26,7 @@ class TemplateFeatures(msgspec.Struct, frozen=True, kw_only=True):
     takes_late_system: bool = True  # it shows a later system message, and in its place
     repeats_user: bool = True  # it shows two user messages in a row
     efforts: Mapping[str, str] = {}  # the nearest level to each reasoning effort that it rejects
-    short_call_ids: bool = False  # Mistral's templates insist on nine letters or digits
+    call_ids: str = "long"  # the style of a `CallFormat`
 
 
 def read_messages(messages: object, features: TemplateFeatures) -> list[dict[str, Any]]:
@@ -36,6 +35,7 @@ def read_messages(messages: object, features: TemplateFeatures) -> list[dict[str
     if not items:
         raise RequestError("messages is empty.", "messages")
     read = [_read_message(f"messages[{i}]", item, features) for i, item in enumerate(items)]
+    _restyle_ids(read, features.call_ids)
     return [_with_content(message, features) for message in _arranged(read, features)]
 
 
@@ -113,12 +113,10 @@ def _read_message(path: str, given: object, features: TemplateFeatures) -> dict[
         if not isinstance(calls, list | tuple):
             raise _malformed(f"{path}.tool_calls", "a list of calls", calls)
         message["tool_calls"] = [
-            _read_call(f"{path}.tool_calls[{i}]", call, features) for i, call in enumerate(calls)
+            _read_call(f"{path}.tool_calls[{i}]", call) for i, call in enumerate(calls)
         ]
     if "tool_call_id" in message:
-        message["tool_call_id"] = _read_id(
-            f"{path}.tool_call_id", message["tool_call_id"], features
-        )
+        _read_text(f"{path}.tool_call_id", message["tool_call_id"])
     return message
 
 
@@ -150,7 +148,7 @@ def _read_text(path: str, text: object) -> str:
     return text
 
 
-def _read_call(path: str, call: object, features: TemplateFeatures) -> dict[str, Any]:
+def _read_call(path: str, call: object) -> dict[str, Any]:
     function = call.get("function") if isinstance(call, Mapping) else None
     if not isinstance(call, Mapping) or not isinstance(function, Mapping):
         raise _malformed(path, "an object with a function", call)
@@ -158,7 +156,7 @@ def _read_call(path: str, call: object, features: TemplateFeatures) -> dict[str,
     arguments = _read_arguments(f"{path}.function.arguments", function.get("arguments"))
     read = {**call, "function": {"name": name, "arguments": arguments}}
     if call.get("id") is not None:
-        read["id"] = _read_id(f"{path}.id", call["id"], features)
+        _read_text(f"{path}.id", call["id"])
     return read
 
 
@@ -169,11 +167,18 @@ def _read_arguments(path: str, given: object) -> Mapping[str, Any]:
     return arguments
 
 
-def _read_id(path: str, call_id: object, features: TemplateFeatures) -> str:
-    call_id = _read_text(path, call_id)
-    if features.short_call_ids and not _SHORT_ID.fullmatch(call_id):
-        return hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:9]
-    return call_id
+def _restyle_ids(messages: list[dict[str, Any]], style: str) -> None:
+    """Rewrites the ids that another model or server wrote, in the style that this model knows."""
+    renamed: dict[str, str] = {}
+    numbers = itertools.count()
+    for message in messages:
+        for call, number in zip(message.get("tool_calls", ()), numbers, strict=False):
+            if (given := call.get("id")) is not None:
+                call["id"] = renamed[given] = restyled_id(
+                    style, given, call["function"]["name"], number
+                )
+        if (given := message.get("tool_call_id")) is not None:
+            message["tool_call_id"] = renamed.get(given) or restyled_id(style, given, "", 0)
 
 
 def _malformed(path: str, rule: str, value: object) -> RequestError:

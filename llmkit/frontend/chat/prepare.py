@@ -15,6 +15,7 @@ import msgspec
 
 from llmkit.config.frontend import FrontendConfig
 from llmkit.errors import RequestError
+from llmkit.frontend.chat.call_ids import next_call_number
 from llmkit.frontend.chat.conversation import Conversation, OutputConstraint
 from llmkit.frontend.chat.events import (
     ChatEvent,
@@ -25,7 +26,6 @@ from llmkit.frontend.chat.events import (
 )
 from llmkit.frontend.chat.parsers.formats import REASONING_FORMATS
 from llmkit.frontend.chat.parsers.message import MessageParser, ReasoningCounter, ReplyFormat
-from llmkit.frontend.chat.parsers.sink import next_call_number
 from llmkit.frontend.chat.template import ChatOptions
 from llmkit.frontend.chat.tools import ToolPlan, plan_tools
 from llmkit.frontend.constraints.params import Reasoning

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from llmkit.config.frontend import FrontendConfig
 from llmkit.frontend.chat.messages import TemplateFeatures
+from llmkit.frontend.chat.parsers.formats import CALL_FORMATS
 
 Render = Callable[..., str]  # takes messages, and the template's variables as keywords
 
@@ -37,7 +38,7 @@ def find_features(render: Render, template: str, config: FrontendConfig) -> Temp
         takes_late_system=is_opaque or shows("user", "system", "assistant", second, "user"),
         repeats_user=is_opaque or shows("user", "user"),
         efforts={e: _nearest(e, supported) for e in _EFFORTS if supported and e not in supported},
-        short_call_ids=config.tool_call_parser == "mistral",
+        call_ids=CALL_FORMATS[config.tool_call_parser].ids if config.tool_call_parser else "long",
     )
 
 

@@ -68,7 +68,7 @@ class BlockWriter(Writer):
         self._read(delta)
         return self._take_events()
 
-    def _emit(self, name: str, **fields: object) -> None:
+    def _emit(self, name: str, /, **fields: object) -> None:
         if self.streams:
             self._events.append(named_event(name, fields))
 

@@ -7,7 +7,7 @@ import msgspec
 
 from llmkit.frontend.chat.prepare import Chat
 from llmkit.frontend.generation import Delta, Generation
-from llmkit.frontend.logprobs import TokenNamer
+from llmkit.frontend.logprobs import TokenNamer, count_logprobs
 from llmkit.frontend.service import Service
 from llmkit.frontend.thread_pools import pool_for
 from llmkit.protocol.common.errors import Failure
@@ -95,13 +95,12 @@ class Writer(ABC):
         """Estimates the cost of formatting deltas, as a number of values."""
         count = len(deltas)
         for delta in deltas:
-            params = delta.choice.params
             if self._parses_tokens:
                 count += len(delta.token_ids)
-            if delta.logprobs:
-                count += len(delta.logprobs) * (1 + (params.logprobs or 0))
-            if delta.first and (self._repeats_prompt or params.prompt_logprobs is not None):
-                count += len(delta.choice.prompt.token_ids) * (1 + (params.prompt_logprobs or 0))
+            if delta.first and self._repeats_prompt:
+                count += len(delta.choice.prompt.token_ids)
+            if delta.first or delta.logprobs:
+                count += count_logprobs(delta)
         return count
 
 

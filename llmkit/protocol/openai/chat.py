@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from llmkit.engine.request import TokenLogprobs
+from llmkit.errors import RequestError
 from llmkit.frontend.chat.conversation import Conversation, ToolDefinition, ToolPolicy
 from llmkit.frontend.chat.events import ReasoningEvent, TextEvent, ToolCallEvent, UsageEvent
 from llmkit.frontend.chat.prepare import Chat, prepare_chat
@@ -41,6 +42,8 @@ async def start_chat(service: Service, request: ChatRequest, context: ReplyConte
 
 
 def to_conversation(request: ChatRequest) -> Conversation:
+    if request.logprob_token_ids and not request.logprobs:
+        raise RequestError("logprob_token_ids needs logprobs to be true.", "logprob_token_ids")
     length, budget = request.max_completion_tokens, request.thinking_token_budget
     return Conversation(
         messages=request.messages,
@@ -60,7 +63,7 @@ def to_conversation(request: ChatRequest) -> Conversation:
         truncation_side=request.truncation_side,
         max_tokens=request.max_tokens if length is None else length,
         logprobs=request.logprobs,
-        top_logprobs=request.top_logprobs,
+        top_logprobs=0 if request.logprob_token_ids else request.top_logprobs,
         sampling=request.sampling(),
     )
 

@@ -9,7 +9,7 @@ from llmkit.frontend.generation import Delta
 from llmkit.frontend.inputs.planner import check_choice_count, check_prompt_len, check_total_size
 from llmkit.frontend.inputs.prompts import Prompt, resolve_truncation, text_and_offsets
 from llmkit.frontend.logprobs import MIN_LOGPROB, TokenNamer, prompt_by_token_id, top_alternatives
-from llmkit.frontend.sampling import SamplingParams
+from llmkit.frontend.sampling import ALL_LOGPROBS, SamplingParams
 from llmkit.frontend.service import Job, Service
 from llmkit.protocol.common.writer import PendingReply, ReplyContext
 from llmkit.protocol.openai.constraints import read_constraint
@@ -63,14 +63,17 @@ def _params(
         max_tokens = min(_DEFAULT_MAX_TOKENS, service.engine.max_model_len)
     if max_tokens == 0 and not request.echo:
         raise RequestError("max_tokens must be at least 1, or 0 with echo.", "max_tokens")
+    if request.logprob_token_ids and request.logprobs is None:
+        raise RequestError("logprob_token_ids needs logprobs to be set.", "logprob_token_ids")
     params = service.defaults.fill(
         **request.sampling(),
         max_tokens=max_tokens,
-        logprobs=request.logprobs,
+        logprobs=0 if request.logprob_token_ids else request.logprobs,  # they replace the count
         structured_outputs=constraint.params,
     )
     if _echoes(request) and request.logprobs is not None:
-        params.prompt_logprobs = max(request.logprobs, request.prompt_logprobs or 0)
+        counts = (request.logprobs, request.prompt_logprobs or 0)
+        params.prompt_logprobs = ALL_LOGPROBS if ALL_LOGPROBS in counts else max(counts)
     return params
 
 

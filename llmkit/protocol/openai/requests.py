@@ -91,11 +91,16 @@ class GenerationRequest(SamplingRequest, frozen=True, kw_only=True):
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] = "left"
     prompt_logprobs: int | None = None
+    logprob_token_ids: list[int] | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool | None = None
 
     def sampling(self) -> dict[str, Any]:
-        return super().sampling() | {"n": self.n, "prompt_logprobs": self.prompt_logprobs}
+        return super().sampling() | {
+            "n": self.n,
+            "prompt_logprobs": self.prompt_logprobs,
+            "logprob_token_ids": self.logprob_token_ids,
+        }
 
 
 class _UnparsedPrompts(msgspec.Struct):

@@ -1,33 +1,9 @@
 """Collects the reasoning, text and tool calls that a parser finds."""
 
-import re
-import secrets
-import string
-from collections.abc import Mapping, Sequence
-from typing import Any
-
 import msgspec
 
+from llmkit.frontend.chat.call_ids import new_call_id
 from llmkit.frontend.chat.events import ToolCallEvent
-
-_ID_LETTERS = string.ascii_letters + string.digits
-_NUMBERED_ID = re.compile(r"functions\..+:([0-9]{1,9})")
-
-
-def new_call_id(style: str, name: str, number: int) -> str:
-    """Returns an id in a `CallFormat`'s style. `number` counts the calls of the conversation."""
-    if style == "numbered":
-        return f"functions.{name}:{number}"
-    if style == "short":
-        return "".join(secrets.choice(_ID_LETTERS) for _ in range(9))
-    return f"chatcmpl-tool-{secrets.token_hex(8)}"
-
-
-def next_call_number(messages: Sequence[Mapping[str, Any]]) -> int:
-    """Returns a number that no call in `messages` has, even if the client dropped early turns."""
-    calls = [call for message in messages for call in message.get("tool_calls") or ()]
-    numbered = (_NUMBERED_ID.fullmatch(call.get("id") or "") for call in calls)
-    return max([len(calls), *(int(found[1]) + 1 for found in numbered if found)])
 
 
 class MessageDelta(msgspec.Struct):

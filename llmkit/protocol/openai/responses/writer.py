@@ -79,7 +79,7 @@ class ResponseWriter(BlockWriter):
         self._emit("error", code=code, message=detail.message, param=detail.param, error=detail)
         return self._take_events()
 
-    def _emit(self, name: str, **fields: object) -> None:
+    def _emit(self, name: str, /, **fields: object) -> None:
         super()._emit(name, sequence_number=next(self._sequence), **fields)
 
     def _read(self, delta: Delta) -> None:

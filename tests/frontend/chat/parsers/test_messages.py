@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llmkit.config.frontend import ReasoningParserName, ToolCallParserName
+from llmkit.frontend.chat.call_ids import next_call_number
 from llmkit.frontend.chat.parsers.formats import CALL_FORMATS, REASONING_FORMATS
 from llmkit.frontend.chat.parsers.message import MessageParser, ReasoningCounter
-from llmkit.frontend.chat.parsers.sink import next_call_number
 from tests.support.tool_calls import (
     FORMATS,
     dumps,
