@@ -35,6 +35,20 @@ from tests.support.servers import launch
 MOST_STEP_MS, LEAST_TOKENS_PER_SECOND = 1.0, 20_000
 PROMPT_LEN, STEPS = 1024, 500
 LAGGING_TOKENS = 5000  # as single events, more than a slow connection's buffers hold
+LEAST_SHARE_OF_CHAT = 0.8
+TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
+_MESSAGES, _USAGE = [{"role": "user", "content": "aaad " * 31}], {"include_usage": True}
+# Each route's fields, its name for the output's length, and the text in one of its events.
+ROUTES = {
+    "completions": ({"prompt": [5] * 32, "stream_options": _USAGE}, "max_tokens", rb'"text":"'),
+    "chat/completions": (
+        {"messages": _MESSAGES, "stream_options": _USAGE},
+        "max_tokens",
+        rb'"content":"',
+    ),
+    "responses": ({"input": _MESSAGES}, "max_output_tokens", rb'"delta":"'),
+    "messages": ({"messages": _MESSAGES}, "max_tokens", rb'"text":"'),
+}
 
 
 def time_steps(requests: int) -> tuple[list[float], list[float]]:
@@ -76,16 +90,18 @@ def time_steps(requests: int) -> tuple[list[float], list[float]]:
     return own, wire
 
 
-async def stream(port: int, tokens: int, lagging: psutil.Process | None = None) -> list[int]:
+async def stream(
+    port: int, tokens: int, route: str = "completions", lagging: psutil.Process | None = None
+) -> list[int]:
     """Return the number of tokens in each event. With `lagging`, read once that server is idle."""
     connection, loop = socket.socket(), asyncio.get_running_loop()
     if lagging:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 536)
     connection.setblocking(False)
-    request = {"prompt": [5] * 32, "max_tokens": tokens, "ignore_eos": True, "stream": True}
-    body = json.dumps(request | {"model": "m", "stream_options": {"include_usage": True}})
-    head = "POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
+    fields, length, text_key = ROUTES[route]
+    body = json.dumps(fields | {"model": "m", length: tokens, "ignore_eos": True, "stream": True})
+    head = f"POST /v1/{route} HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n"
     head += f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
     with connection:
         await loop.sock_connect(connection, ("127.0.0.1", port))
@@ -96,7 +112,7 @@ async def stream(port: int, tokens: int, lagging: psutil.Process | None = None) 
         reply = bytearray()
         while data := await loop.sock_recv(connection, 2**16):
             reply += data
-    sizes = [len(text.split()) for text in re.findall(rb'"text":"([a-z ]+)"', reply)]
+    sizes = [len(text.split()) for text in re.findall(text_key + rb'([a-z ]+)"', reply)]
     assert sum(sizes) == tokens, f"The stream lost tokens: {reply[-500:]!r}"
     return sizes
 
@@ -105,17 +121,43 @@ def cpu_seconds(process: psutil.Process) -> float:
     return float(sum(process.cpu_times()[:2]))
 
 
-async def time_server(port: int, host: psutil.Process, requests: int, tokens: int) -> bool:
-    await stream(port, 16)
+async def time_route(
+    port: int, host: psutil.Process, route: str, requests: int, tokens: int
+) -> tuple[float, float, float]:
+    """Tokens for each second of the host's CPU time, for each second, and for each event."""
+    await stream(port, 16, route)
     cpu, start = cpu_seconds(host), time.perf_counter()
-    streams = await asyncio.gather(*(stream(port, tokens) for _ in range(requests)))
+    streams = await asyncio.gather(*(stream(port, tokens, route) for _ in range(requests)))
     cpu, clock, total = cpu_seconds(host) - cpu, time.perf_counter() - start, requests * tokens
-    events, fast = sum(map(len, streams)), total / cpu > LEAST_TOKENS_PER_SECOND
-    print(
-        f"{requests} streams: {total / cpu:,.0f} tokens/s of the host's CPU time, "
-        f"{total / clock:,.0f} by the clock, {total / events:.2f} tokens an event "
-        f"(over {LEAST_TOKENS_PER_SECOND:,}: {verdict(fast)})"
-    )
+    return total / cpu, total / clock, total / sum(map(len, streams))
+
+
+async def time_server(
+    port: int, host: psutil.Process, requests: int, tokens: int, rounds: int
+) -> bool:
+    # The routes take turns, so that a change in the machine's speed affects all of them alike.
+    runs = [
+        {route: await time_route(port, host, route, requests, tokens) for route in ROUTES}
+        for _ in range(rounds)
+    ]
+    fast = True
+    for route in ROUTES:
+        by_cpu, by_clock, each = map(
+            statistics.median, zip(*(run[route] for run in runs), strict=True)
+        )
+        share = statistics.median(run[route][0] / run["chat/completions"][0] for run in runs)
+        met, target = True, ""
+        if route == "completions":
+            met = by_cpu > LEAST_TOKENS_PER_SECOND
+            target = f" (over {LEAST_TOKENS_PER_SECOND:,}: {verdict(met)})"
+        elif route != "chat/completions":
+            met = share >= LEAST_SHARE_OF_CHAT
+            target = f", {share:.2f} of chat's ({LEAST_SHARE_OF_CHAT} or more: {verdict(met)})"
+        fast &= met
+        print(
+            f"{requests} streams of /v1/{route}: {by_clock:,.0f} tokens/s by the clock, {each:.2f} "
+            f"tokens an event, {by_cpu:,.0f} tokens/s of the host's CPU time{target}"
+        )
     sizes = await stream(port, LAGGING_TOKENS, lagging=host)
     merged = max(sizes) > LAGGING_TOKENS / 10
     print(
@@ -133,6 +175,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=256)
     parser.add_argument("--output-len", type=int, default=256)
+    parser.add_argument("--rounds", type=int, default=5, help="figures are their medians")
     parser.add_argument("--unmerged", action="store_true", help="one step in flight, not two")
     args = parser.parse_args()
     own, wire = time_steps(args.requests)
@@ -145,6 +188,7 @@ def main() -> int:
     )
     flags = ["--load-format", "dummy", "--served-model-name", "m", "--no-spare-workers"]
     flags += ["--max-num-seqs", args.requests, "--num-gpu-blocks-override", 2**16]
+    flags += ["--chat-template", TEMPLATE]
     flags += ["--no-async-scheduling"] * args.unmerged
     command = [sys.executable, "-m", "benchmarks.instant_worker"]
     with tempfile.TemporaryDirectory() as folder:
@@ -152,7 +196,7 @@ def main() -> int:
         with launch(model, *flags, command=command) as server:
             port = urlsplit(server.wait_for_log(r"Serving .* at (http://\S+)")[1]).port
             host = psutil.Process(server.process.pid)
-            fast = uvloop.run(time_server(port, host, args.requests, args.output_len))
+            fast = uvloop.run(time_server(port, host, args.requests, args.output_len, args.rounds))
     return 0 if quick and fast else 1
 
 

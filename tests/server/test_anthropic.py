@@ -221,6 +221,11 @@ def test_every_error_has_anthropics_shape(server):
     ]
 
 
+def test_a_thread_is_refused_with_the_code_on_which_the_sdk_goes_on_without(server):
+    error = create(server, {"thread": {"type": "create"}}).json()["error"]
+    assert error["details"] == {"error_code": "thread_unsupported_request"}
+
+
 IMAGE = {"type": "image", "source": {}}
 BAD_CONTENT = [
     5,

@@ -18,4 +18,6 @@ def error_body(failure: Failure) -> MessagesError:
     if isinstance(cause, PromptTooLongError):  # Claude Code compacts when it reads these words
         message = f"prompt is too long: {cause.tokens} tokens > {cause.most} maximum"
     kind = _TYPES.get(failure.status, "invalid_request_error")
-    return MessagesError(MessagesErrorDetail(kind, message, failure.incident_id))
+    # On this code, the SDK's tool runner stops using threads, and sends the whole conversation.
+    details = {"error_code": "thread_unsupported_request"} if failure.param == "thread" else None
+    return MessagesError(MessagesErrorDetail(kind, message, details, failure.incident_id))

@@ -177,6 +177,7 @@ class TokenCount(msgspec.Struct):
 class MessagesErrorDetail(msgspec.Struct, omit_defaults=True):
     type: str
     message: str
+    details: dict[str, str] | None = None
     incident_id: str | None = None  # of the worker failure behind the error
 
 
