@@ -6,6 +6,7 @@ import typer
 
 from llmkit.cli.logs import configure_logging
 from llmkit.cli.options import Options, with_options
+from llmkit.cli.reasoning_config import read_reasoning_config
 from llmkit.config.batch import FilesConfig, RowOptions, VllmBatchConfig
 from llmkit.config.engine import EngineConfig
 from llmkit.config.frontend import FrontendConfig
@@ -32,7 +33,7 @@ def run_batch(options: Options) -> None:
     """Run an OpenAI batch file, with the flags and output of vllm run-batch."""
     engine = EngineConfig.from_options(options)
     frontend = build_section(FrontendConfig, options)
-    build_section(ReasoningConfig, options).check(frontend.reasoning_parser)
+    read_reasoning_config(options, frontend.reasoning_parser)
     files = build_section(FilesConfig, options)
     unsupported = build_section(VllmBatchConfig, options)
     configure_logging(logging.WARNING)

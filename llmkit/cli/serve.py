@@ -7,6 +7,7 @@ import typer
 
 from llmkit.cli.logs import configure_logging
 from llmkit.cli.options import Options, with_options
+from llmkit.cli.reasoning_config import read_reasoning_config
 from llmkit.config.engine import EngineConfig
 from llmkit.config.frontend import FrontendConfig
 from llmkit.config.options import build_section
@@ -40,12 +41,7 @@ def serve(
         options = {"api_key": [key], **options}
     engine = EngineConfig.from_options(options)
     frontend = build_section(FrontendConfig, options)
-    reasoning = build_section(ReasoningConfig, options)
-    if reasoning.reasoning_config:
-        from llmkit.frontend.chat.parsers.formats import REASONING_FORMATS
-
-        markers = REASONING_FORMATS.get(parser := frontend.reasoning_parser or "")
-        reasoning.check((parser, markers.start, markers.end) if markers else None)
+    reasoning = read_reasoning_config(options, frontend.reasoning_parser)
     server = ServerSetup(
         build_section(ServerConfig, options), build_section(AccessConfig, options), logs
     )

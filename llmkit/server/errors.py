@@ -15,7 +15,7 @@ from llmkit.protocol.openai import errors as openai
 from llmkit.protocol.openai.responses import errors as responses
 
 _RETRY_AFTER_SECONDS = 3  # about one restart of the workers
-# By a part of the path, so that an unknown route or method under it has the API's format too.
+# By the start of the path, so that an unknown route or method under it has the API's format too.
 _FORMATS: dict[str, Callable[[Failure], object]] = {
     "/v1/messages": anthropic.error_body,
     "/v1/responses": responses.error_body,
@@ -56,5 +56,6 @@ async def handle_error(request: Request, error: Exception) -> Response:
 
 
 def _failure_response(failure: Failure, scope: Scope) -> Response:
-    error_body = next(each for part, each in _FORMATS.items() if part in scope.get("path", ""))
+    path = scope.get("path", "").removeprefix(scope.get("root_path", ""))
+    error_body = next(each for start, each in _FORMATS.items() if path.startswith(start))
     return json_response(error_body(failure), failure.status)

@@ -90,7 +90,7 @@ class InferenceRoutes:
                 streams=True,
             ),
             Route("GET", stored, self.retrieve, "A stored response", reply=ResponseObject),
-            Route("DELETE", stored, self.delete, "Forget one", reply=DeletedResponse),
+            Route("DELETE", stored, self.delete, "Delete a stored response", reply=DeletedResponse),
             Route(
                 "POST",
                 "/v1/messages",
@@ -111,7 +111,13 @@ class InferenceRoutes:
                 error=anthropic.MessagesError,
             ),
             Route("GET", "/v1/models", self.models, "The served names", reply=replies.ModelList),
-            Route("GET", "/v1/models/{model:path}", self.model, "One", reply=replies.ModelCard),
+            Route(
+                "GET",
+                "/v1/models/{model:path}",
+                self.model,
+                "One served name",
+                reply=replies.ModelCard,
+            ),
             Route(
                 "POST",
                 "/tokenize",

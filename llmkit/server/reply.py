@@ -78,7 +78,7 @@ class ReplyResponse(Response):
                         await self._send_whole(send)
         except EngineError:
             if self._begun and (held := self._writer.held_events()):
-                await self._send_json(send, held, more=True)
+                await self._send_body(send, held, more=True)
             raise
         finally:
             account.close()
@@ -101,7 +101,7 @@ class ReplyResponse(Response):
         size = b"%d" % len(body)
         await self._begin(send, [(b"content-length", size), (b"content-type", b"application/json")])
         self._mid_json = True
-        await self._send_json(send, body, more=False)
+        await self._send_body(send, body, more=False)
 
     async def _stream(self, send: Send, account: OutputAccount) -> None:
         """Sends the events. During a recovery the headers wait, so the status can still be 503."""
@@ -126,16 +126,16 @@ class ReplyResponse(Response):
                 # `--stream-interval` can hold tokens back for so long that a keep-alive is due.
                 if body or now - sent_at >= _KEEP_ALIVE_SECONDS:
                     sent_at = now
-                    await self._send_json(send, body or writer.keep_alive(), more=True)
+                    await self._send_body(send, body or writer.keep_alive(), more=True)
                 del body
                 account.release(taken)
         if self._begun and not self._eviction:  # if it has not begun, the client has disconnected
-            await self._send_json(send, writer.closing(), more=False)
+            await self._send_body(send, writer.closing(), more=False)
 
     async def _begin_stream(self, send: Send) -> None:
         await self._begin(send, _STREAM_HEADERS)
         if opening := self._writer.opening():
-            await self._send_json(send, opening, more=True)
+            await self._send_body(send, opening, more=True)
 
     async def _begin(self, send: Send, headers: list[tuple[bytes, bytes]]) -> None:
         if self._load_format:
@@ -144,7 +144,7 @@ class ReplyResponse(Response):
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         self._mid_json = False
 
-    async def _send_json(self, send: Send, body: bytes, *, more: bool) -> None:
+    async def _send_body(self, send: Send, body: bytes, *, more: bool) -> None:
         """Sends in pieces. The socket's buffer would take any size, and hide it from the budget."""
         for start in range(0, len(body) or 1, _PIECE_BYTES):
             end = start + _PIECE_BYTES

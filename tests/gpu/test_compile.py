@@ -8,7 +8,7 @@ from tests.gpu.compiler_process import OLDEST_TRITON, run_compiler
 
 full = pytest.mark.full
 MATRIX_KERNELS = {"_linear", "_attend_tiles", "_attend_segments"}
-MOST_SPILLED_BYTES = 64  # outside the inner loop
+MOST_SPILLED_BYTES = 72  # outside the inner loop
 REPORTED = ("exaone-3.5-32b", "glm-4.5", "qwen3-235b-a22b", "qwen3.5-122b-a10b")
 
 

@@ -8,7 +8,7 @@ import pytest
 from llmkit.protocol.anthropic.inputs import translate
 from llmkit.protocol.anthropic.wire import MessagesRequest
 from llmkit.protocol.common.parsing import parse_body
-from tests.support.agent import named_events
+from tests.support.agent import assemble, named_events
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}}
 WEATHER, CLOCK = {"name": "weather", "input_schema": CITY}, {"name": "clock", "input_schema": {}}
@@ -22,33 +22,6 @@ def text(words):
 
 def create(server, fields, route=""):
     return server.http.post(f"/v1/messages{route}?beta=true", json=HELLO | fields)
-
-
-def assemble(events):
-    """Builds a message from its stream, in which only one block may be open."""
-    start, *middle, ending, stop = (event for event in events if event["type"] != "ping")
-    assert [start["type"], ending["type"], stop["type"]] == [
-        "message_start",
-        "message_delta",
-        "message_stop",
-    ]
-    message, block, arguments = start["message"], None, ""
-    for event in middle:
-        assert event["index"] == len(message["content"])
-        assert (block is None) == (event["type"] == "content_block_start")
-        if block is None:
-            block, arguments = event["content_block"], ""
-        elif event["type"] == "content_block_stop":
-            message["content"].append(
-                block | ({"input": json.loads(arguments)} if arguments else {})
-            )
-            block = None
-        elif event["delta"]["type"] == "input_json_delta":
-            arguments += event["delta"]["partial_json"]
-        else:
-            key = event["delta"]["type"].removesuffix("_delta")
-            block[key] += event["delta"][key]
-    return message | ending["delta"] | {"usage": ending["usage"]}
 
 
 def answer(server, **fields):
@@ -116,7 +89,7 @@ def test_stop_reasons(agent, server):
     stopped = answer(agent, stop_sequences=["look"])
     assert (stopped["stop_reason"], stopped["stop_sequence"]) == ("stop_sequence", "look")
     assert answer(agent)["stop_reason"] == "end_turn"
-    cut = create(agent, {"tools": [WEATHER], "max_tokens": 11}).json()
+    cut = answer(agent, tools=[WEATHER], max_tokens=11)
     assert (cut["stop_reason"], cut["content"][-1]["input"]) == (
         "max_tokens",
         {"INVALID_JSON": '{"ci'},
@@ -167,9 +140,28 @@ def test_results_become_tool_messages_and_a_final_assistant_message_is_continued
     assert conversation.continue_final_message and not conversation.add_generation_prompt
 
 
+def test_a_system_message_can_be_cleared_and_can_change_the_effort():
+    reminder = {"role": "system", "content": "r", "clear_at": "next_user_message"}
+    harder = {"role": "system", "output_config": {"effort": "max"}}
+    document = {"type": "document", "title": "t", "source": {"type": "text", "data": "d"}}
+    messages = [QUESTION, reminder, harder, {"role": "user", "content": [document]}, reminder]
+    conversation = conversation_of(messages=messages, output_config={"effort": "low"})
+    assert [each["content"] for each in conversation.messages] == ["hello", "t\nd", "r"]
+    assert conversation.template_kwargs == {"reasoning_effort": "max"}
+
+
+def test_only_an_eager_tools_input_is_streamed_as_the_model_writes_it(agent):
+    def sent(tool):
+        events = named_events(create(agent, {"tools": [tool], "max_tokens": 11, "stream": True}))
+        return "".join(event.get("delta", {}).get("partial_json", "") for event in events)
+
+    assert sent(WEATHER | {"eager_input_streaming": True}) == '{"ci'
+    assert json.loads(sent(WEATHER)) == {"INVALID_JSON": '{"ci'}
+
+
 def test_a_deferred_tool_is_shown_once_a_message_refers_to_it():
     def shown(*blocks):
-        messages = [QUESTION, {"role": "user", "content": list(blocks)}]
+        messages = [QUESTION, {"role": "user", "content": [text("a"), *blocks]}]
         tools = [WEATHER | {"defer_loading": True}, CLOCK]
         return [tool.name for tool in conversation_of(messages=messages, tools=tools).tools]
 
@@ -228,6 +220,8 @@ def test_a_thread_is_refused_with_the_code_on_which_the_sdk_goes_on_without(serv
 
 IMAGE = {"type": "image", "source": {}}
 BAD_CONTENT = [
+    [],
+    [{"type": "document", "source": {"type": "base64", "data": ""}}],
     5,
     [IMAGE],
     [{"type": "tool_result", "tool_use_id": "1", "content": [IMAGE]}],
@@ -264,6 +258,7 @@ BAD_CONTENT = [
         {"context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]}},
         {"mcp_servers": [{}]},
         {"n": 2},
+        {"instructions": "a"},
     ],
     ids=lambda value: ascii(value)[:70],
 )

@@ -2,15 +2,16 @@
 
 import json
 
+import msgspec
 import openai
 import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
-from llmkit.protocol.common.errors import NotFoundError
+from llmkit.protocol.common.errors import BodyTooLargeError, NotFoundError
 from llmkit.protocol.common.parsing import parse_body
 from llmkit.protocol.common.reasoning import encode_reasoning
-from llmkit.protocol.openai.responses.inputs import translate
+from llmkit.protocol.openai.responses.inputs import StoredParts, find_stored, translate
 from llmkit.protocol.openai.responses.items import MessageItem
 from llmkit.protocol.openai.responses.store import ResponseStore
 from llmkit.protocol.openai.responses.wire import ResponsesRequest
@@ -71,7 +72,7 @@ def answer(server, **fields):
 
 def conversation_of(**fields):
     request = parse_body(json.dumps(fields).encode(), ResponsesRequest)
-    return translate(request, ResponseStore(0), 1000).conversation
+    return translate(request, StoredParts([], {}), 1000, will_store=False).conversation
 
 
 def test_reasoning_text_and_calls_are_items(agent):
@@ -190,16 +191,32 @@ def test_a_clients_request_id_cannot_name_another_response(server):
     assert all(server.client.responses.retrieve(each).id == each for each in ids)
 
 
+class Stored(msgspec.Struct):
+    id: str
+    output: list
+
+
+def test_references_cannot_make_a_request_larger_than_a_body():
+    store = ResponseStore(2**30)
+    store.put(Stored("a", [MessageItem(id="m", role="assistant", content="x" * 2**20)]), b"[]")
+    assert find_stored(ResponsesRequest(input=[{"id": "m"}] * 15), store).size > 15 * 2**20
+    with pytest.raises(BodyTooLargeError, match="16 MiB"):
+        find_stored(ResponsesRequest(input=[{"id": "m"}] * 17), store)
+
+
+def test_additional_tools_replace_those_of_the_same_name():
+    more = {"type": "additional_tools", "tools": [CLOCK | {"description": "New."}]}
+    [tool] = conversation_of(input=[more], tools=[CLOCK]).tools
+    assert tool.description == "New."
+
+
 def test_the_store_drops_what_was_used_longest_ago():
-    class Stored(MessageItem, kw_only=True):
-        output: list
-
     def put(name, size):
-        return store.put(Stored(id=name, role="user", content="", output=[]), b" " * size)
+        return store.put(Stored(name, []), b" " * size)
 
-    store = ResponseStore(10_000)
+    store = ResponseStore(11_000)
     assert put("a", 4000) and put("b", 4000) and store.body("a") and put("c", 4000)
-    assert not put("d", 10_000)
+    assert not put("d", 11_000)
     assert store.body("a") and store.body("c") and store.held <= store.limit
     for name in "bd":
         with pytest.raises(NotFoundError, match="max-stored-response-bytes"):
@@ -239,6 +256,7 @@ IMAGE = {"type": "input_image", "image_url": "data:,"}
         {"tools": [{"type": "fuction", "name": "f"}]},
         {"tools": [{"type": "function", "function": {"name": "f"}}]},
         {"tools": [CLOCK, CLOCK]},
+        *({"tools": [{"type": kind}]} for kind in ("shell", "mcp_typo")),
         {"tool_choice": {"type": "web_search"}},
         {"tool_choice": {"type": "function", "name": "other"}, "tools": [CLOCK]},
         {"text": {"format": {"type": "json_schema"}}},
@@ -250,7 +268,10 @@ IMAGE = {"type": "input_image", "image_url": "data:,"}
             {name: value}
             for name, value in [("background", True), ("truncation", "auto"), ("n", 2)]
         ),
-        *({name: "a"} for name in ("conversation", "prompt", "guided_regex", "max_tokens")),
+        *(
+            {name: "a"}
+            for name in ("conversation", "prompt", "guided_regex", "max_tokens", "system")
+        ),
     ],
     ids=lambda value: ascii(value)[:60],
 )

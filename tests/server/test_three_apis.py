@@ -11,12 +11,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llmkit.config.frontend import FrontendConfig
-from llmkit.frontend.chat.events import FinishEvent, TextEvent, ToolCallEvent
+from llmkit.frontend.chat.parsers.formats import CALL_FORMATS
+from llmkit.frontend.chat.parsers.message import ReplyFormat
+from llmkit.frontend.chat.prepare import Chat
 from llmkit.frontend.generation import Delta
+from llmkit.frontend.inputs.prompts import Prompt
 from llmkit.protocol.anthropic.wire import MessagesRequest
 from llmkit.protocol.anthropic.writer import MessageWriter
 from llmkit.protocol.common.writer import ReplyContext
-from tests.support.agent import named_events
+from tests.support.agent import assemble, named_events
 from tests.support.servers import LLMKIT, serve, wait_until
 
 # It shows every part of a message, so that a difference in any of them changes the tokens.
@@ -186,31 +189,27 @@ def test_a_failed_stream_ends_in_each_apis_error_event(failing):
     assert error["type"] == "api_error" and error["incident_id"]
 
 
-PIECES = st.lists(st.sampled_from(["text", "call", "arguments"]), max_size=8)
+CALL = '<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>'
 
 
-@given(PIECES)
-def test_text_that_comes_during_a_call_waits_for_its_block_to_close(pieces):
-    events = [ToolCallEvent(0, "id", "f")]
-    for piece in pieces:
-        events.append(
-            {
-                "text": TextEvent("t"),
-                "call": ToolCallEvent(0, "id", "f"),
-                "arguments": ToolCallEvent(0, arguments="a"),
-            }[piece]
-        )
-    events.append(FinishEvent("tool_calls", None))
-    service = SimpleNamespace(config=FrontendConfig(), engine=SimpleNamespace(max_model_len=9))
-    request = MessagesRequest(messages=[], max_tokens=1, stream=True)
-    writer = MessageWriter(service, request, ReplyContext(request_id="a", model="m"))
-    writer.attach(
-        SimpleNamespace(
-            events=lambda _: events, prompt=SimpleNamespace(token_ids=[]), needs_parsing=True
-        )
-    )
-    written = writer.events([Delta(SimpleNamespace(index=0, cached_tokens=0), True)]).decode()
-    calls, _, rest = written.partition('"type":"text"')
-    assert calls.count('"partial_json":"a"') == pieces.count("arguments")
-    assert calls.count("event: content_block_stop") == 1 + pieces.count("call")
-    assert ("t" * pieces.count("text") + '"}' in rest) if "text" in pieces else not rest
+@given(st.lists(st.sampled_from(["t", CALL]), min_size=1, max_size=6), st.integers(1, 70))
+def test_blocks_do_not_depend_on_how_the_text_arrives(pieces, size):
+    def blocks(texts):
+        service = SimpleNamespace(config=FrontendConfig(), engine=SimpleNamespace(max_model_len=9))
+        service.tokenizer = SimpleNamespace(token_text=str)
+        request = MessagesRequest(messages=[], max_tokens=1, stream=True)
+        writer = MessageWriter(service, request, ReplyContext(request_id="a", model="m"))
+        layout = ReplyFormat(calls=CALL_FORMATS["hermes"])
+        writer.attach(Chat(service, Prompt([1]), None, None, None, layout))
+        choice = SimpleNamespace(index=0, cached_tokens=0)
+        deltas = [Delta(choice, not index, text, [1]) for index, text in enumerate(texts)]
+        deltas[-1].finish_reason = "stop"
+        lines = writer.events(deltas).decode().split("\n")
+        message = assemble([json.loads(line[6:]) for line in lines if line.startswith("data: ")])
+        return [block.get("text") or block["input"] for block in message["content"]]
+
+    text = "".join(pieces)
+    early, _, rest = text.partition(CALL)
+    wanted = [early, *[{"a": 1}] * pieces.count(CALL), rest.replace(CALL, "")]
+    assert blocks([text]) == list(filter(None, wanted))
+    assert blocks([text[at : at + size] for at in range(0, len(text), size)]) == blocks([text])

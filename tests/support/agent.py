@@ -29,3 +29,30 @@ def named_events(reply):
         events.append(json.loads(data.removeprefix("data: ")))
         assert name == f"event: {events[-1]['type']}"
     return events
+
+
+def assemble(events):
+    """Builds a message from a Messages stream, in which only one block may be open."""
+    start, *middle, ending, stop = (event for event in events if event["type"] != "ping")
+    assert [start["type"], ending["type"], stop["type"]] == [
+        "message_start",
+        "message_delta",
+        "message_stop",
+    ]
+    message, block, arguments = start["message"], None, ""
+    for event in middle:
+        assert event["index"] == len(message["content"])
+        assert (block is None) == (event["type"] == "content_block_start")
+        if block is None:
+            block, arguments = event["content_block"], ""
+        elif event["type"] == "content_block_stop":
+            message["content"].append(
+                block | ({"input": json.loads(arguments)} if arguments else {})
+            )
+            block = None
+        elif event["delta"]["type"] == "input_json_delta":
+            arguments += event["delta"]["partial_json"]
+        else:
+            key = event["delta"]["type"].removesuffix("_delta")
+            block[key] += event["delta"][key]
+    return message | ending["delta"] | {"usage": ending["usage"]}

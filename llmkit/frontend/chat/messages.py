@@ -22,9 +22,9 @@ class TemplateFeatures(msgspec.Struct, frozen=True, kw_only=True):
     # templates that read those often garble the parts of other roles.
     parts: Literal["never", "user", "always"] = "never"
     knows_developer: bool = False
-    repeats_system: bool = True  # it shows each of several system messages at the start
+    takes_several_systems: bool = True  # it shows each of several system messages at the start
     takes_late_system: bool = True  # it shows a later system message, and in its place
-    repeats_user: bool = True  # it shows two user messages in a row
+    takes_consecutive_users: bool = True  # it shows two user messages in a row
     efforts: Mapping[str, str] = {}  # the nearest level to each reasoning effort that it rejects
     call_ids: str = "long"  # the style of a `CallFormat`
 
@@ -46,7 +46,7 @@ def parse_arguments(text: str) -> Mapping[str, Any]:
     wrapped in an object.
     """
     try:
-        arguments = msgspec.json.decode(text or "{}") or {}
+        arguments = msgspec.json.decode(text if text.strip() not in ("", "null") else "{}")
     except (ValueError, RecursionError, msgspec.DecodeError):
         arguments = None
     return arguments if isinstance(arguments, Mapping) else {"INVALID_JSON": text}
@@ -66,14 +66,11 @@ def _arranged(messages: list[dict[str, Any]], features: TemplateFeatures) -> lis
         if is_system and not at_start and not features.takes_late_system:
             message["role"] = "user"
         is_repeat = bool(arranged) and arranged[-1]["role"] == message["role"] == "user"
-        if (at_start and arranged and not features.repeats_system) or (
-            is_repeat and not features.repeats_user
+        if (at_start and arranged and not features.takes_several_systems) or (
+            is_repeat and not features.takes_consecutive_users
         ):
             first, *rest = message["content"]
-            arranged[-1]["content"] += [
-                f"\n{first}",
-                *rest,
-            ]  # joined, they have an empty line between
+            arranged[-1]["content"] += [f"\n{first}", *rest]  # a line break sets the two apart
         else:
             arranged.append(message)
     return arranged
@@ -98,7 +95,7 @@ def _read_message(path: str, given: object, features: TemplateFeatures) -> dict[
     if role == "developer" and not features.knows_developer:
         message["role"] = "system"
     content = message.get("content", "" if role in ("assistant", "tool") else None)
-    texts, thoughts = _read_content(f"{path}.content", content)
+    texts, thoughts = _read_content(f"{path}.content", content, role)
     if refusal := message.pop("refusal", None):
         texts = [*filter(None, texts), _read_text(f"{path}.refusal", refusal)]
     message["content"] = texts or [""]
@@ -120,19 +117,20 @@ def _read_message(path: str, given: object, features: TemplateFeatures) -> dict[
     return message
 
 
-def _read_content(path: str, content: object) -> tuple[list[str], str]:
+def _read_content(path: str, content: object, role: str) -> tuple[list[str], str]:
     """Returns the texts, and the reasoning that some clients send back among them."""
     if isinstance(content, str):
         return [content], ""
     if not isinstance(content, list | tuple):
         raise _malformed(path, "text or a list of text parts", content)
+    keys = _TEXT_KEYS | _REASONING_KEYS if role == "assistant" else _TEXT_KEYS
     texts, thoughts = list[str](), list[str]()
     for index, part in enumerate(content):
         if isinstance(part, str):
             texts.append(part)
             continue
         kind = part.get("type") if isinstance(part, Mapping) else None
-        key = isinstance(kind, str) and (_TEXT_KEYS.get(kind) or _REASONING_KEYS.get(kind))
+        key = isinstance(kind, str) and keys.get(kind)
         if not key:
             rule = "of type 'text', as this model reads nothing else"
             raise _malformed(f"{path}[{index}]", rule, kind or part)

@@ -85,9 +85,11 @@ class Chat:
             usage.reasoning_tokens = self._counters[index].add(delta.token_ids)
             parsed = self._parsers[index].add(delta.text, last=delta.finish_reason is not None)
             events = [ReasoningEvent(parsed.reasoning)] if parsed.reasoning else []
-            if parsed.content:
-                events.append(TextEvent(parsed.content))
+            if early := len(parsed.content) - parsed.late:
+                events.append(TextEvent(parsed.content[:early]))
             events += parsed.calls
+            if parsed.late:
+                events.append(TextEvent(parsed.content[early:]))
             events.append(usage)
         else:
             events = [TextEvent(delta.text), usage]
@@ -155,7 +157,7 @@ async def _plan_tools(service: Service, conversation: Conversation) -> ToolPlan:
 def _sampling_params(
     service: Service, conversation: Conversation, constraint: OutputConstraint
 ) -> SamplingParams:
-    if conversation.max_tokens == 0:
+    if conversation.max_tokens is not None and conversation.max_tokens < 1:
         raise RequestError("max_tokens must be at least 1.", "max_tokens")
     if conversation.top_logprobs and not conversation.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")

@@ -34,9 +34,9 @@ def find_features(render: Render, template: str, config: FrontendConfig) -> Temp
     return TemplateFeatures(
         parts=parts,
         knows_developer=knows_developer,
-        repeats_system=is_opaque or shows("system", second, "system", "user"),
+        takes_several_systems=is_opaque or shows("system", second, "system", "user"),
         takes_late_system=is_opaque or shows("user", "system", "assistant", second, "user"),
-        repeats_user=is_opaque or shows("user", "user"),
+        takes_consecutive_users=is_opaque or shows("user", "user"),
         efforts={e: _nearest(e, supported) for e in _EFFORTS if supported and e not in supported},
         call_ids=CALL_FORMATS[config.tool_call_parser].ids if config.tool_call_parser else "long",
     )

@@ -23,7 +23,7 @@ from llmkit.frontend.constraints.params import StructuredOutputsParams
 MAX_TOOLS = 1024
 
 # The fields in which the APIs ask for an answer in JSON.
-_ANSWER_FIELDS = ("response_format", "text.format", "output_config.format")
+_ANSWER_FIELDS = ("response_format", "text.format", "output_config.format", "output_format")
 _ANY_OBJECT = {"type": "object"}
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
@@ -85,12 +85,11 @@ def _callable_tools(conversation: Conversation) -> tuple[ToolMode, Sequence[Tool
     if not offered and names is None and mode in ("none", "auto"):
         return "none", ()
     if not offered:
-        raise RequestError("tool_choice asks for a call, but there are no tools.", "tool_choice")
+        raise RequestError("tool_choice asks for a call, but tools has no function.", "tool_choice")
     if names is None:
         return mode, list(offered.values())
     if not names:
-        key = "function" if mode == "named" else "allowed_tools"
-        raise RequestError(f"tool_choice names no function under {key}.", "tool_choice")
+        raise RequestError("tool_choice names no function.", "tool_choice")
     if unknown := [name for name in names if name not in offered]:
         raise RequestError(
             f"tool_choice names {short_repr(unknown[0])}, which is not among tools.", "tool_choice"

@@ -185,8 +185,9 @@ def _candidates(problem: Problem, rows: int) -> list[Tile]:
         problem.hardware.multiplies_registers,
     )
     if coding and not coding.has_one_scale_in(_TILES[method][0].depth, problem.inputs):
-        widens_panels = method == Method.WIDENED and coding.has_nibbles
-        rows = min(rows, 16 if widens_panels else 64 if in_registers else 128)
+        if method == Method.WIDENED and (coding.has_nibbles or in_registers):
+            rows = min(rows, 16 if coding.has_nibbles else 32)
+        rows = min(rows, 64 if in_registers else 128)
     elif in_registers:
         rows = min(rows, 64 if method == Method.FP8 else 128)
     tiles = _FLOAT32_TILES if problem.dtype.itemsize == 4 else _TILES[method]

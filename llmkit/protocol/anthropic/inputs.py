@@ -6,7 +6,7 @@ from typing import Any
 from llmkit.errors import RequestError
 from llmkit.frontend.chat.conversation import Conversation, OutputConstraint
 from llmkit.protocol.anthropic import wire
-from llmkit.protocol.anthropic.tools import ToolSet, read_tool_choice
+from llmkit.protocol.anthropic.tools import VisibleTools, read_tool_choice
 from llmkit.protocol.common.errors import unreadable
 from llmkit.protocol.common.history import History
 from llmkit.protocol.common.reasoning import decode_reasoning
@@ -16,37 +16,25 @@ _BILLING_HEADER = "x-anthropic-billing-header:"
 
 
 def translate(request: wire.CountTokensRequest, max_model_len: int) -> Conversation:
-    """It may take long, so call it in a thread."""
-    if not request.messages:
-        raise RequestError("messages is empty.", "messages")
-    history, tools = History(), ToolSet(request.tools)
-    if system := list(_system_texts(request.system)):
-        history.add("system", system)
-    for index, message in enumerate(request.messages):
-        _add_message(history, tools, message, f"messages[{index}]")
-
-    last = history.messages[-1] if history.messages else {}
-    is_prefill = last.get("role") == "assistant" and "tool_calls" not in last
-    if is_prefill and not last["content"]:
-        history.messages.pop()
+    """Returns the request's conversation. It takes long for a large one, so use a thread."""
+    tools = VisibleTools(request.tools)
+    messages = _read_messages(request, tools)
+    is_prefill = request.messages[-1].role == "assistant" and "tool_calls" not in messages[-1]
+    if is_prefill and not messages[-1]["content"]:
+        messages.pop()
         is_prefill = False
     policy = read_tool_choice(request.tool_choice)
     for name in policy.names or ():
         tools.show(name)
-    output_format, length = (
-        request.output_config.format or request.output_format,
-        request.max_tokens,
-    )
+    thinking, length = request.thinking, request.max_tokens
     return Conversation(
-        messages=history.messages,
+        messages=messages,
         tools=tools.definitions,
         tool_policy=policy,
         parallel_tool_calls=not request.tool_choice.disable_parallel_tool_use,
-        constraint=OutputConstraint.of_schema("output_config.format", output_format.schema)
-        if output_format
-        else OutputConstraint(),
-        thinking_token_budget=request.thinking.budget_tokens,
-        template_kwargs=_template_variables(request),
+        constraint=_read_format(request),
+        thinking_token_budget=None if thinking.type == "disabled" else thinking.budget_tokens,
+        template_kwargs=_template_variables(request, messages),
         add_generation_prompt=not is_prefill,
         continue_final_message=is_prefill,
         # Clients ask for what Anthropic's models allow, which may exceed this model's context.
@@ -55,14 +43,37 @@ def translate(request: wire.CountTokensRequest, max_model_len: int) -> Conversat
     )
 
 
+def _read_messages(request: wire.CountTokensRequest, tools: VisibleTools) -> list[dict[str, Any]]:
+    if not request.messages:
+        raise RequestError("messages is empty.", "messages")
+    history = History()
+    if system := list(_system_texts(request.system)):
+        history.add("system", system)
+    last_user = max((i for i, m in enumerate(request.messages) if m.role == "user"), default=0)
+    for index, message in enumerate(request.messages):
+        is_cleared = message.clear_at == "next_user_message" and index < last_user
+        if message.role == "system" and not message.content:
+            continue
+        if message.role == "user" and message.content == []:
+            raise RequestError(f"messages[{index}].content is empty.", "messages")
+        if message.role == "assistant":
+            history.add_text("")  # even an empty message is a turn
+        texts = _add_blocks(history, tools, message, f"messages[{index}]")
+        if texts and not is_cleared:
+            history.add(message.role, texts)
+    return history.finish()
+
+
 def _system_texts(system: str | list[wire.TextBlock] | None) -> Iterator[str]:
     for text in [system] if isinstance(system, str) else [block.text for block in system or ()]:
         if kept := text.partition("\n")[2] if text.startswith(_BILLING_HEADER) else text:
             yield kept
 
 
-def _add_message(history: History, tools: ToolSet, message: wire.InputMessage, path: str) -> None:
-    """Tool results become messages of their own, and the text beside them follows."""
+def _add_blocks(
+    history: History, tools: VisibleTools, message: wire.InputMessage, path: str
+) -> list[str]:
+    """Adds an assistant's blocks and tool results, and returns the texts that are left."""
     role, content, texts = message.role, message.content, list[str]()
     for index, block in enumerate(
         [wire.TextBlock(content)] if isinstance(content, str) else content
@@ -85,19 +96,18 @@ def _add_message(history: History, tools: ToolSet, message: wire.InputMessage, p
                 tools.add(block.tool, place)
             case wire.ToolRemovalBlock(), _:
                 tools.remove(block.tool)
-            case wire.ImageBlock() | wire.DocumentBlock(), _:
-                raise unreadable(place, str(block.__struct_config__.tag))
+            case wire.ImageBlock() | wire.DocumentBlock(), "user":
+                texts.append(_document_text(block, place))
             case _:
                 raise RequestError(
                     f"{place} is of type {block.__struct_config__.tag!r}, which a message of the "
                     f"role {role!r} cannot have.",
                     "messages",
                 )
-    if texts:
-        history.add(role, texts)
+    return texts
 
 
-def _result_texts(result: wire.ToolResultBlock, tools: ToolSet, path: str) -> list[str]:
+def _result_texts(result: wire.ToolResultBlock, tools: VisibleTools, path: str) -> list[str]:
     content, texts = result.content or "", []
     for index, block in enumerate(
         [wire.TextBlock(content)] if isinstance(content, str) else content
@@ -108,19 +118,40 @@ def _result_texts(result: wire.ToolResultBlock, tools: ToolSet, path: str) -> li
             tools.show(block.tool_name)
             texts.append(f"The tool {block.tool_name} is now available.")
         else:
-            raise unreadable(f"{path}.content[{index}]", str(block.__struct_config__.tag))
+            texts.append(_document_text(block, f"{path}.content[{index}]"))
     if result.is_error:  # chat templates have no such flag
         texts[0] = f"Error: {texts[0]}"
     return texts
 
 
-def _template_variables(request: wire.CountTokensRequest) -> dict[str, Any]:
+def _document_text(block: wire.ImageBlock | wire.DocumentBlock, path: str) -> str:
+    if isinstance(block, wire.ImageBlock):
+        raise unreadable(path, "image")
+    if block.source.type != "text":
+        raise unreadable(f"{path}.source", block.source.type[:50])
+    return "\n".join(filter(None, (block.title, block.context, block.source.data)))
+
+
+def _read_format(request: wire.CountTokensRequest) -> OutputConstraint:
+    if output_format := request.output_config.format:
+        return OutputConstraint.of_schema("output_config.format", output_format.schema)
+    if output_format := request.output_format:
+        return OutputConstraint.of_schema("output_format", output_format.schema)
+    return OutputConstraint()
+
+
+def _template_variables(
+    request: wire.CountTokensRequest, messages: list[dict[str, Any]]
+) -> dict[str, Any]:
     """Adaptive thinking leaves the choice to the model and the server's defaults."""
     variables: dict[str, Any] = {}
-    if request.thinking.type != "adaptive":
+    if request.thinking.type == "between_tools":
+        variables["enable_thinking"] = bool(messages) and messages[-1]["role"] == "tool"
+    elif request.thinking.type != "adaptive":
         variables["enable_thinking"] = request.thinking.type == "enabled"
-    if request.output_config.effort:
-        variables["reasoning_effort"] = request.output_config.effort
+    for config in (request.output_config, *(each.output_config for each in request.messages)):
+        if config and config.effort:  # the latest applies
+            variables["reasoning_effort"] = config.effort
     return variables | request.chat_template_kwargs
 
 

@@ -10,7 +10,7 @@ from llmkit.protocol.anthropic.wire import DefinedTool, MessagesTool, MessagesTo
 _MODES: dict[str, ToolMode] = {"auto": "auto", "any": "required", "tool": "named", "none": "none"}
 
 
-class ToolSet:
+class VisibleTools:
     """A deferred tool is hidden until a message refers to it, and then goes last in the list."""
 
     def __init__(self, tools: list[MessagesTool]) -> None:

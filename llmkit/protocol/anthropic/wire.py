@@ -6,7 +6,9 @@ from typing import Annotated, Any, ClassVar, Literal
 import msgspec
 from msgspec import Meta
 
-from llmkit.protocol.common.requests import CHAT_ONLY, FunctionName, SamplingRequest, Unsupported
+from llmkit.protocol.common.requests import OTHER_APIS, FunctionName, SamplingRequest, Unsupported
+
+Effort = Literal["low", "medium", "high", "xhigh", "max"]
 
 
 class _Typed(msgspec.Struct, frozen=True, tag_field="type"):
@@ -33,11 +35,20 @@ class ToolUseBlock(_Typed, frozen=True, tag="tool_use"):
 
 
 class ImageBlock(_Typed, frozen=True, tag="image"):
-    """Refused."""
+    """The model reads only text, so this is refused by name."""
+
+
+class DocumentSource(msgspec.Struct, frozen=True):
+    type: str
+    data: str = ""
 
 
 class DocumentBlock(_Typed, frozen=True, tag="document"):
-    """Refused."""
+    """Only a source of plain text can be read."""
+
+    source: DocumentSource
+    title: str | None = None
+    context: str | None = None
 
 
 class ToolReferenceBlock(_Typed, frozen=True, tag="tool_reference"):
@@ -58,6 +69,7 @@ class MessagesTool(msgspec.Struct, frozen=True):
     input_examples: list[dict[str, Any]] | None = None
     strict: bool | None = None
     defer_loading: bool | None = None
+    eager_input_streaming: bool | None = None
 
 
 class NamedTool(_Typed, frozen=True, tag="tool_reference"):
@@ -88,11 +100,6 @@ ContentBlock = (
 )
 
 
-class InputMessage(msgspec.Struct, frozen=True):
-    role: Literal["user", "assistant", "system"]
-    content: str | list[ContentBlock]
-
-
 class MessagesToolChoice(msgspec.Struct, frozen=True):
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
@@ -100,9 +107,9 @@ class MessagesToolChoice(msgspec.Struct, frozen=True):
 
 
 class ThinkingConfig(msgspec.Struct, frozen=True):
-    type: Literal["enabled", "disabled", "adaptive"]
+    type: Literal["enabled", "disabled", "adaptive", "between_tools"]
     budget_tokens: Annotated[int, Meta(ge=0, le=2**31)] | None = None
-    display: Literal["summarized", "omitted"] | None = None
+    display: str | None = None  # any value but "omitted" shows the thinking itself
 
 
 class OutputFormat(msgspec.Struct, frozen=True):
@@ -111,17 +118,29 @@ class OutputFormat(msgspec.Struct, frozen=True):
 
 
 class OutputConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+    effort: Effort | None = None
     format: OutputFormat | None = None
+    task_budget: None = None
+
+
+class TurnConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    effort: Effort | None = None
+
+
+class InputMessage(msgspec.Struct, frozen=True):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[ContentBlock] = ""
+    clear_at: Literal["next_user_message", "never"] | None = None
+    output_config: TurnConfig | None = None
 
 
 class CountTokensRequest(SamplingRequest, frozen=True, kw_only=True):
     unsupported: ClassVar[Unsupported] = {
         **SamplingRequest.unsupported,
-        **CHAT_ONLY,
+        **OTHER_APIS,
         "compaction": (),
         "container": (),
-        # Claude Code sends the last, which keeps everything.
+        # These remove nothing. Claude Code always sends the last of them.
         "context_management": (
             {},
             {"edits": []},

@@ -1,5 +1,7 @@
 """Writes a chat's events as a `message`, or as its stream of events."""
 
+import msgspec
+
 from llmkit.frontend.chat.events import FinishEvent
 from llmkit.frontend.chat.messages import parse_arguments
 from llmkit.frontend.generation import Delta
@@ -27,10 +29,14 @@ class MessageWriter(BlockWriter):
         super().__init__(service, request, f"msg_{context.request_id}")
         self._message = wire.Message(id=self.id, model=context.model, usage=self._count(0))
         self._hides_thinking = request.thinking.display == "omitted"
+        self._eager_tools = {tool.name for tool in request.tools if tool.eager_input_streaming}
         self._max_tokens, self._max_model_len = request.max_tokens, service.engine.max_model_len
 
     def keep_alive(self) -> bytes:
-        return named_event("ping", {})
+        self._emit("ping")
+        if self._open and self._open.kind == "call":  # the SDKs hide pings from their callers
+            self._emit_delta(self._open, "")
+        return self._take_events()
 
     def failing(self, failure: Failure) -> bytes:
         return named_event("error", {"error": error_body(failure).error})
@@ -50,9 +56,15 @@ class MessageWriter(BlockWriter):
         self._emit("content_block_start", index=block.index, content_block=empty)
 
     def _on_text(self, block: Block, text: str) -> None:
+        """Arguments wait until they are whole, since the SDKs raise an error at invalid JSON."""
+        if block.kind == "call" and block.name not in self._eager_tools:
+            return
         if not (self._hides_thinking and block.kind == "reasoning"):
-            kind, key = _DELTAS[block.kind]
-            self._emit("content_block_delta", index=block.index, delta={"type": kind, key: text})
+            self._emit_delta(block, text)
+
+    def _emit_delta(self, block: Block, text: str) -> None:
+        kind, key = _DELTAS[block.kind]
+        self._emit("content_block_delta", index=block.index, delta={"type": kind, key: text})
 
     def _on_close(self, block: Block) -> None:
         content, text = self._message.content, block.text.decode()
@@ -64,8 +76,11 @@ class MessageWriter(BlockWriter):
             self._emit("content_block_delta", index=block.index, delta=delta)
         elif block.kind == "text":
             content.append(wire.TextBlock(text))
-        elif not self.streams:
-            content.append(wire.ToolUseBlock(block.call_id, block.name, parse_arguments(text)))
+        else:
+            arguments = parse_arguments(text)
+            content.append(wire.ToolUseBlock(block.call_id, block.name, arguments))
+            if self.streams and block.name not in self._eager_tools:
+                self._emit_delta(block, msgspec.json.encode(arguments).decode())
         self._emit("content_block_stop", index=block.index)
 
     def _on_finish(self, event: FinishEvent) -> None:

@@ -104,17 +104,18 @@ class BlockWriter(Writer):
         self._on_open(self._open)
         return self._open
 
-    def _extend(self, kind: BlockKind, text: str) -> None:
+    def _extend(self, kind: BlockKind, text: str) -> Block:
         block = self._open if self._open and self._open.kind == kind else self._begin(kind)
         block.text += text.encode()
         self._on_text(block, text)
+        return block
 
     def _finish(self, event: FinishEvent) -> None:
         last = self._open or self._begin("text")  # clients expect at least one block
-        last.is_cut = event.reason == "length"
         if self._late_text:
-            self._extend("text", "".join(self._late_text))
-        self._on_close(self._open or last)
+            last = self._extend("text", "".join(self._late_text))
+        last.is_cut = event.reason == "length"
+        self._on_close(last)
         self._on_finish(event)
 
     @abstractmethod

@@ -3,53 +3,60 @@
 from collections.abc import Iterable
 from typing import Any
 
-Message = dict[str, Any]
+
+class _Turn:
+    """An assistant's message, whose texts are joined at the end."""
+
+    def __init__(self) -> None:
+        self.reasoning: list[str] = []
+        self.texts: list[str] = []
+        self.calls: list[dict[str, Any]] = []
 
 
 class History:
     """Joins a turn's reasoning, text and calls into one message, as chat templates expect."""
 
     def __init__(self) -> None:
-        self.messages: list[Message] = []
-        self._turn: Message | None = None
+        self._messages: list[dict[str, Any]] = []
+        self._turn: _Turn | None = None
 
-    def add(self, role: str, texts: Iterable[str]) -> None:
+    def add(self, role: str, texts: Iterable[str], **fields: str) -> None:
         """Adds a message that is not the assistant's."""
         self.end_turn()
-        self.messages.append({"role": role, "content": _content(texts)})
+        parts = list(texts)
+        content = parts if len(parts) > 1 else "".join(parts)
+        self._messages.append({"role": role, "content": content, **fields})
 
     def add_result(self, call_id: str, texts: Iterable[str]) -> None:
-        self.add("tool", texts)
-        self.messages[-1]["tool_call_id"] = call_id
+        self.add("tool", texts, tool_call_id=call_id)
 
     def add_reasoning(self, text: str) -> None:
         if text:
-            turn = self._current_turn()
-            turn["reasoning"] = turn.get("reasoning", "") + text
+            self._current_turn().reasoning.append(text)
 
     def add_text(self, text: str) -> None:
-        self._current_turn()["content"] += text
+        self._current_turn().texts.append(text)
 
     def add_call(self, call_id: str, name: str, arguments: object) -> None:
         function = {"name": name, "arguments": arguments}
-        call = {"id": call_id, "type": "function", "function": function}
-        self._current_turn().setdefault("tool_calls", []).append(call)
+        self._current_turn().calls.append({"id": call_id, "type": "function", "function": function})
 
     def end_answer(self) -> None:
         """Ends the turn if it has text and no call, so that what follows is another turn."""
-        if self._turn and self._turn["content"] and "tool_calls" not in self._turn:
+        if self._turn and self._turn.texts and not self._turn.calls:
             self.end_turn()
 
     def end_turn(self) -> None:
+        if turn := self._turn:
+            message = {"role": "assistant", "content": "".join(turn.texts)}
+            extras = {"reasoning": "".join(turn.reasoning), "tool_calls": turn.calls}
+            self._messages.append(message | {key: value for key, value in extras.items() if value})
         self._turn = None
 
-    def _current_turn(self) -> Message:
-        if self._turn is None:
-            self._turn = {"role": "assistant", "content": ""}
-            self.messages.append(self._turn)
+    def finish(self) -> list[dict[str, Any]]:
+        self.end_turn()
+        return self._messages
+
+    def _current_turn(self) -> _Turn:
+        self._turn = self._turn or _Turn()
         return self._turn
-
-
-def _content(texts: Iterable[str]) -> str | list[str]:
-    parts = list(texts)
-    return parts if len(parts) > 1 else "".join(parts)

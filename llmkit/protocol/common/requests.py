@@ -80,7 +80,7 @@ class SamplingRequest(ModelRequest, frozen=True, kw_only=True):
 
     request_id: Identifier | None = None
     stream: bool = False
-    stream_interval: Annotated[int, Meta(ge=1)] = 1  # the server's is the least
+    stream_interval: Annotated[int, Meta(ge=1)] = 1  # it can only raise --stream-interval
     seed: int | None = None
     temperature: float | None = None
     top_p: float | None = None
@@ -106,7 +106,8 @@ class SamplingRequest(ModelRequest, frozen=True, kw_only=True):
     def check_unparsed(cls, body: bytes) -> None:
         if len(body) <= LARGE_BODY_BYTES:
             return
-        with contextlib.suppress(msgspec.DecodeError, UnicodeError, RecursionError):  # told later
+        # The parsing that follows reports these errors.
+        with contextlib.suppress(msgspec.DecodeError, UnicodeError, RecursionError):
             fields = msgspec.json.decode(body, type=_LongFields)
             if (ids := bytes(fields.stop_token_ids)).startswith(b"["):
                 check_listed_count("stop_token_ids", count_items(ids))
@@ -133,8 +134,10 @@ _SAMPLING_FIELDS = [
     name for name in SamplingParams.__struct_fields__ if name in SamplingRequest.__struct_fields__
 ]
 
-# What chat completions take, and the Responses and Messages APIs have under another name or lack.
-CHAT_ONLY: Unsupported = {
+# What the Responses and Messages APIs refuse, unless it is their own: fields of the other APIs.
+OTHER_APIS: Unsupported = {
+    **dict.fromkeys(("input", "instructions", "max_output_tokens", "reasoning", "text"), ()),
+    **dict.fromkeys(("messages", "output_config", "stop_sequences", "system", "thinking"), ()),
     **dict.fromkeys(("guided_choice", "guided_grammar", "guided_json", "guided_regex"), ()),
     "add_generation_prompt": (True,),
     "continue_final_message": (False,),
@@ -147,5 +150,6 @@ CHAT_ONLY: Unsupported = {
     "response_format": ({"type": "text"},),
     "return_token_ids": (False,),
     "structured_outputs": (),
+    "top_logprobs": (0,),
     "truncate_prompt_tokens": (),
 }

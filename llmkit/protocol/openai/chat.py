@@ -134,7 +134,7 @@ class ChatWriter(ChunkWriter):
         reasoned = False
         for event in self._chat.events(delta):  # `match` would be slower, on every token's path
             if isinstance(event, TextEvent):
-                message.content = event.text
+                message.content = (message.content or "") + event.text
             elif isinstance(event, UsageEvent):
                 self._completion_tokens += event.completion_tokens
                 self._cached_tokens += event.cached_tokens

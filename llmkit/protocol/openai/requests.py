@@ -119,7 +119,8 @@ class CompletionRequest(GenerationRequest, frozen=True, kw_only=True):
         super().check_unparsed(body)
         if len(body) <= LARGE_BODY_BYTES:
             return
-        with contextlib.suppress(msgspec.DecodeError, UnicodeError, RecursionError):  # told later
+        # The parsing that follows reports these errors.
+        with contextlib.suppress(msgspec.DecodeError, UnicodeError, RecursionError):
             fields = msgspec.json.decode(body, type=_UnparsedPrompts, strict=False)
             prompts = bytes(fields.prompt)
             if _LIST_OF_PROMPTS.match(prompts) and (count := count_items(prompts)) > MAX_CHOICES:

@@ -12,6 +12,7 @@ class MessageDelta(msgspec.Struct):
     reasoning: str = ""
     content: str = ""
     calls: list[ToolCallEvent] = []
+    late: int = 0  # the length of the end of `content` that came after the message's first call
 
 
 class MessageSink:
@@ -51,6 +52,7 @@ class MessageSink:
         kept = text.rstrip()
         self._space = text[len(kept) :]
         self._has_content |= bool(kept)
+        self._parsed.late += len(kept) if self.call_count else 0
         self._parsed.content += kept
 
     def begin_call(self, name: str) -> None:

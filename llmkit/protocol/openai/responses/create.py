@@ -6,7 +6,7 @@ from llmkit.frontend.service import Service
 from llmkit.frontend.thread_pools import pool_for, size_of
 from llmkit.protocol.common.errors import Failure, renaming
 from llmkit.protocol.common.writer import PendingReply, ReplyContext, submit_chat
-from llmkit.protocol.openai.responses.inputs import translate
+from llmkit.protocol.openai.responses.inputs import find_stored, translate
 from llmkit.protocol.openai.responses.store import ResponseStore
 from llmkit.protocol.openai.responses.wire import ResponsesRequest
 from llmkit.protocol.openai.responses.writer import ResponseWriter
@@ -27,8 +27,12 @@ async def start_response(
     For a streamed prompt that is too long, it returns the whole stream: Codex looks for that error
     in a `response.failed` event, and not in an HTTP status.
     """
-    pool, length = pool_for(size_of(request.input, request.tools)), service.engine.max_model_len
-    translation = await pool.run(lambda: translate(request, store, length))
+    size = size_of(request.input, request.tools)
+    stored = await pool_for(size).run(lambda: find_stored(request, store))
+    will_store, length = request.store and store.limit > 0, service.engine.max_model_len
+    translation = await pool_for(size + stored.size).run(
+        lambda: translate(request, stored, length, will_store=will_store)
+    )
     writer = ResponseWriter(service, request, context, translation, store)
     try:
         with renaming(**_FIELD_NAMES):

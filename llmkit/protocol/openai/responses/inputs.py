@@ -8,7 +8,7 @@ import msgspec
 from llmkit.errors import RequestError
 from llmkit.frontend.chat.conversation import Conversation, OutputConstraint
 from llmkit.frontend.constraints.params import StructuredOutputsParams
-from llmkit.protocol.common.errors import unreadable
+from llmkit.protocol.common.errors import BodyTooLargeError, unreadable
 from llmkit.protocol.common.history import History
 from llmkit.protocol.common.json_shape import check_arguments
 from llmkit.protocol.common.parsing import convert
@@ -17,44 +17,79 @@ from llmkit.protocol.openai.responses import items
 from llmkit.protocol.openai.responses.store import ResponseStore
 from llmkit.protocol.openai.responses.tools import (
     CUSTOM_INPUT,
-    ToolSet,
+    FlatTools,
     flat_name,
     read_tool_choice,
 )
 from llmkit.protocol.openai.responses.wire import ResponsesRequest, TextFormat
+
+MAX_STORED_BYTES = 16 * 2**20  # that one request refers to: as much as its body could hold
+
+_decode_item = msgspec.json.Decoder(items.Item).decode
+_decode_items = msgspec.json.Decoder(list[items.Item]).decode
 
 
 class Translation(NamedTuple):
     """A request's conversation, and what its writer needs of the request's items."""
 
     conversation: Conversation
-    tools: ToolSet
+    tools: FlatTools
     inputs: bytes | None  # the items as JSON, if the response is to be stored
 
 
-def translate(request: ResponsesRequest, store: ResponseStore, max_model_len: int) -> Translation:
-    """It may take long, so call it in a thread."""
+class StoredParts(NamedTuple):
+    """The JSON that a request refers to. It is found before any of it is decoded."""
+
+    earlier: list[bytes]  # see `ResponseStore.conversation`
+    referenced: dict[int, bytes]  # by index in the input
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, (*self.earlier, *self.referenced.values())))
+
+
+def find_stored(request: ResponsesRequest, store: ResponseStore) -> StoredParts:
     previous = request.previous_response_id
-    earlier = store.conversation(previous) if previous else []
-    given = _read_input(request.input, store)
+    parts = StoredParts(store.conversation(previous) if previous else [], {})
+    for index, fields in enumerate(request.input if isinstance(request.input, list) else ()):
+        is_bare_id = fields.get("type") is None and "id" in fields and "role" not in fields
+        if is_bare_id or fields.get("type") == "item_reference":
+            item_id = convert(fields.get("id"), str, f"input[{index}].id")
+            parts.referenced[index] = store.item(item_id, f"input[{index}]")
+    if parts.size > MAX_STORED_BYTES:
+        raise BodyTooLargeError(
+            f"input and previous_response_id refer to over {MAX_STORED_BYTES // 2**20} MiB of "
+            "stored items. Shorten the conversation.",
+            "input",
+        )
+    return parts
+
+
+def translate(
+    request: ResponsesRequest, stored: StoredParts, max_model_len: int, *, will_store: bool
+) -> Translation:
+    """Returns the request's conversation. It takes long for a large one, so use a thread."""
+    inputs_json, *outputs_json = stored.earlier or [b"[]"]
+    earlier = [*_decode_items(inputs_json), *map(_decode_item, outputs_json)]
+    given = _read_input(request.input, stored.referenced)
     if not earlier and not given:
         raise RequestError("input is empty.", "input")
 
-    history, tools = History(), ToolSet()
+    history, tools = History(), FlatTools()
     tools.add(request.tools, "tools")
     if request.instructions:
         history.add("system", [request.instructions])
     for index, item in enumerate([*earlier, *given], -len(earlier)):
         if isinstance(item, items.AdditionalTools):
-            tools.add(item.tools, f"input[{index}].tools")
+            tools.add(item.tools, f"input[{index}].tools", replace=True)
         else:
             _add_item(history, item, f"input[{index}]")
-    check_arguments(history.messages)
+    check_arguments(messages := history.finish())
 
     length, budget = request.max_output_tokens, request.thinking_token_budget
     conversation = Conversation(
-        messages=history.messages,
-        tools=tools.definitions,
+        messages=messages,
+        tools=list(tools.definitions.values()),
         tool_policy=read_tool_choice(request.tool_choice),
         parallel_tool_calls=request.parallel_tool_calls,
         constraint=_read_format(request.text.format),
@@ -66,25 +101,23 @@ def translate(request: ResponsesRequest, store: ResponseStore, max_model_len: in
         top_logprobs=request.top_logprobs,
         sampling=request.sampling(),
     )
-    is_stored = request.store and store.limit
-    inputs = msgspec.json.encode([*earlier, *given]) if is_stored else None
+    inputs = msgspec.json.encode([*earlier, *given]) if will_store else None
     return Translation(conversation, tools, inputs)
 
 
-def _read_input(given: str | list[dict[str, Any]], store: ResponseStore) -> list[items.Item]:
+def _read_input(
+    given: str | list[dict[str, Any]], referenced: dict[int, bytes]
+) -> list[items.Item]:
     if isinstance(given, str):
         return [items.MessageItem(role="user", content=given)]
-    read = []
-    for index, fields in enumerate(given):
-        if fields.get("type") is None:
-            is_reference = "id" in fields and "role" not in fields and "content" not in fields
-            fields = fields | {"type": "item_reference" if is_reference else "message"}
-        item = convert(fields, _GIVEN_ITEM, path := f"input[{index}]")
-        read.append(store.item(item.id, path) if isinstance(item, items.ItemReference) else item)
-    return read
-
-
-_GIVEN_ITEM = items.Item | items.ItemReference
+    return [
+        _decode_item(referenced[index])
+        if index in referenced
+        else convert(
+            fields | {"type": fields.get("type") or "message"}, items.Item, f"input[{index}]"
+        )
+        for index, fields in enumerate(given)
+    ]
 
 
 def _add_item(history: History, item: items.Item, path: str) -> None:

@@ -29,15 +29,15 @@ class Refusal(_Typed, tag="refusal"):
 
 
 class InputImage(_Typed, tag="input_image"):
-    """Refused."""
+    """The model reads only text, so this is refused by name."""
 
 
 class InputFile(_Typed, tag="input_file"):
-    """Refused."""
+    """The model reads only text, so this is refused by name."""
 
 
 class InputAudio(_Typed, tag="input_audio"):
-    """Refused."""
+    """The model reads only text, so this is refused by name."""
 
 
 class ReasoningText(_Typed, tag="reasoning_text"):
@@ -94,10 +94,6 @@ class CustomOutputItem(FunctionOutputItem, kw_only=True, tag="custom_tool_call_o
 
 class AdditionalTools(_Item, kw_only=True, tag="additional_tools"):
     tools: list[dict[str, Any]]
-
-
-class ItemReference(_Typed, tag="item_reference"):
-    id: str
 
 
 OutputItem = MessageItem | ReasoningItem | FunctionCallItem | CustomCallItem

@@ -2,12 +2,15 @@
 
 import functools
 import logging
+import re
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import msgspec
 
+from llmkit.errors import RequestError
 from llmkit.frontend.chat.conversation import ToolDefinition, ToolPolicy
+from llmkit.frontend.checks import short_repr
 from llmkit.protocol.common.parsing import convert
 from llmkit.protocol.common.requests import FunctionName
 from llmkit.protocol.openai.responses.wire import ResponseToolChoice
@@ -16,10 +19,10 @@ logger = logging.getLogger(__name__)
 
 CUSTOM_INPUT = "input"  # a custom tool takes raw text, which the model writes as this one argument
 
-# Tools that OpenAI runs or defines. Clients offer some by default, so they cannot be refused.
-_BUILT_IN = (
-    *("web_search", "file_search", "code_interpreter", "image_generation", "mcp", "tool_search"),
-    *("computer", "local_shell", "shell", "apply_patch", "programmatic_tool_calling"),
+# Clients offer some of these by default, so they are skipped. Any other built-in tool is refused.
+_HOSTED = re.compile(
+    r"(web_search|file_search|code_interpreter|image_generation|mcp|tool_search)"
+    r"(_preview)?(_[0-9_]+)?"
 )
 
 
@@ -62,39 +65,41 @@ def flat_name(name: str, namespace: object) -> str:
     return name
 
 
-class ToolSet:
-    """A request's tools."""
+class FlatTools:
+    """A request's tools, by the names that the model sees."""
 
     def __init__(self) -> None:
-        self.definitions: list[ToolDefinition] = []
+        self.definitions: dict[str, ToolDefinition] = {}
         self._client_names: dict[str, ClientName] = {}
 
-    def add(self, tools: Sequence[dict[str, Any]], path: str) -> None:
+    def add(self, tools: Sequence[dict[str, Any]], path: str, *, replace: bool = False) -> None:
         for index, given in enumerate(tools):
-            if built_in := next((k for k in _BUILT_IN if str(given.get("type")).startswith(k)), ""):
-                _warn_once(built_in)
+            if hosted := _HOSTED.fullmatch(str(given.get("type"))):
+                _warn_once(hosted[1])
                 continue
             tool = convert(given, _Function | _Custom | _Namespace, f"{path}[{index}]")
-            if not isinstance(tool, _Namespace):
-                self._add(tool, None)
-                continue
-            for position, member in enumerate(tool.tools):
-                if position == 0 and tool.description:  # once is enough for the model
-                    member.description = f"{tool.description}\n\n{member.description or ''}".strip()
-                self._add(member, tool.name)
+            for member, namespace in _members(tool):
+                name = flat_name(member.name, namespace)
+                if name in self.definitions and not replace:
+                    raise RequestError(f"tools has two called {short_repr(name)}.", "tools")
+                is_custom = isinstance(member, _Custom)
+                self._client_names[name] = ClientName(member.name, namespace, is_custom)
+                self.definitions[name] = _as_function(name, member)
 
     def client_name(self, flat: str) -> ClientName:
         return self._client_names.get(flat) or ClientName(flat)
 
-    def _add(self, tool: _Function | _Custom, namespace: str | None) -> None:
-        name = flat_name(tool.name, namespace)
-        self._client_names[name] = ClientName(tool.name, namespace, isinstance(tool, _Custom))
-        if isinstance(tool, _Custom):
-            self.definitions.append(_as_function(name, tool))
-        else:
-            self.definitions.append(
-                ToolDefinition(name, tool.description, tool.parameters, tool.strict)
-            )
+
+def _members(
+    tool: _Function | _Custom | _Namespace,
+) -> list[tuple[_Function | _Custom, str | None]]:
+    """Returns each tool with its namespace, whose description goes before the first one's."""
+    if not isinstance(tool, _Namespace):
+        return [(tool, None)]
+    if tool.tools and tool.description:
+        first = tool.tools[0]
+        first.description = f"{tool.description}\n\n{first.description or ''}".strip()
+    return [(member, tool.name) for member in tool.tools]
 
 
 def read_tool_choice(
@@ -109,8 +114,10 @@ def read_tool_choice(
     return ToolPolicy((choice.mode or "auto") if is_list else "named", names)
 
 
-def _as_function(name: str, tool: _Custom) -> ToolDefinition:
-    """A regex can be enforced within a JSON string. A Lark grammar can only be shown."""
+def _as_function(name: str, tool: _Function | _Custom) -> ToolDefinition:
+    """A custom tool's regex can be enforced within a JSON string. A grammar can only be shown."""
+    if isinstance(tool, _Function):
+        return ToolDefinition(name, tool.description, tool.parameters, tool.strict)
     text: dict[str, str] = {"type": "string"}
     if tool.format and tool.format.type == "grammar":
         if tool.format.syntax == "regex":
@@ -128,4 +135,4 @@ def _as_function(name: str, tool: _Custom) -> ToolDefinition:
 
 @functools.cache
 def _warn_once(kind: str) -> None:
-    logger.warning("A request offers OpenAI's built-in tool %s. The model is not shown it.", kind)
+    logger.warning("A request offers OpenAI's hosted tool %s. The model is not shown it.", kind)

@@ -4,7 +4,7 @@ from typing import Any, ClassVar, Literal
 
 import msgspec
 
-from llmkit.protocol.common.requests import CHAT_ONLY, SamplingRequest, Unsupported
+from llmkit.protocol.common.requests import OTHER_APIS, SamplingRequest, Unsupported
 from llmkit.protocol.openai.requests import ReasoningEffort, ThinkingBudget
 from llmkit.protocol.openai.responses.items import OutputItem
 
@@ -27,15 +27,17 @@ class TextConfig(msgspec.Struct, frozen=True):
 class ReasoningConfig(msgspec.Struct, frozen=True):
     effort: ReasoningEffort | None = None
     summary: str | None = None  # a hint: the reply has the reasoning itself
+    context: Literal["auto"] | None = None  # the chat template decides which reasoning stays
 
 
 class ToolName(msgspec.Struct, frozen=True, omit_defaults=True):
-    type: Literal["function", "custom", "allowed_tools"]
+    type: str
     name: str | None = None
     namespace: str | None = None
 
 
 class ResponseToolChoice(ToolName, frozen=True):
+    type: Literal["function", "custom", "allowed_tools"]
     mode: Literal["auto", "required"] | None = None
     tools: list[ToolName] | None = None
 
@@ -43,12 +45,11 @@ class ResponseToolChoice(ToolName, frozen=True):
 class ResponsesRequest(SamplingRequest, frozen=True, kw_only=True):
     unsupported: ClassVar[Unsupported] = {
         **SamplingRequest.unsupported,
-        **CHAT_ONLY,
+        **OTHER_APIS,
         "background": (False,),
         "context_management": ([],),
         "conversation": (),
         "enable_response_messages": (False,),
-        "messages": (),
         "moderation": (),
         "previous_input_messages": ([],),
         "prompt": (),

@@ -62,11 +62,20 @@ class ResponseWriter(BlockWriter):
 
     def opening(self) -> bytes:
         self._emit("response.created", response=self._response)
-        return self.keep_alive()
+        self._emit("response.in_progress", response=self._response)
+        return self._take_events()
 
     def keep_alive(self) -> bytes:
         """Codex's idle timeout counts only events, and not comments."""
-        self._emit("response.in_progress", response=self._response)
+        short = msgspec.structs.replace(
+            self._response,
+            output=[],
+            instructions=None,
+            tools=[],
+            metadata={},
+            text=wire.TextConfig(),
+        )
+        self._emit("response.in_progress", response=short)
         return self._take_events()
 
     def failing(self, failure: Failure) -> bytes:
