@@ -17,7 +17,8 @@ from llmkit.protocol.openai.completions import start_completion
 from llmkit.protocol.openai.requests import ChatRequest, CompletionRequest
 from llmkit.server.output_budget import OutputBudget
 from llmkit.server.reply import ReplyResponse
-from tests.server.test_tools import SCRIPT, SPECIAL, TOOLS
+from tests.server.test_tools import TOOLS
+from tests.support.agent import SCRIPT, SPECIAL
 from tests.support.scripted import build_scripted
 
 ANSWER = "".join(SCRIPT) + "<|im_end|>"  # in the prompt, so that n-gram lookup drafts all of it

@@ -24,7 +24,7 @@ class TemplateFeatures(msgspec.Struct, frozen=True, kw_only=True):
     knows_developer: bool = False
     takes_several_systems: bool = True  # it shows each of several system messages at the start
     takes_late_system: bool = True  # it shows a later system message, and in its place
-    takes_consecutive_users: bool = True  # it shows two user messages in a row
+    takes_consecutive_users: bool = True  # it does not reject two user messages in a row
     efforts: Mapping[str, str] = {}  # the nearest level to each reasoning effort that it rejects
     call_ids: str = "long"  # the style of a `CallFormat`
 

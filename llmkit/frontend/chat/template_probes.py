@@ -10,7 +10,8 @@ from llmkit.frontend.chat.parsers.formats import CALL_FORMATS
 
 Render = Callable[..., str]  # takes messages, and the template's variables as keywords
 
-_PROBE = "Probe0text"
+_TEXTS = [f"Probe{index}text" for index in range(5)]
+_PROBE = _TEXTS[0]
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 
 
@@ -19,14 +20,17 @@ def find_features(render: Render, template: str, config: FrontendConfig) -> Temp
     knows_developer = "developer" in template
     second = "developer" if knows_developer else "system"
 
-    def shows(*roles: str, **variables: str) -> bool:
-        """Whether a message of each role appears, in this order."""
-        texts = [f"Probe{index}text" for index in range(len(roles))]
+    def render_roles(*roles: str, **variables: str) -> str:
         messages = [
             {"role": role, "content": _as_parts(text) if parts == "always" else text}
-            for role, text in zip(roles, texts, strict=True)
+            for role, text in zip(roles, _TEXTS, strict=False)
         ]
-        return bool(re.search(".*".join(texts), _rendered(render, messages, variables), re.DOTALL))
+        return _rendered(render, messages, variables)
+
+    def shows(*roles: str, **variables: str) -> bool:
+        """Whether a message of each role appears, in this order."""
+        in_order = ".*".join(_TEXTS[: len(roles)])
+        return bool(re.search(in_order, render_roles(*roles, **variables), re.DOTALL))
 
     # A template that shows no plain conversation either tells nothing about the other forms.
     is_opaque = not shows("user")
@@ -36,7 +40,7 @@ def find_features(render: Render, template: str, config: FrontendConfig) -> Temp
         knows_developer=knows_developer,
         takes_several_systems=is_opaque or shows("system", second, "system", "user"),
         takes_late_system=is_opaque or shows("user", "system", "assistant", second, "user"),
-        takes_consecutive_users=is_opaque or shows("user", "user"),
+        takes_consecutive_users=is_opaque or bool(render_roles("user", "user")),
         efforts={e: _nearest(e, supported) for e in _EFFORTS if supported and e not in supported},
         call_ids=CALL_FORMATS[config.tool_call_parser].ids if config.tool_call_parser else "long",
     )
