@@ -93,6 +93,23 @@ class QuantSpec(msgspec.Struct, frozen=True, kw_only=True):
         return self.scheme in ("int8", "int4", "online-fp8")
 
 
+class PoolingSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """How a model turns a text into one vector, if it does so in place of generating.
+
+    A worker pools, and applies any dense layers or classification head. The host does the rest.
+    """
+
+    task: Literal["embed", "classify"]  # a classifier with one label is a reranker
+    method: Literal["cls", "mean", "last", "max"]
+    size: int  # of the vector that a worker returns
+    # What the host applies by default: "normalize" to an embedding, the others to logits.
+    activation: Literal["none", "normalize", "sigmoid", "softmax"]
+    labels: tuple[str, ...] = ()
+    lower_case: bool = False  # sentence-transformers' `do_lower_case`
+    # The widths that `dimensions` may ask for. None allows no change, and () allows any.
+    matryoshka_sizes: tuple[int, ...] | None = None
+
+
 class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     """A model's sizes and features, in the same terms for every family."""
 
@@ -121,6 +138,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     delta: DeltaSpec | None = None
     quantization: QuantSpec | None = None
     fp8_cache: bool = False  # keys and values are kept as E4M3 codes
+    pooling: PoolingSpec | None = None
 
     @property
     def precision(self) -> str:

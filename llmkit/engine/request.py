@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal, Protocol
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from llmkit.config.frontend import LogprobsMode
 from llmkit.errors import EngineError
@@ -37,6 +39,10 @@ class TokenParams(msgspec.Struct, frozen=True, kw_only=True):
     prompt_logprobs: int | None = None
     logprobs_mode: LogprobsMode = "raw_logprobs"
     logprob_token_ids: tuple[int, ...] = ()  # if any, the alternatives; `logprobs` is their number
+    # A pooling request has no `max_tokens`. Its one output has a vector for the prompt, or for each
+    # of its tokens.
+    pooling: Literal["prompt", "tokens"] | None = None
+    second_segment: int = 0  # the position from which the token type is 1; 0 if it never is
 
 
 class TokenLogprobs(msgspec.Struct, frozen=True, gc=False):
@@ -59,6 +65,7 @@ class EngineOutput(msgspec.Struct, kw_only=True, gc=False):
     # In the first event only: an entry for each prompt token except the first.
     prompt_logprobs: list[TokenLogprobs] | None = None
     cached_tokens: int = 0
+    pooled: NDArray[np.float32] | None = None  # [size], or [tokens, size]
     finish_reason: Literal["stop", "length"] | None = None  # on "stop", `token_id` is the cause
     error: EngineError | None = None
 
