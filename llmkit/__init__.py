@@ -17,6 +17,12 @@ if TYPE_CHECKING:
     from llmkit.frontend.constraints.params import StructuredOutputsParams
     from llmkit.frontend.llm import LLM
     from llmkit.frontend.outputs import CompletionOutput, GenerationError, RequestOutput
+    from llmkit.frontend.pooling.outputs import (
+        ClassificationRequestOutput,
+        EmbeddingRequestOutput,
+        ScoringRequestOutput,
+    )
+    from llmkit.frontend.pooling.params import PoolingParams
     from llmkit.frontend.prompt_types import TextPrompt, TokensPrompt
     from llmkit.frontend.sampling import RequestOutputKind, SamplingParams
     from llmkit.protocol.responses import Logprob
@@ -27,17 +33,21 @@ __all__ = [
     "LLM",
     "AsyncEngineArgs",
     "AsyncLLM",
+    "ClassificationRequestOutput",
     "CompletionOutput",
     "ConfigError",
+    "EmbeddingRequestOutput",
     "EngineError",
     "GenerationError",
     "LLMKitError",
     "Logprob",
     "ModelError",
+    "PoolingParams",
     "RequestError",
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",
+    "ScoringRequestOutput",
     "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
@@ -50,12 +60,16 @@ _HOMES = {
     "LLM": "llmkit.frontend.llm",
     "AsyncEngineArgs": "llmkit.frontend.async_llm",
     "AsyncLLM": "llmkit.frontend.async_llm",
+    "ClassificationRequestOutput": "llmkit.frontend.pooling.outputs",
     "CompletionOutput": "llmkit.frontend.outputs",
+    "EmbeddingRequestOutput": "llmkit.frontend.pooling.outputs",
     "GenerationError": "llmkit.frontend.outputs",
     "Logprob": "llmkit.protocol.responses",
+    "PoolingParams": "llmkit.frontend.pooling.params",
     "RequestOutput": "llmkit.frontend.outputs",
     "RequestOutputKind": "llmkit.frontend.sampling",
     "SamplingParams": "llmkit.frontend.sampling",
+    "ScoringRequestOutput": "llmkit.frontend.pooling.outputs",
     "StructuredOutputsParams": "llmkit.frontend.constraints.params",
     "TextPrompt": "llmkit.frontend.prompt_types",
     "TokensPrompt": "llmkit.frontend.prompt_types",

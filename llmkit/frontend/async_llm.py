@@ -11,7 +11,7 @@ from typing import Any, Self
 from llmkit.errors import EngineError
 from llmkit.frontend.checks import check_list, check_text, invalid_value
 from llmkit.frontend.generation import Delta, Generation
-from llmkit.frontend.local import LoadedModelConfig, start_model
+from llmkit.frontend.local import LoadedModelConfig, check_task, start_model
 from llmkit.frontend.logprobs import count_logprobs
 from llmkit.frontend.outputs import OutputBuilder, RequestOutput, Update
 from llmkit.frontend.prompt_types import PromptType, read_prompt
@@ -66,6 +66,7 @@ class AsyncLLM:
         Tokens that come while the caller is busy are merged into one output. Cancelling or closing
         the generator aborts the request.
         """
+        check_task(self._background, "generate")
         if not isinstance(sampling_params, SamplingParams):
             raise invalid_value("sampling_params", "a SamplingParams", sampling_params)
         params, background = sampling_params.clone(), self._background

@@ -16,8 +16,19 @@ from llmkit.frontend.chat.prepare import Chat, prepare_chat
 from llmkit.frontend.checks import check_list, invalid_value
 from llmkit.frontend.generation import Delta
 from llmkit.frontend.inputs.prompts import Prompt
-from llmkit.frontend.local import LoadedModelConfig, start_model
+from llmkit.frontend.local import LoadedModelConfig, check_task, start_model
 from llmkit.frontend.outputs import GenerationError, OutputBuilder, RequestOutput, Update
+from llmkit.frontend.pooling.local import read_options, read_params, read_texts, run_plan
+from llmkit.frontend.pooling.outputs import (
+    ClassificationOutput,
+    ClassificationRequestOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    ScoringOutput,
+    ScoringRequestOutput,
+)
+from llmkit.frontend.pooling.params import PoolingParams
+from llmkit.frontend.pooling.plan import PoolingPlan, plan_scores, plan_vectors
 from llmkit.frontend.prompt_types import PromptType, read_prompt
 from llmkit.frontend.request_metrics import Arrival, measure
 from llmkit.frontend.sampling import SamplingParams
@@ -31,7 +42,7 @@ T = TypeVar("T")
 
 
 class LLM:
-    """A model, loaded in a worker process, to generate from in batches.
+    """A model, loaded in a worker process, to generate or embed with in batches.
 
     `options` are the flags of `llmkit run`, written with underscores: `max_model_len=4096`.
     The worker ends on `close`, at the end of a `with` block, or when the object is dropped.
@@ -61,6 +72,7 @@ class LLM:
         then a `GenerationError` brings their outputs. `use_tqdm` shows progress.
         `priority` is one number for all, or one for each, and needs `scheduling_policy="priority"`.
         """
+        check_task(self._background, "generate")
         arrival, given = Arrival.now(), _as_many(prompts)
         inputs = _for_each_prompt(read_prompt, given)
         encoded = self._background.call(lambda service: _encode_prompts(service, inputs))
@@ -86,6 +98,7 @@ class LLM:
         priority: int | Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Answer a conversation, or each of a list of them."""
+        check_task(self._background, "generate")
         arrival, items = Arrival.now(), check_list("messages", messages, "messages")
         chats: list[Any] = items if items and isinstance(items[0], list | tuple) else [items]
         params = self._params_for_each(sampling_params, len(chats))
@@ -112,6 +125,64 @@ class LLM:
             _read_priorities(priority, len(prepared)),
         )
         return self._run(jobs, arrival, use_tqdm)
+
+    def embed(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        *,
+        use_tqdm: bool = True,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[EmbeddingRequestOutput]:
+        """Embed each prompt. Refusals and failures are as in `generate`.
+
+        A prompt that is too long is refused, unless `tokenization_kwargs` has
+        `truncate_prompt_tokens`.
+        """
+        check_task(self._background, "embed")
+        plan = self._plan_vectors(prompts, pooling_params, tokenization_kwargs)
+        name, kinds = next(self._request_ids), (EmbeddingRequestOutput, EmbeddingOutput)
+        return run_plan(self._background, name, plan, *kinds, use_tqdm)
+
+    def classify(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        *,
+        use_tqdm: bool = True,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[ClassificationRequestOutput]:
+        """Give the probability of each label, for each prompt. The arguments are as in `embed`."""
+        check_task(self._background, "classify")
+        plan = self._plan_vectors(prompts, pooling_params, tokenization_kwargs)
+        name, kinds = next(self._request_ids), (ClassificationRequestOutput, ClassificationOutput)
+        return run_plan(self._background, name, plan, *kinds, use_tqdm)
+
+    def score(
+        self,
+        data_1: str | Sequence[str],
+        data_2: str | Sequence[str],
+        /,
+        *,
+        use_tqdm: bool = True,
+        pooling_params: PoolingParams | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        instruction: str | None = None,
+    ) -> list[ScoringRequestOutput]:
+        """Score each document in `data_2` against the only query in `data_1`, or against its own.
+
+        An embedding model gives the cosine. `instruction` goes to a reranker's score template.
+        """
+        check_task(self._background, "score")
+        names = ("data_1", "data_2")
+        queries, documents = read_texts(names[0], data_1), read_texts(names[1], data_2)
+        [params] = read_params(pooling_params, 1)
+        options = read_options(tokenization_kwargs, for_pairs=True, instruction=instruction)
+        plan = self._background.call(
+            lambda service: plan_scores(service, names, queries, documents, params, options)
+        )
+        name = next(self._request_ids)
+        return run_plan(self._background, name, plan, ScoringRequestOutput, _as_score, use_tqdm)
 
     def get_tokenizer(self) -> Any:
         """The transformers tokenizer."""
@@ -141,6 +212,13 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _plan_vectors(self, prompts: object, params: object, options: object) -> PoolingPlan:
+        inputs = _for_each_prompt(read_prompt, _as_many(prompts))
+        settings = read_params(params, len(inputs)), read_options(options)
+        return self._background.call(
+            lambda service: plan_vectors(service, "prompts", inputs, *settings)
+        )
 
     def _run(self, jobs: list[Job], arrival: Arrival, show: bool) -> list[RequestOutput]:
         with show_count("Generating", len(jobs)) if show else nullcontext() as on_progress:
@@ -202,6 +280,10 @@ async def _prepare_chats(
                 raise result
         chats.append(result)
     return chats
+
+
+def _as_score(values: list[float]) -> ScoringOutput:
+    return ScoringOutput(values[0])
 
 
 def _read_params(params: object) -> SamplingParams:

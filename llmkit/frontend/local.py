@@ -9,8 +9,9 @@ from llmkit.config.engine import EngineConfig
 from llmkit.config.frontend import API_ONLY, FrontendConfig, LogprobsMode
 from llmkit.config.options import build_section
 from llmkit.config.unsupported_flags import check_keyword_options
-from llmkit.errors import ConfigError
+from llmkit.errors import ConfigError, RequestError
 from llmkit.frontend.background import BackgroundService
+from llmkit.frontend.pooling.tasks import Task, describe_model, tasks_of
 from llmkit.frontend.service import prepare
 
 # The server's defaults protect it from its clients. A local model trusts its only caller.
@@ -41,6 +42,17 @@ class LoadedModelConfig:
 
     def get_hidden_size(self) -> int:
         return self._hidden_size
+
+
+def check_task(background: BackgroundService, task: Task) -> None:
+    """Refuses a call that needs another kind of model, and names those that this one takes."""
+    spec = background.service.pooling
+    if task not in (tasks := tasks_of(spec)):
+        calls = " or ".join(f"LLM.{each}" for each in tasks)
+        hint = ' To get vectors from it, load it with runner="pooling".' * (spec is None)
+        raise RequestError(
+            f"This is {describe_model(spec)}, which cannot {task}. Use {calls}.{hint}"
+        )
 
 
 def start_model(

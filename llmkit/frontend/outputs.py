@@ -1,7 +1,7 @@
 """What `LLM` and `AsyncLLM` return, in vLLM's shapes."""
 
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from llmkit.errors import EngineError
 from llmkit.frontend.generation import Delta, FinishReason
@@ -45,7 +45,7 @@ class GenerationError(EngineError):
     `outputs` has an entry for each prompt, None where it failed. `errors` says why, by index.
     """
 
-    def __init__(self, outputs: list[RequestOutput | None], errors: dict[int, EngineError]) -> None:
+    def __init__(self, outputs: list[Any], errors: dict[int, EngineError]) -> None:
         index, first = min(errors.items())
         super().__init__(
             f"{len(errors)} of {len(outputs)} prompts failed, the first at index {index}: {first} "

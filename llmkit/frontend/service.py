@@ -13,7 +13,7 @@ from contextlib import (
     nullcontext,
 )
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import msgspec
 
@@ -25,6 +25,7 @@ from llmkit.config.frontend import FrontendConfig
 from llmkit.engine.engine import Engine
 from llmkit.engine.request import Request, TokenParams
 from llmkit.engine.stats import StartupProgress
+from llmkit.errors import RequestError
 from llmkit.frontend.chat.template import load_chat_template
 from llmkit.frontend.checks import check_integer
 from llmkit.frontend.constraints.constraint_set import ConstraintSet, ConstraintSetBuilder
@@ -35,6 +36,10 @@ from llmkit.frontend.inputs.defaults import Defaults, load_defaults
 from llmkit.frontend.inputs.planner import RequestPlanner
 from llmkit.frontend.inputs.prompts import Prompt, PromptEncoder
 from llmkit.frontend.inputs.request_ids import RequestIds
+from llmkit.frontend.pooling.collector import VectorCollector
+from llmkit.frontend.pooling.inputs import PoolingEncoder, PoolingInput
+from llmkit.frontend.pooling.score_template import find_score_template
+from llmkit.frontend.pooling.tasks import describe_model, tasks_of
 from llmkit.frontend.sampling import SamplingParams
 from llmkit.frontend.tokenization.tokenizer import Tokenizer, load_tokenizer
 from llmkit.util.paths import dump_folder
@@ -101,6 +106,8 @@ class Service:
         self.tokenizer = tokenizer
         self.defaults = setup.defaults.within(engine.max_model_len)
         self.encoder = PromptEncoder(tokenizer, setup.frontend, vocab_size, engine.max_model_len)
+        self.pooling = setup.checkpoint.spec.pooling
+        self.pooling_encoder = _pooling_encoder(setup, tokenizer, engine.max_model_len)
         self._planner = RequestPlanner(
             vocab_size=vocab_size,
             max_model_len=engine.max_model_len,
@@ -125,6 +132,8 @@ class Service:
 
         The work on job i runs inside `around(i)`, which can add the index to a refusal.
         """
+        if self.pooling:
+            raise RequestError(f"This is {describe_model(self.pooling)}, which cannot generate.")
         made: dict[tuple[int, Reasoning | None], ConstraintSet | None] = {}
         parts, generations = [], []
         for index, job in enumerate(jobs):
@@ -143,6 +152,32 @@ class Service:
                     generations.append(undo.enter_context(self._submit(*part)))
             undo.pop_all()
         return generations
+
+    def pool(
+        self,
+        name: str,
+        inputs: Sequence[PoolingInput],
+        *,
+        per_token: bool = False,
+        cache_salt: str = "",
+        priority: int = 0,
+    ) -> VectorCollector:
+        """Submits every input to a pooling model or none, and returns what collects the vectors."""
+        check_integer("priority", priority, -(2**63), 2**63 - 1)
+        ids = self._ids.propose(name, len(inputs))
+        pooling: Literal["tokens", "prompt"] = "tokens" if per_token else "prompt"
+        params = {
+            second: TokenParams(max_tokens=0, pooling=pooling, second_segment=second)
+            for second in {each.second_segment for each in inputs}
+        }
+        requests = [
+            Request(id_, each.token_ids, params[each.second_segment], cache_salt, priority=priority)
+            for id_, each in zip(ids, inputs, strict=True)
+        ]
+        collector = VectorCollector(ids, self.engine.abort)
+        self.engine.submit(requests, collector.receive)
+        self._ids.claim(requests)
+        return collector
 
     async def _make_constraints(self, job: Job) -> ConstraintSet | None:
         if constraints := await self._constraints_builder.make(job.params, job.reasoning):
@@ -180,6 +215,17 @@ class Service:
             choices[request.id].report = request.report
         self._ids.claim(requests)
         return generation
+
+
+def _pooling_encoder(setup: Setup, tokenizer: Tokenizer, length: int) -> PoolingEncoder | None:
+    spec, template = setup.checkpoint.spec, None
+    if spec.pooling is None:
+        return None
+    if spec.pooling.lower_case:
+        tokenizer.lower_all_text()
+    if spec.pooling.task == "classify" and "score" in tasks_of(spec.pooling):
+        template = find_score_template(tokenizer, setup.frontend, spec)
+    return PoolingEncoder(tokenizer, template, spec.vocab_size, length)
 
 
 @asynccontextmanager

@@ -1,9 +1,14 @@
-"""Loads a model, streams its answer to one prompt, and shuts it down."""
+"""Loads a model, gives its answer to one prompt, and shuts it down."""
 
 from collections.abc import Callable
 
+import msgspec
+
 from llmkit.frontend.chat.conversation import Conversation
 from llmkit.frontend.chat.prepare import prepare_chat
+from llmkit.frontend.pooling.params import PoolingParams, TokenizeOptions
+from llmkit.frontend.pooling.plan import plan_vectors
+from llmkit.frontend.pooling.vectors import best_label, finisher
 from llmkit.frontend.sampling import SamplingParams
 from llmkit.frontend.service import Job, Service, Setup, open_service
 
@@ -28,6 +33,30 @@ async def stream_answer(
             async for [delta] in generation.stream():
                 write(delta.text)
         write("\n")
+
+
+async def write_vector(
+    setup: Setup,
+    text: str,
+    write: Callable[[str], None],
+    *,
+    dimensions: int | None,
+    truncate_prompt_tokens: int | None,
+) -> None:
+    """Passes one line of JSON to `write`: an embedding, or a classifier's label and values."""
+    spec, params = setup.checkpoint.spec.pooling, PoolingParams(dimensions=dimensions)
+    assert spec
+    finisher(spec, params)  # refuses a bad value before the model loads
+    options = TokenizeOptions(truncate_prompt_tokens=truncate_prompt_tokens)
+    async with open_service(setup) as service:
+        plan = await plan_vectors(service, "prompt", [text], [params], options)
+        with service.pool("run", plan.inputs) as collector:
+            await collector.wait()
+        vector = plan.result(0, collector.vectors)
+        result: object = vector.tolist()
+        if spec.task == "classify":
+            result = {"label": best_label(spec, vector), "probs": result}
+        write(msgspec.json.encode(result).decode() + "\n")
 
 
 async def _make_job(

@@ -44,7 +44,7 @@ class Tokenizer:
         self.longest_token: int = max(map(len, pretrained.get_vocab()))  # in characters
         # Some decoders drop the space that begins a text. After these tokens, none does.
         self._anchor = self.encode("a", add_special_tokens=False)
-        self._anchor_len = len(self._decode(self._anchor))
+        self._anchor_len = len(self.decode(self._anchor))
         marked = self.encode("a", add_special_tokens=True)
         # How many tokens, such as a BOS, `add_special_tokens` puts before a text.
         self.opening_len = next((i for i, id_ in enumerate(marked) if id_ in self._anchor), 0)
@@ -63,6 +63,25 @@ class Tokenizer:
         ids = self.pretrained.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         return list(ids)
 
+    def encode_batch(self, texts: list[str]) -> list[list[int]]:
+        """Returns each text's ids, with no special tokens. It frees the GIL for the whole batch."""
+        if backend := self._bare_backend():
+            encodings = backend.encode_batch_fast(texts, add_special_tokens=False)
+            return [encoding.ids for encoding in encodings]
+        return [self.encode(text, add_special_tokens=False) for text in texts]
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self.pretrained.decode(ids, clean_up_tokenization_spaces=False))
+
+    def lower_all_text(self) -> None:
+        """From now on, all text but special tokens is put in lower case. Call it before any use."""
+        from tokenizers import normalizers
+
+        if (backend := getattr(self.pretrained, "backend_tokenizer", None)) is None:
+            raise ModelError("This model sets do_lower_case, which needs a tokenizer.json.")
+        steps = [normalizers.Lowercase(), *filter(None, [backend.normalizer])]
+        backend.normalizer = normalizers.Sequence(steps)
+
     def token_bytes(self, token_id: int) -> bytes:
         """Returns the token's bytes in the middle of a text. They may be part of a character."""
         try:
@@ -73,7 +92,7 @@ class Tokenizer:
     def opening_bytes(self, token_id: int) -> bytes:
         """Returns the token's bytes at the start of a text, which may lack a leading space."""
         data = self.token_bytes(token_id)
-        return self._decode([token_id]).encode() if data.startswith(b" ") and _whole(data) else data
+        return self.decode([token_id]).encode() if data.startswith(b" ") and _whole(data) else data
 
     def token_text(self, token_id: int) -> str:
         return self.token_bytes(token_id).decode(errors="replace")
@@ -91,9 +110,6 @@ class Tokenizer:
         backend = self.pretrained.backend_tokenizer
         return None if backend.truncation or backend.padding else backend
 
-    def _decode(self, ids: list[int]) -> str:
-        return str(self.pretrained.decode(ids, clean_up_tokenization_spaces=False))
-
     def _find_bytes(self, token_id: int) -> bytes:
         try:
             token = self.pretrained.convert_ids_to_tokens(token_id)
@@ -101,7 +117,7 @@ class Tokenizer:
             token = None
         if token is None:  # a model's vocabulary is often padded beyond its tokenizer's
             return b""
-        text = self._decode([*self._anchor, token_id])[self._anchor_len :]
+        text = self.decode([*self._anchor, token_id])[self._anchor_len :]
         if "\ufffd" in text:  # the decoder has hidden a part of a character
             if byte := _BYTE_TOKEN.fullmatch(token):
                 return bytes.fromhex(byte[1])

@@ -1,0 +1,1 @@
+"""Embeddings, classes and scores: what a pooling model gives in place of generated text."""

@@ -1,0 +1,127 @@
+"""Inputs get the ids that transformers gives them. No worker runs here."""
+
+import functools
+import itertools
+from types import SimpleNamespace
+
+import pytest
+
+from llmkit.config.frontend import FrontendConfig
+from llmkit.errors import ConfigError, PromptTooLongError, RequestError
+from llmkit.frontend.pooling.inputs import PoolingEncoder
+from llmkit.frontend.pooling.params import TokenizeOptions
+from llmkit.frontend.pooling.score_template import find_score_template
+from llmkit.frontend.tokenization.tokenizer import Tokenizer
+from tests.support.checkpoints import _build_tokenizer
+from tests.support.encoders import _build_encoder_tokenizer
+
+NAMES = ("query", "documents")
+CUT = TokenizeOptions(truncate_prompt_tokens=-1)
+TEMPLATE = (
+    "{{ instruction | default('Judge') }}: "
+    "{{ (messages | selectattr('role', 'eq', 'query') | first).content }} | "
+    "{{ (messages | selectattr('role', 'eq', 'document') | first).content }}. Answer:"
+)
+
+
+@functools.cache
+def tokenizer(is_bert=True):
+    return Tokenizer(_build_encoder_tokenizer(is_bert))
+
+
+def encoder(is_bert=True, length=16):
+    return PoolingEncoder(tokenizer(is_bert), None, len(tokenizer(is_bert).pretrained), length)
+
+
+def ids_of(inputs):
+    return [each.token_ids for each in inputs]
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("is_bert", [True, False])
+def test_texts_and_pairs_are_cut_and_typed_as_in_transformers(is_bert, side):
+    reference = _build_encoder_tokenizer(is_bert)
+    reference.truncation_side = side
+    options = TokenizeOptions(truncate_prompt_tokens=-1, truncation_side=side)
+    texts = ["abcdefghijklmnopqrst"[:count] for count in (0, 1, 5, 6, 7, 8, 13, 14, 15, 20)]
+    expected = reference(texts, truncation=True, max_length=16)["input_ids"]
+    assert ids_of(encoder(is_bert).singles("input", texts, options)) == expected
+
+    queries, documents = map(list, zip(*itertools.product(texts, texts), strict=True))
+    expected = reference(queries, documents, truncation=True, max_length=16)
+    pairs = list(encoder(is_bert).pairs(NAMES, queries, documents, options))
+    assert ids_of(pairs) == expected["input_ids"]
+    starts = [types.index(1) for types in expected["token_type_ids"]] if is_bert else [0] * 100
+    assert [each.second_segment for each in pairs] == starts
+
+
+def test_an_input_that_is_too_long_is_named_with_its_length():
+    with pytest.raises(PromptTooLongError, match=r"input\[1\] has 17 tokens.* 16\."):
+        list(encoder().singles("input", ["a" * 14, "a" * 15], TokenizeOptions()))
+    with pytest.raises(PromptTooLongError, match=r"documents\[0\] has 17 tokens with its query"):
+        list(encoder().pairs(NAMES, ["a" * 7], ["a" * 7], TokenizeOptions()))
+    with pytest.raises(PromptTooLongError, match=r"input\[0\] has at least 32770 tokens"):
+        list(encoder().singles("input", ["a " * 10**6], TokenizeOptions()))
+
+
+@pytest.mark.parametrize("options", [CUT, TokenizeOptions()])
+def test_text_behind_much_white_space_is_not_lost(options):
+    [found] = ids_of(encoder().singles("input", ["a" + " " * 100_000 + "b"], options))
+    assert found == tokenizer().pretrained.encode("a b")
+
+
+def test_a_query_and_a_document_have_limits_of_their_own():
+    options = TokenizeOptions(max_tokens_per_query=2, max_tokens_per_doc=3)
+    found = ids_of(encoder().pairs(NAMES, ["a b c d"], ["e f g h " * 9, "i"], options))
+    assert found == tokenizer().pretrained(["a b"] * 2, ["e f g", "i"])["input_ids"]
+
+
+def test_lower_case_spares_special_tokens():
+    lowering = Tokenizer(_build_encoder_tokenizer(True))
+    lowering.lower_all_text()
+    assert lowering.encode_batch(["Ab [SEP]"]) == tokenizer().encode_batch(["ab [SEP]"])
+    assert lowering.encode_batch(["Ab"]) != tokenizer().encode_batch(["Ab"])
+
+
+def decoder(template=None, family="llama", length=400):
+    pretrained = _build_tokenizer(512)
+    pretrained.add_special_tokens({"additional_special_tokens": ["<|im_start|>", "<|im_end|>"]})
+    pretrained.chat_template = template or pretrained.chat_template
+    wrapped, spec = Tokenizer(pretrained), SimpleNamespace(family=family, encoder=None)
+    found = find_score_template(wrapped, FrontendConfig(chat_template=template), spec)
+    pooling = PoolingEncoder(wrapped, found, len(pretrained), length)
+
+    def prompt(query, document, **options):
+        [ids] = ids_of(pooling.pairs(NAMES, [query], [document], TokenizeOptions(**options)))
+        return wrapped.decode(ids)
+
+    return prompt
+
+
+def test_a_score_template_keeps_its_end_when_the_document_is_cut():
+    prompt = decoder(TEMPLATE, length=40)
+    assert prompt("why", "so", instruction="Rank") == "Rank: why | so. Answer:"
+    cut = prompt("why", "7" * 5000, truncate_prompt_tokens=-1)
+    assert cut.startswith("Judge: why | 7777") and cut.endswith("7777. Answer:")
+    assert prompt("12345", "6789", max_tokens_per_query=2, max_tokens_per_doc=1) == (
+        "Judge: 12 | 6. Answer:"
+    )
+    with pytest.raises(RequestError, match="Shorten the query"):
+        prompt("7" * 50, "so", truncate_prompt_tokens=-1)
+    with pytest.raises(ConfigError, match="'query' and 'document'"):
+        decoder("{{ messages[0].content }}")
+
+
+def test_qwen3_gets_its_rerankers_prompt_once():
+    prompt = decoder(family="qwen3")
+    text = prompt("why", "so")
+    assert text.startswith("<|im_start|>system\nJudge whether the Document meets")
+    assert text.endswith(
+        "answer the query\n<Query>: why\n<Document>: so<|im_end|>\n"
+        "<|im_start|>assistant\n<think>\n\n</think>\n\n"
+    )
+    assert prompt(text[:100], text[100:]) == text
+
+
+def test_a_template_for_chat_is_not_taken_for_a_score_template():
+    assert decoder()("why ", "so") == "why so"
