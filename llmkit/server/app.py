@@ -13,10 +13,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from llmkit.checkpoint.spec import PoolingSpec
 from llmkit.config.options import Section
 from llmkit.config.server import AccessConfig, ServerSetup
 from llmkit.errors import LLMKitError
 from llmkit.frontend.service import Service, Setup
+from llmkit.protocol.openai.pooling.routes import check_route
 from llmkit.server.access import ApiKeys
 from llmkit.server.bodies import BodyReader
 from llmkit.server.errors import handle_error, json_response
@@ -51,7 +53,9 @@ def build_app(service: Service, setup: Setup, config: ServerSetup) -> ASGIApp:
     app = Starlette(
         routes=[
             routing.Route(
-                route.path, _Endpoint(route, keys, traffic, bodies), methods=route.methods.split()
+                route.path,
+                _Endpoint(route, keys, traffic, bodies, service.pooling),
+                methods=route.methods.split(),
             )
             for route in routes
         ],
@@ -64,9 +68,15 @@ class _Endpoint:
     """Serves one route: checks the API key, reads the body and calls the handler."""
 
     def __init__(
-        self, route: Route, keys: ApiKeys, traffic: TrafficMonitor, bodies: BodyReader
+        self,
+        route: Route,
+        keys: ApiKeys,
+        traffic: TrafficMonitor,
+        bodies: BodyReader,
+        pooling: PoolingSpec | None,
     ) -> None:
         self._route, self._keys, self._traffic, self._bodies = route, keys, traffic, bodies
+        self._pooling = pooling
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         route, http = self._route, Request(scope, receive)
@@ -75,6 +85,7 @@ class _Endpoint:
         if route.body is None:
             await _as_response(await route.handler(http))(scope, receive, send)
             return
+        check_route(self._pooling, route.path)
         with self._traffic.admitted():
             handling = route.handler(http, await self._bodies.read(http, route.body))
             if response := await _unless_disconnected(handling, receive):

@@ -15,11 +15,14 @@ from llmkit.frontend.service import Service
 from llmkit.protocol.anthropic import wire as anthropic
 from llmkit.protocol.anthropic.messages import count_tokens, start_message
 from llmkit.protocol.common.errors import check_model
-from llmkit.protocol.common.requests import SamplingRequest
+from llmkit.protocol.common.requests import EngineRequest, SamplingRequest
 from llmkit.protocol.common.writer import PendingReply, ReplyContext
 from llmkit.protocol.openai import replies, tokenize
 from llmkit.protocol.openai.chat import start_chat
 from llmkit.protocol.openai.completions import start_completion
+from llmkit.protocol.openai.pooling.routes import POOLING_ROUTES
+from llmkit.protocol.openai.pooling.start import start_pooling
+from llmkit.protocol.openai.pooling.wire import PoolingBase
 from llmkit.protocol.openai.requests import (
     ChatRequest,
     CompletionRequest,
@@ -31,7 +34,7 @@ from llmkit.protocol.openai.responses.store import ResponseStore
 from llmkit.protocol.openai.responses.wire import DeletedResponse, ResponseObject, ResponsesRequest
 from llmkit.server.load_report import FORMAT_HEADER, check_format
 from llmkit.server.output_budget import OutputBudget
-from llmkit.server.reply import ReplyResponse
+from llmkit.server.reply import ReplyResponse, VectorsResponse
 from llmkit.server.routes import Route
 from llmkit.server.stats import StatsLog
 from llmkit.server.traffic import TrafficMonitor
@@ -110,6 +113,10 @@ class InferenceRoutes:
                 anthropic.TokenCount,
                 error=anthropic.MessagesError,
             ),
+            *(
+                Route("POST", path, self.pool, route.summary, route.request, route.reply)
+                for path, route in POOLING_ROUTES.items()
+            ),
             Route("GET", "/v1/models", self.models, "The served names", reply=replies.ModelList),
             Route(
                 "GET",
@@ -175,6 +182,11 @@ class InferenceRoutes:
         check_model(request.model, self.names)
         return await count_tokens(self._service, request)
 
+    async def pool(self, http: Request, request: PoolingBase) -> Response:
+        context, load_format = self._admit(http, request)
+        reply = await start_pooling(self._service, request, context)
+        return VectorsResponse(reply, self._service.engine, self.budget, load_format)
+
     async def tokenize(self, http: Request, request: TokenizeRequest) -> object:
         check_model(request.model, self.names)
         return await tokenize.tokenize(self._service, request)
@@ -197,7 +209,8 @@ class InferenceRoutes:
             permission=[],
         )
 
-    async def _answer(self, http: Request, request: R, start: Starter[R]) -> Response:
+    def _admit(self, http: Request, request: EngineRequest) -> tuple[ReplyContext, str | None]:
+        """Returns what the reply needs from the headers, and the format of its load report."""
         check_model(request.model, self.names)
         load_format = check_format(http.headers.get(FORMAT_HEADER))
         if self._stats:
@@ -207,6 +220,10 @@ class InferenceRoutes:
             model=self.names[0],
             priority_header=http.headers.get("x-vllm-priority"),
         )
+        return context, load_format
+
+    async def _answer(self, http: Request, request: R, start: Starter[R]) -> Response:
+        context, load_format = self._admit(http, request)
         reply = await start(self._service, request, context)
         if isinstance(reply, bytes):
             return Response(reply, media_type="text/event-stream")

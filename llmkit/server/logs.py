@@ -7,7 +7,7 @@ import msgspec
 from starlette.types import Scope
 
 from llmkit.config.server import ServerSetup
-from llmkit.protocol.common.requests import SamplingRequest
+from llmkit.protocol.common.requests import EngineRequest
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class AccessLog:
         logger.handle(record)
 
 
-def log_arrival(request_id: str, request: SamplingRequest) -> None:
+def log_arrival(request_id: str, request: EngineRequest) -> None:
     """Logs a request's numeric and boolean fields. It omits all text, which may be private."""
     params = {
         field.name: value

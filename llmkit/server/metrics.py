@@ -1,5 +1,6 @@
 """Prometheus metrics, under vLLM's names. All but the histograms are read at the scrape."""
 
+import asyncio
 import itertools
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
@@ -206,6 +207,8 @@ class _Replica:
         self._output.add(report.output_tokens)
         self._max_tokens.add(report.max_tokens)
         scheduled, first, last = report.first_scheduled, report.first_token, report.last_token
+        if first is None and report.finish_reason == "stop":  # its one output is a vector
+            first = last = asyncio.get_running_loop().time()
         if scheduled is None or first is None or last is None:  # it only scored its prompt
             return
         self._whole.add(last - report.queued)

@@ -12,6 +12,7 @@ logger = logging.getLogger(__name__)
 _TOKEN_BYTES = 48
 _LOGPROBS_BYTES = 256  # for one position, without its alternatives
 _ALTERNATIVE_BYTES = 72
+_POOLED_VALUE_BYTES = 24  # mostly its JSON
 
 
 class OutputBudget:
@@ -52,6 +53,8 @@ class OutputAccount:
 
     def charge(self, output: EngineOutput) -> None:
         size, budget = _TOKEN_BYTES, self._budget
+        if output.pooled is not None:
+            size += output.pooled.size * _POOLED_VALUE_BYTES
         if output.logprobs:
             size += _size_of(output.logprobs)
         if output.prompt_logprobs:

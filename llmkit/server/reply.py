@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import aclosing, suppress
 
@@ -11,9 +12,11 @@ from starlette.types import Receive, Scope, Send
 
 from llmkit.engine.engine import Engine
 from llmkit.errors import EngineError
-from llmkit.frontend.generation import Delta
+from llmkit.frontend.generation import Delta, Generation
+from llmkit.frontend.pooling.collector import VectorCollector
 from llmkit.protocol.common.errors import Failure
 from llmkit.protocol.common.writer import PendingReply
+from llmkit.protocol.openai.pooling.writer import PendingVectors
 from llmkit.server.errors import error_response
 from llmkit.server.load_report import load_header
 from llmkit.server.output_budget import OutputAccount, OutputBudget
@@ -29,8 +32,104 @@ _KEEP_ALIVE_SECONDS = 1.0
 _PIECE_BYTES = 2**16
 
 
-class ReplyResponse(Response):
-    """Sends a `PendingReply`. It uses ASGI directly, because every streamed token passes here."""
+class _BudgetedResponse(Response, ABC):
+    """Sends a running request's output. It uses ASGI directly, as every token passes here."""
+
+    def __init__(
+        self,
+        name: str,
+        running: Generation | VectorCollector,
+        engine: Engine,
+        budget: OutputBudget,
+        load_format: str | None,
+    ) -> None:
+        super().__init__()
+        self._name, self._running = name, running
+        self._engine, self._budget, self._load_format = engine, budget, load_format
+        self._begun = False
+        self._mid_json = False  # part of a JSON document was sent, so no error can follow it
+        self._eviction: EngineError | None = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        watcher = asyncio.create_task(watch_for_disconnect(receive, self._running.abort))
+        try:
+            await self._send_within_budget(send)
+            if self._eviction:
+                await self._send_error(self._eviction, scope, receive, send)
+        except Exception as error:
+            if not isinstance(error, EngineError):
+                logger.exception("Reply %r could not be written.", self._name)
+            await self._send_error(error, scope, receive, send)
+        finally:
+            watcher.cancel()
+
+    @abstractmethod
+    async def _send_output(self, send: Send, account: OutputAccount) -> None: ...
+
+    async def _send_within_budget(self, send: Send) -> None:
+        """Sends the output. An eviction cancels that, which frees whatever was being sent."""
+
+        def evict(error: EngineError) -> None:
+            self._eviction = error
+            self._running.abort()
+            cancellation.reschedule(0)
+
+        account = OutputAccount(self._budget, self._name, evict)
+        self._running.on_output = account.charge
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(None) as cancellation:
+                    await self._send_output(send, account)
+        finally:
+            account.close()
+            self._running.discard()
+
+    async def _send_error(
+        self, error: Exception, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        if not self._begun:  # otherwise uvicorn closes the connection, as the reply is cut
+            await error_response(error, scope)(scope, receive, send)
+
+    async def _send_json(self, send: Send, body: bytes) -> None:
+        size = b"%d" % len(body)
+        await self._begin(send, [(b"content-length", size), (b"content-type", b"application/json")])
+        self._mid_json = True
+        await self._send_body(send, body, more=False)
+
+    async def _begin(self, send: Send, headers: list[tuple[bytes, bytes]]) -> None:
+        if self._load_format:
+            headers = [*headers, load_header(self._engine, self._load_format)]
+        self._begun = self._mid_json = True
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        self._mid_json = False
+
+    async def _send_body(self, send: Send, body: bytes, *, more: bool) -> None:
+        """Sends in pieces. The socket's buffer would take any size, and hide it from the budget."""
+        for start in range(0, len(body) or 1, _PIECE_BYTES):
+            end = start + _PIECE_BYTES
+            piece, unfinished = body[start:end], end < len(body)
+            await send(
+                {"type": "http.response.body", "body": piece, "more_body": more or unfinished}
+            )
+            self._mid_json = unfinished or not more
+
+
+class VectorsResponse(_BudgetedResponse):
+    """Sends the reply of a pooling route."""
+
+    def __init__(
+        self, reply: PendingVectors, engine: Engine, budget: OutputBudget, load_format: str | None
+    ) -> None:
+        super().__init__(reply.id, reply.collector, engine, budget, load_format)
+        self._reply = reply
+
+    async def _send_output(self, send: Send, account: OutputAccount) -> None:
+        if body := await self._reply.whole_body():
+            await self._send_json(send, body)
+
+
+class ReplyResponse(_BudgetedResponse):
+    """Sends a `PendingReply`, whole or as a stream."""
 
     def __init__(
         self,
@@ -39,69 +138,33 @@ class ReplyResponse(Response):
         budget: OutputBudget,
         load_format: str | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(reply.writer.id, reply.generation, engine, budget, load_format)
         self._reply, self._generation, self._writer = reply, reply.generation, reply.writer
-        self._engine, self._budget, self._load_format = engine, budget, load_format
-        self._begun = False
-        self._mid_json = False  # part of a JSON document was sent, so no error can follow it
-        self._eviction: EngineError | None = None
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watcher = asyncio.create_task(watch_for_disconnect(receive, self._generation.abort))
-        try:
-            await self._send_within_budget(send)
-            if self._eviction:
-                await self._send_error(self._eviction, scope, receive, send)
-        except Exception as error:
-            if not isinstance(error, EngineError):
-                logger.exception("Reply %r could not be written.", self._writer.id)
-            await self._send_error(error, scope, receive, send)
-        finally:
-            watcher.cancel()
+    async def _send_output(self, send: Send, account: OutputAccount) -> None:
+        if self._writer.streams:
+            await self._stream(send, account)
+        elif results := await self._generation.result():
+            body = await self._reply.encode_whole(results)
+            _forget(results)
+            await self._send_json(send, body)
 
     async def _send_within_budget(self, send: Send) -> None:
-        """Sends the output. An eviction cancels that, which frees whatever was being sent."""
-
-        def evict(error: EngineError) -> None:
-            self._eviction = error
-            self._generation.abort()
-            cancellation.reschedule(0)
-
-        account = OutputAccount(self._budget, self._writer.id, evict)
-        self._generation.on_output = account.charge
         try:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(None) as cancellation:
-                    if self._writer.streams:
-                        await self._stream(send, account)
-                    else:
-                        await self._send_whole(send)
+            await super()._send_within_budget(send)
         except EngineError:
             if self._begun and (held := self._writer.held_events()):
                 await self._send_body(send, held, more=True)
             raise
-        finally:
-            account.close()
-            self._generation.discard()
 
     async def _send_error(
         self, error: Exception, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        if not self._begun:
-            await error_response(error, scope)(scope, receive, send)
-        elif not self._mid_json:  # otherwise uvicorn closes the connection, as the reply is cut
+        if self._begun and not self._mid_json:
             events = self._writer.failing(Failure.of(error))
             await send({"type": "http.response.body", "body": events})
-
-    async def _send_whole(self, send: Send) -> None:
-        if not (results := await self._generation.result()):
-            return
-        body = await self._reply.encode_whole(results)
-        _forget(results)
-        size = b"%d" % len(body)
-        await self._begin(send, [(b"content-length", size), (b"content-type", b"application/json")])
-        self._mid_json = True
-        await self._send_body(send, body, more=False)
+        else:
+            await super()._send_error(error, scope, receive, send)
 
     async def _stream(self, send: Send, account: OutputAccount) -> None:
         """Sends the events. During a recovery the headers wait, so the status can still be 503."""
@@ -136,23 +199,6 @@ class ReplyResponse(Response):
         await self._begin(send, _STREAM_HEADERS)
         if opening := self._writer.opening():
             await self._send_body(send, opening, more=True)
-
-    async def _begin(self, send: Send, headers: list[tuple[bytes, bytes]]) -> None:
-        if self._load_format:
-            headers = [*headers, load_header(self._engine, self._load_format)]
-        self._begun = self._mid_json = True
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        self._mid_json = False
-
-    async def _send_body(self, send: Send, body: bytes, *, more: bool) -> None:
-        """Sends in pieces. The socket's buffer would take any size, and hide it from the budget."""
-        for start in range(0, len(body) or 1, _PIECE_BYTES):
-            end = start + _PIECE_BYTES
-            piece, unfinished = body[start:end], end < len(body)
-            await send(
-                {"type": "http.response.body", "body": piece, "more_body": more or unfinished}
-            )
-            self._mid_json = unfinished or not more
 
 
 async def watch_for_disconnect(receive: Receive, on_disconnect: Callable[[], None]) -> None:

@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from llmkit.config.server import ServerSetup
 from llmkit.errors import RequestError
-from llmkit.protocol.common.requests import MAX_IDENTIFIER_LENGTH, SamplingRequest
+from llmkit.protocol.common.requests import MAX_IDENTIFIER_LENGTH, EngineRequest
 from llmkit.server.errors import OverloadedError
 from llmkit.server.logs import log_arrival, log_end
 
@@ -57,7 +57,7 @@ class TrafficMonitor:
         finally:
             self.open_requests -= 1
 
-    def identify(self, scope: Scope, request: SamplingRequest) -> str:
+    def identify(self, scope: Scope, request: EngineRequest) -> str:
         """Chooses the request id that the reply, its header and the log all carry."""
         request_id = _given_id(scope) or request.request_id or uuid.uuid4().hex
         if len(request_id) > MAX_IDENTIFIER_LENGTH:  # every chunk repeats it

@@ -1,15 +1,20 @@
 """Runs one client against a scripted server. Start it in a namespace that has only loopback.
 
-    python -m tests.clients.session TINY_MODEL FOLDER PROGRAM CLIENT [whole|streamed]
+    python -m tests.clients.session TINY_MODEL FOLDER PROGRAM CLIENT [whole|streamed|embed]
 
 Each client gets an empty environment, but for its set-up, and a home folder of its own.
 """
 
+import json
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+
+from tests.clients.embedders import TEXTS
 from tests.clients.scripted_agent import ANSWER, RESULT, serve_agent
+from tests.support.servers import serve
 
 TURNS = 10
 CODEX_CONFIG = """
@@ -23,9 +28,9 @@ env_key = "LLMKIT_API_KEY"
 """
 
 
-def expect_answer(command, folder, server, **variables):
+def run_client(command, folder, **variables):
     environment = {"PATH": "/usr/bin:/bin", "HOME": str(folder / "home"), **variables}
-    done = subprocess.run(
+    return subprocess.run(
         command,
         cwd=folder / "work",
         env=environment,
@@ -34,6 +39,10 @@ def expect_answer(command, folder, server, **variables):
         text=True,
         timeout=300,
     )
+
+
+def expect_answer(command, folder, server, **variables):
+    done = run_client(command, folder, **variables)
     assert done.stdout.strip() == ANSWER, done.stdout + done.stderr + server.log[-3000:]
 
 
@@ -44,6 +53,18 @@ def library(tiny_model, folder, python, *arguments):
         command = [python, Path(__file__).with_name("libraries.py"), *arguments]
         expect_answer(command, folder, server, **variables, OPENAI_AGENTS_DISABLE_TRACING="1")
         assert server.metrics()["vllm:request_success_total stop"] == 2  # so nothing was retried
+
+
+def embedder(model, folder, python, client):
+    flags = ("--served-model-name", "embedder", "--api-key", "secret", "--no-spare-workers")
+    with serve(model, *flags, "--inject-fault", "segfault:step=1") as server:
+        command = [python, Path(__file__).with_name("embedders.py"), client, f"{server.url}/v1"]
+        done = run_client(command, folder)
+        assert done.returncode == 0, done.stderr + server.log[-3000:]
+        server.http.headers["authorization"] = "Bearer secret"
+        assert len(server.http.get("/status").json()["incidents"]) == 1, server.log
+        data = server.http.post("/v1/embeddings", json={"input": TEXTS}).json()["data"]
+        assert np.array_equal(json.loads(done.stdout), [each["embedding"] for each in data])
 
 
 def converse(server, ask):
@@ -92,7 +113,9 @@ def main(tiny_model, folder, program, client, *mode):
     for name in ("home", "work"):
         (folder / name).mkdir()
     (folder / "work" / "note.txt").write_text(RESULT)
-    if mode:
+    if mode == ("embed",):
+        embedder(tiny_model, folder, program, client)
+    elif mode:
         library(tiny_model, folder, program, client, *mode)
     else:
         {"codex": codex, "claude": claude}[client](tiny_model, folder, program)

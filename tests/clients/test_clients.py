@@ -1,4 +1,4 @@
-"""The newest releases of real clients each complete a tool round trip, through a worker's crash.
+"""The newest releases of real clients each call a tool or embed texts, through a worker's crash.
 
 `make test-clients` runs these. It needs root, for network namespaces, and npm.
 """
@@ -7,7 +7,9 @@ import sys
 
 import pytest
 
+from tests.clients.embedders import EMBEDDERS
 from tests.clients.libraries import CLIENTS
+from tests.support.encoders import build_embedder
 from tests.support.installs import ROOT, UV, run
 
 pytestmark = [pytest.mark.clients, pytest.mark.full]
@@ -15,6 +17,7 @@ pytestmark = [pytest.mark.clients, pytest.mark.full]
 LIBRARIES = [
     *("openai", "anthropic", "openai-agents", "pydantic-ai-slim[openai,anthropic]"),
     *("langchain", "langchain-openai", "langchain-anthropic"),
+    "llama-index-embeddings-openai-like",
 ]
 PROGRAMS = {"codex": "@openai/codex", "claude": "@anthropic-ai/claude-code"}
 
@@ -25,7 +28,8 @@ def python(tmp_path_factory):
     run(*UV, "venv", "--python", sys.executable, home, cwd=home)
     run(*UV, "pip", "install", "--python", home, *LIBRARIES, cwd=home)
     installed = run(*UV, "pip", "freeze", "--python", home, cwd=home).split()
-    print(*(each for each in installed if each.startswith(("openai", "anthropic", "lang", "pyd"))))
+    shown = ("openai", "anthropic", "lang", "llama", "pyd")
+    print(*(each for each in installed if each.startswith(shown)))
     return home / "bin" / "python"
 
 
@@ -38,6 +42,11 @@ def run_session(*arguments):
 @pytest.mark.parametrize("client", CLIENTS)
 def test_a_library(tiny_model, tmp_path, python, client, mode):
     run_session(tiny_model, tmp_path, python, client, mode)
+
+
+@pytest.mark.parametrize("client", EMBEDDERS)
+def test_a_library_embeds(tmp_path, python, client):
+    run_session(build_embedder(tmp_path / "model"), tmp_path, python, client, "embed")
 
 
 @pytest.mark.parametrize("client", PROGRAMS)

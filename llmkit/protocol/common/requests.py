@@ -36,6 +36,22 @@ class ModelRequest(msgspec.Struct, frozen=True, kw_only=True):
         """Applies the limits whose cost is worth keeping off the event loop."""
 
 
+class EngineRequest(ModelRequest, frozen=True, kw_only=True):
+    """What every route that runs the model takes."""
+
+    request_id: Identifier | None = None
+    cache_salt: Identifier | None = None
+    priority: int = 0
+
+    def priority_under(self, header: str | None) -> int:
+        """Returns the request's priority. The header X-Vllm-Priority overrides the body."""
+        if header is None:
+            return self.priority
+        if not re.fullmatch(r"[-+]?[0-9]{1,18}", header):
+            raise RequestError("The header X-Vllm-Priority must be a whole number.", "priority")
+        return int(header)
+
+
 class _LongFields(msgspec.Struct):
     """The fields whose length is limited, as JSON text."""
 
@@ -43,7 +59,7 @@ class _LongFields(msgspec.Struct):
     stop_token_ids: msgspec.Raw = msgspec.Raw()
 
 
-class SamplingRequest(ModelRequest, frozen=True, kw_only=True):
+class SamplingRequest(EngineRequest, frozen=True, kw_only=True):
     """What every route that generates takes. None stands for the model's default, or the API's."""
 
     unsupported: ClassVar[Unsupported] = {
@@ -78,7 +94,6 @@ class SamplingRequest(ModelRequest, frozen=True, kw_only=True):
         "web_search_options": (),
     }
 
-    request_id: Identifier | None = None
     stream: bool = False
     stream_interval: Annotated[int, Meta(ge=1)] = 1  # it can only raise --stream-interval
     seed: int | None = None
@@ -99,8 +114,6 @@ class SamplingRequest(ModelRequest, frozen=True, kw_only=True):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = True
-    cache_salt: Identifier | None = None
-    priority: int = 0
 
     @classmethod
     def check_unparsed(cls, body: bytes) -> None:
@@ -120,14 +133,6 @@ class SamplingRequest(ModelRequest, frozen=True, kw_only=True):
     def sampling(self) -> dict[str, Any]:
         """Returns the fields that have the same name and meaning in `SamplingParams`."""
         return {name: getattr(self, name) for name in _SAMPLING_FIELDS}
-
-    def priority_under(self, header: str | None) -> int:
-        """Returns the request's priority. The header X-Vllm-Priority overrides the body."""
-        if header is None:
-            return self.priority
-        if not re.fullmatch(r"[-+]?[0-9]{1,18}", header):
-            raise RequestError("The header X-Vllm-Priority must be a whole number.", "priority")
-        return int(header)
 
 
 _SAMPLING_FIELDS = [

@@ -1,0 +1,1 @@
+"""The routes of a pooling model: OpenAI's embeddings, and vLLM's others."""
