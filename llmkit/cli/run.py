@@ -55,8 +55,20 @@ def run(
         float | None,
         typer.Option(metavar="X", help="The probability mass to keep. Default: the model's, or 1."),
     ] = None,
+    dimensions: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="Shorten each embedding, if the model allows it."),
+    ] = None,
+    truncate_prompt_tokens: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            min=-1,
+            help="Cut a text to N tokens before it is embedded. -1 keeps as many as fit.",
+        ),
+    ] = None,
 ) -> None:
-    """Answer one prompt, or a file of them: batch JSONL, JSONL, CSV or text."""
+    """Answer or embed one prompt, or a file of them: batch JSONL, JSONL, CSV or text."""
     engine = EngineConfig.from_options(options)
     frontend = build_section(FrontendConfig, options)
     if raw and system is not None:
@@ -69,6 +81,8 @@ def run(
         max_tokens=max_tokens,
         temperature=temperature,
         top_p=top_p,
+        dimensions=dimensions,
+        truncate_prompt_tokens=truncate_prompt_tokens,
     )
     has_files = files != FilesConfig() or prompt_column is not None
     if prompt is not None and has_files:
@@ -102,9 +116,13 @@ def _answer(engine: EngineConfig, frontend: FrontendConfig, prompt: str, row: Ro
     import uvloop
 
     from llmkit.frontend.service import prepare
-    from llmkit.frontend.single_prompt import stream_answer
+    from llmkit.frontend.single_prompt import stream_answer, write_vector
 
     setup = prepare(engine, frontend)
+    row.check_for(is_pooling=setup.checkpoint.spec.pooling is not None)
+    if setup.checkpoint.spec.pooling:
+        uvloop.run(write_vector(setup, text, write_text, **row.pooling))
+        return
     uvloop.run(
         stream_answer(setup, text, write_text, system=row.system, raw=row.raw, **row.sampling)
     )

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import msgspec
 
-from llmkit.config.options import Option, Section
+from llmkit.config.options import Option, Section, flag_name
 from llmkit.config.server import Name
 from llmkit.errors import ConfigError
 
@@ -62,10 +62,29 @@ class RowOptions(msgspec.Struct, frozen=True, kw_only=True):
     max_tokens: int | None = None
     temperature: float | None = None
     top_p: float | None = None
+    dimensions: int | None = None
+    truncate_prompt_tokens: int | None = None
 
     @property
     def sampling(self) -> dict[str, float | None]:
         return {"max_tokens": self.max_tokens, "temperature": self.temperature, "top_p": self.top_p}
+
+    @property
+    def pooling(self) -> dict[str, int | None]:
+        return {
+            "dimensions": self.dimensions,
+            "truncate_prompt_tokens": self.truncate_prompt_tokens,
+        }
+
+    def check_for(self, *, is_pooling: bool) -> None:
+        """Refuses an option that is for the other kind of model."""
+        generating = {**self.sampling, "system": self.system, "raw": self.raw or None}
+        kind = "generates text" if is_pooling else "gives vectors"
+        for name, value in (generating if is_pooling else self.pooling).items():
+            if value is not None:
+                raise ConfigError(
+                    f"{flag_name(name)} is for a model that {kind}, and this one does not. Drop it."
+                )
 
 
 def _path(flag: str, text: str | None) -> Path:

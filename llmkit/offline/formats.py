@@ -123,6 +123,9 @@ def _results(row: InputRow, outcome: RowOutcome) -> dict[str, Any]:
     if outcome.error:
         return {"output": None, "error": printable(_describe(row, outcome.error).error.message)}
     reply = msgspec.json.decode(outcome.body or b"")
+    if "choices" not in reply:
+        tokens = reply["usage"]["prompt_tokens"]
+        return {"output": _pooled_output(reply), "prompt_tokens": tokens, "error": None}
     choice, *more = reply["choices"]
     message = choice.get("message", {})
     has_details = more or any(part.get(name) for part in (reply, choice) for name in _DETAILS)
@@ -135,6 +138,19 @@ def _results(row: InputRow, outcome: RowOutcome) -> dict[str, Any]:
         "error": None,
         **({"response": reply} if has_details else {}),
     }
+
+
+def _pooled_output(reply: dict[str, Any]) -> object:
+    """Returns the result of a pooling route: a list of results, unless there is only one."""
+    if "results" in reply:
+        return reply["results"]
+    results = [
+        {"label": each["label"], "probs": each["probs"]}
+        if "probs" in each
+        else each.get("embedding", each.get("score", each.get("data")))
+        for each in reply["data"]
+    ]
+    return results if len(results) > 1 else results[0]
 
 
 def _describe(row: InputRow, error: LLMKitError) -> ErrorResponse:

@@ -15,6 +15,8 @@ from llmkit.config.batch import FilesConfig, RowOptions
 from llmkit.config.engine import LONGEST_THAT_FITS, EngineConfig
 from llmkit.config.frontend import FrontendConfig
 from llmkit.errors import ConfigError, RequestError, UnavailableError
+from llmkit.frontend.pooling.params import PoolingParams
+from llmkit.frontend.pooling.vectors import finisher
 from llmkit.frontend.service import Service, Setup, open_service, prepare
 from llmkit.offline.formats import OutputFormat, choose_format
 from llmkit.offline.output import OutputFile, claim_output
@@ -57,8 +59,12 @@ def run_file(
             # What auto chooses differs between releases, and all rows must have one type.
             engine = replace(engine, model=replace(engine.model, dtype=dtype))
         setup = prepare(engine, frontend)
+        pooling = setup.checkpoint.spec.pooling
+        options.check_for(is_pooling=pooling is not None)
         try:
             setup.defaults.fill(**options.sampling)
+            if pooling:
+                finisher(pooling, PoolingParams(dimensions=options.dimensions))
         except RequestError as error:
             raise ConfigError(str(error)) from None
         if (length := engine.model.max_model_len) not in (None, LONGEST_THAT_FITS):
@@ -151,6 +157,8 @@ class _BatchRun:
         model, length = self._setup.engine.model, service.engine.max_model_len
         if (self._options.max_tokens or 0) > length:  # otherwise every row would fail
             raise ConfigError(f"--max-tokens is more than the context of {length} tokens.")
+        if (keep := self._options.truncate_prompt_tokens) is not None and not 0 != keep <= length:
+            raise ConfigError(f"--truncate-prompt-tokens must be from 1 to {length}, or -1.")
         if self._options.system is not None and not service.tokenizer.has_chat_template:
             raise ConfigError("--system needs a chat template: give one with --chat-template.")
         return RequestBuilder(
@@ -161,6 +169,7 @@ class _BatchRun:
             seed=model.seed,
             has_chat_template=service.tokenizer.has_chat_template,
             longest_answer=service.defaults.max_tokens or length,
+            pooling=service.pooling,
         )
 
     def _width(self, service: Service) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from llmkit.checkpoint.spec import PoolingSpec
 from llmkit.config.batch import RowOptions
 from llmkit.engine.request import derive_seed
 from llmkit.errors import RequestError
@@ -14,15 +15,18 @@ from llmkit.frontend.inputs.defaults import SAMPLING_KEYS
 from llmkit.protocol.common.errors import check_model
 from llmkit.protocol.common.json_shape import MAX_NESTING
 from llmkit.protocol.common.parsing import parse_body
+from llmkit.protocol.openai.pooling import wire
+from llmkit.protocol.openai.pooling.routes import POOLING_ROUTES, check_route
 from llmkit.protocol.openai.requests import ChatRequest, CompletionRequest
 from llmkit.util.records import Record
 
-RowRequest = ChatRequest | CompletionRequest
+RowRequest = ChatRequest | CompletionRequest | wire.PoolingBase
 Body = dict[str, Any]
 
 _ROUTES: dict[str, type[RowRequest]] = {
     "/v1/chat/completions": ChatRequest,
     "/v1/completions": CompletionRequest,
+    **{path: route.request for path, route in POOLING_ROUTES.items()},
 }
 # In a plain row, these columns are not request fields: "priority" may be the user's own data.
 _DATA = {"prompt", "model", "priority", "request_id", "stream", "stream_options", "stream_interval"}
@@ -51,14 +55,21 @@ class RequestBuilder(msgspec.Struct, frozen=True, kw_only=True):
     seed: int
     has_chat_template: bool
     longest_answer: int
+    pooling: PoolingSpec | None = None
 
     def make(self, number: int, record: Record) -> RowRequest:
-        kind, body = self._from_batch_line(record) if self.is_batch else self._from_plain(record)
+        if self.is_batch:
+            kind, body = self._from_batch_line(record)
+        elif self.pooling:
+            kind, body = self._to_pool(record, self.pooling)
+        else:
+            kind, body = self._from_plain(record)
         own = {name: value for name, value in body.items() if value is not None}
-        if own.get("seed", -1) == -1:  # the engine's seed would depend on the order of arrival
+        # The engine's seed would depend on the order of arrival.
+        if not self.pooling and own.get("seed", -1) == -1:
             own["seed"] = derive_seed(self.seed, -number)
-        request = parse_body(_as_json(self.options.sampling | own), kind)
-        if request.stream or request.stream_options:
+        request = parse_body(_as_json(self.options.sampling | self.options.pooling | own), kind)
+        if not isinstance(request, wire.PoolingBase) and (request.stream or request.stream_options):
             raise NotBatchableError("A batch cannot stream: drop stream and stream_options.")
         check_model(request.model, self.names)
         return request
@@ -72,9 +83,23 @@ class RequestBuilder(msgspec.Struct, frozen=True, kw_only=True):
             raise NotBatchableError("method must be POST.", "method")
         if (url := record.text("url").strip()) not in _ROUTES:
             raise NotBatchableError(
-                f"url must be {' or '.join(_ROUTES)}, not {url[:200]!r}.", "url"
+                f"url must be one of {', '.join(_ROUTES)}, not {url[:200]!r}.", "url"
             )
+        check_route(self.pooling, url)
         return _ROUTES[url], body
+
+    def _to_pool(self, record: Record, spec: PoolingSpec) -> tuple[type[RowRequest], Body]:
+        """No other column is a request field here: `dimensions` may be the user's own data."""
+        column = self.options.prompt_column
+        kind = wire.EmbeddingRequest if spec.task == "embed" else wire.ClassifyRequest
+        if column == "prompt" and (messages := record.get("messages")) is not None:
+            return kind, {"messages": _read(record, "messages", messages)}
+        if spec.task == "classify" and spec.size == 1:
+            return wire.ScoreRequest, {
+                "queries": record.text("query"),
+                "documents": record.text(column),
+            }
+        return kind, {"input": record.text(column)}
 
     def _from_plain(self, record: Record) -> tuple[type[RowRequest], Body]:
         options = self.options

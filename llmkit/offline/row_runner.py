@@ -11,6 +11,9 @@ from llmkit.offline.source import InputRow
 from llmkit.protocol.common.writer import PendingReply, ReplyContext
 from llmkit.protocol.openai.chat import start_chat
 from llmkit.protocol.openai.completions import start_completion
+from llmkit.protocol.openai.pooling.start import start_pooling
+from llmkit.protocol.openai.pooling.wire import PoolingBase
+from llmkit.protocol.openai.pooling.writer import PendingVectors
 from llmkit.protocol.openai.requests import ChatRequest
 from llmkit.util.records import RecordError
 
@@ -19,6 +22,8 @@ logger = logging.getLogger(__name__)
 _ATTEMPTS = 3  # for a row that the engine accepted and then failed as unavailable
 _POLL_SECONDS = 0.05
 _ENDED = ("failed", "stopped")
+
+_Pending = PendingReply | PendingVectors
 
 
 class RowOutcome(NamedTuple):
@@ -69,7 +74,7 @@ class RowRunner:
                 last = error
         raise UnavailableError(f"Line {line} was tried {_ATTEMPTS} times: {last}", last.incident_id)
 
-    async def _submit(self, request: RowRequest, context: ReplyContext) -> PendingReply:
+    async def _submit(self, request: RowRequest, context: ReplyContext) -> _Pending:
         if not self._turn.locked() and (reply := await self._try_submit(request, context)):
             return reply
         async with self._turn:
@@ -77,12 +82,14 @@ class RowRunner:
                 await asyncio.sleep(_POLL_SECONDS)
             return reply
 
-    async def _try_submit(self, request: RowRequest, context: ReplyContext) -> PendingReply | None:
+    async def _try_submit(self, request: RowRequest, context: ReplyContext) -> _Pending | None:
         """Submits a request, or returns None if the engine is recovering or its queue is full."""
         engine = self._service.engine
         if engine.state not in ("ready", *_ENDED):
             return None
         try:
+            if isinstance(request, PoolingBase):
+                return await start_pooling(self._service, request, context)
             if isinstance(request, ChatRequest):
                 return await start_chat(self._service, request, context)
             return await start_completion(self._service, request, context)

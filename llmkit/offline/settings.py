@@ -40,6 +40,8 @@ def settings_of(
         "the generation config": (_chosen(setup.defaults), checkpoint.eos_token_ids),
         "--dtype": checkpoint.spec.dtype,
     }
+    if checkpoint.spec.pooling:
+        values["the pooling"] = _chosen(checkpoint.spec.pooling)
     for section in (setup.engine.model, setup.frontend, files, rows):
         chosen = _chosen(section).items()
         values |= {flag_name(k): v for k, v in chosen if k not in _NOT_COMPARED}

@@ -27,7 +27,7 @@ LINES = [
     "{broken",
     "",
     line("completion", COMPLETIONS, prompt="the rain", n=2, logprobs=1),
-    line("url", "/v1/embeddings", input="a"),
+    line("url", "/v1/audio/transcriptions", file_url="a"),
     line("stream", CHAT, stream=True, **HELLO),
     line("model", CHAT, model="other", **HELLO),
     line("value", CHAT, temperature=-1, **HELLO),
