@@ -7,10 +7,11 @@ ARGS ?=
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 RAY_INSTALLED := .venv/.installed-ray
+PEERS_INSTALLED := .venv/.installed-peers
 # Most tests wait for one process to start, and the tests of a file share their servers.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: help install install-cluster serve lint test test-default test-all test-versions test-clients test-cluster simulate soak bench-recovery bench-host bench-accuracy bench-starved bench-cluster gpu-wheels gpu-check
+.PHONY: help install install-cluster serve lint test test-default test-all test-versions test-clients test-cluster simulate soak bench-recovery bench-host bench-embeddings bench-accuracy bench-starved bench-cluster gpu-wheels gpu-check
 
 help:
 	@echo 'make serve [MODEL=id-or-folder] [ARGS="--port 8001"]   serve a model'
@@ -23,6 +24,7 @@ help:
 	@echo 'make soak [ARGS="--seconds 60 --ranks 2"]              ten minutes of bursts and faults'
 	@echo 'make bench-recovery [ARGS="--cases kill"]              time detection and recovery'
 	@echo 'make bench-host                                        time the host, with a worker that costs nothing'
+	@echo 'make bench-embeddings [ARGS="--memory 1000000"]        compare with sentence-transformers and ONNX Runtime'
 	@echo 'make bench-accuracy                                    check the benchmark client in real time'
 	@echo 'make bench-starved                                     check that a starved worker is not taken for hung'
 	@echo 'make bench-cluster [ARGS="--runs 5"]                   as root: time the loss of a Ray node'
@@ -84,6 +86,9 @@ bench-recovery: $(INSTALLED)
 bench-host: $(INSTALLED)
 	$(BIN)/python -m benchmarks.host $(ARGS)
 
+bench-embeddings: $(PEERS_INSTALLED)
+	$(BIN)/python -m benchmarks.embeddings $(ARGS)
+
 bench-accuracy: $(INSTALLED)
 	$(BIN)/python -m benchmarks.client_accuracy $(ARGS)
 
@@ -111,6 +116,10 @@ $(BIN)/pip:
 
 $(INSTALLED): pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+$(PEERS_INSTALLED): $(INSTALLED)
+	$(BIN)/python -m pip install --constraint constraints.txt sentence-transformers onnxruntime
 	touch $@
 
 $(RAY_INSTALLED): $(INSTALLED)

@@ -1,5 +1,6 @@
 """Builds the JSON body of each benchmark request."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -41,10 +42,29 @@ class BodyBuilder:
     def ignores_eos(self) -> bool:
         return bool((self._common | self._extra).get("ignore_eos"))
 
-    def write(self, model: str, messages: list[Message], output_len: int) -> msgspec.Raw:
+    def write(
+        self, model: str, messages: list[Message], output_len: int, more: Sequence[str] = ()
+    ) -> msgspec.Raw:
         """Encode one request's body. The completions API gets the last message as its prompt."""
         own: dict[str, Any] = {"prompt": messages[-1]["content"], "max_tokens": output_len}
         if self._is_chat:
             own = {"messages": messages, "max_completion_tokens": output_len}
         body = {"model": model, **own, **self._common, **self._extra}
+        return msgspec.Raw(msgspec.json.encode(body))
+
+
+class PoolingBodyBuilder(BodyBuilder):
+    """Builds the bodies of requests for embeddings, or for a ranking."""
+
+    def __init__(self, config: RequestConfig, *, is_rerank: bool) -> None:
+        super().__init__(config, is_chat=False, is_synthetic=False)
+        self._is_rerank = is_rerank
+
+    def write(
+        self, model: str, messages: list[Message], output_len: int, more: Sequence[str] = ()
+    ) -> msgspec.Raw:
+        text = messages[-1]["content"]
+        own = {"query": text, "documents": more} if self._is_rerank else {"input": [text, *more]}
+        # As vLLM's client does, because many of these models take only short texts.
+        body = {"model": model, **own, "truncate_prompt_tokens": -1, **self._extra}
         return msgspec.Raw(msgspec.json.encode(body))

@@ -129,7 +129,9 @@ class LoadDriver:
             id=f"{self._plan.id_prefix}{index}" + (f"-{number}" if number else ""),
             index=index,
             turn=number,
-            body=self._plan.bodies.write(job.model, sent.messages, sent.turn.output_len),
+            body=self._plan.bodies.write(
+                job.model, sent.messages, sent.turn.output_len, sent.turn.more
+            ),
             origin=self.origin,
             planned=None if number else job.planned,
         )

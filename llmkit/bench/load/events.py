@@ -46,6 +46,14 @@ class Chunk(msgspec.Struct, gc=False):
     object: str | None = None
 
 
+class _WholeReply(msgspec.Struct, gc=False):
+    """The reply of an embedding or rerank route. Its vectors are not parsed."""
+
+    data: list[msgspec.Raw] | None = None
+    results: list[msgspec.Raw] | None = None
+    usage: _ChunkUsage | None = None
+
+
 _decode = msgspec.json.Decoder(Chunk).decode
 
 
@@ -165,6 +173,17 @@ class StreamedAnswer(ChunkReader):
             self._pieces.append(piece)
             self._answer.append(answer)
             self._totals.append(total)
+
+    def read_whole(self, body: bytes, now: float) -> None:
+        """Record a reply of vectors or scores. Raises StreamError if it has none."""
+        try:
+            reply = msgspec.json.decode(body, type=_WholeReply)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise StreamError("stream", f"The answer cannot be read: {error}.") from None
+        if not (reply.data or reply.results):
+            raise StreamError("stream", f"The answer has no results: {error_message(body)}")
+        self.record.input_tokens = (reply.usage and reply.usage.prompt_tokens) or 0
+        self.last_token_at = now
 
     def ended(self) -> FinishedRequest:
         """Complete the record, with each chunk's token count if the server reported it."""

@@ -18,6 +18,7 @@ class Endpoint(msgspec.Struct, frozen=True, kw_only=True):
     headers: dict[str, str]
     proxy: str | None = None
     verify_tls: bool = True
+    streams: bool = True  # if not, each reply is one JSON document of vectors or scores
 
 
 class SendOrder(msgspec.Struct, frozen=True, kw_only=True, gc=False):

@@ -62,6 +62,8 @@ class TimedRequest:
     def _check(self, response: HttpResponse) -> None:
         if response.is_stream:
             return self._answer.close(self._now())
+        if response.status == 200 and not self._endpoint.streams:
+            return self._answer.read_whole(bytes(response.body), self._now())
         message = error_message(bytes(response.body))
         if response.status == 200:
             raise StreamError("stream", f"The answer is not a stream: {message}")

@@ -35,6 +35,8 @@ def measure_throughput(
 ) -> None:
     if source.dataset_name == "multi_turn" or source.self_timed:
         raise ConfigError("All prompts go at once here. For turns or times, use `bench serve`.")
+    if source.dataset_name == "random-rerank" or source.random_batch_size > 1:
+        raise ConfigError("This measures generation. For embeddings or ranking, use `bench serve`.")
     if source.dataset_name in TRACES:
         source = msgspec.structs.replace(source, self_timed=False)
     warn = functools.cache(functools.partial(logger.warning, "%s"))  # log each warning only once

@@ -27,6 +27,18 @@ LATENCY_METRICS = (
 )
 GOODPUT_METRICS = ("ttft", "tpot", "e2el")
 DEFAULT_NUM_PROMPTS = 1000
+_USUAL_ROUTES = {
+    "openai-chat": "/v1/chat/completions",
+    "openai-embeddings": "/v1/embeddings",
+    "vllm-rerank": "/v1/rerank",
+}
+_BACKENDS_BY_ROUTE = {
+    "/chat/completions": "openai-chat",
+    "/completions": "openai",
+    "/embeddings": "openai-embeddings",
+    "/rerank": "vllm-rerank",
+}
+_BACKENDS_BY_WORKLOAD = {"multi_turn": "openai-chat", "random-rerank": "vllm-rerank"}
 
 _HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+\s*=[\t -~]*", re.ASCII)
 
@@ -35,7 +47,7 @@ class TargetConfig(Section, frozen=True, kw_only=True):
     """Server"""
 
     backend: Annotated[
-        Literal["openai", "vllm", "openai-chat"] | None,
+        Literal["openai", "vllm", "openai-chat", "openai-embeddings", "vllm-rerank"] | None,
         Option(
             "The API: openai and vllm are completions. Default: what the endpoint or the "
             "workload needs, or else openai.",
@@ -218,7 +230,7 @@ class RequestConfig(Section, frozen=True, kw_only=True):
                 raise ConfigError(
                     f"--extra-body cannot change {key!r}: times are those of one streamed answer."
                 )
-        for key in self.extra_body.keys() & {"prompt", "messages"}:
+        for key in self.extra_body.keys() & {"prompt", "messages", "input", "query"}:
             raise ConfigError(f"--extra-body cannot set {key!r}, which the workload sets.")
 
 
@@ -321,17 +333,47 @@ class BenchConfig(Sections, frozen=True, kw_only=True):
             raise ConfigError("--duration needs --request-rate or --max-concurrency.")
         if self.workload.dataset_name == "multi_turn" and not self.is_chat:
             raise ConfigError("A multi_turn workload needs --backend openai-chat.")
-        route = (self.target.endpoint or "").rstrip("/")
-        if route.endswith("/completions") and route.endswith("/chat/completions") != self.is_chat:
+        if self._backend_of_route not in (
+            None,
+            "openai" if self.backend == "vllm" else self.backend,
+        ):
+            route = self.route.rstrip("/")
             raise ConfigError(f"--backend {self.backend} does not speak the API of {route}.")
+        self._check_pooling()
+
+    def _check_pooling(self) -> None:
+        workload = self.workload
+        if (workload.dataset_name == "random-rerank") != (self.backend == "vllm-rerank"):
+            raise ConfigError("--backend vllm-rerank and --dataset-name random-rerank go together.")
+        if not self.is_pooling:
+            if workload.random_batch_size > 1:
+                raise ConfigError("--random-batch-size needs --backend openai-embeddings.")
+        elif word := next(as_flags(msgspec.structs.replace(self.request, extra_body={})), None):
+            flag = word.partition("=")[0]
+            raise ConfigError(f"{flag} is for generated text, and {self.backend} gets none.")
+
+    @property
+    def _backend_of_route(self) -> str | None:
+        route = (self.target.endpoint or "").rstrip("/")
+        return next((name for end, name in _BACKENDS_BY_ROUTE.items() if route.endswith(end)), None)
 
     @property
     def backend(self) -> str:
         if self.target.backend:
             return self.target.backend
         if self.target.endpoint:
-            return "openai-chat" if "/chat/" in self.target.endpoint else "openai"
-        return "openai-chat" if self.workload.dataset_name == "multi_turn" else "openai"
+            usual = "openai-chat" if "/chat/" in self.target.endpoint else "openai"
+            return self._backend_of_route or usual
+        return _BACKENDS_BY_WORKLOAD.get(self.workload.dataset_name, "openai")
+
+    @property
+    def route(self) -> str:
+        return self.target.endpoint or _USUAL_ROUTES.get(self.backend, "/v1/completions")
+
+    @property
+    def is_pooling(self) -> bool:
+        """Whether the replies are vectors or scores, which come whole."""
+        return self.backend in ("openai-embeddings", "vllm-rerank")
 
     @property
     def is_chat(self) -> bool:

@@ -20,9 +20,11 @@ DatasetName = Literal[
     "timed_trace",
     "mooncake",
     "multi_turn",
+    "random-rerank",
 ]
 FROM_THE_FILE = -1
 TRACES = ("timed_trace", "mooncake")
+WITHOUT_FILE = ("random", "random-rerank", "prefix_repetition")
 
 
 def _tokens(help: str, *aliases: str) -> Option:
@@ -65,6 +67,12 @@ class WorkloadConfig(Section, frozen=True, kw_only=True):
     random_range_ratio: Annotated[
         Annotated[float, Meta(ge=0, lt=1)], Option("Lengths vary by this share, up and down.")
     ] = 0.0
+    random_batch_size: Annotated[
+        Length, Option("The texts in each request for embeddings, or the documents to rerank.")
+    ] = 1
+    reranker: Annotated[
+        bool, Option("A query and a document share the input length. Off: each has all of it.")
+    ] = True
     sharegpt_output_len: Annotated[
         Length | None, _tokens("Default: the length of the file's answer.")
     ] = None
@@ -102,7 +110,7 @@ class WorkloadConfig(Section, frozen=True, kw_only=True):
     ] = 0.0
 
     def __post_init__(self) -> None:
-        if self.dataset_path and self.dataset_name in ("random", "prefix_repetition"):
+        if self.dataset_path and self.dataset_name in WITHOUT_FILE:
             raise ConfigError(
                 f"The {self.dataset_name} workload reads no file: "
                 "say what --dataset-path holds with --dataset-name."

@@ -38,7 +38,7 @@ def print_result(result: Result, config: BenchConfig) -> None:
         say(f"Warning: {warning}", "yellow")
     if details.reasons or details.warnings:
         say("")
-    for label, text in _facts(result, details):
+    for label, text in _facts(result, details, config):
         say(f"{label:<12}{text}")
     if details.latencies:
         _show_latencies(display, details, config)
@@ -46,7 +46,7 @@ def print_result(result: Result, config: BenchConfig) -> None:
     say(f"{'Again':<12}{shlex.join(details.command)}")
 
 
-def _facts(result: Result, details: Details) -> list[tuple[str, str]]:
+def _facts(result: Result, details: Details, config: BenchConfig) -> list[tuple[str, str]]:
     flat, server, client, cache = result.flat, details.server, details.client, details.cache
     engine = " ".join(filter(None, (server.engine, server.version))) or "an unknown engine"
     steady = f", {details.steady.output_throughput:,.1f} when steady" if details.steady else ""
@@ -74,6 +74,19 @@ def _facts(result: Result, details: Details) -> list[tuple[str, str]]:
             f"{client.processes} x up to {client.cpu_share:.0%} of a core",
         ),
     ]
+    if config.is_pooling:
+        size = (
+            config.workload.random_batch_size
+            if config.workload.dataset_name.startswith("random")
+            else 1
+        )
+        facts[2:4] = [
+            ("Texts", f"{flat['completed'] * size:,}: {flat['request_throughput'] * size:,.1f}/s"),
+            (
+                "Input",
+                f"{flat['total_input_tokens']:,} tokens: {flat['total_token_throughput']:,.1f}/s",
+            ),
+        ]
     if flat["request_goodput"] is not None:
         facts.insert(2, ("Goodput", f"{flat['request_goodput']:,.2f} requests/s within the limits"))
     if (rate := flat.get("spec_decode_acceptance_rate")) is not None:

@@ -160,11 +160,15 @@ class Measurement:
     def _check_lengths(self, record: MeasuredRequest, sent: SentRequest) -> None:
         tokenizer, meant = self._planner.tokenizer, sent.turn.input_len
         if not record.input_tokens:
-            texts = (message["content"] for message in sent.messages)
+            texts = (*(message["content"] for message in sent.messages), *sent.turn.more)
             counts = (len(tokenizer.encode(t, add_special_tokens=True)) for t in texts if tokenizer)
-            record.input_tokens = meant or sum(counts)
+            record.input_tokens = meant if meant and not sent.turn.more else sum(counts)
             self._warn("The server reports no prompt tokens, so those are the client's count.")
-        elif meant and record.input_tokens != meant and not self._config.is_chat:
+        elif (
+            meant
+            and record.input_tokens != meant
+            and not (self._config.is_chat or self._config.is_pooling)
+        ):
             self._warn(
                 "The server counts other prompt lengths than were meant; its counts are reported. "
                 "Name its tokenizer with --tokenizer."

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from llmkit.bench.load.arrivals import arrival_times, planned_count
-from llmkit.bench.load.bodies import BodyBuilder
+from llmkit.bench.load.bodies import BodyBuilder, PoolingBodyBuilder
 from llmkit.bench.load.driver import LoadJob, LoadPlan
 from llmkit.bench.options.serve import BenchConfig
 from llmkit.bench.serve.target import Target
@@ -38,6 +38,9 @@ class LoadPlanner:
 
     @functools.cached_property
     def bodies(self) -> BodyBuilder:
+        if self.config.is_pooling:
+            is_rerank = self.config.backend == "vllm-rerank"
+            return PoolingBodyBuilder(self.config.request, is_rerank=is_rerank)
         is_chat, is_synthetic = self.config.is_chat, self.workload.is_synthetic
         return BodyBuilder(self.config.request, is_chat=is_chat, is_synthetic=is_synthetic)
 
@@ -60,6 +63,8 @@ class LoadPlanner:
         """Plan the timed load. Raises TooLongError if no request fits the server's context."""
         load, workload = self.config.load, self.config.workload
         count = planned_count(load)
+        if self.config.is_pooling and workload.asked_output_len:
+            self.warn(f"The output length has no effect: {self.config.backend} generates nothing.")
         context = self._context(str(self.seed), count, workload.fresh_prompts, self.warn)
         jobs = self._jobs(context, itertools.islice(self.workload.items(context), count))
         ready = _take_ahead(jobs, count or 4 * (load.max_concurrency or _MAX_AHEAD))
@@ -114,6 +119,10 @@ class LoadPlanner:
     def _check_lengths(self, jobs: list[LoadJob]) -> None:
         if not (limit := self.target.info.max_model_len) or not jobs:
             return
+        if self.config.is_pooling:
+            if (self.config.workload.input_len or max(_input_lens(jobs))) > limit:
+                self.warn(f"The server cuts each input to its context of {limit} tokens.")
+            return
         totals = [(job.item.turns[0].input_len or 0) + job.item.turns[0].output_len for job in jobs]
         if min(totals) > limit:
             raise TooLongError(
@@ -124,11 +133,15 @@ class LoadPlanner:
             self.warn(f"Some requests do not fit the server's context of {limit} tokens.")
 
 
+def _input_lens(jobs: list[LoadJob]) -> Iterator[int]:
+    return (job.item.turns[0].input_len or 0 for job in jobs)
+
+
 def _take_ahead(jobs: Iterator[LoadJob], count: int) -> list[LoadJob]:
     ready, characters = [], 0
     for job in itertools.islice(jobs, min(count, _MAX_AHEAD)):
         ready.append(job)
-        characters += sum(len(turn.text) for turn in job.item.turns)
+        characters += sum(len(turn.text) + sum(map(len, turn.more)) for turn in job.item.turns)
         if characters > _MAX_CHARACTERS_AHEAD:
             break
     return ready

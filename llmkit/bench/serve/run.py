@@ -90,7 +90,7 @@ def _prepare(config: BenchConfig, warn: Callable[[str], None]) -> LoadPlanner:
     workload = open_workload(config.workload, warn)
     target = uvloop.run(discover(config))
     tokenizer = find_tokenizer(config.target, target.tokenizer, warn)
-    must_ask = workload.is_synthetic and not (tokenizer or config.is_chat)
+    must_ask = workload.is_synthetic and not (tokenizer or config.is_chat or config.is_pooling)
     seed, prefix = config.load.seed, config.target.request_id_prefix
     if seed is None:
         seed = secrets.randbits(31) if config.workload.fresh_prompts else 0

@@ -64,11 +64,20 @@ def endpoint_of(config: BenchConfig) -> Endpoint:
     for text in target.header or ():
         name, _, value = text.partition("=")
         headers[name.strip().title()] = value.strip()
-    path = target.endpoint or ("/v1/chat/completions" if config.is_chat else "/v1/completions")
-    if path in ("/completions", "/chat/completions") and "/v1" in (target.base_url or "")[-4:]:
+    path = config.route
+    if (
+        path in ("/completions", "/chat/completions", "/embeddings")
+        and "/v1" in (target.base_url or "")[-4:]
+    ):
         path = f"/v1{path}"  # `target.url` strips the /v1
     url = f"{target.url}/{path.lstrip('/')}"
-    return Endpoint(url=url, headers=headers, proxy=proxy_for(url), verify_tls=not target.insecure)
+    return Endpoint(
+        url=url,
+        headers=headers,
+        proxy=proxy_for(url),
+        verify_tls=not target.insecure,
+        streams=not config.is_pooling,
+    )
 
 
 def key_headers(api_key: str | None) -> dict[str, str]:

@@ -89,7 +89,7 @@ def steady_state(config: BenchConfig, records: Records) -> SteadyState | None:
     Both ends are sends, so that requests that move in lockstep are measured over whole cycles.
     """
     cap = config.load.max_concurrency
-    if not cap or config.load.has_rate or config.workload.is_timed:
+    if not cap or config.is_pooling or config.load.has_rate or config.workload.is_timed:
         return None
     sends, burst_end = array("d"), 0.0
     for record in records():

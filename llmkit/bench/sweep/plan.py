@@ -86,6 +86,8 @@ def plan_cells(settings: SweepSettings, redactor: Redactor) -> list[Cell]:
 
 def tokens_needed(cell: Cell) -> int | None:
     """Return the context length that the longest request needs, or None if a file decides it."""
+    if cell.config.is_pooling:  # the server cuts each input to its context
+        return None
     workload = cell.config.workload
     output = workload.asked_output_len or DEFAULT_OUTPUT_LEN
     if workload.dataset_name == "prefix_repetition":

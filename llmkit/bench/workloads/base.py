@@ -21,6 +21,7 @@ class Turn(msgspec.Struct, frozen=True, gc=False):
     text: str
     output_len: int
     input_len: int | None = None  # known only for a prompt of random words
+    more: tuple[str, ...] = ()  # further texts to embed, or the documents to rank against `text`
 
 
 class WorkloadItem(msgspec.Struct, frozen=True, gc=False):

@@ -2,16 +2,17 @@
 
 from collections.abc import Callable
 
-from llmkit.bench.options.workload import DatasetName, WorkloadConfig
+from llmkit.bench.options.workload import WITHOUT_FILE, DatasetName, WorkloadConfig
 from llmkit.bench.workloads.base import Workload
 from llmkit.bench.workloads.conversations import MultiTurn, ShareGPT
 from llmkit.bench.workloads.custom import CustomPrompts
-from llmkit.bench.workloads.synthetic import PrefixRepetition, RandomWords
+from llmkit.bench.workloads.synthetic import PrefixRepetition, RandomPairs, RandomWords
 from llmkit.bench.workloads.traces import BurstGPT, TimedTrace
 from llmkit.config.options import fields_of
 
 _KINDS: dict[DatasetName, Callable[[WorkloadConfig], Workload]] = {
     "random": RandomWords,
+    "random-rerank": RandomPairs,
     "prefix_repetition": PrefixRepetition,
     "custom": CustomPrompts,
     "sharegpt": ShareGPT,
@@ -29,7 +30,7 @@ def open_workload(config: WorkloadConfig, warn: Callable[[str], None]) -> Worklo
     workload = _KINDS[name](config)
     for warning in workload.warnings:
         warn(warning)
-    if name not in ("random", "prefix_repetition") and not config.dataset_path:
+    if name not in WITHOUT_FILE and not config.dataset_path:
         warn(f"With no --dataset-path, the small {name} sample is used.")
     # vLLM silently ignores options of other workloads, so its commands often have some.
     unused = [

@@ -3,7 +3,7 @@
 import itertools
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from llmkit.bench.options.workload import WorkloadConfig
 from llmkit.bench.workloads.base import Turn, Workload, WorkloadContext, WorkloadItem
@@ -13,19 +13,22 @@ DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN = 1024, 128
 
 
 def item_of(
-    words: WordList, prompt: list[str], output_len: int, at: float | None = None
+    words: WordList,
+    prompt: list[str],
+    output_len: int,
+    at: float | None = None,
+    more: Sequence[list[str]] = (),
 ) -> WorkloadItem:
     """Make a one-turn item from a list of one-token words."""
-    return WorkloadItem(
-        (Turn(" ".join(prompt), output_len, len(prompt) + words.added_tokens),), at=at
-    )
+    length, others = len(prompt) + words.added_tokens, tuple(map(" ".join, more))
+    return WorkloadItem((Turn(" ".join(prompt), output_len, length, others),), at=at)
 
 
 class RandomWords(Workload):
     """Prompts of random words, with an optional shared prefix."""
 
     is_synthetic = True
-    options = ("input_len", "random_")
+    options: tuple[str, ...] = ("input_len", "random_")
 
     def __init__(self, config: WorkloadConfig) -> None:
         super().__init__(config)
@@ -37,13 +40,34 @@ class RandomWords(Workload):
         output_len = config.asked_output_len or DEFAULT_OUTPUT_LEN
         prefix = words.draw(generator, config.random_prefix_len)
         while True:
-            prompt = prefix + words.draw(generator, self._vary(input_len, generator))
-            yield item_of(words, prompt, self._vary(output_len, generator))
+            first, *more = (
+                prefix + words.draw(generator, self._vary(input_len, generator))
+                for _ in range(config.random_batch_size)
+            )
+            yield item_of(words, first, self._vary(output_len, generator), more=more)
 
     def _vary(self, length: int, generator: random.Random) -> int:
         ratio = self.config.random_range_ratio
         shortest, longest = math.floor(length * (1 - ratio)), math.ceil(length * (1 + ratio))
         return generator.randint(max(shortest, 1), longest)
+
+
+class RandomPairs(RandomWords):
+    """A query and its documents, of random words."""
+
+    options = ("input_len", "random_range_ratio", "random_batch_size", "reranker")
+
+    def items(self, context: WorkloadContext) -> Iterator[WorkloadItem]:
+        config, words, generator = self.config, context.words(), context.generator("prompts")
+        length = words.words_for(config.input_len or DEFAULT_INPUT_LEN)
+        if config.reranker:  # a pair has one separator more than a text
+            length = max((length - 1) // 2, 1)
+        while True:
+            query, *documents = (
+                words.draw(generator, self._vary(length, generator))
+                for _ in range(1 + config.random_batch_size)
+            )
+            yield item_of(words, query, 0, more=documents)
 
 
 class PrefixRepetition(Workload):

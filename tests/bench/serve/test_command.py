@@ -106,7 +106,11 @@ def test_failures_lead_the_report_and_set_the_status(capsys):
     ("flags", "expected_error"),
     [
         ("--probe-request-rate 1", "no option --probe-request-rate"),
-        ("--backend openai-embeddings", "--backend cannot be 'openai-embeddings'"),
+        ("--backend openai-audio", "--backend cannot be 'openai-audio'"),
+        ("--backend openai-embeddings --temperature 0", "--temperature is for generated text"),
+        ("--backend openai-embeddings --endpoint /rerank", "does not speak"),
+        ("--backend vllm-rerank", "go together"),
+        ("--random-batch-size 2", "needs --backend openai-embeddings"),
         ("--dataset-name hf", "--dataset-name cannot be 'hf'"),
         ("--request-rate 0", "--request-rate cannot be"),
         ("--request-rate nan", "--request-rate cannot be"),
