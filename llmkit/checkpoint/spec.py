@@ -11,6 +11,9 @@ from llmkit.checkpoint.gguf.names import is_gguf, split_hub_name
 DType = Literal["bfloat16", "float16", "float32"]
 DTYPE_BYTES: dict[DType, int] = {"bfloat16": 2, "float16": 2, "float32": 4}
 CodeType = Literal["int4", "int8", "fp8", "fp4"]
+Activation = Literal["gelu", "gelu_tanh", "relu", "tanh"]
+PoolingMethod = Literal["cls", "mean", "last", "max"]
+OutputActivation = Literal["none", "normalize", "sigmoid", "softmax"]
 
 
 class RopeSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -93,6 +96,29 @@ class QuantSpec(msgspec.Struct, frozen=True, kw_only=True):
         return self.scheme in ("int8", "int4", "online-fp8")
 
 
+class EncoderSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """A post-norm encoder, such as BERT. Each token sees its whole input, and nothing is cached."""
+
+    activation: Activation
+    token_types: int
+    # If set, positions count from the one after this id, and skip this token, as RoBERTa's do.
+    padding_token: int | None = None
+
+    @property
+    def first_position(self) -> int:
+        return 0 if self.padding_token is None else self.padding_token + 1
+
+
+class DenseSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """A linear layer that follows the pooling."""
+
+    name: str  # of its module in the checkpoint
+    outputs: int
+    bias: bool
+    activation: Activation | None = None
+    file: str = ""  # a Dense module of sentence-transformers has its weights in its own file
+
+
 class PoolingSpec(msgspec.Struct, frozen=True, kw_only=True):
     """How a model turns a text into one vector, if it does so in place of generating.
 
@@ -100,14 +126,24 @@ class PoolingSpec(msgspec.Struct, frozen=True, kw_only=True):
     """
 
     task: Literal["embed", "classify"]  # a classifier with one label is a reranker
-    method: Literal["cls", "mean", "last", "max"]
+    method: PoolingMethod
     size: int  # of the vector that a worker returns
     # What the host applies by default: "normalize" to an embedding, the others to logits.
-    activation: Literal["none", "normalize", "sigmoid", "softmax"]
+    activation: OutputActivation
     labels: tuple[str, ...] = ()
     lower_case: bool = False  # sentence-transformers' `do_lower_case`
     # The widths that `dimensions` may ask for. None allows no change, and () allows any.
     matryoshka_sizes: tuple[int, ...] | None = None
+    max_length: int | None = None  # the longest input by default, if not all of the positions
+    dense: tuple[DenseSpec, ...] = ()
+    # If any, the outputs are the LM head's logits of these tokens.
+    label_tokens: tuple[int, ...] = ()
+    contrasts_tokens: bool = False  # the one output is the second of those minus the first
+
+    @property
+    def files(self) -> list[str]:
+        """The weight files of the Dense modules."""
+        return [layer.file for layer in self.dense if layer.file]
 
 
 class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -139,6 +175,17 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     quantization: QuantSpec | None = None
     fp8_cache: bool = False  # keys and values are kept as E4M3 codes
     pooling: PoolingSpec | None = None
+    encoder: EncoderSpec | None = None  # an encoder always has `pooling`
+
+    @property
+    def default_length(self) -> int:
+        """The longest request, unless --max-model-len says otherwise."""
+        return (self.pooling and self.pooling.max_length) or self.max_positions
+
+    @property
+    def needs_whole_prompts(self) -> bool:
+        """Whether a result needs all of a prompt's hidden states in one step."""
+        return bool(self.encoder or (self.pooling and self.pooling.method != "last"))
 
     @property
     def precision(self) -> str:

@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from llmkit.checkpoint.spec import Activation
 from llmkit.kernels.codes import Codes, Coding
 from llmkit.kernels.collectives import Collectives, Neighbours
 from llmkit.kernels.memory.arena import Arena
@@ -292,6 +293,28 @@ class Kernels(ABC):
         memory += outer(k, v - k @ memory) * sigmoid(b)
         out = q @ memory / sqrt(key_dim)
         """
+
+    @abstractmethod
+    def add_rows(self, table: Tensor, rows: Tensor, x: Tensor) -> None:
+        """Add `table[rows]` to `x` in place. The table is float32."""
+
+    @abstractmethod
+    def layer_norm(
+        self, x: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor, eps: float
+    ) -> None:
+        """Replace `x` with the layer norm of `x + update`."""
+
+    @abstractmethod
+    def activate(self, x: Tensor, function: Activation) -> None:
+        """Apply the function to each value, in place."""
+
+    @abstractmethod
+    def encoder_attention(self, qkv: Tensor, batch: Batch, heads: int, out: Tensor) -> None:
+        """Attention of each row over all rows of its span, scaled by head_dim ** -0.5."""
+
+    @abstractmethod
+    def pool(self, x: Tensor, firsts: Tensor, lasts: Tensor, takes_max: bool, out: Tensor) -> None:
+        """Write to `out[i]` the mean or maximum of the rows `firsts[i]` through `lasts[i]`."""
 
     @abstractmethod
     def gather_rows(self, x: Tensor, rows: Tensor, out: Tensor) -> None: ...

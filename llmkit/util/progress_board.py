@@ -40,6 +40,11 @@ KERNEL_NAMES = (
     "delta_rule",
     "gated_linear",
     "gated_expert_linear",
+    "add_rows",
+    "layer_norm",
+    "activate",
+    "encoder_attention",
+    "pool",
 )
 
 

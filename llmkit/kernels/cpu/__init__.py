@@ -9,6 +9,7 @@ import llvmlite.binding
 import torch
 from torch import Tensor
 
+from llmkit.checkpoint.spec import Activation
 from llmkit.errors import ConfigError
 from llmkit.kernels.codes import Codes, Coding
 from llmkit.kernels.cpu import (
@@ -18,6 +19,8 @@ from llmkit.kernels.cpu import (
     delta,
     elementwise,
     embed,
+    encoder,
+    encoder_attention,
     integer_linear,
     linear,
     matmul_inputs,
@@ -239,6 +242,23 @@ class CpuKernels(Kernels):
         self, qkv: Tensor, rates: Tensor, decays: Tensor, batch: Batch, states: States, out: Tensor
     ) -> None:
         self._run(delta.delta_rule(qkv, rates, decays, batch, states, out))
+
+    def add_rows(self, table: Tensor, rows: Tensor, x: Tensor) -> None:
+        self._run(encoder.add_rows(table, rows, x))
+
+    def layer_norm(
+        self, x: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor, eps: float
+    ) -> None:
+        self._run(encoder.layer_norm(x, update, weight, bias, eps))
+
+    def activate(self, x: Tensor, function: Activation) -> None:
+        self._run(encoder.activate(x, function))
+
+    def encoder_attention(self, qkv: Tensor, batch: Batch, heads: int, out: Tensor) -> None:
+        self._run(encoder_attention.encoder_attention(qkv, batch, heads, out))
+
+    def pool(self, x: Tensor, firsts: Tensor, lasts: Tensor, takes_max: bool, out: Tensor) -> None:
+        self._run(encoder.pool(x, firsts, lasts, takes_max, out))
 
     def gather_rows(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
         self._run(elementwise.gather_rows(x, rows, out))

@@ -20,7 +20,16 @@ from llmkit.kernels.operands import (
     entries_of,
     reordered,
 )
-from llmkit.kernels.reference import attention, checksums, delta, elementwise, linear, moe, sampling
+from llmkit.kernels.reference import (
+    attention,
+    checksums,
+    delta,
+    elementwise,
+    encoder,
+    linear,
+    moe,
+    sampling,
+)
 from llmkit.util.progress_board import ProgressBoard
 
 
@@ -83,6 +92,10 @@ class ReferenceKernels(Kernels):
     route = staticmethod(moe.route)
     mix_experts = staticmethod(moe.mix_experts)
     convolve = staticmethod(delta.convolve)
+    add_rows = staticmethod(encoder.add_rows)
+    layer_norm = staticmethod(encoder.layer_norm)
+    activate = staticmethod(encoder.activate)
+    pool = staticmethod(encoder.pool)
     checksum = staticmethod(sampling.checksum)
     score = staticmethod(sampling.score)
 
@@ -91,6 +104,9 @@ class ReferenceKernels(Kernels):
 
     def attention(self, qkv: Tensor, batch: Batch, cache: KVCache, out: Tensor) -> None:
         attention.attention(qkv, batch, cache, out, self.board.advance)
+
+    def encoder_attention(self, qkv: Tensor, batch: Batch, heads: int, out: Tensor) -> None:
+        encoder.encoder_attention(qkv, batch, heads, out, self.board.advance)
 
     def expert_linear(self, x: Tensor, experts: Experts, routes: Routes, out: Tensor) -> None:
         x = reordered(x, experts.matrix, routes)

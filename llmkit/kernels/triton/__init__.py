@@ -11,6 +11,7 @@ import torch
 import triton
 from torch import Tensor
 
+from llmkit.checkpoint.spec import Activation
 from llmkit.kernels.codes import Codes, Coding, Groups
 from llmkit.kernels.operands import (
     Batch,
@@ -33,6 +34,8 @@ from llmkit.kernels.triton import (
     delta,
     elementwise,
     embed,
+    encoder,
+    encoder_attention,
     moe,
     rope,
     sampling,
@@ -251,6 +254,24 @@ class TritonKernels(ReferenceKernels):
         self, qkv: Tensor, rates: Tensor, decays: Tensor, batch: Batch, states: States, out: Tensor
     ) -> None:
         self.launch(*delta.delta_rule(qkv, rates, decays, batch, states, out, self._scratch))
+
+    def add_rows(self, table: Tensor, rows: Tensor, x: Tensor) -> None:
+        self.launch(encoder.add_rows(table, rows, x))
+
+    def layer_norm(
+        self, x: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor, eps: float
+    ) -> None:
+        self.launch(encoder.layer_norm(x, update, weight, bias, eps))
+
+    def activate(self, x: Tensor, function: Activation) -> None:
+        self.launch(encoder.activate(x, function))
+
+    def encoder_attention(self, qkv: Tensor, batch: Batch, heads: int, out: Tensor) -> None:
+        self.launch(*self._progress.flush())  # an encoder has no RMS norm to write the mark
+        self.launch(encoder_attention.encoder_attention(qkv, batch, heads, out))
+
+    def pool(self, x: Tensor, firsts: Tensor, lasts: Tensor, takes_max: bool, out: Tensor) -> None:
+        self.launch(encoder.pool(x, firsts, lasts, takes_max, out))
 
     def gather_rows(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
         self.launch(elementwise.gather_rows(x, rows, out))
