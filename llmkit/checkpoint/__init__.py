@@ -15,7 +15,12 @@ from llmkit.checkpoint.gguf.names import part_names
 from llmkit.checkpoint.location import is_gguf_file
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.checkpoint.tying import has_own_head
-from llmkit.checkpoint.weights import check_tensors, check_weight_file, list_weight_files
+from llmkit.checkpoint.weights import (
+    check_tensors,
+    check_weight_file,
+    dense_files,
+    list_weight_files,
+)
 from llmkit.config.engine import EngineConfig, ModelConfig
 from llmkit.errors import ConfigError
 
@@ -36,6 +41,10 @@ def _open_folder(folder: Path, config: ModelConfig) -> Checkpoint:
     names = [] if config.load_format == "dummy" else list_weight_files(folder)
     stored_dtypes = {dtype for name in names for dtype in check_weight_file(folder / name)}
     spec = read_spec(folder, config, stored_dtypes)
+    if names:
+        for name in dense_files(str(folder), spec, lambda name: (folder / name).exists()):
+            check_weight_file(folder / name)
+            names.append(name)
     for name in names:
         check_tensors(folder / name, spec)
     if spec.family == FALLBACK:

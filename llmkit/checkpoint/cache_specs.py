@@ -16,6 +16,7 @@ from llmkit.checkpoint.spec import DTYPE_BYTES, DType
 # One entry for each cache group: its sliding window, or 0 if it keeps every position.
 Windows = tuple[int, ...]
 ONE_FULL_GROUP: Windows = (0,)
+NO_GROUPS: Windows = ()  # an encoder's
 MAX_GROUPS = 8  # the host's work for each block grows with the number of groups
 DELTA_CHUNK = 16  # positions, where a gated delta net runs in chunks
 

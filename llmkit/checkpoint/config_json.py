@@ -6,17 +6,24 @@ from typing import Any
 
 import msgspec
 
-from llmkit.checkpoint.declaration import find_declaration
+from llmkit.checkpoint.declaration import QuantDeclaration, find_declaration
 from llmkit.checkpoint.fallback import cannot_run, survey
 from llmkit.checkpoint.families import all_families
 from llmkit.checkpoint.family import Family
 from llmkit.checkpoint.fields import Fields, unsupported
 from llmkit.checkpoint.files import bad_value, convert, read_json
 from llmkit.checkpoint.location import config_document, config_path, generation_folder
+from llmkit.checkpoint.pooling import (
+    CLASSIFIER_SUFFIX,
+    pooling_reason,
+    read_pooling,
+    refuse_pooler_config,
+)
 from llmkit.checkpoint.quantization import with_cache_dtype, with_quantization
 from llmkit.checkpoint.rope import max_positions, read_rope
 from llmkit.checkpoint.spec import DType, ModelSpec
 from llmkit.config.engine import ModelConfig
+from llmkit.errors import ConfigError
 
 GENERATION_CONFIG_FILE = "generation_config.json"
 
@@ -33,6 +40,7 @@ _NEED_BFLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2")
 # implements only the values that are listed, and refuses the others.
 _SUPPORTED_VALUES: Mapping[str, tuple[object, ...]] = {
     "is_causal": (True,),
+    "use_bidirectional_attention": (False,),
     "logit_scale": (1,),
     "llama_4_scaling": (None,),
     "output_gate_type": ("silu", "swish"),
@@ -84,6 +92,10 @@ def read_spec(
     if family is None:
         if path == location:
             raise cannot_run(document, "it is a GGUF file", "drop --model-impl transformers")
+        if reason := pooling_reason(location, document, config):
+            why = f"{reason} makes it a pooling model, and those need a native family"
+            raise cannot_run(document, why)
+        refuse_pooler_config(config)
         if config.quantization:
             raise cannot_run(
                 document, f"--quantization {config.quantization} needs a native family"
@@ -105,11 +117,16 @@ def read_spec(
     fields: Fields = convert(path, {**document, **aliased}, family.config)
     _refuse_unimplemented_keys(path, document, family)
     declared = fields.dtype or fields.torch_dtype or identity.declared_dtype
-    spec = _llama_spec(path, family, fields, _choose_dtype(config.dtype, declared, stored_dtypes))
+    choose_dtype = _choose_dtype if family.layer else _choose_encoder_dtype
+    spec = _llama_spec(path, family, fields, choose_dtype(config.dtype, declared, stored_dtypes))
     try:
         spec = msgspec.structs.replace(spec, **family.read_config(fields))
     except ValueError as error:
         raise bad_value(path, str(error)) from None
+    if spec.encoder:
+        _refuse_quantized_encoder(path, quantization, config)
+    pooling = read_pooling(location, document, config, family, spec)
+    spec = msgspec.structs.replace(spec, pooling=pooling)
     return with_quantization(spec, path, quantization, config)
 
 
@@ -143,9 +160,7 @@ def _find_family(path: Path, identity: _Identity, impl: str) -> Family[Any] | No
         raise bad_value(path, "it has neither `architectures` nor `model_type`")
     families = all_families().values()
     by_type = all_families().get(kind)
-    by_architecture = next(
-        (each for name in names for each in families if name in each.architectures), None
-    )
+    by_architecture = next((each for name in names for each in families if _has(each, name)), None)
     type_decides = not names or (by_architecture and by_type and by_type.model_type_decides)
     found = by_type if type_decides else by_architecture
     if impl == "transformers" or (impl == "auto" and not found):
@@ -154,6 +169,23 @@ def _find_family(path: Path, identity: _Identity, impl: str) -> Family[Any] | No
         what = f"the architecture {names[0]!r}" if names else f"the model type {kind!r}"
         raise unsupported(path, what, "one of " + ", ".join(f.architectures[0] for f in families))
     return found
+
+
+def _has(family: Family[Any], architecture: str) -> bool:
+    """Whether the class is the family's: a decoder's may have no head, or a classifier."""
+    stem = architecture.removesuffix(CLASSIFIER_SUFFIX).removesuffix("Model")
+    return architecture in family.architectures or f"{stem}ForCausalLM" in family.architectures
+
+
+def _refuse_quantized_encoder(
+    path: Path, declared: QuantDeclaration | None, config: ModelConfig
+) -> None:
+    if declared:
+        raise unsupported(path, f"an encoder with {declared.describe()}", "unquantized weights")
+    if config.quantization:
+        raise ConfigError("llmkit cannot quantize an encoder: drop --quantization.")
+    if config.kv_cache_dtype != "auto":
+        raise ConfigError("An encoder has no KV cache: drop --kv-cache-dtype.")
 
 
 def _refuse_unimplemented_keys(
@@ -170,8 +202,8 @@ def _refuse_unimplemented_keys(
 
 
 def _llama_spec(path: Path, family: Family[Any], fields: Fields, dtype: DType) -> ModelSpec:
-    if fields.hidden_act not in ("silu", "swish"):
-        raise unsupported(path, f"the activation {fields.hidden_act!r}", "silu")
+    if fields.hidden_act not in family.activations:
+        raise unsupported(path, f"the activation {fields.hidden_act!r}", family.activations[0])
     rope = read_rope(path, fields)
     if rope.share != 1 and not family.partial_rope:
         raise unsupported(path, f"partial_rotary_factor {rope.share}", "RoPE over whole heads")
@@ -203,6 +235,15 @@ def _choose_dtype(option: str, declared: str | None, stored: Collection[DType]) 
     else:
         is_float16 = set(stored) == {"float16"}
     return "float16" if is_float16 else "bfloat16"
+
+
+def _choose_encoder_dtype(option: str, declared: str | None, stored: Collection[DType]) -> DType:
+    """Keep an encoder's own type. It is small and bound by arithmetic, so rounding gains little."""
+    if option != "auto":
+        return _DTYPE_OPTIONS[option]
+    if declared:
+        return _DTYPE_OPTIONS.get(declared.removeprefix("torch."), "float32")
+    return min(stored) if len(stored) == 1 else "float32"
 
 
 def _num_kv_heads(path: Path, fields: Fields) -> int:

@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from llmkit.checkpoint.config_json import GENERATION_CONFIG_FILE, read_spec
+from llmkit.checkpoint.config_json import GENERATION_CONFIG_FILE, read_config, read_spec
 from llmkit.checkpoint.declaration import QUANTIZATION_FILES
 from llmkit.checkpoint.files import unreadable
 from llmkit.checkpoint.gguf import names as gguf_names
 from llmkit.checkpoint.location import CONFIG_FILE, is_gguf_file, tokenizer_folder
-from llmkit.checkpoint.weights import INDEX_FILE, SINGLE_FILE, check_index, read_index
+from llmkit.checkpoint.pooling import pooling_files
+from llmkit.checkpoint.sentence_modules import SENTENCE_FILES
+from llmkit.checkpoint.weights import INDEX_FILE, SINGLE_FILE, check_index, dense_files, read_index
 from llmkit.config.engine import ModelConfig
 from llmkit.errors import ConfigError, ModelError
 
@@ -156,8 +158,10 @@ def _download_config(config: ModelConfig, weights: bool) -> tuple["Snapshot", Pa
     snapshot = _open_snapshot(config)
     _refuse_only_gguf(config.model, snapshot.files, weights)
     index = [] if SINGLE_FILE in snapshot.files else [INDEX_FILE]
-    others = _matching(snapshot, [*QUANTIZATION_FILES, *index]) + _code(snapshot, config)
-    return snapshot, snapshot.fetch_all([CONFIG_FILE, *others])
+    others = _matching(snapshot, [*QUANTIZATION_FILES, *SENTENCE_FILES, *index])
+    folder = snapshot.fetch_all([CONFIG_FILE, *others, *_code(snapshot, config)])
+    wanted = pooling_files(folder, read_config(folder, config), config)
+    return snapshot, snapshot.fetch_all([name for name in wanted if name in snapshot.files])
 
 
 def _download(config: ModelConfig, weights: bool) -> Path:
@@ -169,7 +173,8 @@ def _download(config: ModelConfig, weights: bool) -> Path:
         entry = snapshot.weights_entry()
         if entry == INDEX_FILE:
             check_index(snapshot.fetch(entry), spec)
-        snapshot.fetch_all(read_index(snapshot.fetch(entry)) if entry == INDEX_FILE else [entry])
+        shards = read_index(snapshot.fetch(entry)) if entry == INDEX_FILE else [entry]
+        snapshot.fetch_all(shards + dense_files(config.model, spec, snapshot.files.__contains__))
     snapshot.remember_revision(is_whole=weights)
     return folder
 

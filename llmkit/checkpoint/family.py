@@ -47,13 +47,17 @@ class Family(Generic[ConfigT]):
     config_key_aliases: Mapping[str, str] = field(default_factory=dict)
     # Keys that are refused unless they are absent or have one of the listed values.
     supported_values: Mapping[str, tuple[object, ...]] = field(default_factory=dict)
+    # The values that `hidden_act` may have.
+    activations: tuple[str, ...] = ("silu", "swish")
     # Whether `partial_rotary_factor` may restrict RoPE to a part of each head.
     partial_rope: bool = False
     # Says how the model differs from a Llama. It raises ValueError for an invalid config.
     read_config: Callable[[ConfigT], SpecChanges] = lambda config: {}
 
-    # Describes the layer at an index.
-    layer: Callable[[ModelSpec, int], LayerSpec]
+    # Describes the layer at an index. It is None for an encoder, whose layers are all BERT's.
+    layer: Callable[[ModelSpec, int], LayerSpec] | None
+    # The linear layers of a sequence classification head. A tanh follows all but the last.
+    classifier: tuple[str, ...] = ("score",)
     # Added to the stored weights of the RMS norms, except the one inside a delta net.
     norm_offset: float = 0.0
 

@@ -10,6 +10,7 @@ from llmkit.checkpoint.cache_specs import (
     Windows,
     token_bytes_in_block,
 )
+from llmkit.checkpoint.encoders import encoder_rows
 from llmkit.checkpoint.families import layers_of
 from llmkit.checkpoint.quantization import is_quantized
 from llmkit.checkpoint.sharding import Shard
@@ -69,7 +70,7 @@ def state_bytes(spec: ModelSpec, shard: Shard, *, chunked: bool) -> int:
 
 def most_ranks(spec: ModelSpec) -> int:
     """The largest tensor-parallel size that leaves every rank a part of each sharded weight."""
-    if spec.parameters:  # transformers runs the model, and nothing is sharded
+    if spec.parameters or spec.encoder:  # nothing is sharded, as when transformers runs the model
         return 1
     sublayers = (sublayer for layer in layers_of(spec).values() for sublayer in layer)
     return min(spec.vocab_size, *(sublayer.most_ranks(spec) for sublayer in sublayers))
@@ -77,7 +78,10 @@ def most_ranks(spec: ModelSpec) -> int:
 
 def _rows(spec: ModelSpec, shard: Shard, active: bool) -> Iterator[tuple[str, int]]:
     """Yield each module's name and its size, in vectors of the hidden size."""
-    tables = shard.is_first + shard.is_last  # the embedding and the LM head
+    if spec.encoder:
+        yield "encoder", encoder_rows(spec, spec.encoder)
+        return
+    tables = shard.is_first + (shard.is_last and not spec.pooling)  # the embedding and the LM head
     if spec.tied_embeddings:
         tables = min(tables, 1)
     yield "embed_tokens", tables * len(shard.vocab.kept)

@@ -1,7 +1,7 @@
 """Finds a model's weight files, and checks them without reading their tensors."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path, PurePosixPath
 
 import msgspec
@@ -67,13 +67,27 @@ def entry_file(model: str, files: Collection[str]) -> str:
         )
     pickles = [name for name in names if name.endswith(_PICKLE_SUFFIXES)]
     if pickles := [name for name in pickles if name != "training_args.bin"]:
-        raise ModelError(
-            f"{model} has only pickled weights ({pickles[0]}), which can run code when loaded: "
-            "convert them to safetensors, or use a revision that has them."
-        )
+        raise _only_pickled(model, pickles[0])
     raise ModelError(
         f"{model} has no weights ({SINGLE_FILE} or {INDEX_FILE}): "
         "add them, or pass --load-format dummy for random ones."
+    )
+
+
+def dense_files(model: str, spec: ModelSpec, exists: Callable[[str], bool]) -> list[str]:
+    """The weight files of the model's Dense modules. Raises ModelError if one is only a pickle."""
+    names = spec.pooling.files if spec.pooling else []
+    for name in names:
+        pickled = str(PurePosixPath(name).with_name("pytorch_model.bin"))
+        if not exists(name) and exists(pickled):
+            raise _only_pickled(model, pickled)
+    return names
+
+
+def _only_pickled(model: str, name: str) -> ModelError:
+    return ModelError(
+        f"{model} has only pickled weights ({name}), which can run code when loaded: "
+        "convert them to safetensors, or use a revision that has them."
     )
 
 
@@ -123,6 +137,7 @@ def check_tensors(path: Path, spec: ModelSpec) -> None:
             raise _undeclared(path, name)
         # Masks and position ids have any type, and transformers knows which of them it needs.
         may_be_buffer = spec.family == FALLBACK and kind not in _QUANTIZED_DTYPES
+        may_be_buffer |= bool(spec.encoder) and kind in ("position_ids", "token_type_ids")
         allowed = _QUANTIZED_DTYPES.get(kind, _DTYPES) if is_declared else _DTYPES
         is_zero_point = kind in ("q_zero_point", "k_zero_point", "v_zero_point")  # never read
         if not (may_be_buffer or is_zero_point or dtype in allowed):

@@ -9,6 +9,7 @@ from msgspec import Meta
 
 from llmkit.config.faults import parse_faults
 from llmkit.config.options import Option, Section, Sections, flag_name, parse_count
+from llmkit.config.pooling import parse_pooler_config
 from llmkit.config.speculation import SpeculationConfig
 from llmkit.config.tiers import TierConfig
 from llmkit.errors import ConfigError
@@ -97,7 +98,9 @@ class ModelConfig(Section, frozen=True, kw_only=True):
     ] = "auto"
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "half", "float32", "float"],
-        Option("The type of weights and KV cache. auto keeps float16, and is bfloat16 otherwise."),
+        Option(
+            "The type of weights and KV cache. auto is bfloat16, or a float16 or encoder's own."
+        ),
     ] = "auto"
     quantization: Annotated[
         QuantizationName | None,
@@ -134,6 +137,17 @@ class ModelConfig(Section, frozen=True, kw_only=True):
             "synonym for llmkit."
         ),
     ] = "auto"
+    runner: Annotated[
+        Literal["auto", "generate", "pooling"],
+        Option("Whether the model generates, or returns vectors. auto follows its files."),
+    ] = "auto"
+    convert: Annotated[
+        Literal["auto", "none", "embed", "classify"],
+        Option("Serve the model as an embedding model, or as a classifier or reranker."),
+    ] = "auto"
+    pooler_config: Annotated[
+        dict[str, Any], Option("Overrides the model's pooling: pooling_type and use_activation.")
+    ] = msgspec.field(default_factory=dict)
     language_model_only: Annotated[
         bool, Option("Skip a multimodal model's other parts. llmkit has no other mode.")
     ] = True
@@ -145,6 +159,9 @@ class ModelConfig(Section, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.max_model_len in (0, 1):
             raise ConfigError("--max-model-len must be at least 2, or auto.")
+        parse_pooler_config(self.pooler_config)
+        if self.runner == "generate" and self.convert in ("embed", "classify"):
+            raise ConfigError(f"--convert {self.convert} pools: drop it, or --runner generate.")
         if not self.language_model_only:  # vLLM's default
             logger.warning(
                 "--no-language-model-only has no effect: llmkit refuses images, audio and video."

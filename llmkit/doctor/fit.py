@@ -15,6 +15,7 @@ from llmkit.config.engine import EngineConfig, ModelConfig
 from llmkit.doctor.check import Check
 from llmkit.engine.limits import Limits
 from llmkit.engine.messages import Device, Loaded
+from llmkit.engine.pooling import check_pooling_options
 from llmkit.engine.sizing import (
     WORKING_BYTES,
     check_layout,
@@ -62,6 +63,7 @@ def check_fit(config: EngineConfig, stated_bytes: int | None) -> tuple[Fit, list
     checkpoint = open_models(config, _without_weights)
     spec, specs = checkpoint.spec, [each.spec for each in (checkpoint, checkpoint.draft) if each]
     check_layout(config, spec)
+    check_pooling_options(config, checkpoint)
     check_speculation(config, checkpoint)
     memories = _memories(config, stated_bytes)
     ranks = [_loaded(config, specs, rank, memory) for rank, memory in enumerate(memories)]
@@ -115,12 +117,15 @@ def _check_cache(
     fit.fits, fit.cache_bytes = True, max(rank.cache_bytes(limits) for rank in ranks)
     fit.cache_tokens = limits.blocks_per_group * limits.block_size
     fit.max_model_len, fit.max_num_seqs = limits.max_model_len, limits.max_seqs
+    if spec.encoder:
+        inputs = f"up to {limits.max_seqs} inputs of up to {limits.max_model_len:,} tokens"
+        return Check("cache", "ok", f"an encoder needs none, and takes {inputs}")
     found = (
         f"{'about ' * on_gpu}{fit.cache_tokens:,} tokens in {format_bytes(fit.cache_bytes)} a "
         f"rank, for up to {limits.max_seqs} requests of up to {limits.max_model_len:,} tokens"
     )
-    if limits.max_model_len < spec.max_positions and not config.model.max_model_len:
-        remedy = f"The model allows {spec.max_positions:,} tokens. That needs a larger cache."
+    if limits.max_model_len < spec.default_length and not config.model.max_model_len:
+        remedy = f"The model allows {spec.default_length:,} tokens. That needs a larger cache."
         return Check("cache", "warning", found, remedy)
     return Check("cache", "ok", found)
 
@@ -162,7 +167,8 @@ def _step_bytes(spec: ModelSpec, limits: Limits, ranks: int) -> int:
         row += moe.per_token * (3 * moe.intermediate_size + spec.hidden_size)
     tables = 4 * limits.max_model_len * (limits.max_seqs + spec.head_dim)  # tokens, and RoPE
     activations = limits.max_tokens * row * DTYPE_BYTES[spec.dtype]
-    return activations + tables + spec.vocab_size * _LOGIT_BYTES
+    outputs = spec.pooling.size if spec.pooling else spec.vocab_size
+    return activations + tables + outputs * _LOGIT_BYTES
 
 
 def _memories(config: EngineConfig, stated: int | None) -> list[_Memory]:

@@ -13,6 +13,7 @@ from llmkit.config.tiers import plan_tiers
 from llmkit.engine.audit import Auditor
 from llmkit.engine.executors import open_executors
 from llmkit.engine.kv.tiers.stack import Tiers
+from llmkit.engine.pooling import check_task
 from llmkit.engine.recovery.blocklist import Blocklist
 from llmkit.engine.replica import Replica
 from llmkit.engine.request import EngineOutput, Request
@@ -53,7 +54,7 @@ class Engine:
             config = replace(config, cache=replace(config.cache, enable_prefix_caching=True))
         if config.device.pipeline_parallel_size > 1 and not config.scheduler.async_scheduling:
             log.warning("--no-async-scheduling has no effect: each stage needs a step in flight.")
-        self._config, self._on_progress = config, on_progress
+        self._config, self._spec, self._on_progress = config, checkpoint.spec, on_progress
         self._loop = asyncio.get_running_loop()
         self.tracker = RequestTracker(config.scheduler)
         self.tiers: Tiers | None = None
@@ -143,7 +144,14 @@ class Engine:
                 raise EngineStoppedError(f"{message} {failure}", failure.incident_id)
             raise UnavailableError(message)
         for request in requests:
-            if request.prompt_len + max(request.params.max_tokens, 1) > self.max_model_len:
+            check_task(self._spec, request)
+            if request.params.pooling:
+                if request.prompt_len > self.max_model_len:
+                    raise RequestError(
+                        f"The input has {request.prompt_len} tokens, and may have at most "
+                        f"{self.max_model_len}."
+                    )
+            elif request.prompt_len + max(request.params.max_tokens, 1) > self.max_model_len:
                 raise RequestError(
                     f"The request could never fit: prompt and output may have "
                     f"{self.max_model_len} tokens together.",

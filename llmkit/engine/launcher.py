@@ -18,6 +18,7 @@ from llmkit.engine.executors.group import WorkerGroup
 from llmkit.engine.executors.interface import Worker
 from llmkit.engine.limits import Limits
 from llmkit.engine.messages import Allocate, Device, KeptMemory, Loaded, LoadModel, Measure, Ready
+from llmkit.engine.pooling import check_pooling_options
 from llmkit.engine.recovery.dumps.format import RankRecord
 from llmkit.engine.recovery.incident import RankReport
 from llmkit.engine.request import Request, TokenParams
@@ -65,6 +66,7 @@ class WorkerLauncher:
         trace: bool = False,
     ) -> None:
         check_layout(config, checkpoint.spec)
+        check_pooling_options(config, checkpoint)
         check_speculation(config, checkpoint)
         self.config = EngineConfig(
             **{name: getattr(config, name).without_secrets() for name in config.sections()}
@@ -213,7 +215,7 @@ class WorkerLauncher:
             cache = "the weights that computed it have been replaced"
         elif not cache and self._cache_root != root_before:
             cache = "other kernels have computed it"
-        return weights, cache
+        return weights, cache if self._windows else ""
 
     def _warn_of_changes(self, before: dict[int, Ready], workers: Sequence[Worker]) -> None:
         """Warn if a rank came back on different hardware. Continuing is better than stopping."""

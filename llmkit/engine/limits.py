@@ -10,13 +10,14 @@ from llmkit.checkpoint.cache_specs import ONE_FULL_GROUP, Windows
 class Limits(msgspec.Struct, frozen=True, kw_only=True):
     """The sizes that the scheduler and the workers agree on."""
 
-    num_blocks: int  # in the pool that all cache groups share
+    num_blocks: int  # in the pool that all cache groups share; an unused 1 if there are none
     block_size: int
     max_model_len: int
     max_seqs: int
     max_tokens: int  # the token budget of one step
     max_span: int  # the most tokens of one request in one step
     chunked_prefill: bool = True
+    whole_prompts: bool = False  # a prompt is never split, even if it exceeds a lowered budget
     prefix_caching: bool = True
     snapshots: int | None = None  # how many recurrent states are saved; None without such state
     backups: int | None = None  # how many of those the running requests may hold, for a recovery
@@ -28,7 +29,7 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def blocks_per_group(self) -> int:
         """The size of the cache in blocks of all layers, which is how users count it."""
-        return self.num_blocks // len(self.windows)
+        return self.num_blocks // len(self.windows) if self.windows else 0
 
     def count_blocks(self, length: int, span: int) -> int:
         """The blocks that a request needs to reach `length` tokens in spans of `span` tokens."""

@@ -110,9 +110,12 @@ class Request:
         self.tokens = array("i", prompt)
         self.prompt_len = len(prompt)
         # The logits of every position from `first_scored` on are needed, and leave a checksum.
-        self.first_scored = self.prompt_len - 1 if params.prompt_logprobs is None else 0
+        # A pooling model has vectors in their place.
+        needs_all = params.prompt_logprobs is not None or params.pooling == "tokens"
+        self.first_scored = 0 if needs_all else self.prompt_len - 1
         self.checksums = array("q")
         self.prompt_logprobs: list[TokenLogprobs] = []
+        self.vectors: list[NDArray[np.float32]] = []  # of a pooling request, step by step
         self.cached_tokens: int | None = None  # the prefix cache hit at the first admission
         self.avoid_cache = False  # set after bad logits, which a cached prefix may have caused
         self.is_audit = False  # llmkit made it, to check another request's result

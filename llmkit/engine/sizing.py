@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from llmkit.checkpoint.cache_specs import ONE_FULL_GROUP, Windows, choose_groups
+from llmkit.checkpoint.cache_specs import NO_GROUPS, ONE_FULL_GROUP, Windows, choose_groups
 from llmkit.checkpoint.fallback import FALLBACK
 from llmkit.checkpoint.footprint import cache_specs, most_ranks
 from llmkit.checkpoint.sharding import shard_of, split_range
@@ -54,9 +54,10 @@ def check_layout(config: EngineConfig, spec: ModelSpec) -> None:
     _wanted_length(config, spec)
     ranks = config.device.tensor_parallel_size
     stages = config.device.pipeline_parallel_size
-    if config.device.ranks > 1 and spec.family == FALLBACK:
+    if config.device.ranks > 1 and (spec.family == FALLBACK or spec.encoder):
         flag = "--tensor-parallel-size" if ranks > 1 else "--pipeline-parallel-size"
-        raise ConfigError(f"A model that transformers runs has one rank. Drop {flag}.")
+        model = "An encoder" if spec.encoder else "A model that transformers runs"
+        raise ConfigError(f"{model} has one rank. Drop {flag}.")
     if stages > min(spec.num_layers, MOST_STEPS):
         raise ConfigError(
             f"--pipeline-parallel-size {stages} is too many stages. "
@@ -90,7 +91,7 @@ def check_layout(config: EngineConfig, spec: ModelSpec) -> None:
 def _wanted_length(config: EngineConfig, spec: ModelSpec) -> int:
     asked = config.model.max_model_len
     if asked is None or asked == LONGEST_THAT_FITS:
-        return spec.max_positions
+        return spec.default_length
     if asked > spec.max_positions:
         raise ConfigError(
             f"--max-model-len {asked} is more than the model's {spec.max_positions} positions. "
@@ -101,6 +102,8 @@ def _wanted_length(config: EngineConfig, spec: ModelSpec) -> int:
 
 def plan_cache_groups(config: EngineConfig, spec: ModelSpec, *, has_draft: bool) -> Windows:
     """Divide the attention layers into cache groups, so that sliding windows can free blocks."""
+    if spec.encoder:
+        return NO_GROUPS
     if has_draft:
         return ONE_FULL_GROUP  # a draft model uses the same block table, from position 0 on
     ranks, stages = config.device.tensor_parallel_size, config.device.pipeline_parallel_size
@@ -108,7 +111,8 @@ def plan_cache_groups(config: EngineConfig, spec: ModelSpec, *, has_draft: bool)
     specs = [cache_specs(spec, shard) for shard in shards]
     # The device is not known yet, so this assumes the smallest default size of a step.
     size, length = StepSize(_SMALL_STEP_TOKENS, 1), _wanted_length(config, spec)
-    return choose_groups(specs, length, _limits(config, size, ONE_FULL_GROUP, length).max_span)
+    span = _limits(config, spec, size, ONE_FULL_GROUP, length).max_span
+    return choose_groups(specs, length, span)
 
 
 def plan_limits(
@@ -116,9 +120,12 @@ def plan_limits(
 ) -> Limits:
     """Size the KV cache, the steps and the longest request to fit the memory of every rank."""
     cache, wanted, size = config.cache, _wanted_length(config, spec), _step_size(config, ranks[0])
+    if spec.encoder:
+        _check_step_size(limits := _limits(config, spec, size, windows, wanted))
+        return msgspec.structs.replace(limits, num_blocks=1)
 
     def count_blocks(length: int) -> int:
-        limits = _limits(config, size, windows, length)
+        limits = _limits(config, spec, size, windows, length)
         return limits.count_blocks(length, limits.max_span)
 
     # The flag counts blocks of all layers, and a block of the pool holds only one group's layers.
@@ -147,7 +154,7 @@ def plan_limits(
     if num_blocks < len(windows):
         raise ConfigError("There is no room for one KV cache block. Raise --kv-cache-memory-bytes.")
     longest = bisect.bisect(range(1, wanted + 1), num_blocks, key=count_blocks)
-    limits = _limits(config, size, windows, _fit_length(config, wanted, longest))
+    limits = _limits(config, spec, size, windows, _fit_length(config, wanted, longest))
     _check_step_size(limits)
     # A GPU recomputes the partial blocks in about one step, and a CPU takes ten times as long.
     keeps_partial = config.recovery.keep_memory and not (ranks[0].device.is_cuda or spec.delta)
@@ -188,11 +195,11 @@ def probe_limits(
             rank.free_bytes // 2 // rank.state_bytes for rank in ranks if rank.state_bytes
         )
         size = size._replace(seqs=min(size.seqs, max(fitting, 1)))
-    limits = _limits(config, size, windows, _wanted_length(config, spec))
+    limits = _limits(config, spec, size, windows, _wanted_length(config, spec))
     _check_step_size(limits)
     blocks = limits.max_tokens // limits.block_size + 2 * min(limits.max_seqs, limits.max_tokens)
     blocks *= len(limits.windows)
-    return msgspec.structs.replace(limits, num_blocks=blocks, prefix_caching=False)
+    return msgspec.structs.replace(limits, num_blocks=max(blocks, 1), prefix_caching=False)
 
 
 def _step_size(config: EngineConfig, rank: Loaded) -> StepSize:
@@ -203,10 +210,13 @@ def _step_size(config: EngineConfig, rank: Loaded) -> StepSize:
     return size._replace(seqs=config.scheduler.max_num_seqs or size.seqs)
 
 
-def _limits(config: EngineConfig, size: StepSize, windows: Windows, length: int) -> Limits:
+def _limits(
+    config: EngineConfig, spec: ModelSpec, size: StepSize, windows: Windows, length: int
+) -> Limits:
     """Return the limits for requests of up to `length` tokens, with no blocks yet."""
     cache, scheduler = config.cache, config.scheduler
-    chunked = scheduler.enable_chunked_prefill
+    whole = spec.needs_whole_prompts
+    chunked = scheduler.enable_chunked_prefill and not whole
     default = size.tokens if chunked else max(length, size.tokens)
     max_tokens = min(scheduler.max_num_batched_tokens or default, length * size.seqs)
     return Limits(
@@ -217,7 +227,8 @@ def _limits(config: EngineConfig, size: StepSize, windows: Windows, length: int)
         max_tokens=max_tokens,
         max_span=scheduler.long_prefill_token_threshold or max_tokens,
         chunked_prefill=chunked,
-        prefix_caching=cache.enable_prefix_caching,
+        whole_prompts=whole,
+        prefix_caching=cache.enable_prefix_caching and not whole,
         stages=config.device.pipeline_parallel_size,
         windows=windows,
     )
@@ -226,6 +237,11 @@ def _limits(config: EngineConfig, size: StepSize, windows: Windows, length: int)
 def _check_step_size(limits: Limits) -> None:
     if limits.max_table_entries > _MAX_BLOCK_ENTRIES:
         raise ConfigError("--max-num-seqs is too large for this --max-model-len. Lower either.")
+    if limits.whole_prompts and limits.max_tokens < limits.max_model_len:
+        raise ConfigError(
+            "This model computes each prompt in one step, so --max-num-batched-tokens "
+            f"({limits.max_tokens}) must be at least --max-model-len ({limits.max_model_len})."
+        )
     if not limits.chunked_prefill and limits.max_tokens < limits.max_model_len:
         raise ConfigError(
             f"Without chunked prefill, --max-num-batched-tokens ({limits.max_tokens}) must be at "

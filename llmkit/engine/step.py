@@ -22,6 +22,7 @@ Floats = np.ndarray[Any, np.dtype[np.float32]]
 NO_LOGPROBS = NO_MASK = -1
 _NO_INTS: Ints = np.empty(0, np.int32)
 NO_COPIES = _NO_INTS
+NO_FLOATS: Floats = np.empty(0, np.float32)
 NO_SUMS: Longs = np.empty(0, np.int64)
 LOGPROBS_MODES: tuple[LogprobsMode, ...] = get_args(LogprobsMode)
 MAX_TOP_WIDTH = 1024  # alternatives that the `score` kernel selects; more come from a sort
@@ -32,6 +33,7 @@ _SPAN_DEFAULTS = {
     "draft_counts": 0,
     "logprobs_modes": 0,
     "listed_counts": 0,
+    "second_segments": 0,
 }
 
 
@@ -70,6 +72,7 @@ class Step(msgspec.Struct, frozen=True, kw_only=True, tag=True, eq=False):
     # If a span lists tokens, they are its `logprobs` alternatives, in place of the likeliest.
     listed_counts: Ints = _NO_INTS
     listed_ids: Ints = _NO_INTS
+    second_segments: Ints = _NO_INTS  # see `TokenParams.second_segment`
 
     # Pairs of a slot and a snapshot: recurrent states that are copied before the step, and after.
     restores: Ints = NO_COPIES
@@ -130,6 +133,8 @@ class StepResult(msgspec.Struct, frozen=True, kw_only=True, tag=True, eq=False):
     top_ids: Ints
     top_logprobs: Floats
     score_groups: tuple[ScoreGroup, ...] = ()  # for their rows, these replace the arrays above
+    # A pooling model computes a vector in place of each position's logits. These are end to end.
+    pooled: Floats = NO_FLOATS
 
     drafts: Ints = _NO_INTS  # the draft tokens that were run, span by span
     cache_sums: Longs = NO_SUMS  # for `checked_blocks`, then for `checked_states`

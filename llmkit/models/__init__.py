@@ -5,17 +5,21 @@ import inspect
 from collections.abc import Callable
 from pathlib import Path
 
-from llmkit.checkpoint import families, family, sublayers
+from llmkit.checkpoint import encoders, families, family, sublayers
 from llmkit.checkpoint.fallback import FALLBACK
 from llmkit.checkpoint.location import is_gguf_file
 from llmkit.checkpoint.sharding import Shard
-from llmkit.checkpoint.spec import Checkpoint
+from llmkit.checkpoint.spec import Checkpoint, ModelSpec
 from llmkit.config.engine import ModelConfig
 from llmkit.kernels.interface import Kernels
 from llmkit.models.decoder import Decoder
+from llmkit.models.encoder import Encoder
 from llmkit.models.interface import Model
+from llmkit.models.loader.catalog import WeightLoader
 from llmkit.models.loader.source import RandomTensorSource, SafetensorsSource, TensorSource
 from llmkit.models.loader.weights import Weights
+
+NativeModel = Decoder | Encoder
 
 
 def open_model(
@@ -39,7 +43,7 @@ def load_model(
     shard: Shard,
     seed: int = 0,
     on_read: Callable[[int], None] = lambda size: None,
-) -> Decoder:
+) -> NativeModel:
     """Load a model of a native family. A checkpoint with no files gets weights from `seed`."""
     spec = checkpoint.spec
     source: TensorSource
@@ -51,12 +55,17 @@ def load_model(
         source = SafetensorsSource(checkpoint, families.family_of(spec).tensor_renames)
     else:
         source = RandomTensorSource(checkpoint, seed, kernels.device)
-    return Decoder(Weights(source, spec, kernels, on_read), spec, shard)
+    return build_model(Weights(source, spec, kernels, on_read), spec, shard)
+
+
+def build_model(weights: WeightLoader, spec: ModelSpec, shard: Shard) -> NativeModel:
+    """Build the layers of a native family from the weights that a loader gives."""
+    return Encoder(weights, spec, shard) if spec.encoder else Decoder(weights, spec, shard)
 
 
 def source_digest() -> str:
     """A hash of the models' code and the families' declarations, since both affect the logits."""
     folders = [Path(__file__).parent, *map(Path, families.__path__)]
     sources = [path for folder in folders for path in sorted(folder.rglob("*.py"))]
-    sources += [Path(inspect.getfile(module)) for module in (family, sublayers)]
+    sources += [Path(inspect.getfile(module)) for module in (encoders, family, sublayers)]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:8]

@@ -63,7 +63,7 @@ class CacheTensors:
             wanted += [TensorSpec((count, *shape), dtype) for shape in shapes]
         for shape in recurrent[0].all_shapes(kernels.chunks_recurrence) if recurrent else ():
             wanted.append(TensorSpec((len(recurrent), sizes.states, *shape), torch.float32))
-        tensors = allocate(wanted, kernels.device)
+        tensors = allocate(wanted, kernels.device) if wanted else []
         pages, states = (tensors[:2], tensors[2:]) if heads else ([], tensors)
 
         # All the memory, in the form that `Kernels.add_checksums` takes.

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,6 +30,13 @@ class Workspace:
         return self._buffers[name, width][:rows]
 
 
+class EmbeddingIds(NamedTuple):
+    """Each row's entry in an encoder's tables, in int32."""
+
+    positions: Tensor
+    token_types: Tensor
+
+
 @dataclass(frozen=True)
 class ForwardContext:
     """Everything that a layer needs in a forward pass, besides its weights and its input."""
@@ -38,6 +46,7 @@ class ForwardContext:
     caches: Sequence[Cache]  # one for each layer
     rope: Tensor
     workspace: Workspace
+    embedding_ids: EmbeddingIds | None = None  # only for an encoder
 
     @property
     def batch(self) -> Batch:

@@ -1,4 +1,4 @@
-"""The decoder that every native family runs as: an embedding, layers, a norm and an LM head."""
+"""The decoder that most native families run as: an embedding, layers, a norm and a head."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -23,6 +23,7 @@ from llmkit.models.context import ForwardContext
 from llmkit.models.layers.common import Attention, GatedMLP, RMSNorm, WeightScope
 from llmkit.models.layers.delta import GatedDeltaNet
 from llmkit.models.layers.moe import MixtureOfExperts
+from llmkit.models.layers.pooling import load_pooling_layers
 from llmkit.models.layers.rope import rope_table
 from llmkit.models.loader.catalog import WeightLoader
 from llmkit.models.loader.formats import OutputRows
@@ -68,7 +69,7 @@ class Decoder:
     def __init__(self, weights: WeightLoader, spec: ModelSpec, shard: Shard) -> None:
         self.spec, self.shard, family = spec, shard, family_of(spec)
         scope = WeightScope(weights, spec, shard, "model", family.norm_offset)
-        if shard.is_first or (shard.is_last and spec.tied_embeddings):
+        if shard.is_first or (shard.is_last and spec.tied_embeddings and not spec.pooling):
             self.embedding = weights.matrix([scope.rows("embed_tokens", shard.vocab)], scope.hidden)
         self.layers = [
             Layer(scope / f"layers.{index}", layer, index)
@@ -77,7 +78,9 @@ class Decoder:
         self.cache_specs: list[CacheSpec] = [layer.cache_spec for layer in self.layers]
         if shard.is_last:
             self.norm = RMSNorm(scope / "norm")
-            if spec.tied_embeddings:
+            if spec.pooling:
+                self.pooling_layers = load_pooling_layers(weights, spec)
+            elif spec.tied_embeddings:
                 self.head = self.embedding
             else:
                 self.head = weights.matrix([OutputRows("lm_head", shard.vocab)], scope.hidden)
@@ -142,12 +145,14 @@ def _build_mlp(scope: WeightScope, layer: LayerSpec) -> Callable[[ForwardContext
 
 
 def _not_read_by_stage(spec: ModelSpec, shard: Shard) -> Iterator[str]:
-    """Patterns of the weights that other stages read, and of a tied head's stored copy."""
+    """Patterns of the weights that other stages read, and of the heads that are not used."""
     if layers := [str(i) for i in range(spec.num_layers) if i not in shard.layers.kept]:
         yield rf"^model\.layers\.({'|'.join(layers)})\."
     if not shard.is_first:
         yield r"^model\.embed_tokens\."
     if not shard.is_last:
         yield r"^model\.norm\."
-    if spec.tied_embeddings or not shard.is_last:
+    if spec.tied_embeddings or spec.pooling or not shard.is_last:
         yield r"^lm_head\."
+    if spec.pooling:
+        yield r"^score\.weight" if shard.is_last else r"^(score|dense_modules)\."

@@ -10,21 +10,33 @@ from llmkit.checkpoint.spec import ModelSpec
 from llmkit.kernels.interface import Kernels
 from llmkit.kernels.operands import Matrix
 from llmkit.models.context import ForwardContext
+from llmkit.models.layers.pooling import PoolingLayer
 
 
 class Model(Protocol):
-    """A loaded model: a native `Decoder`, or a `TransformersModel`."""
+    """A loaded model: a native `Decoder` or `Encoder`, or a `TransformersModel`."""
 
     spec: ModelSpec
     shard: Shard
-    head: Matrix
     cache_specs: list[CacheSpec]  # one for each layer
     invariant: bool  # whether it is batch-invariant, given kernels that are
 
     def rope_table(self, positions: int) -> Tensor: ...
 
     def __call__(self, ctx: ForwardContext, out: Tensor) -> None:
-        """Write each token's final hidden state, the input of the LM head, to `out`."""
+        """Write each token's final hidden state to `out`."""
+
+
+class GeneratingModel(Model, Protocol):
+    """A model whose hidden states go to an LM head."""
+
+    head: Matrix
 
     def adjust_logits(self, kernels: Kernels, logits: Tensor) -> None:
         """Apply in place any scaling or soft cap that follows the LM head."""
+
+
+class PoolingModel(Model, Protocol):
+    """A model whose hidden states are pooled, as `spec.pooling` describes."""
+
+    pooling_layers: list[PoolingLayer]

@@ -31,7 +31,8 @@ class InlineModel:
         defaults["snapshots"] = 8 if self.model.spec.delta else None
         defaults["windows"] = choose_groups([self.model.cache_specs], 512, 1)
         sizes = defaults | {"max_tokens": 512, "max_span": 512} | sizes
-        limits = Limits(**sizes | {"num_blocks": sizes["num_blocks"] * len(sizes["windows"])})
+        groups = len(sizes["windows"]) or 1
+        limits = Limits(**sizes | {"num_blocks": sizes["num_blocks"] * groups})
         scheduler = Scheduler(limits, b"", compare_checksums=False)
         runner = ModelRunner(self.model, self.kernels, limits, eager=eager)
         runner.prepare(lambda done, total: None)

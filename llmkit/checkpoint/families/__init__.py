@@ -39,9 +39,9 @@ def family_of(spec: ModelSpec) -> Family[Any]:
 
 
 def layers_of(spec: ModelSpec, indices: range | None = None) -> dict[int, LayerSpec]:
-    """Describe the layers at `indices`, or all of a model's layers."""
+    """Describe the decoder layers at `indices`, or all of them. An encoder has none."""
     indices = range(spec.num_layers) if indices is None else indices
     if spec.family == FALLBACK:  # only the KV cache is sized from this; see `spec.parameters`
         return dict.fromkeys(indices, LayerSpec(SelfAttention(), DenseMLP()))
-    family = family_of(spec)
-    return {index: family.layer(spec, index) for index in indices}
+    layer = family_of(spec).layer
+    return {index: layer(spec, index) for index in indices} if layer else {}

@@ -74,11 +74,11 @@ REFUSALS = (
         switch("--skip-tokenizer-init"),
     ),
     refused(
-        "llmkit only generates, from text or token ids",
+        "use --runner and --convert, as in later releases of vLLM",
         value("--task", "auto", "generate"),
-        value("--runner", "auto", "generate"),
-        value("--convert", "auto", "none"),
-        document("--pooler-config"),
+    ),
+    refused(
+        "llmkit takes only text and token ids",
         switch("--enable-prompt-embeds"),
         switch("--mm-encoder-only"),
         document("--mm-tensor-refs-config"),

@@ -32,6 +32,7 @@ class KVCacheManager:
     def __init__(self, limits: Limits, *, tiered: bool, kept: bool = False) -> None:
         """`kept` says whether the cache outlives its workers."""
         self._limits, self._block_size, self._tiered = limits, limits.block_size, tiered
+        kept = kept and not limits.whole_prompts  # no request could continue from its blocks
         self.is_kept, size = kept, limits.block_size
         self.pool = BlockPool(limits.num_blocks)
         # The groups come from the layers' specs in checkpoint/cache_specs.py. A request has one
@@ -119,7 +120,8 @@ class KVCacheManager:
             own = cached[: hit - first] + partial[index : index + 1] + new[:count]
             placement.tables.append(BlockTable(group.window, self._block_size, own, first))
             del cached[: hit - first], new[:count]
-        placement.capacity = (hit + min(counts)) * self._block_size
+        unlimited = self._limits.max_model_len  # an encoder has no cache group
+        placement.capacity = (hit + min(counts)) * self._block_size if counts else unlimited
         placement.full_blocks, placement.scheduled = hit, hit * self._block_size
         placement.partial = placement.partial if partial else None
         if placement.partial and self._checksums:

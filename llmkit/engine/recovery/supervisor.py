@@ -271,11 +271,13 @@ class Supervisor:
         for request in ends:
             if request.id not in self.scheduler:
                 self._blocklist.suspect(request, now)
-        if out_of_memory and (size.tokens > SMALL_STEP or not repeated):
+        is_indivisible = self.scheduler.limits.whole_prompts and size.seqs == 1
+        can_shrink = size.tokens > SMALL_STEP and not is_indivisible
+        if out_of_memory and (can_shrink or not repeated):
             self._mark_suspects(ends)
             if limit := self._shrink_steps(size, now):
                 log.warning("No request is blamed. %s", limit)
-            if size.tokens > SMALL_STEP:  # halving is progress, and it stops at SMALL_STEP
+            if can_shrink:  # halving is progress, and it stops at SMALL_STEP
                 self._restarts_without_progress = 0
             return
         for request in retried:  # a client that gives up before the failure is detected

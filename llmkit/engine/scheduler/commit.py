@@ -1,5 +1,7 @@
 """Applies a step's result to its requests."""
 
+import numpy as np
+
 from llmkit.engine.request import EngineOutput, Request, TokenLogprobs
 from llmkit.engine.scheduler.placement import Span
 from llmkit.engine.step import ScoreGroup, Step, StepResult, ranges
@@ -53,13 +55,31 @@ class ResultReader:
         """Record the span's checksums and logprobs, and append its token if it sampled one."""
         request = span.placement.request
         end = span.start + span.length
-        first = end - span.logit_count
-        for position in range(request.first_scored + len(request.checksums), end):
+        first, known = end - span.logit_count, request.first_scored + len(request.checksums)
+        for position in range(known, end):
             at = row + position - first
             request.checksums.append(self._checksums[at])
             if position < request.prompt_len - 1 and request.params.prompt_logprobs is not None:
                 request.prompt_logprobs.append(self._logprobs(at, request.params.prompt_logprobs))
+        if request.params.pooling:
+            return self._pool(span, row + known - first, end - known)
         return self._append(request, row + span.logit_count - 1) if span.samples else None
+
+    def _pool(self, span: Span, row: int, count: int) -> EngineOutput | None:
+        """Keep the span's `count` new vectors, and return all of them if it ends the prompt."""
+        request, result = span.placement.request, self._result
+        if count > 0:
+            vectors = result.pooled.reshape(len(result.checksums), -1)
+            request.vectors.append(vectors[row : row + count].copy())  # a view would keep them all
+        if not span.samples:
+            return None
+        pooled = np.concatenate(request.vectors)
+        return EngineOutput(
+            request_id=request.id,
+            cached_tokens=request.cached_tokens or 0,
+            pooled=pooled if request.params.pooling == "tokens" else pooled[0],
+            finish_reason="stop",
+        )
 
     def apply_drafts(self, span: Span, row: int) -> list[EngineOutput]:
         """Append the span's samples, up to and including the first that differs from its draft."""

@@ -29,6 +29,7 @@ _CONSTANTS = np.dtype(
         ("logprobs", "<i4"),
         ("prompt_logprobs", "<i4"),
         ("logprobs_modes", "<i4"),
+        ("second_segments", "<i4"),
     ]
 )
 
@@ -186,8 +187,8 @@ def build_step(step_id: int, spans: Sequence[Span], **fields: Any) -> Step:
 
 def _block_tables(spans: Sequence[Span]) -> list["array[int]"]:
     """Return each span's block ids, group after group. See `table_offsets`."""
-    first, *others = spans[0].placement.tables
-    if not others and not first.window:  # the usual case, which needs no copies
+    groups = spans[0].placement.tables
+    if len(groups) == 1 and not groups[0].window:  # the usual case, which needs no copies
         return [span.placement.tables[0].blocks for span in spans]
     tables = [array("i") for _ in spans]
     for span, blocks in zip(spans, tables, strict=True):
@@ -225,5 +226,6 @@ def _pack_constants(request: Request) -> bytes:
         NO_LOGPROBS if params.logprobs is None else params.logprobs,
         NO_LOGPROBS if params.prompt_logprobs is None else params.prompt_logprobs,
         LOGPROBS_MODES.index(params.logprobs_mode),
+        params.second_segment,
     )
     return np.array(row, _CONSTANTS).tobytes()

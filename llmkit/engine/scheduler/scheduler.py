@@ -260,7 +260,7 @@ class Scheduler:
         """Admit waiting requests in order, and add their first spans, while there is room."""
         limits, kv_cache = self.limits, self.kv_cache
         waiting, skipped = self._waiting.values(), 0
-        while budget and skipped < len(waiting):
+        while budget > 0 and skipped < len(waiting):
             placement = waiting[skipped]
             if not kv_cache.can_admit(self._count_free_slots()):
                 return self._preempt_audit_for(placement)
@@ -279,10 +279,10 @@ class Scheduler:
             if spans and uncomputed > budget and not limits.chunked_prefill:
                 return
             self._admit(placement, hit)  # which removes it from `waiting`
-            uncomputed = (
-                min(len(placement.request.tokens), placement.capacity) - placement.scheduled
-            )
-            spans.append(placement.take_span(min(uncomputed, budget, self._max_span(placement))))
+            length = min(len(placement.request.tokens), placement.capacity) - placement.scheduled
+            if not limits.whole_prompts:
+                length = min(length, budget, self._max_span(placement))
+            spans.append(placement.take_span(length))
             budget -= spans[-1].length
 
     def _max_span(self, placement: Placement) -> int:

@@ -6,7 +6,7 @@ import random
 import resource
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from msgspec.structs import replace
@@ -17,6 +17,7 @@ from llmkit.engine.worker.kept_weights import KeptWeights
 from llmkit.kernels.interface import Kernels
 from llmkit.kernels.operands import Batch, KVCache, States
 from llmkit.models.caches import CacheTensors
+from llmkit.models.decoder import Decoder
 from llmkit.models.interface import Model
 from llmkit.util.progress_board import COLLECTIVES, NO_LAYER, STEP, Phase
 
@@ -69,6 +70,11 @@ class FaultyKernels:
     ) -> None:
         self._batch = batch
         self._inner.delta_rule(qkv, rates, decays, batch, states, out)
+        self._inject("attention", out)
+
+    def encoder_attention(self, qkv: Tensor, batch: Batch, heads: int, out: Tensor) -> None:
+        self._batch = batch
+        self._inner.encoder_attention(qkv, batch, heads, out)
         self._inject("attention", out)
 
     def all_reduce(self, x: Tensor) -> None:
@@ -142,7 +148,9 @@ class FaultyKernels:
 
     def _flip_bit(self, fault: Fault, row: Tensor) -> None:
         if fault.at == "weights":
-            octets = self._model.head.data.view(-1).view(torch.uint8)
+            model = cast(Decoder, self._model)
+            matrix = model.catalog.matrices[-1] if model.spec.pooling else model.head
+            octets = matrix.data.view(-1).view(torch.uint8)
             with self._weights.unprotected():
                 octets[_FLIPPED_BYTE : _FLIPPED_BYTE + 1].bitwise_xor_(_FLIPPED_BIT)
         else:  # the sign of the largest value, which rounding cannot hide

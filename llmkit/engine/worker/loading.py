@@ -13,8 +13,7 @@ from llmkit.engine.worker.device import device_memory
 from llmkit.engine.worker.kept_weights import KeptWeights
 from llmkit.errors import ConfigError
 from llmkit.kernels.interface import Kernels
-from llmkit.models import open_model
-from llmkit.models.decoder import Decoder
+from llmkit.models import NativeModel, build_model, open_model
 from llmkit.models.interface import Model
 from llmkit.models.loader.catalog import CatalogLoader, WeightCatalog
 from llmkit.util.progress_board import Phase
@@ -56,7 +55,7 @@ class RankModels:
 
     def _open_kept(self) -> list[Model]:
         def read() -> list[WeightCatalog]:
-            return [cast(Decoder, model).catalog for model in self._read()]
+            return [cast(NativeModel, model).catalog for model in self._read()]
 
         catalogs = self.weights.map(may_replace=self._load.kept_memory != "map")
         scaling = self._load.config.scaling
@@ -65,7 +64,7 @@ class RankModels:
         self._measure_memory(to_load=0 if catalogs else self.packed_bytes, sharers=sharers)
         catalogs = catalogs or self.weights.pack(read, self.packed_bytes)
         pairs = zip(catalogs, self.parts, strict=True)
-        return [Decoder(CatalogLoader(catalog), *part) for catalog, part in pairs]
+        return [build_model(CatalogLoader(catalog), *part) for catalog, part in pairs]
 
     @property
     def _is_cpu(self) -> bool:

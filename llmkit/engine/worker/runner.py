@@ -1,9 +1,9 @@
-"""Runs one step: uploads its inputs, runs the model, and samples."""
+"""Runs one step: uploads its inputs, runs the model, and samples or pools."""
 
 import functools
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -26,6 +26,8 @@ from llmkit.engine.step import (
     table_offsets,
 )
 from llmkit.engine.worker.drafter import DraftModelRunner
+from llmkit.engine.worker.embedding_ids import StagedEmbeddingIds
+from llmkit.engine.worker.pooler import Pooler
 from llmkit.engine.worker.recordings import Recordings
 from llmkit.engine.worker.sampler import Sampled, Sampler, SamplingPlan
 from llmkit.engine.worker.staging import (
@@ -42,7 +44,7 @@ from llmkit.kernels.memory.region import TensorSpec
 from llmkit.kernels.operands import Batch
 from llmkit.models.caches import Allocator, CacheSizes, CacheTensors, allocate_private
 from llmkit.models.context import ForwardContext, Workspace
-from llmkit.models.interface import Model
+from llmkit.models.interface import GeneratingModel, Model, PoolingModel
 from llmkit.util.progress_board import GRACE, STEP, Phase
 
 log = logging.getLogger(__name__)
@@ -79,6 +81,7 @@ class LaunchedStep(NamedTuple):
             top_ids=sampled.top_ids,
             top_logprobs=sampled.top_logprobs,
             score_groups=tuple(self.groups),
+            pooled=sampled.pooled,
             drafts=self.drafts,
             cache_sums=self.cache_sums,
         )
@@ -133,15 +136,20 @@ class ModelRunner:
         self._drafter: DraftModelRunner | None = None
         self._slots, self._positions, self._finite, *self._tables = (
             StagedTensor(limits.max_tokens, torch.int32, device)
-            for _ in range(3 + len(limits.windows))
+            for _ in range(3 + max(len(limits.windows), 1))  # a `Batch` always has tables
         )
+        self._ids = spec.encoder and StagedEmbeddingIds(spec.encoder, limits.max_tokens, device)
         self._bounds = StagedTensor(limits.max_seqs + 1, torch.int32, device)
         self._blocks = StagedTensor(limits.max_table_entries + 1, torch.int32, device)
         self._forward = Recordings(kernels, self._call_kernels, limits.max_tokens, eager)
         hidden = self._workspace.get("hidden", limits.max_tokens, spec.hidden_size)
         self.samples = model.shard.is_last
-        if self.samples:
-            self._sampler = Sampler(model, kernels, limits, hidden, self._history, eager)
+        self._head: Sampler | Pooler
+        if self.samples and spec.pooling:
+            self._head = Pooler(cast(PoolingModel, model), kernels, limits, hidden, eager)
+        elif self.samples:
+            generating = cast(GeneratingModel, model)
+            self._head = Sampler(generating, kernels, limits, hidden, self._history, eager)
 
     @property
     def padded_sizes(self) -> tuple[int, ...]:
@@ -168,7 +176,7 @@ class ModelRunner:
         self._stage(none, none, [none] * len(self._tables), none, none, self._limits.max_tokens)
         passes = {Phase.FORWARD: self._forward}
         if self.samples:
-            passes[Phase.SAMPLING] = self._sampler.recordings
+            passes[Phase.SAMPLING] = self._head.recordings
         for phase, recordings in passes.items():
             for done, preparation in enumerate(preparations := list(recordings.preparations())):
                 on_progress(done, len(preparations))
@@ -208,10 +216,12 @@ class ModelRunner:
         offsets = table_offsets(step, self._limits.windows, self._limits.block_size)
         tables = [each[spans] for each in offsets]
         self._stage(step.slots[spans], positions, tables, step.blocks, ends, padded)
+        if self._ids:
+            self._ids.stage(step, spans, positions)
         # On a CPU, the forward pass evicts the Python interpreter from the caches. So the inputs of
         # the sampler and of the checksums are staged before the pass, while Python is still fast.
         stage_early = self.samples and kernels.device.type == "cpu" and not step.awaits_masks
-        plan = self._sampler.stage(step, ends, spans, positions) if stage_early else None
+        plan = self._head.stage(step, ends, spans, positions) if stage_early else None
         take_checksums = self._stage_checksums(step)
         for slot, snapshot in self._snapshots(step.restores):
             self._copy_state(snapshot, slot)
@@ -229,8 +239,8 @@ class ModelRunner:
             cells[GRACE] = max(cells[GRACE], grace)  # sending an earlier result may have lowered it
         kernels.enter_phase(Phase.SAMPLING)
         drafts = self._read_drafts(step)  # before sampling overwrites them
-        plan = plan or self._sampler.stage(step, ends, spans, positions)
-        tiles, groups = self._sampler.run(plan)
+        plan = plan or self._head.stage(step, ends, spans, positions)
+        tiles, groups = self._head.run(plan)
         finite = self._finite.read(len(rows))
         return LaunchedStep(
             step, Fence(kernels.device), finite, plan, tiles, groups, grace, drafts, sums, clipped
@@ -311,7 +321,7 @@ class ModelRunner:
         limits = self._limits
         self._slots.write_padded(slots, rows, limits.max_seqs)
         self._positions.write_padded(positions, rows, 0)
-        for staged, offsets in zip(self._tables, tables, strict=True):
+        for staged, offsets in zip(self._tables, tables, strict=False):
             staged.write_padded(offsets, rows, len(blocks))
         self._blocks.write_padded(blocks, len(blocks) + (rows > len(slots)), limits.num_blocks)
         bounds = np.concatenate(([0], ends), dtype=np.int32)
@@ -329,8 +339,8 @@ class ModelRunner:
             )
             for tables in self._tables
         ]
-        caches = self.cache.layers
-        run = ForwardContext(self._kernels, batches, caches, self._rope, self._workspace)
+        caches, ids = self.cache.layers, self._ids.first(rows) if self._ids else None
+        run = ForwardContext(self._kernels, batches, caches, self._rope, self._workspace, ids)
         hidden = run.buffer("hidden", self._model.spec.hidden_size)
         self._model(run, hidden)
         if self.samples:  # any NaN in a row, or in what it attended to, reaches `hidden`

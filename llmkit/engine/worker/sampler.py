@@ -9,14 +9,24 @@ from torch import Tensor
 
 from llmkit.engine.limits import Limits
 from llmkit.engine.masks import mask_words
-from llmkit.engine.step import NO_LOGPROBS, NO_MASK, Flags, Floats, Ints, Longs, ScoreGroup, Step
+from llmkit.engine.step import (
+    NO_FLOATS,
+    NO_LOGPROBS,
+    NO_MASK,
+    Flags,
+    Floats,
+    Ints,
+    Longs,
+    ScoreGroup,
+    Step,
+)
 from llmkit.engine.worker.group_scorer import GroupPlan, GroupScorer
 from llmkit.engine.worker.recordings import Recordings
 from llmkit.engine.worker.staging import StagedTensor, download
 from llmkit.kernels.interface import Kernels
 from llmkit.kernels.operands import SamplingMetadata, Scores
 from llmkit.models.context import Workspace
-from llmkit.models.interface import Model
+from llmkit.models.interface import GeneratingModel
 
 _BIASES_PER_SPAN = 256  # on average; a step with more is not replayed from a recording
 _SPAN_ARRAYS = {
@@ -40,10 +50,11 @@ class Sampled(NamedTuple):
     checksums: Longs
     tokens: Ints
     finite: Ints
-    logprobs: Floats
-    ranks: Ints
-    top_ids: Ints
-    top_logprobs: Floats
+    logprobs: Floats = NO_FLOATS
+    ranks: Ints = _NONE
+    top_ids: Ints = _NONE
+    top_logprobs: Floats = NO_FLOATS
+    pooled: Floats = NO_FLOATS
 
     @classmethod
     def join(cls, tiles: list["Sampled"]) -> "Sampled":
@@ -69,7 +80,7 @@ class Sampler:
 
     def __init__(
         self,
-        model: Model,
+        model: GeneratingModel,
         kernels: Kernels,
         limits: Limits,
         hidden: Tensor,
@@ -160,7 +171,7 @@ class Sampler:
             self._bias_values.write(step.bias_values)
 
     def _collect(self, rows: int, width: int) -> Sampled:
-        scores = [_NONE] * 4 if width == NO_LOGPROBS else self._score(rows, width)
+        scores = [] if width == NO_LOGPROBS else self._score(rows, width)
         drawn = (staged.read(rows) for staged in (self._checksums, self._tokens, self._finite))
         return Sampled(*drawn, *scores)
 

@@ -2,7 +2,7 @@
 
 A long prompt runs twice: first whole, batched after another request, and then alone, in chunks
 whose sizes reach every tile. Each kernel call must agree with the reference kernels, and must give
-each position the same bits both times.
+each position the same bits both times. A model that needs whole prompts gets no chunks.
 """
 
 import logging
@@ -15,6 +15,7 @@ import msgspec
 import torch
 from torch import Tensor
 
+from llmkit.checkpoint.cache_specs import NO_GROUPS, ONE_FULL_GROUP
 from llmkit.engine.limits import Limits, StepSize
 from llmkit.engine.request import Request, TokenParams
 from llmkit.engine.scheduler.scheduler import Scheduler
@@ -24,7 +25,7 @@ from llmkit.errors import EngineError
 from llmkit.kernels.interface import Kernels
 from llmkit.kernels.operands import Batch, Matrix
 from llmkit.kernels.triton import TritonKernels
-from llmkit.models.decoder import Decoder
+from llmkit.models import NativeModel
 from llmkit.util.progress_board import KERNEL_NAMES
 
 log = logging.getLogger(__name__)
@@ -46,7 +47,7 @@ _PARAMS = TokenParams(
 
 
 def replace_failing_kernels(
-    model: Decoder, kernels: TritonKernels, block_size: int, pieces: tuple[int, ...] = PIECES
+    model: NativeModel, kernels: TritonKernels, block_size: int, pieces: tuple[int, ...] = PIECES
 ) -> None:
     """Run the self-test, and replace each kernel that fails on any rank, on every rank."""
     shallow = model.one_layer_of_each_kind()
@@ -81,8 +82,11 @@ def _faults_of_all_ranks(kernels: Kernels, own: dict[str, str]) -> dict[str, str
 
 
 def _first_fault(
-    model: Decoder, kernels: Kernels, block_size: int, pieces: tuple[int, ...]
+    model: NativeModel, kernels: Kernels, block_size: int, pieces: tuple[int, ...]
 ) -> dict[str, str]:
+    spec = model.spec
+    if spec.needs_whole_prompts:
+        pieces = (min(sum(pieces), spec.max_positions),)
     length = sum(pieces) + _OTHER_PROMPT
     limits = Limits(
         num_blocks=length // block_size + 3,
@@ -92,8 +96,9 @@ def _first_fault(
         max_tokens=length,
         max_span=length,
         prefix_caching=False,
+        windows=NO_GROUPS if spec.encoder else ONE_FULL_GROUP,
     )
-    prompt = random.Random(0).choices(range(model.spec.vocab_size), k=sum(pieces))
+    prompt = random.Random(0).choices(range(spec.vocab_size), k=sum(pieces))
     checker = _Checker(kernels)
     runner = ModelRunner(model, cast(Kernels, checker), limits, eager=True)
     for prompts, sizes in (([prompt[-_OTHER_PROMPT:], prompt], [length]), ([prompt], pieces)):
@@ -140,9 +145,9 @@ class _Checker(TracingKernels):
     def send(self, *rows: Tensor) -> None:
         pass
 
-    def gather_rows(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
+    def _begin_head(self, rows: Tensor) -> None:
         self._stage, self._calls = "head", Counter()
-        super().gather_rows(x, rows, out)
+        super()._begin_head(rows)
 
     def _run(self, kernel: str, call: Callable[[], None]) -> None:
         try:

@@ -20,7 +20,7 @@ from llmkit.engine.worker.runner import ModelRunner
 from llmkit.engine.worker.tracing import TracingKernels
 from llmkit.kernels.collectives import Collectives, Neighbours, init_process_group, open_rendezvous
 from llmkit.kernels.interface import Kernels
-from llmkit.models import source_digest
+from llmkit.models import NativeModel, source_digest
 from llmkit.models.caches import allocate_private
 from llmkit.models.decoder import Decoder
 from llmkit.util.machine import usable_cores
@@ -148,7 +148,7 @@ class Startup:
             self._join_ranks(command.rendezvous)
         if kernels.peers:
             warmup.exercise_collectives(kernels, cast(Decoder, self._model), command.limits)
-        if not isinstance(self._model, Decoder):
+        if not isinstance(self._model, NativeModel):
             return  # a transformers fallback model was checked when it loaded
         # A trace looks for a faulty kernel, so the self-test must not replace that kernel first.
         if kernels.name == "triton" and kernels.device.type == "cuda" and not self._load.trace:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from llmkit.checkpoint.spec import Activation
 from llmkit.engine.messages import TraceFinding
 from llmkit.kernels.interface import Kernels
 from llmkit.kernels.operands import (
@@ -133,11 +134,32 @@ class TracingKernels:
         self._run("delta_rule", lambda: self._inner.delta_rule(*given, batch, states, out))
         self._check("delta_rule", out, wanted)
 
+    def add_rows(self, table: Tensor, rows: Tensor, x: Tensor) -> None:
+        self._compare("add_rows", (table, rows, x), [x])
+
+    def layer_norm(
+        self, x: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor, eps: float
+    ) -> None:
+        self._compare("layer_norm", (x, update, weight, bias, eps), [x])
+
+    def activate(self, x: Tensor, function: Activation) -> None:
+        self._compare("activate", (x, function), [x])
+
+    def encoder_attention(self, qkv: Tensor, batch: Batch, heads: int, out: Tensor) -> None:
+        self._compare("encoder_attention", (qkv, batch, heads, out), [out])
+
+    def pool(self, x: Tensor, firsts: Tensor, lasts: Tensor, takes_max: bool, out: Tensor) -> None:
+        self._begin_head(lasts)
+        self._compare("pool", (x, firsts, lasts, takes_max, out), [out])
+
     def gather_rows(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
+        self._begin_head(rows)
+        self._compare("gather_rows", (x, rows, out), [out])
+
+    def _begin_head(self, rows: Tensor) -> None:
         assert self._batch, "the head follows a pass"
         self._slots, self._positions = self._batch.slots[rows], self._batch.positions[rows]
         self._head_rows = rows
-        self._compare("gather_rows", (x, rows, out), [out])
 
     def enter_head_rows(self, rows: Tensor) -> None:
         assert self._batch, "the head follows a pass"

@@ -34,6 +34,8 @@ class WeightLoader(Protocol):
 
     def experts(self, name: str, each: Sequence[Sequence[OutputRows]], inputs: Axis) -> Experts: ...
 
+    def difference(self, plus: OutputRows, minus: OutputRows, inputs: Axis) -> Matrix: ...
+
     def can_stack(self, pairs: Sequence[tuple[OutputRows, OutputRows]], inputs: Axis) -> bool: ...
 
     def scale(self, names: Sequence[str]) -> float: ...
@@ -62,6 +64,9 @@ class CatalogLoader:
 
     def experts(self, name: str, each: Sequence[Sequence[OutputRows]], inputs: Axis) -> Experts:
         return next(self._experts)
+
+    def difference(self, plus: OutputRows, minus: OutputRows, inputs: Axis) -> Matrix:
+        return next(self._matrices)
 
     def can_stack(self, pairs: Sequence[tuple[OutputRows, OutputRows]], inputs: Axis) -> bool:
         return next(self._found)

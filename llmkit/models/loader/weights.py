@@ -71,6 +71,14 @@ class Weights:
         self.catalog.experts.append(experts := Experts(matrix, len(each), outputs))
         return experts
 
+    def difference(self, plus: OutputRows, minus: OutputRows, inputs: Axis) -> Matrix:
+        """Load the matrix whose outputs are those of `plus`, minus those of `minus`."""
+        first, second = (self._decoded(part, inputs).float() for part in (plus, minus))
+        weight = (first - second).to(self._kernels.activation_dtype)
+        matrix = dataclasses.replace(self._kernels.pack(weight, None), name=plus.layer)
+        self.catalog.matrices.append(matrix)
+        return matrix
+
     def can_stack(self, pairs: Sequence[tuple[OutputRows, OutputRows]], inputs: Axis) -> bool:
         """Whether the two layers of each pair are stored alike, and so can share a matrix."""
         found = all(self._storage(a, inputs) == self._storage(b, inputs) for a, b in pairs)
@@ -160,14 +168,15 @@ class Weights:
             row += len(piece.axis.kept)
 
     def _write(self, matrix: Matrix, row: int, piece: OutputRows, inputs: Axis) -> None:
-        if self._format and self._format.holds(piece):
-            if matrix.groups:
-                self._kernels.write_codes(matrix, row, self._format.read(piece, inputs))
-                return
-            weight = self._format.decode(piece, inputs)
+        if matrix.groups and self._format and self._format.holds(piece):
+            self._kernels.write_codes(matrix, row, self._format.read(piece, inputs))
         else:
-            weight = read_floats(self.source, piece, inputs)
-        self._kernels.write_rows(matrix, row, weight.to(self._dtype))
+            self._kernels.write_rows(matrix, row, self._decoded(piece, inputs).to(self._dtype))
+
+    def _decoded(self, piece: OutputRows, inputs: Axis) -> Tensor:
+        if self._format and self._format.holds(piece):
+            return self._format.decode(piece, inputs)
+        return read_floats(self.source, piece, inputs)
 
 
 def _height(parts: Sequence[OutputRows]) -> int:

@@ -130,14 +130,19 @@ def _show_batch(display: Display, dump: Dump, spans: Sequence[RecordedSpan]) -> 
     ]
     display.table(["request", "prompt", "computed", "scheduled", "blocks", "sampling"], rows)
     held, limits = manifest.held_blocks, manifest.limits
+    cache = (
+        f"{held:,} of {limits.num_blocks:,} blocks of {limits.block_size} tokens held "
+        f"({held / limits.num_blocks:.1%})"
+    )
     display.line(
-        f"  Cache: {held:,} of {limits.num_blocks:,} blocks of {limits.block_size} tokens held "
-        f"({held / limits.num_blocks:.1%}). {counted(len(steps), 'step')} in flight, "
+        f"  Cache: {cache if limits.windows else 'none'}. {counted(len(steps), 'step')} in flight, "
         f"{counted(manifest.waiting_requests, 'request')} waiting."
     )
 
 
 def _sampling_of(params: TokenParams) -> str:
+    if params.pooling:
+        return "a vector" if params.pooling == "prompt" else "a vector for each token"
     plain = TokenParams(max_tokens=0)
     names = (
         "temperature",

@@ -23,7 +23,7 @@ _SCRATCH_SPAN = 512  # tokens; short, so that the scratch blocks fit beside a fu
 
 def with_scratch_blocks(limits: Limits) -> Limits:
     """Return the limits of a replay's workers."""
-    return replace(limits, num_blocks=_rings(limits)[-1].stop)
+    return replace(limits, num_blocks=limits.num_blocks + sum(map(len, _rings(limits))))
 
 
 def rebuild_steps(dump: Dump) -> Iterator[tuple[Step, list[RecordedSpan]]]:

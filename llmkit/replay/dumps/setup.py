@@ -13,7 +13,7 @@ from llmkit.config.engine import EngineConfig
 from llmkit.config.replay import Overrides
 from llmkit.engine.launcher import WorkerLauncher
 from llmkit.engine.limits import Limits
-from llmkit.engine.recovery.dumps.checks import check_cache_groups, check_dump
+from llmkit.engine.recovery.dumps.checks import check_cache_groups, check_dump, check_model_kind
 from llmkit.engine.recovery.dumps.environment import versions
 from llmkit.engine.recovery.dumps.format import Dump, Manifest
 from llmkit.engine.sizing import check_layout, format_bytes
@@ -31,6 +31,9 @@ _RECORDED_OPTIONS = {
         "seed",
         "hf_overrides",
         "model_impl",
+        "runner",
+        "convert",
+        "pooler_config",
     ),
     "device": (
         "device",
@@ -78,6 +81,11 @@ def prepare_replay(dump: Dump, overrides: Overrides) -> ReplaySetup:
                 f"The weights or config in {checkpoint.location} are not the recorded ones. Name "
                 "the right model with --model, or insist with --allow-other-weights."
             )
+        try:
+            if manifest.limits:
+                check_model_kind(checkpoint, manifest.limits)
+        except DumpError:
+            raise DumpError("The dump is of a model with other pooling or positions.") from None
         try:
             if manifest.limits:
                 check_cache_groups(checkpoint, manifest.limits)
@@ -167,6 +175,8 @@ def _options(manifest: Manifest, overrides: Overrides) -> dict[str, object]:
     }
     if options.get("load_format") != "dummy":  # --model may name a copy in another format
         options.pop("load_format", None)
+    if not manifest.checkpoint.spec.pooling:  # earlier releases ignored a modules.json
+        options["runner"] = "generate"
     options["dtype"] = manifest.checkpoint.spec.dtype  # "auto" differs between releases
     if manifest.limits:
         options["block_size"] = manifest.limits.block_size

@@ -99,7 +99,8 @@ def _split_tables(blocks: list[int], start: int, end: int, limits: Limits) -> li
         count = -(-end // size) - first
         tables.append(BlockTable(window, size, blocks[:count], first))
         blocks = blocks[count:]
-    tables[-1].blocks.extend(blocks)
+    if tables:
+        tables[-1].blocks.extend(blocks)
     return tables
 
 
@@ -144,9 +145,13 @@ def keep_positions(span: RecordedSpan, kept: Sequence[int]) -> RecordedSpan:
     start = min(sum(position < span.start for position in kept), len(kept) - 1)
     prompt_len = max(sum(position < span.record.prompt_len for position in kept), 1)
     length = len(kept) - start
+    second_segment = sum(position < span.record.params.second_segment for position in kept)
+    params = replace(span.record.params, second_segment=second_segment)
     return dataclasses.replace(
         span,
-        record=replace(span.record, prompt_len=prompt_len, first_scored=prompt_len - 1),
+        record=replace(
+            span.record, params=params, prompt_len=prompt_len, first_scored=prompt_len - 1
+        ),
         tokens=[span.tokens[position] for position in kept],
         checksums=[],
         tables=[_move_table(table, start, len(kept)) for table in span.tables],

@@ -45,6 +45,8 @@ def make_spans(
 
 def make_dump(spans: Sequence[RecordedSpan], checkpoint: Checkpoint, cause: str) -> Dump:
     """Return a dump of one step, with limits that are just large enough for `spans`."""
+    if checkpoint.spec.pooling:
+        raise DumpError("A step from a log can only be replayed on a model that generates.")
     step_tokens = max(sum(span.length for span in spans), _MIN_STEP_TOKENS)
     limits = Limits(
         num_blocks=sum(len(span.blocks) for span in spans),

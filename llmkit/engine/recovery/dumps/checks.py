@@ -42,6 +42,7 @@ def check_dump(dump: Dump) -> None:
         return
     sizes = (value for value in msgspec.structs.astuple(limits) if type(value) is int)
     _require(all(1 <= size < 2**31 for size in sizes), "limits")
+    check_model_kind(manifest.checkpoint, limits)
     check_cache_groups(manifest.checkpoint, limits)
     _require(0 <= manifest.held_blocks <= limits.num_blocks, "cache use")
     for record, tokens, checksums in zip(
@@ -56,10 +57,18 @@ def check_dump(dump: Dump) -> None:
     _require(len(used) == len(manifest.requests), "requests")
 
 
+def check_model_kind(checkpoint: Checkpoint, limits: Limits) -> None:
+    """Raise DumpError unless the limits suit how the model pools, and an encoder's positions."""
+    spec = checkpoint.spec
+    _require(limits.whole_prompts == spec.needs_whole_prompts, "limits")
+    _require(bool(limits.windows) != bool(spec.encoder), "cache groups")
+    _require(not spec.encoder or limits.max_model_len <= spec.max_positions, "limits")
+
+
 def check_cache_groups(checkpoint: Checkpoint, limits: Limits) -> None:
     """Raise DumpError unless every layer has a cache group that keeps all that the layer sees."""
     spec, windows = checkpoint.spec, limits.windows
-    if windows == ONE_FULL_GROUP:
+    if windows == ONE_FULL_GROUP or (spec.encoder and not windows):
         return
     layers = range(spec.num_layers)
     all_windowed = len(layers) <= len(spec.windowed_layers) and {*layers} <= {*spec.windowed_layers}
@@ -73,6 +82,7 @@ def _check_request(
 ) -> None:
     params, vocab = record.params, manifest.checkpoint.spec.vocab_size
     _require(0 <= params.max_tokens < 2**31, "request lengths")
+    _require(0 <= params.second_segment < 2**31, "token types")
     _require(1 <= record.prompt_len <= len(tokens) <= limits.max_model_len, "request lengths")
     _require(
         0 <= record.first_scored <= record.first_scored + checksums <= len(tokens), "checksums"
@@ -96,6 +106,8 @@ def _check_step(step: Step, vocab: int, limits: Limits) -> None:
     _require(_within(step.slots, 0, limits.max_seqs - 1) and len(set(step.slots)) == spans, "slots")
     _require(step.starts.min() >= 0 and ends.max() <= limits.max_model_len, "positions")
     _require(step.lengths.min() >= 1 and step.lengths.sum() <= limits.max_tokens, "span lengths")
+    if limits.whole_prompts:
+        _require(not step.starts.any() and (step.token_counts >= step.lengths).all(), "positions")
     _require(_within(step.samples, 0, 1), "sampling flags")
     _require(_within(step.logit_counts, step.samples, step.lengths), "positions with logits")
     fewest = sum(

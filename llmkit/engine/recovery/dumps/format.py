@@ -18,7 +18,7 @@ from llmkit.engine.recovery.incident import Incident, RankReport
 from llmkit.engine.request import TokenParams
 from llmkit.engine.step import Ints, Longs, Step
 
-FORMAT, VERSION = "llmkit dump", 3
+FORMAT, VERSION = "llmkit dump", 4
 SUFFIX = ".llmdump"
 MANIFEST_NAME, ARRAYS_NAME = "manifest.json", "arrays.msgpack"
 MOST_STEPS, MOST_REQUESTS = 64, 2**16
@@ -98,6 +98,8 @@ def write_dump(dump: Dump, file: IO[bytes]) -> None:
 
 def _oldest_version(dump: Dump) -> int:
     limits = dump.manifest.limits
+    if dump.manifest.checkpoint.spec.pooling:
+        return 4  # an older reader would take the model for one that generates
     if limits and limits.windows != ONE_FULL_GROUP:
         return 3  # an older reader would take a span's block tables for one table
     if (limits and limits.stages > 1) or any(len(step.tails) for step in dump.arrays.steps):

@@ -10,12 +10,15 @@ from llmkit.engine.scheduler.results import InflightStep
 
 
 def step_at(request: Request, position: int, limits: Limits) -> InflightStep:
-    """Return a step that computes one position of the request, and its logits."""
+    """Return a step that computes the logits at a position, and as little else as it can."""
     placement, size, ids = Placement(request, b""), limits.block_size, itertools.count()
-    placement.slot = 0
+    placement.slot, start, end = 0, position, position + 1
+    if limits.whole_prompts:
+        start, end = 0, len(request.tokens)
     for window in limits.windows:
-        first = first_visible_block(window, position, size)
-        blocks = itertools.islice(ids, position // size + 1 - first)
+        first = first_visible_block(window, start, size)
+        blocks = itertools.islice(ids, -(-end // size) - first)
         placement.tables.append(BlockTable(window, size, blocks, first))
-    span = Span(placement, position, 1, 1, position == len(request.tokens) - 1)
+    logit_count = end - max(start, request.first_scored)
+    span = Span(placement, start, end - start, logit_count, end == len(request.tokens))
     return InflightStep(build_step(0, [span]), [span])

@@ -49,6 +49,8 @@ class _Case(NamedTuple):
 @torch.inference_mode()
 def time_kernels(spec: ModelSpec, config: KernelsBenchConfig) -> Timings:
     """Time every kernel of a decode step at each batch size, and of one prefill step."""
+    if spec.pooling:
+        raise ConfigError("This is a pooling model, and has no decode step to time. Name another.")
     threads, dtype = config.cpu_threads or usable_cores(), getattr(torch, spec.dtype)
     torch.set_num_threads(threads)
     choice = DeviceConfig(
