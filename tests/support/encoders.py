@@ -13,6 +13,7 @@ from tests.support.checkpoints import (
     _randomise,
 )
 
+ENCODER_FAMILIES = ("bert", "roberta", "xlm-roberta")
 MAX_LENGTH = 64  # the longest input of a tiny encoder
 TINY_ENCODER = {
     "hidden_size": 96,
@@ -98,7 +99,7 @@ def _save(auto_class, folder, model_type, dtype, seed, overrides):
     from transformers.utils import logging
 
     logging.disable_progress_bar()
-    if model_type in ("bert", "roberta", "xlm-roberta"):
+    if model_type in ENCODER_FAMILIES:
         is_bert = model_type == "bert"
         tokenizer = _build_encoder_tokenizer(is_bert)
         fields = {

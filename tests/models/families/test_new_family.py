@@ -15,6 +15,7 @@ from llmkit.kernels.reference import ReferenceKernels
 from llmkit.models import load_model, source_digest
 from tests.models.families.test_every_family import PROMPT, all_logprobs, assert_as_transformers
 from tests.support.checkpoints import build_checkpoint
+from tests.support.encoders import ENCODER_FAMILIES
 from tests.support.families import FAMILIES
 from tests.support.inline import InlineModel
 
@@ -103,7 +104,9 @@ def test_two_families_cannot_share_a_name_or_an_architecture(add_family, own, ta
 
 
 def test_every_family_has_a_tiny_checkpoint():
-    assert set(families.all_families()) == set(FAMILIES)
+    decoders = {name for name, family in families.all_families().items() if family.layer}
+    assert decoders == set(FAMILIES)
+    assert set(families.all_families()) - decoders == set(ENCODER_FAMILIES)
 
 
 def test_an_unknown_family_in_a_stored_spec_is_named():
