@@ -135,7 +135,12 @@ def check_accuracy(peer: ProcessPoolExecutor) -> bool:
 
 def fastest_batch_size(process: ProcessPoolExecutor, work, texts: list[str]) -> int:
     process.submit(work, texts[:32], 8).result()  # loads the model
-    return min(BATCH_SIZES, key=lambda size: process.submit(timed, work, texts, size).result()[0])
+    seconds = {}
+    for size in BATCH_SIZES:
+        seconds[size] = process.submit(timed, work, texts, size).result()[0]
+        if seconds[size] > 1.15 * min(seconds.values()):  # larger batches only add padding
+            break
+    return min(seconds, key=seconds.get)
 
 
 def compare_speed(peer: ProcessPoolExecutor, count: int, rounds: int) -> None:
@@ -187,7 +192,7 @@ def watch_memory(model: str, count: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--texts", type=int, default=512, help="in each round")
+    parser.add_argument("--texts", type=int, default=256, help="in each round")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", choices=("accuracy", "speed"))
     parser.add_argument("--memory", type=int, metavar="TEXTS", help="only watch the memory")

@@ -22,10 +22,10 @@ from llmkit.checkpoint.download import fetch_tokenizer
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.engine import DumpConfig, EngineConfig
 from llmkit.config.frontend import FrontendConfig
+from llmkit.config.pooling import parse_pooler_config
 from llmkit.engine.engine import Engine
 from llmkit.engine.request import Request, TokenParams
 from llmkit.engine.stats import StartupProgress
-from llmkit.errors import RequestError
 from llmkit.frontend.chat.template import load_chat_template
 from llmkit.frontend.checks import check_integer
 from llmkit.frontend.constraints.constraint_set import ConstraintSet, ConstraintSetBuilder
@@ -39,7 +39,7 @@ from llmkit.frontend.inputs.request_ids import RequestIds
 from llmkit.frontend.pooling.collector import VectorCollector
 from llmkit.frontend.pooling.inputs import PoolingEncoder, PoolingInput
 from llmkit.frontend.pooling.score_template import find_score_template
-from llmkit.frontend.pooling.tasks import describe_model, tasks_of
+from llmkit.frontend.pooling.tasks import tasks_of
 from llmkit.frontend.sampling import SamplingParams
 from llmkit.frontend.tokenization.tokenizer import Tokenizer, load_tokenizer
 from llmkit.util.paths import dump_folder
@@ -107,6 +107,8 @@ class Service:
         self.defaults = setup.defaults.within(engine.max_model_len)
         self.encoder = PromptEncoder(tokenizer, setup.frontend, vocab_size, engine.max_model_len)
         self.pooling = setup.checkpoint.spec.pooling
+        pooler = parse_pooler_config(setup.engine.model.pooler_config)
+        self.pools_tokens = pooler.pooling_type == "ALL"  # on /pooling, unless a request chooses
         self.pooling_encoder = _pooling_encoder(setup, tokenizer, engine.max_model_len)
         self._planner = RequestPlanner(
             vocab_size=vocab_size,
@@ -132,8 +134,6 @@ class Service:
 
         The work on job i runs inside `around(i)`, which can add the index to a refusal.
         """
-        if self.pooling:
-            raise RequestError(f"This is {describe_model(self.pooling)}, which cannot generate.")
         made: dict[tuple[int, Reasoning | None], ConstraintSet | None] = {}
         parts, generations = [], []
         for index, job in enumerate(jobs):

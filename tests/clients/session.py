@@ -57,7 +57,7 @@ def library(tiny_model, folder, python, *arguments):
 
 def embedder(model, folder, python, client):
     flags = ("--served-model-name", "embedder", "--api-key", "secret", "--no-spare-workers")
-    with serve(model, *flags, "--inject-fault", "segfault:step=1") as server:
+    with serve(model, *flags, "--inject-fault", "segfault:step=0") as server:
         command = [python, Path(__file__).with_name("embedders.py"), client, f"{server.url}/v1"]
         done = run_client(command, folder)
         assert done.returncode == 0, done.stderr + server.log[-3000:]

@@ -221,6 +221,13 @@ def test_a_classifier_names_the_likeliest_label(tmp_path):
 
 
 @pytest.mark.full
+def test_the_pooling_type_all_makes_token_vectors_the_default(embedder, folder):
+    expected = ask(embedder, "/pooling", input="a b", task="token_embed")["data"]
+    with serve(folder, *FLAGS, "--pooler-config.pooling_type", "ALL") as server:
+        assert ask(server, "/pooling", input="a b")["data"] == expected
+
+
+@pytest.mark.full
 def test_a_client_that_leaves_aborts_its_inputs(embedder):
     worker = worker_of(embedder)
     aborted, body = "vllm:request_success_total abort", json.dumps({"input": MANY})

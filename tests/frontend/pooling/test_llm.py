@@ -13,7 +13,7 @@ QUIET = {"use_tqdm": False}
 
 
 def load(folder, **options):
-    return LLM(folder, spare_workers=False, **options)
+    return LLM(folder, dtype="float32", spare_workers=False, **options)
 
 
 def reference(kind, folder, *texts):

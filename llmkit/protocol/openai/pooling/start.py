@@ -34,12 +34,13 @@ async def start_pooling(
     spec = service.pooling
     assert spec
     priority, per_token = request.priority_under(context.priority_header), False
-    if isinstance(request, wire.PoolingRequest) and request.task:
+    if isinstance(request, wire.PoolingRequest):
+        task = request.task or ("token_embed" if service.pools_tokens else spec.task)
         tasks = ("embed", "token_embed") if spec.task == "embed" else ("classify",)
-        if request.task not in tasks:
+        if task not in tasks:
             choices = " or ".join(tasks)
             raise RequestError(f"task must be {choices} for {describe_model(spec)}.", "task")
-        per_token = request.task == "token_embed"
+        per_token = task == "token_embed"
     if isinstance(request, wire.ClassifyRequest):
         plan = await _plan_inputs(service, request)
     else:
