@@ -102,3 +102,12 @@ def test_a_faulty_prompt_fails_alone(llm, folder):
     assert (failed, list(failure.value.errors)) == (None, [1])
     expected = llm.embed(TEXTS[::2], **QUIET)
     assert [first.outputs, last.outputs] == [each.outputs for each in expected]
+
+
+@pytest.mark.full
+def test_a_decoder_scores_a_pair_in_its_template(tmp_path):
+    template = "{{ instruction }}: {{ messages[-2].content }} | {{ messages[-1].content }}?"
+    with load(build_reranker(tmp_path, model_type="qwen3"), chat_template=template) as llm:
+        [output] = llm.score("why", "so", instruction="Rank", **QUIET)
+    expected = reference(AutoModelForSequenceClassification, tmp_path, "Rank: why | so?")
+    assert output.outputs.score == pytest.approx(expected.sigmoid().item(), abs=1e-4)
