@@ -109,6 +109,7 @@ def read_spec(
     if identity.text_config:
         # A top-level override applies to the language model, which is the only part that runs.
         document = _patched(document | identity.text_config, config.hf_overrides)
+        document["architectures"] = identity.architectures
         if identity.tie_word_embeddings:
             document["tie_word_embeddings"] = True
     aliased = {

@@ -50,16 +50,26 @@ class _CrossEncoderFields(msgspec.Struct):
     activation_fn: str | None = None
 
 
-class _PoolingFields(msgspec.Struct):
-    """The keys of config.json that only a pooling model has. vLLM's are usually overrides."""
+class _HeadFields(msgspec.Struct):
+    """The keys of config.json that say which head a model has."""
 
     architectures: list[str] | None = None
+    classifier_from_token: list[str] | None = None
+
+    @property
+    def is_classifier(self) -> bool:
+        named = any(name.endswith(CLASSIFIER_SUFFIX) for name in self.architectures or ())
+        return named or bool(self.classifier_from_token)
+
+
+class _PoolingFields(_HeadFields):
+    """The keys of config.json that only a pooling model has. vLLM's are usually overrides."""
+
     id2label: dict[int, str] | None = None
     num_labels: Annotated[int, Meta(ge=1, le=2**16)] | None = None
     problem_type: str | None = None
     sentence_transformers: _CrossEncoderFields | None = None
     sbert_ce_default_activation_function: str | None = None
-    classifier_from_token: list[str] | None = None
     is_original_qwen3_reranker: bool = False
     method: str | None = None
     is_matryoshka: bool = False
@@ -78,14 +88,14 @@ def pooling_reason(location: Path, document: Mapping[str, Any], config: ModelCon
         return "--runner pooling"
     if config.convert in ("embed", "classify"):
         return f"--convert {config.convert}"
-    if _is_classifier(document.get("architectures")) or document.get("classifier_from_token"):
+    if convert(config_path(location), document, _HeadFields).is_classifier:
         return "its classification head"
     return f"its {MODULES_FILE}" if (location / MODULES_FILE).exists() else None
 
 
 def pooling_files(folder: Path, document: Mapping[str, Any], config: ModelConfig) -> list[str]:
     """The small files that `read_pooling` reads if they exist, given the first ones."""
-    is_encoder = "type_vocab_size" in document
+    is_encoder = "type_vocab_size" in document  # the family is not known yet
     if not (is_encoder or pooling_reason(folder, document, config)):
         return []
     tokenizer = [_TOKENIZER] if document.get("classifier_from_token") else []
@@ -109,20 +119,10 @@ def read_pooling(
     spec: ModelSpec,
 ) -> PoolingSpec | None:
     """Describe how a model of a native family pools, or return None if it generates."""
-    path = config_path(location)
-    fields = convert(path, document, _PoolingFields)
-    has_lm_head = not fields.architectures or set(fields.architectures) & {*family.architectures}
-    if spec.encoder or not has_lm_head:
-        if config.runner == "generate" and (spec.encoder or _is_classifier(fields.architectures)):
-            kind = "an encoder" if spec.encoder else "a classifier"
-            raise ConfigError(f"{path} describes {kind}, which cannot generate: drop --runner.")
-        pools = config.runner != "generate"
-    else:
-        pools = bool(pooling_reason(location, document, config))
-    if not pools:
+    if not _pools(location, document, config, family):
         refuse_pooler_config(config)
         return None
-
+    fields = convert(config_path(location), document, _PoolingFields)
     modules = SentenceModules() if is_gguf_file(location) else read_modules(location)
     if modules.default_prompt:
         _warn_of_prompt(modules.default_prompt)
@@ -130,8 +130,7 @@ def read_pooling(
     if pooler.task and config.convert in ("embed", "classify") and pooler.task != config.convert:
         raise ConfigError(f"--convert is {config.convert}, and --pooler-config has another task.")
     asked = pooler.task or config.convert
-    has_head = _is_classifier(fields.architectures) or fields.classifier_from_token
-    if asked == "classify" or (asked != "embed" and (has_head or modules.label_tokens)):
+    if asked == "classify" or (asked != "embed" and (fields.is_classifier or modules.label_tokens)):
         own = _classifier(location, fields, modules, family, spec)
     else:
         own = _embedder(fields, modules, spec)
@@ -149,8 +148,20 @@ def read_pooling(
     )
 
 
-def _is_classifier(architectures: list[str] | None) -> bool:
-    return any(name.endswith(CLASSIFIER_SUFFIX) for name in architectures or ())
+def _pools(
+    location: Path, document: Mapping[str, Any], config: ModelConfig, family: Family[Any]
+) -> bool:
+    path, is_encoder = config_path(location), family.layer is None
+    head = convert(path, document, _HeadFields)
+    if config.runner == "generate":
+        if is_encoder or head.is_classifier:
+            kind = "an encoder" if is_encoder else "a classifier"
+            raise ConfigError(f"{path} describes {kind}, which cannot generate: drop --runner.")
+        return False
+    headless = {name.replace("ForCausalLM", "Model") for name in family.architectures}
+    headless -= {*family.architectures}
+    is_headless = bool(head.architectures) and headless.issuperset(head.architectures or ())
+    return is_encoder or is_headless or bool(pooling_reason(location, document, config))
 
 
 def _default_method(spec: ModelSpec) -> PoolingMethod:
@@ -259,9 +270,12 @@ def _token_ids(path: Path, words: list[str]) -> tuple[int, ...]:
         tokenizer = Tokenizer.from_file(str(path))
     except Exception as error:  # the library raises no narrower type
         raise bad_value(path, f"classifier_from_token needs it: {error}") from None
-    if unknown := [word for word in words if tokenizer.token_to_id(word) is None]:
-        raise ConfigError(f"classifier_from_token has {unknown[0]!r}, which is no token of {path}.")
-    return tuple(map(tokenizer.token_to_id, words))
+    ids = []
+    for word in words:
+        if (token := tokenizer.token_to_id(word)) is None:
+            raise ConfigError(f"classifier_from_token has {word!r}, which is no token of {path}.")
+        ids.append(token)
+    return tuple(ids)
 
 
 def _max_length(location: Path, modules: SentenceModules, spec: ModelSpec) -> int | None:

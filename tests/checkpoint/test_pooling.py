@@ -98,6 +98,21 @@ def test_options_override_what_is_detected(embedder, folder):
     assert pooling_of(folder, runner="generate") is None
 
 
+@pytest.mark.parametrize(
+    "fields, task",
+    [
+        ({"architectures": ["LlamaModel"]}, "embed"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "classify"),
+        ({"model_type": "mistral"}, None),  # another family, whose classes have other names
+        ({"text_config": {"architectures": ["LlamaModel"]}}, None),
+        ({"id2label": ["malformed"]}, None),
+    ],
+)
+def test_only_a_decoders_own_class_makes_it_pool(folder, fields, task):
+    pooling = pooling_of(folder, hf_overrides=fields)
+    assert (pooling and pooling.task) == task
+
+
 def test_a_logit_score_module_makes_a_reranker(folder):
     modules = [("", "Transformer"), ("1_LogitScore", "LogitScore")]
     listed = [{"path": path, "type": f"sentence_transformers.x.{kind}"} for path, kind in modules]

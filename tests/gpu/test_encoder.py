@@ -1,4 +1,4 @@
-"""An encoder on the Triton kernels: padded steps, and the self-test."""
+"""An encoder on the Triton kernels: padded steps, the self-test, and compilation for a GPU."""
 
 import numpy as np
 import pytest
@@ -6,6 +6,7 @@ import torch
 
 from llmkit.engine.worker.selftest import replace_failing_kernels
 from llmkit.kernels.reference import ReferenceKernels
+from tests.gpu.compiler_process import run_compiler
 from tests.support.encoders import build_classifier
 from tests.support.inline import InlineModel
 from tests.support.pooling import bits, pool_inline, pooling_job
@@ -34,3 +35,15 @@ def test_the_self_test_replaces_only_a_wrong_kernel(triton_in, classifier):
     replace_failing_kernels(model, kernels, 16, pieces=(6, 1))
     assert kernels.build_id().count("reference") == 1
     assert kernels.build_id().endswith("reference activate")
+
+
+@pytest.mark.parametrize(("dtype", "capability"), [("float16", 90), ("float32", 89)])
+def test_every_variant_compiles_before_serving(device, dtype, capability):
+    variants = run_compiler("cross_compile_encoder", (dtype, capability), "")
+    names = [variant["name"] for variant in variants]
+    assert {*names} >= {"_add_rows", "_layer_norm", "_activate", "_pool"}
+    assert names.count("_encoder_attention") == 1  # so its sums have one order in any batch
+    for variant in variants:
+        assert variant["shared_bytes"] <= 99 * 1024 or "linear" in variant["name"], variant
+        assert variant["late_compiles"] == 0
+        assert variant["awaits_inputs"] == (capability >= 90), variant

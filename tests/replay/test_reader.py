@@ -79,6 +79,19 @@ def test_the_sample_of_version_3_opens(tmp_path):
     assert encode(read_dump(tmp_path / "copy.llmdump")) == encode(dump)
 
 
+def test_the_sample_of_version_4_opens(tmp_path):
+    """The sample is of an encoder, with a pair of texts and a request for each token's vector."""
+    dump = read_dump(source := SAMPLE.with_name("version-4.llmdump"))
+    limits, (step,) = dump.manifest.limits, dump.arrays.steps
+    assert (dump.manifest.version, limits.windows, limits.whole_prompts) == (4, (), True)
+    assert (step.second_segments.tolist(), step.logit_counts.tolist()) == ([0, 9, 0], [1, 1, 21])
+    save_dump(dump, tmp_path / "copy.llmdump")
+    assert encode(read_dump(tmp_path / "copy.llmdump")) == encode(dump)
+    too_long = msgspec.structs.replace(limits, max_model_len=65)  # for the table of positions
+    with pytest.raises(DumpError, match="limits"):
+        read_dump(edit_dump(source, tmp_path / "crash.llmdump", limits=too_long))
+
+
 @pytest.mark.parametrize("windows", [(), (21,), (21, 21), (0, 5), (0, -21), (0,) * 8 + (21,)])
 def test_cache_groups_that_do_not_fit_the_model_are_refused(tmp_path, windows):
     limits = msgspec.structs.replace(WITH_CACHE_GROUPS.manifest.limits, windows=windows)
