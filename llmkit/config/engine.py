@@ -99,7 +99,8 @@ class ModelConfig(Section, frozen=True, kw_only=True):
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "half", "float32", "float"],
         Option(
-            "The type of weights and KV cache. auto is bfloat16, or a float16 or encoder's own."
+            "The type of weights and KV cache. auto keeps float16 and an encoder's own type, "
+            "and is bfloat16 otherwise."
         ),
     ] = "auto"
     quantization: Annotated[

@@ -50,3 +50,5 @@ def check_task(spec: ModelSpec, request: Request) -> None:
         raise RequestError("This model classifies whole inputs, and has no vector for each token.")
     elif not request.prompt_len:
         raise RequestError("A pooling request needs at least one token.")
+    elif not 0 <= params.second_segment <= request.prompt_len:
+        raise RequestError("The second text of a pair must begin within the input.")

@@ -196,7 +196,10 @@ def test_a_file_saved_on_windows_is_read(folder, encoding):
     ("fields", "cause"),
     [
         ({"architectures": ["GPT2LMHeadModel"], "hidden_size": None}, "'GPT2LMHeadModel'"),
-        ({"architectures": ["LlamaModel"], "model_type": "llama"}, "'LlamaModel'"),
+        (
+            {"architectures": ["LlamaForTokenClassification"], "model_type": "llama"},
+            "'LlamaForTokenClassification'",
+        ),
         ({"architectures": None, "model_type": "mamba"}, "model type 'mamba'"),
         ({"architectures": None}, "neither `architectures` nor `model_type`"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quantization 'hqq'"),

@@ -5,9 +5,11 @@ import signal
 
 import pytest
 
+from llmkit.checkpoint.config_json import read_spec
 from llmkit.cli import main
+from llmkit.engine.pooling import check_task
 from llmkit.engine.recovery.dumps.reader import read_dump
-from llmkit.engine.request import TokenParams
+from llmkit.engine.request import Request, TokenParams
 from llmkit.errors import RequestError
 from tests.support.encoders import MAX_LENGTH, build_embedder, build_reranker
 from tests.support.pooling import FAULTY_TOKEN, bits, pooling_job
@@ -43,6 +45,11 @@ def replay(capsys, *arguments):
     return json.loads(capsys.readouterr().out)
 
 
+def test_a_model_that_generates_refuses_to_pool(tiny_model):
+    with pytest.raises(RequestError, match="--runner pooling"):
+        check_task(read_spec(tiny_model), Request("a", *JOBS[0]))
+
+
 def test_an_encoder_serves_through_a_nan_and_a_kill(embedder, tmp_path, capsys):
     with start(embedder, tmp_path, inject_fault=f"nan:token={FAULTY_TOKEN},layer=1") as rig:
         assert (rig.engine.max_model_len, rig.engine.stats().num_blocks) == (MAX_LENGTH, 0)
@@ -51,6 +58,7 @@ def test_an_encoder_serves_through_a_nan_and_a_kill(embedder, tmp_path, capsys):
         for job, message in (
             (([5], TokenParams(max_tokens=1)), "cannot generate"),
             (pooling_job(MAX_LENGTH + 1), "65 tokens, and may have at most 64"),
+            (pooling_job(5, second_segment=6), "within the input"),
         ):
             with pytest.raises(RequestError, match=message):
                 rig.submit([job])

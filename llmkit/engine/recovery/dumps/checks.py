@@ -82,7 +82,7 @@ def _check_request(
 ) -> None:
     params, vocab = record.params, manifest.checkpoint.spec.vocab_size
     _require(0 <= params.max_tokens < 2**31, "request lengths")
-    _require(0 <= params.second_segment < 2**31, "token types")
+    _require(0 <= params.second_segment <= limits.max_model_len, "token types")
     _require(1 <= record.prompt_len <= len(tokens) <= limits.max_model_len, "request lengths")
     _require(
         0 <= record.first_scored <= record.first_scored + checksums <= len(tokens), "checksums"
@@ -126,6 +126,7 @@ def _check_step(step: Step, vocab: int, limits: Limits) -> None:
     for blocks in (step.blocks, step.checked_blocks):
         _require(_within(blocks, 0, limits.num_blocks - 1), "block ids")
     _require(_within(step.token_counts, 0, limits.max_model_len), "request lengths")
+    _require(_within(step.second_segments, 0, limits.max_model_len), "token types")
     _require(_within(step.prompt_lens, 1, limits.max_model_len), "request lengths")
     _require(
         _within(step.tokens, 0, vocab - 1) and _within(step.bias_ids, 0, vocab - 1), "token ids"
