@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from llmkit.bench.options.serve import BenchConfig
+from llmkit.bench.report.load_shape import shape_of
 from llmkit.bench.results import load_results
 from llmkit.bench.serve.run import run_benchmark
 from tests.support.encoders import build_classifier, build_embedder, build_reranker
@@ -193,6 +194,7 @@ def test_bench_serve_sends_batches(embedder, tmp_path, options, tokens):
     [result] = load_results(tmp_path / "result.json")
     assert result.details.valid and not result.details.warnings
     assert (result.flat["completed"], result.flat["total_input_tokens"]) == (4, 4 * tokens)
+    assert shape_of(result)[:2] == (20, None)
     assert result.latency("e2el", "median") > 0
 
 

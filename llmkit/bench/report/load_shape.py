@@ -76,7 +76,7 @@ def shape_of(result: Result) -> LoadShape:
         lengths = [round(given or mean) or None for given, mean in zip(asked, means, strict=True)]
         return LoadShape(lengths[0], lengths[1], "")
     flags = _flags(result.details.command)
-    is_random = flags.get("--dataset-name", "random") == "random"
+    is_random = flags.get("--dataset-name", "random") in ("random", "random-rerank")
     input_len = _parse_length(flags.get("--input-len", "1024" if is_random else ""))
     output = flags.get("--output-len") or flags.get("--random-output-len")
     other = [
@@ -85,6 +85,9 @@ def shape_of(result: Result) -> LoadShape:
         if flag.replace("--no-", "--") in _WORKLOAD_FLAGS - _LENGTH_FLAGS
     ]
     other += ["chat"] if result.flat.get("backend") == "openai-chat" else []
+    if (backend := result.flat.get("backend")) in ("openai-embeddings", "vllm-rerank"):
+        other += ["embeddings"] if backend == "openai-embeddings" else []
+        return LoadShape(input_len, None, ", ".join(other))
     return LoadShape(
         input_len, _parse_length(output or ("128" if is_random else "")), ", ".join(other)
     )
