@@ -58,6 +58,7 @@ class _Identity(msgspec.Struct):
     architectures: list[str] | None = None
     model_type: str | None = None
     text_config: dict[str, Any] | None = None  # the language model of a multimodal one
+    is_decoder: bool | None = None
     tie_word_embeddings: bool | None = None
     dtype: str | None = None
     torch_dtype: str | None = None
@@ -161,6 +162,8 @@ def _find_family(path: Path, identity: _Identity, impl: str) -> Family[Any] | No
         raise bad_value(path, "it has neither `architectures` nor `model_type`")
     families = all_families().values()
     by_type = all_families().get(kind)
+    if by_type and not by_type.layer and identity.is_decoder:
+        by_type = None  # a causal model that has an encoder's type
     by_architecture = next((each for name in names for each in families if _has(each, name)), None)
     type_decides = not names or (by_architecture and by_type and by_type.model_type_decides)
     found = by_type if type_decides else by_architecture
