@@ -134,15 +134,10 @@ def read_pooling(
         own = _classifier(location, fields, modules, family, spec)
     else:
         own = _embedder(fields, modules, spec)
-    activation = own.activation
-    if pooler.use_activation is False:
-        activation = "none"
-    elif pooler.use_activation and activation == "none":
-        activation = "normalize" if own.task == "embed" else _probabilities(own.size)
     return msgspec.structs.replace(
         own,
         method=cast(PoolingMethod | None, pooler.method) or own.method,
-        activation=activation,
+        activation=own.activation_for(pooler.use_activation),
         lower_case=modules.lower_case,
         max_length=_max_length(location, modules, spec),
     )
@@ -166,10 +161,6 @@ def _pools(
 
 def _default_method(spec: ModelSpec) -> PoolingMethod:
     return "cls" if spec.encoder else "last"
-
-
-def _probabilities(labels: int) -> OutputActivation:
-    return "sigmoid" if labels == 1 else "softmax"
 
 
 def _embedder(fields: _PoolingFields, modules: SentenceModules, spec: ModelSpec) -> PoolingSpec:

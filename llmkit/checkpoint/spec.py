@@ -145,6 +145,16 @@ class PoolingSpec(msgspec.Struct, frozen=True, kw_only=True):
         """The weight files of the Dense modules."""
         return [layer.file for layer in self.dense if layer.file]
 
+    def activation_for(self, use_activation: bool | None) -> OutputActivation:
+        """The activation to apply. True gives the usual one to a model that has none."""
+        if use_activation is False:
+            return "none"
+        if use_activation is None or self.activation != "none":
+            return self.activation
+        if self.task == "embed":
+            return "normalize"
+        return "sigmoid" if self.size == 1 else "softmax"
+
 
 class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     """A model's sizes and features, in the same terms for every family."""

@@ -13,7 +13,7 @@ from llmkit.config.tiers import plan_tiers
 from llmkit.engine.audit import Auditor
 from llmkit.engine.executors import open_executors
 from llmkit.engine.kv.tiers.stack import Tiers
-from llmkit.engine.pooling import check_task
+from llmkit.engine.pooling import check_request_kind
 from llmkit.engine.recovery.blocklist import Blocklist
 from llmkit.engine.replica import Replica
 from llmkit.engine.request import EngineOutput, Request
@@ -144,7 +144,7 @@ class Engine:
                 raise EngineStoppedError(f"{message} {failure}", failure.incident_id)
             raise UnavailableError(message)
         for request in requests:
-            check_task(self._spec, request)
+            check_request_kind(self._spec, request)
             if request.params.pooling:
                 if request.prompt_len > self.max_model_len:
                     raise RequestError(

@@ -34,7 +34,7 @@ def check_pooling_options(config: EngineConfig, checkpoint: Checkpoint) -> None:
             log.warning("%s has no effect: an encoder has no KV cache.", flag_name(name))
 
 
-def check_task(spec: ModelSpec, request: Request) -> None:
+def check_request_kind(spec: ModelSpec, request: Request) -> None:
     """Raise RequestError unless the model can do what the request asks for."""
     params = request.params
     if not spec.pooling:

@@ -73,7 +73,7 @@ class LLM:
         `priority` is one number for all, or one for each, and needs `scheduling_policy="priority"`.
         """
         check_task(self._background, "generate")
-        arrival, given = Arrival.now(), _as_many(prompts)
+        arrival, given = Arrival.now(), _prompt_list(prompts)
         inputs = _for_each_prompt(read_prompt, given)
         encoded = self._background.call(lambda service: _encode_prompts(service, inputs))
         jobs = _for_each_prompt(
@@ -214,7 +214,7 @@ class LLM:
         self.close()
 
     def _plan_vectors(self, prompts: object, params: object, options: object) -> PoolingPlan:
-        inputs = _for_each_prompt(read_prompt, _as_many(prompts))
+        inputs = _for_each_prompt(read_prompt, _prompt_list(prompts))
         settings = read_params(params, len(inputs)), read_options(options)
         return self._background.call(
             lambda service: plan_vectors(service, "prompts", inputs, *settings)
@@ -301,7 +301,7 @@ def _read_priorities(priority: object, count: int) -> list[Any]:
     return items
 
 
-def _as_many(prompts: object) -> list[object]:
+def _prompt_list(prompts: object) -> list[object]:
     if isinstance(prompts, str | Mapping):
         return [prompts]
     items = check_list("prompts", prompts, "prompts")

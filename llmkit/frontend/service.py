@@ -37,7 +37,7 @@ from llmkit.frontend.inputs.planner import RequestPlanner
 from llmkit.frontend.inputs.prompts import Prompt, PromptEncoder
 from llmkit.frontend.inputs.request_ids import RequestIds
 from llmkit.frontend.pooling.collector import VectorCollector
-from llmkit.frontend.pooling.inputs import PoolingEncoder, PoolingInput
+from llmkit.frontend.pooling.inputs import PoolingInput, PoolingTokenizer
 from llmkit.frontend.pooling.score_template import find_score_template
 from llmkit.frontend.pooling.tasks import tasks_of
 from llmkit.frontend.sampling import SamplingParams
@@ -109,7 +109,7 @@ class Service:
         self.pooling = setup.checkpoint.spec.pooling
         pooler = parse_pooler_config(setup.engine.model.pooler_config)
         self.pools_tokens = pooler.pooling_type == "ALL"  # on /pooling, unless a request chooses
-        self.pooling_encoder = _pooling_encoder(setup, tokenizer, engine.max_model_len)
+        self.pooling_tokenizer = _pooling_tokenizer(setup, tokenizer, engine.max_model_len)
         self._planner = RequestPlanner(
             vocab_size=vocab_size,
             max_model_len=engine.max_model_len,
@@ -217,7 +217,7 @@ class Service:
         return generation
 
 
-def _pooling_encoder(setup: Setup, tokenizer: Tokenizer, length: int) -> PoolingEncoder | None:
+def _pooling_tokenizer(setup: Setup, tokenizer: Tokenizer, length: int) -> PoolingTokenizer | None:
     spec, template = setup.checkpoint.spec, None
     if spec.pooling is None:
         return None
@@ -225,7 +225,7 @@ def _pooling_encoder(setup: Setup, tokenizer: Tokenizer, length: int) -> Pooling
         tokenizer.lower_all_text()
     if spec.pooling.task == "classify" and "score" in tasks_of(spec.pooling):
         template = find_score_template(tokenizer, setup.frontend, spec)
-    return PoolingEncoder(tokenizer, template, spec.vocab_size, length)
+    return PoolingTokenizer(tokenizer, template, spec.vocab_size, length)
 
 
 @asynccontextmanager

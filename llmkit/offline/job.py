@@ -15,7 +15,7 @@ from llmkit.config.batch import FilesConfig, RowOptions
 from llmkit.config.engine import LONGEST_THAT_FITS, EngineConfig
 from llmkit.config.frontend import FrontendConfig
 from llmkit.errors import ConfigError, RequestError, UnavailableError
-from llmkit.frontend.pooling.params import PoolingParams
+from llmkit.frontend.pooling.params import PoolingParams, check_truncation
 from llmkit.frontend.pooling.vectors import finisher
 from llmkit.frontend.service import Service, Setup, open_service, prepare
 from llmkit.offline.formats import OutputFormat, choose_format
@@ -157,8 +157,11 @@ class _BatchRun:
         model, length = self._setup.engine.model, service.engine.max_model_len
         if (self._options.max_tokens or 0) > length:  # otherwise every row would fail
             raise ConfigError(f"--max-tokens is more than the context of {length} tokens.")
-        if (keep := self._options.truncate_prompt_tokens) is not None and not 0 != keep <= length:
-            raise ConfigError(f"--truncate-prompt-tokens must be from 1 to {length}, or -1.")
+        try:
+            keep = self._options.truncate_prompt_tokens
+            check_truncation("--truncate-prompt-tokens", keep, length)
+        except RequestError as error:
+            raise ConfigError(str(error)) from None
         if self._options.system is not None and not service.tokenizer.has_chat_template:
             raise ConfigError("--system needs a chat template: give one with --chat-template.")
         return RequestBuilder(

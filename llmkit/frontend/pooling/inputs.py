@@ -6,8 +6,8 @@ from typing import NamedTuple
 import msgspec
 
 from llmkit.errors import PromptTooLongError, RequestError
-from llmkit.frontend.checks import check_text, check_token_ids, invalid_value
-from llmkit.frontend.pooling.params import Side, TokenizeOptions
+from llmkit.frontend.checks import check_text, check_token_ids
+from llmkit.frontend.pooling.params import Side, TokenizeOptions, check_truncation
 from llmkit.frontend.pooling.score_template import ScoreTemplate
 from llmkit.frontend.pooling.texts import Frame, Tokens, find_frame, tokenize_texts
 from llmkit.frontend.tokenization.tokenizer import Tokenizer
@@ -33,7 +33,7 @@ class _Limit(NamedTuple):
     side: Side
 
 
-class PoolingEncoder:
+class PoolingTokenizer:
     """Tokenizes as sentence-transformers does. Its generators block, so read them in a thread.
 
     Each takes the `name` of the request's field, and an error gives it with the input's index.
@@ -158,9 +158,7 @@ class PoolingEncoder:
 
     def _limit(self, options: TokenizeOptions) -> _Limit:
         keep, most = options.truncate_prompt_tokens, self._max_model_len
-        if keep is not None and (keep == 0 or keep > most):
-            rule = f"from 1 to {most}, or -1 for as many as fit"
-            raise invalid_value("truncate_prompt_tokens", rule, keep)
+        check_truncation("truncate_prompt_tokens", keep, most)
         side = options.truncation_side or self._tokenizer.pretrained.truncation_side
         return _Limit(most if keep in (None, -1) else keep or most, keep is not None, side)
 

@@ -51,3 +51,9 @@ class TokenizeOptions(msgspec.Struct, frozen=True, kw_only=True):
             check_text("instruction", self.instruction)
         if not isinstance(self.chat_template_kwargs, Mapping):
             raise invalid_value("chat_template_kwargs", "a mapping", self.chat_template_kwargs)
+
+
+def check_truncation(name: str, keep: int | None, max_model_len: int) -> None:
+    """Checks a value of `truncate_prompt_tokens`. An error calls it `name`."""
+    if keep is not None and keep != -1 and not 1 <= keep <= max_model_len:
+        raise invalid_value(name, f"from 1 to {max_model_len}, or -1 for as many as fit", keep)

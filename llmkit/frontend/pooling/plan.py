@@ -14,7 +14,7 @@ import msgspec
 from llmkit.checkpoint.spec import PoolingSpec
 from llmkit.errors import RequestError
 from llmkit.frontend.inputs.planner import MAX_PROMPT_TOKENS
-from llmkit.frontend.pooling.inputs import PoolingEncoder, PoolingInput
+from llmkit.frontend.pooling.inputs import PoolingInput, PoolingTokenizer
 from llmkit.frontend.pooling.params import PoolingParams, TokenizeOptions
 from llmkit.frontend.pooling.vectors import Finish, Vector, cosine, finisher
 from llmkit.frontend.service import Service
@@ -57,9 +57,9 @@ async def plan_vectors(
     `params` has one entry for all prompts, or one for each. `is_rendered` says that the texts came
     from a chat template.
     """
-    spec, encoder = _parts(service)
+    spec, tokenizer = _parts(service)
     finishers = [finisher(spec, each) for each in params]
-    inputs = encoder.singles(name, prompts, options, is_rendered=is_rendered)
+    inputs = tokenizer.singles(name, prompts, options, is_rendered=is_rendered)
     return PoolingPlan(await _tokenize(inputs, sum(map(len, prompts)), is_api_request), finishers)
 
 
@@ -74,34 +74,36 @@ async def plan_scores(
     is_api_request: bool = False,
 ) -> PoolingPlan:
     """Plans a score for each document, against the only query or the one with its index."""
-    spec, encoder = _parts(service)
+    spec, tokenizer = _parts(service)
     if len(queries) not in (1, len(documents)):
         raise RequestError(
             f"{names[0]} must have one text, or as many as {names[1]}, which has "
             f"{len(documents)}. It has {len(queries)}.",
             names[0],
         )
-    _check_template_options(encoder, options)
+    _check_template_options(tokenizer, options)
     finishers = [finisher(spec, params)]
     size = sum(map(len, queries)) + sum(map(len, documents))
     if spec.task == "classify":
-        size += len(queries[0]) * len(documents) if encoder.template and queries else 0
-        pairs = encoder.pairs(names, queries, documents, options)
+        size += len(queries[0]) * len(documents) if tokenizer.template and queries else 0
+        pairs = tokenizer.pairs(names, queries, documents, options)
         return PoolingPlan(await _tokenize(pairs, size, is_api_request), finishers)
     inputs = itertools.chain(
-        encoder.singles(names[0], queries, options, own_limit=options.max_tokens_per_query),
-        encoder.singles(names[1], documents, options, own_limit=options.max_tokens_per_doc),
+        tokenizer.singles(names[0], queries, options, own_limit=options.max_tokens_per_query),
+        tokenizer.singles(names[1], documents, options, own_limit=options.max_tokens_per_doc),
     )
     return PoolingPlan(await _tokenize(inputs, size, is_api_request), finishers, len(queries))
 
 
-def _parts(service: Service) -> tuple[PoolingSpec, PoolingEncoder]:
-    assert service.pooling and service.pooling_encoder  # each caller has checked the model's tasks
-    return service.pooling, service.pooling_encoder
+def _parts(service: Service) -> tuple[PoolingSpec, PoolingTokenizer]:
+    assert (
+        service.pooling and service.pooling_tokenizer
+    )  # each caller has checked the model's tasks
+    return service.pooling, service.pooling_tokenizer
 
 
-def _check_template_options(encoder: PoolingEncoder, options: TokenizeOptions) -> None:
-    template = encoder.template
+def _check_template_options(tokenizer: PoolingTokenizer, options: TokenizeOptions) -> None:
+    template = tokenizer.template
     if options.chat_template_kwargs and not template:
         raise RequestError(
             "chat_template_kwargs needs a score template, and this model has none.",

@@ -22,7 +22,8 @@ _MIN_NORM = 1e-12  # as in PyTorch, so that a vector of zeros stays one
 
 def finisher(spec: PoolingSpec, params: PoolingParams) -> Finish:
     """Checks `params` against the model, and returns the function that applies them."""
-    width, activate = _width(spec, params.dimensions), _ACTIVATIONS[_activation(spec, params)]
+    width = _width(spec, params.dimensions)
+    activate = _ACTIVATIONS[spec.activation_for(params.use_activation)]
     return lambda vector: activate(vector[..., :width].astype(np.float64)).astype(np.float32)
 
 
@@ -54,16 +55,6 @@ def _width(spec: PoolingSpec, dimensions: int | None) -> int:
     if dimensions > spec.size:
         raise invalid_value("dimensions", f"at most {spec.size}", dimensions)
     return dimensions
-
-
-def _activation(spec: PoolingSpec, params: PoolingParams) -> str:
-    if params.use_activation is False:
-        return "none"
-    if params.use_activation is None or spec.activation != "none":
-        return spec.activation
-    if spec.task == "embed":
-        return "normalize"
-    return "sigmoid" if spec.size == 1 else "softmax"
 
 
 def _normalize(values: _Wide) -> _Wide:

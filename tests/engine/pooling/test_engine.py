@@ -7,7 +7,7 @@ import pytest
 
 from llmkit.checkpoint.config_json import read_spec
 from llmkit.cli import main
-from llmkit.engine.pooling import check_task
+from llmkit.engine.pooling import check_request_kind
 from llmkit.engine.recovery.dumps.reader import read_dump
 from llmkit.engine.request import Request, TokenParams
 from llmkit.errors import RequestError
@@ -47,7 +47,7 @@ def replay(capsys, *arguments):
 
 def test_a_model_that_generates_refuses_to_pool(tiny_model):
     with pytest.raises(RequestError, match="--runner pooling"):
-        check_task(read_spec(tiny_model), Request("a", *JOBS[0]))
+        check_request_kind(read_spec(tiny_model), Request("a", *JOBS[0]))
 
 
 def test_an_encoder_serves_through_a_nan_and_a_kill(embedder, tmp_path, capsys):

@@ -8,7 +8,7 @@ import pytest
 
 from llmkit.config.frontend import FrontendConfig
 from llmkit.errors import ConfigError, PromptTooLongError, RequestError
-from llmkit.frontend.pooling.inputs import PoolingEncoder
+from llmkit.frontend.pooling.inputs import PoolingTokenizer
 from llmkit.frontend.pooling.params import TokenizeOptions
 from llmkit.frontend.pooling.score_template import find_score_template
 from llmkit.frontend.tokenization.tokenizer import Tokenizer
@@ -29,8 +29,8 @@ def tokenizer(is_bert=True):
     return Tokenizer(_build_encoder_tokenizer(is_bert))
 
 
-def encoder(is_bert=True, length=16):
-    return PoolingEncoder(tokenizer(is_bert), None, len(tokenizer(is_bert).pretrained), length)
+def pooling_tokenizer(is_bert=True, length=16):
+    return PoolingTokenizer(tokenizer(is_bert), None, len(tokenizer(is_bert).pretrained), length)
 
 
 def ids_of(inputs):
@@ -45,11 +45,11 @@ def test_texts_and_pairs_are_cut_and_typed_as_in_transformers(is_bert, side):
     options = TokenizeOptions(truncate_prompt_tokens=-1, truncation_side=side)
     texts = ["abcdefghijklmnopqrst"[:count] for count in (0, 1, 5, 6, 7, 8, 13, 14, 15, 20)]
     expected = reference(texts, truncation=True, max_length=16)["input_ids"]
-    assert ids_of(encoder(is_bert).singles("input", texts, options)) == expected
+    assert ids_of(pooling_tokenizer(is_bert).singles("input", texts, options)) == expected
 
     queries, documents = map(list, zip(*itertools.product(texts, texts), strict=True))
     expected = reference(queries, documents, truncation=True, max_length=16)
-    pairs = list(encoder(is_bert).pairs(NAMES, queries, documents, options))
+    pairs = list(pooling_tokenizer(is_bert).pairs(NAMES, queries, documents, options))
     assert ids_of(pairs) == expected["input_ids"]
     starts = [types.index(1) for types in expected["token_type_ids"]] if is_bert else [0] * 100
     assert [each.second_segment for each in pairs] == starts
@@ -57,22 +57,22 @@ def test_texts_and_pairs_are_cut_and_typed_as_in_transformers(is_bert, side):
 
 def test_an_input_that_is_too_long_is_named_with_its_length():
     with pytest.raises(PromptTooLongError, match=r"input\[1\] has 17 tokens.* 16\."):
-        list(encoder().singles("input", ["a" * 14, "a" * 15], TokenizeOptions()))
+        list(pooling_tokenizer().singles("input", ["a" * 14, "a" * 15], TokenizeOptions()))
     with pytest.raises(PromptTooLongError, match=r"documents\[0\] has 17 tokens with its query"):
-        list(encoder().pairs(NAMES, ["a" * 7], ["a" * 7], TokenizeOptions()))
+        list(pooling_tokenizer().pairs(NAMES, ["a" * 7], ["a" * 7], TokenizeOptions()))
     with pytest.raises(PromptTooLongError, match=r"input\[0\] has at least 32770 tokens"):
-        list(encoder().singles("input", ["a " * 10**6], TokenizeOptions()))
+        list(pooling_tokenizer().singles("input", ["a " * 10**6], TokenizeOptions()))
 
 
 @pytest.mark.parametrize("options", [CUT, TokenizeOptions()])
 def test_text_behind_much_white_space_is_not_lost(options):
-    [found] = ids_of(encoder().singles("input", ["a" + " " * 100_000 + "b"], options))
+    [found] = ids_of(pooling_tokenizer().singles("input", ["a" + " " * 100_000 + "b"], options))
     assert found == tokenizer().pretrained.encode("a b")
 
 
 def test_a_query_and_a_document_have_limits_of_their_own():
     options = TokenizeOptions(max_tokens_per_query=2, max_tokens_per_doc=3)
-    found = ids_of(encoder().pairs(NAMES, ["a b c d"], ["e f g h " * 9, "i"], options))
+    found = ids_of(pooling_tokenizer().pairs(NAMES, ["a b c d"], ["e f g h " * 9, "i"], options))
     assert found == tokenizer().pretrained(["a b"] * 2, ["e f g", "i"])["input_ids"]
 
 
@@ -89,7 +89,7 @@ def decoder(template=None, family="llama", length=400):
     pretrained.chat_template = template or pretrained.chat_template
     wrapped, spec = Tokenizer(pretrained), SimpleNamespace(family=family, encoder=None)
     found = find_score_template(wrapped, FrontendConfig(chat_template=template), spec)
-    pooling = PoolingEncoder(wrapped, found, len(pretrained), length)
+    pooling = PoolingTokenizer(wrapped, found, len(pretrained), length)
 
     def prompt(query, document, **options):
         [ids] = ids_of(pooling.pairs(NAMES, [query], [document], TokenizeOptions(**options)))

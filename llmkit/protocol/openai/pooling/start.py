@@ -67,7 +67,7 @@ async def _plan_inputs(service: Service, request: wire.ClassifyRequest) -> Pooli
     if (request.input is None) == (request.messages is None):
         raise RequestError("Send either input or messages.", "input")
     name = "messages" if request.input is None else "input"
-    items = _as_many(request.messages if request.input is None else request.input)
+    items = _input_list(request.messages if request.input is None else request.input)
     _check_count(name, len(items))
     is_chat = request.input is None or _is_conversation(items[0])
     if is_chat:
@@ -90,7 +90,7 @@ async def _plan_inputs(service: Service, request: wire.ClassifyRequest) -> Pooli
     )
 
 
-def _as_many(given: Any) -> list[Any]:
+def _input_list(given: Any) -> list[Any]:
     """A list of token ids or of messages is one input."""
     is_one = isinstance(given, str) or (given and isinstance(given[0], int | dict))
     return [given] if is_one else list(given)
@@ -117,7 +117,7 @@ async def _plan_pairs(service: Service, request: wire.PairsBase) -> PoolingPlan:
         names, sides = ("query", "documents"), [[request.query], document_texts(request)]
     else:
         names = _score_fields(request)
-        sides = [_as_many(getattr(request, name)) for name in names]
+        sides = [_input_list(getattr(request, name)) for name in names]
     for name, texts in zip(names, sides, strict=True):
         _check_count(name, len(texts))
     options = _options(
