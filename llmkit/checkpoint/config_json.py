@@ -15,6 +15,7 @@ from llmkit.checkpoint.files import bad_value, convert, read_json
 from llmkit.checkpoint.location import config_document, config_path, generation_folder
 from llmkit.checkpoint.pooling import (
     CLASSIFIER_SUFFIX,
+    is_asked_to_pool,
     pooling_reason,
     read_pooling,
     refuse_pooler_config,
@@ -23,7 +24,7 @@ from llmkit.checkpoint.quantization import with_cache_dtype, with_quantization
 from llmkit.checkpoint.rope import max_positions, read_rope
 from llmkit.checkpoint.spec import DType, ModelSpec
 from llmkit.config.engine import ModelConfig
-from llmkit.errors import ConfigError
+from llmkit.errors import ConfigError, ModelError
 
 GENERATION_CONFIG_FILE = "generation_config.json"
 
@@ -47,6 +48,7 @@ _SUPPORTED_VALUES: Mapping[str, tuple[object, ...]] = {
 }
 _UNSUPPORTED_ROPE_KEYS = ("rope_dim", "use_fope", "llama_4_scaling_beta")
 _DEFAULT_OPTIONS = ModelConfig(model="")
+_NEEDS_FAMILY = "a pooling model, and those need a native family"
 
 
 class _Identity(msgspec.Struct):
@@ -93,9 +95,9 @@ def read_spec(
     if family is None:
         if path == location:
             raise cannot_run(document, "it is a GGUF file", "drop --model-impl transformers")
-        if reason := pooling_reason(location, document, config):
-            why = f"{reason} makes it a pooling model, and those need a native family"
-            raise cannot_run(document, why)
+        reason = pooling_reason(location, document, config)
+        if reason and is_asked_to_pool(document, config):
+            raise cannot_run(document, f"{reason} makes it {_NEEDS_FAMILY}")
         refuse_pooler_config(config)
         if config.quantization:
             raise cannot_run(
@@ -105,7 +107,12 @@ def read_spec(
             raise cannot_run(document, f"it has {quantization.describe()}")
         declared = "bfloat16" if identity.model_type in _NEED_BFLOAT16 else identity.declared_dtype
         dtype = _choose_dtype(config.dtype, declared or text.declared_dtype, stored_dtypes)
-        spec = survey(location, document, dtype, trusted=config.trust_remote_code)
+        try:  # a model that transformers can run generates, whatever its files suggest
+            spec = survey(location, document, dtype, trusted=config.trust_remote_code)
+        except ModelError as error:
+            if reason:
+                raise ModelError(f"{error} By {reason} it is {_NEEDS_FAMILY}.") from None
+            raise
         return with_cache_dtype(spec, config.kv_cache_dtype)
     if identity.text_config:
         # A top-level override applies to the language model, which is the only part that runs.

@@ -16,6 +16,7 @@ from llmkit.checkpoint.location import config_path, is_gguf_file, tokenizer_fold
 from llmkit.checkpoint.sentence_modules import (
     MODULES_FILE,
     SentenceModules,
+    has_pooling_module,
     module_configs,
     read_modules,
     torch_class,
@@ -90,13 +91,20 @@ def pooling_reason(location: Path, document: Mapping[str, Any], config: ModelCon
         return f"--convert {config.convert}"
     if convert(config_path(location), document, _HeadFields).is_classifier:
         return "its classification head"
-    return f"its {MODULES_FILE}" if (location / MODULES_FILE).exists() else None
+    return f"its {MODULES_FILE}" if has_pooling_module(location) else None
+
+
+def is_asked_to_pool(document: Mapping[str, Any], config: ModelConfig) -> bool:
+    """Whether the user asks for a pooling model, as opposed to its files suggesting one."""
+    converts = config.convert in ("embed", "classify") or document.get("classifier_from_token")
+    return bool(config.runner == "pooling" or converts or config.pooler_config)
 
 
 def pooling_files(folder: Path, document: Mapping[str, Any], config: ModelConfig) -> list[str]:
     """The small files that `read_pooling` reads if they exist, given the first ones."""
     is_encoder = "type_vocab_size" in document  # the family is not known yet
-    if not (is_encoder or pooling_reason(folder, document, config)):
+    is_listed = (folder / MODULES_FILE).exists()
+    if not (is_encoder or is_listed or pooling_reason(folder, document, config)):
         return []
     tokenizer = [_TOKENIZER] if document.get("classifier_from_token") else []
     return [*module_configs(folder), _TOKENIZER_CONFIG, *tokenizer]
@@ -138,6 +146,7 @@ def read_pooling(
         own,
         method=cast(PoolingMethod | None, pooler.method) or own.method,
         activation=own.activation_for(pooler.use_activation),
+        can_generate=not (spec.encoder or fields.is_classifier),
         lower_case=modules.lower_case,
         max_length=_max_length(location, modules, spec),
     )

@@ -14,6 +14,7 @@ from msgspec import Meta
 from llmkit.checkpoint.fields import Size, unsupported
 from llmkit.checkpoint.files import bad_value, convert, read_json
 from llmkit.checkpoint.spec import Activation, DenseSpec, PoolingMethod
+from llmkit.errors import ModelError
 
 MODULES_FILE = "modules.json"
 _MODEL_FILE = "config_sentence_transformers.json"
@@ -103,7 +104,11 @@ class SentenceModules(msgspec.Struct, kw_only=True):
 
 def module_configs(folder: Path) -> list[str]:
     """The names of the modules' own config files. Not all of them need exist."""
-    return [entry.file("config.json") for entry in _entries(folder) if entry.path]
+    return [entry.file("config.json") for entry in _readable_entries(folder) if entry.path]
+
+
+def has_pooling_module(folder: Path) -> bool:
+    return any(entry.kind == "Pooling" for entry in _readable_entries(folder))
 
 
 def read_modules(folder: Path) -> SentenceModules:
@@ -136,6 +141,14 @@ def read_modules(folder: Path) -> SentenceModules:
         found.activation_class = model.activation_fn
         found.default_prompt = model.default_prompt_name
     return found
+
+
+def _readable_entries(folder: Path) -> list[_Entry]:
+    """A malformed modules.json must not stop a model that generates, which does not need it."""
+    try:
+        return _entries(folder)
+    except ModelError:
+        return []
 
 
 def _entries(folder: Path) -> list[_Entry]:

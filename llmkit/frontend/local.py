@@ -50,6 +50,8 @@ def check_task(background: BackgroundService, task: Task) -> None:
     if task not in (tasks := tasks_of(spec)):
         calls = " or ".join(f"LLM.{each}" for each in tasks)
         hint = ' To get vectors from it, load it with runner="pooling".' * (spec is None)
+        if spec and spec.can_generate and task == "generate":
+            hint = ' To generate with it, load it with runner="generate" (--runner generate).'
         raise RequestError(
             f"This is {describe_model(spec)}, which cannot {task}. Use {calls}.{hint}"
         )

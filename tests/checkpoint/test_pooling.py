@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,7 +12,9 @@ from llmkit.checkpoint.download import fetch_config
 from llmkit.config.engine import EngineConfig, ModelConfig
 from llmkit.doctor.fit import check_fit
 from llmkit.engine.launcher import WorkerLauncher
-from llmkit.errors import ConfigError, ModelError
+from llmkit.errors import ConfigError, ModelError, RequestError
+from llmkit.frontend.local import check_task
+from llmkit.protocol.openai.pooling.routes import check_route
 from tests.checkpoint.fake_hub import MODEL
 from tests.checkpoint.opening import opened, refusal
 from tests.support.checkpoints import edit_json
@@ -113,13 +116,14 @@ def test_only_a_decoders_own_class_makes_it_pool(folder, fields, task):
     assert (pooling and pooling.task) == task
 
 
-def test_a_logit_score_module_makes_a_reranker(folder):
+def test_a_logit_score_module_makes_a_reranker_only_on_request(folder):
     modules = [("", "Transformer"), ("1_LogitScore", "LogitScore")]
     listed = [{"path": path, "type": f"sentence_transformers.x.{kind}"} for path, kind in modules]
     (folder / "modules.json").write_text(json.dumps(listed))
     (folder / "1_LogitScore").mkdir()
     (folder / "1_LogitScore/config.json").write_text('{"true_token_id": 9, "false_token_id": 4}')
-    pooling = pooling_of(folder)
+    assert pooling_of(folder) is None
+    pooling = pooling_of(folder, runner="pooling")
     assert (pooling.label_tokens, pooling.contrasts_tokens, pooling.size) == ((4, 9), True, 1)
 
 
@@ -221,3 +225,31 @@ def test_doctor_sizes_an_encoder(original, device):
     assert 0.9 * stored < fit.weight_bytes < stored
     _, checks = check_fit(EngineConfig.from_options(options | {"max_num_batched_tokens": 8}), 2**34)
     assert "each prompt in one step" in checks[-1].remedy
+
+
+@pytest.mark.parametrize("listed", ["[]", "{", '[{"path": "", "type": "mine.Model"}]'])
+def test_a_causal_model_with_no_pooling_module_generates(hub, folder, listed):
+    (folder / "modules.json").write_text(listed)
+    hub.publish(folder)
+    assert opened(MODEL).spec.pooling is None
+
+
+def test_the_fallback_generates_despite_a_pooling_module(folder, embedder):
+    shutil.copy(embedder / "modules.json", folder)
+    spec = read_spec(folder, ModelConfig(model="", model_impl="transformers"))
+    assert (spec.family, spec.pooling) == ("transformers", None)
+    assert "need a native family" in refusal(folder, model_impl="transformers", runner="pooling")
+
+
+def test_an_error_names_runner_generate_only_where_it_works(folder, embedder):
+    head = {"architectures": ["LlamaForSequenceClassification"]}
+    for pooling, works in (
+        (pooling_of(folder, runner="pooling"), True),
+        (pooling_of(folder, hf_overrides=head), False),
+        (pooling_of(embedder), False),
+    ):
+        with pytest.raises(RequestError) as served:
+            check_route(pooling, "/v1/completions")
+        with pytest.raises(RequestError) as local:
+            check_task(SimpleNamespace(service=SimpleNamespace(pooling=pooling)), "generate")
+        assert ["--runner generate" in str(each.value) for each in (served, local)] == [works] * 2

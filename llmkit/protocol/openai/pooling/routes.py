@@ -48,6 +48,8 @@ def check_route(spec: PoolingSpec | None, path: str) -> None:
     served = [name for name, route in POOLING_ROUTES.items() if tasks.intersection(route.tasks)]
     if path not in served:
         hint = " To get vectors from it, start it with --runner pooling." * (spec is None)
+        if spec and spec.can_generate and path in _GENERATING:
+            hint = " To generate with it, start it with --runner generate."
         raise RequestError(
             f"This is {describe_model(spec)}, which cannot serve {path}. "
             f"It serves {', '.join(served or _GENERATING)}.{hint}"
