@@ -13,6 +13,7 @@ from llmkit.checkpoint.fallback import FALLBACK
 from llmkit.checkpoint.families import family_of
 from llmkit.checkpoint.gguf.names import part_names
 from llmkit.checkpoint.location import is_gguf_file
+from llmkit.checkpoint.pooling import log_pooling
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.checkpoint.tying import has_own_head
 from llmkit.checkpoint.weights import (
@@ -34,7 +35,10 @@ Opener = Callable[[ModelConfig], Checkpoint]
 def open_checkpoint(config: ModelConfig) -> Checkpoint:
     """Download the model if necessary. Raises ModelError unless it is complete and supported."""
     location = fetch_model(config, weights=True)
-    return (_open_gguf if is_gguf_file(location) else _open_folder)(location, config)
+    checkpoint = (_open_gguf if is_gguf_file(location) else _open_folder)(location, config)
+    if checkpoint.spec.pooling:
+        log_pooling(location, config, checkpoint.spec.pooling)
+    return checkpoint
 
 
 def _open_folder(folder: Path, config: ModelConfig) -> Checkpoint:

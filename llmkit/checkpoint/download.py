@@ -15,9 +15,10 @@ from llmkit.checkpoint.files import unreadable
 from llmkit.checkpoint.gguf import names as gguf_names
 from llmkit.checkpoint.location import CONFIG_FILE, is_gguf_file, tokenizer_folder
 from llmkit.checkpoint.pooling import pooling_files
-from llmkit.checkpoint.sentence_modules import SENTENCE_FILES
+from llmkit.checkpoint.sentence_modules import MODULES_FILE, SENTENCE_FILES
 from llmkit.checkpoint.weights import INDEX_FILE, SINGLE_FILE, check_index, dense_files, read_index
 from llmkit.config.engine import ModelConfig
+from llmkit.config.pooling import parse_pooler_config
 from llmkit.errors import ConfigError, ModelError
 
 if TYPE_CHECKING:
@@ -167,6 +168,8 @@ def _download_config(config: ModelConfig, weights: bool) -> tuple["Snapshot", Pa
 def _download(config: ModelConfig, weights: bool) -> Path:
     snapshot, folder = _download_config(config, weights)
     spec = read_spec(folder, config)  # refuses an unsupported model before its weights download
+    if spec.pooling:
+        _require_known_pooling(snapshot, config)
 
     snapshot.fetch_all(_matching(snapshot, [GENERATION_CONFIG_FILE, *_TOKENIZER_FILES]))
     if weights:
@@ -177,6 +180,18 @@ def _download(config: ModelConfig, weights: bool) -> Path:
         snapshot.fetch_all(shards + dense_files(config.model, spec, snapshot.files.__contains__))
     snapshot.remember_revision(is_whole=weights)
     return folder
+
+
+def _require_known_pooling(snapshot: "Snapshot", config: ModelConfig) -> None:
+    """transformers caches a model without modules.json, and the default pooling may be wrong."""
+    if MODULES_FILE in snapshot.files or snapshot.confirm_absent(MODULES_FILE):
+        return
+    if not parse_pooler_config(config.pooler_config).method:
+        raise ModelError(
+            f"The hub cannot be reached, and the cache does not show whether {config.model} has a "
+            f"{MODULES_FILE}, which says how it pools: start it once online, or name the pooling, "
+            """as in --pooler-config '{"pooling_type": "MEAN"}'."""
+        )
 
 
 def _download_gguf(config: ModelConfig, *, may_transfer: bool) -> Path:

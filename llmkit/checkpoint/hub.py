@@ -1,5 +1,6 @@
 """Fetches one commit of a hub model: from the hub if it answers, and otherwise from the cache."""
 
+import contextlib
 import errno
 import functools
 import glob
@@ -60,6 +61,17 @@ class HubSnapshot:
     def require_all_names(self) -> None:
         """Do nothing: `files` is complete."""
 
+    def confirm_absent(self, name: str) -> bool:
+        """Whether the commit lacks the file. If so, record that for an offline start."""
+        if name in self.files:
+            return False
+        if folder := _cached_folder(self.config, self.commit):
+            marker = _absence_marker(folder, name)
+            with contextlib.suppress(OSError):  # the cache may be read-only
+                marker.parent.mkdir(parents=True, exist_ok=True)
+                marker.touch()
+        return True
+
     def weights_entry(self) -> str:
         return entry_file(self.config.model, self.files)
 
@@ -102,6 +114,10 @@ class CachedSnapshot:
     def require_all_names(self) -> None:
         """Raise ModelError, since the hub may have files that `files` lacks."""
         raise self.failure
+
+    def confirm_absent(self, name: str) -> bool:
+        """Whether the cache shows that the commit lacks the file."""
+        return _absence_marker(self.folder, name).is_file()
 
     def weights_entry(self) -> str:
         return SINGLE_FILE if SINGLE_FILE in self.files else INDEX_FILE
@@ -167,6 +183,11 @@ def _cached_folder(config: ModelConfig, revision: str | None) -> Path | None:
     except (OSError, errors.HFValidationError):
         return None
     return Path(folder)
+
+
+def _absence_marker(folder: Path, name: str) -> Path:
+    """The empty file with which the hub's client records that a commit has no such file."""
+    return folder.parent.parent / ".no_exist" / folder.name / name
 
 
 def _download(config: ModelConfig, names: Sequence[str], revision: str | None) -> Path:

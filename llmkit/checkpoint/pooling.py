@@ -152,6 +152,17 @@ def read_pooling(
     )
 
 
+def log_pooling(location: Path, config: ModelConfig, pooling: PoolingSpec) -> None:
+    """Log how the model pools, and what decided that."""
+    if parse_pooler_config(config.pooler_config).method:
+        source = "from --pooler-config"
+    elif has_pooling_module(location):
+        source = f"from {MODULES_FILE}"
+    else:
+        source = "the default for a model with no Pooling module"
+    log.info("Pooling: %s (%s). Activation: %s.", pooling.method, source, pooling.activation)
+
+
 def _pools(
     location: Path, document: Mapping[str, Any], config: ModelConfig, family: Family[Any]
 ) -> bool:

@@ -5,6 +5,7 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
+from huggingface_hub import _CACHED_NO_EXIST, snapshot_download, try_to_load_from_cache
 
 from llmkit.checkpoint import open_models
 from llmkit.checkpoint.config_json import read_spec
@@ -253,3 +254,31 @@ def test_an_error_names_runner_generate_only_where_it_works(folder, embedder):
         with pytest.raises(RequestError) as local:
             check_task(SimpleNamespace(service=SimpleNamespace(pooling=pooling)), "generate")
         assert ["--runner generate" in str(each.value) for each in (served, local)] == [works] * 2
+
+
+def test_a_cache_that_may_lack_the_modules_is_refused_offline(hub, embedder):
+    hub.publish(embedder)
+    snapshot_download(MODEL, allow_patterns=["config.json", "model.safetensors", "tokenizer*"])
+    hub.outage = 503
+    assert "start it once online, or name the pooling" in refusal(MODEL)
+    assert opened(MODEL, pooler_config={"pooling_type": "MAX"}).spec.pooling.method == "max"
+    for outage in (None, 503):
+        hub.outage = outage
+        assert opened(MODEL).spec.pooling.method == "mean"
+
+
+def test_a_model_that_is_known_to_have_no_modules_opens_offline(hub, bare):
+    hub.publish(bare)
+    online = opened(MODEL)
+    assert try_to_load_from_cache(MODEL, "modules.json") is _CACHED_NO_EXIST
+    hub.outage = 503
+    assert opened(MODEL) == online
+
+
+def test_the_log_gives_the_pooling_and_its_source(embedder, folder, caplog):
+    caplog.set_level("INFO", "llmkit")
+    opened(embedder)
+    opened(embedder, pooler_config={"pooling_type": "MAX"})
+    opened(folder, runner="pooling")
+    for said in ("mean (from modules.json)", "max (from --pooler-config)", "last (the default"):
+        assert f"Pooling: {said}" in caplog.text
