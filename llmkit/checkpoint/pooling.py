@@ -131,7 +131,7 @@ def read_pooling(
         refuse_pooler_config(config)
         return None
     fields = convert(config_path(location), document, _PoolingFields)
-    modules = SentenceModules() if is_gguf_file(location) else read_modules(location)
+    modules = SentenceModules() if is_gguf_file(location) else read_modules(location, document)
     if modules.default_prompt:
         _warn_of_prompt(modules.default_prompt)
     pooler = parse_pooler_config(config.pooler_config)
@@ -142,6 +142,10 @@ def read_pooling(
         own = _classifier(location, fields, modules, family, spec)
     else:
         own = _embedder(fields, modules, spec)
+    # Only a reranker's pairs go through the model's template.
+    if modules.chat_template_file and (own.task, own.size) != ("classify", 1):
+        what = "'message' in modality_config, which puts each text in the chat template"
+        raise unsupported(modules.chat_template_file, what, "only 'text' there")
     return msgspec.structs.replace(
         own,
         method=cast(PoolingMethod | None, pooler.method) or own.method,
@@ -291,7 +295,7 @@ def _token_ids(path: Path, words: list[str]) -> tuple[int, ...]:
 
 def _max_length(location: Path, modules: SentenceModules, spec: ModelSpec) -> int | None:
     """The length at which sentence-transformers truncates, if the model has more positions."""
-    length: float | None = modules.max_length
+    length = modules.max_length
     path = location / _TOKENIZER_CONFIG
     if length is None and (spec.encoder or modules.is_listed) and path.exists():
         length = read_json(path, _TokenizerFields).model_max_length

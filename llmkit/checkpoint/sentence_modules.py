@@ -13,6 +13,7 @@ from msgspec import Meta
 
 from llmkit.checkpoint.fields import Size, unsupported
 from llmkit.checkpoint.files import bad_value, convert, read_json
+from llmkit.checkpoint.sentence_settings import TransformerSettings, check_settings
 from llmkit.checkpoint.spec import Activation, DenseSpec, PoolingMethod
 from llmkit.errors import ModelError
 
@@ -78,11 +79,6 @@ class _LogitScore(msgspec.Struct):
     false_token_id: _TokenId | None = None
 
 
-class _Transformer(msgspec.Struct):
-    max_seq_length: Annotated[int, Meta(ge=2)] | None = None
-    do_lower_case: bool = False
-
-
 class _Model(msgspec.Struct):
     activation_fn: str | None = None
     default_prompt_name: str | None = None
@@ -96,7 +92,8 @@ class SentenceModules(msgspec.Struct, kw_only=True):
     dense: tuple[DenseSpec, ...] = ()
     normalizes: bool = False
     label_tokens: tuple[int, ...] = ()  # a reranker's token for no, if any, and for yes
-    max_length: int | None = None
+    max_length: float | None = None
+    chat_template_file: Path | None = None  # the file that sends each input through the template
     lower_case: bool = False
     activation_class: str | None = None  # a cross-encoder's
     default_prompt: str | None = None
@@ -111,8 +108,11 @@ def has_pooling_module(folder: Path) -> bool:
     return any(entry.kind == "Pooling" for entry in _readable_entries(folder))
 
 
-def read_modules(folder: Path) -> SentenceModules:
-    """Read the folder's sentence-transformers files. Raises ModelError for what llmkit lacks."""
+def read_modules(folder: Path, document: Mapping[str, Any]) -> SentenceModules:
+    """Read the folder's sentence-transformers files. Raises ModelError for what llmkit lacks.
+
+    `document` is config.json with its overrides.
+    """
     entries, previous = _entries(folder), ""
     found = SentenceModules(is_listed=bool(entries))
     for entry in entries:
@@ -134,8 +134,10 @@ def read_modules(folder: Path) -> SentenceModules:
             if path.exists():
                 _settings(path, module_input_name=_VECTOR, module_output_name=_VECTOR)
     if first := min(folder.glob(_TRANSFORMER_FILES), default=None):
-        own = convert(first, _settings(first), _Transformer)
-        found.max_length, found.lower_case = own.max_seq_length, own.do_lower_case
+        own = convert(first, _settings(first), TransformerSettings)
+        check_settings(first, own, entries[1].kind if len(entries) > 1 else "", document)
+        found.max_length, found.lower_case = own.max_length(first), own.do_lower_case
+        found.chat_template_file = first if own.uses_chat_template else None
     if (path := folder / _MODEL_FILE).exists():
         model = convert(path, _settings(path, truncate_dim=(None,)), _Model)
         found.activation_class = model.activation_fn

@@ -282,3 +282,52 @@ def test_the_log_gives_the_pooling_and_its_source(embedder, folder, caplog):
     opened(folder, runner="pooling")
     for said in ("mean (from modules.json)", "max (from --pooler-config)", "last (the default"):
         assert f"Pooling: {said}" in caplog.text
+
+
+STATES = {"method": "forward", "method_output_name": "last_hidden_state"}
+
+
+@pytest.mark.parametrize(
+    "fields, said",
+    [
+        ({"modality_config": {"text": STATES, "message": STATES}}, "'message' in modality_config"),
+        ({"modality_config": {"text": {"method_output_name": "pooler_output"}}}, "'pooler_output'"),
+        ({"config_args": {"num_hidden_layers": 1}}, "num_hidden_layers 1 in config_args"),
+        ({"config_kwargs": {"is_causal": False}}, "is_causal False in config_kwargs"),
+        ({"model_args": {"variant": "ema"}}, "variant 'ema' in model_args"),
+        ({"tokenizer_args": {"add_eos_token": True}}, "add_eos_token True in tokenizer_args"),
+        ({"processor_kwargs": {"truncation_side": "left"}}, "'left' in processor_kwargs"),
+        ({"processing_kwargs": {"text": {"add_special_tokens": False}}}, "processing_kwargs.text"),
+        ({"transformer_task": "fill-mask"}, "transformer_task 'fill-mask'"),
+        ({"module_output_name": "sentence_embedding"}, "module_output_name 'sentence_embedding'"),
+        ({"tokenizer_name_or_path": "other"}, "tokenizer_name_or_path 'other'"),
+    ],
+)
+def test_a_setting_of_the_transformer_that_changes_vectors_is_refused(embedder, fields, said):
+    edit_json(embedder / "sentence_bert_config.json", **fields)
+    assert said in refusal(embedder)
+
+
+def test_the_transformers_lengths_apply_and_its_neutral_settings_pass(embedder):
+    path, before = embedder / "sentence_bert_config.json", pooling_of(embedder)
+    edit_json(
+        path,
+        transformer_task="feature-extraction",
+        module_output_name="token_embeddings",
+        modality_config={"text": STATES},
+        config_args={"trust_remote_code": True, "hidden_size": 96},
+        processing_kwargs={"text": {"padding": True, "truncation": True}, "image": {"size": 3}},
+    )
+    assert pooling_of(embedder) == before
+    edit_json(path, tokenizer_args={"model_max_length": 20})
+    assert pooling_of(embedder).max_length == 20
+    edit_json(path, processing_kwargs={"text": {"max_length": 12}})
+    assert pooling_of(embedder).max_length == 12
+
+
+def test_a_reranker_may_use_its_chat_template(bare):
+    path, logits = bare / "sentence_bert_config.json", {"method_output_name": "logits"}
+    path.write_text(json.dumps({"modality_config": {"text": logits, "message": logits}}))
+    assert pooling_of(bare, hf_overrides=ONE_LABEL).size == 1
+    edit_json(path, processing_kwargs={"chat_template": {"add_generation_prompt": True}})
+    assert "add_generation_prompt True" in refusal(bare, hf_overrides=ONE_LABEL)
