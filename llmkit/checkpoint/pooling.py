@@ -236,6 +236,7 @@ def _classifier(
         dense=dense,
         label_tokens=tokens,
         contrasts_tokens=contrasts,
+        is_qwen3_reranker=fields.is_original_qwen3_reranker,
     )
 
 

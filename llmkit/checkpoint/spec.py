@@ -139,6 +139,7 @@ class PoolingSpec(msgspec.Struct, frozen=True, kw_only=True):
     # If any, the outputs are the LM head's logits of these tokens.
     label_tokens: tuple[int, ...] = ()
     contrasts_tokens: bool = False  # the one output is the second of those minus the first
+    is_qwen3_reranker: bool = False  # vLLM's `is_original_qwen3_reranker`
     can_generate: bool = False  # whether --runner generate accepts the model
 
     @property

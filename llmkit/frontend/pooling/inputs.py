@@ -8,7 +8,7 @@ import msgspec
 from llmkit.errors import PromptTooLongError, RequestError
 from llmkit.frontend.checks import check_text, check_token_ids
 from llmkit.frontend.pooling.params import Side, TokenizeOptions, check_truncation
-from llmkit.frontend.pooling.score_template import ScoreTemplate
+from llmkit.frontend.pooling.score_template import ScoreTemplate, is_preformatted
 from llmkit.frontend.pooling.texts import Frame, Tokens, find_frame, tokenize_texts
 from llmkit.frontend.tokenization.tokenizer import Tokenizer
 
@@ -90,6 +90,8 @@ class PoolingTokenizer:
         options: TokenizeOptions,
     ) -> Iterator[PoolingInput]:
         """Yields an input for each document, with the only query or with its own."""
+        if any(is_preformatted(self._tokenizer, self.template, query) for query in queries):
+            _check_preformatted_options(options)
         if self.template:
             yield from self._in_template(self.template, names, queries, documents, options)
             return
@@ -106,6 +108,8 @@ class PoolingTokenizer:
         for index, document in enumerate(seconds):
             query = next(firsts, query)
             room = self._room(name, index, limit, frame, query, document)
+            if len(query.ids) + len(document.ids) > room:
+                self._check_may_cut(name, index, queries[index % len(queries)], limit)
             query_room = _query_share(len(query.ids), len(document.ids), room)
             head = [*frame.before, *query.cut(query_room, limit.side)]
             tail = [*frame.between, *document.cut(room - query_room, limit.side), *frame.after]
@@ -136,6 +140,7 @@ class PoolingTokenizer:
             [tokens] = self._tokenize([template.render(query, document, options)], limit)
             ids, room = tokens.ids, self._room(name, index, limit, frame, tokens)
             if len(ids) > room:
+                self._check_may_cut(name, index, query, limit)
                 before, after = self._tokenize(template.around_document(query, options), limit)
                 if len(before.ids) + len(after.ids) >= room:
                     raise RequestError(
@@ -146,9 +151,18 @@ class PoolingTokenizer:
                 ids = ids[: room - len(after.ids)] + after.ids
             yield self._checked(name, index, [*frame.before, *ids, *frame.after])
 
+    def _check_may_cut(self, name: str, index: int, query: str, limit: _Limit) -> None:
+        if is_preformatted(self._tokenizer, self.template, query):
+            raise RequestError(
+                f"{name}[{index}] and its query have over {limit.tokens} tokens. They hold the "
+                "model's prompt, whose end truncation would cut. Shorten the document.",
+                name,
+            )
+
     def _shortened(self, name: str, texts: Sequence[str], most: int) -> list[str]:
         checked = [_check_text(name, *each) for each in enumerate(texts)]
-        if not most:
+        # A text cut at a limit beyond the context is still too long, so do not tokenize that far.
+        if not 0 < most <= self._max_model_len:
             return checked
         found = tokenize_texts(self._tokenizer, checked, most, "right", to_count=False)
         return [
@@ -226,8 +240,28 @@ def _check_text(name: str, index: int, text: str) -> str:
         raise RequestError(str(error), name) from None
 
 
+def _check_preformatted_options(options: TokenizeOptions) -> None:
+    """Refuses the options that would be ignored, or would cut the prompt that the texts hold."""
+    given = {
+        "instruction": options.instruction is not None,
+        "chat_template_kwargs": "instruction" in options.chat_template_kwargs,
+        "max_tokens_per_query": options.max_tokens_per_query,
+        "max_tokens_per_doc": options.max_tokens_per_doc,
+    }
+    if field := next((field for field, is_given in given.items() if is_given), None):
+        raise RequestError(
+            f"{field} cannot apply to a query that already holds the model's prompt. Drop it, or "
+            "send the query and the documents without the prompt.",
+            field,
+        )
+
+
 def _query_share(query: int, document: int, room: int) -> int:
-    """Returns the query's part of `room`. As in transformers, the longer text is cut first."""
+    """Returns the query's part of `room`. As in transformers, the longer text is cut first.
+
+    If both exceed half of an odd `room`, the longer gets the odd token. The lengths are those of
+    what was tokenized, so for very long texts that may be the other one than in transformers.
+    """
     if query <= document:
         return min(query, room // 2)
     return room - min(document, room // 2)

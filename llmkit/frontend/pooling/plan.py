@@ -85,7 +85,9 @@ async def plan_scores(
     finishers = [finisher(spec, params)]
     size = sum(map(len, queries)) + sum(map(len, documents))
     if spec.task == "classify":
-        size += len(queries[0]) * len(documents) if tokenizer.template and queries else 0
+        if tokenizer.template:  # it is rendered and tokenized again for each document
+            shared_query = len(queries[0]) if len(queries) == 1 else 0
+            size += (shared_query + tokenizer.template.added_size(options)) * len(documents)
         pairs = tokenizer.pairs(names, queries, documents, options)
         return PoolingPlan(await _tokenize(pairs, size, is_api_request), finishers)
     inputs = itertools.chain(

@@ -9,6 +9,7 @@ from llmkit.config.frontend import FrontendConfig
 from llmkit.errors import ConfigError, RequestError
 from llmkit.frontend.checks import check_text
 from llmkit.frontend.pooling.params import TokenizeOptions
+from llmkit.frontend.thread_pools import size_of
 from llmkit.frontend.tokenization.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -19,7 +20,7 @@ _QWEN_START = "<|im_start|>"
 # The prompt that Qwen3-Reranker was trained with. Some callers write it into their texts.
 _QWEN3_RERANKER = (
     "{%- set query, document = messages[-2].content, messages[-1].content -%}"
-    "{%- if query.startswith('<|im_start|>') -%}{{ query }}{{ document }}{%- else -%}"
+    "{%- if query.startswith('" + _QWEN_START + "') -%}{{ query }}{{ document }}{%- else -%}"
     "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and "
     'the Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n'
     "<|im_start|>user\n<Instruct>: {{ instruction | default("
@@ -34,6 +35,15 @@ class ScoreTemplate:
 
     def __init__(self, tokenizer: Tokenizer, source: str, variables: Mapping[str, Any]) -> None:
         self._pretrained, self._source, self._variables = tokenizer.pretrained, source, variables
+
+    @property
+    def is_built_in(self) -> bool:
+        return self._source == _QWEN3_RERANKER
+
+    def added_size(self, options: TokenizeOptions) -> int:
+        """Estimates how many characters the template and its variables add to each pair."""
+        variables = {**self._variables, **options.chat_template_kwargs}
+        return size_of(self._source, options.instruction, variables)
 
     def render(self, query: str, document: str, options: TokenizeOptions) -> str:
         variables = {**self._variables, **options.chat_template_kwargs}
@@ -86,7 +96,7 @@ def find_score_template(
                 "A reranker's --chat-template must show the messages that have the roles "
                 "'query' and 'document'."
             )
-    if spec.family == "qwen3" and _QWEN_START in tokenizer.added_ids:
+    if _is_qwen3_reranker(tokenizer, spec):
         logger.info("Pairs are scored in Qwen3-Reranker's prompt. --chat-template replaces it.")
         return ScoreTemplate(tokenizer, _QWEN3_RERANKER, variables)
     if not spec.encoder:
@@ -95,3 +105,17 @@ def find_score_template(
             "If it was trained with a prompt, give that with --chat-template."
         )
     return None
+
+
+def is_preformatted(tokenizer: Tokenizer, template: ScoreTemplate | None, query: str) -> bool:
+    """Whether the caller has written Qwen's prompt into the pair, and nothing is put around it."""
+    is_joined = template is None or template.is_built_in
+    return is_joined and query.startswith(_QWEN_START) and _QWEN_START in tokenizer.added_ids
+
+
+def _is_qwen3_reranker(tokenizer: Tokenizer, spec: ModelSpec) -> bool:
+    """Another Qwen3 classifier was trained with another prompt, or with none."""
+    if not (spec.pooling and spec.family == "qwen3" and _QWEN_START in tokenizer.added_ids):
+        return False
+    answers = [tokenizer.decode([token]) for token in spec.pooling.label_tokens]
+    return spec.pooling.is_qwen3_reranker or answers == ["no", "yes"]

@@ -1,16 +1,20 @@
 """Inputs get the ids that transformers gives them. No worker runs here."""
 
+import asyncio
 import functools
 import itertools
 from types import SimpleNamespace
 
 import pytest
 
+from llmkit.checkpoint.spec import PoolingSpec
 from llmkit.config.frontend import FrontendConfig
 from llmkit.errors import ConfigError, PromptTooLongError, RequestError
+from llmkit.frontend.pooling import plan
 from llmkit.frontend.pooling.inputs import PoolingTokenizer
-from llmkit.frontend.pooling.params import TokenizeOptions
+from llmkit.frontend.pooling.params import PoolingParams, TokenizeOptions
 from llmkit.frontend.pooling.score_template import find_score_template
+from llmkit.frontend.thread_pools import pool_for
 from llmkit.frontend.tokenization.tokenizer import Tokenizer
 from tests.support.checkpoints import _build_tokenizer
 from tests.support.encoders import _build_encoder_tokenizer
@@ -83,13 +87,23 @@ def test_lower_case_spares_special_tokens():
     assert lowering.encode_batch(["Ab"]) != tokenizer().encode_batch(["Ab"])
 
 
-def decoder(template=None, family="llama", length=400):
+def decoder_tokenizer(template=None, family="llama", length=400, labels=(), is_original=False):
     pretrained = _build_tokenizer(512)
     pretrained.add_special_tokens({"additional_special_tokens": ["<|im_start|>", "<|im_end|>"]})
+    pretrained.add_tokens(list(labels))
     pretrained.chat_template = template or pretrained.chat_template
-    wrapped, spec = Tokenizer(pretrained), SimpleNamespace(family=family, encoder=None)
+    tokens = pretrained.convert_tokens_to_ids(list(labels))
+    head = SimpleNamespace(label_tokens=tokens, is_qwen3_reranker=is_original)
+    wrapped, spec = (
+        Tokenizer(pretrained),
+        SimpleNamespace(family=family, encoder=None, pooling=head),
+    )
     found = find_score_template(wrapped, FrontendConfig(chat_template=template), spec)
-    pooling = PoolingTokenizer(wrapped, found, len(pretrained), length)
+    return wrapped, PoolingTokenizer(wrapped, found, len(pretrained), length)
+
+
+def decoder(*args, **kwargs):
+    wrapped, pooling = decoder_tokenizer(*args, **kwargs)
 
     def prompt(query, document, **options):
         [ids] = ids_of(pooling.pairs(NAMES, [query], [document], TokenizeOptions(**options)))
@@ -112,8 +126,9 @@ def test_a_score_template_keeps_its_end_when_the_document_is_cut():
         decoder("{{ messages[0].content }}")
 
 
-def test_qwen3_gets_its_rerankers_prompt_once():
-    prompt = decoder(family="qwen3")
+@pytest.mark.parametrize("shown", [{"is_original": True}, {"labels": ("no", "yes")}])
+def test_qwen3_reranker_gets_its_prompt_once(shown):
+    prompt = decoder(family="qwen3", **shown)
     text = prompt("why", "so")
     assert text.startswith("<|im_start|>system\nJudge whether the Document meets")
     assert text.endswith(
@@ -125,3 +140,71 @@ def test_qwen3_gets_its_rerankers_prompt_once():
 
 def test_a_template_for_chat_is_not_taken_for_a_score_template():
     assert decoder()("why ", "so") == "why so"
+
+
+@pytest.mark.parametrize("labels", [(), ("0", "1")])
+def test_another_qwen3_classifier_gets_no_prompt(labels, caplog):
+    assert decoder(family="qwen3", labels=labels)("why ", "so") == "why so"
+    assert "no score template" in caplog.text
+
+
+@pytest.mark.parametrize("is_original", [True, False])
+def test_a_preformatted_pair_is_never_cut(is_original):
+    prompt = decoder(family="qwen3", is_original=is_original, length=40)
+    query, document = "<|im_start|>why ", "so<|im_end|>"
+    assert prompt(query, document, truncate_prompt_tokens=-1) == query + document
+    with pytest.raises(RequestError, match="whose end truncation would cut"):
+        prompt(query, "7" * 50 + document, truncate_prompt_tokens=-1)
+    for field, value in (
+        ("instruction", "Rank"),
+        ("chat_template_kwargs", {"instruction": "Rank"}),
+        ("max_tokens_per_query", 1),
+        ("max_tokens_per_doc", 1),
+    ):
+        with pytest.raises(RequestError, match=f"^{field} cannot apply"):
+            prompt(query, document, **{field: value})
+
+
+@pytest.mark.parametrize("template", [TEMPLATE, None])
+@pytest.mark.parametrize("field", ["max_tokens_per_query", "max_tokens_per_doc"])
+def test_a_huge_limit_on_one_side_does_not_tokenize_more(template, field, monkeypatch):
+    prompt, read, encode = decoder(template, length=40), [], Tokenizer.encode_batch
+
+    def counting(self, texts):
+        read.extend(map(len, texts))
+        return encode(self, texts)
+
+    monkeypatch.setattr(Tokenizer, "encode_batch", counting)
+    pair = ("why", "7" * 10**5) if field == "max_tokens_per_doc" else ("7" * 10**5, "so")
+    with pytest.raises(PromptTooLongError, match="has at least"):
+        prompt(*pair, **{field: 2**31 - 1})
+    assert max(read) <= 2**16
+
+
+@pytest.mark.parametrize(
+    "template, options, expected",
+    [
+        (TEMPLATE, {}, "small"),
+        (TEMPLATE, {"instruction": "7" * 4000}, "medium"),
+        (TEMPLATE, {"chat_template_kwargs": {"instruction": "7" * 4000}}, "medium"),
+        (TEMPLATE + "7" * 4000, {}, "medium"),
+    ],
+    ids=["plain", "instruction", "kwargs", "template"],
+)
+def test_what_a_template_adds_to_each_pair_picks_the_pool(template, options, expected, monkeypatch):
+    sizes = []
+    monkeypatch.setattr(plan, "pool_for", lambda size: sizes.append(size) or pool_for(size))
+    service = SimpleNamespace(
+        pooling=PoolingSpec(task="classify", method="last", size=1, activation="none"),
+        pooling_tokenizer=decoder_tokenizer(template, length=5000)[1],
+    )
+    pairs = (NAMES, ["why"], ["so"] * 10, PoolingParams(), TokenizeOptions(**options))
+    asyncio.run(plan.plan_scores(service, *pairs))
+    assert [pool_for(size).name for size in sizes] == [expected]
+
+
+@pytest.mark.parametrize("keep", [0, 17])
+def test_truncation_must_be_within_the_context(keep):
+    options = TokenizeOptions(truncate_prompt_tokens=keep)
+    with pytest.raises(RequestError, match="from 1 to 16, or -1"):
+        list(pooling_tokenizer().singles("input", ["a"], options))
