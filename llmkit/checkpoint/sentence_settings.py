@@ -31,6 +31,7 @@ _HUB_KEYS = ("trust_remote_code", "token", "cache_dir", "revision", "subfolder",
 _MODEL_KEYS = ("dtype", "torch_dtype", "attn_implementation", "device_map", "use_safetensors")
 _TOKENIZER_KEYS = ("model_max_length", "padding_side", "use_fast")
 _PADDING_KEYS = ("padding", "padding_side", "pad_to_multiple_of", "return_tensors")
+_TOKENIZER_DEFAULTS = {"truncation_side": "right"}
 _CALL_DEFAULTS = {"truncation": "longest_first", "add_special_tokens": True}
 
 _Arguments = dict[str, Any] | None
@@ -87,16 +88,16 @@ def check_settings(
     for names, harmless, current in (
         (("config_args", "config_kwargs"), ("use_cache",), document),
         (("model_args", "model_kwargs"), _MODEL_KEYS, document),
-        (("tokenizer_args", "processor_kwargs"), _TOKENIZER_KEYS, tokenizer),
+        (("tokenizer_args", "processor_kwargs"), _TOKENIZER_KEYS, _TOKENIZER_DEFAULTS | tokenizer),
     ):
         for name in names:
             _check_arguments(path, name, getattr(settings, name), (*_HUB_KEYS, *harmless), current)
     calls = settings.processing_kwargs or {}
-    for kind, harmless in (("common", _PADDING_KEYS), ("text", (*_PADDING_KEYS, "max_length"))):
+    for kind, accepted in (("common", _PADDING_KEYS), ("text", (*_PADDING_KEYS, "max_length"))):
         given = dict(calls.get(kind) or {})
         if given.get("truncation") is True:  # another spelling of the default
             del given["truncation"]
-        _check_arguments(path, f"processing_kwargs.{kind}", given, harmless, _CALL_DEFAULTS)
+        _check_arguments(path, f"processing_kwargs.{kind}", given, accepted, _CALL_DEFAULTS)
     if settings.uses_chat_template:
         name, defaults = "processing_kwargs.chat_template", {"add_generation_prompt": False}
         _check_arguments(path, name, calls.get("chat_template"), (), defaults)

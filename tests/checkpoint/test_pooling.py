@@ -315,6 +315,7 @@ def test_the_transformers_lengths_apply_and_its_neutral_settings_pass(embedder):
         transformer_task="feature-extraction",
         module_output_name="token_embeddings",
         modality_config={"text": STATES},
+        processor_kwargs={"truncation_side": "right"},
         config_args={"trust_remote_code": True, "hidden_size": 96},
         processing_kwargs={"text": {"padding": True, "truncation": True}, "image": {"size": 3}},
     )

@@ -98,9 +98,8 @@ async def plan_scores(
 
 
 def _parts(service: Service) -> tuple[PoolingSpec, PoolingTokenizer]:
-    assert (
-        service.pooling and service.pooling_tokenizer
-    )  # each caller has checked the model's tasks
+    # Each caller has checked the model's tasks.
+    assert service.pooling and service.pooling_tokenizer
     return service.pooling, service.pooling_tokenizer
 
 
