@@ -73,6 +73,8 @@ def test_the_export_list():
             "__version__",
         ),
         *("AsyncLLM", "AsyncEngineArgs", "RequestOutputKind", "TextPrompt", "TokensPrompt"),
+        *("PoolingParams", "EmbeddingRequestOutput"),
+        *("ClassificationRequestOutput", "ScoringRequestOutput"),
         *("LLMKitError", "ConfigError", "ModelError", "RequestError"),
         *("EngineError", "UnavailableError", "GenerationError"),
     }
