@@ -31,7 +31,7 @@ class Usage(_ResponsePart):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
-    prompt_tokens_details: PromptTokensDetails | UnsetType | None = UNSET
+    prompt_tokens_details: PromptTokensDetails | None
     completion_tokens_details: CompletionTokensDetails | None = None
 
 

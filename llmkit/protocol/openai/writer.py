@@ -104,9 +104,8 @@ class ChunkWriter(Writer):
             prompt_tokens=self._prompt_tokens,
             completion_tokens=self._completion_tokens,
             total_tokens=self._prompt_tokens + self._completion_tokens,
+            prompt_tokens_details=None,
         )
         if self._config.enable_prompt_tokens_details:
             usage.prompt_tokens_details = PromptTokensDetails(cached_tokens=self._cached_tokens)
-        elif not self.streams:
-            usage.prompt_tokens_details = None
         return usage
