@@ -1,15 +1,16 @@
 """Turns the engine's output tokens into text, for each choice of a request."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from typing import Literal, Self
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from typing import Literal
 
 import msgspec
 
 from llmkit.engine.request import EngineOutput, TokenLogprobs
-from llmkit.engine.request_tracker import Ending, RequestReport
+from llmkit.engine.request_tracker import RequestReport
 from llmkit.errors import EngineError
 from llmkit.frontend.inputs.prompts import Prompt
+from llmkit.frontend.running import AbortRequest, RunningRequests
 from llmkit.frontend.sampling import SamplingParams
 from llmkit.frontend.tokenization.detokenizer import Detokenizer
 from llmkit.frontend.tokenization.tokenizer import Tokenizer
@@ -164,7 +165,7 @@ class Choice:
         delta.finish_reason, delta.stop_reason = reason, cause
 
 
-class Generation:
+class Generation(RunningRequests[Choice]):
     """Collects the output of choices that were submitted together, for one reader.
 
     If one choice fails, all of them end. Leaving the `with` block aborts those that are still
@@ -172,27 +173,15 @@ class Generation:
     choice.
     """
 
-    def __init__(
-        self, choices: Mapping[str, Choice], abort_request: Callable[[str, Ending], None]
-    ) -> None:
+    def __init__(self, choices: Mapping[str, Choice], abort_request: AbortRequest) -> None:
+        super().__init__(dict(choices), abort_request)
         self.choices = list(choices.values())
-        self.aborted = False
-        self.on_output: Callable[[EngineOutput], None] | None = None  # called once it is stored
-        self._open = dict(choices)  # by the engine's request id
-        self._abort_request = abort_request
         self._unread: list[Choice] = []
         self._error: EngineError | None = None
-        self._changed = asyncio.Event()
         self._streaming = False
         self._silent = False  # no output has come since the last timer tick
         self._heartbeat_due = False
         self._timer: asyncio.TimerHandle | None = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.abort()
 
     def receive(self, output: EngineOutput) -> None:
         """Takes one output from the engine, which calls this."""
@@ -213,17 +202,8 @@ class Generation:
         if self.on_output:
             self.on_output(output)
 
-    def abort(self) -> None:
-        """Aborts the choices that are still running, and wakes the reader."""
-        while self._open:
-            self.aborted = True
-            self._abort_request(self._open.popitem()[0], "abort")
-        self._changed.set()
-
     def discard(self) -> None:
-        """Aborts, and frees the output that has not been read."""
-        self.abort()
-        self.on_output = None
+        super().discard()
         self._unread.clear()
         for choice in self.choices:
             choice.discard()
@@ -269,7 +249,3 @@ class Generation:
             self._changed.set()
         self._silent = True
         self._timer = asyncio.get_running_loop().call_later(period, self._tick, period)
-
-    async def _next_change(self) -> None:
-        self._changed.clear()
-        await self._changed.wait()

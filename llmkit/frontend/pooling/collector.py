@@ -1,39 +1,22 @@
 """Collects the vectors of inputs that were submitted together."""
 
-import asyncio
-from collections.abc import Callable, Sequence
-from typing import Self
+from collections.abc import Sequence
 
 from llmkit.engine.request import EngineOutput
-from llmkit.engine.request_tracker import Ending
 from llmkit.errors import EngineError
 from llmkit.frontend.pooling.vectors import Vector
+from llmkit.frontend.running import AbortRequest, RunningRequests
 
 
-class VectorCollector:
-    """Holds each input's vector or error, by its index.
+class VectorCollector(RunningRequests[int]):
+    """Holds each input's vector or error, by its index."""
 
-    Leaving the `with` block aborts the inputs that are still running.
-    """
-
-    def __init__(
-        self, request_ids: Sequence[str], abort_request: Callable[[str, Ending], None]
-    ) -> None:
+    def __init__(self, request_ids: Sequence[str], abort_request: AbortRequest) -> None:
+        super().__init__({id_: index for index, id_ in enumerate(request_ids)}, abort_request)
         self.request_ids = request_ids
         self.vectors: dict[int, Vector] = {}
         self.errors: dict[int, EngineError] = {}
         self.cached_tokens = [0] * len(request_ids)
-        self.aborted = False
-        self.on_output: Callable[[EngineOutput], None] | None = None  # called once it is stored
-        self._open = {request_id: index for index, request_id in enumerate(request_ids)}
-        self._abort_request = abort_request
-        self._changed = asyncio.Event()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.abort()
 
     def receive(self, output: EngineOutput) -> None:
         """Takes one output from the engine, which calls this."""
@@ -48,23 +31,13 @@ class VectorCollector:
         if self.on_output:
             self.on_output(output)
 
-    def abort(self) -> None:
-        """Aborts the inputs that are still running, and wakes the reader."""
-        while self._open:
-            self.aborted = True
-            self._abort_request(self._open.popitem()[0], "abort")
-        self._changed.set()
-
     def discard(self) -> None:
-        """Aborts, and frees the vectors."""
-        self.abort()
-        self.on_output = None
+        super().discard()
         self.vectors = {}
 
     async def wait(self, *, for_all: bool = False) -> None:
         """Waits for every input to end. Unless `for_all` is set, the first error is raised."""
         while self._open and (for_all or not self.errors):
-            self._changed.clear()
-            await self._changed.wait()
+            await self._next_change()
         if self.errors and not for_all:
             raise next(iter(self.errors.values()))
