@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,7 +16,15 @@ from llmkit.checkpoint.gguf import names as gguf_names
 from llmkit.checkpoint.location import CONFIG_FILE, is_gguf_file, tokenizer_folder
 from llmkit.checkpoint.pooling import pooling_files
 from llmkit.checkpoint.sentence_modules import MODULES_FILE, SENTENCE_FILES
-from llmkit.checkpoint.weights import INDEX_FILE, SINGLE_FILE, check_index, dense_files, read_index
+from llmkit.checkpoint.weights import (
+    ADAPTER_CONFIG_FILE,
+    ADAPTER_WEIGHTS_FILE,
+    INDEX_FILE,
+    SINGLE_FILE,
+    check_index,
+    dense_files,
+    read_index,
+)
 from llmkit.config.engine import ModelConfig
 from llmkit.config.pooling import parse_pooler_config
 from llmkit.errors import ConfigError, ModelError
@@ -78,6 +86,29 @@ def fetch_tokenizer(config: ModelConfig) -> Path:
     return folder
 
 
+def fetch_adapter(source: str, config: ModelConfig) -> Path:
+    """Return the folder of the adapter that `source` names: a folder, or a hub id."""
+    wanted = [ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE]
+    if folder := _existing_location(source, " and ".join(wanted)):
+        _check_adapter_files(source, {path.name for path in folder.glob("adapter_*")})
+        return folder
+    snapshot = _open_snapshot(replace(config, model=source, revision=None))
+    _check_adapter_files(source, snapshot.files)
+    folder = snapshot.fetch_all(wanted)
+    snapshot.remember_revision(is_whole=True)
+    return folder
+
+
+def _check_adapter_files(source: str, files: Collection[str]) -> None:
+    if ADAPTER_CONFIG_FILE not in files:
+        raise ModelError(f"{source} has no {ADAPTER_CONFIG_FILE}: pass the folder that PEFT saved.")
+    if ADAPTER_WEIGHTS_FILE not in files:
+        raise ModelError(
+            f"{source} has no {ADAPTER_WEIGHTS_FILE}, and llmkit never opens a pickle such as "
+            "adapter_model.bin: save the adapter with safe_serialization=True."
+        )
+
+
 def _local_model(config: ModelConfig, weights: bool) -> Path | None:
     """The model's folder or GGUF file, or None if its name is to be looked up on the hub."""
     name = config.model
@@ -88,6 +119,7 @@ def _local_model(config: ModelConfig, weights: bool) -> Path | None:
     if kind == "folder":
         _refuse_only_gguf(str(location), [path.name for path in location.glob("*")], weights)
         if _stat(location / CONFIG_FILE) is None:
+            _refuse_adapter(name, {path.name for path in location.glob("adapter_*")})
             raise ModelError(
                 f"The folder {name} has no {CONFIG_FILE}: pass the model's own folder."
             )
@@ -115,6 +147,14 @@ def _refuse_only_gguf(model: str, files: Sequence[str], weights: bool) -> None:
     has_enough = any(name.endswith(".safetensors" if weights else CONFIG_FILE) for name in files)
     if not has_enough and (choices := gguf_names.describe_choices(model, files)):
         raise ModelError(f"{model} has GGUF models, and no safetensors: {choices}.")
+
+
+def _refuse_adapter(model: str, files: Collection[str]) -> None:
+    if ADAPTER_CONFIG_FILE in files:
+        raise ModelError(
+            f"{model} is an adapter: name the model that it was trained on, and add "
+            f"--enable-lora --lora-modules NAME={model}"
+        )
 
 
 def _existing_location(name: str, contents: str) -> Path | None:
@@ -158,6 +198,8 @@ def _open_snapshot(config: ModelConfig) -> "Snapshot":
 def _download_config(config: ModelConfig, weights: bool) -> tuple["Snapshot", Path]:
     snapshot = _open_snapshot(config)
     _refuse_only_gguf(config.model, snapshot.files, weights)
+    if CONFIG_FILE not in snapshot.files:
+        _refuse_adapter(config.model, snapshot.files)
     index = [] if SINGLE_FILE in snapshot.files else [INDEX_FILE]
     others = _matching(snapshot, [*QUANTIZATION_FILES, *SENTENCE_FILES, *index])
     folder = snapshot.fetch_all([CONFIG_FILE, *others, *_code(snapshot, config)])

@@ -7,6 +7,7 @@ from msgspec import Meta
 from llmkit.checkpoint.family import Family, SpecChanges
 from llmkit.checkpoint.fields import Fields, Positions, Share
 from llmkit.checkpoint.spec import Activation, EncoderSpec, ModelSpec
+from llmkit.checkpoint.sublayers import LinearShape
 
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
@@ -75,6 +76,16 @@ def encoder_family(
         },
         unused_tensors=lambda spec: list(_UNUSED),
     )
+
+
+def encoder_linears(spec: ModelSpec) -> dict[str, LinearShape]:
+    """The linear modules of one layer, which adapters may change."""
+    hidden, inner = spec.hidden_size, spec.intermediate_size
+    square = ("self.query", "self.key", "self.value", "output.dense")
+    return {f"attention.{name}": LinearShape(hidden, hidden) for name in square} | {
+        "intermediate.dense": LinearShape(hidden, inner),
+        "output.dense": LinearShape(inner, hidden),
+    }
 
 
 def encoder_rows(spec: ModelSpec, encoder: EncoderSpec) -> int:

@@ -14,6 +14,13 @@ from llmkit.checkpoint.sharding import Shard
 from llmkit.checkpoint.spec import DTYPE_BYTES, DeltaSpec, ModelSpec, MoeSpec
 
 
+class LinearShape(NamedTuple):
+    """The size of a whole linear module."""
+
+    inputs: int
+    outputs: int
+
+
 class Sublayer(ABC):
     """One half of a decoder layer: the token mixer or the MLP."""
 
@@ -24,6 +31,10 @@ class Sublayer(ABC):
         Sizes count vectors of the hidden size. With `active`, only the weights that one token
         uses are counted.
         """
+
+    @abstractmethod
+    def linears(self, spec: ModelSpec) -> dict[str, LinearShape]:
+        """The linear modules that adapters may change."""
 
     @abstractmethod
     def quantizable_modules(self) -> dict[str, tuple[str, ...]]:
@@ -54,6 +65,15 @@ class SelfAttention(TokenMixer):
         heads = (2 + spec.attention_gate) * len(shard.heads.kept) + 2 * len(shard.kv_heads.kept)
         yield "self_attn", heads * spec.head_dim
 
+    def linears(self, spec: ModelSpec) -> dict[str, LinearShape]:
+        hidden, queries = spec.hidden_size, spec.num_heads * spec.head_dim
+        return {
+            "self_attn.q_proj": LinearShape(hidden, (1 + spec.attention_gate) * queries),
+            "self_attn.k_proj": LinearShape(hidden, spec.num_kv_heads * spec.head_dim),
+            "self_attn.v_proj": LinearShape(hidden, spec.num_kv_heads * spec.head_dim),
+            "self_attn.o_proj": LinearShape(queries, hidden),
+        }
+
     def quantizable_modules(self) -> dict[str, tuple[str, ...]]:
         return {"self_attn": (".o_proj",)}
 
@@ -77,6 +97,17 @@ class LinearAttention(TokenMixer):
         value_heads = self._value_heads(shard)
         yield "linear_attn", self._conv_channels(shard) + 2 * value_heads * self.delta.value_dim
         yield "linear_attn.in_proj_a", 2 * value_heads  # and in_proj_b; neither is quantized
+
+    def linears(self, spec: ModelSpec) -> dict[str, LinearShape]:
+        hidden, delta = spec.hidden_size, self.delta
+        keys, values = delta.key_heads * delta.key_dim, delta.value_heads * delta.value_dim
+        return {
+            "linear_attn.in_proj_qkv": LinearShape(hidden, 2 * keys + values),
+            "linear_attn.in_proj_z": LinearShape(hidden, values),
+            "linear_attn.in_proj_b": LinearShape(hidden, delta.value_heads),
+            "linear_attn.in_proj_a": LinearShape(hidden, delta.value_heads),
+            "linear_attn.out_proj": LinearShape(values, hidden),
+        }
 
     def quantizable_modules(self) -> dict[str, tuple[str, ...]]:
         return {"linear_attn": (".out_proj",)}
@@ -106,6 +137,9 @@ class DenseMLP(Sublayer):
     def weight_rows(self, spec: ModelSpec, shard: Shard, active: bool) -> Iterator[tuple[str, int]]:
         yield "mlp", 3 * len(shard.intermediate.kept)
 
+    def linears(self, spec: ModelSpec) -> dict[str, LinearShape]:
+        return _gated_linears("mlp", spec.hidden_size, spec.intermediate_size)
+
     def quantizable_modules(self) -> dict[str, tuple[str, ...]]:
         return {"mlp": (".down_proj",)}
 
@@ -127,6 +161,15 @@ class SparseMoE(Sublayer):
         yield "mlp.experts", 3 * experts * moe.intermediate_size
         yield "mlp.shared_expert", 3 * len(shard.shared.kept)
 
+    def linears(self, spec: ModelSpec) -> dict[str, LinearShape]:
+        moe, hidden = self.moe, spec.hidden_size
+        modules = {"mlp.gate": LinearShape(hidden, moe.experts)}
+        if moe.shared_gate:
+            modules["mlp.shared_expert_gate"] = LinearShape(hidden, 1)
+        if moe.shared_size:
+            modules |= _gated_linears(f"mlp.{self.shared_name}", hidden, moe.shared_size)
+        return modules
+
     def quantizable_modules(self) -> dict[str, tuple[str, ...]]:
         modules: dict[str, tuple[str, ...]] = {"mlp.experts": (".0.down_proj",)}
         if self.moe.shared_size:
@@ -142,3 +185,11 @@ class LayerSpec(NamedTuple):
 
     mixer: SelfAttention | LinearAttention
     mlp: DenseMLP | SparseMoE
+
+
+def _gated_linears(mlp: str, hidden: int, inner: int) -> dict[str, LinearShape]:
+    return {
+        f"{mlp}.gate_proj": LinearShape(hidden, inner),
+        f"{mlp}.up_proj": LinearShape(hidden, inner),
+        f"{mlp}.down_proj": LinearShape(inner, hidden),
+    }

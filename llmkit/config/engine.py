@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta
 
 from llmkit.config.faults import parse_faults
+from llmkit.config.lora import LoraConfig
 from llmkit.config.options import Option, Section, Sections, flag_name, parse_count
 from llmkit.config.pooling import parse_pooler_config
 from llmkit.config.speculation import SpeculationConfig
@@ -389,6 +390,7 @@ class EngineConfig(Sections, frozen=True, kw_only=True):
     scheduler: SchedulerConfig = SchedulerConfig()
     device: DeviceConfig = DeviceConfig()
     speculation: SpeculationConfig = SpeculationConfig()
+    lora: LoraConfig = LoraConfig()
     tiers: TierConfig = TierConfig()
     scaling: ScalingConfig = ScalingConfig()
     recovery: RecoveryConfig = RecoveryConfig()

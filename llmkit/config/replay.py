@@ -47,6 +47,9 @@ class Overrides(Section, frozen=True, kw_only=True):
     """Changes from the recorded setup"""
 
     model: Annotated[str | None, Option("Where the model is now: a hub id or a folder.")] = None
+    lora_modules: Annotated[
+        list[str] | None, Option("Where the requests' adapters are now, each as NAME=PATH.")
+    ] = None
     allow_other_weights: Annotated[
         bool, Option("Replay even if the weights are not the recorded ones.")
     ] = False

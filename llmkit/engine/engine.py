@@ -157,6 +157,8 @@ class Engine:
                     f"{self.max_model_len} tokens together.",
                     "max_tokens",
                 )
+            if request.adapter and not self._config.lora.enable_lora:
+                raise RequestError("The request has an adapter, which needs --enable-lora.")
             if request.priority and self._config.scheduler.scheduling_policy != "priority":
                 raise RequestError(
                     "priority must be 0, unless the engine runs with --scheduling-policy priority.",

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import msgspec
 
 from llmkit.checkpoint.cache_specs import ONE_FULL_GROUP, Windows
+from llmkit.checkpoint.lora.spec import LoraSpec
 
 
 class Limits(msgspec.Struct, frozen=True, kw_only=True):
@@ -25,6 +26,7 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     partial_interval: int | None = None
     stages: int = 1  # pipeline stages
     windows: Windows = ONE_FULL_GROUP  # the sliding window of each cache group
+    lora: LoraSpec | None = None
 
     @property
     def blocks_per_group(self) -> int:

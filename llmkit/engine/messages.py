@@ -2,7 +2,7 @@
 
 The host sends `LoadModel`, and the worker answers `Loaded`. At the first start on a GPU, the host
 then sends `Measure`, which gets another `Loaded`. Next, `Allocate` gets `Ready`, and steps follow.
-`Failure` can be the reply to any of these. `Masks` has no reply.
+`Failure` can be the reply to any of these. `Masks` and `LoadAdapter` have no reply.
 """
 
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ from typing import Any, Literal
 import msgspec
 
 from llmkit.checkpoint.cache_specs import ONE_FULL_GROUP, Windows
+from llmkit.checkpoint.lora.adapter import LoraModule
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.engine import EngineConfig
 from llmkit.engine.limits import Limits
@@ -111,6 +112,14 @@ class Ready(Message, frozen=True, kw_only=True):
     unshared_reason: str = ""  # why they will not outlive this worker, if they will not
 
 
+class LoadAdapter(Message, frozen=True, kw_only=True):
+    """Puts an adapter in a slot, for the steps that follow. Its bytes follow the message."""
+
+    slot: int
+    modules: tuple[LoraModule, ...]
+    size: int
+
+
 class CopyRequest(msgspec.Struct, frozen=True, kw_only=True):
     """A request on the copy socket to move KV entries into or out of a worker.
 
@@ -158,5 +167,5 @@ def merge_results(replies: Sequence[Any]) -> StepResult:
     return msgspec.structs.replace(result, cache_sums=sum(each.cache_sums for each in replies))
 
 
-Command = LoadModel | Measure | Allocate | Step | Masks
+Command = LoadModel | Measure | Allocate | LoadAdapter | Step | Masks
 Reply = Loaded | Ready | StepResult | StepForwarded | Failure

@@ -188,9 +188,12 @@ class Replica:
         now, inflight_steps = self._loop.time(), self.supervisor.scheduler.inflight_steps
         if len(inflight_steps) == 1:
             self._step_began = now
+        spans = inflight_steps[-1].spans
+        if self._config.lora.enable_lora:
+            self._group.load_adapters(step, (span.placement.request.adapter for span in spans))
         self._group.send(step, self._on_results)
         for admitted in step.token_counts.nonzero()[0]:
-            request = inflight_steps[-1].spans[admitted].placement.request
+            request = spans[admitted].placement.request
             request.replicas.add(self.index)
             request.hash_roots.add(self.hash_root)
             self._owner.tracker.note_scheduled(request.id, now)

@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from llmkit.checkpoint.lora.adapter import Adapter
 from llmkit.config.frontend import LogprobsMode
 from llmkit.errors import EngineError
 
@@ -101,12 +102,14 @@ class Request:
         *,
         priority: int = 0,
         constraint: Constraint | None = None,
+        adapter: Adapter | None = None,
     ) -> None:
         self.id = request_id
         self.params = params
         self.cache_salt = cache_salt
         self.priority: float = priority  # lower goes first
         self.constraint = constraint
+        self.adapter = adapter
         self.tokens = array("i", prompt)
         self.prompt_len = len(prompt)
         # The logits of every position from `first_scored` on are needed, and leave a checksum.
@@ -144,7 +147,8 @@ class Request:
         params = msgspec.structs.replace(self.params, seed=0, max_tokens=0, logit_bias={})
         biases = sorted(self.params.logit_bias.items())
         constraint = self.constraint and ascii(self.constraint.describe())
-        content = (self.tokens[: self.prompt_len].tobytes(), params, biases, constraint)
+        adapter = self.adapter and self.adapter.record.digest
+        content = (self.tokens[: self.prompt_len].tobytes(), params, biases, constraint, adapter)
         return hashlib.sha256(msgspec.msgpack.encode(content, order="deterministic")).digest()
 
     @property

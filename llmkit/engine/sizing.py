@@ -9,6 +9,7 @@ import msgspec
 from llmkit.checkpoint.cache_specs import NO_GROUPS, ONE_FULL_GROUP, Windows, choose_groups
 from llmkit.checkpoint.fallback import FALLBACK
 from llmkit.checkpoint.footprint import cache_specs, most_ranks
+from llmkit.checkpoint.lora.spec import plan_lora
 from llmkit.checkpoint.sharding import shard_of, split_range
 from llmkit.checkpoint.spec import Checkpoint, ModelSpec
 from llmkit.config.engine import LONGEST_THAT_FITS, CacheConfig, EngineConfig
@@ -219,6 +220,7 @@ def _limits(
     chunked = scheduler.enable_chunked_prefill and not whole
     default = size.tokens if chunked else max(length, size.tokens)
     max_tokens = min(scheduler.max_num_batched_tokens or default, length * size.seqs)
+    lora = plan_lora(config.lora, spec)
     return Limits(
         num_blocks=0,
         block_size=cache.block_size,
@@ -231,6 +233,7 @@ def _limits(
         prefix_caching=cache.enable_prefix_caching and not whole,
         stages=config.device.pipeline_parallel_size,
         windows=windows,
+        lora=lora and msgspec.structs.replace(lora, slots=min(lora.slots, size.seqs)),
     )
 
 

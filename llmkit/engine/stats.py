@@ -50,6 +50,8 @@ class SchedulerStats(msgspec.Struct, frozen=True, kw_only=True):
     running: int
     waiting: int
     deferred: int = 0  # those of `waiting` that wait for blocks from a KV tier
+    running_adapters: tuple[str, ...] = ()  # by name
+    waiting_adapters: tuple[str, ...] = ()
     cache_usage: float  # the share of blocks that are held, from 0 to 1
     prefix_hit_rate: float | None  # in tokens, over the last 1,000 requests; None at first
     counters: Counters

@@ -19,7 +19,7 @@ Ints = np.ndarray[Any, np.dtype[np.int32]]
 Longs = np.ndarray[Any, np.dtype[np.int64]]
 Floats = np.ndarray[Any, np.dtype[np.float32]]
 
-NO_LOGPROBS = NO_MASK = -1
+NO_LOGPROBS = NO_MASK = NO_ADAPTER = -1
 _NO_INTS: Ints = np.empty(0, np.int32)
 NO_COPIES = _NO_INTS
 NO_FLOATS: Floats = np.empty(0, np.float32)
@@ -34,6 +34,7 @@ _SPAN_DEFAULTS = {
     "logprobs_modes": 0,
     "listed_counts": 0,
     "second_segments": 0,
+    "adapter_slots": NO_ADAPTER,
 }
 
 
@@ -73,6 +74,7 @@ class Step(msgspec.Struct, frozen=True, kw_only=True, tag=True, eq=False):
     listed_counts: Ints = _NO_INTS
     listed_ids: Ints = _NO_INTS
     second_segments: Ints = _NO_INTS  # see `TokenParams.second_segment`
+    adapter_slots: Ints = _NO_INTS  # where `LoadAdapter` has put the span's adapter, or NO_ADAPTER
 
     # Pairs of a slot and a snapshot: recurrent states that are copied before the step, and after.
     restores: Ints = NO_COPIES

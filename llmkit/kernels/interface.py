@@ -24,6 +24,8 @@ from llmkit.kernels.operands import (
     Experts,
     HeadNorms,
     KVCache,
+    LoraRows,
+    LoraWeights,
     Matrix,
     MoERouter,
     Routes,
@@ -213,6 +215,23 @@ class Kernels(ABC):
     @abstractmethod
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         """Here and in `expert_linear`, `out` may be some of a wider tensor's columns."""
+
+    @abstractmethod
+    def lora_shrink(self, x: Tensor, lora: LoraWeights, rows: LoraRows, out: Tensor) -> None:
+        """Write `x @ A.T` of each row's adapter to `out`, which is float32.
+
+        Module m's part of a row begins at `m * max_rank`. Rows without an adapter are not written.
+        """
+
+    @abstractmethod
+    def lora_embed(
+        self, lora: LoraWeights, first_token: int, batch: Batch, rows: LoraRows, out: Tensor
+    ) -> None:
+        """Like `lora_shrink`, where `x` is 1 at the row's token minus `first_token`, if at all."""
+
+    @abstractmethod
+    def lora_expand(self, shrunk: Tensor, lora: LoraWeights, rows: LoraRows, out: Tensor) -> None:
+        """Add `shrunk @ B` of each row's adapter to `out`."""
 
     @abstractmethod
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None: ...

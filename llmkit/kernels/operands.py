@@ -52,6 +52,36 @@ class Experts:
 
 
 @dataclass(frozen=True)
+class LoraWeights:
+    """The adapters of a linear layer, whose outputs are those of several modules, side by side.
+
+    Module m of slot s has the rank `ranks[s, m]`. Its entries past that rank may hold anything.
+    """
+
+    a: Tensor  # [slots, modules, max_rank, inputs]
+    b: Tensor  # [slots, max_rank, outputs]
+    ranks: Tensor  # [slots, modules], int32; 0 if the slot's adapter leaves the module alone
+    bounds: tuple[int, ...]  # module m has the outputs from bounds[m] to bounds[m + 1]
+    name: str = ""
+
+    @property
+    def modules(self) -> int:
+        return self.a.shape[1]
+
+    @property
+    def max_rank(self) -> int:
+        return self.a.shape[2]
+
+
+@dataclass(frozen=True)
+class LoraRows:
+    """The rows that have an adapter, in int32."""
+
+    order: Tensor  # [rows]: those rows, sorted by slot, and then any values
+    bounds: Tensor  # [slots + 1]: slot s has those from order[bounds[s]] to order[bounds[s + 1]]
+
+
+@dataclass(frozen=True)
 class MoERouter:
     moe: MoeSpec
     own: range  # the experts of this rank

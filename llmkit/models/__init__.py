@@ -52,7 +52,7 @@ def load_model(
 
         source = GgufTensorSource(checkpoint)
     elif checkpoint.weights:
-        source = SafetensorsSource(checkpoint, families.family_of(spec).tensor_renames)
+        source = SafetensorsSource(checkpoint, families.tensor_renames(spec))
     else:
         source = RandomTensorSource(checkpoint, seed, kernels.device)
     return build_model(Weights(source, spec, kernels, on_read), spec, shard)

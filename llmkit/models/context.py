@@ -10,24 +10,8 @@ from torch import Tensor
 from llmkit.kernels.interface import Kernels
 from llmkit.kernels.operands import Batch
 from llmkit.models.caches import Cache
-
-
-class Workspace:
-    """Named activation buffers at fixed addresses, which recorded steps and CUDA graphs need."""
-
-    def __init__(self, kernels: Kernels, max_rows: int) -> None:
-        self._kernels = kernels
-        self._max_rows = max_rows
-        self._buffers: dict[tuple[str, int], Tensor] = {}
-
-    def get(self, name: str, rows: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
-        if (name, width) not in self._buffers:
-            self._buffers[name, width] = torch.empty(
-                (self._max_rows, width),
-                dtype=dtype or self._kernels.activation_dtype,
-                device=self._kernels.device,
-            )
-        return self._buffers[name, width][:rows]
+from llmkit.models.lora import LoraPass
+from llmkit.models.workspace import Workspace
 
 
 class EmbeddingIds(NamedTuple):
@@ -47,6 +31,7 @@ class ForwardContext:
     rope: Tensor
     workspace: Workspace
     embedding_ids: EmbeddingIds | None = None  # only for an encoder
+    lora: LoraPass | None = None  # only with --enable-lora
 
     @property
     def batch(self) -> Batch:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from llmkit.checkpoint.cache_specs import CacheSpec
 from llmkit.checkpoint.families import family_of, layers_of
+from llmkit.checkpoint.lora.spec import EMBEDDING, HEAD
 from llmkit.checkpoint.sharding import Axis, Shard
 from llmkit.checkpoint.spec import ModelSpec
 from llmkit.checkpoint.sublayers import (
@@ -22,11 +23,13 @@ from llmkit.models.caches import Cache
 from llmkit.models.context import ForwardContext
 from llmkit.models.layers.common import Attention, GatedMLP, RMSNorm, WeightScope
 from llmkit.models.layers.delta import GatedDeltaNet
+from llmkit.models.layers.linear import lora_sites_in
 from llmkit.models.layers.moe import MixtureOfExperts
 from llmkit.models.layers.pooling import load_pooling_layers
 from llmkit.models.layers.rope import rope_table
 from llmkit.models.loader.catalog import WeightLoader
 from llmkit.models.loader.formats import OutputRows
+from llmkit.models.lora import LoraSite
 from llmkit.util.progress_board import NO_LAYER
 
 _ROPE_DIVISORS = "rope_freqs.weight"  # how GGUF stores Llama 3's scaling: one for each frequency
@@ -83,7 +86,10 @@ class Decoder:
             elif spec.tied_embeddings:
                 self.head = self.embedding
             else:
-                self.head = weights.matrix([OutputRows("lm_head", shard.vocab)], scope.hidden)
+                self.head = weights.matrix([OutputRows(HEAD, shard.vocab)], scope.hidden)
+        # Tied weights are one matrix, but an adapter changes the embedding and the head separately.
+        self._embedding_site = LoraSite([OutputRows(EMBEDDING, scope.hidden)], shard.vocab)
+        self.head_site = LoraSite([OutputRows(HEAD, shard.vocab)], scope.hidden)
         self._rope_divisors = None
         if weights.has(_ROPE_DIVISORS):
             pairs = Axis.whole(int(spec.head_dim * spec.rope.share) // 2)
@@ -93,6 +99,14 @@ class Decoder:
 
     def rope_table(self, positions: int) -> Tensor:
         return rope_table(self.spec.rope, self.spec.head_dim, positions, self._rope_divisors)
+
+    def lora_sites(self) -> Iterator[LoraSite]:
+        if self.shard.is_first:
+            yield self._embedding_site
+        for layer in self.layers:
+            yield from lora_sites_in(layer)
+        if self.shard.is_last and not self.spec.pooling:
+            yield self.head_site
 
     def adjust_logits(self, kernels: Kernels, logits: Tensor) -> None:
         """Do nothing, since no native family scales or caps its logits."""
@@ -110,6 +124,8 @@ class Decoder:
         residual, update = ctx.buffer("residual", self.spec.hidden_size), None
         if self.shard.is_first:
             ctx.kernels.embed(self.embedding, self.shard.vocab.kept.start, ctx.batch, residual)
+            if ctx.lora:
+                ctx.lora.add_to_embedding(self._embedding_site, ctx.batch, residual)
             ctx.kernels.all_reduce(residual)
         else:
             # The residual and the update are sent separately, so that the sum is rounded exactly

@@ -1,6 +1,7 @@
 """The encoder that BERT and its relatives run as: three embeddings, and post-norm layers."""
 
 import copy
+from collections.abc import Iterator
 from typing import Self
 
 import torch
@@ -12,9 +13,10 @@ from llmkit.checkpoint.sharding import Axis, Shard
 from llmkit.checkpoint.spec import Activation, ModelSpec
 from llmkit.models.context import ForwardContext
 from llmkit.models.layers.common import WeightScope
-from llmkit.models.layers.linear import Linear
+from llmkit.models.layers.linear import Linear, lora_sites_in
 from llmkit.models.layers.pooling import load_pooling_layers
 from llmkit.models.loader.catalog import WeightLoader
+from llmkit.models.lora import LoraSite
 from llmkit.util.progress_board import NO_LAYER
 
 
@@ -88,6 +90,10 @@ class Encoder:
 
     def rope_table(self, positions: int) -> Tensor:
         return torch.empty(0)
+
+    def lora_sites(self) -> Iterator[LoraSite]:
+        for layer in self.layers:
+            yield from lora_sites_in(layer)
 
     def one_layer_of_each_kind(self) -> Self:
         """Return a shallow model that still calls every kernel, with the same shapes."""

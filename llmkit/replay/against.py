@@ -98,7 +98,7 @@ def _body(span: RecordedSpan, card: dict[str, Any]) -> dict[str, Any]:
     params, longest = span.record.params, card.get("max_model_len")
     room = longest - span.end if isinstance(longest, int) else _OUTPUT_TOKENS
     body = {
-        "model": card["id"],
+        "model": span.record.adapter.name if span.record.adapter else card["id"],
         "prompt": span.tokens[: span.end],
         "max_tokens": max(min(_OUTPUT_TOKENS, room), 1),
         "temperature": params.temperature,

@@ -184,6 +184,8 @@ def _replay_shape(
         raise DumpError("The log does not name its model. Give one with --model.")
     if overrides.allow_other_weights or (config.scrub and not config.minimize):
         raise ConfigError("A log has no weights to compare, and no tokens to scrub.")
+    if overrides.lora_modules:
+        raise ConfigError("A log's step is replayed without adapters: drop --lora-modules.")
     # Replaying a shape needs no trained weights, so dummy weights save a large download.
     source = {} if overrides.model else {"model": model, "load_format": "dummy"}
     engine = EngineConfig.from_options(source | override_options(overrides))

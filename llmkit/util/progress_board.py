@@ -45,6 +45,9 @@ KERNEL_NAMES = (
     "activate",
     "encoder_attention",
     "pool",
+    "lora_shrink",
+    "lora_embed",
+    "lora_expand",
 )
 
 

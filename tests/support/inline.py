@@ -9,6 +9,7 @@ from llmkit.checkpoint.cache_specs import choose_groups
 from llmkit.checkpoint.sharding import shard_of
 from llmkit.config.engine import ModelConfig
 from llmkit.engine.limits import Limits
+from llmkit.engine.messages import LoadAdapter
 from llmkit.engine.scheduler.scheduler import Scheduler
 from llmkit.engine.step import Step, StepResult
 from llmkit.engine.wire import MessageDecoder, encode
@@ -39,6 +40,10 @@ class InlineModel:
         for cache in runner.cache.layers:
             for tensor in filter(torch.is_tensor, vars(cache).values()):
                 tensor.fill_({torch.uint8: 0x7F, torch.int32: 0}.get(tensor.dtype, torch.nan))
+        for weights in runner.lora_slots.weights.values() if runner.lora_slots else ():
+            weights.a.fill_(torch.nan)
+            weights.b.fill_(torch.nan)
+        loaded = {}
         read_step, read_result, sent = MessageDecoder(Step), MessageDecoder(StepResult), deque()
         self.outputs = []
         for wave in waves:
@@ -47,9 +52,18 @@ class InlineModel:
             while scheduler.requests or sent:
                 while len(sent) < depth and (step := scheduler.schedule()):
                     sent.append(encode(step))
+                _load_adapters(runner, scheduler.inflight_steps[0], loaded)
                 result = read_result(encode(runner.run(read_step(sent.popleft()))))
                 committed = scheduler.commit(result)
                 assert not committed.non_finite
                 self.outputs += committed.outputs
         assert scheduler.pool.held == 0
         return scheduler
+
+
+def _load_adapters(runner, inflight, loaded):
+    for slot, span in zip(inflight.step.adapter_slots.tolist(), inflight.spans, strict=True):
+        if (adapter := span.placement.request.adapter) and loaded.get(slot) is not adapter:
+            command = LoadAdapter(slot=slot, modules=adapter.modules, size=len(adapter.data))
+            runner.load_adapter(command, bytearray(adapter.data))
+            loaded[slot] = adapter

@@ -111,11 +111,15 @@ class Rig:
         self._runner.run(until(condition))
 
     def submit(self, jobs, salt=None):
-        """Submit jobs that share a prefix cache with each other, and by default with no others."""
+        """Submit jobs that share a prefix cache with each other, and by default with no others.
+
+        A job is a prompt, its parameters and perhaps an adapter.
+        """
         streams, salt = [], salt or next(self._ids)
-        for prompt, params in jobs:
+        for prompt, params, *adapter in jobs:
             streams.append(stream := Stream(next(self._ids)))
-            self.engine.submit([Request(stream.id, prompt, params, salt)], stream.outputs.append)
+            request = Request(stream.id, prompt, params, salt, adapter=next(iter(adapter), None))
+            self.engine.submit([request], stream.outputs.append)
         return streams
 
     def finish(self, streams):

@@ -6,7 +6,7 @@ The host imports these modules, so they must not import torch.
 import functools
 import importlib
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from llmkit.checkpoint.fallback import FALLBACK
@@ -14,6 +14,9 @@ from llmkit.checkpoint.family import Family
 from llmkit.checkpoint.spec import ModelSpec
 from llmkit.checkpoint.sublayers import DenseMLP, LayerSpec, SelfAttention
 from llmkit.errors import ModelError
+
+# A decoder that was saved with no head lacks the prefix of its modules.
+_HEADLESS_RENAMES = {r"^(?=(embed_tokens|layers|norm)\.)": "model."}
 
 
 @functools.cache
@@ -38,7 +41,12 @@ def family_of(spec: ModelSpec) -> Family[Any]:
     return all_families()[spec.family]
 
 
-def layers_of(spec: ModelSpec, indices: range | None = None) -> dict[int, LayerSpec]:
+def tensor_renames(spec: ModelSpec) -> Mapping[str, str]:
+    """The patterns that turn the stored names of a model's tensors into Llama's."""
+    return {**family_of(spec).tensor_renames, **(_HEADLESS_RENAMES if spec.pooling else {})}
+
+
+def layers_of(spec: ModelSpec, indices: Iterable[int] | None = None) -> dict[int, LayerSpec]:
     """Describe the decoder layers at `indices`, or all of them. An encoder has none."""
     indices = range(spec.num_layers) if indices is None else indices
     if spec.family == FALLBACK:  # only the KV cache is sized from this; see `spec.parameters`

@@ -54,8 +54,7 @@ REFUSALS = (
         document("--weight-transfer-config"),
     ),
     refused(
-        "there are no adapters",
-        switch("--enable-lora"),
+        "adapters apply only to the language model",
         many("--lora-modules"),
         switch("--enable-tower-connector-lora"),
         document("--default-mm-loras"),

@@ -5,16 +5,18 @@ import contextlib
 import functools
 import traceback
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
+from llmkit.checkpoint.lora.adapter import Adapter
 from llmkit.config.engine import RecoveryConfig
 from llmkit.engine.executors.interface import Worker
 from llmkit.engine.executors.message_stream import MessageStream
-from llmkit.engine.messages import Command, Failure, Reply
+from llmkit.engine.messages import Command, Failure, LoadAdapter, Reply
 from llmkit.engine.recovery.diagnosis import diagnose
 from llmkit.engine.recovery.incident import Cause, RankReport
 from llmkit.engine.recovery.watchdog import Watchdog
+from llmkit.engine.step import Step
 from llmkit.engine.wire import frame
 from llmkit.util.progress_board import Phase
 
@@ -60,6 +62,7 @@ class WorkerGroup:
         self._replies: list[deque[Reply]] = [deque() for _ in workers]
         self._reply_callbacks: deque[Callable[[list[Any]], None]] = deque()
         self._non_reply_waits = 0
+        self._adapters: dict[int, str] = {}  # the digest of what each slot holds
         self._failures: dict[int, Failure] = {}
         self._failed_ranks: dict[int, None] = {}  # in the order in which they failed
         self._hung_for: float | None = None
@@ -83,6 +86,19 @@ class WorkerGroup:
             self.broadcast(commands)
         self._reply_callbacks.append(on_replies)
         self._start_watchdog()
+
+    def load_adapters(self, step: Step, by_span: Iterable[Adapter | None]) -> None:
+        """Send the adapters that the workers lack for a step, which must be sent next."""
+        if step.checks_weights:  # workers can write to adapters, so those are replaced instead
+            self._adapters.clear()
+        for slot, adapter in zip(step.adapter_slots.tolist(), by_span, strict=True):
+            if adapter and self._adapters.get(slot) != adapter.record.digest:
+                self._adapters[slot] = adapter.record.digest
+                self.broadcast(
+                    LoadAdapter(slot=slot, modules=adapter.modules, size=len(adapter.data))
+                )
+                for stream in self._streams:
+                    stream.send(adapter.data)
 
     @contextlib.contextmanager
     def watching_for_hangs(self) -> Iterator[None]:

@@ -1,6 +1,6 @@
 """Remembers the content of suspect and faulty requests, so that a retry starts no new search.
 
-A request's content is its prompt, its output constraint and its sampling parameters. All replicas
+A request's content is its prompt, adapter, output constraint and sampling parameters. All replicas
 share one `Blocklist`. It has no clock: its callers pass the time.
 """
 

@@ -12,7 +12,7 @@ import numpy as np
 from llmkit.engine.kv.block_pool import chain_hash
 from llmkit.engine.kv.block_table import BlockTable
 from llmkit.engine.request import Request
-from llmkit.engine.step import LOGPROBS_MODES, NO_LOGPROBS, Ints, Step
+from llmkit.engine.step import LOGPROBS_MODES, NO_ADAPTER, NO_LOGPROBS, Ints, Step
 
 # The arrays of a step that are constant for a request. Each request's row is packed once.
 _CONSTANTS = np.dtype(
@@ -50,7 +50,7 @@ class Placement:
         self.logits_from = request.logits_from
         # One past the last position to compute. The final sampled token is never fed back.
         self.end = request.prompt_len + max(request.params.max_tokens - 1, 0)
-        self.slot = -1
+        self.slot, self.adapter_slot = -1, NO_ADAPTER
         self.tables: list[BlockTable] = []  # one for each cache group
         self.capacity = 0  # the number of positions that every table has blocks for
         self.scheduled = 0  # the number of positions that are cached, computed or in flight
@@ -70,6 +70,8 @@ class Placement:
         self.is_biased = bool(request.params.logit_bias or request.params.min_tokens)
         self.constants = _pack_constants(request)
         self._root = chain_hash(hash_root, request.cache_salt.encode(errors="surrogatepass"))
+        if request.adapter:  # after the salt, since no block of valid tokens has these bytes
+            self._root = chain_hash(self._root, request.adapter.record.digest.encode())
         self._hashes: list[bytes] = []
 
     def successor(self) -> "Placement":
@@ -165,6 +167,7 @@ def build_step(step_id: int, spans: Sequence[Span], **fields: Any) -> Step:
         id=step_id,
         awaits_masks=awaits_masks,
         slots=_ints([p.slot for p in placements]),
+        adapter_slots=_ints([p.adapter_slot for p in placements]),
         starts=_ints(starts),
         lengths=_ints(lengths),
         logit_counts=_ints(logit_counts),

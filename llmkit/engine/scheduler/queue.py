@@ -29,6 +29,10 @@ class RequestQueue:
         """Return the placements in order. The list is not a copy, and changes with the queue."""
         return self._in_order
 
+    def adapter_names(self) -> tuple[str, ...]:
+        adapters = {placement.request.adapter for placement in self._in_order}
+        return tuple(sorted({adapter.record.name for adapter in adapters if adapter}))
+
     def add(self, placement: Placement) -> None:
         self._by_id[placement.request.id] = placement
         bisect.insort(self._in_order, placement, key=_sort_key)

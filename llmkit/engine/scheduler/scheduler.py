@@ -5,7 +5,8 @@ of them if it runs out of blocks, and admits waiting requests with the budget th
 step's result arrives, it commits the new tokens.
 
 Cache groups, the prefix cache and tiers are behind `KVCacheManager`. Pipeline stages and
-speculative decoding are behind `DecodePolicy`, which gets draft tokens from a `Proposer`.
+speculative decoding are behind `DecodePolicy`, which gets draft tokens from a `Proposer`. Requests
+for LoRA adapters take turns through `AdapterSlots`.
 """
 
 import itertools
@@ -18,6 +19,7 @@ from llmkit.engine.kv.block_pool import BlockPool, chain_hash
 from llmkit.engine.kv.manager import KVCacheManager, Wait
 from llmkit.engine.limits import Limits, StepSize
 from llmkit.engine.request import EngineOutput, Request
+from llmkit.engine.scheduler.adapters import AdapterSlots
 from llmkit.engine.scheduler.commit import ResultReader
 from llmkit.engine.scheduler.decode import DecodePolicy, choose_decode_policy
 from llmkit.engine.scheduler.placement import Placement, Span, build_step
@@ -60,6 +62,7 @@ class Scheduler:
         self._compare_checksums = compare_checksums
         self._running, self._waiting = RequestQueue(), RequestQueue()
         self._free_slots = list(range(limits.max_seqs - 1, -1, -1))
+        self._adapters = AdapterSlots(limits.lora.slots if limits.lora else 0)
         self._draining = 0  # evicted placements whose slots and blocks in-flight steps still pin
         self.step_size = StepSize(limits.max_tokens, limits.max_seqs)  # the supervisor may lower it
         self._budget = limits.max_tokens
@@ -97,6 +100,8 @@ class Scheduler:
             running=len(self._running),
             waiting=len(self._waiting),
             deferred=sum(map(transfers.is_awaited, self._waiting.values())) if transfers else 0,
+            running_adapters=self._running.adapter_names() if self.limits.lora else (),
+            waiting_adapters=self._waiting.adapter_names() if self.limits.lora else (),
             cache_usage=self.pool.held / self.pool.num_blocks,
             prefix_hit_rate=self._hit_rate.value,
             counters=msgspec.structs.replace(self.counters),
@@ -124,6 +129,7 @@ class Scheduler:
         if request_id in self._running:
             self._evict(self._running[request_id])
         elif request_id in self._waiting:
+            self._adapters.release(self._waiting[request_id])
             self._waiting.pop(request_id).evicted = True
 
     def reset_prefix_cache(self) -> None:
@@ -139,7 +145,8 @@ class Scheduler:
 
     def recompute(self, request_id: str) -> None:
         """Compute a waiting request from its first token, and never use the prefix cache for it."""
-        request = self._waiting.pop(request_id).request
+        request = self[request_id]
+        self.abort(request_id)
         request.avoid_cache = True
         self.add(request)
 
@@ -149,7 +156,9 @@ class Scheduler:
 
     def reset(self) -> None:
         """Preempt every request, because the workers are gone."""
+        interrupted = {request.id for request in self.running}
         self._preempt_all(keep=self.kv_cache.is_kept)
+        self._adapters.restart(self._waiting.values(), interrupted)
         self.checks_weights |= any(each.step.checks_weights for each in self.inflight_steps)
         self.inflight_steps.clear()
         self.kv_cache.restart(self._waiting.values())
@@ -163,6 +172,8 @@ class Scheduler:
         Steps start small, as after a reset, unless `full_steps`.
         """
         self._preempt_all(keep=self.kv_cache.is_kept)
+        for placement in self._waiting.values():
+            self._adapters.release(placement)
         self._allowed_ids = request_ids
         self._budget = self.limits.max_tokens if full_steps else _FIRST_REBUILD_BUDGET
 
@@ -260,11 +271,12 @@ class Scheduler:
         """Admit waiting requests in order, and add their first spans, while there is room."""
         limits, kv_cache = self.limits, self.kv_cache
         waiting, skipped = self._waiting.values(), 0
+        self._adapters.begin_admission()
         while budget > 0 and skipped < len(waiting):
             placement = waiting[skipped]
             if not kv_cache.can_admit(self._count_free_slots()):
                 return self._preempt_audit_for(placement)
-            if not self._may_run(placement.request):
+            if not (self._may_run(placement.request) and self._adapters.may_admit(placement)):
                 skipped += 1
                 continue
             hit = kv_cache.prepare_admission(placement, self._running.values())
@@ -313,6 +325,7 @@ class Scheduler:
         request = placement.request
         self._running.add(self._waiting.pop(request.id))
         placement.slot = self._free_slots.pop()
+        self._adapters.hold(placement, next(_arrivals))
         self.kv_cache.allocate(placement, hit)
         if request.cached_tokens is None:  # only the first admission counts in the statistics
             request.cached_tokens = cached = placement.scheduled
@@ -393,4 +406,5 @@ class Scheduler:
         if not placement.in_flight:
             self._draining -= 1
             self._free_slots.append(placement.slot)
+            self._adapters.release(placement)
             self.kv_cache.release(placement)

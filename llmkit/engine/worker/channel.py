@@ -4,11 +4,14 @@ import os
 import select
 import socket
 import threading
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from llmkit.engine.wire import MessageDecoder, frame, receive_frame
+from llmkit.engine.wire import MessageDecoder, frame, receive_frame, receive_into
 
 T = TypeVar("T")
+
+_PIECE_BYTES = 2**24
 
 
 class Channel(Generic[T]):
@@ -30,6 +33,17 @@ class Channel(Generic[T]):
             return self._decode(receive_frame(self._connection))
         except ConnectionError:
             os._exit(0)
+
+    def receive_bytes(self, size: int, on_progress: Callable[[], None]) -> bytearray:
+        """Read the bytes that follow a message."""
+        room = memoryview(data := bytearray(size))
+        try:
+            for start in range(0, size, _PIECE_BYTES):
+                receive_into(self._connection, room[start : start + _PIECE_BYTES])
+                on_progress()
+        except ConnectionError:
+            os._exit(0)
+        return data
 
     def send(self, message: object) -> None:
         try:

@@ -5,6 +5,7 @@ from typing import cast
 
 from llmkit.checkpoint import footprint
 from llmkit.checkpoint.fallback import FALLBACK
+from llmkit.checkpoint.lora.spec import plan_lora, slot_bytes
 from llmkit.checkpoint.sharding import shard_of
 from llmkit.engine.memory_store import StoreClient, StoreKey
 from llmkit.engine.messages import LoadModel
@@ -37,6 +38,9 @@ class RankModels:
         self.packed_bytes = sum(
             footprint.weight_bytes(*part, packs_gguf=kernels.packs_gguf) for part in self.parts
         )
+        (spec, shard), self._private_bytes = self.parts[0], WORKING_BYTES
+        if lora := plan_lora(config.lora, spec):
+            self._private_bytes += slot_bytes(lora, spec, shard.layers.kept)
         key = StoreKey("weights", f"{kernels.device} {load.rank}")
         self.weights = KeptWeights(store, key, kernels)
         if not config.recovery.keep_memory:
@@ -73,17 +77,18 @@ class RankModels:
     def _measure_memory(self, *, to_load: int, sharers: int) -> None:
         """Compute this rank's share of its device. `sharers` replicas use one copy of weights."""
         ranks = self._load.placement.ranks_on_node if self._is_cpu else 1
-        needed = to_load // sharers + WORKING_BYTES
+        needed = to_load // sharers + self._private_bytes
         if self._load.cache_bytes and self._kernels.device.type == "cuda":
             self._await_release(needed + (0 if self._has_cache else self._load.cache_bytes))
         free, self.total_bytes = (size // ranks for size in device_memory(self._kernels.device))
-        self.weight_bytes = self.packed_bytes // sharers + WORKING_BYTES
+        self.weight_bytes = self.packed_bytes // sharers + self._private_bytes
         self.free_bytes = max(free - needed, 0)
         if to_load and needed > free:
             kind = self._load.checkpoint.spec.precision
+            fewer = ", or lower --max-loras or --max-lora-rank" * self._load.config.lora.enable_lora
             raise ConfigError(
                 f"A rank of the model needs {format_bytes(needed)} of memory in {kind}, "
-                f"and has {format_bytes(free)}. Free some, or use a smaller model."
+                f"and has {format_bytes(free)}. Free some, or use a smaller model{fewer}."
             )
 
     def _await_release(self, needed: int) -> None:

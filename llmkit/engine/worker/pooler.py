@@ -14,8 +14,8 @@ from llmkit.engine.worker.recordings import Recordings
 from llmkit.engine.worker.sampler import Sampled, SamplingPlan
 from llmkit.engine.worker.staging import StagedTensor, download
 from llmkit.kernels.interface import Kernels
-from llmkit.models.context import Workspace
 from llmkit.models.interface import PoolingModel
+from llmkit.models.workspace import Workspace
 
 _NONE = np.empty(0, np.int32)
 

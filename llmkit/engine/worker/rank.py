@@ -10,7 +10,7 @@ import torch
 
 from llmkit.engine.masks import Masks
 from llmkit.engine.memory_store import StoreClient
-from llmkit.engine.messages import Allocate, Command, Failure, LoadModel, Measure
+from llmkit.engine.messages import Allocate, Command, Failure, LoadAdapter, LoadModel, Measure
 from llmkit.engine.step import Step
 from llmkit.engine.worker.channel import Channel
 from llmkit.engine.worker.runner import ForwardedStep, LaunchedStep
@@ -46,7 +46,8 @@ class Rank:
     def __init__(self, host: Channel[Command], board: ProgressBoard) -> None:
         self._host, self._board = host, board
         self._launched: deque[LaunchedStep | ForwardedStep] = deque()
-        self._early_steps: deque[Step] = deque()  # they arrived before the current step's masks
+        self._early: deque[Command] = deque()  # these arrived before the current step's masks
+        self._adapter_bytes: deque[bytearray] = deque()  # of each `LoadAdapter` yet to be run
 
     def run(self, copies: socket.socket, store: StoreClient) -> NoReturn:
         self._startup = startup = Startup(_checked(self._receive(), LoadModel), self._board, store)
@@ -58,17 +59,19 @@ class Rank:
         gc.freeze()  # a full collection of torch's objects would stall a step
         self._host.send(ready)
         while True:
-            if self._early_steps:
+            if self._early:
                 self._send_finished_results()
-            command = self._early_steps.popleft() if self._early_steps else self._receive()
-            if runner.samples or not isinstance(command, Masks):
+            command = self._early.popleft() if self._early else self._receive()
+            if isinstance(command, LoadAdapter):
+                runner.load_adapter(command, self._adapter_bytes.popleft())
+            elif runner.samples or not isinstance(command, Masks):
                 if (step := _checked(command, Step)).checks_weights:
                     startup.weights.verify()
                 self._launched.append(runner.launch(step, self._wait_for_masks))
 
     def _wait_for_masks(self) -> Masks:
-        while isinstance(command := self._receive(), Step):
-            self._early_steps.append(command)
+        while isinstance(command := self._receive(), Step | LoadAdapter):
+            self._early.append(command)
         return _checked(command, Masks)
 
     def _receive(self) -> Command:
@@ -77,9 +80,12 @@ class Rank:
             self._startup.kernels.show_progress()
             self._send_finished_results()
             if self._launched and self._host.has_message(within=_POLL_SECONDS):
-                return self._host.receive()
-        self._board.enter(Phase.IDLE)
-        return self._host.receive()
+                break
+        else:
+            self._board.enter(Phase.IDLE)
+        if isinstance(command := self._host.receive(), LoadAdapter):
+            self._adapter_bytes.append(self._host.receive_bytes(command.size, self._board.advance))
+        return command
 
     def _send_finished_results(self) -> None:
         launched = self._launched

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from numpy.typing import NDArray
 from torch import Tensor
 
 from llmkit.checkpoint.footprint import parameter_count
 from llmkit.engine.limits import Limits
 from llmkit.engine.masks import Masks, with_masks
-from llmkit.engine.messages import StepForwarded
+from llmkit.engine.messages import LoadAdapter, StepForwarded
 from llmkit.engine.step import (
     NO_SUMS,
     Flags,
@@ -25,6 +26,7 @@ from llmkit.engine.step import (
     ranges,
     table_offsets,
 )
+from llmkit.engine.worker.adapters import StagedAdapters, unpack_adapter
 from llmkit.engine.worker.drafter import DraftModelRunner
 from llmkit.engine.worker.embedding_ids import StagedEmbeddingIds
 from llmkit.engine.worker.pooler import Pooler
@@ -42,9 +44,12 @@ from llmkit.engine.worker.staging import (
 from llmkit.kernels.interface import Kernels
 from llmkit.kernels.memory.region import TensorSpec
 from llmkit.kernels.operands import Batch
+from llmkit.models import NativeModel
 from llmkit.models.caches import Allocator, CacheSizes, CacheTensors, allocate_private
-from llmkit.models.context import ForwardContext, Workspace
+from llmkit.models.context import ForwardContext
 from llmkit.models.interface import GeneratingModel, Model, PoolingModel
+from llmkit.models.lora import LoraSlots
+from llmkit.models.workspace import Workspace
 from llmkit.util.progress_board import GRACE, STEP, Phase
 
 log = logging.getLogger(__name__)
@@ -131,6 +136,11 @@ class ModelRunner:
         self._allocate = allocate
         self._rope = model.rope_table(limits.max_model_len).to(device)
         self._workspace = Workspace(kernels, limits.max_tokens)
+        self.lora_slots = slots = None
+        if limits.lora:
+            sites = cast(NativeModel, model).lora_sites()
+            self.lora_slots = slots = LoraSlots(sites, limits.lora, device)
+        self._adapters = slots and StagedAdapters(slots, kernels, self._workspace)
         self._history = _new_history(limits, device) if history is None else history
         self.draft: ModelRunner | None = None
         self._drafter: DraftModelRunner | None = None
@@ -149,20 +159,26 @@ class ModelRunner:
             self._head = Pooler(cast(PoolingModel, model), kernels, limits, hidden, eager)
         elif self.samples:
             generating = cast(GeneratingModel, model)
-            self._head = Sampler(generating, kernels, limits, hidden, self._history, eager)
+            self._head = Sampler(generating, kernels, limits, hidden, self._history, slots, eager)
 
     @property
     def padded_sizes(self) -> tuple[int, ...]:
         return self._forward.sizes
 
     def add_draft_model(self, model: Model, kernels: Kernels, *, eager: bool) -> None:
-        limits, allocate = self._limits, self._allocate
+        limits, allocate = replace(self._limits, lora=None), self._allocate
         self.draft = ModelRunner(
             model, kernels, limits, eager=eager, history=self._history, allocate=allocate
         )
         counts = TensorSpec((limits.num_blocks + 1,), torch.int32)
         (filled,) = allocate([counts], torch.device("cpu"))
         self._drafter = DraftModelRunner(self.draft.launch, limits, filled.numpy())
+
+    def load_adapter(self, command: LoadAdapter, data: bytearray) -> None:
+        """Replace a slot's adapter. The device does that after the steps that it already has."""
+        assert self.lora_slots
+        factors = unpack_adapter(command, data, self.lora_slots.dtype)
+        self.lora_slots.load(command.slot, factors, self._kernels.board.advance)
 
     def note_imported(self, blocks: Sequence[int]) -> None:
         """Note that these blocks got their content from a tier, and not from a step."""
@@ -218,6 +234,8 @@ class ModelRunner:
         self._stage(step.slots[spans], positions, tables, step.blocks, ends, padded)
         if self._ids:
             self._ids.stage(step, spans, positions)
+        if self._adapters:
+            self._adapters.stage(step.adapter_slots[spans])
         # On a CPU, the forward pass evicts the Python interpreter from the caches. So the inputs of
         # the sampler and of the checksums are staged before the pass, while Python is still fast.
         stage_early = self.samples and kernels.device.type == "cpu" and not step.awaits_masks
@@ -340,7 +358,8 @@ class ModelRunner:
             for tables in self._tables
         ]
         caches, ids = self.cache.layers, self._ids.first(rows) if self._ids else None
-        run = ForwardContext(self._kernels, batches, caches, self._rope, self._workspace, ids)
+        lora = self._adapters.first(rows) if self._adapters else None
+        run = ForwardContext(self._kernels, batches, caches, self._rope, self._workspace, ids, lora)
         hidden = run.buffer("hidden", self._model.spec.hidden_size)
         self._model(run, hidden)
         if self.samples:  # any NaN in a row, or in what it attended to, reaches `hidden`

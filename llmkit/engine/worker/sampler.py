@@ -1,6 +1,6 @@
 """Runs the LM head on the positions that need logits, then samples and scores tokens."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -20,13 +20,16 @@ from llmkit.engine.step import (
     ScoreGroup,
     Step,
 )
+from llmkit.engine.worker.adapters import StagedAdapters
 from llmkit.engine.worker.group_scorer import GroupPlan, GroupScorer
 from llmkit.engine.worker.recordings import Recordings
 from llmkit.engine.worker.staging import StagedTensor, download
 from llmkit.kernels.interface import Kernels
 from llmkit.kernels.operands import SamplingMetadata, Scores
-from llmkit.models.context import Workspace
+from llmkit.models.decoder import Decoder
 from llmkit.models.interface import GeneratingModel
+from llmkit.models.lora import LoraSlots
+from llmkit.models.workspace import Workspace
 
 _BIASES_PER_SPAN = 256  # on average; a step with more is not replayed from a recording
 _SPAN_ARRAYS = {
@@ -85,11 +88,14 @@ class Sampler:
         limits: Limits,
         hidden: Tensor,
         history: Tensor,
+        lora_slots: LoraSlots | None,
         eager: bool,
     ) -> None:
         self._model, self._kernels, self._hidden, self._history = model, kernels, hidden, history
         self._tile_rows = min(kernels.head_rows, limits.max_tokens)
         self._workspace = Workspace(kernels, self._tile_rows)
+        self._adapters = lora_slots and StagedAdapters(lora_slots, kernels, self._workspace)
+        self._adapter_slots = _NONE  # of the step's spans
         self.recordings = Recordings(kernels, self._call_kernels, self._tile_rows, eager)
         self._group_scorer = GroupScorer(kernels, history, model.spec.vocab_size, self._tile_rows)
 
@@ -150,10 +156,13 @@ class Sampler:
             self._spans.write_padded(plan.spans[tile], padded, 0)
             self._positions.write_padded(plan.positions[tile], padded, 0)
             self._samples.write_padded(plan.samples[tile], padded, 0)
+            if self._adapters:
+                self._adapters.stage(self._adapter_slots[plan.spans[tile]])
 
     def _stage_spans(self, step: Step) -> None:
         for name, staged in self._by_span.items():
             staged.write(getattr(step, name))
+        self._adapter_slots = step.adapter_slots
         self._mask_starts.write(step.mask_starts)
         if len(step.masks):
             self._masks.write(step.masks)
@@ -196,12 +205,13 @@ class Sampler:
             **{name: staged.tensor for name, staged in self._by_span.items()},
         )
         kernels.gather_rows(self._hidden, self._rows.tensor[:rows], hidden)
-        head, widths = self._model.head, self._model.shard.vocab_widths
-        if len(widths) == 1:
-            kernels.linear(hidden, head, logits)
-        else:  # every rank samples, so that each has the token for the next step
+        head, widths, own = self._model.head, self._model.shard.vocab_widths, logits
+        if len(widths) > 1:
             own = self._workspace.get("own logits", rows, head.outputs, torch.float32)
-            kernels.linear(hidden, head, own)
+        kernels.linear(hidden, head, own)
+        if self._adapters:
+            self._adapters.first(rows).add(cast(Decoder, self._model).head_site, hidden, own)
+        if len(widths) > 1:  # every rank samples, so that each has the token for the next step
             kernels.all_gather(own, widths, logits)
         self._model.adjust_logits(kernels, logits)
         kernels.all_finite(logits, self._finite.tensor[:rows])

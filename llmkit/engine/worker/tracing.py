@@ -15,6 +15,8 @@ from llmkit.kernels.operands import (
     Experts,
     HeadNorms,
     KVCache,
+    LoraRows,
+    LoraWeights,
     Matrix,
     MoERouter,
     Routes,
@@ -77,6 +79,19 @@ class TracingKernels:
 
     def gated_linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         self._compare("gated_linear", (x, matrix, out), [out], matrix.name)
+
+    def lora_shrink(self, x: Tensor, lora: LoraWeights, rows: LoraRows, out: Tensor) -> None:
+        out.zero_()  # rows without an adapter are not written, and may hold anything
+        self._compare("lora_shrink", (x, lora, rows, out), [out], lora.name)
+
+    def lora_embed(
+        self, lora: LoraWeights, first_token: int, batch: Batch, rows: LoraRows, out: Tensor
+    ) -> None:
+        out.zero_()
+        self._compare("lora_embed", (lora, first_token, batch, rows, out), [out], lora.name)
+
+    def lora_expand(self, shrunk: Tensor, lora: LoraWeights, rows: LoraRows, out: Tensor) -> None:
+        self._compare("lora_expand", (shrunk, lora, rows, out), [out], lora.name)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
         self._compare("rms_norm", (x, weight, eps, out), [out])

@@ -32,6 +32,7 @@ from llmkit.kernels.cpu import (
     scoring,
 )
 from llmkit.kernels.cpu.codes import write_codes as write_panel_codes
+from llmkit.kernels.cpu.lora import lora_embed, lora_expand, lora_shrink
 from llmkit.kernels.cpu.matmul_tasks import Product, plan_experts, plan_linear
 from llmkit.kernels.cpu.native import Call, Kernel, source_digest
 from llmkit.kernels.cpu.pool import KernelThreadPool, Program, work_entry
@@ -45,6 +46,8 @@ from llmkit.kernels.operands import (
     Experts,
     HeadNorms,
     KVCache,
+    LoraRows,
+    LoraWeights,
     Matrix,
     MoERouter,
     Routes,
@@ -190,6 +193,17 @@ class CpuKernels(Kernels):
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         self._multiply(plan_linear(self._inputs_for(x, matrix), matrix, out, self._threads), matrix)
+
+    def lora_shrink(self, x: Tensor, lora: LoraWeights, rows: LoraRows, out: Tensor) -> None:
+        self._run(lora_shrink(x, lora, rows, out))
+
+    def lora_embed(
+        self, lora: LoraWeights, first_token: int, batch: Batch, rows: LoraRows, out: Tensor
+    ) -> None:
+        self._run(lora_embed(lora, first_token, batch, rows, out))
+
+    def lora_expand(self, shrunk: Tensor, lora: LoraWeights, rows: LoraRows, out: Tensor) -> None:
+        self._run(lora_expand(shrunk, lora, rows, out))
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
         self._run(elementwise.rms_norm(x, None, weight, eps, out))

@@ -13,16 +13,22 @@ from llmkit.kernels.cpu.vector import floats_at
 from llmkit.kernels.operands import Batch, Matrix
 
 
-class _Tokens(NamedTuple):
+class Tokens(NamedTuple):
+    """Where a kernel finds each row's token."""
+
     history: IntPointer
     slots: IntPointer
     positions: IntPointer
     history_stride: int
     first: int  # the token of the table's first row
 
+    @classmethod
+    def of(cls, batch: Batch, first: int) -> "Tokens":
+        return cls(batch.history, batch.slots, batch.positions, batch.history.stride(0), first)
+
 
 class _EmbedQuads(NamedTuple):
-    source: _Tokens
+    source: Tokens
     table: QuadMatrix
     out: FloatPointer
     kind: int
@@ -31,7 +37,7 @@ class _EmbedQuads(NamedTuple):
 
 
 class _Embed(NamedTuple):
-    source: _Tokens
+    source: Tokens
     table: Address
     out: FloatPointer
     kind: int
@@ -49,9 +55,7 @@ class _Embed(NamedTuple):
 
 
 def embed(table: Matrix, first_token: int, batch: Batch, out: Tensor) -> Call:
-    tokens = _Tokens(
-        batch.history, batch.slots, batch.positions, batch.history.stride(0), first_token
-    )
+    tokens = Tokens.of(batch, first_token)
     if table.groups and quads.has_quads(table):
         kind = quads.TYPES.index(table.groups.coding.type)
         own = _EmbedQuads(tokens, QuadMatrix.of(table), out, kind, table.outputs, table.inputs)
@@ -79,7 +83,7 @@ def embed(table: Matrix, first_token: int, batch: Batch, out: Tensor) -> Call:
 @kernel(_Embed)
 def _embed(call: Any, row: int, scratch: int) -> None:
     a = call[0]
-    token = _table_row(a.source, row)
+    token = table_row(a.source, row)
     row_bytes = PANEL * panels.item_bytes(a.kind)
     panel = a.table + token // PANEL * (a.panel_bytes if a.group else a.width * row_bytes)
     if a.packed_12bit and 0 <= token < a.tokens:
@@ -99,7 +103,7 @@ def _embed(call: Any, row: int, scratch: int) -> None:
 @kernel(_EmbedQuads, common=False)
 def _embed_quads(call: Any, row: int, scratch: int) -> None:
     a = call[0]
-    token = _table_row(a.source, row)
+    token = table_row(a.source, row)
     is_own, panel = 0 <= token < a.tokens, PackedPanel(a.table, token // PANEL)
     for k in range(a.width):
         if is_own and k % BLOCK == 0:
@@ -109,6 +113,6 @@ def _embed_quads(call: Any, row: int, scratch: int) -> None:
 
 
 @helper
-def _table_row(tokens: _Tokens, row: int) -> Any:
+def table_row(tokens: Tokens, row: int) -> Any:
     place = tokens.slots[row] * tokens.history_stride + tokens.positions[row]
     return tokens.history[place] - tokens.first

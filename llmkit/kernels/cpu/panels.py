@@ -11,8 +11,19 @@ from llvmlite import ir
 from numba import types
 from torch import Tensor
 
-from llmkit.kernels.cpu.native import helper
-from llmkit.kernels.cpu.vector import F32, I32, I64, LANES, VECTOR, broadcast, floats_at, operation
+from llmkit.kernels.cpu.native import helper, inlined
+from llmkit.kernels.cpu.vector import (
+    F32,
+    I32,
+    I64,
+    LANES,
+    VECTOR,
+    broadcast,
+    emit_load,
+    floats_at,
+    load,
+    operation,
+)
 
 PANEL = 2 * LANES
 
@@ -71,6 +82,28 @@ def read(kind: int, row: int, column: int) -> Any:
     if kind == FLOAT16:
         return _read_float16(row + 2 * column)
     return floats_at(row)[column]
+
+
+@inlined
+def load_weights(kind: int, row: int, start: int, end: int) -> Any:
+    """Like `load`, from the plain row of weights at the address `row`. It fills with zeros."""
+    if kind == BFLOAT16:
+        return _load_bfloat16(row, start, end)
+    if kind == FLOAT16:
+        return _load_float16(row, start, end)
+    return load(floats_at(row), start, end, 0.0)
+
+
+@operation(VECTOR, types.int64, types.int64, types.int64)
+def _load_bfloat16(b: Any, row: Any, start: Any, end: Any) -> Any:
+    bits = emit_load(b, b.inttoptr(row, _I16.as_pointer()), start, end, _I16(0))
+    return emit_half(b, b.zext(bits, ir.VectorType(I32, LANES)), 0)
+
+
+@operation(VECTOR, types.int64, types.int64, types.int64)
+def _load_float16(b: Any, row: Any, start: Any, end: Any) -> Any:
+    bits = emit_load(b, b.inttoptr(row, _I16.as_pointer()), start, end, _I16(0))
+    return b.fpext(b.bitcast(bits, ir.VectorType(_HALF, LANES)), _FLOATS)
 
 
 @operation(types.float32, types.int64)

@@ -113,18 +113,29 @@ def _first_lanes(builder: Any, count: Any) -> Any:
     return builder.icmp_signed("<", _WORDS(list(range(LANES))), limit)
 
 
+@operation(types.void, types.int64)
+def prefetch_line(builder: Any, address: Any) -> None:
+    prefetch(builder, address, _LINE)
+
+
 @operation(VECTOR, _POINTER, types.int64, types.int64, types.float32)
 def load(builder: Any, base: Any, start: Any, end: Any, fill: Any) -> Any:
     """Load a vector from `start`. Lanes at or past `end` are not read, and are set to `fill`."""
-    pointer = builder.bitcast(builder.gep(base, [start]), _FLOATS.as_pointer())
-    count, result = builder.sub(end, start), cgutils.alloca_once(builder, _FLOATS)
+    return emit_load(builder, base, start, end, fill)
+
+
+def emit_load(builder: Any, base: Any, start: Any, end: Any, fill: Any) -> Any:
+    """Emit `load`, for elements of the type of `fill`."""
+    vector, size = ir.VectorType(fill.type, LANES), 4 if fill.type == F32 else 2
+    pointer = builder.bitcast(builder.gep(base, [start]), vector.as_pointer())
+    count, result = builder.sub(end, start), cgutils.alloca_once(builder, vector)
     with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), True) as (whole, partial):
         with whole:
-            builder.store(builder.load(pointer, align=4), result)
+            builder.store(builder.load(pointer, align=size), result)
         with partial:
-            arguments = pointer, I32(4), _first_lanes(builder, count), broadcast(builder, fill)
-            name = f"llvm.masked.load.v{LANES}f32.p0"
-            builder.store(call_llvm(builder, name, _FLOATS, *arguments), result)
+            arguments = pointer, I32(size), _first_lanes(builder, count), broadcast(builder, fill)
+            name = f"llvm.masked.load.v{LANES}{fill.type.intrinsic_name}.p0"
+            builder.store(call_llvm(builder, name, vector, *arguments), result)
     return builder.load(result)
 
 

@@ -27,6 +27,7 @@ from llmkit.kernels.reference import (
     elementwise,
     encoder,
     linear,
+    lora,
     moe,
     sampling,
 )
@@ -81,6 +82,9 @@ class ReferenceKernels(Kernels):
         return cache.keys[places], cache.values[places]
 
     embed = staticmethod(linear.embed)
+    lora_shrink = staticmethod(lora.lora_shrink)
+    lora_embed = staticmethod(lora.lora_embed)
+    lora_expand = staticmethod(lora.lora_expand)
     rms_norm = staticmethod(elementwise.rms_norm)
     add_rms_norm = staticmethod(elementwise.add_rms_norm)
     silu_mul = staticmethod(elementwise.silu_mul)

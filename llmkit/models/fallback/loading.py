@@ -17,11 +17,12 @@ from llmkit.config.engine import ModelConfig
 from llmkit.kernels.interface import Kernels
 from llmkit.kernels.operands import Batch
 from llmkit.models.caches import CacheSizes, CacheTensors
-from llmkit.models.context import ForwardContext, Workspace
+from llmkit.models.context import ForwardContext
 from llmkit.models.fallback.attention import PAGED
 from llmkit.models.fallback.builder import ModelBuilder, UnsupportedModel
 from llmkit.models.fallback.layers import LINEAR, PROBES, LogitTransform, multiply, take_matrix
 from llmkit.models.fallback.model import TransformersModel
+from llmkit.models.workspace import Workspace
 
 _CHECKED_TOKENS = 12
 _BLOCK_SIZE = 16

@@ -4,7 +4,7 @@ Layers that are stored alike share one matrix. Others get a matmul each, such as
 GGUF file that gives it more bits than `q_proj`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from llmkit.kernels.operands import Routes
 from llmkit.models.context import ForwardContext
 from llmkit.models.loader.catalog import WeightLoader
 from llmkit.models.loader.formats import OutputRows
+from llmkit.models.lora import LoraSite
 
 
 class Linear:
@@ -25,7 +26,7 @@ class Linear:
         runs = _stackable_runs(weights, [parts], inputs)
         self.matrices = [weights.matrix(parts[run], inputs, bias=bias) for run in runs]
         self._widths = [matrix.outputs for matrix in self.matrices]
-        self.outputs = sum(self._widths)
+        self.outputs, self.site = sum(self._widths), LoraSite(parts, inputs)
 
     def __call__(
         self, ctx: ForwardContext, x: Tensor, buffer: str, dtype: torch.dtype | None = None
@@ -33,12 +34,15 @@ class Linear:
         out = ctx.buffer(buffer, self.outputs, dtype)
         for matrix, columns in zip(self.matrices, _split(out, self._widths), strict=True):
             ctx.kernels.linear(x, matrix, columns)
+        if ctx.lora:
+            ctx.lora.add(self.site, x, out)
         return out
 
     def gated(self, ctx: ForwardContext, x: Tensor) -> Tensor:
         """silu(first half of the outputs) * second half."""
         out = ctx.buffer("gated", self.outputs // 2)
-        if ctx.kernels.fuses_gating and len(self.matrices) == 1:
+        is_adapted = ctx.lora and ctx.lora.adapts(self.site)
+        if ctx.kernels.fuses_gating and len(self.matrices) == 1 and not is_adapted:
             ctx.kernels.gated_linear(x, self.matrices[0], out)
         else:
             ctx.kernels.silu_mul(self(ctx, x, "gate_up"), out)
@@ -70,6 +74,15 @@ class ExpertLinear:
         else:
             ctx.kernels.silu_mul(self(ctx, x, routes, "expert gate_up"), out)
         return out
+
+
+def lora_sites_in(module: object) -> Iterator[LoraSite]:
+    """The site of each `Linear` in a module, and in its submodules, which are callable too."""
+    for member in vars(module).values():
+        if isinstance(member, Linear):
+            yield member.site
+        elif callable(member):
+            yield from lora_sites_in(member)
 
 
 def _stackable_runs(

@@ -26,8 +26,6 @@ _UNUSED = (
     r"rotary(_emb)?\.inv_freq$"
     r"|attn\.([qkv]_proj\.)?((q|k|v|kv|prob)_(scale|zero_point)|output_scale|[kv]_cache\.scale)$"
 )
-# A decoder that was saved with no head lacks the prefix of its modules.
-_HEADLESS_RENAMES = {r"^(?=(embed_tokens|layers|norm)\.)": "model."}
 DTYPES = {
     "BF16": torch.bfloat16,
     "F16": torch.float16,
@@ -189,7 +187,6 @@ class SafetensorsSource(TensorSource):
         super().__init__()
         by_file = {}
         if pooling := checkpoint.spec.pooling:
-            renames = {**renames, **_HEADLESS_RENAMES}
             by_file = {layer.file: {"^linear": layer.name} for layer in pooling.dense}
         for name in checkpoint.weights:
             self._add_file(WeightFile(Path(checkpoint.folder, name)), by_file.get(name, renames))

@@ -37,7 +37,8 @@ class ReplayTarget(NamedTuple):
         words = ["llmkit", "replay", str(self.path)]
         for name, value in {**self.options, **more}.items():
             if value:
-                words += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
+                values = value if isinstance(value, list) else [] if value is True else [value]
+                words += [f"--{name.replace('_', '-')}", *map(str, values)]
         return shlex.join(words)
 
 

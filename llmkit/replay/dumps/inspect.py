@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from llmkit.checkpoint.location import tokenizer_folder
-from llmkit.engine.recovery.dumps.format import Dump, Manifest, RankRecord
+from llmkit.engine.recovery.dumps.format import Dump, Manifest, RankRecord, RequestRecord
 from llmkit.engine.request import TokenParams
 from llmkit.replay.dumps.advice import explain
 from llmkit.replay.dumps.setup import recorded_option
@@ -124,7 +124,7 @@ def _show_batch(display: Display, dump: Dump, spans: Sequence[RecordedSpan]) -> 
             span.start,
             span.length,
             len(span.blocks),
-            _sampling_of(span.record.params),
+            _sampling_of(span.record.params) + _adapter_of(span.record),
         ]
         for span in spans
     ]
@@ -138,6 +138,11 @@ def _show_batch(display: Display, dump: Dump, spans: Sequence[RecordedSpan]) -> 
         f"  Cache: {cache if limits.windows else 'none'}. {counted(len(steps), 'step')} in flight, "
         f"{counted(manifest.waiting_requests, 'request')} waiting."
     )
+
+
+def _adapter_of(record: RequestRecord) -> str:
+    adapter = record.adapter
+    return f", adapter {adapter.name} ({adapter.digest[:8]})" if adapter else ""
 
 
 def _sampling_of(params: TokenParams) -> str:

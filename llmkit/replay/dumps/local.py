@@ -120,6 +120,8 @@ class Replay:
         """
         manifest, launcher = dump.manifest, self._session.launcher
         decisive, other = find_differences(manifest, launcher) if manifest.ranks else ([], [])
+        if self._session.has_other_adapters:
+            decisive.append("adapters: not the recorded ones")
         self._report.differences = decisive + other
         if decisive:
             return (

@@ -116,6 +116,7 @@ class Minimizer:
             (r.device, r.ready) for r in manifest.ranks
         ]
         same_logits &= manifest.checkpoint.weights == launcher.checkpoint.weights
+        same_logits &= not self._session.has_other_adapters
         arrays, config = dump.arrays, launcher.recorded_config
         if not (same_logits and manifest.assured):
             arrays = replace(arrays, checksums=[own[:0] for own in arrays.checksums])
@@ -135,6 +136,12 @@ class Minimizer:
             assured=launcher.batch_invariant,
             ranks=ranks,
             history=[],
+            requests=[
+                replace(each, adapter=self._session.adapters[each.adapter.digest].record)
+                if each.adapter
+                else each
+                for each in manifest.requests
+            ],
             edits=tuple(dict.fromkeys([*manifest.edits, "minimized"])),
         )
         self.best, self._outcome = Dump(manifest, arrays), outcome

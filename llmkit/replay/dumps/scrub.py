@@ -25,7 +25,7 @@ _PRIVATE_OPTIONS = (
 
 
 def scrub(dump: Dump) -> Dump:
-    """Return a copy of the dump without users' tokens, request ids, error text or host names."""
+    """Return a copy of the dump without users' tokens, request ids, error text or any names."""
     manifest, arrays = dump.manifest, dump.arrays
     vocab = manifest.checkpoint.spec.vocab_size
     key = secrets.token_bytes(32)  # never stored, so nobody can test a guess at the text
@@ -104,7 +104,9 @@ def _scrub_request(record: RequestRecord, name: str) -> RequestRecord:
         stop_token_ids=frozenset(range(len(record.params.stop_token_ids))),
         logprob_token_ids=(0,) * len(record.params.logprob_token_ids),
     )
-    return replace(record, id=name, params=params)
+    if adapter := record.adapter:  # its name and folder may be a customer's
+        adapter = replace(adapter, name=f"adapter-{adapter.digest[:8]}", folder="")
+    return replace(record, id=name, params=params, adapter=adapter)
 
 
 def _scrub_cause(cause: Cause, ranks: list[RankRecord]) -> Cause:

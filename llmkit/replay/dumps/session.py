@@ -1,7 +1,7 @@
 """Runs a dump's steps on real workers, and starts new ones after each failure."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -12,7 +12,7 @@ from llmkit.engine.executors.local import open_local_executors
 from llmkit.engine.launcher import WorkerLauncher
 from llmkit.engine.messages import TraceFinding
 from llmkit.engine.recovery.diagnosis import bad_logits, start_error
-from llmkit.engine.recovery.dumps.format import Dump
+from llmkit.engine.recovery.dumps.format import Dump, RequestRecord
 from llmkit.engine.recovery.incident import Cause, RankReport
 from llmkit.engine.step import NO_COPIES, Step, StepResult
 from llmkit.replay.dumps.rebuild import rebuild_size, rebuild_steps, with_scratch_blocks
@@ -51,10 +51,15 @@ class ReplaySession:
     def __init__(self, setup: ReplaySetup, show: ShowProgress, *, trace: bool = False) -> None:
         limits = setup.limits and with_scratch_blocks(setup.limits)
         self.launcher = WorkerLauncher(setup.config, setup.checkpoint, limits, trace=trace)
-        self._show = show
+        self.adapters, self._show = setup.adapters, show
         (self._executor,) = open_local_executors(setup.config.device.ranks)
         self._group: WorkerGroup | None = None
         self._rebuilt: Dump | None = None  # the dump whose KV cache the workers hold
+
+    @property
+    def has_other_adapters(self) -> bool:
+        """Whether any adapter is not the recorded one."""
+        return any(digest != each.record.digest for digest, each in self.adapters.items())
 
     async def __aenter__(self) -> Self:
         return self
@@ -97,6 +102,7 @@ class ReplaySession:
         self._rebuilt, total, done = None, rebuild_size(dump), 0
         for step, spans in rebuild_steps(dump):
             self._show("Rebuilding the cache", done, total)
+            self._load_adapters(group, step, (span.record for span in spans))
             self._check(step, spans, (await group.ask(step))[-1], outcome)
             if outcome.cause:
                 return
@@ -120,10 +126,19 @@ class ReplaySession:
             if len(outcome.results) == len(steps):
                 finished.set()
 
-        for step in steps:
+        for step, requests in zip(steps, dump.manifest.span_requests, strict=True):
+            self._load_adapters(group, step, (dump.manifest.requests[each] for each in requests))
             group.send(step, take)
         if steps:
             await group.unless_failed(finished.wait())
+
+    def _load_adapters(
+        self, group: WorkerGroup, step: Step, by_span: Iterable[RequestRecord]
+    ) -> None:
+        records = (request.adapter for request in by_span)
+        group.load_adapters(
+            step, (self.adapters[each.digest] if each else None for each in records)
+        )
 
     def _check(
         self, step: Step, spans: Sequence[RecordedSpan], result: StepResult, outcome: ReplayOutcome

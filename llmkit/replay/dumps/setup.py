@@ -1,5 +1,6 @@
 """Chooses the model, device and parallel layout of a replay, and compares them with the dump's."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -7,6 +8,7 @@ from msgspec.structs import replace
 from llmkit.checkpoint import for_draft, open_checkpoint, with_draft
 from llmkit.checkpoint.footprint import token_bytes
 from llmkit.checkpoint.gguf.names import is_gguf
+from llmkit.checkpoint.lora.adapter import Adapter
 from llmkit.checkpoint.sharding import shard_of
 from llmkit.checkpoint.spec import DTYPE_BYTES, Checkpoint, ModelSpec
 from llmkit.config.engine import EngineConfig
@@ -18,6 +20,7 @@ from llmkit.engine.recovery.dumps.environment import versions
 from llmkit.engine.recovery.dumps.format import Dump, Manifest
 from llmkit.engine.sizing import check_layout, format_bytes
 from llmkit.errors import ConfigError, DumpError
+from llmkit.replay.dumps.adapters import find_adapters
 from llmkit.util.machine import host_memory
 from llmkit.util.nvidia import has_gpu
 
@@ -54,6 +57,7 @@ class ReplaySetup(NamedTuple):
     config: EngineConfig
     checkpoint: Checkpoint
     limits: Limits | None
+    adapters: Mapping[str, Adapter] = {}  # see `find_adapters`
 
 
 def recorded_option(manifest: Manifest, section: str, name: str) -> Any:
@@ -106,7 +110,8 @@ def prepare_replay(dump: Dump, overrides: Overrides) -> ReplaySetup:
             "quantization": "int8" if int8 else None,
         }
         checkpoint = with_draft(checkpoint, for_draft(config.model, **own))
-    setup = ReplaySetup(config, checkpoint, manifest.limits)
+    adapters = find_adapters(manifest, overrides, config.model, checkpoint)
+    setup = ReplaySetup(config, checkpoint, manifest.limits, adapters)
     check_memory_fits(setup, dump)
     return setup
 
@@ -180,6 +185,14 @@ def _options(manifest: Manifest, overrides: Overrides) -> dict[str, object]:
     options["dtype"] = manifest.checkpoint.spec.dtype  # "auto" differs between releases
     if manifest.limits:
         options["block_size"] = manifest.limits.block_size
+    if manifest.limits and (lora := manifest.limits.lora):
+        options |= {
+            "enable_lora": True,
+            "max_loras": lora.slots,
+            "max_lora_rank": lora.max_rank,
+            "lora_dtype": lora.dtype,
+            "lora_target_modules": list(lora.targets),
+        }
     return (
         options | ({} if overrides.model else _find_model(manifest)) | override_options(overrides)
     )

@@ -15,7 +15,7 @@ from llmkit.engine.masks import pack_masks, unpack_masks, with_masks
 from llmkit.engine.recovery.dumps.format import Arrays, Dump, Manifest, RequestRecord
 from llmkit.engine.request import Request
 from llmkit.engine.scheduler.placement import Placement, Span, build_step
-from llmkit.engine.step import select_spans
+from llmkit.engine.step import NO_ADAPTER, select_spans
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class RecordedSpan:
     logit_count: int = 1
     samples: bool = True
     mask: bytes | None = None
+    adapter_slot: int = NO_ADAPTER
 
     @property
     def end(self) -> int:
@@ -47,6 +48,7 @@ class RecordedSpan:
         request.tokens = array("i", self.tokens)
         placement = Placement(request, b"")
         placement.slot, placement.tables = self.slot, self.tables
+        placement.adapter_slot = self.adapter_slot
         return placement
 
 
@@ -86,6 +88,7 @@ def spans_of(dump: Dump, step_index: int) -> list[RecordedSpan]:
                 logit_count=int(step.logit_counts[index]),
                 samples=bool(step.samples[index]),
                 mask=masks[index],
+                adapter_slot=int(step.adapter_slots[index]),
             )
         )
     return spans

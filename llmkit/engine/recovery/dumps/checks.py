@@ -7,13 +7,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llmkit.checkpoint.cache_specs import MAX_GROUPS, ONE_FULL_GROUP
+from llmkit.checkpoint.fallback import FALLBACK
 from llmkit.checkpoint.spec import Checkpoint
+from llmkit.config.lora import MAX_RANK
 from llmkit.engine.limits import Limits
 from llmkit.engine.masks import mask_words
 from llmkit.engine.recovery.dumps.format import Dump, Manifest, RequestRecord
 from llmkit.engine.step import (
     COPIES,
     LOGPROBS_MODES,
+    NO_ADAPTER,
     NO_MASK,
     RAGGED,
     SPAN_ARRAYS,
@@ -53,6 +56,7 @@ def check_dump(dump: Dump) -> None:
     for step, requests in zip(arrays.steps, manifest.span_requests, strict=True):
         _check_step(step, manifest.checkpoint.spec.vocab_size, limits)
         _check_owners(step, requests, dump, owners)
+    _check_adapters(dump, limits)
     used = {index for requests in manifest.span_requests for index in requests}
     _require(len(used) == len(manifest.requests), "requests")
 
@@ -153,6 +157,23 @@ def _check_masks(step: Step, vocab: int) -> None:
     _require(np.array_equal(starts, np.arange(len(starts)) * size), "masks")
     for mask in step.masks.reshape(-1, size):  # an empty mask leaves nothing to sample
         _require(np.unpackbits(mask.view(np.uint8), count=vocab, bitorder="little").any(), "masks")
+
+
+def _check_adapters(dump: Dump, limits: Limits) -> None:
+    """Check that exactly the spans with an adapter have a slot, and that no two share one."""
+    lora, manifest = limits.lora, dump.manifest
+    if lora:
+        _require(1 <= lora.slots <= limits.max_seqs and 1 <= lora.max_rank <= MAX_RANK, "adapters")
+        _require(manifest.checkpoint.spec.family != FALLBACK, "adapters")
+    digests: dict[int, str | None] = {NO_ADAPTER: None}
+    for step, requests in zip(dump.arrays.steps, manifest.span_requests, strict=True):
+        _require(
+            _within(step.adapter_slots, NO_ADAPTER, lora.slots - 1 if lora else -1), "adapters"
+        )
+        for slot, request in zip(step.adapter_slots.tolist(), requests, strict=True):
+            adapter = manifest.requests[request].adapter
+            digest = adapter.digest if adapter else None
+            _require(digests.setdefault(slot, digest or "") == digest, "adapters")
 
 
 def _check_owners(

@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Meta
 
 from llmkit.checkpoint.cache_specs import ONE_FULL_GROUP
+from llmkit.checkpoint.lora.adapter import AdapterRecord
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.engine import wire
 from llmkit.engine.limits import Limits
@@ -18,7 +19,7 @@ from llmkit.engine.recovery.incident import Incident, RankReport
 from llmkit.engine.request import TokenParams
 from llmkit.engine.step import Ints, Longs, Step
 
-FORMAT, VERSION = "llmkit dump", 4
+FORMAT, VERSION = "llmkit dump", 5
 SUFFIX = ".llmdump"
 MANIFEST_NAME, ARRAYS_NAME = "manifest.json", "arrays.msgpack"
 MOST_STEPS, MOST_REQUESTS = 64, 2**16
@@ -40,6 +41,7 @@ class RequestRecord(msgspec.Struct, frozen=True, kw_only=True):
     prompt_len: int
     first_scored: int  # the position of its first checksum
     params: TokenParams
+    adapter: AdapterRecord | None = None
 
 
 class StepSummary(msgspec.Struct, frozen=True, gc=False):
@@ -98,6 +100,8 @@ def write_dump(dump: Dump, file: IO[bytes]) -> None:
 
 def _oldest_version(dump: Dump) -> int:
     limits = dump.manifest.limits
+    if limits and limits.lora:
+        return 5  # an older reader would run the steps without their adapters
     if dump.manifest.checkpoint.spec.pooling:
         return 4  # an older reader would take the model for one that generates
     if limits and limits.windows != ONE_FULL_GROUP:

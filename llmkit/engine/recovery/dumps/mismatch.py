@@ -7,12 +7,14 @@ from llmkit.engine.limits import Limits
 from llmkit.engine.request import Request
 from llmkit.engine.scheduler.placement import Placement, Span, build_step
 from llmkit.engine.scheduler.results import InflightStep
+from llmkit.engine.step import NO_ADAPTER
 
 
 def step_at(request: Request, position: int, limits: Limits) -> InflightStep:
     """Return a step that computes the logits at a position, and as little else as it can."""
     placement, size, ids = Placement(request, b""), limits.block_size, itertools.count()
     placement.slot, start, end = 0, position, position + 1
+    placement.adapter_slot = 0 if request.adapter else NO_ADAPTER
     if limits.whole_prompts:
         start, end = 0, len(request.tokens)
     for window in limits.windows:

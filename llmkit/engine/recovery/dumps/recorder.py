@@ -172,7 +172,11 @@ class IncidentRecorder:
             history=list(self.history),
             requests=[
                 RequestRecord(
-                    id=r.id, prompt_len=r.prompt_len, first_scored=r.first_scored, params=r.params
+                    id=r.id,
+                    prompt_len=r.prompt_len,
+                    first_scored=r.first_scored,
+                    params=r.params,
+                    adapter=r.adapter.record if r.adapter else None,
                 )
                 for r in requests
             ],

@@ -1,0 +1,1 @@
+"""Reads PEFT's LoRA adapters and checks them against a model, without torch."""

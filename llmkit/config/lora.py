@@ -1,0 +1,83 @@
+"""The options for LoRA adapters. Their names and meanings are vLLM's."""
+
+import logging
+from collections.abc import Iterable
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+from llmkit.config.options import Option, Section, fields_of
+from llmkit.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+
+MAX_RANK = 512
+
+_Count = Annotated[int, Meta(ge=1, lt=2**31)]
+_Text = Annotated[str, Meta(min_length=1)]
+
+
+class LoraConfig(Section, frozen=True, kw_only=True):
+    """LoRA adapters"""
+
+    enable_lora: Annotated[bool, Option("Let a request choose a LoRA adapter.")] = False
+    max_loras: Annotated[
+        _Count, Option("The maximum number of adapters in one step. Further ones take turns.")
+    ] = 1
+    max_lora_rank: Annotated[
+        Annotated[int, Meta(ge=1, le=MAX_RANK)],
+        Option("The largest rank that an adapter may have."),
+    ] = 16
+    lora_dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "float32"],
+        Option("The type of the adapters' weights. auto is --dtype."),
+    ] = "auto"
+    lora_target_modules: Annotated[
+        list[str] | None,
+        Option(
+            "Reserve memory and time only for these modules, such as o_proj or qkv_proj. An "
+            "adapter with others is refused. Default: all."
+        ),
+    ] = None
+    max_cpu_loras: Annotated[
+        _Count | None,
+        Option(
+            "The maximum number of unused adapters in the host's memory. Others are read again "
+            "when a request needs them. Default: all that were loaded by name."
+        ),
+    ] = None
+
+    def __post_init__(self) -> None:
+        for field in () if self.enable_lora else fields_of(LoraConfig):
+            if getattr(self, field.name) != field.default:
+                logger.warning("%s has no effect without --enable-lora.", field.flag)
+
+
+class NamedAdapter(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """One item of --lora-modules."""
+
+    name: _Text
+    path: _Text  # a folder, or a hub id
+    base_model_name: str | None = None
+    is_3d_lora_weight: bool = False  # how routed experts are stored, whose adapters are refused
+
+
+def parse_lora_modules(items: Iterable[str] | None) -> list[NamedAdapter]:
+    """Read the items of --lora-modules: NAME=PATH, or a JSON object. Empty items are skipped."""
+    adapters: dict[str, NamedAdapter] = {}
+    for item in filter(None, items or ()):
+        name, _, path = item.partition("=")
+        try:
+            if item.lstrip().startswith("{"):
+                adapter = msgspec.json.decode(item, type=NamedAdapter)
+            else:
+                adapter = msgspec.convert({"name": name, "path": path}, NamedAdapter)
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise ConfigError(
+                f'--lora-modules takes NAME=PATH or {{"name": ..., "path": ...}}, and has '
+                f"{item!r}: {error}."
+            ) from None
+        if adapters.setdefault(adapter.name, adapter) != adapter:
+            raise ConfigError(f"--lora-modules has two adapters named {adapter.name!r}.")
+    return list(adapters.values())

@@ -1,0 +1,54 @@
+"""Finds the adapters of a dump's requests, which it names by their content."""
+
+from pathlib import Path
+
+from llmkit.checkpoint.download import fetch_adapter
+from llmkit.checkpoint.lora.adapter import Adapter, AdapterRecord
+from llmkit.checkpoint.lora.reader import read_adapter
+from llmkit.checkpoint.spec import Checkpoint
+from llmkit.config.engine import ModelConfig
+from llmkit.config.lora import parse_lora_modules
+from llmkit.config.replay import Overrides
+from llmkit.engine.recovery.dumps.format import Manifest
+from llmkit.errors import ConfigError, DumpError, ModelError
+
+
+def find_adapters(
+    manifest: Manifest, overrides: Overrides, model: ModelConfig, checkpoint: Checkpoint
+) -> dict[str, Adapter]:
+    """Return the adapter to run for each recorded digest, and each of those for its own digest."""
+    records = dict.fromkeys(each.adapter for each in manifest.requests if each.adapter)
+    lora = manifest.limits and manifest.limits.lora
+    if not (records and lora):
+        if overrides.lora_modules:
+            raise ConfigError("No request in this dump has an adapter: drop --lora-modules.")
+        return {}
+    given = {
+        each.name: read_adapter(each.name, fetch_adapter(each.path, model), checkpoint, lora)
+        for each in parse_lora_modules(overrides.lora_modules)
+    }
+    found = {adapter.record.digest: adapter for adapter in given.values()}
+    for record in records:
+        if record.digest in found:
+            continue
+        adapter, folder = given.get(record.name), Path(record.folder)
+        if not adapter and folder.is_absolute():
+            try:
+                adapter = read_adapter(record.name, folder, checkpoint, lora)
+            except (ModelError, ValueError) as error:  # or no path on this machine
+                raise _missing(record, f"cannot be opened. {error}") from None
+        if not adapter:
+            raise _missing(record, "has no folder in the dump.")
+        if adapter.record.digest != record.digest and not overrides.allow_other_weights:
+            raise DumpError(
+                f"The adapter in {adapter.record.folder} is not the recorded {record.name!r}. Name "
+                "the right one with --lora-modules NAME=PATH, or insist with --allow-other-weights."
+            )
+        found[record.digest] = found[adapter.record.digest] = adapter
+    return found
+
+
+def _missing(record: AdapterRecord, problem: str) -> DumpError:
+    return DumpError(
+        f"The adapter {record.name!r} {problem} Give its place with --lora-modules NAME=PATH."
+    )

@@ -1,0 +1,59 @@
+"""Random LoRA adapters, in the files that PEFT writes."""
+
+import json
+import warnings
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from llmkit.checkpoint import open_checkpoint
+from llmkit.checkpoint.lora.reader import read_adapter
+from llmkit.checkpoint.lora.spec import EMBEDDING, adaptable_modules, plan_lora
+from llmkit.config.engine import ModelConfig
+from llmkit.config.lora import LoraConfig
+
+
+def build_adapter(folder, model, *, seed=0, rank=4, modules="", **config):
+    """Save an adapter of the modules whose names end in one of `modules`, or else of all.
+
+    It takes no PEFT, which is slow to import. `config` is added to adapter_config.json.
+    """
+    spec, draw = open_checkpoint(ModelConfig(model=str(model))).spec, np.random.default_rng(seed)
+    tensors = {}
+    for name, (inputs, outputs) in adaptable_modules(spec).items():
+        if name.endswith(modules):
+            is_table = name == EMBEDDING
+            key = f"base_model.model.{name}.lora_" + ("embedding_{}" if is_table else "{}.weight")
+            a = draw.normal(0, 0.15 if is_table else inputs**-0.5, (rank, inputs))
+            tensors[key.format("A")] = a.astype(np.float32)
+            tensors[key.format("B")] = draw.normal(0, 0.15 * rank**-0.5, (outputs, rank)).astype(
+                "f"
+            )
+    (folder := Path(folder)).mkdir(parents=True, exist_ok=True)
+    save_file(tensors, folder / "adapter_model.safetensors")
+    document = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank} | config
+    (folder / "adapter_config.json").write_text(json.dumps(document))
+    return folder
+
+
+def build_peft_adapter(folder, model, *, seed=0, **config):
+    """Have PEFT save a random adapter of a transformers model, which it changes in place."""
+    import peft
+    import torch
+
+    with warnings.catch_warnings(action="ignore"):
+        adapted = peft.get_peft_model(model, peft.LoraConfig(**config))
+        generator = torch.Generator().manual_seed(seed)
+        for name, weight in adapted.named_parameters():
+            if "lora_" in name:
+                weight.data.copy_(0.08 * torch.randn(weight.shape, generator=generator))
+        adapted.save_pretrained(folder)
+    return Path(folder)
+
+
+def open_adapter(folder, model, *, dtype="auto", **options):
+    """Read an adapter as a server of `model` with these options would."""
+    checkpoint = open_checkpoint(ModelConfig(model=str(model), dtype=dtype))
+    lora = plan_lora(LoraConfig(enable_lora=True, **options), checkpoint.spec)
+    return read_adapter(Path(folder).name, Path(folder), checkpoint, lora)
