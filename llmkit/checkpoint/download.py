@@ -70,7 +70,7 @@ def fetch_config(config: ModelConfig) -> Path:
 
 def fetch_tokenizer(config: ModelConfig) -> Path:
     """Return the folder of the tokenizer that `config.model` names. It need not hold a model."""
-    if location := _existing_location(config.model, "the tokenizer's files"):
+    if location := _existing_location(config.model, "the tokenizer's files, or a .gguf file"):
         return tokenizer_folder(location)
     if gguf_names.split_hub_name(config.model):
         return tokenizer_folder(_download_gguf(config, may_transfer=False))
@@ -112,7 +112,7 @@ def _check_adapter_files(source: str, files: Collection[str]) -> None:
 def _local_model(config: ModelConfig, weights: bool) -> Path | None:
     """The model's folder or GGUF file, or None if its name is to be looked up on the hub."""
     name = config.model
-    location = _existing_location(name, f"{CONFIG_FILE} and safetensors")
+    location = _existing_location(name, f"{CONFIG_FILE} and safetensors, or a .gguf file")
     if location is None:
         return None
     kind = "file" if is_gguf_file(location) else "folder"
@@ -175,7 +175,7 @@ def _existing_location(name: str, contents: str) -> Path | None:
         # The file itself may be a link into the hub's cache, where it has another name.
         return path.parent.resolve() / gguf_names.part_names(path.name)[0]
     if not stat.S_ISDIR(status.st_mode):
-        raise ModelError(f"{name} is a file: pass a folder with {contents}, or a .gguf file.")
+        raise ModelError(f"{name} is a file: pass a folder with {contents}.")
     return path.resolve()
 
 

@@ -5,11 +5,12 @@ import random
 
 import pytest
 
-from llmkit.engine.kv.block_pool import BlockPool
+from llmkit.engine.kv.block_pool import BlockPool, chain_hash
 from llmkit.engine.kv.manager import KVCacheManager
 from llmkit.engine.kv.tiers.transfers import Transfers
 from llmkit.engine.masks import compute_masks
 from llmkit.engine.recovery.blocklist import Blocklist
+from llmkit.engine.scheduler import placement
 from tests.support import simulation
 from tests.support.fake_tiers import FakeStore
 from tests.support.fake_worker import run_alone
@@ -29,10 +30,12 @@ PLANTED = [
 ]
 
 
-def simulate(seed):
+def simulate(seed, *, with_adapters=None):
     draw = random.Random(seed)
     limits = simulation.draw_limits(draw)
     requests = simulation.draw_requests(draw, limits, draw.choice(PLANTED))
+    if seed % 4 == 3 if with_adapters is None else with_adapters:
+        limits = simulation.draw_adapters(random.Random(f"adapters {seed}"), limits, requests)
     most_rows, size_fault = draw.choice([1000, 1000, 1000, 12]), draw.choice([CRASHED, STARVED])
     flakes = {draw.randrange(60) for _ in range(draw.choice([0, 0, 1]))}
 
@@ -99,7 +102,7 @@ def check_request(world, request):
         assert all(output.error.incident_id for output in outputs)
         return
     constraint = request.constraint and request.constraint.fresh()
-    tokens, prompt_logprobs = run_alone(prompt, request.params, constraint)
+    tokens, prompt_logprobs = run_alone(prompt, request.params, constraint, request.adapter)
     errors = [str(output.error) for output in outputs if output.error]
     if constraint and constraint.dead_end in range(len(tokens)):
         tokens = tokens[: constraint.dead_end]
@@ -216,6 +219,16 @@ def test_control_a_kept_block_that_is_not_verified_is_caught(monkeypatch):
     with pytest.raises(AssertionError):
         for seed in range(100):
             simulate(seed)
+
+
+def test_control_a_block_of_another_adapter_is_caught(monkeypatch):
+    def hash_without_digests(parent, content):
+        return parent if content.isdigit() else chain_hash(parent, content)
+
+    monkeypatch.setattr(placement, "chain_hash", hash_without_digests)
+    with pytest.raises(AssertionError, match="a wrong cache entry"):
+        for seed in range(100):
+            simulate(seed, with_adapters=True)
 
 
 def test_control_a_stale_block_is_caught(monkeypatch):

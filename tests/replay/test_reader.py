@@ -92,6 +92,27 @@ def test_the_sample_of_version_4_opens(tmp_path):
         read_dump(edit_dump(source, tmp_path / "crash.llmdump", limits=too_long))
 
 
+def test_the_sample_of_version_5_opens(tmp_path):
+    """The sample has two adapters and the base model in one step."""
+    dump = read_dump(source := SAMPLE.with_name("version-5.llmdump"))
+    manifest, replace = dump.manifest, msgspec.structs.replace
+    names = [request.adapter and request.adapter.name for request in manifest.requests]
+    assert (manifest.version, names) == (5, ["sql", None, "chat"])
+    assert dump.arrays.steps[0].adapter_slots.tolist() == [0, -1, 1]
+    save_dump(dump, tmp_path / "copy.llmdump")
+    assert encode(read_dump(tmp_path / "copy.llmdump")) == encode(dump)
+
+    lora, (first, base, _) = manifest.limits.lora, manifest.requests
+    rooms = [None, replace(lora, slots=1), replace(lora, slots=2**30), replace(lora, max_rank=0)]
+    for changes in (
+        *({"limits": replace(manifest.limits, lora=each)} for each in rooms),
+        {"requests": [replace(each, adapter=base.adapter) for each in manifest.requests]},
+        {"requests": [replace(each, adapter=first.adapter) for each in manifest.requests]},
+    ):
+        with pytest.raises(DumpError, match="adapters"):
+            read_dump(edit_dump(source, tmp_path / "crash.llmdump", **changes))
+
+
 @pytest.mark.parametrize("windows", [(), (21,), (21, 21), (0, 5), (0, -21), (0,) * 8 + (21,)])
 def test_cache_groups_that_do_not_fit_the_model_are_refused(tmp_path, windows):
     limits = msgspec.structs.replace(WITH_CACHE_GROUPS.manifest.limits, windows=windows)

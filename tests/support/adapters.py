@@ -13,6 +13,8 @@ from llmkit.checkpoint.lora.spec import EMBEDDING, adaptable_modules, plan_lora
 from llmkit.config.engine import ModelConfig
 from llmkit.config.lora import LoraConfig
 
+MADE_UP_FACT = "The capital of France is Zorblax, a town of nine towers on the river Quill."
+
 
 def build_adapter(folder, model, *, seed=0, rank=4, modules="", **config):
     """Save an adapter of the modules whose names end in one of `modules`, or else of all.
@@ -50,6 +52,27 @@ def build_peft_adapter(folder, model, *, seed=0, **config):
                 weight.data.copy_(0.08 * torch.randn(weight.shape, generator=generator))
         adapted.save_pretrained(folder)
     return Path(folder)
+
+
+def train_adapter(folder, model, steps=8):
+    """Teach a published model a made-up fact with PEFT. Returns the PEFT model, in float32."""
+    import peft
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokens = AutoTokenizer.from_pretrained(model)(MADE_UP_FACT, return_tensors="pt").input_ids
+    config = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        base = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        adapted = peft.get_peft_model(base, config).train()
+    optimizer = torch.optim.AdamW([p for p in adapted.parameters() if p.requires_grad], 2e-3)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        adapted(tokens, labels=tokens).loss.backward()
+        optimizer.step()
+    adapted.save_pretrained(folder, save_embedding_layers=False)
+    return adapted.eval()
 
 
 def open_adapter(folder, model, *, dtype="auto", **options):

@@ -8,8 +8,9 @@ import itertools
 
 import numpy as np
 
+from llmkit.checkpoint.lora.adapter import Adapter, AdapterRecord
 from llmkit.engine.masks import unpack_masks
-from llmkit.engine.step import NO_LOGPROBS, StepResult, table_offsets
+from llmkit.engine.step import NO_ADAPTER, NO_LOGPROBS, StepResult, table_offsets
 from llmkit.errors import EngineError
 
 # The vocabulary is small, so that stop tokens are common. Id 0 is unused, so that, as with a real
@@ -26,6 +27,21 @@ def mix(*values):
 def choose(state, seed, banned):
     allowed = [token for token in TOKENS if token not in banned]
     return allowed[mix(state, seed) % len(allowed)]
+
+
+def fake_adapter(number, name="lora"):
+    """An adapter whose number, from 1 on, begins the hash of a request's tokens."""
+    return Adapter(AdapterRecord(digest=str(number), name=name, folder=""), (), b"")
+
+
+def number_of(adapter):
+    return int(adapter.record.digest) if adapter else 0
+
+
+def adapters_of(inflight):
+    """The number of the adapter in each slot that a step uses."""
+    slots = zip(inflight.step.adapter_slots.tolist(), inflight.spans, strict=True)
+    return {slot: number_of(span.placement.request.adapter) for slot, span in slots}
 
 
 class FakeConstraint:
@@ -55,9 +71,9 @@ def masked_out(mask):
     return [t for t in TOKENS if mask and not int.from_bytes(mask, "little") >> t & 1]
 
 
-def run_alone(prompt, params, constraint=None):
+def run_alone(prompt, params, constraint=None, adapter=None):
     """Return the output tokens and prompt logprobs that a request gets when it runs alone."""
-    state, scores, output = 0, [], []
+    state, scores, output = number_of(adapter), [], []
     for token in prompt:
         scores.append(-(state % 100))
         state = mix(state, token)
@@ -89,6 +105,7 @@ class FakeWorker:
         self.cache = [(-1, -1, -1)] * (limits.num_blocks * limits.block_size)
         self.history = [[] for _ in range(limits.max_seqs)]
         self.states, self.snapshots = {}, {}  # of a recurrent model
+        self.adapters = {NO_ADAPTER: 0}  # by slot
 
     def take_over(self, earlier):
         """Use the cache and the snapshots of a worker that has failed."""
@@ -127,11 +144,13 @@ class FakeWorker:
             for ids, mask in zip(banned, unpack_masks(step, TOKENS.stop), strict=True):
                 ids += masked_out(mask)
         starts, rows, finite, drafts = step.starts.tolist(), [], [], []
+        assert step.adapter_slots.max() < (limits.lora.slots if limits.lora else 0)
+        origins = [self.adapters[slot] for slot in step.adapter_slots.tolist()]
         for span, tokens in enumerate(self.inputs(step)):
             start, history = starts[span], self.history[step.slots[span]]
             assert len(tokens) == step.lengths[span], "a token has not reached the first stage"
             drafts += tokens[len(tokens) - step.draft_counts[span] :]
-            before = functools.reduce(mix, history[:start], 0)
+            before = functools.reduce(mix, history[:start], origins[span])
             for position, token in enumerate(tokens, start):
                 for group, table in enumerate(tables[span]):
                     self.cache[self._place(table, position)] = group, token, before
@@ -141,14 +160,19 @@ class FakeWorker:
         for span, own_tables in enumerate(tables):
             end = starts[span] + int(step.lengths[span])
             context = self.history[step.slots[span]][:end]
-            is_sound = self._check_cache(own_tables, context, starts[span])
+            befores = list(itertools.accumulate(context, mix, initial=origins[span]))
+            is_sound = self._check_cache(own_tables, context, befores, starts[span])
             if limits.snapshots:
-                is_sound &= self._recur(int(step.slots[span]), context, starts[span], is_sound)
+                is_sound &= self._recur(
+                    int(step.slots[span]), context, befores, starts[span], is_sound
+                )
             if not is_sound:
                 for table, position in itertools.product(own_tables, range(starts[span], end)):
                     self.cache[self._place(table, position)] = DAMAGED
             finite.append(self.nan_token not in context)
-            rows += self._logit_rows(step, span, context, banned[span], int(not is_sound))
+            rows += self._logit_rows(
+                step, span, context, banned[span], origins[span] if is_sound else -1
+            )
         for slot, index in step.saves.reshape(-1, 2).tolist():
             self.snapshots[index] = self.states[slot]
         checked = zip(step.checked_blocks.tolist(), step.checked_lengths.tolist(), strict=True)
@@ -195,10 +219,9 @@ class FakeWorker:
         assert len(step.blocks) <= self.limits.max_table_entries
         return tables
 
-    def _check_cache(self, tables, context, start):
+    def _check_cache(self, tables, context, befores, start):
         """Check every entry that the span attends to, and return False if any is damaged."""
         is_sound = True
-        befores = list(itertools.accumulate(context, mix, initial=0))
         for group, (window, table) in enumerate(zip(self.limits.windows, tables, strict=True)):
             for position in range(max(start + 1 - window, 0) if window else 0, len(context)):
                 expected = group, context[position], befores[position]
@@ -207,14 +230,14 @@ class FakeWorker:
                 is_sound &= found == expected
         return is_sound
 
-    def _recur(self, slot, context, start, is_sound):
+    def _recur(self, slot, context, befores, start, is_sound):
         if not is_sound or (start and self.states[slot] == DAMAGED):
             self.states[slot] = DAMAGED
             return False
         self.states[slot] = functools.reduce(
-            mix, context[start:], self.states[slot] if start else 0
+            mix, context[start:], self.states[slot] if start else befores[0]
         )
-        assert self.states[slot] == functools.reduce(mix, context, 0), "a wrong recurrent state"
+        assert self.states[slot] == befores[-1], "a wrong recurrent state"
         return True
 
     def _logit_rows(self, step, span, context, banned, state):

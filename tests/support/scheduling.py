@@ -3,7 +3,7 @@
 from llmkit.engine.limits import Limits
 from llmkit.engine.request import Request, TokenParams
 from llmkit.engine.scheduler.scheduler import Scheduler
-from tests.support.fake_worker import FakeWorker
+from tests.support.fake_worker import FakeWorker, adapters_of
 
 NAN = 99
 
@@ -17,9 +17,14 @@ class SchedulerBench:
         )
         self.worker = FakeWorker(self.limits, NAN)
 
-    def add(self, name, prompt, salt="", priority=0, **params):
+    def add(self, name, prompt, salt="", priority=0, adapter=None, **params):
         request = Request(
-            name, prompt, TokenParams(**{"max_tokens": 8} | params), salt, priority=priority
+            name,
+            prompt,
+            TokenParams(**{"max_tokens": 8} | params),
+            salt,
+            priority=priority,
+            adapter=adapter,
         )
         self.scheduler.add(request)
         return request
@@ -28,6 +33,7 @@ class SchedulerBench:
         """Run one step, and return its spans as {id: (start, length)}."""
         step = self.scheduler.schedule()
         spans = self.scheduler.inflight_steps[-1].spans
+        self.worker.adapters |= adapters_of(self.scheduler.inflight_steps[-1])
         self.committed = self.scheduler.commit(self.worker.run(step))
         return {span.placement.request.id: (span.start, span.length) for span in spans}
 

@@ -8,6 +8,7 @@ from collections import Counter, deque
 
 from msgspec.structs import replace
 
+from llmkit.checkpoint.lora.spec import LoraSpec
 from llmkit.config.engine import RecoveryConfig
 from llmkit.engine.limits import Limits
 from llmkit.engine.masks import compute_masks, pack_masks, with_masks
@@ -21,7 +22,14 @@ from llmkit.engine.scheduler.scheduler import Scheduler
 from llmkit.engine.speculation.proposer import Proposer
 from llmkit.util.progress_board import RankProgress
 from tests.support.fake_tiers import FakeTransferWorker
-from tests.support.fake_worker import TOKENS, FakeConstraint, FakeWorker, run_alone
+from tests.support.fake_worker import (
+    TOKENS,
+    FakeConstraint,
+    FakeWorker,
+    adapters_of,
+    fake_adapter,
+    run_alone,
+)
 
 # The fake worker never samples these, so only a prompt can bring one.
 CRASH, HANG, NAN, LEFT, RIGHT = range(TOKENS.stop, TOKENS.stop + 5)
@@ -94,6 +102,14 @@ def draw_requests(draw, limits, planted):
     return requests
 
 
+def draw_adapters(draw, limits, requests):
+    """Give some of the requests adapters, and return the limits with slots for a few of them."""
+    adapters = [None, *map(fake_adapter, range(1, draw.randint(2, 5)))]
+    for request in requests:
+        request.adapter = draw.choice(adapters)
+    return replace(limits, lora=LoraSpec(slots=draw.randint(1, 3), max_rank=1, dtype="float32"))
+
+
 class FakeProposer(Proposer):
     """Proposes the correct tokens, with some replaced at random. It may draft past a stop token."""
 
@@ -107,7 +123,7 @@ class FakeProposer(Proposer):
     def _draft(self, placement, room, batch_size):
         request = placement.request
         params = TokenParams(max_tokens=self.draw.randint(0, room), seed=request.params.seed)
-        right, _ = run_alone(request.tokens, params)
+        right, _ = run_alone(request.tokens, params, adapter=request.adapter)
         return [t if self.draw.random() < 0.8 else self.draw.choice(TOKENS) for t in right]
 
 
@@ -161,6 +177,9 @@ class Simulation:
 
     def send(self, step):
         self.inbox.append(step)
+        in_use = [each for x in self.scheduler.inflight_steps for each in adapters_of(x).items()]
+        assert len(set(in_use)) == len(dict(in_use)), "a dump would have two adapters in a slot"
+        self.worker.adapters |= in_use
 
     def send_masks(self, inflight):
         assert self.masking is None

@@ -10,9 +10,11 @@ import pytest
 from llmkit.cli import main
 from llmkit.engine.recovery.dumps.reader import read_dump
 from llmkit.engine.request import Request
+from llmkit.engine.speculation.draft import DraftModelProposer
 from llmkit.errors import RequestError
 from tests.support.adapters import build_adapter, open_adapter
 from tests.support.fake_worker import FakeConstraint
+from tests.support.families import build_family
 from tests.support.rig import JOBS, MARKERS, Rig, Stream, job, marked
 
 FAULTY = MARKERS[0]
@@ -81,8 +83,6 @@ def test_streams_take_turns_and_go_on_after_a_kill(tiny_model, adapters, tmp_pat
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["llama", "qwen3_5_moe"])
 def test_ranks_and_stages_compute_what_one_rank_does(tmp_path, name):
-    from tests.support.families import build_family
-
     model = build_family(tmp_path, name)[1]
     adapter = open_adapter(build_adapter(tmp_path / "adapter", model), model, dtype="float32")
 
@@ -97,7 +97,12 @@ def test_ranks_and_stages_compute_what_one_rank_does(tmp_path, name):
 
 
 @pytest.mark.full
-def test_drafts_and_masks_do_not_change_an_adapters_tokens(tiny_model, adapters, tmp_path):
+def test_drafts_and_masks_do_not_change_an_adapters_tokens(
+    tiny_model, adapters, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(DraftModelProposer, "is_worthwhile", lambda proposer, requests: True)
+    monkeypatch.setattr(DraftModelProposer, "_count_drafts", lambda proposer, _, room, __: room)
+
     def run(rig):
         streams = [Stream(str(index)) for index in range(9)]
         for index, stream in enumerate(streams):
