@@ -36,7 +36,7 @@ def read_header(path: Path) -> tuple[int, dict[str, StoredTensor]]:
         tensors = {name: decode(entry) for name, entry in entries.items()}
     except OSError as error:
         raise unreadable(path, error) from None
-    except (msgspec.DecodeError, UnicodeError) as error:
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise damaged(path, f"{size:,} bytes; its header cannot be read: {error}") from None
     start = _LENGTH_BYTES + length
     end = start + max((tensor.data_offsets[1] for tensor in tensors.values()), default=0)

@@ -52,6 +52,7 @@ class LoraConfig(Section, frozen=True, kw_only=True):
         for field in () if self.enable_lora else fields_of(LoraConfig):
             if getattr(self, field.name) != field.default:
                 logger.warning("%s has no effect without --enable-lora.", field.flag)
+                msgspec.structs.force_setattr(self, field.name, field.default)
 
 
 class NamedAdapter(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

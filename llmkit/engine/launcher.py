@@ -113,7 +113,7 @@ class WorkerLauncher:
         layout = (config.device.tensor_parallel_size, config.device.deterministic)
         # With one cache group, a block has every layer, whether or not a window frees it.
         blocks = (config.cache.block_size, self._windows if len(self._windows) > 1 else ())
-        # A layer that takes adapters is not fused with its activation, which may round differently.
+        # The room for adapters chooses kernels and tiles, and so may change how the model rounds.
         lora = (
             self.limits and self.limits.lora and msgspec.structs.replace(self.limits.lora, slots=0)
         )

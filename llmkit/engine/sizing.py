@@ -220,7 +220,6 @@ def _limits(
     chunked = scheduler.enable_chunked_prefill and not whole
     default = size.tokens if chunked else max(length, size.tokens)
     max_tokens = min(scheduler.max_num_batched_tokens or default, length * size.seqs)
-    lora = plan_lora(config.lora, spec)
     return Limits(
         num_blocks=0,
         block_size=cache.block_size,
@@ -233,7 +232,7 @@ def _limits(
         prefix_caching=cache.enable_prefix_caching and not whole,
         stages=config.device.pipeline_parallel_size,
         windows=windows,
-        lora=lora and msgspec.structs.replace(lora, slots=min(lora.slots, size.seqs)),
+        lora=plan_lora(config.lora, spec, size.seqs),
     )
 
 

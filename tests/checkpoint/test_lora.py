@@ -1,6 +1,7 @@
 """Reading adapters: what is refused by name, and what changes an adapter's digest."""
 
 import json
+import os
 import shutil
 
 import numpy as np
@@ -21,6 +22,7 @@ from tests.checkpoint.fake_hub import MODEL
 from tests.checkpoint.opening import opened
 from tests.support.adapters import build_adapter, open_adapter
 from tests.support.checkpoints import edit_json
+from tests.support.encoders import build_embedder, build_reranker
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 LAYER = "base_model.model.model.layers.0."
@@ -59,6 +61,7 @@ def moved(module):
                 "layer_replication": [[0, 1]],
                 "target_parameters": ["experts.down_proj"],
                 "megatron_config": {"a": 1},
+                "kasa_config": {},
                 "an_option_of_a_later_peft": 1,
             }.items()
         ),
@@ -71,7 +74,16 @@ def moved(module):
         ({"r": 8}, r"has the shape \[4, 96\], where .* imply \[8, 96\]"),
         ({"lora_alpha": "high"}, "lora_alpha"),
         ({"lora_alpha": float("nan")}, "not finite"),
-        ({"alpha_pattern": {"q_(": 1}}, "not a regular expression"),
+        ({"alpha_pattern": {"q_(": 1}}, "regular expression that cannot be used"),
+        ({"exclude_modules": r"(?:(.)|(.)|.)*(?<=x)\1"}, "cannot be used .regex timed out"),
+        (
+            {
+                "target_modules": ["q_proj", "lm_head"],
+                "layers_to_transform": 0,
+                "layers_pattern": "layers|h",
+            },
+            r"layers\.1.* is left out by layers_to_transform",
+        ),
         ({"target_modules": ["q_proj"]}, "lm_head.* is left out by target_modules"),
         ({"exclude_modules": ".*1.*"}, r"layers\.1.* is left out by exclude_modules"),
         (
@@ -102,6 +114,8 @@ TENSORS = {
     "a fused module": (moved("self_attn.qkv_proj"), "qkv_proj.* is for no module of this model"),
     "an expert": (moved("mlp.experts.0.up_proj"), "adapts routed experts"),
     "another prefix": (lambda t: {A.replace(".layers", ".text.layers"): t[A]}, "no module"),
+    "a table's matrix": (lambda t: {A.replace("A.weight", "embedding_A"): t[A]}, "another kind"),
+    "a raw state dict": (lambda t: {A.replace("A.", "A.default."): t[A]}, "an adapter's name"),
     "half a pair": (lambda t: {B: None}, "lacks its other matrix"),
     "a second name": (lambda t: {A.removeprefix("base_model.model."): t[A]}, "two names"),
     "an empty shard": (lambda t: {A: torch.zeros(0)}, r"has the shape \[0\]"),
@@ -139,6 +153,26 @@ def test_a_cut_file_is_refused(adapter, tiny_model):
         (adapter / WEIGHTS).write_bytes(whole[:size])
         with pytest.raises(ModelError, match="truncated or damaged"):
             open_adapter(adapter, tiny_model)
+    nested = b'{"a":' + b"[" * 10**5
+    (adapter / WEIGHTS).write_bytes(len(nested).to_bytes(8, "little") + nested)
+    with pytest.raises(ModelError, match="truncated or damaged"):
+        open_adapter(adapter, tiny_model)
+    (adapter / WEIGHTS).unlink()
+    os.mkfifo(adapter / WEIGHTS)
+    with pytest.raises(ModelError, match="There is no file"):
+        open_adapter(adapter, tiny_model)
+
+
+def test_a_pooler_is_skipped_only_if_the_model_does_not_run_it(tmp_path, caplog):
+    def with_pooler(model):
+        folder = build_adapter(model / "adapter", model, modules="query")
+        edit_tensors(folder, lambda t: {"pooler.dense.lora_A.weight": torch.ones(4, 96)})
+        return open_adapter(folder, model)
+
+    assert len(with_pooler(build_embedder(tmp_path / "embedder")).modules) == 2
+    assert "1 tensors for modules that are not run" in caplog.text
+    with pytest.raises(ModelError, match=r"pooler.* is for no module"):
+        with_pooler(build_reranker(tmp_path / "reranker"))
 
 
 def test_the_digest_follows_what_is_computed(adapter, tiny_model, tmp_path):
@@ -149,6 +183,8 @@ def test_the_digest_follows_what_is_computed(adapter, tiny_model, tmp_path):
     head = load_file(tiny_model / "model.safetensors")["lm_head.weight"]
     edit_tensors(copy, lambda t: {HEAD_COPY: head.half(), A: t[A].bfloat16()})
     config = json.loads((copy / CONFIG).read_text()) | {"lora_dropout": 0.1, "peft_type": "lora"}
+    config |= {"unsloth_training_method": "qlora", "init_lora_weights": None}
+    config |= {"target_modules": "(?i).*(Q_PROJ|head)"}
     (copy / CONFIG).write_text(json.dumps(config, indent=1), "utf-8-sig", newline="\r\n")
     assert digest(copy) == first
     edit_json(adapter / CONFIG, alpha_pattern={"0.self_attn.q_proj": 9})

@@ -1,15 +1,16 @@
 """Reads PEFT's adapter_config.json. Each option is applied as PEFT applies it, or is refused."""
 
+import functools
 import math
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import msgspec
+import regex
 from msgspec import Meta
 
-from llmkit.checkpoint.files import bad_value, convert, read_json
+from llmkit.checkpoint.files import convert, read_json
 from llmkit.errors import ModelError
 
 T = TypeVar("T")
@@ -28,7 +29,10 @@ _WITHOUT_EFFECT = (
     *("bias", "fan_in_fan_out"),
 )
 # PEFT's other initialisations change the model's own weights, each time the adapter is loaded.
-_PLAIN_INITIALISATIONS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
+_PLAIN_INITIALISATIONS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
+_MATCH_SECONDS = 1.0
+
+_compile = functools.lru_cache(4096)(regex.compile)  # `rank_pattern` may name every module
 
 
 class PeftConfig(msgspec.Struct, frozen=True, kw_only=True):
@@ -44,7 +48,7 @@ class PeftConfig(msgspec.Struct, frozen=True, kw_only=True):
     exclude_modules: _Names = None
     layers_to_transform: list[int] | int | None = None
     layers_pattern: list[str] | str | None = None
-    init_lora_weights: bool | str = True
+    init_lora_weights: bool | str | None = True
     ensure_weight_tying: bool = False  # a tied embedding and head share one adapter
 
     def rank(self, module: str) -> int:
@@ -70,7 +74,7 @@ class PeftConfig(msgspec.Struct, frozen=True, kw_only=True):
 
     def _layer_of(self, module: str) -> int | None:
         for parent in _listed(self.layers_pattern or "[^.]+"):
-            if found := re.search(rf"(?:^|\.){parent}\.(?P<index>\d+)\.", module):
+            if found := _match(rf"(?:^|.*?\.)(?:{parent})\.(?P<index>\d+)\..*", module):
                 return int(found["index"])
         return None
 
@@ -81,10 +85,11 @@ def read_peft_config(path: Path) -> PeftConfig:
     if str(kind := document.get("peft_type", "LORA")).upper() != "LORA":
         raise ModelError(f"{path} has the peft_type {kind!r}, and llmkit runs only 'LORA'.")
     known = (*PeftConfig.__struct_fields__, *_WITHOUT_EFFECT)
-    if others := [key for key, value in document.items() if key not in known and value]:
+    others = [key for key, value in document.items() if key not in known and _is_set(value)]
+    if others := [key for key in others if not key.startswith("unsloth_")]:  # these are notes
         raise ModelError(
             f"{path} sets {', '.join(map(repr, others))}, which llmkit does not support: "
-            f"{MERGE_INSTEAD}."
+            f"{MERGE_INSTEAD}. If that is no option of PEFT's, delete it."
         )
     config = convert(path, document, PeftConfig)
     if str(start := config.init_lora_weights).lower() not in _PLAIN_INITIALISATIONS:
@@ -92,30 +97,33 @@ def read_peft_config(path: Path) -> PeftConfig:
             f"{path} has the init_lora_weights {start!r}, with which PEFT changes the model's own "
             f"weights: save it with path_initial_model_for_weight_conversion, or {MERGE_INSTEAD}."
         )
-    _check_patterns(path, config)
     return config
 
 
-def _check_patterns(path: Path, config: PeftConfig) -> None:
-    patterns = [*(config.rank_pattern or ()), *(config.alpha_pattern or ())]
-    patterns += _listed(config.layers_pattern or [])
-    patterns += [x for x in (config.target_modules, config.exclude_modules) if isinstance(x, str)]
-    for pattern in patterns:
-        try:
-            re.compile(f"({pattern})")
-        except (re.error, OverflowError, RecursionError) as error:
-            raise bad_value(path, f"{pattern!r} is not a regular expression: {error}") from None
+def _is_set(value: object) -> bool:
+    return bool(value) or value == {}  # an empty config turns on a variant with its defaults
+
+
+def _match(pattern: str, module: str) -> Any:
+    """Match the whole name. Unlike `re`, `regex` can give up on a pattern that backtracks."""
+    try:
+        return _compile(pattern).fullmatch(module, timeout=_MATCH_SECONDS)
+    except (regex.error, TimeoutError, OverflowError, RecursionError) as error:
+        raise ModelError(
+            f"The adapter's config has a regular expression that cannot be used ({error}): "
+            f"correct what gives {pattern!r}."
+        ) from None
 
 
 def _for_module(by_pattern: Mapping[str, T] | None, module: str, default: T) -> T:
     """The value of the first pattern that matches the end of the module's name."""
-    matching = (v for k, v in (by_pattern or {}).items() if re.search(rf"(^|\.)({k})$", module))
+    matching = (v for k, v in (by_pattern or {}).items() if _match(rf"(.*\.)?({k})", module))
     return next(matching, default)
 
 
 def _names(names: list[str] | str, module: str) -> bool:
     if isinstance(names, str):
-        return bool(re.fullmatch(f"({names})", module))
+        return bool(_match(names, module))
     return any(f".{module}".endswith(f".{each}") for each in names)
 
 

@@ -1,6 +1,8 @@
 """Opens a PEFT adapter. Each of its tensors is applied, or is refused by name."""
 
 import hashlib
+import logging
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -9,7 +11,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from llmkit.checkpoint.families import tensor_renames
+from llmkit.checkpoint.families import family_of, tensor_renames
 from llmkit.checkpoint.family import rename_tensor
 from llmkit.checkpoint.location import is_gguf_file
 from llmkit.checkpoint.lora.adapter import Adapter, AdapterRecord, LoraModule
@@ -20,9 +22,12 @@ from llmkit.checkpoint.spec import Checkpoint
 from llmkit.checkpoint.weights import ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS_FILE
 from llmkit.errors import ModelError
 
+log = logging.getLogger(__name__)
+
 _PREFIX = r"(?:base_model\.model\.)?(?P<module>.+?)"
 _FACTOR = re.compile(_PREFIX + r"\.lora_(?:(?P<linear>[AB])\.weight|embedding_(?P<table>[AB]))")
 _BASE_COPY = re.compile(_PREFIX + r"(?:\.base_layer)?\.weight")
+_WITH_ADAPTER_NAME = re.compile(r"\.lora_[AB]\.[^.]+\.weight$")
 _COMPARED_ROWS = 4096  # at a time
 # Two copies of a weight may have been rounded to different 16-bit types.
 _RELATIVE_ERROR, _ABSOLUTE_ERROR = 2**-7, 2**-24
@@ -30,6 +35,9 @@ _RELATIVE_ERROR, _ABSOLUTE_ERROR = 2**-7, 2**-24
 
 def read_adapter(name: str, folder: Path, checkpoint: Checkpoint, lora: LoraSpec) -> Adapter:
     """Read an adapter into memory. Raises ModelError unless it can be run as PEFT runs it."""
+    for path in (folder / ADAPTER_CONFIG_FILE, folder / ADAPTER_WEIGHTS_FILE):
+        if not os.path.isfile(path):  # noqa: PTH113 (`Path.is_file` raises for some bad paths)
+            raise ModelError(f"There is no file {path}: check the adapter's folder.")
     reader, modules, parts = _Reader(folder, checkpoint, lora), [], []
     for module, *factors in reader.modules():
         modules.append(module)
@@ -52,21 +60,7 @@ class _Reader:
 
     def modules(self) -> Iterator[tuple[LoraModule, bytes, bytes]]:
         """Check all names and shapes, and then yield each module with its A and B."""
-        factors: dict[str, dict[str, str]] = defaultdict(dict)  # by stored module, then A or B
-        copies = {}
-        for tensor in sorted(self._file.tensors):
-            if found := _FACTOR.fullmatch(tensor):
-                factor = found["linear"] or found["table"]
-                if factors[found["module"]].setdefault(factor, tensor) != tensor:
-                    raise self._refusal(tensor, "is there under two names: save it again")
-            elif (found := _BASE_COPY.fullmatch(tensor)) and (
-                table := self._renamed(found["module"])
-            ) in (EMBEDDING, HEAD):
-                copies[tensor] = table
-            else:
-                raise self._refusal(tensor, f"is not a LoRA matrix: {MERGE_INSTEAD}")
-        if not factors:
-            raise ModelError(f"{self._file.path} has no LoRA matrices: save the adapter again.")
+        factors, copies = self._sort_tensors()
         stored_as: dict[LoraModule, str] = {}
         for stored, tensors in factors.items():
             if stored_as.setdefault(self._describe(stored, tensors), stored) != stored:
@@ -81,6 +75,42 @@ class _Reader:
             stored = stored_as[module]
             a, b = factors[stored]["A"], factors[stored]["B"]
             yield module, self._read(a), self._read(b, self._config.scaling(stored))
+
+    def _sort_tensors(self) -> tuple[dict[str, dict[str, str]], dict[str, str]]:
+        """Return the names of A and B by stored module, and the table that each copy is of."""
+        factors: dict[str, dict[str, str]] = defaultdict(dict)
+        copies, unused = {}, []
+        for tensor in sorted(self._file.tensors):
+            if found := _FACTOR.fullmatch(tensor):
+                module, factor = self._renamed(found["module"]), found["linear"] or found["table"]
+                if self._is_never_run(module):
+                    unused.append(tensor)
+                elif module in self._shapes and bool(found["table"]) != (module == EMBEDDING):
+                    raise self._refusal(tensor, "is for another kind of module: save it again")
+                elif factors[found["module"]].setdefault(factor, tensor) != tensor:
+                    raise self._refusal(tensor, "is there under two names: save it again")
+            elif (found := _BASE_COPY.fullmatch(tensor)) and (
+                table := self._renamed(found["module"])
+            ) in (EMBEDDING, HEAD):
+                copies[tensor] = table
+            elif _WITH_ADAPTER_NAME.search(tensor):
+                raise self._refusal(tensor, "has an adapter's name in it: use save_pretrained")
+            else:
+                raise self._refusal(tensor, f"is not a LoRA matrix: {MERGE_INSTEAD}")
+        if not factors:
+            raise ModelError(f"{self._file.path} has no LoRA matrices for what this model runs.")
+        if unused:
+            message = "%s has %d tensors for modules that are not run, such as %r."
+            log.warning(message, self._file.path, len(unused), unused[0])
+        return factors, copies
+
+    def _is_never_run(self, module: str) -> bool:
+        """Whether the model's own weights for it are skipped too, as a vision encoder's are."""
+        spec = self._checkpoint.spec
+        if spec.pooling and any(layer.name == module for layer in spec.pooling.dense):
+            return False
+        patterns = family_of(spec).unused_tensors(spec)
+        return any(re.search(pattern, f"{module}.weight") for pattern in patterns)
 
     def _describe(self, stored: str, tensors: dict[str, str]) -> LoraModule:
         name, tensor, rank = self._renamed(stored), min(tensors.values()), self._config.rank(stored)

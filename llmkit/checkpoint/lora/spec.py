@@ -35,7 +35,7 @@ class LoraSpec(msgspec.Struct, frozen=True, kw_only=True):
         return not self.targets or any(_matches(module, each) for each in self.targets)
 
 
-def plan_lora(config: LoraConfig, spec: ModelSpec) -> LoraSpec | None:
+def plan_lora(config: LoraConfig, spec: ModelSpec, max_seqs: int | None = None) -> LoraSpec | None:
     """Check the options against the model. Returns None without --enable-lora."""
     if not config.enable_lora:
         return None
@@ -49,7 +49,7 @@ def plan_lora(config: LoraConfig, spec: ModelSpec) -> LoraSpec | None:
                 f"--lora-target-modules names {target!r}, and this model has {', '.join(known)}."
             )
     return LoraSpec(
-        slots=config.max_loras,
+        slots=min(config.max_loras, max_seqs or config.max_loras),
         max_rank=config.max_lora_rank,
         dtype=spec.dtype if config.lora_dtype == "auto" else config.lora_dtype,
         targets=tuple(targets),

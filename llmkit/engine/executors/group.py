@@ -89,7 +89,7 @@ class WorkerGroup:
 
     def load_adapters(self, step: Step, by_span: Iterable[Adapter | None]) -> None:
         """Send the adapters that the workers lack for a step, which must be sent next."""
-        if step.checks_weights:  # workers can write to adapters, so those are replaced instead
+        if step.checks_weights:  # that check does not cover adapters, so they are sent again
             self._adapters.clear()
         for slot, adapter in zip(step.adapter_slots.tolist(), by_span, strict=True):
             if adapter and self._adapters.get(slot) != adapter.record.digest:

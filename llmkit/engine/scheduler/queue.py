@@ -15,6 +15,8 @@ class RequestQueue:
     def __init__(self) -> None:
         self._by_id: dict[str, Placement] = {}
         self._in_order: list[Placement] = []
+        # How many at the front are known to lack an adapter slot. A change among them resets it.
+        self.refused = 0
 
     def __len__(self) -> int:
         return len(self._in_order)
@@ -35,10 +37,17 @@ class RequestQueue:
 
     def add(self, placement: Placement) -> None:
         self._by_id[placement.request.id] = placement
-        bisect.insort(self._in_order, placement, key=_sort_key)
+        index = bisect.bisect(self._in_order, _sort_key(placement), key=_sort_key)
+        self._in_order.insert(index, placement)
+        self._note_change(index)
 
     def pop(self, request_id: str) -> Placement:
         placement = self._by_id.pop(request_id)
         first = bisect.bisect_left(self._in_order, _sort_key(placement), key=_sort_key)
-        del self._in_order[self._in_order.index(placement, first)]
+        del self._in_order[index := self._in_order.index(placement, first)]
+        self._note_change(index)
         return placement
+
+    def _note_change(self, index: int) -> None:
+        if index < self.refused:
+            self.refused = 0

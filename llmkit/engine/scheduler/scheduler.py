@@ -62,7 +62,7 @@ class Scheduler:
         self._compare_checksums = compare_checksums
         self._running, self._waiting = RequestQueue(), RequestQueue()
         self._free_slots = list(range(limits.max_seqs - 1, -1, -1))
-        self._adapters = AdapterSlots(limits.lora.slots if limits.lora else 0)
+        self._adapters = AdapterSlots(limits, self._waiting)
         self._draining = 0  # evicted placements whose slots and blocks in-flight steps still pin
         self.step_size = StepSize(limits.max_tokens, limits.max_seqs)  # the supervisor may lower it
         self._budget = limits.max_tokens
@@ -158,7 +158,7 @@ class Scheduler:
         """Preempt every request, because the workers are gone."""
         interrupted = {request.id for request in self.running}
         self._preempt_all(keep=self.kv_cache.is_kept)
-        self._adapters.restart(self._waiting.values(), interrupted)
+        self._adapters.restart(interrupted)
         self.checks_weights |= any(each.step.checks_weights for each in self.inflight_steps)
         self.inflight_steps.clear()
         self.kv_cache.restart(self._waiting.values())
@@ -172,8 +172,8 @@ class Scheduler:
         Steps start small, as after a reset, unless `full_steps`.
         """
         self._preempt_all(keep=self.kv_cache.is_kept)
-        for placement in self._waiting.values():
-            self._adapters.release(placement)
+        self._adapters.release(*self._waiting.values())
+        self._waiting.refused = 0
         self._allowed_ids = request_ids
         self._budget = self.limits.max_tokens if full_steps else _FIRST_REBUILD_BUDGET
 
@@ -188,6 +188,8 @@ class Scheduler:
         spans: list[Span] = []
         budget = self._advance_running(spans, min(self._budget, self.step_size.tokens), policy)
         self._admit_waiting(spans, budget)
+        if (audit := self._background_audit()) and self._adapters.is_in_the_way(audit):
+            self._preempt(audit)
         if not spans:
             return None
         fields = self.kv_cache.plan_step(spans)
@@ -270,13 +272,14 @@ class Scheduler:
     def _admit_waiting(self, spans: list[Span], budget: int) -> None:
         """Admit waiting requests in order, and add their first spans, while there is room."""
         limits, kv_cache = self.limits, self.kv_cache
-        waiting, skipped = self._waiting.values(), 0
-        self._adapters.begin_admission()
+        waiting, skipped = self._waiting.values(), self._adapters.begin_admission()
         while budget > 0 and skipped < len(waiting):
             placement = waiting[skipped]
             if not kv_cache.can_admit(self._count_free_slots()):
                 return self._preempt_audit_for(placement)
-            if not (self._may_run(placement.request) and self._adapters.may_admit(placement)):
+            if not (
+                self._may_run(placement.request) and self._adapters.may_admit(placement, skipped)
+            ):
                 skipped += 1
                 continue
             hit = kv_cache.prepare_admission(placement, self._running.values())

@@ -1,11 +1,12 @@
 """A worker's blocking end of a socket to the host."""
 
+import contextlib
 import os
 import select
 import socket
 import threading
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 from llmkit.engine.wire import MessageDecoder, frame, receive_frame, receive_into
 
@@ -44,6 +45,12 @@ class Channel(Generic[T]):
         except ConnectionError:
             os._exit(0)
         return data
+
+    def discard_until_closed(self) -> NoReturn:
+        with contextlib.suppress(ConnectionError):
+            while self._connection.recv(2**16):
+                pass
+        os._exit(0)
 
     def send(self, message: object) -> None:
         try:

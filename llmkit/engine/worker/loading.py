@@ -39,7 +39,7 @@ class RankModels:
             footprint.weight_bytes(*part, packs_gguf=kernels.packs_gguf) for part in self.parts
         )
         (spec, shard), self._private_bytes = self.parts[0], WORKING_BYTES
-        if lora := plan_lora(config.lora, spec):
+        if lora := plan_lora(config.lora, spec, config.scheduler.max_num_seqs):
             self._private_bytes += slot_bytes(lora, spec, shard.layers.kept)
         key = StoreKey("weights", f"{kernels.device} {load.rank}")
         self.weights = KeptWeights(store, key, kernels)

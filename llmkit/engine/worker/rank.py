@@ -2,6 +2,7 @@
 
 import gc
 import socket
+import time
 import traceback
 from collections import deque
 from typing import NoReturn, TypeVar
@@ -36,8 +37,7 @@ def serve(
         host.send(_describe_failure(error))
         # Exiting now would cause secondary errors on the other ranks, and hide what they were
         # doing.
-        while True:
-            host.receive()
+        host.discard_until_closed()
 
 
 class Rank:
@@ -63,6 +63,7 @@ class Rank:
                 self._send_finished_results()
             command = self._early.popleft() if self._early else self._receive()
             if isinstance(command, LoadAdapter):
+                self._finish_launched()  # its copies would block this loop until they had ended
                 runner.load_adapter(command, self._adapter_bytes.popleft())
             elif runner.samples or not isinstance(command, Masks):
                 if (step := _checked(command, Step)).checks_weights:
@@ -86,6 +87,12 @@ class Rank:
         if isinstance(command := self._host.receive(), LoadAdapter):
             self._adapter_bytes.append(self._host.receive_bytes(command.size, self._board.advance))
         return command
+
+    def _finish_launched(self) -> None:
+        while self._launched:
+            self._startup.kernels.show_progress()
+            self._send_finished_results()
+            time.sleep(_POLL_SECONDS)
 
     def _send_finished_results(self) -> None:
         launched = self._launched

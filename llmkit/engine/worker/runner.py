@@ -175,7 +175,7 @@ class ModelRunner:
         self._drafter = DraftModelRunner(self.draft.launch, limits, filled.numpy())
 
     def load_adapter(self, command: LoadAdapter, data: bytearray) -> None:
-        """Replace a slot's adapter. The device does that after the steps that it already has."""
+        """Replace a slot's adapter, for the steps that are launched later."""
         assert self.lora_slots
         factors = unpack_adapter(command, data, self.lora_slots.dtype)
         self.lora_slots.load(command.slot, factors, self._kernels.board.advance)

@@ -195,7 +195,7 @@ class CpuKernels(Kernels):
         self._multiply(plan_linear(self._inputs_for(x, matrix), matrix, out, self._threads), matrix)
 
     def lora_shrink(self, x: Tensor, lora: LoraWeights, rows: LoraRows, out: Tensor) -> None:
-        self._run(lora_shrink(x, lora, rows, out))
+        self._run(lora_shrink(x, lora, rows, out, self._threads))
 
     def lora_embed(
         self, lora: LoraWeights, first_token: int, batch: Batch, rows: LoraRows, out: Tensor
@@ -203,7 +203,7 @@ class CpuKernels(Kernels):
         self._run(lora_embed(lora, first_token, batch, rows, out))
 
     def lora_expand(self, shrunk: Tensor, lora: LoraWeights, rows: LoraRows, out: Tensor) -> None:
-        self._run(lora_expand(shrunk, lora, rows, out))
+        self._run(lora_expand(shrunk, lora, rows, out, self._threads))
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
         self._run(elementwise.rms_norm(x, None, weight, eps, out))

@@ -50,6 +50,12 @@ def inlined(function: F) -> F:
     return typing.cast(F, numba.njit(inline="always", **_OPTIONS)(function))
 
 
+def always_inlined(function: F) -> F:
+    """Declare a helper that LLVM inlines, and so specialises for any constant arguments."""
+    jit = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **_OPTIONS)
+    return typing.cast(F, jit(function))
+
+
 def intrinsic(define: Callable[..., Any]) -> Callable[..., Any]:
     """Declare a function that is written in LLVM IR."""
     return typing.cast(Callable[..., Any], numba.extending.intrinsic(define))

@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import types
 from torch import Tensor
 
-from llmkit.kernels.cpu.native import helper, inlined
+from llmkit.kernels.cpu.native import always_inlined, helper
 from llmkit.kernels.cpu.vector import (
     F32,
     I32,
@@ -84,7 +84,7 @@ def read(kind: int, row: int, column: int) -> Any:
     return floats_at(row)[column]
 
 
-@inlined
+@always_inlined
 def load_weights(kind: int, row: int, start: int, end: int) -> Any:
     """Like `load`, from the plain row of weights at the address `row`. It fills with zeros."""
     if kind == BFLOAT16:

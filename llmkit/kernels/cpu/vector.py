@@ -25,7 +25,7 @@ def target_features() -> str:
 
 # NEON has 32 registers of four lanes, which serve as 16 of eight.
 LANES, REGISTERS = (16, 32) if "+avx512f" in target_features() else (8, 16)
-_LINE = 64  # bytes
+LINE_BYTES = 64
 
 I32, I64, F32 = ir.IntType(32), ir.IntType(64), ir.FloatType()
 _FLOATS, _WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
@@ -56,7 +56,7 @@ def prefetch(builder: Any, address: Any, size: int) -> None:
     """Prefetch `size` bytes into the L2 cache. `address` is an integer or a pointer to bytes."""
     if address.type == I64:
         address = builder.inttoptr(address, ir.IntType(8).as_pointer())
-    for offset in range(0, size, _LINE):
+    for offset in range(0, size, LINE_BYTES):
         line = builder.gep(address, [I64(offset)])
         call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
 
@@ -115,7 +115,7 @@ def _first_lanes(builder: Any, count: Any) -> Any:
 
 @operation(types.void, types.int64)
 def prefetch_line(builder: Any, address: Any) -> None:
-    prefetch(builder, address, _LINE)
+    prefetch(builder, address, LINE_BYTES)
 
 
 @operation(VECTOR, _POINTER, types.int64, types.int64, types.float32)

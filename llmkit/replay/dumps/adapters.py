@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from llmkit.checkpoint.download import fetch_adapter
-from llmkit.checkpoint.lora.adapter import Adapter, AdapterRecord
+from llmkit.checkpoint.lora.adapter import Adapter
 from llmkit.checkpoint.lora.reader import read_adapter
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.engine import ModelConfig
@@ -31,14 +31,19 @@ def find_adapters(
     for record in records:
         if record.digest in found:
             continue
-        adapter, folder = given.get(record.name), Path(record.folder)
-        if not adapter and folder.is_absolute():
-            try:
-                adapter = read_adapter(record.name, folder, checkpoint, lora)
-            except (ModelError, ValueError) as error:  # or no path on this machine
-                raise _missing(record, f"cannot be opened. {error}") from None
-        if not adapter:
-            raise _missing(record, "has no folder in the dump.")
+        try:
+            if not Path(record.folder).is_absolute():
+                raise ModelError("The dump does not say where it was.")
+            adapter = read_adapter(record.name, Path(record.folder), checkpoint, lora)
+        except ModelError as error:
+            if record.name not in given:
+                raise DumpError(
+                    f"The adapter {record.name!r} cannot be opened. {error} Give its place with "
+                    "--lora-modules NAME=PATH."
+                ) from None
+            adapter = given[record.name]
+        if adapter.record.digest != record.digest or overrides.allow_other_weights:
+            adapter = given.get(record.name, adapter)
         if adapter.record.digest != record.digest and not overrides.allow_other_weights:
             raise DumpError(
                 f"The adapter in {adapter.record.folder} is not the recorded {record.name!r}. Name "
@@ -46,9 +51,3 @@ def find_adapters(
             )
         found[record.digest] = found[adapter.record.digest] = adapter
     return found
-
-
-def _missing(record: AdapterRecord, problem: str) -> DumpError:
-    return DumpError(
-        f"The adapter {record.name!r} {problem} Give its place with --lora-modules NAME=PATH."
-    )

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from llmkit.engine.kv.block_table import BlockTable
 from llmkit.engine.recovery.dumps.environment import versions
-from llmkit.engine.recovery.dumps.format import Dump
+from llmkit.engine.recovery.dumps.format import Dump, Manifest, RequestRecord
 from llmkit.replay.dumps.session import ReplayOutcome, ReplaySession
 from llmkit.replay.dumps.setup import recorded_option
 from llmkit.replay.dumps.step_edit import (
@@ -136,16 +136,18 @@ class Minimizer:
             assured=launcher.batch_invariant,
             ranks=ranks,
             history=[],
-            requests=[
-                replace(each, adapter=self._session.adapters[each.adapter.digest].record)
-                if each.adapter
-                else each
-                for each in manifest.requests
-            ],
+            requests=[self._with_replayed_adapter(each, manifest) for each in manifest.requests],
             edits=tuple(dict.fromkeys([*manifest.edits, "minimized"])),
         )
         self.best, self._outcome = Dump(manifest, arrays), outcome
         self._on_better(self.best)
+
+    def _with_replayed_adapter(self, request: RequestRecord, manifest: Manifest) -> RequestRecord:
+        if not request.adapter:
+            return request
+        replayed = self._session.adapters[request.adapter.digest].record
+        folder = "" if "scrubbed" in manifest.edits else replayed.folder
+        return replace(request, adapter=replace(replayed, name=request.adapter.name, folder=folder))
 
 
 def _unshare_blocks(spans: list[RecordedSpan], num_blocks: int) -> list[RecordedSpan]:

@@ -47,6 +47,8 @@ _RECORDED_OPTIONS = {
         "enforce_eager",
         "deterministic",
     ),
+    "lora": ("enable_lora", "max_loras", "max_lora_rank", "lora_dtype", "lora_target_modules"),
+    "scheduler": ("max_num_seqs",),
     "recovery": ("step_timeout", "inject_fault"),
 }
 
@@ -185,14 +187,6 @@ def _options(manifest: Manifest, overrides: Overrides) -> dict[str, object]:
     options["dtype"] = manifest.checkpoint.spec.dtype  # "auto" differs between releases
     if manifest.limits:
         options["block_size"] = manifest.limits.block_size
-    if manifest.limits and (lora := manifest.limits.lora):
-        options |= {
-            "enable_lora": True,
-            "max_loras": lora.slots,
-            "max_lora_rank": lora.max_rank,
-            "lora_dtype": lora.dtype,
-            "lora_target_modules": list(lora.targets),
-        }
     return (
         options | ({} if overrides.model else _find_model(manifest)) | override_options(overrides)
     )

@@ -168,6 +168,19 @@ def test_an_audit_runs_the_adapter_and_a_trace_checks_it(tiny_model, adapters, t
 
 
 @pytest.mark.full
+def test_a_worker_that_has_raised_outlives_the_adapter_that_follows(tiny_model, adapters, tmp_path):
+    with start(
+        tiny_model, tmp_path, max_num_batched_tokens=8, inject_fault="raise:step=0"
+    ) as rig:
+        jobs = [(*job([5] * 8, max_tokens=2), adapter) for adapter in adapters]
+        assert rig.run(jobs) == rig.run(jobs)
+        (incident,) = rig.new_incidents()
+        (rank,) = rig.manifest(incident)["ranks"]
+    assert (rank["report"]["exit"], rank["report"]["failure"]["error"]) == (None, "InjectedFault")
+    assert "discard_until_closed" in rank["report"]["stack"]
+
+
+@pytest.mark.full
 def test_an_adapter_needs_its_flag(tiny_model, adapters):
     with Rig(tiny_model, spare_workers=False) as rig, pytest.raises(RequestError, match="lora"):
         rig.submit([(*JOBS[0], adapters[0])])

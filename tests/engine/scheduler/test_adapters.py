@@ -6,6 +6,8 @@ import random
 import pytest
 
 from llmkit.checkpoint.lora.spec import LoraSpec
+from llmkit.engine.request import BACKGROUND
+from llmkit.engine.scheduler.adapters import AdapterSlots
 from tests.support.fake_worker import fake_adapter
 from tests.support.scheduling import SchedulerBench
 
@@ -50,6 +52,42 @@ def test_one_waiting_adapter_ends_only_the_oldest_turn():
     for name, adapter in (("c", C), ("a2", A), ("b2", B)):
         bench.add(name, PROMPT, adapter=adapter)
     assert list(bench.step()) == ["a1", "b1", "b2"]
+
+
+def test_the_other_turns_end_too_once_a_batch_has_passed():
+    bench = bench_with(2, max_seqs=4)
+    bench.add("long", PROMPT, adapter=A, max_tokens=300)
+    bench.add("b", PROMPT, adapter=B)
+    bench.step()
+    blocked = bench.add("c", PROMPT, adapter=C)
+    for step in range(16):
+        bench.add(f"b{step}", PROMPT, adapter=B, max_tokens=2)
+        bench.step()
+    assert blocked.output_len
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_background_audit_gives_up_its_slot(restarts):
+    bench = bench_with(1, max_span=4)
+    audit = bench.add("audit", PROMPT * 100, adapter=A, priority=BACKGROUND, max_tokens=0)
+    audit.is_audit = True
+    bench.step()
+    if restarts:
+        bench.restart()
+    bench.add("b", PROMPT, adapter=B)
+    assert batches(bench) == ["audit"] * (not restarts) + ["b", "audit"]
+
+
+def test_blocked_requests_are_not_visited_again_until_something_changes(monkeypatch):
+    bench, visits, may_admit = bench_with(1, max_seqs=2), [], AdapterSlots.may_admit
+    monkeypatch.setattr(AdapterSlots, "may_admit", lambda *a: visits.append(1) or may_admit(*a))
+    for index in range(100):
+        bench.add(str(index), PROMPT, adapter=B if index % 10 else A, max_tokens=2 + index % 7)
+    while "90" in bench.scheduler:
+        bench.step()
+    assert len(visits) <= 100
+    bench.add("first", PROMPT, priority=-1)
+    assert "first" in bench.step()
 
 
 def test_an_urgent_request_waits_only_for_those_that_run():

@@ -121,7 +121,7 @@ def test_a_pooling_model_gives_the_vectors_of_peft(tmp_path, model_type):
     from transformers import AutoModel
 
     saved, (prompt, params) = build_embedder(tmp_path, model_type=model_type), pooling_job(30)
-    config = {"target_modules": "all-linear", "exclude_modules": ["pooler.dense"]}
+    config = {"target_modules": "all-linear"}
     folder = build_peft_adapter(tmp_path / "adapter", AutoModel.from_pretrained(saved), **config)
     adapted = PeftModel.from_pretrained(AutoModel.from_pretrained(saved), folder).eval()
     with torch.inference_mode():
