@@ -19,6 +19,8 @@ from llmkit.kernels.operands import (
     Experts,
     HeadNorms,
     KVCache,
+    LoraRows,
+    LoraWeights,
     Matrix,
     MoERouter,
     Routes,
@@ -47,6 +49,7 @@ from llmkit.kernels.triton.codes import panels_shape, read_panels, write_panels
 from llmkit.kernels.triton.graphs import Graphs
 from llmkit.kernels.triton.interpreter import InterpretingLauncher, interpreting
 from llmkit.kernels.triton.launch import Hardware, KernelLauncher, source_digest
+from llmkit.kernels.triton.lora_embed import lora_embed
 from llmkit.kernels.triton.matmul import Matmuls
 from llmkit.kernels.triton.progress import DeviceProgress
 from llmkit.util.progress_board import NO_LAYER, Phase, ProgressBoard
@@ -198,6 +201,17 @@ class TritonKernels(ReferenceKernels):
             super().gated_linear(x, matrix, out)
         else:
             self.launch(*self.matmuls.linear(reordered(x, matrix), matrix, out))
+
+    def lora_shrink(self, x: Tensor, lora: LoraWeights, rows: LoraRows, out: Tensor) -> None:
+        self.launch(self.matmuls.lora_shrink(x, lora, rows, out))
+
+    def lora_embed(
+        self, lora: LoraWeights, first_token: int, batch: Batch, rows: LoraRows, out: Tensor
+    ) -> None:
+        self.launch(lora_embed(lora, first_token, batch, rows, out))
+
+    def lora_expand(self, shrunk: Tensor, lora: LoraWeights, rows: LoraRows, out: Tensor) -> None:
+        self.launch(self.matmuls.lora_expand(shrunk, lora, rows, out))
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
         self.launch(elementwise.rms_norm(x, None, weight, eps, out, self._progress.take_deferred()))

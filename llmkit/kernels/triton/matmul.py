@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from llmkit.kernels.codes import LARGEST_FP8
-from llmkit.kernels.operands import Experts, Matrix, Routes
-from llmkit.kernels.triton import linear
+from llmkit.kernels.operands import Experts, LoraRows, LoraWeights, Matrix, Routes
+from llmkit.kernels.triton import linear, lora
 from llmkit.kernels.triton.launch import Call, Hardware
 from llmkit.kernels.triton.linear import Activations, PartialSums
 from llmkit.kernels.triton.tiles import (
@@ -46,6 +46,13 @@ class Matmuls:
             activations, experts, routes, out, schedule, self._partial_sums
         )
         return [*calls, product]
+
+    def lora_shrink(self, x: Tensor, weights: LoraWeights, rows: LoraRows, out: Tensor) -> Call:
+        tiling = lora.Tiling(self._hardware, self.one_tile)
+        return lora.shrink(x, weights, rows, out, tiling, self._partial_sums)
+
+    def lora_expand(self, x: Tensor, weights: LoraWeights, rows: LoraRows, out: Tensor) -> Call:
+        return lora.expand(x, weights, rows, out, lora.Tiling(self._hardware, self.one_tile))
 
     def rounded(self, x: Tensor, matrix: Matrix) -> Tensor:
         """Return `x` with the values that a product with `matrix` uses."""
