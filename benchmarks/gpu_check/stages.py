@@ -60,7 +60,7 @@ def serve(settings: Settings, folder: Path) -> list[Job]:
 def kernels(settings: Settings, folder: Path) -> list[Job]:
     """Test each kernel against the reference, and graphs against eager steps."""
     tests = [f"tests/gpu/test_{name}.py" for name in ("kernels", "runner", "mixtures", "occupancy")]
-    tests += [_FAMILIES, _FALLBACK]
+    tests += ["tests/gpu/test_lora_kernels.py", "tests/gpu/test_lora.py", _FAMILIES, _FALLBACK]
     if settings.rehearse:  # these check the machine's PyTorch and Triton without a GPU
         tests += [_COMPILE, _FAKE_CUDA]
     return [settings.pytest("tests", tests, "board_follows or installed_triton or a_rank_starts")]

@@ -18,7 +18,14 @@ from llmkit.checkpoint.spec import QuantSpec
 from llmkit.config.bench_kernels import KernelsBenchConfig
 from llmkit.config.engine import DeviceConfig, EngineConfig
 from llmkit.engine.memory_store import MemoryStore, StoreClient
-from llmkit.engine.messages import Allocate, CopyRequest, LoadModel, Measure, RankPlacement
+from llmkit.engine.messages import (
+    Allocate,
+    CopyRequest,
+    LoadAdapter,
+    LoadModel,
+    Measure,
+    RankPlacement,
+)
 from llmkit.engine.request import Request, TokenParams
 from llmkit.engine.scheduler.scheduler import Scheduler
 from llmkit.engine.sizing import plan_limits, probe_limits
@@ -36,6 +43,7 @@ from tests.gpu.fake_cuda import SHARED_BYTES, worker_environment
 from tests.gpu.fake_cuda.api import NAME
 from tests.gpu.fake_cuda.runtime import TOTAL_BYTES
 from tests.gpu.test_engine import JOBS, kill_at_the_first_token, replay, tokens
+from tests.support.adapters import build_adapter, open_adapter
 from tests.support.inline import InlineModel
 from tests.support.rig import Rig
 
@@ -162,6 +170,43 @@ def test_a_rank_serves_with_other_options(tiny_model, gpus, store, options):
     _, _, limits, runner, _, _ = start(tiny_model, store, num_gpu_blocks_override=8, **options)
     assert [len(each) for each in generate(runner, limits)] == [8, 4]
     assert bool(gpus.replays) == (not {"enforce_eager", "kernels"} & set(options))
+
+
+@pytest.mark.full
+@torch.inference_mode()
+def test_a_graph_serves_the_adapter_that_is_loaded(tiny_model, gpus, store, tmp_path, monkeypatch):
+    from llmkit.engine.worker import selftest
+    from llmkit.kernels.reference import ReferenceKernels
+
+    folders = (build_adapter(tmp_path / str(n), tiny_model, seed=n, rank=n) for n in (8, 3))
+    first, second = (open_adapter(each, tiny_model, dtype="float32") for each in folders)
+    self_test, tested = selftest.replace_failing_kernels, []
+
+    def turns():
+        params, adapters = TokenParams(max_tokens=1, logprobs=0), enumerate([first, None, second])
+        return [Request(str(n), [5, 6, 7], params, adapter=each) for n, each in adapters]
+
+    def short_self_test(model, kernels, block_size, lora):
+        tested.append(lora)
+        self_test(model, kernels, block_size, (2, 1), lora)
+
+    monkeypatch.setattr(selftest, "replace_failing_kernels", short_self_test)
+    options = {"enable_lora": True, "max_loras": 1, "gpu_memory_utilization": 0.15}
+    startup, _, limits, runner, _, ready = start(tiny_model, store, **options)
+    assert (tested, ready.assured) == ([limits.lora], True)
+
+    launched, replays = [], gpus.replays
+    for request in turns():  # no result is read until all steps are queued
+        if adapter := request.adapter:
+            command = LoadAdapter(slot=0, modules=adapter.modules, size=len(adapter.data))
+            runner.load_adapter(command, bytearray(adapter.data))
+        (scheduler := Scheduler(limits, b"", compare_checksums=False)).add(request)
+        launched.append(runner.launch(scheduler.schedule()))
+    got = [each.result().logprobs[0] for each in launched]
+    assert (gpus.replays - replays, startup.kernels.launch.late_compiles) == (6, 0)
+    reference = InlineModel(tiny_model, ReferenceKernels(torch.device("cpu")), dtype="float32")
+    reference.run(turns(), lora=limits.lora)
+    assert got == pytest.approx([each.logprobs.logprob for each in reference.outputs], abs=1e-4)
 
 
 @pytest.mark.full

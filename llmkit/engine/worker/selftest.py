@@ -2,7 +2,8 @@
 
 A long prompt runs twice: first whole, batched after another request, and then alone, in chunks
 whose sizes reach every tile. Each kernel call must agree with the reference kernels, and must give
-each position the same bits both times. A model that needs whole prompts gets no chunks.
+each position the same bits both times. A model that needs whole prompts gets no chunks. With LoRA,
+the prompt has a random adapter, which is in another slot the second time.
 """
 
 import logging
@@ -12,13 +13,16 @@ from collections.abc import Callable
 from typing import cast
 
 import msgspec
+import numpy as np
 import torch
 from torch import Tensor
 
 from llmkit.checkpoint.cache_specs import NO_GROUPS, ONE_FULL_GROUP
+from llmkit.checkpoint.lora.spec import LoraSpec
 from llmkit.engine.limits import Limits, StepSize
 from llmkit.engine.request import Request, TokenParams
 from llmkit.engine.scheduler.scheduler import Scheduler
+from llmkit.engine.step import NO_ADAPTER, Ints
 from llmkit.engine.worker.runner import ModelRunner
 from llmkit.engine.worker.tracing import TraceStop, TracingKernels
 from llmkit.errors import EngineError
@@ -26,6 +30,7 @@ from llmkit.kernels.interface import Kernels
 from llmkit.kernels.operands import Batch, Matrix
 from llmkit.kernels.triton import TritonKernels
 from llmkit.models import NativeModel
+from llmkit.models.lora import LoraSlots
 from llmkit.util.progress_board import KERNEL_NAMES
 
 log = logging.getLogger(__name__)
@@ -34,6 +39,8 @@ PIECES = (520, 260, 130, 70, 40, 20, 13, 1)
 _OTHER_PROMPT = 5
 _NEAR_TIES = 2  # the most rows of one call that may choose other experts than the reference
 _VARIES = "depends on the batch"
+_MATMULS = ("linear", "lora_shrink", "lora_expand")  # how the names of kernels with tiles end
+_NOISE = 65521  # a prime, so that the rows of a matrix that repeats this many values all differ
 _PARAMS = TokenParams(
     max_tokens=1,
     temperature=0.8,
@@ -47,16 +54,20 @@ _PARAMS = TokenParams(
 
 
 def replace_failing_kernels(
-    model: NativeModel, kernels: TritonKernels, block_size: int, pieces: tuple[int, ...] = PIECES
+    model: NativeModel,
+    kernels: TritonKernels,
+    block_size: int,
+    pieces: tuple[int, ...] = PIECES,
+    lora: LoraSpec | None = None,
 ) -> None:
     """Run the self-test, and replace each kernel that fails on any rank, on every rank."""
     shallow = model.one_layer_of_each_kind()
     replaced: set[str] = set()
     while faults := _faults_of_all_ranks(
-        kernels, _first_fault(shallow, kernels, block_size, pieces)
+        kernels, _first_fault(shallow, kernels, block_size, pieces, lora)
     ):
         for kernel, what in faults.items():
-            if kernel.endswith("linear") and not kernels.matmuls.one_tile and kernels.invariant:
+            if kernel.endswith(_MATMULS) and not kernels.matmuls.one_tile and kernels.invariant:
                 log.warning("The kernel %s %s. Trying one tile for all batches.", kernel, what)
                 kernels.matmuls.one_tile = True
                 continue
@@ -82,7 +93,11 @@ def _faults_of_all_ranks(kernels: Kernels, own: dict[str, str]) -> dict[str, str
 
 
 def _first_fault(
-    model: NativeModel, kernels: Kernels, block_size: int, pieces: tuple[int, ...]
+    model: NativeModel,
+    kernels: Kernels,
+    block_size: int,
+    pieces: tuple[int, ...],
+    lora: LoraSpec | None,
 ) -> dict[str, str]:
     spec = model.spec
     if spec.needs_whole_prompts:
@@ -97,6 +112,7 @@ def _first_fault(
         max_span=length,
         prefix_caching=False,
         windows=NO_GROUPS if spec.encoder else ONE_FULL_GROUP,
+        lora=lora,
     )
     prompt = random.Random(0).choices(range(spec.vocab_size), k=sum(pieces))
     checker = _Checker(kernels)
@@ -106,12 +122,47 @@ def _first_fault(
         for index, tokens in enumerate(prompts):
             scheduler.add(Request(str(index), tokens, _PARAMS))
         checker.watched = len(prompts) - 1
+        adapters = _load_adapters(runner.lora_slots, len(prompts))
         for size in sizes:
             scheduler.step_size = StepSize(size, limits.max_seqs)
             step = scheduler.schedule()
             assert step, "the prompt is as long as its pieces"
-            runner.launch(msgspec.structs.replace(step, id=-1)).result()  # no fault fires in it
+            step = msgspec.structs.replace(step, id=-1, adapter_slots=adapters[step.slots])
+            runner.launch(step).result()  # no fault fires in a step with that id
     return checker.fault
+
+
+def _load_adapters(slots: LoraSlots | None, prompts: int) -> Ints:
+    """Load an adapter for each prompt, as far as the slots go, and return each prompt's slot.
+
+    The long prompt is the last, and always gets the same adapter.
+    """
+    chosen = np.full(prompts, NO_ADAPTER, np.int32)
+    if slots:
+        for seed, slot in enumerate(reversed(range(min(prompts, slots.count)))):
+            _write_random_adapter(slots, slot, seed)
+            chosen[-1 - seed] = slot
+    return chosen
+
+
+def _write_random_adapter(slots: LoraSlots, slot: int, seed: int) -> None:
+    """The modules differ in rank, and hold NaN past their ranks."""
+    noise = torch.from_numpy(np.random.default_rng(seed).standard_normal(_NOISE, np.float32))
+
+    def fill(target: Tensor, rank: int, scale: float) -> None:
+        values, size = (noise * scale).to(target.device, target.dtype), target[:rank].numel()
+        target[:rank] = values.repeat(-(-size // _NOISE))[:size].view(target[:rank].shape)
+        target[rank:] = torch.nan
+
+    for weights in slots.weights.values():
+        for module in range(weights.modules):
+            rank = max(weights.max_rank // (1 + seed) - module, 1)
+            weights.ranks[slot, module] = rank
+            # A is small, so that the rounding of a sum that cancels is within the absolute
+            # tolerance. B makes up for that, so that a wrong update exceeds the relative one.
+            a, columns = weights.a[slot, module], slice(*weights.bounds[module : module + 2])
+            fill(a, rank, a.shape[1] ** -0.5 / 32)
+            fill(weights.b[slot, :, columns], rank, 16 * rank**-0.5)
 
 
 def _allowing_near_ties(got: Tensor, wanted: Tensor) -> Tensor:

@@ -156,8 +156,9 @@ class Startup:
             from llmkit.kernels.triton import TritonKernels
 
             self._board.enter(Phase.COMPILING)
+            block_size, lora = config.cache.block_size, command.limits.lora
             replace_failing_kernels(
-                self._model, cast(TritonKernels, kernels), config.cache.block_size
+                self._model, cast(TritonKernels, kernels), block_size, lora=lora
             )
             _release_memory()
 
