@@ -1,17 +1,23 @@
 """Adapters on a real engine: turns, a kill, several ranks, audits, dumps and their replay."""
 
 import json
+import os
 import shutil
 import signal
+import socket
+import sys
 import zipfile
 
 import pytest
 
 from llmkit.cli import main
+from llmkit.engine.messages import Failure, LoadAdapter
 from llmkit.engine.recovery.dumps.reader import read_dump
 from llmkit.engine.request import Request
 from llmkit.engine.speculation.draft import DraftModelProposer
+from llmkit.engine.wire import MessageDecoder, frame, receive_frame
 from llmkit.errors import RequestError
+from llmkit.util.progress_board import ProgressBoard
 from tests.support.adapters import build_adapter, open_adapter
 from tests.support.fake_worker import FakeConstraint
 from tests.support.families import build_family
@@ -167,17 +173,19 @@ def test_an_audit_runs_the_adapter_and_a_trace_checks_it(tiny_model, adapters, t
     assert (report["verdict"], report["checksums_compared"]) == ("clean", 0)
 
 
-@pytest.mark.full
-def test_a_worker_that_has_raised_outlives_the_adapter_that_follows(tiny_model, adapters, tmp_path):
-    with start(
-        tiny_model, tmp_path, max_num_batched_tokens=8, inject_fault="raise:step=0"
-    ) as rig:
-        jobs = [(*job([5] * 8, max_tokens=2), adapter) for adapter in adapters]
-        assert rig.run(jobs) == rig.run(jobs)
-        (incident,) = rig.new_incidents()
-        (rank,) = rig.manifest(incident)["ranks"]
-    assert (rank["report"]["exit"], rank["report"]["failure"]["error"]) == (None, "InjectedFault")
-    assert "discard_until_closed" in rank["report"]["stack"]
+def test_a_worker_that_has_failed_does_not_take_an_adapter_for_a_message(monkeypatch):
+    from llmkit.engine.worker.rank import serve
+
+    monkeypatch.setattr(os, "_exit", sys.exit)
+    data = frame("no command")
+    load = frame(LoadAdapter(slot=0, modules=(), size=len(data))) + data
+    host, worker = socket.socketpair()
+    with host, worker:
+        host.sendall(load * 2)  # the first is an error, since no model is loaded
+        host.shutdown(socket.SHUT_WR)
+        with pytest.raises(SystemExit):
+            serve(worker, worker, worker, ProgressBoard())
+        assert "Expected LoadModel" in MessageDecoder(Failure)(receive_frame(host)).message
 
 
 @pytest.mark.full
