@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from llmkit.frontend.async_llm import AsyncEngineArgs, AsyncLLM
     from llmkit.frontend.constraints.params import StructuredOutputsParams
     from llmkit.frontend.llm import LLM
+    from llmkit.frontend.lora_request import LoRARequest
     from llmkit.frontend.outputs import CompletionOutput, GenerationError, RequestOutput
     from llmkit.frontend.pooling.outputs import (
         ClassificationRequestOutput,
@@ -40,6 +41,7 @@ __all__ = [
     "EngineError",
     "GenerationError",
     "LLMKitError",
+    "LoRARequest",
     "Logprob",
     "ModelError",
     "PoolingParams",
@@ -64,6 +66,7 @@ _HOMES = {
     "CompletionOutput": "llmkit.frontend.outputs",
     "EmbeddingRequestOutput": "llmkit.frontend.pooling.outputs",
     "GenerationError": "llmkit.frontend.outputs",
+    "LoRARequest": "llmkit.frontend.lora_request",
     "Logprob": "llmkit.protocol.responses",
     "PoolingParams": "llmkit.frontend.pooling.params",
     "RequestOutput": "llmkit.frontend.outputs",

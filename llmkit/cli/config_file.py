@@ -74,7 +74,7 @@ def _words(name: str, keys: str, value: object, flags: Mapping[str, Flag]) -> li
         return [f"{name}{keys}={value if isinstance(value, str) else json.dumps(value)}"]
     items = value if isinstance(value, list) and takes == "many" else [value]
     if name == "--lora-modules":  # the one list of vLLM's whose items may be mappings
-        items = list(map(str, items))
+        items = [json.dumps(item) if isinstance(item, Mapping) else item for item in items]
     if not all(isinstance(item, str) for item in items):
         raise ConfigError(f"{name} takes {'plain values' if takes == 'many' else 'one value'}.")
     return [f"{name}{keys}={item}" for item in items]

@@ -9,6 +9,7 @@ from llmkit.cli.logs import configure_logging
 from llmkit.cli.options import Options, with_options
 from llmkit.config.doctor import DoctorConfig
 from llmkit.config.engine import CacheConfig, EngineConfig, ModelConfig, SchedulerConfig
+from llmkit.config.lora import LoraConfig
 from llmkit.config.options import build_section, fields_of, flag_name
 from llmkit.config.speculation import SpeculationConfig
 from llmkit.errors import ConfigError
@@ -17,7 +18,7 @@ EXAMPLE = (
     "It exits with 1 if a check fails.\n\nExample: llmkit doctor --tensor-parallel-size 4\n"
     "Example: llmkit doctor --model Qwen/Qwen3-32B -tp 2 --device-memory 80G"
 )
-_MODEL_SECTIONS = (ModelConfig, CacheConfig, SchedulerConfig, SpeculationConfig)
+_MODEL_SECTIONS = (ModelConfig, CacheConfig, SchedulerConfig, SpeculationConfig, LoraConfig)
 
 
 @with_options(DoctorConfig, *_MODEL_SECTIONS, model_argument=True, model=None)
@@ -33,7 +34,7 @@ def doctor(options: Options) -> None:
         layout_options = ["device_memory", "pipeline_parallel_size", "data_parallel_size"]
         _refuse(options, [*layout_options, *model_options], "needs --model")
         raise typer.Exit(0 if run(config) else 1)
-    _refuse(options, ["kernels", "dump_dir"], "has no use beside --model")
+    _refuse(options, ["kernels", "dump_dir", "max_cpu_loras"], "has no use beside --model")
     raise typer.Exit(0 if run_for_model(config, EngineConfig.from_options(options)) else 1)
 
 

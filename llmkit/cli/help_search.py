@@ -16,6 +16,7 @@ _VLLM_GROUPS = {
     "loadconfig": ("Model",),
     "cacheconfig": ("KV cache", "KV tiers"),
     "schedulerconfig": ("Scheduling",),
+    "loraconfig": ("LoRA adapters",),
     "parallelconfig": ("Device", "Replicas and clusters"),
 }
 

@@ -12,6 +12,7 @@ from llmkit.cli.terminal import write_text
 from llmkit.config.batch import FilesConfig, RowOptions
 from llmkit.config.engine import EngineConfig
 from llmkit.config.frontend import API_ONLY, FrontendConfig
+from llmkit.config.lora import LoraModulesConfig, NamedAdapter
 from llmkit.config.options import build_section, flag_name
 from llmkit.errors import ConfigError
 from llmkit.util.text import decode_text
@@ -23,7 +24,13 @@ EXAMPLE = (
 
 
 # A spare worker would double the cost of starting, only to speed up a rare restart.
-@with_options(FilesConfig, *EngineConfig.sections().values(), FrontendConfig, spare_workers=False)
+@with_options(
+    FilesConfig,
+    *EngineConfig.sections().values(),
+    LoraModulesConfig,
+    FrontendConfig,
+    spare_workers=False,
+)
 def run(
     options: Options,
     prompt: Annotated[
@@ -67,6 +74,12 @@ def run(
             help="Cut a text to N tokens before it is embedded. -1 keeps as many as fit.",
         ),
     ] = None,
+    lora_name: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="The adapter of --lora-modules to use. Default: the only one."
+        ),
+    ] = None,
 ) -> None:
     """Answer or embed one prompt, or a file of them: batch JSONL, JSONL, CSV or text."""
     engine = EngineConfig.from_options(options)
@@ -83,6 +96,7 @@ def run(
         top_p=top_p,
         dimensions=dimensions,
         truncate_prompt_tokens=truncate_prompt_tokens,
+        lora_name=lora_name,
     )
     has_files = files != FilesConfig() or prompt_column is not None
     if prompt is not None and has_files:
@@ -90,39 +104,54 @@ def run(
             "--prompt answers on stdout: -i, -o, --prompt-column and --served-model-name are for "
             "a file."
         )
+    if prompt is None and not has_files:
+        raise ConfigError("Give --prompt TEXT, or a file with -i IN -o OUT.")
+    configure_logging(logging.WARNING)
+    served = files.served_model_name or [engine.model.model]
+    adapters = build_section(LoraModulesConfig, options).adapters(engine.lora, served)
     if prompt is not None:
         if unused := [name for name in API_ONLY if name in options]:
             raise ConfigError(f"{flag_name(unused[0])} is for API requests, not --prompt.")
-        _answer(engine, frontend, prompt, rows)
+        _answer(engine, frontend, prompt, rows.with_adapter(adapters), adapters)
         return
-    if not has_files:
-        raise ConfigError("Give --prompt TEXT, or a file with -i IN -o OUT.")
-    configure_logging(logging.WARNING)
 
     from llmkit.offline.job import run_file
 
-    raise typer.Exit(run_file(engine, frontend, files, rows))
+    raise typer.Exit(run_file(engine, frontend, files, rows, adapters))
 
 
-def _answer(engine: EngineConfig, frontend: FrontendConfig, prompt: str, row: RowOptions) -> None:
+def _answer(
+    engine: EngineConfig,
+    frontend: FrontendConfig,
+    prompt: str,
+    row: RowOptions,
+    adapters: list[NamedAdapter],
+) -> None:
     try:
         text = decode_text(sys.stdin.buffer.read()) if prompt == "-" else prompt
     except ValueError as error:
         raise ConfigError(f"Standard input, {error}") from None
     if not text:
         raise ConfigError("--prompt is empty.")
-    configure_logging(logging.WARNING)
 
     import uvloop
 
     from llmkit.frontend.service import prepare
     from llmkit.frontend.single_prompt import stream_answer, write_vector
 
-    setup = prepare(engine, frontend)
+    setup = prepare(engine, frontend, adapters)
     row.check_for(is_pooling=setup.checkpoint.spec.pooling is not None)
     if setup.checkpoint.spec.pooling:
-        uvloop.run(write_vector(setup, text, write_text, **row.pooling))
+        uvloop.run(write_vector(setup, text, write_text, lora_name=row.lora_name, **row.pooling))
         return
     uvloop.run(
-        stream_answer(setup, text, write_text, system=row.system, raw=row.raw, **row.sampling)
+        stream_answer(
+            setup,
+            text,
+            write_text,
+            system=row.system,
+            raw=row.raw,
+            lora_name=row.lora_name,
+            **row.sampling,
+        )
     )

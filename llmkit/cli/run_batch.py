@@ -10,6 +10,7 @@ from llmkit.cli.reasoning_config import read_reasoning_config
 from llmkit.config.batch import FilesConfig, RowOptions, VllmBatchConfig
 from llmkit.config.engine import EngineConfig
 from llmkit.config.frontend import FrontendConfig
+from llmkit.config.lora import LoraModulesConfig
 from llmkit.config.options import build_section
 from llmkit.config.reasoning import ReasoningConfig
 
@@ -24,6 +25,7 @@ EXAMPLE = (
 @with_options(
     FilesConfig,
     *EngineConfig.sections().values(),
+    LoraModulesConfig,
     FrontendConfig,
     ReasoningConfig,
     VllmBatchConfig,
@@ -39,7 +41,9 @@ def run_batch(options: Options) -> None:
     configure_logging(logging.WARNING)
     for notice in unsupported.notices():
         logger.warning("%s", notice)
+    served = files.served_model_name or [engine.model.model]
+    adapters = build_section(LoraModulesConfig, options).adapters(engine.lora, served)
 
     from llmkit.offline.job import run_file
 
-    raise typer.Exit(run_file(engine, frontend, files, RowOptions(), batch_only=True))
+    raise typer.Exit(run_file(engine, frontend, files, RowOptions(), adapters, batch_only=True))

@@ -10,6 +10,7 @@ from llmkit.cli.options import Options, with_options
 from llmkit.cli.reasoning_config import read_reasoning_config
 from llmkit.config.engine import EngineConfig
 from llmkit.config.frontend import FrontendConfig
+from llmkit.config.lora import LoraModulesConfig, allows_runtime_updates
 from llmkit.config.options import build_section
 from llmkit.config.reasoning import ReasoningConfig
 from llmkit.config.server import AccessConfig, LogConfig, ServerConfig, ServerSetup
@@ -22,6 +23,7 @@ EXAMPLE = "Example: llmkit serve HuggingFaceTB/SmolLM2-135M-Instruct --max-model
     AccessConfig,
     LogConfig,
     *EngineConfig.sections().values(),
+    LoraModulesConfig,
     FrontendConfig,
     ReasoningConfig,
 )
@@ -43,8 +45,13 @@ def serve(
     frontend = build_section(FrontendConfig, options)
     reasoning = read_reasoning_config(options, frontend.reasoning_parser)
     server = ServerSetup(
-        build_section(ServerConfig, options), build_section(AccessConfig, options), logs
+        build_section(ServerConfig, options),
+        build_section(AccessConfig, options),
+        logs,
+        build_section(LoraModulesConfig, options),
     )
+    served = server.http.served_model_name or [engine.model.model]
+    adapters = server.modules.adapters(engine.lora, served, can_load_later=allows_runtime_updates())
     if dry_run:
         from llmkit.cli.dry_run import check_without_model, print_settings
 
@@ -55,4 +62,4 @@ def serve(
 
     from llmkit.server.lifecycle import run_server
 
-    run_server(engine, frontend, server)
+    run_server(engine, frontend, server, adapters)

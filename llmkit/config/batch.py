@@ -1,10 +1,12 @@
 """The options for running a file of requests."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Self
 
 import msgspec
 
+from llmkit.config.lora import NamedAdapter
 from llmkit.config.options import Option, Section, flag_name
 from llmkit.config.server import Name
 from llmkit.errors import ConfigError
@@ -64,6 +66,7 @@ class RowOptions(msgspec.Struct, frozen=True, kw_only=True):
     top_p: float | None = None
     dimensions: int | None = None
     truncate_prompt_tokens: int | None = None
+    lora_name: str | None = None
 
     @property
     def sampling(self) -> dict[str, float | None]:
@@ -75,6 +78,18 @@ class RowOptions(msgspec.Struct, frozen=True, kw_only=True):
             "dimensions": self.dimensions,
             "truncate_prompt_tokens": self.truncate_prompt_tokens,
         }
+
+    def with_adapter(self, adapters: Sequence[NamedAdapter]) -> Self:
+        """Returns these options with the adapter for prompts that cannot name one themselves."""
+        names = [adapter.name for adapter in adapters]
+        listed = ", ".join(map(repr, names)) or "none"
+        if self.lora_name is None and len(names) > 1:
+            raise ConfigError(f"--lora-modules has {listed}. Choose one with --lora-name.")
+        if self.lora_name not in (None, *names):
+            raise ConfigError(
+                f"--lora-name is {self.lora_name!r}, and --lora-modules has {listed}."
+            )
+        return msgspec.structs.replace(self, lora_name=self.lora_name or next(iter(names), None))
 
     def check_for(self, *, is_pooling: bool) -> None:
         """Refuses an option that is for the other kind of model."""

@@ -6,6 +6,7 @@ from typing import Annotated, Literal, NamedTuple
 import msgspec
 from msgspec import Meta
 
+from llmkit.config.lora import LoraModulesConfig
 from llmkit.config.options import Option, Section, flag_name, parse_count
 from llmkit.errors import ConfigError
 
@@ -151,6 +152,7 @@ class ServerSetup(NamedTuple):
     http: ServerConfig
     access: AccessConfig
     logs: LogConfig
+    modules: LoraModulesConfig = LoraModulesConfig()
 
 
 def _clean_key(key: str) -> str:

@@ -9,6 +9,7 @@ import msgspec
 from llmkit.checkpoint import footprint, open_models
 from llmkit.checkpoint.config_json import read_spec
 from llmkit.checkpoint.download import fetch_config
+from llmkit.checkpoint.lora.spec import plan_lora, slot_bytes
 from llmkit.checkpoint.sharding import shard_of
 from llmkit.checkpoint.spec import DTYPE_BYTES, Checkpoint, ModelSpec
 from llmkit.config.engine import EngineConfig, ModelConfig
@@ -72,6 +73,8 @@ def check_fit(config: EngineConfig, stated_bytes: int | None) -> tuple[Fit, list
         layout += f" -pp {stages}"
     if checkpoint.draft:
         layout += " and the draft model"
+    if config.lora.enable_lora:
+        layout += f" and --max-loras {config.lora.max_loras}"
     device, free, total = min(memories, key=lambda memory: memory.free)
     fit = Fit(
         ranks=len(ranks),
@@ -137,6 +140,8 @@ def _loaded(config: EngineConfig, specs: list[ModelSpec], rank: int, memory: _Me
     parts = [(spec, shard_of(spec, rank % layout.ranks, *sizes)) for spec in specs]
     packs = not memory.device.is_cuda
     needed = sum(footprint.weight_bytes(*part, packs_gguf=packs) for part in parts) + WORKING_BYTES
+    if lora := plan_lora(config.lora, specs[0]):
+        needed += slot_bytes(lora, specs[0], parts[0][1].layers.kept)
     windows = plan_cache_groups(config, specs[0], has_draft=len(specs) > 1)
     token_bytes = sum(footprint.token_bytes(*part, windows) for part in parts)
     return Loaded(

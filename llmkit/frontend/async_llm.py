@@ -13,6 +13,7 @@ from llmkit.frontend.checks import check_list, check_text, invalid_value
 from llmkit.frontend.generation import Delta, Generation
 from llmkit.frontend.local import LoadedModelConfig, check_task, start_model
 from llmkit.frontend.logprobs import count_logprobs
+from llmkit.frontend.lora_request import LoRARequest, read_lora_request
 from llmkit.frontend.outputs import OutputBuilder, RequestOutput, Update
 from llmkit.frontend.prompt_types import PromptType, read_prompt
 from llmkit.frontend.request_metrics import Arrival, measure
@@ -59,6 +60,7 @@ class AsyncLLM:
         sampling_params: SamplingParams,
         request_id: str,
         *,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
     ) -> AsyncGenerator[RequestOutput]:
         """Yield the outputs of one prompt, in the form that `sampling_params.output_kind` names.
@@ -70,9 +72,9 @@ class AsyncLLM:
         if not isinstance(sampling_params, SamplingParams):
             raise invalid_value("sampling_params", "a SamplingParams", sampling_params)
         params, background = sampling_params.clone(), self._background
-        name = check_text("request_id", request_id)
-        stream = _RequestStream(name, read_prompt(prompt), params, priority)
-        builder = OutputBuilder(name, params, background.service.tokenizer)
+        name, lora = check_text("request_id", request_id), read_lora_request(lora_request)
+        stream = _RequestStream(name, read_prompt(prompt), params, priority, lora)
+        builder = OutputBuilder(name, params, background.service.tokenizer, lora)
         self._streams.add(stream)
         try:
             while not builder.finished:
@@ -102,6 +104,23 @@ class AsyncLLM:
         with contextlib.suppress(EngineError):  # a shutdown has ended every request
             await self._background.call_async(abort_all)
 
+    async def add_lora(self, lora_request: LoRARequest) -> bool:
+        """Read an adapter ahead of its first request. Returns True, or raises a `ModelError`."""
+        if not isinstance(lora_request, LoRARequest):
+            raise invalid_value("lora_request", "a LoRARequest", lora_request)
+        await self._background.call_async(lambda service: service.adapters.resolve([lora_request]))
+        return True
+
+    async def remove_lora(self, lora_id: int) -> bool:
+        """Free an adapter once its requests end, and return whether it was in memory."""
+        return await self._background.call_async(
+            lambda service: service.adapters.remove_id(lora_id)
+        )
+
+    async def list_loras(self) -> set[int]:
+        """The `lora_int_id` of each adapter in the host's memory."""
+        return await self._background.call_async(lambda service: service.adapters.list_ids())
+
     def get_tokenizer(self) -> Any:
         """The transformers tokenizer."""
         return self._background.service.tokenizer.pretrained
@@ -121,10 +140,16 @@ class _RequestStream:
     """One request of an `AsyncLLM`. Its coroutines run on the service's loop."""
 
     def __init__(
-        self, request_id: str, prompt: str | list[int], params: SamplingParams, priority: int
+        self,
+        request_id: str,
+        prompt: str | list[int],
+        params: SamplingParams,
+        priority: int,
+        lora: LoRARequest | None,
     ) -> None:
         self.request_id = request_id
         self._prompt, self._params, self._priority = prompt, params, priority
+        self._lora = lora
         self._arrival = Arrival.now()
         self._aborted = False
         self._generation: Generation | None = None
@@ -148,9 +173,12 @@ class _RequestStream:
 
     async def _submit(self, service: Service) -> Generation:
         prompts = await service.encoder.encode([self._prompt])
-        job = Job(self.request_id, prompts, self._params, priority=self._priority)
+        [adapter] = await service.adapters.resolve([self._lora])
+        job = Job(self.request_id, prompts, self._params, priority=self._priority, adapter=adapter)
         self._generation = generation = await service.generate(job)
         self._deltas = generation.stream()
-        if self._aborted:  # while the prompt was tokenized, or its constraint compiled
+        if (
+            self._aborted
+        ):  # while the prompt was tokenized, its adapter read or its constraint compiled
             generation.abort()
         return generation

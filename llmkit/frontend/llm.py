@@ -9,6 +9,7 @@ from contextlib import nullcontext
 from numbers import Integral
 from typing import Any, Self, TypeVar
 
+from llmkit.checkpoint.lora.adapter import Adapter
 from llmkit.errors import EngineError, RequestError
 from llmkit.frontend.background import naming_prompt, run_batch
 from llmkit.frontend.chat.conversation import Conversation
@@ -17,6 +18,7 @@ from llmkit.frontend.checks import check_list, invalid_value
 from llmkit.frontend.generation import Delta
 from llmkit.frontend.inputs.prompts import Prompt
 from llmkit.frontend.local import LoadedModelConfig, check_task, start_model
+from llmkit.frontend.lora_request import LoRARequest, read_lora_requests
 from llmkit.frontend.outputs import GenerationError, OutputBuilder, RequestOutput, Update
 from llmkit.frontend.pooling.local import read_options, read_params, read_texts, run_plan
 from llmkit.frontend.pooling.outputs import (
@@ -37,6 +39,7 @@ from llmkit.util.progress import show_count
 
 Messages = Sequence[Mapping[str, Any]]
 ParamsType = SamplingParams | Sequence[SamplingParams] | None
+LoRARequestsType = LoRARequest | Sequence[LoRARequest | None] | None
 
 T = TypeVar("T")
 
@@ -63,6 +66,7 @@ class LLM:
         sampling_params: ParamsType = None,
         *,
         use_tqdm: bool = True,
+        lora_request: LoRARequestsType = None,
         priority: int | Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Continue each prompt: a text, a `TextPrompt` or a `TokensPrompt`.
@@ -71,24 +75,30 @@ class LLM:
         apply. If any prompt is refused, none runs. If the engine fails one, the others finish, and
         then a `GenerationError` brings their outputs. `use_tqdm` shows progress.
         `priority` is one number for all, or one for each, and needs `scheduling_policy="priority"`.
+        `lora_request` is one adapter for all, or one for each, and needs `enable_lora=True`.
         """
         check_task(self._background, "generate")
         arrival, given = Arrival.now(), _prompt_list(prompts)
         inputs = _for_each_prompt(read_prompt, given)
         encoded = self._background.call(lambda service: _encode_prompts(service, inputs))
+        loras = read_lora_requests(lora_request, len(encoded))
         jobs = _for_each_prompt(
-            lambda prompt, each, rank: Job(next(self._request_ids), [prompt], each, priority=rank),
+            lambda prompt, each, rank, adapter: Job(
+                next(self._request_ids), [prompt], each, priority=rank, adapter=adapter
+            ),
             encoded,
             self._params_for_each(sampling_params, len(encoded)),
             _read_priorities(priority, len(encoded)),
+            self._adapters(loras),
         )
-        return self._run(jobs, arrival, use_tqdm)
+        return self._run(jobs, loras, arrival, use_tqdm)
 
     def chat(
         self,
         messages: Messages | Sequence[Messages],
         sampling_params: ParamsType = None,
         use_tqdm: bool = True,
+        lora_request: LoRARequestsType = None,
         *,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
@@ -119,18 +129,23 @@ class LLM:
         prepared = self._background.call(
             lambda service: _prepare_chats(service, conversations, params)
         )
+        loras = read_lora_requests(lora_request, len(prepared))
         jobs = _for_each_prompt(
-            lambda chat, rank: chat.job(next(self._request_ids), priority=rank),
+            lambda chat, rank, adapter: chat.job(
+                next(self._request_ids), priority=rank, adapter=adapter
+            ),
             prepared,
             _read_priorities(priority, len(prepared)),
+            self._adapters(loras),
         )
-        return self._run(jobs, arrival, use_tqdm)
+        return self._run(jobs, loras, arrival, use_tqdm)
 
     def embed(
         self,
         prompts: PromptType | Sequence[PromptType],
         *,
         use_tqdm: bool = True,
+        lora_request: LoRARequestsType = None,
         pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[EmbeddingRequestOutput]:
@@ -141,22 +156,25 @@ class LLM:
         """
         check_task(self._background, "embed")
         plan = self._plan_vectors(prompts, pooling_params, tokenization_kwargs)
+        adapters = self._adapters(read_lora_requests(lora_request, plan.count))
         name, kinds = next(self._request_ids), (EmbeddingRequestOutput, EmbeddingOutput)
-        return run_plan(self._background, name, plan, *kinds, use_tqdm)
+        return run_plan(self._background, name, plan, adapters, *kinds, use_tqdm)
 
     def classify(
         self,
         prompts: PromptType | Sequence[PromptType],
         *,
         use_tqdm: bool = True,
+        lora_request: LoRARequestsType = None,
         pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[ClassificationRequestOutput]:
         """Give the probability of each label, for each prompt. The arguments are as in `embed`."""
         check_task(self._background, "classify")
         plan = self._plan_vectors(prompts, pooling_params, tokenization_kwargs)
+        adapters = self._adapters(read_lora_requests(lora_request, plan.count))
         name, kinds = next(self._request_ids), (ClassificationRequestOutput, ClassificationOutput)
-        return run_plan(self._background, name, plan, *kinds, use_tqdm)
+        return run_plan(self._background, name, plan, adapters, *kinds, use_tqdm)
 
     def score(
         self,
@@ -165,6 +183,7 @@ class LLM:
         /,
         *,
         use_tqdm: bool = True,
+        lora_request: LoRARequestsType = None,
         pooling_params: PoolingParams | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         instruction: str | None = None,
@@ -172,17 +191,21 @@ class LLM:
         """Score each document in `data_2` against the only query in `data_1`, or against its own.
 
         An embedding model gives the cosine. `instruction` goes to a reranker's score template.
+        `lora_request` is one adapter for all, or one for each document.
         """
         check_task(self._background, "score")
         names = ("data_1", "data_2")
         queries, documents = read_texts(names[0], data_1), read_texts(names[1], data_2)
         [params] = read_params(pooling_params, 1)
         options = read_options(tokenization_kwargs, for_pairs=True, instruction=instruction)
+        adapters = self._adapters(read_lora_requests(lora_request, len(documents)))
+        if len(queries) == 1 and len(set(adapters)) > 1:  # its embedding depends on the adapter
+            queries *= len(documents)
         plan = self._background.call(
             lambda service: plan_scores(service, names, queries, documents, params, options)
         )
-        name = next(self._request_ids)
-        return run_plan(self._background, name, plan, ScoringRequestOutput, _as_score, use_tqdm)
+        name, kinds = next(self._request_ids), (ScoringRequestOutput, _as_score)
+        return run_plan(self._background, name, plan, adapters, *kinds, use_tqdm)
 
     def get_tokenizer(self) -> Any:
         """The transformers tokenizer."""
@@ -220,20 +243,27 @@ class LLM:
             lambda service: plan_vectors(service, "prompts", inputs, *settings)
         )
 
-    def _run(self, jobs: list[Job], arrival: Arrival, show: bool) -> list[RequestOutput]:
+    def _adapters(self, loras: list[LoRARequest | None]) -> list[Adapter | None]:
+        return self._background.call(lambda service: service.adapters.resolve(loras))
+
+    def _run(
+        self, jobs: list[Job], loras: list[LoRARequest | None], arrival: Arrival, show: bool
+    ) -> list[RequestOutput]:
         with show_count("Generating", len(jobs)) if show else nullcontext() as on_progress:
             outcomes = self._background.call(lambda service: run_batch(service, jobs, on_progress))
         outputs = [
-            None if isinstance(outcome, EngineError) else self._output(job, outcome, arrival)
-            for job, outcome in zip(jobs, outcomes, strict=True)
+            None if isinstance(outcome, EngineError) else self._output(job, lora, outcome, arrival)
+            for job, lora, outcome in zip(jobs, loras, outcomes, strict=True)
         ]
         if errors := {i: each for i, each in enumerate(outcomes) if isinstance(each, EngineError)}:
             raise GenerationError(outputs, errors)
         return [output for output in outputs if output]
 
-    def _output(self, job: Job, results: list[Delta], arrival: Arrival) -> RequestOutput:
+    def _output(
+        self, job: Job, lora: LoRARequest | None, results: list[Delta], arrival: Arrival
+    ) -> RequestOutput:
         metrics = measure([result.choice for result in results], arrival)
-        builder = OutputBuilder(job.name, job.params, self._background.service.tokenizer)
+        builder = OutputBuilder(job.name, job.params, self._background.service.tokenizer, lora)
         return builder.add(Update(results, metrics))
 
     def _params_for_each(self, given: ParamsType, count: int) -> list[SamplingParams]:

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 from llmkit.errors import EngineError
 from llmkit.frontend.generation import Delta, FinishReason
 from llmkit.frontend.logprobs import by_token_id, prompt_by_token_id
+from llmkit.frontend.lora_request import LoRARequest
 from llmkit.frontend.request_metrics import RequestStateStats
 from llmkit.frontend.sampling import RequestOutputKind, SamplingParams
 from llmkit.frontend.tokenization.tokenizer import Tokenizer
@@ -37,6 +38,7 @@ class RequestOutput:
     finished: bool
     num_cached_tokens: int
     metrics: RequestStateStats | None = field(default=None, compare=False)
+    lora_request: LoRARequest | None = None
 
 
 class GenerationError(EngineError):
@@ -70,8 +72,14 @@ class Update(NamedTuple):
 class OutputBuilder:
     """Turns the updates of one prompt into its outputs. A whole result is a single update."""
 
-    def __init__(self, request_id: str, params: SamplingParams, tokenizer: Tokenizer) -> None:
-        self._request_id, self._params = request_id, params
+    def __init__(
+        self,
+        request_id: str,
+        params: SamplingParams,
+        tokenizer: Tokenizer,
+        lora_request: LoRARequest | None,
+    ) -> None:
+        self._request_id, self._params, self._lora_request = request_id, params, lora_request
         self._names = tokenizer.token_text if params.detokenize else None
         self._has_logprobs = params.logprobs is not None or bool(params.logprob_token_ids)
         self._keeps_output = params.output_kind is not RequestOutputKind.DELTA
@@ -110,6 +118,7 @@ class OutputBuilder:
             finished=self.finished,
             num_cached_tokens=previous.num_cached_tokens if previous else choice.cached_tokens,
             metrics=update.metrics,
+            lora_request=self._lora_request,
         )
         return self._previous
 

@@ -1,6 +1,7 @@
 """`Service`: the engine with its tokenizer. Every API, batch files and `LLM` submit jobs to it."""
 
 import asyncio
+import itertools
 import logging
 import os
 from array import array
@@ -19,13 +20,16 @@ import msgspec
 
 from llmkit.checkpoint import location, open_models
 from llmkit.checkpoint.download import fetch_tokenizer
+from llmkit.checkpoint.lora.adapter import Adapter
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.engine import DumpConfig, EngineConfig
 from llmkit.config.frontend import FrontendConfig
+from llmkit.config.lora import NamedAdapter
 from llmkit.config.pooling import parse_pooler_config
 from llmkit.engine.engine import Engine
 from llmkit.engine.request import Request, TokenParams
 from llmkit.engine.stats import StartupProgress
+from llmkit.frontend.adapters import AdapterRegistry
 from llmkit.frontend.chat.template import load_chat_template
 from llmkit.frontend.checks import check_integer
 from llmkit.frontend.constraints.constraint_set import ConstraintSet, ConstraintSetBuilder
@@ -51,17 +55,23 @@ T = TypeVar("T")
 
 
 class Setup(msgspec.Struct, frozen=True):
-    """The options, and the local paths of the files that they name."""
+    """The options, the local paths of the files that they name, and the adapters."""
 
     engine: EngineConfig
     frontend: FrontendConfig
     checkpoint: Checkpoint
     tokenizer_folder: Path
     defaults: Defaults
+    adapters: AdapterRegistry
 
 
-def prepare(engine: EngineConfig, frontend: FrontendConfig) -> Setup:
-    """Downloads the files that are missing. It blocks, so call it where Ctrl-C can interrupt it."""
+def prepare(
+    engine: EngineConfig, frontend: FrontendConfig, adapters: Sequence[NamedAdapter] = ()
+) -> Setup:
+    """Downloads the files that are missing, and reads the adapters.
+
+    It blocks, so call it where Ctrl-C can interrupt it.
+    """
     if frontend.chat_template is not None:  # from here on it is the template, and never a path
         template = load_chat_template(frontend.chat_template)
         frontend = msgspec.structs.replace(frontend, chat_template=template)
@@ -72,7 +82,8 @@ def prepare(engine: EngineConfig, frontend: FrontendConfig) -> Setup:
     else:
         tokenizer_folder = location.tokenizer_folder(checkpoint.location)
     defaults = load_defaults(frontend, location.generation_folder(checkpoint.location))
-    return Setup(engine, frontend, checkpoint, tokenizer_folder, defaults)
+    registry = AdapterRegistry(engine, checkpoint, adapters)
+    return Setup(engine, frontend, checkpoint, tokenizer_folder, defaults, registry)
 
 
 class Job(msgspec.Struct, frozen=True):
@@ -85,6 +96,7 @@ class Job(msgspec.Struct, frozen=True):
     priority: int = 0  # lower goes first
     reasoning: Reasoning | None = None
     marker_ids: frozenset[int] = frozenset()  # special tokens that stay in the text, for a parser
+    adapter: Adapter | None = None
 
     def __post_init__(self) -> None:
         check_integer("priority", self.priority, -(2**63), 2**63 - 1)
@@ -104,6 +116,7 @@ class Service:
         self.config = setup.frontend
         self.engine = engine
         self.tokenizer = tokenizer
+        self.adapters = setup.adapters
         self.defaults = setup.defaults.within(engine.max_model_len)
         self.encoder = PromptEncoder(tokenizer, setup.frontend, vocab_size, engine.max_model_len)
         self.pooling = setup.checkpoint.spec.pooling
@@ -161,8 +174,12 @@ class Service:
         per_token: bool = False,
         cache_salt: str = "",
         priority: int = 0,
+        adapters: Sequence[Adapter | None] = (None,),
     ) -> VectorCollector:
-        """Submits every input to a pooling model or none, and returns what collects the vectors."""
+        """Submits every input to a pooling model or none, and returns what collects the vectors.
+
+        The inputs take the `adapters` in turn, so a single one applies to all.
+        """
         check_integer("priority", priority, -(2**63), 2**63 - 1)
         ids = self._ids.propose(name, len(inputs))
         pooling: Literal["tokens", "prompt"] = "tokens" if per_token else "prompt"
@@ -171,8 +188,15 @@ class Service:
             for second in {each.second_segment for each in inputs}
         }
         requests = [
-            Request(id_, each.token_ids, params[each.second_segment], cache_salt, priority=priority)
-            for id_, each in zip(ids, inputs, strict=True)
+            Request(
+                id_,
+                each.token_ids,
+                params[each.second_segment],
+                cache_salt,
+                priority=priority,
+                adapter=adapter,
+            )
+            for id_, each, adapter in zip(ids, inputs, itertools.cycle(adapters))
         ]
         collector = VectorCollector(ids, self.engine.abort)
         self.engine.submit(requests, collector.receive)
@@ -203,6 +227,7 @@ class Service:
                         job.cache_salt,
                         priority=job.priority,
                         constraint=Guide(constraints) if constraints else None,
+                        adapter=job.adapter,
                     )
                 )
                 choice = Choice(

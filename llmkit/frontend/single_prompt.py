@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import msgspec
 
+from llmkit.checkpoint.lora.adapter import Adapter
 from llmkit.frontend.chat.conversation import Conversation
 from llmkit.frontend.chat.prepare import prepare_chat
 from llmkit.frontend.pooling.params import PoolingParams, TokenizeOptions
@@ -20,6 +21,7 @@ async def stream_answer(
     *,
     system: str | None,
     raw: bool,
+    lora_name: str | None,
     **sampling: float | None,
 ) -> None:
     """Passes the answer to `write` in pieces, as it is generated.
@@ -29,6 +31,7 @@ async def stream_answer(
     setup.defaults.fill(**sampling)  # refuses a bad value before the model loads
     async with open_service(setup) as service:
         job = await _make_job(service, text, system, raw, service.defaults.fill(**sampling))
+        job = msgspec.structs.replace(job, adapter=await _find_adapter(service, lora_name))
         with await service.generate(job) as generation:
             async for [delta] in generation.stream():
                 write(delta.text)
@@ -40,6 +43,7 @@ async def write_vector(
     text: str,
     write: Callable[[str], None],
     *,
+    lora_name: str | None,
     dimensions: int | None,
     truncate_prompt_tokens: int | None,
 ) -> None:
@@ -50,13 +54,18 @@ async def write_vector(
     options = TokenizeOptions(truncate_prompt_tokens=truncate_prompt_tokens)
     async with open_service(setup) as service:
         plan = await plan_vectors(service, "prompt", [text], [params], options)
-        with service.pool("run", plan.inputs) as collector:
+        adapter = await _find_adapter(service, lora_name)
+        with service.pool("run", plan.inputs, adapters=[adapter]) as collector:
             await collector.wait()
         vector = plan.result(0, collector.vectors)
         result: object = vector.tolist()
         if spec.task == "classify":
             result = {"label": best_label(spec, vector), "probs": result}
         write(msgspec.json.encode(result).decode() + "\n")
+
+
+async def _find_adapter(service: Service, name: str | None) -> Adapter | None:
+    return None if name is None else await service.adapters.find(name)
 
 
 async def _make_job(

@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import logging
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from llmkit.config.batch import FilesConfig, RowOptions
 from llmkit.config.engine import LONGEST_THAT_FITS, EngineConfig
 from llmkit.config.frontend import FrontendConfig
+from llmkit.config.lora import NamedAdapter
 from llmkit.errors import ConfigError, RequestError, UnavailableError
 from llmkit.frontend.pooling.params import PoolingParams, check_truncation
 from llmkit.frontend.pooling.vectors import finisher
@@ -26,6 +27,7 @@ from llmkit.offline.row_counter import RowCounter
 from llmkit.offline.row_runner import RowRunner
 from llmkit.offline.settings import recorded_dtype, settings_of
 from llmkit.offline.source import InputFile, InputRow
+from llmkit.protocol.common.models import ServedModels
 from llmkit.util.progress import print_status
 from llmkit.util.text import printable
 
@@ -40,6 +42,7 @@ def run_file(
     frontend: FrontendConfig,
     files: FilesConfig,
     options: RowOptions,
+    adapters: Sequence[NamedAdapter],
     *,
     batch_only: bool = False,
 ) -> int:
@@ -54,11 +57,13 @@ def run_file(
     with claim_output(output_path) as output:
         source = InputFile(input_path, options.prompt_column)
         _check_kind(source, options, batch_only)
+        if not source.is_batch and source.total:
+            options = options.with_adapter(adapters)
         output_format = choose_format(output_path, source, batch_only=batch_only)
         if engine.model.dtype == "auto" and (dtype := recorded_dtype(output.progress.settings)):
             # What auto chooses differs between releases, and all rows must have one type.
             engine = replace(engine, model=replace(engine.model, dtype=dtype))
-        setup = prepare(engine, frontend)
+        setup = prepare(engine, frontend, adapters)
         pooling = setup.checkpoint.spec.pooling
         options.check_for(is_pooling=pooling is not None)
         try:
@@ -132,7 +137,9 @@ class _BatchRun:
     async def _run(self, rows: Iterator[InputRow]) -> None:
         async with open_service(self._setup) as service:
             self._output.record_length(service.engine.max_model_len)
-            runner = RowRunner(service, self._request_builder(service))
+            names = self._files.served_model_name or [self._setup.engine.model.model]
+            models = ServedModels(names, service.adapters)
+            runner = RowRunner(service, self._request_builder(service), models)
             progress = self._output.progress
             counter = RowCounter(self._source.total, progress.rows, progress.failed)
 
@@ -168,7 +175,6 @@ class _BatchRun:
             options=self._options,
             is_batch=self._source.is_batch,
             needs_custom_id=self._batch_only,
-            names=self._files.served_model_name or [model.model],
             seed=model.seed,
             has_chat_template=service.tokenizer.has_chat_template,
             longest_answer=service.defaults.max_tokens or length,
@@ -198,6 +204,11 @@ def _check_kind(source: InputFile, options: RowOptions, batch_only: bool) -> Non
             raise ConfigError(
                 f"--system, --raw and --prompt-column are for plain rows, and {source.path} "
                 "has batch lines, which bring whole requests."
+            )
+        if options.lora_name is not None:
+            raise ConfigError(
+                f"--lora-name is for plain rows, and {source.path} has batch lines. Put the "
+                "adapter's name in the model of each."
             )
     elif batch_only and source.total:
         raise ConfigError(

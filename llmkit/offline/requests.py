@@ -12,7 +12,6 @@ from llmkit.config.batch import RowOptions
 from llmkit.engine.request import derive_seed
 from llmkit.errors import RequestError
 from llmkit.frontend.inputs.defaults import SAMPLING_KEYS
-from llmkit.protocol.common.errors import check_model
 from llmkit.protocol.common.json_shape import MAX_NESTING
 from llmkit.protocol.common.parsing import parse_body
 from llmkit.protocol.openai.pooling import wire
@@ -51,7 +50,6 @@ class RequestBuilder(msgspec.Struct, frozen=True, kw_only=True):
     options: RowOptions
     is_batch: bool
     needs_custom_id: bool = False
-    names: list[str]
     seed: int
     has_chat_template: bool
     longest_answer: int
@@ -68,10 +66,10 @@ class RequestBuilder(msgspec.Struct, frozen=True, kw_only=True):
         # The engine's seed would depend on the order of arrival.
         if not self.pooling and own.get("seed", -1) == -1:
             own["seed"] = derive_seed(self.seed, -number)
-        request = parse_body(_as_json(self.options.sampling | self.options.pooling | own), kind)
+        defaults = {"model": self.options.lora_name} | self.options.sampling | self.options.pooling
+        request = parse_body(_as_json(defaults | own), kind)
         if not isinstance(request, wire.PoolingBase) and (request.stream or request.stream_options):
             raise NotBatchableError("A batch cannot stream: drop stream and stream_options.")
-        check_model(request.model, self.names)
         return request
 
     def _from_batch_line(self, record: Record) -> tuple[type[RowRequest], Body]:

@@ -8,6 +8,7 @@ from llmkit.errors import LLMKitError, RequestError, UnavailableError
 from llmkit.frontend.service import Service
 from llmkit.offline.requests import RequestBuilder, RowRequest
 from llmkit.offline.source import InputRow
+from llmkit.protocol.common.models import ServedModels
 from llmkit.protocol.common.writer import PendingReply, ReplyContext
 from llmkit.protocol.openai.chat import start_chat
 from llmkit.protocol.openai.completions import start_completion
@@ -36,8 +37,8 @@ class RowOutcome(NamedTuple):
 class RowRunner:
     """Submits rows to the engine, and waits whenever the engine is recovering or full."""
 
-    def __init__(self, service: Service, builder: RequestBuilder) -> None:
-        self._service, self._builder = service, builder
+    def __init__(self, service: Service, builder: RequestBuilder, models: ServedModels) -> None:
+        self._service, self._builder, self._models = service, builder, models
         self._turn = asyncio.Lock()  # rows wait in order, so that a large one cannot starve
 
     async def answer(self, row: InputRow, request_id: str) -> RowOutcome:
@@ -47,8 +48,9 @@ class RowRunner:
             return RowOutcome(error=RequestError(f"{record.cause}."))
         try:
             request = self._builder.make(number, record)
+            model, adapter = await self._models.choose(request.model)
             context = ReplyContext(
-                request_id=request.request_id or request_id, model=self._builder.names[0]
+                request_id=request.request_id or request_id, model=model, adapter=adapter
             )
             return RowOutcome(body=await self._generate(request, context, record.line))
         except (UnavailableError, MemoryError, OSError):

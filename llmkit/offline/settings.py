@@ -42,6 +42,8 @@ def settings_of(
     }
     if checkpoint.spec.pooling:
         values["the pooling"] = _chosen(checkpoint.spec.pooling)
+    if adapters := setup.adapters.named:
+        values["the adapters"] = {name: each.record.digest for name, each in adapters.items()}
     for section in (setup.engine.model, setup.frontend, files, rows):
         chosen = _chosen(section).items()
         values |= {flag_name(k): v for k, v in chosen if k not in _NOT_COMPARED}

@@ -20,6 +20,7 @@ from llmkit.errors import LLMKitError
 from llmkit.frontend.service import Service, Setup
 from llmkit.protocol.openai.pooling.routes import check_route
 from llmkit.server.access import ApiKeys
+from llmkit.server.adapters import AdapterRoutes
 from llmkit.server.bodies import BodyReader
 from llmkit.server.errors import handle_error, json_response
 from llmkit.server.inference import InferenceRoutes
@@ -40,12 +41,15 @@ def build_app(service: Service, setup: Setup, config: ServerSetup) -> ASGIApp:
         None if config.logs.disable_log_stats else StatsLog(engine, config.logs.log_stats_interval)
     )
     inference = InferenceRoutes(service, config.http, model, traffic, stats)
-    metrics = Metrics(engine, traffic, inference.budget, inference.store, inference.names[0])
+    metrics = Metrics(
+        engine, traffic, inference.budget, inference.store, inference.names[0], setup.engine.lora
+    )
     engine.observe(*metrics.replicas)
     sections: Iterable[Section] = (*config, *msgspec.structs.astuple(setup.engine), setup.frontend)
     routes = (
         inference.routes() + OperationsRoutes(engine, traffic, metrics, model, sections).routes()
     )
+    routes += AdapterRoutes(service.adapters, setup.engine.lora, inference.names).routes()
     if not config.http.disable_fastapi_docs:
         routes.append(_document_route(routes, config))
 

@@ -14,7 +14,7 @@ from llmkit.errors import RequestError
 from llmkit.frontend.service import Service
 from llmkit.protocol.anthropic import wire as anthropic
 from llmkit.protocol.anthropic.messages import count_tokens, start_message
-from llmkit.protocol.common.errors import check_model
+from llmkit.protocol.common.models import ServedModels
 from llmkit.protocol.common.requests import EngineRequest, SamplingRequest
 from llmkit.protocol.common.writer import PendingReply, ReplyContext
 from llmkit.protocol.openai import replies, tokenize
@@ -56,6 +56,7 @@ class InferenceRoutes:
         stats: StatsLog | None,
     ) -> None:
         self.names = config.served_model_name or [model]
+        self._models = ServedModels(self.names, service.adapters)
         self.budget = OutputBudget(config.max_unsent_output_bytes)
         self.store = ResponseStore(config.max_stored_response_bytes)
         self._service, self._config, self._model = service, config, model
@@ -148,10 +149,12 @@ class InferenceRoutes:
         return routes
 
     async def models(self, http: Request) -> replies.ModelList:
-        return replies.ModelList([self._card(name) for name in self.names])
+        return replies.ModelList(
+            [self._card(name) for name in (*self.names, *self._service.adapters.named)]
+        )
 
     async def model(self, http: Request) -> replies.ModelCard:
-        check_model(name := http.path_params["model"], self.names)
+        self._models.check(name := http.path_params["model"])
         return self._card(name or self.names[0])
 
     async def completions(self, http: Request, request: CompletionRequest) -> Response:
@@ -179,51 +182,58 @@ class InferenceRoutes:
         return await self._answer(http, request, start_message)
 
     async def count_tokens(self, http: Request, request: anthropic.CountTokensRequest) -> object:
-        check_model(request.model, self.names)
+        self._models.check(request.model)
         return await count_tokens(self._service, request)
 
     async def pool(self, http: Request, request: PoolingBase) -> Response:
-        context, load_format = self._admit(http, request)
+        context, load_format = await self._admit(http, request)
         reply = await start_pooling(self._service, request, context)
         return VectorsResponse(reply, self._service.engine, self.budget, load_format)
 
     async def tokenize(self, http: Request, request: TokenizeRequest) -> object:
-        check_model(request.model, self.names)
+        self._models.check(request.model)
         return await tokenize.tokenize(self._service, request)
 
     async def detokenize(self, http: Request, request: DetokenizeRequest) -> object:
-        check_model(request.model, self.names)
+        self._models.check(request.model)
         return await tokenize.detokenize(self._service, request)
 
     async def describe(self, http: Request) -> object:
         return await tokenize.tokenizer_info(self._service)
 
     def _card(self, name: str) -> replies.ModelCard:
+        root, parent = self._model, None
+        if adapter := self._service.adapters.named.get(name):
+            root, base = adapter.source.path, adapter.source.base_model_name
+            parent = base if base in self.names else self.names[0]
         return replies.ModelCard(
             id=name,
             created=self._created,
             owned_by="llmkit",
-            root=self._model,
-            parent=None,
+            root=root,
+            parent=parent,
             max_model_len=self._service.engine.max_model_len,
             permission=[],
         )
 
-    def _admit(self, http: Request, request: EngineRequest) -> tuple[ReplyContext, str | None]:
-        """Returns what the reply needs from the headers, and the format of its load report."""
-        check_model(request.model, self.names)
+    async def _admit(
+        self, http: Request, request: EngineRequest
+    ) -> tuple[ReplyContext, str | None]:
+        """Returns what the reply needs beside the body, and the format of its load report."""
+        model, adapter = await self._models.choose(request.model)
         load_format = check_format(http.headers.get(FORMAT_HEADER))
         if self._stats:
             self._stats.wake()
         context = ReplyContext(
             request_id=self._traffic.identify(http.scope, request),
-            model=self.names[0],
+            model=model,
+            adapter=adapter,
             priority_header=http.headers.get("x-vllm-priority"),
         )
         return context, load_format
 
     async def _answer(self, http: Request, request: R, start: Starter[R]) -> Response:
-        context, load_format = self._admit(http, request)
+        context, load_format = await self._admit(http, request)
         reply = await start(self._service, request, context)
         if isinstance(reply, bytes):
             return Response(reply, media_type="text/event-stream")

@@ -8,12 +8,13 @@ import logging
 import signal
 import socket
 import ssl
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 import uvloop
 
 from llmkit.config.engine import EngineConfig
 from llmkit.config.frontend import FrontendConfig
+from llmkit.config.lora import NamedAdapter
 from llmkit.config.server import ServerSetup
 from llmkit.engine.engine import Engine
 from llmkit.frontend.service import Setup, open_service, prepare
@@ -25,7 +26,12 @@ logger = logging.getLogger(__name__)
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-def run_server(engine: EngineConfig, frontend: FrontendConfig, config: ServerSetup) -> None:
+def run_server(
+    engine: EngineConfig,
+    frontend: FrontendConfig,
+    config: ServerSetup,
+    adapters: Sequence[NamedAdapter],
+) -> None:
     """Return after SIGINT or SIGTERM. Raise if the engine cannot start, or cannot go on."""
     for number in _SIGNALS:  # until there is a loop, only an exception can end a download
         signal.signal(number, signal.default_int_handler)
@@ -33,7 +39,7 @@ def run_server(engine: EngineConfig, frontend: FrontendConfig, config: ServerSet
     port.raise_file_limit()
     claim = port.claim_path(http.uds) if http.uds else port.claim(http.host, http.port)
     with contextlib.suppress(KeyboardInterrupt), claim as sock:
-        setup = prepare(engine, frontend)
+        setup = prepare(engine, frontend, adapters)
         uvloop.run(_ServerLifecycle(setup, config, sock, tls).run())
 
 

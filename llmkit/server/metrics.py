@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, get_args
@@ -21,6 +22,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
+from llmkit.config.lora import LoraConfig
 from llmkit.engine.engine import Engine
 from llmkit.engine.request_tracker import Ending, RequestReport
 from llmkit.engine.stats import EngineStats
@@ -97,7 +99,9 @@ class Metrics(Collector):
         budget: OutputBudget,
         store: ResponseStore,
         model_name: str,
+        lora: LoraConfig,
     ) -> None:
+        self._lora = lora
         self._engine, self._traffic, self._budget, self._store = engine, traffic, budget, store
         self.replicas = [
             _Replica(engine, index, model_name) for index in range(len(engine.replicas))
@@ -157,6 +161,26 @@ class Metrics(Collector):
             values = {tier: getattr(stats, field) for tier, stats in tiers.items()}
             known = {tier: value for tier, value in values.items() if value is not None}
             yield first.by("tier", f"llmkit:kv_tier_{name}", text, known, kind)
+        if self._lora.enable_lora:
+            yield self._lora_family()
+
+    def _lora_family(self) -> Metric:
+        """Returns one series for all replicas, with only vLLM's labels.
+
+        vLLM keeps a series for each past state, and readers take the one with the latest time.
+        """
+        stats = [self._engine.stats(index) for index in range(len(self.replicas))]
+        running = {name for each in stats for name in each.running_adapters}
+        waiting = {name for each in stats for name in each.waiting_adapters}
+        labels = {
+            "max_lora": str(self._lora.max_loras),
+            "running_lora_adapters": ",".join(sorted(running)),
+            "waiting_lora_adapters": ",".join(sorted(waiting)),
+        }
+        text = "The adapters in use are in the labels. The value is the time."
+        family = GaugeMetricFamily("vllm:lora_requests_info", text, labels=list(labels))
+        family.add_metric(list(labels.values()), time.time())
+        return family
 
 
 class _Replica:

@@ -25,6 +25,7 @@ class Route(NamedTuple):
     streams: bool = False
     public: bool = False  # it needs no key
     error: type = ErrorResponse
+    listed: bool = True  # in the OpenAPI document
 
 
 Document = dict[str, Any]
@@ -32,6 +33,7 @@ Document = dict[str, Any]
 
 def describe_api(routes: Sequence[Route], root_path: str, *, keyed: bool) -> Document:
     """Returns the OpenAPI document. `keyed` says whether the server requires an API key."""
+    routes = [route for route in routes if route.listed]
     named = [kind for route in routes for kind in (route.body, route.reply, route.error)]
     kinds = [kind for kind in named if isinstance(kind, type)]
     references, components = msgspec.json.schema_components(

@@ -3,6 +3,8 @@ import json
 import pytest
 
 from llmkit.cli import main
+from llmkit.engine.engine import Engine
+from tests.support.adapters import build_adapter
 
 SMALL = "--kv-cache-memory-bytes 16M"
 
@@ -43,6 +45,23 @@ def test_latency_times_each_batch_under_vllms_keys(tiny_model, tmp_path):
     assert list(saved["percentiles"]) == ["10", "25", "50", "75", "90", "99"]
     assert saved["percentiles"]["50"] == sorted(saved["latencies"])[1]
     assert saved["avg_latency"] == pytest.approx(sum(saved["latencies"]) / 3)
+
+
+@pytest.mark.full
+def test_requests_take_the_adapters_in_turn(tiny_model, tmp_path, monkeypatch, caplog):
+    used, submit = [], Engine.submit
+
+    def record(engine, requests, *rest):
+        used.extend(request.adapter.record.folder for request in requests)
+        return submit(engine, requests, *rest)
+
+    monkeypatch.setattr(Engine, "submit", record)
+    a, b = (str(build_adapter(tmp_path / n, tiny_model, seed=ord(n))) for n in "ab")
+    lora = f"--enable-lora --max-loras 4 --lora-path {a} {b} --lora-assignment round-robin"
+    flags = f"throughput --input-len 8 --output-len 2 --num-prompts 3 {lora}"
+    assert bench(flags, tiny_model, tmp_path / "a.json") == 0
+    assert used == [a, b, a]
+    assert "use 2 of --max-loras 4 slots" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,7 @@ def test_help_lists_every_flag_in_full_under_its_section():
 
 
 def test_run_keeps_spare_workers_only_if_asked(monkeypatch):
-    def prepare(engine, frontend):
+    def prepare(engine, frontend, adapters):
         raise llmkit.ConfigError(f"spares: {engine.recovery.spare_workers}")
 
     def spares(*args):

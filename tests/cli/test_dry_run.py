@@ -61,7 +61,7 @@ def test_a_shortened_flag_still_hides_its_secret():
 @pytest.mark.parametrize(
     ("flags", "complaint"),
     [
-        ("--enable-lora", "cannot honour --enable-lora"),
+        ("--enable-sleep-mode", "cannot honour --enable-sleep-mode"),
         ("--port many", "--port cannot be 'many'"),
         ("--ssl-certfile missing.pem", "--ssl-certfile must be the path"),
         ("--chat-template missing.jinja", "missing.jinja"),

@@ -166,7 +166,7 @@ def test_an_empty_key_variable_is_refused_unless_the_flag_overrides_it(monkeypat
     with pytest.raises(ConfigError, match="VLLM_API_KEY is empty"):
         serve.__wrapped__({"model": "a"})
     serve.__wrapped__({"model": "a", "api_key": ["k"]})
-    assert [setup.access.api_key for *_, setup in started] == [["k"]]
+    assert [setup.access.api_key for _, _, setup, _ in started] == [["k"]]
 
 
 @pytest.mark.parametrize("other", ["", "port:\xa01\t\n"], ids=["valid", "needs repair"])
@@ -201,7 +201,8 @@ def test_nested_numbers_are_those_that_yaml_versions_agree_on(config):
 
 
 def test_no_op_values_of_unsupported_flags_are_accepted_silently():
-    line = """a -dcp 1 -dpl=1 --no-calculate-kv-scales --data-parallel-backend mp --no-enable-lora
+    line = """a -dcp 1 -dpl=1 --no-calculate-kv-scales --data-parallel-backend mp
+    --no-enable-sleep-mode
     --cpu-offload-gb 0.0 --task generate --disable-log-requests --kv-events-config {}"""
     assert parse(line) == ({"model": "a"}, [])
 
@@ -222,14 +223,14 @@ def test_flags_that_only_tune_get_a_notice_each():
 
 
 def test_all_refusals_come_in_one_message_without_their_values():
-    line = """a -dcp 2 --enable-lora --lora-modules a=b c=d --data-parallel-backend ray
+    line = """a -dcp 2 --enable-sleep-mode --logits-processors a b --data-parallel-backend ray
     --kv-events-config.publisher.url redis://:hunter2@cache --swap-space 4"""
     with pytest.raises(ConfigError) as raised:
         parse(line)
     names = [
         "decode-context-parallel-size other than 1",
-        "enable-lora",
-        "lora-modules",
+        "enable-sleep-mode",
+        "logits-processors",
         "kv-events",
     ]
     assert all(f"--{name}" in str(raised.value) for name in [*names, "data-parallel-backend"])

@@ -106,10 +106,10 @@ def test_no_flag_is_listed_twice():
 def test_keyword_arguments_are_handled_like_flags(caplog):
     sections = EngineConfig.sections().values()
     check_keyword_options(
-        {"seed": 1, "swap_space": 4, "enable_lora": False, "rope_scaling": None}, sections
+        {"seed": 1, "swap_space": 4, "enable_sleep_mode": False, "rope_scaling": None}, sections
     )
     assert [message.split()[0] for message in caplog.messages] == ["swap_space"]
-    with pytest.raises(ConfigError, match=r"nnodes other than 1 .* enable_lora"):
-        check_keyword_options({"nnodes": 2, "enable_lora": True}, sections)
+    with pytest.raises(ConfigError, match=r"nnodes other than 1 .* enable_sleep_mode"):
+        check_keyword_options({"nnodes": 2, "enable_sleep_mode": True}, sections)
     with pytest.raises(ConfigError, match="did you mean 'seed'"):
         check_keyword_options({"seeds": 1}, sections)

@@ -43,6 +43,14 @@ def doctor(*flags):
     return subprocess.run([*LLMKIT, "doctor", *map(str, flags)], capture_output=True, text=True)
 
 
+def test_adapter_slots_count_with_the_weights(large):
+    lora = {"enable_lora": True, "max_loras": 4, "lora_target_modules": ["o_proj"]}
+    (base, _), (fit, checks) = (plan(large, 200 * GIB, **options) for options in ({}, lora))
+    assert fit.weight_bytes - base.weight_bytes == 4 * 80 * 16 * (8192 + 8192) * 2
+    assert fit.cache_bytes < base.cache_bytes
+    assert "--max-loras 4" in str(checks[0])
+
+
 @pytest.mark.parametrize(
     ("ranks", "statuses"), [(1, ["failed"]), (2, ["ok", "warning"]), (4, ["ok", "ok"])]
 )

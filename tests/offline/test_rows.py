@@ -26,7 +26,6 @@ def requests(folder, name, content, seed=0, **options):
     maker = RequestBuilder(
         options=RowOptions(**options),
         is_batch=source.is_batch,
-        names=["m"],
         seed=seed,
         has_chat_template=True,
         longest_answer=99,

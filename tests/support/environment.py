@@ -17,7 +17,12 @@ _TERMINAL_VARIABLES = (
     "TTY_INTERACTIVE",
 )
 # These belong to the caller's own servers, which no test may reach.
-_SERVICE_VARIABLES = ("VLLM_API_KEY", "OPENAI_API_KEY", "RAY_ADDRESS")
+_SERVICE_VARIABLES = (
+    "VLLM_API_KEY",
+    "VLLM_ALLOW_RUNTIME_LORA_UPDATING",
+    "OPENAI_API_KEY",
+    "RAY_ADDRESS",
+)
 _LOOPBACK = "localhost,127.0.0.1,::1"
 
 

@@ -4,9 +4,11 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from llmkit.bench.options.adapters import Assignment
 from llmkit.bench.options.workload import Length
 from llmkit.config.engine import Count
 from llmkit.config.options import Option, Section, parse_count
+from llmkit.config.server import Name
 from llmkit.errors import ConfigError
 
 CountOrZero = Annotated[int, Meta(ge=0, lt=2**31)]
@@ -18,6 +20,15 @@ class OfflineConfig(Section, frozen=True, kw_only=True):
     n: Annotated[Count, Option("Answers to each prompt.")] = 1
     disable_detokenize: Annotated[bool, Option("Leave out turning tokens into text.")] = False
     output_json: Annotated[str | None, Option("A file to save the result in.")] = None
+    lora_path: Annotated[
+        list[Name] | None,
+        Option("Adapters, as folders or Hugging Face ids; each request uses one."),
+    ] = None
+    lora_assignment: Assignment = "random"
+
+    def __post_init__(self) -> None:
+        if self.lora_assignment != "random" and not self.lora_path:
+            raise ConfigError("--lora-assignment needs --lora-path.")
 
 
 class ThroughputConfig(Section, frozen=True, kw_only=True):

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 import msgspec
 from msgspec import Meta
 
+from llmkit.bench.options.adapters import Assignment
 from llmkit.bench.options.workload import Name, WorkloadConfig
 from llmkit.config.engine import Count, Seconds
 from llmkit.config.options import Option, Section, Sections, as_flags, parse_count
@@ -70,8 +71,9 @@ class TargetConfig(Section, frozen=True, kw_only=True):
         Name | None, Option("The name that requests carry. Default: the model.")
     ] = None
     lora_modules: Annotated[
-        list[Name] | None, Option("Adapter names; each request carries one, drawn at random.")
+        list[Name] | None, Option("Adapter names; each request carries one.")
     ] = None
+    lora_assignment: Assignment = "random"
     tokenizer: Annotated[
         Name | None, Option("A Hugging Face id or a folder. Default: the model's, if it has one.")
     ] = None
@@ -99,6 +101,8 @@ class TargetConfig(Section, frozen=True, kw_only=True):
             raise ConfigError("--base-url replaces --host and --port: give one or the other.")
         if self.tokenizer and self.skip_tokenizer_init:
             raise ConfigError("--skip-tokenizer-init loads no tokenizer: drop it, or --tokenizer.")
+        if self.lora_assignment != "random" and not self.lora_modules:
+            raise ConfigError("--lora-assignment needs --lora-modules.")
         _check_url(self.url)
 
     @property

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from llmkit.bench.load.arrivals import arrival_times, planned_count
 from llmkit.bench.load.bodies import BodyBuilder, PoolingBodyBuilder
 from llmkit.bench.load.driver import LoadJob, LoadPlan
+from llmkit.bench.options.adapters import assign
 from llmkit.bench.options.serve import BenchConfig
 from llmkit.bench.serve.target import Target
 from llmkit.bench.workloads.base import Workload, WorkloadContext, WorkloadItem
@@ -101,8 +102,7 @@ class LoadPlanner:
 
     def _models(self, context: WorkloadContext) -> Iterator[str]:
         names = self.config.target.lora_modules or [self.target.request_name]
-        generator = context.generator("models")
-        return (generator.choice(names) for _ in itertools.count())
+        return assign(names, self.config.target.lora_assignment, context.generator("models"))
 
     def _jobs(self, context: WorkloadContext, items: Iterator[WorkloadItem]) -> Iterator[LoadJob]:
         load, models = self.config.load, self._models(context)

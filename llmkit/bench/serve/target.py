@@ -116,13 +116,18 @@ async def discover(config: BenchConfig) -> Target:
     card = next((each for each in cards if name in (None, each["id"], each.get("root"))), {})
     if not (name or card):
         raise ConfigError(f"{target.url}/v1/models lists no model: name one with --model.")
-    info = await _describe(probe, target.url, card or (cards[0] if len(cards) == 1 else {}))
-    model, root = target.model or name or card["id"], card.get("root")
+    # An adapter has the tokenizer and the context length of its parent.
+    bases = [each for each in cards if not each.get("parent")]
+    base = next((each for each in bases if each["id"] == card.get("parent")), card)
+    info = await _describe(probe, target.url, base or (bases[0] if len(bases) == 1 else {}))
+    model, root = target.model or name or card["id"], base.get("root")
     return Target(
         endpoint=endpoint,
         model=model,
         request_name=target.served_model_name or card.get("id") or model,
-        tokenizer=root if isinstance(root, str) and model == card["id"] else model,
+        tokenizer=root
+        if isinstance(root, str) and model in (card["id"], card.get("root"))
+        else model,
         info=info,
     )
 

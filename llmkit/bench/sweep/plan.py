@@ -39,6 +39,7 @@ from llmkit.bench.workloads.synthetic import DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_L
 from llmkit.config.engine import EngineConfig
 from llmkit.config.files import SourcedDict, error_at, location_of
 from llmkit.config.frontend import FrontendConfig
+from llmkit.config.lora import LoraModulesConfig
 from llmkit.config.options import build_section, fields_of, parse_count
 from llmkit.config.server import ServerConfig
 from llmkit.errors import ConfigError
@@ -47,7 +48,9 @@ from llmkit.util.redaction import Redactor
 OWN_SERVER = [sys.executable, "-P", "-m", "llmkit", "serve"]
 ADDRESS = ("base_url", "host", "port")
 
-_SERVE = OptionIndex([ServerConfig, *EngineConfig.sections().values(), FrontendConfig])
+_SERVE = OptionIndex(
+    [ServerConfig, *EngineConfig.sections().values(), LoraModulesConfig, FrontendConfig]
+)
 _SLOWEST_FIRST = (TargetConfig, WorkloadConfig, RequestConfig, LoadConfig)
 _DEFAULT_SECONDS = 30
 _MAX_NAME_BYTES = 200  # bytes, which leaves a file system room for a suffix

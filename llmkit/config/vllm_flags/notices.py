@@ -139,7 +139,7 @@ NOTICES = (
         value("--fingerprint-mode", "none"),
     ),
     notice(
-        "llmkit reads no VLLM_* variable but VLLM_API_KEY, and checks no other",
+        "llmkit reads only two VLLM_* variables, and checks no other",
         switch("--fail-on-environ-validation"),
     ),
     notice(

@@ -54,8 +54,11 @@ REFUSALS = (
         document("--weight-transfer-config"),
     ),
     refused(
-        "adapters apply only to the language model",
+        "it is for serve, run and run-batch; Python has lora_request, and a benchmark --lora-path",
         many("--lora-modules"),
+    ),
+    refused(
+        "adapters apply only to the language model",
         switch("--enable-tower-connector-lora"),
         document("--default-mm-loras"),
     ),

@@ -8,6 +8,7 @@ _OPTIONAL = (
     *("--block-size", "--gpu-memory-utilization", "--kv-cache-memory-bytes"),
     *("--num-gpu-blocks-override", "--kv-offloading-size", "--distributed-executor-backend"),
     *("--spec-method", "--spec-model", "--spec-tokens"),
+    *("--lora-modules", "--lora-target-modules", "--max-cpu-loras"),
 )
 
 UNSET_WORDS = frozenset(

@@ -13,6 +13,7 @@ from collections import defaultdict
 
 import msgspec
 
+from llmkit.checkpoint.lora.adapter import Adapter
 from llmkit.config.frontend import FrontendConfig
 from llmkit.errors import RequestError
 from llmkit.frontend.chat.call_ids import next_call_number
@@ -61,17 +62,28 @@ class Chat:
             lambda: ReasoningCounter(reply_format, service.tokenizer.token_text)
         )
 
-    def job(self, name: str, *, cache_salt: str = "", priority: int = 0) -> Job:
+    def job(
+        self, name: str, *, cache_salt: str = "", priority: int = 0, adapter: Adapter | None = None
+    ) -> Job:
         """Returns the job that generates the reply. `name` identifies it in logs and dumps."""
         added = self._service.tokenizer.added_ids
         marker_ids = frozenset(added[each] for each in self._format.markers if each in added)
         return Job(
-            name, [self.prompt], self._params, cache_salt, priority, self._reasoning, marker_ids
+            name,
+            [self.prompt],
+            self._params,
+            cache_salt,
+            priority,
+            self._reasoning,
+            marker_ids,
+            adapter,
         )
 
-    async def submit(self, name: str, *, cache_salt: str = "", priority: int = 0) -> Generation:
+    async def submit(
+        self, name: str, *, cache_salt: str = "", priority: int = 0, adapter: Adapter | None = None
+    ) -> Generation:
         """Submits this chat as a single job, and returns the object that collects its output."""
-        job = self.job(name, cache_salt=cache_salt, priority=priority)
+        job = self.job(name, cache_salt=cache_salt, priority=priority, adapter=adapter)
         with self._constraint.naming_field():
             return await self._service.generate(job)
 

@@ -1,10 +1,11 @@
 """Runs the pooling calls of `LLM`: reads their arguments, and builds their outputs."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, TypeVar
 
+from llmkit.checkpoint.lora.adapter import Adapter
 from llmkit.errors import EngineError, RequestError
 from llmkit.frontend.background import BackgroundService
 from llmkit.frontend.checks import check_list, check_text, invalid_value
@@ -58,6 +59,7 @@ def run_plan(
     background: BackgroundService,
     name: str,
     plan: PoolingPlan,
+    adapters: Sequence[Adapter | None],
     kind: Callable[[str, T, list[int], int], R],
     wrap: Callable[[list[float]], T],
     show: bool,
@@ -66,7 +68,9 @@ def run_plan(
     if not plan.count:
         return []
     with show_count("Pooling", len(plan.inputs)) if show else nullcontext() as on_progress:
-        collector = background.call(lambda service: _collect(service, name, plan, on_progress))
+        collector = background.call(
+            lambda service: _collect(service, name, plan, adapters, on_progress)
+        )
     outputs: list[R | None] = []
     errors: dict[int, EngineError] = {}
     for index in range(plan.count):
@@ -85,9 +89,13 @@ def run_plan(
 
 
 async def _collect(
-    service: Service, name: str, plan: PoolingPlan, on_progress: Callable[[int], None] | None
+    service: Service,
+    name: str,
+    plan: PoolingPlan,
+    adapters: Sequence[Adapter | None],
+    on_progress: Callable[[int], None] | None,
 ) -> VectorCollector:
-    with service.pool(name, plan.inputs) as collector:
+    with service.pool(name, plan.inputs, adapters=adapters) as collector:
         if on_progress:
             ended = itertools.count(1)
             collector.on_output = lambda _: on_progress(next(ended))

@@ -1,6 +1,6 @@
 """The errors that only an API has, and what any API tells a client about an error."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -52,16 +52,6 @@ class Failure(NamedTuple):
             see = f"incident {incident_id}" if incident_id else "the server's log"
             message = f"The engine has stopped after a failure. See {see}."
         return cls(503 if isinstance(error, UnavailableError) else 500, message, None, incident_id)
-
-
-def check_model(name: str | None, served: Sequence[str]) -> None:
-    """Refuses a model name that is not served. A request may omit the name."""
-    if name and name not in served:
-        raise NotFoundError(
-            f"The model {name[:200]!r} is not served here. "
-            f"Use {served[0]!r}, or add the name to --served-model-name.",
-            "model",
-        )
 
 
 def unreadable(path: str, kind: str) -> RequestError:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
+from llmkit.checkpoint.lora.adapter import Adapter
 from llmkit.frontend.chat.prepare import Chat
 from llmkit.frontend.generation import Delta, Generation
 from llmkit.frontend.logprobs import TokenNamer, count_logprobs
@@ -22,6 +23,7 @@ class ReplyContext(msgspec.Struct, frozen=True, kw_only=True):
 
     request_id: str
     model: str
+    adapter: Adapter | None = None
     priority_header: str | None = None
 
 
@@ -132,6 +134,6 @@ async def submit_chat(
 ) -> PendingReply:
     priority = request.priority_under(context.priority_header)
     generation = await chat.submit(
-        writer.id, cache_salt=request.cache_salt or "", priority=priority
+        writer.id, cache_salt=request.cache_salt or "", priority=priority, adapter=context.adapter
     )
     return PendingReply(generation, writer)

@@ -51,7 +51,9 @@ async def start_completion(
         )
         writer = CompletionWriter(service, request, context, prompt_tokens)
         priority = request.priority_under(context.priority_header)
-        job = Job(writer.id, prompts, params, request.cache_salt or "", priority)
+        job = Job(
+            writer.id, prompts, params, request.cache_salt or "", priority, adapter=context.adapter
+        )
         return PendingReply(await service.generate(job), writer)
 
 

@@ -138,3 +138,10 @@ def test_a_bad_option_gives_a_one_line_error(capsys, flags, expected_error):
     [line] = capsys.readouterr().err.splitlines()
     assert expected_error in line
     assert "secret" not in line
+
+
+def test_round_robin_gives_each_adapter_its_turn():
+    with mock_server() as mock:
+        flags = f"{QUICK} --lora-modules a b c --lora-assignment round-robin --max-concurrency 1"
+        assert serve(mock, flags) == 0
+    assert [each.body["model"] for each in mock.served][-4:] == ["a", "b", "c", "a"]

@@ -59,6 +59,7 @@ async def start_pooling(
         per_token=per_token,
         cache_salt=request.cache_salt or "",
         priority=priority,
+        adapters=[context.adapter],
     )
     return PendingVectors(name, context.model, request, spec, plan, collector, tokens, values)
 
