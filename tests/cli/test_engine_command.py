@@ -202,8 +202,8 @@ def test_nested_numbers_are_those_that_yaml_versions_agree_on(config):
 
 def test_no_op_values_of_unsupported_flags_are_accepted_silently():
     line = """a -dcp 1 -dpl=1 --no-calculate-kv-scales --data-parallel-backend mp
-    --no-enable-sleep-mode
-    --cpu-offload-gb 0.0 --task generate --disable-log-requests --kv-events-config {}"""
+    --no-enable-sleep-mode --cpu-offload-gb 0.0
+    --task generate --disable-log-requests --kv-events-config {}"""
     assert parse(line) == ({"model": "a"}, [])
 
 

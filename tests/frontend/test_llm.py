@@ -69,6 +69,7 @@ def test_the_export_list():
             "StructuredOutputsParams",
             "RequestOutput",
             "CompletionOutput",
+            "LoRARequest",
             "Logprob",
             "__version__",
         ),

@@ -121,13 +121,12 @@ async def discover(config: BenchConfig) -> Target:
     base = next((each for each in bases if each["id"] == card.get("parent")), card)
     info = await _describe(probe, target.url, base or (bases[0] if len(bases) == 1 else {}))
     model, root = target.model or name or card["id"], base.get("root")
+    is_listed = model in (card.get("id"), card.get("root"))
     return Target(
         endpoint=endpoint,
         model=model,
         request_name=target.served_model_name or card.get("id") or model,
-        tokenizer=root
-        if isinstance(root, str) and model in (card["id"], card.get("root"))
-        else model,
+        tokenizer=root if isinstance(root, str) and is_listed else model,
         info=info,
     )
 
