@@ -140,7 +140,7 @@ def _loaded(config: EngineConfig, specs: list[ModelSpec], rank: int, memory: _Me
     parts = [(spec, shard_of(spec, rank % layout.ranks, *sizes)) for spec in specs]
     packs = not memory.device.is_cuda
     needed = sum(footprint.weight_bytes(*part, packs_gguf=packs) for part in parts) + WORKING_BYTES
-    if lora := plan_lora(config.lora, specs[0]):
+    if lora := plan_lora(config.lora, specs[0], config.scheduler.max_num_seqs):
         needed += slot_bytes(lora, specs[0], parts[0][1].layers.kept)
     windows = plan_cache_groups(config, specs[0], has_draft=len(specs) > 1)
     token_bytes = sum(footprint.token_bytes(*part, windows) for part in parts)

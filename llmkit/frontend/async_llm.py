@@ -177,8 +177,6 @@ class _RequestStream:
         job = Job(self.request_id, prompts, self._params, priority=self._priority, adapter=adapter)
         self._generation = generation = await service.generate(job)
         self._deltas = generation.stream()
-        if (
-            self._aborted
-        ):  # while the prompt was tokenized, its adapter read or its constraint compiled
+        if self._aborted:  # during any of the waits above
             generation.abort()
         return generation
