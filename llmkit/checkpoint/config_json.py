@@ -10,9 +10,10 @@ from llmkit.checkpoint.declaration import QuantDeclaration, find_declaration
 from llmkit.checkpoint.fallback import cannot_run, survey
 from llmkit.checkpoint.families import all_families
 from llmkit.checkpoint.family import Family
-from llmkit.checkpoint.fields import Fields, unsupported
+from llmkit.checkpoint.fields import unsupported
 from llmkit.checkpoint.files import bad_value, convert, read_json
 from llmkit.checkpoint.location import config_document, config_path, generation_folder
+from llmkit.checkpoint.native import native_spec
 from llmkit.checkpoint.pooling import (
     CLASSIFIER_SUFFIX,
     is_asked_to_pool,
@@ -21,7 +22,6 @@ from llmkit.checkpoint.pooling import (
     refuse_pooler_config,
 )
 from llmkit.checkpoint.quantization import with_cache_dtype, with_quantization
-from llmkit.checkpoint.rope import max_positions, read_rope
 from llmkit.checkpoint.spec import DType, ModelSpec
 from llmkit.config.engine import ModelConfig
 from llmkit.errors import ConfigError, ModelError
@@ -37,16 +37,6 @@ _DTYPE_OPTIONS: dict[str, DType] = {
 }
 # These models' activations overflow float16, so vLLM never chooses it for them.
 _NEED_BFLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2")
-# Keys that change the logits in vLLM, and that no tensor reveals. In every family, llmkit
-# implements only the values that are listed, and refuses the others.
-_SUPPORTED_VALUES: Mapping[str, tuple[object, ...]] = {
-    "is_causal": (True,),
-    "use_bidirectional_attention": (False,),
-    "logit_scale": (1,),
-    "llama_4_scaling": (None,),
-    "output_gate_type": ("silu", "swish"),
-}
-_UNSUPPORTED_ROPE_KEYS = ("rope_dim", "use_fope", "llama_4_scaling_beta")
 _DEFAULT_OPTIONS = ModelConfig(model="")
 _NEEDS_FAMILY = "a pooling model, and those need a native family"
 
@@ -89,54 +79,61 @@ def read_spec(
     """
     path, document = config_path(location), read_config(location, config)
     identity = convert(path, document, _Identity)
-    text = convert(path, identity.text_config or {}, _Identity)
     family = _find_family(path, identity, config.model_impl)
     quantization = find_declaration(path, document)
     if family is None:
-        if path == location:
-            raise cannot_run(document, "it is a GGUF file", "drop --model-impl transformers")
-        reason = pooling_reason(location, document, config)
-        if reason and is_asked_to_pool(document, config):
-            raise cannot_run(document, f"{reason} makes it {_NEEDS_FAMILY}")
-        refuse_pooler_config(config)
-        if config.quantization:
-            raise cannot_run(
-                document, f"--quantization {config.quantization} needs a native family"
-            )
-        if quantization:
-            raise cannot_run(document, f"it has {quantization.describe()}")
-        declared = "bfloat16" if identity.model_type in _NEED_BFLOAT16 else identity.declared_dtype
-        dtype = _choose_dtype(config.dtype, declared or text.declared_dtype, stored_dtypes)
-        try:  # a model that transformers can run generates, whatever its files suggest
-            spec = survey(location, document, dtype, trusted=config.trust_remote_code)
-        except ModelError as error:
-            if reason:
-                raise ModelError(f"{error} By {reason} it is {_NEEDS_FAMILY}.") from None
-            raise
-        return with_cache_dtype(spec, config.kv_cache_dtype)
+        return _fallback_spec(location, document, config, stored_dtypes)
+    text = document
     if identity.text_config:
         # A top-level override applies to the language model, which is the only part that runs.
-        document = _patched(document | identity.text_config, config.hf_overrides)
-        document["architectures"] = identity.architectures
+        text = _patched(document | identity.text_config, config.hf_overrides)
+        text["architectures"] = identity.architectures
         if identity.tie_word_embeddings:
-            document["tie_word_embeddings"] = True
-    aliased = {
-        name: document[key] for key, name in family.config_key_aliases.items() if key in document
-    }
-    fields: Fields = convert(path, {**document, **aliased}, family.config)
-    _refuse_unimplemented_keys(path, document, family)
-    declared = fields.dtype or fields.torch_dtype or identity.declared_dtype
+            text["tie_word_embeddings"] = True
     choose_dtype = _choose_dtype if family.layer else _choose_encoder_dtype
-    spec = _llama_spec(path, family, fields, choose_dtype(config.dtype, declared, stored_dtypes))
+    declared = convert(path, text, _Identity).declared_dtype or identity.declared_dtype
+    dtype = choose_dtype(config.dtype, _safe_dtype(identity, declared), stored_dtypes)
     try:
-        spec = msgspec.structs.replace(spec, **family.read_config(fields))
-    except ValueError as error:
-        raise bad_value(path, str(error)) from None
+        spec = native_spec(path, text, family, dtype, config.max_model_len)
+    except ModelError as refusal:
+        if not (family.falls_back and config.model_impl == "auto") or path == location:
+            raise
+        try:
+            return _fallback_spec(location, document, config, stored_dtypes)
+        except ModelError as error:
+            raise ModelError(f"{refusal} {error}") from None
     if spec.encoder:
         _refuse_quantized_encoder(path, quantization, config)
-    pooling = read_pooling(location, document, config, family, spec)
+    pooling = read_pooling(location, text, config, family, spec)
     spec = msgspec.structs.replace(spec, pooling=pooling)
     return with_quantization(spec, path, quantization, config)
+
+
+def _fallback_spec(
+    location: Path, document: dict[str, Any], config: ModelConfig, stored_dtypes: Collection[DType]
+) -> ModelSpec:
+    """Describe a model for transformers' code to run."""
+    if (path := config_path(location)) == location:
+        raise cannot_run(document, "it is a GGUF file", "drop --model-impl transformers")
+    reason = pooling_reason(location, document, config)
+    if reason and is_asked_to_pool(document, config):
+        raise cannot_run(document, f"{reason} makes it {_NEEDS_FAMILY}")
+    refuse_pooler_config(config)
+    if config.quantization:
+        raise cannot_run(document, f"--quantization {config.quantization} needs a native family")
+    if quantization := find_declaration(path, document):
+        raise cannot_run(document, f"it has {quantization.describe()}")
+    identity = convert(path, document, _Identity)
+    text = convert(path, identity.text_config or {}, _Identity)
+    declared = _safe_dtype(identity, identity.declared_dtype or text.declared_dtype)
+    dtype = _choose_dtype(config.dtype, declared, stored_dtypes)
+    try:  # a model that transformers can run generates, whatever its files suggest
+        spec = survey(location, document, dtype, trusted=config.trust_remote_code)
+    except ModelError as error:
+        if reason:
+            raise ModelError(f"{error} By {reason} it is {_NEEDS_FAMILY}.") from None
+        raise
+    return with_cache_dtype(spec, config.kv_cache_dtype)
 
 
 def read_eos_token_ids(location: Path, config: ModelConfig, vocab_size: int) -> tuple[int, ...]:
@@ -199,42 +196,8 @@ def _refuse_quantized_encoder(
         raise ConfigError("An encoder has no KV cache: drop --kv-cache-dtype.")
 
 
-def _refuse_unimplemented_keys(
-    path: Path, document: Mapping[str, Any], family: Family[Any]
-) -> None:
-    for key, supported in {**_SUPPORTED_VALUES, **family.supported_values}.items():
-        if document.get(key) not in (None, *supported):
-            raise unsupported(path, f"{key} {document[key]!r}", f"{key} {supported[0]!r}")
-    for section in ("rope_parameters", "rope_scaling"):
-        for key, value in (document.get(section) or {}).items():
-            # A nested table gives the settings of one layer type.
-            if isinstance(value, dict) or (value and key in _UNSUPPORTED_ROPE_KEYS):
-                raise unsupported(path, f"{key!r} in {section}", "no such key")
-
-
-def _llama_spec(path: Path, family: Family[Any], fields: Fields, dtype: DType) -> ModelSpec:
-    if fields.hidden_act not in family.activations:
-        raise unsupported(path, f"the activation {fields.hidden_act!r}", family.activations[0])
-    rope = read_rope(path, fields)
-    if rope.share != 1 and not family.partial_rope:
-        raise unsupported(path, f"partial_rotary_factor {rope.share}", "RoPE over whole heads")
-    return ModelSpec(
-        family=family.name,
-        dtype=dtype,
-        vocab_size=fields.vocab_size,
-        hidden_size=fields.hidden_size,
-        intermediate_size=fields.intermediate_size,
-        num_layers=fields.num_hidden_layers,
-        num_heads=fields.num_attention_heads,
-        num_kv_heads=_num_kv_heads(path, fields),
-        head_dim=_head_dim(path, fields, rope.share),
-        max_positions=max_positions(fields, rope),
-        norm_eps=fields.rms_norm_eps,
-        rope=rope,
-        tied_embeddings=fields.tie_word_embeddings,
-        attention_bias=fields.attention_bias,
-        mlp_bias=fields.mlp_bias,
-    )
+def _safe_dtype(identity: _Identity, declared: str | None) -> str | None:
+    return "bfloat16" if identity.model_type in _NEED_BFLOAT16 else declared
 
 
 def _choose_dtype(option: str, declared: str | None, stored: Collection[DType]) -> DType:
@@ -255,27 +218,3 @@ def _choose_encoder_dtype(option: str, declared: str | None, stored: Collection[
     if declared:
         return _DTYPE_OPTIONS.get(declared.removeprefix("torch."), "float32")
     return min(stored) if len(stored) == 1 else "float32"
-
-
-def _num_kv_heads(path: Path, fields: Fields) -> int:
-    heads = fields.num_attention_heads
-    kv_heads = fields.num_key_value_heads or heads
-    if heads % kv_heads:
-        raise bad_value(
-            path, f"num_attention_heads {heads} is no multiple of num_key_value_heads {kv_heads}"
-        )
-    return kv_heads
-
-
-def _head_dim(path: Path, fields: Fields, rotary_share: float) -> int:
-    hidden, heads = fields.hidden_size, fields.num_attention_heads
-    if fields.head_dim is None and hidden % heads:
-        raise bad_value(path, f"hidden_size {hidden} is no multiple of num_attention_heads {heads}")
-    head_dim = fields.head_dim or hidden // heads
-    if head_dim % 2:
-        raise bad_value(path, f"head_dim {head_dim} is odd, and RoPE rotates pairs")
-    if (rotary_dim := int(head_dim * rotary_share)) % 2 or not rotary_dim:
-        raise bad_value(
-            path, f"partial_rotary_factor leaves {rotary_dim} dimensions, which RoPE cannot pair"
-        )
-    return head_dim

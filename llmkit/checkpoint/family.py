@@ -40,11 +40,15 @@ class Family(Generic[ConfigT]):
     architectures: tuple[str, ...]
     # Whether `model_type` selects this family even if `architectures` names another native one.
     model_type_decides: bool = False
+    # Whether transformers runs the variants that this declaration refuses.
+    falls_back: bool = False
 
     # The keys of config.json, with their types and defaults.
     config: type[ConfigT]
     # Maps the family's own spelling of a key to its name in `config`.
     config_key_aliases: Mapping[str, str] = field(default_factory=dict)
+    # Restates config.json in the shared keys where an alias cannot. It may raise ValueError.
+    rewrite_config: Callable[[dict[str, Any]], dict[str, Any]] = lambda document: document
     # Keys that are refused unless they are absent or have one of the listed values.
     supported_values: Mapping[str, tuple[object, ...]] = field(default_factory=dict)
     # The values that `hidden_act` may have.
@@ -60,6 +64,8 @@ class Family(Generic[ConfigT]):
     classifier: tuple[str, ...] = ("score",)
     # Added to the stored weights of the RMS norms, except the one inside a delta net.
     norm_offset: float = 0.0
+    # Whether each sublayer's output is normalised too, before it is added to the residual stream.
+    post_norms: bool = False
 
     # Regular expressions and their replacements, which turn stored tensor names into Llama's.
     tensor_renames: Mapping[str, str] = field(default_factory=dict)

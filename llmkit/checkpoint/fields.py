@@ -36,6 +36,8 @@ class RopeFields(msgspec.Struct):
     attention_factor: Positive | None = None
     mscale: Positive | None = None
     mscale_all_dim: Positive | None = None
+    short_factor: list[Positive] | None = None
+    long_factor: list[Positive] | None = None
 
 
 class Fields(msgspec.Struct, kw_only=True):

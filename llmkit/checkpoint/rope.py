@@ -10,7 +10,11 @@ from llmkit.checkpoint.files import bad_value
 from llmkit.checkpoint.spec import RopeSpec
 
 
-def read_rope(path: Path, fields: Fields) -> RopeSpec:
+def read_rope(path: Path, fields: Fields, max_model_len: int | None) -> RopeSpec:
+    """Read the settings. `max_model_len` chooses between LongRoPE's short and long factors.
+
+    transformers chooses by the longest request of each batch, which is not batch-invariant.
+    """
     # If both keys are present, transformers uses `rope_scaling`, which users add by hand.
     given = [rope for rope in (fields.rope_scaling, fields.rope_parameters) if rope]
     rope = next((rope for rope in given if rope != RopeFields()), RopeFields())
@@ -22,12 +26,29 @@ def read_rope(path: Path, fields: Fields) -> RopeSpec:
     kind = rope.rope_type or rope.type or "default"
     if kind == "default":
         return plain
+    if kind == "longrope":
+        return _longrope(path, fields, rope, plain, max_model_len)
     if kind not in ("linear", "llama3", "yarn"):
-        raise unsupported(path, f"the RoPE type {kind!r}", "default, linear, llama3 or yarn RoPE")
+        supported = "default, linear, llama3, yarn or longrope RoPE"
+        raise unsupported(path, f"the RoPE type {kind!r}", supported)
     if rope.factor is None:
         raise bad_value(path, f"{kind} RoPE scaling needs a `factor`")
     if kind == "linear":
         return replace(plain, scaling="linear", factor=rope.factor)
+    original = _original_length(path, fields, rope)
+    scaled = replace(plain, scaling=kind, factor=rope.factor, original_max_positions=original)
+    return (_llama3 if kind == "llama3" else _yarn)(path, rope, scaled)
+
+
+def max_positions(fields: Fields, rope: RopeSpec) -> int:
+    """The context length: linear scaling multiplies the stated one, and YaRN the original one."""
+    is_original = rope.scaling in ("yarn", "longrope_short")
+    length = rope.original_max_positions if is_original else fields.max_position_embeddings
+    stretch = max(rope.factor, 1) if rope.scaling in ("linear", "yarn") else 1
+    return int(min(length * stretch, MAX_POSITIONS))
+
+
+def _original_length(path: Path, fields: Fields, rope: RopeFields) -> int:
     original = (
         rope.original_max_position_embeddings
         or fields.original_max_position_embeddings
@@ -39,17 +60,24 @@ def read_rope(path: Path, fields: Fields) -> RopeSpec:
             f"original_max_position_embeddings is {fields.original_max_position_embeddings}, "
             f"and its RoPE settings give {original}",
         )
-    scaled = replace(plain, scaling=kind, factor=rope.factor, original_max_positions=original)
-    return (_llama3 if kind == "llama3" else _yarn)(path, rope, scaled)
+    return original
 
 
-def max_positions(fields: Fields, rope: RopeSpec) -> int:
-    """The context length: linear scaling multiplies the stated one, and YaRN the original one."""
-    length = (
-        rope.original_max_positions if rope.scaling == "yarn" else fields.max_position_embeddings
+def _longrope(
+    path: Path, fields: Fields, rope: RopeFields, spec: RopeSpec, max_model_len: int | None
+) -> RopeSpec:
+    if not (rope.short_factor and rope.long_factor):
+        raise bad_value(path, "longrope RoPE needs `short_factor` and `long_factor`")
+    original = _original_length(path, fields, rope)
+    is_long = (max_model_len or 0) > original
+    stretch = max(rope.factor or fields.max_position_embeddings / original, 1)
+    return replace(
+        spec,
+        scaling="longrope_long" if is_long else "longrope_short",
+        original_max_positions=original,
+        divisors=tuple(rope.long_factor if is_long else rope.short_factor),
+        magnitude=rope.attention_factor or math.sqrt(1 + math.log(stretch, original)),
     )
-    stretch = max(rope.factor, 1) if rope.scaling in ("linear", "yarn") else 1
-    return int(min(length * stretch, MAX_POSITIONS))
 
 
 def _llama3(path: Path, rope: RopeFields, spec: RopeSpec) -> RopeSpec:

@@ -20,7 +20,10 @@ class RopeSpec(msgspec.Struct, frozen=True, kw_only=True):
     """The rotary position embedding, and its scaling to longer contexts."""
 
     theta: float = 10_000.0
-    scaling: Literal["default", "linear", "llama3", "yarn"] = "default"
+    # LongRoPE has two sets of divisors. A server uses one for all requests: see `read_rope`.
+    scaling: Literal["default", "linear", "llama3", "yarn", "longrope_short", "longrope_long"] = (
+        "default"
+    )
     factor: float = 1.0
     original_max_positions: int = 8192
     # Llama 3 and YaRN count each frequency's full rotations over the original length. They scale
@@ -30,6 +33,7 @@ class RopeSpec(msgspec.Struct, frozen=True, kw_only=True):
     whole_bounds: bool = True  # YaRN rounds both bounds to whole dimensions
     magnitude: float = 1.0  # multiplies the cosines and sines
     share: float = 1.0  # the fraction of each head's dimensions that is rotated
+    divisors: tuple[float, ...] = ()  # LongRoPE's, one for each frequency
 
 
 class MoeSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -182,6 +186,12 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     parameters: int = 0  # set only if transformers runs the model, whose layers are not described
     window: int = 0
     windowed_layers: tuple[int, ...] = ()
+    window_rope: RopeSpec | None = None  # if the windowed layers have their own
+    attention_scale: float | None = None  # if it is not head_dim ** -0.5
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # multiplies each sublayer's output
+    logit_scale: float = 1.0
+    logit_cap: float | None = None  # a soft cap, which follows the scale
     moe: MoeSpec | None = None
     delta: DeltaSpec | None = None
     quantization: QuantSpec | None = None

@@ -7,11 +7,13 @@ A worker builds the matching modules of `llmkit.models.layers` from them.
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from llmkit.checkpoint.cache_specs import CacheSpec, PagedSpec, RecurrentSpec
 from llmkit.checkpoint.sharding import Shard
 from llmkit.checkpoint.spec import DTYPE_BYTES, DeltaSpec, ModelSpec, MoeSpec
+
+Gating = Literal["silu", "gelu_tanh"]
 
 
 class LinearShape(NamedTuple):
@@ -60,6 +62,8 @@ class TokenMixer(Sublayer):
 class SelfAttention(TokenMixer):
     """Grouped-query attention with RoPE. `ModelSpec` sets its biases, norms, gate and window."""
 
+    fused: bool = False  # the checkpoint has one `qkv_proj`
+
     def weight_rows(self, spec: ModelSpec, shard: Shard, active: bool) -> Iterator[tuple[str, int]]:
         # A query head has rows in q_proj and o_proj, and perhaps a gate.
         heads = (2 + spec.attention_gate) * len(shard.heads.kept) + 2 * len(shard.kv_heads.kept)
@@ -67,12 +71,12 @@ class SelfAttention(TokenMixer):
 
     def linears(self, spec: ModelSpec) -> dict[str, LinearShape]:
         hidden, queries = spec.hidden_size, spec.num_heads * spec.head_dim
-        return {
-            "self_attn.q_proj": LinearShape(hidden, (1 + spec.attention_gate) * queries),
-            "self_attn.k_proj": LinearShape(hidden, spec.num_kv_heads * spec.head_dim),
-            "self_attn.v_proj": LinearShape(hidden, spec.num_kv_heads * spec.head_dim),
-            "self_attn.o_proj": LinearShape(queries, hidden),
-        }
+        keys = spec.num_kv_heads * spec.head_dim
+        widths = {"q": (1 + spec.attention_gate) * queries, "k": keys, "v": keys}
+        if self.fused:
+            widths = {"qkv": sum(widths.values())}
+        modules = {f"self_attn.{name}_proj": LinearShape(hidden, n) for name, n in widths.items()}
+        return modules | {"self_attn.o_proj": LinearShape(queries, hidden)}
 
     def quantizable_modules(self) -> dict[str, tuple[str, ...]]:
         return {"self_attn": (".o_proj",)}
@@ -132,13 +136,22 @@ class LinearAttention(TokenMixer):
 
 @dataclass(frozen=True)
 class DenseMLP(Sublayer):
-    """A SwiGLU MLP: `down_proj(silu(gate_proj(x)) * up_proj(x))`."""
+    """A gated MLP: `down_proj(activation(gate_proj(x)) * up_proj(x))`."""
+
+    activation: Gating = "silu"
+    fused: bool = False  # the checkpoint has one `gate_up_proj`
 
     def weight_rows(self, spec: ModelSpec, shard: Shard, active: bool) -> Iterator[tuple[str, int]]:
         yield "mlp", 3 * len(shard.intermediate.kept)
 
     def linears(self, spec: ModelSpec) -> dict[str, LinearShape]:
-        return _gated_linears("mlp", spec.hidden_size, spec.intermediate_size)
+        hidden, inner = spec.hidden_size, spec.intermediate_size
+        if not self.fused:
+            return _gated_linears("mlp", hidden, inner)
+        return {
+            "mlp.gate_up_proj": LinearShape(hidden, 2 * inner),
+            "mlp.down_proj": LinearShape(inner, hidden),
+        }
 
     def quantizable_modules(self) -> dict[str, tuple[str, ...]]:
         return {"mlp": (".down_proj",)}

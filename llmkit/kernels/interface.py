@@ -246,6 +246,14 @@ class Kernels(ABC):
     def silu_mul(self, gate_up: Tensor, out: Tensor) -> None:
         """silu(first half) * second half."""
 
+    @abstractmethod
+    def gelu_mul(self, gate_up: Tensor, out: Tensor) -> None:
+        """gelu(first half) * second half, with the tanh approximation of GELU."""
+
+    @abstractmethod
+    def scale(self, x: Tensor, factor: float, cap: float | None = None) -> None:
+        """Multiply `x` in place. With a soft cap, then replace it with cap * tanh(x / cap)."""
+
     def gated_linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         """`linear`, and then `silu_mul`."""
         self.linear(x, matrix, gate_up := x.new_empty(len(out), matrix.outputs))
@@ -269,7 +277,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def attention(self, qkv: Tensor, batch: Batch, cache: KVCache, out: Tensor) -> None:
-        """Causal attention of the queries in `qkv` over the cache, scaled by head_dim ** -0.5."""
+        """Causal attention of the queries in `qkv` over the cache."""
 
     @abstractmethod
     def sigmoid_mul(self, gate: Tensor, x: Tensor) -> None:

@@ -130,9 +130,15 @@ class KVCache:
     head_dim: int
     window: int = 0  # how many positions a query sees, its own included; 0 is all
     group: int = 0  # the cache group, whose block tables the layer uses
+    attention_scale: float | None = None  # if it is not the usual one
     # An FP8 cache holds bytes: the E4M3 code of each key or value, divided by its scale.
     scales: tuple[float, float] = (1.0, 1.0)
     clipped: Tensor | None = None  # an int32, only for FP8: set if a value was beyond the range
+
+    @property
+    def softmax_scale(self) -> float:
+        """What the product of a query and a key is multiplied by."""
+        return self.attention_scale or self.head_dim**-0.5
 
 
 @dataclass(frozen=True)

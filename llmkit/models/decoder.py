@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol, Self
 
+import torch
 from torch import Tensor
 
 from llmkit.checkpoint.cache_specs import CacheSpec
@@ -49,18 +50,32 @@ class Layer:
 
     def __init__(self, scope: WeightScope, layer: LayerSpec, index: int) -> None:
         self.cache_spec = layer.mixer.cache_spec(scope.spec, scope.shard, index)
-        self.mixer = _build_mixer(scope, layer)
+        self.mixer = _build_mixer(scope, layer, index)
         self.mlp = _build_mlp(scope, layer)
         self.mixer_norm = RMSNorm(scope / "input_layernorm")
         self.mlp_norm = RMSNorm(scope / "post_attention_layernorm")
+        self.mixer_post_norm = self.mlp_post_norm = None
+        if family_of(scope.spec).post_norms:  # there, that name is for the mixer's output
+            self.mixer_post_norm = self.mlp_norm
+            self.mlp_norm = RMSNorm(scope / "pre_feedforward_layernorm")
+            self.mlp_post_norm = RMSNorm(scope / "post_feedforward_layernorm")
+        self._scale = scope.spec.residual_scale
 
     def __call__(
         self, ctx: ForwardContext, residual: Tensor, update: Tensor | None, cache: Cache
     ) -> Tensor:
         update = self.mixer(ctx, self.mixer_norm(ctx, residual, update), cache)
-        ctx.kernels.all_reduce(update)
+        update = self._finish(ctx, update, self.mixer_post_norm)
         update = self.mlp(ctx, self.mlp_norm(ctx, residual, update))
+        return self._finish(ctx, update, self.mlp_post_norm)
+
+    def _finish(self, ctx: ForwardContext, update: Tensor, post_norm: RMSNorm | None) -> Tensor:
+        """Turn this rank's partial output of a sublayer into what the residual stream gains."""
         ctx.kernels.all_reduce(update)
+        if post_norm:
+            update = post_norm(ctx, update, None, ctx.buffer("post normed", update.shape[1]))
+        if self._scale != 1:
+            ctx.kernels.scale(update, self._scale)
         return update
 
 
@@ -90,6 +105,9 @@ class Decoder:
         # Tied weights are one matrix, but an adapter changes the embedding and the head separately.
         self._embedding_site = LoraSite([OutputRows(EMBEDDING, scope.hidden)], shard.vocab)
         self.head_site = LoraSite([OutputRows(HEAD, shard.vocab)], scope.hidden)
+        # Gemma was trained with its scale rounded to the weights' type.
+        dtype = getattr(torch, spec.dtype)
+        self._embedding_scale = torch.tensor(spec.embedding_scale, dtype=dtype, device="cpu").item()
         self._rope_divisors = None
         if weights.has(_ROPE_DIVISORS):
             pairs = Axis.whole(int(spec.head_dim * spec.rope.share) // 2)
@@ -97,8 +115,9 @@ class Decoder:
         weights.finish([*family.unused_tensors(spec), *_not_read_by_stage(spec, shard)])
         self.catalog = weights.catalog
 
-    def rope_table(self, positions: int) -> Tensor:
-        return rope_table(self.spec.rope, self.spec.head_dim, positions, self._rope_divisors)
+    def rope_tables(self, positions: int) -> list[Tensor]:
+        ropes, head_dim = filter(None, (self.spec.rope, self.spec.window_rope)), self.spec.head_dim
+        return [rope_table(rope, head_dim, positions, self._rope_divisors) for rope in ropes]
 
     def lora_sites(self) -> Iterator[LoraSite]:
         if self.shard.is_first:
@@ -109,7 +128,8 @@ class Decoder:
             yield self.head_site
 
     def adjust_logits(self, kernels: Kernels, logits: Tensor) -> None:
-        """Do nothing, since no native family scales or caps its logits."""
+        if self.spec.logit_scale != 1 or self.spec.logit_cap:
+            kernels.scale(logits, self.spec.logit_scale, self.spec.logit_cap)
 
     def one_layer_of_each_kind(self) -> Self:
         """Return a shallow model that still calls every kernel, with the same shapes."""
@@ -127,6 +147,8 @@ class Decoder:
             if ctx.lora:
                 ctx.lora.add_to_embedding(self._embedding_site, ctx.batch, residual)
             ctx.kernels.all_reduce(residual)
+            if self._embedding_scale != 1:
+                ctx.kernels.scale(residual, self._embedding_scale)
         else:
             # The residual and the update are sent separately, so that the sum is rounded exactly
             # as it is without a pipeline.
@@ -144,10 +166,10 @@ class Decoder:
             ctx.kernels.send(residual, update)
 
 
-def _build_mixer(scope: WeightScope, layer: LayerSpec) -> Mixer:
+def _build_mixer(scope: WeightScope, layer: LayerSpec, index: int) -> Mixer:
     match layer.mixer:
         case SelfAttention():
-            return Attention(scope / "self_attn")
+            return Attention(scope / "self_attn", layer.mixer, index)
         case LinearAttention(delta):
             return GatedDeltaNet(scope / "linear_attn", delta)
 
@@ -155,7 +177,7 @@ def _build_mixer(scope: WeightScope, layer: LayerSpec) -> Mixer:
 def _build_mlp(scope: WeightScope, layer: LayerSpec) -> Callable[[ForwardContext, Tensor], Tensor]:
     match layer.mlp:
         case DenseMLP():
-            return GatedMLP(scope / "mlp")
+            return GatedMLP(scope / "mlp", layer.mlp, scope.shard.intermediate)
         case SparseMoE(moe, shared_name):
             return MixtureOfExperts(scope / "mlp", moe, shared_name)
 

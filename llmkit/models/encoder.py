@@ -4,7 +4,6 @@ import copy
 from collections.abc import Iterator
 from typing import Self
 
-import torch
 from torch import Tensor
 
 from llmkit.checkpoint.cache_specs import CacheSpec
@@ -88,8 +87,8 @@ class Encoder:
         weights.finish(family_of(spec).unused_tensors(spec))
         self.catalog = weights.catalog
 
-    def rope_table(self, positions: int) -> Tensor:
-        return torch.empty(0)
+    def rope_tables(self, positions: int) -> list[Tensor]:
+        return []
 
     def lora_sites(self) -> Iterator[LoraSite]:
         for layer in self.layers:

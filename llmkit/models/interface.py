@@ -21,7 +21,7 @@ class Model(Protocol):
     cache_specs: list[CacheSpec]  # one for each layer
     invariant: bool  # whether it is batch-invariant, given kernels that are
 
-    def rope_table(self, positions: int) -> Tensor: ...
+    def rope_tables(self, positions: int) -> list[Tensor]: ...
 
     def __call__(self, ctx: ForwardContext, out: Tensor) -> None:
         """Write each token's final hidden state to `out`."""

@@ -48,6 +48,8 @@ KERNEL_NAMES = (
     "lora_shrink",
     "lora_embed",
     "lora_expand",
+    "gelu_mul",
+    "scale",
 )
 
 

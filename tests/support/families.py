@@ -31,6 +31,45 @@ HYBRID = {
     "linear_key_head_dim": 12,
     "linear_value_head_dim": 20,
 }
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.4,
+    "residual_multiplier": 0.7,
+    "logits_scaling": 1.5,
+    "tie_word_embeddings": True,
+}
+GRANITE_4 = {  # as granite-4.0-350m
+    "layer_types": ["attention", "attention"],
+    "position_embedding_type": "rope",
+    "num_local_experts": 0,
+    "num_experts_per_tok": 0,
+    "shared_intermediate_size": 76,
+    "mamba_n_heads": 8,
+    "use_cache": False,  # older transformers cannot run it with its own cache
+}
+PHI = {
+    "sliding_window": 21,
+    "original_max_position_embeddings": 1024,
+    "rope_parameters": {
+        "rope_type": "longrope",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.75,
+        "short_factor": [1.0, 1.1, 1.3, 1.6, 2.0, 2.5],
+        "long_factor": [1.5, 2.0, 4.0, 7.0, 11.0, 16.0],
+    },
+}
+GEMMA = {
+    "sliding_window": 21,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "head_dim": 24,
+    "query_pre_attn_scalar": 150,
+    "final_logit_softcapping": 9.0,
+    "tie_word_embeddings": True,
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "rope_theta": 5e4, "factor": 8.0},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
+    },
+}
 
 
 def as_saved(tensors, config):
@@ -89,6 +128,33 @@ def as_multimodal(tensors, config):
     return tensors, {"architectures": [architecture], "model_type": kind, "text_config": config}
 
 
+def as_first_phi(tensors, config):
+    """With the keys of transformers 4, and LongRoPE under its first name."""
+    rope = config.pop("rope_parameters")
+    config |= {key: rope[key] for key in ("rope_theta", "partial_rotary_factor")}
+    factors = {key: rope[key] for key in ("short_factor", "long_factor")}
+    return tensors, config | {"rope_scaling": {"type": "su", **factors}}
+
+
+def as_multimodal_gemma(tensors, config):
+    """With the keys of transformers 4, and without those that have their default."""
+    import torch
+
+    tensors = {f"language_model.{name}": tensor for name, tensor in tensors.items()}
+    unused = ("vision_tower.post_layernorm.bias", "multi_modal_projector.mm_soft_emb_norm.weight")
+    ropes, kinds = config.pop("rope_parameters"), config.pop("layer_types")
+    config |= {
+        "rope_theta": ropes["full_attention"].pop("rope_theta"),
+        "rope_scaling": ropes["full_attention"],
+        "rope_local_base_freq": ropes["sliding_attention"]["rope_theta"],
+        "sliding_window_pattern": kinds.index("full_attention") + 1,
+    }
+    for key in ("architectures", "hidden_activation", "tie_word_embeddings"):
+        del config[key]
+    outer = {"architectures": ["Gemma3ForConditionalGeneration"], "model_type": "gemma3"}
+    return tensors | {name: torch.ones(3) for name in unused}, outer | {"text_config": config}
+
+
 class TinyModel(NamedTuple):
     """A transformers model type, its config overrides, and a converter to the published layout."""
 
@@ -113,6 +179,11 @@ FAMILIES = {
         HYBRID | EXPERTS | {"shared_expert_intermediate_size": 50},
         as_multimodal,
     ),
+    "mixtral": TinyModel("mixtral", {"num_local_experts": 5, "sliding_window": 21}),
+    "granite": TinyModel("granite", GRANITE),
+    "granitemoehybrid": TinyModel("granitemoehybrid", GRANITE | GRANITE_4),
+    "phi3": TinyModel("phi3", PHI, as_first_phi),
+    "gemma3": TinyModel("gemma3_text", GEMMA, as_multimodal_gemma),
 }
 
 

@@ -82,4 +82,5 @@ def _modules(spec: ModelSpec, layers: Iterable[int]) -> Iterator[tuple[str, Line
 
 
 def _matches(module: str, target: str) -> bool:
-    return any(f".{module}".endswith(f".{each}") for each in _FUSED_NAMES.get(target, [target]))
+    names = (target, *_FUSED_NAMES.get(target, ()))
+    return any(f".{module}".endswith(f".{each}") for each in names)

@@ -134,7 +134,7 @@ class ModelRunner:
         sizes = CacheSizes(limits.num_blocks + 1, limits.block_size, limits.states, limits.windows)
         self.cache = CacheTensors(kernels, model.cache_specs, sizes, allocate)
         self._allocate = allocate
-        self._rope = model.rope_table(limits.max_model_len).to(device)
+        self._rope = [table.to(device) for table in model.rope_tables(limits.max_model_len)]
         self._workspace = Workspace(kernels, limits.max_tokens)
         self.lora_slots = slots = None
         if limits.lora:

@@ -104,6 +104,12 @@ class TracingKernels:
     def silu_mul(self, gate_up: Tensor, out: Tensor) -> None:
         self._compare("silu_mul", (gate_up, out), [out])
 
+    def gelu_mul(self, gate_up: Tensor, out: Tensor) -> None:
+        self._compare("gelu_mul", (gate_up, out), [out])
+
+    def scale(self, x: Tensor, factor: float, cap: float | None = None) -> None:
+        self._compare("scale", (x, factor, cap), [x])
+
     def sigmoid_mul(self, gate: Tensor, x: Tensor) -> None:
         self._compare("sigmoid_mul", (gate, x), [x])
 

@@ -216,6 +216,12 @@ class CpuKernels(Kernels):
     def silu_mul(self, gate_up: Tensor, out: Tensor) -> None:
         self._run(elementwise.silu_mul(gate_up, out))
 
+    def gelu_mul(self, gate_up: Tensor, out: Tensor) -> None:
+        self._run(elementwise.gelu_mul(gate_up, out))
+
+    def scale(self, x: Tensor, factor: float, cap: float | None = None) -> None:
+        self._run(elementwise.scale(x, factor, cap))
+
     def rope_and_cache(
         self, qkv: Tensor, table: Tensor, batch: Batch, cache: KVCache, norms: HeadNorms | None
     ) -> None:

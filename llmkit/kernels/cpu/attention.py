@@ -130,7 +130,7 @@ def attention(
         window=cache.window or longest,
         group=heads // cache.kv_heads,
         padded=ceil_div(cache.head_dim, PANEL) * PANEL,
-        scale=cache.head_dim**-0.5 * key_scale,
+        scale=cache.softmax_scale * key_scale,
         value_scale=value_scale,
         per_task=rows if few else min(ceil_div(rows, wanted), _TASK_TOKENS),
         splits=min(wanted, threads) if few else 1,

@@ -5,7 +5,15 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from llmkit.kernels.cpu.native import Call, FloatPointer, IntPointer, ceil_div, helper, kernel
+from llmkit.kernels.cpu.native import (
+    Call,
+    FloatPointer,
+    IntPointer,
+    ceil_div,
+    helper,
+    inlined,
+    kernel,
+)
 from llmkit.kernels.cpu.vector import (
     LANES,
     advance,
@@ -20,6 +28,7 @@ from llmkit.kernels.cpu.vector import (
 )
 
 _TASK_FLOATS = 2**13  # fewer are not worth handing to another thread
+_GELU_SCALE = 2 * math.sqrt(2 / math.pi)
 
 
 class Split(NamedTuple):
@@ -78,12 +87,12 @@ def normalise(x: Any, weight: Any, eps: float, width: int, out: Any) -> None:
     for i in range(0, width, LANES):
         value = load(x, i, width, 0.0)
         squares = fma(value, value, squares)
-    scale = splat(1.0 / math.sqrt(lane_sum(squares) / width + eps))
+    factor = splat(1.0 / math.sqrt(lane_sum(squares) / width + eps))
     for i in range(0, width, LANES):
-        store(out, i, width, load(x, i, width, 0.0) * scale * load(weight, i, width, 0.0))
+        store(out, i, width, load(x, i, width, 0.0) * factor * load(weight, i, width, 0.0))
 
 
-class _SiluMul(NamedTuple):
+class _GateUp(NamedTuple):
     gate_up: FloatPointer
     out: FloatPointer
     width: int
@@ -93,10 +102,10 @@ class _SiluMul(NamedTuple):
 
 def silu_mul(gate_up: Tensor, out: Tensor) -> Call:
     split = Split.of(gate_up)
-    return _silu_mul.call(_SiluMul(gate_up, out, out.shape[1], *split), split.tasks)
+    return _silu_mul.call(_GateUp(gate_up, out, out.shape[1], *split), split.tasks)
 
 
-@kernel(_SiluMul)
+@kernel(_GateUp)
 def _silu_mul(call: Any, task: int, scratch: int) -> None:
     a = call[0]
     width = a.width
@@ -105,6 +114,57 @@ def _silu_mul(call: Any, task: int, scratch: int) -> None:
         for i in range(0, width, LANES):
             gate, up = load(gates, i, width, 0.0), load(advance(gates, width), i, width, 0.0)
             store(out, i, width, gate / (splat(1.0) + exp(splat(0.0) - gate)) * up)
+
+
+def gelu_mul(gate_up: Tensor, out: Tensor) -> Call:
+    split = Split.of(gate_up)
+    return _gelu_mul.call(_GateUp(gate_up, out, out.shape[1], *split), split.tasks)
+
+
+@kernel(_GateUp, common=False)
+def _gelu_mul(call: Any, task: int, scratch: int) -> None:
+    a = call[0]
+    width = a.width
+    for row in rows_of(task, a.rows, a.per_task):
+        gates, out = advance(a.gate_up, 2 * row * width), advance(a.out, row * width)
+        for i in range(0, width, LANES):
+            gate, up = load(gates, i, width, 0.0), load(advance(gates, width), i, width, 0.0)
+            store(out, i, width, gelu_tanh(gate) * up)
+
+
+@inlined
+def gelu_tanh(x: Any) -> Any:
+    return x / (splat(1.0) + exp(splat(-_GELU_SCALE) * fma(splat(0.044715) * x * x, x, x)))
+
+
+@inlined
+def tanh(x: Any) -> Any:
+    return splat(2.0) / (splat(1.0) + exp(splat(-2.0) * x)) - splat(1.0)
+
+
+class _Scale(NamedTuple):
+    x: FloatPointer
+    factor: float
+    cap: float
+    width: int
+    rows: int
+    per_task: int
+
+
+def scale(x: Tensor, factor: float, cap: float | None) -> Call:
+    split = Split.of(x)
+    return _scale.call(_Scale(x, factor, cap or 0.0, x.shape[1], *split), split.tasks)
+
+
+@kernel(_Scale, common=False)
+def _scale(call: Any, task: int, scratch: int) -> None:
+    a = call[0]
+    width, factor, cap = a.width, splat(a.factor), splat(a.cap)
+    for row in rows_of(task, a.rows, a.per_task):
+        values = advance(a.x, row * width)
+        for i in range(0, width, LANES):
+            x = load(values, i, width, 0.0) * factor
+            store(values, i, width, cap * tanh(x / cap) if a.cap else x)
 
 
 class _Gather(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, get_args
 from torch import Tensor
 
 from llmkit.checkpoint.spec import Activation
-from llmkit.kernels.cpu.elementwise import Split, rows_of
+from llmkit.kernels.cpu.elementwise import Split, gelu_tanh, rows_of, tanh
 from llmkit.kernels.cpu.native import Call, FloatPointer, IntPointer, inlined, kernel
 from llmkit.kernels.cpu.vector import (
     LANES,
@@ -22,7 +22,6 @@ from llmkit.kernels.cpu.vector import (
 
 _ACTIVATIONS = get_args(Activation)
 _GELU, _GELU_TANH, _RELU = map(_ACTIVATIONS.index, ("gelu", "gelu_tanh", "relu"))
-_TANH_SCALE = 2 * math.sqrt(2 / math.pi)
 
 
 class _AddRows(NamedTuple):
@@ -108,7 +107,7 @@ def activate(x: Tensor, function: Activation) -> Call:
 @kernel(_Activate, common=False)
 def _activate(call: Any, task: int, scratch: int) -> None:
     a = call[0]
-    width, zero, one = a.width, splat(0.0), splat(1.0)
+    width, zero = a.width, splat(0.0)
     for row in rows_of(task, a.rows, a.per_task):
         values = advance(a.x, row * width)
         for i in range(0, width, LANES):
@@ -116,11 +115,11 @@ def _activate(call: Any, task: int, scratch: int) -> None:
             if a.function == _GELU:
                 y = _gelu(x)
             elif a.function == _GELU_TANH:
-                y = x / (one + exp(splat(-_TANH_SCALE) * fma(splat(0.044715) * x * x, x, x)))
+                y = gelu_tanh(x)
             elif a.function == _RELU:
                 y = maximum(zero, x)
             else:
-                y = splat(2.0) / (one + exp(splat(-2.0) * x)) - one
+                y = tanh(x)
             store(values, i, width, y)
 
 

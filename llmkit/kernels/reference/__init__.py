@@ -88,6 +88,8 @@ class ReferenceKernels(Kernels):
     rms_norm = staticmethod(elementwise.rms_norm)
     add_rms_norm = staticmethod(elementwise.add_rms_norm)
     silu_mul = staticmethod(elementwise.silu_mul)
+    gelu_mul = staticmethod(elementwise.gelu_mul)
+    scale = staticmethod(elementwise.scale)
     gather_rows = staticmethod(elementwise.gather_rows)
     all_finite = staticmethod(elementwise.all_finite)
     rope_and_cache = staticmethod(attention.rope_and_cache)

@@ -63,7 +63,7 @@ def attention(
             keys, values = map(
                 _read_cache, (cache.keys[places], cache.values[places]), cache.scales
             )
-            scores = torch.einsum("qhgd,khd->hgqk", queries[rows], keys) * cache.head_dim**-0.5
+            scores = torch.einsum("qhgd,khd->hgqk", queries[rows], keys) * cache.softmax_scale
             behind = batch.positions[rows, None] - context
             scores.masked_fill_((behind < 0) | (behind >= window), -torch.inf)
             mixed = torch.einsum("hgqk,khd->qhgd", scores.softmax(dim=-1), values)

@@ -19,6 +19,16 @@ def silu_mul(gate_up: Tensor, out: Tensor) -> None:
     out.copy_(torch.nn.functional.silu(gate) * up)
 
 
+def gelu_mul(gate_up: Tensor, out: Tensor) -> None:
+    gate, up = gate_up.float().chunk(2, dim=-1)
+    out.copy_(torch.nn.functional.gelu(gate, approximate="tanh") * up)
+
+
+def scale(x: Tensor, factor: float, cap: float | None = None) -> None:
+    scaled = x.float() * factor
+    x.copy_(cap * torch.tanh(scaled / cap) if cap else scaled)
+
+
 def gather_rows(x: Tensor, rows: Tensor, out: Tensor) -> None:
     out.copy_(x[rows])
 

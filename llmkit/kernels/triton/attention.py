@@ -89,7 +89,7 @@ class Attention:
             return max(2 * buffers - 1, 1)  # the loads of the block table take every other stage
 
         shape = {"HEADS": heads, "HEAD_DIM": cache.head_dim, "DIMS": dims}
-        scale = math.log2(math.e) * cache.head_dim**-0.5 * cache.scales[0]
+        scale = math.log2(math.e) * cache.softmax_scale * cache.scales[0]
         operands = (qkv, cache.keys, cache.values, batch.blocks, scale)
         options = shape | {
             "WINDOW": cache.window,

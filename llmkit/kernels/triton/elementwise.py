@@ -146,3 +146,36 @@ def _gate(
         values *= tl.rsqrt(tl.sum(values * values, 0) / width + eps)
         values *= tl.load(weight + i, i < width, 0.0) * given
     tl.store(x + place, values / (1 + tl.exp(-given)), i < width)
+
+
+def gelu_mul(gate_up: Tensor, out: Tensor) -> Call:
+    rows, width = out.shape
+    return call(_gelu_mul, (rows, triton.cdiv(width, _BLOCK)), gate_up, out, width, BLOCK=_BLOCK)
+
+
+@jit
+def _gelu_mul(gate_up: tl.tensor, out: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> None:
+    await_inputs()
+    row, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    x = tl.load(gate_up + 2 * row * width + i, i < width, 0.0).to(tl.float32)
+    up = tl.load(gate_up + (2 * row + 1) * width + i, i < width, 0.0).to(tl.float32)
+    gelu = x / (1 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))
+    tl.store(out + row * width + i, gelu * up, i < width)
+
+
+def scale(x: Tensor, factor: float, cap: float | None) -> Call:
+    rows, width = x.shape
+    return call(_scale, (rows, triton.cdiv(width, _BLOCK)), x, factor, cap, width, BLOCK=_BLOCK)
+
+
+@jit
+def _scale(
+    values: tl.tensor, factor: tl.tensor, cap: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    await_inputs()
+    i = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    place = values + tl.program_id(0).to(tl.int64) * width + i
+    x = tl.load(place, i < width, 0.0).to(tl.float32) * factor
+    if cap is not None:
+        x = cap * (2 / (1 + tl.exp(-2 * x / cap)) - 1)
+    tl.store(place, x, i < width)

@@ -1,6 +1,7 @@
 """llmkit's entry in transformers' attention interface."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -58,15 +59,14 @@ class PagedAttention:
         assert isinstance(cache, KVCache)
         ctx.kernels.enter_layer(index)
         heads, rows, size = query.shape[1:]
-        # The kernel scales by size ** -0.5.
-        scaled = query if scaling is None else query.float() * (scaling * size**0.5)
+        cache = dataclasses.replace(cache, attention_scale=scaling)
         qkv = ctx.buffer("qkv", (heads + 2 * cache.kv_heads) * size)
         parts = qkv.view(rows, -1, size).split([heads, cache.kv_heads, cache.kv_heads], dim=1)
-        for part, given in zip(parts, (scaled, key, value), strict=True):
+        for part, given in zip(parts, (query, key, value), strict=True):
             part.copy_(given[0].transpose(0, 1))
         mixed = ctx.buffer("mixed", heads * size).zero_()  # padding's rows are not written
         batch = ctx.batches[cache.group]
-        ctx.kernels.rope_and_cache(qkv, ctx.rope, batch, cache, None)
+        ctx.kernels.rope_and_cache(qkv, ctx.rope_tables[0], batch, cache, None)
         ctx.kernels.attention(qkv, batch, cache, mixed)
         return mixed.view(1, rows, heads, size).to(query.dtype, copy=True)
 

@@ -146,7 +146,8 @@ def _check(model: TransformersModel, kernels: Kernels, tokens: Tensor, wanted: T
     """
     count, device = tokens.shape[1], kernels.device
     caches = CacheTensors(kernels, model.cache_specs, CacheSizes(1, _BLOCK_SIZE, 0)).layers
-    rope, workspace = model.rope_table(count).to(device), Workspace(kernels, count)
+    rope = [table.to(device) for table in model.rope_tables(count)]
+    workspace = Workspace(kernels, count)
     hidden = workspace.get("hidden", count, model.spec.hidden_size)
     for positions in torch.arange(count, dtype=torch.int32, device=device).chunk(2):
         zeros, bounds = torch.zeros_like(positions), positions.new_tensor([0, len(positions)])

@@ -29,8 +29,8 @@ class TransformersModel:
         self._module, self._head_stub = module, HeadStub(spec.vocab_size, device)
         module.get_output_embeddings().forward = self._head_stub
 
-    def rope_table(self, positions: int) -> Tensor:
-        return identity_rope_table(positions)
+    def rope_tables(self, positions: int) -> list[Tensor]:
+        return [identity_rope_table(positions)]
 
     def __call__(self, ctx: ForwardContext, out: Tensor) -> None:
         def forward() -> None:

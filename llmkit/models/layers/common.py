@@ -7,6 +7,7 @@ from torch import Tensor
 
 from llmkit.checkpoint.sharding import Axis, Shard
 from llmkit.checkpoint.spec import ModelSpec
+from llmkit.checkpoint.sublayers import DenseMLP, SelfAttention
 from llmkit.kernels.operands import HeadNorms, KVCache
 from llmkit.models.context import ForwardContext
 from llmkit.models.layers.linear import Linear
@@ -36,6 +37,10 @@ class WeightScope:
 
     def rows(self, layer: str, axis: Axis) -> OutputRows:
         return OutputRows(f"{self.name}.{layer}", axis)
+
+    def fused_rows(self, layer: str, *axes: Axis) -> list[OutputRows]:
+        """The parts of a layer whose outputs are those of several, one after another."""
+        return [self.rows(layer, axis) for axis in Axis.joined(*axes)]
 
     def norm_weight(self, size: int) -> Tensor:
         return self.weights.floats(f"{self.name}.weight", Axis.whole(size)) + self.norm_offset
@@ -67,7 +72,7 @@ class RMSNorm:
 class Attention:
     """Grouped-query attention with RoPE, over this rank's heads of the paged KV cache."""
 
-    def __init__(self, scope: WeightScope) -> None:
+    def __init__(self, scope: WeightScope, kind: SelfAttention, index: int) -> None:
         spec, weights, size = scope.spec, scope.weights, scope.spec.head_dim
         query, kv = scope.shard.heads.times(size), scope.shard.kv_heads.times(size)
         bias = spec.attention_bias or spec.qkv_bias
@@ -80,11 +85,14 @@ class Attention:
             ]
             queries, self.gate = halves[::2], Linear(weights, halves[1::2], scope.hidden, bias)
         parts = [*queries, scope.rows("k_proj", kv), scope.rows("v_proj", kv)]
+        if kind.fused:
+            parts = scope.fused_rows("qkv_proj", query, kv, kv)
         self.qkv = Linear(weights, parts, scope.hidden, bias)
         self.output = Linear(
             weights, [scope.rows("o_proj", scope.hidden)], query, spec.attention_bias
         )
-        self._width = len(query.kept)
+        self._width, self._scale = len(query.kept), spec.attention_scale
+        self._rope_index = int(bool(spec.window_rope) and index in spec.windowed_layers)
         self.cache_scales = None
         if spec.fp8_cache:
             self.cache_scales = _cache_scale(scope, "k"), _cache_scale(scope, "v")
@@ -99,7 +107,9 @@ class Attention:
         batch = ctx.batches[cache.group]
         if self.cache_scales:
             cache = dataclasses.replace(cache, scales=self.cache_scales)
-        ctx.kernels.rope_and_cache(qkv, ctx.rope, batch, cache, self.norms)
+        if self._scale:
+            cache = dataclasses.replace(cache, attention_scale=self._scale)
+        ctx.kernels.rope_and_cache(qkv, ctx.rope_tables[self._rope_index], batch, cache, self.norms)
         ctx.kernels.attention(qkv, batch, cache, mixed)
         if self.gate:
             ctx.kernels.sigmoid_mul(self.gate(ctx, x, "gate"), mixed)
@@ -121,13 +131,15 @@ def _cache_scale(scope: WeightScope, part: str) -> float:
 
 
 class GatedMLP:
-    """A SwiGLU MLP, over this rank's part of the intermediate dimension."""
+    """A gated MLP, over this rank's part of the intermediate dimension."""
 
-    def __init__(self, scope: WeightScope, inner: Axis | None = None) -> None:
-        inner, bias = inner or scope.shard.intermediate, scope.spec.mlp_bias
+    def __init__(self, scope: WeightScope, kind: DenseMLP, inner: Axis) -> None:
+        bias, self._activation = scope.spec.mlp_bias, kind.activation
         parts = [scope.rows("gate_proj", inner), scope.rows("up_proj", inner)]
+        if kind.fused:
+            parts = scope.fused_rows("gate_up_proj", inner, inner)
         self.gate_up = Linear(scope.weights, parts, scope.hidden, bias)
         self.down = Linear(scope.weights, [scope.rows("down_proj", scope.hidden)], inner, bias)
 
     def __call__(self, ctx: ForwardContext, x: Tensor, buffer: str = "update") -> Tensor:
-        return self.down(ctx, self.gate_up.gated(ctx, x), buffer)
+        return self.down(ctx, self.gate_up.gated(ctx, x, self._activation), buffer)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from llmkit.checkpoint.sharding import Axis
+from llmkit.checkpoint.sublayers import Gating
 from llmkit.kernels.operands import Routes
 from llmkit.models.context import ForwardContext
 from llmkit.models.loader.catalog import WeightLoader
@@ -38,11 +39,13 @@ class Linear:
             ctx.lora.add(self.site, x, out)
         return out
 
-    def gated(self, ctx: ForwardContext, x: Tensor) -> Tensor:
-        """silu(first half of the outputs) * second half."""
+    def gated(self, ctx: ForwardContext, x: Tensor, activation: Gating) -> Tensor:
+        """activation(first half of the outputs) * second half."""
         out = ctx.buffer("gated", self.outputs // 2)
         is_adapted = ctx.lora and ctx.lora.adapts(self.site)
-        if ctx.kernels.fuses_gating and len(self.matrices) == 1 and not is_adapted:
+        if activation == "gelu_tanh":
+            ctx.kernels.gelu_mul(self(ctx, x, "gate_up"), out)
+        elif ctx.kernels.fuses_gating and len(self.matrices) == 1 and not is_adapted:
             ctx.kernels.gated_linear(x, self.matrices[0], out)
         else:
             ctx.kernels.silu_mul(self(ctx, x, "gate_up"), out)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from llmkit.checkpoint.sharding import Axis
 from llmkit.checkpoint.spec import MoeSpec
+from llmkit.checkpoint.sublayers import DenseMLP
 from llmkit.kernels.operands import MoERouter, Routes
 from llmkit.models.context import ForwardContext
 from llmkit.models.layers.common import GatedMLP, WeightScope
@@ -48,7 +49,9 @@ class MixtureOfExperts:
                     weights.skip(f"{name}.{index}")
         self.gate_up = ExpertLinear(weights, f"{name}.gate_up_proj", gate_up, scope.hidden)
         self.down = ExpertLinear(weights, f"{name}.down_proj", down, inner)
-        self.shared = GatedMLP(scope / shared_name, scope.shard.shared) if moe.shared_size else None
+        self.shared = None
+        if moe.shared_size:
+            self.shared = GatedMLP(scope / shared_name, DenseMLP(), scope.shard.shared)
 
     def __call__(self, ctx: ForwardContext, x: Tensor) -> Tensor:
         kernels, moe, hidden = ctx.kernels, self._moe, x.shape[1]

@@ -26,7 +26,10 @@ def rope_table(
 
 
 def _frequencies(spec: RopeSpec, rotary_dim: int) -> Tensor:
-    plain: Tensor = 1.0 / spec.theta ** (torch.arange(0, rotary_dim, 2).float() / rotary_dim)
+    periods: Tensor = spec.theta ** (torch.arange(0, rotary_dim, 2).float() / rotary_dim)
+    plain = 1.0 / periods
+    if spec.divisors:
+        return 1.0 / (torch.tensor(spec.divisors) * periods)
     if spec.scaling == "linear":
         return plain / spec.factor
     if spec.scaling == "llama3":

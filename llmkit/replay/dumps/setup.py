@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from llmkit.checkpoint import for_draft, open_checkpoint, with_draft
+from llmkit.checkpoint.fallback import FALLBACK
 from llmkit.checkpoint.footprint import token_bytes
 from llmkit.checkpoint.gguf.names import is_gguf
 from llmkit.checkpoint.lora.adapter import Adapter
@@ -145,7 +146,8 @@ def check_memory_fits(setup: ReplaySetup, dump: Dump) -> None:
     spec, limits = setup.checkpoint.spec, setup.limits
     blocks = {block for step in dump.arrays.steps for block in step.blocks.tolist()}
     per_token = token_bytes(spec, shard_of(spec, 0, 1), limits.windows)
-    rope_table = limits.max_model_len * spec.head_dim * DTYPE_BYTES["float32"]
+    rope_rows = limits.max_model_len * (2 if spec.window_rope else 1)
+    rope_table = rope_rows * spec.head_dim * DTYPE_BYTES["float32"]
     needed, free = len(blocks) * limits.block_size * per_token + rope_table, host_memory()[0]
     if needed > free:
         raise DumpError(
@@ -184,6 +186,10 @@ def _options(manifest: Manifest, overrides: Overrides) -> dict[str, object]:
         options.pop("load_format", None)
     if not manifest.checkpoint.spec.pooling:  # earlier releases ignored a modules.json
         options["runner"] = "generate"
+    if manifest.checkpoint.spec.family == FALLBACK:  # its family may be native by now
+        options["model_impl"] = "transformers"
+    if manifest.checkpoint.spec.rope.divisors:  # it chose LongRoPE's factors
+        options["max_model_len"] = recorded_option(manifest, "model", "max_model_len")
     options["dtype"] = manifest.checkpoint.spec.dtype  # "auto" differs between releases
     if manifest.limits:
         options["block_size"] = manifest.limits.block_size

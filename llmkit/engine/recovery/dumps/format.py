@@ -102,6 +102,8 @@ def _oldest_version(dump: Dump) -> int:
     limits = dump.manifest.limits
     if limits and limits.lora:
         return 5  # an older reader would run the steps without their adapters
+    if dump.manifest.checkpoint.spec.rope.divisors:
+        return 5  # an older reader would call the dump damaged, for its LongRoPE
     if dump.manifest.checkpoint.spec.pooling:
         return 4  # an older reader would take the model for one that generates
     if limits and limits.windows != ONE_FULL_GROUP:
