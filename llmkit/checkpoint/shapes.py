@@ -33,6 +33,23 @@ SHAPES = {
         num_heads=40,
         max_positions=32768,
     ),
+    "gemma-3-27b": replace(
+        _LLAMA,
+        family="gemma3",
+        vocab_size=262208,
+        hidden_size=5376,
+        intermediate_size=21504,
+        num_layers=62,
+        num_kv_heads=16,
+        norm_eps=1e-6,
+        tied_embeddings=True,
+        qk_norm=True,
+        window=1024,
+        windowed_layers=tuple(index for index in range(62) if index % 6 != 5),
+        window_rope=RopeSpec(),
+        attention_scale=168**-0.5,
+        embedding_scale=5376**0.5,
+    ),
     "glm-4.5": replace(
         _LLAMA,
         family="glm4_moe",
@@ -103,7 +120,8 @@ SHAPES = {
 def with_one_layer_of_each_kind(spec: ModelSpec) -> ModelSpec:
     """The same model with one layer of each kind."""
     sparse, recurrent = (part.layers if part else () for part in (spec.moe, spec.delta))
-    kinds = sorted({(i in sparse, i in recurrent) for i in range(spec.num_layers)})
+    traits = (sparse, recurrent, spec.windowed_layers)
+    kinds = sorted({tuple(i in layers for layers in traits) for i in range(spec.num_layers)})
 
     def layers_with(trait: int) -> tuple[int, ...]:
         return tuple(index for index, kind in enumerate(kinds) if kind[trait])
@@ -113,4 +131,5 @@ def with_one_layer_of_each_kind(spec: ModelSpec) -> ModelSpec:
         num_layers=len(kinds),
         moe=spec.moe and replace(spec.moe, layers=layers_with(0)),
         delta=spec.delta and replace(spec.delta, layers=layers_with(1)),
+        windowed_layers=layers_with(2),
     )

@@ -215,7 +215,7 @@ def test_a_file_saved_on_windows_is_read(folder, encoding):
         ({"rope_scaling": LLAMA3, "original_max_position_embeddings": 64}, "settings give 512"),
         ({"hidden_act": "gelu"}, "activation 'gelu'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "RoPE type 'dynamic'"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "RoPE type 'longrope'"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "needs `short_factor` and `long_factor`"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "`factor`"),
         (GLM | {"n_group": 3}, "n_group and topk_group do not fit 8 experts"),
         (GLM | {"num_experts_per_tok": 9}, "num_experts_per_tok 9"),

@@ -141,6 +141,7 @@ def test_the_prediction_agrees_with_a_real_start(tmp_path, family, options):
         ("glm-4.5", 355),
         ("qwen3-235b-a22b", 235),
         ("qwen3.5-122b-a10b", 122),
+        ("gemma-3-27b", 27),
     ],
 )
 def test_the_shapes_have_their_published_sizes(name, billions):

@@ -95,13 +95,16 @@ def test_row_kernels_match_the_reference(triton_in, reference, rows, width, dtyp
     tokens, index = ints([[10, 16, 9, 17]]), torch.arange(rows).int()
     results = []
     for kernels in (triton_in(dtype), reference):
-        residual, out = x.clone(), [torch.empty_like(x) for _ in range(6)]
+        residual, out = x.clone(), [torch.empty_like(x) for _ in range(9)]
         kernels.rms_norm(residual, weight, 1e-5, out[0])
         kernels.add_rms_norm(residual, update, weight, 1e-5, out[1])
         kernels.silu_mul(wide, out[2])
         kernels.gather_rows(x, index.flip(0), out[3])
         kernels.embed(table, 10, Batch(index * 0, index, index, index, tokens, index), out[4])
         kernels.add_in_order(torch.stack([x, update, x]).flatten(1), out[5].view(-1))
+        kernels.gelu_mul(wide, out[6])
+        kernels.scale(out[7].copy_(x), 0.3)
+        kernels.scale(out[8].copy_(x), 0.3, 2.0)
         results.append(torch.stack([residual, *out]))
     assert_close(*results)
 

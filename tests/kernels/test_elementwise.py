@@ -30,6 +30,22 @@ def test_silu_mul_matches_the_reference(cpu, reference, shape, spread):
     torch.testing.assert_close(got, wanted, rtol=1e-6, atol=1e-30)
 
 
+@given(shapes, st.sampled_from([1, 10, 200]), st.sampled_from([None, 30.0]))
+def test_gelu_mul_and_scale_match_the_reference(cpu, reference, shape, spread, cap):
+    torch.manual_seed(0)
+    x, results = torch.randn(shape[0], 2 * shape[1]) * spread, []
+    for kernels in (cpu, reference):
+        kernels.gelu_mul(x, gated := torch.empty(shape))
+        kernels.scale(scaled := x.clone(), 0.3, cap)
+        results.append((gated / spread, scaled))
+    torch.testing.assert_close(*results)
+
+
+def test_a_soft_cap_keeps_a_nan(kernels):
+    kernels.scale(x := torch.tensor([[torch.nan, 1e30, -1e30]]), 1.0, 30.0)
+    assert x[0, 0].isnan() and x[0, 1:].tolist() == [30, -30]
+
+
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
 def test_all_finite_finds_one_bad_value_anywhere(kernels, bad):
     x = torch.full((68, 67), -torch.finfo().max).fill_diagonal_(bad)

@@ -122,6 +122,7 @@ def _cache_scale(scope: WeightScope, part: str) -> float:
     names = (
         own,
         f"{part}_proj.{own}",
+        f"qkv_proj.{own}",
         f"attn.{own}",
         "kv_scale",
         f"{part}_proj.output_scale",

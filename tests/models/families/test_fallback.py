@@ -15,15 +15,20 @@ from safetensors.torch import load_file, save_file
 from llmkit import LLM
 from llmkit.checkpoint import fallback, open_checkpoint
 from llmkit.config.engine import EngineConfig, ModelConfig
+from llmkit.config.replay import Overrides
 from llmkit.engine.request import Request, TokenParams
 from llmkit.engine.sizing import check_layout
 from llmkit.errors import ConfigError, ModelError
 from llmkit.kernels.cpu import CpuKernels
 from llmkit.models.fallback.builder import ModelBuilder
 from llmkit.models.fallback.survey import survey
+from llmkit.replay.dumps.setup import prepare_replay
+from llmkit.replay.dumps.synthetic import make_dump, make_spans
+from llmkit.replay.report import RequestShape
 from tests.models.accuracy import reference
 from tests.models.families.test_every_family import PROMPT, all_logprobs, assert_as_transformers
 from tests.support.checkpoints import TINY_LLAMA, build_checkpoint, edit_json
+from tests.support.families import FAMILIES, GEMMA, GRANITE_4
 from tests.support.inline import InlineModel
 from tests.support.rig import JOBS, Rig
 from tests.support.servers import LLMKIT
@@ -41,18 +46,8 @@ OTHERS = {
     "opt": {"ffn_dim": 100, "word_embed_proj_dim": 64},
     "mixtral": {"sliding_window": 21},
     "gpt_neox": {"rotary_pct": 0.25},
-    # As granite-4.0-350m. Its code reads the values of its mask.
-    "granitemoehybrid": {
-        "layer_types": ["attention", "attention"],
-        "position_embedding_type": "rope",
-        "num_local_experts": 0,
-        "num_experts_per_tok": 0,
-        "shared_intermediate_size": 64,
-        "mamba_n_heads": 8,
-        "attention_multiplier": 0.1,
-        "logits_scaling": 4.0,
-        "use_cache": False,  # older transformers cannot run it with its own cache
-    },
+    # Its code reads the values of its mask.
+    "granitemoehybrid": GRANITE_4 | {"attention_multiplier": 0.1, "logits_scaling": 4.0},
     # These two read the values of their positions, and of their router's choices.
     "olmo2": {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
     "jetmoe": {"num_local_experts": 4, "kv_channels": 16},
@@ -213,6 +208,40 @@ def test_what_cannot_be_honoured_is_refused_by_name(tmp_path, inline, kind, fiel
     assert "\n" not in str(caught.value)
 
 
+DYNAMIC = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}
+SCALED_WINDOWS = dict.fromkeys(GEMMA["rope_parameters"], GEMMA["rope_parameters"]["full_attention"])
+
+
+@pytest.mark.parametrize(
+    ("family", "variant", "cause"),
+    [
+        ("granitemoehybrid", {"position_embedding_type": "nope"}, "position_embedding_type"),
+        ("granitemoehybrid", {"num_local_experts": 3, "num_experts_per_tok": 2}, "no experts"),
+        ("granite", DYNAMIC, "RoPE type 'dynamic'"),
+        ("gemma3", {"rope_parameters": SCALED_WINDOWS}, "RoPE of sliding_attention"),
+        ("phi3", {"hidden_act": "gelu"}, "activation 'gelu'"),
+    ],
+)
+def test_a_variant_that_its_family_refuses_falls_back(tmp_path, inline, family, variant, cause):
+    folder = build_checkpoint(
+        tmp_path, model_type=FAMILIES[family].model_type, **FAMILIES[family].overrides | variant
+    )
+    with pytest.raises(ModelError, match=cause):
+        open_checkpoint(ModelConfig(model=str(folder), model_impl="llmkit"))
+    with pytest.raises(ModelError, match=f"{cause}.*--quantization int8 needs a native family"):
+        open_checkpoint(ModelConfig(model=str(folder), quantization="int8"))
+    model = inline(folder, model_impl="auto")
+    assert model.model.spec.family == fallback.FALLBACK
+    assert_as_transformers(folder, all_logprobs(model, PROMPT))
+
+
+def test_a_dump_of_the_fallback_replays_through_it_though_its_family_is_native(tmp_path, inline):
+    folder = build(tmp_path, "granite")
+    recorded = open_checkpoint(ModelConfig(model=str(folder), model_impl="transformers"))
+    spans = make_spans([RequestShape("0", 0, 5)], 500, TokenParams(max_tokens=1))
+    assert prepare_replay(make_dump(spans, recorded, ""), Overrides()).checkpoint == recorded
+
+
 def test_the_notice_and_the_single_rank(tmp_path, inline, caplog):
     options = {"model": str(build(tmp_path, "gpt2")), "tensor_parallel_size": 2}
     config = EngineConfig.from_options(options)
@@ -303,7 +332,7 @@ def test_a_kill_and_a_replay(tmp_path, kind):
 @pytest.mark.parametrize("name", REAL_MODELS)
 def test_published_weights(name):
     prompts = [[464, 3139, 286, 4881, 318], random.Random(0).choices(range(50257), k=70)]
-    with LLM(name, dtype="float32", **REAL_OPTIONS) as llm:
+    with LLM(name, **FORCED, **REAL_OPTIONS) as llm:
         logprobs = reference.llmkit_logprobs(llm, prompts)
         tokens = reference.llmkit_greedy(llm, prompts, 16)
     model = reference.load_transformers(name, "float32")

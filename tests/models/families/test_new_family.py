@@ -19,41 +19,27 @@ from tests.support.encoders import ENCODER_FAMILIES
 from tests.support.families import FAMILIES
 from tests.support.inline import InlineModel
 
-# Mixtral has config keys and tensor names of its own, and llmkit does not ship it.
-MIXTRAL = r"""
-from llmkit.checkpoint.family import EXPERT_COUNT_KEYS, Family, read_moe, sliding_windows
-from llmkit.checkpoint.fields import Fields, Size, Window
-from llmkit.checkpoint.sublayers import LayerSpec, SelfAttention, SparseMoE
+# llmkit does not ship this family. Its config has its own key for the bias of `o_proj`.
+SEED = """
+from llmkit.checkpoint.family import Family
+from llmkit.checkpoint.fields import Fields
+from llmkit.checkpoint.sublayers import DenseMLP, LayerSpec, SelfAttention
 
 
-class MixtralConfig(Fields, kw_only=True):
-    sliding_window: Window | None = None
-    num_experts: Size = 8
-    num_experts_per_tok: Size = 2
-
-    @property
-    def moe_intermediate_size(self):
-        return self.intermediate_size
+class SeedConfig(Fields, kw_only=True):
+    attention_out_bias: bool = False
 
 
 def read_config(config):
-    moe = read_moe(config, range(config.num_hidden_layers))
-    return {"moe": moe, **sliding_windows(config, config.sliding_window)}
+    return {"qkv_bias": config.attention_bias, "attention_bias": config.attention_out_bias}
 
 
 FAMILY = Family(
-    name="mixtral",
-    architectures=("MixtralForCausalLM",),
-    config=MixtralConfig,
-    config_key_aliases=EXPERT_COUNT_KEYS,
+    name="seed_oss",
+    architectures=("SeedOssForCausalLM",),
+    config=SeedConfig,
     read_config=read_config,
-    layer=lambda spec, index: LayerSpec(SelfAttention(), SparseMoE(spec.moe)),
-    tensor_renames={
-        r"\.block_sparse_moe\.": ".mlp.",
-        r"\.w1\.": ".gate_proj.",
-        r"\.w2\.": ".down_proj.",
-        r"\.w3\.": ".up_proj.",
-    },
+    layer=lambda spec, index: LayerSpec(SelfAttention(), DenseMLP()),
 )
 """
 
@@ -75,15 +61,14 @@ def add_family(tmp_path, monkeypatch):
 
 
 def test_one_file_adds_a_family(tmp_path, add_family):
-    sizes = {"num_local_experts": 5, "sliding_window": 21}
-    folder = build_checkpoint(tmp_path / "model", model_type="mixtral", **sizes)
+    folder = build_checkpoint(tmp_path / "model", model_type="seed_oss", head_dim=24)
     config, digest = ModelConfig(model=str(folder), model_impl="llmkit"), source_digest()
-    with pytest.raises(ModelError, match="the architecture 'MixtralForCausalLM'"):
+    with pytest.raises(ModelError, match="the architecture 'SeedOssForCausalLM'"):
         open_checkpoint(config)
 
-    add_family(MIXTRAL)
+    add_family(SEED)
     checkpoint, kernels = open_checkpoint(config), ReferenceKernels(torch.device("cpu"))
-    assert checkpoint.spec.family == "mixtral"
+    assert checkpoint.spec.family == "seed_oss"
     assert source_digest() != digest
     model = InlineModel(folder, kernels, dtype="float32")
     assert_as_transformers(folder, all_logprobs(model, PROMPT, max_tokens=32))
@@ -91,14 +76,14 @@ def test_one_file_adds_a_family(tmp_path, add_family):
     shard, loaded = shard_of(checkpoint.spec, 1, 3), []
     load_model(checkpoint, kernels, shard, 0, loaded.append)
     assert sum(loaded) == footprint.parameter_count(checkpoint.spec, shard)
-    assert footprint.most_ranks(checkpoint.spec) == 5
+    assert footprint.most_ranks(checkpoint.spec) == 6
 
 
 @pytest.mark.parametrize(
-    ("own", "taken"), [("mixtral", "llama"), ("MixtralForCausalLM", "LlamaForCausalLM")]
+    ("own", "taken"), [("seed_oss", "llama"), ("SeedOssForCausalLM", "LlamaForCausalLM")]
 )
 def test_two_families_cannot_share_a_name_or_an_architecture(add_family, own, taken):
-    add_family(MIXTRAL.replace(own, taken))
+    add_family(SEED.replace(own, taken))
     with pytest.raises(RuntimeError, match="repeats the name or an architecture of 'llama'"):
         families.all_families()
 

@@ -17,7 +17,9 @@ SIZES = {
 @pytest.fixture(scope="session")
 def published(tmp_path_factory):
     return functools.cache(
-        lambda family: build_family(tmp_path_factory.mktemp(family), family, **SIZES[family])[1]
+        lambda family: build_family(
+            tmp_path_factory.mktemp(family), family, **SIZES.get(family, {})
+        )[1]
     )
 
 

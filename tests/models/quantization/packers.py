@@ -181,7 +181,7 @@ FORMATS = {
     "modelopt fp4": (modelopt_fp4, modelopt("NVFP4")),
     "fp8 ue8m0": (fp8, FP8 | {"scale_fmt": "ue8m0"}),
 }
-_LINEAR = r"_proj(_qkv|_z)?(\.weight)?$"
+_LINEAR = r"(_proj(_qkv|_z)?|\.w[123]|put_linear)(\.weight)?$"
 
 
 def quantize_checkpoint(source, folder, format_name, layers=_LINEAR):

@@ -18,6 +18,7 @@ from llmkit.engine.request import TokenParams
 from llmkit.engine.worker.tracing import TracingKernels
 from llmkit.errors import ModelError
 from llmkit.kernels.cpu import CpuKernels
+from llmkit.kernels.operands import Matrix
 from llmkit.kernels.reference import ReferenceKernels
 from llmkit.kernels.reference.linear import widen
 from llmkit.models import load_model
@@ -36,6 +37,9 @@ REFERENCE = ReferenceKernels(torch.device("cpu"))
 CASES = [*(("glm4_moe", name) for name in FORMATS), ("qwen3_5_moe", "fp8"), ("qwen2", "awq")]
 CASES += [("qwen3_5_moe", "fp8 by tensor"), ("qwen3_5_moe", "modelopt fp8")]
 CASES += [("qwen2", "gptq sym 8"), ("qwen2", "gptq sym 7")]
+# Phi and Granite 4 have fused projections.
+CASES += [("phi3", "awq"), ("phi3", "gptq"), ("phi3", "fp8"), ("phi3", "fp8 by tensor")]
+CASES += [("granitemoehybrid", "fp8"), ("gemma3", "gptq")]
 REORDERED = ["gptq desc_act", "compressed actorder"]
 QUICK = [("glm4_moe", "awq"), ("glm4_moe", "gptq"), ("qwen3_5_moe", "fp8")]
 QUICK += [("glm4_moe", "gptq desc_act"), ("glm4_moe", "gptq sym 8"), ("glm4_moe", "modelopt fp4")]
@@ -57,7 +61,7 @@ def matrices(folder, rank=0, ranks=1, **options):
     pending = [load_model(checkpoint, REFERENCE, shard)]
     while pending:
         item = pending.pop()
-        if hasattr(item, "inputs"):
+        if isinstance(item, Matrix):
             found.append(item)
         elif isinstance(item, list) or type(item).__module__.startswith("llmkit"):
             pending += item if isinstance(item, list) else getattr(item, "__dict__", {}).values()
@@ -65,7 +69,8 @@ def matrices(folder, rank=0, ranks=1, **options):
 
 
 @pytest.mark.parametrize(
-    ("family", "name"), [pytest.param(*c, marks=() if c in QUICK else full) for c in CASES]
+    ("family", "name"),
+    [pytest.param(*c, marks=() if c in QUICK else full) for c in [*CASES, ("mixtral", "awq")]],
 )
 def test_logits_are_those_of_the_dequantized_weights(quantized, cpu, family, name):
     packed, plain = quantized(family, name)
