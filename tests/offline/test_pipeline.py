@@ -10,6 +10,7 @@ from llmkit.offline import pipeline, row_runner
 from llmkit.offline.pipeline import FinishedRow, Pipeline
 from llmkit.offline.row_counter import RowCounter
 from llmkit.offline.source import InputRow
+from llmkit.protocol.common.models import ServedModels
 from llmkit.util.records import Record
 
 
@@ -123,10 +124,9 @@ def answer(monkeypatch, *events):
 
     monkeypatch.setattr(row_runner, "start_completion", complete)
     service = SimpleNamespace(engine=SimpleNamespace(state="ready"))
-    maker = SimpleNamespace(make=lambda *_: SimpleNamespace(request_id=None), names=["m"])
-    return asyncio.run(
-        row_runner.RowRunner(service, maker).answer(InputRow(1, Record(None, 7, {})), "id")
-    )
+    maker = SimpleNamespace(make=lambda *_: SimpleNamespace(request_id=None, model=None))
+    runner = row_runner.RowRunner(service, maker, ServedModels(["m"], None))
+    return asyncio.run(runner.answer(InputRow(1, Record(None, 7, {})), "id"))
 
 
 def test_a_temporary_error_is_never_an_outcome(monkeypatch):

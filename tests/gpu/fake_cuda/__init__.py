@@ -158,7 +158,7 @@ def _llmkit_patches():
     from llmkit.engine.worker import selftest, staging
     from llmkit.engine.worker.timing.clocks import CudaClock
 
-    yield patch.object(selftest.replace_failing_kernels, "__defaults__", (_SELF_TEST_PIECES,))
+    yield patch.object(selftest.replace_failing_kernels, "__defaults__", (_SELF_TEST_PIECES, None))
     yield patch.multiple(CudaClock, _BYTES=2**12, _SIDE=16)
     yield patch.object(staging, "_pinned", staging.PinnedBuffers())
 
