@@ -38,9 +38,13 @@ DRAW = random.Random(0)
 TEXTS = ["".join(DRAW.choices(PIECES, k=8)) for _ in range(200)]
 
 
+def vocabulary(architecture="llama", **keys):
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    return Vocabulary.of(metadata | {"general.architecture": architecture})
+
+
 def rebuilt(**keys):
-    vocabulary = Vocabulary.of({f"tokenizer.ggml.{key}": value for key, value in keys.items()})
-    return Tokenizer.from_str(vocabulary.files()["tokenizer.json"])
+    return Tokenizer.from_str(vocabulary(**keys).files()["tokenizer.json"])
 
 
 def prepared(path, **frontend):
@@ -84,6 +88,24 @@ def test_a_sentencepiece_tokenizer():
         assert ours.decode(ours.encode(text).ids) == text
 
 
+def test_gemma_s_spaces_and_markers():
+    tokens = ["<eos>", "<bos>", "<end_of_turn>", "</s>", "  ", "▁", "a", "▁a"]
+    keys = {"architecture": "gemma3", "model": "llama", "tokens": tokens, "scores": [0.0] * 8}
+    keys |= {"token_type": [3, 3, 1, 4, 4, 1, 1, 1], "bos_token_id": 1, "eos_token_id": 0}
+    ours = rebuilt(add_space_prefix=False, **keys)
+    assert ours.encode("a a   a<end_of_turn>a").ids == [1, 6, 7, 4, 7, 2, 6]
+    assert ours.decode([1, 7, 4, 3, 2]) == " a  </s>"
+    assert vocabulary(**keys).stop_ids() == [0, 2]
+
+
+@pytest.mark.parametrize(("architecture", "ids"), [("phi3", [1, 5]), ("llama", [1, 3, 2, 4])])
+def test_phi_3_s_markers_take_the_whitespace_after_them(architecture, ids):
+    keys = {"tokens": ["<s>", "<|user|>", "\n", "▁", "a", "▁a"], "token_type": [3, 3, 1, 1, 1, 1]}
+    ours = rebuilt(architecture=architecture, model="llama", scores=[0.0] * 6, **keys)
+    assert ours.encode("<|user|>\na").ids == ids
+    assert ours.encode("<s>\na").ids == [0, 3, 2, 4]
+
+
 @pytest.mark.parametrize(
     ("pre", "words"),
     [
@@ -94,6 +116,7 @@ def test_a_sentencepiece_tokenizer():
         ("qwen2", "9|0|2|1|0|+|4|8|1|6|ĠDON|'T|ĠiPhone"),
         ("qwen35", "9|0|2|1|0|+|4|8|1|6|ĠDON|'T|ĠiPhone"),
         ("tekken", "9|0|2|1|0|+|4|8|1|6|ĠDON|'T|Ġi|Phone"),
+        ("gpt-4o", "902|10|+|481|6|ĠDON'T|Ġi|Phone"),
     ],
 )
 def test_the_named_pre_tokenizer_splits_the_text(pre, words):

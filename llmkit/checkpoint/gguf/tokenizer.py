@@ -41,14 +41,21 @@ def _tiktoken(letters: str, digits: str) -> tuple[str]:
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LLAMA3 = _tiktoken(r"\p{L}", r"\p{N}{1,3}")
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_TEKKEN = (
-    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+
+
+def _by_case(ending: str, digits: str) -> tuple[str]:
+    """A pattern that also starts a word at a capital letter."""
+    return (
+        rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+{ending}"
+        rf"|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*{ending}"
+        rf"|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    )
+
+
 _PRE_TOKENIZERS = {
     name: rules
     for names, rules in {
-        "gpt-2 phi-2 exaone4": _PreTokenizer((_GPT2,)),
+        "gpt-2 phi-2 exaone4 granite-docling": _PreTokenizer((_GPT2,)),
         "smollm starcoder refact exaone": _PreTokenizer((r"\p{N}", _GPT2)),
         "llama-bpe llama3 llama-v3 falcon3": _PreTokenizer(
             _LLAMA3, ignores_merges=True, adds_bos=True
@@ -57,7 +64,8 @@ _PRE_TOKENIZERS = {
         "glm4": _PreTokenizer(_LLAMA3, ignores_merges=True),
         "qwen2 deepseek-r1-qwen": _PreTokenizer(_tiktoken(r"\p{L}", r"\p{N}"), is_nfc=True),
         "qwen35": _PreTokenizer(_tiktoken(r"\p{L}\p{M}", r"\p{N}"), is_nfc=True),
-        "tekken pixtral": _PreTokenizer((_TEKKEN,), ignores_merges=True, adds_bos=True),
+        "tekken pixtral": _PreTokenizer(_by_case("", r"\p{N}"), ignores_merges=True, adds_bos=True),
+        "gpt-4o": _PreTokenizer(_by_case("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}")),
     }.items()
     for name in names.split()
 }
@@ -67,6 +75,8 @@ _STOP_TOKENS = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"),
     *("</s>", "<end_of_turn>", "[|endofturn|]"),
 )
+_GEMMA_MARKERS = ("<start_of_turn>", "<end_of_turn>")
+_PHI3_KEEPS_SPACE_AFTER = ("<unk>", "<s>", "<|endoftext|>")
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's
 _PREFIX, _TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"
 
@@ -93,11 +103,13 @@ class Vocabulary(msgspec.Struct, kw_only=True):
     lowercase: bool = msgspec.field(default=False, name="normalizer.lowercase")
     strip_accents: bool = msgspec.field(default=False, name="normalizer.strip_accents")
     templates: dict[str, str] = {}
+    architecture: str = ""
 
     @classmethod
     def of(cls, metadata: Mapping[str, Any]) -> "Vocabulary":
         keys = {k.removeprefix(_PREFIX): v for k, v in metadata.items() if k.startswith(_PREFIX)}
-        if metadata.get("general.architecture") == "qwen2":  # its first files predate this key
+        keys["architecture"] = metadata.get("general.architecture", "")
+        if keys["architecture"] == "qwen2":  # its first files predate this key
             keys.setdefault("pre", "qwen2")
         keys["templates"] = {
             key[len(_TEMPLATE) + 1 :] or "default": value
@@ -110,8 +122,11 @@ class Vocabulary(msgspec.Struct, kw_only=True):
             raise UnsupportedTokenizer(f"its vocabulary is incomplete ({error})") from None
         if len(found.token_type) != len(found.tokens):
             raise UnsupportedTokenizer("some of its tokens have no type")
-        for id_, token in found._of_type(TokenType.USER_DEFINED):
-            if token in _STOP_TOKENS:
+        # Gemma's "</s>" is an HTML tag, and a file may give its markers the type of plain text.
+        is_gemma = found.architecture == "gemma3"
+        for id_, token in enumerate(found.tokens):
+            is_added = found.token_type[id_] == TokenType.USER_DEFINED
+            if token in _GEMMA_MARKERS if is_gemma else is_added and token in _STOP_TOKENS:
                 found.token_type[id_] = TokenType.CONTROL
         return found
 
@@ -128,8 +143,7 @@ class Vocabulary(msgspec.Struct, kw_only=True):
             raise UnsupportedTokenizer(f"llmkit does not support the tokenizer {self.model!r}")
         tokenizer, adds_bos = self._byte_level() if self.model == "gpt2" else self._sentencepiece()
         for kind in (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED):
-            flags = {"normalized": False, "special": kind != TokenType.USER_DEFINED}
-            tokenizer.add_tokens([AddedToken(token, **flags) for _, token in self._of_type(kind)])
+            tokenizer.add_tokens([self._added(token, kind) for _, token in self._of_type(kind)])
         adds_bos = adds_bos if self.add_bos_token is None else self.add_bos_token
         self._add_bos_and_eos(tokenizer, adds_bos)
         texts = {
@@ -146,6 +160,13 @@ class Vocabulary(msgspec.Struct, kw_only=True):
             "chat_template": templates if len(templates) > 1 else texts.get("default"),
         }
         return {"tokenizer.json": tokenizer.to_str(), "tokenizer_config.json": json.dumps(config)}
+
+    def _added(self, token: str, kind: TokenType) -> AddedToken:
+        # Phi-3's markers take the whitespace after them, which GGUF has no key for.
+        is_phi3 = (self.architecture, self.model) == ("phi3", "llama")
+        rstrip = is_phi3 and token not in _PHI3_KEEPS_SPACE_AFTER
+        special = kind != TokenType.USER_DEFINED
+        return AddedToken(token, normalized=False, special=special, rstrip=rstrip)
 
     def _with_bos(self, template: str) -> str:
         """llama.cpp adds the BOS to a chat prompt itself, so some templates leave it out."""
