@@ -26,6 +26,14 @@ class GgufArchitecture:
     interleaves_rope: bool = False
     # Keys of config.json that llama.cpp takes to have these values, unless the metadata has them.
     defaults: Mapping[str, object] = field(default_factory=dict)
+    # The metadata keys that this family adds to the shared ones, and their names in config.json.
+    keys: Mapping[str, str] = field(default_factory=dict)
+    # The vectors that are stored as tensors and belong in config.json, and their names there.
+    config_tensors: Mapping[str, str] = field(default_factory=dict)
+    # Gives the keys that follow from the translated ones. It may raise ValueError.
+    derive_config: Callable[[Mapping[str, Any]], dict[str, Any]] = lambda document: {}
+    # The tensors of a layer that are not what their names mean in a Llama, and their modules.
+    layer_names: Mapping[str, str] = field(default_factory=dict)
 
 
 SOFTMAX_GATING, SIGMOID_GATING = 1, 2  # GGUF's values of `expert_gating_func`

@@ -17,6 +17,7 @@ from llmkit.checkpoint.gguf import model as gguf_model
 from llmkit.checkpoint.gguf.header import header_bytes
 from llmkit.checkpoint.gguf.names import choose_file
 from llmkit.checkpoint.location import generation_folder
+from llmkit.checkpoint.spec import RopeSpec
 from llmkit.config.engine import EngineConfig, ModelConfig
 from llmkit.errors import ConfigError, ModelError
 from tests.checkpoint.fake_hub import MODEL
@@ -99,7 +100,8 @@ def test_other_names(path, tiny_model):
     [
         ({"general.architecture": "falcon"}, "architecture 'falcon'"),
         ({"general.type": "adapter"}, "of the type 'adapter'"),
-        ({"llama.expert_count": 8}, "experts in 'llama'"),
+        ({"llama.final_logit_softcapping": 9.0}, "the key 'llama.final_logit_softcapping'"),
+        ({"llama.rope.scaling.attn_factor": 1.2}, "the key 'llama.rope.scaling.attn_factor'"),
         ({"llama.logit_scale": 0.5}, "the key 'llama.logit_scale'"),
         ({"llama.attention.causal": False}, "is_causal False"),
         ({"llama.rope.scaling.type": "longrope", "llama.rope.scaling.factor": 2.0}, "longrope"),
@@ -110,6 +112,70 @@ def test_other_names(path, tiny_model):
 def test_metadata_that_cannot_be_run_is_refused_by_name(model, tmp_path, changes, cause):
     model.metadata |= changes
     assert cause in refusal(model.write(tmp_path / "a.gguf"))
+
+
+@pytest.fixture
+def written_as(model, tmp_path):
+    """Write the tiny Llama as another architecture. Only its metadata is then meaningful."""
+
+    def write(architecture, keys):
+        own = {key.removeprefix("llama."): v for key, v in model.metadata.items() if key[0] == "l"}
+        model.metadata |= {f"{architecture}.{key}": value for key, value in (own | keys).items()}
+        model.architecture = architecture
+        return model.write(tmp_path / "other.gguf")
+
+    return write
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("architecture", "keys", "cause"),
+    [
+        ("granite", {"expert_count": 8}, "experts in 'granite'"),
+        ("granite", {"rope.scaling.finetuned": False}, "rope.scaling.finetuned"),
+        ("granite", {"attention.head_count_kv": [2, 0]}, "attention.head_count_kv"),
+        ("gemma3", {"attn_logit_softcapping": 50.0}, "the key 'gemma3.attn_logit_softcapping'"),
+        ("gemma3", {"logit_scale": 2.0}, "the key 'gemma3.logit_scale'"),
+        ("phi3", {"rope.scaling.attn_factor": 1.2}, "rope.scaling.attn_factor"),
+        ("llama", {"expert_count": 8, "expert_gating_func": 2}, "expert_gating_func 2"),
+        ("llama", {"expert_count": 8, "expert_weights_scale": 2.0}, "expert_weights_scale"),
+    ],
+)
+def test_a_variant_of_a_family_is_refused_by_name(written_as, architecture, keys, cause):
+    assert cause in refusal(written_as(architecture, keys))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("keys", "windowed"),
+    [
+        ({}, ()),
+        ({"attention.sliding_window": 8, "block_count": 7}, (0, 1, 2, 3, 4, 6)),
+        ({"attention.sliding_window": 8, "attention.sliding_window_pattern": 2}, (0,)),
+        ({"attention.sliding_window": 8, "attention.sliding_window_pattern": [False, True]}, (1,)),
+    ],
+)
+def test_gemma_s_windowed_layers(written_as, keys, windowed):
+    spec = opened(written_as("gemma3", keys)).spec
+    assert (spec.windowed_layers, spec.window_rope) == (windowed, RopeSpec(theta=1e4))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("layers", [48, 62])
+def test_gemma_s_query_scale_and_dtype(model, written_as, layers):
+    model.quantize(lambda name: "F16")
+    keys = {"block_count": layers, "attention.key_length": 64, "rope.dimension_count": 64}
+    spec = opened(written_as("gemma3", keys)).spec
+    width = spec.hidden_size // spec.num_heads if layers == 62 else 64
+    assert (spec.attention_scale, spec.dtype) == (width**-0.5, "bfloat16")
+
+
+@pytest.mark.full
+def test_keys_that_granite_and_phi_may_lack(written_as):
+    spec = opened(written_as("granite", {"logit_scale": 4.0})).spec
+    assert (spec.attention_scale, spec.logit_scale) == (spec.head_dim**-0.5, 0.25)
+    spec = opened(written_as("phi3", {"attention.sliding_window": 0})).spec
+    assert (spec.windowed_layers, spec.rope.scaling) == ((), "default")
 
 
 @pytest.mark.parametrize("kind", ["Q2_K", "Q3_K", "IQ3_XXS", "TQ1_0", "MXFP4"])

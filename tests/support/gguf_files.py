@@ -1,6 +1,7 @@
 """Writes a tiny checkpoint as GGUF, as llama.cpp's converter does, with none of llmkit's code."""
 
 import json
+import math
 import re
 
 import gguf
@@ -21,6 +22,11 @@ ARCHITECTURES = {
     "glm4_moe": "glm4moe",
     "qwen3_5": "qwen35",
     "qwen3_5_moe": "qwen35moe",
+    "mixtral": "llama",
+    "granite": "granite",
+    "granitemoehybrid": "granite",
+    "phi3": "phi3",
+    "gemma3": "gemma3",
 }
 _KEYS = {
     "max_position_embeddings": "context_length",
@@ -44,8 +50,18 @@ _KEYS = {
     "linear_key_head_dim": "ssm.state_size",
     "linear_num_key_heads": "ssm.group_count",
     "linear_num_value_heads": "ssm.time_step_rank",
+    "embedding_multiplier": "embedding_scale",
+    "attention_multiplier": "attention.scale",
+    "residual_multiplier": "residual_scale",
+    "logits_scaling": "logit_scale",
+    "shared_intermediate_size": "expert_shared_feed_forward_length",
+    "mamba_d_conv": "ssm.conv_kernel",
+    "mamba_d_state": "ssm.state_size",
+    "mamba_n_groups": "ssm.group_count",
+    "mamba_n_heads": "ssm.time_step_rank",
+    "final_logit_softcapping": "final_logit_softcapping",
 }
-_NEVER_QUANTIZED = re.compile(r"norm|bias|gate_inp|conv1d|ssm_a$|rope_freqs")
+_NEVER_QUANTIZED = re.compile(r"norm|bias|gate_inp|conv1d|ssm_a$|rope_f")
 
 
 class GgufFile:
@@ -100,7 +116,7 @@ def encode_blocks(values, kind, generator):
 
 def _sizes(config):
     sizes = {key: config[name] for name, key in _KEYS.items() if config.get(name) is not None}
-    rope = config["rope_parameters"]
+    rope = config["rope_parameters"].get("full_attention", config["rope_parameters"])
     head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     sizes["rope.freq_base"] = float(rope["rope_theta"])
     sizes["rope.dimension_count"] = int(head_dim * rope.get("partial_rotary_factor", 1))
@@ -111,6 +127,22 @@ def _sizes(config):
         sizes["rope.scaling.yarn_truncate"] = rope.get("truncate", True)
     if config["model_type"] == "glm4_moe":
         sizes |= {"expert_weights_norm": config["norm_topk_prob"], "expert_gating_func": 2}
+    if config["model_type"] == "gemma3_text":
+        local = config["rope_parameters"]["sliding_attention"]
+        sizes["attention.sliding_window"] = config["sliding_window"]
+        sizes["rope.freq_base_swa"] = local["rope_theta"]
+        del sizes["rope.dimension_count"]
+    if config["model_type"] == "granitemoehybrid":
+        sizes["attention.head_count_kv"] = [config["num_key_value_heads"]] * sizes["block_count"]
+        sizes["ssm.inner_size"] = config["mamba_expand"] * config["hidden_size"]
+        sizes["rope.scaling.finetuned"] = True
+    if config["model_type"] == "phi3":
+        original = config["original_max_position_embeddings"]
+        sizes["rope.scaling.original_context_length"] = original
+        sizes["attention.sliding_window"] = config["sliding_window"] or 0
+        if rope["rope_type"] == "longrope":
+            stretch = config["max_position_embeddings"] / original
+            sizes["rope.scaling.attn_factor"] = math.sqrt(1 + math.log(stretch, original))
     if heads := config.get("linear_num_value_heads"):
         sizes["ssm.inner_size"] = heads * config["linear_value_head_dim"]
         sizes["attention.recurrent_layers"] = [t[0] == "l" for t in config["layer_types"]]
@@ -136,23 +168,32 @@ def _vocabulary(saved, config):
 def _convert(stored, config, architecture):
     kind = next(k for k, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(kind, config["num_hidden_layers"])
-    tensors, experts = {}, {}
+    tensors, experts, rope = {}, {}, config["rope_parameters"]
+    if rope.get("rope_type") == "longrope":
+        for length in ("short", "long"):
+            tensors[f"rope_factors_{length}.weight"] = torch.tensor(rope[f"{length}_factor"])
     for name, tensor in stored.items():
         name = name.replace("language_model.", "").replace("dt_bias", "dt_proj.bias")
         name = name.replace("e_score_correction_bias", "e_score_correction.bias")
         tensor = _rearrange(name, tensor.float(), config, architecture)
         if found := re.fullmatch(r"(.*experts)\.(\d+)(.*)", name):
-            experts.setdefault(found[1] + found[3], {})[int(found[2])] = tensor
+            stacked = re.sub(r"model\.(.*)block_sparse_moe", r"\1feed_forward", found[1])
+            experts.setdefault(stacked + found[3], {})[int(found[2])] = tensor
+        elif "shared_mlp.input_linear" in name:
+            for part, half in zip(("gate", "up"), tensor.chunk(2), strict=True):
+                tensors[name.replace("shared_mlp.input_linear", f"mlp.{part}_proj")] = half
         else:
-            tensors[name] = tensor
+            tensors[name.replace("shared_mlp.output_linear", "mlp.down_proj")] = tensor
     tensors |= {name: torch.stack([own[i] for i in sorted(own)]) for name, own in experts.items()}
     return {names.get_name(name, (".weight", ".bias")): t.numpy() for name, t in tensors.items()}
 
 
 def _rearrange(name, tensor, config, architecture):
-    if architecture == "llama" and (found := re.search(r"([qk])_proj", name)):
+    if architecture in ("llama", "granite") and (found := re.search(r"([qk])_proj", name)):
         heads = config["num_attention_heads" if found[1] == "q" else "num_key_value_heads"]
         return tensor.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2)
+    if architecture == "gemma3" and name.endswith("norm.weight"):
+        return tensor + 1
     if not architecture.startswith("qwen35"):
         return tensor
     if "linear_attn" not in name:

@@ -3,12 +3,15 @@
 Its MLP gates with GELU, and each sublayer has a norm after it as well as before it.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
-from llmkit.checkpoint.family import Family, SpecChanges, layers_of_type
+from llmkit.checkpoint.family import Family, GgufArchitecture, SpecChanges, layers_of_type
 from llmkit.checkpoint.fields import Fields, Positions, Positive, Size, Window
 from llmkit.checkpoint.spec import ModelSpec, RopeSpec
 from llmkit.checkpoint.sublayers import DenseMLP, LayerSpec, SelfAttention
+
+_LAYERS_OF_27B = 62
 
 
 class Gemma3Config(Fields, kw_only=True):
@@ -61,6 +64,22 @@ def layer(spec: ModelSpec, index: int) -> LayerSpec:
     return LayerSpec(SelfAttention(), DenseMLP(activation="gelu_tanh"))
 
 
+def derive_gguf_config(document: Mapping[str, Any]) -> dict[str, Any]:
+    # GGUF has no key for the query scale, so llama.cpp recognises the one size that differs.
+    is_27b = document["num_hidden_layers"] == _LAYERS_OF_27B
+    width = document["hidden_size"] // document["num_attention_heads"]
+    derived = {
+        "query_pre_attn_scalar": width if is_27b else document["head_dim"],
+        "final_logit_softcapping": document.get("final_logit_softcapping") or None,
+    }
+    if not document.get("sliding_window"):  # every layer is global, and the size has no effect
+        return derived | {"sliding_window": 1, "sliding_window_pattern": 1}
+    if isinstance(pattern := document.get("sliding_window_pattern"), list):
+        types = ["sliding_attention" if each else "full_attention" for each in pattern]
+        return derived | {"layer_types": types, "sliding_window_pattern": 1}
+    return derived
+
+
 FAMILY = Family(
     name="gemma3",
     architectures=("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration"),
@@ -79,4 +98,18 @@ FAMILY = Family(
         r"^language_model\.lm_head\.": "lm_head.",
     },
     unused_tensors=lambda spec: [r"^(model\.)?(vision_tower|multi_modal_projector)\."],
+    gguf=GgufArchitecture(
+        "gemma3",
+        keys={
+            "attention.sliding_window": "sliding_window",
+            "attention.sliding_window_pattern": "sliding_window_pattern",
+            "rope.freq_base_swa": "rope_local_base_freq",
+            "final_logit_softcapping": "final_logit_softcapping",
+        },
+        derive_config=derive_gguf_config,
+        layer_names={
+            "ffn_norm": "pre_feedforward_layernorm",
+            "post_ffw_norm": "post_feedforward_layernorm",
+        },
+    ),
 )

@@ -1,6 +1,7 @@
 """The dense models of Granite 4: Granite 3's layers, with a fused MLP under another name.
 
 The same architecture also has Mamba layers, experts, and attention without RoPE. Those are refused.
+GGUF stores the dense models as Granite 3.
 """
 
 from llmkit.checkpoint.families import granite

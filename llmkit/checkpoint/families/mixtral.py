@@ -1,8 +1,13 @@
 """Mixtral: Mistral's attention, and softmax-routed experts in every layer."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from llmkit.checkpoint.family import (
     EXPERT_COUNT_KEYS,
+    SOFTMAX_GATING,
     Family,
+    GgufArchitecture,
     SpecChanges,
     read_moe,
     sliding_windows,
@@ -33,6 +38,14 @@ def layer(spec: ModelSpec, index: int) -> LayerSpec:
     return LayerSpec(SelfAttention(), SparseMoE(spec.moe))
 
 
+def derive_gguf_config(document: Mapping[str, Any]) -> dict[str, Any]:
+    routing = {"expert_group_count": "n_group", "expert_weights_scale": "routed_scaling_factor"}
+    for key, name in routing.items():
+        if document.get(name) not in (None, 0, 1):
+            raise ValueError(f"llmkit's Mixtral has no {key}")
+    return {}
+
+
 FAMILY = Family(
     name="mixtral",
     architectures=("MixtralForCausalLM",),
@@ -47,4 +60,10 @@ FAMILY = Family(
         r"\.w2\.": ".down_proj.",
         r"\.w3\.": ".up_proj.",
     },
+    gguf=GgufArchitecture(
+        "llama",
+        interleaves_rope=True,
+        defaults={"expert_gating_func": SOFTMAX_GATING},
+        derive_config=derive_gguf_config,
+    ),
 )

@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from llmkit.checkpoint.families import all_families
 from llmkit.checkpoint.family import Family
 from llmkit.checkpoint.fields import Positive, Size, SizeOrZero, unsupported
-from llmkit.checkpoint.files import bad_value, convert
+from llmkit.checkpoint.files import bad_value, convert, unreadable
 from llmkit.checkpoint.gguf.header import GgufTensor
 from llmkit.checkpoint.gguf.model import Summary
-from llmkit.checkpoint.gguf.names import FLOAT_TYPES, QUANTIZED_BITS, TYPE_REMEDY
+from llmkit.checkpoint.gguf.names import FLOAT_TYPES, QUANTIZED_BITS, TYPE_REMEDY, part_names
 from llmkit.errors import ModelError
 
 # Each key, without the architecture's prefix, and its name in config.json.
@@ -52,8 +53,8 @@ _ROPE_SCALING = {
     "rope.scaling.yarn_beta_slow": "beta_slow",
     "rope.scaling.yarn_truncate": "truncate",
 }
-# llama.cpp runs these architectures alike with or without these keys. Any other key might change
-# the logits, and is refused.
+# llama.cpp runs an architecture alike with or without these keys, unless its family lists one as
+# its own. Any other key might change the logits, and is refused.
 _IGNORED = (
     *("vocab_size", "pooling_type", "rope.dimension_sections", "rope.scaling.finetuned"),
     *("attention.layer_norm_epsilon", "attention.sliding_window", "attention.value_length"),
@@ -89,6 +90,7 @@ def config_document(path: Path, summary: Summary) -> dict[str, Any]:
     if "token_embd.weight" not in tensors:
         raise bad_value(path, "it has no tensor 'token_embd.weight'")
     head_dim = sizes.key_length or max(sizes.embedding_length // sizes.head_count, 1)
+    renamed, vectors = {**_RENAMED, **family.gguf.keys}, family.gguf.config_tensors.items()
     document = {
         "model_type": family.name,
         "vocab_size": tensors["token_embd.weight"].shape[0],
@@ -102,7 +104,8 @@ def config_document(path: Path, summary: Summary) -> dict[str, Any]:
         "mlp_bias": "blk.0.ffn_up.bias" in tensors,
         "use_qk_norm": "blk.0.attn_q_norm.weight" in tensors,
         **family.gguf.defaults,
-        **{name: keys[key] for key, name in _RENAMED.items() if key in keys},
+        **{name: keys[key] for key, name in renamed.items() if key in keys},
+        **{name: _vector(path, key, tensors[key]) for key, name in vectors if key in tensors},
         **_precision(path, tensors),
     }
     if sizes.value_channels:
@@ -111,13 +114,30 @@ def config_document(path: Path, summary: Summary) -> dict[str, Any]:
         kinds = ("full_attention", "linear_attention")
         document["layer_types"] = [kinds[each] for each in sizes.is_recurrent]
     _check_experts(path, family, document)
-    return document
+    try:
+        return document | family.gguf.derive_config(document)
+    except ValueError as error:
+        raise bad_value(path, str(error)) from None
 
 
 def used_tensors(path: Path, summary: Summary) -> dict[str, GgufTensor]:
     """The tensors that a worker loads."""
-    sizes = convert(path, _find_family(path, summary.metadata)[1], _Sizes)
-    return _without_prediction_layers(summary, sizes)
+    family, keys = _find_family(path, summary.metadata)
+    assert family.gguf
+    tensors = _without_prediction_layers(summary, convert(path, keys, _Sizes))
+    return {name: each for name, each in tensors.items() if name not in family.gguf.config_tensors}
+
+
+def _vector(path: Path, name: str, tensor: GgufTensor) -> list[float]:
+    """Read a tensor's values. They are not cached, since the cache's key covers only headers."""
+    if tensor.type != "F32" or len(tensor.shape) != 1:
+        raise bad_value(path, f"the tensor {name!r} is not a vector of F32")
+    part = path.with_name(part_names(path.name)[tensor.part])
+    try:
+        values = np.fromfile(part, "<f4", tensor.shape[0], offset=tensor.offset)
+    except OSError as error:
+        raise unreadable(part, error) from None
+    return [float(str(value)) for value in values]  # 1.1, and not 1.100000023841858
 
 
 def _without_prediction_layers(summary: Summary, sizes: _Sizes) -> dict[str, GgufTensor]:
@@ -132,7 +152,10 @@ def _without_prediction_layers(summary: Summary, sizes: _Sizes) -> dict[str, Ggu
 
 def _find_family(path: Path, metadata: Mapping[str, Any]) -> tuple[Family[Any], dict[str, Any]]:
     """Return the family, and the keys of its architecture without their prefix."""
-    families = {each.gguf.architecture: each for each in all_families().values() if each.gguf}
+    families: dict[str, list[Family[Any]]] = {}
+    for each in all_families().values():
+        if each.gguf:
+            families.setdefault(each.gguf.architecture, []).append(each)
     name = str(metadata.get("general.architecture"))
     if (kind := metadata.get("general.type", "model")) != "model":
         raise ModelError(f"{path} is a GGUF file of the type {kind!r}: pass the model's own file.")
@@ -143,14 +166,23 @@ def _find_family(path: Path, metadata: Mapping[str, Any]) -> tuple[Family[Any], 
             "one of the architectures " + ", ".join(families),
         )
     keys = {k.partition(".")[2]: v for k, v in metadata.items() if k.startswith(f"{name}.")}
+    # Only its experts tell a Mixtral from a Llama.
+    is_sparse = bool(keys.get("expert_count"))
+    family = next((f for f in families[name] if _has_experts(f) == is_sparse), families[name][0])
+    assert family.gguf
     known = {*_RENAMED, *_ROPE_SCALING, *_IGNORED, *_Sizes.__struct_encode_fields__}
+    known.update(family.gguf.keys)
     unknown = [f"{name}.{key}" for key, value in keys.items() if value and key not in known]
     if unknown := unknown + [key for key in metadata if ".hadamard." in key]:
         raise ModelError(
             f"llmkit does not support the key {unknown[0]!r} of {path}: "
             "serve the model from its safetensors, or choose another file."
         )
-    return families[name], keys
+    return family, keys
+
+
+def _has_experts(family: Family[Any]) -> bool:
+    return "num_experts" in family.config.__struct_fields__
 
 
 def _rope_scaling(keys: Mapping[str, Any], sizes: _Sizes) -> dict[str, Any] | None:
@@ -161,7 +193,7 @@ def _rope_scaling(keys: Mapping[str, Any], sizes: _Sizes) -> dict[str, Any] | No
 
 def _check_experts(path: Path, family: Family[Any], document: Mapping[str, Any]) -> None:
     assert family.gguf
-    if document.get("num_experts") and "num_experts" not in family.config.__struct_fields__:
+    if document.get("num_experts") and not _has_experts(family):
         raise unsupported(path, f"experts in {family.gguf.architecture!r}", "a dense MLP")
     usual = family.gguf.defaults.get("expert_gating_func")
     if (gating := document.get("expert_gating_func") or usual) != usual:

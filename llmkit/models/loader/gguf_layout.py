@@ -43,6 +43,7 @@ _LAYER_NAMES = {
     },
 }
 _IN_LAYER = re.compile(r"blk\.([0-9]{1,9})\.(\w+)(\.weight|\.bias|)")
+_ONE_EXPERT = re.compile(r"blk\.([0-9]+)\.ffn_(gate|up|down)\.([0-9]+)\.weight")
 
 
 class TensorView(NamedTuple):
@@ -55,12 +56,19 @@ class TensorView(NamedTuple):
 
 def views_of(name: str, shape: tuple[int, ...], spec: ModelSpec) -> Iterator[TensorView]:
     """The tensors that a stored one holds. An unknown one keeps its name."""
+    if found := _ONE_EXPERT.fullmatch(name):  # the first files of Mixtral do not stack them
+        own = f"model.layers.{found[1]}.mlp.experts.{found[3]}.{found[2]}_proj.weight"
+        yield TensorView(own, shape)
+        return
     found = _IN_LAYER.fullmatch(name)
     if not found or (index := int(found[1])) >= spec.num_layers:
         stem, dot, suffix = name.partition(".")
         yield TensorView(_MODEL_NAMES.get(stem, stem) + dot + suffix, shape)
         return
-    stem, suffix = found[2], found[3]
+    stem, suffix, gguf = found[2], found[3], family_of(spec).gguf
+    if gguf and stem in gguf.layer_names:
+        yield TensorView(f"model.layers.{index}.{gguf.layer_names[stem]}{suffix}", shape)
+        return
     experts, shape = (shape[0], shape[1:]) if len(shape) == 3 else (1, shape)
     parts, first = _parts_of(stem, shape[0], spec, index), 0
     if sum(parts.values()) != shape[0]:

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from llmkit.checkpoint.gguf.names import QUANTIZED_BITS
+from llmkit.engine.request import TokenParams
 from llmkit.engine.worker.tracing import TracingKernels
 from llmkit.errors import ModelError
 from llmkit.kernels.cpu import CpuKernels
@@ -18,6 +19,7 @@ from llmkit.kernels.reference.linear import widen
 from llmkit.models.loader.gguf_blocks import coding_of, unpack_blocks
 from tests.models.families.test_every_family import (
     PROMPT,
+    VOCAB,
     all_logprobs,
     assert_as_transformers,
     requests,
@@ -32,6 +34,7 @@ from tests.models.quantization.test_models import (
 from tests.support.families import build_family
 from tests.support.gguf_files import ARCHITECTURES, GgufFile, encode_blocks
 from tests.support.inline import InlineModel
+from tests.support.rig import Rig
 from tests.support.servers import LLMKIT
 
 full = pytest.mark.full
@@ -40,11 +43,27 @@ AS_IN_GGUF = {
     "mistral": {"sliding_window": None},
     "qwen2": {"use_sliding_window": False},
     "qwen3_moe": {"mlp_only_layers": [], "norm_topk_prob": True},
+    "mixtral": {"sliding_window": None},
+    "gemma3": {  # the converter stores neither the layer types nor the query scale
+        "num_hidden_layers": 7,
+        "layer_types": ["sliding_attention"] * 5 + ["full_attention", "sliding_attention"],
+        "query_pre_attn_scalar": 24,
+    },
 }
+SLOW = ("mixtral", "granite", "granitemoehybrid", "phi3")
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 8, "head_dim": 32}
 WIDE |= {"num_key_value_heads": 4, "moe_intermediate_size": 256}
 WIDE_HYBRID = {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "linear_value_head_dim": 64}
 WIDE_HYBRID |= {"shared_expert_intermediate_size": 256}
+WIDE_PHI = {"rope_type": "longrope", "rope_theta": 1e4, "partial_rotary_factor": 0.75}
+WIDE_PHI |= {"short_factor": [1.5] * 12, "long_factor": [4.0] * 12}
+WIDER = {
+    "qwen3_5": WIDE_HYBRID,
+    "qwen3_5_moe": WIDE_HYBRID,
+    "granitemoehybrid": {"shared_intermediate_size": 256},
+    "phi3": {"rope_parameters": WIDE_PHI},
+    "gemma3": {"query_pre_attn_scalar": 32},
+}
 TYPES = [*QUANTIZED_BITS, "F16", "BF16"]
 
 
@@ -57,7 +76,7 @@ def cpu():
 def saved(tmp_path_factory):
     @functools.cache
     def build(family, wide=False):
-        sizes = WIDE | (WIDE_HYBRID if "3_5" in family else {}) if wide else {}
+        sizes = WIDE | WIDER.get(family, {}) if wide else {}
         folder = tmp_path_factory.mktemp(family)
         return build_family(folder, family, **AS_IN_GGUF.get(family, {}) | sizes)[0]
 
@@ -78,10 +97,43 @@ def quantized_file(saved, tmp_path_factory):
     return build
 
 
-@pytest.mark.parametrize("family", ARCHITECTURES)
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=full if name in SLOW else ()) for name in ARCHITECTURES]
+)
 def test_logits_are_those_of_transformers(saved, cpu, tmp_path, family):
     path = GgufFile(saved(family), family).write(tmp_path / "model.gguf")
-    assert_as_transformers(saved(family), logprobs(path, cpu))
+    model = InlineModel(path, cpu, dtype="float32")
+    assert_as_transformers(saved(family), all_logprobs(model, PROMPT[:40]))  # past any window
+
+
+@full
+@pytest.mark.parametrize(("length", "scaling"), [(32, "longrope_short"), (64, "longrope_long")])
+def test_max_model_len_chooses_longrope_s_factors(tmp_path, cpu, length, scaling):
+    folder = build_family(tmp_path, "phi3", original_max_position_embeddings=32)[0]
+    path = GgufFile(folder, "phi3").write(tmp_path / "model.gguf", split_max_tensors=9)
+    model = InlineModel(path, cpu, dtype="float32", max_model_len=length)
+    assert model.model.spec.rope.scaling == scaling
+    got = all_logprobs(model, PROMPT[: length - 1], max_model_len=length)
+    assert_as_transformers(folder, got)
+
+
+@full
+def test_experts_that_are_not_stacked(saved, tmp_path, cpu):
+    model = GgufFile(saved("mixtral"), "mixtral")
+    for name in [name for name in model.tensors if "_exps" in name]:
+        for index, expert in enumerate(model.tensors.pop(name)):
+            model.tensors[name.replace("_exps", f".{index}")] = expert
+    assert_as_transformers(saved("mixtral"), logprobs(model.write(tmp_path / "model.gguf"), cpu))
+
+
+@full
+def test_two_ranks_each_take_their_part_of_fused_tensors(quantized_file, cpu):
+    packed, plain = quantized_file("phi3")
+    scoring = (PROMPT[:20], TokenParams(max_tokens=1, prompt_logprobs=VOCAB))
+    with Rig(packed, dtype="float32", tensor_parallel_size=2, spare_workers=False) as rig:
+        entries = rig.run([scoring])[0][0][2]
+    by_id = [sorted(zip(entry.top_ids, entry.top_logprobs, strict=True)) for entry in entries]
+    torch.testing.assert_close(torch.tensor(by_id)[..., 1], logprobs(plain, cpu), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("kind", QUANTIZED_BITS)
@@ -99,6 +151,7 @@ def test_blocks_are_unpacked_as_the_gguf_package_does(kind):
         ("qwen3_5_moe", None),
         ("llama", "Q4_K"),
         *(pytest.param(family, None, marks=full) for family in ("llama", "qwen2", "glm4_moe")),
+        *(pytest.param(family, None, marks=full) for family in (*SLOW, "gemma3")),
         *(pytest.param("qwen3_5_moe", kind, marks=full) for kind in TYPES),
     ],
 )
