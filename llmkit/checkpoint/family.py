@@ -74,6 +74,8 @@ class Family(Generic[ConfigT]):
     norm_offset: float = 0.0
     # Whether each sublayer's output is normalised too, before it is added to the residual stream.
     post_norms: bool = False
+    # The only values of `quant_method` that it loads, if it does not load all the usual ones.
+    quant_methods: tuple[str, ...] = ()
 
     # Regular expressions and their replacements, which turn stored tensor names into Llama's.
     tensor_renames: Mapping[str, str] = field(default_factory=dict)

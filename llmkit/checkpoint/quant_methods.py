@@ -204,6 +204,10 @@ def _modelopt(config: QuantSettings, require: Require) -> QuantSpec | None:
     return QuantSpec(scheme="modelopt", group=0, codes="fp8")
 
 
+def _mxfp4(config: QuantSettings, require: Require) -> QuantSpec:
+    return QuantSpec(scheme="mxfp4", group=32, codes="fp4")
+
+
 def _gguf(config: QuantSettings, require: Require) -> QuantSpec:
     return QuantSpec(scheme="gguf", group=32, average_bits=config.average_bits)
 
@@ -229,5 +233,6 @@ READERS: dict[str, Callable[[QuantSettings, Require], QuantSpec | None]] = {
     "fp8": _fp8,
     "compressed-tensors": _compressed_tensors,
     "modelopt": _modelopt,
+    "mxfp4": _mxfp4,
     "gguf": _gguf,
 }

@@ -8,7 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from llmkit.checkpoint.declaration import QuantDeclaration
-from llmkit.checkpoint.families import layers_of
+from llmkit.checkpoint.families import family_of, layers_of
 from llmkit.checkpoint.fields import unsupported
 from llmkit.checkpoint.files import bad_value, convert
 from llmkit.checkpoint.gguf.names import is_gguf
@@ -30,8 +30,10 @@ _OPTION_VALUES = {
     "compressed-tensors": ("compressed-tensors",),
     "fp8": ("fp8",),
     "modelopt": ("modelopt", "modelopt_fp4", "fp8"),
+    "mxfp4": ("mxfp4",),
     "gguf": ("gguf",),
 }
+_USUAL_METHODS = tuple(name for name in READERS if name != "mxfp4")  # that is gpt-oss's layout
 
 # Routers and the delta net's `in_proj_a` and `in_proj_b` are small and sensitive to rounding.
 _SENSITIVE = re.compile(r"\.(gate|shared_expert_gate|in_proj_[ab])$")
@@ -54,8 +56,9 @@ def with_quantization(
         return replace(spec, quantization=_ONLINE[option] if option else None)
 
     path, method = declared.path, declared.method
-    if method not in READERS or (method == "gguf") != is_gguf(path):
-        raise unsupported(path, declared.describe(), "one of " + ", ".join(READERS))
+    methods = family_of(spec).quant_methods or _USUAL_METHODS
+    if method not in methods or (method == "gguf") != is_gguf(path):
+        raise unsupported(path, declared.describe(), "one of " + ", ".join(methods))
     if option and option not in _OPTION_VALUES[method]:
         raise ConfigError(f"--quantization is {option}, and {path} says {method}: drop the option.")
 
@@ -98,6 +101,8 @@ def is_quantized(quantization: QuantSpec, layer: str) -> bool:
 
     When a quantized checkpoint is loaded, its stored tensors decide instead.
     """
+    if quantization.scheme == "mxfp4":
+        return "mlp.experts" in layer
     if module := _MODULE.search(layer):
         return module[0] not in quantization.unquantized and not _SENSITIVE.search(layer)
     return quantization.scheme == "int8"  # the embedding and the head

@@ -33,7 +33,7 @@ class Axis(NamedTuple):
 
     @property
     def part(self) -> slice:
-        return slice(self.kept.start, self.kept.stop)
+        return slice(self.kept.start, self.kept.stop, self.kept.step)
 
 
 class Shard(NamedTuple):

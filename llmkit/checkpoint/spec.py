@@ -52,6 +52,8 @@ class MoeSpec(msgspec.Struct, frozen=True, kw_only=True):
     kept_groups: int = 1
     shared_size: int = 0  # the intermediate size of the shared expert, which every token uses
     shared_gate: bool = False
+    biases: bool = False  # in the router and in every expert
+    clamp: tuple[float, float] | None = None  # alpha and the limit of gpt-oss's clamped SwiGLU
 
 
 class DeltaSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -75,6 +77,7 @@ class QuantSpec(msgspec.Struct, frozen=True, kw_only=True):
         "compressed-tensors",
         "fp8",
         "modelopt",
+        "mxfp4",
         "gguf",
         "int8",
         "int4",
@@ -183,6 +186,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     mlp_bias: bool = False
     qk_norm: bool = False
     attention_gate: bool = False
+    attention_sinks: bool = False
     parameters: int = 0  # set only if transformers runs the model, whose layers are not described
     window: int = 0
     windowed_layers: tuple[int, ...] = ()

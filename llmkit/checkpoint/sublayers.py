@@ -166,6 +166,8 @@ class SparseMoE(Sublayer):
 
     moe: MoeSpec
     shared_name: str = "shared_expert"  # the shared expert's name in the checkpoint
+    # Whether stacked experts are stored as gpt-oss's: transposed, with alternating gates and ups.
+    interleaved: bool = False
 
     def weight_rows(self, spec: ModelSpec, shard: Shard, active: bool) -> Iterator[tuple[str, int]]:
         moe = self.moe

@@ -24,6 +24,8 @@ _CODE_DTYPES = ("F8_E4M3", "I8", "U8")
 _QUANTIZED_DTYPES = {
     **dict.fromkeys(("qweight", "qzeros"), ("I32",)),
     "weight_packed": ("I32", "U8"),
+    **dict.fromkeys(("gate_up_proj_blocks", "down_proj_blocks"), ("U8",)),
+    **dict.fromkeys(("gate_up_proj_scales", "down_proj_scales"), ("U8", "F8_E8M0")),
     "weight_scale": (*_DTYPES, "F8_E4M3", "F8_E8M0", "U8"),
     "input_zero_point": ("I32", "I8", "F8_E4M3", *_DTYPES),
     "weight_zero_point": ("I32", "I8", "F8_E4M3"),  # older symmetric checkpoints store zeros

@@ -32,6 +32,7 @@ QuantizationName = Literal[
     "compressed-tensors",
     "modelopt",
     "modelopt_fp4",
+    "mxfp4",
     "gguf",
 ]
 LONGEST_THAT_FITS = -1

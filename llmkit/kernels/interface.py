@@ -251,6 +251,10 @@ class Kernels(ABC):
         """gelu(first half) * second half, with the tanh approximation of GELU."""
 
     @abstractmethod
+    def clamped_swiglu(self, gate_up: Tensor, alpha: float, limit: float, out: Tensor) -> None:
+        """gate * sigmoid(alpha * gate) * (up + 1), where gate <= limit and |up| <= limit."""
+
+    @abstractmethod
     def scale(self, x: Tensor, factor: float, cap: float | None = None) -> None:
         """Multiply `x` in place. With a soft cap, then replace it with cap * tanh(x / cap)."""
 
@@ -323,7 +327,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def add_rows(self, table: Tensor, rows: Tensor, x: Tensor) -> None:
-        """Add `table[rows]` to `x` in place. The table is float32."""
+        """Add `table[rows]` to `x` in place. The table is float32. A row of -1 adds nothing."""
 
     @abstractmethod
     def layer_norm(

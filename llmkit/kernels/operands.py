@@ -131,6 +131,8 @@ class KVCache:
     window: int = 0  # how many positions a query sees, its own included; 0 is all
     group: int = 0  # the cache group, whose block tables the layer uses
     attention_scale: float | None = None  # if it is not the usual one
+    # [query heads], float32: the score of an extra key that every query sees, and whose value is 0.
+    sinks: Tensor | None = None
     # An FP8 cache holds bytes: the E4M3 code of each key or value, divided by its scale.
     scales: tuple[float, float] = (1.0, 1.0)
     clipped: Tensor | None = None  # an int32, only for FP8: set if a value was beyond the range

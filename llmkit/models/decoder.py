@@ -178,8 +178,8 @@ def _build_mlp(scope: WeightScope, layer: LayerSpec) -> Callable[[ForwardContext
     match layer.mlp:
         case DenseMLP():
             return GatedMLP(scope / "mlp", layer.mlp, scope.shard.intermediate)
-        case SparseMoE(moe, shared_name):
-            return MixtureOfExperts(scope / "mlp", moe, shared_name)
+        case SparseMoE():
+            return MixtureOfExperts(scope / "mlp", layer.mlp)
 
 
 def _not_read_by_stage(spec: ModelSpec, shard: Shard) -> Iterator[str]:

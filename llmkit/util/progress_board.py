@@ -50,6 +50,7 @@ KERNEL_NAMES = (
     "lora_expand",
     "gelu_mul",
     "scale",
+    "clamped_swiglu",
 )
 
 

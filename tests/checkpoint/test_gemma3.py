@@ -5,14 +5,10 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from llmkit.checkpoint.cache_specs import token_bytes_in_block
 from llmkit.checkpoint.config_json import read_spec
-from llmkit.checkpoint.footprint import cache_specs
 from llmkit.checkpoint.shapes import SHAPES
-from llmkit.checkpoint.sharding import shard_of
 from llmkit.checkpoint.spec import RopeSpec
-from llmkit.config.engine import EngineConfig, ModelConfig
-from llmkit.engine.sizing import plan_cache_groups
+from llmkit.config.engine import ModelConfig
 from llmkit.errors import ModelError
 
 GEMMA_27B = {
@@ -57,13 +53,3 @@ def test_only_global_layers_are_scaled_and_float16_is_never_chosen(tmp_path):
 def test_a_variant_is_refused_by_name(tmp_path, changes, cause):
     with pytest.raises(ModelError, match=cause):
         read(tmp_path, **changes)
-
-
-def test_a_long_request_takes_little_more_cache_than_its_windows_need():
-    spec, length = SHAPES["gemma-3-27b"], 32768
-    config = EngineConfig.from_options({"model": "gemma", "max_model_len": length})
-    windows = plan_cache_groups(config, spec, has_draft=False)
-    layers = cache_specs(spec, shard_of(spec, 0, 1))
-    taken = token_bytes_in_block(layers, windows) * sum(each or length for each in windows)
-    least = sum(layer.token_bytes * (layer.window or length) for layer in layers)
-    assert least <= taken < 1.03 * least

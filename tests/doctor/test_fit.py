@@ -142,6 +142,7 @@ def test_the_prediction_agrees_with_a_real_start(tmp_path, family, options):
         ("qwen3-235b-a22b", 235),
         ("qwen3.5-122b-a10b", 122),
         ("gemma-3-27b", 27),
+        ("gpt-oss-120b", 117),
     ],
 )
 def test_the_shapes_have_their_published_sizes(name, billions):

@@ -3,6 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from llmkit.checkpoint.cache_specs import token_bytes_in_block
+from llmkit.checkpoint.footprint import cache_specs
 from llmkit.checkpoint.shapes import SHAPES
 from llmkit.checkpoint.sharding import shard_of
 from llmkit.checkpoint.spec import ModelSpec
@@ -159,3 +161,14 @@ def test_recurrent_states_take_at_most_half_of_the_cache(options, seqs, snapshot
 def test_a_sliding_window_needs_blocks_for_a_window_and_a_span(options, windows, blocks, length):
     limits = plan(window=128, **options)
     assert (limits.windows, limits.num_blocks, limits.max_model_len) == (windows, blocks, length)
+
+
+@pytest.mark.parametrize("name", ["gemma-3-27b", "gpt-oss-120b"])
+def test_a_long_request_takes_little_more_cache_than_its_windows_need(name):
+    spec, length = SHAPES[name], 32768
+    config = EngineConfig.from_options({"model": name, "max_model_len": length})
+    windows = plan_cache_groups(config, spec, has_draft=False)
+    layers = cache_specs(spec, shard_of(spec, 0, 1))
+    taken = token_bytes_in_block(layers, windows) * sum(each or length for each in windows)
+    least = sum(layer.token_bytes * (layer.window or length) for layer in layers)
+    assert least <= taken < 1.03 * least

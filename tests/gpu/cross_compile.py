@@ -36,6 +36,7 @@ SCHEMES = {
     "compressed-tensors": QuantSpec(scheme="compressed-tensors", group=32),
     "fp8": QuantSpec(scheme="fp8", group=128, block_rows=128),
     "nvfp4": QuantSpec(scheme="modelopt", group=16, codes="fp4"),
+    "mxfp4": QuantSpec(scheme="mxfp4", group=32, codes="fp4"),
     "int8": QuantSpec(scheme="int8", group=64),
 }
 LIMITS = Limits(

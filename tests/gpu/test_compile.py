@@ -52,6 +52,7 @@ def compile_for(model, capability, layouts, path=""):
         *(pytest.param(model, 90, [8], marks=full) for model in REPORTED),
         pytest.param(REPORTED[-1], 89, [4], marks=full),
         pytest.param("gemma-3-27b", 90, [2], marks=full),
+        pytest.param("gpt-oss-120b+mxfp4", 90, [8], marks=full),
         pytest.param("glm-4.5+awq", 90, [8], marks=full),
         pytest.param("qwen3-235b-a22b:float16+awq", 80, [8], marks=full),
         pytest.param("qwen3.5-122b-a10b+fp8", 89, [4], marks=full),

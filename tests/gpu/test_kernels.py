@@ -95,7 +95,7 @@ def test_row_kernels_match_the_reference(triton_in, reference, rows, width, dtyp
     tokens, index = ints([[10, 16, 9, 17]]), torch.arange(rows).int()
     results = []
     for kernels in (triton_in(dtype), reference):
-        residual, out = x.clone(), [torch.empty_like(x) for _ in range(9)]
+        residual, out = x.clone(), [torch.empty_like(x) for _ in range(11)]
         kernels.rms_norm(residual, weight, 1e-5, out[0])
         kernels.add_rms_norm(residual, update, weight, 1e-5, out[1])
         kernels.silu_mul(wide, out[2])
@@ -105,6 +105,8 @@ def test_row_kernels_match_the_reference(triton_in, reference, rows, width, dtyp
         kernels.gelu_mul(wide, out[6])
         kernels.scale(out[7].copy_(x), 0.3)
         kernels.scale(out[8].copy_(x), 0.3, 2.0)
+        kernels.clamped_swiglu(wide, 1.702, 2.0, out[9])
+        kernels.add_rows(update.float(), index - 1, out[10].copy_(x))
         results.append(torch.stack([residual, *out]))
     assert_close(*results)
 

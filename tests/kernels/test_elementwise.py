@@ -31,14 +31,21 @@ def test_silu_mul_matches_the_reference(cpu, reference, shape, spread):
 
 
 @given(shapes, st.sampled_from([1, 10, 200]), st.sampled_from([None, 30.0]))
-def test_gelu_mul_and_scale_match_the_reference(cpu, reference, shape, spread, cap):
+def test_other_activations_and_scale_match_the_reference(cpu, reference, shape, spread, cap):
     torch.manual_seed(0)
     x, results = torch.randn(shape[0], 2 * shape[1]) * spread, []
     for kernels in (cpu, reference):
         kernels.gelu_mul(x, gated := torch.empty(shape))
         kernels.scale(scaled := x.clone(), 0.3, cap)
-        results.append((gated / spread, scaled))
+        kernels.clamped_swiglu(x, 1.702, 7.0, clamped := torch.empty(shape))
+        results.append((gated / spread, scaled, clamped))
     torch.testing.assert_close(*results)
+
+
+def test_a_clamp_keeps_a_nan(kernels):
+    x = torch.tensor([[torch.nan, 1.0], [1.0, torch.nan]])
+    kernels.clamped_swiglu(x, 1.702, 7.0, out := torch.empty(2, 1))
+    assert out.isnan().all()
 
 
 def test_a_soft_cap_keeps_a_nan(kernels):

@@ -58,6 +58,15 @@ PHI = {
         "long_factor": [1.5, 2.0, 4.0, 7.0, 11.0, 16.0],
     },
 }
+GPT_OSS = {
+    "num_local_experts": 7,
+    "num_experts_per_tok": 3,
+    "intermediate_size": 64,
+    "head_dim": 24,
+    "sliding_window": 21,
+    "swiglu_limit": 0.9,  # so that it clamps
+    "rope_parameters": YARN | {"truncate": False},
+}
 GEMMA = {
     "sliding_window": 21,
     "layer_types": ["sliding_attention", "full_attention"],
@@ -180,6 +189,7 @@ FAMILIES = {
         as_multimodal,
     ),
     "mixtral": TinyModel("mixtral", {"num_local_experts": 5, "sliding_window": 21}),
+    "gpt_oss": TinyModel("gpt_oss", GPT_OSS),
     "granite": TinyModel("granite", GRANITE),
     "granitemoehybrid": TinyModel("granitemoehybrid", GRANITE | GRANITE_4),
     "phi3": TinyModel("phi3", PHI, as_first_phi),

@@ -29,6 +29,8 @@ class AttentionCase:
         self.cache = new_cache(kernels, len(self.blocks), block_size, kv_heads, head_dim, dtype)
         self.cache = dataclasses.replace(self.cache, window=extras.get("window", 0))
         self.cache = dataclasses.replace(self.cache, scales=extras.get("scales", (1.0, 1.0)))
+        if extras.get("sinks"):
+            self.cache = dataclasses.replace(self.cache, sinks=torch.randn(kv_heads * group) * 6)
         for stored in (self.cache.keys, self.cache.values):
             stored.fill_(0x7F if dtype == torch.uint8 else torch.nan)
         rotary_dim = max(head_dim // 8 * 2, 2) if extras.get("partial") else head_dim
@@ -70,7 +72,12 @@ class AttentionCase:
 
 attention_extras = st.fixed_dictionaries(
     {},
-    optional={"norms": st.just(True), "partial": st.just(True), "window": st.integers(1, 40)},
+    optional={
+        "norms": st.just(True),
+        "partial": st.just(True),
+        "window": st.integers(1, 40),
+        "sinks": st.just(True),
+    },
 )
 
 

@@ -107,6 +107,9 @@ class TracingKernels:
     def gelu_mul(self, gate_up: Tensor, out: Tensor) -> None:
         self._compare("gelu_mul", (gate_up, out), [out])
 
+    def clamped_swiglu(self, gate_up: Tensor, alpha: float, limit: float, out: Tensor) -> None:
+        self._compare("clamped_swiglu", (gate_up, alpha, limit, out), [out])
+
     def scale(self, x: Tensor, factor: float, cap: float | None = None) -> None:
         self._compare("scale", (x, factor, cap), [x])
 

@@ -219,6 +219,9 @@ class CpuKernels(Kernels):
     def gelu_mul(self, gate_up: Tensor, out: Tensor) -> None:
         self._run(elementwise.gelu_mul(gate_up, out))
 
+    def clamped_swiglu(self, gate_up: Tensor, alpha: float, limit: float, out: Tensor) -> None:
+        self._run(elementwise.clamped_swiglu(gate_up, alpha, limit, out))
+
     def scale(self, x: Tensor, factor: float, cap: float | None = None) -> None:
         self._run(elementwise.scale(x, factor, cap))
 

@@ -93,6 +93,8 @@ class _Attend(NamedTuple):
     padded: int
     scale: float
     value_scale: float
+    has_sinks: int
+    sinks: FloatPointer
     per_task: int
     splits: int  # how many tasks split the segments of the same rows
     parts: FloatPointer = _ZEROS  # [segments, kv_heads, rows, group], used if splits > 1
@@ -132,6 +134,8 @@ def attention(
         padded=ceil_div(cache.head_dim, PANEL) * PANEL,
         scale=cache.softmax_scale * key_scale,
         value_scale=value_scale,
+        has_sinks=cache.sinks is not None,
+        sinks=_ZEROS if cache.sinks is None else cache.sinks,
         per_task=rows if few else min(ceil_div(rows, wanted), _TASK_TOKENS),
         splits=min(wanted, threads) if few else 1,
     )
@@ -192,7 +196,7 @@ def _attend_span(
         head = (row + q // a.group) * a.width + (kv_head * a.group + q % a.group) * a.head_dim
         copy(advance(a.qkv, head), advance(s.queries, q * size), a.head_dim)
         s.queries[q * size + a.head_dim] = 0.0  # the tile reads dimensions in pairs
-        _clear(advance(s.merged, q * size), a.padded)
+        _begin(a, advance(s.merged, q * size), kv_head, q)
 
     last, step = a.positions[span_end - 1], a.splits * SEGMENT
     for segment in range(_first_segment(a, row, split), last + 1, step):
@@ -298,7 +302,7 @@ def _merge_splits(call: Any, kv_head: int, scratch: int) -> None:
     a, merged = call[0], floats_at(scratch)
     for query in range(a.rows * a.group):
         position = a.positions[query // a.group]
-        _clear(merged, a.padded)
+        _begin(a, merged, kv_head, query)
         first = max(position + 1 - a.window, 0) // SEGMENT * SEGMENT
         for segment in range(first, position + 1, SEGMENT):
             _merge(a, _shared_part(a, segment, kv_head, query), merged)
@@ -306,10 +310,14 @@ def _merge_splits(call: Any, kv_head: int, scratch: int) -> None:
 
 
 @helper
-def _clear(merged: Any, padded: int) -> None:
-    for i in range(0, padded + LANES, LANES):
+def _begin(a: _Attend, merged: Any, kv_head: int, query: int) -> None:
+    """Write the result before the first segment: empty, or that of the head's sink alone."""
+    for i in range(0, a.padded + LANES, LANES):
         store(merged, i, i + LANES, splat(0.0))
-    merged[padded + _MAX_SCORE] = -math.inf
+    merged[a.padded + _MAX_SCORE] = -math.inf
+    if a.has_sinks:
+        merged[a.padded + _EXP_SUM] = 1.0
+        merged[a.padded + _MAX_SCORE] = a.sinks[kv_head * a.group + query % a.group] / a.scale
 
 
 @helper

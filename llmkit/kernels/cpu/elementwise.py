@@ -22,6 +22,7 @@ from llmkit.kernels.cpu.vector import (
     fma,
     lane_sum,
     load,
+    maximum,
     sigmoid,
     splat,
     store,
@@ -140,6 +141,35 @@ def gelu_tanh(x: Any) -> Any:
 @inlined
 def tanh(x: Any) -> Any:
     return splat(2.0) / (splat(1.0) + exp(splat(-2.0) * x)) - splat(1.0)
+
+
+class _ClampedSwiglu(NamedTuple):
+    gate_up: FloatPointer
+    out: FloatPointer
+    alpha: float
+    limit: float
+    width: int
+    rows: int
+    per_task: int
+
+
+def clamped_swiglu(gate_up: Tensor, alpha: float, limit: float, out: Tensor) -> Call:
+    split = Split.of(gate_up)
+    arguments = _ClampedSwiglu(gate_up, out, alpha, limit, out.shape[1], *split)
+    return _clamped_swiglu.call(arguments, split.tasks)
+
+
+@kernel(_ClampedSwiglu, common=False)
+def _clamped_swiglu(call: Any, task: int, scratch: int) -> None:
+    a = call[0]
+    width, zero, least = a.width, splat(0.0), splat(-a.limit)
+    for row in rows_of(task, a.rows, a.per_task):
+        gates, out = advance(a.gate_up, 2 * row * width), advance(a.out, row * width)
+        for i in range(0, width, LANES):
+            gate = zero - maximum(least, zero - load(gates, i, width, 0.0))
+            up = zero - maximum(least, zero - load(advance(gates, width), i, width, 0.0))
+            swish = gate * sigmoid(splat(a.alpha) * gate)
+            store(out, i, width, swish * (maximum(least, up) + splat(1.0)))
 
 
 class _Scale(NamedTuple):

@@ -44,7 +44,7 @@ def _add_rows(call: Any, task: int, scratch: int) -> None:
     width = a.width
     for row in rows_of(task, a.rows, a.per_task):
         x, term = advance(a.x, row * width), advance(a.table, a.indices[row] * width)
-        for i in range(0, width, LANES):
+        for i in range(0, width if a.indices[row] >= 0 else 0, LANES):
             store(x, i, width, load(x, i, width, 0.0) + load(term, i, width, 0.0))
 
 

@@ -89,6 +89,7 @@ class ReferenceKernels(Kernels):
     add_rms_norm = staticmethod(elementwise.add_rms_norm)
     silu_mul = staticmethod(elementwise.silu_mul)
     gelu_mul = staticmethod(elementwise.gelu_mul)
+    clamped_swiglu = staticmethod(elementwise.clamped_swiglu)
     scale = staticmethod(elementwise.scale)
     gather_rows = staticmethod(elementwise.gather_rows)
     all_finite = staticmethod(elementwise.all_finite)

@@ -66,7 +66,11 @@ def attention(
             scores = torch.einsum("qhgd,khd->hgqk", queries[rows], keys) * cache.softmax_scale
             behind = batch.positions[rows, None] - context
             scores.masked_fill_((behind < 0) | (behind >= window), -torch.inf)
-            mixed = torch.einsum("hgqk,khd->qhgd", scores.softmax(dim=-1), values)
+            if cache.sinks is not None:
+                sinks = cache.sinks.view(cache.kv_heads, -1, 1, 1).expand(-1, -1, len(rows), 1)
+                scores = torch.cat([scores, sinks], dim=-1)
+            weights = scores.softmax(dim=-1)[..., : len(values)]
+            mixed = torch.einsum("hgqk,khd->qhgd", weights, values)
             out[rows] = mixed.flatten(1).to(out.dtype)
             advance()
 

@@ -24,6 +24,11 @@ def gelu_mul(gate_up: Tensor, out: Tensor) -> None:
     out.copy_(torch.nn.functional.gelu(gate, approximate="tanh") * up)
 
 
+def clamped_swiglu(gate_up: Tensor, alpha: float, limit: float, out: Tensor) -> None:
+    gate, up = gate_up.float().clamp(max=limit).chunk(2, dim=-1)
+    out.copy_(gate * torch.sigmoid(alpha * gate) * (up.clamp(min=-limit) + 1))
+
+
 def scale(x: Tensor, factor: float, cap: float | None = None) -> None:
     scaled = x.float() * factor
     x.copy_(cap * torch.tanh(scaled / cap) if cap else scaled)

@@ -21,7 +21,7 @@ _QUERIES_AT_ONCE = 256  # so that the scores of a long span fit in memory
 
 
 def add_rows(table: Tensor, rows: Tensor, x: Tensor) -> None:
-    x.copy_(x.float() + table[rows])
+    x.copy_(x.float() + torch.where(rows[:, None] < 0, 0, table[rows]))
 
 
 def layer_norm(x: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor, eps: float) -> None:

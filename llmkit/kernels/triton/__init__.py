@@ -229,6 +229,9 @@ class TritonKernels(ReferenceKernels):
     def gelu_mul(self, gate_up: Tensor, out: Tensor) -> None:
         self.launch(elementwise.gelu_mul(gate_up, out))
 
+    def clamped_swiglu(self, gate_up: Tensor, alpha: float, limit: float, out: Tensor) -> None:
+        self.launch(elementwise.clamped_swiglu(gate_up, alpha, limit, out))
+
     def scale(self, x: Tensor, factor: float, cap: float | None = None) -> None:
         self.launch(elementwise.scale(x, factor, cap))
 

@@ -35,6 +35,7 @@ _KEY_BYTES = 2**14  # of the keys in one product
 _JOINED_HEADS = 4  # in one program
 _JOINED_AT_ONCE = tl.constexpr(8)  # segments whose loads are in flight together
 _NO_PEAK = tl.constexpr(-1e30)  # finite, so that a segment that a query cannot see changes nothing
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _BUFFERS = 3  # for keys and values, in shared memory
 _PROGRAMS = 4  # for each multiprocessor, that take the segments in turn
 
@@ -90,6 +91,7 @@ class Attention:
 
         shape = {"HEADS": heads, "HEAD_DIM": cache.head_dim, "DIMS": dims}
         scale = math.log2(math.e) * cache.softmax_scale * cache.scales[0]
+        ends = (out, cache.scales[1], cache.sinks)  # for the kernels that finish a softmax
         operands = (qkv, cache.keys, cache.values, batch.blocks, scale)
         options = shape | {
             "WINDOW": cache.window,
@@ -105,8 +107,7 @@ class Attention:
                 _attend_tiles,
                 (expected, dims // tile_dims),
                 plan.tiles,
-                out,
-                cache.scales[1],
+                *ends,
                 *operands,
                 **options,
                 QUERIES=tile_queries,
@@ -129,9 +130,7 @@ class Attention:
             num_stages=stages(queries, segment_dims),
         )
         grid = (min(rows, 2 * self._hardware.multiprocessors), triton.cdiv(heads, _JOINED_HEADS))
-        yield call(
-            _join, grid, plan.joins, *partials, out, cache.scales[1], **shape, JOINED=_JOINED_HEADS
-        )
+        yield call(_join, grid, plan.joins, *partials, *ends, **shape, JOINED=_JOINED_HEADS)
 
 
 @jit
@@ -139,6 +138,7 @@ def _attend_tiles(
     tiles: tl.tensor,
     out: tl.tensor,
     value_scale: tl.tensor,
+    sinks: tl.tensor,
     qkv: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -166,7 +166,8 @@ def _attend_tiles(
         top, rows, first, table = _read_rows(entry)
         queries = _load_queries(qkv, top, rows, kv_head, HEADS, HEAD_DIM, DIMS, GROUP, QUERIES)
         cache = (keys + kv_head * HEAD_DIM, values + kv_head * HEAD_DIM, blocks + table)
-        whole, segment = _empty_softmax(QUERIES, VALUE_DIMS), _empty_softmax(QUERIES, VALUE_DIMS)
+        whole = _first_softmax(sinks, kv_head * GROUP + q % GROUP, HEADS, VALUE_DIMS)
+        segment = _empty_softmax(QUERIES, VALUE_DIMS)
         # One loop over all segments, since a new loop would have to wait for its first loads.
         for start in range(first_seen(first, WINDOW) // KEYS * KEYS, first + rows, KEYS):
             if start // SEGMENT * SEGMENT == start:
@@ -252,6 +253,7 @@ def _join(
     capacity: tl.tensor,
     out: tl.tensor,
     value_scale: tl.tensor,
+    sinks: tl.tensor,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     DIMS: tl.constexpr,
@@ -262,7 +264,7 @@ def _join(
     for work in range(tl.program_id(0), tl.load(joins), tl.num_programs(0)):
         entry = joins + (1 + work) * FIELDS
         row, partial, count = tl.load(entry).to(tl.int64), tl.load(entry + 1), tl.load(entry + 2)
-        whole = _empty_softmax(JOINED, DIMS)
+        whole = _first_softmax(sinks, head, HEADS, DIMS)
         for done in range(0, count, _JOINED_AT_ONCE):
             for n in tl.static_range(_JOINED_AT_ONCE):
                 place, real = (
@@ -361,6 +363,18 @@ def _empty_softmax(QUERIES: tl.constexpr, DIMS: tl.constexpr) -> tl.tensor:
     """The weighted sum of values, the largest score, and the sum of weights."""
     peak = tl.full((QUERIES,), _NO_PEAK, tl.float32)
     return tl.zeros((QUERIES, DIMS), tl.float32), peak, tl.zeros((QUERIES,), tl.float32)
+
+
+@jit
+def _first_softmax(
+    sinks: tl.tensor, head: tl.tensor, HEADS: tl.constexpr, DIMS: tl.constexpr
+) -> tl.tensor:
+    """The softmax before the first key: empty, or that of each head's sink alone."""
+    mixed, peak, total = _empty_softmax(head.shape[0], DIMS)
+    if sinks is not None:
+        # An FMA, so that the compiler cannot fuse the product with a later sum in only one kernel.
+        peak, total = tl.fma(tl.load(sinks + head, head < HEADS, 0.0), _LOG2_E, total), total + 1
+    return mixed, peak, total
 
 
 @jit

@@ -179,3 +179,27 @@ def _scale(
     if cap is not None:
         x = cap * (2 / (1 + tl.exp(-2 * x / cap)) - 1)
     tl.store(place, x, i < width)
+
+
+def clamped_swiglu(gate_up: Tensor, alpha: float, limit: float, out: Tensor) -> Call:
+    rows, width = out.shape
+    grid = (rows, triton.cdiv(width, _BLOCK))
+    return call(_clamped_swiglu, grid, gate_up, out, alpha, limit, width, BLOCK=_BLOCK)
+
+
+@jit
+def _clamped_swiglu(
+    gate_up: tl.tensor,
+    out: tl.tensor,
+    alpha: tl.tensor,
+    limit: tl.tensor,
+    width: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    await_inputs()
+    row, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    gate = tl.load(gate_up + 2 * row * width + i, i < width, 0.0).to(tl.float32)
+    up = tl.load(gate_up + (2 * row + 1) * width + i, i < width, 0.0).to(tl.float32)
+    gate = tl.where(gate > limit, limit, gate)  # unlike a minimum, this keeps a NaN
+    up = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
+    tl.store(out + row * width + i, gate / (1 + tl.exp(-alpha * gate)) * (up + 1), i < width)

@@ -22,8 +22,8 @@ def _add_rows(
 ) -> None:
     await_inputs()
     row, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    term = tl.load(table + tl.load(indices + row).to(tl.int64) * width + i, i < width, 0.0)
-    place = x + row * width + i
+    index, place = tl.load(indices + row).to(tl.int64), x + row * width + i
+    term = tl.load(table + index * width + i, (i < width) & (index >= 0), 0.0)
     tl.store(place, tl.load(place, i < width, 0.0).to(tl.float32) + term, i < width)
 
 

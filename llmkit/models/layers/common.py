@@ -1,6 +1,7 @@
 """The layers that most families share."""
 
 import dataclasses
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -91,11 +92,15 @@ class Attention:
         self.output = Linear(
             weights, [scope.rows("o_proj", scope.hidden)], query, spec.attention_bias
         )
-        self._width, self._scale = len(query.kept), spec.attention_scale
+        self._width = len(query.kept)
         self._rope_index = int(bool(spec.window_rope) and index in spec.windowed_layers)
-        self.cache_scales = None
+        self._settings: dict[str, Any] = {}  # the fields of `KVCache` that this layer sets
         if spec.fp8_cache:
-            self.cache_scales = _cache_scale(scope, "k"), _cache_scale(scope, "v")
+            self._settings["scales"] = _cache_scale(scope, "k"), _cache_scale(scope, "v")
+        if spec.attention_scale:
+            self._settings["attention_scale"] = spec.attention_scale
+        if spec.attention_sinks:
+            self._settings["sinks"] = weights.floats(f"{scope.name}.sinks", scope.shard.heads)
         self.norms = None
         if spec.qk_norm:
             both = [(scope / name).norm_weight(size) for name in ("q_norm", "k_norm")]
@@ -105,10 +110,8 @@ class Attention:
         qkv = self.qkv(ctx, x, "qkv")
         mixed = ctx.buffer("mixed", self._width)
         batch = ctx.batches[cache.group]
-        if self.cache_scales:
-            cache = dataclasses.replace(cache, scales=self.cache_scales)
-        if self._scale:
-            cache = dataclasses.replace(cache, attention_scale=self._scale)
+        if self._settings:
+            cache = dataclasses.replace(cache, **self._settings)
         ctx.kernels.rope_and_cache(qkv, ctx.rope_tables[self._rope_index], batch, cache, self.norms)
         ctx.kernels.attention(qkv, batch, cache, mixed)
         if self.gate:

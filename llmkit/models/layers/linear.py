@@ -56,23 +56,35 @@ class ExpertLinear:
     """Like `Linear`, with a row of output for each choice of an expert."""
 
     def __init__(
-        self, weights: WeightLoader, name: str, each: Sequence[Sequence[OutputRows]], inputs: Axis
+        self,
+        weights: WeightLoader,
+        name: str,
+        each: Sequence[Sequence[OutputRows]],
+        inputs: Axis,
+        bias: bool,
     ) -> None:
         runs = _stackable_runs(weights, each, inputs)
         self.stacks = [
-            weights.experts(name, [parts[run] for parts in each], inputs) for run in runs
+            weights.experts(name, [parts[run] for parts in each], inputs, bias=bias) for run in runs
         ]
+        self.biases = weights.expert_biases(each) if bias else None
         self._widths = [stack.outputs for stack in self.stacks]
 
     def __call__(self, ctx: ForwardContext, x: Tensor, routes: Routes, buffer: str) -> Tensor:
         out = _for_each_choice(ctx, routes, buffer, sum(self._widths))
         for stack, columns in zip(self.stacks, _split(out, self._widths), strict=True):
             ctx.kernels.expert_linear(x, stack, routes, columns)
+        if self.biases is not None:
+            ctx.kernels.add_rows(self.biases, routes.experts.view(-1), out)
         return out
 
-    def gated(self, ctx: ForwardContext, x: Tensor, routes: Routes) -> Tensor:
+    def gated(
+        self, ctx: ForwardContext, x: Tensor, routes: Routes, clamp: tuple[float, float] | None
+    ) -> Tensor:
         out = _for_each_choice(ctx, routes, "expert gated", sum(self._widths) // 2)
-        if ctx.kernels.fuses_gating and len(self.stacks) == 1:
+        if clamp:
+            ctx.kernels.clamped_swiglu(self(ctx, x, routes, "expert gate_up"), *clamp, out)
+        elif ctx.kernels.fuses_gating and len(self.stacks) == 1 and self.biases is None:
             ctx.kernels.gated_expert_linear(x, self.stacks[0], routes, out)
         else:
             ctx.kernels.silu_mul(self(ctx, x, routes, "expert gate_up"), out)

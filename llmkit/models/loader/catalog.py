@@ -32,7 +32,11 @@ class WeightLoader(Protocol):
         self, parts: Sequence[OutputRows], inputs: Axis, *, bias: bool = False
     ) -> Matrix: ...
 
-    def experts(self, name: str, each: Sequence[Sequence[OutputRows]], inputs: Axis) -> Experts: ...
+    def experts(
+        self, name: str, each: Sequence[Sequence[OutputRows]], inputs: Axis, *, bias: bool = False
+    ) -> Experts: ...
+
+    def expert_biases(self, each: Sequence[Sequence[OutputRows]]) -> Tensor: ...
 
     def difference(self, plus: OutputRows, minus: OutputRows, inputs: Axis) -> Matrix: ...
 
@@ -62,8 +66,13 @@ class CatalogLoader:
     def matrix(self, parts: Sequence[OutputRows], inputs: Axis, *, bias: bool = False) -> Matrix:
         return next(self._matrices)
 
-    def experts(self, name: str, each: Sequence[Sequence[OutputRows]], inputs: Axis) -> Experts:
+    def experts(
+        self, name: str, each: Sequence[Sequence[OutputRows]], inputs: Axis, *, bias: bool = False
+    ) -> Experts:
         return next(self._experts)
+
+    def expert_biases(self, each: Sequence[Sequence[OutputRows]]) -> Tensor:
+        return next(self._floats)
 
     def difference(self, plus: OutputRows, minus: OutputRows, inputs: Axis) -> Matrix:
         return next(self._matrices)

@@ -20,15 +20,23 @@ class OutputRows(NamedTuple):
     layer: str
     axis: Axis
     expert: Axis | None = None  # which expert, if the layer's tensor stacks all of them
+    transposed: bool = False  # such a stack of floats is [experts, inputs, outputs]
 
     @property
     def weight(self) -> str:
         return self.layer if self.expert else f"{self.layer}.weight"
 
     def read(self, source: TensorSource, inputs: Axis, suffix: str = "") -> Tensor:
+        if self.expert and self.transposed and not suffix:
+            return source.read(self.weight, self.expert, inputs, self.axis)[0].T.contiguous()
         if self.expert:
             return source.read(self.weight + suffix, self.expert, self.axis, inputs)[0]
         return source.read(self.weight + suffix, self.axis, inputs)
+
+    def read_bias(self, source: TensorSource) -> Tensor:
+        if self.expert:
+            return source.read(f"{self.layer}_bias", self.expert, self.axis)[0]
+        return source.read(f"{self.layer}.bias", self.axis)
 
 
 def read_floats(source: TensorSource, rows: OutputRows, inputs: Axis) -> Tensor:

@@ -4,7 +4,7 @@ from llmkit.checkpoint.spec import QuantSpec
 from llmkit.kernels.interface import Kernels
 from llmkit.models.loader.formats import QuantizedAtLoad, WeightFormat
 from llmkit.models.loader.packed_integers import Awq, Gptq, PackQuantized
-from llmkit.models.loader.scaled import Fp4, ScaledBytes
+from llmkit.models.loader.scaled import Fp4, Mxfp4Experts, ScaledBytes
 from llmkit.models.loader.source import RandomTensorSource, TensorSource
 
 # Activations are not rounded with fixed scales, so these have no use.
@@ -21,6 +21,8 @@ def open_format(source: TensorSource, spec: QuantSpec, kernels: Kernels) -> Weig
         return open_gguf_format(source, spec, kernels)
     if spec.scheme in ("awq", "gptq", "gptq_v2"):
         return (Awq if spec.scheme == "awq" else Gptq)(source, spec, device)
+    if spec.scheme == "mxfp4":
+        return Mxfp4Experts(source, spec, device)
     source.skip(_INPUT_SCALES)
     if spec.code_type == "fp4":
         return Fp4(source, spec, device)

@@ -85,6 +85,22 @@ class Fp4(WeightFormat):
         return Codes(values, scales.bfloat16().to(self._device), None, factors)
 
 
+class Mxfp4Experts(WeightFormat):
+    """gpt-oss's stacks of experts. Each block has 32 E2M1 codes in 16 bytes, and an exponent."""
+
+    def holds(self, rows: OutputRows) -> bool:
+        return f"{rows.weight}_blocks" in self._source
+
+    def read(self, rows: OutputRows, inputs: Axis) -> Codes:
+        assert rows.expert, "only stacks have these names"
+        groups, octets = self._groups(inputs), Axis.whole(16)
+        blocks = self._source.read(f"{rows.weight}_blocks", rows.expert, rows.axis, groups, octets)
+        values = kept(split_bits(blocks[0].flatten(1).to(self._device)), inputs, 32)
+        scales = rows.read(self._source, groups, "_scales").view(torch.float8_e8m0fnu).bfloat16()
+        factors = torch.ones((len(values), 1), device=self._device)
+        return Codes(values, scales.to(self._device), None, factors)
+
+
 def _check_dtype(name: str, stored: Tensor, *wanted: torch.dtype) -> None:
     if stored.dtype not in wanted:
         raise ModelError(

@@ -59,17 +59,31 @@ class Weights:
         self.catalog.matrices.append(matrix)
         return matrix
 
-    def experts(self, name: str, each: Sequence[Sequence[OutputRows]], inputs: Axis) -> Experts:
-        """Load the parts of each expert, and stack all experts into one matrix."""
+    def experts(
+        self, name: str, each: Sequence[Sequence[OutputRows]], inputs: Axis, *, bias: bool = False
+    ) -> Experts:
+        """Load the parts of each expert, and stack all experts into one matrix.
+
+        With `bias`, the caller loads their biases with `expert_biases`.
+        """
         outputs = _height(each[0])
         stride = Experts.stride_for(outputs)
-        self._skip_zero_biases([part for parts in each for part in parts])
+        if not bias:
+            self._skip_zero_biases([part for parts in each for part in parts])
         matrix = self._new_matrix(len(each) * stride, each, inputs, None)
         for index, parts in enumerate(each):
             self._fill(matrix, index * stride, parts, inputs)
         matrix = dataclasses.replace(self._kernels.finish(matrix), name=name)
         self.catalog.experts.append(experts := Experts(matrix, len(each), outputs))
         return experts
+
+    def expert_biases(self, each: Sequence[Sequence[OutputRows]]) -> Tensor:
+        """Read `[experts, outputs]` in float32."""
+        rows = [torch.cat([part.read_bias(self.source) for part in parts]) for parts in each]
+        self.catalog.floats.append(
+            table := torch.stack(rows).to(self._kernels.device, torch.float32)
+        )
+        return table
 
     def difference(self, plus: OutputRows, minus: OutputRows, inputs: Axis) -> Matrix:
         """Load the matrix whose outputs are those of `plus`, minus those of `minus`."""

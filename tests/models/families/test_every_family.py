@@ -58,7 +58,9 @@ def test_logits_are_those_of_transformers(built, name):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["glm4_moe", MOST_FEATURES, "gemma3", "granitemoehybrid"])
+@pytest.mark.parametrize(
+    "name", ["glm4_moe", MOST_FEATURES, "gemma3", "granitemoehybrid", "gpt_oss"]
+)
 def test_the_triton_kernels_are_right_and_invariant(built, name, pytestconfig):
     from llmkit.engine.worker.selftest import replace_failing_kernels
     from llmkit.kernels.triton import TritonKernels

@@ -204,7 +204,8 @@ def test_the_triton_kernels_with_their_padding(tmp_path, inline, pytestconfig):
 def test_what_cannot_be_honoured_is_refused_by_name(tmp_path, inline, kind, fields, cause):
     (tmp_path / "config.json").write_text(json.dumps(TINY_LLAMA | {"model_type": kind} | fields))
     with pytest.raises(ModelError, match=cause) as caught:
-        open_checkpoint(ModelConfig(model=str(tmp_path), load_format="dummy"))
+        impl = "transformers" if kind == "gpt_oss" else "auto"  # it has a native family
+        open_checkpoint(ModelConfig(model=str(tmp_path), load_format="dummy", model_impl=impl))
     assert "\n" not in str(caught.value)
 
 

@@ -99,12 +99,12 @@ def write_dump(dump: Dump, file: IO[bytes]) -> None:
 
 
 def _oldest_version(dump: Dump) -> int:
-    limits = dump.manifest.limits
+    limits, spec = dump.manifest.limits, dump.manifest.checkpoint.spec
     if limits and limits.lora:
         return 5  # an older reader would run the steps without their adapters
-    if dump.manifest.checkpoint.spec.rope.divisors:
-        return 5  # an older reader would call the dump damaged, for its LongRoPE
-    if dump.manifest.checkpoint.spec.pooling:
+    if spec.rope.divisors or (spec.quantization and spec.quantization.scheme == "mxfp4"):
+        return 5  # an older reader would call the dump damaged, and not ask for an upgrade
+    if spec.pooling:
         return 4  # an older reader would take the model for one that generates
     if limits and limits.windows != ONE_FULL_GROUP:
         return 3  # an older reader would take a span's block tables for one table
