@@ -23,7 +23,7 @@ def _add_rows(
     await_inputs()
     row, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     index, place = tl.load(indices + row).to(tl.int64), x + row * width + i
-    term = tl.load(table + index * width + i, (i < width) & (index >= 0), 0.0)
+    term = tl.load(table + index * width + i, i < tl.where(index < 0, 0, width), 0.0)
     tl.store(place, tl.load(place, i < width, 0.0).to(tl.float32) + term, i < width)
 
 
