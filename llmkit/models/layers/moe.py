@@ -11,6 +11,8 @@ from llmkit.models.layers.common import GatedMLP, WeightScope
 from llmkit.models.layers.linear import ExpertLinear, Linear
 from llmkit.models.loader.formats import OutputRows
 
+_ExpertRows = tuple[list[OutputRows], list[OutputRows]]  # of `gate_up_proj`, and of `down_proj`
+
 
 class MixtureOfExperts:
     """Routes each token, and sums the outputs of those of its experts that this rank keeps."""
@@ -30,36 +32,15 @@ class MixtureOfExperts:
         )
 
         name, inner = f"{scope.name}.experts", Axis.whole(moe.intermediate_size)
-        if weights.has(f"{name}.gate_up_proj") or weights.has(f"{name}.gate_up_proj_blocks"):
-            experts, both = (
-                [Axis.one(moe.experts, index) for index in local_experts],
-                inner.times(2),
-            )
-            axes, is_transposed = [both], kind.interleaved
-            if kind.interleaved:
-                axes = [Axis(both.size, both.kept[first::2]) for first in (0, 1)]
-            gate_up = [
-                [OutputRows(f"{name}.gate_up_proj", axis, each, is_transposed) for axis in axes]
-                for each in experts
-            ]
-            down = [
-                [OutputRows(f"{name}.down_proj", scope.hidden, each, is_transposed)]
-                for each in experts
-            ]
-        else:
-            names = [f"{name}.{index}" for index in local_experts]
-            gate_up = [
-                [OutputRows(f"{n}.gate_proj", inner), OutputRows(f"{n}.up_proj", inner)]
-                for n in names
-            ]
-            down = [[OutputRows(f"{n}.down_proj", scope.hidden)] for n in names]
-            for index in all_experts.kept:
-                if index not in local_experts:
-                    weights.skip(f"{name}.{index}")
-        self.gate_up = ExpertLinear(
-            weights, f"{name}.gate_up_proj", gate_up, scope.hidden, moe.biases
-        )
-        self.down = ExpertLinear(weights, f"{name}.down_proj", down, inner, moe.biases)
+        is_stacked = any(weights.has(f"{name}.gate_up_proj{end}") for end in ("", "_blocks"))
+        rows_of = _stacked_rows if is_stacked else _separate_rows
+        gate_up, down = zip(*(rows_of(scope, kind, index) for index in local_experts), strict=True)
+        for index in all_experts.kept:
+            if index not in local_experts:
+                weights.skip(f"{name}.{index}")
+        bias = moe.biases
+        self.gate_up = ExpertLinear(weights, f"{name}.gate_up_proj", gate_up, scope.hidden, bias)
+        self.down = ExpertLinear(weights, f"{name}.down_proj", down, inner, bias)
         self.shared = None
         if moe.shared_size:
             self.shared = GatedMLP(scope / kind.shared_name, DenseMLP(), scope.shard.shared)
@@ -82,3 +63,20 @@ class MixtureOfExperts:
         update = ctx.buffer("update", hidden)
         kernels.mix_experts(outputs, routes, shared, logits if moe.shared_gate else None, update)
         return update
+
+
+def _separate_rows(scope: WeightScope, kind: SparseMoE, index: int) -> _ExpertRows:
+    own, inner = scope / f"experts.{index}", Axis.whole(kind.moe.intermediate_size)
+    gate_up = [own.rows("gate_proj", inner), own.rows("up_proj", inner)]
+    return gate_up, [own.rows("down_proj", scope.hidden)]
+
+
+def _stacked_rows(scope: WeightScope, kind: SparseMoE, index: int) -> _ExpertRows:
+    def rows(layer: str, axis: Axis) -> OutputRows:
+        expert = Axis.one(kind.moe.experts, index)
+        return OutputRows(f"{scope.name}.experts.{layer}", axis, expert, kind.interleaved)
+
+    both = range(2 * kind.moe.intermediate_size)
+    parts = [both[::2], both[1::2]] if kind.interleaved else [both]
+    gate_up = [rows("gate_up_proj", Axis(len(both), part)) for part in parts]
+    return gate_up, [rows("down_proj", scope.hidden)]
