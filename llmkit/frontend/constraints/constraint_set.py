@@ -56,7 +56,8 @@ class ConstraintSetBuilder:
         """Returns the constraints, or None if nothing restricts the tokens."""
         constraint = params.structured_outputs
         filtered = params.allowed_token_ids or params.bad_words
-        if not (constraint or filtered or (reasoning and reasoning.budget is not None)):
+        forces = reasoning and (reasoning.budget is not None or reasoning.forces_markers)
+        if not (constraint or filtered or forces):
             return None
         check = functools.partial(check_token_ids, vocab_size=self._vocab_size)
         own_stops = frozenset(check("stop_token_ids", params.stop_token_ids or []))

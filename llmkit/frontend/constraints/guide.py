@@ -83,6 +83,8 @@ class Guide:
             set_tokens(bits, [forced], on=True)
             return bits
         bits = constraints.allowed.copy()
+        if banned := self._thinking.banned:
+            set_tokens(bits, banned, on=False)
         for start in range(len(recent)):
             set_tokens(bits, constraints.banned_after.get(recent[start:], ()), on=False)
         ends = self._apply_grammar(bits) if constraints.grammar else self._stops_among(bits)

@@ -88,6 +88,10 @@ class Reasoning(msgspec.Struct, frozen=True, kw_only=True):
     # The marker that opens a tool call. It ends the reasoning too, and is the answer's first token.
     call_token_id: int | None = None
     budget: int | None = None  # after this many tokens of reasoning, its end is forced
+    # Whether the output must open with the start marker, and must complete an end marker that it
+    # has begun.
+    forces_markers: bool = False
+    banned_token_ids: tuple[int, ...] = ()  # during the reasoning, as they would end it another way
 
     def __post_init__(self) -> None:
         if not self.end_token_ids:

@@ -12,6 +12,8 @@ class ReasoningTracker:
         self._start = reasoning.start_token_ids if reasoning else ()
         self._end = reasoning.end_token_ids if reasoning else ()
         self._budget = reasoning.budget if reasoning else None
+        self._forces_markers = bool(reasoning and reasoning.forces_markers)
+        self._banned = reasoning.banned_token_ids if reasoning else ()
         self._answering = reasoning is None
         self._opened = 0  # how many tokens of the start marker have been seen
         self._closing: tuple[int, ...] = ()  # the part of the end marker that has just been seen
@@ -30,6 +32,11 @@ class ReasoningTracker:
         """The token with which the model could still choose to reason, if there is one."""
         return () if self._answering or self._opened else self._start[:1]
 
+    @property
+    def banned(self) -> tuple[int, ...]:
+        """The tokens that the model may not choose next."""
+        return self._banned if self.is_open else ()
+
     def forced(self, *, has_grammar: bool) -> int | None:
         """Returns the only token that may come next, or None if the model may choose.
 
@@ -39,9 +46,11 @@ class ReasoningTracker:
         if self._answering:
             return None
         if not self.is_open:
-            return self._start[self._opened] if has_grammar and self._opened else None
+            must_open = self._forces_markers or (has_grammar and self._opened)
+            return self._start[self._opened] if must_open else None
         spent = self._budget is not None and self._spent >= self._budget
-        return self._end[len(self._closing)] if spent else None
+        must_close = spent or (self._forces_markers and self._closing)
+        return self._end[len(self._closing)] if must_close else None
 
     def advance(self, token_id: int) -> int | None:
         """Returns the token that the answer's grammar must consume, or None during reasoning."""
