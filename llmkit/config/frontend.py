@@ -18,6 +18,7 @@ ToolCallParserName = Literal[
     "llama3_json",
     "minimax_m2",
     "mistral",
+    "openai",
     "pythonic",
     "qwen3_coder",
     "qwen3_json",
@@ -25,7 +26,15 @@ ToolCallParserName = Literal[
     "seed_oss",
 ]
 ReasoningParserName = Literal[
-    "deepseek_r1", "deepseek_v3", "glm45", "glm47", "kimi_k2", "minimax_m2", "qwen3", "seed_oss"
+    "deepseek_r1",
+    "deepseek_v3",
+    "glm45",
+    "glm47",
+    "kimi_k2",
+    "minimax_m2",
+    "openai_gptoss",
+    "qwen3",
+    "seed_oss",
 ]
 
 # Dumps store a mode as its index here, so a new one goes last.
@@ -98,10 +107,15 @@ class FrontendConfig(Section, frozen=True, kw_only=True):
         bool, Option("Let the model decide whether to call a tool. Needs --tool-call-parser.")
     ] = False
     tool_call_parser: Annotated[
-        ToolCallParserName | None, Option("The format in which the model writes tool calls.")
+        ToolCallParserName | None,
+        Option("The format in which the model writes tool calls. Default: openai for gpt-oss."),
     ] = None
     reasoning_parser: Annotated[
-        ReasoningParserName | None, Option("Report the model's reasoning apart from its answer.")
+        ReasoningParserName | None,
+        Option(
+            "Report the model's reasoning apart from its answer. "
+            "Default: openai_gptoss for gpt-oss."
+        ),
     ] = None
     enable_prompt_tokens_details: Annotated[
         bool, Option("Report cached prompt tokens in usage.")

@@ -30,6 +30,7 @@ from llmkit.engine.engine import Engine
 from llmkit.engine.request import Request, TokenParams
 from llmkit.engine.stats import StartupProgress
 from llmkit.frontend.adapters import AdapterRegistry
+from llmkit.frontend.chat.harmony.detection import with_harmony_parsers, with_harmony_stops
 from llmkit.frontend.chat.template import load_chat_template
 from llmkit.frontend.checks import check_integer
 from llmkit.frontend.constraints.constraint_set import ConstraintSet, ConstraintSetBuilder
@@ -259,19 +260,17 @@ async def open_service(
 ) -> AsyncIterator[Service]:
     """Start the workers, and while they load, load the tokenizer and call `meanwhile`."""
 
-    def load() -> tuple[Tokenizer, ConstraintSetBuilder]:
+    def load() -> tuple[FrontendConfig, Tokenizer, ConstraintSetBuilder]:
         trusted = setup.engine.model.trust_remote_code
         folder, template = setup.tokenizer_folder, setup.frontend.chat_template
         tokenizer = load_tokenizer(folder, trust_remote_code=trusted, chat_template=template)
+        frontend = with_harmony_parsers(setup.frontend, tokenizer)
         meanwhile()  # in the same thread, because two threads that import can deadlock
         vocab_size = setup.checkpoint.spec.vocab_size
-        named = (
-            *setup.checkpoint.eos_token_ids,
-            *setup.defaults.eos_token_ids,
-            tokenizer.eos_token_id,
-        )
+        listed = {*setup.checkpoint.eos_token_ids, *setup.defaults.eos_token_ids}
+        named = with_harmony_stops({*listed, tokenizer.eos_token_id}, tokenizer)
         eos_ids = frozenset(id_ for id_ in named if id_ is not None and 0 <= id_ < vocab_size)
-        return tokenizer, ConstraintSetBuilder(tokenizer, vocab_size, eos_ids)
+        return frontend, tokenizer, ConstraintSetBuilder(tokenizer, vocab_size, eos_ids)
 
     async with AsyncExitStack() as stack:
         with ProgressBar() as bar:
@@ -281,10 +280,11 @@ async def open_service(
 
             engine = Engine(setup.engine, setup.checkpoint, on_progress)
             stack.push_async_callback(engine.close)
-            tokenizer, constraints_builder = await _start_while_loading(engine, load)
+            frontend, tokenizer, constraints_builder = await _start_while_loading(engine, load)
             stack.callback(constraints_builder.close)
         _show_dump_folder(setup.engine.dumps)
-        yield Service(setup, engine, tokenizer, constraints_builder)
+        resolved = msgspec.structs.replace(setup, frontend=frontend)
+        yield Service(resolved, engine, tokenizer, constraints_builder)
 
 
 def _show_dump_folder(config: DumpConfig) -> None:

@@ -6,7 +6,9 @@ import msgspec
 
 from llmkit.checkpoint.lora.adapter import Adapter
 from llmkit.frontend.chat.conversation import Conversation
-from llmkit.frontend.chat.prepare import prepare_chat
+from llmkit.frontend.chat.events import ReasoningEvent, TextEvent
+from llmkit.frontend.chat.prepare import Chat, prepare_chat
+from llmkit.frontend.generation import Generation
 from llmkit.frontend.pooling.params import PoolingParams, TokenizeOptions
 from llmkit.frontend.pooling.plan import plan_vectors
 from llmkit.frontend.pooling.vectors import best_label, finisher
@@ -30,12 +32,27 @@ async def stream_answer(
     """
     setup.defaults.fill(**sampling)  # refuses a bad value before the model loads
     async with open_service(setup) as service:
-        job = await _make_job(service, text, system, raw, service.defaults.fill(**sampling))
+        params = service.defaults.fill(**sampling)
+        chat = await _make_chat(service, text, system, raw, params)
+        job = chat.job("run") if chat else Job("run", await service.encoder.encode([text]), params)
         job = msgspec.structs.replace(job, adapter=await _find_adapter(service, lora_name))
         with await service.generate(job) as generation:
-            async for [delta] in generation.stream():
-                write(delta.text)
+            if chat and chat.needs_parsing:
+                await _write_parsed(chat, generation, write)
+            else:
+                async for [delta] in generation.stream():
+                    write(delta.text)
         write("\n")
+
+
+async def _write_parsed(chat: Chat, generation: Generation, write: Callable[[str], None]) -> None:
+    """Writes the reasoning and the answer without their markers, with an empty line between."""
+    previous = None
+    async for [delta] in generation.stream():
+        for event in chat.events(delta):
+            if isinstance(event, ReasoningEvent | TextEvent):
+                write(event.text if previous in (None, type(event)) else f"\n\n{event.text}")
+                previous = type(event)
 
 
 async def write_vector(
@@ -68,12 +85,11 @@ async def _find_adapter(service: Service, name: str | None) -> Adapter | None:
     return None if name is None else await service.adapters.find(name)
 
 
-async def _make_job(
+async def _make_chat(
     service: Service, text: str, system: str | None, raw: bool, params: SamplingParams
-) -> Job:
+) -> Chat | None:
     if system is None and (raw or not service.tokenizer.has_chat_template):
-        return Job("run", await service.encoder.encode([text]), params)
+        return None
     messages = [] if system is None else [{"role": "system", "content": system}]
     messages.append({"role": "user", "content": text})
-    chat = await prepare_chat(service, Conversation(messages=messages), params)
-    return chat.job("run")
+    return await prepare_chat(service, Conversation(messages=messages), params)

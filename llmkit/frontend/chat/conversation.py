@@ -87,3 +87,11 @@ class Conversation(msgspec.Struct, frozen=True, kw_only=True):
             return dict(self.template_kwargs)
         implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
         return {**implied, **self.template_kwargs}
+
+    def thinking_switch(self, defaults: Mapping[str, Any]) -> bool | None:
+        """Returns whether the template's variables turn thinking on, or None if they do not say."""
+        variables = {**defaults, **self.template_variables()}
+        switches = (variables.get("enable_thinking"), variables.get("thinking"))
+        if False in switches:
+            return False
+        return True if any(switches) else None

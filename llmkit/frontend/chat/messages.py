@@ -27,6 +27,7 @@ class TemplateFeatures(msgspec.Struct, frozen=True, kw_only=True):
     takes_consecutive_users: bool = True  # it does not reject two user messages in a row
     efforts: Mapping[str, str] = {}  # the nearest level to each reasoning effort that it rejects
     call_ids: str = "long"  # the style of a `CallFormat`
+    is_harmony: bool = False
 
 
 def read_messages(messages: object, features: TemplateFeatures) -> list[dict[str, Any]]:

@@ -18,13 +18,10 @@ from llmkit.config.frontend import FrontendConfig
 from llmkit.errors import RequestError
 from llmkit.frontend.chat.call_ids import next_call_number
 from llmkit.frontend.chat.conversation import Conversation, OutputConstraint
-from llmkit.frontend.chat.events import (
-    ChatEvent,
-    FinishEvent,
-    ReasoningEvent,
-    TextEvent,
-    UsageEvent,
-)
+from llmkit.frontend.chat.events import ChatEvent, FinishEvent, TextEvent, UsageEvent
+from llmkit.frontend.chat.harmony.detection import CALL_PARSER
+from llmkit.frontend.chat.harmony.parser import AnalysisCounter, HarmonyFormat, HarmonyParser
+from llmkit.frontend.chat.harmony.plan import HarmonyPlan, plan_analysis, plan_harmony
 from llmkit.frontend.chat.parsers.formats import REASONING_FORMATS
 from llmkit.frontend.chat.parsers.message import MessageParser, ReasoningCounter, ReplyFormat
 from llmkit.frontend.chat.template import ChatOptions
@@ -50,16 +47,18 @@ class Chat:
         params: SamplingParams,
         constraint: OutputConstraint,
         reasoning: Reasoning | None,
-        reply_format: ReplyFormat,
+        reply_format: ReplyFormat | HarmonyFormat,
     ) -> None:
         self.prompt = prompt
         self.needs_parsing = reply_format.needs_parsing  # if not, all output is the answer's text
         self._service, self._params, self._constraint = service, params, constraint
         self._reasoning, self._format = reasoning, reply_format
         # Both are keyed by the index of the choice.
-        self._parsers: dict[int, MessageParser] = defaultdict(lambda: MessageParser(reply_format))
-        self._counters: dict[int, ReasoningCounter] = defaultdict(
-            lambda: ReasoningCounter(reply_format, service.tokenizer.token_text)
+        self._parsers: dict[int, MessageParser | HarmonyParser] = defaultdict(
+            reply_format.new_parser
+        )
+        self._counters: dict[int, ReasoningCounter | AnalysisCounter] = defaultdict(
+            lambda: reply_format.new_counter(service.tokenizer.token_text)
         )
 
     def job(
@@ -95,13 +94,7 @@ class Chat:
         events: list[ChatEvent]
         if self.needs_parsing:
             usage.reasoning_tokens = self._counters[index].add(delta.token_ids)
-            parsed = self._parsers[index].add(delta.text, last=delta.finish_reason is not None)
-            events = [ReasoningEvent(parsed.reasoning)] if parsed.reasoning else []
-            if early := len(parsed.content) - parsed.late:
-                events.append(TextEvent(parsed.content[:early]))
-            events += parsed.calls
-            if parsed.late:
-                events.append(TextEvent(parsed.content[early:]))
+            events = self._parsers[index].events(delta.text, last=delta.finish_reason is not None)
             events.append(usage)
         else:
             events = [TextEvent(delta.text), usage]
@@ -127,9 +120,13 @@ async def prepare_chat(
     prompt = await _encode(service, conversation, params)
     if is_api_request:
         check_total_size(1, len(prompt.token_ids), params)
-    reply_format = msgspec.structs.replace(
-        tools.reply_format, constrained=params.structured_outputs is not None
-    )
+    constrained = params.structured_outputs is not None
+    if isinstance(tools, HarmonyPlan):
+        harmony, reasoning = plan_analysis(
+            tools, service.tokenizer, prompt.token_ids, constrained=constrained
+        )
+        return Chat(service, prompt, params, tools.constraint, reasoning, harmony)
+    reply_format = msgspec.structs.replace(tools.reply_format, constrained=constrained)
     if reply_format.calls and reply_format.calls.ids == "numbered":
         number = next_call_number(conversation.messages)
         reply_format = msgspec.structs.replace(reply_format, first_call_number=number)
@@ -157,9 +154,10 @@ def chat_options(config: FrontendConfig, conversation: Conversation) -> ChatOpti
     )
 
 
-async def _plan_tools(service: Service, conversation: Conversation) -> ToolPlan:
-    def plan() -> ToolPlan:
-        return plan_tools(conversation, service.config, service.tokenizer.added_ids)
+async def _plan_tools(service: Service, conversation: Conversation) -> ToolPlan | HarmonyPlan:
+    def plan() -> ToolPlan | HarmonyPlan:
+        planner = plan_harmony if service.config.tool_call_parser == CALL_PARSER else plan_tools
+        return planner(conversation, service.config, service.tokenizer.added_ids)
 
     if not conversation.tools:
         return plan()
@@ -207,7 +205,8 @@ def _plan_reasoning(
     def encode(text: str) -> tuple[int, ...]:
         return tuple(tokenizer.encode(text, add_special_tokens=False))
 
-    markers, turned_on = REASONING_FORMATS[parser], _thinking_switch(config, conversation)
+    markers = REASONING_FORMATS[parser]
+    turned_on = conversation.thinking_switch(config.default_chat_template_kwargs)
     thinking = markers.initial_state(turned_on)
     if conversation.continue_final_message and (text := conversation.messages[-1].get("content")):
         thinking = markers.state_within(str(text))
@@ -229,12 +228,3 @@ def _plan_reasoning(
         call_token_id=call_token_id,
         budget=budget,
     )
-
-
-def _thinking_switch(config: FrontendConfig, conversation: Conversation) -> bool | None:
-    """Returns whether the template's variables turn thinking on, or None if they do not say."""
-    variables = config.default_chat_template_kwargs | conversation.template_variables()
-    switches = (variables.get("enable_thinking"), variables.get("thinking"))
-    if False in switches:
-        return False
-    return True if any(switches) else None

@@ -13,6 +13,8 @@ import msgspec
 
 from llmkit.config.frontend import FrontendConfig
 from llmkit.errors import ConfigError, RequestError
+from llmkit.frontend.chat.harmony.detection import is_harmony_template
+from llmkit.frontend.chat.harmony.history import EFFORTS, arrange_messages, complete_tool
 from llmkit.frontend.chat.messages import TemplateFeatures, read_messages
 from llmkit.frontend.chat.template_probes import find_features
 from llmkit.frontend.checks import check_text, short_repr
@@ -37,7 +39,7 @@ class ChatRenderer:
     """Renders messages as the text of a prompt. It is thread-safe."""
 
     def __init__(self, tokenizer: Tokenizer, config: FrontendConfig) -> None:
-        self._pretrained = tokenizer.pretrained
+        self._tokenizer, self._pretrained = tokenizer, tokenizer.pretrained
         self._config = config
         self._features = functools.lru_cache(maxsize=8)(self._find_features)
         # transformers would take variables with these names as its own arguments.
@@ -59,8 +61,12 @@ class ChatRenderer:
             features, variables = self._features(template), dict(options.template_kwargs)
             if nearest := features.efforts.get(str(variables.get("reasoning_effort"))):
                 variables["reasoning_effort"] = nearest
+            conversation = read_messages(messages, features)
+            if features.is_harmony:
+                conversation = arrange_messages(conversation)
+                tools = tools and [complete_tool(tool) for tool in tools]
             text = self._apply(
-                read_messages(messages, features),
+                conversation,
                 template,
                 tools=tools,
                 add_generation_prompt=options.add_generation_prompt,
@@ -102,9 +108,12 @@ class ChatRenderer:
         return ", ".join(sorted(self._reserved.intersection(variables)))
 
     def _find_features(self, template: str) -> TemplateFeatures:
-        return find_features(
+        features = find_features(
             functools.partial(self._apply, template=template), template, self._config
         )
+        if is_harmony_template(template, self._tokenizer):
+            return msgspec.structs.replace(features, is_harmony=True, efforts=EFFORTS)
+        return features
 
 
 def load_chat_template(value: str) -> str:

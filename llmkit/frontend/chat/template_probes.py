@@ -35,6 +35,7 @@ def find_features(render: Render, template: str, config: FrontendConfig) -> Temp
     # A template that shows no plain conversation either tells nothing about the other forms.
     is_opaque = not shows("user")
     supported = [effort for effort in _EFFORTS if shows("user", reasoning_effort=effort)]
+    calls = CALL_FORMATS.get(config.tool_call_parser or "")
     return TemplateFeatures(
         parts=parts,
         knows_developer=knows_developer,
@@ -42,7 +43,7 @@ def find_features(render: Render, template: str, config: FrontendConfig) -> Temp
         takes_late_system=is_opaque or shows("user", "system", "assistant", second, "user"),
         takes_consecutive_users=is_opaque or bool(render_roles("user", "user")),
         efforts={e: _nearest(e, supported) for e in _EFFORTS if supported and e not in supported},
-        call_ids=CALL_FORMATS[config.tool_call_parser].ids if config.tool_call_parser else "long",
+        call_ids=calls.ids if calls else "long",
     )
 
 

@@ -39,7 +39,7 @@ def plan_tools(
     conversation: Conversation, config: FrontendConfig, added_ids: Mapping[str, int]
 ) -> ToolPlan:
     """Plans the tool calls. A grammar is used unless the model is free to write anything."""
-    mode, functions = _callable_tools(conversation)
+    mode, functions = callable_tools(conversation)
     constraint = conversation.constraint
     if mode == "none":
         return ToolPlan(ReplyFormat(), constraint)
@@ -57,11 +57,8 @@ def plan_tools(
         schemas: dict[str, Any] = {each.name: each.parameters or {} for each in functions}
         return ToolPlan(ReplyFormat(calls=calls, schemas=schemas, parallel=parallel), constraint)
 
-    otherwise = _instead_of_calls(mode, constraint)
-    schemas = {
-        each.name: _arguments_schema(each) if each.strict or mode != "auto" else _ANY_OBJECT
-        for each in functions
-    }
+    otherwise = instead_of_calls(mode, constraint)
+    schemas = enforced_schemas(mode, functions)
     calls = calls.enforced(added_ids)
     is_strict = any(each.strict for each in functions)
     if is_strict and "{" in calls.openings and isinstance(otherwise, dict):
@@ -78,7 +75,7 @@ def plan_tools(
     )
 
 
-def _callable_tools(conversation: Conversation) -> tuple[ToolMode, Sequence[ToolDefinition]]:
+def callable_tools(conversation: Conversation) -> tuple[ToolMode, Sequence[ToolDefinition]]:
     """Checks the tool policy, and returns its mode and the tools that the model may call."""
     offered = _by_name(conversation.tools)
     mode, names = conversation.tool_policy.mode, conversation.tool_policy.names
@@ -97,6 +94,14 @@ def _callable_tools(conversation: Conversation) -> tuple[ToolMode, Sequence[Tool
     return mode, [offered[name] for name in dict.fromkeys(names)]
 
 
+def enforced_schemas(mode: ToolMode, functions: Sequence[ToolDefinition]) -> dict[str, Any]:
+    """Returns the schema that a grammar enforces on each function's arguments."""
+    return {
+        each.name: _arguments_schema(each) if each.strict or mode != "auto" else _ANY_OBJECT
+        for each in functions
+    }
+
+
 def _by_name(functions: Sequence[ToolDefinition]) -> dict[str, ToolDefinition]:
     if len(functions) > MAX_TOOLS:
         raise RequestError(f"tools has {len(functions)}, but {MAX_TOOLS} is the most.", "tools")
@@ -106,7 +111,7 @@ def _by_name(functions: Sequence[ToolDefinition]) -> dict[str, ToolDefinition]:
     return {each.name: each for each in functions}
 
 
-def _instead_of_calls(
+def instead_of_calls(
     mode: ToolMode, constraint: OutputConstraint
 ) -> Mapping[str, Any] | Literal["text"] | None:
     """Returns what the model may write if it calls no tool: JSON of a schema, text, or nothing."""

@@ -142,7 +142,7 @@ class ChatWriter(ChunkWriter):
             elif isinstance(event, ReasoningEvent):
                 reasoned = True
                 if request.include_reasoning:
-                    message.reasoning = event.text
+                    message.reasoning = (message.reasoning or "") + event.text
             elif isinstance(event, ToolCallEvent):
                 message.tool_calls = message.tool_calls or []
                 message.tool_calls.append(_tool_call(event, streamed))

@@ -1,7 +1,11 @@
-"""The declarations of every `--tool-call-parser` and `--reasoning-parser`."""
+"""The declarations of every `--tool-call-parser` and `--reasoning-parser`.
+
+`--tool-call-parser openai` is not here: the `harmony` package parses that format.
+"""
 
 from dataclasses import replace
 
+from llmkit.frontend.chat.harmony.markers import ANALYSIS_HEADER, END
 from llmkit.frontend.chat.parsers.layout import CallFormat
 from llmkit.frontend.chat.parsers.reasoning import ReasoningFormat
 
@@ -128,6 +132,7 @@ REASONING_FORMATS = {
     "glm47": ReasoningFormat(starts_on_new_line=True),
     "kimi_k2": ReasoningFormat(always=True),
     "minimax_m2": ReasoningFormat(always=True),
+    "openai_gptoss": ReasoningFormat(start=ANALYSIS_HEADER, end=END),  # for --reasoning-config
     "qwen3": ReasoningFormat(),
     "seed_oss": ReasoningFormat(start="<seed:think>", end="</seed:think>", always=True),
 }

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import msgspec
 
+from llmkit.frontend.chat.events import ChatEvent
 from llmkit.frontend.chat.parsers.calls import CallParser
 from llmkit.frontend.chat.parsers.layout import CallFormat, Schemas
 from llmkit.frontend.chat.parsers.reader import Parsing, TextCursor, TextSink
@@ -36,6 +37,12 @@ class ReplyFormat(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def needs_parsing(self) -> bool:
         return self.thinking != "closed" or self.calls is not None
+
+    def new_parser(self) -> "MessageParser":
+        return MessageParser(self)
+
+    def new_counter(self, names: TokenNamer) -> "ReasoningCounter":
+        return ReasoningCounter(self, names)
 
 
 class MessageParser:
@@ -71,6 +78,9 @@ class MessageParser:
         self._reader.add(text, last=last)
         next(self._parsing, None)
         return self._sink.read()
+
+    def events(self, text: str, *, last: bool = False) -> list[ChatEvent]:
+        return self.add(text, last=last).events()
 
     def _message(self) -> Parsing[None]:
         reply_format, reader, sink = self._format, self._reader, self._sink

@@ -3,7 +3,7 @@
 import msgspec
 
 from llmkit.frontend.chat.call_ids import new_call_id
-from llmkit.frontend.chat.events import ToolCallEvent
+from llmkit.frontend.chat.events import ChatEvent, ReasoningEvent, TextEvent, ToolCallEvent
 
 
 class MessageDelta(msgspec.Struct):
@@ -13,6 +13,15 @@ class MessageDelta(msgspec.Struct):
     content: str = ""
     calls: list[ToolCallEvent] = []
     late: int = 0  # the length of the end of `content` that came after the message's first call
+
+    def events(self) -> list[ChatEvent]:
+        events: list[ChatEvent] = [ReasoningEvent(self.reasoning)] if self.reasoning else []
+        if early := len(self.content) - self.late:
+            events.append(TextEvent(self.content[:early]))
+        events += self.calls
+        if self.late:
+            events.append(TextEvent(self.content[early:]))
+        return events
 
 
 class MessageSink:

@@ -213,7 +213,7 @@ def test_reasoning_tokens_are_those_between_the_markers(tokens, count):
 
 
 def test_every_name_has_a_format_and_every_format_a_sample():
-    assert set(get_args(ToolCallParserName)) == CALL_FORMATS.keys()
+    assert set(get_args(ToolCallParserName)) == {*CALL_FORMATS, "openai"}
     assert set(get_args(ReasoningParserName)) == REASONING_FORMATS.keys()
     assert {CALL_FORMATS[name] for name, _ in FORMATS.values()} == set(CALL_FORMATS.values())
 
