@@ -12,6 +12,7 @@ from llmkit.checkpoint.cache_specs import (
 )
 from llmkit.checkpoint.encoders import encoder_rows
 from llmkit.checkpoint.families import layers_of
+from llmkit.checkpoint.gguf.names import QUANTIZED_BITS
 from llmkit.checkpoint.quantization import is_quantized
 from llmkit.checkpoint.sharding import Shard
 from llmkit.checkpoint.spec import DTYPE_BYTES, ModelSpec
@@ -34,7 +35,9 @@ def weight_bytes(spec: ModelSpec, shard: Shard, *, packs_gguf: bool = True) -> i
     if not quantization:
         return parameter_count(spec, shard) * plain
     if bits := quantization.average_bits:
-        bits = bits if packs_gguf else max(bits, _CONVERTED_GGUF_BITS)
+        if not packs_gguf:
+            fp4 = quantization.fp4_share
+            bits = max(bits, fp4 * QUANTIZED_BITS["MXFP4"] + (1 - fp4) * _CONVERTED_GGUF_BITS)
         return round(parameter_count(spec, shard) * bits / 8)
     # The bytes of a code, and of a group's scale and zero point.
     code, extra = {"int4": (0.5, 3), "fp4": (0.5, 2)}.get(quantization.code_type, (1, 4))

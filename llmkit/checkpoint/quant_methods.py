@@ -85,6 +85,7 @@ class QuantSettings(msgspec.Struct):
     exclude_modules: list[str] | None = None
     # GGUF
     average_bits: Annotated[float, Meta(ge=0, le=32)] = 0.0
+    fp4_share: Annotated[float, Meta(ge=0, le=1)] = 0.0
 
 
 # Takes a key, its value and the supported values, and raises ModelError for any other value.
@@ -209,7 +210,9 @@ def _mxfp4(config: QuantSettings, require: Require) -> QuantSpec:
 
 
 def _gguf(config: QuantSettings, require: Require) -> QuantSpec:
-    return QuantSpec(scheme="gguf", group=32, average_bits=config.average_bits)
+    return QuantSpec(
+        scheme="gguf", group=32, average_bits=config.average_bits, fp4_share=config.fp4_share
+    )
 
 
 def asks_for_fp8_cache(config: QuantSettings, require: Require) -> bool:

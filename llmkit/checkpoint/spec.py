@@ -92,6 +92,7 @@ class QuantSpec(msgspec.Struct, frozen=True, kw_only=True):
     codes: CodeType | None = None  # if they are not the scheme's usual ones
     reordered: bool = False  # `g_idx` gives each input's group, as with GPTQ's `desc_act`
     average_bits: float = 0.0  # of a weight in memory. Only for GGUF, whose tensors differ in type.
+    fp4_share: float = 0.0  # of a GGUF model's weights. Every back end keeps these packed.
 
     @property
     def code_type(self) -> CodeType:

@@ -207,13 +207,22 @@ def _precision(path: Path, tensors: Mapping[str, GgufTensor]) -> dict[str, Any]:
                 f"llmkit does not support the GGUF type {tensor.type}, which {name!r} has in "
                 f"{path}: {TYPE_REMEDY}."
             )
-    matrices = [(t.type, math.prod(t.shape)) for t in tensors.values() if len(t.shape) > 1]
-    types = {kind for kind, _ in matrices}
+    # The kernels cannot look up rows of FP4, so such an embedding is dequantized.
+    matrices = [
+        ("F32" if (name, t.type) == ("token_embd.weight", "MXFP4") else t.type, math.prod(t.shape))
+        for name, t in tensors.items()
+        if len(t.shape) > 1
+    ]
+    types = {t.type for t in tensors.values() if len(t.shape) > 1}
     found: dict[str, Any] = {
         "dtype": "float16" if types & {"F16", "BF16"} == {"F16"} else "bfloat16"
     }
     if types & QUANTIZED_BITS.keys():
         bits = sum(QUANTIZED_BITS.get(kind, 16) * size for kind, size in matrices)
-        average = bits / sum(size for _, size in matrices)
-        found["quantization_config"] = {"quant_method": "gguf", "average_bits": average}
+        weights = sum(size for _, size in matrices)
+        found["quantization_config"] = {
+            "quant_method": "gguf",
+            "average_bits": bits / weights,
+            "fp4_share": sum(size for kind, size in matrices if kind == "MXFP4") / weights,
+        }
     return found

@@ -18,6 +18,7 @@ QUANTIZED_BITS = {
     "Q6_K": 6.5625,
     "IQ4_NL": 4.5,
     "IQ4_XS": 4.3125,
+    "MXFP4": 4.5,  # 4.25 in the file, where a scale takes one byte
 }
 FLOAT_TYPES = ("F32", "F16", "BF16")
 TYPE_REMEDY = "choose a file in Q4_K_M, or in any of " + ", ".join([*FLOAT_TYPES, *QUANTIZED_BITS])
@@ -25,7 +26,7 @@ TYPE_REMEDY = "choose a file in Q4_K_M, or in any of " + ", ".join([*FLOAT_TYPES
 _PART = re.compile(r"-([0-9]{5})-of-([0-9]{5})(?=\.gguf$)", re.IGNORECASE)
 _HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]+)|/(.+\.gguf))", re.IGNORECASE)
 _TAG = re.compile(r"(?:^|[-._/])((?:UD-)?(?:[IT]?Q[0-9]\w*|B?FP?16|FP?32|MXFP4\w*))(?=[-./])", re.I)
-_UNSUPPORTED_TAG = re.compile(r"(UD-)?(Q[1-3]_|IQ[1-3]_|TQ[0-9]|[MN][XV]FP4).*", re.IGNORECASE)
+_UNSUPPORTED_TAG = re.compile(r"(UD-)?(Q[1-3]_|IQ[1-3]_|TQ[0-9]|NVFP4).*", re.IGNORECASE)
 _NOT_A_MODEL = re.compile(r"mmproj|(^|/)mtp-", re.IGNORECASE)
 
 

@@ -41,6 +41,9 @@ class GgufTensorSource(TensorSource):
                 entry = TensorEntry(files[stored.part], name, stored.type, view.shape, offset)
                 self._add(view.name, entry)
 
+    def quantized_types(self) -> set[str]:
+        return {entry.dtype for entry in self._entries.values()} & QUANTIZED_BITS.keys()
+
     def coding(self, name: str) -> Coding | None:
         """The coding of whole rows, or None if the tensor cannot stay quantized."""
         if name not in self or (kind := self._entries[name].dtype) not in QUANTIZED_BITS:
@@ -68,7 +71,7 @@ class GgufTensorSource(TensorSource):
             codes = self._unpack(name, entry, outputs, Axis.whole(1))
             order, values = order[first : inputs.kept.stop], codes.values[:, order[inputs.part]]
         groups = order[:: coding.group] // coding.group
-        supers = order[:: coding.super_group or 1] // (stored.super_group or 1)
+        supers = order[:: coding.super_group] // stored.super_group if coding.super_group else [0]
         tables = zip(codes[2:], (groups, supers, groups, supers), strict=True)
         others = (None if table is None else table[:, index] for table, index in tables)
         return Codes(values, codes.scales[:, groups], *others)
@@ -120,21 +123,40 @@ class _PackedGguf(WeightFormat):
 
 
 class _GgufAsInt8(QuantizedAtLoad):
-    """Converts the quantized tensors to int8, for a back end that lacks GGUF's types."""
+    """Converts the quantized tensors to int8, for a back end that lacks GGUF's types.
+
+    MXFP4 stays as it is, since every back end has FP4.
+    """
 
     _source: GgufTensorSource
 
     def holds(self, rows: OutputRows) -> bool:
         return self._source.coding(rows.weight) is not None
 
+    def coding(self, rows: OutputRows, inputs: Axis) -> Coding:
+        coding = super().coding(rows, inputs)
+        return coding._replace(type="fp4") if self._is_fp4(rows) else coding
+
+    def read(self, rows: OutputRows, inputs: Axis) -> Codes:
+        if not self._is_fp4(rows):
+            return super().read(rows, inputs)
+        codes = self._source.read_codes(rows.weight, rows.axis, inputs)
+        return codes._replace(values=codes.values.to(self._device))
+
+    def _is_fp4(self, rows: OutputRows) -> bool:
+        return self._source.coding(rows.weight) == coding_of("MXFP4")
+
 
 def open_gguf_format(source: TensorSource, spec: QuantSpec, kernels: Kernels) -> WeightFormat:
     if kernels.packs_gguf:
         return _PackedGguf(source, spec, kernels.device)
-    log.warning(
-        "The %s kernels lack GGUF's types, so the weights are converted to int8. They take 9 bits "
-        "each, and %.1f in the file.",
-        kernels.name,
-        spec.average_bits,
-    )
+    assert isinstance(source, GgufTensorSource)
+    if converted := sorted(source.quantized_types() - {"MXFP4"}):
+        log.warning(
+            "The %s kernels lack GGUF's %s, so those weights are converted to int8 and take 9 bits "
+            "each. Without that, the model's weights would average %.1f bits.",
+            kernels.name,
+            ", ".join(converted),
+            spec.average_bits,
+        )
     return _GgufAsInt8(source, replace(spec, codes="int8"), kernels.device)

@@ -21,7 +21,8 @@ def stored_bytes(type_name: str, weights: int) -> int:
 def coding_of(type_name: str) -> Coding:
     size = block_size(type_name)
     group = 16 if type_name == "Q6_K" else 32
-    return Coding(type_name.lower(), group, super_group=size if size > group else 0)
+    kind = "fp4" if type_name == "MXFP4" else type_name.lower()
+    return Coding(kind, group, super_group=size if size > group else 0)
 
 
 def unpack_blocks(rows: Tensor, type_name: str) -> Codes:
@@ -29,7 +30,9 @@ def unpack_blocks(rows: Tensor, type_name: str) -> Codes:
     blocks = rows.reshape(-1, stored_bytes(type_name, block_size(type_name)))
     values, scales, *others = _UNPACKERS[type_name](blocks)
     tables = (None if table is None else table.reshape(len(rows), -1) for table in others)
-    return Codes(values.reshape(len(rows), -1), scales.reshape(len(rows), -1), *tables)
+    codes = Codes(values.reshape(len(rows), -1), scales.reshape(len(rows), -1), *tables)
+    # The kernels' FP4 has a factor for each output, which MXFP4 has no use for.
+    return codes._replace(factors=torch.ones(len(rows), 1)) if type_name == "MXFP4" else codes
 
 
 def _half(octets: Tensor) -> Tensor:
@@ -101,6 +104,11 @@ def _iq4_xs(blocks: Tensor) -> Codes:
     return Codes(_planes(values, 4, 16), scales, factors=_half(factor))
 
 
+def _mxfp4(blocks: Tensor) -> Codes:
+    exponent, values = blocks.split([1, 16], dim=1)
+    return Codes(_planes(values, 4, 16), _as(exponent, torch.float8_e8m0fnu).bfloat16())
+
+
 _UNPACKERS = {
     "Q8_0": _q8_0,
     "Q4_0": _blocks_of_32(has_min=False, has_fifth_bit=False),
@@ -112,4 +120,5 @@ _UNPACKERS = {
     "Q5_K": _with_mins(has_fifth_bit=True),
     "Q6_K": _q6_k,
     "IQ4_XS": _iq4_xs,
+    "MXFP4": _mxfp4,
 }
