@@ -98,6 +98,19 @@ def test_gemma_s_spaces_and_markers():
     assert vocabulary(**keys).stop_ids() == [0, 2]
 
 
+@pytest.mark.parametrize("kind", [3, pytest.param(4, marks=pytest.mark.full)])
+def test_harmony_s_end_of_a_message_does_not_stop(kind):
+    markers = ["<|endoftext|>", "<|return|>", "<|end|>", "<|call|>"]
+    keys = {"model": "gpt2", "pre": "gpt-4o", "merges": ["a b"], "eot_token_id": 5}
+    keys |= {"tokens": ["a", "b", "ab", *markers], "token_type": [1] * 3 + [kind] * 4}
+    assert vocabulary("gpt-oss", **keys).stop_ids() == [3, 4, 6]
+    ours = rebuilt(architecture="gpt-oss", **keys)
+    assert ours.encode("ab<|end|>a<|call|>").ids == [2, 5, 0, 6]
+    assert ours.decode([2, 5, 0, 6]) == "aba"
+    keys["tokens"][-1] = "<|user|>"
+    assert vocabulary("phi3", **keys).stop_ids() == [3, 5]
+
+
 @pytest.mark.parametrize(("architecture", "ids"), [("phi3", [1, 5]), ("llama", [1, 3, 2, 4])])
 def test_phi_3_s_markers_take_the_whitespace_after_them(architecture, ids):
     keys = {"tokens": ["<s>", "<|user|>", "\n", "▁", "a", "▁a"], "token_type": [3, 3, 1, 1, 1, 1]}

@@ -75,6 +75,8 @@ _STOP_TOKENS = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"),
     *("</s>", "<end_of_turn>", "[|endofturn|]"),
 )
+# In harmony, gpt-oss's chat format, these end a reply. "<|end|>" only ends one of its messages.
+_HARMONY_STOP_TOKENS = ("<|return|>", "<|call|>")
 _GEMMA_MARKERS = ("<start_of_turn>", "<end_of_turn>")
 _PHI3_KEEPS_SPACE_AFTER = ("<unk>", "<s>", "<|endoftext|>")
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's
@@ -124,15 +126,20 @@ class Vocabulary(msgspec.Struct, kw_only=True):
             raise UnsupportedTokenizer("some of its tokens have no type")
         # Gemma's "</s>" is an HTML tag, and a file may give its markers the type of plain text.
         is_gemma = found.architecture == "gemma3"
+        markers = _STOP_TOKENS + (_HARMONY_STOP_TOKENS if found._is_harmony() else ())
         for id_, token in enumerate(found.tokens):
             is_added = found.token_type[id_] == TokenType.USER_DEFINED
-            if token in _GEMMA_MARKERS if is_gemma else is_added and token in _STOP_TOKENS:
+            if token in _GEMMA_MARKERS if is_gemma else is_added and token in markers:
                 found.token_type[id_] = TokenType.CONTROL
         return found
 
     def stop_ids(self) -> list[int]:
         named = [self.eos_token_id, self.eot_token_id, self.eom_token_id]
-        named += [id_ for id_, token in self._of_type(TokenType.CONTROL) if token in _STOP_TOKENS]
+        controls = self._of_type(TokenType.CONTROL)
+        named += [id_ for id_, token in controls if token in _STOP_TOKENS]
+        if self._is_harmony():
+            named += [id_ for id_, token in controls if token in _HARMONY_STOP_TOKENS]
+            named = [id_ for id_ in named if self._token(id_) != "<|end|>"]
         return sorted({id_ for id_ in named if id_ is not None and self._token(id_)})
 
     def files(self) -> dict[str, str]:
@@ -160,6 +167,9 @@ class Vocabulary(msgspec.Struct, kw_only=True):
             "chat_template": templates if len(templates) > 1 else texts.get("default"),
         }
         return {"tokenizer.json": tokenizer.to_str(), "tokenizer_config.json": json.dumps(config)}
+
+    def _is_harmony(self) -> bool:
+        return all(token in self.tokens for token in _HARMONY_STOP_TOKENS)
 
     def _added(self, token: str, kind: TokenType) -> AddedToken:
         # Phi-3's markers take the whitespace after them, which GGUF has no key for.
