@@ -10,19 +10,23 @@ import gguf
 import numpy as np
 import pytest
 from huggingface_hub import constants
+from msgspec.structs import replace
 
 from llmkit.checkpoint import open_models
 from llmkit.checkpoint.download import fetch_config, fetch_tokenizer
 from llmkit.checkpoint.gguf import model as gguf_model
 from llmkit.checkpoint.gguf.header import header_bytes
-from llmkit.checkpoint.gguf.names import choose_file
+from llmkit.checkpoint.gguf.names import choose_file, describe_choices, refuse_unsupported_tag
 from llmkit.checkpoint.location import generation_folder
+from llmkit.checkpoint.shapes import SHAPES
 from llmkit.checkpoint.spec import RopeSpec
 from llmkit.config.engine import EngineConfig, ModelConfig
 from llmkit.errors import ConfigError, ModelError
 from tests.checkpoint.fake_hub import MODEL
 from tests.checkpoint.opening import opened, refusal
 from tests.support.gguf_files import GgufFile
+
+GPT_OSS = {"expert_count": 8, "expert_used_count": 2, "attention.sliding_window": 8}
 
 
 @pytest.fixture
@@ -139,6 +143,12 @@ def written_as(model, tmp_path):
         ("phi3", {"rope.scaling.attn_factor": 1.2}, "rope.scaling.attn_factor"),
         ("llama", {"expert_count": 8, "expert_gating_func": 2}, "expert_gating_func 2"),
         ("llama", {"expert_count": 8, "expert_weights_scale": 2.0}, "expert_weights_scale"),
+        ("gpt-oss", GPT_OSS | {"expert_weights_scale": 2.0}, "expert_weights_scale"),
+        ("gpt-oss", GPT_OSS | {"expert_group_count": 2}, "expert_group_count"),
+        ("gpt-oss", GPT_OSS | {"expert_gating_func": 2}, "expert_gating_func 2"),
+        ("gpt-oss", GPT_OSS | {"rope.freq_base_swa": 5.0}, "rope.freq_base_swa"),
+        ("gpt-oss", GPT_OSS | {"swiglu_clamp_exp": 5.0}, "the key 'gpt-oss.swiglu_clamp_exp'"),
+        ("gpt-oss", GPT_OSS | {"attention.sliding_window_pattern": "odd"}, "window_pattern"),
     ],
 )
 def test_a_variant_of_a_family_is_refused_by_name(written_as, architecture, keys, cause):
@@ -178,7 +188,42 @@ def test_keys_that_granite_and_phi_may_lack(written_as):
     assert (spec.windowed_layers, spec.rope.scaling) == ((), "default")
 
 
-@pytest.mark.parametrize("kind", ["Q2_K", "Q3_K", "IQ3_XXS", "TQ1_0", "MXFP4"])
+@pytest.mark.full
+def test_the_metadata_of_the_published_gpt_oss(model, written_as):
+    keys = {"block_count": 36, "context_length": 131072, "embedding_length": 2880}
+    keys |= {"feed_forward_length": 2880, "expert_feed_forward_length": 2880}
+    keys |= {"attention.head_count": 64, "attention.head_count_kv": 8}
+    keys |= {"attention.key_length": 64, "attention.value_length": 64, "rope.dimension_count": 64}
+    keys |= {"attention.sliding_window": 128, "attention.layer_norm_rms_epsilon": 1e-5}
+    keys |= {"expert_count": 128, "expert_used_count": 4, "rope.freq_base": 150000.0}
+    keys |= {"rope.scaling.type": "yarn", "rope.scaling.factor": 32.0}
+    keys |= {"rope.scaling.original_context_length": 4096}
+    model.quantize(lambda name: "F16").tensors["blk.0.attn_q.bias"] = np.zeros(1, "f")
+    spec, wanted = opened(written_as("gpt-oss", keys)).spec, SHAPES["gpt-oss-120b"]
+    assert (spec.rope.scaling, spec.rope.factor, spec.rope.whole_bounds) == ("yarn", 32, False)
+    assert replace(spec, rope=RopeSpec(), vocab_size=wanted.vocab_size) == wanted
+
+
+@pytest.mark.full
+def test_gpt_oss_has_the_rope_and_the_expert_size_of_its_file(written_as):
+    spec = opened(written_as("gpt-oss", GPT_OSS | {"expert_feed_forward_length": 32})).spec
+    assert (spec.rope.scaling, spec.moe.intermediate_size) == ("default", 32)
+    yarn = {"type": "yarn", "factor": 4.0, "yarn_truncate": True}
+    keys = {f"rope.scaling.{key}": value for key, value in yarn.items()}
+    assert opened(written_as("gpt-oss", GPT_OSS | keys)).spec.rope.whole_bounds
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("pattern", "windowed"),
+    [(0, (0, 1, 2, 3)), (1, ()), (3, (0, 1, 3)), ([False, True, True, False], (1, 2))],
+)
+def test_gpt_oss_s_windowed_layers(written_as, pattern, windowed):
+    keys = GPT_OSS | {"block_count": 4, "attention.sliding_window_pattern": pattern}
+    assert opened(written_as("gpt-oss", keys)).spec.windowed_layers == windowed
+
+
+@pytest.mark.parametrize("kind", ["Q2_K", "Q3_K", "IQ3_XXS", "TQ1_0", "NVFP4"])
 def test_another_type_is_refused_by_name(model, tmp_path, kind):
     own = gguf.GGMLQuantizationType[kind]
     model.blocks["output.weight"] = own, np.zeros((2, gguf.GGML_QUANT_SIZES[own][1]), np.uint8)
@@ -311,6 +356,16 @@ def test_keys_that_llama_cpp_ignores_change_nothing(model, tmp_path):
         "llama.use_parallel_residual": True,
     }
     assert opened(model.write(tmp_path / "b.gguf")).spec == wanted
+
+
+@pytest.mark.full
+def test_mxfp4_is_a_tag_and_nvfp4_is_refused():
+    files = ["m-mxfp4.gguf", "m-MXFP4_MOE.gguf"]
+    refuse_unsupported_tag(MODEL, "MXFP4")
+    assert choose_file(MODEL, "MXFP4", files) == files[0]
+    assert "one of MXFP4, MXFP4_MOE," in describe_choices(MODEL, files)
+    with pytest.raises(ModelError, match="type NVFP4"):
+        refuse_unsupported_tag(MODEL, "NVFP4")
 
 
 def test_an_ambiguous_tag_is_refused():

@@ -27,6 +27,7 @@ ARCHITECTURES = {
     "granitemoehybrid": "granite",
     "phi3": "phi3",
     "gemma3": "gemma3",
+    "gpt_oss": "gpt-oss",
 }
 _KEYS = {
     "max_position_embeddings": "context_length",
@@ -61,7 +62,7 @@ _KEYS = {
     "mamba_n_heads": "ssm.time_step_rank",
     "final_logit_softcapping": "final_logit_softcapping",
 }
-_NEVER_QUANTIZED = re.compile(r"norm|bias|gate_inp|conv1d|ssm_a$|rope_f")
+_NEVER_QUANTIZED = re.compile(r"norm|bias|gate_inp|conv1d|ssm_a$|rope_f|sinks")
 
 
 class GgufFile:
@@ -132,6 +133,11 @@ def _sizes(config):
         sizes["attention.sliding_window"] = config["sliding_window"]
         sizes["rope.freq_base_swa"] = local["rope_theta"]
         del sizes["rope.dimension_count"]
+    if config["model_type"] == "gpt_oss":
+        sizes["attention.sliding_window"] = config["sliding_window"]
+        sizes["attention.value_length"] = head_dim
+        sizes["expert_feed_forward_length"] = config["intermediate_size"]
+        del sizes["rope.dimension_count"], sizes["rope.scaling.yarn_truncate"]  # as published
     if config["model_type"] == "granitemoehybrid":
         sizes["attention.head_count_kv"] = [config["num_key_value_heads"]] * sizes["block_count"]
         sizes["ssm.inner_size"] = config["mamba_expand"] * config["hidden_size"]
@@ -179,6 +185,10 @@ def _convert(stored, config, architecture):
         if found := re.fullmatch(r"(.*experts)\.(\d+)(.*)", name):
             stacked = re.sub(r"model\.(.*)block_sparse_moe", r"\1feed_forward", found[1])
             experts.setdefault(stacked + found[3], {})[int(found[2])] = tensor
+        elif architecture == "gpt-oss" and ".experts." in name:
+            tensors |= _gpt_oss_stacks(name, tensor)
+        elif name.endswith(".sinks"):
+            tensors[f"{name}.weight"] = tensor
         elif "shared_mlp.input_linear" in name:
             for part, half in zip(("gate", "up"), tensor.chunk(2), strict=True):
                 tensors[name.replace("shared_mlp.input_linear", f"mlp.{part}_proj")] = half
@@ -186,6 +196,17 @@ def _convert(stored, config, architecture):
             tensors[name.replace("shared_mlp.output_linear", "mlp.down_proj")] = tensor
     tensors |= {name: torch.stack([own[i] for i in sorted(own)]) for name, own in experts.items()}
     return {names.get_name(name, (".weight", ".bias")): t.numpy() for name, t in tensors.items()}
+
+
+def _gpt_oss_stacks(name, tensor):
+    """Its weights are [experts, inputs, outputs], and the gate's outputs alternate with up's."""
+    if name.endswith("_bias"):
+        name = name.removesuffix("_bias") + ".bias"
+    else:
+        name, tensor = f"{name}.weight", tensor.mT
+    if "gate_up" not in name:
+        return {name: tensor}
+    return {name.replace("gate_up", part): tensor[:, i::2] for i, part in enumerate(("gate", "up"))}
 
 
 def _rearrange(name, tensor, config, architecture):

@@ -1,10 +1,12 @@
 """gpt-oss: attention with sinks, a window in every other layer, and experts with biases."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from llmkit.checkpoint.family import (
     EXPERT_COUNT_KEYS,
     Family,
+    GgufArchitecture,
     SpecChanges,
     layers_of_type,
     read_moe,
@@ -19,6 +21,7 @@ _DEFAULT_ROPE = {
     "original_max_position_embeddings": 4096,
     "truncate": False,
 }
+_SOFTMAX_OF_CHOSEN = 3  # GGUF's `expert_gating_func` for a softmax over the chosen experts only
 
 
 class GptOssConfig(Fields, kw_only=True):
@@ -56,6 +59,35 @@ def layer(spec: ModelSpec, index: int) -> LayerSpec:
     return LayerSpec(SelfAttention(), SparseMoE(spec.moe, interleaved=True))
 
 
+def derive_gguf_config(document: Mapping[str, Any]) -> dict[str, Any]:
+    routing = {"expert_group_count": "n_group", "expert_weights_scale": "routed_scaling_factor"}
+    for key, name in routing.items():
+        if document.get(name) not in (None, 0, 1):
+            raise ValueError(f"llmkit's gpt-oss has no {key}")
+    if document.get("window_rope_theta") not in (None, document["rope_theta"]):
+        raise ValueError("llmkit's gpt-oss needs rope.freq_base_swa to equal rope.freq_base")
+    # llama.cpp rounds YaRN's bounds, and published files have no key for that. The model was
+    # trained without rounding. A file with no scaling must not get `_DEFAULT_ROPE`.
+    rope = {"truncate": False} | (document["rope_scaling"] or {"rope_type": "default"})
+    width = document.get("moe_intermediate_size") or document.get("intermediate_size")
+    return {
+        "intermediate_size": width,  # config.json's name for the size of an expert
+        "rope_scaling": rope,
+        "layer_types": _gguf_layer_types(document),
+        "dtype": "bfloat16",  # the checkpoint's, also if the converter wrote F16
+    }
+
+
+def _gguf_layer_types(document: Mapping[str, Any]) -> list[str]:
+    """The pattern is a flag for each layer, or a period whose last layer is global (0: none is)."""
+    pattern, layers = document["sliding_window_pattern"], range(document["num_hidden_layers"])
+    if isinstance(pattern, int) and pattern >= 0:
+        pattern = [not pattern or (index + 1) % pattern for index in layers]
+    if not isinstance(pattern, list) or len(pattern) < len(layers):
+        raise ValueError("attention.sliding_window_pattern is no period, nor a flag for each layer")
+    return ["sliding_attention" if each else "full_attention" for each in pattern]
+
+
 FAMILY = Family(
     name="gpt_oss",
     architectures=("GptOssForCausalLM",),
@@ -64,6 +96,16 @@ FAMILY = Family(
     rewrite_config=rewrite_config,
     read_config=read_config,
     layer=layer,
-    quant_methods=("mxfp4",),
+    quant_methods=("mxfp4", "gguf"),
     tensor_renames={r"\.mlp\.router\.": ".mlp.gate."},
+    gguf=GgufArchitecture(
+        "gpt-oss",
+        defaults={"expert_gating_func": _SOFTMAX_OF_CHOSEN, "sliding_window_pattern": 2},
+        keys={
+            "attention.sliding_window": "sliding_window",
+            "attention.sliding_window_pattern": "sliding_window_pattern",
+            "rope.freq_base_swa": "window_rope_theta",
+        },
+        derive_config=derive_gguf_config,
+    ),
 )

@@ -24,6 +24,7 @@ _LAYER_NAMES = {
     **{f"attn_{part}": f"self_attn.{part}_proj" for part in "qkv"},
     **{f"attn_{part}_norm": f"self_attn.{part}_norm" for part in "qk"},
     "attn_output": "self_attn.o_proj",
+    "attn_sinks.weight": "self_attn.sinks",
     "attn_qkv": "linear_attn.in_proj_qkv",
     "attn_gate": "linear_attn.in_proj_z",
     "ssm_alpha": "linear_attn.in_proj_a",
@@ -69,7 +70,8 @@ def views_of(name: str, shape: tuple[int, ...], spec: ModelSpec) -> Iterator[Ten
     if gguf and stem in gguf.layer_names:
         yield TensorView(f"model.layers.{index}.{gguf.layer_names[stem]}{suffix}", shape)
         return
-    experts, shape = (shape[0], shape[1:]) if len(shape) == 3 else (1, shape)
+    is_stacked = len(shape) == (2 if name.endswith("_exps.bias") else 3)
+    experts, shape = (shape[0], shape[1:]) if is_stacked else (1, shape)
     parts, first = _parts_of(stem, shape[0], spec, index), 0
     if sum(parts.values()) != shape[0]:
         parts = {stem: shape[0]}

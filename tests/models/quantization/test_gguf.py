@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 import subprocess
 import zlib
 
@@ -10,13 +11,16 @@ import numpy as np
 import pytest
 import torch
 
+from llmkit.checkpoint import footprint
 from llmkit.checkpoint.gguf.names import QUANTIZED_BITS
+from llmkit.checkpoint.sharding import shard_of
 from llmkit.engine.request import TokenParams
 from llmkit.engine.worker.tracing import TracingKernels
 from llmkit.errors import ModelError
 from llmkit.kernels.cpu import CpuKernels
 from llmkit.kernels.reference.linear import widen
 from llmkit.models.loader.gguf_blocks import coding_of, unpack_blocks
+from tests.checkpoint.opening import opened
 from tests.models.families.test_every_family import (
     PROMPT,
     VOCAB,
@@ -49,8 +53,9 @@ AS_IN_GGUF = {
         "layer_types": ["sliding_attention"] * 5 + ["full_attention", "sliding_attention"],
         "query_pre_attn_scalar": 24,
     },
+    "gpt_oss": {"swiglu_limit": 7.0},  # a constant in llama.cpp
 }
-SLOW = ("mixtral", "granite", "granitemoehybrid", "phi3")
+SLOW = ("mixtral", "granite", "granitemoehybrid", "phi3", "gpt_oss")
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 8, "head_dim": 32}
 WIDE |= {"num_key_value_heads": 4, "moe_intermediate_size": 256}
 WIDE_HYBRID = {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "linear_value_head_dim": 64}
@@ -152,6 +157,7 @@ def test_blocks_are_unpacked_as_the_gguf_package_does(kind):
         ("llama", "Q4_K"),
         *(pytest.param(family, None, marks=full) for family in ("llama", "qwen2", "glm4_moe")),
         *(pytest.param(family, None, marks=full) for family in (*SLOW, "gemma3")),
+        pytest.param("gpt_oss", "MXFP4", marks=full),
         *(pytest.param("qwen3_5_moe", kind, marks=full) for kind in TYPES),
     ],
 )
@@ -174,6 +180,66 @@ def test_weights_stay_packed_on_a_rank_that_cuts_their_blocks(quantized_file, fa
     tables = [table for m in got.values() if m.groups for table in m.groups.tables]
     tensors = [*(matrix.data for matrix in got.values()), *tables]
     assert sum(t.nbytes for t in tensors if t is not None) == pytest.approx(counted, rel=0.05)
+
+
+@full
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "llama", "gpt_oss"])
+def test_mxfp4_stays_packed_on_a_rank_that_cuts_its_blocks(quantized_file, family):
+    files = quantized_file(family, "MXFP4")
+    (got, _), (wanted, _) = (matrices(path, 1, 3, dtype="float32") for path in files)
+    assert family == "gpt_oss" or any(m.groups and m.groups.coding.lead for m in got.values())
+    for key, matrix in got.items():
+        assert bool(matrix.groups) != bool(re.search(r"mlp\.gate(,|$)|embed_tokens", key)), key
+        assert torch.equal(widen(matrix, slice(None)), wanted[key].data), key
+
+
+@pytest.fixture
+def as_published(saved):
+    """A gpt-oss with the types of the published files."""
+    model = GgufFile(saved("gpt_oss", True), "gpt_oss")
+    return model.quantize(lambda name: "MXFP4" if "_exps" in name else "Q8_0")
+
+
+@full
+def test_an_mxfp4_exponent_that_means_nan_stops_the_load(as_published, tmp_path):
+    as_published.blocks["blk.1.ffn_up_exps.weight"][1][3, 5, 17] = 255
+    with pytest.raises(ModelError, match=r"damaged.*'blk\.1\.ffn_up_exps\.weight'"):
+        matrices(as_published.write(tmp_path / "model.gguf"))
+
+
+@full
+@pytest.mark.parametrize("packs_gguf", [True, False])
+@pytest.mark.parametrize("others", ["Q8_0", "BF16", "MXFP4"])
+def test_mxfp4_stays_fp4_and_is_counted(saved, tmp_path, monkeypatch, caplog, packs_gguf, others):
+    monkeypatch.setattr(REFERENCE, "packs_gguf", packs_gguf)
+    model = GgufFile(saved("gpt_oss", True), "gpt_oss")
+    path = model.quantize(lambda n: "MXFP4" if "_exps" in n else others).write(tmp_path / "a.gguf")
+    found, spec = matrices(path)[0], opened(path).spec
+    assert {m.groups.coding.type for key, m in found.items() if ".experts." in key} == {"fp4"}
+    assert ("lack GGUF's Q8_0," in caplog.text) == (others == "Q8_0" and not packs_gguf)
+    assert others == "Q8_0" or "int8" not in caplog.text
+    tables = [table for m in found.values() if m.groups for table in m.groups.tables]
+    held = sum(t.nbytes for t in [*(m.data for m in found.values()), *tables] if t is not None)
+    counted = footprint.weight_bytes(spec, shard_of(spec, 0, 1), packs_gguf=packs_gguf)
+    assert held == pytest.approx(counted, rel=0.05)
+
+
+@full
+def test_the_triton_kernels_keep_mxfp4(tmp_path, cpu, pytestconfig):
+    from llmkit.kernels.triton import TritonKernels
+
+    model = GgufFile(build_family(tmp_path, "gpt_oss")[0], "gpt_oss")
+    path = model.quantize(lambda n: "MXFP4" if "_exps" in n else "F32").write(tmp_path / "q.gguf")
+    device = torch.device("cuda:0" if pytestconfig.getoption("--gpu") else "cpu")
+    inline = InlineModel(path, TritonKernels(device, torch.float32), dtype="float32")
+    got = all_logprobs(inline, PROMPT[:4], max_tokens=5, max_model_len=64, max_seqs=2)
+    torch.testing.assert_close(got, logprobs(path, cpu)[:3], atol=1e-3, rtol=0)
+
+
+@full
+def test_gpt_oss_on_two_ranks_survives_a_kill_and_replays(as_published, tmp_path):
+    path = as_published.write(tmp_path / "model.gguf")
+    assert_survives_a_kill_and_replays(path, spare_workers=False, tensor_parallel_size=2)
 
 
 def test_layers_of_different_types_each_stay_packed(saved, tmp_path, cpu):
