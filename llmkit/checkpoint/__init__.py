@@ -10,7 +10,7 @@ from llmkit.checkpoint.config_json import read_eos_token_ids, read_spec
 from llmkit.checkpoint.digests import sha256_of
 from llmkit.checkpoint.download import fetch_model
 from llmkit.checkpoint.fallback import FALLBACK
-from llmkit.checkpoint.families import family_of
+from llmkit.checkpoint.families import tensor_renames
 from llmkit.checkpoint.gguf.names import part_names
 from llmkit.checkpoint.location import is_gguf_file
 from llmkit.checkpoint.pooling import log_pooling
@@ -38,6 +38,12 @@ def open_checkpoint(config: ModelConfig) -> Checkpoint:
     checkpoint = (_open_gguf if is_gguf_file(location) else _open_folder)(location, config)
     if checkpoint.spec.pooling:
         log_pooling(location, config, checkpoint.spec.pooling)
+    if (rope := checkpoint.spec.rope).scaling == "longrope_long":
+        log.warning(
+            "--max-model-len is above %d, so every request uses LongRoPE's long factors. They may "
+            "make the answers to short prompts worse.",
+            rope.original_max_positions,
+        )
     return checkpoint
 
 
@@ -53,11 +59,12 @@ def _open_folder(folder: Path, config: ModelConfig) -> Checkpoint:
         check_tensors(folder / name, spec)
     if spec.family == FALLBACK:
         log.warning(
-            "transformers' code runs this model (--model-impl transformers). That is slower than "
-            "llmkit's own families, and batch invariance is not guaranteed."
+            "transformers' code runs this model. That is slower than llmkit's own families, and "
+            "batch invariance is not guaranteed. --model-impl llmkit uses a native family, or says "
+            "why it cannot."
         )
     elif spec.tied_embeddings:
-        paths, renames = [folder / name for name in names], family_of(spec).tensor_renames
+        paths, renames = [folder / name for name in names], tensor_renames(spec)
         spec = replace(spec, tied_embeddings=not has_own_head(paths, renames))
     return Checkpoint(
         folder=str(folder),

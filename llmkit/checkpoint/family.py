@@ -92,6 +92,8 @@ class MoeConfig(Protocol):
     moe_intermediate_size: int | None
 
 
+# For a family whose code has no such biases, and so ignores these keys.
+NO_BIASES: SpecChanges = {"attention_bias": False, "mlp_bias": False}
 EXPERT_COUNT_KEYS = {"num_local_experts": "num_experts", "n_routed_experts": "num_experts"}
 
 
@@ -122,6 +124,20 @@ def sliding_windows(config: Fields, window: int | None, first_layer: int = 0) ->
     default = range(first_layer, config.num_hidden_layers)
     layers = layers_of_type(config, "sliding_attention", default)
     return {"window": window, "windowed_layers": layers} if window and layers else {}
+
+
+def window_in_every_layer(config: Fields, window: int | None) -> SpecChanges:
+    """For a family whose code ignores `layer_types`."""
+    layers = tuple(range(config.num_hidden_layers))
+    return {"window": window, "windowed_layers": layers} if window else {}
+
+
+def refuse_gguf_routing(document: Mapping[str, Any]) -> None:
+    """Raise ValueError if a GGUF file groups its experts, or scales their weights."""
+    routing = {"expert_group_count": "n_group", "expert_weights_scale": "routed_scaling_factor"}
+    for key, name in routing.items():
+        if document.get(name) not in (None, 0, 1):
+            raise ValueError(f"this family has no {key}")
 
 
 def read_moe(config: MoeConfig, layers: Iterable[int], **routing: Any) -> MoeSpec | None:

@@ -33,7 +33,7 @@ _OPTION_VALUES = {
     "mxfp4": ("mxfp4",),
     "gguf": ("gguf",),
 }
-_USUAL_METHODS = tuple(name for name in READERS if name != "mxfp4")  # that is gpt-oss's layout
+_USUAL_METHODS = tuple(name for name in READERS if name != "mxfp4")  # only gpt-oss has it
 
 # Routers and the delta net's `in_proj_a` and `in_proj_b` are small and sensitive to rounding.
 _SENSITIVE = re.compile(r"\.(gate|shared_expert_gate|in_proj_[ab])$")
@@ -124,7 +124,7 @@ def _excluded_modules(spec: ModelSpec, config: QuantSettings) -> Iterator[str]:
         for name, suffixes in sublayer.quantizable_modules().items()
     }
     for module, suffixes in modules.items():
-        prefixes = ("model.", "model.language_model.")
+        prefixes = ("model.", "model.language_model.", "language_model.model.")
         names = [prefix + module + suffix for prefix in prefixes for suffix in suffixes]
         text = " ".join(names)
         if any(entry in text for entry in listed) or any(

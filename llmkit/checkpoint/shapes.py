@@ -139,11 +139,14 @@ SHAPES = {
 }
 
 
+def layer_kind(spec: ModelSpec, index: int) -> tuple[bool, bool, bool]:
+    """Whether a layer has experts, a gated delta net, and a sliding window."""
+    return bool(spec.moe_at(index)), bool(spec.delta_at(index)), index in spec.windowed_layers
+
+
 def with_one_layer_of_each_kind(spec: ModelSpec) -> ModelSpec:
     """The same model with one layer of each kind."""
-    sparse, recurrent = (part.layers if part else () for part in (spec.moe, spec.delta))
-    traits = (sparse, recurrent, spec.windowed_layers)
-    kinds = sorted({tuple(i in layers for layers in traits) for i in range(spec.num_layers)})
+    kinds = sorted({layer_kind(spec, index) for index in range(spec.num_layers)})
 
     def layers_with(trait: int) -> tuple[int, ...]:
         return tuple(index for index, kind in enumerate(kinds) if kind[trait])

@@ -1,7 +1,8 @@
 """Decides from the weights whether a model's LM head is really tied to its embedding.
 
 Some checkpoints keep `tie_word_embeddings` from their base model and store a head of their own.
-vLLM and transformers then use that head. Others store a second copy of the embedding.
+vLLM and transformers then use that head. Others store a second copy of the embedding, or store it
+only as the head.
 """
 
 import re
@@ -27,16 +28,18 @@ class _TensorLocation(NamedTuple):
 def has_own_head(paths: Iterable[Path], renames: Mapping[str, str]) -> bool:
     """Whether the weight files have an LM head that is not an exact copy of the embedding."""
     head = embedding = None
+    has_embedding = False  # in any format
     for path in paths:
         start, tensors = read_header(path)
         for name, tensor in tensors.items():
             renamed = rename_tensor(name, renames)
+            has_embedding |= renamed.startswith("model.embed_tokens.")
             if _HEAD.fullmatch(renamed):
                 head = _TensorLocation(path, start, tensor)
             elif renamed == _EMBEDDING:
                 embedding = _TensorLocation(path, start, tensor)
     if not head or not embedding:
-        return head is not None
+        return head is not None and has_embedding
     if (head.tensor.dtype, head.tensor.shape) != (embedding.tensor.dtype, embedding.tensor.shape):
         return True
     return any(a != b for a, b in zip(_chunks(head), _chunks(embedding), strict=True))

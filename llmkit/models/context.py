@@ -28,7 +28,7 @@ class ForwardContext:
     kernels: Kernels
     batches: Sequence[Batch]  # one for each cache group; they differ only in their block tables
     caches: Sequence[Cache]  # one for each layer
-    rope_tables: Sequence[Tensor]  # the model's, and then any other of its windowed layers
+    rope_tables: Sequence[Tensor]  # a second one is for windowed layers with their own RoPE
     workspace: Workspace
     embedding_ids: EmbeddingIds | None = None  # only for an encoder
     lora: LoraPass | None = None  # only with --enable-lora

@@ -55,7 +55,8 @@ class Layer:
         self.mixer_norm = RMSNorm(scope / "input_layernorm")
         self.mlp_norm = RMSNorm(scope / "post_attention_layernorm")
         self.mixer_post_norm = self.mlp_post_norm = None
-        if family_of(scope.spec).post_norms:  # there, that name is for the mixer's output
+        if family_of(scope.spec).post_norms:
+            # In these families, `post_attention_layernorm` normalises the mixer's output.
             self.mixer_post_norm = self.mlp_norm
             self.mlp_norm = RMSNorm(scope / "pre_feedforward_layernorm")
             self.mlp_post_norm = RMSNorm(scope / "post_feedforward_layernorm")
@@ -88,7 +89,8 @@ class Decoder:
         self.spec, self.shard, family = spec, shard, family_of(spec)
         scope = WeightScope(weights, spec, shard, "model", family.norm_offset)
         if shard.is_first or (shard.is_last and spec.tied_embeddings and not spec.pooling):
-            self.embedding = weights.matrix([scope.rows("embed_tokens", shard.vocab)], scope.hidden)
+            table = _embedding_name(weights, spec)
+            self.embedding = weights.matrix([OutputRows(table, shard.vocab)], scope.hidden)
         self.layers = [
             Layer(scope / f"layers.{index}", layer, index)
             for index, layer in layers_of(spec, shard.layers.kept).items()
@@ -164,6 +166,12 @@ class Decoder:
         else:
             assert update is not None, "every stage has a layer"
             ctx.kernels.send(residual, update)
+
+
+def _embedding_name(weights: WeightLoader, spec: ModelSpec) -> str:
+    """safetensors' `save_model` keeps one name of a tied pair, and that may be the head's."""
+    is_head = spec.tied_embeddings and weights.has(f"{HEAD}.weight")
+    return HEAD if is_head and not weights.has(f"{EMBEDDING}.weight") else EMBEDDING
 
 
 def _build_mixer(scope: WeightScope, layer: LayerSpec, index: int) -> Mixer:

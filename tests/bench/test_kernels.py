@@ -101,3 +101,12 @@ def test_a_bad_option_gives_a_one_line_error(capsys, flags, expected_error):
     out, err = capsys.readouterr()
     assert not out
     assert expected_error in err
+
+
+def test_windowed_and_global_layers_are_timed_and_counted_apart(tmp_path, monkeypatch):
+    sizes = {"vocab_size": 101, "hidden_size": 32, "intermediate_size": 16, "head_dim": 16}
+    small = msgspec.structs.replace(SHAPES["gemma-3-27b"], **sizes, window=4)
+    monkeypatch.setitem(SHAPES, "small", small)
+    kernels = bench("--shape small", tmp_path).steps[0].kernels
+    calls = {each.shape: each.calls for each in kernels if each.kernel == "attention"}
+    assert calls == {"3x32x16": 10, "3x32x16x4": 52}

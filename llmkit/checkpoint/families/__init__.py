@@ -43,7 +43,7 @@ def family_of(spec: ModelSpec) -> Family[Any]:
 
 def tensor_renames(spec: ModelSpec) -> Mapping[str, str]:
     """The patterns that turn the stored names of a model's tensors into Llama's."""
-    return {**family_of(spec).tensor_renames, **(_HEADLESS_RENAMES if spec.pooling else {})}
+    return {**family_of(spec).tensor_renames, **_HEADLESS_RENAMES}
 
 
 def layers_of(spec: ModelSpec, indices: Iterable[int] | None = None) -> dict[int, LayerSpec]:

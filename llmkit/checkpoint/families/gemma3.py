@@ -51,6 +51,7 @@ def read_config(config: Gemma3Config) -> SpecChanges:
     return {
         "max_positions": config.max_position_embeddings,  # it already counts the RoPE factor
         "qk_norm": True,
+        "mlp_bias": False,
         "window": config.sliding_window,
         "windowed_layers": layers_of_type(config, "sliding_attention", windowed),
         "window_rope": RopeSpec(theta=config.rope_local_base_freq),

@@ -10,6 +10,7 @@ from llmkit.checkpoint.family import (
     SpecChanges,
     layers_of_type,
     read_moe,
+    refuse_gguf_routing,
 )
 from llmkit.checkpoint.fields import Fields, Positions, Positive, Share, Size, Window
 from llmkit.checkpoint.spec import ModelSpec
@@ -60,10 +61,7 @@ def layer(spec: ModelSpec, index: int) -> LayerSpec:
 
 
 def derive_gguf_config(document: Mapping[str, Any]) -> dict[str, Any]:
-    routing = {"expert_group_count": "n_group", "expert_weights_scale": "routed_scaling_factor"}
-    for key, name in routing.items():
-        if document.get(name) not in (None, 0, 1):
-            raise ValueError(f"llmkit's gpt-oss has no {key}")
+    refuse_gguf_routing(document)
     if document.get("window_rope_theta") not in (None, document["rope_theta"]):
         raise ValueError("llmkit's gpt-oss needs rope.freq_base_swa to equal rope.freq_base")
     # llama.cpp rounds YaRN's bounds, and published files have no key for that. The model was

@@ -24,7 +24,8 @@ def read_config(config: Granite4Config) -> SpecChanges:
         raise ValueError("llmkit's Granite has no experts, so num_local_experts must be 0")
     if config.position_embedding_type != "rope":
         raise ValueError("llmkit's Granite needs the position_embedding_type 'rope'")
-    return granite.read_config(config) | {"intermediate_size": config.shared_intermediate_size}
+    mlp = {"intermediate_size": config.shared_intermediate_size, "mlp_bias": False}
+    return granite.read_config(config) | mlp
 
 
 def layer(spec: ModelSpec, index: int) -> LayerSpec:

@@ -5,12 +5,14 @@ from typing import Any
 
 from llmkit.checkpoint.family import (
     EXPERT_COUNT_KEYS,
+    NO_BIASES,
     SOFTMAX_GATING,
     Family,
     GgufArchitecture,
     SpecChanges,
     read_moe,
-    sliding_windows,
+    refuse_gguf_routing,
+    window_in_every_layer,
 )
 from llmkit.checkpoint.fields import Fields, Positions, Positive, Share, Size, Window
 from llmkit.checkpoint.spec import ModelSpec
@@ -30,7 +32,7 @@ class MixtralConfig(Fields, kw_only=True):
 
 def read_config(config: MixtralConfig) -> SpecChanges:
     moe = read_moe(config, range(config.num_hidden_layers))
-    return {"moe": moe, **sliding_windows(config, config.sliding_window)}
+    return {"moe": moe, **NO_BIASES, **window_in_every_layer(config, config.sliding_window)}
 
 
 def layer(spec: ModelSpec, index: int) -> LayerSpec:
@@ -39,10 +41,7 @@ def layer(spec: ModelSpec, index: int) -> LayerSpec:
 
 
 def derive_gguf_config(document: Mapping[str, Any]) -> dict[str, Any]:
-    routing = {"expert_group_count": "n_group", "expert_weights_scale": "routed_scaling_factor"}
-    for key, name in routing.items():
-        if document.get(name) not in (None, 0, 1):
-            raise ValueError(f"llmkit's Mixtral has no {key}")
+    refuse_gguf_routing(document)
     return {}
 
 

@@ -3,7 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from llmkit.checkpoint.family import Family, GgufArchitecture, SpecChanges, sliding_windows
+from llmkit.checkpoint.family import (
+    NO_BIASES,
+    Family,
+    GgufArchitecture,
+    SpecChanges,
+    window_in_every_layer,
+)
 from llmkit.checkpoint.fields import Fields, Positions, Share, Window
 from llmkit.checkpoint.spec import ModelSpec
 from llmkit.checkpoint.sublayers import DenseMLP, LayerSpec, SelfAttention
@@ -27,7 +33,7 @@ def rewrite_config(document: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_config(config: Phi3Config) -> SpecChanges:
-    return sliding_windows(config, config.sliding_window)
+    return NO_BIASES | window_in_every_layer(config, config.sliding_window)
 
 
 def layer(spec: ModelSpec, index: int) -> LayerSpec:

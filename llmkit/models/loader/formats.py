@@ -20,7 +20,7 @@ class OutputRows(NamedTuple):
     layer: str
     axis: Axis
     expert: Axis | None = None  # which expert, if the layer's tensor stacks all of them
-    transposed: bool = False  # such a stack of floats is [experts, inputs, outputs]
+    transposed: bool = False  # whether stacked floats are [experts, inputs, outputs]
 
     @property
     def weight(self) -> str:

@@ -34,7 +34,6 @@ _RECORDED_OPTIONS = {
         "kv_cache_dtype",
         "seed",
         "hf_overrides",
-        "model_impl",
         "runner",
         "convert",
         "pooler_config",
@@ -111,6 +110,7 @@ def prepare_replay(dump: Dump, overrides: Overrides) -> ReplaySetup:
             "model": str(draft.location),
             "revision": None,
             "quantization": "int8" if int8 else None,
+            "model_impl": _model_impl(draft),
         }
         checkpoint = with_draft(checkpoint, for_draft(config.model, **own))
     adapters = find_adapters(manifest, overrides, config.model, checkpoint)
@@ -186,9 +186,9 @@ def _options(manifest: Manifest, overrides: Overrides) -> dict[str, object]:
         options.pop("load_format", None)
     if not manifest.checkpoint.spec.pooling:  # earlier releases ignored a modules.json
         options["runner"] = "generate"
-    if manifest.checkpoint.spec.family == FALLBACK:  # its family may be native by now
-        options["model_impl"] = "transformers"
-    if manifest.checkpoint.spec.rope.divisors:  # it chose LongRoPE's factors
+    options["model_impl"] = _model_impl(manifest.checkpoint)
+    models = (manifest.checkpoint, manifest.checkpoint.draft)
+    if any(each and each.spec.rope.divisors for each in models):  # LongRoPE's factors depend on it
         options["max_model_len"] = recorded_option(manifest, "model", "max_model_len")
     options["dtype"] = manifest.checkpoint.spec.dtype  # "auto" differs between releases
     if manifest.limits:
@@ -196,6 +196,11 @@ def _options(manifest: Manifest, overrides: Overrides) -> dict[str, object]:
     return (
         options | ({} if overrides.model else _find_model(manifest)) | override_options(overrides)
     )
+
+
+def _model_impl(recorded: Checkpoint) -> str:
+    """A model that transformers ran replays through it, even if its family is native by now."""
+    return "transformers" if recorded.spec.family == FALLBACK else "auto"
 
 
 def hub_commit(manifest: Manifest) -> str | None:

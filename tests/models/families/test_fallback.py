@@ -236,9 +236,13 @@ def test_a_variant_that_its_family_refuses_falls_back(tmp_path, inline, family, 
     assert_as_transformers(folder, all_logprobs(model, PROMPT))
 
 
-def test_a_dump_of_the_fallback_replays_through_it_though_its_family_is_native(tmp_path, inline):
+def test_a_dump_of_the_fallback_replays_through_it_though_its_family_is_native(
+    tmp_path, inline, tiny_model
+):
     folder = build(tmp_path, "granite")
     recorded = open_checkpoint(ModelConfig(model=str(folder), model_impl="transformers"))
+    draft = open_checkpoint(ModelConfig(model=str(tiny_model), quantization="int8"))
+    recorded = msgspec.structs.replace(recorded, draft=draft)  # which stays native
     spans = make_spans([RequestShape("0", 0, 5)], 500, TokenParams(max_tokens=1))
     assert prepare_replay(make_dump(spans, recorded, ""), Overrides()).checkpoint == recorded
 

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, cast
 import torch
 
 from llmkit.checkpoint import footprint
-from llmkit.checkpoint.shapes import with_one_layer_of_each_kind
+from llmkit.checkpoint.shapes import layer_kind, with_one_layer_of_each_kind
 from llmkit.checkpoint.sharding import Shard, shard_of
 from llmkit.checkpoint.spec import Checkpoint, ModelSpec
 from llmkit.config.bench_kernels import KernelsBenchConfig
@@ -113,8 +113,10 @@ class _Bench:
             folder="", spec=with_one_layer_of_each_kind(spec), weights={}, eos_token_ids=()
         )
         self._model = load_model(short, kernels, shard)
-        kinds = Counter(_kind(spec, layer) for layer in range(spec.num_layers))
-        self._layers_like = {i: kinds[_kind(short.spec, i)] for i in range(short.spec.num_layers)}
+        kinds = Counter(layer_kind(spec, layer) for layer in range(spec.num_layers))
+        self._layers_like = {
+            i: kinds[layer_kind(short.spec, i)] for i in range(short.spec.num_layers)
+        }
         self._layers_like[NO_LAYER] = 1
 
     def time(self, case: _Case) -> StepTime:
@@ -180,10 +182,6 @@ class _Bench:
             self._clock.evict()
             samples.append(self._clock.time(call)())
         return statistics.median(samples)
-
-
-def _kind(spec: ModelSpec, layer: int) -> tuple[bool, ...]:
-    return tuple(bool(part and layer in part.layers) for part in (spec.moe, spec.delta))
 
 
 def _plan(case: _Case, vocabulary: range) -> tuple[Limits, Step]:

@@ -96,7 +96,7 @@ def _attention(qkv: Tensor, batch: Batch, cache: KVCache, out: Tensor) -> Work:
     stored = 2 * spans * context * cache.kv_heads * cache.head_dim * cache.keys.element_size()
     flops = 4 * int(seen.sum()) * out.shape[1]
     comparable = not 0 < cache.window < length  # PyTorch's has no window
-    shape = (len(qkv), heads, cache.head_dim)
+    shape = (len(qkv), heads, cache.head_dim, *([cache.window] if cache.window else []))
     return Work(shape, stored + 2 * out.nbytes, flops, torch_baseline if comparable else None)
 
 
@@ -117,6 +117,7 @@ def _like(x: Tensor, *shape: int) -> Tensor:
 _SPECIAL: dict[str, Callable[..., Work]] = {
     "embed": _copy,
     "gather_rows": _copy,
+    "add_rows": _copy,
     "rope_and_cache": _rope_and_cache,
     "linear": _linear,
     "gated_linear": _linear,
