@@ -146,7 +146,9 @@ def test_a_crash_of_large_steps_fails_no_request(tiny_model, undisturbed, caplog
 
 @pytest.mark.full
 def test_past_the_blame_timeout_suspects_may_retry(tiny_model, undisturbed):
-    with Rig(tiny_model, inject_fault=f"raise:token={RAISE}", blame_timeout=0.01) as rig:
+    # A spare worker could start, and clear one suspect, before the timeout is next checked.
+    options = {"blame_timeout": 0.01, "spare_workers": False}
+    with Rig(tiny_model, inject_fault=f"raise:token={RAISE}", **options) as rig:
         streams = rig.submit([marked(RAISE), JOBS[0]])
         rig.finish(streams)
         for stream in streams:
