@@ -16,7 +16,7 @@ from llmkit.models.loader.gguf_blocks import coding_of
 
 full = pytest.mark.full
 TYPES = ["int4", "int8", "fp8", "fp4"]
-GGUF_TYPES = [name.lower() for name in QUANTIZED_BITS]
+GGUF_TYPES = [name.lower() for name in QUANTIZED_BITS if name != "MXFP4"]  # which runs as "fp4"
 
 
 @pytest.fixture(scope="module")
