@@ -59,8 +59,6 @@ class Fields(msgspec.Struct, kw_only=True):
     tie_word_embeddings: bool = False
     attention_bias: bool = False
     mlp_bias: bool = False
-    dtype: str | None = None
-    torch_dtype: str | None = None
 
     rope_parameters: RopeFields | None = None
     rope_scaling: RopeFields | None = None
