@@ -1,9 +1,8 @@
 """What each layer keeps between steps, and how the layers are divided into cache groups.
 
 The layers of a cache group share one block table for each request. All groups take their blocks
-from one pool, so a block that leaves one group's sliding window can serve any other group. For
-that, the groups share their tensors: the nth layer of every group uses the nth tensor. So a model's
-attention layers may differ in their windows, but not in their heads.
+from one pool, so a block that leaves one group's sliding window can serve any other group. A block
+has room for the layers of the largest group.
 """
 
 import math
@@ -17,7 +16,7 @@ from llmkit.checkpoint.spec import DTYPE_BYTES, DType
 Windows = tuple[int, ...]
 ONE_FULL_GROUP: Windows = (0,)
 NO_GROUPS: Windows = ()  # an encoder's
-MAX_GROUPS = 8  # the host's work for each block grows with the number of groups
+MAX_GROUPS = 12  # the host's work for each block grows with the number of groups
 DELTA_CHUNK = 16  # positions, where a gated delta net runs in chunks
 
 
@@ -29,10 +28,14 @@ class PagedSpec(NamedTuple):
     dtype: DType
     window: int = 0  # how many positions a query sees, its own included; 0 is all
     fp8: bool = False  # if so, each value is one byte
+    latent_dim: int = 0  # if set, only keys are kept, and a key begins with its value of this size
+    is_shared: bool = False  # if so, the layer reads the last earlier one's that has its window
 
     @property
     def token_bytes(self) -> int:
-        return 2 * self.kv_heads * self.head_dim * (1 if self.fp8 else DTYPE_BYTES[self.dtype])
+        vectors = 0 if self.is_shared else 1 if self.latent_dim else 2
+        size = 1 if self.fp8 else DTYPE_BYTES[self.dtype]
+        return vectors * self.kv_heads * self.head_dim * size
 
 
 class RecurrentSpec(NamedTuple):
@@ -53,10 +56,10 @@ CacheSpec = PagedSpec | RecurrentSpec
 
 
 class LayerPlace(NamedTuple):
-    """An attention layer's cache group, and the index of the tensor that holds its blocks."""
+    """An attention layer's cache group, and its index among the layers of that group."""
 
     group: int
-    tensor: int
+    order: int
 
 
 def place_layers(specs: Sequence[CacheSpec], windows: Windows) -> dict[int, LayerPlace]:
@@ -64,21 +67,35 @@ def place_layers(specs: Sequence[CacheSpec], windows: Windows) -> dict[int, Laye
 
     A layer joins the groups that have its window or, if none has, those that keep every position.
     """
-    places, placed = {}, Counter[int]()
-    for index, spec in enumerate(specs):
-        if isinstance(spec, PagedSpec):
+    places, placed, latest = {}, Counter[int](), dict[int, LayerPlace]()
+    for index, spec in paged_specs(specs).items():
+        if not spec.is_shared:
             window = spec.window if spec.window in windows else 0
             groups = [group for group, each in enumerate(windows) if each == window]
-            tensor, turn = divmod(placed[window], len(groups))
-            places[index] = LayerPlace(groups[turn], tensor)
+            order, turn = divmod(placed[window], len(groups))
+            latest[spec.window] = LayerPlace(groups[turn], order)
             placed[window] += 1
+        places[index] = latest[spec.window]
     return places
 
 
+def paged_specs(specs: Sequence[CacheSpec]) -> dict[int, PagedSpec]:
+    """The specs of the attention layers, by their indices."""
+    return {index: spec for index, spec in enumerate(specs) if isinstance(spec, PagedSpec)}
+
+
+def has_mixed_heads(specs: Sequence[CacheSpec]) -> bool:
+    """Whether the attention layers differ in the shape of their keys and values."""
+    shapes = {(s.kv_heads, s.head_dim, s.latent_dim) for s in paged_specs(specs).values()}
+    return len(shapes) > 1
+
+
 def token_bytes_in_block(specs: Sequence[CacheSpec], windows: Windows) -> int:
-    """The bytes of one position in a block of the pool, over all of its tensors."""
-    tensors = {place.tensor: specs[index] for index, place in place_layers(specs, windows).items()}
-    return sum(spec.token_bytes for spec in tensors.values() if isinstance(spec, PagedSpec))
+    """The bytes of one position in a block of the pool."""
+    places, by_group = place_layers(specs, windows), Counter[int]()
+    for index, spec in paged_specs(specs).items():
+        by_group[places[index].group] += spec.token_bytes
+    return max(by_group.values(), default=0)
 
 
 def choose_groups(stages: Sequence[Sequence[CacheSpec]], length: int, span: int) -> Windows:
@@ -88,7 +105,7 @@ def choose_groups(stages: Sequence[Sequence[CacheSpec]], length: int, span: int)
     unused, so one group of full attention can be the best choice even for a model with windows.
     No choice needs more memory than that one does, even while it prefills in spans of `span`.
     """
-    kinds = {spec.window for specs in stages for spec in specs if isinstance(spec, PagedSpec)}
+    kinds = {spec.window for specs in stages for spec in paged_specs(specs).values()}
     window = max(kinds, default=0)
     candidates = [ONE_FULL_GROUP]
     if kinds == {window}:

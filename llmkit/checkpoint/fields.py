@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import msgspec
 from msgspec import Meta
@@ -67,6 +67,14 @@ class Fields(msgspec.Struct, kw_only=True):
     partial_rotary_factor: Share | None = None
 
     layer_types: list[str] | None = None
+
+    allows_proportional_rope: ClassVar[bool] = False
+
+    @property
+    def rope(self) -> RopeFields:
+        """If both keys are present, transformers uses `rope_scaling`, which users add by hand."""
+        given = filter(None, (self.rope_scaling, self.rope_parameters))
+        return next((rope for rope in given if rope != RopeFields()), RopeFields())
 
 
 def unsupported(path: Path, found: str, supported: str) -> ModelError:

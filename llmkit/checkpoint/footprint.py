@@ -26,7 +26,7 @@ def parameter_count(spec: ModelSpec, shard: Shard, *, active: bool = False) -> i
 
     Norms and biases are too small to matter, and are left out.
     """
-    return spec.parameters or sum(rows for _, rows in _rows(spec, shard, active)) * spec.hidden_size
+    return spec.parameters or sum(count for _, count in _weights(spec, shard, active))
 
 
 def weight_bytes(spec: ModelSpec, shard: Shard, *, packs_gguf: bool = True) -> int:
@@ -47,11 +47,11 @@ def weight_bytes(spec: ModelSpec, shard: Shard, *, packs_gguf: bool = True) -> i
         # A third of these weights, such as `down_proj`, pad the rank's share of each group.
         share = quantization.group / ranks
         sharded += (max(share + 16, 32) / share * (code + extra / 32) - packed) / 3
-    column = 0.0
-    for name, rows in _rows(spec, shard, active=False):
+    total = 0.0
+    for name, count in _weights(spec, shard, active=False):
         quantized = packed if name.endswith("experts") else sharded  # an expert is on one rank
-        column += rows * (quantized if is_quantized(quantization, name) else plain)
-    return round(column * spec.hidden_size)
+        total += count * (quantized if is_quantized(quantization, name) else plain)
+    return round(total)
 
 
 def cache_specs(spec: ModelSpec, shard: Shard) -> list[CacheSpec]:
@@ -75,20 +75,20 @@ def most_ranks(spec: ModelSpec) -> int:
     """The largest tensor-parallel size that leaves every rank a part of each sharded weight."""
     if spec.parameters or spec.encoder:  # nothing is sharded, as when transformers runs the model
         return 1
-    sublayers = (sublayer for layer in layers_of(spec).values() for sublayer in layer)
+    sublayers = (sublayer for layer in layers_of(spec).values() for sublayer in layer.sublayers)
     return min(spec.vocab_size, *(sublayer.most_ranks(spec) for sublayer in sublayers))
 
 
-def _rows(spec: ModelSpec, shard: Shard, active: bool) -> Iterator[tuple[str, int]]:
-    """Yield each module's name and its size, in vectors of the hidden size."""
+def _weights(spec: ModelSpec, shard: Shard, active: bool) -> Iterator[tuple[str, int]]:
+    """Yield each module's name and its number of weights."""
     if spec.encoder:
-        yield "encoder", encoder_rows(spec, spec.encoder)
+        yield "encoder", encoder_rows(spec, spec.encoder) * spec.hidden_size
         return
     tables = shard.is_first + (shard.is_last and not spec.pooling)  # the embedding and the LM head
     if spec.tied_embeddings:
         tables = min(tables, 1)
-    yield "embed_tokens", tables * len(shard.vocab.kept)
+    yield "embed_tokens", tables * len(shard.vocab.kept) * spec.hidden_size
     for index, layer in layers_of(spec, shard.layers.kept).items():
-        for sublayer in layer:
-            for name, rows in sublayer.weight_rows(spec, shard, active):
-                yield f"layers.{index}.{name}", rows
+        for sublayer in layer.sublayers:
+            for name, count in sublayer.weights(spec, shard, active):
+                yield f"layers.{index}.{name}", count

@@ -36,7 +36,8 @@ _OPTION_VALUES = {
 _USUAL_METHODS = tuple(name for name in READERS if name != "mxfp4")  # only gpt-oss has it
 
 # Routers and the delta net's `in_proj_a` and `in_proj_b` are small and sensitive to rounding.
-_SENSITIVE = re.compile(r"\.(gate|shared_expert_gate|in_proj_[ab])$")
+# Latent attention keeps `kv_b_proj` as floats, since it transposes one half.
+_SENSITIVE = re.compile(r"\.(gate|shared_expert_gate|in_proj_[ab]|kv_b_proj)$")
 _MODULE = re.compile(r"layers\.\d+\.(self_attn|linear_attn|mlp(\.experts|\.shared_expert)?)")
 
 
@@ -120,7 +121,7 @@ def _excluded_modules(spec: ModelSpec, config: QuantSettings) -> Iterator[str]:
     modules = {
         f"layers.{index}.{name}": suffixes
         for index, layer in layers_of(spec).items()
-        for sublayer in layer
+        for sublayer in layer.sublayers
         for name, suffixes in sublayer.quantizable_modules().items()
     }
     for module, suffixes in modules.items():

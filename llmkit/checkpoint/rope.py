@@ -15,9 +15,7 @@ def read_rope(path: Path, fields: Fields, max_model_len: int | None) -> RopeSpec
 
     transformers chooses by the longest request of each batch, which is not batch-invariant.
     """
-    # If both keys are present, transformers uses `rope_scaling`, which users add by hand.
-    given = [rope for rope in (fields.rope_scaling, fields.rope_parameters) if rope]
-    rope = next((rope for rope in given if rope != RopeFields()), RopeFields())
+    rope, given = fields.rope, filter(None, (fields.rope_scaling, fields.rope_parameters))
     sources: list[RopeFields | Fields] = [*given, fields]
     plain = RopeSpec(
         theta=next(filter(None, (each.rope_theta for each in sources)), RopeSpec().theta),
@@ -26,6 +24,8 @@ def read_rope(path: Path, fields: Fields, max_model_len: int | None) -> RopeSpec
     kind = rope.rope_type or rope.type or "default"
     if kind == "default":
         return plain
+    if kind == "proportional" and fields.allows_proportional_rope:
+        return replace(plain, scaling="proportional", factor=rope.factor or 1.0)
     if kind == "longrope":
         return _longrope(path, fields, rope, plain, max_model_len)
     if kind not in ("linear", "llama3", "yarn"):
@@ -89,15 +89,19 @@ def _llama3(path: Path, rope: RopeFields, spec: RopeSpec) -> RopeSpec:
     return replace(spec, low_freq_factor=low, high_freq_factor=high)
 
 
+def yarn_magnitude(factor: float, weight: float) -> float:
+    """YaRN's correction for attention that spreads over a context `factor` times as long."""
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+
 def _yarn(path: Path, rope: RopeFields, spec: RopeSpec) -> RopeSpec:
     if spec.theta <= 1:
         raise bad_value(path, f"yarn RoPE needs a rope_theta above 1, not {spec.theta}")
 
-    def magnitude(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(spec.factor, 1))
-
-    over, under = rope.mscale, rope.mscale_all_dim
-    implied = magnitude(over) / magnitude(under) if over and under else magnitude(1)
+    implied = yarn_magnitude(spec.factor, 1)
+    if rope.mscale and rope.mscale_all_dim:
+        over, under = (yarn_magnitude(spec.factor, w) for w in (rope.mscale, rope.mscale_all_dim))
+        implied = over / under
     return replace(
         spec,
         low_freq_factor=rope.beta_slow or 1.0,

@@ -5,7 +5,7 @@ RoPE's frequencies affect no tensor shape, so they are left at their defaults.
 
 from msgspec.structs import replace
 
-from llmkit.checkpoint.spec import DeltaSpec, ModelSpec, MoeSpec, RopeSpec
+from llmkit.checkpoint.spec import DeltaSpec, GlobalHeads, LatentSpec, ModelSpec, MoeSpec, RopeSpec
 
 _LLAMA = ModelSpec(
     family="llama",
@@ -23,6 +23,34 @@ _LLAMA = ModelSpec(
 
 SHAPES = {
     "llama-3.1-8b": _LLAMA,
+    "deepseek-v3": replace(
+        _LLAMA,
+        family="deepseek_v3",
+        vocab_size=129280,
+        hidden_size=7168,
+        intermediate_size=18432,
+        num_layers=61,
+        num_heads=128,
+        num_kv_heads=1,
+        head_dim=192,
+        max_positions=163840,
+        norm_eps=1e-6,
+        latent=LatentSpec(
+            query_rank=1536, latent_dim=512, plain_dim=128, rotary_dim=64, value_dim=128
+        ),
+        attention_scale=0.1352,
+        moe=MoeSpec(
+            layers=tuple(range(3, 61)),
+            experts=256,
+            per_token=8,
+            intermediate_size=2048,
+            scale=2.5,
+            biased_sigmoid=True,
+            groups=8,
+            kept_groups=4,
+            shared_size=2048,
+        ),
+    ),
     "exaone-3.5-32b": replace(
         _LLAMA,
         family="exaone",
@@ -49,6 +77,28 @@ SHAPES = {
         window_rope=RopeSpec(),
         attention_scale=168**-0.5,
         embedding_scale=5376**0.5,
+    ),
+    "gemma-4-31b": replace(
+        _LLAMA,
+        family="gemma4",
+        vocab_size=262144,
+        hidden_size=5376,
+        intermediate_size=21504,
+        num_layers=60,
+        num_kv_heads=16,
+        head_dim=256,
+        max_positions=262144,
+        norm_eps=1e-6,
+        rope=RopeSpec(scaling="proportional", share=0.25),
+        tied_embeddings=True,
+        qk_norm=True,
+        window=1024,
+        windowed_layers=tuple(index for index in range(60) if index % 6 != 5),
+        window_rope=RopeSpec(),
+        global_heads=GlobalHeads(kv_heads=4, head_dim=512, values_from_keys=True),
+        attention_scale=1.0,
+        embedding_scale=5376**0.5,
+        logit_cap=30.0,
     ),
     "glm-4.5": replace(
         _LLAMA,
@@ -157,4 +207,5 @@ def with_one_layer_of_each_kind(spec: ModelSpec) -> ModelSpec:
         moe=spec.moe and replace(spec.moe, layers=layers_with(0)),
         delta=spec.delta and replace(spec.delta, layers=layers_with(1)),
         windowed_layers=layers_with(2),
+        shared_kv_layers=0,
     )

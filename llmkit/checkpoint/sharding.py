@@ -31,6 +31,11 @@ class Axis(NamedTuple):
         """Expand each entry into `factor` entries, such as heads into their dimensions."""
         return Axis(self.size * factor, range(self.kept.start * factor, self.kept.stop * factor))
 
+    def within_each(self, size: int, part: range) -> list["Axis"]:
+        """Expand each entry into `size` entries, and return this `part` of each kept one."""
+        starts = (entry * size for entry in self.kept)
+        return [Axis(self.size * size, range(at + part.start, at + part.stop)) for at in starts]
+
     @property
     def part(self) -> slice:
         return slice(self.kept.start, self.kept.stop, self.kept.step)
@@ -48,6 +53,11 @@ class Shard(NamedTuple):
     shared: Axis  # the inner size of the shared expert
     delta_heads: Axis  # key heads, each with its value heads
     layers: Axis
+    rank: int  # within its pipeline stage
+
+    def heads_for(self, kv_heads: int) -> tuple[Axis, Axis]:
+        """The query heads and the KV heads, in a layer that has this many KV heads."""
+        return _split_heads(self.heads.size, kv_heads, self.rank, len(self.vocab_widths))
 
     @property
     def is_first(self) -> bool:
@@ -66,30 +76,16 @@ def split_range(size: int, parts: int, index: int) -> range:
 
 
 def shard_of(spec: ModelSpec, rank: int, ranks: int, stages: int = 1) -> Shard:
-    """Compute the shard of the global `rank`, with `ranks` ranks in each of `stages` stages.
-
-    Each of a rank's KV heads serves the same number of its query heads.
-    """
+    """Compute the shard of the global `rank`, with `ranks` ranks in each of `stages` stages."""
     stage, rank = divmod(rank, ranks)
-    group = spec.num_heads // spec.num_kv_heads
-    if ranks <= spec.num_kv_heads:
-        kv_heads = split_range(spec.num_kv_heads, ranks, rank)
-        heads = range(kv_heads.start * group, kv_heads.stop * group)
-    else:  # several ranks replicate each KV head, and split its query heads
-        ranks_by_head = [
-            split_range(ranks, spec.num_kv_heads, head) for head in range(spec.num_kv_heads)
-        ]
-        head = next(head for head, holders in enumerate(ranks_by_head) if rank in holders)
-        within = split_range(group, len(ranks_by_head[head]), ranks_by_head[head].index(rank))
-        kv_heads = range(head, head + 1)
-        heads = range(head * group + within.start, head * group + within.stop)
+    heads, kv_heads = _split_heads(spec.num_heads, spec.num_kv_heads, rank, ranks)
 
     def split(size: int) -> Axis:
         return Axis(size, split_range(size, ranks, rank))
 
     return Shard(
-        heads=Axis(spec.num_heads, heads),
-        kv_heads=Axis(spec.num_kv_heads, kv_heads),
+        heads=heads,
+        kv_heads=kv_heads,
         intermediate=split(spec.intermediate_size),
         vocab=split(spec.vocab_size),
         vocab_widths=tuple(len(split_range(spec.vocab_size, ranks, each)) for each in range(ranks)),
@@ -97,4 +93,19 @@ def shard_of(spec: ModelSpec, rank: int, ranks: int, stages: int = 1) -> Shard:
         shared=split(spec.moe.shared_size if spec.moe else 0),
         delta_heads=split(spec.delta.key_heads if spec.delta else 0),
         layers=Axis(spec.num_layers, split_range(spec.num_layers, stages, stage)),
+        rank=rank,
     )
+
+
+def _split_heads(count: int, kv_count: int, rank: int, ranks: int) -> tuple[Axis, Axis]:
+    """Each of a rank's KV heads serves the same number of its query heads."""
+    group = count // kv_count
+    if ranks <= kv_count:
+        kv_heads = Axis(kv_count, split_range(kv_count, ranks, rank))
+        return kv_heads.times(group), kv_heads
+    # Several ranks replicate each KV head, and split its query heads.
+    ranks_by_head = [split_range(ranks, kv_count, head) for head in range(kv_count)]
+    head = next(head for head, holders in enumerate(ranks_by_head) if rank in holders)
+    within = split_range(group, len(ranks_by_head[head]), ranks_by_head[head].index(rank))
+    heads = range(head * group + within.start, head * group + within.stop)
+    return Axis(count, heads), Axis.one(kv_count, head)

@@ -21,9 +21,10 @@ class RopeSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     theta: float = 10_000.0
     # LongRoPE has two sets of divisors. A server uses one for all requests: see `read_rope`.
-    scaling: Literal["default", "linear", "llama3", "yarn", "longrope_short", "longrope_long"] = (
-        "default"
-    )
+    # "proportional" rotates the highest frequencies of a whole head, as far as `share` goes.
+    scaling: Literal[
+        "default", "linear", "llama3", "yarn", "longrope_short", "longrope_long", "proportional"
+    ] = "default"
     factor: float = 1.0
     original_max_positions: int = 8192
     # Llama 3 and YaRN count each frequency's full rotations over the original length. They scale
@@ -65,6 +66,25 @@ class DeltaSpec(msgspec.Struct, frozen=True, kw_only=True):
     key_dim: int
     value_dim: int
     conv_width: int
+
+
+class LatentSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """Multi-head latent attention. A head's key has `plain_dim` and then `rotary_dim` values."""
+
+    query_rank: int  # 0 if the queries are projected in one step
+    latent_dim: int
+    plain_dim: int
+    rotary_dim: int
+    value_dim: int
+    interleaved_rope: bool = True
+
+
+class GlobalHeads(msgspec.Struct, frozen=True, kw_only=True):
+    """The heads of the layers that have no window, where they differ from the other layers'."""
+
+    kv_heads: int
+    head_dim: int
+    values_from_keys: bool = False  # these layers have no `v_proj`, and use `k_proj` for both
 
 
 class QuantSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -192,6 +212,11 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     window: int = 0
     windowed_layers: tuple[int, ...] = ()
     window_rope: RopeSpec | None = None  # if the windowed layers have their own
+    global_heads: GlobalHeads | None = None
+    shared_kv_layers: int = 0  # this many last layers read the KV cache of earlier ones
+    shared_kv_mlp_factor: int = 1  # how many times wider the MLPs of those layers are
+    per_layer_size: int = 0  # of the extra embedding that each layer gets of its token
+    latent: LatentSpec | None = None
     attention_scale: float | None = None  # if it is not head_dim ** -0.5
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # multiplies each sublayer's output
@@ -221,6 +246,13 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
         if self.quantization and self.quantization.average_bits:
             weights = f"GGUF of {self.quantization.average_bits:.1f} bits"
         return weights + " with an FP8 KV cache" * self.fp8_cache
+
+    @property
+    def ropes(self) -> list[tuple[RopeSpec, int]]:
+        """Each RoPE with the size of its heads: the usual one, and any of the windowed layers."""
+        head_dim = self.latent.rotary_dim if self.latent else (self.global_heads or self).head_dim
+        own = [(self.window_rope, self.head_dim)] if self.window_rope else []
+        return [(self.rope, head_dim), *own]
 
     def moe_at(self, index: int) -> MoeSpec | None:
         """The experts of the layer at `index`, or None if it has a dense MLP."""

@@ -167,7 +167,11 @@ def _step_bytes(spec: ModelSpec, limits: Limits, ranks: int) -> int:
     """Estimate the GPU memory that the largest step needs besides weights and KV cache."""
     inner = spec.intermediate_size or 4 * spec.hidden_size
     split = 2 * (spec.num_heads + spec.num_kv_heads) * spec.head_dim + 3 * inner
-    row = 4 * spec.hidden_size + split // ranks
+    if wide := spec.global_heads:
+        split += 2 * (spec.num_heads + wide.kv_heads) * wide.head_dim
+    if latent := spec.latent:
+        split += 2 * spec.num_heads * latent.latent_dim
+    row = 4 * spec.hidden_size + 2 * spec.num_layers * spec.per_layer_size + split // ranks
     if moe := spec.moe:
         row += moe.per_token * (3 * moe.intermediate_size + spec.hidden_size)
     tables = 4 * limits.max_model_len * (limits.max_seqs + spec.head_dim)  # tokens, and RoPE

@@ -74,6 +74,7 @@ class Loaded(Message, frozen=True, kw_only=True):
     rendezvous_port: int | None = None  # where the first of several ranks awaits the others
     read_files: bool = True  # false if it mapped the weights that an earlier worker packed
     has_cache: bool = False  # an earlier worker's KV cache was kept, so no memory is needed for it
+    has_mixed_heads: bool = False  # see `cache_specs.has_mixed_heads`
 
     def cache_bytes(self, limits: Limits) -> int:
         return limits.num_blocks * self.block_bytes + limits.states * self.state_bytes

@@ -64,6 +64,11 @@ def check_layout(config: EngineConfig, spec: ModelSpec) -> None:
             f"--pipeline-parallel-size {stages} is too many stages. "
             f"This model allows at most {min(spec.num_layers, MOST_STEPS)}."
         )
+    if stages > 1 and (spec.shared_kv_layers or spec.per_layer_size):
+        raise ConfigError(
+            "This model's layers share a KV cache or a per-layer embedding, so it has one stage. "
+            "Drop --pipeline-parallel-size."
+        )
     most = most_ranks(spec)
     if ranks > most:
         raise ConfigError(
@@ -159,6 +164,7 @@ def plan_limits(
     _check_step_size(limits)
     # A GPU recomputes the partial blocks in about one step, and a CPU takes ten times as long.
     keeps_partial = config.recovery.keep_memory and not (ranks[0].device.is_cuda or spec.delta)
+    keeps_partial &= not any(rank.has_mixed_heads for rank in ranks)
     return msgspec.structs.replace(
         limits,
         num_blocks=num_blocks,

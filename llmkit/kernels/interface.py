@@ -24,6 +24,7 @@ from llmkit.kernels.operands import (
     Experts,
     HeadNorms,
     KVCache,
+    LatentInputs,
     LoraRows,
     LoraWeights,
     Matrix,
@@ -194,7 +195,7 @@ class Kernels(ABC):
     def cache_shapes(
         self, num_blocks: int, block_size: int, kv_heads: int, head_dim: int
     ) -> list[tuple[int, ...]]:
-        """The shapes of one layer's keys and of its values."""
+        """The shapes of one layer's keys and of its values. A latent has the latter."""
 
     def cache_positions(self, block_size: int, dtype: torch.dtype) -> list[Tensor]:
         """The position of each key and value in its block. It broadcasts to one block's shapes."""
@@ -202,11 +203,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def unpack_cache(self, cache: KVCache, blocks: Tensor) -> tuple[Tensor, Tensor]:
-        """These blocks' keys and values, each `[blocks * block_size, kv_heads, head_dim]`."""
-
-    def block_views(self, cache: KVCache) -> list[Tensor]:
-        """All of a cache's memory, as views whose first index is the block."""
-        return [each.unflatten(0, (-1, cache.block_size)) for each in (cache.keys, cache.values)]
+        """These blocks' keys and values, each `[blocks, block_size, kv_heads, head_dim]`."""
 
     @abstractmethod
     def embed(self, table: Matrix, first_token: int, batch: Batch, out: Tensor) -> None:
@@ -247,8 +244,12 @@ class Kernels(ABC):
         """silu(first half) * second half."""
 
     @abstractmethod
-    def gelu_mul(self, gate_up: Tensor, out: Tensor) -> None:
-        """gelu(first half) * second half, with the tanh approximation of GELU."""
+    def gelu_mul(self, gate: Tensor, up: Tensor, out: Tensor) -> None:
+        """gelu(gate) * up, with the tanh approximation. Each may be a wider tensor's columns."""
+
+    @abstractmethod
+    def add(self, x: Tensor, y: Tensor | None, out: Tensor) -> None:
+        """Write `x + y`, or else `x`. `out` may be `x`, or some of a wider tensor's columns."""
 
     @abstractmethod
     def clamped_swiglu(self, gate_up: Tensor, alpha: float, limit: float, out: Tensor) -> None:
@@ -277,6 +278,15 @@ class Kernels(ABC):
 
         A row of `table` holds a position's cosines, then its sines. A head's dimensions past
         the table's width are not rotated.
+        """
+
+    @abstractmethod
+    def cache_latent(
+        self, inputs: LatentInputs, table: Tensor, batch: Batch, cache: KVCache, queries: Tensor
+    ) -> None:
+        """Store each row's normalised latent, followed by its rotated key.
+
+        Each head of `queries` gets its absorbed part, followed by its rotated part.
         """
 
     @abstractmethod
@@ -349,6 +359,10 @@ class Kernels(ABC):
 
     @abstractmethod
     def gather_rows(self, x: Tensor, rows: Tensor, out: Tensor) -> None: ...
+
+    @abstractmethod
+    def scatter_columns(self, x: Tensor, columns: Tensor, out: Tensor) -> None:
+        """Write column i of `x` to column `columns[i]` of `out`, and leave the others alone."""
 
     @abstractmethod
     def all_finite(self, x: Tensor, out: Tensor) -> None:

@@ -86,6 +86,7 @@ class MoERouter:
     moe: MoeSpec
     own: range  # the experts of this rank
     bias: Tensor | None  # [experts]: affects which experts are chosen, but not their weights
+    scales: Tensor | None = None  # [experts]: multiplies the final weights
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,14 @@ class Routes:
     weights: Tensor  # [rows, per_token], float32
     order: Tensor  # [rows * per_token]: the choices, sorted by expert
     bounds: Tensor  # [own + 1]: expert i has those from order[bounds[i]] to order[bounds[i + 1]]
+
+    @classmethod
+    def to_all(cls, rows: int, count: int, device: torch.device) -> "Routes":
+        """Every row chooses each of `count` experts in turn, as for a product with each head."""
+        choices = torch.arange(rows * count, dtype=torch.int32, device=device).view(rows, count)
+        bounds = torch.arange(count + 1, dtype=torch.int32, device=device) * rows
+        weights = torch.ones((rows, count), dtype=torch.float32, device=device)
+        return cls(choices % count, weights, choices.T.flatten(), bounds)
 
 
 @dataclass(frozen=True)
@@ -121,7 +130,10 @@ class States:
 
 @dataclass(frozen=True)
 class KVCache:
-    """One layer's keys and values, in the layout of the back end that made them."""
+    """One layer's keys and values, in the layout of the back end that made them.
+
+    The blocks of either need not be adjacent in memory.
+    """
 
     keys: Tensor
     values: Tensor
@@ -136,6 +148,18 @@ class KVCache:
     # An FP8 cache holds bytes: the E4M3 code of each key or value, divided by its scale.
     scales: tuple[float, float] = (1.0, 1.0)
     clipped: Tensor | None = None  # an int32, only for FP8: set if a value was beyond the range
+    latent_dim: int = 0  # if set, `values` is `keys`, and a key begins with its value of this size
+    is_shared: bool = False  # another layer writes it
+    first_position: int = 0  # no query sees an earlier one
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent_dim or self.head_dim
+
+    @property
+    def new_heads(self) -> int:
+        """How many key heads follow the queries in a row of `qkv`. As many value heads follow."""
+        return 0 if self.is_shared or self.latent_dim else self.kv_heads
 
     @property
     def softmax_scale(self) -> float:
@@ -145,10 +169,22 @@ class KVCache:
 
 @dataclass(frozen=True)
 class HeadNorms:
-    """The RMS norm of each query head and each key head."""
+    """The RMS norm of each head."""
 
-    weights: Tensor  # [2, head_dim]: of queries, and of keys
+    weights: Tensor  # [2 or 3, head_dim]: of queries, of keys, and of values if they have a norm
     eps: float
+
+
+@dataclass(frozen=True)
+class LatentInputs:
+    """What multi-head latent attention projects from each row."""
+
+    absorbed: Tensor  # [rows, heads * latent_dim]: each query's part that multiplies the latent
+    rotary: Tensor  # [rows, heads * rotary_dim]: each query's part that RoPE rotates
+    key: Tensor  # [rows, latent_dim + rotary_dim]: the latent, and the one rotary key
+    norm: Tensor  # [latent_dim]: the weight of the latent's RMS norm
+    eps: float
+    interleaved: bool  # whether RoPE pairs neighbours, and not the two halves
 
 
 @dataclass(frozen=True, eq=False)
@@ -223,12 +259,6 @@ class Entries:
     def undivided(cls, words: Tensor) -> "Entries":
         """Entries that have a single position."""
         return cls(words, torch.zeros(words.shape[2], dtype=torch.int32, device=words.device))
-
-
-def entries_of(blocks: Tensor, per_block: int) -> Tensor:
-    """The indices of all entries of `blocks`, in an array with `per_block` entries a block."""
-    within = torch.arange(per_block, device=blocks.device)
-    return (blocks.long()[:, None] * per_block + within).flatten()
 
 
 def matrix_of(arguments: Sequence[object]) -> Matrix | None:

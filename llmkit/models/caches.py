@@ -1,9 +1,9 @@
 """Allocates a rank's KV cache and recurrent states from its layers' cache specs."""
 
-import dataclasses
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -11,9 +11,12 @@ from torch import Tensor
 from llmkit.checkpoint.cache_specs import (
     ONE_FULL_GROUP,
     CacheSpec,
+    LayerPlace,
     PagedSpec,
     RecurrentSpec,
     Windows,
+    has_mixed_heads,
+    paged_specs,
     place_layers,
 )
 from llmkit.kernels.interface import Kernels
@@ -23,6 +26,8 @@ from llmkit.kernels.operands import Entries, KVCache, States
 
 Cache = KVCache | States
 Allocator = Callable[[Sequence[TensorSpec], torch.device], list[Tensor]]
+
+_ALIGNMENT = 16  # elements, so that a GPU can load whole vectors
 
 
 class CacheSizes(NamedTuple):
@@ -51,49 +56,129 @@ class CacheTensors:
         sizes: CacheSizes,
         allocate: Allocator = allocate_private,
     ) -> None:
-        places = place_layers(specs, sizes.windows)
-        paged = {index: spec for index, spec in enumerate(specs) if isinstance(spec, PagedSpec)}
+        places, paged = place_layers(specs, sizes.windows), paged_specs(specs)
+        layout: _PoolLayout = (_PackedPool if has_mixed_heads(specs) else _StackedPool)(
+            kernels, sizes, {places[index]: spec for index, spec in paged.items()}
+        )
+        wanted = [*layout.tensors]
         recurrent = [spec for spec in specs if isinstance(spec, RecurrentSpec)]
-        wanted, heads = list[TensorSpec](), next(iter(paged.values()), None)
-        if heads:
-            count = 1 + max(place.tensor for place in places.values())
-            dtype = torch.uint8 if heads.fp8 else getattr(torch, heads.dtype)
-            layout = (sizes.block_size, heads.kv_heads, heads.head_dim)
-            shapes = kernels.cache_shapes(sizes.blocks, *layout)
-            wanted += [TensorSpec((count, *shape), dtype) for shape in shapes]
         for shape in recurrent[0].all_shapes(kernels.chunks_recurrence) if recurrent else ():
             wanted.append(TensorSpec((len(recurrent), sizes.states, *shape), torch.float32))
         tensors = allocate(wanted, kernels.device) if wanted else []
-        pages, states = (tensors[:2], tensors[2:]) if heads else ([], tensors)
+        pool, states = tensors[: len(layout.tensors)], tensors[len(layout.tensors) :]
 
         # All the memory, in the form that `Kernels.add_checksums` takes.
-        self.blocks = _block_entries(kernels, pages, sizes) if pages else []
+        self.blocks = layout.entries(pool)
         self.states = [Entries.undivided(_words(each, 1, sizes.states)) for each in states]
-        is_fp8 = bool(heads and heads.fp8)
+        self.block_views = layout.block_views(pool)  # all of the pool; the first index is the block
+        is_fp8 = any(spec.fp8 for spec in paged.values())
         self.clipped = torch.zeros(1, dtype=torch.int32, device=kernels.device) if is_fp8 else None
-        # One cache for each tensor of the pool. Layers of different cache groups share these.
-        self.paged = [
-            KVCache(keys, values, *layout, clipped=self.clipped)
-            for keys, values in zip(*pages, strict=True)
-        ]
+
+        def kv_cache(spec: PagedSpec, place: LayerPlace) -> KVCache:
+            stored = layout.of_layer(pool, place)
+            return KVCache(
+                keys=stored[0],
+                values=stored[-1],
+                block_size=sizes.block_size,
+                kv_heads=spec.kv_heads,
+                head_dim=spec.head_dim,
+                window=spec.window,
+                group=place.group,
+                clipped=self.clipped,
+                latent_dim=spec.latent_dim,
+                is_shared=spec.is_shared,
+            )
+
         by_layer = (States(*parts) for parts in zip(*states, strict=True))
         self.layers: list[Cache] = [
-            dataclasses.replace(self.paged[at.tensor], window=paged[index].window, group=at.group)
-            if (at := places.get(index))
-            else next(by_layer)
+            kv_cache(paged[index], places[index]) if index in paged else next(by_layer)
             for index in range(len(specs))
         ]
 
 
-def _block_entries(kernels: Kernels, pages: Sequence[Tensor], sizes: CacheSizes) -> list[Entries]:
-    dim, entries = 1 + kernels.cache_block_dim, []
-    all_positions = kernels.cache_positions(sizes.block_size, pages[0].dtype)
-    for stacked, positions in zip(pages, all_positions, strict=True):
-        words = _words(stacked, dim, sizes.blocks)
-        one_block = positions.expand(-1, *stacked.shape[dim + 1 :])
-        by_word = one_block.reshape(words.shape[2], -1).amax(dim=1)
-        entries.append(Entries(words, by_word.to(kernels.device, torch.int32)))
-    return entries
+class _PoolLayout(Protocol):
+    """How the layers of all cache groups share the memory of the pool's blocks."""
+
+    tensors: list[TensorSpec]  # the methods take these, allocated
+
+    def of_layer(self, pool: Sequence[Tensor], place: LayerPlace) -> list[Tensor]:
+        """A layer's keys and values, or its latents."""
+
+    def entries(self, pool: Sequence[Tensor]) -> list[Entries]: ...
+
+    def block_views(self, pool: Sequence[Tensor]) -> list[Tensor]: ...
+
+
+class _StackedPool:
+    """For layers that have the same heads. The nth layer of every group uses the same tensors."""
+
+    def __init__(
+        self, kernels: Kernels, sizes: CacheSizes, layers: Mapping[LayerPlace, PagedSpec]
+    ) -> None:
+        self._kernels, self._sizes, self.tensors = kernels, sizes, []
+        if spec := next(iter(layers.values()), None):
+            count = 1 + max(place.order for place in layers)
+            shapes = _stored_shapes(kernels, spec, sizes.blocks, sizes.block_size)
+            self.tensors = [TensorSpec((count, *shape), _dtype(spec)) for shape in shapes]
+
+    def of_layer(self, pool: Sequence[Tensor], place: LayerPlace) -> list[Tensor]:
+        return [stacked[place.order] for stacked in pool]
+
+    def entries(self, pool: Sequence[Tensor]) -> list[Entries]:
+        kernels, sizes, entries = self._kernels, self._sizes, []
+        dim = 1 + kernels.cache_block_dim
+        for index, stacked in enumerate(pool, -len(pool)):  # a latent has the layout of values
+            positions = kernels.cache_positions(sizes.block_size, stacked.dtype)[index]
+            words = _words(stacked, dim, sizes.blocks)
+            by_word = positions.expand(stacked.shape[dim + 1 :]).reshape(words.shape[2], -1)
+            entries.append(Entries(words, by_word.amax(dim=1).to(kernels.device, torch.int32)))
+        return entries
+
+    def block_views(self, pool: Sequence[Tensor]) -> list[Tensor]:
+        dim = self._kernels.cache_block_dim
+        return [each.movedim(dim, 0) for layer in zip(*pool, strict=True) for each in layer]
+
+
+class _PackedPool:
+    """For layers that differ in their heads. Within a block, a group's layers lie end to end.
+
+    Which position a byte belongs to then depends on the group, so only whole blocks have checksums.
+    """
+
+    def __init__(
+        self, kernels: Kernels, sizes: CacheSizes, layers: Mapping[LayerPlace, PagedSpec]
+    ) -> None:
+        self._block_dim, used = kernels.cache_block_dim, Counter[int]()
+        self._parts: dict[LayerPlace, list[tuple[int, tuple[int, ...]]]] = {}
+        for place, spec in layers.items():
+            for shape in _stored_shapes(kernels, spec, 1, sizes.block_size):
+                self._parts.setdefault(place, []).append((used[place.group], shape))
+                used[place.group] += -(-math.prod(shape) // _ALIGNMENT) * _ALIGNMENT
+        self.tensors = [TensorSpec((sizes.blocks, max(used.values())), _dtype(spec))]
+
+    def of_layer(self, pool: Sequence[Tensor], place: LayerPlace) -> list[Tensor]:
+        dim, views = self._block_dim, []
+        for start, shape in self._parts[place]:
+            own = pool[0].narrow(1, start, math.prod(shape))
+            views.append(torch.unflatten(own, 1, shape[:dim] + shape[dim + 1 :]).movedim(0, dim))
+        return views
+
+    def entries(self, pool: Sequence[Tensor]) -> list[Entries]:
+        return [Entries.undivided(_words(pool[0], 0, len(pool[0])))]
+
+    def block_views(self, pool: Sequence[Tensor]) -> list[Tensor]:
+        return list(pool)
+
+
+def _stored_shapes(
+    kernels: Kernels, spec: PagedSpec, blocks: int, block_size: int
+) -> list[tuple[int, ...]]:
+    shapes = kernels.cache_shapes(blocks, block_size, spec.kv_heads, spec.head_dim)
+    return shapes[1:] if spec.latent_dim else shapes
+
+
+def _dtype(spec: PagedSpec) -> torch.dtype:
+    return torch.uint8 if spec.fp8 else getattr(torch, spec.dtype)
 
 
 def _words(stacked: Tensor, dim: int, entries: int) -> Tensor:

@@ -1,14 +1,14 @@
 """The inputs, caches and buffers of one forward pass."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from llmkit.kernels.interface import Kernels
-from llmkit.kernels.operands import Batch
+from llmkit.kernels.operands import Batch, Routes
 from llmkit.models.caches import Cache
 from llmkit.models.lora import LoraPass
 from llmkit.models.workspace import Workspace
@@ -32,11 +32,19 @@ class ForwardContext:
     workspace: Workspace
     embedding_ids: EmbeddingIds | None = None  # only for an encoder
     lora: LoraPass | None = None  # only with --enable-lora
+    _routes: dict[int, Routes] = field(default_factory=dict)
 
     @property
     def batch(self) -> Batch:
         """The batch, for a kernel that reads no block table."""
         return self.batches[0]
+
+    def routes_to_all(self, count: int) -> Routes:
+        """The routes on which every row chooses all of `count` experts. The layers share them."""
+        if count not in self._routes:
+            rows, device = len(self.batch.positions), self.kernels.device
+            self._routes[count] = Routes.to_all(rows, count, device)
+        return self._routes[count]
 
     def buffer(self, name: str, width: int, dtype: torch.dtype | None = None) -> Tensor:
         """Return a buffer with a row for each token. Callers of one name and width share it."""

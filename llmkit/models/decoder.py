@@ -1,8 +1,8 @@
 """The decoder that most native families run as: an embedding, layers, a norm and a head."""
 
 import copy
-from collections.abc import Callable, Iterator
-from typing import Any, Protocol, Self
+from collections.abc import Iterator
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -12,20 +12,12 @@ from llmkit.checkpoint.families import family_of, layers_of
 from llmkit.checkpoint.lora.spec import EMBEDDING, HEAD
 from llmkit.checkpoint.sharding import Axis, Shard
 from llmkit.checkpoint.spec import ModelSpec
-from llmkit.checkpoint.sublayers import (
-    DenseMLP,
-    LayerSpec,
-    LinearAttention,
-    SelfAttention,
-    SparseMoE,
-)
 from llmkit.kernels.interface import Kernels
-from llmkit.models.caches import Cache
 from llmkit.models.context import ForwardContext
-from llmkit.models.layers.common import Attention, GatedMLP, RMSNorm, WeightScope
-from llmkit.models.layers.delta import GatedDeltaNet
+from llmkit.models.layer import Layer
+from llmkit.models.layers.common import WeightScope
+from llmkit.models.layers.gemma4 import PerLayerEmbedding
 from llmkit.models.layers.linear import lora_sites_in
-from llmkit.models.layers.moe import MixtureOfExperts
 from llmkit.models.layers.pooling import load_pooling_layers
 from llmkit.models.layers.rope import rope_table
 from llmkit.models.loader.catalog import WeightLoader
@@ -34,50 +26,6 @@ from llmkit.models.lora import LoraSite
 from llmkit.util.progress_board import NO_LAYER
 
 _ROPE_DIVISORS = "rope_freqs.weight"  # how GGUF stores Llama 3's scaling: one for each frequency
-
-
-class Mixer(Protocol):
-    """The sublayer that mixes information across positions: attention or a delta net.
-
-    Like an MLP, it returns this rank's partial output, which the layer then all-reduces.
-    """
-
-    def __call__(self, ctx: ForwardContext, x: Tensor, cache: Any, /) -> Tensor: ...
-
-
-class Layer:
-    """A pre-norm decoder layer, built from the family's description of it."""
-
-    def __init__(self, scope: WeightScope, layer: LayerSpec, index: int) -> None:
-        self.cache_spec = layer.mixer.cache_spec(scope.spec, scope.shard, index)
-        self.mixer = _build_mixer(scope, layer, index)
-        self.mlp = _build_mlp(scope, layer)
-        self.mixer_norm = RMSNorm(scope / "input_layernorm")
-        self.mlp_norm = RMSNorm(scope / "post_attention_layernorm")
-        self.mixer_post_norm = self.mlp_post_norm = None
-        if family_of(scope.spec).post_norms:
-            # In these families, `post_attention_layernorm` normalises the mixer's output.
-            self.mixer_post_norm = self.mlp_norm
-            self.mlp_norm = RMSNorm(scope / "pre_feedforward_layernorm")
-            self.mlp_post_norm = RMSNorm(scope / "post_feedforward_layernorm")
-        self._scale = scope.spec.residual_scale
-
-    def __call__(
-        self, ctx: ForwardContext, residual: Tensor, update: Tensor | None, cache: Cache
-    ) -> Tensor:
-        update = self.mixer(ctx, self.mixer_norm(ctx, residual, update), cache)
-        update = self._finish(ctx, update, self.mixer_post_norm)
-        update = self.mlp(ctx, self.mlp_norm(ctx, residual, update))
-        return self._finish(ctx, update, self.mlp_post_norm)
-
-    def _finish(self, ctx: ForwardContext, update: Tensor, post_norm: RMSNorm | None) -> Tensor:
-        """Turn this rank's partial output of a sublayer into what the residual stream gains."""
-        ctx.kernels.all_reduce(update)
-        if post_norm:
-            update = post_norm(ctx, update, None, ctx.buffer("post normed", update.shape[1]))
-        if self._scale != 1:
-            ctx.kernels.scale(update, self._scale)
-        return update
 
 
 class Decoder:
@@ -91,13 +39,14 @@ class Decoder:
         if shard.is_first or (shard.is_last and spec.tied_embeddings and not spec.pooling):
             table = _embedding_name(weights, spec)
             self.embedding = weights.matrix([OutputRows(table, shard.vocab)], scope.hidden)
+        self.per_layer_embedding = PerLayerEmbedding(scope) if spec.per_layer_size else None
         self.layers = [
             Layer(scope / f"layers.{index}", layer, index)
             for index, layer in layers_of(spec, shard.layers.kept).items()
         ]
         self.cache_specs: list[CacheSpec] = [layer.cache_spec for layer in self.layers]
         if shard.is_last:
-            self.norm = RMSNorm(scope / "norm")
+            self.norm = scope.norm("norm")
             if spec.pooling:
                 self.pooling_layers = load_pooling_layers(weights, spec)
             elif spec.tied_embeddings:
@@ -118,8 +67,7 @@ class Decoder:
         self.catalog = weights.catalog
 
     def rope_tables(self, positions: int) -> list[Tensor]:
-        ropes, head_dim = filter(None, (self.spec.rope, self.spec.window_rope)), self.spec.head_dim
-        return [rope_table(rope, head_dim, positions, self._rope_divisors) for rope in ropes]
+        return [rope_table(*rope, positions, self._rope_divisors) for rope in self.spec.ropes]
 
     def lora_sites(self) -> Iterator[LoraSite]:
         if self.shard.is_first:
@@ -151,6 +99,8 @@ class Decoder:
             ctx.kernels.all_reduce(residual)
             if self._embedding_scale != 1:
                 ctx.kernels.scale(residual, self._embedding_scale)
+            if self.per_layer_embedding:
+                self.per_layer_embedding(ctx, residual)
         else:
             # The residual and the update are sent separately, so that the sum is rounded exactly
             # as it is without a pipeline.
@@ -172,22 +122,6 @@ def _embedding_name(weights: WeightLoader, spec: ModelSpec) -> str:
     """safetensors' `save_model` keeps one name of a tied pair, and that may be the head's."""
     is_head = spec.tied_embeddings and weights.has(f"{HEAD}.weight")
     return HEAD if is_head and not weights.has(f"{EMBEDDING}.weight") else EMBEDDING
-
-
-def _build_mixer(scope: WeightScope, layer: LayerSpec, index: int) -> Mixer:
-    match layer.mixer:
-        case SelfAttention():
-            return Attention(scope / "self_attn", layer.mixer, index)
-        case LinearAttention(delta):
-            return GatedDeltaNet(scope / "linear_attn", delta)
-
-
-def _build_mlp(scope: WeightScope, layer: LayerSpec) -> Callable[[ForwardContext, Tensor], Tensor]:
-    match layer.mlp:
-        case DenseMLP():
-            return GatedMLP(scope / "mlp", layer.mlp, scope.shard.intermediate)
-        case SparseMoE():
-            return MixtureOfExperts(scope / "mlp", layer.mlp)
 
 
 def _not_read_by_stage(spec: ModelSpec, shard: Shard) -> Iterator[str]:

@@ -51,6 +51,9 @@ KERNEL_NAMES = (
     "gelu_mul",
     "scale",
     "clamped_swiglu",
+    "add",
+    "cache_latent",
+    "scatter_columns",
 )
 
 

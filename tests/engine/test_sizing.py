@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from llmkit.checkpoint.cache_specs import token_bytes_in_block
-from llmkit.checkpoint.footprint import cache_specs
+from llmkit.checkpoint.footprint import cache_specs, token_bytes
 from llmkit.checkpoint.shapes import SHAPES
 from llmkit.checkpoint.sharding import shard_of
 from llmkit.checkpoint.spec import ModelSpec
@@ -163,7 +163,7 @@ def test_a_sliding_window_needs_blocks_for_a_window_and_a_span(options, windows,
     assert (limits.windows, limits.num_blocks, limits.max_model_len) == (windows, blocks, length)
 
 
-@pytest.mark.parametrize("name", ["gemma-3-27b", "gpt-oss-120b"])
+@pytest.mark.parametrize("name", ["gemma-3-27b", "gemma-4-31b", "gpt-oss-120b", "deepseek-v3"])
 def test_a_long_request_takes_little_more_cache_than_its_windows_need(name):
     spec, length = SHAPES[name], 32768
     config = EngineConfig.from_options({"model": name, "max_model_len": length})
@@ -172,3 +172,8 @@ def test_a_long_request_takes_little_more_cache_than_its_windows_need(name):
     taken = token_bytes_in_block(layers, windows) * sum(each or length for each in windows)
     least = sum(layer.token_bytes * (layer.window or length) for layer in layers)
     assert least <= taken < 1.03 * least
+
+
+def test_latent_attention_caches_one_latent_and_one_rotary_key_on_every_rank():
+    spec = SHAPES["deepseek-v3"]
+    assert {token_bytes(spec, shard_of(spec, 0, ranks)) for ranks in (1, 8)} == {61 * 576 * 2}

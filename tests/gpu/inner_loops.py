@@ -32,7 +32,7 @@ def call_hot_kernels(kernels):
     ints = empty(ROWS, dtype=torch.int32)
     batch, cache = (
         Batch(ints, ints, ints, ints, ints[None], ints),
-        KVCache(*empty(2, 8), 16, 8, 128),
+        KVCache(*empty(2, 1, 16, 8, 128), 16, 8, 128),
     )
     kernels.attention(empty(ROWS, 6144), batch, cache, empty(ROWS, 4096))
     rates, memories = (

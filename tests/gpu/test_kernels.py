@@ -7,6 +7,8 @@ from llmkit.kernels.operands import Batch
 from tests.support.checksums import check_against_the_formula, check_partial_blocks
 from tests.support.kernels import (
     AttentionCase,
+    LatentCase,
+    assert_the_first_key_is_hidden,
     attention_extras,
     ints,
     new_cache,
@@ -95,18 +97,20 @@ def test_row_kernels_match_the_reference(triton_in, reference, rows, width, dtyp
     tokens, index = ints([[10, 16, 9, 17]]), torch.arange(rows).int()
     results = []
     for kernels in (triton_in(dtype), reference):
-        residual, out = x.clone(), [torch.empty_like(x) for _ in range(11)]
+        residual, out = x.clone(), [torch.empty_like(x) for _ in range(13)]
         kernels.rms_norm(residual, weight, 1e-5, out[0])
         kernels.add_rms_norm(residual, update, weight, 1e-5, out[1])
         kernels.silu_mul(wide, out[2])
         kernels.gather_rows(x, index.flip(0), out[3])
         kernels.embed(table, 10, Batch(index * 0, index, index, index, tokens, index), out[4])
         kernels.add_in_order(torch.stack([x, update, x]).flatten(1), out[5].view(-1))
-        kernels.gelu_mul(wide, out[6])
+        kernels.gelu_mul(*wide.chunk(2, dim=1), out[6])
         kernels.scale(out[7].copy_(x), 0.3)
         kernels.scale(out[8].copy_(x), 0.3, 2.0)
         kernels.clamped_swiglu(wide, 1.702, 2.0, out[9])
         kernels.add_rows(update.float(), index - 1, out[10].copy_(x))
+        kernels.add(x, update, out[11])
+        kernels.scatter_columns(x, torch.arange(x.shape[1]).flip(0).int(), out[12])
         results.append(torch.stack([residual, *out]))
     assert_close(*results)
 
@@ -145,6 +149,26 @@ def test_attention_is_right_and_the_same_in_any_chunks(triton_in, reference, sce
     assert_close(ours.cache.keys, theirs.cache.keys)
     assert_close(ours.cache.values, theirs.cache.values)
     assert torch.equal(scene_for(ours.kernels, scene).in_chunks(chunk), whole)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "extras"),
+    [
+        (torch.float32, {"interleaved": True, "packed": True}),
+        pytest.param(torch.float16, {"activations": torch.float16}, marks=pytest.mark.full),
+        pytest.param(torch.uint8, {"scales": (0.5, 0.5)}, marks=pytest.mark.full),
+    ],
+)
+def test_latent_attention_is_right_and_the_same_in_decode(triton_in, reference, dtype, extras):
+    shape, kind = ([20, 3], 3, 24, 6, 16, dtype, extras), extras.get("activations", torch.float32)
+    case = LatentCase(triton_in(kind), *shape)
+    whole, wanted = case.at_once(), LatentCase(reference, *shape).at_once()
+    torch.testing.assert_close(whole, wanted, atol=10 * TOLERANCE[kind], rtol=0)
+    assert torch.equal(case.step([(1, range(2, 3)), (0, range(17, 18))]), whole[[22, 17]])
+
+
+def test_the_first_position_can_be_hidden(triton_in):
+    assert_the_first_key_is_hidden(AttentionCase(triton_in(), [9], 1, 2, 16, 16, torch.float32))
 
 
 @pytest.mark.parametrize("window", [0, pytest.param(200, marks=pytest.mark.full)])

@@ -1,10 +1,18 @@
+import dataclasses
+
 import pytest
 import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from llmkit.kernels.cpu import CpuKernels
-from tests.support.kernels import AttentionCase, attention_extras
+from tests.support.kernels import (
+    AttentionCase,
+    LatentCase,
+    assert_the_first_key_is_hidden,
+    attention_extras,
+    latent_extras,
+)
 
 attention_cases = st.tuples(
     st.lists(st.integers(1, 70), min_size=1, max_size=4),
@@ -57,6 +65,39 @@ def test_segments_split_among_threads_match_prefill_exactly(cpu, threads, window
     scene.at_once()
     spans = [(slot, range(n - drafts[slot], n)) for slot, n in enumerate(lengths)]
     assert torch.equal(scene.step(spans), torch.cat([whole[s][span.start :] for s, span in spans]))
+
+
+latent_cases = st.tuples(
+    st.lists(st.integers(1, 70), min_size=1, max_size=3),
+    st.integers(1, 20),
+    st.sampled_from([6, 32, 80]),
+    st.sampled_from([2, 16, 64]),
+    st.sampled_from([16, 48]),
+    st.sampled_from([torch.bfloat16, torch.float16, torch.float32, torch.uint8]),
+    latent_extras,
+)
+# Of the outputs, where a normalised latent rounds to the neighbour of the reference's.
+LATENT_TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+
+
+@given(latent_cases, st.integers(2, 40))
+@example(([600, 256], 128, 512, 64, 16, torch.bfloat16, {"interleaved": True}), 300)
+@example(([300], 4, 48, 16, 16, torch.uint8, {"scales": (0.25, 0.25)}), 100)
+@settings(max_examples=25)
+def test_latent_attention_is_right_and_the_same_in_prefill_and_decode(cpu, reference, scene, chunk):
+    whole, wanted = LatentCase(cpu, *scene).at_once(), LatentCase(reference, *scene).at_once()
+    torch.testing.assert_close(whole, wanted, atol=LATENT_TOLERANCE.get(scene[5], 1e-4), rtol=0)
+    assert torch.equal(LatentCase(cpu, *scene).in_chunks(chunk), whole)
+    assert torch.equal(LatentCase(cpu, *scene).in_chunks(1), whole)
+
+
+@pytest.mark.parametrize("case", [AttentionCase, LatentCase])
+def test_the_first_position_can_be_hidden(cpu, reference, case):
+    shape = ([300], 2, 4, 16, 16, torch.float32)
+    wanted = case(reference, *shape)
+    wanted.cache = dataclasses.replace(wanted.cache, first_position=1)
+    got = assert_the_first_key_is_hidden(case(cpu, *shape))
+    torch.testing.assert_close(got, wanted.at_once()[1:], atol=5e-5, rtol=1e-4)
 
 
 def test_a_nan_reaches_every_later_token(kernels):

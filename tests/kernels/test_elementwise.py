@@ -35,11 +35,21 @@ def test_other_activations_and_scale_match_the_reference(cpu, reference, shape, 
     torch.manual_seed(0)
     x, results = torch.randn(shape[0], 2 * shape[1]) * spread, []
     for kernels in (cpu, reference):
-        kernels.gelu_mul(x, gated := torch.empty(shape))
+        kernels.gelu_mul(*x.chunk(2, dim=1), gated := torch.empty(shape))
         kernels.scale(scaled := x.clone(), 0.3, cap)
         kernels.clamped_swiglu(x, 1.702, 7.0, clamped := torch.empty(shape))
         results.append((gated / spread, scaled, clamped))
     torch.testing.assert_close(*results)
+
+
+def test_add_and_scatter_write_only_their_columns(kernels):
+    x, y, out = torch.randn(3, 37), torch.randn(3, 37), torch.zeros(3, 120)
+    kernels.add(x, y, out[:, 1:38])
+    kernels.add(x, None, out[:, 40:77])
+    kernels.scatter_columns(y, torch.arange(116, 79, -1).int(), out)
+    gap = torch.zeros(3, 1)
+    parts = [gap, x + y, gap, gap, x, *[gap] * 3, y.flip(1), *[gap] * 3]
+    assert torch.equal(out, torch.cat(parts, dim=1))
 
 
 def test_a_clamp_keeps_a_nan(kernels):

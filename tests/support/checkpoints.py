@@ -74,6 +74,9 @@ def _randomise(model, seed):
         else:
             sharpened = any(part in name for part in ("q_proj", "k_proj", "lm_head", "embed"))
             weight.data.copy_(noise * (1.5 if sharpened else 1.0) / weight.shape[-1] ** 0.5)
+    for name, scalar in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            scalar.uniform_(0.5, 1.5, generator=generator)
 
 
 def _build_tokenizer(vocab_size):

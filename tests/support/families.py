@@ -79,6 +79,48 @@ GEMMA = {
         "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
     },
 }
+GEMMA_4 = {  # as the models with 26B and 31B weights
+    "sliding_window": 21,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 2,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 9.0,
+    "tie_word_embeddings": True,
+    "enable_moe_block": True,
+    "num_experts": 7,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 44,
+}
+SMALL_GEMMA_4 = GEMMA_4 | {  # as E2B
+    "num_hidden_layers": 5,
+    "layer_types": ["sliding_attention", *GEMMA_4["layer_types"] * 2],
+    "global_head_dim": 24,
+    "attention_k_eq_v": False,
+    "enable_moe_block": False,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 20,
+    "vocab_size_per_layer_input": 503,
+}
+LATENT = {
+    "num_key_value_heads": 6,
+    "first_k_dense_replace": 1,
+    "q_lora_rank": 40,
+    "kv_lora_rank": 48,
+    "qk_nope_head_dim": 20,
+    "qk_rope_head_dim": 12,
+    "v_head_dim": 18,
+    "rope_parameters": YARN
+    | {
+        "original_max_position_embeddings": 32,
+        "factor": 64.0,
+        "mscale": 0.9,
+        "mscale_all_dim": 0.7,
+    },
+}
 
 
 def as_saved(tensors, config):
@@ -164,6 +206,34 @@ def as_multimodal_gemma(tensors, config):
     return tensors | {name: torch.ones(3) for name in unused}, outer | {"text_config": config}
 
 
+def as_multimodal_gemma_4(tensors, config):
+    """With the keys that Google publishes, and the unused weights of layers that share a cache."""
+    import torch
+
+    tensors = {name.replace("model.", "model.language_model.", 1): t for name, t in tensors.items()}
+    unused = ["model.vision_tower.std_bias", "model.embed_audio.embedding_projection.weight"]
+    if config["num_kv_shared_layers"]:
+        unused.append("model.language_model.layers.4.self_attn.k_norm.weight")
+    heads = next(iter(config.pop("per_layer_config").values()))
+    config |= {
+        "global_head_dim": heads["head_dim"],
+        "num_global_key_value_heads": heads.get("num_key_value_heads"),
+        "use_bidirectional_attention": "vision" if config["enable_moe_block"] else None,
+    }
+    del config["architectures"]
+    outer = {"architectures": ["Gemma4ForConditionalGeneration"], "model_type": "gemma4"}
+    return tensors | {name: torch.ones(3) for name in unused}, outer | {"text_config": config}
+
+
+def as_kimi(tensors, config):
+    """With the keys of transformers 4, and those that only the model's own code reads."""
+    rope = config.pop("rope_parameters")
+    rope["type"] = rope.pop("rope_type")
+    config |= {"rope_theta": rope.pop("rope_theta"), "rope_scaling": rope, "model_type": "kimi_k2"}
+    del config["head_dim"]
+    return tensors, config | {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+
+
 class TinyModel(NamedTuple):
     """A transformers model type, its config overrides, and a converter to the published layout."""
 
@@ -194,6 +264,16 @@ FAMILIES = {
     "granitemoehybrid": TinyModel("granitemoehybrid", GRANITE | GRANITE_4),
     "phi3": TinyModel("phi3", PHI, as_first_phi),
     "gemma3": TinyModel("gemma3_text", GEMMA, as_multimodal_gemma),
+    "gemma4": TinyModel("gemma4_text", GEMMA_4, as_multimodal_gemma_4),
+    "gemma4_small": TinyModel("gemma4_text", SMALL_GEMMA_4, as_multimodal_gemma_4),
+    "deepseek_v3": TinyModel("deepseek_v3", GLM_EXPERTS | LATENT, with_mtp_layer),
+    "kimi_k2": TinyModel(
+        "deepseek_v3",
+        GLM_EXPERTS
+        | LATENT
+        | {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True},
+        as_kimi,
+    ),
 }
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from llmkit.checkpoint.cache_specs import PagedSpec
 from llmkit.checkpoint.spec import RopeSpec
-from llmkit.kernels.operands import Batch, HeadNorms, SamplingMetadata, Scores
+from llmkit.kernels.operands import Batch, HeadNorms, LatentInputs, SamplingMetadata, Scores
 from llmkit.models.caches import CacheSizes, CacheTensors
 from llmkit.models.layers.rope import rope_table
 
@@ -23,10 +23,15 @@ class AttentionCase:
         self.kernels, self.out_width = kernels, kv_heads * group * head_dim
         self.qkv = [torch.randn(n, (group + 2) * kv_heads * head_dim) * 2 for n in lengths]
         self.qkv = [x.to(extras.get("activations", torch.float32)) for x in self.qkv]
-        self.norms = HeadNorms(torch.rand(2, head_dim) + 0.5, 1e-6) if extras.get("norms") else None
+        weights = torch.rand(extras.get("norms", 0), head_dim) + 0.5
+        self.norms = HeadNorms(weights, 1e-6) if len(weights) else None
         self.tables = [0, *itertools.accumulate(-(-n // block_size) for n in lengths)]
         self.blocks = torch.randperm(self.tables[-1] + 2).int()
-        self.cache = new_cache(kernels, len(self.blocks), block_size, kv_heads, head_dim, dtype)
+        spec = paged_spec(kv_heads, head_dim, dtype)._replace(latent_dim=extras.get("latent", 0))
+        # A layer with other heads comes first, so that this one's blocks are not adjacent.
+        specs = [paged_spec(5, 6, dtype), spec] if extras.get("packed") else [spec]
+        sizes = CacheSizes(len(self.blocks), block_size, 0)
+        self.cache = CacheTensors(kernels, specs, sizes).layers[-1]
         self.cache = dataclasses.replace(self.cache, window=extras.get("window", 0))
         self.cache = dataclasses.replace(self.cache, scales=extras.get("scales", (1.0, 1.0)))
         if extras.get("sinks"):
@@ -45,9 +50,12 @@ class AttentionCase:
         batch = Batch(slots, positions, tables, self._visible_blocks(spans), history, bounds)
         qkv = torch.stack([self.qkv[slot][p] for slot, p, _ in rows])
         out = torch.empty(len(rows), self.out_width, dtype=qkv.dtype)
-        self.kernels.rope_and_cache(qkv, self.rope, batch, self.cache, self.norms)
-        self.kernels.attention(qkv, batch, self.cache, out)
+        self.kernels.attention(self._write(qkv, batch), batch, self.cache, out)
         return out
+
+    def _write(self, qkv, batch):
+        self.kernels.rope_and_cache(qkv, self.rope, batch, self.cache, self.norms)
+        return qkv
 
     def _visible_blocks(self, spans):
         """Replace each block behind a window by a spare one, as if another request had it now."""
@@ -70,10 +78,35 @@ class AttentionCase:
         )
 
 
+class LatentCase(AttentionCase):
+    """The same for latent attention, whose one KV head has a latent and then a rotary part."""
+
+    def __init__(self, kernels, lengths, heads, latent, rotary, block_size, dtype, extras=()):
+        extras = dict(extras) | {"latent": latent}
+        super().__init__(kernels, lengths, 1, heads, latent + rotary, block_size, dtype, extras)
+        self.cache = dataclasses.replace(self.cache, scales=(self.cache.scales[0],) * 2)
+        self.out_width, self.interleaved = heads * latent, extras.get("interleaved", False)
+        self.widths = [heads * latent, heads * rotary, latent + rotary]
+        self.norm = torch.rand(latent) + 0.5
+        with torch.device("cpu"):
+            self.rope = rope_table(RopeSpec(), rotary, max(lengths)).to(kernels.device)
+
+    def _write(self, qkv, batch):
+        parts = [part.contiguous() for part in qkv[:, : sum(self.widths)].split(self.widths, dim=1)]
+        inputs = LatentInputs(*parts, self.norm, 1e-6, self.interleaved)
+        queries = qkv.new_empty(len(qkv), sum(self.widths[:2]))
+        self.kernels.cache_latent(inputs, self.rope, batch, self.cache, queries)
+        return queries
+
+
+latent_extras = st.fixed_dictionaries(
+    {}, optional={"interleaved": st.just(True), "packed": st.just(True)}
+)
 attention_extras = st.fixed_dictionaries(
     {},
     optional={
-        "norms": st.just(True),
+        "norms": st.sampled_from([2, 3]),
+        "packed": st.just(True),
         "partial": st.just(True),
         "window": st.integers(1, 40),
         "sinks": st.just(True),
@@ -83,6 +116,17 @@ attention_extras = st.fixed_dictionaries(
 
 def ints(values):
     return torch.tensor(values, dtype=torch.int32)
+
+
+def assert_the_first_key_is_hidden(case):
+    """With `first_position` 1, no later row depends on position 0, in a prefill or a decode."""
+    plain = case.at_once()
+    case.cache = dataclasses.replace(case.cache, first_position=1)
+    hidden = case.at_once()[1:]
+    case.qkv[0][0] *= -3
+    assert torch.equal(case.at_once()[1:], hidden) and not torch.equal(plain[1:], hidden)
+    assert torch.equal(case.step([(0, range(5, 6))]), hidden[4:5])
+    return hidden
 
 
 def sample(

@@ -40,7 +40,7 @@ def rewrite_config(document: dict[str, Any]) -> dict[str, Any]:
     if by_type.keys() - {"full_attention", "sliding_attention"} or not isinstance(local, dict):
         raise ValueError("rope_parameters must have an object for each layer type")
     if local.get("rope_type", local.get("type", "default")) != "default":
-        raise ValueError("llmkit's Gemma 3 does not scale the RoPE of sliding_attention")
+        raise ValueError("llmkit's Gemma does not scale the RoPE of sliding_attention")
     theta = {"rope_local_base_freq": local["rope_theta"]} if "rope_theta" in local else {}
     return document | {"rope_parameters": by_type.get("full_attention")} | theta
 

@@ -13,14 +13,13 @@ from llmkit.checkpoint.family import (
     read_moe,
 )
 from llmkit.checkpoint.fields import Fields, Positive, Share, Size, SizeOrZero
-from llmkit.checkpoint.spec import ModelSpec
+from llmkit.checkpoint.spec import ModelSpec, MoeSpec
 from llmkit.checkpoint.sublayers import DenseMLP, LayerSpec, SelfAttention, SparseMoE
 
 
-class Glm4MoeConfig(Fields, kw_only=True):
-    rms_norm_eps: Share = 1e-5
-    partial_rotary_factor: Share | None = 0.5
-    use_qk_norm: bool = False
+class GroupedExpertsConfig(Fields, kw_only=True):
+    """The keys that GLM-4.5 shares with DeepSeek-V3."""
+
     first_k_dense_replace: SizeOrZero = 1  # the number of dense layers at the start
     num_experts: SizeOrZero = 128
     num_experts_per_tok: Size = 8
@@ -32,8 +31,14 @@ class Glm4MoeConfig(Fields, kw_only=True):
     n_shared_experts: SizeOrZero = 1
 
 
-def read_config(config: Glm4MoeConfig) -> SpecChanges:
-    moe = read_moe(
+class Glm4MoeConfig(GroupedExpertsConfig, kw_only=True):
+    rms_norm_eps: Share = 1e-5
+    partial_rotary_factor: Share | None = 0.5
+    use_qk_norm: bool = False
+
+
+def read_grouped_experts(config: GroupedExpertsConfig) -> MoeSpec | None:
+    return read_moe(
         config,
         range(config.first_k_dense_replace, config.num_hidden_layers),
         normalised=config.norm_topk_prob,
@@ -43,11 +48,14 @@ def read_config(config: Glm4MoeConfig) -> SpecChanges:
         kept_groups=config.topk_group,
         shared_size=(config.moe_intermediate_size or 0) * config.n_shared_experts,
     )
+
+
+def read_config(config: Glm4MoeConfig) -> SpecChanges:
     return {
         "attention_bias": False,  # the output projection never has a bias
         "qkv_bias": config.attention_bias,
         "qk_norm": config.use_qk_norm,
-        "moe": moe,
+        "moe": read_grouped_experts(config),
     }
 
 

@@ -75,8 +75,9 @@ def _modules(spec: ModelSpec, layers: Iterable[int]) -> Iterator[tuple[str, Line
         return
     yield EMBEDDING, LinearShape(spec.vocab_size, spec.hidden_size)
     for index, layer in layers_of(spec, layers).items():
-        for name, shape in (layer.mixer.linears(spec) | layer.mlp.linears(spec)).items():
-            yield f"model.layers.{index}.{name}", shape
+        for sublayer in layer.sublayers:
+            for name, shape in sublayer.linears(spec).items():
+                yield f"model.layers.{index}.{name}", shape
     if not spec.pooling:
         yield HEAD, LinearShape(spec.hidden_size, spec.vocab_size)
 

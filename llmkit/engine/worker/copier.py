@@ -52,7 +52,7 @@ class KVCopier:
         """`on_import` gets the ids of the blocks that are about to be overwritten."""
         self._device, self._on_import = kernels.device, on_import
         self._buffers: list[Tensor] = []  # the last is the largest
-        self.blocks = CacheEntries([v for each in cache.paged for v in kernels.block_views(each)])
+        self.blocks = CacheEntries(cache.block_views)
         recurrent = [each for each in cache.layers if isinstance(each, States)]
         states = [part for each in recurrent for part in each.tensors]
         self.states = CacheEntries([each[limits.first_snapshot :] for each in states])

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 from torch import Tensor
 
+from llmkit.checkpoint.cache_specs import paged_specs
 from llmkit.checkpoint.footprint import parameter_count
 from llmkit.engine.limits import Limits
 from llmkit.engine.masks import Masks, with_masks
@@ -134,6 +135,8 @@ class ModelRunner:
         sizes = CacheSizes(limits.num_blocks + 1, limits.block_size, limits.states, limits.windows)
         self.cache = CacheTensors(kernels, model.cache_specs, sizes, allocate)
         self._allocate = allocate
+        paged = paged_specs(model.cache_specs).values()
+        self._widest_head = max((each.head_dim for each in paged), default=spec.head_dim)
         self._rope = [table.to(device) for table in model.rope_tables(limits.max_model_len)]
         self._workspace = Workspace(kernels, limits.max_tokens)
         self.lora_slots = slots = None
@@ -307,7 +310,7 @@ class ModelRunner:
         products = (
             2 * len(positions) * parameter_count(spec, shard, active=True) / len(shard.layers.kept)
         )
-        attention = 4 * int(positions.sum()) * len(shard.heads.kept) * spec.head_dim
+        attention = 4 * int(positions.sum()) * len(shard.heads.kept) * self._widest_head
         return int(1000 * (products + attention) / _SLOWEST_FLOPS)
 
     def _upload_tokens(self, step: Step) -> None:

@@ -183,7 +183,8 @@ class _Checker(TracingKernels):
         self._stage = ""
 
     def embed(self, table: Matrix, first_token: int, batch: Batch, out: Tensor) -> None:
-        self._stage, self._calls = "forward", Counter()
+        if batch is not self._batch:  # a pass may look its tokens up in a second table
+            self._stage, self._calls = "forward", Counter()
         super().embed(table, first_token, batch, out)
 
     def _take_rows(self, batch: Batch, rows: tuple[Tensor, ...]) -> None:

@@ -7,6 +7,7 @@ import msgspec
 import torch
 
 from llmkit.checkpoint import footprint
+from llmkit.checkpoint.cache_specs import has_mixed_heads
 from llmkit.config.faults import parse_faults
 from llmkit.engine.memory_store import StoreClient
 from llmkit.engine.messages import Allocate, Loaded, LoadModel, Measure, Ready
@@ -71,6 +72,7 @@ class Startup:
             rendezvous_port=self._rendezvous.port if self._rendezvous else None,
             read_files=bool(self.weights.missing),
             has_cache=self._cache.exists,
+            has_mixed_heads=has_mixed_heads(self._model.cache_specs),
         )
         self._prepared = False
 

@@ -15,6 +15,7 @@ from llmkit.kernels.operands import (
     Experts,
     HeadNorms,
     KVCache,
+    LatentInputs,
     LoraRows,
     LoraWeights,
     Matrix,
@@ -26,7 +27,7 @@ from llmkit.kernels.operands import (
     matrix_of,
 )
 from llmkit.kernels.reference import ReferenceKernels
-from llmkit.kernels.reference.attention import write_cache
+from llmkit.kernels.reference.attention import places_of, write_cache
 from llmkit.util.progress_board import KERNEL, KERNEL_NAMES, LAYER, NO_LAYER, STEP
 
 # Relative to the largest value in the row. Two correct kernels differ in the order of their sums
@@ -104,8 +105,11 @@ class TracingKernels:
     def silu_mul(self, gate_up: Tensor, out: Tensor) -> None:
         self._compare("silu_mul", (gate_up, out), [out])
 
-    def gelu_mul(self, gate_up: Tensor, out: Tensor) -> None:
-        self._compare("gelu_mul", (gate_up, out), [out])
+    def gelu_mul(self, gate: Tensor, up: Tensor, out: Tensor) -> None:
+        self._compare("gelu_mul", (gate, up, out), [out])
+
+    def add(self, x: Tensor, y: Tensor | None, out: Tensor) -> None:
+        self._compare("add", (x, y, out), [out])
 
     def clamped_swiglu(self, gate_up: Tensor, alpha: float, limit: float, out: Tensor) -> None:
         self._compare("clamped_swiglu", (gate_up, alpha, limit, out), [out])
@@ -221,11 +225,26 @@ class TracingKernels:
         )
         self._check("rope_and_cache", qkv, wanted)
         stored = self._unpacked(batch, cache)[1]
-        places = batch.tables.long() * cache.block_size + batch.positions
+        places = places_of(compact, cache, batch.tables, batch.positions)
         if cache.clipped is not None:  # a last bit could change a code, so start from the same bits
-            write_cache(qkv, wanted_cache, places)
+            write_cache(qkv, compact, wanted_cache)
         self._check("rope_and_cache", stored.keys[places], wanted_cache.keys[places])
         self._check("rope_and_cache", stored.values[places], wanted_cache.values[places])
+
+    def cache_latent(
+        self, inputs: LatentInputs, table: Tensor, batch: Batch, cache: KVCache, queries: Tensor
+    ) -> None:
+        wanted, (compact, wanted_cache) = queries.clone(), self._unpacked(batch, cache)
+        self._reference.cache_latent(inputs, table, compact, wanted_cache, wanted)
+        self._run(
+            "cache_latent", lambda: self._inner.cache_latent(inputs, table, batch, cache, queries)
+        )
+        self._check("cache_latent", queries, wanted)
+        places = places_of(compact, cache, batch.tables, batch.positions)
+        got, right = self._unpacked(batch, cache)[1].keys[places], wanted_cache.keys[places]
+        if cache.clipped is not None:  # a last bit could change a code to its neighbour
+            right = torch.where((got.int() - right.int()).abs() == 1, got, right)
+        self._check("cache_latent", got, right)
 
     def attention(self, qkv: Tensor, batch: Batch, cache: KVCache, out: Tensor) -> None:
         wanted = out.clone()

@@ -22,6 +22,7 @@ from llmkit.kernels.cpu import (
     encoder,
     encoder_attention,
     integer_linear,
+    latent,
     linear,
     matmul_inputs,
     moe,
@@ -46,6 +47,7 @@ from llmkit.kernels.operands import (
     Experts,
     HeadNorms,
     KVCache,
+    LatentInputs,
     LoraRows,
     LoraWeights,
     Matrix,
@@ -184,10 +186,6 @@ class CpuKernels(Kernels):
     def cache_positions(self, block_size: int, dtype: torch.dtype) -> list[Tensor]:
         return pages.cache_positions(block_size, dtype)
 
-    def block_views(self, cache: KVCache) -> list[Tensor]:
-        by_block = (-1, cache.block_size // PAGE)
-        return [each.unflatten(1, by_block).transpose(0, 1) for each in (cache.keys, cache.values)]
-
     def embed(self, table: Matrix, first_token: int, batch: Batch, out: Tensor) -> None:
         self._run(embed.embed(table, first_token, batch, out))
 
@@ -214,10 +212,15 @@ class CpuKernels(Kernels):
         self._run(elementwise.rms_norm(residual, x, weight, eps, out))
 
     def silu_mul(self, gate_up: Tensor, out: Tensor) -> None:
-        self._run(elementwise.silu_mul(gate_up, out))
+        gate, up = gate_up.chunk(2, dim=1)
+        self._run(elementwise.combine(elementwise.SILU_MUL, gate, up, out))
 
-    def gelu_mul(self, gate_up: Tensor, out: Tensor) -> None:
-        self._run(elementwise.gelu_mul(gate_up, out))
+    def gelu_mul(self, gate: Tensor, up: Tensor, out: Tensor) -> None:
+        self._run(elementwise.combine(elementwise.GELU_MUL, gate, up, out))
+
+    def add(self, x: Tensor, y: Tensor | None, out: Tensor) -> None:
+        operation, other = (elementwise.COPY, x) if y is None else (elementwise.ADD, y)
+        self._run(elementwise.combine(operation, x, other, out))
 
     def clamped_swiglu(self, gate_up: Tensor, alpha: float, limit: float, out: Tensor) -> None:
         self._run(elementwise.clamped_swiglu(gate_up, alpha, limit, out))
@@ -229,6 +232,11 @@ class CpuKernels(Kernels):
         self, qkv: Tensor, table: Tensor, batch: Batch, cache: KVCache, norms: HeadNorms | None
     ) -> None:
         self._run(pages.rope_and_cache(qkv, table, batch, cache, norms, self._threads))
+
+    def cache_latent(
+        self, inputs: LatentInputs, table: Tensor, batch: Batch, cache: KVCache, queries: Tensor
+    ) -> None:
+        self._run(latent.cache_latent(inputs, table, batch, cache, queries))
 
     def attention(self, qkv: Tensor, batch: Batch, cache: KVCache, out: Tensor) -> None:
         for each in attention.attention(qkv, batch, cache, out, self._threads, self._shared_buffer):
@@ -285,6 +293,9 @@ class CpuKernels(Kernels):
 
     def gather_rows(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
         self._run(elementwise.gather_rows(x, rows, out))
+
+    def scatter_columns(self, x: Tensor, columns: Tensor, out: Tensor) -> None:
+        self._run(elementwise.scatter_columns(x, columns, out))
 
     def all_finite(self, x: Tensor, out: Tensor) -> None:
         self._run(elementwise.all_finite(x, out))

@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from llmkit.kernels.cpu import panels
+from llmkit.kernels.cpu import latent, panels
 from llmkit.kernels.cpu.native import (
-    Address,
     Call,
     FloatPointer,
     IntPointer,
@@ -26,7 +25,7 @@ from llmkit.kernels.cpu.native import (
     int64,
     kernel,
 )
-from llmkit.kernels.cpu.pages import layout
+from llmkit.kernels.cpu.pages import PagedRows, PageStrides, page_address
 from llmkit.kernels.cpu.panels import PANEL
 from llmkit.kernels.cpu.tile import (
     MAX_ROWS,
@@ -40,6 +39,7 @@ from llmkit.kernels.cpu.tile import (
 )
 from llmkit.kernels.cpu.vector import (
     LANES,
+    address_of,
     advance,
     copy,
     exp,
@@ -57,6 +57,7 @@ from llmkit.kernels.operands import Batch, KVCache
 
 SEGMENT = 16 * PAGE
 _TASK_TOKENS = 32  # at most; a task's tokens reuse each segment while it is in the CPU's cache
+_TASK_QUERIES = 512  # at most, so that they and their results stay in that cache too
 _FEW_ROWS = 16
 _TASKS_PER_THREAD = 4
 _TABLE_BYTES = 8 * SEGMENT // PAGE  # the addresses of a segment's pages
@@ -71,26 +72,21 @@ _ZEROS = torch.zeros(_TILE_WIDTH)
 
 class _Attend(NamedTuple):
     qkv: FloatPointer
-    positions: IntPointer
-    tables: IntPointer
-    blocks: IntPointer
-    keys: Address
-    values: Address
-    kind: int
-    block_pages: int
-    pages: int
-    key_page_bytes: int
-    value_page_bytes: int
+    cache: PagedRows
+    is_latent: int
     heads: int
     kv_heads: int
     head_dim: int
+    value_dim: int
     rows: int
     width: int
     slots: IntPointer
     out: FloatPointer
     window: int
+    first_position: int
     group: int  # the query heads of one KV head
-    padded: int
+    padded: int  # `value_dim`, in whole panels
+    query_size: int  # the room for a query
     scale: float
     value_scale: float
     has_sinks: int
@@ -120,27 +116,39 @@ def attention(
     qkv: Tensor, batch: Batch, cache: KVCache, out: Tensor, threads: int, buffer: SharedBuffer
 ) -> list[Call]:
     """Plan the tasks and return their calls. A task is one KV head, some rows and one split."""
-    rows, heads, longest = len(qkv), out.shape[1] // cache.head_dim, batch.history.shape[1]
+    rows, heads, longest = len(qkv), out.shape[1] // cache.value_dim, batch.history.shape[1]
+    group, padded_key = heads // cache.kv_heads, ceil_div(cache.head_dim, PANEL) * PANEL
     wanted = ceil_div(_TASKS_PER_THREAD * threads, cache.kv_heads)  # tasks for each KV head
     factor = 1 if cache.clipped is None else panels.FP8_FACTOR
     key_scale, value_scale = (scale * factor for scale in cache.scales)
-    few = rows <= _FEW_ROWS
+    few, most_rows = rows <= _FEW_ROWS, min(ceil_div(_TASK_QUERIES, group), _TASK_TOKENS)
     a = _Attend(
-        **layout(qkv, batch, cache),
+        qkv=qkv,
+        cache=PagedRows.of(batch, cache),
+        is_latent=bool(cache.latent_dim),
+        heads=heads,
+        kv_heads=cache.kv_heads,
+        head_dim=cache.head_dim,
+        value_dim=cache.value_dim,
+        rows=rows,
+        width=qkv.shape[1],
         slots=batch.slots,
         out=out,
         window=cache.window or longest,
-        group=heads // cache.kv_heads,
-        padded=ceil_div(cache.head_dim, PANEL) * PANEL,
+        first_position=cache.first_position,
+        group=group,
+        padded=ceil_div(cache.value_dim, PANEL) * PANEL,
+        query_size=padded_key + LANES,
         scale=cache.softmax_scale * key_scale,
         value_scale=value_scale,
         has_sinks=cache.sinks is not None,
         sinks=_ZEROS if cache.sinks is None else cache.sinks,
-        per_task=rows if few else min(ceil_div(rows, wanted), _TASK_TOKENS),
+        per_task=min(rows if few else ceil_div(rows, wanted), most_rows),
         splits=min(wanted, threads) if few else 1,
     )
     tasks, part = ceil_div(rows, a.per_task) * a.splits * a.kv_heads, a.padded + LANES
-    scratch = _TABLE_BYTES + MAX_ROWS * (SEGMENT + part) + 2 * a.per_task * a.group * part
+    scratch = _TABLE_BYTES + MAX_ROWS * (SEGMENT + part) + a.is_latent * SEGMENT * padded_key
+    scratch += a.per_task * group * (a.query_size + part)
     if a.splits == 1:
         return [_attention.call(a, tasks, scratch)]
     a = a._replace(parts=buffer.floats(ceil_div(longest, SEGMENT) * _FEW_ROWS * heads * part))
@@ -153,8 +161,9 @@ class _Scratch(NamedTuple):
     next_pages: Any  # the key pages of the segment that the task reads next
     scores: Any  # [MAX_ROWS, SEGMENT]
     parts: Any  # the partial results of one tile
-    queries: Any  # with the same stride as `parts`
-    merged: Any
+    queries: Any
+    merged: Any  # with the same stride as `parts`
+    transposed: Any  # the address of room for a segment's keys, if the cache is latent
 
 
 @kernel(_Attend)
@@ -164,6 +173,7 @@ def _attention(call: Any, task: int, scratch: int) -> None:
     scores = floats_at(scratch + 4 * _TABLE_BYTES)
     parts = advance(scores, MAX_ROWS * SEGMENT)
     queries = advance(parts, MAX_ROWS * size)
+    merged = advance(queries, a.per_task * a.group * a.query_size)
     s = _Scratch(
         longs_at(scratch),
         longs_at(scratch + _TABLE_BYTES),
@@ -171,7 +181,8 @@ def _attention(call: Any, task: int, scratch: int) -> None:
         scores,
         parts,
         queries,
-        advance(queries, a.per_task * a.group * size),
+        merged,
+        address_of(advance(merged, a.per_task * a.group * size)),
     )
     turn, kv_head = divmod(task, a.kv_heads)
     chunk, split = divmod(turn, a.splits)
@@ -191,28 +202,34 @@ def _attend_span(
     a: _Attend, s: _Scratch, row: int, span_end: int, end: int, kv_head: int, split: int
 ) -> None:
     """Attend from the rows of one request, with the query heads of one KV head."""
-    size, count, position = a.padded + LANES, (span_end - row) * a.group, a.positions[row]
+    size, count, position = a.padded + LANES, (span_end - row) * a.group, a.cache.positions[row]
     for q in range(count):
         head = (row + q // a.group) * a.width + (kv_head * a.group + q % a.group) * a.head_dim
-        copy(advance(a.qkv, head), advance(s.queries, q * size), a.head_dim)
-        s.queries[q * size + a.head_dim] = 0.0  # the tile reads dimensions in pairs
+        query = advance(s.queries, q * a.query_size)
+        if a.is_latent:
+            latent.copy_query(a.cache.kind, advance(a.qkv, head), a.head_dim, query)
+        else:
+            copy(advance(a.qkv, head), query, a.head_dim)
+            query[a.head_dim] = 0.0  # the tile reads dimensions in pairs
         _begin(a, advance(s.merged, q * size), kv_head, q)
 
-    last, step = a.positions[span_end - 1], a.splits * SEGMENT
+    last, step = a.cache.positions[span_end - 1], a.splits * SEGMENT
     for segment in range(_first_segment(a, row, split), last + 1, step):
         rows = (row, span_end - 1)
-        _list_pages(a, rows, kv_head, segment, a.keys, a.key_page_bytes, s.key_pages)
-        _list_pages(a, rows, kv_head, segment, a.values, a.value_page_bytes, s.value_pages)
+        _list_pages(a, rows, kv_head, segment, a.cache.keys, s.key_pages)
+        _list_pages(a, rows, kv_head, segment, a.cache.values, s.value_pages)
+        if a.is_latent:
+            _transpose_keys(a, s, last + 1 - segment)
         next_segment = segment + step
         if next_segment > last and span_end < end:
             rows, next_segment = (span_end, span_end), _first_segment(a, span_end, split)
-        _list_pages(a, rows, kv_head, next_segment, a.keys, a.key_page_bytes, s.next_pages)
+        _list_pages(a, rows, kv_head, next_segment, a.cache.keys, s.next_pages)
         q = max(segment - position, 0) * a.group  # earlier tokens see none of this segment
         while q < count:
             height, parts = tile_height(count - q), s.parts
             if a.splits > 1:
                 parts = _shared_part(a, segment, kv_head, row * a.group + q)
-            _attend_tile(a, s, q, height, position + 1 - segment, parts)
+            _attend_tile(a, s, q, height, position, segment, parts)
             if a.splits == 1:
                 for i in range(height):
                     _merge(a, advance(parts, i * size), advance(s.merged, (q + i) * size))
@@ -226,26 +243,38 @@ def _attend_span(
 @helper
 def _first_segment(a: _Attend, row: int, split: int) -> int:
     """Where a split starts. It rotates with the row, or short contexts would all go to split 0."""
-    return (max(a.positions[row] + 1 - a.window, 0) // SEGMENT + (split + row) % a.splits) * SEGMENT
+    return (
+        max(a.cache.positions[row] + 1 - a.window, 0) // SEGMENT + (split + row) % a.splits
+    ) * SEGMENT
 
 
 @helper
 def _list_pages(
-    a: _Attend, rows: Any, kv_head: int, segment: int, base: int, page_bytes: int, out: Any
+    a: _Attend, rows: Any, kv_head: int, segment: int, strides: PageStrides, out: Any
 ) -> None:
     """Write the addresses of a segment's pages, for a request's first and last row.
 
     A page that none of those rows sees may have no block, so the nearest one replaces it.
     """
-    lowest = max(a.positions[rows[0]] + 1 - a.window, 0) // PAGE
-    last, start = a.positions[rows[1]] // PAGE, segment // PAGE
-    block, within = divmod(min(max(start, lowest), last), a.block_pages)
+    lowest = max(a.cache.positions[rows[0]] + 1 - a.window, 0) // PAGE
+    last, start = a.cache.positions[rows[1]] // PAGE, segment // PAGE
+    block, within = divmod(min(max(start, lowest), last), a.cache.block_pages)
     for i in range(SEGMENT // PAGE):
-        page = a.blocks[a.tables[rows[0]] + block] * a.block_pages + within
-        out[i] = base + (kv_head * a.pages + page) * page_bytes
+        own = a.cache.blocks[a.cache.tables[rows[0]] + block]
+        out[i] = page_address(strides, kv_head, own, within)
         within += lowest <= start + i < last
-        if within == a.block_pages:
+        if within == a.cache.block_pages:
             block, within = block + 1, 0
+
+
+@helper
+def _transpose_keys(a: _Attend, s: _Scratch, count: int) -> None:
+    """Replace the listed pages of a segment's first `count` latents with pages of keys."""
+    for i in range(SEGMENT // PAGE):
+        if i * PAGE < count:
+            keys = s.transposed + i * a.cache.keys.page
+            latent.transpose_page(a.cache.kind, s.key_pages[i], a.head_dim, keys)
+            s.key_pages[i] = keys
 
 
 @helper
@@ -256,30 +285,33 @@ def _shared_part(a: _Attend, segment: int, kv_head: int, query: int) -> Any:
 
 @inlined
 def _attend_tile(
-    a: _Attend, s: _Scratch, first: int, height: int, first_sees: int, parts: Any
+    a: _Attend, s: _Scratch, first: int, height: int, position: int, segment: int, parts: Any
 ) -> None:
     """Write the partial results of `height` queries for one segment.
 
-    The span's first row sees `first_sees` keys from the segment's start. The values are prefetched
-    while the keys are multiplied, and the next keys while the values are.
+    `position` is that of the span's first row. The values are prefetched while the keys are
+    multiplied, and the next keys while the values are.
     """
     size, none, stride = a.padded + LANES, int64(0), int64(SEGMENT)
+    first_sees, dims = position + 1 - segment, a.query_size - LANES if a.is_latent else a.head_dim
     depth = min(first_sees + (first + height - 1) // a.group, SEGMENT)
-    queries, zeros = Rows(advance(s.queries, first * size), size), Rows(a.zeros, none)
+    queries = Rows(advance(s.queries, first * a.query_size), a.query_size)
+    zeros = Rows(a.zeros, none)
     # Pages behind the window would get no weight, so leaving them out changes no bit.
     first_key = min(max(first_sees + first // a.group - a.window, 0), depth - 1) // PAGE * PAGE
     for key in range(first_key // _TILE_WIDTH * _TILE_WIDTH, depth, _TILE_WIDTH):
         keys = Pages(advance(s.key_pages, key // PAGE), advance(s.value_pages, key // PAGE), none)
         scores = Rows(advance(s.scores, key), stride)
-        multiply_keys(a.kind, height, TALL_PANELS, queries, keys, a.head_dim, zeros, scores)
+        multiply_keys(a.cache.kind, height, TALL_PANELS, queries, keys, dims, zeros, scores)
 
     for i in range(height):
         # Cache entries past a query's own position may be stale, so they get no weight.
         sees = first_sees + (first + i) // a.group
         seen, weights = min(sees, SEGMENT), advance(s.scores, i * SEGMENT)
-        if sees - a.window >= seen:  # the whole segment lies behind this query's window
+        behind = max(sees - a.window, a.first_position - segment)
+        if behind >= seen:  # the whole segment lies behind this query's window
             seen = 0
-        for key in range(min(sees - a.window, seen)):
+        for key in range(min(behind, seen)):
             weights[key] = -math.inf
         tail = advance(parts, i * size + a.padded)
         tail[_MAX_SCORE] = peak = largest(weights, seen)
@@ -292,16 +324,18 @@ def _attend_tile(
         advance(s.value_pages, first_key // PAGE),
     )
     for d in range(0, a.padded, _TILE_WIDTH):
-        values = Pages(value_pages, s.next_pages, d * PAGE * panels.item_bytes(a.kind))
+        values = Pages(value_pages, s.next_pages, d * PAGE * panels.item_bytes(a.cache.kind))
         count, sums = min(a.padded - d, _TILE_WIDTH) // PANEL, Rows(advance(parts, d), size)
-        multiply_values(a.kind, height, count, weight_rows, values, depth - first_key, zeros, sums)
+        multiply_values(
+            a.cache.kind, height, count, weight_rows, values, depth - first_key, zeros, sums
+        )
 
 
 @kernel(_Attend)
 def _merge_splits(call: Any, kv_head: int, scratch: int) -> None:
     a, merged = call[0], floats_at(scratch)
     for query in range(a.rows * a.group):
-        position = a.positions[query // a.group]
+        position = a.cache.positions[query // a.group]
         _begin(a, merged, kv_head, query)
         first = max(position + 1 - a.window, 0) // SEGMENT * SEGMENT
         for segment in range(first, position + 1, SEGMENT):
@@ -335,7 +369,7 @@ def _merge(a: _Attend, part: Any, merged: Any) -> None:
 @helper
 def _write_out(a: _Attend, merged: Any, kv_head: int, query: int) -> None:
     row, head = divmod(query, a.group)
-    out = advance(a.out, (row * a.heads + kv_head * a.group + head) * a.head_dim)
-    for i in range(0, a.head_dim, LANES):
-        mixed = load(merged, i, a.head_dim, 0.0)
-        store(out, i, a.head_dim, mixed / splat(merged[a.padded + _EXP_SUM]) * splat(a.value_scale))
+    out = advance(a.out, (row * a.heads + kv_head * a.group + head) * a.value_dim)
+    total, scale = splat(merged[a.padded + _EXP_SUM]), splat(a.value_scale)
+    for i in range(0, a.value_dim, LANES):
+        store(out, i, a.value_dim, load(merged, i, a.value_dim, 0.0) / total * scale)

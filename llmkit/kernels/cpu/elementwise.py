@@ -30,6 +30,7 @@ from llmkit.kernels.cpu.vector import (
 
 _TASK_FLOATS = 2**13  # fewer are not worth handing to another thread
 _GELU_SCALE = 2 * math.sqrt(2 / math.pi)
+SILU_MUL, GELU_MUL, ADD, COPY = range(4)
 
 
 class Split(NamedTuple):
@@ -39,8 +40,8 @@ class Split(NamedTuple):
     per_task: int
 
     @classmethod
-    def of(cls, x: Tensor) -> "Split":
-        return cls(len(x), ceil_div(_TASK_FLOATS, x.shape[1]))
+    def of(cls, x: Tensor, inputs: int = 1) -> "Split":
+        return cls(len(x), ceil_div(_TASK_FLOATS, inputs * x.shape[1]))
 
     @property
     def tasks(self) -> int:
@@ -93,44 +94,43 @@ def normalise(x: Any, weight: Any, eps: float, width: int, out: Any) -> None:
         store(out, i, width, load(x, i, width, 0.0) * factor * load(weight, i, width, 0.0))
 
 
-class _GateUp(NamedTuple):
-    gate_up: FloatPointer
+class _Pair(NamedTuple):
+    """Two inputs and an output, each of which may be some of a wider tensor's columns."""
+
+    x: FloatPointer
+    y: FloatPointer
     out: FloatPointer
+    x_stride: int
+    y_stride: int
+    out_stride: int
+    operation: int
     width: int
     rows: int
     per_task: int
 
 
-def silu_mul(gate_up: Tensor, out: Tensor) -> Call:
-    split = Split.of(gate_up)
-    return _silu_mul.call(_GateUp(gate_up, out, out.shape[1], *split), split.tasks)
+def combine(operation: int, x: Tensor, y: Tensor, out: Tensor) -> Call:
+    """Build a call that applies one of `SILU_MUL`, `GELU_MUL`, `ADD` and `COPY`."""
+    split, strides = Split.of(out, inputs=2), (x.stride(0), y.stride(0), out.stride(0))
+    return _combine.call(_Pair(x, y, out, *strides, operation, out.shape[1], *split), split.tasks)
 
 
-@kernel(_GateUp)
-def _silu_mul(call: Any, task: int, scratch: int) -> None:
+@kernel(_Pair)
+def _combine(call: Any, task: int, scratch: int) -> None:
     a = call[0]
-    width = a.width
+    width, operation = a.width, a.operation
     for row in rows_of(task, a.rows, a.per_task):
-        gates, out = advance(a.gate_up, 2 * row * width), advance(a.out, row * width)
+        xs, ys = advance(a.x, row * a.x_stride), advance(a.y, row * a.y_stride)
+        out = advance(a.out, row * a.out_stride)
         for i in range(0, width, LANES):
-            gate, up = load(gates, i, width, 0.0), load(advance(gates, width), i, width, 0.0)
-            store(out, i, width, gate / (splat(1.0) + exp(splat(0.0) - gate)) * up)
-
-
-def gelu_mul(gate_up: Tensor, out: Tensor) -> Call:
-    split = Split.of(gate_up)
-    return _gelu_mul.call(_GateUp(gate_up, out, out.shape[1], *split), split.tasks)
-
-
-@kernel(_GateUp, common=False)
-def _gelu_mul(call: Any, task: int, scratch: int) -> None:
-    a = call[0]
-    width = a.width
-    for row in rows_of(task, a.rows, a.per_task):
-        gates, out = advance(a.gate_up, 2 * row * width), advance(a.out, row * width)
-        for i in range(0, width, LANES):
-            gate, up = load(gates, i, width, 0.0), load(advance(gates, width), i, width, 0.0)
-            store(out, i, width, gelu_tanh(gate) * up)
+            x, y = load(xs, i, width, 0.0), load(ys, i, width, 0.0)
+            if operation == SILU_MUL:
+                x = x / (splat(1.0) + exp(splat(0.0) - x)) * y
+            elif operation == GELU_MUL:
+                x = gelu_tanh(x) * y
+            elif operation == ADD:
+                x += y
+            store(out, i, width, x)
 
 
 @inlined
@@ -216,6 +216,26 @@ def _gather_rows(call: Any, task: int, scratch: int) -> None:
     a = call[0]
     for row in rows_of(task, a.rows, a.per_task):
         copy(advance(a.x, a.indices[row] * a.width), advance(a.out, row * a.width), a.width)
+
+
+class _ScatterColumns(NamedTuple):
+    x: FloatPointer
+    columns: IntPointer
+    out: FloatPointer
+    width: int
+    out_width: int
+
+
+def scatter_columns(x: Tensor, columns: Tensor, out: Tensor) -> Call:
+    arguments = _ScatterColumns(x, columns, out, x.shape[1], out.shape[1])
+    return _scatter_columns.call(arguments, len(x))
+
+
+@kernel(_ScatterColumns, common=False)
+def _scatter_columns(call: Any, row: int, scratch: int) -> None:
+    a = call[0]
+    for i in range(a.width):
+        a.out[row * a.out_width + a.columns[i]] = a.x[row * a.width + i]
 
 
 class _AllFinite(NamedTuple):

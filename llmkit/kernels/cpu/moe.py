@@ -25,6 +25,7 @@ from llmkit.kernels.operands import MoERouter, Routes
 class _Route(NamedTuple):
     logits: FloatPointer
     bias: FloatPointer
+    scales: FloatPointer
     experts: IntPointer
     weights: FloatPointer
     order: IntPointer
@@ -33,6 +34,7 @@ class _Route(NamedTuple):
     total: int  # the number of experts on all ranks
     per_token: int
     biased: int
+    has_scales: int
     groups: int
     kept_groups: int
     normalised: int
@@ -48,6 +50,7 @@ def route(logits: Tensor, router: MoERouter, out: Routes) -> list[Call]:
     arguments = _Route(
         logits,
         router.bias if biased else logits,
+        logits if router.scales is None else router.scales,
         out.experts,
         out.weights,
         out.order,
@@ -56,6 +59,7 @@ def route(logits: Tensor, router: MoERouter, out: Routes) -> list[Call]:
         moe.experts,
         moe.per_token,
         biased,
+        router.scales is not None,
         moe.groups,
         moe.kept_groups,
         moe.normalised,
@@ -92,6 +96,8 @@ def _choose(call: Any, task: int, scratch: int) -> None:
             a.experts[choice] = best - a.first_own if 0 <= best - a.first_own < a.own else -1
             a.weights[choice] = scores[best] / whole
             total += a.weights[choice]
+            if a.has_scales:
+                a.weights[choice] *= a.scales[best]
         for choice in range(first, first + a.per_token):
             a.weights[choice] *= a.scale / total if a.normalised else a.scale
 

@@ -17,7 +17,6 @@ from llmkit.kernels.operands import (
     Routes,
     SamplingMetadata,
     States,
-    entries_of,
     reordered,
 )
 from llmkit.kernels.reference import (
@@ -75,11 +74,10 @@ class ReferenceKernels(Kernels):
     def cache_shapes(
         self, num_blocks: int, block_size: int, kv_heads: int, head_dim: int
     ) -> list[tuple[int, ...]]:
-        return [(num_blocks * block_size, kv_heads, head_dim)] * 2
+        return [(num_blocks, block_size, kv_heads, head_dim)] * 2
 
     def unpack_cache(self, cache: KVCache, blocks: Tensor) -> tuple[Tensor, Tensor]:
-        places = entries_of(blocks, cache.block_size)
-        return cache.keys[places], cache.values[places]
+        return cache.keys[blocks], cache.values[blocks]
 
     embed = staticmethod(linear.embed)
     lora_shrink = staticmethod(lora.lora_shrink)
@@ -89,11 +87,14 @@ class ReferenceKernels(Kernels):
     add_rms_norm = staticmethod(elementwise.add_rms_norm)
     silu_mul = staticmethod(elementwise.silu_mul)
     gelu_mul = staticmethod(elementwise.gelu_mul)
+    add = staticmethod(elementwise.add)
     clamped_swiglu = staticmethod(elementwise.clamped_swiglu)
     scale = staticmethod(elementwise.scale)
     gather_rows = staticmethod(elementwise.gather_rows)
+    scatter_columns = staticmethod(elementwise.scatter_columns)
     all_finite = staticmethod(elementwise.all_finite)
     rope_and_cache = staticmethod(attention.rope_and_cache)
+    cache_latent = staticmethod(attention.cache_latent)
     sigmoid_mul = staticmethod(elementwise.sigmoid_mul)
     gated_norm = staticmethod(elementwise.gated_norm)
     route = staticmethod(moe.route)

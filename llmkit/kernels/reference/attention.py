@@ -1,13 +1,13 @@
 """Rotary embedding, the cache write, and attention over the paged cache."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from llmkit.kernels.codes import LARGEST_FP8, to_fp8
-from llmkit.kernels.operands import Batch, HeadNorms, KVCache
+from llmkit.kernels.operands import Batch, HeadNorms, KVCache, LatentInputs
 from llmkit.kernels.reference.elementwise import rms_norm
 
 _QUERIES_AT_ONCE = 128  # keeps the scores' memory linear in the context length
@@ -17,31 +17,57 @@ def rope_and_cache(
     qkv: Tensor, table: Tensor, batch: Batch, cache: KVCache, norms: HeadNorms | None
 ) -> None:
     heads = qkv.unflatten(1, (-1, cache.head_dim))
-    rotated = heads[:, : -cache.kv_heads]
-    wide = rotated.float()
+    wide = heads.float()
+    queries, keys, values = _split_heads(wide, cache)
     if norms:
-        parts = wide[:, : -cache.kv_heads], wide[:, -cache.kv_heads :]
-        for part, weight in zip(parts, norms.weights, strict=True):
+        for part, weight in zip((queries, keys, values), norms.weights, strict=False):
             rms_norm(part, weight, norms.eps, part)
-    cos, sin = table[batch.positions, None].chunk(2, dim=-1)
-    low, high = wide[..., : table.shape[1]].chunk(2, dim=-1)
-    still = wide[..., table.shape[1] :]
-    rotated.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin, still], dim=-1))
-
-    places = _places(batch, cache, batch.tables, batch.positions)
-    write_cache(qkv, cache, places)
+    for part in (queries, keys):
+        low, high = part[..., : table.shape[1]].chunk(2, dim=-1)
+        _rotate(low, high, table[batch.positions])
+    heads.copy_(wide)
+    write_cache(qkv, batch, cache)
 
 
-def write_cache(qkv: Tensor, cache: KVCache, places: Tensor) -> None:
+def write_cache(qkv: Tensor, batch: Batch, cache: KVCache) -> None:
     """Store the keys and values of rows that are already rotated."""
-    keys, values = qkv.unflatten(1, (-1, cache.head_dim))[:, -2 * cache.kv_heads :].chunk(2, dim=1)
-    parts = zip((keys, values), (cache.keys, cache.values), cache.scales, strict=True)
-    for given, stored, scale in parts:
-        if cache.clipped is None:
-            stored[places] = given.to(stored.dtype)
-        else:
-            stored[places] = to_fp8(scaled := given.float() * (1 / scale))
-            cache.clipped.bitwise_or_((scaled.abs() > LARGEST_FP8).any())
+    if cache.new_heads:
+        _, keys, values = _split_heads(qkv.unflatten(1, (-1, cache.head_dim)), cache)
+        _store(keys, cache.keys, cache.scales[0], batch, cache)
+        _store(values, cache.values, cache.scales[1], batch, cache)
+
+
+def cache_latent(
+    inputs: LatentInputs, table: Tensor, batch: Batch, cache: KVCache, queries: Tensor
+) -> None:
+    size, rotary_dim = cache.latent_dim, table.shape[1]
+    parts = inputs.absorbed.unflatten(1, (-1, size)), inputs.rotary.unflatten(1, (-1, rotary_dim))
+    heads = torch.cat([torch.cat(parts, dim=2), inputs.key[:, None]], dim=1).float()
+    latent, rotary = heads[:, -1, :size], heads[..., size:]
+    rms_norm(latent, inputs.norm, inputs.eps, latent)
+    pairs = (rotary[..., ::2], rotary[..., 1::2]) if inputs.interleaved else rotary.chunk(2, dim=-1)
+    _rotate(pairs[0], pairs[1], table[batch.positions])
+    queries.copy_(heads[:, :-1].flatten(1))
+    _store(heads[:, -1:].to(queries.dtype), cache.keys, cache.scales[0], batch, cache)
+
+
+def _split_heads(heads: Tensor, cache: KVCache) -> Sequence[Tensor]:
+    new = cache.new_heads
+    return heads.split_with_sizes([heads.shape[1] - 2 * new, new, new], dim=1)
+
+
+def _rotate(low: Tensor, high: Tensor, angles: Tensor) -> None:
+    cos, sin = angles[:, None].chunk(2, dim=-1)
+    low[:], high[:] = low * cos - high * sin, high * cos + low * sin
+
+
+def _store(given: Tensor, stored: Tensor, scale: float, batch: Batch, cache: KVCache) -> None:
+    places = places_of(batch, cache, batch.tables, batch.positions)
+    if cache.clipped is None:
+        stored[places] = given.to(stored.dtype)
+    else:
+        stored[places] = to_fp8(scaled := given.float() * (1 / scale))
+        cache.clipped.bitwise_or_((scaled.abs() > LARGEST_FP8).any())
 
 
 def _read_cache(stored: Tensor, scale: float) -> Tensor:
@@ -52,29 +78,33 @@ def _read_cache(stored: Tensor, scale: float) -> Tensor:
 def attention(
     qkv: Tensor, batch: Batch, cache: KVCache, out: Tensor, advance: Callable[[], None]
 ) -> None:
-    queries = qkv[:, : out.shape[1]].unflatten(1, (cache.kv_heads, -1, cache.head_dim)).float()
+    queries = _split_heads(qkv.unflatten(1, (-1, cache.head_dim)), cache)[0]
+    queries = queries.unflatten(1, (cache.kv_heads, -1)).float()
     window = cache.window or batch.history.shape[1]
     for top, bottom in itertools.pairwise(batch.bounds.tolist()):
         for start in range(top, bottom, _QUERIES_AT_ONCE):
             rows = torch.arange(start, min(start + _QUERIES_AT_ONCE, bottom), device=qkv.device)
             first, last = batch.positions[rows[[0, -1]]].tolist()
             context = torch.arange(max(first + 1 - window, 0), last + 1, device=qkv.device)
-            places = _places(batch, cache, batch.tables[rows[0]], context)
+            places = places_of(batch, cache, batch.tables[rows[0]], context)
             keys, values = map(
                 _read_cache, (cache.keys[places], cache.values[places]), cache.scales
             )
             scores = torch.einsum("qhgd,khd->hgqk", queries[rows], keys) * cache.softmax_scale
             behind = batch.positions[rows, None] - context
-            scores.masked_fill_((behind < 0) | (behind >= window), -torch.inf)
+            unseen = (behind < 0) | (behind >= window) | (context < cache.first_position)
+            scores.masked_fill_(unseen, -torch.inf)
             if cache.sinks is not None:
                 sinks = cache.sinks.view(cache.kv_heads, -1, 1, 1).expand(-1, -1, len(rows), 1)
                 scores = torch.cat([scores, sinks], dim=-1)
             weights = scores.softmax(dim=-1)[..., : len(values)]
-            mixed = torch.einsum("hgqk,khd->qhgd", weights, values)
+            mixed = torch.einsum("hgqk,khd->qhgd", weights, values[..., : cache.value_dim])
             out[rows] = mixed.flatten(1).to(out.dtype)
             advance()
 
 
-def _places(batch: Batch, cache: KVCache, tables: Tensor, positions: Tensor) -> Tensor:
-    blocks = batch.blocks[tables + positions // cache.block_size].long()
-    return blocks * cache.block_size + positions % cache.block_size
+def places_of(
+    batch: Batch, cache: KVCache, tables: Tensor, positions: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The block of each position, and its index in that block."""
+    return batch.blocks[tables + positions // cache.block_size], positions % cache.block_size

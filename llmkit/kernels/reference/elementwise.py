@@ -19,9 +19,12 @@ def silu_mul(gate_up: Tensor, out: Tensor) -> None:
     out.copy_(torch.nn.functional.silu(gate) * up)
 
 
-def gelu_mul(gate_up: Tensor, out: Tensor) -> None:
-    gate, up = gate_up.float().chunk(2, dim=-1)
-    out.copy_(torch.nn.functional.gelu(gate, approximate="tanh") * up)
+def gelu_mul(gate: Tensor, up: Tensor, out: Tensor) -> None:
+    out.copy_(torch.nn.functional.gelu(gate.float(), approximate="tanh") * up)
+
+
+def add(x: Tensor, y: Tensor | None, out: Tensor) -> None:
+    out.copy_(x if y is None else x + y)
 
 
 def clamped_swiglu(gate_up: Tensor, alpha: float, limit: float, out: Tensor) -> None:
@@ -36,6 +39,10 @@ def scale(x: Tensor, factor: float, cap: float | None = None) -> None:
 
 def gather_rows(x: Tensor, rows: Tensor, out: Tensor) -> None:
     out.copy_(x[rows])
+
+
+def scatter_columns(x: Tensor, columns: Tensor, out: Tensor) -> None:
+    out[:, columns] = x
 
 
 def all_finite(x: Tensor, out: Tensor) -> None:

@@ -26,6 +26,8 @@ def route(logits: Tensor, router: MoERouter, out: Routes) -> None:
     weights = scores.gather(1, chosen)
     if moe.normalised:
         weights = weights / (weights.sum(dim=-1, keepdim=True) + 1e-20)
+    if router.scales is not None:
+        weights = weights * router.scales[chosen]
     out.weights.copy_(weights * moe.scale)
 
     count, own = len(router.own), chosen - router.own.start

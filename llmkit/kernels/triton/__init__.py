@@ -19,6 +19,7 @@ from llmkit.kernels.operands import (
     Experts,
     HeadNorms,
     KVCache,
+    LatentInputs,
     LoraRows,
     LoraWeights,
     Matrix,
@@ -38,6 +39,7 @@ from llmkit.kernels.triton import (
     embed,
     encoder,
     encoder_attention,
+    latent,
     moe,
     rope,
     sampling,
@@ -224,10 +226,14 @@ class TritonKernels(ReferenceKernels):
         )
 
     def silu_mul(self, gate_up: Tensor, out: Tensor) -> None:
-        self.launch(elementwise.silu_mul(gate_up, out))
+        gate, up = gate_up.chunk(2, dim=1)
+        self.launch(elementwise.combine("silu_mul", gate, up, out))
 
-    def gelu_mul(self, gate_up: Tensor, out: Tensor) -> None:
-        self.launch(elementwise.gelu_mul(gate_up, out))
+    def gelu_mul(self, gate: Tensor, up: Tensor, out: Tensor) -> None:
+        self.launch(elementwise.combine("gelu_mul", gate, up, out))
+
+    def add(self, x: Tensor, y: Tensor | None, out: Tensor) -> None:
+        self.launch(elementwise.combine("add", x, y, out))
 
     def clamped_swiglu(self, gate_up: Tensor, alpha: float, limit: float, out: Tensor) -> None:
         self.launch(elementwise.clamped_swiglu(gate_up, alpha, limit, out))
@@ -240,6 +246,11 @@ class TritonKernels(ReferenceKernels):
     ) -> None:
         self.launch(*self._progress.flush())  # a transformers model runs its own norms
         self.launch(rope.rope_and_cache(qkv, table, batch, cache, norms))
+
+    def cache_latent(
+        self, inputs: LatentInputs, table: Tensor, batch: Batch, cache: KVCache, queries: Tensor
+    ) -> None:
+        self.launch(latent.cache_latent(inputs, table, batch, cache, queries))
 
     def attention(self, qkv: Tensor, batch: Batch, cache: KVCache, out: Tensor) -> None:
         self.launch(*self._attention.calls(qkv, batch, cache, out))
@@ -298,6 +309,9 @@ class TritonKernels(ReferenceKernels):
 
     def gather_rows(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
         self.launch(elementwise.gather_rows(x, rows, out))
+
+    def scatter_columns(self, x: Tensor, columns: Tensor, out: Tensor) -> None:
+        self.launch(elementwise.scatter_columns(x, columns, out))
 
     def all_finite(self, x: Tensor, out: Tensor) -> None:
         self.launch(elementwise.all_finite(x, out))

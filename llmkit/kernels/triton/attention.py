@@ -1,9 +1,11 @@
 """Attention over the paged KV cache, for any mix of prefills and decodes.
 
-Each segment of absolute positions gets its own softmax, and `_merge` combines the segments from
+Each segment of absolute positions gets its own softmax, and `merge` combines the segments from
 first to last. `_attend_tiles` does both in one program. A span with few rows would leave most of
 the device idle, so `_attend_segments` spreads its segments over programs (split-KV), and `_join`
-merges them. Both ways run the same `_add_keys` and `_merge`, so the bits are the same.
+merges them. Both ways run the same `add_keys` and `merge`, so the bits are the same.
+
+`HEAD_DIM` is the size of a value and of an output. In a latent cache, `KEY_DIM` is larger.
 """
 
 import math
@@ -26,16 +28,22 @@ from llmkit.kernels.triton.attention_plan import (
     make_plan,
     splits_every_span,
 )
-from llmkit.kernels.triton.codes import from_fp8
 from llmkit.kernels.triton.launch import INTERPRETING, Call, Hardware, await_inputs, call, jit
+from llmkit.kernels.triton.softmax import (
+    NO_PEAK,
+    add_keys,
+    empty_softmax,
+    finish,
+    first_softmax,
+    load_queries,
+    merge,
+)
 
 SCRATCH_FLOATS = 2**26
 
 _KEY_BYTES = 2**14  # of the keys in one product
 _JOINED_HEADS = 4  # in one program
 _JOINED_AT_ONCE = tl.constexpr(8)  # segments whose loads are in flight together
-_NO_PEAK = tl.constexpr(-1e30)  # finite, so that a segment that a query cannot see changes nothing
-_LOG2_E = tl.constexpr(math.log2(math.e))
 _BUFFERS = 3  # for keys and values, in shared memory
 _PROGRAMS = 4  # for each multiprocessor, that take the segments in turn
 
@@ -57,6 +65,8 @@ class _Sizes(NamedTuple):
 
 _SIZES = {9: _Sizes(64, 64, 64, 128, 256), 10: _Sizes(128, 128, 32, 64, 128)}  # by major capability
 _OTHER_SIZES = _Sizes(128, 16, 32, 128, 128)
+# With `mma.sync` the queries are in registers too, so wider heads than this need smaller tiles.
+_WIDE_DIMS, _OTHER_WIDE_SIZES = 256, _Sizes(64, 16, 16, 64, 128)
 
 
 class Attention:
@@ -64,13 +74,13 @@ class Attention:
 
     def __init__(self, hardware: Hardware, scratch: Callable[[int], Tensor]) -> None:
         self._hardware, self._scratch = hardware, scratch
-        self._sizes = _SIZES.get(hardware.capability // 10, _OTHER_SIZES)
         self._plans = weakref.WeakKeyDictionary[Batch, dict[Division, Plan]]()
 
     def calls(self, qkv: Tensor, batch: Batch, cache: KVCache, out: Tensor) -> Iterator[Call]:
-        rows, heads = len(qkv), out.shape[1] // cache.head_dim
-        group, dims = heads // cache.kv_heads, max(triton.next_power_of_2(cache.head_dim), 16)
-        sizes = self._sizes
+        rows, heads = len(qkv), out.shape[1] // cache.value_dim
+        group, dims = heads // cache.kv_heads, max(triton.next_power_of_2(cache.value_dim), 16)
+        other = _OTHER_WIDE_SIZES if dims > _WIDE_DIMS else _OTHER_SIZES
+        sizes = _SIZES.get(self._hardware.capability // 10, other)
         tile_queries = max(sizes.tile_queries, triton.next_power_of_2(group))
         queries = sizes.segment_queries if group <= sizes.segment_queries else tile_queries
         capacity = SCRATCH_FLOATS // (heads * (dims + 2))
@@ -81,22 +91,27 @@ class Attention:
             yield planning
         plan, programs = plans[division], _PROGRAMS * self._hardware.multiprocessors
 
-        size = qkv.element_size()
+        size, key_dims = qkv.element_size(), dims + cache.head_dim - cache.value_dim
         keys = max(min(_KEY_BYTES // (dims * size), sizes.keys), 16)
 
         def stages(queries: int, value_dims: int) -> int:
-            stage_bytes, query_bytes = keys * (dims + value_dims) * size, queries * dims * size
+            stage_bytes = keys * (key_dims + value_dims) * size
+            query_bytes = queries * key_dims * size
             buffers = min(self._hardware.stages_that_fit(stage_bytes, query_bytes), _BUFFERS)
             return max(2 * buffers - 1, 1)  # the loads of the block table take every other stage
 
-        shape = {"HEADS": heads, "HEAD_DIM": cache.head_dim, "DIMS": dims}
+        shape = {"HEADS": heads, "HEAD_DIM": cache.value_dim, "DIMS": dims}
         scale = math.log2(math.e) * cache.softmax_scale * cache.scales[0]
         ends = (out, cache.scales[1], cache.sinks)  # for the kernels that finish a softmax
         operands = (qkv, cache.keys, cache.values, batch.blocks, scale)
         options = shape | {
+            "KEY_DIM": cache.head_dim,
+            "ROW": qkv.shape[1],
             "WINDOW": cache.window,
+            "FIRST_KEY": cache.first_position,
             "GROUP": group,
             "BLOCK_SIZE": cache.block_size,
+            "BLOCK_STRIDE": cache.keys.stride(0),
             "KEYS": keys,
         }
         if not splits_every_span(batch, division):
@@ -147,9 +162,13 @@ def _attend_tiles(
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     DIMS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    ROW: tl.constexpr,
     WINDOW: tl.constexpr,
+    FIRST_KEY: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
     KEYS: tl.constexpr,
     QUERIES: tl.constexpr,
     VALUE_DIMS: tl.constexpr,
@@ -164,30 +183,35 @@ def _attend_tiles(
         # Later rows have longer contexts, and go first, so that the programs finish together.
         entry, kv_head = tiles + (count - work // KV_HEADS) * FIELDS, work % KV_HEADS
         top, rows, first, table = _read_rows(entry)
-        queries = _load_queries(qkv, top, rows, kv_head, HEADS, HEAD_DIM, DIMS, GROUP, QUERIES)
+        queries = load_queries(
+            qkv, top, rows, kv_head, ROW, KEY_DIM, HEAD_DIM, DIMS, GROUP, QUERIES
+        )
         cache = (keys + kv_head * HEAD_DIM, values + kv_head * HEAD_DIM, blocks + table)
-        whole = _first_softmax(sinks, kv_head * GROUP + q % GROUP, HEADS, VALUE_DIMS)
-        segment = _empty_softmax(QUERIES, VALUE_DIMS)
+        whole = first_softmax(sinks, kv_head * GROUP + q % GROUP, HEADS, VALUE_DIMS)
+        segment = empty_softmax(QUERIES, VALUE_DIMS)
         # One loop over all segments, since a new loop would have to wait for its first loads.
         for start in range(first_seen(first, WINDOW) // KEYS * KEYS, first + rows, KEYS):
             if start // SEGMENT * SEGMENT == start:
-                whole, segment = _merge(whole, segment), _empty_softmax(QUERIES, VALUE_DIMS)
-            segment = _add_keys(
+                whole, segment = merge(whole, segment), empty_softmax(QUERIES, VALUE_DIMS)
+            segment = add_keys(
                 segment,
                 queries,
                 cache,
                 (first, rows, start, scale, d),
                 KV_HEADS,
+                KEY_DIM,
                 HEAD_DIM,
                 WINDOW,
+                FIRST_KEY,
                 GROUP,
                 BLOCK_SIZE,
+                BLOCK_STRIDE,
                 KEYS,
             )
         query = (top + q // GROUP).to(tl.int64) * HEADS + kv_head * GROUP + q % GROUP
         real = (q < rows * GROUP)[:, None] & (d < HEAD_DIM)
         tl.store(
-            out + query[:, None] * HEAD_DIM + d, _finish(_merge(whole, segment), value_scale), real
+            out + query[:, None] * HEAD_DIM + d, finish(merge(whole, segment), value_scale), real
         )
 
 
@@ -204,9 +228,13 @@ def _attend_segments(
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     DIMS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    ROW: tl.constexpr,
     WINDOW: tl.constexpr,
+    FIRST_KEY: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
     KEYS: tl.constexpr,
     QUERIES: tl.constexpr,
     VALUE_DIMS: tl.constexpr,
@@ -222,20 +250,25 @@ def _attend_segments(
             tl.load(entry + 5),
             tl.load(entry + 6),
         )
-        queries = _load_queries(qkv, top, rows, kv_head, HEADS, HEAD_DIM, DIMS, GROUP, QUERIES)
+        queries = load_queries(
+            qkv, top, rows, kv_head, ROW, KEY_DIM, HEAD_DIM, DIMS, GROUP, QUERIES
+        )
         cache = (keys + kv_head * HEAD_DIM, values + kv_head * HEAD_DIM, blocks + table)
-        segment = _empty_softmax(QUERIES, VALUE_DIMS)
+        segment = empty_softmax(QUERIES, VALUE_DIMS)
         for start in range(begin, tl.minimum(begin + SEGMENT, first + rows), KEYS):
-            segment = _add_keys(
+            segment = add_keys(
                 segment,
                 queries,
                 cache,
                 (first, rows, start, scale, d),
                 KV_HEADS,
+                KEY_DIM,
                 HEAD_DIM,
                 WINDOW,
+                FIRST_KEY,
                 GROUP,
                 BLOCK_SIZE,
+                BLOCK_STRIDE,
                 KEYS,
             )
         mixed, peak, total = segment
@@ -264,7 +297,7 @@ def _join(
     for work in range(tl.program_id(0), tl.load(joins), tl.num_programs(0)):
         entry = joins + (1 + work) * FIELDS
         row, partial, count = tl.load(entry).to(tl.int64), tl.load(entry + 1), tl.load(entry + 2)
-        whole = _first_softmax(sinks, head, HEADS, DIMS)
+        whole = first_softmax(sinks, head, HEADS, DIMS)
         for done in range(0, count, _JOINED_AT_ONCE):
             for n in tl.static_range(_JOINED_AT_ONCE):
                 place, real = (
@@ -273,12 +306,12 @@ def _join(
                 )
                 sums = partials + capacity * HEADS * DIMS + 2 * place
                 mixed = tl.load(partials + place[:, None] * DIMS + d, real[:, None], 0.0)
-                whole = _merge(
-                    whole, (mixed, tl.load(sums, real, _NO_PEAK), tl.load(sums + 1, real, 0.0))
+                whole = merge(
+                    whole, (mixed, tl.load(sums, real, NO_PEAK), tl.load(sums + 1, real, 0.0))
                 )
         inside = (head < HEADS)[:, None] & (d < HEAD_DIM)
         tl.store(
-            out + (row * HEADS + head)[:, None] * HEAD_DIM + d, _finish(whole, value_scale), inside
+            out + (row * HEADS + head)[:, None] * HEAD_DIM + d, finish(whole, value_scale), inside
         )
 
 
@@ -291,103 +324,3 @@ def _own_dims(VALUE_DIMS: tl.constexpr, DIMS: tl.constexpr) -> tl.tensor:
 @jit
 def _read_rows(entry: tl.tensor) -> tl.tensor:
     return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
-
-
-@jit
-def _load_queries(
-    qkv: tl.tensor,
-    top: tl.tensor,
-    rows: tl.tensor,
-    kv_head: tl.tensor,
-    HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    DIMS: tl.constexpr,
-    GROUP: tl.constexpr,
-    QUERIES: tl.constexpr,
-) -> tl.tensor:
-    q, d = tl.arange(0, QUERIES)[:, None], tl.arange(0, DIMS)[None, :]
-    head = (
-        (top + q // GROUP).to(tl.int64) * (HEADS + 2 * HEADS // GROUP) + kv_head * GROUP + q % GROUP
-    )
-    return tl.load(qkv + head * HEAD_DIM + d, (q < rows * GROUP) & (d < HEAD_DIM), 0.0)
-
-
-@jit
-def _add_keys(
-    softmax: tl.tensor,
-    queries: tl.tensor,
-    cache: tl.tensor,
-    step: tl.tensor,
-    KV_HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    WINDOW: tl.constexpr,
-    GROUP: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-    KEYS: tl.constexpr,
-) -> tl.tensor:
-    """Extend a running softmax by the keys from `start` on."""
-    mixed, peak, total = softmax
-    keys, values, table = cache
-    first, rows, start, scale, value_dims = step
-    n, d = tl.arange(0, KEYS), tl.arange(0, queries.shape[1])[None, :]
-    # Entries outside this range may be stale, and a NaN would survive a weight of zero.
-    known = n < first + rows - start
-    if WINDOW > 0:
-        known &= n >= first_seen(first, WINDOW) - start
-    if KEYS % BLOCK_SIZE == 0:
-        index, within = start // BLOCK_SIZE + n // BLOCK_SIZE, n % BLOCK_SIZE
-    else:
-        index, within = (start + n) // BLOCK_SIZE, (start + n) % BLOCK_SIZE
-    entry = (tl.load(table + index, known, 0) * BLOCK_SIZE + within).to(tl.int64)[:, None]
-    entry *= KV_HEADS * HEAD_DIM
-    k = tl.load(keys + entry + d, known[:, None] & (d < HEAD_DIM), 0.0)
-    v = tl.load(values + entry + value_dims, known[:, None] & (value_dims < HEAD_DIM), 0.0)
-    if k.dtype == tl.uint8:
-        k, v = from_fp8(k, queries.dtype), from_fp8(v, queries.dtype)
-
-    scores = tl.dot(queries, tl.trans(k), input_precision="ieee")
-    position = first + tl.arange(0, queries.shape[0])[:, None] // GROUP
-    seen = n[None, :] <= position - start
-    if WINDOW > 0:
-        seen &= n[None, :] >= first_seen(position, WINDOW) - start
-    scores = tl.where(seen, scores, -float("inf"))
-    higher = tl.maximum(peak, tl.max(scores, 1) * scale)
-    rescale, weights = tl.exp2(peak - higher), tl.exp2(tl.fma(scores, scale, -higher[:, None]))
-    total = tl.fma(total, rescale, tl.sum(weights, 1))
-    mixed = tl.dot(weights.to(v.dtype), v, mixed * rescale[:, None], input_precision="ieee")
-    return mixed, higher, total
-
-
-@jit
-def _empty_softmax(QUERIES: tl.constexpr, DIMS: tl.constexpr) -> tl.tensor:
-    """The weighted sum of values, the largest score, and the sum of weights."""
-    peak = tl.full((QUERIES,), _NO_PEAK, tl.float32)
-    return tl.zeros((QUERIES, DIMS), tl.float32), peak, tl.zeros((QUERIES,), tl.float32)
-
-
-@jit
-def _first_softmax(
-    sinks: tl.tensor, head: tl.tensor, HEADS: tl.constexpr, DIMS: tl.constexpr
-) -> tl.tensor:
-    """The softmax before the first key: empty, or that of each head's sink alone."""
-    mixed, peak, total = _empty_softmax(head.shape[0], DIMS)
-    if sinks is not None:
-        # An FMA, so that the compiler cannot fuse the product with a later sum in only one kernel.
-        peak, total = tl.fma(tl.load(sinks + head, head < HEADS, 0.0), _LOG2_E, total), total + 1
-    return mixed, peak, total
-
-
-@jit
-def _merge(earlier: tl.tensor, later: tl.tensor) -> tl.tensor:
-    mixed, peak, total = earlier
-    more, its_peak, its_total = later
-    higher = tl.maximum(peak, its_peak)
-    rescale, its_rescale = tl.exp2(peak - higher), tl.exp2(its_peak - higher)
-    mixed = tl.fma(more, its_rescale[:, None], mixed * rescale[:, None])
-    return mixed, higher, tl.fma(its_total, its_rescale, total * rescale)
-
-
-@jit
-def _finish(softmax: tl.tensor, value_scale: tl.tensor) -> tl.tensor:
-    mixed, _, total = softmax
-    return mixed * tl.div_rn(tl.full(total.shape, value_scale, tl.float32), total)[:, None]

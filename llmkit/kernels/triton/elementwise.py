@@ -1,5 +1,7 @@
 """Kernels that work on one row at a time. Block sizes depend on the width, never on the batch."""
 
+from typing import Literal
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -48,18 +50,40 @@ def _rms_norm(
         write_mark(counts, shown, phase, layer, 0)
 
 
-def silu_mul(gate_up: Tensor, out: Tensor) -> Call:
+def combine(
+    operation: Literal["silu_mul", "gelu_mul", "add"], x: Tensor, y: Tensor | None, out: Tensor
+) -> Call:
+    """Each of the three tensors may be some of a wider tensor's columns."""
     rows, width = out.shape
-    return call(_silu_mul, (rows, triton.cdiv(width, _BLOCK)), gate_up, out, width, BLOCK=_BLOCK)
+    strides = (x.stride(0), None if y is None else y.stride(0), out.stride(0))
+    grid = (rows, triton.cdiv(width, _BLOCK))
+    return call(_combine, grid, x, y, out, *strides, width, OPERATION=operation, BLOCK=_BLOCK)
 
 
 @jit
-def _silu_mul(gate_up: tl.tensor, out: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> None:
+def _combine(
+    xs: tl.tensor,
+    ys: tl.tensor,
+    out: tl.tensor,
+    x_stride: tl.tensor,
+    y_stride: tl.tensor,
+    out_stride: tl.tensor,
+    width: tl.tensor,
+    OPERATION: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     await_inputs()
     row, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    gate = tl.load(gate_up + 2 * row * width + i, i < width, 0.0).to(tl.float32)
-    up = tl.load(gate_up + (2 * row + 1) * width + i, i < width, 0.0).to(tl.float32)
-    tl.store(out + row * width + i, gate / (1 + tl.exp(-gate)) * up, i < width)
+    x = tl.load(xs + row * x_stride + i, i < width, 0.0).to(tl.float32)
+    if ys is not None:
+        y = tl.load(ys + row * y_stride + i, i < width, 0.0).to(tl.float32)
+        if OPERATION == "silu_mul":
+            x = x / (1 + tl.exp(-x)) * y
+        elif OPERATION == "gelu_mul":
+            x = x / (1 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x))) * y
+        else:
+            x += y
+    tl.store(out + row * out_stride + i, x, i < width)
 
 
 def gather_rows(x: Tensor, rows: Tensor, out: Tensor) -> Call:
@@ -75,6 +99,26 @@ def _gather_rows(
     row, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(x + tl.load(indices + row).to(tl.int64) * width + i, i < width)
     tl.store(out + row * width + i, values, i < width)
+
+
+def scatter_columns(x: Tensor, columns: Tensor, out: Tensor) -> Call:
+    grid = (len(x), triton.cdiv(x.shape[1], _BLOCK))
+    return call(_scatter_columns, grid, x, columns, out, x.shape[1], out.shape[1], BLOCK=_BLOCK)
+
+
+@jit
+def _scatter_columns(
+    x: tl.tensor,
+    columns: tl.tensor,
+    out: tl.tensor,
+    width: tl.tensor,
+    out_width: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    await_inputs()
+    row, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(x + row * width + i, i < width)
+    tl.store(out + row * out_width + tl.load(columns + i, i < width, 0), values, i < width)
 
 
 def row_options(width: int) -> dict[str, int]:
@@ -146,21 +190,6 @@ def _gate(
         values *= tl.rsqrt(tl.sum(values * values, 0) / width + eps)
         values *= tl.load(weight + i, i < width, 0.0) * given
     tl.store(x + place, values / (1 + tl.exp(-given)), i < width)
-
-
-def gelu_mul(gate_up: Tensor, out: Tensor) -> Call:
-    rows, width = out.shape
-    return call(_gelu_mul, (rows, triton.cdiv(width, _BLOCK)), gate_up, out, width, BLOCK=_BLOCK)
-
-
-@jit
-def _gelu_mul(gate_up: tl.tensor, out: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> None:
-    await_inputs()
-    row, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    x = tl.load(gate_up + 2 * row * width + i, i < width, 0.0).to(tl.float32)
-    up = tl.load(gate_up + (2 * row + 1) * width + i, i < width, 0.0).to(tl.float32)
-    gelu = x / (1 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))
-    tl.store(out + row * width + i, gelu * up, i < width)
 
 
 def scale(x: Tensor, factor: float, cap: float | None) -> Call:

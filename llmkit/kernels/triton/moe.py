@@ -17,6 +17,7 @@ def route(logits: Tensor, router: MoERouter, out: Routes) -> list[Call]:
         (len(logits),),
         logits,
         router.bias,
+        router.scales,
         out.experts,
         out.weights,
         logits.shape[1],
@@ -39,6 +40,7 @@ def route(logits: Tensor, router: MoERouter, out: Routes) -> list[Call]:
 def _choose(
     logits: tl.tensor,
     bias: tl.tensor,
+    scales: tl.tensor,
     experts: tl.tensor,
     weights: tl.tensor,
     width: tl.tensor,
@@ -73,6 +75,8 @@ def _choose(
         shares = tl.where(i == choice, tl.sum(tl.where(i == best, scores, 0.0), 0), shares)
     if NORMALISED:
         shares /= tl.sum(shares, 0) + 1e-20
+    if scales is not None:
+        shares *= tl.load(scales + first_own + chosen, i < PER_TOKEN, 0.0)
     place = row * PER_TOKEN + i
     tl.store(experts + place, tl.where((chosen >= 0) & (chosen < own), chosen, -1), i < PER_TOKEN)
     tl.store(weights + place, shares * scale, i < PER_TOKEN)

@@ -33,11 +33,13 @@ def rope_and_cache(
         batch.bounds,
         len(batch.bounds) - 1,
         *(1 / scale for scale in cache.scales),
-        QUERY_HEADS=width // cache.head_dim - 2 * cache.kv_heads,
-        KV_HEADS=cache.kv_heads,
+        QUERY_HEADS=width // cache.head_dim - 2 * cache.new_heads,
+        KV_HEADS=cache.new_heads,
+        NORMS_VALUES=bool(norms and len(norms.weights) > 2),
         HEAD_DIM=cache.head_dim,
         HALF=rope.shape[1] // 2,
         BLOCK_SIZE=cache.block_size,
+        BLOCK_STRIDE=cache.keys.stride(0),
         HEADS=_HEADS,
         DIMS=triton.next_power_of_2(cache.head_dim),
     )
@@ -61,9 +63,11 @@ def _rope_and_cache(
     value_factor: tl.tensor,
     QUERY_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    NORMS_VALUES: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     HALF: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     DIMS: tl.constexpr,
 ) -> None:
@@ -80,6 +84,8 @@ def _rope_and_cache(
     if norm_weights is not None:
         scale = tl.rsqrt(tl.sum(own * own, 1)[:, None] / HEAD_DIM + eps)
         weights = norm_weights + is_key.to(tl.int32) * HEAD_DIM
+        if NORMS_VALUES:
+            weights += is_value.to(tl.int32) * HEAD_DIM
         own = own * scale * tl.load(weights + d, inside, 0.0)
         other = other * scale * tl.load(weights + partner, inside & turns, 0.0)
 
@@ -87,14 +93,13 @@ def _rope_and_cache(
     angles = rope + position.to(tl.int64) * 2 * HALF + d % HALF
     cos, sin = tl.load(angles, turns, 1.0), tl.load(angles + HALF, turns, 0.0)
     rotated = (own * cos + other * tl.where(d < HALF, -sin, sin)).to(given.dtype)
+    stored = tl.where(is_value, own.to(given.dtype) if NORMS_VALUES else given, rotated)
     tl.debug_barrier()  # another thread may have yet to read what this one overwrites
-    tl.store(heads + d, rotated, inside & ~is_value)
+    tl.store(heads + d, stored, inside if NORMS_VALUES else inside & ~is_value)
 
     block = tl.load(blocks + tl.load(tables + row) + position // BLOCK_SIZE).to(tl.int64)
-    place = (
-        (block * BLOCK_SIZE + position % BLOCK_SIZE) * KV_HEADS + head - QUERY_HEADS
-    ) * HEAD_DIM
-    stored = tl.where(is_value, given, rotated)
+    within = position % BLOCK_SIZE * KV_HEADS + head - QUERY_HEADS
+    place = block * BLOCK_STRIDE + within * HEAD_DIM
     if clipped is not None:
         scaled = stored.to(tl.float32) * tl.where(is_value, value_factor, key_factor)
         is_real = row < tl.load(bounds + span_count)

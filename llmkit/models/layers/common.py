@@ -1,15 +1,12 @@
 """The layers that most families share."""
 
 import dataclasses
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from llmkit.checkpoint.sharding import Axis, Shard
 from llmkit.checkpoint.spec import ModelSpec
-from llmkit.checkpoint.sublayers import DenseMLP, SelfAttention
-from llmkit.kernels.operands import HeadNorms, KVCache
+from llmkit.checkpoint.sublayers import DenseMLP
 from llmkit.models.context import ForwardContext
 from llmkit.models.layers.linear import Linear
 from llmkit.models.loader.catalog import WeightLoader
@@ -46,12 +43,16 @@ class WeightScope:
     def norm_weight(self, size: int) -> Tensor:
         return self.weights.floats(f"{self.name}.weight", Axis.whole(size)) + self.norm_offset
 
+    def norm(self, name: str) -> "RMSNorm":
+        """Load a submodule that normalises hidden states."""
+        return RMSNorm((self / name).norm_weight(self.spec.hidden_size), self.spec.norm_eps)
+
 
 class RMSNorm:
     """An RMS norm that is fused with the residual addition before it."""
 
-    def __init__(self, scope: WeightScope) -> None:
-        self.weight, self.eps = scope.norm_weight(scope.spec.hidden_size), scope.spec.norm_eps
+    def __init__(self, weight: Tensor, eps: float) -> None:
+        self.weight, self.eps = weight, eps
 
     def __call__(
         self,
@@ -70,75 +71,15 @@ class RMSNorm:
         return out
 
 
-class Attention:
-    """Grouped-query attention with RoPE, over this rank's heads of the paged KV cache."""
-
-    def __init__(self, scope: WeightScope, kind: SelfAttention, index: int) -> None:
-        spec, weights, size = scope.spec, scope.weights, scope.spec.head_dim
-        query, kv = scope.shard.heads.times(size), scope.shard.kv_heads.times(size)
-        bias = spec.attention_bias or spec.qkv_bias
-
-        queries, self.gate = [scope.rows("q_proj", query)], None
-        if spec.attention_gate:  # in `q_proj`, each head's gate follows its query
-            halves = [
-                scope.rows("q_proj", Axis.one(2 * spec.num_heads, half).times(size))
-                for half in scope.shard.heads.times(2).kept
-            ]
-            queries, self.gate = halves[::2], Linear(weights, halves[1::2], scope.hidden, bias)
-        parts = [*queries, scope.rows("k_proj", kv), scope.rows("v_proj", kv)]
-        if kind.fused:
-            parts = scope.fused_rows("qkv_proj", query, kv, kv)
-        self.qkv = Linear(weights, parts, scope.hidden, bias)
-        self.output = Linear(
-            weights, [scope.rows("o_proj", scope.hidden)], query, spec.attention_bias
-        )
-        self._width = len(query.kept)
-        self._rope_index = int(bool(spec.window_rope) and index in spec.windowed_layers)
-        self._settings: dict[str, Any] = {}  # the fields of `KVCache` that this layer sets
-        if spec.fp8_cache:
-            self._settings["scales"] = _cache_scale(scope, "k"), _cache_scale(scope, "v")
-        if spec.attention_scale:
-            self._settings["attention_scale"] = spec.attention_scale
-        if spec.attention_sinks:
-            self._settings["sinks"] = weights.floats(f"{scope.name}.sinks", scope.shard.heads)
-        self.norms = None
-        if spec.qk_norm:
-            both = [(scope / name).norm_weight(size) for name in ("q_norm", "k_norm")]
-            self.norms = HeadNorms(torch.stack(both), spec.norm_eps)
-
-    def __call__(self, ctx: ForwardContext, x: Tensor, cache: KVCache) -> Tensor:
-        qkv = self.qkv(ctx, x, "qkv")
-        mixed = ctx.buffer("mixed", self._width)
-        batch = ctx.batches[cache.group]
-        if self._settings:
-            cache = dataclasses.replace(cache, **self._settings)
-        ctx.kernels.rope_and_cache(qkv, ctx.rope_tables[self._rope_index], batch, cache, self.norms)
-        ctx.kernels.attention(qkv, batch, cache, mixed)
-        if self.gate:
-            ctx.kernels.sigmoid_mul(self.gate(ctx, x, "gate"), mixed)
-        return self.output(ctx, mixed, "update")
-
-
-def _cache_scale(scope: WeightScope, part: str) -> float:
-    """The checkpoint's scale for FP8 keys or values, under any tool's name for it, or else 1."""
-    own = f"{part}_scale"
-    names = (
-        own,
-        f"{part}_proj.{own}",
-        f"qkv_proj.{own}",
-        f"attn.{own}",
-        "kv_scale",
-        f"{part}_proj.output_scale",
-        f"{part}_cache.scale",
-    )
-    return scope.weights.scale([f"{scope.name}.{name}" for name in names])
-
-
 class GatedMLP:
     """A gated MLP, over this rank's part of the intermediate dimension."""
 
     def __init__(self, scope: WeightScope, kind: DenseMLP, inner: Axis) -> None:
-        bias, self._activation = scope.spec.mlp_bias, kind.activation
+        bias, self._activation, inner = (
+            scope.spec.mlp_bias,
+            kind.activation,
+            inner.times(kind.factor),
+        )
         parts = [scope.rows("gate_proj", inner), scope.rows("up_proj", inner)]
         if kind.fused:
             parts = scope.fused_rows("gate_up_proj", inner, inner)

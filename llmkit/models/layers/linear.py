@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from llmkit.checkpoint.sharding import Axis
-from llmkit.checkpoint.sublayers import Gating
+from llmkit.checkpoint.sublayers import Gating, SparseMoE
 from llmkit.kernels.operands import Routes
 from llmkit.models.context import ForwardContext
 from llmkit.models.loader.catalog import WeightLoader
@@ -44,7 +44,7 @@ class Linear:
         out = ctx.buffer("gated", self.outputs // 2)
         is_adapted = ctx.lora and ctx.lora.adapts(self.site)
         if activation == "gelu_tanh":
-            ctx.kernels.gelu_mul(self(ctx, x, "gate_up"), out)
+            _gelu_mul(ctx, self(ctx, x, "gate_up"), out)
         elif ctx.kernels.fuses_gating and len(self.matrices) == 1 and not is_adapted:
             ctx.kernels.gated_linear(x, self.matrices[0], out)
         else:
@@ -78,11 +78,11 @@ class ExpertLinear:
             ctx.kernels.add_rows(self.biases, routes.experts.view(-1), out)
         return out
 
-    def gated(
-        self, ctx: ForwardContext, x: Tensor, routes: Routes, clamp: tuple[float, float] | None
-    ) -> Tensor:
+    def gated(self, ctx: ForwardContext, x: Tensor, routes: Routes, kind: SparseMoE) -> Tensor:
         out = _for_each_choice(ctx, routes, "expert gated", sum(self._widths) // 2)
-        if clamp:
+        if kind.activation == "gelu_tanh":
+            _gelu_mul(ctx, self(ctx, x, routes, "expert gate_up"), out)
+        elif clamp := kind.moe.clamp:
             ctx.kernels.clamped_swiglu(self(ctx, x, routes, "expert gate_up"), *clamp, out)
         elif ctx.kernels.fuses_gating and len(self.stacks) == 1 and self.biases is None:
             ctx.kernels.gated_expert_linear(x, self.stacks[0], routes, out)
@@ -109,6 +109,11 @@ def _stackable_runs(
         if not weights.can_stack([(parts[index - 1], parts[index]) for parts in each], inputs):
             starts.append(index)
     return list(map(slice, starts, [*starts[1:], count]))
+
+
+def _gelu_mul(ctx: ForwardContext, gate_up: Tensor, out: Tensor) -> None:
+    gate, up = gate_up.chunk(2, dim=1)
+    ctx.kernels.gelu_mul(gate, up, out)
 
 
 def _split(out: Tensor, widths: list[int]) -> Sequence[Tensor]:

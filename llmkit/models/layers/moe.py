@@ -19,16 +19,18 @@ class MixtureOfExperts:
 
     def __init__(self, scope: WeightScope, kind: SparseMoE) -> None:
         weights, local_experts, moe = scope.weights, scope.shard.experts, kind.moe
-        self._moe, all_experts = moe, Axis.whole(moe.experts)
+        self._kind, all_experts = kind, Axis.whole(moe.experts)
         gates = [scope.rows("gate", all_experts)]
         if moe.shared_gate:
             gates.append(scope.rows("shared_expert_gate", Axis.whole(1)))
         self.gates = Linear(weights, gates, scope.hidden, moe.biases)
         bias_name = f"{scope.name}.gate.e_score_correction_bias"
+        scales_name = f"{scope.name}.gate.per_expert_scale"
         self.router = MoERouter(
             moe,
             local_experts,
             weights.floats(bias_name, all_experts) if moe.biased_sigmoid else None,
+            weights.floats(scales_name, all_experts) if kind.expert_scales else None,
         )
 
         name, inner = f"{scope.name}.experts", Axis.whole(moe.intermediate_size)
@@ -45,8 +47,9 @@ class MixtureOfExperts:
         if moe.shared_size:
             self.shared = GatedMLP(scope / kind.shared_name, DenseMLP(), scope.shard.shared)
 
-    def __call__(self, ctx: ForwardContext, x: Tensor) -> Tensor:
-        kernels, moe, hidden = ctx.kernels, self._moe, x.shape[1]
+    def __call__(self, ctx: ForwardContext, x: Tensor, routed_by: Tensor | None = None) -> Tensor:
+        """`routed_by` is the router's input, if that is not `x`."""
+        kernels, moe, hidden = ctx.kernels, self._kind.moe, x.shape[1]
 
         routes = Routes(
             experts=ctx.buffer("experts", moe.per_token, torch.int32),
@@ -54,9 +57,9 @@ class MixtureOfExperts:
             order=ctx.buffer("expert order", moe.per_token, torch.int32).view(-1),
             bounds=ctx.workspace.get("expert bounds", 1, len(self.router.own) + 1, torch.int32)[0],
         )
-        logits = self.gates(ctx, x, "gates", torch.float32)
+        logits = self.gates(ctx, x if routed_by is None else routed_by, "gates", torch.float32)
         kernels.route(logits, self.router, routes)
-        gated = self.gate_up.gated(ctx, x, routes, moe.clamp)
+        gated = self.gate_up.gated(ctx, x, routes, self._kind)
         outputs = self.down(ctx, gated, routes, "expert outputs")
 
         shared = self.shared(ctx, x, "shared") if self.shared else None

@@ -14,7 +14,7 @@ def rope_table(
 ) -> Tensor:
     """Return `[positions, rotary_dim]`: each position's cosines, then its sines."""
     rotary_dim = int(head_dim * spec.share)
-    frequencies = _frequencies(spec, rotary_dim)
+    frequencies = _frequencies(spec, rotary_dim, head_dim)
     if divisors is not None:
         frequencies = frequencies / divisors.cpu()
     # Models were trained on angles rounded to float32. Their sines are taken in float64, so that
@@ -25,12 +25,13 @@ def rope_table(
     return torch.from_numpy(table).flatten(1).mul_(spec.magnitude)
 
 
-def _frequencies(spec: RopeSpec, rotary_dim: int) -> Tensor:
-    periods: Tensor = spec.theta ** (torch.arange(0, rotary_dim, 2).float() / rotary_dim)
+def _frequencies(spec: RopeSpec, rotary_dim: int, head_dim: int) -> Tensor:
+    whole = head_dim if spec.scaling == "proportional" else rotary_dim
+    periods: Tensor = spec.theta ** (torch.arange(0, rotary_dim, 2).float() / whole)
     plain = 1.0 / periods
     if spec.divisors:
         return 1.0 / (torch.tensor(spec.divisors) * periods)
-    if spec.scaling == "linear":
+    if spec.scaling in ("linear", "proportional"):
         return plain / spec.factor
     if spec.scaling == "llama3":
         # High frequencies are kept, low ones are scaled, and those between are interpolated.

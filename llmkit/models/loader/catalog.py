@@ -38,6 +38,10 @@ class WeightLoader(Protocol):
 
     def expert_biases(self, each: Sequence[Sequence[OutputRows]]) -> Tensor: ...
 
+    def head_matrices(
+        self, heads: Sequence[OutputRows], inputs: Axis, *, transposed: bool
+    ) -> Experts: ...
+
     def difference(self, plus: OutputRows, minus: OutputRows, inputs: Axis) -> Matrix: ...
 
     def can_stack(self, pairs: Sequence[tuple[OutputRows, OutputRows]], inputs: Axis) -> bool: ...
@@ -73,6 +77,11 @@ class CatalogLoader:
 
     def expert_biases(self, each: Sequence[Sequence[OutputRows]]) -> Tensor:
         return next(self._floats)
+
+    def head_matrices(
+        self, heads: Sequence[OutputRows], inputs: Axis, *, transposed: bool
+    ) -> Experts:
+        return next(self._experts)
 
     def difference(self, plus: OutputRows, minus: OutputRows, inputs: Axis) -> Matrix:
         return next(self._matrices)

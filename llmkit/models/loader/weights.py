@@ -85,6 +85,22 @@ class Weights:
         )
         return table
 
+    def head_matrices(
+        self, heads: Sequence[OutputRows], inputs: Axis, *, transposed: bool
+    ) -> Experts:
+        """Load each head's rows of a layer as one expert, in floats."""
+        outputs, depth = (len(heads[0].axis.kept), len(inputs.kept))[:: -1 if transposed else 1]
+        stride = Experts.stride_for(outputs)
+        matrix = self._kernels.new_matrix(len(heads) * stride, depth, self._dtype, None)
+        for index, head in enumerate(heads):
+            weight = self._decoded(head, inputs).to(self._dtype)
+            weight = weight.T.contiguous() if transposed else weight
+            self._kernels.write_rows(matrix, index * stride, weight)
+            self._on_read(weight.numel())
+        matrix = dataclasses.replace(self._kernels.finish(matrix), name=heads[0].layer)
+        self.catalog.experts.append(experts := Experts(matrix, len(heads), outputs))
+        return experts
+
     def difference(self, plus: OutputRows, minus: OutputRows, inputs: Axis) -> Matrix:
         """Load the matrix whose outputs are those of `plus`, minus those of `minus`."""
         first, second = (self._decoded(part, inputs).float() for part in (plus, minus))
@@ -157,7 +173,7 @@ class Weights:
             )
         if others or not coding:
             return None
-        if first.layer.endswith("embed_tokens") and (
+        if "embed_tokens" in first.layer and (
             coding.type in _NOT_FOR_EMBEDDINGS or form.input_order(first, inputs) is not None
         ):
             return None

@@ -146,8 +146,7 @@ def check_memory_fits(setup: ReplaySetup, dump: Dump) -> None:
     spec, limits = setup.checkpoint.spec, setup.limits
     blocks = {block for step in dump.arrays.steps for block in step.blocks.tolist()}
     per_token = token_bytes(spec, shard_of(spec, 0, 1), limits.windows)
-    rope_rows = limits.max_model_len * (2 if spec.window_rope else 1)
-    rope_table = rope_rows * spec.head_dim * DTYPE_BYTES["float32"]
+    rope_table = limits.max_model_len * sum(size for _, size in spec.ropes) * DTYPE_BYTES["float32"]
     needed, free = len(blocks) * limits.block_size * per_token + rope_table, host_memory()[0]
     if needed > free:
         raise DumpError(

@@ -25,6 +25,7 @@ from tests.support.servers import LLMKIT
 VOCAB = TINY_LLAMA["vocab_size"]
 PROMPT = random.Random(0).choices(range(VOCAB), k=70)
 MOST_FEATURES = "qwen3_5_moe"
+OWN_CACHES = ("gemma4", "gemma4_small", "deepseek_v3")
 
 
 def full_except(*quick):
@@ -59,7 +60,7 @@ def test_logits_are_those_of_transformers(built, name):
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    "name", ["glm4_moe", MOST_FEATURES, "gemma3", "granitemoehybrid", "gpt_oss"]
+    "name", ["glm4_moe", MOST_FEATURES, "gemma3", "granitemoehybrid", "gpt_oss", *OWN_CACHES]
 )
 def test_the_triton_kernels_are_right_and_invariant(built, name, pytestconfig):
     from llmkit.engine.worker.selftest import replace_failing_kernels

@@ -59,7 +59,7 @@ def test_every_value_is_rounded_as_pytorch_rounds_it(kernels, largest):
 
     kernels.rope_and_cache(qkv, torch.tensor([[1.0, 0.0]]), batch, cache, None)
 
-    got = torch.cat([part[0, 0] for part in kernels.unpack_cache(cache, zero)])
+    got = torch.cat([part[0, 0, 0] for part in kernels.unpack_cache(cache, zero)])
     wanted = qkv[0, len(row) :].clamp(-448, 448).to(torch.float8_e4m3fn)
     assert torch.equal(got.view(torch.float8_e4m3fn).float(), wanted.float())
     assert cache.clipped.item() == (largest > 448)

@@ -81,7 +81,7 @@ def _mix_experts(
 
 
 def _attention(qkv: Tensor, batch: Batch, cache: KVCache, out: Tensor) -> Work:
-    spans, heads = len(batch.slots.unique()), out.shape[1] // cache.head_dim
+    spans, heads = len(batch.slots.unique()), out.shape[1] // cache.value_dim
     length, seen = len(qkv) // spans, batch.positions + 1
     seen = seen.clamp(max=cache.window) if cache.window else seen
     context = max(int(seen.max()), length)
@@ -93,9 +93,10 @@ def _attention(qkv: Tensor, batch: Batch, cache: KVCache, out: Tensor) -> Work:
             queries, keys, values, is_causal=length > 1, enable_gqa=True
         )
 
-    stored = 2 * spans * context * cache.kv_heads * cache.head_dim * cache.keys.element_size()
-    flops = 4 * int(seen.sum()) * out.shape[1]
-    comparable = not 0 < cache.window < length  # PyTorch's has no window
+    stored = spans * context * cache.kv_heads * cache.head_dim * cache.keys.element_size()
+    stored *= 1 if cache.latent_dim else 2
+    flops = 2 * int(seen.sum()) * heads * (cache.head_dim + cache.value_dim)
+    comparable = not (cache.latent_dim or 0 < cache.window < length)  # PyTorch's has neither
     shape = (len(qkv), heads, cache.head_dim, *([cache.window] if cache.window else []))
     return Work(shape, stored + 2 * out.nbytes, flops, torch_baseline if comparable else None)
 
@@ -117,6 +118,7 @@ def _like(x: Tensor, *shape: int) -> Tensor:
 _SPECIAL: dict[str, Callable[..., Work]] = {
     "embed": _copy,
     "gather_rows": _copy,
+    "cache_latent": _copy,
     "add_rows": _copy,
     "rope_and_cache": _rope_and_cache,
     "linear": _linear,
