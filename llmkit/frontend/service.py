@@ -268,7 +268,9 @@ async def open_service(
         meanwhile()  # in the same thread, because two threads that import can deadlock
         vocab_size = setup.checkpoint.spec.vocab_size
         listed = {*setup.checkpoint.eos_token_ids, *setup.defaults.eos_token_ids}
-        named = with_harmony_stops({*listed, tokenizer.eos_token_id}, tokenizer)
+        named = with_harmony_stops(
+            {*listed, *tokenizer.stop_ids, tokenizer.eos_token_id}, tokenizer
+        )
         eos_ids = frozenset(id_ for id_ in named if id_ is not None and 0 <= id_ < vocab_size)
         return frontend, tokenizer, ConstraintSetBuilder(tokenizer, vocab_size, eos_ids)
 

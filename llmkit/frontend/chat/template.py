@@ -18,6 +18,7 @@ from llmkit.frontend.chat.harmony.history import EFFORTS, arrange_messages, comp
 from llmkit.frontend.chat.messages import TemplateFeatures, read_messages
 from llmkit.frontend.chat.template_probes import find_features
 from llmkit.frontend.checks import check_text, short_repr
+from llmkit.frontend.tokenization import gemma4
 from llmkit.frontend.tokenization.tokenizer import Tokenizer
 from llmkit.util.text import decode_text
 
@@ -80,6 +81,8 @@ class ChatRenderer:
             raise RequestError(
                 f"The chat template rejects messages: {reason}", "messages"
             ) from error
+        if self._tokenizer.is_gemma4 and not text.lstrip().startswith(gemma4.BOS):
+            text = gemma4.BOS + text  # a template that was written for llama.cpp may omit it
         return check_text("messages", text)
 
     def _apply(self, conversation: list[dict[str, Any]], template: str, **settings: Any) -> str:

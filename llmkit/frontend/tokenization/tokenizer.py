@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from llmkit.errors import ModelError
+from llmkit.frontend.tokenization import gemma4
 from llmkit.frontend.tokenization.tokenizer_class import (
     TokenizerClassError,
     builtin_class,
@@ -41,6 +42,9 @@ class Tokenizer:
         self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
         self.added_ids: dict[str, int] = {token.content: id_ for id_, token in added.items()}
         self.eos_token_id: int | None = pretrained.eos_token_id
+        self.is_gemma4 = gemma4.is_gemma4(self.added_ids)
+        # The tokens that end a reply, whether or not the model's configs list them.
+        self.stop_ids = frozenset(self.added_ids[stop] for stop in gemma4.STOPS if self.is_gemma4)
         self.longest_token: int = max(map(len, pretrained.get_vocab()))  # in characters
         # Some decoders drop the space that begins a text. After these tokens, none does.
         self._anchor = self.encode("a", add_special_tokens=False)
@@ -57,10 +61,11 @@ class Tokenizer:
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         if len(text) > _LONG_TEXT and (backend := self._bare_backend()):
             # Without offsets and token strings it takes half the time, and holds the GIL far less.
-            return list(
-                backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-            )
-        ids = self.pretrained.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+            ids = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        else:
+            ids = self.pretrained.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        if add_special_tokens and self.is_gemma4:
+            return gemma4.with_one_bos(list(ids), self.added_ids[gemma4.BOS])
         return list(ids)
 
     def encode_batch(self, texts: list[str]) -> list[list[int]]:
@@ -133,7 +138,10 @@ def _whole(data: bytes) -> bool:
 def load_tokenizer(
     folder: Path, *, trust_remote_code: bool, chat_template: str | None = None
 ) -> Tokenizer:
-    """Loads a tokenizer that gives the same ids as `AutoTokenizer`. It takes a second or more."""
+    """Loads a tokenizer that gives the same ids as `AutoTokenizer`, but for Gemma 4's BOS.
+
+    It takes a second or more.
+    """
     try:
         pretrained = _load_pretrained(folder, trust_remote_code)
         pretrained.chat_template = chat_template or pretrained.chat_template
