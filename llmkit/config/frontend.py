@@ -12,6 +12,7 @@ ToolCallParserName = Literal[
     "hermes",
     "deepseek_v3",
     "deepseek_v31",
+    "gemma4",
     "glm45",
     "glm47",
     "kimi_k2",
@@ -28,6 +29,7 @@ ToolCallParserName = Literal[
 ReasoningParserName = Literal[
     "deepseek_r1",
     "deepseek_v3",
+    "gemma4",
     "glm45",
     "glm47",
     "kimi_k2",

@@ -112,6 +112,23 @@ def pythonic(calls, spell=repr):
     return f"[{', '.join(one(*call) for call in calls)}]"
 
 
+def gemma_value(value):
+    if isinstance(value, str):
+        return f'<|"|>{value}<|"|>'
+    if isinstance(value, list):
+        return f"[{','.join(map(gemma_value, value))}]"
+    if not isinstance(value, dict):
+        return dumps(value)
+    # The template leaves every key bare, but an arbitrary key can be read back only in delimiters.
+    keys = [key if key.isidentifier() else gemma_value(key) for key in value]
+    members = (f"{k}:{gemma_value(v)}" for k, v in zip(keys, value.values(), strict=True))
+    return "{" + ",".join(members) + "}"
+
+
+def gemma(calls):
+    return "".join(f"<|tool_call>call:{n}{gemma_value(a)}<tool_call|>" for n, a in calls)
+
+
 # Each writes calls as its models' chat templates do.
 FORMATS = {
     "hermes": ("hermes", hermes),
@@ -128,6 +145,7 @@ FORMATS = {
     "kimi": ("kimi_k2", kimi),
     "deepseek-v3": ("deepseek_v3", deepseek_v3),
     "deepseek-v3.1": ("deepseek_v31", deepseek_v31),
+    "gemma": ("gemma4", gemma),
     "pythonic": ("pythonic", pythonic),
     "pythonic-json": ("pythonic", lambda calls: pythonic(calls, json.dumps)),
 }

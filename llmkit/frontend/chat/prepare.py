@@ -22,7 +22,7 @@ from llmkit.frontend.chat.events import ChatEvent, FinishEvent, TextEvent, Usage
 from llmkit.frontend.chat.harmony.detection import CALL_PARSER
 from llmkit.frontend.chat.harmony.parser import AnalysisCounter, HarmonyFormat, HarmonyParser
 from llmkit.frontend.chat.harmony.plan import HarmonyPlan, plan_analysis, plan_harmony
-from llmkit.frontend.chat.parsers.formats import REASONING_FORMATS
+from llmkit.frontend.chat.parsers.formats import CALL_FORMATS, REASONING_FORMATS
 from llmkit.frontend.chat.parsers.message import MessageParser, ReasoningCounter, ReplyFormat
 from llmkit.frontend.chat.template import ChatOptions
 from llmkit.frontend.chat.tools import ToolPlan, plan_tools
@@ -130,6 +130,9 @@ async def prepare_chat(
     if reply_format.calls and reply_format.calls.ids == "numbered":
         number = next_call_number(conversation.messages)
         reply_format = msgspec.structs.replace(reply_format, first_call_number=number)
+    if not is_api_request and service.tokenizer.is_gemma4:
+        markers = _gemma4_markers(service.config, conversation)
+        reply_format = msgspec.structs.replace(reply_format, unparsed_markers=markers)
     reply_format, reasoning = _plan_reasoning(service, conversation, prompt, reply_format)
     return Chat(service, prompt, params, tools.constraint, reasoning, reply_format)
 
@@ -190,6 +193,15 @@ async def _encode(service: Service, conversation: Conversation, params: Sampling
     return await service.encoder.encode_chat(conversation.messages, options, truncation)
 
 
+def _gemma4_markers(config: FrontendConfig, conversation: Conversation) -> tuple[str, ...]:
+    """Returns the special tokens that a local caller needs to find Gemma 4's calls or reasoning."""
+    thinks = conversation.thinking_switch(config.default_chat_template_kwargs)
+    if not (thinks or conversation.template_tools):
+        return ()
+    reasoning = REASONING_FORMATS["gemma4"]
+    return (reasoning.start, reasoning.end, *CALL_FORMATS["gemma4"].markers)
+
+
 def _plan_reasoning(
     service: Service, conversation: Conversation, prompt: Prompt, reply_format: ReplyFormat
 ) -> tuple[ReplyFormat, Reasoning | None]:
@@ -212,7 +224,10 @@ def _plan_reasoning(
         thinking = markers.state_within(str(text))
     tail = "".join(map(tokenizer.token_text, prompt.token_ids[-_TAIL_TOKENS:]))
     thinking = markers.state_after(tail, thinking)
-    reply_format = msgspec.structs.replace(reply_format, reasoning=markers, thinking=thinking)
+    may_reopen = thinking == "closed" and markers.repeats and not reply_format.constrained
+    reply_format = msgspec.structs.replace(
+        reply_format, reasoning=markers, thinking="undecided" if may_reopen else thinking
+    )
     is_off = thinking == "undecided" and budget is None and turned_on is False
     if thinking == "closed" or is_off:  # an output constraint then applies from the first token
         return reply_format, None
@@ -224,7 +239,7 @@ def _plan_reasoning(
     line_break = "\n" if markers.starts_on_new_line and not tail.endswith("\n") else ""
     return reply_format, Reasoning(
         end_token_ids=encode(markers.end),
-        start_token_ids=() if thinking == "open" else encode(line_break + markers.start),
+        start_token_ids=() if thinking == "open" else encode(line_break + markers.opening),
         call_token_id=call_token_id,
         budget=budget,
     )

@@ -1,5 +1,6 @@
 """Parses the tool calls of any `CallFormat`."""
 
+from llmkit.frontend.chat.parsers.gemma_arguments import OPENINGS, GemmaReader
 from llmkit.frontend.chat.parsers.json_arguments import JsonReader, decode_string
 from llmkit.frontend.chat.parsers.layout import CallFormat, Schemas, Words
 from llmkit.frontend.chat.parsers.python_arguments import PythonReader
@@ -33,12 +34,12 @@ class CallParser:
     def has_called(self) -> bool:
         return self._sink.call_count > 0
 
-    def answer(self) -> Parsing[None]:
-        """Reads text that may have calls anywhere in it."""
+    def answer(self, dropped: Words = ()) -> Parsing[None]:
+        """Reads text that may have calls anywhere in it. It omits `dropped` outside the calls."""
         reader, write = self._reader, self._sink.content_between_calls
-        ends = self.format.openings + ((self.reasoning_end,) if self.reasoning_end else ())
-        while found := (yield from reader.until(ends, write)):
-            if found == self.reasoning_end:
+        dropped += (self.reasoning_end,) if self.reasoning_end else ()
+        while found := (yield from reader.until(self.format.openings + dropped, write)):
+            if found in dropped:
                 reader.take(len(found))
             else:
                 write((yield from self.attempt()))
@@ -104,6 +105,9 @@ class CallParser:
         after = layout.words.after_name
         ends = (*_NAME_ENDS, *layout.markers, *layout.openings, *after[:1])
         yield from self._space()
+        if layout.arguments == "gemma":
+            yield from reader.accept(":")  # some checkpoints write only this much of "call:"
+            ends += OPENINGS
         name, _ = yield from reader.collect(*ends)
         name = name.strip().strip("\"'")
         if layout.ids == "numbered":
@@ -134,6 +138,12 @@ class CallParser:
             self._begin(name)
             if not (is_whole := (yield from python.arguments(key))):
                 return False  # no marker says where the call ends
+        elif layout.arguments == "gemma":
+            if not (yield from reader.peek(*OPENINGS, *closing)):
+                return False
+            self._begin(name)
+            gemma = GemmaReader(reader, layout, self._schemas.get(name, {}), write)
+            is_whole = yield from gemma.arguments()
         else:
             yield from self._space()
             if not (found := (yield from reader.peek("{", *closing))):

@@ -6,6 +6,7 @@
 from dataclasses import replace
 
 from llmkit.frontend.chat.harmony.markers import ANALYSIS_HEADER, END
+from llmkit.frontend.chat.parsers.gemma_arguments import STRING_DELIMITER
 from llmkit.frontend.chat.parsers.layout import CallFormat
 from llmkit.frontend.chat.parsers.reasoning import ReasoningFormat
 
@@ -106,10 +107,17 @@ _PYTHONIC = CallFormat(
     trail="]",
     enforced_as=CallFormat(lead="[", call="NAME(**ARGUMENTS)", separator=", ", trail="]"),
 )
+_GEMMA = CallFormat(
+    markers=("<|tool_call>", "<tool_call|>", STRING_DELIMITER),
+    call="<|tool_call>call:NAMEARGUMENTS<tool_call|>",
+    arguments="gemma",
+    optional=("call:",),
+)
 
 CALL_FORMATS = {
     "deepseek_v3": _DEEPSEEK_V3,
     "deepseek_v31": _DEEPSEEK_V31,
+    "gemma4": _GEMMA,
     "glm45": _GLM,
     "glm47": _GLM,
     "hermes": _HERMES,
@@ -128,6 +136,7 @@ DEFAULT_CALL_FORMAT = _LLAMA  # for a server with no parser, since it needs no m
 REASONING_FORMATS = {
     "deepseek_r1": ReasoningFormat(always=True),
     "deepseek_v3": ReasoningFormat(off_by_default=True),
+    "gemma4": ReasoningFormat(start="<|channel>", label="thought", end="<channel|>", repeats=True),
     "glm45": ReasoningFormat(starts_on_new_line=True),
     "glm47": ReasoningFormat(starts_on_new_line=True),
     "kimi_k2": ReasoningFormat(always=True),

@@ -47,7 +47,8 @@ class CallFormat:
     call: str
     separator: str = ""
     trail: str = ""
-    # "json", "python" for keyword arguments, or the layout of one argument with its KEY and VALUE.
+    # "json", "python" for keyword arguments, "gemma" for Gemma 4's notation, or the layout of one
+    # argument with its KEY and VALUE.
     arguments: str = "json"
 
     # Words that the model may leave out. Without its first word, a call must name one of the tools.
@@ -112,7 +113,7 @@ class CallFormat:
 
     @cached_property
     def tags(self) -> ArgumentTags | None:
-        if self.arguments in ("json", "python"):
+        if self.arguments in ("json", "python", "gemma"):
             return None
         before, between, after = re.split(r'"?KEY"?|VALUE', self.arguments)
         after_key, *before_value = self._words(between)

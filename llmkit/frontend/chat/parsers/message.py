@@ -25,14 +25,15 @@ class ReplyFormat(msgspec.Struct, frozen=True, kw_only=True):
     constrained: bool = False  # if so, the answer begins right after the reasoning's end marker
     constrained_from: str = ""  # a call's marker at which the grammar starts during reasoning
     calls_come_first: bool = False  # calls can only be at the start of the answer
+    unparsed_markers: tuple[str, ...] = ()  # they stay in the text, for a caller that parses it
 
     @property
     def markers(self) -> tuple[str, ...]:
         """The strings that the parser must see, even if they are special tokens."""
-        of_calls = self.calls.markers if self.calls else ()
+        others = self.unparsed_markers + (self.calls.markers if self.calls else ())
         if self.thinking == "closed":
-            return of_calls
-        return (self.reasoning.start, self.reasoning.end, *of_calls)
+            return others
+        return (self.reasoning.start, self.reasoning.end, *others)
 
     @property
     def needs_parsing(self) -> bool:
@@ -92,12 +93,15 @@ class MessageParser:
         )
         while space is None and not reply_format.constrained and (yield from reader.accept("\n")):
             pass
+        # An answer under a grammar must stay as it is, or it would no longer match.
+        dropped = () if reply_format.constrained else reply_format.reasoning.stray_markers
         if calls is None:
             sink.content(space or "")
-            yield from reader.until((), sink.content)
+            while found := (yield from reader.until(dropped, sink.content)):
+                reader.take(len(found))
             return
         sink.content_between_calls(space or "")
-        yield from calls.calls_or_text() if reply_format.calls_come_first else calls.answer()
+        yield from calls.calls_or_text() if reply_format.calls_come_first else calls.answer(dropped)
         sink.finish()
 
 

@@ -16,9 +16,21 @@ class ReasoningFormat(msgspec.Struct, frozen=True, kw_only=True):
 
     start: str = "<think>"
     end: str = "</think>"
+    label: str = ""  # a word on the rest of the line after `start`, which is not reasoning
     always: bool = False  # the reply begins with reasoning, even if the model omits `start`
     off_by_default: bool = False  # it reasons only if the request or the prompt turns that on
     starts_on_new_line: bool = False  # it writes a line break before `start`
+    repeats: bool = False  # it may write the markers again after the reasoning has ended
+
+    @property
+    def opening(self) -> str:
+        """All that the model writes before the text of its reasoning."""
+        return f"{self.start}{self.label}\n" if self.label else self.start
+
+    @property
+    def stray_markers(self) -> tuple[str, ...]:
+        """The texts to omit from an answer."""
+        return (self.opening, self.start, self.end) if self.repeats else ()
 
     def initial_state(self, turned_on: bool | None) -> ThinkingState:
         """Returns the state of a new reply. `turned_on` is None if the request does not say."""
@@ -29,7 +41,7 @@ class ReasoningFormat(msgspec.Struct, frozen=True, kw_only=True):
     def state_after(self, prompt_end: str, otherwise: ThinkingState) -> ThinkingState:
         """Returns the state after a prompt. Only its end counts: a message may quote a marker."""
         prompt_end = prompt_end.rstrip()
-        if prompt_end.endswith(self.start):
+        if prompt_end.endswith((self.start, self.start + self.label)):
             return "open"
         return "closed" if prompt_end.endswith(self.end) else otherwise
 
@@ -62,6 +74,8 @@ class ReasoningParser:
                 self.state = "closed"
                 return space
             self._write(space)
+        if self._markers.label:
+            yield from self._skip_label()
         self.state = "open"
         end = self._markers.end
         if calls:
@@ -71,6 +85,14 @@ class ReasoningParser:
             yield from self._reader.accept(end)
         self.state = "closed"
         return None
+
+    def _skip_label(self) -> Parsing[None]:
+        reader, label = self._reader, self._markers.label
+        if (yield from reader.peek(label + "\n", label + self._markers.end)):
+            reader.take(len(label))
+            yield from reader.accept("\n")
+        else:
+            yield from reader.skip_cut(label + "\n")
 
     def _until_call(self, calls: CallParser) -> Parsing[None]:
         reader, end, call_format = self._reader, self._markers.end, calls.format
