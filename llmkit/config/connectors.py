@@ -20,8 +20,9 @@ TierSetting = Literal["memory", "folder", "folder_size", "url"]
 T = TypeVar("T")
 
 _LMCACHE = ("LMCacheConnector", "LMCacheConnectorV1", "LMCacheConnectorV1Dynamic")
-_CONNECTORS = (*_LMCACHE, "LMCacheMPConnector", "OffloadingConnector")
+_CONNECTORS = (*_LMCACHE, "LMCacheMPConnector", "OffloadingConnector", "SimpleCPUOffloadConnector")
 _LMCACHE_MEMORY_GIB = 5.0
+_SIMPLE_OFFLOAD_MEMORY_GIB = 8.0
 _OWN_TRANSPORT = (
     "engine_id",
     "kv_buffer_device",
@@ -71,6 +72,7 @@ class ConnectorSettings:
         self.role: Role = "kv_both"
         self.settings: dict[TierSetting, Setting] = {}
         self.default_memory: float | None = None
+        self.folder_needs_size = False  # LMCache uses no folder unless it is given a size
         self.notices: list[str] = []
 
     def ignore(self, source: str, reason: str) -> None:
@@ -101,8 +103,8 @@ def read_connector(transfer: dict[str, Any], *, lmcache: bool) -> ConnectorSetti
         named = connector if re.fullmatch(r"\w+", connector) else "such connector"
         raise ConfigError(
             f"--kv-transfer-config: llmkit has no {named}. It maps LMCacheConnectorV1, "
-            "LMCacheMPConnector and OffloadingConnector onto its tiers; to share blocks between "
-            "servers, use --kv-cache-dir or --kv-remote-url."
+            "LMCacheMPConnector, OffloadingConnector and SimpleCPUOffloadConnector onto its tiers; "
+            "to share blocks between servers, use --kv-cache-dir or --kv-remote-url."
         )
     requested.role = _take(given, "kv_role", Role, " or ".join(get_args(Role))) or "kv_both"
     extra = _settings(
@@ -120,6 +122,8 @@ def read_connector(transfer: dict[str, Any], *, lmcache: bool) -> ConnectorSetti
         requested.ignore(setting.source, "llmkit moves blocks with its own code")
     if connector == "OffloadingConnector":
         _map_offloading(extra, requested)
+    elif connector == "SimpleCPUOffloadConnector":
+        _map_simple_offload(extra, requested)
     elif connector or lmcache:
         names = [name for name in extra if name.startswith("lmcache.")]
         overrides = {name.removeprefix("lmcache."): extra.pop(name) for name in names}
@@ -142,14 +146,55 @@ def _take(settings: dict[str, Setting], name: str, kind: Any, expected: str) -> 
 
 
 def _map_offloading(extra: dict[str, Setting], requested: ConnectorSettings) -> None:
-    if "secondary_tiers" in extra:
-        raise ConfigError(
-            "llmkit cannot honour secondary_tiers in kv_connector_extra_config: "
-            "use --kv-cache-dir or --kv-remote-url."
-        )
     if size := extra.pop("cpu_bytes_to_use", None):
-        count = size.read(Annotated[float, Meta(ge=0, le=2**60)], "a number of bytes")
-        requested.settings["memory"] = Setting(size.source, count / 2**30)
+        requested.settings["memory"] = _in_gibibytes(size)
+    if tiers := _take(extra, "secondary_tiers", list[dict[str, Any]], "a list of objects"):
+        _map_secondary_tiers(tiers, requested)
+
+
+def _map_secondary_tiers(tiers: list[dict[str, Any]], requested: ConnectorSettings) -> None:
+    """Map one file system tier onto llmkit's folder tier, and refuse any other."""
+    tier = _settings(tiers[0], "{} in secondary_tiers")
+    kind = _take(tier, "type", str, "a name")
+    mode = _take(tier, "access_mode", str, "a name") or "readwrite"
+    if len(tiers) > 1 or kind != "fs" or mode != "readwrite":
+        raise ConfigError(
+            "llmkit cannot honour secondary_tiers in kv_connector_extra_config, other than one "
+            "tier of type fs that is both read and written: use --kv-cache-dir or --kv-remote-url."
+        )
+    if not (root := tier.pop("root_dir", None)):
+        raise ConfigError("The tier in secondary_tiers needs a root_dir.")
+    requested.settings["folder"] = Setting(root.source, root.read(str, "a folder"))
+    requested.notices.append(
+        "secondary_tiers maps onto llmkit's folder tier, which --kv-cache-dir-size limits. "
+        "The stored format is llmkit's own, so entries are not shared with vLLM."
+    )
+    for setting in tier.values():
+        requested.ignore(setting.source, "llmkit's tiers have no such setting")
+
+
+def _map_simple_offload(extra: dict[str, Setting], requested: ConnectorSettings) -> None:
+    if _take(extra, "kv_offload_backend", str, "a name") not in (None, "cpu"):
+        raise ConfigError(
+            "llmkit cannot honour kv_offload_backend other than cpu in kv_connector_extra_config: "
+            "use --kv-cache-dir."
+        )
+    requested.default_memory = _SIMPLE_OFFLOAD_MEMORY_GIB
+    total = extra.pop("cpu_bytes_to_use", None)
+    if per_rank := extra.pop("cpu_bytes_to_use_per_rank", None):
+        requested.notices.append(
+            f"{per_rank.source} is the size of llmkit's memory tier for all ranks together. "
+            "--kv-offloading-size sets another size."
+        )
+        if total:
+            requested.ignore(total.source, "cpu_bytes_to_use_per_rank takes its place")
+    if size := per_rank or total:
+        requested.settings["memory"] = _in_gibibytes(size)
+
+
+def _in_gibibytes(size: Setting) -> Setting:
+    count = size.read(Annotated[float, Meta(ge=0, le=2**60)], "a number of bytes")
+    return Setting(size.source, count / 2**30)
 
 
 def _read_lmcache(requested: ConnectorSettings) -> dict[str, Setting]:
@@ -177,6 +222,7 @@ def _map_lmcache(settings: dict[str, Setting], requested: ConnectorSettings) -> 
         "so entries are not shared with LMCache."
     )
     requested.default_memory = _LMCACHE_MEMORY_GIB
+    requested.folder_needs_size = True
     for key, name, kind, expected in (
         ("memory", "max_local_cpu_size", Gibibytes, "a number of GiB"),
         ("folder_size", "max_local_disk_size", Gibibytes, "a number of GiB"),

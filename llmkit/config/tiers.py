@@ -143,7 +143,7 @@ def _plan_folder(config: TierConfig, requested: ConnectorSettings) -> tuple[Path
     size = requested.choose("folder_size", "--kv-cache-dir-size", config.kv_cache_dir_size)
     if folder is None and size:
         requested.ignore(requested.source("folder_size"), "no folder is named")
-    elif folder is not None and not size and not config.kv_cache_dir:
+    elif folder and requested.folder_needs_size and not size and not config.kv_cache_dir:
         requested.ignore(requested.source("folder"), "max_local_disk_size is 0")
         folder = None
     try:

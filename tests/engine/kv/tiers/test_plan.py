@@ -29,6 +29,14 @@ def lmcache(**settings):
     return LMCACHE | {"kv_connector_extra_config": extra}
 
 
+def connector(name, **extra):
+    return {"kv_connector": name, "kv_connector_extra_config": extra}
+
+
+def secondary(*tiers):
+    return connector("OffloadingConnector", secondary_tiers=list(tiers))
+
+
 def ignored(warnings):
     return [line.split()[0] for line in warnings() if "has no effect" in line]
 
@@ -90,6 +98,24 @@ def test_the_offloading_connector(warnings):
     assert ignored(warnings) == ["kv_port", "block_size"]
 
 
+def test_a_secondary_file_system_tier_is_the_folder_tier(warnings):
+    transfer = secondary({"type": "fs", "root_dir": "/kv", "n_read_threads": 32})
+    assert plan(transfer) == TierPlan(folder=Path("/kv"))
+    assert ignored(warnings) == ["n_read_threads"]
+    assert plan(transfer, kv_cache_dir_size=2).folder_bytes == 2 * GIB
+
+
+def test_the_simple_offload_connector(warnings):
+    def memory(**extra):
+        return plan(connector("SimpleCPUOffloadConnector", **extra)).memory_bytes
+
+    assert (memory(), memory(cpu_bytes_to_use=GIB)) == (8 * GIB, GIB)
+    assert not warnings()
+    assert memory(cpu_bytes_to_use=1, cpu_bytes_to_use_per_rank=GIB, lazy_offload=True) == GIB
+    assert "for all ranks together" in warnings()[0]
+    assert ignored(warnings) == ["cpu_bytes_to_use", "lazy_offload"]
+
+
 def test_a_memory_tier_larger_than_free_memory_is_reduced(warnings):
     assert plan(kv_offloading_size=100).memory_bytes == 32 * GIB
     (notice,) = warnings()
@@ -119,6 +145,11 @@ def test_a_setting_without_effect_gets_a_notice(options, name, warnings):
     ("transfer", "cause"),
     [
         ({"kv_connector": "NixlConnector"}, "no NixlConnector"),
+        (secondary({"type": "obj", "secret_key": URL}), "one tier of type fs"),
+        (secondary(*[{"type": "fs", "root_dir": "/kv"}] * 2), "one tier of type fs"),
+        (secondary({"type": "fs", "root_dir": "/kv", "access_mode": "read"}), "read and written"),
+        (secondary({"type": "fs"}), "needs a root_dir"),
+        (connector("SimpleCPUOffloadConnector", kv_offload_backend="disk"), "other than cpu"),
         ({"kv_connector": URL}, "no such connector"),
         ({"kv_connector": 3}, "kv_connector .* must be a name"),
         ({"kv_conector": URL}, "no key 'kv_conector'"),
