@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from llmkit.checkpoint.config_json import read_eos_token_ids, read_spec
 from llmkit.checkpoint.digests import sha256_of
-from llmkit.checkpoint.download import fetch_model
+from llmkit.checkpoint.download import fetch_config, fetch_model
+from llmkit.checkpoint.draft_heads import fit_head, mtp_spec
 from llmkit.checkpoint.fallback import FALLBACK
 from llmkit.checkpoint.families import tensor_renames
 from llmkit.checkpoint.gguf.names import part_names
@@ -25,7 +26,14 @@ from llmkit.checkpoint.weights import (
 from llmkit.config.engine import EngineConfig, ModelConfig
 from llmkit.errors import ConfigError
 
-__all__ = ["draft_config", "for_draft", "open_checkpoint", "open_models", "with_draft"]
+__all__ = [
+    "draft_config",
+    "for_draft",
+    "open_checkpoint",
+    "open_models",
+    "with_draft",
+    "with_mtp_head",
+]
 
 log = logging.getLogger(__name__)
 
@@ -85,15 +93,30 @@ def _open_gguf(path: Path, config: ModelConfig) -> Checkpoint:
 
 
 def open_models(config: EngineConfig, opener: Opener = open_checkpoint) -> Checkpoint:
-    """Open the target model, and its draft model if speculative decoding uses one."""
-    target, draft = opener(config.model), draft_config(config)
-    return with_draft(target, draft, opener) if draft else target
+    """Open the target model, and its draft model or head if speculative decoding uses one."""
+    plan, draft = config.speculation.resolve(), draft_config(config)
+    method = plan and plan.method
+    if method == "mtp":  # refuse a model that has no such head before its weights download
+        location = fetch_config(options := draft or config.model)
+        mtp_spec(location, read_spec(location, options), options)
+    target = opener(config.model)
+    if target.spec.head:
+        raise ConfigError(
+            f"{config.model.model} is a draft head. Name the model that it was trained for, and "
+            f"add --spec-model {config.model.model}"
+        )
+    if method == "mtp":
+        return with_mtp_head(target, config.model, draft, opener)
+    checkpoint = with_draft(target, draft, opener) if draft else target
+    if draft and method == "eagle3" and not checkpoint.draft_head:
+        raise ConfigError(f'{draft.model} is no EAGLE3 head. Use "method": "draft_model".')
+    return checkpoint
 
 
 def draft_config(config: EngineConfig) -> ModelConfig | None:
-    """The draft model's options, or None if there is no draft model."""
+    """The options of a draft model or head that has its own files, if there is one."""
     plan = config.speculation.resolve()
-    if not (plan and plan.model):
+    if not (plan and plan.model) or (plan.method == "mtp" and plan.model == config.model.model):
         return None
     overrides = {"model": plan.model, "revision": plan.revision, "quantization": plan.quantization}
     return for_draft(config.model, **overrides)
@@ -108,12 +131,31 @@ def for_draft(target: ModelConfig, **overrides: object) -> ModelConfig:
 def with_draft(
     target: Checkpoint, config: ModelConfig, opener: Opener = open_checkpoint
 ) -> Checkpoint:
-    """Open the draft model that `config` names, and attach it to `target`."""
+    """Open the draft model or EAGLE3 head that `config` names, and attach it to `target`."""
+    return _attach(target, opener(_like(target, config)))
+
+
+def with_mtp_head(
+    target: Checkpoint,
+    config: ModelConfig,
+    other: ModelConfig | None = None,
+    opener: Opener = open_checkpoint,
+) -> Checkpoint:
+    """Attach the MTP head of `target`, which `config` has opened, or that of an `other` model."""
+    config = _like(target, other) if other else config
+    source = opener(config) if other else target
+    return _attach(target, replace(source, spec=mtp_spec(source.location, source.spec, config)))
+
+
+def _like(target: Checkpoint, config: ModelConfig) -> ModelConfig:
     # Both models run on the same kernels, which on a GPU have a single activation dtype.
-    draft = opener(replace(config, dtype=target.spec.dtype, hf_overrides={}))
+    return replace(config, dtype=target.spec.dtype, hf_overrides={})
+
+
+def _attach(target: Checkpoint, draft: Checkpoint) -> Checkpoint:
     if draft.spec.vocab_size != target.spec.vocab_size:
         raise ConfigError(
             f"The draft model has {draft.spec.vocab_size} tokens, and the model has "
             f"{target.spec.vocab_size}. Choose one with the same vocabulary."
         )
-    return replace(target, draft=draft)
+    return replace(target, draft=fit_head(draft, target.spec) if draft.spec.head else draft)

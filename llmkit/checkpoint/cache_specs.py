@@ -41,15 +41,25 @@ class PagedSpec(NamedTuple):
 class RecurrentSpec(NamedTuple):
     """The float32 state of a recurrent layer. Each request has one, whatever its length."""
 
-    shapes: tuple[tuple[int, ...], ...]
+    recent: tuple[int, int]  # the convolution's earlier inputs: positions and channels
+    memories: tuple[int, int, int]  # heads, key size and value size
     input_bytes: int = 0  # of one position; kernels that run in chunks keep the current chunk's
 
-    def all_shapes(self, chunked: bool) -> tuple[tuple[int, ...], ...]:
-        pending = (DELTA_CHUNK, 4 * -(-self.input_bytes // 16))  # each row is aligned to 16 bytes
-        return (*self.shapes, pending) if chunked else self.shapes
+    def shapes(self, chunked: bool, rollback: int = 0) -> dict[str, tuple[int, ...]]:
+        """The shape of each field of `States`, if a step may take back `rollback` positions."""
+        (kept, channels), (heads, key_dim, value_dim) = self.recent, self.memories
+        shapes: dict[str, tuple[int, ...]] = {
+            "recent": (kept + rollback, channels),
+            "memories": self.memories,
+        }
+        if chunked:
+            shapes["pending"] = (DELTA_CHUNK, 4 * -(-self.input_bytes // 16))  # in 16-byte units
+        elif rollback:
+            shapes["deferred"] = (heads, 1 + rollback * (key_dim + value_dim + 2))
+        return shapes
 
-    def state_bytes(self, chunked: bool) -> int:
-        return DTYPE_BYTES["float32"] * sum(map(math.prod, self.all_shapes(chunked)))
+    def state_bytes(self, chunked: bool, rollback: int = 0) -> int:
+        return DTYPE_BYTES["float32"] * sum(map(math.prod, self.shapes(chunked, rollback).values()))
 
 
 CacheSpec = PagedSpec | RecurrentSpec

@@ -79,7 +79,8 @@ def read_spec(
     """
     path, document = config_path(location), read_config(location, config)
     identity = convert(path, document, _Identity)
-    family = _find_family(path, identity, config.model_impl)
+    claimed = (each for each in all_families().values() if each.recognises(document))
+    family = next(claimed, None) or _find_family(path, identity, config.model_impl)
     quantization = find_declaration(path, document)
     if family is None:
         return _fallback_spec(location, document, config, stored_dtypes)
@@ -104,7 +105,7 @@ def read_spec(
             raise ModelError(f"{refusal} {error}") from None
     if spec.encoder:
         _refuse_quantized_encoder(path, quantization, config)
-    pooling = read_pooling(location, text, config, family, spec)
+    pooling = None if spec.head else read_pooling(location, text, config, family, spec)
     spec = msgspec.structs.replace(spec, pooling=pooling)
     return with_quantization(spec, path, quantization, config)
 

@@ -36,6 +36,18 @@ class GgufArchitecture:
     layer_names: Mapping[str, str] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class MtpNames:
+    """The modules of a family's multi-token prediction (MTP) head."""
+
+    count_key: str  # in config.json
+    layer: str  # `{n}` stands for the model's number of layers, and below, `{layer}` for this name
+    projection: str
+    embedding_norm: str
+    hidden_norm: str
+    final_norm: str
+
+
 SOFTMAX_GATING, SIGMOID_GATING = 1, 2  # GGUF's values of `expert_gating_func`
 
 
@@ -48,6 +60,8 @@ class Family(Generic[ConfigT]):
     architectures: tuple[str, ...]
     # Whether `model_type` selects this family even if `architectures` names another native one.
     model_type_decides: bool = False
+    # Whether other keys of config.json select this family, whatever its architecture is.
+    recognises: Callable[[Mapping[str, Any]], bool] = lambda document: False
     # Whether transformers runs the variants that this declaration refuses.
     falls_back: bool = False
 
@@ -82,6 +96,7 @@ class Family(Generic[ConfigT]):
     # Regular expressions for the renamed tensors that a checkpoint has and llmkit does not use.
     unused_tensors: Callable[[ModelSpec], list[str]] = lambda spec: []
     gguf: GgufArchitecture | None = None
+    mtp: MtpNames | None = None
 
 
 class MoeConfig(Protocol):

@@ -14,8 +14,8 @@ from llmkit.checkpoint.encoders import encoder_rows
 from llmkit.checkpoint.families import layers_of
 from llmkit.checkpoint.gguf.names import QUANTIZED_BITS
 from llmkit.checkpoint.quantization import is_quantized
-from llmkit.checkpoint.sharding import Shard
-from llmkit.checkpoint.spec import DTYPE_BYTES, ModelSpec
+from llmkit.checkpoint.sharding import Shard, shard_of
+from llmkit.checkpoint.spec import DTYPE_BYTES, Checkpoint, HeadSpec, ModelSpec
 
 _CONVERTED_GGUF_BITS = 9  # int8, with a float32 scale for every 32 weights
 
@@ -65,10 +65,24 @@ def token_bytes(spec: ModelSpec, shard: Shard, windows: Windows = ONE_FULL_GROUP
     return token_bytes_in_block(cache_specs(spec, shard), windows)
 
 
-def state_bytes(spec: ModelSpec, shard: Shard, *, chunked: bool) -> int:
+def pool_specs(checkpoint: Checkpoint, rank: int, ranks: int, stages: int) -> list[list[CacheSpec]]:
+    """The layers in each of a rank's block pools. A draft head's layer is in the model's pool."""
+    model, *draft = (cache_specs(*part) for part in parts_of(checkpoint, rank, ranks, stages))
+    return [model + draft[0]] if checkpoint.draft_head else [model, *draft]
+
+
+def parts_of(
+    checkpoint: Checkpoint, rank: int, ranks: int, stages: int
+) -> list[tuple[ModelSpec, Shard]]:
+    """A rank's part of the model, and of any draft model or draft head."""
+    specs = (each.spec for each in (checkpoint, checkpoint.draft) if each)
+    return [(spec, shard_of(spec, rank, ranks, stages)) for spec in specs]
+
+
+def state_bytes(spec: ModelSpec, shard: Shard, *, chunked: bool, rollback: int = 0) -> int:
     """The bytes of recurrent state that a rank needs for each request."""
-    specs = cache_specs(spec, shard)
-    return sum(each.state_bytes(chunked) for each in specs if isinstance(each, RecurrentSpec))
+    specs = (each for each in cache_specs(spec, shard) if isinstance(each, RecurrentSpec))
+    return sum(each.state_bytes(chunked, rollback) for each in specs)
 
 
 def most_ranks(spec: ModelSpec) -> int:
@@ -84,11 +98,26 @@ def _weights(spec: ModelSpec, shard: Shard, active: bool) -> Iterator[tuple[str,
     if spec.encoder:
         yield "encoder", encoder_rows(spec, spec.encoder) * spec.hidden_size
         return
-    tables = shard.is_first + (shard.is_last and not spec.pooling)  # the embedding and the LM head
-    if spec.tied_embeddings:
-        tables = min(tables, 1)
-    yield "embed_tokens", tables * len(shard.vocab.kept) * spec.hidden_size
+    if spec.head:
+        yield "draft_head", _head_weights(spec, spec.head, shard, active)
+    else:
+        tables = shard.is_first + (shard.is_last and not spec.pooling)  # the embedding and LM head
+        if spec.tied_embeddings:
+            tables = min(tables, 1)
+        yield "embed_tokens", tables * len(shard.vocab.kept) * spec.hidden_size
     for index, layer in layers_of(spec, shard.layers.kept).items():
         for sublayer in layer.sublayers:
             for name, count in sublayer.weights(spec, shard, active):
                 yield f"layers.{index}.{name}", count
+
+
+def _head_weights(spec: ModelSpec, head: HeadSpec, shard: Shard, active: bool) -> int:
+    """The weights of a draft head outside its layer. The active ones include a shared LM head."""
+    vocab = len(shard.vocab.kept)
+    if head.method == "mtp":
+        return (2 * spec.hidden_size + active * vocab) * spec.hidden_size
+    rows = len(head.target_layers) * head.target_size
+    rows += (len(shard.heads.kept) + 2 * len(shard.kv_heads.kept)) * spec.head_dim  # wider inputs
+    rows += len(shard.split(head.vocab_size).kept) if head.vocab_size else active * vocab
+    rows += vocab * (head.has_embedding and not active)
+    return rows * spec.hidden_size

@@ -127,6 +127,8 @@ def _excluded_modules(spec: ModelSpec, config: QuantSettings) -> Iterator[str]:
     for module, suffixes in modules.items():
         prefixes = ("model.", "model.language_model.", "language_model.model.")
         names = [prefix + module + suffix for prefix in prefixes for suffix in suffixes]
+        if spec.head:
+            names = [module.replace("layers.0", spec.head.layer) + suffix for suffix in suffixes]
         text = " ".join(names)
         if any(entry in text for entry in listed) or any(
             expression.match(name) for expression in expressions for name in names

@@ -55,6 +55,10 @@ class Shard(NamedTuple):
     layers: Axis
     rank: int  # within its pipeline stage
 
+    def split(self, size: int) -> Axis:
+        """This rank's share of a dimension."""
+        return Axis(size, split_range(size, len(self.vocab_widths), self.rank))
+
     def heads_for(self, kv_heads: int) -> tuple[Axis, Axis]:
         """The query heads and the KV heads, in a layer that has this many KV heads."""
         return _split_heads(self.heads.size, kv_heads, self.rank, len(self.vocab_widths))

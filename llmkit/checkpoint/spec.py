@@ -87,6 +87,24 @@ class GlobalHeads(msgspec.Struct, frozen=True, kw_only=True):
     values_from_keys: bool = False  # these layers have no `v_proj`, and use `k_proj` for both
 
 
+class HeadSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """A draft head: one layer that predicts a token from a target model's hidden states."""
+
+    method: Literal["mtp", "eagle3"]
+    target_size: int  # the target model's hidden size
+    layer: str = "model.layers.0"  # the layer's name in the checkpoint
+    # The target's layers whose inputs it reads. With none, it reads the final hidden state.
+    target_layers: tuple[int, ...] = ()
+    default_layers: bool = False  # the config names none, so they follow from the target's depth
+    vocab_size: int = 0  # of its own LM head; 0 if it uses the target's
+    has_embedding: bool = False  # if not, it uses the target's
+    # EAGLE3's options, under their names in config.json.
+    norm_before_fc: bool = False
+    fc_norm: bool = False
+    norm_before_residual: bool = False
+    norm_output: bool = False
+
+
 class QuantSpec(msgspec.Struct, frozen=True, kw_only=True):
     """How weights are quantized: as the checkpoint stores them, or while they load."""
 
@@ -228,6 +246,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     fp8_cache: bool = False  # keys and values are kept as E4M3 codes
     pooling: PoolingSpec | None = None
     encoder: EncoderSpec | None = None  # an encoder always has `pooling`
+    head: HeadSpec | None = None  # set if this describes a draft head, and not a model
 
     @property
     def default_length(self) -> int:
@@ -270,7 +289,15 @@ class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
     spec: ModelSpec
     weights: dict[str, str]  # file name -> SHA-256; empty with dummy weights
     eos_token_ids: tuple[int, ...]  # from both config.json and generation_config.json
-    draft: "Checkpoint | None" = None  # the draft model for speculative decoding
+    draft: "Checkpoint | None" = None  # the draft model or draft head for speculative decoding
+
+    @property
+    def draft_head(self) -> HeadSpec | None:
+        return self.draft.spec.head if self.draft else None
+
+    @property
+    def has_draft_model(self) -> bool:
+        return bool(self.draft and not self.draft_head)
 
     @property
     def location(self) -> Path:

@@ -183,7 +183,7 @@ class LinearAttention(TokenMixer):
         matrices = (self._value_heads(shard), self.delta.key_dim, self.delta.value_dim)
         qkv_bytes = self._conv_channels(shard) * DTYPE_BYTES[spec.dtype]
         rates_bytes = 2 * self._value_heads(shard) * DTYPE_BYTES["float32"]
-        return RecurrentSpec((conv_inputs, matrices), qkv_bytes + rates_bytes)
+        return RecurrentSpec(conv_inputs, matrices, qkv_bytes + rates_bytes)
 
     def _value_heads(self, shard: Shard) -> int:
         return len(shard.delta_heads.kept) * self.delta.value_heads // self.delta.key_heads

@@ -141,6 +141,7 @@ def check_tensors(path: Path, spec: ModelSpec) -> None:
         # Masks and position ids have any type, and transformers knows which of them it needs.
         may_be_buffer = spec.family == FALLBACK and kind not in _QUANTIZED_DTYPES
         may_be_buffer |= bool(spec.encoder) and kind in ("position_ids", "token_type_ids")
+        may_be_buffer |= bool(spec.head) and kind in ("d2t", "t2d")
         allowed = _QUANTIZED_DTYPES.get(kind, _DTYPES) if is_declared else _DTYPES
         is_zero_point = kind in ("q_zero_point", "k_zero_point", "v_zero_point")  # never read
         if not (may_be_buffer or is_zero_point or dtype in allowed):

@@ -30,6 +30,7 @@ def check_without_model(
     if frontend.generation_config == "auto":  # that file is the model's
         frontend = replace(frontend, generation_config="vllm")
     load_defaults(frontend, Path())
+    engine.speculation.log_notices()
     if tiers := plan_tiers(engine.tiers):
         logger.info("KV tiers: %s", tiers.describe())
 

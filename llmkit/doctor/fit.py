@@ -10,7 +10,6 @@ from llmkit.checkpoint import footprint, open_models
 from llmkit.checkpoint.config_json import read_spec
 from llmkit.checkpoint.download import fetch_config
 from llmkit.checkpoint.lora.spec import plan_lora, slot_bytes
-from llmkit.checkpoint.sharding import shard_of
 from llmkit.checkpoint.spec import DTYPE_BYTES, Checkpoint, ModelSpec
 from llmkit.config.engine import EngineConfig, ModelConfig
 from llmkit.doctor.check import Check
@@ -25,6 +24,7 @@ from llmkit.engine.sizing import (
     plan_cache_groups,
     plan_limits,
     probe_limits,
+    size_cache_entries,
 )
 from llmkit.errors import ConfigError
 from llmkit.util.machine import host_memory
@@ -62,17 +62,17 @@ class _Memory(NamedTuple):
 def check_fit(config: EngineConfig, stated_bytes: int | None) -> tuple[Fit, list[Check]]:
     """Predict the sizes of the weights and the KV cache. `stated_bytes` is --device-memory."""
     checkpoint = open_models(config, _without_weights)
-    spec, specs = checkpoint.spec, [each.spec for each in (checkpoint, checkpoint.draft) if each]
+    spec = checkpoint.spec
     check_layout(config, spec)
     check_pooling_options(config, checkpoint)
     check_speculation(config, checkpoint)
     memories = _memories(config, stated_bytes)
-    ranks = [_loaded(config, specs, rank, memory) for rank, memory in enumerate(memories)]
+    ranks = [_loaded(config, checkpoint, rank, memory) for rank, memory in enumerate(memories)]
     layout = f"-tp {config.device.tensor_parallel_size}"
     if (stages := config.device.pipeline_parallel_size) > 1:
         layout += f" -pp {stages}"
     if checkpoint.draft:
-        layout += " and the draft model"
+        layout += " and the draft " + ("head" if checkpoint.draft_head else "model")
     if config.lora.enable_lora:
         layout += f" and --max-loras {config.lora.max_loras}"
     device, free, total = min(memories, key=lambda memory: memory.free)
@@ -92,7 +92,7 @@ def check_fit(config: EngineConfig, stated_bytes: int | None) -> tuple[Fit, list
         more = "Raise --tensor-parallel-size" if device.is_cuda else "Free some"
         remedy = f"A rank lacks {format_bytes(lacking)} of memory. {more}, or use a smaller model."
         return fit, [Check("weights", "failed", found, remedy)]
-    return fit, [Check("weights", "ok", found), _check_cache(config, specs, ranks, fit)]
+    return fit, [Check("weights", "ok", found), _check_cache(config, checkpoint, ranks, fit)]
 
 
 def _without_weights(config: ModelConfig) -> Checkpoint:
@@ -102,11 +102,11 @@ def _without_weights(config: ModelConfig) -> Checkpoint:
 
 
 def _check_cache(
-    config: EngineConfig, specs: list[ModelSpec], ranks: list[Loaded], fit: Fit
+    config: EngineConfig, checkpoint: Checkpoint, ranks: list[Loaded], fit: Fit
 ) -> Check:
-    """Size the KV cache, and fill in the rest of `fit`. `specs` is the model, then any draft."""
-    spec, on_gpu = specs[0], ranks[0].device.is_cuda
-    windows = plan_cache_groups(config, spec, has_draft=len(specs) > 1)
+    """Size the KV cache, and fill in the rest of `fit`."""
+    spec, specs = checkpoint.spec, [each.spec for each in (checkpoint, checkpoint.draft) if each]
+    windows, on_gpu = plan_cache_groups(config, checkpoint), ranks[0].device.is_cuda
     try:
         if on_gpu:
             probe = probe_limits(config, spec, windows, ranks)
@@ -133,21 +133,22 @@ def _check_cache(
     return Check("cache", "ok", found)
 
 
-def _loaded(config: EngineConfig, specs: list[ModelSpec], rank: int, memory: _Memory) -> Loaded:
+def _loaded(config: EngineConfig, checkpoint: Checkpoint, rank: int, memory: _Memory) -> Loaded:
     """Estimate what a rank would report after loading its weights."""
     layout = config.device
     sizes = layout.tensor_parallel_size, layout.pipeline_parallel_size
-    parts = [(spec, shard_of(spec, rank % layout.ranks, *sizes)) for spec in specs]
+    parts, spec = footprint.parts_of(checkpoint, rank % layout.ranks, *sizes), checkpoint.spec
     packs = not memory.device.is_cuda
     needed = sum(footprint.weight_bytes(*part, packs_gguf=packs) for part in parts) + WORKING_BYTES
-    if lora := plan_lora(config.lora, specs[0], config.scheduler.max_num_seqs):
-        needed += slot_bytes(lora, specs[0], parts[0][1].layers.kept)
-    windows = plan_cache_groups(config, specs[0], has_draft=len(specs) > 1)
-    token_bytes = sum(footprint.token_bytes(*part, windows) for part in parts)
+    if lora := plan_lora(config.lora, spec, config.scheduler.max_num_seqs):
+        needed += slot_bytes(lora, spec, parts[0][1].layers.kept)
+    windows = plan_cache_groups(config, checkpoint)
+    entries = size_cache_entries(
+        config, checkpoint, windows, rank % layout.ranks, chunked=not packs
+    )
     return Loaded(
         device=memory.device,
-        block_bytes=token_bytes * config.cache.block_size,
-        state_bytes=footprint.state_bytes(*parts[0], chunked=memory.device.is_cuda),
+        **entries._asdict(),
         weight_bytes=needed,
         free_bytes=memory.free - needed - _CONTEXT_BYTES * memory.device.is_cuda,
         total_bytes=memory.total,

@@ -49,6 +49,7 @@ class Engine:
         on_progress: Callable[[StartupProgress], None] = lambda progress: None,
     ) -> None:
         self._plan = plan_tiers(config.tiers)
+        config.speculation.log_notices()
         if self._plan and not config.cache.enable_prefix_caching:
             log.warning("--no-enable-prefix-caching has no effect: KV tiers feed the prefix cache.")
             config = replace(config, cache=replace(config.cache, enable_prefix_caching=True))

@@ -74,7 +74,7 @@ class WorkerLauncher:
         self.checkpoint, self._trace = checkpoint, trace
         # What the workers last reported. The limits come from the first start, and then stay.
         self.limits = limits
-        planned = plan_cache_groups(config, checkpoint.spec, has_draft=bool(checkpoint.draft))
+        planned = plan_cache_groups(config, checkpoint)
         self._windows = limits.windows if limits else planned
         self.devices: dict[int, Device] = {}
         self.ready: dict[int, Ready] = {}
@@ -117,7 +117,11 @@ class WorkerLauncher:
         lora = (
             self.limits and self.limits.lora and msgspec.structs.replace(self.limits.lora, slots=0)
         )
-        return hashlib.sha256(encode((model, builds, layout, blocks, lora))).digest()
+        # A block also holds a draft head's layer, and a state has room for draft tokens.
+        head = checkpoint.draft if checkpoint.draft_head else None
+        rollback = checkpoint.spec.delta and self.limits and self.limits.max_drafts
+        drafting = (head and (head.spec, sorted(head.weights.values())), rollback)
+        return hashlib.sha256(encode((model, builds, layout, blocks, lora, drafting))).digest()
 
     @property
     def namespace(self) -> bytes:

@@ -3,14 +3,22 @@
 import bisect
 import logging
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import msgspec
 
-from llmkit.checkpoint.cache_specs import NO_GROUPS, ONE_FULL_GROUP, Windows, choose_groups
+from llmkit.checkpoint.cache_specs import (
+    NO_GROUPS,
+    ONE_FULL_GROUP,
+    Windows,
+    choose_groups,
+    has_mixed_heads,
+    token_bytes_in_block,
+)
 from llmkit.checkpoint.fallback import FALLBACK
-from llmkit.checkpoint.footprint import cache_specs, most_ranks
+from llmkit.checkpoint.footprint import most_ranks, parts_of, pool_specs, state_bytes
 from llmkit.checkpoint.lora.spec import plan_lora
-from llmkit.checkpoint.sharding import shard_of, split_range
+from llmkit.checkpoint.sharding import split_range
 from llmkit.checkpoint.spec import Checkpoint, ModelSpec
 from llmkit.config.engine import LONGEST_THAT_FITS, CacheConfig, EngineConfig
 from llmkit.config.faults import parse_faults
@@ -37,14 +45,11 @@ def format_bytes(count: float) -> str:
 def check_speculation(config: EngineConfig, checkpoint: Checkpoint) -> None:
     """Refuse speculative decoding if this model or layout cannot support it."""
     draft, layout = checkpoint.draft, config.device
-    if config.speculation.resolve() and (checkpoint.spec.delta or (draft and draft.spec.delta)):
-        raise ConfigError(
-            "A recurrent state cannot be rolled back after a rejected draft token, so this model "
-            "cannot use speculative decoding. Drop --speculative-config."
-        )
+    if draft and draft.spec.delta:
+        raise ConfigError("A draft model cannot have recurrent layers. Use mtp or ngram.")
     if draft and layout.pipeline_parallel_size > 1:
         raise ConfigError(
-            "A draft model needs one stage. Use ngram, or drop --pipeline-parallel-size."
+            "A draft model or head needs one stage. Use ngram, or drop --pipeline-parallel-size."
         )
     if draft and layout.tensor_parallel_size > (most := most_ranks(draft.spec)):
         raise ConfigError(f"The draft model allows a --tensor-parallel-size of at most {most}.")
@@ -106,19 +111,45 @@ def _wanted_length(config: EngineConfig, spec: ModelSpec) -> int:
     return asked
 
 
-def plan_cache_groups(config: EngineConfig, spec: ModelSpec, *, has_draft: bool) -> Windows:
+def plan_cache_groups(config: EngineConfig, checkpoint: Checkpoint) -> Windows:
     """Divide the attention layers into cache groups, so that sliding windows can free blocks."""
+    spec = checkpoint.spec
     if spec.encoder:
         return NO_GROUPS
-    if has_draft:
+    if checkpoint.has_draft_model:
         return ONE_FULL_GROUP  # a draft model uses the same block table, from position 0 on
     ranks, stages = config.device.tensor_parallel_size, config.device.pipeline_parallel_size
-    shards = [shard_of(spec, stage * ranks, ranks, stages) for stage in range(stages)]
-    specs = [cache_specs(spec, shard) for shard in shards]
+    specs = [pool_specs(checkpoint, stage * ranks, ranks, stages)[0] for stage in range(stages)]
     # The device is not known yet, so this assumes the smallest default size of a step.
     size, length = StepSize(_SMALL_STEP_TOKENS, 1), _wanted_length(config, spec)
     span = _limits(config, spec, size, ONE_FULL_GROUP, length).max_span
     return choose_groups(specs, length, span)
+
+
+class CacheEntrySizes(NamedTuple):
+    """The fields of `Loaded` that describe a rank's cache entries."""
+
+    block_bytes: int
+    state_bytes: int
+    has_mixed_heads: bool
+
+
+def size_cache_entries(
+    config: EngineConfig, checkpoint: Checkpoint, windows: Windows, rank: int, *, chunked: bool
+) -> CacheEntrySizes:
+    """`chunked` says whether the rank's kernels run a recurrence in chunks."""
+    layout = rank, config.device.tensor_parallel_size, config.device.pipeline_parallel_size
+    pools, rollback = pool_specs(checkpoint, *layout), _max_drafts(config) or 0
+    return CacheEntrySizes(
+        sum(token_bytes_in_block(specs, windows) for specs in pools) * config.cache.block_size,
+        state_bytes(*parts_of(checkpoint, *layout)[0], chunked=chunked, rollback=rollback),
+        has_mixed_heads(pools[0]),
+    )
+
+
+def _max_drafts(config: EngineConfig) -> int | None:
+    plan = config.speculation.resolve()
+    return plan.num_speculative_tokens if plan else None
 
 
 def plan_limits(
@@ -239,6 +270,7 @@ def _limits(
         stages=config.device.pipeline_parallel_size,
         windows=windows,
         lora=plan_lora(config.lora, spec, size.seqs),
+        max_drafts=_max_drafts(config),
     )
 
 

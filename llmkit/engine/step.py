@@ -167,6 +167,35 @@ def select_spans(step: Step, chosen: NDArray[np.bool_]) -> Step:
     return msgspec.structs.replace(step, **fields)
 
 
+def drafting_step(step: Step, starts: Ints, lengths: Ints, *, samples: bool) -> Step:
+    """Return a step for a draft model or head, with the same requests at other positions."""
+    zeros = np.zeros(len(starts), np.int32)
+    emptied = (*COPIES, *_CHECKS[:-1], "tails", "tail_counts", "tokens", "draft_counts")
+    return msgspec.structs.replace(
+        step,
+        starts=starts,
+        lengths=lengths,
+        logit_counts=zeros + samples,
+        samples=(zeros + samples).astype(np.uint8),
+        logprobs=zeros + NO_LOGPROBS,
+        prompt_logprobs=zeros + NO_LOGPROBS,
+        token_counts=zeros,
+        awaits_masks=False,
+        **dict.fromkeys((*emptied, "masks", "mask_starts"), _NO_INTS),
+    )
+
+
+def unmasked_drafts(step: Step) -> NDArray[np.bool_]:
+    """Whether each span samples after its draft tokens with no mask, or else with its first one.
+
+    The host knows the right masks only once it has the tokens. A greedy token that its mask allows
+    is right anyway. Any other sample is right only if the mask has not changed.
+    """
+    is_raw = np.array([mode.startswith("raw") for mode in LOGPROBS_MODES])[step.logprobs_modes]
+    unmasked: NDArray[np.bool_] = (step.temperatures == 0) & is_raw
+    return unmasked
+
+
 def table_offsets(step: Step, windows: Sequence[int], block_size: int) -> list[Longs]:
     """Locate each span's block table in `step.blocks`, for each cache group.
 

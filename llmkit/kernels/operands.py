@@ -109,13 +109,20 @@ class Routes:
 
 @dataclass(frozen=True)
 class States:
-    """One layer's float32 recurrent states, by slot. A span at position 0 starts from zeros."""
+    """One layer's float32 recurrent states, by slot. A span at position 0 starts from zeros.
+
+    After rejected draft tokens, a span starts before the end of the last one. So `memories` may lag
+    behind, with the inputs that they lack in `pending` or in `deferred`.
+    """
 
     recent: Tensor  # [slots, kept, channels]: the convolution's input at position p is at p % kept
     memories: Tensor  # [slots, heads, key_dim, value_dim]
     # [slots, chunk, words]: the recurrence's inputs at position p are at p % chunk. With these,
     # `memories` are as they were at the start of the current chunk.
     pending: Tensor | None = None
+    # [slots, heads, words]: an int32 position, and then the updates from that position on. Each is
+    # a key, a value, a decay and a strength. A span defers as many as fit, but never its first.
+    deferred: Tensor | None = None
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -225,7 +232,7 @@ class SamplingMetadata:
     bias_ends: Tensor  # [spans + 1]: span i has the entries from bias_ends[i] to bias_ends[i + 1]
     bias_ids: Tensor
     bias_values: Tensor
-    mask_starts: Tensor  # [spans]: where the span's mask begins in `masks`, or -1 for none
+    mask_starts: Tensor  # [rows]: where the row's mask begins in `masks`, or -1 for none
     masks: Tensor  # token t is allowed if bit t % 32 of the mask's word t // 32 is set
 
 

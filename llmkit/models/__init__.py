@@ -13,6 +13,7 @@ from llmkit.checkpoint.spec import Checkpoint, ModelSpec
 from llmkit.config.engine import ModelConfig
 from llmkit.kernels.interface import Kernels
 from llmkit.models.decoder import Decoder
+from llmkit.models.draft_head import DraftHead, Eagle3Head, MtpHead
 from llmkit.models.encoder import Encoder
 from llmkit.models.interface import Model
 from llmkit.models.loader.catalog import WeightLoader
@@ -43,7 +44,7 @@ def load_model(
     shard: Shard,
     seed: int = 0,
     on_read: Callable[[int], None] = lambda size: None,
-) -> NativeModel:
+) -> NativeModel | DraftHead:
     """Load a model of a native family. A checkpoint with no files gets weights from `seed`."""
     spec = checkpoint.spec
     source: TensorSource
@@ -58,8 +59,12 @@ def load_model(
     return build_model(Weights(source, spec, kernels, on_read), spec, shard)
 
 
-def build_model(weights: WeightLoader, spec: ModelSpec, shard: Shard) -> NativeModel:
+def build_model(weights: WeightLoader, spec: ModelSpec, shard: Shard) -> NativeModel | DraftHead:
     """Build the layers of a native family from the weights that a loader gives."""
+    if spec.head:
+        return (MtpHead if spec.head.method == "mtp" else Eagle3Head)(
+            weights, spec, shard, spec.head
+        )
     return Encoder(weights, spec, shard) if spec.encoder else Decoder(weights, spec, shard)
 
 

@@ -37,6 +37,7 @@ class CacheSizes(NamedTuple):
     block_size: int
     states: int
     windows: Windows = ONE_FULL_GROUP
+    rollback: int = 0  # how many of a step's last positions the next step may compute again
 
 
 def allocate_private(specs: Sequence[TensorSpec], device: torch.device) -> list[Tensor]:
@@ -62,7 +63,8 @@ class CacheTensors:
         )
         wanted = [*layout.tensors]
         recurrent = [spec for spec in specs if isinstance(spec, RecurrentSpec)]
-        for shape in recurrent[0].all_shapes(kernels.chunks_recurrence) if recurrent else ():
+        shapes = recurrent[0].shapes(kernels.chunks_recurrence, sizes.rollback) if recurrent else {}
+        for shape in shapes.values():
             wanted.append(TensorSpec((len(recurrent), sizes.states, *shape), torch.float32))
         tensors = allocate(wanted, kernels.device) if wanted else []
         pool, states = tensors[: len(layout.tensors)], tensors[len(layout.tensors) :]
@@ -89,7 +91,9 @@ class CacheTensors:
                 is_shared=spec.is_shared,
             )
 
-        by_layer = (States(*parts) for parts in zip(*states, strict=True))
+        by_layer = (
+            States(**dict(zip(shapes, each, strict=True))) for each in zip(*states, strict=True)
+        )
         self.layers: list[Cache] = [
             kv_cache(paged[index], places[index]) if index in paged else next(by_layer)
             for index in range(len(specs))

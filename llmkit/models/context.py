@@ -32,6 +32,8 @@ class ForwardContext:
     workspace: Workspace
     embedding_ids: EmbeddingIds | None = None  # only for an encoder
     lora: LoraPass | None = None  # only with --enable-lora
+    # Where to copy the inputs of some layers, by their indices, for a draft head.
+    layer_inputs: Sequence[tuple[int, Tensor]] = ()
     _routes: dict[int, Routes] = field(default_factory=dict)
 
     @property

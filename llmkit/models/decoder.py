@@ -32,6 +32,7 @@ class Decoder:
     """A rank's part of one pipeline stage of a model. Without a pipeline, it has every layer."""
 
     invariant = True
+    token_ids: Tensor | None = None
 
     def __init__(self, weights: WeightLoader, spec: ModelSpec, shard: Shard) -> None:
         self.spec, self.shard, family = spec, shard, family_of(spec)
@@ -109,13 +110,23 @@ class Decoder:
         layers = zip(self.layers, ctx.caches, strict=True)
         for index, (layer, cache) in enumerate(layers, self.shard.layers.kept.start):
             ctx.kernels.enter_layer(index)
+            _copy_layer_input(ctx, index, residual, update)
             update = layer(ctx, residual, update, cache)
         ctx.kernels.enter_layer(NO_LAYER)
+        _copy_layer_input(ctx, self.spec.num_layers, residual, update)
         if self.shard.is_last:
             self.norm(ctx, residual, update, out)
         else:
             assert update is not None, "every stage has a layer"
             ctx.kernels.send(residual, update)
+
+
+def _copy_layer_input(
+    ctx: ForwardContext, index: int, residual: Tensor, update: Tensor | None
+) -> None:
+    for layer, out in ctx.layer_inputs:
+        if layer == index:
+            ctx.kernels.add(residual, update, out)
 
 
 def _embedding_name(weights: WeightLoader, spec: ModelSpec) -> str:

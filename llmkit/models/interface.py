@@ -31,6 +31,7 @@ class GeneratingModel(Model, Protocol):
     """A model whose hidden states go to an LM head."""
 
     head: Matrix
+    token_ids: Tensor | None  # of the LM head's outputs, if it has only some of the vocabulary
 
     def adjust_logits(self, kernels: Kernels, logits: Tensor) -> None:
         """Apply in place any scaling or soft cap that follows the LM head."""

@@ -4,6 +4,7 @@ import os
 import random
 
 import pytest
+from msgspec.structs import replace
 
 from llmkit.engine.kv.block_pool import BlockPool, chain_hash
 from llmkit.engine.kv.manager import KVCacheManager
@@ -50,6 +51,12 @@ def simulate(seed, *, with_adapters=None):
 
     no_timeouts = dict.fromkeys(["blame_timeout", "recovery_queue_timeout"], 1e9)
     features = {"speculative": not limits.snapshots and draw.random() < 0.4}
+    drafting = random.Random(f"drafts {seed}")  # apart, so that old seeds give the same requests
+    features["speculative"] |= bool(limits.snapshots) and drafting.random() < 0.3
+    if features["speculative"]:
+        limits = replace(limits, max_drafts=4)
+        for request in requests:
+            request.params = replace(request.params, temperature=drafting.choice([0.0, 1.0]))
     features["store"] = draw.choice([None, FakeStore()]) if limits.prefix_caching else None
     memory = random.Random(f"memory {seed}")  # apart, so that old seeds give the same requests
     features["keep_memory"] = memory.random() < 0.8
@@ -153,6 +160,9 @@ def test_the_seeds_reach_the_hard_cases():
         < sum(sum(c.accepted_by_position) for c in counters)
         < sum(c.draft_tokens for c in counters)
     )
+    speculating = [(w, step) for w in worlds for step in w.steps if step.draft_counts.any()]
+    assert sum(bool(world.limits.snapshots) for world, _ in speculating) > 10
+    assert sum(((s.draft_counts > 0) & (s.mask_starts >= 0)).any() for _, s in speculating) > 10
     more = [
         *worlds,
         *map(simulate, range(200, 400)),
@@ -175,11 +185,11 @@ def test_control_a_mask_that_is_early_is_caught(monkeypatch):
     send, early = simulation.Simulation.send, {}
 
     def send_and_compute(world, step):
-        early[step.id] = list(compute_masks(world.scheduler.inflight_steps[-1].spans))
+        early[world, step.id] = list(compute_masks(world.scheduler.inflight_steps[-1].spans))
         send(world, step)
 
     def send_early_masks(world, inflight):
-        world.masking = inflight.step.id, iter(early[inflight.step.id]), []
+        world.masking = inflight.step.id, iter(early[world, inflight.step.id]), []
 
     monkeypatch.setattr(simulation.Simulation, "send", send_and_compute)
     monkeypatch.setattr(simulation.Simulation, "send_masks", send_early_masks)

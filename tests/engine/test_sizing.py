@@ -7,7 +7,7 @@ from llmkit.checkpoint.cache_specs import token_bytes_in_block
 from llmkit.checkpoint.footprint import cache_specs, token_bytes
 from llmkit.checkpoint.shapes import SHAPES
 from llmkit.checkpoint.sharding import shard_of
-from llmkit.checkpoint.spec import ModelSpec
+from llmkit.checkpoint.spec import Checkpoint, ModelSpec
 from llmkit.config.engine import EngineConfig
 from llmkit.engine.messages import Device, Loaded
 from llmkit.engine.sizing import check_layout, plan_cache_groups, plan_limits, probe_limits
@@ -30,6 +30,11 @@ def spec(heads=9, kv_heads=3):
     )
 
 
+def checkpoint_of(model, has_draft=False):
+    draft = checkpoint_of(spec()) if has_draft else None
+    return Checkpoint(folder="", spec=model, weights={}, eos_token_ids=(), draft=draft)
+
+
 def plan(free=20 * GIB, state_bytes=0, window=0, **options):
     config = EngineConfig.from_options({"model": "m", **options})
     check_layout(config, spec())
@@ -44,7 +49,7 @@ def plan(free=20 * GIB, state_bytes=0, window=0, **options):
     delta = SHAPES["qwen3.5-122b-a10b"].delta if state_bytes else None
     windows = {"window": window, "windowed_layers": (1,)} if window else {}
     model = replace(spec(), delta=delta, **windows)
-    groups = plan_cache_groups(config, model, has_draft="spec_model" in options)
+    groups = plan_cache_groups(config, checkpoint_of(model, has_draft="spec_model" in options))
     return plan_limits(config, model, groups, [rank])
 
 
@@ -167,7 +172,7 @@ def test_a_sliding_window_needs_blocks_for_a_window_and_a_span(options, windows,
 def test_a_long_request_takes_little_more_cache_than_its_windows_need(name):
     spec, length = SHAPES[name], 32768
     config = EngineConfig.from_options({"model": name, "max_model_len": length})
-    windows = plan_cache_groups(config, spec, has_draft=False)
+    windows = plan_cache_groups(config, checkpoint_of(spec))
     layers = cache_specs(spec, shard_of(spec, 0, 1))
     taken = token_bytes_in_block(layers, windows) * sum(each or length for each in windows)
     least = sum(layer.token_bytes * (layer.window or length) for layer in layers)

@@ -68,3 +68,8 @@ def test_the_recurrence_is_accurate_when_every_key_is_the_same(triton_in, refere
             results.append(torch.empty_like(qkv[:, :16]))
             kernels.delta_rule(qkv, rates, torch.ones(2, 1), batch, states, results[-1])
     torch.testing.assert_close(*results, atol=5e-3, rtol=0)
+
+
+def test_rejected_draft_tokens_leave_no_trace_in_a_recurrence(triton_in):
+    case = ([20], 1, 1, 16, 16, 4)
+    assert torch.equal(recur(triton_in(), *case, 4, rollback=6), recur(triton_in(), *case))

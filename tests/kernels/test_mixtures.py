@@ -42,3 +42,14 @@ def test_rows_can_be_written_anywhere_in_a_matrix(kernels, first, count):
     kernels.write_rows(matrix, first, weight)
     wanted = torch.nn.functional.pad(weight, (0, 0, first, 140 - first - count))
     assert torch.equal(kernels.unpack(matrix), wanted)
+
+
+@given(recurrences(40), st.integers(1, 5), st.integers(1, 6))
+def test_rejected_draft_tokens_leave_no_trace_in_a_recurrence(
+    cpu, reference, case, chunk, rollback
+):
+    whole = recur(cpu, *case)
+    assert torch.equal(recur(cpu, *case, chunk, rollback=rollback), whole)
+    for chunked in (False, True):
+        got = recur(reference, *case, chunk, chunked, rollback)
+        torch.testing.assert_close(got, whole, atol=1e-4, rtol=1e-3)

@@ -43,7 +43,7 @@ def build_checkpoint(
     config = AutoConfig.for_model(model_type, **{**TINY_LLAMA, **special_ids, **overrides})
     with torch.random.fork_rng(devices=[]):
         model = AutoModelForCausalLM.from_config(config)
-    _randomise(model, seed)
+    randomise(model, seed)
     model.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype)
     model.save_pretrained(folder, max_shard_size="150KB" if shard else "1GB")
     _build_tokenizer(config.vocab_size).save_pretrained(folder)
@@ -55,7 +55,7 @@ def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def _randomise(model, seed):
+def randomise(model, seed):
     """Randomise the weights so that every one of them affects the output.
 
     Under transformers' own initialisation norms are 1, biases are 0 and attention is nearly

@@ -10,7 +10,7 @@ import numpy as np
 
 from llmkit.checkpoint.lora.adapter import Adapter, AdapterRecord
 from llmkit.engine.masks import unpack_masks
-from llmkit.engine.step import NO_ADAPTER, NO_LOGPROBS, StepResult, table_offsets
+from llmkit.engine.step import NO_ADAPTER, NO_LOGPROBS, StepResult, table_offsets, unmasked_drafts
 from llmkit.errors import EngineError
 
 # The vocabulary is small, so that stop tokens are common. Id 0 is unused, so that, as with a real
@@ -24,8 +24,11 @@ def mix(*values):
     return hash(values)  # tuples of integers hash alike in every process
 
 
-def choose(state, seed, banned):
-    allowed = [token for token in TOKENS if token not in banned]
+def choose(state, seed, banned, masked, is_greedy):
+    """As with a real model, a mask changes a greedy token only if it forbids that token."""
+    if masked and is_greedy and (best := choose(state, seed, banned, (), True)) not in masked:
+        return best
+    allowed = [token for token in TOKENS if token not in (*banned, *masked)]
     return allowed[mix(state, seed) % len(allowed)]
 
 
@@ -80,7 +83,7 @@ def run_alone(prompt, params, constraint=None, adapter=None):
     while len(output) < params.max_tokens:
         banned = params.stop_token_ids if len(output) < params.min_tokens else ()
         masked = masked_out(constraint and constraint.mask())
-        output.append(choose(state, params.seed, [*banned, *masked]))
+        output.append(choose(state, params.seed, banned, masked, not params.temperature))
         if constraint:
             constraint.tokens.append(output[-1])
         if output[-1] in params.stop_token_ids:
@@ -140,9 +143,7 @@ class FakeWorker:
         tables = self._tables(step)
         assert not step.awaits_masks
         banned = split(step.bias_ids, step.bias_counts)
-        if len(step.masks):
-            for ids, mask in zip(banned, unpack_masks(step, TOKENS.stop), strict=True):
-                ids += masked_out(mask)
+        masked = [masked_out(mask) for mask in unpack_masks(step, TOKENS.stop)]
         starts, rows, finite, drafts = step.starts.tolist(), [], [], []
         assert step.adapter_slots.max() < (limits.lora.slots if limits.lora else 0)
         origins = [self.adapters[slot] for slot in step.adapter_slots.tolist()]
@@ -163,15 +164,17 @@ class FakeWorker:
             befores = list(itertools.accumulate(context, mix, initial=origins[span]))
             is_sound = self._check_cache(own_tables, context, befores, starts[span])
             if limits.snapshots:
+                certain = end - int(step.draft_counts[span])
+                assert certain // limits.block_size == end // limits.block_size
                 is_sound &= self._recur(
-                    int(step.slots[span]), context, befores, starts[span], is_sound
+                    int(step.slots[span]), context[:certain], befores, starts[span], is_sound
                 )
             if not is_sound:
                 for table, position in itertools.product(own_tables, range(starts[span], end)):
                     self.cache[self._place(table, position)] = DAMAGED
             finite.append(self.nan_token not in context)
             rows += self._logit_rows(
-                step, span, context, banned[span], origins[span] if is_sound else -1
+                step, span, context, banned[span], masked[span], origins[span] if is_sound else -1
             )
         for slot, index in step.saves.reshape(-1, 2).tolist():
             self.snapshots[index] = self.states[slot]
@@ -234,19 +237,21 @@ class FakeWorker:
         if not is_sound or (start and self.states[slot] == DAMAGED):
             self.states[slot] = DAMAGED
             return False
-        self.states[slot] = functools.reduce(
-            mix, context[start:], self.states[slot] if start else befores[0]
-        )
-        assert self.states[slot] == befores[-1], "a wrong recurrent state"
+        position, state = self.states[slot] if start else (0, befores[0])
+        assert start - (self.limits.max_drafts or 0) <= position <= start  # past accepted drafts
+        self.states[slot] = len(context), functools.reduce(mix, context[position:], state)
+        assert self.states[slot][1] == befores[len(context)], "a wrong recurrent state"
         return True
 
-    def _logit_rows(self, step, span, context, banned, state):
+    def _logit_rows(self, step, span, context, banned, masked, state):
         history, rows = self.history[step.slots[span]], []
         first = len(context) - int(step.logit_counts[span])
         for position, token in enumerate(context):
             state = mix(state, token)
             if position >= len(context) - 1 - step.draft_counts[span] and step.samples[span]:
-                rows.append((state, choose(state, int(step.seeds[span]), banned)))
+                seed, is_greedy = int(step.seeds[span]), not step.temperatures[span]
+                rows.append((state, choose(state, seed, banned, masked, is_greedy)))
+                masked = () if unmasked_drafts(step)[span] else masked
                 if self.limits.stages == 1:
                     history[position + 1 : position + 2] = [rows[-1][1]]
             elif position >= first:

@@ -4,16 +4,16 @@ from collections import deque
 
 import torch
 
-from llmkit.checkpoint import open_checkpoint
+from llmkit.checkpoint import open_models
 from llmkit.checkpoint.cache_specs import choose_groups
 from llmkit.checkpoint.sharding import shard_of
-from llmkit.config.engine import ModelConfig
+from llmkit.config.engine import EngineConfig
 from llmkit.engine.limits import Limits
 from llmkit.engine.messages import LoadAdapter
 from llmkit.engine.scheduler.scheduler import Scheduler
 from llmkit.engine.step import Step, StepResult
 from llmkit.engine.wire import MessageDecoder, encode
-from llmkit.engine.worker.runner import ModelRunner
+from llmkit.engine.worker.assembly import build_runner
 from llmkit.models import open_model
 
 
@@ -21,21 +21,26 @@ class InlineModel:
     """Runs requests through the real scheduler and model runner, with no worker process."""
 
     def __init__(self, model, kernels, **options):
-        config = ModelConfig(model=str(model), **options)
-        checkpoint = open_checkpoint(config)
+        config = EngineConfig.from_options({"model": str(model), **options})
+        checkpoint = open_models(config)
         self.kernels = kernels
-        self.model = open_model(checkpoint, config, kernels, shard_of(checkpoint.spec, 0, 1))
+        self.model, self.draft = (
+            each and open_model(each, config.model, kernels, shard_of(each.spec, 0, 1))
+            for each in (checkpoint, checkpoint.draft)
+        )
 
-    def run(self, *waves, depth=2, eager=False, **sizes):
+    def run(self, *waves, depth=2, eager=False, proposer=None, on_start=None, **sizes):
         """Finish each wave of requests in turn, and return the scheduler."""
         defaults = {"num_blocks": 200, "block_size": 16, "max_model_len": 512, "max_seqs": 16}
         defaults["snapshots"] = 8 if self.model.spec.delta else None
-        defaults["windows"] = choose_groups([self.model.cache_specs], 512, 1)
+        specs = self.model.cache_specs + (self.draft.cache_specs if self.draft else [])
+        defaults["windows"] = choose_groups([specs], 512, 1)
+        defaults["max_drafts"] = proposer and proposer.max_drafts
         sizes = defaults | {"max_tokens": 512, "max_span": 512} | sizes
         groups = len(sizes["windows"]) or 1
         limits = Limits(**sizes | {"num_blocks": sizes["num_blocks"] * groups})
-        scheduler = Scheduler(limits, b"", compare_checksums=False)
-        runner = ModelRunner(self.model, self.kernels, limits, eager=eager)
+        scheduler = Scheduler(limits, b"", compare_checksums=False, proposer=proposer)
+        runner = build_runner(self.model, self.draft, self.kernels, limits, eager=eager)
         runner.prepare(lambda done, total: None)
         for cache in runner.cache.layers:
             for tensor in filter(torch.is_tensor, vars(cache).values()):
@@ -43,6 +48,8 @@ class InlineModel:
         for weights in runner.lora_slots.weights.values() if runner.lora_slots else ():
             weights.a.fill_(torch.nan)
             weights.b.fill_(torch.nan)
+        if on_start:
+            on_start(runner)
         loaded = {}
         read_step, read_result, sent = MessageDecoder(Step), MessageDecoder(StepResult), deque()
         self.outputs = []

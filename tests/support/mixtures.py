@@ -56,8 +56,22 @@ def mix(kernels, moe, rows, part=slice(None), spoil=None, inputs=37):
     return routes.experts, out
 
 
-def recur(kernels, lengths, key_heads, group, key_dim, value_dim, taps, chunk=None, chunked=None):
-    """Run a batch through the delta net, `chunk` tokens of each a step. States start as NaN."""
+def recur(
+    kernels,
+    lengths,
+    key_heads,
+    group,
+    key_dim,
+    value_dim,
+    taps,
+    chunk=None,
+    chunked=None,
+    rollback=0,
+):
+    """Run a batch through the delta net, `chunk` tokens of each a step. States start as NaN.
+
+    With `rollback`, all but a step's first token are drafts, and some wrong drafts follow them.
+    """
     torch.manual_seed(0)
     heads, dtype = key_heads * group, kernels.activation_dtype
     channels, width = 2 * key_heads * key_dim + heads * value_dim, heads * value_dim
@@ -68,18 +82,26 @@ def recur(kernels, lengths, key_heads, group, key_dim, value_dim, taps, chunk=No
         torch.randn(value_dim),
     )
     shapes = (taps - 1, channels), (heads, key_dim, value_dim)
-    spec = RecurrentSpec(shapes, channels * dtype.itemsize + 8 * heads)
-    shapes = spec.all_shapes(kernels.chunks_recurrence if chunked is None else chunked)
-    states = States(*(torch.full((len(lengths), *shape), torch.nan) for shape in shapes))
+    spec = RecurrentSpec(*shapes, channels * dtype.itemsize + 8 * heads)
+    shapes = spec.shapes(kernels.chunks_recurrence if chunked is None else chunked, rollback)
+    states = States(
+        **{k: torch.full((len(lengths), *shape), torch.nan) for k, shape in shapes.items()}
+    )
     results = {}
     chunk = chunk or max(lengths)
-    for start in range(0, max(lengths), chunk):
-        spans = [range(start, min(start + chunk, length)) for length in lengths]
+    start = 0
+    while start < max(lengths):
+        end, wrong = start + chunk, 0
+        if rollback:  # the first token is certain, and the others are drafts
+            drafts = min(chunk - 1 + rollback // 2, rollback, 15 - (start + 1) % 16)
+            end = start + min(chunk, 1 + drafts)
+            wrong = start + 1 + drafts - end
+        spans = [range(start, min(end + wrong, length)) for length in lengths]
         rows = [(slot, position) for slot, span in enumerate(spans) for position in span]
         slots, positions = ints(rows).T.contiguous()
         bounds = ints([0, *itertools.accumulate(map(len, spans))])
         batch = Batch(slots, positions, slots, slots, slots, bounds)
-        parts = torch.stack([given[slot][p] for slot, p in rows]).split(
+        parts = torch.stack([given[slot][p] * (1 if p < end else -2) for slot, p in rows]).split(
             [channels, 2 * heads, width], 1
         )
         x, rates, gate = (part.contiguous() for part in parts)
@@ -90,6 +112,7 @@ def recur(kernels, lengths, key_heads, group, key_dim, value_dim, taps, chunk=No
         kernels.gated_norm(gate, norm, 1e-2, out)
         kernels.sigmoid_mul(gate, out)
         results |= zip(rows, out, strict=True)
+        start = end
     return torch.stack([results[key] for key in sorted(results)])
 
 

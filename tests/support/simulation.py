@@ -3,6 +3,7 @@
 Sizes, requests, aborts and faults are all drawn from one seed.
 """
 
+import copy
 import random
 from collections import Counter, deque
 
@@ -85,6 +86,7 @@ def draw_requests(draw, limits, planted):
             min_tokens=draw.choice([0, max_tokens // 2]),
             stop_token_ids=frozenset(draw.choice([[], [1]])),
             seed=draw.randrange(3),
+            temperature=1.0,
             prompt_logprobs=draw.choice([None, None, None, 0]),
         )
         constraint = FakeConstraint(draw.randrange(3), dead_end=draw.choice([None, None, None, 2]))
@@ -122,8 +124,10 @@ class FakeProposer(Proposer):
 
     def _draft(self, placement, room, batch_size):
         request = placement.request
-        params = TokenParams(max_tokens=self.draw.randint(0, room), seed=request.params.seed)
-        right, _ = run_alone(request.tokens, params, adapter=request.adapter)
+        params = replace(request.params, max_tokens=self.draw.randint(0, room), min_tokens=0)
+        params = replace(params, stop_token_ids=frozenset())
+        constraint = copy.deepcopy(request.constraint)
+        right, _ = run_alone(request.tokens, params, constraint, request.adapter)
         return [t if self.draw.random() < 0.8 else self.draw.choice(TOKENS) for t in right]
 
 

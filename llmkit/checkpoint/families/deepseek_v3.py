@@ -73,6 +73,7 @@ FAMILY = Family(
     },
     read_config=read_config,
     layer=layer,
+    mtp=glm4_moe.FAMILY.mtp,
     tensor_renames={
         r"^(language_model\.model|model\.language_model)\.": "model.",
         r"^language_model\.lm_head\.": "lm_head.",

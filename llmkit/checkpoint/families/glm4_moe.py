@@ -9,6 +9,7 @@ from llmkit.checkpoint.family import (
     SIGMOID_GATING,
     Family,
     GgufArchitecture,
+    MtpNames,
     SpecChanges,
     read_moe,
 )
@@ -75,6 +76,14 @@ FAMILY = Family(
     layer=layer,
     # Checkpoints end with an extra layer for multi-token prediction.
     unused_tensors=lambda spec: [rf"^model\.layers\.{spec.num_layers}\."],
+    mtp=MtpNames(
+        count_key="num_nextn_predict_layers",
+        layer="model.layers.{n}",
+        projection="{layer}.eh_proj",
+        embedding_norm="{layer}.enorm",
+        hidden_norm="{layer}.hnorm",
+        final_norm="{layer}.shared_head.norm",
+    ),
     gguf=GgufArchitecture(
         "glm4moe",
         defaults={

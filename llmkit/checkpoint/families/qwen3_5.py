@@ -7,6 +7,7 @@ from msgspec import Meta
 from llmkit.checkpoint.family import (
     Family,
     GgufArchitecture,
+    MtpNames,
     SpecChanges,
     layers_of_type,
 )
@@ -69,8 +70,15 @@ FAMILY = Family(
     read_config=read_config,
     layer=layer,
     norm_offset=1.0,  # the norms multiply by 1 + weight
-    tensor_renames={r"^model\.(language_model\.)+": "model."},
-    # The vision encoder and the multi-token prediction layers are not run.
+    tensor_renames={r"^model\.(language_model\.)+": "model.", r"^model\.mtp\.": "mtp."},
     unused_tensors=lambda spec: [r"^(model\.)?(visual|mtp)\."],
+    mtp=MtpNames(
+        count_key="mtp_num_hidden_layers",
+        layer="mtp.layers.0",
+        projection="mtp.fc",
+        embedding_norm="mtp.pre_fc_norm_embedding",
+        hidden_norm="mtp.pre_fc_norm_hidden",
+        final_norm="mtp.norm",
+    ),
     gguf=GgufArchitecture("qwen35"),
 )

@@ -53,5 +53,6 @@ FAMILY = Family(
     norm_offset=qwen3_5.FAMILY.norm_offset,
     tensor_renames=qwen3_5.FAMILY.tensor_renames,
     unused_tensors=qwen3_5.FAMILY.unused_tensors,
+    mtp=qwen3_5.FAMILY.mtp,
     gguf=GgufArchitecture("qwen35moe", defaults={"expert_gating_func": SOFTMAX_GATING}),
 )

@@ -160,6 +160,10 @@ class KVCacheManager:
                 return room
         return count
 
+    def most_drafts(self, placement: Placement) -> int:
+        """How many draft tokens the cache could take back after the request's next position."""
+        return self.snapshots.most_drafts(placement) if self.snapshots else self._limits.max_span
+
     def will_free_blocks(self, running: Iterable[Placement]) -> bool:
         """Whether blocks will be freed when the steps and copies under way have ended."""
         if self.transfers and self.transfers.copies:
@@ -182,7 +186,7 @@ class KVCacheManager:
             first, end = span.start // size, (span.start + span.length) // size
             for table in span.placement.tables if first < end else ():
                 filled += table.blocks[first - table.first : end - table.first]
-            certain = (span.start + span.length - span.drafts) // unit * unit
+            certain = span.certain_end // unit * unit
             if certain % size:
                 checksums.check_partial(span.placement, certain)
         checksums.record("block", filled)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from llmkit.checkpoint.cache_specs import DELTA_CHUNK
 from llmkit.engine.kv.block_pool import BlockPool
 from llmkit.engine.kv.groups import CacheGroup
 from llmkit.engine.scheduler.placement import Placement, Span
@@ -71,11 +72,19 @@ class RecurrentGroup(CacheGroup):
             self._restoring[placement] = found
         return found
 
+    def most_drafts(self, placement: Placement) -> int:
+        """No draft token may end a chunk, which changes the state for good, or a block.
+
+        So each block ends with the first position of a span, after which a backup can be saved.
+        """
+        after = placement.scheduled + 1
+        return min(unit - 1 - after % unit for unit in (DELTA_CHUNK, self.block_size))
+
     def plan_copies(self, spans: Sequence[Span]) -> dict[str, Ints]:
         """Return the `restores` and `saves` arrays for the step that has these spans."""
         saves: list[int] = []
         for span in spans:
-            placement, end = span.placement, span.start + span.length
+            placement, end = span.placement, span.certain_end
             wanted = end in placement.snapshot_positions or self._is_backup_due(placement, end)
             if wanted and (index := self.pool.allocate(1)):
                 self._saving[placement, end], placement.saved_at = index, end
@@ -85,7 +94,7 @@ class RecurrentGroup(CacheGroup):
 
     def commit(self, span: Span, *, valid: bool) -> bytes | None:
         """Unpin a finished span's snapshots. Returns the hash of the one it published, if any."""
-        placement, end, published = span.placement, span.start + span.length, None
+        placement, end, published = span.placement, span.certain_end, None
         if restored := self._restoring.pop(placement, None):
             self._unpin(placement, _Backup(span.start, *restored), valid=valid)
         if saved := self._saving.pop((placement, end), None):

@@ -4,7 +4,7 @@ import numpy as np
 
 from llmkit.engine.request import EngineOutput, Request, TokenLogprobs
 from llmkit.engine.scheduler.placement import Span
-from llmkit.engine.step import ScoreGroup, Step, StepResult, ranges
+from llmkit.engine.step import ScoreGroup, Step, StepResult, ranges, unmasked_drafts
 from llmkit.errors import EngineError
 
 
@@ -17,7 +17,10 @@ class ResultReader:
         self._tokens: list[int] = result.tokens.tolist()
         # By row: the draft token that was run at the next position.
         self._drafts: dict[int, int] = {}
+        self._unmasked: set[int] = set()  # the slots whose rows after a draft token had no mask
         if len(result.drafts):
+            if step.awaits_masks:
+                self._unmasked = set(step.slots[unmasked_drafts(step)].tolist())
             lasts = step.logit_counts.cumsum() - 1
             rows = ranges(lasts - step.draft_counts, step.draft_counts)
             self._drafts = dict(zip(rows.tolist(), result.drafts.tolist(), strict=True))
@@ -84,12 +87,22 @@ class ResultReader:
     def apply_drafts(self, span: Span, row: int) -> list[EngineOutput]:
         """Append the span's samples, up to and including the first that differs from its draft."""
         request, outputs = span.placement.request, []
+        constraint = request.constraint
+        used = constraint.mask() if constraint else None
         for at in range(row, row + span.length):
+            if constraint and at > row and not self._obeys(constraint.mask(), used, span, at):
+                break
             request.checksums.append(self._checksums[at])
             outputs.append(output := self._append(request, at))
-            if output.finish_reason or output.token_id != self._drafts.get(at):
+            if output.finish_reason or output.error or output.token_id != self._drafts.get(at):
                 break
         return outputs
+
+    def _obeys(self, mask: bytes | None, used: bytes | None, span: Span, row: int) -> bool:
+        """Whether a row after a draft token sampled what it would have with its own mask."""
+        if span.placement.slot not in self._unmasked:
+            return mask == used
+        return not mask or bool(mask[self._tokens[row] // 8] >> self._tokens[row] % 8 & 1)
 
     def _append(self, request: Request, row: int) -> EngineOutput:
         params = request.params

@@ -81,6 +81,7 @@ class SpeculativeDecode(DecodePolicy):
         self._reserved -= 1
         if placement.in_flight:  # draft tokens can only follow a committed token
             return self._base.take_span(placement, budget)
+        room = min(room, self._kv_cache.most_drafts(placement))
         drafts = self._proposer.propose(placement, self.batch_size)[:room]
         count = self._kv_cache.make_room(placement, 1 + len(drafts), len(self._running)) - 1
         return placement.take_committed(drafts[:count])

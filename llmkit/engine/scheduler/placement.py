@@ -133,6 +133,11 @@ class Span(msgspec.Struct, frozen=True, gc=False):
     drafts: int = 0  # how many tokens at its end are draft tokens
     tail: tuple[int, ...] = ()  # the tokens from `start` on, if the host must send them
 
+    @property
+    def certain_end(self) -> int:
+        """One past its last position that is not a draft token's."""
+        return self.start + self.length - self.drafts
+
 
 def build_step(step_id: int, spans: Sequence[Span], **fields: Any) -> Step:
     """Pack spans into the flat arrays of a step. `fields` has its copies and checks."""

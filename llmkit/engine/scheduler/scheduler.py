@@ -349,10 +349,10 @@ class Scheduler:
         placement.scheduled = span.start + len(new)  # rejected positions are computed again
         self.proposer.note_outcome(placement, span.drafts, accepted)
         self.counters.count_drafts(span.drafts, accepted)
-        self.counters.generated_tokens += len(new)
+        self.counters.generated_tokens += len(new) - bool(new[-1].error)
         self.kv_cache.commit(placement, placement.scheduled)
         outputs += new
-        if new[-1].finish_reason:
+        if new[-1].finish_reason or new[-1].error:
             self._evict(placement)
 
     def _commit_span(

@@ -4,7 +4,7 @@ from llmkit.checkpoint.footprint import parameter_count
 from llmkit.checkpoint.sharding import shard_of
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.speculation import SpeculationConfig
-from llmkit.engine.speculation.draft import DraftModelProposer
+from llmkit.engine.speculation.draft import DraftHeadProposer, DraftModelProposer
 from llmkit.engine.speculation.ngram import NgramProposer
 from llmkit.engine.speculation.proposer import Proposer
 
@@ -21,4 +21,5 @@ def open_proposer(config: SpeculationConfig, checkpoint: Checkpoint) -> Proposer
         parameter_count(spec, shard_of(spec, 0, 1), active=True)
         for spec in (checkpoint.draft.spec, checkpoint.spec)
     )
-    return DraftModelProposer(plan.num_speculative_tokens, draft / target)
+    kind = DraftHeadProposer if checkpoint.draft_head else DraftModelProposer
+    return kind(plan.num_speculative_tokens, draft / target)

@@ -9,6 +9,7 @@ or in the worker (subclass `WorkerProposer`).
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+from llmkit.engine.masks import SlowConstraint
 from llmkit.engine.scheduler.placement import Placement
 from llmkit.engine.speculation.costs import StepCostModel
 
@@ -32,9 +33,9 @@ class Proposer(ABC):
         """
         request = placement.request
         room = min(self.max_drafts, placement.end - len(request.tokens))
-        # A request that is being retried after bad logits does not speculate. Nor does one with
-        # an output constraint or short of `min_tokens`, because a mask covers only one position.
-        if request.constraint or request.avoid_cache or room < 1:
+        # A request that is being retried after bad logits does not speculate. Nor does one whose
+        # masks are too slow for a commit to compute, or one that is short of `min_tokens`.
+        if type(request.constraint) is SlowConstraint or request.avoid_cache or room < 1:
             return ()
         if request.output_len < max(request.params.min_tokens, 1):
             return ()

@@ -6,7 +6,6 @@ from typing import cast
 from llmkit.checkpoint import footprint
 from llmkit.checkpoint.fallback import FALLBACK
 from llmkit.checkpoint.lora.spec import plan_lora, slot_bytes
-from llmkit.checkpoint.sharding import shard_of
 from llmkit.engine.memory_store import StoreClient, StoreKey
 from llmkit.engine.messages import LoadModel
 from llmkit.engine.sizing import WORKING_BYTES, format_bytes
@@ -34,7 +33,7 @@ class RankModels:
         self._load, self._kernels, config = load, kernels, load.config
         sizes = (config.device.tensor_parallel_size, config.device.pipeline_parallel_size)
         self._checkpoints = [each for each in (load.checkpoint, load.checkpoint.draft) if each]
-        self.parts = [(c.spec, shard_of(c.spec, load.rank, *sizes)) for c in self._checkpoints]
+        self.parts = footprint.parts_of(load.checkpoint, load.rank, *sizes)
         self.packed_bytes = sum(
             footprint.weight_bytes(*part, packs_gguf=kernels.packs_gguf) for part in self.parts
         )

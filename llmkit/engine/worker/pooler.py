@@ -47,7 +47,8 @@ class Pooler:
             wants_each_token = step.logit_counts[spans] > 1
             firsts = np.where(wants_each_token, rows, (ends - step.lengths)[spans])
         self._ranges = firsts, firsts if self._spec.method == "cls" else rows
-        return SamplingPlan(rows, spans, positions[rows], step.samples[spans], NO_LOGPROBS, [])
+        samples, no_masks = step.samples[spans], step.mask_starts[spans]
+        return SamplingPlan(rows, spans, positions[rows], samples, no_masks, NO_LOGPROBS, [])
 
     def run(self, plan: SamplingPlan) -> tuple[list[Sampled], list[ScoreGroup]]:
         tiles = []

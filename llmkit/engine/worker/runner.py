@@ -3,15 +3,14 @@
 import functools
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 import torch
-from msgspec.structs import replace
 from numpy.typing import NDArray
 from torch import Tensor
 
-from llmkit.checkpoint.cache_specs import paged_specs
+from llmkit.checkpoint.cache_specs import CacheSpec, paged_specs
 from llmkit.checkpoint.footprint import parameter_count
 from llmkit.engine.limits import Limits
 from llmkit.engine.masks import Masks, with_masks
@@ -28,7 +27,6 @@ from llmkit.engine.step import (
     table_offsets,
 )
 from llmkit.engine.worker.adapters import StagedAdapters, unpack_adapter
-from llmkit.engine.worker.drafter import DraftModelRunner
 from llmkit.engine.worker.embedding_ids import StagedEmbeddingIds
 from llmkit.engine.worker.pooler import Pooler
 from llmkit.engine.worker.recordings import Recordings
@@ -43,10 +41,9 @@ from llmkit.engine.worker.staging import (
     upload,
 )
 from llmkit.kernels.interface import Kernels
-from llmkit.kernels.memory.region import TensorSpec
 from llmkit.kernels.operands import Batch
 from llmkit.models import NativeModel
-from llmkit.models.caches import Allocator, CacheSizes, CacheTensors, allocate_private
+from llmkit.models.caches import Allocator, Cache, CacheSizes, CacheTensors, allocate_private
 from llmkit.models.context import ForwardContext
 from llmkit.models.interface import GeneratingModel, Model, PoolingModel
 from llmkit.models.lora import LoraSlots
@@ -114,6 +111,24 @@ class ForwardedStep(NamedTuple):
         return StepForwarded(cache_sums=self.cache_sums)
 
 
+class Drafter(Protocol):
+    """Writes a step's draft tokens into the requests' histories, before the model runs."""
+
+    runner: "ModelRunner"
+
+    def propose(self, step: Step) -> None:
+        """It is called for every step, even one with no draft tokens."""
+
+    def forget(self, blocks: Sequence[int]) -> None:
+        """Note that these blocks got their content from a tier, and not from a step."""
+
+    def stage(self, step: Step, padded_rows: int) -> None:
+        """Upload what `run_model` needs for the step."""
+
+    def run_model(self, model: Model, ctx: ForwardContext, hidden: Tensor) -> None:
+        """Run the model's forward pass, with anything that later drafts need of it."""
+
+
 class ModelRunner:
     """Runs steps on one rank, and owns its buffers. Steps can rebuild everything in them.
 
@@ -129,24 +144,28 @@ class ModelRunner:
         eager: bool,
         history: Tensor | None = None,
         allocate: Allocator = allocate_private,
+        extra_layers: Sequence[CacheSpec] = (),
+        caches: Sequence[Cache] = (),
     ) -> None:
+        """The cache also gets `extra_layers`. Given `caches`, the runner allocates none."""
         spec, device = model.spec, kernels.device
         self._model, self._kernels, self._limits = model, kernels, limits
-        sizes = CacheSizes(limits.num_blocks + 1, limits.block_size, limits.states, limits.windows)
-        self.cache = CacheTensors(kernels, model.cache_specs, sizes, allocate)
-        self._allocate = allocate
+        blocks, rollback = limits.num_blocks + 1, limits.max_drafts or 0
+        sizes = CacheSizes(blocks, limits.block_size, limits.states, limits.windows, rollback)
+        specs = [] if caches else [*model.cache_specs, *extra_layers]
+        self.cache = CacheTensors(kernels, specs, sizes, allocate)
+        self._caches = caches or self.cache.layers[: len(model.cache_specs)]
         paged = paged_specs(model.cache_specs).values()
         self._widest_head = max((each.head_dim for each in paged), default=spec.head_dim)
-        self._rope = [table.to(device) for table in model.rope_tables(limits.max_model_len)]
+        self.rope_tables = [table.to(device) for table in model.rope_tables(limits.max_model_len)]
         self._workspace = Workspace(kernels, limits.max_tokens)
         self.lora_slots = slots = None
         if limits.lora:
             sites = cast(NativeModel, model).lora_sites()
             self.lora_slots = slots = LoraSlots(sites, limits.lora, device)
         self._adapters = slots and StagedAdapters(slots, kernels, self._workspace)
-        self._history = _new_history(limits, device) if history is None else history
-        self.draft: ModelRunner | None = None
-        self._drafter: DraftModelRunner | None = None
+        self.history = _new_history(limits, device) if history is None else history
+        self.drafter: Drafter | None = None
         self._slots, self._positions, self._finite, *self._tables = (
             StagedTensor(limits.max_tokens, torch.int32, device)
             for _ in range(3 + max(len(limits.windows), 1))  # a `Batch` always has tables
@@ -162,20 +181,11 @@ class ModelRunner:
             self._head = Pooler(cast(PoolingModel, model), kernels, limits, hidden, eager)
         elif self.samples:
             generating = cast(GeneratingModel, model)
-            self._head = Sampler(generating, kernels, limits, hidden, self._history, slots, eager)
+            self._head = Sampler(generating, kernels, limits, hidden, self.history, slots, eager)
 
     @property
     def padded_sizes(self) -> tuple[int, ...]:
         return self._forward.sizes
-
-    def add_draft_model(self, model: Model, kernels: Kernels, *, eager: bool) -> None:
-        limits, allocate = replace(self._limits, lora=None), self._allocate
-        self.draft = ModelRunner(
-            model, kernels, limits, eager=eager, history=self._history, allocate=allocate
-        )
-        counts = TensorSpec((limits.num_blocks + 1,), torch.int32)
-        (filled,) = allocate([counts], torch.device("cpu"))
-        self._drafter = DraftModelRunner(self.draft.launch, limits, filled.numpy())
 
     def load_adapter(self, command: LoadAdapter, data: bytearray) -> None:
         """Replace a slot's adapter, for the steps that are launched later."""
@@ -185,8 +195,8 @@ class ModelRunner:
 
     def note_imported(self, blocks: Sequence[int]) -> None:
         """Note that these blocks got their content from a tier, and not from a step."""
-        if self._drafter:
-            self._drafter.forget(blocks)
+        if self.drafter:
+            self.drafter.forget(blocks)
 
     def prepare(self, on_progress: Callable[[int, int], None]) -> None:
         """Compile kernels and record calls now, so that no step has to wait for that."""
@@ -201,8 +211,8 @@ class ModelRunner:
                 on_progress(done, len(preparations))
                 self._kernels.enter_phase(phase)
                 preparation()
-        if self.draft:
-            self.draft.prepare(on_progress)
+        if self.drafter:
+            self.drafter.runner.prepare(on_progress)
 
     def run(self, step: Step) -> StepResult:
         result = self.launch(step).result()
@@ -227,11 +237,12 @@ class ModelRunner:
         if len(step.tokens):
             self._upload_tokens(step)
         if len(step.tails):
-            scatter(step.tails, self._history_indices(step, 0, step.tail_counts), self._history)
-        if self._drafter:
-            self._drafter.propose(step)
-            kernels.enter_phase(Phase.FORWARD)
+            scatter(step.tails, self._history_indices(step, 0, step.tail_counts), self.history)
         padded = self._forward.padded(len(rows))
+        if self.drafter:
+            self.drafter.propose(step)
+            self.drafter.stage(step, padded)
+            kernels.enter_phase(Phase.FORWARD)
         offsets = table_offsets(step, self._limits.windows, self._limits.block_size)
         tables = [each[spans] for each in offsets]
         self._stage(step.slots[spans], positions, tables, step.blocks, ends, padded)
@@ -317,17 +328,17 @@ class ModelRunner:
         ends = step.token_counts.cumsum()
         for span in np.flatnonzero(step.token_counts):
             known = step.tokens[ends[span] - step.token_counts[span] : ends[span]]
-            upload(known, self._history[int(step.slots[span])])
+            upload(known, self.history[int(step.slots[span])])
 
     def _read_drafts(self, step: Step) -> Ints:
         if not len(step.tails):
             return step.tails
         counts = step.draft_counts
-        return gather(self._history, self._history_indices(step, step.lengths - counts, counts))
+        return gather(self.history, self._history_indices(step, step.lengths - counts, counts))
 
     def _history_indices(self, step: Step, offsets: Ints | int, counts: Ints) -> Longs:
         """The flat indices in the history of `counts` tokens of each span, from `offsets` on."""
-        firsts = step.slots.astype(np.int64) * self._history.shape[1] + step.starts
+        firsts = step.slots.astype(np.int64) * self.history.shape[1] + step.starts
         return ranges(firsts + offsets, counts)
 
     def _stage(
@@ -355,16 +366,21 @@ class ModelRunner:
                 positions=self._positions.tensor[:rows],
                 tables=tables.tensor[:rows],
                 blocks=self._blocks.tensor,
-                history=self._history,
+                history=self.history,
                 bounds=self._bounds.tensor[: rows + 1],
             )
             for tables in self._tables
         ]
-        caches, ids = self.cache.layers, self._ids.first(rows) if self._ids else None
+        caches, ids = self._caches, self._ids.first(rows) if self._ids else None
         lora = self._adapters.first(rows) if self._adapters else None
-        run = ForwardContext(self._kernels, batches, caches, self._rope, self._workspace, ids, lora)
+        run = ForwardContext(
+            self._kernels, batches, caches, self.rope_tables, self._workspace, ids, lora
+        )
         hidden = run.buffer("hidden", self._model.spec.hidden_size)
-        self._model(run, hidden)
+        if self.drafter:
+            self.drafter.run_model(self._model, run, hidden)
+        else:
+            self._model(run, hidden)
         if self.samples:  # any NaN in a row, or in what it attended to, reaches `hidden`
             self._kernels.all_finite(hidden, self._finite.tensor[:rows])
 

@@ -19,6 +19,7 @@ from llmkit.engine.step import (
     Longs,
     ScoreGroup,
     Step,
+    unmasked_drafts,
 )
 from llmkit.engine.worker.adapters import StagedAdapters
 from llmkit.engine.worker.group_scorer import GroupPlan, GroupScorer
@@ -74,6 +75,7 @@ class SamplingPlan(NamedTuple):
     spans: Ints
     positions: Ints
     samples: Flags
+    mask_starts: Ints
     top_width: int  # of the rows that are in no group
     groups: list[GroupPlan]
 
@@ -107,13 +109,15 @@ class Sampler:
         self._bias_ends = staged(spans + 1)
         self._bias_ids, self._bias_values = staged(biases), staged(biases, torch.float32)
         self._many_biases: tuple[Tensor, Tensor] | None = None
-        self._mask_starts = staged(spans)
-        self._mask_starts.write(np.full(spans, NO_MASK, np.int32))
+        self._mask_starts = staged(self._tile_rows)
+        self._mask_starts.write(np.full(self._tile_rows, NO_MASK, np.int32))
         self._masks = staged(spans * mask_words(model.spec.vocab_size))
         self._rows, self._spans, self._positions, self._samples, self._tokens, self._finite = (
             staged(self._tile_rows) for _ in range(6)
         )
         self._checksums = staged(self._tile_rows, torch.int64)
+        if model.token_ids is not None:  # the other tokens are never written
+            self._logits(self._tile_rows).fill_(-torch.inf)
 
     def stage(self, step: Step, ends: Ints, spans: Ints, positions: Ints) -> SamplingPlan:
         """Upload the step's sampling inputs. This can run before the forward pass."""
@@ -130,7 +134,10 @@ class Sampler:
             for group in groups:
                 wanted[group.rows] = NO_LOGPROBS
             width = max(wanted.tolist())
-        plan = SamplingPlan(rows, spans, positions, samples, width, groups)
+        mask_starts = step.mask_starts[spans]
+        if len(step.masks) and len(step.tails):
+            mask_starts[(positions > first_sample) & unmasked_drafts(step)[spans]] = NO_MASK
+        plan = SamplingPlan(rows, spans, positions, samples, mask_starts, width, groups)
         self._stage_tile(plan, 0)
         return plan
 
@@ -156,6 +163,7 @@ class Sampler:
             self._spans.write_padded(plan.spans[tile], padded, 0)
             self._positions.write_padded(plan.positions[tile], padded, 0)
             self._samples.write_padded(plan.samples[tile], padded, 0)
+            self._mask_starts.write_padded(plan.mask_starts[tile], padded, NO_MASK)
             if self._adapters:
                 self._adapters.stage(self._adapter_slots[plan.spans[tile]])
 
@@ -163,7 +171,6 @@ class Sampler:
         for name, staged in self._by_span.items():
             staged.write(getattr(step, name))
         self._adapter_slots = step.adapter_slots
-        self._mask_starts.write(step.mask_starts)
         if len(step.masks):
             self._masks.write(step.masks)
         ends = np.zeros(len(step.slots) + 1, np.int32)
@@ -205,18 +212,27 @@ class Sampler:
             **{name: staged.tensor for name, staged in self._by_span.items()},
         )
         kernels.gather_rows(self._hidden, self._rows.tensor[:rows], hidden)
-        head, widths, own = self._model.head, self._model.shard.vocab_widths, logits
+        self._compute_logits(hidden, logits)
+        kernels.all_finite(logits, self._finite.tensor[:rows])
+        kernels.checksum(logits, self._checksums.tensor[:rows])
+        kernels.sample(logits, metadata, self._tokens.tensor[:rows])
+
+    def _compute_logits(self, hidden: Tensor, logits: Tensor) -> None:
+        kernels, rows, token_ids = self._kernels, len(hidden), self._model.token_ids
+        head, widths = self._model.head, self._model.shard.vocab_widths
+        own = whole = logits
+        if token_ids is not None:
+            own = whole = self._workspace.get("some logits", rows, len(token_ids), torch.float32)
         if len(widths) > 1:
             own = self._workspace.get("own logits", rows, head.outputs, torch.float32)
         kernels.linear(hidden, head, own)
         if self._adapters:
             self._adapters.first(rows).add(cast(Decoder, self._model).head_site, hidden, own)
         if len(widths) > 1:  # every rank samples, so that each has the token for the next step
-            kernels.all_gather(own, widths, logits)
+            kernels.all_gather(own, widths, whole)
+        if token_ids is not None:
+            kernels.scatter_columns(whole, token_ids, logits)
         self._model.adjust_logits(kernels, logits)
-        kernels.all_finite(logits, self._finite.tensor[:rows])
-        kernels.checksum(logits, self._checksums.tensor[:rows])
-        kernels.sample(logits, metadata, self._tokens.tensor[:rows])
 
     def _score(self, rows: int, width: int) -> list[NDArray[Any]]:
         out = Scores.empty(rows, width, self._kernels.device)

@@ -6,12 +6,12 @@ from typing import cast
 import msgspec
 import torch
 
-from llmkit.checkpoint import footprint
-from llmkit.checkpoint.cache_specs import has_mixed_heads
 from llmkit.config.faults import parse_faults
 from llmkit.engine.memory_store import StoreClient
 from llmkit.engine.messages import Allocate, Loaded, LoadModel, Measure, Ready
+from llmkit.engine.sizing import size_cache_entries
 from llmkit.engine.worker import warmup
+from llmkit.engine.worker.assembly import build_runner
 from llmkit.engine.worker.copier import KVCopier
 from llmkit.engine.worker.device import describe, device_memory, open_kernels
 from llmkit.engine.worker.faults import FaultyKernels
@@ -59,20 +59,19 @@ class Startup:
         )
         self._models = models = RankModels(load, self.kernels, store, has_cache=self._cache.exists)
         self._model, self._draft, self.weights = models.model, models.draft, models.weights
-        token_bytes = sum(footprint.token_bytes(*part, load.windows) for part in models.parts)
+        chunked = self.kernels.chunks_recurrence
+        entries = size_cache_entries(
+            config, load.checkpoint, load.windows, load.rank, chunked=chunked
+        )
         self.loaded = Loaded(
             device=describe(self.kernels.device),
-            block_bytes=token_bytes * config.cache.block_size,
-            state_bytes=footprint.state_bytes(
-                *models.parts[0], chunked=self.kernels.chunks_recurrence
-            ),
+            **entries._asdict(),
             weight_bytes=models.weight_bytes,
             free_bytes=models.free_bytes,
             total_bytes=models.total_bytes,
             rendezvous_port=self._rendezvous.port if self._rendezvous else None,
             read_files=bool(self.weights.missing),
             has_cache=self._cache.exists,
-            has_mixed_heads=has_mixed_heads(self._model.cache_specs),
         )
         self._prepared = False
 
@@ -81,9 +80,7 @@ class Startup:
         self._prepare(command)
         limits, loaded = command.limits, self.loaded
         _release_memory()
-        runner = ModelRunner(self._model, self.kernels, limits, eager=True)
-        if self._draft:
-            runner.add_draft_model(self._draft, self.kernels, eager=True)
+        runner = build_runner(self._model, self._draft, self.kernels, limits, eager=True)
         warmup.run_worst_step(runner, limits, self._model.spec.vocab_size)
         left = device_memory(self.kernels.device)[0] + loaded.cache_bytes(limits)
         del runner
@@ -108,9 +105,15 @@ class Startup:
         eager = load.config.device.enforce_eager or load.trace
         keeps, cache, weights = load.config.recovery.keep_memory, self._cache, self.weights
         allocate = cache if keeps else allocate_private
-        runner = ModelRunner(self._model, kernels, command.limits, eager=eager, allocate=allocate)
-        if self._draft:  # fault injection and tracing do not apply to the draft model
-            runner.add_draft_model(self._draft, self.kernels, eager=eager)
+        runner = build_runner(
+            self._model,
+            self._draft,
+            self.kernels,
+            command.limits,
+            eager=eager,
+            allocate=allocate,
+            wrapped=kernels,
+        )
         if not load.trace:  # the tracer cannot follow a pass that is all padding
             runner.prepare(self._show_compiling)
         self._board.enter(Phase.WARMING_UP)

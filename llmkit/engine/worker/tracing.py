@@ -313,4 +313,5 @@ class TracingKernels:
 def _copied(batch: Batch, states: States) -> tuple[Batch, States]:
     """Copy the step's recurrent states, so that the reference kernels can overwrite them."""
     used, slots = batch.slots.unique(return_inverse=True)
-    return dataclasses.replace(batch, slots=slots), States(*(each[used] for each in states.tensors))
+    copies = {name: each[used] for name, each in vars(states).items() if each is not None}
+    return dataclasses.replace(batch, slots=slots), States(**copies)

@@ -47,8 +47,8 @@ def run_one_request(runner: ModelRunner, limits: Limits) -> None:
     step = _first_step(limits, [Request("warm-up", [0], _PARAMS)])
     blocks = np.full_like(step.blocks, limits.num_blocks)
     step = msgspec.structs.replace(step, slots=step.slots * 0 + limits.max_seqs, blocks=blocks)
-    if runner.draft:
-        runner.draft.launch(step).result()
+    if runner.drafter:
+        runner.drafter.runner.launch(step).result()
     states = np.array([-1] if limits.snapshots else [], np.int32)  # just before the snapshots
     checks = {
         "checked_blocks": blocks,

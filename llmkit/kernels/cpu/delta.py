@@ -10,15 +10,17 @@ from llmkit.kernels.cpu.native import (
     FloatPointer,
     IntPointer,
     ceil_div,
-    float32,
     helper,
     kernel,
 )
 from llmkit.kernels.cpu.vector import (
     LANES,
+    address_of,
     advance,
+    copy,
     floats_at,
     fma,
+    ints_at,
     lane_sum,
     load,
     sigmoid,
@@ -37,6 +39,7 @@ class _Convolve(NamedTuple):
     out: FloatPointer
     slots: IntPointer
     positions: IntPointer
+    earlier: int  # the taps before the current one
     kept: int
     channels: int
     rows: int
@@ -45,7 +48,7 @@ class _Convolve(NamedTuple):
 def convolve(x: Tensor, taps: Tensor, batch: Batch, states: States, out: Tensor) -> Call:
     rows, channels = x.shape
     tensors = (x, taps, states.recent, out, batch.slots, batch.positions)
-    arguments = _Convolve(*tensors, len(taps) - 1, channels, rows)
+    arguments = _Convolve(*tensors, len(taps) - 1, states.recent.shape[1], channels, rows)
     return _convolve.call(arguments, ceil_div(channels, _TASK_CHANNELS))
 
 
@@ -57,10 +60,10 @@ def _convolve(call: Any, task: int, scratch: int) -> None:
         position, ring = a.positions[row], advance(a.recent, a.slots[row] * a.kept * a.channels)
         for i in range(task * _TASK_CHANNELS, end, LANES):
             x = load(advance(a.x, row * a.channels), i, end, 0.0)
-            total = x * load(advance(a.taps, a.kept * a.channels), i, end, 0.0)
-            for back in range(1, min(a.kept, position) + 1):
+            total = x * load(advance(a.taps, a.earlier * a.channels), i, end, 0.0)
+            for back in range(1, min(a.earlier, position) + 1):
                 earlier = load(advance(ring, (position - back) % a.kept * a.channels), i, end, 0.0)
-                tap = load(advance(a.taps, (a.kept - back) * a.channels), i, end, 0.0)
+                tap = load(advance(a.taps, (a.earlier - back) * a.channels), i, end, 0.0)
                 total = fma(earlier, tap, total)
             store(advance(ring, position % a.kept * a.channels), i, end, x)
             store(advance(a.out, row * a.channels), i, end, total * sigmoid(total))
@@ -79,6 +82,9 @@ class _Delta(NamedTuple):
     heads: int
     key_dim: int
     value_dim: int
+    deferred: FloatPointer = 0
+    deferred_words: int = 0  # of one head
+    most_deferred: int = 0
 
 
 def delta_rule(
@@ -87,35 +93,63 @@ def delta_rule(
     heads, key_dim, value_dim = states.memories.shape[1:]
     tensors = (qkv, rates, decays, states.memories, out, batch.slots, batch.positions, batch.bounds)
     arguments = _Delta(*tensors, qkv.shape[1], heads, key_dim, value_dim)
-    return _delta_rule.call(arguments, (len(batch.bounds) - 1) * heads, 2 * key_dim)
+    scratch = 2 * key_dim + value_dim + 2
+    if (deferred := states.deferred) is not None:
+        words, scratch = deferred.shape[2], scratch + key_dim * value_dim
+        most = words // (key_dim + value_dim + 2)
+        arguments = arguments._replace(deferred=deferred, deferred_words=words, most_deferred=most)
+    return _delta_rule.call(arguments, (len(batch.bounds) - 1) * heads, scratch)
 
 
 @kernel(_Delta, common=False)
 def _delta_rule(call: Any, task: int, scratch: int) -> None:
     a = call[0]
     span, head = divmod(task, a.heads)
-    key_width, size = (a.width - a.heads * a.value_dim) // 2, a.key_dim * a.value_dim
-    key_head = head * key_width // (a.heads * a.key_dim)
-    query, key = floats_at(scratch), advance(floats_at(scratch), a.key_dim)
-    for row in range(a.bounds[span], a.bounds[span + 1]):
-        memory = advance(a.memories, (a.slots[row] * a.heads + head) * size)
-        if a.positions[row] == 0:
-            for i in range(size):
-                memory[i] = 0.0
-        given = advance(a.qkv, row * a.width + key_head * a.key_dim)
-        _scale_to_norm(given, a.key_dim, 1 / math.sqrt(a.key_dim), query)
-        _scale_to_norm(advance(given, key_width), a.key_dim, 1.0, key)
+    top, bottom = a.bounds[span], a.bounds[span + 1]
+    if top == bottom:
+        return
+    own, size, step = a.slots[top] * a.heads + head, a.key_dim * a.value_dim, _update_size(a)
+    memory, query = advance(a.memories, own * size), floats_at(scratch)
+    update, first_deferred = advance(query, a.key_dim), max(top + 1, bottom - a.most_deferred)
+    deferred = advance(a.deferred, own * a.deferred_words + 1)
+    if a.positions[top] == 0:
+        for i in range(size):
+            memory[i] = 0.0
+    if a.most_deferred:
+        start = ints_at(address_of(deferred) - 4)
+        # The bound also holds for a damaged snapshot, which is used before it is verified.
+        accepted = min(a.positions[top] - start[0], a.most_deferred) if a.positions[top] else 0
+        for i in range(accepted):  # their outputs are not needed, so any query and room will do
+            _update(a, memory, deferred, advance(deferred, i * step), update)
+        start[0] = a.positions[top] + first_deferred - top
+    for row in range(top, bottom):
+        if row == first_deferred:  # the rest may be rejected, so they change only a copy
+            copy(memory, advance(update, step), size)
+            memory = advance(update, step)
+        if row >= first_deferred:
+            update = advance(deferred, (row - first_deferred) * step)
+        _read_row(a, row, head, query, update)
+        _update(a, memory, query, update, advance(a.out, (row * a.heads + head) * a.value_dim))
 
-        rates = advance(a.rates, 2 * row * a.heads + head)
-        step = rates[a.heads] + a.decays[a.heads + head]
-        softplus = max(step, 0.0) + math.log1p(math.exp(-abs(step)))
-        decay, strength = (
-            float32(math.exp(-a.decays[head] * softplus)),
-            1 / (1 + math.exp(-rates[0])),
-        )
-        value = advance(a.qkv, row * a.width + 2 * key_width + head * a.value_dim)
-        out = advance(a.out, (row * a.heads + head) * a.value_dim)
-        _update(a, memory, query, key, value, decay, float32(strength), out)
+
+@helper
+def _update_size(a: _Delta) -> int:
+    return a.key_dim + a.value_dim + 2
+
+
+@helper
+def _read_row(a: _Delta, row: int, head: int, query: Any, update: Any) -> None:
+    """Write a head's query, and its update: the key, the value, the decay and the strength."""
+    key_width = (a.width - a.heads * a.value_dim) // 2
+    key_head, qkv = head * key_width // (a.heads * a.key_dim), advance(a.qkv, row * a.width)
+    _scale_to_norm(advance(qkv, key_head * a.key_dim), a.key_dim, 1 / math.sqrt(a.key_dim), query)
+    _scale_to_norm(advance(qkv, key_width + key_head * a.key_dim), a.key_dim, 1.0, update)
+    copy(advance(qkv, 2 * key_width + head * a.value_dim), advance(update, a.key_dim), a.value_dim)
+    rates = advance(a.rates, 2 * row * a.heads + head)
+    step = rates[a.heads] + a.decays[a.heads + head]
+    softplus = max(step, 0.0) + math.log1p(math.exp(-abs(step)))
+    update[a.key_dim + a.value_dim] = math.exp(-a.decays[head] * softplus)
+    update[a.key_dim + a.value_dim + 1] = 1 / (1 + math.exp(-rates[0]))
 
 
 @helper
@@ -130,15 +164,14 @@ def _scale_to_norm(x: Any, count: int, length: float, out: Any) -> None:
 
 
 @helper
-def _update(
-    a: _Delta, memory: Any, query: Any, key: Any, value: Any, decay: Any, strength: Any, out: Any
-) -> None:
+def _update(a: _Delta, memory: Any, query: Any, update: Any, out: Any) -> None:
     """Update one head's state for one token, and write its output.
 
     It takes two vectors of columns at a time, which fills a cache line and gives two independent
     sums.
     """
-    end = a.value_dim
+    end, key, value = a.value_dim, update, advance(update, a.key_dim)
+    decay, strength = value[end], value[end + 1]
     for i in range(0, end, 2 * LANES):
         j = i + LANES
         low, high = splat(0.0), splat(0.0)

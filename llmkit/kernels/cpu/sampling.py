@@ -97,8 +97,8 @@ def _sample(call: Any, row: int, scratch: int) -> None:
     if a.samples[row]:
         scores, spare = floats_at(scratch), scratch + 4 * a.vocab
         copy(advance(a.logits, row * a.vocab), scores, a.vocab)
-        if a.mask_starts[span] >= 0:
-            _apply_mask(scores, advance(a.masks, a.mask_starts[span]), a.vocab)
+        if a.mask_starts[row] >= 0:
+            _apply_mask(scores, advance(a.masks, a.mask_starts[row]), a.vocab)
         for i in range(a.bias_ends[span], a.bias_ends[span + 1]):
             scores[a.bias_ids[i]] += a.bias_values[i]
         _penalize(a, span, scores, history, position + 1, ints_at(spare))

@@ -35,14 +35,15 @@ def sample(
     for row, (span, position, samples) in enumerate(rows):
         history = metadata.history[metadata.slots[span]]
         if samples:
-            scores = _adjust(logits[row].float().clone(), history[: position + 1], metadata, span)
+            scores = _adjust(logits[row].float().clone(), history[: position + 1], metadata, row)
             history[position + 1] = _choose(scores, metadata, span, position)
         out[row] = history[position + 1]
         advance()
 
 
-def _adjust(scores: Tensor, history: Tensor, metadata: SamplingMetadata, span: int) -> Tensor:
-    if (start := int(metadata.mask_starts[span])) >= 0:
+def _adjust(scores: Tensor, history: Tensor, metadata: SamplingMetadata, row: int) -> Tensor:
+    span = int(metadata.spans[row])
+    if (start := int(metadata.mask_starts[row])) >= 0:
         tokens = torch.arange(len(scores), device=scores.device)
         scores[(metadata.masks[start + tokens // 32] >> tokens % 32) & 1 == 0] = -torch.inf
     biased = slice(int(metadata.bias_ends[span]), int(metadata.bias_ends[span + 1]))

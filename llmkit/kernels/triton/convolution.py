@@ -13,11 +13,11 @@ _CHANNELS = 1024
 def convolve(x: Tensor, taps: Tensor, batch: Batch, states: States, out: Tensor) -> list[Call]:
     rows, channels = x.shape
     grid = (rows, triton.cdiv(channels, _CHANNELS))
-    options = {"KEPT": len(taps) - 1, "BLOCK": _CHANNELS}
+    options = {"KEPT": states.recent.shape[1], "BLOCK": _CHANNELS}
     shared = (x, states.recent, batch.slots, batch.positions, channels)
     # The ring buffer is written by a later launch, after every row has read it.
     return [
-        call(_convolve, grid, *shared, taps, out, **options),
+        call(_convolve, grid, *shared, taps, out, EARLIER=len(taps) - 1, **options),
         call(_save_recent, grid, *shared, rows, **options),
     ]
 
@@ -31,6 +31,7 @@ def _convolve(
     channels: tl.tensor,
     taps: tl.tensor,
     out: tl.tensor,
+    EARLIER: tl.constexpr,
     KEPT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -38,14 +39,14 @@ def _convolve(
     row, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     slot, position = tl.load(slots + row), tl.load(positions + row)
     total = tl.zeros((BLOCK,), tl.float32)
-    for back in tl.static_range(KEPT + 1):
+    for back in tl.static_range(EARLIER + 1):
         if position >= back:
             if tl.load(slots + row - back, row >= back, -1) == slot:
                 value = tl.load(x + (row - back) * channels + i, i < channels, 0.0).to(tl.float32)
             else:
                 line = slot.to(tl.int64) * KEPT + (position - back) % KEPT
                 value = tl.load(recent + line * channels + i, i < channels, 0.0)
-            total += value * tl.load(taps + (KEPT - back) * channels + i, i < channels, 0.0)
+            total += value * tl.load(taps + (EARLIER - back) * channels + i, i < channels, 0.0)
     tl.store(out + row * channels + i, total / (1 + tl.exp(-total)), i < channels)
 
 

@@ -93,7 +93,7 @@ def _sample(
         return
 
     scores, counts = float_scratch + 2 * row * vocab, int_scratch + (2 * row + 1) * vocab
-    _copy_allowed(logits + row * vocab, scores, masks, tl.load(mask_starts + span), vocab, BLOCK)
+    _copy_allowed(logits + row * vocab, scores, masks, tl.load(mask_starts + row), vocab, BLOCK)
     first, end = tl.load(bias_ends + span), tl.load(bias_ends + span + 1)
     _add_bias(scores, bias_ids + first, bias_values + first, end - first, BLOCK)
     repetition = tl.load(repetition_penalties + span)

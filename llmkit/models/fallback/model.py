@@ -20,6 +20,7 @@ from llmkit.util.progress_board import NO_LAYER
 class TransformersModel:
     """A transformers model whose attention uses llmkit's paged KV cache."""
 
+    token_ids: Tensor | None = None
     invariant = False  # PyTorch's own operations may round differently for another batch shape
 
     def __init__(self, module: Any, head: Matrix, spec: ModelSpec, device: torch.device) -> None:

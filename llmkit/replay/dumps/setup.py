@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from llmkit.checkpoint import for_draft, open_checkpoint, with_draft
+from llmkit.checkpoint import for_draft, open_checkpoint, with_draft, with_mtp_head
 from llmkit.checkpoint.fallback import FALLBACK
 from llmkit.checkpoint.footprint import token_bytes
 from llmkit.checkpoint.gguf.names import is_gguf
 from llmkit.checkpoint.lora.adapter import Adapter
 from llmkit.checkpoint.sharding import shard_of
 from llmkit.checkpoint.spec import DTYPE_BYTES, Checkpoint, ModelSpec
-from llmkit.config.engine import EngineConfig
+from llmkit.config.engine import EngineConfig, ModelConfig
 from llmkit.config.replay import Overrides
 from llmkit.engine.launcher import WorkerLauncher
 from llmkit.engine.limits import Limits
@@ -103,20 +103,30 @@ def prepare_replay(dump: Dump, overrides: Overrides) -> ReplaySetup:
             raise DumpError("The dump has tokens outside this model's vocabulary.") from None
     if not overrides.inject_fault:
         _check_recorded_fault(config, checkpoint)
-    draft = manifest.checkpoint.draft
-    if draft and _is_here(draft):
-        int8 = draft.spec.quantization and draft.spec.quantization.scheme == "int8"
-        own = {
-            "model": str(draft.location),
-            "revision": None,
-            "quantization": "int8" if int8 else None,
-            "model_impl": _model_impl(draft),
-        }
-        checkpoint = with_draft(checkpoint, for_draft(config.model, **own))
+    checkpoint = _with_recorded_draft(checkpoint, config.model, manifest.checkpoint)
     adapters = find_adapters(manifest, overrides, config.model, checkpoint)
     setup = ReplaySetup(config, checkpoint, manifest.limits, adapters)
     check_memory_fits(setup, dump)
     return setup
+
+
+def _with_recorded_draft(own: Checkpoint, config: ModelConfig, recorded: Checkpoint) -> Checkpoint:
+    """Attach the dump's draft model or head, if its files are here."""
+    draft, head = recorded.draft, recorded.draft_head
+    is_mtp = head and head.method == "mtp"
+    if draft and is_mtp and draft.weights == recorded.weights:
+        return with_mtp_head(own, config)
+    if not (draft and _is_here(draft)):
+        return own
+    int8 = draft.spec.quantization and draft.spec.quantization.scheme == "int8"
+    options = for_draft(
+        config,
+        model=str(draft.location),
+        revision=None,
+        quantization="int8" if int8 else None,
+        model_impl=_model_impl(draft),
+    )
+    return with_mtp_head(own, config, options) if is_mtp else with_draft(own, options)
 
 
 def _check_recorded_fault(config: EngineConfig, checkpoint: Checkpoint) -> None:

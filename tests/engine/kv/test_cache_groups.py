@@ -96,7 +96,7 @@ def test_the_hit_is_the_longest_that_every_group_allows(lacking, window):
         ([[FULL] * 13 + [WINDOWED] * 12], 32768, (0, 1024)),
         ([[WINDOWED] * 22 + [FULL] * 4], 1536, (0,)),  # its prefill would need more memory
         ([[FULL] * 14, [WINDOWED] * 14], 8192, (0,)),
-        ([[RecurrentSpec(((3,),)), FULL]], 8192, (0,)),
+        ([[RecurrentSpec((3, 8), (1, 2, 2)), FULL]], 8192, (0,)),
     ],
 )
 def test_the_choice_of_groups(stages, length, windows):

@@ -107,6 +107,6 @@ def test_models_that_cannot_speculate_are_refused(tiny_model, tmp_path):
         pass
     with (
         pytest.raises(ConfigError, match="recurrent"),
-        speculating(build_family(tmp_path, "qwen3_5")[1], NGRAM),
+        speculating(tiny_model, {"model": str(build_family(tmp_path, "qwen3_5")[1])}),
     ):
         pass

@@ -7,10 +7,11 @@ import pytest
 from llmkit.config.options import build_section
 from llmkit.config.speculation import SpeculationConfig
 from llmkit.engine.kv.block_table import BlockTable
+from llmkit.engine.masks import SlowConstraint
 from llmkit.engine.request import Request, TokenParams
 from llmkit.engine.scheduler.placement import Placement, Span, build_step
 from llmkit.engine.speculation.costs import StepCostModel
-from llmkit.engine.speculation.draft import DraftModelProposer
+from llmkit.engine.speculation.draft import DraftHeadProposer, DraftModelProposer
 from llmkit.engine.speculation.ngram import NgramProposer
 from llmkit.errors import ConfigError
 from tests.support.fake_worker import FakeConstraint
@@ -64,12 +65,14 @@ def test_ngram_stops_while_matches_do_not_continue_and_resumes_when_they_do():
     assert sum(draft_counts[:20]) > 5 and sum(draft_counts[400:600]) < 8 and draft_counts[-1] == 4
 
 
-def test_drafts_respect_max_tokens_min_tokens_and_constraints():
+def test_drafts_respect_max_tokens_min_tokens_and_slow_constraints():
     repeating = [1, 2] * 9
     assert len(ngram().propose(placed(repeating, [1, 2], max_tokens=5), 1)) == 2
     assert not ngram().propose(placed(repeating, [1, 2], min_tokens=3), 1)
     constrained = placed(repeating, [1, 2])
     constrained.request.constraint = FakeConstraint(0)
+    assert ngram().propose(constrained, 1)
+    constrained.request.constraint = SlowConstraint(FakeConstraint(0), 1.0, print)
     assert not ngram().propose(constrained, 1)
 
 
@@ -100,6 +103,18 @@ def test_a_draft_model_does_not_read_a_long_prompt_for_a_short_answer():
     assert proposer.propose(placed([1] * 100, [2], max_tokens=200), 1)
 
 
+def test_a_head_drafts_as_far_as_its_tokens_are_accepted():
+    proposer, placement = with_costs(DraftHeadProposer(8, 0.05)), placed([1] * 9, [2])
+    assert not proposer.propose(placement, 1)  # no worker has its hidden state yet
+    placement.tokens_sent, tries = True, []
+    for _ in range(2000):
+        assert proposer.is_worthwhile(1)
+        tries.append(drafts := len(proposer.propose(placement, 1)))
+        proposer.note_outcome(placement, drafts, min(drafts, 2))
+    assert min(tries[500:]) == 2 and sum(tries[1000:]) < 2100
+    assert not proposer.is_worthwhile(64)
+
+
 def resolve(**options):
     return build_section(SpeculationConfig, options).resolve()
 
@@ -116,11 +131,20 @@ def test_short_flags_equal_the_json_config():
     )
 
 
+def test_mtp_has_vllms_other_names_and_its_tuning_keys_get_a_notice(caplog):
+    keys = {"method": "qwen3_next_mtp", "moe_backend": "triton"}
+    assert resolve(speculative_config=keys) == resolve(spec_method="mtp")
+    build_section(SpeculationConfig, {"speculative_config": keys}).log_notices()
+    assert "moe_backend has no effect" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("keys", "said"),
     [
         ({"method": "eagle", "model": "m"}, "not by 'eagle'"),
         ({"num_speculative_tokens": 3}, "needs a draft"),
+        ({"method": "eagle3"}, "needs a draft"),
+        ({"method": "mtp", "revision": "main"}, "has revision"),
         ({"method": "ngram", "model": "m"}, "has model"),
         ({"model": "m", "prompt_lookup_max": 3}, "has prompt_lookup_max"),
         ({"method": "ngram", "num_speculative_tokens": 0}, ">= 1"),

@@ -10,6 +10,7 @@ from llmkit.checkpoint.cache_specs import MAX_GROUPS, ONE_FULL_GROUP
 from llmkit.checkpoint.fallback import FALLBACK
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.lora import MAX_RANK
+from llmkit.config.speculation import MOST_DRAFTS
 from llmkit.engine.limits import Limits
 from llmkit.engine.masks import mask_words
 from llmkit.engine.recovery.dumps.format import Dump, Manifest, RequestRecord
@@ -47,6 +48,8 @@ def check_dump(dump: Dump) -> None:
     _require(all(1 <= size < 2**31 for size in sizes), "limits")
     check_model_kind(manifest.checkpoint, limits)
     check_cache_groups(manifest.checkpoint, limits)
+    least_drafts = int(bool(manifest.checkpoint.draft_head))
+    _require(least_drafts <= (limits.max_drafts or 0) <= MOST_DRAFTS, "limits")
     _require(0 <= manifest.held_blocks <= limits.num_blocks, "cache use")
     for record, tokens, checksums in zip(
         manifest.requests, arrays.tokens, arrays.checksums, strict=True
@@ -76,9 +79,9 @@ def check_cache_groups(checkpoint: Checkpoint, limits: Limits) -> None:
         return
     layers = range(spec.num_layers)
     all_windowed = len(layers) <= len(spec.windowed_layers) and {*layers} <= {*spec.windowed_layers}
-    _require(1 <= len(windows) <= MAX_GROUPS and not checkpoint.draft, "cache groups")
+    _require(1 <= len(windows) <= MAX_GROUPS and not checkpoint.has_draft_model, "cache groups")
     _require(0 < spec.window < 2**31 and {*windows} <= {0, spec.window}, "cache groups")
-    _require(0 in windows or all_windowed, "cache groups")
+    _require(0 in windows or (all_windowed and not checkpoint.draft), "cache groups")
 
 
 def _check_request(
@@ -148,6 +151,7 @@ def _check_step(step: Step, vocab: int, limits: Limits) -> None:
     )
     sampling = np.minimum(step.tail_counts, step.logit_counts) * step.samples
     _require(_within(step.draft_counts, 0, np.maximum(sampling - 1, 0)), "draft tokens")
+    _require(step.draft_counts.max() <= (limits.max_drafts or MOST_DRAFTS), "draft tokens")
     _check_masks(step, vocab)
 
 

@@ -19,10 +19,11 @@ from llmkit.engine.recovery.incident import Incident, RankReport
 from llmkit.engine.request import TokenParams
 from llmkit.engine.step import Ints, Longs, Step
 
-FORMAT, VERSION = "llmkit dump", 5
+FORMAT, VERSION = "llmkit dump", 6
 SUFFIX = ".llmdump"
 MANIFEST_NAME, ARRAYS_NAME = "manifest.json", "arrays.msgpack"
 MOST_STEPS, MOST_REQUESTS = 64, 2**16
+_MOST_GROUPS_OF_VERSION_5 = 8
 
 
 class RankRecord(msgspec.Struct, frozen=True, kw_only=True):
@@ -100,6 +101,15 @@ def write_dump(dump: Dump, file: IO[bytes]) -> None:
 
 def _oldest_version(dump: Dump) -> int:
     limits, spec = dump.manifest.limits, dump.manifest.checkpoint.spec
+    masks_drafts = any(len(step.masks) and step.draft_counts.any() for step in dump.arrays.steps)
+    if (
+        masks_drafts
+        or dump.manifest.checkpoint.draft_head
+        or (spec.delta and limits and limits.max_drafts)
+    ):
+        return 6  # an older reader would run the draft tokens in another way
+    if spec.global_heads or (limits and len(limits.windows) > _MOST_GROUPS_OF_VERSION_5):
+        return 6  # an older reader would call the dump damaged
     if limits and limits.lora:
         return 5  # an older reader would run the steps without their adapters
     if spec.rope.divisors or (spec.quantization and spec.quantization.scheme == "mxfp4"):

@@ -4,41 +4,58 @@ The draft model samples with the requests' own seeds, and so with the same noise
 model. Where the two models nearly agree they sample the same token, at any temperature.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
+import torch
 from msgspec.structs import replace
 from numpy.typing import NDArray
+from torch import Tensor
 
 from llmkit.checkpoint.cache_specs import ONE_FULL_GROUP
 from llmkit.engine.limits import Limits
-from llmkit.engine.step import NO_LOGPROBS, Ints, Longs, Step, ranges, select_spans, table_offsets
-
-_NONE: Ints = np.empty(0, np.int32)
+from llmkit.engine.step import Ints, Longs, Step, drafting_step, ranges, select_spans, table_offsets
+from llmkit.engine.worker.runner import ModelRunner
+from llmkit.kernels.interface import Kernels
+from llmkit.kernels.memory.region import TensorSpec
+from llmkit.models.caches import Allocator
+from llmkit.models.context import ForwardContext
+from llmkit.models.interface import Model
 
 
 class DraftModelRunner:
-    """Proposes draft tokens with a draft model.
+    """A `Drafter` that runs a draft model, with the target model's tokens and block tables."""
 
-    `launch` runs a step on the draft model, with the target model's tokens and block tables.
-    """
-
-    def __init__(self, launch: Callable[[Step], object], limits: Limits, filled: Ints) -> None:
-        self._launch, self._most_rows, self._block_size = (
-            launch,
-            limits.max_tokens,
-            limits.block_size,
+    def __init__(
+        self,
+        model: Model,
+        kernels: Kernels,
+        limits: Limits,
+        history: Tensor,
+        allocate: Allocator,
+        eager: bool,
+    ) -> None:
+        self._most_rows, self._block_size = limits.max_tokens, limits.block_size
+        own = replace(limits, lora=None)
+        self.runner = ModelRunner(
+            model, kernels, own, eager=eager, history=history, allocate=allocate
         )
         # How many positions of each block the draft model has computed. This lasts as long as its
         # KV cache. Neither is verified after a failure, since a wrong draft token is only rejected.
-        self._filled = filled
+        counts = TensorSpec((limits.num_blocks + 1,), torch.int32)
+        self._filled = allocate([counts], torch.device("cpu"))[0].numpy()
         self._num_computed = np.zeros(limits.max_seqs + 1, np.int32)  # the same, for each slot
+
+    def stage(self, step: Step, padded_rows: int) -> None:
+        pass
+
+    def run_model(self, model: Model, ctx: ForwardContext, hidden: Tensor) -> None:
+        model(ctx, hidden)
 
     def forget(self, blocks: Sequence[int]) -> None:
         self._filled[list(blocks)] = 0
 
     def propose(self, step: Step) -> None:
-        """Write the step's draft tokens. Call it for every step, even one with no draft tokens."""
         slots, computed = step.slots, self._num_computed
         blocks, before = self._blocks_of(step, step.starts)
         self._filled[blocks] = np.minimum(self._filled[blocks], before)
@@ -57,26 +74,9 @@ class DraftModelRunner:
 
     def _advance(self, step: Step, chosen: NDArray[np.bool_], ends: Ints, *, samples: bool) -> None:
         part, ends = select_spans(step, chosen), ends[chosen]
-        starts, zeros = self._num_computed[part.slots], np.zeros(len(ends), np.int32)
+        starts = self._num_computed[part.slots]
         self._num_computed[part.slots] = ends
-        part = replace(part, starts=starts, lengths=ends - starts)
-        self._launch(
-            replace(
-                part,
-                checked_blocks=_NONE,
-                checked_lengths=_NONE,
-                logit_counts=zeros + samples,
-                samples=(zeros + samples).astype(np.uint8),
-                logprobs=zeros + NO_LOGPROBS,
-                prompt_logprobs=zeros + NO_LOGPROBS,
-                draft_counts=zeros,
-                tail_counts=zeros,
-                tails=_NONE,
-                token_counts=zeros,
-                tokens=_NONE,
-                awaits_masks=False,
-            )
-        )
+        self.runner.launch(part := drafting_step(part, starts, ends - starts, samples=samples))
         blocks, filled = self._blocks_of(part, ends)
         self._filled[blocks] = np.maximum(self._filled[blocks], filled)
 
