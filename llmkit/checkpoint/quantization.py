@@ -36,8 +36,8 @@ _OPTION_VALUES = {
 _USUAL_METHODS = tuple(name for name in READERS if name != "mxfp4")  # only gpt-oss has it
 
 # Routers and the delta net's `in_proj_a` and `in_proj_b` are small and sensitive to rounding.
-# Latent attention keeps `kv_b_proj` as floats, since it transposes one half.
-_SENSITIVE = re.compile(r"\.(gate|shared_expert_gate|in_proj_[ab]|kv_b_proj)$")
+# Latent attention keeps `kv_b_proj` as floats, since it transposes one half. GGUF splits it.
+_SENSITIVE = re.compile(r"\.(gate|shared_expert_gate|in_proj_[ab]|(kv|k|v)_b_proj)$")
 _MODULE = re.compile(r"layers\.\d+\.(self_attn|linear_attn|mlp(\.experts|\.shared_expert)?)")
 
 

@@ -98,6 +98,34 @@ def test_gemma_s_spaces_and_markers():
     assert vocabulary(**keys).stop_ids() == [0, 2]
 
 
+def test_gemma_4_has_merges_and_its_markers_are_special_whatever_their_type(tmp_path):
+    markers = ["<eos>", "<bos>", "<|turn>", "<turn|>", "<|tool_response>"]
+    keys = {"architecture": "gemma4", "model": "gemma4", "merges": ["a a", "▁ a", "\n \n"]}
+    keys["tokens"] = [*markers, "▁", "a", "▁a", "aa", "\n", "\n\n", "<0xC3>", "<0xA9>"]
+    keys["token_type"] = [3, 1, 1, 3, 4, *[1] * 6, 6, 6]
+    found = vocabulary(bos_token_id=1, eos_token_id=3, add_bos_token=False, **keys)
+    for name, text in found.files().items():
+        (tmp_path / name).write_text(text)
+    ours, text = load_tokenizer(tmp_path, trust_remote_code=False), "<|turn>a aa a\n\né<turn|>"
+    ids = ours.encode(text, add_special_tokens=True)
+    assert ids == [1, 2, 6, 5, 8, 7, 10, 11, 12, 3] and ours.decode(ids[1:]) == text
+    assert ours.is_gemma4 and ours.special_ids == set(range(5))
+    assert found.stop_ids() == [0, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("pre", "pieces"),
+    [
+        ("deepseek-v3", ["It", "'s", " camelCase", "世界かな", "123", "4", ".py", " ?!\n", "/"]),
+        ("kimi-k2", ["It's", " camel", "Case", "世界", "かな", "123", "4", ".py", " ?!\n", "/"]),
+    ],
+)
+def test_how_deepseek_and_kimi_split_a_text(pre, pieces):
+    keys = {"tokens": ["a", "b", "ab"], "token_type": [1] * 3, "merges": ["a b"]}
+    split, text = rebuilt(model="gpt2", pre=pre, **keys).pre_tokenizer, "".join(pieces)
+    assert [text[start:end] for _, (start, end) in split.pre_tokenize_str(text)] == pieces
+
+
 @pytest.mark.parametrize("kind", [3, pytest.param(4, marks=pytest.mark.full)])
 def test_harmony_s_end_of_a_message_does_not_stop(kind):
     markers = ["<|endoftext|>", "<|return|>", "<|end|>", "<|call|>"]

@@ -28,6 +28,10 @@ ARCHITECTURES = {
     "phi3": "phi3",
     "gemma3": "gemma3",
     "gpt_oss": "gpt-oss",
+    "gemma4": "gemma4",
+    "gemma4_small": "gemma4",
+    "deepseek_v3": "deepseek2",
+    "kimi_k2": "deepseek2",
 }
 _KEYS = {
     "max_position_embeddings": "context_length",
@@ -62,7 +66,7 @@ _KEYS = {
     "mamba_n_heads": "ssm.time_step_rank",
     "final_logit_softcapping": "final_logit_softcapping",
 }
-_NEVER_QUANTIZED = re.compile(r"norm|bias|gate_inp|conv1d|ssm_a$|rope_f|sinks")
+_NEVER_QUANTIZED = re.compile(r"norm|bias|gate_inp|conv1d|ssm_a$|rope_f|sinks|scale")
 
 
 class GgufFile:
@@ -149,10 +153,58 @@ def _sizes(config):
         if rope["rope_type"] == "longrope":
             stretch = config["max_position_embeddings"] / original
             sizes["rope.scaling.attn_factor"] = math.sqrt(1 + math.log(stretch, original))
+    if config["model_type"] == "gemma4_text":
+        sizes |= _gemma4_sizes(config)
+    if config["model_type"] == "deepseek_v3":
+        sizes |= _deepseek_sizes(config)
     if heads := config.get("linear_num_value_heads"):
         sizes["ssm.inner_size"] = heads * config["linear_value_head_dim"]
         sizes["attention.recurrent_layers"] = [t[0] == "l" for t in config["layer_types"]]
     return sizes
+
+
+def _global_heads(config):
+    return config | next(iter(config["per_layer_config"].values()))
+
+
+def _gemma4_sizes(config):
+    windowed = [kind == "sliding_attention" for kind in config["layer_types"]]
+    wide, shared = _global_heads(config), config["num_kv_shared_layers"]
+    sizes = {
+        "attention.sliding_window": config["sliding_window"],
+        "attention.sliding_window_pattern": windowed,
+        "attention.shared_kv_layers": shared,
+        "embedding_length_per_layer_input": config["hidden_size_per_layer_input"],
+        "rope.freq_base_swa": config["rope_parameters"]["sliding_attention"]["rope_theta"],
+        "expert_count": config["num_experts"] * config["enable_moe_block"],
+        "expert_used_count": config["top_k_experts"],
+    }
+    for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
+        sizes |= {key: wide["head_dim"], f"{key}_swa": config["head_dim"]}
+    if config["attention_k_eq_v"]:
+        heads = [(config if each else wide)["num_key_value_heads"] for each in windowed]
+        sizes["attention.head_count_kv"] = heads
+    if config["use_double_wide_mlp"]:
+        width = config["intermediate_size"]
+        sizes["feed_forward_length"] = [width] * (len(windowed) - shared) + [2 * width] * shared
+    return sizes
+
+
+def _deepseek_sizes(config):
+    rank, rotary = config["kv_lora_rank"], config["qk_rope_head_dim"]
+    sizes = {
+        "attention.head_count_kv": 1,
+        "attention.kv_lora_rank": rank,
+        "attention.key_length": rank + rotary,
+        "attention.value_length": rank,
+        "attention.key_length_mla": config["qk_nope_head_dim"] + rotary,
+        "attention.value_length_mla": config["v_head_dim"],
+        "rope.dimension_count": rotary,
+        "rope.scaling.yarn_log_multiplier": 0.1 * config["rope_parameters"]["mscale_all_dim"],
+        "expert_weights_norm": config["norm_topk_prob"],
+        "expert_gating_func": 2,
+    }
+    return sizes | ({"attention.q_lora_rank": rank} if (rank := config["q_lora_rank"]) else {})
 
 
 def _vocabulary(saved, config):
@@ -178,6 +230,11 @@ def _convert(stored, config, architecture):
     if rope.get("rope_type") == "longrope":
         for length in ("short", "long"):
             tensors[f"rope_factors_{length}.weight"] = torch.tensor(rope[f"{length}_factor"])
+    scales = {}  # the table of names lacks these
+    if architecture == "gemma4":
+        pairs = _global_heads(config)["head_dim"] // 2
+        rotated = int(pairs * rope["full_attention"]["partial_rotary_factor"])
+        tensors["rope_freqs.weight"] = torch.tensor([1.0] * rotated + [1e30] * (pairs - rotated))
     for name, tensor in stored.items():
         name = name.replace("language_model.", "").replace("dt_bias", "dt_proj.bias")
         name = name.replace("e_score_correction_bias", "e_score_correction.bias")
@@ -187,7 +244,15 @@ def _convert(stored, config, architecture):
             experts.setdefault(stacked + found[3], {})[int(found[2])] = tensor
         elif architecture == "gpt-oss" and ".experts." in name:
             tensors |= _gpt_oss_stacks(name, tensor)
-        elif name.endswith(".sinks"):
+        elif found := re.search(r"(\d+)\.router\.(per_expert_)?scale", name):
+            scales[f"blk.{found[1]}.ffn_{'down_exps' if found[2] else 'gate_inp'}.scale"] = tensor
+        elif name.endswith("kv_b_proj.weight"):
+            by_head = tensor.unflatten(0, (config["num_attention_heads"], -1))
+            keys, values = by_head.tensor_split([config["qk_nope_head_dim"]], dim=1)
+            tensors |= {name.replace("kv_b", "k_b"): keys.mT, name.replace("kv_b", "v_b"): values}
+        elif name.endswith(
+            (".sinks", ".layer_scalar", "experts.gate_up_proj", "experts.down_proj")
+        ):
             tensors[f"{name}.weight"] = tensor
         elif "shared_mlp.input_linear" in name:
             for part, half in zip(("gate", "up"), tensor.chunk(2), strict=True):
@@ -195,7 +260,8 @@ def _convert(stored, config, architecture):
         else:
             tensors[name.replace("shared_mlp.output_linear", "mlp.down_proj")] = tensor
     tensors |= {name: torch.stack([own[i] for i in sorted(own)]) for name, own in experts.items()}
-    return {names.get_name(name, (".weight", ".bias")): t.numpy() for name, t in tensors.items()}
+    named = {names.get_name(name, (".weight", ".bias")): t for name, t in tensors.items()}
+    return {name: tensor.numpy() for name, tensor in (named | scales).items()}
 
 
 def _gpt_oss_stacks(name, tensor):

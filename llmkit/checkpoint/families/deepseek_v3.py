@@ -1,13 +1,23 @@
 """DeepSeek-V3, R1 and Kimi-K2: multi-head latent attention, with experts like GLM-4.5's."""
 
+from collections.abc import Mapping
 from typing import Any
 
+import msgspec
+
 from llmkit.checkpoint.families import glm4_moe
-from llmkit.checkpoint.family import EXPERT_COUNT_KEYS, Family, SpecChanges
+from llmkit.checkpoint.family import (
+    EXPERT_COUNT_KEYS,
+    SIGMOID_GATING,
+    Family,
+    GgufArchitecture,
+    SpecChanges,
+)
 from llmkit.checkpoint.fields import Positions, Positive, Share, Size, SizeOrZero
 from llmkit.checkpoint.rope import yarn_magnitude
 from llmkit.checkpoint.spec import LatentSpec, ModelSpec
 from llmkit.checkpoint.sublayers import LatentAttention, LayerSpec
+from llmkit.errors import ModelError
 
 
 class DeepseekV3Config(glm4_moe.GroupedExpertsConfig, kw_only=True):
@@ -59,6 +69,67 @@ def layer(spec: ModelSpec, index: int) -> LayerSpec:
     return LayerSpec(LatentAttention(spec.latent), glm4_moe.layer(spec, index).mlp)
 
 
+class _GgufAttention(msgspec.Struct):
+    """The keys of a GGUF file from which those of config.json are computed."""
+
+    key_length: Size
+    qk_rope_head_dim: Size
+    yarn_log_multiplier: float = 0.0
+
+
+def derive_gguf_config(document: Mapping[str, Any]) -> dict[str, Any]:
+    if document.get("scoring_func") != SIGMOID_GATING:  # without the key, llama.cpp uses softmax
+        raise ModelError(
+            "llmkit does not support DeepSeek-V2's routing, which this GGUF file asks for: "
+            f"choose a model with expert_gating_func {SIGMOID_GATING}, such as DeepSeek-V3."
+        )
+    try:
+        stored = msgspec.convert(document, _GgufAttention)
+    except msgspec.ValidationError as error:
+        raise ValueError(str(error)) from None
+    rope = document["rope_scaling"]
+    if rope and stored.yarn_log_multiplier:
+        # The file has a tenth of `mscale_all_dim`, and llama.cpp takes `mscale` to equal that key.
+        weight = round(10 * stored.yarn_log_multiplier, 6)
+        rope = rope | {"mscale": weight, "mscale_all_dim": weight}
+    return {
+        "scoring_func": "sigmoid",
+        "qk_nope_head_dim": stored.key_length - stored.qk_rope_head_dim,
+        "q_lora_rank": document.get("q_lora_rank") or None,
+        "partial_rotary_factor": 1.0,
+        "rope_scaling": rope,
+    }
+
+
+_GGUF = GgufArchitecture(
+    "deepseek2",
+    defaults={
+        "norm_topk_prob": False,
+        "first_k_dense_replace": 0,
+        "routed_scaling_factor": 1.0,
+        "n_group": 1,
+        "topk_group": 1,
+    },
+    keys={
+        "expert_gating_func": "scoring_func",
+        "attention.q_lora_rank": "q_lora_rank",
+        "attention.kv_lora_rank": "kv_lora_rank",
+        # A file that has the `_mla` keys gives the size of the latent in the two before them.
+        "attention.key_length": "key_length",
+        "attention.value_length": "v_head_dim",
+        "attention.key_length_mla": "key_length",
+        "attention.value_length_mla": "v_head_dim",
+        "rope.dimension_count": "qk_rope_head_dim",
+        "rope.scaling.yarn_log_multiplier": "yarn_log_multiplier",
+    },
+    derive_config=derive_gguf_config,
+    layer_names={
+        **{f"attn_{x}": f"self_attn.{x}_proj" for x in ("q_a", "q_b", "kv_b", "k_b", "v_b")},
+        **{f"attn_{x}_norm": f"self_attn.{x}_layernorm" for x in ("q_a", "kv_a")},
+        "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
+    },
+)
+
 FAMILY = Family(
     name="deepseek_v3",
     architectures=("DeepseekV3ForCausalLM", "KimiK25ForConditionalGeneration"),
@@ -81,4 +152,5 @@ FAMILY = Family(
         *glm4_moe.FAMILY.unused_tensors(spec),
         r"^(model\.)?(vision_tower|mm_projector)\.",
     ],
+    gguf=_GGUF,
 )

@@ -4,10 +4,21 @@ The small models give each layer an embedding of its own, and their last layers 
 earlier ones. The one with experts runs them beside a dense MLP.
 """
 
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
+import msgspec
+
 from llmkit.checkpoint.families import gemma3
-from llmkit.checkpoint.family import Family, SpecChanges, layers_of_type, read_moe
+from llmkit.checkpoint.family import (
+    SOFTMAX_GATING,
+    Family,
+    GgufArchitecture,
+    SpecChanges,
+    layers_of_type,
+    read_moe,
+    refuse_gguf_routing,
+)
 from llmkit.checkpoint.fields import Fields, Positions, Positive, Size, SizeOrZero, Window
 from llmkit.checkpoint.spec import GlobalHeads, ModelSpec, RopeSpec
 from llmkit.checkpoint.sublayers import DenseMLP, LayerSpec, PerLayerInput, SelfAttention, SparseMoE
@@ -15,6 +26,7 @@ from llmkit.checkpoint.sublayers import DenseMLP, LayerSpec, PerLayerInput, Self
 _GLOBAL_EVERY = 6
 _DEFAULT_ROPE = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
 _GLOBAL_KEYS = {"head_dim": "global_head_dim", "num_key_value_heads": "num_global_key_value_heads"}
+_UNROTATED = 1e20  # GGUF divides the frequencies that RoPE leaves out by 1e30
 
 
 class Gemma4Config(Fields, kw_only=True):
@@ -147,6 +159,104 @@ def unused_tensors(spec: ModelSpec) -> list[str]:
     ]
 
 
+class _GgufLayers(msgspec.Struct):
+    """What a GGUF file says about its layers. A list has an entry for each of them."""
+
+    sliding_window_pattern: list[bool]
+    key_length_swa: Size
+    rope_freqs: list[float]
+    intermediate_size: Size | list[Size]
+    num_key_value_heads: Size | list[Size]
+    num_kv_shared_layers: SizeOrZero
+    dimension_count_swa: Size | None = None
+
+
+def derive_gguf_config(document: Mapping[str, Any]) -> dict[str, Any]:
+    refuse_gguf_routing(document)
+    try:
+        stored = msgspec.convert(document, _GgufLayers)
+    except msgspec.ValidationError as error:
+        raise ValueError(str(error)) from None
+    windowed, count = stored.sliding_window_pattern, document["num_hidden_layers"]
+    if len(windowed) != count or windowed[-1]:
+        raise ValueError("attention.sliding_window_pattern must list all layers, and end globally")
+    is_partial = stored.dimension_count_swa not in (None, stored.key_length_swa)
+    if is_partial or document["partial_rotary_factor"] != 1 or document["rope_scaling"]:
+        raise ValueError("Gemma 4 has no rope.scaling, and no partial rope.dimension_count")
+    heads = _two_sizes("attention.head_count_kv", stored.num_key_value_heads, windowed)
+    writes = [index < count - stored.num_kv_shared_layers for index in range(count)]
+    width, shared_width = _two_sizes("feed_forward_length", stored.intermediate_size, writes)
+    if shared_width not in (width, 2 * width):
+        raise ValueError("feed_forward_length may only double in the layers that share a cache")
+    share = _rotated_share(stored.rope_freqs, document["head_dim"])
+    rope = {"partial_rotary_factor": share, "rope_theta": document["rope_theta"]}
+    return {
+        "dtype": "bfloat16",  # as it was trained, also if the file has F16 matrices
+        "layer_types": ["sliding_attention" if each else "full_attention" for each in windowed],
+        "head_dim": stored.key_length_swa,
+        "global_head_dim": document["head_dim"],
+        "num_key_value_heads": heads[0],
+        "num_global_key_value_heads": heads[1],
+        "intermediate_size": width,
+        "use_double_wide_mlp": shared_width != width,
+        "rope_parameters": {"full_attention": _DEFAULT_ROPE | rope},
+        "vocab_size_per_layer_input": document["vocab_size"],
+        "enable_moe_block": bool(document.get("num_experts")),
+        "final_logit_softcapping": document["final_logit_softcapping"] or None,
+    }
+
+
+def _two_sizes(key: str, sizes: int | list[int], is_first_kind: list[bool]) -> tuple[int, int]:
+    """The size that the layers of the first kind have, and the size that the others have."""
+    if isinstance(sizes, int):
+        return sizes, sizes
+    by_kind = dict(zip(is_first_kind, sizes, strict=False))
+    if sizes != [by_kind.get(kind) for kind in is_first_kind]:
+        raise ValueError(f"{key} must list all layers, with one size for those of each kind")
+    return by_kind.get(True, sizes[0]), by_kind.get(False, sizes[0])
+
+
+def _rotated_share(divisors: list[float], head_dim: int) -> float:
+    """llama.cpp has no proportional RoPE, so it divides the unused frequencies down to zero."""
+    pairs = divisors.count(1)
+    if 2 * len(divisors) != head_dim or not all(each > _UNROTATED for each in divisors[pairs:]):
+        raise ValueError("rope_freqs.weight does not describe proportional RoPE")
+    return pairs / len(divisors)
+
+
+_GGUF = GgufArchitecture(
+    "gemma4",
+    defaults={
+        "num_kv_shared_layers": 0,
+        "hidden_size_per_layer_input": 0,
+        "final_logit_softcapping": 30.0,
+        "expert_gating_func": SOFTMAX_GATING,
+    },
+    keys={
+        "attention.sliding_window": "sliding_window",
+        "attention.sliding_window_pattern": "sliding_window_pattern",
+        "attention.shared_kv_layers": "num_kv_shared_layers",
+        "attention.key_length_swa": "key_length_swa",
+        "attention.value_length_swa": "value_length_swa",  # the tensors' shapes check it
+        "rope.dimension_count_swa": "dimension_count_swa",
+        "rope.freq_base_swa": "rope_local_base_freq",
+        "embedding_length_per_layer_input": "hidden_size_per_layer_input",
+        "final_logit_softcapping": "final_logit_softcapping",
+    },
+    config_tensors={"rope_freqs.weight": "rope_freqs"},
+    derive_config=derive_gguf_config,
+    layer_names={
+        "ffn_norm": "pre_feedforward_layernorm",
+        "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+        **{f"post_ffw_norm{n}": f"post_feedforward_layernorm{n}" for n in ("", "_1", "_2")},
+        "ffn_down_exps.scale": "mlp.gate.per_expert_scale",
+        "layer_output_scale.weight": "layer_scalar",
+        "inp_gate": "per_layer_input_gate",
+        "proj": "per_layer_projection",
+        "post_norm": "post_per_layer_input_norm",
+    },
+)
+
 FAMILY = Family(
     name="gemma4",
     architectures=(
@@ -177,4 +287,5 @@ FAMILY = Family(
         r"\.router\.(proj\.)?": ".mlp.gate.",
     },
     unused_tensors=unused_tensors,
+    gguf=_GGUF,
 )

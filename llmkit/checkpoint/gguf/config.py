@@ -103,6 +103,7 @@ def config_document(path: Path, summary: Summary) -> dict[str, Any]:
         "attention_bias": not tensors.keys().isdisjoint(_ATTENTION_BIASES),
         "mlp_bias": "blk.0.ffn_up.bias" in tensors,
         "use_qk_norm": "blk.0.attn_q_norm.weight" in tensors,
+        "attention_k_eq_v": _has_keys_without_values(tensors),
         **family.gguf.defaults,
         **{name: keys[key] for key, name in renamed.items() if key in keys},
         **{name: _vector(path, key, tensors[key]) for key, name in vectors if key in tensors},
@@ -126,6 +127,11 @@ def used_tensors(path: Path, summary: Summary) -> dict[str, GgufTensor]:
     assert family.gguf
     tensors = _without_prediction_layers(summary, convert(path, keys, _Sizes))
     return {name: each for name, each in tensors.items() if name not in family.gguf.config_tensors}
+
+
+def _has_keys_without_values(tensors: Mapping[str, GgufTensor]) -> bool:
+    keys = (name for name in tensors if name.endswith(".attn_k.weight"))
+    return any(name.replace("attn_k", "attn_v") not in tensors for name in keys)
 
 
 def _vector(path: Path, name: str, tensor: GgufTensor) -> list[float]:

@@ -1,7 +1,7 @@
 """Rebuilds a tokenizer from a GGUF file's vocabulary, as tokenizer.json and its config."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -40,16 +40,30 @@ def _tiktoken(letters: str, digits: str) -> tuple[str]:
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LLAMA3 = _tiktoken(r"\p{L}", r"\p{N}{1,3}")
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_UPPER, _LOWER = r"\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}", r"\p{Ll}\p{Lm}\p{Lo}\p{M}"
+_ENDING = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 
 
-def _by_case(ending: str, digits: str) -> tuple[str]:
-    """A pattern that also starts a word at a capital letter."""
+def _by_case(ending: str, digits: str, only: str = "", trailing: str = r"\r\n/") -> tuple[str]:
+    """A pattern that also starts a word at a capital letter.
+
+    `only` restricts the letters, and `trailing` lists what may follow a run of punctuation.
+    """
+    upper, lower = f"[{_UPPER}{only}]", f"[{_LOWER}{only}]"
     return (
-        rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+{ending}"
-        rf"|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*{ending}"
-        rf"|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+        rf"[^\r\n\p{{L}}\p{{N}}]?{upper}*{lower}+{ending}"
+        rf"|[^\r\n\p{{L}}\p{{N}}]?{upper}+{lower}*{ending}"
+        rf"|{digits}| ?[^\s\p{{L}}\p{{N}}]+[{trailing}]*|\s*[\r\n]+|\s+(?!\S)|\s+",
     )
+
+
+KIMI_PATTERN = r"[\p{Han}]+|" + _by_case(_ENDING, r"\p{N}{1,3}", r"&&[^\p{Han}]", r"\r\n")[0]
+_DEEPSEEK_V3 = (
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u30ff]+",  # Chinese characters and kana
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
+    r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+)
 
 
 _PRE_TOKENIZERS = {
@@ -65,7 +79,9 @@ _PRE_TOKENIZERS = {
         "qwen2 deepseek-r1-qwen": _PreTokenizer(_tiktoken(r"\p{L}", r"\p{N}"), is_nfc=True),
         "qwen35": _PreTokenizer(_tiktoken(r"\p{L}\p{M}", r"\p{N}"), is_nfc=True),
         "tekken pixtral": _PreTokenizer(_by_case("", r"\p{N}"), ignores_merges=True, adds_bos=True),
-        "gpt-4o": _PreTokenizer(_by_case("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}")),
+        "gpt-4o": _PreTokenizer(_by_case(_ENDING, r"\p{N}{1,3}")),
+        "deepseek-v3": _PreTokenizer(_DEEPSEEK_V3),
+        "kimi-k2": _PreTokenizer((KIMI_PATTERN,), ignores_merges=True),
     }.items()
     for name in names.split()
 }
@@ -77,10 +93,28 @@ _STOP_TOKENS = (
 )
 # In harmony, gpt-oss's chat format, these end a reply. "<|end|>" only ends one of its messages.
 _HARMONY_STOP_TOKENS = ("<|return|>", "<|call|>")
-_GEMMA_MARKERS = ("<start_of_turn>", "<end_of_turn>")
+_GEMMA4_STOP_TOKENS = ("<eos>", "<turn|>", "<|tool_response>")
+# The original tokenizers have these as special tokens, whatever type a file gives them.
+_GEMMA_MARKERS = {
+    "gemma3": ("<start_of_turn>", "<end_of_turn>"),
+    "gemma4": (
+        *(*_GEMMA4_STOP_TOKENS, "<bos>", "<|turn>", "<|think|>", "<|channel>", "<channel|>"),
+        *("<|tool>", "<tool|>", "<|tool_call>", "<tool_call|>", "<tool_response|>", '<|"|>'),
+    ),
+}
 _PHI3_KEEPS_SPACE_AFTER = ("<unk>", "<s>", "<|endoftext|>")
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's
 _PREFIX, _TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"
+
+
+def byte_level_tokenizer(model: models.BPE, patterns: Sequence[str]) -> Tokenizer:
+    """Split a text by each pattern in turn, and encode the bytes of each piece."""
+    tokenizer = Tokenizer(model)
+    splits = [pre_tokenizers.Split(Regex(each), "isolated") for each in patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
 
 
 class Vocabulary(msgspec.Struct, kw_only=True):
@@ -125,11 +159,11 @@ class Vocabulary(msgspec.Struct, kw_only=True):
         if len(found.token_type) != len(found.tokens):
             raise UnsupportedTokenizer("some of its tokens have no type")
         # Gemma's "</s>" is an HTML tag, and a file may give its markers the type of plain text.
-        is_gemma = found.architecture == "gemma3"
+        gemma_markers = _GEMMA_MARKERS.get(found.architecture)
         markers = _STOP_TOKENS + (_HARMONY_STOP_TOKENS if found._is_harmony() else ())
         for id_, token in enumerate(found.tokens):
             is_added = found.token_type[id_] == TokenType.USER_DEFINED
-            if token in _GEMMA_MARKERS if is_gemma else is_added and token in markers:
+            if token in gemma_markers if gemma_markers else is_added and token in markers:
                 found.token_type[id_] = TokenType.CONTROL
         return found
 
@@ -137,6 +171,8 @@ class Vocabulary(msgspec.Struct, kw_only=True):
         named = [self.eos_token_id, self.eot_token_id, self.eom_token_id]
         controls = self._of_type(TokenType.CONTROL)
         named += [id_ for id_, token in controls if token in _STOP_TOKENS]
+        if self.architecture == "gemma4":
+            named += [id_ for id_, token in controls if token in _GEMMA4_STOP_TOKENS]
         if self._is_harmony():
             named += [id_ for id_, token in controls if token in _HARMONY_STOP_TOKENS]
             named = [id_ for id_ in named if self._token(id_) != "<|end|>"]
@@ -146,9 +182,10 @@ class Vocabulary(msgspec.Struct, kw_only=True):
         """The content of tokenizer.json and tokenizer_config.json."""
         if self.lowercase or self.strip_accents:
             raise UnsupportedTokenizer("llmkit does not support its normalizer")
-        if self.model not in ("gpt2", "llama"):
+        builders = {"gpt2": self._byte_level, "llama": self._sentencepiece, "gemma4": self._gemma4}
+        if self.model not in builders:
             raise UnsupportedTokenizer(f"llmkit does not support the tokenizer {self.model!r}")
-        tokenizer, adds_bos = self._byte_level() if self.model == "gpt2" else self._sentencepiece()
+        tokenizer, adds_bos = builders[self.model]()
         for kind in (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED):
             tokenizer.add_tokens([self._added(token, kind) for _, token in self._of_type(kind)])
         adds_bos = adds_bos if self.add_bos_token is None else self.add_bos_token
@@ -187,17 +224,23 @@ class Vocabulary(msgspec.Struct, kw_only=True):
     def _byte_level(self) -> tuple[Tokenizer, bool]:
         if not (rules := _PRE_TOKENIZERS.get(self.pre)):
             raise UnsupportedTokenizer(f"llmkit does not know the pre-tokenizer {self.pre!r}")
-        ids, merges = self._ids(), [merge.partition(" ")[::2] for merge in self.merges]
-        if not merges or not all(a in ids and b in ids and a + b in ids for a, b in merges):
-            raise UnsupportedTokenizer("its merges do not fit its vocabulary")
-        tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=rules.ignores_merges))
+        ids = self._ids()
+        model = models.BPE(ids, self._stored_merges(ids), ignore_merges=rules.ignores_merges)
+        tokenizer = byte_level_tokenizer(model, rules.patterns)
         if rules.is_nfc if self.nfc is None else self.nfc:
             tokenizer.normalizer = normalizers.NFC()
-        splits = [pre_tokenizers.Split(Regex(each), "isolated") for each in rules.patterns]
-        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
-        tokenizer.decoder = decoders.ByteLevel()
         return tokenizer, rules.adds_bos
+
+    def _stored_merges(self, ids: Mapping[str, int]) -> list[tuple[str, str]]:
+        merges = [merge.partition(" ")[::2] for merge in self.merges]
+        if not merges or not all(a in ids and b in ids and a + b in ids for a, b in merges):
+            raise UnsupportedTokenizer("its merges do not fit its vocabulary")
+        return merges
+
+    def _gemma4(self) -> tuple[Tokenizer, bool]:
+        """It has SentencePiece's spaces and byte tokens, but stores merges in place of scores."""
+        ids = self._ids()
+        return self._with_byte_tokens(ids, self._stored_merges(ids), prefix=0), True
 
     def _sentencepiece(self) -> tuple[Tokenizer, bool]:
         """SentencePiece's BPE stores no merges. It joins the pair whose result scores highest."""
@@ -207,14 +250,20 @@ class Vocabulary(msgspec.Struct, kw_only=True):
         pieces = sorted(self._of_type(TokenType.NORMAL), key=lambda each: -self.scores[each[0]])
         splits = ((piece[:at], piece[at:]) for _, piece in pieces for at in range(1, len(piece)))
         merges = [(left, right) for left, right in splits if left in ids and right in ids]
+        return self._with_byte_tokens(ids, merges, prefix=int(self.add_space_prefix)), True
+
+    def _with_byte_tokens(
+        self, ids: dict[str, int], merges: list[tuple[str, str]], prefix: int
+    ) -> Tokenizer:
+        """A BPE over characters, which puts `prefix` spaces before a text."""
         unknown = next((token for _, token in self._of_type(TokenType.UNKNOWN)), None)
         model = models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
-        tokenizer, prefix = Tokenizer(model), int(self.add_space_prefix)
+        tokenizer = Tokenizer(model)
         steps = [normalizers.Prepend(_SPACE)] * prefix + [normalizers.Replace(" ", _SPACE)]
         tokenizer.normalizer = normalizers.Sequence(steps)
         undo = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
         tokenizer.decoder = decoders.Sequence([*undo, decoders.Strip(" ", prefix, 0)])
-        return tokenizer, True
+        return tokenizer
 
     def _add_bos_and_eos(self, tokenizer: Tokenizer, adds_bos: bool) -> None:
         ends = {

@@ -46,9 +46,17 @@ class MultiHeadLatentAttention:
         self.key = Linear(weights, [key], scope.hidden, bias)
         self.latent_norm = (scope / "kv_a_layernorm").norm_weight(mla.latent_dim)
 
-        keys, values = split_heads("kv_b_proj", mla.plain_dim, mla.value_dim)
-        self.absorb = weights.head_matrices(keys, Axis.whole(mla.latent_dim), transposed=True)
-        self.expand = weights.head_matrices(values, Axis.whole(mla.latent_dim), transposed=False)
+        latent = Axis.whole(mla.latent_dim)
+        if weights.has(f"{scope.name}.k_b_proj.weight"):  # GGUF's halves, with the keys transposed
+            keys, values = (
+                [scope.rows(layer, axis) for axis in heads.within_each(size, range(size))]
+                for layer, size in (("k_b_proj", latent.size), ("v_b_proj", mla.value_dim))
+            )
+            self.absorb = weights.head_matrices(keys, Axis.whole(mla.plain_dim), transposed=False)
+        else:
+            keys, values = split_heads("kv_b_proj", mla.plain_dim, mla.value_dim)
+            self.absorb = weights.head_matrices(keys, latent, transposed=True)
+        self.expand = weights.head_matrices(values, latent, transposed=False)
         mixed = heads.times(mla.value_dim)
         self.output = Linear(weights, [scope.rows("o_proj", scope.hidden)], mixed, bias)
         # A latent is both a key and a value, so it has one scale.

@@ -24,6 +24,8 @@ from llmkit.models.loader.source import DTYPES, TensorEntry, TensorSource, Weigh
 log = logging.getLogger(__name__)
 
 _BLOCK = 32  # the fewest inputs that the kernels give a scale of their own
+# Latent attention keeps these as floats, so converting them to int8 first would only lose bits.
+_ALWAYS_FLOATS = (".kv_b_proj.weight", ".k_b_proj.weight", ".v_b_proj.weight")
 
 
 class GgufTensorSource(TensorSource):
@@ -47,6 +49,8 @@ class GgufTensorSource(TensorSource):
     def coding(self, name: str) -> Coding | None:
         """The coding of whole rows, or None if the tensor cannot stay quantized."""
         if name not in self or (kind := self._entries[name].dtype) not in QUANTIZED_BITS:
+            return None
+        if name.endswith(_ALWAYS_FLOATS):
             return None
         coding, delta = coding_of(kind), self._spec.delta
         if not delta or gguf_layout.stored_columns(name, self._spec) is None:

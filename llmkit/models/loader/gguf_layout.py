@@ -10,12 +10,15 @@ from torch import Tensor
 
 from llmkit.checkpoint.families import family_of, layers_of
 from llmkit.checkpoint.spec import DeltaSpec, ModelSpec
-from llmkit.checkpoint.sublayers import SparseMoE
+from llmkit.checkpoint.sublayers import SelfAttention, SparseMoE
 
 _MODEL_NAMES = {
     "token_embd": "model.embed_tokens",
     "output_norm": "model.norm",
     "output": "lm_head",
+    "per_layer_token_embd": "model.embed_tokens_per_layer",
+    "per_layer_model_proj": "model.per_layer_model_projection",
+    "per_layer_proj_norm": "model.per_layer_projection_norm",
 }
 _LAYER_NAMES = {
     "attn_norm": "input_layernorm",
@@ -43,7 +46,7 @@ _LAYER_NAMES = {
         f"ffn_{part}_exps": f"mlp.experts.{{expert}}.{part}_proj" for part in ("gate", "up", "down")
     },
 }
-_IN_LAYER = re.compile(r"blk\.([0-9]{1,9})\.(\w+)(\.weight|\.bias|)")
+_IN_LAYER = re.compile(r"blk\.([0-9]{1,9})\.(\w+)(\.weight|\.bias|\.scale|)")
 _ONE_EXPERT = re.compile(r"blk\.([0-9]+)\.ffn_(gate|up|down)\.([0-9]+)\.weight")
 
 
@@ -67,8 +70,12 @@ def views_of(name: str, shape: tuple[int, ...], spec: ModelSpec) -> Iterator[Ten
         yield TensorView(_MODEL_NAMES.get(stem, stem) + dot + suffix, shape)
         return
     stem, suffix, gguf = found[2], found[3], family_of(spec).gguf
-    if gguf and stem in gguf.layer_names:
-        yield TensorView(f"model.layers.{index}.{gguf.layer_names[stem]}{suffix}", shape)
+    names = gguf.layer_names if gguf else {}
+    if stem in names or stem + suffix in names:
+        own = names.get(stem + suffix) or names[stem] + suffix
+        if len(shape) == 3:  # latent attention has a matrix for each head
+            shape = shape[0] * shape[1], shape[2]
+        yield TensorView(f"model.layers.{index}.{own}", shape)
         return
     is_stacked = len(shape) == (2 if name.endswith("_exps.bias") else 3)
     experts, shape = (shape[0], shape[1:]) if is_stacked else (1, shape)
@@ -87,8 +94,9 @@ def views_of(name: str, shape: tuple[int, ...], spec: ModelSpec) -> Iterator[Ten
 
 def _parts_of(stem: str, rows: int, spec: ModelSpec, index: int) -> dict[str, int]:
     """The names and heights of the tensors that a converter may join into this one."""
-    delta, kv = spec.delta_at(index), spec.num_kv_heads * spec.head_dim
-    if stem == "attn_qkv" and not delta:
+    delta, mixer = spec.delta_at(index), layers_of(spec, range(index, index + 1))[index].mixer
+    if stem == "attn_qkv" and isinstance(mixer, SelfAttention):
+        kv = mixer.heads(spec).kv_heads * mixer.heads(spec).head_dim
         return {"attn_q": max(rows - 2 * kv, 1), "attn_k": kv, "attn_v": kv}
     if stem == "attn_qkv_gate" and delta:
         values = delta.value_heads * delta.value_dim

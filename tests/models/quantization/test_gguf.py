@@ -35,13 +35,15 @@ from tests.models.quantization.test_models import (
     logprobs,
     matrices,
 )
-from tests.support.families import build_family
+from tests.support.families import LATENT, build_family
 from tests.support.gguf_files import ARCHITECTURES, GgufFile, encode_blocks
 from tests.support.inline import InlineModel
 from tests.support.rig import Rig
 from tests.support.servers import LLMKIT
 
 full = pytest.mark.full
+# GGUF has no key for `mscale`, for RoPE that is not interleaved, or for the biases of a latent.
+ONE_MSCALE = {"rope_parameters": LATENT["rope_parameters"] | {"mscale": 0.7}}
 # llama.cpp gives these families no window and no dense layer, and always normalises the routing.
 AS_IN_GGUF = {
     "mistral": {"sliding_window": None},
@@ -54,15 +56,24 @@ AS_IN_GGUF = {
         "query_pre_attn_scalar": 24,
     },
     "gpt_oss": {"swiglu_limit": 7.0},  # a constant in llama.cpp
+    "deepseek_v3": ONE_MSCALE,
+    "kimi_k2": ONE_MSCALE | {"rope_interleave": True, "attention_bias": False},
 }
-SLOW = ("mixtral", "granite", "granitemoehybrid", "phi3", "gpt_oss")
+SLOW = ("mixtral", "granite", "granitemoehybrid", "phi3", "gpt_oss", "gemma4_small", "kimi_k2")
 WIDE = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 8, "head_dim": 32}
 WIDE |= {"num_key_value_heads": 4, "moe_intermediate_size": 256}
 WIDE_HYBRID = {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "linear_value_head_dim": 64}
 WIDE_HYBRID |= {"shared_expert_intermediate_size": 256}
 WIDE_PHI = {"rope_type": "longrope", "rope_theta": 1e4, "partial_rotary_factor": 0.75}
 WIDE_PHI |= {"short_factor": [1.5] * 12, "long_factor": [4.0] * 12}
+WIDE_LATENT = {"num_key_value_heads": 8, "kv_lora_rank": 256, "qk_nope_head_dim": 256}
+WIDE_LATENT |= {"qk_rope_head_dim": 32, "v_head_dim": 32}
+WIDE_GEMMA_4 = {"global_head_dim": 64}
 WIDER = {
+    "deepseek_v3": WIDE_LATENT | {"q_lora_rank": 256},
+    "kimi_k2": WIDE_LATENT,
+    "gemma4": WIDE_GEMMA_4,
+    "gemma4_small": WIDE_GEMMA_4 | {"hidden_size_per_layer_input": 256},
     "qwen3_5": WIDE_HYBRID,
     "qwen3_5_moe": WIDE_HYBRID,
     "granitemoehybrid": {"shared_intermediate_size": 256},
@@ -131,14 +142,66 @@ def test_experts_that_are_not_stacked(saved, tmp_path, cpu):
     assert_as_transformers(saved("mixtral"), logprobs(model.write(tmp_path / "model.gguf"), cpu))
 
 
+def logprobs_on_two_ranks(path):
+    scoring = (PROMPT[:20], TokenParams(max_tokens=1, prompt_logprobs=VOCAB))
+    with Rig(path, dtype="float32", tensor_parallel_size=2, spare_workers=False) as rig:
+        entries = rig.run([scoring])[0][0][2]
+    by_id = [sorted(zip(entry.top_ids, entry.top_logprobs, strict=True)) for entry in entries]
+    return torch.tensor(by_id)[..., 1]
+
+
 @full
 def test_two_ranks_each_take_their_part_of_fused_tensors(quantized_file, cpu):
     packed, plain = quantized_file("phi3")
-    scoring = (PROMPT[:20], TokenParams(max_tokens=1, prompt_logprobs=VOCAB))
-    with Rig(packed, dtype="float32", tensor_parallel_size=2, spare_workers=False) as rig:
-        entries = rig.run([scoring])[0][0][2]
-    by_id = [sorted(zip(entry.top_ids, entry.top_logprobs, strict=True)) for entry in entries]
-    torch.testing.assert_close(torch.tensor(by_id)[..., 1], logprobs(plain, cpu), atol=1e-3, rtol=0)
+    wanted = logprobs(plain, cpu)
+    torch.testing.assert_close(logprobs_on_two_ranks(packed), wanted, atol=1e-3, rtol=0)
+
+
+@full
+@pytest.mark.parametrize("family", ["gemma4", "gemma4_small", "deepseek_v3", "kimi_k2"])
+def test_two_ranks_give_the_logits_of_transformers(saved, tmp_path, family):
+    path = GgufFile(saved(family), family).write(tmp_path / "model.gguf")
+    assert_as_transformers(saved(family), logprobs_on_two_ranks(path))
+
+
+@full
+def test_older_deepseek_files_keep_kv_b_whole(saved, tmp_path, cpu):
+    model = GgufFile(saved("deepseek_v3"), "deepseek_v3")
+    for layer in ("blk.0", "blk.1"):
+        keys, values = (model.tensors.pop(f"{layer}.attn_{part}_b.weight") for part in "kv")
+        by_head = np.concatenate([keys.swapaxes(1, 2), values], axis=1)
+        model.tensors[f"{layer}.attn_kv_b.weight"] = np.concatenate(by_head)
+    for key in ("deepseek2.attention.key_length", "deepseek2.attention.value_length"):
+        model.metadata[key] = model.metadata.pop(f"{key}_mla")
+    model.metadata["deepseek2.attention.head_count_kv"] = 6
+    assert_as_transformers(saved("deepseek_v3"), logprobs(model.write(tmp_path / "a.gguf"), cpu))
+
+
+@full
+def test_gemma_4_with_joined_projections_and_separate_experts(saved, tmp_path, cpu):
+    small, sparse = (GgufFile(saved(family), family) for family in ("gemma4_small", "gemma4"))
+    for layer in ("blk.1", "blk.2"):  # a windowed one, and a global one
+        parts = [small.tensors.pop(f"{layer}.attn_{part}.weight") for part in "qkv"]
+        small.tensors[f"{layer}.attn_qkv.weight"] = np.concatenate(parts)
+    gate, up = np.split(sparse.tensors.pop("blk.1.ffn_gate_up_exps.weight"), 2, axis=1)
+    sparse.tensors |= {"blk.1.ffn_gate_exps.weight": gate, "blk.1.ffn_up_exps.weight": up}
+    for family, model in (("gemma4_small", small), ("gemma4", sparse)):
+        assert_as_transformers(
+            saved(family), logprobs(model.write(tmp_path / f"{family}.gguf"), cpu)
+        )
+
+
+@full
+@pytest.mark.parametrize("family", ["glm4_moe", "deepseek_v3"])
+def test_a_layer_for_multi_token_prediction_is_skipped(saved, tmp_path, cpu, family):
+    model = GgufFile(saved(family), family)
+    last = {name: t for name, t in model.tensors.items() if name.startswith("blk.1.")}
+    model.tensors |= {name.replace("blk.1.", "blk.2."): t for name, t in last.items()}
+    for name in ("eh_proj", "embed_tokens", "enorm", "hnorm", "shared_head_head"):
+        model.tensors[f"blk.2.nextn.{name}.weight"] = np.ones(4, np.float32)
+    keys = {"block_count": 3, "nextn_predict_layers": 1}
+    model.metadata |= {f"{model.architecture}.{key}": value for key, value in keys.items()}
+    assert_as_transformers(saved(family), logprobs(model.write(tmp_path / "a.gguf"), cpu))
 
 
 @pytest.mark.parametrize("kind", QUANTIZED_BITS)
@@ -157,6 +220,7 @@ def test_blocks_are_unpacked_as_the_gguf_package_does(kind):
         ("llama", "Q4_K"),
         *(pytest.param(family, None, marks=full) for family in ("llama", "qwen2", "glm4_moe")),
         *(pytest.param(family, None, marks=full) for family in (*SLOW, "gemma3")),
+        *(pytest.param(family, None, marks=full) for family in ("gemma4", "deepseek_v3")),
         pytest.param("gpt_oss", "MXFP4", marks=full),
         *(pytest.param("qwen3_5_moe", kind, marks=full) for kind in TYPES),
     ],
