@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from llmkit.errors import ModelError
-from llmkit.frontend.tokenization import gemma4
+from llmkit.frontend.tokenization import gemma4, kimi
+from llmkit.frontend.tokenization.byte_level import BYTE_OF_LETTER
 from llmkit.frontend.tokenization.tokenizer_class import (
     TokenizerClassError,
     builtin_class,
@@ -21,16 +22,6 @@ _LONG_TEXT = 2**15  # characters
 # Without tokenizer.json, transformers builds the tokenizer from one of these.
 _VOCABULARY_FILES = ("vocab.*", "*.model", "*.tiktoken")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-
-
-def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level vocabularies write visible Latin-1 bytes as is, and the rest from U+0100 on."""
-    visible = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
-    hidden = sorted(set(range(256)).difference(visible))
-    return {chr(byte): byte for byte in visible} | {chr(256 + i): b for i, b in enumerate(hidden)}
-
-
-_BYTE_OF_LETTER = _byte_level_alphabet()
 
 
 class Tokenizer:
@@ -126,8 +117,8 @@ class Tokenizer:
         if "\ufffd" in text:  # the decoder has hidden a part of a character
             if byte := _BYTE_TOKEN.fullmatch(token):
                 return bytes.fromhex(byte[1])
-            if all(letter in _BYTE_OF_LETTER for letter in token):
-                return bytes(_BYTE_OF_LETTER[letter] for letter in token)
+            if all(letter in BYTE_OF_LETTER for letter in token):
+                return bytes(BYTE_OF_LETTER[letter] for letter in token)
         return text.encode()
 
 
@@ -159,6 +150,8 @@ def load_tokenizer(
 
 def _load_pretrained(folder: Path, trust_remote_code: bool) -> Any:
     if shipped := _shipped_class_name(folder):
+        if kimi.is_kimi(folder, shipped):
+            return kimi.load(folder, trust_remote_code)
         if not trust_remote_code:
             raise ModelError(
                 f"The tokenizer in {folder} is code that ships with the model ({shipped!r}). "

@@ -30,7 +30,7 @@ class TokenizerClassError(Exception):
 
 def builtin_class(folder: Path) -> Any:
     """Returns the transformers class for a folder. The choice is cached, as it is slow to make."""
-    transformers = _import_transformers()
+    transformers = import_transformers()
     request = ClassRequest(folder=str(folder), hub_id=_hub_id(folder), run_shipped_code=False)
     key = _cache_key(request, transformers.__version__)
     with contextlib.suppress(OSError, ValueError, AttributeError):  # no cache entry, or a bad one
@@ -43,7 +43,7 @@ def builtin_class(folder: Path) -> Any:
 
 def shipped_class(folder: Path) -> Any:
     """Returns the class that ships with the model. This runs the model's code."""
-    _import_transformers()
+    import_transformers()
     reply = _ask(ClassRequest(folder=str(folder), hub_id=_hub_id(folder), run_shipped_code=True))
     if reply.root not in sys.path:
         sys.path.append(reply.root)
@@ -82,7 +82,7 @@ def _cache_key(request: ClassRequest, version: str) -> str:
     return hashlib.sha256(json.dumps([version, request.hub_id, digests]).encode()).hexdigest()
 
 
-def _import_transformers() -> Any:
+def import_transformers() -> Any:
     """Import transformers and the base class of its tokenizers.
 
     In transformers 5.17 the base class imports the GGUF reader, which imports torch. The reader is
