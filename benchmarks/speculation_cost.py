@@ -5,14 +5,19 @@ same prompts, in alternating order, and the result is the mean of the pairs' rat
 """
 
 import argparse
+import json
 import math
 import random
+import tempfile
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
 from llmkit.bench.report.statistics import estimate
+from llmkit.checkpoint.download import fetch_config
+from llmkit.config.engine import ModelConfig
 from tests.support.checkpoints import REAL_MODEL
 from tests.support.servers import Server, serve
 
@@ -82,6 +87,13 @@ def compare(plain: Server, speculating: Server, name: str, options: argparse.Nam
     )
 
 
+def write_head_config(model: str, folder: Path) -> None:
+    """Describe an EAGLE3 head with the layer of a Llama, and a quarter of its vocabulary."""
+    config = json.loads((fetch_config(ModelConfig(model=model)) / "config.json").read_text())
+    config |= {"num_hidden_layers": 1, "draft_vocab_size": config["vocab_size"] // 4}
+    (folder / "config.json").write_text(json.dumps(config))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=REAL_MODEL)
@@ -89,11 +101,16 @@ def main() -> None:
     parser.add_argument("--temperature", type=float, default=0)
     parser.add_argument("--seconds", type=float, default=120, help="for each workload")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--useless-head", action="store_true", help="EAGLE3, all weights random")
     options = parser.parse_args()
-    flags = ["--speculative-config", options.speculative_config]
-    with serve(options.model) as plain, serve(options.model, *flags) as speculating:
-        for name in options.workloads:
-            compare(plain, speculating, name, options)
+    with tempfile.TemporaryDirectory() as folder:
+        shared, flags = [], ["--speculative-config", options.speculative_config]
+        if options.useless_head:
+            write_head_config(options.model, Path(folder))
+            shared, flags = ["--load-format", "dummy"], ["--spec-model", folder]
+        with serve(options.model, *shared) as plain, serve(options.model, *shared, *flags) as other:
+            for name in options.workloads:
+                compare(plain, other, name, options)
 
 
 if __name__ == "__main__":

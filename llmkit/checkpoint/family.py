@@ -33,6 +33,7 @@ class GgufArchitecture:
     # Gives the keys that follow from the translated ones. It may raise ValueError.
     derive_config: Callable[[Mapping[str, Any]], dict[str, Any]] = lambda document: {}
     # The tensors of a layer that are not what their names mean in a Llama, and their modules.
+    # A key may also be a tensor's whole name, such as "ffn_down_exps.scale".
     layer_names: Mapping[str, str] = field(default_factory=dict)
 
 

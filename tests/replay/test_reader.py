@@ -113,7 +113,21 @@ def test_the_sample_of_version_5_opens(tmp_path):
             read_dump(edit_dump(source, tmp_path / "crash.llmdump", **changes))
 
 
-@pytest.mark.parametrize("windows", [(), (21,), (21, 21), (0, 5), (0, -21), (0,) * 8 + (21,)])
+def test_the_sample_of_version_6_opens(tmp_path):
+    """The sample is of a hybrid model with an MTP head."""
+    dump = read_dump(source := SAMPLE.with_name("version-6.llmdump"))
+    manifest = dump.manifest
+    assert (manifest.version, manifest.checkpoint.draft_head.method) == (6, "mtp")
+    assert dump.arrays.steps[0].draft_counts.max() == manifest.limits.max_drafts == 3
+    save_dump(dump, tmp_path / "copy.llmdump")
+    assert encode(read_dump(tmp_path / "copy.llmdump")) == encode(dump)
+    for most, said in ((None, "limits"), (65, "limits"), (2, "draft tokens")):
+        limits = msgspec.structs.replace(manifest.limits, max_drafts=most)
+        with pytest.raises(DumpError, match=said):
+            read_dump(edit_dump(source, tmp_path / "crash.llmdump", limits=limits))
+
+
+@pytest.mark.parametrize("windows", [(), (21,), (21, 21), (0, 5), (0, -21), (0,) * 12 + (21,)])
 def test_cache_groups_that_do_not_fit_the_model_are_refused(tmp_path, windows):
     limits = msgspec.structs.replace(WITH_CACHE_GROUPS.manifest.limits, windows=windows)
     source = SAMPLE.with_name("version-3.llmdump")
