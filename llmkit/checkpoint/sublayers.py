@@ -28,6 +28,7 @@ class LinearShape(NamedTuple):
 
     inputs: int
     outputs: int
+    parts: int = 1  # how many layers a worker divides its outputs among
 
 
 class Sublayer(ABC):
@@ -126,11 +127,11 @@ class LatentAttention(TokenMixer):
         """`kv_b_proj` is not among them, because it is never applied as a linear layer."""
         mla, hidden = self.latent, spec.hidden_size
         queries = spec.num_heads * (mla.plain_dim + mla.rotary_dim)
-        modules = {"q_proj": LinearShape(hidden, queries)}
+        modules = {"q_proj": LinearShape(hidden, queries, parts=2)}
         if rank := mla.query_rank:
             modules = {
                 "q_a_proj": LinearShape(hidden, rank),
-                "q_b_proj": LinearShape(rank, queries),
+                "q_b_proj": LinearShape(rank, queries, parts=2),
             }
         modules["kv_a_proj_with_mqa"] = LinearShape(hidden, mla.latent_dim + mla.rotary_dim)
         modules["o_proj"] = LinearShape(spec.num_heads * mla.value_dim, hidden)

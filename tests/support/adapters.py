@@ -23,7 +23,7 @@ def build_adapter(folder, model, *, seed=0, rank=4, modules="", **config):
     """
     spec, draw = open_checkpoint(ModelConfig(model=str(model))).spec, np.random.default_rng(seed)
     tensors = {}
-    for name, (inputs, outputs) in adaptable_modules(spec).items():
+    for name, (inputs, outputs, _) in adaptable_modules(spec).items():
         if name.endswith(modules):
             is_table = name == EMBEDDING
             key = f"base_model.model.{name}.lora_" + ("embedding_{}" if is_table else "{}.weight")

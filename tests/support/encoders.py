@@ -10,7 +10,7 @@ from tests.support.checkpoints import (
     PAD_ID,
     TINY_LLAMA,
     _build_tokenizer,
-    _randomise,
+    randomise,
 )
 
 ENCODER_FAMILIES = ("bert", "roberta", "xlm-roberta")
@@ -116,7 +116,7 @@ def _save(auto_class, folder, model_type, dtype, seed, overrides):
         fields = {**TINY_LLAMA, **special_ids, "head_dim": 16}
     with torch.random.fork_rng(devices=[]):
         model = auto_class.from_config(AutoConfig.for_model(model_type, **fields | overrides))
-    _randomise(model, seed)
+    randomise(model, seed)
     for name, weight in model.named_parameters():
         if name.endswith("LayerNorm.weight"):
             weight.data += 1

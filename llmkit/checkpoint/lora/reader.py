@@ -130,7 +130,7 @@ class _Reader:
             raise self._refusal(tensor, f"is left out by {option}: correct {ADAPTER_CONFIG_FILE}")
         if not self._lora.allows(name):
             raise self._refusal(tensor, "is left out by --lora-target-modules: add its module")
-        inputs, outputs = self._shapes[name]
+        inputs, outputs, _ = self._shapes[name]
         self._check_shape(tensors["A"], (rank, inputs))
         self._check_shape(tensors["B"], (outputs, rank))
         if rank > self._lora.max_rank:

@@ -63,7 +63,8 @@ def adaptable_modules(spec: ModelSpec) -> dict[str, LinearShape]:
 
 def slot_bytes(lora: LoraSpec, spec: ModelSpec, layers: range) -> int:
     """The memory of all slots on a rank that has these layers, as if nothing were sharded."""
-    width = sum(sum(shape) for name, shape in _modules(spec, layers) if lora.allows(name))
+    shapes = (shape for name, shape in _modules(spec, layers) if lora.allows(name))
+    width = sum(shape.parts * shape.inputs + shape.outputs for shape in shapes)
     return lora.slots * lora.max_rank * width * DTYPE_BYTES[lora.dtype]
 
 

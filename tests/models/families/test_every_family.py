@@ -44,9 +44,9 @@ def all_logprobs(model, prompt, **sizes):
     return table
 
 
-def assert_as_transformers(saved, got):
+def assert_as_transformers(saved, got, prompt=PROMPT):
     with torch.inference_mode():
-        logits = load_transformers(saved, "float32")(torch.tensor([PROMPT[: len(got)]])).logits[0]
+        logits = load_transformers(saved, "float32")(torch.tensor([prompt[: len(got)]])).logits[0]
     torch.testing.assert_close(got, logits.log_softmax(-1), atol=1e-3, rtol=0)
 
 
@@ -56,6 +56,15 @@ def test_logits_are_those_of_transformers(built, name):
         for kernels in (CpuKernels(threads=2), ReferenceKernels(torch.device("cpu"))):
             model = InlineModel(folder, kernels, dtype="float32")
             assert_as_transformers(built(name)[0], all_logprobs(model, PROMPT, max_tokens=32))
+
+
+@pytest.mark.parametrize("name", full_except("deepseek_v3", "gemma4_small"))
+def test_a_prompt_past_every_window_and_original_rope_length(built, name):
+    """Phi's long factors are tested apart, since the reference must be made to use them."""
+    prompt = random.Random(1).choices(range(VOCAB), k=700)
+    model = InlineModel(built(name)[1], CpuKernels(threads=2), dtype="float32")
+    got = all_logprobs(model, prompt, max_tokens=200, max_model_len=1024)
+    assert_as_transformers(built(name)[0], got, prompt)
 
 
 @pytest.mark.full

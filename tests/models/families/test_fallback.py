@@ -193,7 +193,11 @@ def test_the_triton_kernels_with_their_padding(tmp_path, inline, pytestconfig):
         ("roberta", {"is_decoder": True}, "does not count its positions from 0"),
         ("llama4_text", UNCHUNKED | {"no_rope_layers": [1, 0]}, "temperature tuning"),
         ("t5", {"is_encoder_decoder": True}, "encoder-decoder"),
-        ("deepseek_v3", {"num_key_value_heads": 6}, "heads of differing shapes"),
+        (
+            "deepseek_v2",
+            {"num_key_value_heads": 6, "first_k_dense_replace": 2},
+            "heads of differing shapes",
+        ),
         ("gemma3_text", {"use_bidirectional_attention": True}, "not plainly causal"),
         ("gpt2", {"quantization_config": {"quant_method": "awq"}}, "quantization 'awq'"),
         ("gpt2", {"architectures": ["GPT2Model"]}, "'GPT2Model'"),

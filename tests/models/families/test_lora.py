@@ -146,7 +146,7 @@ def test_the_host_and_a_worker_agree_on_the_modules(built, name):
         for site in sites
         for module, axes in site.modules.items()
     }
-    assert found == adaptable_modules(spec)
+    assert found == {name: shape[:2] for name, shape in adaptable_modules(spec).items()}
     weights = LoraSlots(sites, lora := room(inline, 3), torch.device("cpu")).weights.values()
     allocated = sum(each.a.nbytes + each.b.nbytes for each in weights)
     assert allocated == pytest.approx(slot_bytes(lora, spec, range(spec.num_layers)), rel=0.05)

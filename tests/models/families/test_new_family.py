@@ -90,7 +90,7 @@ def test_two_families_cannot_share_a_name_or_an_architecture(add_family, own, ta
 
 def test_every_family_has_a_tiny_checkpoint():
     decoders = {name for name, family in families.all_families().items() if family.layer}
-    assert decoders == set(FAMILIES)
+    assert decoders - {"eagle3"} == set(FAMILIES) - {"gemma4_small", "kimi_k2"}  # a head; variants
     assert set(families.all_families()) - decoders == set(ENCODER_FAMILIES)
 
 
