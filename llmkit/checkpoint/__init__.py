@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from llmkit.checkpoint.config_json import read_eos_token_ids, read_spec
 from llmkit.checkpoint.digests import sha256_of
 from llmkit.checkpoint.download import fetch_config, fetch_model
-from llmkit.checkpoint.draft_heads import fit_head, mtp_spec
+from llmkit.checkpoint.draft_heads import fit_head, mtp_spec, refuse_draft_head
 from llmkit.checkpoint.fallback import FALLBACK
 from llmkit.checkpoint.families import tensor_renames
 from llmkit.checkpoint.gguf.names import part_names
@@ -31,8 +31,7 @@ __all__ = [
     "for_draft",
     "open_checkpoint",
     "open_models",
-    "with_draft",
-    "with_mtp_head",
+    "with_drafter",
 ]
 
 log = logging.getLogger(__name__)
@@ -100,14 +99,8 @@ def open_models(config: EngineConfig, opener: Opener = open_checkpoint) -> Check
         location = fetch_config(options := draft or config.model)
         mtp_spec(location, read_spec(location, options), options)
     target = opener(config.model)
-    if target.spec.head:
-        raise ConfigError(
-            f"{config.model.model} is a draft head. Name the model that it was trained for, and "
-            f"add --spec-model {config.model.model}"
-        )
-    if method == "mtp":
-        return with_mtp_head(target, config.model, draft, opener)
-    checkpoint = with_draft(target, draft, opener) if draft else target
+    refuse_draft_head(target.spec, config.model.model)
+    checkpoint = with_drafter(target, config.model, draft, method == "mtp", opener)
     if draft and method == "eagle3" and not checkpoint.draft_head:
         raise ConfigError(f'{draft.model} is no EAGLE3 head. Use "method": "draft_model".')
     return checkpoint
@@ -128,22 +121,21 @@ def for_draft(target: ModelConfig, **overrides: object) -> ModelConfig:
     return replace(target, load_format=load_format, **overrides)
 
 
-def with_draft(
-    target: Checkpoint, config: ModelConfig, opener: Opener = open_checkpoint
-) -> Checkpoint:
-    """Open the draft model or EAGLE3 head that `config` names, and attach it to `target`."""
-    return _attach(target, opener(_like(target, config)))
-
-
-def with_mtp_head(
+def with_drafter(
     target: Checkpoint,
     config: ModelConfig,
-    other: ModelConfig | None = None,
+    draft: ModelConfig | None,
+    is_mtp: bool,
     opener: Opener = open_checkpoint,
 ) -> Checkpoint:
-    """Attach the MTP head of `target`, which `config` has opened, or that of an `other` model."""
-    config = _like(target, other) if other else config
-    source = opener(config) if other else target
+    """Attach the draft model or head that `draft` names to `target`, which `config` has opened.
+
+    Without `draft`, an MTP head is the target's own.
+    """
+    config = _like(target, draft) if draft else config
+    source = opener(config) if draft else target
+    if not is_mtp:
+        return _attach(target, source) if draft else target
     return _attach(target, replace(source, spec=mtp_spec(source.location, source.spec, config)))
 
 

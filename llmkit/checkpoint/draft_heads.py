@@ -43,6 +43,15 @@ def mtp_spec(location: Path, spec: ModelSpec, config: ModelConfig) -> ModelSpec:
     return with_quantization(head, path, find_declaration(path, document), config)
 
 
+def refuse_draft_head(spec: ModelSpec, name: str) -> None:
+    """A head cannot run as a model of its own."""
+    if spec.head:
+        raise ConfigError(
+            f"{name} is a draft head. Name the model that it was trained for. "
+            f"--spec-model {name} adds the head to a server."
+        )
+
+
 def fit_head(head: Checkpoint, target: ModelSpec) -> Checkpoint:
     """Complete a head's description from its tensors and its target, or raise ConfigError."""
     own, stored = head.spec.head, _module_names(head)

@@ -27,7 +27,7 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     stages: int = 1  # pipeline stages
     windows: Windows = ONE_FULL_GROUP  # the sliding window of each cache group
     lora: LoraSpec | None = None
-    max_drafts: int | None = None  # of one span, with speculative decoding
+    max_drafts: int | None = None  # the most draft tokens in a span, or None without speculation
 
     @property
     def blocks_per_group(self) -> int:

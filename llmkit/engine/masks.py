@@ -116,6 +116,18 @@ def watch_mask(request: Request, on_ready: Callable[[], None]) -> bytes | None:
     return mask
 
 
+def quick_mask(request: Request) -> tuple[bool, bytes | None]:
+    """Whether the request's masks are quick enough to compute in a commit, and if so its mask."""
+    constraint = request.constraint
+    if not constraint or isinstance(constraint, SlowConstraint):
+        return not constraint, None
+    mask, seconds = _timed_mask(constraint)
+    if seconds >= _SLOW:
+        # The next step sets the callback. It finds this mask cached, so that one does not count.
+        request.constraint = SlowConstraint(constraint, seconds + _SLOW, lambda: None)
+    return seconds < _SLOW, mask
+
+
 def compute_masks(
     spans: Sequence[Span], mask_of: Callable[[Request], bytes | None] | None = None
 ) -> Iterator[bytes | None]:

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from llmkit.checkpoint import open_checkpoint
+from llmkit.checkpoint import open_models
 from llmkit.config.engine import EngineConfig
 from llmkit.config.options import flag_name
 from llmkit.config.replay import Overrides, ReplayConfig
@@ -189,7 +189,7 @@ def _replay_shape(
     # Replaying a shape needs no trained weights, so dummy weights save a large download.
     source = {} if overrides.model else {"model": model, "load_format": "dummy"}
     engine = EngineConfig.from_options(source | override_options(overrides))
-    checkpoint = open_checkpoint(engine.model)
+    checkpoint = open_models(engine)
     spans = make_spans(logged.requests, checkpoint.spec.vocab_size, TokenParams(max_tokens=1))
     dump = make_dump(spans, checkpoint, logged.cause)
     setup = ReplaySetup(engine, checkpoint, dump.manifest.limits)

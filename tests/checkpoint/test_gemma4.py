@@ -106,6 +106,18 @@ def test_the_doctor_counts_the_published_weights(tmp_path, name, billions):
     assert fit.fits and fit.weight_bytes == pytest.approx(2e9 * billions, rel=0.01)
 
 
+@pytest.mark.parametrize(
+    ("changes", "said"),
+    [
+        ({"layer_types": -1, "per_layer_config": {}}, "layer_types must be a list"),
+        ({"per_layer_config": {"x": {}}}, "an object for each layer of full_attention"),
+    ],
+)
+def test_damaged_settings_by_layer_are_refused(tmp_path, changes, said):
+    with pytest.raises(ModelError, match=said):
+        read(write(tmp_path, "31B", **changes))
+
+
 def test_bidirectional_attention_over_text_is_refused(tmp_path):
     with pytest.raises(ModelError, match="use_bidirectional_attention 'all'"):
         read_spec(write(tmp_path, "31B", use_bidirectional_attention="all"))

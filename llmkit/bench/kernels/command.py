@@ -8,6 +8,7 @@ from llmkit.bench.kernels.display import show
 from llmkit.bench.offline.output import check_writable, write_result
 from llmkit.checkpoint.config_json import read_spec
 from llmkit.checkpoint.download import fetch_config
+from llmkit.checkpoint.draft_heads import refuse_draft_head
 from llmkit.checkpoint.footprint import most_ranks
 from llmkit.checkpoint.quantization import with_quantization
 from llmkit.checkpoint.shapes import SHAPES
@@ -45,6 +46,7 @@ def _find_spec(config: KernelsBenchConfig) -> ModelSpec:
     )
     if config.model is not None:
         spec = read_spec(fetch_config(options), options)
+        refuse_draft_head(spec, config.model)
         if spec.quantization and spec.quantization.scheme == "gguf":
             raise ConfigError(
                 "Dummy weights cannot have GGUF's types. Name the model that the file was made "

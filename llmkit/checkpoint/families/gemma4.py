@@ -70,9 +70,12 @@ def rewrite_config(document: dict[str, Any]) -> dict[str, Any]:
 
 def _global_keys(document: dict[str, Any], by_layer: object) -> dict[str, Any]:
     """Turn transformers' settings for each global layer into the published keys."""
-    types = enumerate(document.get("layer_types") or ())
-    layers = {index for index, kind in types if kind == "full_attention"}
-    if not isinstance(by_layer, dict) or (by_layer and set(map(int, by_layer)) != layers):
+    if not isinstance(types := document.get("layer_types", []), list):
+        raise ValueError("layer_types must be a list")
+    layers = {str(index) for index, kind in enumerate(types) if kind == "full_attention"}
+    if not isinstance(by_layer, dict) or (
+        by_layer and {key.lstrip("0") or "0" for key in by_layer} != layers
+    ):
         raise ValueError("per_layer_config must have an object for each layer of full_attention")
     first, *others = by_layer.values() or [{}]
     if (

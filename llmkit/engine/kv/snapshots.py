@@ -75,7 +75,7 @@ class RecurrentGroup(CacheGroup):
     def most_drafts(self, placement: Placement) -> int:
         """No draft token may end a chunk, which changes the state for good, or a block.
 
-        So each block ends with the first position of a span, after which a backup can be saved.
+        A block's last position then always holds a certain token, so its state can be saved.
         """
         after = placement.scheduled + 1
         return min(unit - 1 - after % unit for unit in (DELTA_CHUNK, self.block_size))

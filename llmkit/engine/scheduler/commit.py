@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from llmkit.engine.masks import quick_mask
 from llmkit.engine.request import EngineOutput, Request, TokenLogprobs
 from llmkit.engine.scheduler.placement import Span
 from llmkit.engine.step import ScoreGroup, Step, StepResult, ranges, unmasked_drafts
@@ -84,24 +85,30 @@ class ResultReader:
             finish_reason="stop",
         )
 
-    def apply_drafts(self, span: Span, row: int) -> list[EngineOutput]:
-        """Append the span's samples, up to and including the first that differs from its draft."""
-        request, outputs = span.placement.request, []
-        constraint = request.constraint
-        used = constraint.mask() if constraint else None
+    def apply_drafts(self, span: Span, row: int) -> tuple[list[EngineOutput], int]:
+        """Append the span's samples, up to and including the first that differs from its draft.
+
+        Also returns how many draft tokens count as tried: those that a mask cut off do not.
+        """
+        request = span.placement.request
+        outputs: list[EngineOutput] = []
+        first_mask = quick_mask(request)[1]
         for at in range(row, row + span.length):
-            if constraint and at > row and not self._obeys(constraint.mask(), used, span, at):
-                break
+            if request.constraint and at > row and not self._matches_own_mask(span, at, first_mask):
+                return outputs, len(outputs) - 1
             request.checksums.append(self._checksums[at])
             outputs.append(output := self._append(request, at))
             if output.finish_reason or output.error or output.token_id != self._drafts.get(at):
                 break
-        return outputs
+        return outputs, span.drafts
 
-    def _obeys(self, mask: bytes | None, used: bytes | None, span: Span, row: int) -> bool:
+    def _matches_own_mask(self, span: Span, row: int, first_mask: bytes | None) -> bool:
         """Whether a row after a draft token sampled what it would have with its own mask."""
+        is_known, mask = quick_mask(span.placement.request)
+        if not is_known:
+            return False
         if span.placement.slot not in self._unmasked:
-            return mask == used
+            return mask == first_mask
         return not mask or bool(mask[self._tokens[row] // 8] >> self._tokens[row] % 8 & 1)
 
     def _append(self, request: Request, row: int) -> EngineOutput:

@@ -222,7 +222,7 @@ class Scheduler:
             elif not finite:
                 committed.non_finite.append(self._retry_without_cache(placement))
             elif span.drafts:
-                self._commit_drafts(span, reader.apply_drafts(span, row), outputs)
+                self._commit_drafts(span, *reader.apply_drafts(span, row), outputs)
             elif output := reader.apply_plain(span, row):  # a faster `_commit_span`
                 outputs.append(output)
                 plain += 1
@@ -341,13 +341,13 @@ class Scheduler:
                 self._hit_rate.record(request.prompt_len, cached - (fetched or 0))
 
     def _commit_drafts(
-        self, span: Span, new: list[EngineOutput], outputs: list[EngineOutput]
+        self, span: Span, new: list[EngineOutput], tried: int, outputs: list[EngineOutput]
     ) -> None:
         """Commit `new`, which has one output for each accepted draft token, and one more."""
         assert self.proposer
         placement, accepted = span.placement, len(new) - 1
         placement.scheduled = span.start + len(new)  # rejected positions are computed again
-        self.proposer.note_outcome(placement, span.drafts, accepted)
+        self.proposer.note_outcome(placement, tried, accepted)
         self.counters.count_drafts(span.drafts, accepted)
         self.counters.generated_tokens += len(new) - bool(new[-1].error)
         self.kv_cache.commit(placement, placement.scheduled)

@@ -29,7 +29,7 @@ class DraftHeadRunner:
     """A `Drafter` that runs a draft head, whose cache is the last layer of the target's.
 
     The host decides which draft tokens are accepted, so any of a span's last rows may be the one
-    that the next span continues from. Their features are kept by slot and position.
+    that the next span continues from. Their features are kept in a ring for each slot.
     """
 
     def __init__(
@@ -37,7 +37,9 @@ class DraftHeadRunner:
     ) -> None:
         assert limits.max_drafts
         self._head, self._kernels, self._limits = head, kernels, limits
-        self._cache, self._kept = cast(KVCache, target.cache.layers[-1]), limits.max_drafts + 1
+        self._cache = cast(KVCache, target.cache.layers[-1])
+        # A span with drafts, and the position before it, which a replay's repeat reads again.
+        self._ring_size = limits.max_drafts + 2
         rows = min(limits.max_seqs, limits.max_tokens)
         self.runner = ModelRunner(
             head,
@@ -48,42 +50,41 @@ class DraftHeadRunner:
             caches=[dataclasses.replace(self._cache, group=0)],
         )
         head.features = self._new_features(rows)
-        # The rows of the current pass, and then the kept rows of each slot and of the padding's.
-        self._features = self._new_features(limits.max_tokens + (limits.max_seqs + 1) * self._kept)
+        # The rows of the current pass, and then the ring of each slot and of the padding's.
+        rings = (limits.max_seqs + 1) * self._ring_size
+        self._features = self._new_features(limits.max_tokens + rings)
         self._sources = StagedTensor(limits.max_tokens, torch.int32, kernels.device)
-        self._to_keep: tuple[NDArray[np.int64], ...] = ()  # of the last pass: rows, and places
+        self._to_keep: tuple[NDArray[np.int64], ...] = ()  # the last pass's rows, and ring rows
 
     def forget(self, blocks: Sequence[int]) -> None:
         pass
 
     def propose(self, step: Step) -> None:
         if self._to_keep:
-            lasts, places = map(self._indices, self._to_keep)
-            self._features.index_copy_(0, places, self._features.index_select(0, lasts))
+            rows, ring_rows = map(self._indices, self._to_keep)
+            self._features.index_copy_(0, ring_rows, self._features.index_select(0, rows))
         if not step.draft_counts.any():
             return
-        step, source = self._with_own_blocks(step), self._features
-        rows, starts = self._places(step.slots, step.starts - 1), step.starts
+        step = select_spans(self._with_own_blocks(step), step.draft_counts > 0)
+        self._feed(self._features, self._ring_rows(step.slots, step.starts - 1))
         for index in range(step.draft_counts.max()):
-            if index == 0 or step.draft_counts.min() == index:  # some requests have enough
-                step = select_spans(step, chosen := step.draft_counts > index)
-                features = source.index_select(0, self._indices(rows[chosen]))
-                self._head.features[: len(features)] = features
-                source, rows, starts = self._head.features, np.arange(len(features)), step.starts
-            ones = np.ones_like(starts)
-            self.runner.launch(drafting_step(step, starts + index, ones, samples=True))
+            if not (unfinished := step.draft_counts > index).all():
+                step = select_spans(step, unfinished)
+                self._feed(self._head.features, np.flatnonzero(unfinished))
+            ones = np.ones_like(step.starts)
+            self.runner.launch(drafting_step(step, step.starts + index, ones, samples=True))
 
     def stage(self, step: Step, padded_rows: int) -> None:
         ends = step.lengths.cumsum()
         firsts, sources = ends - step.lengths, np.arange(-1, ends[-1] - 1, dtype=np.int32)
-        # A request's first span has no earlier feature, and its own first one is the nearest.
-        before = self._places(step.slots, step.starts - 1)
+        # A request's first span has no feature before it, so its first position uses its own.
+        before = self._ring_rows(step.slots, step.starts - 1)
         sources[firsts] = np.where(step.token_counts > 0, firsts, before)
         self._sources.write_padded(sources, padded_rows, 0)
-        counts = np.minimum(step.lengths, self._kept)
+        counts = np.minimum(step.lengths, self._ring_size - 1)
         positions = ranges(step.starts + step.lengths - counts, counts)
-        places = self._places(step.slots.repeat(counts), positions)
-        self._to_keep = ranges(ends - counts, counts), places
+        ring_rows = self._ring_rows(step.slots.repeat(counts), positions)
+        self._to_keep = ranges(ends - counts, counts), ring_rows
 
     def run_model(self, model: Model, ctx: ForwardContext, hidden: Tensor) -> None:
         head, rows = self._head, len(hidden)
@@ -104,9 +105,13 @@ class DraftHeadRunner:
         counts = -(-(step.starts + step.lengths) // limits.block_size)
         return replace(step, blocks=step.blocks[ranges(offsets, counts)], block_counts=counts)
 
-    def _places(self, slots: Ints, positions: NDArray[np.integer]) -> NDArray[np.int64]:
-        first = self._limits.max_tokens + slots.astype(np.int64) * self._kept
-        return first + positions % self._kept
+    def _feed(self, features: Tensor, rows: NDArray[np.int64]) -> None:
+        """Make these rows the input of the head's next pass."""
+        self._head.features[: len(rows)] = features.index_select(0, self._indices(rows))
+
+    def _ring_rows(self, slots: Ints, positions: NDArray[np.integer]) -> NDArray[np.int64]:
+        first = self._limits.max_tokens + slots.astype(np.int64) * self._ring_size
+        return first + positions % self._ring_size
 
     def _indices(self, values: NDArray[np.int64]) -> Tensor:
         return to_device(values, self._kernels.device, torch.int64)

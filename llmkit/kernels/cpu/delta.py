@@ -119,7 +119,7 @@ def _delta_rule(call: Any, task: int, scratch: int) -> None:
         start = ints_at(address_of(deferred) - 4)
         # The bound also holds for a damaged snapshot, which is used before it is verified.
         accepted = min(a.positions[top] - start[0], a.most_deferred) if a.positions[top] else 0
-        for i in range(accepted):  # their outputs are not needed, so any query and room will do
+        for i in range(accepted):  # only the state matters, so the query and output are dummies
             _update(a, memory, deferred, advance(deferred, i * step), update)
         start[0] = a.positions[top] + first_deferred - top
     for row in range(top, bottom):

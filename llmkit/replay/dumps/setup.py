@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from llmkit.checkpoint import for_draft, open_checkpoint, with_draft, with_mtp_head
+from llmkit.checkpoint import for_draft, open_checkpoint, with_drafter
 from llmkit.checkpoint.fallback import FALLBACK
 from llmkit.checkpoint.footprint import token_bytes
 from llmkit.checkpoint.gguf.names import is_gguf
@@ -115,7 +115,7 @@ def _with_recorded_draft(own: Checkpoint, config: ModelConfig, recorded: Checkpo
     draft, head = recorded.draft, recorded.draft_head
     is_mtp = head and head.method == "mtp"
     if draft and is_mtp and draft.weights == recorded.weights:
-        return with_mtp_head(own, config)
+        return with_drafter(own, config, None, is_mtp=True)
     if not (draft and _is_here(draft)):
         return own
     int8 = draft.spec.quantization and draft.spec.quantization.scheme == "int8"
@@ -126,7 +126,7 @@ def _with_recorded_draft(own: Checkpoint, config: ModelConfig, recorded: Checkpo
         quantization="int8" if int8 else None,
         model_impl=_model_impl(draft),
     )
-    return with_mtp_head(own, config, options) if is_mtp else with_draft(own, options)
+    return with_drafter(own, config, options, bool(is_mtp))
 
 
 def _check_recorded_fault(config: EngineConfig, checkpoint: Checkpoint) -> None:
@@ -272,6 +272,8 @@ def find_differences(manifest: Manifest, launcher: WorkerLauncher) -> Difference
         found.decisive.append("weights: not the recorded ones")
     if manifest.checkpoint.draft and not launcher.checkpoint.draft:
         found.other.append("draft model: not found, so every draft token is 0")
+    elif manifest.checkpoint.draft_head:
+        found.other.append("draft tokens: they may differ after a cache hit or a recovery")
     stages, layout = (
         recorded_option(manifest, "device", "pipeline_parallel_size"),
         launcher.config.device,

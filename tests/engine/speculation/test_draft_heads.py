@@ -6,7 +6,9 @@ import random
 import pytest
 import torch
 
+from llmkit.bench.kernels.command import _find_spec
 from llmkit.checkpoint import footprint, open_models
+from llmkit.config.bench_kernels import KernelsBenchConfig
 from llmkit.config.engine import EngineConfig
 from llmkit.engine.request import Request, TokenParams
 from llmkit.errors import ConfigError, ModelError
@@ -107,6 +109,25 @@ def test_draft_logits_are_those_of_the_reference(built, name):
         assert assert_drafts_as_the_reference(model, reference, requests(), **sizes) > 25
 
 
+def test_a_repeated_step_drafts_the_same_tokens(built):
+    target, plan, _ = built("paper")
+    drafts = []
+
+    def repeat_steps(runner):
+        run = runner.run
+
+        def thrice(step):
+            results = [run(step) for _ in range(3 if step.draft_counts.any() else 1)]
+            drafts.append({tuple(result.drafts.tolist()) for result in results})
+            return results[-1]
+
+        runner.run = thrice
+
+    model = InlineModel(target, CpuKernels(threads=2), speculative_config=plan)
+    model.run(requests(temperature=0), proposer=AlwaysDrafts(3), on_start=repeat_steps, depth=1)
+    assert len(drafts) > 5 and all(len(each) == 1 for each in drafts)
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["deepseek_v3", "paper"])
 def test_draft_logits_on_the_triton_kernels(built, name, pytestconfig):
@@ -183,5 +204,7 @@ def test_an_eagle3_head_is_recognised_and_must_fit(built, tiny_model, tmp_path):
         opened(target, plan | {"model": str(target)})
     with pytest.raises(ConfigError, match="is a draft head"):
         opened(plan["model"], None)
+    with pytest.raises(ConfigError, match="is a draft head"):
+        _find_spec(KernelsBenchConfig(model=plan["model"]))
     with pytest.raises(ModelError, match="num_hidden_layers 2"):
         opened(plan["model"], None, hf_overrides={"num_hidden_layers": 2})

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from llmkit.checkpoint import open_checkpoint, with_draft, with_mtp_head
+from llmkit.checkpoint import open_checkpoint, with_drafter
 from llmkit.checkpoint.location import config_path
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.engine import ModelConfig
@@ -47,7 +47,7 @@ def find_models(model: ModelConfig, draft: ModelConfig | None, on_host: Checkpoi
     if on_host.draft:
         draft = draft and _locate(draft, on_host.draft)
         is_mtp = on_host.draft_head and on_host.draft_head.method == "mtp"
-        own = with_draft(own, draft) if draft and not is_mtp else with_mtp_head(own, model, draft)
+        own = with_drafter(own, model, draft, bool(is_mtp))
         assert own.draft
         _compare(own.draft, on_host.draft)
     return own
