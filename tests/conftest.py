@@ -13,6 +13,7 @@ from llmkit.config.engine import ModelConfig
 from tests.support.checkpoints import REAL_MODEL, build_checkpoint
 from tests.support.environment import reset_inherited_state
 from tests.support.rig import JOBS, Rig
+from tests.support.vision import build_vision_model
 
 # The same examples on every run, and no failure for being slow on a busy machine.
 settings.register_profile("llmkit", derandomize=True, deadline=None, database=None)
@@ -89,3 +90,9 @@ def real_model():
     """The hub id of a trained model, whose files are in the cache."""
     fetch_model(ModelConfig(model=REAL_MODEL), weights=True)
     return REAL_MODEL
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    """Gives the folder of a tiny model of `VISION_MODELS`."""
+    return functools.cache(lambda name: build_vision_model(tmp_path_factory.mktemp(name), name))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from llmkit.checkpoint import vision_spec
 from llmkit.checkpoint.config_json import read_eos_token_ids, read_spec
 from llmkit.checkpoint.digests import sha256_of
 from llmkit.checkpoint.download import fetch_config, fetch_model
@@ -17,11 +18,13 @@ from llmkit.checkpoint.location import is_gguf_file
 from llmkit.checkpoint.pooling import log_pooling
 from llmkit.checkpoint.spec import Checkpoint
 from llmkit.checkpoint.tying import has_own_head
+from llmkit.checkpoint.vision import warn_of_text_only
 from llmkit.checkpoint.weights import (
     check_tensors,
     check_weight_file,
     dense_files,
     list_weight_files,
+    module_names,
 )
 from llmkit.config.engine import EngineConfig, ModelConfig
 from llmkit.errors import ConfigError
@@ -43,6 +46,9 @@ def open_checkpoint(config: ModelConfig) -> Checkpoint:
     """Download the model if necessary. Raises ModelError unless it is complete and supported."""
     location = fetch_model(config, weights=True)
     checkpoint = (_open_gguf if is_gguf_file(location) else _open_folder)(location, config)
+    if checkpoint.spec.vision and checkpoint.weights and not _has_vision_weights(checkpoint):
+        warn_of_text_only(f"{location} lacks the weights of its vision encoder.")
+        checkpoint = replace(checkpoint, spec=replace(checkpoint.spec, vision=None))
     if checkpoint.spec.pooling:
         log_pooling(location, config, checkpoint.spec.pooling)
     if (rope := checkpoint.spec.rope).scaling == "longrope_long":
@@ -52,6 +58,10 @@ def open_checkpoint(config: ModelConfig) -> Checkpoint:
             rope.original_max_positions,
         )
     return checkpoint
+
+
+def _has_vision_weights(checkpoint: Checkpoint) -> bool:
+    return any(name.startswith(vision_spec.PREFIX) for name in module_names(checkpoint))
 
 
 def _open_folder(folder: Path, config: ModelConfig) -> Checkpoint:
@@ -118,7 +128,7 @@ def draft_config(config: EngineConfig) -> ModelConfig | None:
 def for_draft(target: ModelConfig, **overrides: object) -> ModelConfig:
     """The target's options, for a draft model. Its files may be in another format."""
     load_format = "dummy" if target.load_format == "dummy" else "auto"
-    return replace(target, load_format=load_format, **overrides)
+    return replace(target, load_format=load_format, language_model_only=True, **overrides)
 
 
 def with_drafter(

@@ -23,6 +23,7 @@ from llmkit.checkpoint.pooling import (
 )
 from llmkit.checkpoint.quantization import with_cache_dtype, with_quantization
 from llmkit.checkpoint.spec import DType, ModelSpec
+from llmkit.checkpoint.vision import read_vision
 from llmkit.config.engine import ModelConfig
 from llmkit.errors import ConfigError, ModelError
 
@@ -107,6 +108,9 @@ def read_spec(
         _refuse_quantized_encoder(path, quantization, config)
     pooling = None if spec.head else read_pooling(location, text, config, family, spec)
     spec = msgspec.structs.replace(spec, pooling=pooling)
+    if family.read_vision and not (pooling or config.language_model_only):
+        vision = read_vision(path, document, family.read_vision, spec)
+        spec = msgspec.structs.replace(spec, vision=vision)
     return with_quantization(spec, path, quantization, config)
 
 

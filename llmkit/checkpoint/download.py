@@ -16,6 +16,7 @@ from llmkit.checkpoint.gguf import names as gguf_names
 from llmkit.checkpoint.location import CONFIG_FILE, is_gguf_file, tokenizer_folder
 from llmkit.checkpoint.pooling import pooling_files
 from llmkit.checkpoint.sentence_modules import MODULES_FILE, SENTENCE_FILES
+from llmkit.checkpoint.vision import PROCESSOR_FILES
 from llmkit.checkpoint.weights import (
     ADAPTER_CONFIG_FILE,
     ADAPTER_WEIGHTS_FILE,
@@ -201,7 +202,7 @@ def _download_config(config: ModelConfig, weights: bool) -> tuple["Snapshot", Pa
     if CONFIG_FILE not in snapshot.files:
         _refuse_adapter(config.model, snapshot.files)
     index = [] if SINGLE_FILE in snapshot.files else [INDEX_FILE]
-    others = _matching(snapshot, [*QUANTIZATION_FILES, *SENTENCE_FILES, *index])
+    others = _matching(snapshot, [*QUANTIZATION_FILES, *SENTENCE_FILES, *PROCESSOR_FILES, *index])
     folder = snapshot.fetch_all([CONFIG_FILE, *others, *_code(snapshot, config)])
     wanted = pooling_files(folder, read_config(folder, config), config)
     return snapshot, snapshot.fetch_all([name for name in wanted if name in snapshot.files])

@@ -7,13 +7,12 @@ from msgspec.structs import replace
 from llmkit.checkpoint.config_json import read_config
 from llmkit.checkpoint.declaration import find_declaration
 from llmkit.checkpoint.fallback import FALLBACK
-from llmkit.checkpoint.families import all_families, family_of, tensor_renames
-from llmkit.checkpoint.family import rename_tensor
-from llmkit.checkpoint.header import read_header
+from llmkit.checkpoint.families import all_families, family_of
 from llmkit.checkpoint.location import config_path, is_gguf_file
 from llmkit.checkpoint.lora.spec import EMBEDDING, HEAD
 from llmkit.checkpoint.quantization import with_quantization
 from llmkit.checkpoint.spec import Checkpoint, HeadSpec, ModelSpec
+from llmkit.checkpoint.weights import module_names
 from llmkit.config.engine import ModelConfig
 from llmkit.errors import ConfigError
 
@@ -38,6 +37,7 @@ def mtp_spec(location: Path, spec: ModelSpec, config: ModelConfig) -> ModelSpec:
         num_layers=1,
         moe=spec.moe and replace(spec.moe, layers=(0,)),
         delta=None,
+        vision=None,
     )
     # Many checkpoints quantize everything but this layer.
     return with_quantization(head, path, find_declaration(path, document), config)
@@ -54,7 +54,7 @@ def refuse_draft_head(spec: ModelSpec, name: str) -> None:
 
 def fit_head(head: Checkpoint, target: ModelSpec) -> Checkpoint:
     """Complete a head's description from its tensors and its target, or raise ConfigError."""
-    own, stored = head.spec.head, _module_names(head)
+    own, stored = head.spec.head, module_names(head)
     assert own
     if target.family == FALLBACK:
         raise ConfigError(f"A model that transformers runs takes no draft head. {_USE_NGRAM}")
@@ -92,9 +92,3 @@ def _fit_eagle3(head: Checkpoint, own: HeadSpec, target: ModelSpec, stored: set[
         has_embedding=is_narrower or EMBEDDING in stored,
         vocab_size=0 if shares_head and not is_narrower else own.vocab_size,
     )
-
-
-def _module_names(checkpoint: Checkpoint) -> set[str]:
-    renames = tensor_renames(checkpoint.spec)
-    files = (read_header(Path(checkpoint.folder, name))[1] for name in checkpoint.weights)
-    return {rename_tensor(name, renames).rpartition(".")[0] for names in files for name in names}

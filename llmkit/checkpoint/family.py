@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
+from llmkit.checkpoint import vision
 from llmkit.checkpoint.fields import Fields
 from llmkit.checkpoint.spec import ModelSpec, MoeSpec
 from llmkit.checkpoint.sublayers import LayerSpec
@@ -98,6 +99,8 @@ class Family(Generic[ConfigT]):
     unused_tensors: Callable[[ModelSpec], list[str]] = lambda spec: []
     gguf: GgufArchitecture | None = None
     mtp: MtpNames | None = None
+    # Describes the vision encoder, whose tensors `tensor_renames` must begin with "vision.".
+    read_vision: vision.Reader | None = None
 
 
 class MoeConfig(Protocol):

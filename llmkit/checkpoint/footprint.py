@@ -98,6 +98,8 @@ def _weights(spec: ModelSpec, shard: Shard, active: bool) -> Iterator[tuple[str,
     if spec.encoder:
         yield "encoder", encoder_rows(spec, spec.encoder) * spec.hidden_size
         return
+    if spec.vision and shard.is_first and not active:  # each rank of the first stage has all of it
+        yield "vision.encoder", spec.vision.weights(spec.hidden_size)
     if spec.head:
         yield "draft_head", _head_weights(spec, spec.head, shard, active)
     else:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from llmkit.checkpoint import vision_spec
 from llmkit.checkpoint.declaration import QuantDeclaration
 from llmkit.checkpoint.families import family_of, layers_of
 from llmkit.checkpoint.fields import unsupported
@@ -102,6 +103,8 @@ def is_quantized(quantization: QuantSpec, layer: str) -> bool:
 
     When a quantized checkpoint is loaded, its stored tensors decide instead.
     """
+    if layer.startswith(vision_spec.PREFIX):
+        return False
     if quantization.scheme == "mxfp4":
         return "mlp.experts" in layer
     if module := _MODULE.search(layer):

@@ -7,6 +7,7 @@ from typing import Literal
 import msgspec
 
 from llmkit.checkpoint.gguf.names import is_gguf, split_hub_name
+from llmkit.checkpoint.vision_spec import VisionSpec
 
 DType = Literal["bfloat16", "float16", "float32"]
 DTYPE_BYTES: dict[DType, int] = {"bfloat16": 2, "float16": 2, "float32": 4}
@@ -246,6 +247,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     fp8_cache: bool = False  # keys and values are kept as E4M3 codes
     pooling: PoolingSpec | None = None
     encoder: EncoderSpec | None = None  # an encoder always has `pooling`
+    vision: VisionSpec | None = None
     head: HeadSpec | None = None  # set if this describes a draft head, and not a model
 
     @property

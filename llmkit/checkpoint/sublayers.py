@@ -227,8 +227,8 @@ class SparseMoE(Sublayer):
 
     moe: MoeSpec
     shared_name: str = "shared_expert"  # the shared expert's name in the checkpoint
-    # Whether stacked experts are stored as gpt-oss's: transposed, with alternating gates and ups.
-    interleaved: bool = False
+    transposed: bool = False  # stacked experts are stored as [experts, inputs, outputs]
+    interleaved: bool = False  # and their gates alternate with their ups
     activation: Gating = "silu"
     expert_scales: bool = False  # the router has a learned factor for each expert's weight
 

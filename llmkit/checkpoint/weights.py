@@ -8,9 +8,11 @@ import msgspec
 from safetensors import SafetensorError, safe_open
 
 from llmkit.checkpoint.fallback import FALLBACK
+from llmkit.checkpoint.families import tensor_renames
+from llmkit.checkpoint.family import rename_tensor
 from llmkit.checkpoint.files import bad_value, damaged, read_bytes, read_json, unreadable
 from llmkit.checkpoint.header import read_header
-from llmkit.checkpoint.spec import DType, ModelSpec
+from llmkit.checkpoint.spec import Checkpoint, DType, ModelSpec
 from llmkit.errors import ModelError
 
 SINGLE_FILE = "model.safetensors"
@@ -160,3 +162,10 @@ def _undeclared(path: Path, name: str) -> ModelError:
         f"{path} has the quantized tensor {name!r}, and the model declares no quantization: "
         "restore the quantization_config in its config.json, or download it again."
     )
+
+
+def module_names(checkpoint: Checkpoint) -> set[str]:
+    """The modules that a native family's safetensors files have tensors of, under Llama's names."""
+    renames = tensor_renames(checkpoint.spec)
+    files = (read_header(Path(checkpoint.folder, name))[1] for name in checkpoint.weights)
+    return {rename_tensor(name, renames).rpartition(".")[0] for names in files for name in names}

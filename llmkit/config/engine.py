@@ -152,8 +152,8 @@ class ModelConfig(Section, frozen=True, kw_only=True):
         dict[str, Any], Option("Overrides the model's pooling: pooling_type and use_activation.")
     ] = msgspec.field(default_factory=dict)
     language_model_only: Annotated[
-        bool, Option("Skip a multimodal model's other parts. llmkit has no other mode.")
-    ] = True
+        bool, Option("Do not load a model's vision encoder, and refuse images.")
+    ] = False
     seed: Annotated[
         Annotated[int, Meta(ge=0, le=2**63 - 1)],
         Option("The seed for dummy weights, and for requests that have no seed."),
@@ -165,11 +165,6 @@ class ModelConfig(Section, frozen=True, kw_only=True):
         parse_pooler_config(self.pooler_config)
         if self.runner == "generate" and self.convert in ("embed", "classify"):
             raise ConfigError(f"--convert {self.convert} pools: drop it, or --runner generate.")
-        if not self.language_model_only:  # vLLM's default
-            logger.warning(
-                "--no-language-model-only has no effect: llmkit refuses images, audio and video."
-            )
-            msgspec.structs.force_setattr(self, "language_model_only", True)
 
 
 class CacheConfig(Section, frozen=True, kw_only=True):
@@ -192,6 +187,10 @@ class CacheConfig(Section, frozen=True, kw_only=True):
             aliases=("--device-memory-utilization",),
         ),
     ] = None
+    encoder_cache_bytes: Annotated[
+        Annotated[int, Meta(ge=0)],
+        Option("Each rank's room for the embeddings of recent images.", parse=parse_count),
+    ] = 256 * 2**20
 
 
 class SchedulerConfig(Section, frozen=True, kw_only=True):

@@ -178,7 +178,18 @@ def _step_bytes(spec: ModelSpec, limits: Limits, ranks: int) -> int:
     tables = 4 * limits.max_model_len * (limits.max_seqs + spec.head_dim)  # tokens, and RoPE
     activations = limits.max_tokens * row * DTYPE_BYTES[spec.dtype]
     outputs = spec.pooling.size if spec.pooling else spec.vocab_size
-    return activations + tables + outputs * _LOGIT_BYTES
+    return activations + tables + outputs * _LOGIT_BYTES + _encoder_bytes(spec, limits)
+
+
+def _encoder_bytes(spec: ModelSpec, limits: Limits) -> int:
+    """The vision encoder's cache, and its activations for the largest image."""
+    if not (spec.vision and limits.images):
+        return 0
+    vision = spec.vision
+    patches = min(vision.most_tokens, limits.max_model_len) * vision.merge**2
+    values = patches * (9 * vision.hidden_size + 2 * vision.intermediate_size)
+    kept = (limits.images.cache_tokens + limits.max_tokens) * (1 + len(vision.deepstack))
+    return (values + kept * spec.hidden_size) * DTYPE_BYTES[spec.dtype]
 
 
 def _memories(config: EngineConfig, stated: int | None) -> list[_Memory]:

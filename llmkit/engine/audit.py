@@ -91,6 +91,7 @@ class Auditor:
         tokens = served.tokens[: served.first_scored + len(served.checksums)]
         params = TokenParams(max_tokens=0, second_segment=served.params.second_segment)
         run = Request(f"llmkit audit {next(self._numbers)}", tokens, params, adapter=served.adapter)
+        run.crops = served.crops
         run.first_scored, run.is_audit, run.avoid_cache = served.first_scored, True, True
         run.cached_tokens = 0  # keeps it out of the statistics of prompts
         is_urgent = is_third or len(self._open) >= _MOST_IN_BACKGROUND

@@ -11,6 +11,7 @@ from llmkit.checkpoint.spec import Checkpoint
 from llmkit.config.engine import EngineConfig
 from llmkit.config.tiers import plan_tiers
 from llmkit.engine.audit import Auditor
+from llmkit.engine.crops import check_crops
 from llmkit.engine.executors import open_executors
 from llmkit.engine.kv.tiers.stack import Tiers
 from llmkit.engine.pooling import check_request_kind
@@ -160,6 +161,8 @@ class Engine:
                 )
             if request.adapter and not self._config.lora.enable_lora:
                 raise RequestError("The request has an adapter, which needs --enable-lora.")
+            if request.crops:
+                check_crops(request.crops, self.replicas[0].supervisor.scheduler.limits)
             if request.priority and self._config.scheduler.scheduling_policy != "priority":
                 raise RequestError(
                     "priority must be 0, unless the engine runs with --scheduling-policy priority.",
@@ -198,6 +201,12 @@ class Engine:
         if reset_external:
             await self._clear_tiers()
         return True
+
+    def reset_encoder_cache(self) -> None:
+        """Have later requests encode their images again."""
+        for replica in self.replicas:
+            if cache := replica.supervisor.scheduler.encoder_cache:
+                cache.invalidate()
 
     def blocked_content(self) -> list[BlockedContent]:
         return self.blocklist.describe(self._loop.time())

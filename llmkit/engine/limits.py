@@ -1,11 +1,27 @@
 """The size limits of an engine and of its steps."""
 
+import math
 from typing import NamedTuple
 
 import msgspec
 
 from llmkit.checkpoint.cache_specs import ONE_FULL_GROUP, Windows
 from llmkit.checkpoint.lora.spec import LoraSpec
+
+
+class ImageLimits(msgspec.Struct, frozen=True, kw_only=True):
+    """What the scheduler needs to know of a vision encoder."""
+
+    cache_tokens: int  # the encoder's outputs that a worker keeps, unless one crop has more
+    layers: int
+    # One layer's work on a crop of n tokens, in tokens of the language model, is
+    # `n * token_cost + n * n * pair_cost`.
+    token_cost: float
+    pair_cost: float
+    whole_crops: bool = False  # a crop's tokens see each other, so they must be in one span
+
+    def layer_cost(self, tokens: int) -> int:
+        return math.ceil(tokens * (self.token_cost + tokens * self.pair_cost))
 
 
 class Limits(msgspec.Struct, frozen=True, kw_only=True):
@@ -28,6 +44,16 @@ class Limits(msgspec.Struct, frozen=True, kw_only=True):
     windows: Windows = ONE_FULL_GROUP  # the sliding window of each cache group
     lora: LoraSpec | None = None
     max_drafts: int | None = None  # the most draft tokens in a span, or None without speculation
+    images: ImageLimits | None = None
+
+    @property
+    def whole_crops(self) -> bool:
+        return bool(self.images and self.images.whole_crops)
+
+    @property
+    def most_whole_crop_tokens(self) -> int:
+        """With `whole_crops`, the longest crop. Its span may begin anywhere in a block."""
+        return min(self.max_span, self.max_tokens) - self.block_size
 
     @property
     def blocks_per_group(self) -> int:

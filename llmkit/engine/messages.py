@@ -121,6 +121,17 @@ class LoadAdapter(Message, frozen=True, kw_only=True):
     size: int
 
 
+class LoadCrops(Message, frozen=True, kw_only=True):
+    """Gives a worker the next step's new crops, and frees others. Their pixels follow it."""
+
+    crops: list[tuple[int, int, int]]  # the key, height and width of each
+    freed: list[int]
+
+    @property
+    def size(self) -> int:
+        return sum(3 * height * width for _, height, width in self.crops)
+
+
 class CopyRequest(msgspec.Struct, frozen=True, kw_only=True):
     """A request on the copy socket to move KV entries into or out of a worker.
 
@@ -168,5 +179,5 @@ def merge_results(replies: Sequence[Any]) -> StepResult:
     return msgspec.structs.replace(result, cache_sums=sum(each.cache_sums for each in replies))
 
 
-Command = LoadModel | Measure | Allocate | LoadAdapter | Step | Masks
+Command = LoadModel | Measure | Allocate | LoadAdapter | LoadCrops | Step | Masks
 Reply = Loaded | Ready | StepResult | StepForwarded | Failure

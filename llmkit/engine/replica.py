@@ -29,6 +29,7 @@ from llmkit.engine.recovery.incident import DAMAGED_WEIGHTS, Cause, Kind
 from llmkit.engine.recovery.supervisor import Supervisor
 from llmkit.engine.request import EngineOutput, Request, TokenParams
 from llmkit.engine.request_tracker import RequestTracker
+from llmkit.engine.scheduler.encoder_cache import crops_by_key
 from llmkit.engine.scheduler.results import InflightStep
 from llmkit.engine.scheduler.scheduler import Scheduler
 from llmkit.engine.speculation import open_proposer
@@ -191,6 +192,8 @@ class Replica:
         spans = inflight_steps[-1].spans
         if self._config.lora.enable_lora:
             self._group.load_adapters(step, (span.placement.request.adapter for span in spans))
+        if encoder_cache := self.supervisor.scheduler.encoder_cache:
+            self._group.load_crops(crops_by_key(spans), encoder_cache.keys)
         self._group.send(step, self._on_results)
         for admitted in step.token_counts.nonzero()[0]:
             request = spans[admitted].placement.request

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from llmkit.checkpoint.lora.adapter import Adapter
 from llmkit.config.frontend import LogprobsMode
+from llmkit.engine.crops import PlacedCrop
 from llmkit.errors import EngineError
 
 if TYPE_CHECKING:
@@ -103,6 +104,7 @@ class Request:
         priority: int = 0,
         constraint: Constraint | None = None,
         adapter: Adapter | None = None,
+        crops: Sequence[PlacedCrop] = (),
     ) -> None:
         self.id = request_id
         self.params = params
@@ -110,6 +112,7 @@ class Request:
         self.priority: float = priority  # lower goes first
         self.constraint = constraint
         self.adapter = adapter
+        self.crops = crops  # of the prompt's images, in order
         self.tokens = array("i", prompt)
         self.prompt_len = len(prompt)
         # The logits of every position from `first_scored` on are needed, and leave a checksum.
@@ -148,7 +151,8 @@ class Request:
         biases = sorted(self.params.logit_bias.items())
         constraint = self.constraint and ascii(self.constraint.describe())
         adapter = self.adapter and self.adapter.record.digest
-        content = (self.tokens[: self.prompt_len].tobytes(), params, biases, constraint, adapter)
+        prompt = self.tokens[: self.prompt_len].tobytes(), [x.crop.digest for x in self.crops]
+        content = (prompt, params, biases, constraint, adapter)
         return hashlib.sha256(msgspec.msgpack.encode(content, order="deterministic")).digest()
 
     @property

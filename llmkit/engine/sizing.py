@@ -16,13 +16,19 @@ from llmkit.checkpoint.cache_specs import (
     token_bytes_in_block,
 )
 from llmkit.checkpoint.fallback import FALLBACK
-from llmkit.checkpoint.footprint import most_ranks, parts_of, pool_specs, state_bytes
+from llmkit.checkpoint.footprint import (
+    most_ranks,
+    parameter_count,
+    parts_of,
+    pool_specs,
+    state_bytes,
+)
 from llmkit.checkpoint.lora.spec import plan_lora
-from llmkit.checkpoint.sharding import split_range
-from llmkit.checkpoint.spec import Checkpoint, ModelSpec
+from llmkit.checkpoint.sharding import shard_of, split_range
+from llmkit.checkpoint.spec import DTYPE_BYTES, Checkpoint, ModelSpec
 from llmkit.config.engine import LONGEST_THAT_FITS, CacheConfig, EngineConfig
 from llmkit.config.faults import parse_faults
-from llmkit.engine.limits import Limits, StepSize
+from llmkit.engine.limits import ImageLimits, Limits, StepSize
 from llmkit.engine.messages import Loaded
 from llmkit.engine.recovery.dumps.format import MOST_STEPS
 from llmkit.errors import ConfigError
@@ -73,6 +79,11 @@ def check_layout(config: EngineConfig, spec: ModelSpec) -> None:
         raise ConfigError(
             "This model's layers share a KV cache or a per-layer embedding, so it has one stage. "
             "Drop --pipeline-parallel-size."
+        )
+    if spec.vision and spec.num_layers // stages < len(spec.vision.deepstack):
+        raise ConfigError(
+            f"The first {len(spec.vision.deepstack)} layers read the vision encoder, and must be "
+            "in one stage. Lower --pipeline-parallel-size."
         )
     most = most_ranks(spec)
     if ranks > most:
@@ -271,6 +282,24 @@ def _limits(
         windows=windows,
         lora=plan_lora(config.lora, spec, size.seqs),
         max_drafts=_max_drafts(config),
+        images=image_limits(cache, spec),
+    )
+
+
+def image_limits(cache: CacheConfig, spec: ModelSpec) -> ImageLimits | None:
+    if not (vision := spec.vision):
+        return None
+    # A prompt's tokens, but for the last, skip the LM head.
+    token_work = parameter_count(spec, shard_of(spec, 0, 1), active=True)
+    token_work -= spec.vocab_size * spec.hidden_size * (2 - spec.tied_embeddings)
+    patches, attention_size = vision.merge**2, vision.num_heads * vision.head_dim
+    token_bytes = (1 + len(vision.deepstack)) * spec.hidden_size * DTYPE_BYTES[spec.dtype]
+    return ImageLimits(
+        cache_tokens=cache.encoder_cache_bytes // token_bytes,
+        layers=vision.num_layers,
+        token_cost=patches * vision.layer_weights / token_work,
+        pair_cost=2 * patches**2 * attention_size / token_work,
+        whole_crops=vision.bidirectional != "none",
     )
 
 

@@ -35,6 +35,8 @@ _SPAN_DEFAULTS = {
     "listed_counts": 0,
     "second_segments": 0,
     "adapter_slots": NO_ADAPTER,
+    "crop_counts": 0,
+    "rope_shifts": 0,
 }
 
 
@@ -75,6 +77,14 @@ class Step(msgspec.Struct, frozen=True, kw_only=True, tag=True, eq=False):
     listed_ids: Ints = _NO_INTS
     second_segments: Ints = _NO_INTS  # see `TokenParams.second_segment`
     adapter_slots: Ints = _NO_INTS  # where `LoadAdapter` has put the span's adapter, or NO_ADAPTER
+
+    # The crops of images that a span computes tokens of, and perhaps the next one. A span that only
+    # advances the encoder has no positions.
+    crop_counts: Ints = _NO_INTS
+    crop_keys: Longs = NO_SUMS  # see `LoadCrops`
+    crop_starts: Ints = _NO_INTS
+    crop_layers: Ints = _NO_INTS  # how many of the encoder's layers are done after this step
+    rope_shifts: Ints = _NO_INTS  # the `rope_shift` of the last crop that ends by the span's start
 
     # Pairs of a slot and a snapshot: recurrent states that are copied before the step, and after.
     restores: Ints = NO_COPIES
@@ -150,6 +160,7 @@ RAGGED = {
     "bias_ids": "bias_counts",
     "bias_values": "bias_counts",
     "listed_ids": "listed_counts",
+    **dict.fromkeys(("crop_keys", "crop_starts", "crop_layers"), "crop_counts"),
 }
 COPIES = ("restores", "saves")
 _CHECKS = ("checked_blocks", "checked_lengths", "checked_states", "checks_weights")
@@ -170,7 +181,15 @@ def select_spans(step: Step, chosen: NDArray[np.bool_]) -> Step:
 def drafting_step(step: Step, starts: Ints, lengths: Ints, *, samples: bool) -> Step:
     """Return a step for a draft model or head, with the same requests at other positions."""
     zeros = np.zeros(len(starts), np.int32)
-    emptied = (*COPIES, *_CHECKS[:-1], "tails", "tail_counts", "tokens", "draft_counts")
+    emptied: tuple[str, ...] = (
+        *COPIES,
+        *_CHECKS[:-1],
+        "tails",
+        "tail_counts",
+        "tokens",
+        "draft_counts",
+    )
+    emptied += ("crop_counts", "crop_keys", "crop_starts", "crop_layers")
     return msgspec.structs.replace(
         step,
         starts=starts,

@@ -291,7 +291,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def attention(self, qkv: Tensor, batch: Batch, cache: KVCache, out: Tensor) -> None:
-        """Causal attention of the queries in `qkv` over the cache."""
+        """Attention of the queries in `qkv` over the cache. It is causal by default."""
 
     @abstractmethod
     def sigmoid_mul(self, gate: Tensor, x: Tensor) -> None:
@@ -337,7 +337,10 @@ class Kernels(ABC):
 
     @abstractmethod
     def add_rows(self, table: Tensor, rows: Tensor, x: Tensor) -> None:
-        """Add `table[rows]` to `x` in place. The table is float32. A row of -1 adds nothing."""
+        """Add `table[rows]` to `x` in place. A row of -1 adds nothing.
+
+        The table is float32, or has the activations' type.
+        """
 
     @abstractmethod
     def layer_norm(
@@ -358,7 +361,8 @@ class Kernels(ABC):
         """Write to `out[i]` the mean or maximum of the rows `firsts[i]` through `lasts[i]`."""
 
     @abstractmethod
-    def gather_rows(self, x: Tensor, rows: Tensor, out: Tensor) -> None: ...
+    def gather_rows(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
+        """Write `x[rows]` to `out`. A row of -1 leaves its row of `out` alone."""
 
     @abstractmethod
     def scatter_columns(self, x: Tensor, columns: Tensor, out: Tensor) -> None:

@@ -158,6 +158,7 @@ class KVCache:
     latent_dim: int = 0  # if set, `values` is `keys`, and a key begins with its value of this size
     is_shared: bool = False  # another layer writes it
     first_position: int = 0  # no query sees an earlier one
+    bidirectional: bool = False  # see `Batch.last_seen`
 
     @property
     def value_dim(self) -> int:
@@ -208,6 +209,20 @@ class Batch:
     blocks: Tensor  # the block tables, end to end
     history: Tensor  # [slots, positions]: every request's tokens
     bounds: Tensor  # [spans + 1]: span i has the rows from bounds[i] to bounds[i + 1], if any
+    # [rows]: the row of the RoPE table, if that is not the position.
+    rope_rows: Tensor | None = None
+    # [rows]: the last position that each row sees in a `bidirectional` layer. It is in the row's
+    # span, and is never less than that of the span's row before.
+    last_seen: Tensor | None = None
+
+    @property
+    def rotations(self) -> Tensor:
+        return self.positions if self.rope_rows is None else self.rope_rows
+
+    def last_seen_in(self, cache: KVCache) -> Tensor:
+        if cache.bidirectional and self.last_seen is not None:
+            return self.last_seen
+        return self.positions
 
 
 @dataclass(frozen=True)

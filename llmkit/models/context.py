@@ -21,6 +21,14 @@ class EmbeddingIds(NamedTuple):
     token_types: Tensor
 
 
+class ImageRows(NamedTuple):
+    """The vision encoder's outputs for those rows of a pass that are an image's."""
+
+    sources: Tensor  # [rows], int32: the row of the tables below, or -1 for text
+    embeddings: Tensor
+    deepstack: Sequence[Tensor]  # the nth is added after the nth layer
+
+
 @dataclass(frozen=True)
 class ForwardContext:
     """Everything that a layer needs in a forward pass, besides its weights and its input."""
@@ -32,6 +40,7 @@ class ForwardContext:
     workspace: Workspace
     embedding_ids: EmbeddingIds | None = None  # only for an encoder
     lora: LoraPass | None = None  # only with --enable-lora
+    images: ImageRows | None = None  # only on the first stage of a model that takes images
     # Where to copy the inputs of some layers, by their indices, for a draft head.
     layer_inputs: Sequence[tuple[int, Tensor]] = ()
     _routes: dict[int, Routes] = field(default_factory=dict)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from llmkit.checkpoint.cache_specs import CacheSpec
-from llmkit.checkpoint.families import family_of, layers_of
+from llmkit.checkpoint.families import family_of, layers_of, unused_tensors
 from llmkit.checkpoint.lora.spec import EMBEDDING, HEAD
 from llmkit.checkpoint.sharding import Axis, Shard
 from llmkit.checkpoint.spec import ModelSpec
@@ -23,6 +23,7 @@ from llmkit.models.layers.rope import rope_table
 from llmkit.models.loader.catalog import WeightLoader
 from llmkit.models.loader.formats import OutputRows
 from llmkit.models.lora import LoraSite
+from llmkit.models.vision import load_vision_encoder
 from llmkit.util.progress_board import NO_LAYER
 
 _ROPE_DIVISORS = "rope_freqs.weight"  # how GGUF stores Llama 3's scaling: one for each frequency
@@ -64,7 +65,8 @@ class Decoder:
         if weights.has(_ROPE_DIVISORS):
             pairs = Axis.whole(int(spec.head_dim * spec.rope.share) // 2)
             self._rope_divisors = weights.floats(_ROPE_DIVISORS, pairs)
-        weights.finish([*family.unused_tensors(spec), *_not_read_by_stage(spec, shard)])
+        self.vision = load_vision_encoder(weights, spec) if spec.vision and shard.is_first else None
+        weights.finish([*unused_tensors(spec), *_not_read_by_stage(spec, shard)])
         self.catalog = weights.catalog
 
     def rope_tables(self, positions: int) -> list[Tensor]:
@@ -100,6 +102,8 @@ class Decoder:
             ctx.kernels.all_reduce(residual)
             if self._embedding_scale != 1:
                 ctx.kernels.scale(residual, self._embedding_scale)
+            if images := ctx.images:
+                ctx.kernels.gather_rows(images.embeddings, images.sources, residual)
             if self.per_layer_embedding:
                 self.per_layer_embedding(ctx, residual)
         else:
@@ -112,6 +116,8 @@ class Decoder:
             ctx.kernels.enter_layer(index)
             _copy_layer_input(ctx, index, residual, update)
             update = layer(ctx, residual, update, cache)
+            if ctx.images and index < len(ctx.images.deepstack):
+                ctx.kernels.add_rows(ctx.images.deepstack[index], ctx.images.sources, residual)
         ctx.kernels.enter_layer(NO_LAYER)
         _copy_layer_input(ctx, self.spec.num_layers, residual, update)
         if self.shard.is_last:
@@ -140,7 +146,7 @@ def _not_read_by_stage(spec: ModelSpec, shard: Shard) -> Iterator[str]:
     if layers := [str(i) for i in range(spec.num_layers) if i not in shard.layers.kept]:
         yield rf"^model\.layers\.({'|'.join(layers)})\."
     if not shard.is_first:
-        yield r"^model\.embed_tokens\."
+        yield r"^(model\.embed_tokens|vision)\."
     if not shard.is_last:
         yield r"^model\.norm\."
     if spec.tied_embeddings or spec.pooling or not shard.is_last:

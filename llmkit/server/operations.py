@@ -61,7 +61,7 @@ class OperationsRoutes:
         self._flags = [flag for flag in flags if not flag.startswith("--model=")]
 
     def routes(self) -> list[Route]:
-        nothing = "Does nothing, as there is no such cache"
+        images = "Forget the embeddings of images"
         return [
             Route("GET", "/health", self.health, "Liveness", public=True),
             Route("GET", "/ready", self.ready, "Readiness", public=True),
@@ -81,8 +81,8 @@ class OperationsRoutes:
             ),
             Route("GET", "/blocklist", self.blocklist, "Content that is refused", reply=Blocked),
             Route("POST", "/reset_blocklist", self.reset_blocklist, "Clear that list", reply=Reset),
-            Route("POST", "/reset_mm_cache", self.reset_nothing, nothing, reply=Reset),
-            Route("POST", "/reset_encoder_cache", self.reset_nothing, nothing, reply=Reset),
+            Route("POST", "/reset_mm_cache", self.reset_images, images, reply=Reset),
+            Route("POST", "/reset_encoder_cache", self.reset_images, images, reply=Reset),
         ]
 
     async def health(self, http: Request) -> Response:
@@ -128,8 +128,8 @@ class OperationsRoutes:
         self._engine.blocklist.clear()
         return Reset(success=True)
 
-    async def reset_nothing(self, http: Request) -> Reset:
-        """Succeeds, because vLLM's sweep posts here after every run and stops at any error."""
+    async def reset_images(self, http: Request) -> Reset:
+        self._engine.reset_encoder_cache()
         return Reset(success=True)
 
     def _probe(self, *, passed: bool) -> Response:

@@ -7,10 +7,12 @@ import torch
 from llmkit.checkpoint import open_models
 from llmkit.checkpoint.cache_specs import choose_groups
 from llmkit.checkpoint.sharding import shard_of
-from llmkit.config.engine import EngineConfig
+from llmkit.config.engine import CacheConfig, EngineConfig
 from llmkit.engine.limits import Limits
-from llmkit.engine.messages import LoadAdapter
+from llmkit.engine.messages import LoadAdapter, LoadCrops
+from llmkit.engine.scheduler.encoder_cache import crops_by_key
 from llmkit.engine.scheduler.scheduler import Scheduler
+from llmkit.engine.sizing import image_limits
 from llmkit.engine.step import Step, StepResult
 from llmkit.engine.wire import MessageDecoder, encode
 from llmkit.engine.worker.assembly import build_runner
@@ -36,6 +38,7 @@ class InlineModel:
         specs = self.model.cache_specs + (self.draft.cache_specs if self.draft else [])
         defaults["windows"] = choose_groups([specs], 512, 1)
         defaults["max_drafts"] = proposer and proposer.max_drafts
+        defaults["images"] = image_limits(CacheConfig(), self.model.spec)
         sizes = defaults | {"max_tokens": 512, "max_span": 512} | sizes
         groups = len(sizes["windows"]) or 1
         limits = Limits(**sizes | {"num_blocks": sizes["num_blocks"] * groups})
@@ -50,9 +53,9 @@ class InlineModel:
             weights.b.fill_(torch.nan)
         if on_start:
             on_start(runner)
-        loaded = {}
+        loaded, crops = {}, set()
         read_step, read_result, sent = MessageDecoder(Step), MessageDecoder(StepResult), deque()
-        self.outputs = []
+        self.outputs, self.steps = [], []
         for wave in waves:
             for request in wave:
                 scheduler.add(request)
@@ -60,12 +63,22 @@ class InlineModel:
                 while len(sent) < depth and (step := scheduler.schedule()):
                     sent.append(encode(step))
                 _load_adapters(runner, scheduler.inflight_steps[0], loaded)
+                _load_crops(runner, scheduler.inflight_steps[0], crops)
+                self.steps.append(scheduler.inflight_steps[0].step)
                 result = read_result(encode(runner.run(read_step(sent.popleft()))))
                 committed = scheduler.commit(result)
                 assert not committed.non_finite
                 self.outputs += committed.outputs
         assert scheduler.pool.held == 0
         return scheduler
+
+
+def _load_crops(runner, inflight, held):
+    for key, crop in crops_by_key(inflight.spans).items():
+        if key not in held:
+            command = LoadCrops(crops=[(key, crop.height, crop.width)], freed=[])
+            runner.images.load(command, bytearray(crop.pixels))
+            held.add(key)
 
 
 def _load_adapters(runner, inflight, loaded):

@@ -113,12 +113,13 @@ class Rig:
     def submit(self, jobs, salt=None):
         """Submit jobs that share a prefix cache with each other, and by default with no others.
 
-        A job is a prompt, its parameters and perhaps an adapter.
+        A job is a prompt, which may have `crops`, its parameters and perhaps an adapter.
         """
         streams, salt = [], salt or next(self._ids)
         for prompt, params, *adapter in jobs:
             streams.append(stream := Stream(next(self._ids)))
             request = Request(stream.id, prompt, params, salt, adapter=next(iter(adapter), None))
+            request.crops = getattr(prompt, "crops", ())
             self.engine.submit([request], stream.outputs.append)
         return streams
 

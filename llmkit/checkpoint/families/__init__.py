@@ -6,9 +6,11 @@ The host imports these modules, so they must not import torch.
 import functools
 import importlib
 import pkgutil
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from llmkit.checkpoint import vision_spec
 from llmkit.checkpoint.fallback import FALLBACK
 from llmkit.checkpoint.family import Family
 from llmkit.checkpoint.spec import ModelSpec
@@ -44,6 +46,12 @@ def family_of(spec: ModelSpec) -> Family[Any]:
 def tensor_renames(spec: ModelSpec) -> Mapping[str, str]:
     """The patterns that turn the stored names of a model's tensors into Llama's."""
     return {**family_of(spec).tensor_renames, **_HEADLESS_RENAMES}
+
+
+def unused_tensors(spec: ModelSpec) -> list[str]:
+    """The patterns of the renamed tensors that the model does not read."""
+    skipped = [] if spec.vision else [f"^{re.escape(vision_spec.PREFIX)}"]
+    return [*family_of(spec).unused_tensors(spec), *skipped]
 
 
 def layers_of(spec: ModelSpec, indices: Iterable[int] | None = None) -> dict[int, LayerSpec]:

@@ -1,4 +1,4 @@
-"""Gemma 3's language model: windowed and global layers, each kind with its own RoPE.
+"""Gemma 3: windowed and global layers, each kind with its own RoPE.
 
 Its MLP gates with GELU, and each sublayer has a norm after it as well as before it.
 """
@@ -10,6 +10,7 @@ from llmkit.checkpoint.family import Family, GgufArchitecture, SpecChanges, laye
 from llmkit.checkpoint.fields import Fields, Positions, Positive, Size, Window
 from llmkit.checkpoint.spec import ModelSpec, RopeSpec
 from llmkit.checkpoint.sublayers import DenseMLP, LayerSpec, SelfAttention
+from llmkit.checkpoint.vision import read_gemma3
 
 _LAYERS_OF_27B = 62
 
@@ -97,8 +98,11 @@ FAMILY = Family(
     tensor_renames={
         r"^(language_model\.model|model\.language_model)\.": "model.",
         r"^language_model\.lm_head\.": "lm_head.",
+        r"^(model\.)?vision_tower\.(vision_model\.)?": "vision.",
+        r"^(model\.)?multi_modal_projector\.": "vision.",
     },
-    unused_tensors=lambda spec: [r"^(model\.)?(vision_tower|multi_modal_projector)\."],
+    unused_tensors=lambda spec: [r"^vision\.head\."],
+    read_vision=read_gemma3,
     gguf=GgufArchitecture(
         "gemma3",
         keys={

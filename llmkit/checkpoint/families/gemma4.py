@@ -1,4 +1,4 @@
-"""Gemma 4's language model: Gemma 3's layers, with wider heads in the global ones.
+"""Gemma 4: Gemma 3's layers, with wider heads in the global ones.
 
 The small models give each layer an embedding of its own, and their last layers read the KV cache of
 earlier ones. The one with experts runs them beside a dense MLP.
@@ -22,6 +22,7 @@ from llmkit.checkpoint.family import (
 from llmkit.checkpoint.fields import Fields, Positions, Positive, Size, SizeOrZero, Window
 from llmkit.checkpoint.spec import GlobalHeads, ModelSpec, RopeSpec
 from llmkit.checkpoint.sublayers import DenseMLP, LayerSpec, PerLayerInput, SelfAttention, SparseMoE
+from llmkit.checkpoint.vision import read_gemma4
 
 _GLOBAL_EVERY = 6
 _DEFAULT_ROPE = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
@@ -154,10 +155,10 @@ def layer(spec: ModelSpec, index: int) -> LayerSpec:
 
 
 def unused_tensors(spec: ModelSpec) -> list[str]:
-    """The vision and audio layers, and the key and value weights of layers that share a cache."""
+    """The audio layers, and the key and value weights of layers that share a cache."""
     shared = "|".join(map(str, range(spec.num_layers - spec.shared_kv_layers, spec.num_layers)))
     return [
-        r"^(model\.)?((vision|audio)_(tower|embedder)|embed_(vision|audio))\.",
+        r"^(model\.)?(audio_(tower|embedder)|embed_audio)\.",
         rf"^model\.layers\.({shared})\.self_attn\.[kv]_(proj|norm)\.",
     ]
 
@@ -286,9 +287,11 @@ FAMILY = Family(
     post_norms=True,
     tensor_renames={
         **gemma3.FAMILY.tensor_renames,
+        r"^(model\.)?(embed_vision|vision_embedder)\.": "vision.",
         r"(?<=\d)\.(moe\.)?experts\.": ".mlp.experts.",
         r"\.router\.(proj\.)?": ".mlp.gate.",
     },
     unused_tensors=unused_tensors,
+    read_vision=read_gemma4,
     gguf=_GGUF,
 )

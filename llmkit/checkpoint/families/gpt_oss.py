@@ -57,7 +57,7 @@ def read_config(config: GptOssConfig) -> SpecChanges:
 
 def layer(spec: ModelSpec, index: int) -> LayerSpec:
     assert spec.moe
-    return LayerSpec(SelfAttention(), SparseMoE(spec.moe, interleaved=True))
+    return LayerSpec(SelfAttention(), SparseMoE(spec.moe, transposed=True, interleaved=True))
 
 
 def derive_gguf_config(document: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,9 +1,10 @@
-"""The language model of Qwen3.5: gated delta nets, with gated full attention in every nth layer."""
+"""Qwen3.5: gated delta nets, with gated full attention in every nth layer."""
 
 from typing import Annotated
 
 from msgspec import Meta
 
+from llmkit.checkpoint.families import qwen3_vl
 from llmkit.checkpoint.family import (
     Family,
     GgufArchitecture,
@@ -70,8 +71,9 @@ FAMILY = Family(
     read_config=read_config,
     layer=layer,
     norm_offset=1.0,  # the norms multiply by 1 + weight
-    tensor_renames={r"^model\.(language_model\.)+": "model.", r"^model\.mtp\.": "mtp."},
-    unused_tensors=lambda spec: [r"^(model\.)?(visual|mtp)\."],
+    tensor_renames={**qwen3_vl.FAMILY.tensor_renames, r"^model\.mtp\.": "mtp."},
+    unused_tensors=lambda spec: [r"^mtp\."],
+    read_vision=qwen3_vl.FAMILY.read_vision,
     mtp=MtpNames(
         count_key="mtp_num_hidden_layers",
         layer="mtp.layers.0",

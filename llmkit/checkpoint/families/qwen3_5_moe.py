@@ -53,6 +53,7 @@ FAMILY = Family(
     norm_offset=qwen3_5.FAMILY.norm_offset,
     tensor_renames=qwen3_5.FAMILY.tensor_renames,
     unused_tensors=qwen3_5.FAMILY.unused_tensors,
+    read_vision=qwen3_5.FAMILY.read_vision,
     mtp=qwen3_5.FAMILY.mtp,
     gguf=GgufArchitecture("qwen35moe", defaults={"expert_gating_func": SOFTMAX_GATING}),
 )

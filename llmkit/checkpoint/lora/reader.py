@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from llmkit.checkpoint.families import family_of, tensor_renames
+from llmkit.checkpoint.families import tensor_renames, unused_tensors
 from llmkit.checkpoint.family import rename_tensor
 from llmkit.checkpoint.location import is_gguf_file
 from llmkit.checkpoint.lora.adapter import Adapter, AdapterRecord, LoraModule
@@ -100,16 +100,18 @@ class _Reader:
         if not factors:
             raise ModelError(f"{self._file.path} has no LoRA matrices for what this model runs.")
         if unused:
-            message = "%s has %d tensors for modules that are not run, such as %r."
+            message = (
+                "%s has %d tensors for modules that are not run or take no adapter, such as %r."
+            )
             log.warning(message, self._file.path, len(unused), unused[0])
         return factors, copies
 
     def _is_never_run(self, module: str) -> bool:
-        """Whether the model's own weights for it are skipped too, as a vision encoder's are."""
+        """Whether the module is in a vision encoder, which takes no adapter, or is not run."""
         spec = self._checkpoint.spec
         if spec.pooling and any(layer.name == module for layer in spec.pooling.dense):
             return False
-        patterns = family_of(spec).unused_tensors(spec)
+        patterns = unused_tensors(msgspec.structs.replace(spec, vision=None))
         return any(re.search(pattern, f"{module}.weight") for pattern in patterns)
 
     def _describe(self, stored: str, tensors: dict[str, str]) -> LoraModule:

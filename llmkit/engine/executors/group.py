@@ -3,16 +3,18 @@
 import asyncio
 import contextlib
 import functools
+import itertools
 import traceback
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from llmkit.checkpoint.lora.adapter import Adapter
 from llmkit.config.engine import RecoveryConfig
+from llmkit.engine.crops import Crop
 from llmkit.engine.executors.interface import Worker
 from llmkit.engine.executors.message_stream import MessageStream
-from llmkit.engine.messages import Command, Failure, LoadAdapter, Reply
+from llmkit.engine.messages import Command, Failure, LoadAdapter, LoadCrops, Reply
 from llmkit.engine.recovery.diagnosis import diagnose
 from llmkit.engine.recovery.incident import Cause, RankReport
 from llmkit.engine.recovery.watchdog import Watchdog
@@ -63,6 +65,7 @@ class WorkerGroup:
         self._reply_callbacks: deque[Callable[[list[Any]], None]] = deque()
         self._non_reply_waits = 0
         self._adapters: dict[int, str] = {}  # the digest of what each slot holds
+        self._crops: set[int] = set()  # the keys of those that the workers hold
         self._failures: dict[int, Failure] = {}
         self._failed_ranks: dict[int, None] = {}  # in the order in which they failed
         self._hung_for: float | None = None
@@ -99,6 +102,19 @@ class WorkerGroup:
                 )
                 for stream in self._streams:
                     stream.send(adapter.data)
+
+    def load_crops(self, crops: Mapping[int, Crop], cached: Collection[int] = ()) -> None:
+        """Send those of a step's crops, by key, that the workers lack. The step must be sent next.
+
+        To make room, the workers free all others that are not `cached`.
+        """
+        if new := {key: crop for key, crop in crops.items() if key not in self._crops}:
+            freed = [key for key in self._crops if key not in crops and key not in cached]
+            self._crops = self._crops.difference(freed).union(new)
+            sizes = [(key, crop.height, crop.width) for key, crop in new.items()]
+            self.broadcast(LoadCrops(crops=sizes, freed=freed))
+            for stream, crop in itertools.product(self._streams, new.values()):
+                stream.send(crop.pixels)
 
     @contextlib.contextmanager
     def watching_for_hangs(self) -> Iterator[None]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from enum import Enum, auto
 
+from llmkit.engine.crops import PlacedCrop, crop_around
 from llmkit.engine.kv.block_pool import BlockPool
 from llmkit.engine.kv.block_table import BlockTable
 from llmkit.engine.kv.checksums import CacheChecksums, Damage
@@ -73,7 +74,7 @@ class KVCacheManager:
 
     def count_cached_blocks(self, placement: Placement) -> int:
         """Return how many leading blocks of the request the attention layers have cached."""
-        return longest_hit(self._paged, self._reusable_hashes(placement))
+        return self._longest_paged_hit(placement, self._reusable_hashes(placement))
 
     def prepare_admission(self, placement: Placement, running: Iterable[Placement]) -> int | Wait:
         """Return the request's prefix hit in blocks if it can be admitted now, or why it must wait.
@@ -84,7 +85,7 @@ class KVCacheManager:
         if transfers and transfers.is_awaited(placement):
             return Wait.FOR_FETCH
         hashes = self._reusable_hashes(placement)
-        hit = paged_hit = longest_hit(self._paged, hashes)
+        hit = paged_hit = self._longest_paged_hit(placement, hashes)
         if paged_hit < len(hashes) and self._is_being_computed(hashes, paged_hit, running):
             return Wait.FOR_PREFIX
         if self.snapshots and (self.is_kept or self.uses_prefix_cache(placement.request)):
@@ -280,6 +281,16 @@ class KVCacheManager:
         for pool in self._pools.values():
             pool.invalidate_all()
 
+    def _longest_paged_hit(self, placement: Placement, hashes: list[bytes]) -> int:
+        hit = longest_hit(self._paged, hashes)
+        while crop := self._crop_cut_at(placement, hit * self._block_size):
+            hit = longest_hit(self._paged, hashes[: crop.start // self._block_size])
+        return hit
+
+    def _crop_cut_at(self, placement: Placement, position: int) -> PlacedCrop | None:
+        """The crop that keeps a span from starting at `position`, if any."""
+        return crop_around(placement.request.crops, position) if self._limits.whole_crops else None
+
     def _cached_blocks(self, placement: Placement, hit: int) -> list[int]:
         """The blocks of a prefix hit, group after group."""
         hashes, blocks = placement.block_hashes(hit, self._block_size), []
@@ -290,7 +301,7 @@ class KVCacheManager:
     def _partial_keys(self, placement: Placement, index: int) -> list[bytes]:
         """The key in each group of the request's block `index`, if that has partial checksums."""
         partial, size = placement.partial, self._block_size
-        if not partial or partial.end // size != index:
+        if not partial or partial.end // size != index or self._crop_cut_at(placement, partial.end):
             return []
         block_hash = placement.partial_hash(partial.end, size)
         return [group.keys([block_hash])[0] for group in self._paged]

@@ -86,7 +86,7 @@ class RecurrentGroup(CacheGroup):
         for span in spans:
             placement, end = span.placement, span.certain_end
             wanted = end in placement.snapshot_positions or self._is_backup_due(placement, end)
-            if wanted and (index := self.pool.allocate(1)):
+            if wanted and span.length and (index := self.pool.allocate(1)):
                 self._saving[placement, end], placement.saved_at = index, end
                 saves += [placement.slot, *index]
         restores, self._restores = self._restores, []

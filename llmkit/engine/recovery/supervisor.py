@@ -184,7 +184,7 @@ class Supervisor:
         ends: dict[Request, int] = {}
         for span in spans:  # after a preemption, a request's later span may end earlier
             request = span.placement.request
-            ends[request] = max(ends.get(request, 0), span.start + span.length)
+            ends[request] = max(ends.get(request, 0), span.reach)
         sizes = [inflight.size for inflight in self.scheduler.inflight_steps]
         for request in self.scheduler.running:
             if request.output_len:

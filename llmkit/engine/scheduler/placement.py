@@ -66,6 +66,7 @@ class Placement:
         self.prefill_unit = 1  # an unfinished prefill pauses at a multiple of this, if it can
         self.fetched: int | None = None  # blocks fetched from the tiers; None until a fetch ends
         self.follows: Placement | None = None  # another request whose fetch this one waits for
+        self.crop_keys: list[int] = []  # in the encoder's cache, one for each of its crops
         self.is_plain = request.params.logprobs is None and not request.constraint
         self.is_biased = bool(request.params.logit_bias or request.params.min_tokens)
         self.constants = _pack_constants(request)
@@ -86,8 +87,12 @@ class Placement:
         """The hashes of at least the first `count` blocks, whose tokens must be committed."""
         hashes = self._hashes
         for index in range(len(hashes), count):
-            content = self.request.tokens[index * block_size : (index + 1) * block_size]
-            hashes.append(chain_hash(hashes[-1] if hashes else self._root, content.tobytes()))
+            start, end = index * block_size, (index + 1) * block_size
+            content = self.request.tokens[start:end].tobytes()
+            for placed in self.request.crops:  # later blocks have it through the chain
+                if start <= placed.start < end:
+                    content += placed.crop.digest + b"%d" % placed.start
+            hashes.append(chain_hash(hashes[-1] if hashes else self._root, content))
         return hashes
 
     def partial_hash(self, end: int, block_size: int) -> bytes:
@@ -98,20 +103,29 @@ class Placement:
         return chain_hash(owner, request.tokens[count * block_size : end].tobytes())
 
     def take_span(self, length: int) -> "Span":
-        """Schedule the next `length` positions, or fewer if a snapshot position comes first.
+        """Schedule the next `length` positions, or fewer if a snapshot position comes first."""
+        return self.take_exactly(self.cut(length))
 
-        A recurrent state can only be saved between two steps.
-        """
+    def cut(self, length: int) -> int:
+        """Shorten a span, since a recurrent state can only be saved between two steps."""
         start = self.scheduled
         for stop in self.snapshot_positions:
             length = min(length, stop - start) if stop > start else length
-        end = start + length
-        if end < len(self.request.tokens) and (excess := end % self.prefill_unit) < length:
-            end, length = end - excess, length - excess
-        self.scheduled = end
-        self.in_flight += 1
-        logit_count = max(end - max(start, self.logits_from), 0)
-        return Span(self, start, length, logit_count, end >= len(self.request.tokens))
+        excess = (start + length) % self.prefill_unit
+        return (
+            length - excess
+            if start + length < len(self.request.tokens) and excess < length
+            else length
+        )
+
+    def take_exactly(self, length: int, encoded_layers: int = 0) -> "Span":
+        start, end = self.scheduled, self.scheduled + length
+        self.scheduled, self.in_flight = end, self.in_flight + 1
+        logit_count, samples = (
+            max(end - max(start, self.logits_from), 0),
+            end >= len(self.request.tokens),
+        )
+        return Span(self, start, length, logit_count, samples, encoded_layers=encoded_layers)
 
     def take_committed(self, drafts: Sequence[int] = ()) -> "Span":
         """Schedule a decode whose token the host knows and sends, followed by any draft tokens."""
@@ -132,6 +146,12 @@ class Span(msgspec.Struct, frozen=True, gc=False):
     samples: bool  # whether its last position samples a token
     drafts: int = 0  # how many tokens at its end are draft tokens
     tail: tuple[int, ...] = ()  # the tokens from `start` on, if the host must send them
+    encoded_layers: int = 0  # if set, the encoder gets this far with the crop that follows it
+
+    @property
+    def reach(self) -> int:
+        """The span's end, or one more if it also works on the crop that follows it."""
+        return self.start + self.length + bool(self.encoded_layers)
 
     @property
     def certain_end(self) -> int:
@@ -141,7 +161,7 @@ class Span(msgspec.Struct, frozen=True, gc=False):
 
 def build_step(step_id: int, spans: Sequence[Span], **fields: Any) -> Step:
     """Pack spans into the flat arrays of a step. `fields` has its copies and checks."""
-    placements, starts, lengths, logit_counts, samples, drafts, tails = zip(
+    placements, starts, lengths, logit_counts, samples, drafts, tails, _ = zip(
         *map(msgspec.structs.astuple, spans), strict=True
     )
     token_counts, bias_counts, listed_counts = np.zeros((3, len(spans)), np.int32)

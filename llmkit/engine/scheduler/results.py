@@ -16,7 +16,7 @@ class InflightStep(NamedTuple):
 
     @property
     def size(self) -> StepSize:
-        return StepSize(int(self.step.lengths.sum()), len(self.spans))
+        return StepSize(int(self.step.lengths.sum()) or 1, len(self.spans))
 
 
 class CommitResult(NamedTuple):

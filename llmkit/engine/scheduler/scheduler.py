@@ -6,7 +6,7 @@ step's result arrives, it commits the new tokens.
 
 Cache groups, the prefix cache and tiers are behind `KVCacheManager`. Pipeline stages and
 speculative decoding are behind `DecodePolicy`, which gets draft tokens from a `Proposer`. Requests
-for LoRA adapters take turns through `AdapterSlots`.
+for LoRA adapters take turns through `AdapterSlots`, and `EncoderCache` paces the vision encoder.
 """
 
 import itertools
@@ -15,6 +15,7 @@ from collections.abc import Collection
 
 import msgspec
 
+from llmkit.engine.crops import crop_around
 from llmkit.engine.kv.block_pool import BlockPool, chain_hash
 from llmkit.engine.kv.manager import KVCacheManager, Wait
 from llmkit.engine.limits import Limits, StepSize
@@ -22,6 +23,7 @@ from llmkit.engine.request import EngineOutput, Request
 from llmkit.engine.scheduler.adapters import AdapterSlots
 from llmkit.engine.scheduler.commit import ResultReader
 from llmkit.engine.scheduler.decode import DecodePolicy, choose_decode_policy
+from llmkit.engine.scheduler.encoder_cache import EncoderCache, crop_fields
 from llmkit.engine.scheduler.placement import Placement, Span, build_step
 from llmkit.engine.scheduler.queue import RequestQueue
 from llmkit.engine.scheduler.results import CommitResult, InflightStep
@@ -63,6 +65,7 @@ class Scheduler:
         self._running, self._waiting = RequestQueue(), RequestQueue()
         self._free_slots = list(range(limits.max_seqs - 1, -1, -1))
         self._adapters = AdapterSlots(limits, self._waiting)
+        self.encoder_cache = limits.images and EncoderCache(limits.images)
         self._draining = 0  # evicted placements whose slots and blocks in-flight steps still pin
         self.step_size = StepSize(limits.max_tokens, limits.max_seqs)  # the supervisor may lower it
         self._budget = limits.max_tokens
@@ -138,6 +141,8 @@ class Scheduler:
             self._count_preemption(placement)
         self._preempt_all(keep=False)
         self.kv_cache.invalidate_all()
+        if self.encoder_cache:
+            self.encoder_cache.invalidate()
 
     def discard_prefix(self, request: Request) -> None:
         """Remove the request's tokens from the prefix cache and the tiers, as they may be wrong."""
@@ -162,6 +167,8 @@ class Scheduler:
         self.checks_weights |= any(each.step.checks_weights for each in self.inflight_steps)
         self.inflight_steps.clear()
         self.kv_cache.restart(self._waiting.values())
+        if self.encoder_cache:
+            self.encoder_cache.restart()
         self._free_slots = list(range(self.limits.max_seqs - 1, -1, -1))
         self._draining = 0
         self._budget = _FIRST_REBUILD_BUDGET
@@ -186,6 +193,8 @@ class Scheduler:
         if not policy:
             return None
         spans: list[Span] = []
+        if self.encoder_cache:
+            self.encoder_cache.begin_step()
         budget = self._advance_running(spans, min(self._budget, self.step_size.tokens), policy)
         self._admit_waiting(spans, budget)
         if (audit := self._background_audit()) and self._adapters.is_in_the_way(audit):
@@ -193,6 +202,8 @@ class Scheduler:
         if not spans:
             return None
         fields = self.kv_cache.plan_step(spans)
+        if images := self.limits.images:
+            fields |= crop_fields(spans, images.layers)
         step = build_step(next(self._step_ids), spans, checks_weights=self.checks_weights, **fields)
         self.checks_weights = False
         self._budget = min(2 * self._budget, self.limits.max_tokens)
@@ -241,7 +252,7 @@ class Scheduler:
     def _advance_running(self, spans: list[Span], budget: int, policy: DecodePolicy) -> int:
         """Add spans for running requests, and return the budget that is left for waiting ones."""
         for placement in policy.select():
-            if not budget or placement.evicted:  # all later ones were preempted too
+            if budget <= 0 or placement.evicted:  # all later ones were preempted too
                 return 0
             position = placement.scheduled
             uncomputed = len(placement.request.tokens) - position
@@ -249,14 +260,38 @@ class Scheduler:
                 continue  # its last step is in flight
             if position == placement.capacity and not self._append_block_or_preempt(placement):
                 return 0
-            if uncomputed > 1:  # prefill
-                length = min(uncomputed, budget, self._max_span(placement))
-                span = placement.take_span(self.kv_cache.make_room(placement, length))
-            else:  # decode; its token may still be in flight
-                span = policy.take_span(placement, budget)
-            spans.append(span)
-            budget -= span.length
+            if uncomputed <= 1:  # decode; its token may still be in flight
+                spans.append(span := policy.take_span(placement, budget))
+                budget -= span.length
+                continue
+            if self.limits.whole_crops and not self._make_room_for_crop(placement):
+                return 0
+            length = min(uncomputed, budget, self._max_span(placement))
+            budget -= self._prefill(
+                placement, self.kv_cache.make_room(placement, length), spans, budget
+            )
         return budget
+
+    def _prefill(self, placement: Placement, length: int, spans: list[Span], budget: int) -> int:
+        """Add a span of up to `length` positions of a prompt, and return what that costs."""
+        if not (self.encoder_cache and placement.request.crops):
+            spans.append(span := placement.take_span(length))
+            return span.length
+        rows = self.limits.max_tokens - sum(each.length for each in spans)
+        rows = min(rows, placement.capacity - placement.scheduled)
+        budget = min(budget, self._max_span(placement))
+        plan = self.encoder_cache.plan(placement, placement.cut(length), budget, rows)
+        if plan.length or plan.cost or not placement.tokens_sent:
+            spans.append(placement.take_exactly(plan.length, plan.encoded_layers))
+        return plan.length + plan.cost
+
+    def _make_room_for_crop(self, placement: Placement) -> bool:
+        """Give the request the blocks for the whole of a crop that begins at its next position."""
+        crop = crop_around(placement.request.crops, placement.scheduled + 1)
+        while crop and placement.capacity < crop.end:
+            if not self._append_block_or_preempt(placement):
+                return False
+        return True
 
     def _append_block_or_preempt(self, placement: Placement) -> bool:
         """Give the request another block, preempting from the back of the queue if none is free."""
@@ -297,8 +332,7 @@ class Scheduler:
             length = min(len(placement.request.tokens), placement.capacity) - placement.scheduled
             if not limits.whole_prompts:
                 length = min(length, budget, self._max_span(placement))
-            spans.append(placement.take_span(length))
-            budget -= spans[-1].length
+            budget -= self._prefill(placement, length, spans, budget)
 
     def _max_span(self, placement: Placement) -> int:
         most = self.limits.max_span
@@ -330,6 +364,8 @@ class Scheduler:
         placement.slot = self._free_slots.pop()
         self._adapters.hold(placement, next(_arrivals))
         self.kv_cache.allocate(placement, hit)
+        if self.encoder_cache:
+            self.encoder_cache.admit(placement)
         if request.cached_tokens is None:  # only the first admission counts in the statistics
             request.cached_tokens = cached = placement.scheduled
             if request.report:
@@ -376,6 +412,8 @@ class Scheduler:
     def _retry_without_cache(self, placement: Placement) -> Request:
         placement.request.avoid_cache = self.checks_weights = True  # either may be the cause
         self.kv_cache.invalidate(placement)
+        if self.encoder_cache and placement.request.crops:
+            self.encoder_cache.invalidate()
         self._preempt(placement)
         return placement.request
 

@@ -20,6 +20,8 @@ class StepCostModel:
 
     def note(self, step: Step, seconds: float) -> None:
         """Update the model with a step's measured duration."""
+        if len(step.crop_keys):  # the vision encoder's time is not the rows'
+            return
         rows = int(step.lengths.sum())
         # Consecutive steps have nearly the same contexts, so the rows explain their difference.
         if self._last and (change := rows - self._last[0]):

@@ -1,10 +1,11 @@
-"""Builds a rank's model runner, with the drafter of its draft model or head."""
+"""Builds a rank's model runner, with its vision encoder and its drafter."""
 
 from typing import cast
 
 from llmkit.engine.limits import Limits
 from llmkit.engine.worker.draft_head import DraftHeadRunner
 from llmkit.engine.worker.draft_model import DraftModelRunner
+from llmkit.engine.worker.images import StagedImages
 from llmkit.engine.worker.runner import ModelRunner
 from llmkit.kernels.interface import Kernels
 from llmkit.models.caches import Allocator, allocate_private
@@ -28,6 +29,11 @@ def build_runner(
     runner = ModelRunner(
         model, wrapped or kernels, limits, eager=eager, allocate=allocate, extra_layers=extra
     )
+    if vision := model.spec.vision:
+        runner.images = StagedImages(
+            cast(Decoder, model), vision, kernels, limits, runner.rope_tables[0]
+        )
+        runner.rope_tables[0] = runner.images.rope_table
     if isinstance(draft, DraftHead):
         draft.tie(cast(Decoder, model))
         runner.drafter = DraftHeadRunner(draft, kernels, limits, runner, eager)

@@ -75,8 +75,10 @@ class DraftHeadRunner:
             self.runner.launch(drafting_step(step, step.starts + index, ones, samples=True))
 
     def stage(self, step: Step, padded_rows: int) -> None:
+        if not step.lengths.all():
+            step = select_spans(step, step.lengths > 0)
         ends = step.lengths.cumsum()
-        firsts, sources = ends - step.lengths, np.arange(-1, ends[-1] - 1, dtype=np.int32)
+        firsts, sources = ends - step.lengths, np.arange(-1, step.lengths.sum() - 1, dtype=np.int32)
         # A request's first span has no feature before it, so its first position uses its own.
         before = self._ring_rows(step.slots, step.starts - 1)
         sources[firsts] = np.where(step.token_counts > 0, firsts, before)

@@ -11,10 +11,18 @@ import torch
 
 from llmkit.engine.masks import Masks
 from llmkit.engine.memory_store import StoreClient
-from llmkit.engine.messages import Allocate, Command, Failure, LoadAdapter, LoadModel, Measure
+from llmkit.engine.messages import (
+    Allocate,
+    Command,
+    Failure,
+    LoadAdapter,
+    LoadCrops,
+    LoadModel,
+    Measure,
+)
 from llmkit.engine.step import Step
 from llmkit.engine.worker.channel import Channel
-from llmkit.engine.worker.runner import ForwardedStep, LaunchedStep
+from llmkit.engine.worker.launched import ForwardedStep, LaunchedStep
 from llmkit.engine.worker.startup import Startup
 from llmkit.engine.worker.tracing import TraceStop
 from llmkit.errors import EngineError
@@ -47,7 +55,7 @@ class Rank:
         self._host, self._board = host, board
         self._launched: deque[LaunchedStep | ForwardedStep] = deque()
         self._early: deque[Command] = deque()  # these arrived before the current step's masks
-        self._adapter_bytes: deque[bytearray] = deque()  # of each `LoadAdapter` yet to be run
+        self._payloads: deque[bytearray] = deque()  # of each `LoadAdapter` or `LoadCrops` to run
 
     def run(self, copies: socket.socket, store: StoreClient) -> NoReturn:
         self._startup = startup = Startup(_checked(self._receive(), LoadModel), self._board, store)
@@ -64,14 +72,17 @@ class Rank:
             command = self._early.popleft() if self._early else self._receive()
             if isinstance(command, LoadAdapter):
                 self._finish_launched()  # its copies would block this loop until they had ended
-                runner.load_adapter(command, self._adapter_bytes.popleft())
+                runner.load_adapter(command, self._payloads.popleft())
+            elif isinstance(command, LoadCrops):
+                assert runner.images
+                runner.images.load(command, self._payloads.popleft())
             elif runner.samples or not isinstance(command, Masks):
                 if (step := _checked(command, Step)).checks_weights:
                     startup.weights.verify()
                 self._launched.append(runner.launch(step, self._wait_for_masks))
 
     def _wait_for_masks(self) -> Masks:
-        while isinstance(command := self._receive(), Step | LoadAdapter):
+        while isinstance(command := self._receive(), Step | LoadAdapter | LoadCrops):
             self._early.append(command)
         return _checked(command, Masks)
 
@@ -84,8 +95,8 @@ class Rank:
                 break
         else:
             self._board.enter(Phase.IDLE)
-        if isinstance(command := self._host.receive(), LoadAdapter):
-            self._adapter_bytes.append(self._host.receive_bytes(command.size, self._board.advance))
+        if isinstance(command := self._host.receive(), LoadAdapter | LoadCrops):
+            self._payloads.append(self._host.receive_bytes(command.size, self._board.advance))
         return command
 
     def _finish_launched(self) -> None:

@@ -1,9 +1,7 @@
 """Runs one step: uploads its inputs, runs the model, and samples or pools."""
 
-import functools
-import logging
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
@@ -14,13 +12,11 @@ from llmkit.checkpoint.cache_specs import CacheSpec, paged_specs
 from llmkit.checkpoint.footprint import parameter_count
 from llmkit.engine.limits import Limits
 from llmkit.engine.masks import Masks, with_masks
-from llmkit.engine.messages import LoadAdapter, StepForwarded
+from llmkit.engine.messages import LoadAdapter
 from llmkit.engine.step import (
     NO_SUMS,
-    Flags,
     Ints,
     Longs,
-    ScoreGroup,
     Step,
     StepResult,
     ranges,
@@ -28,9 +24,11 @@ from llmkit.engine.step import (
 )
 from llmkit.engine.worker.adapters import StagedAdapters, unpack_adapter
 from llmkit.engine.worker.embedding_ids import StagedEmbeddingIds
+from llmkit.engine.worker.images import StagedImages
+from llmkit.engine.worker.launched import ForwardedStep, LaunchedStep
 from llmkit.engine.worker.pooler import Pooler
 from llmkit.engine.worker.recordings import Recordings
-from llmkit.engine.worker.sampler import Sampled, Sampler, SamplingPlan
+from llmkit.engine.worker.sampler import Sampler
 from llmkit.engine.worker.staging import (
     Fence,
     StagedTensor,
@@ -50,65 +48,7 @@ from llmkit.models.lora import LoraSlots
 from llmkit.models.workspace import Workspace
 from llmkit.util.progress_board import GRACE, STEP, Phase
 
-log = logging.getLogger(__name__)
-
 _SLOWEST_FLOPS = 1e12  # far below the speed of any healthy GPU
-
-
-class LaunchedStep(NamedTuple):
-    """A step that the device may still be working on."""
-
-    step: Step
-    fence: Fence
-    finite: Ints
-    plan: SamplingPlan
-    tiles: list[Sampled]
-    groups: list[ScoreGroup]
-    grace: int
-    drafts: Ints
-    cache_sums: Longs
-    clipped: Ints | None
-
-    def result(self) -> StepResult:
-        self.fence.wait()
-        _warn_if_set(self.clipped)
-        sampled = Sampled.join(self.tiles)
-        return StepResult(
-            step_id=self.step.id,
-            finite=self._finite_spans(sampled),
-            checksums=sampled.checksums,
-            tokens=sampled.tokens,
-            logprobs=sampled.logprobs,
-            ranks=sampled.ranks,
-            top_width=max(self.plan.top_width, 0),
-            top_ids=sampled.top_ids,
-            top_logprobs=sampled.top_logprobs,
-            score_groups=tuple(self.groups),
-            pooled=sampled.pooled,
-            drafts=self.drafts,
-            cache_sums=self.cache_sums,
-        )
-
-    def _finite_spans(self, sampled: Sampled) -> Flags:
-        lengths = self.step.lengths
-        if 0 not in self.finite.tolist() + sampled.finite.tolist():  # NumPy is slow when cold
-            return np.ones(len(lengths), np.uint8)
-        self.finite[self.plan.rows] &= sampled.finite
-        return np.minimum.reduceat(self.finite, lengths.cumsum() - lengths).astype(np.uint8)
-
-
-class ForwardedStep(NamedTuple):
-    """A launched step on a pipeline stage that does not sample."""
-
-    fence: Fence
-    grace: int
-    cache_sums: Longs
-    clipped: Ints | None
-
-    def result(self) -> StepForwarded:
-        self.fence.wait()
-        _warn_if_set(self.clipped)
-        return StepForwarded(cache_sums=self.cache_sums)
 
 
 class Drafter(Protocol):
@@ -166,6 +106,7 @@ class ModelRunner:
         self._adapters = slots and StagedAdapters(slots, kernels, self._workspace)
         self.history = _new_history(limits, device) if history is None else history
         self.drafter: Drafter | None = None
+        self.images: StagedImages | None = None
         self._slots, self._positions, self._finite, *self._tables = (
             StagedTensor(limits.max_tokens, torch.int32, device)
             for _ in range(3 + max(len(limits.windows), 1))  # a `Batch` always has tables
@@ -203,6 +144,8 @@ class ModelRunner:
         self._kernels.board.cells[STEP] = -1
         none = np.empty(0, np.int32)
         self._stage(none, none, [none] * len(self._tables), none, none, self._limits.max_tokens)
+        if self.images:
+            self.images.stage(None, none, self._limits.max_tokens)
         passes = {Phase.FORWARD: self._forward}
         if self.samples:
             passes[Phase.SAMPLING] = self._head.recordings
@@ -231,21 +174,26 @@ class ModelRunner:
         rows = np.arange(ends[-1], dtype=np.int32)
         spans = np.arange(len(ends), dtype=np.int32).repeat(step.lengths)
         positions = rows + (step.starts + step.lengths - ends)[spans]
-        grace, cells = self._grace_ms(positions), kernels.board.cells
+        grace, cells = self._grace_ms(step, positions), kernels.board.cells
         cells[STEP], cells[GRACE] = step.id, max(cells[GRACE], grace)
         kernels.enter_phase(Phase.FORWARD)
         if len(step.tokens):
             self._upload_tokens(step)
         if len(step.tails):
             scatter(step.tails, self._history_indices(step, 0, step.tail_counts), self.history)
-        padded = self._forward.padded(len(rows))
+        padded = self._forward.padded(len(rows) or 1)  # a step may only advance the vision encoder
+        if self.images:
+            self.images.encode(step)
+            self.images.stage(step, positions, padded)
         if self.drafter:
             self.drafter.propose(step)
             self.drafter.stage(step, padded)
             kernels.enter_phase(Phase.FORWARD)
         offsets = table_offsets(step, self._limits.windows, self._limits.block_size)
         tables = [each[spans] for each in offsets]
-        self._stage(step.slots[spans], positions, tables, step.blocks, ends, padded)
+        self._stage(
+            step.slots[spans], positions, tables, step.blocks, ends[step.lengths > 0], padded
+        )
         if self._ids:
             self._ids.stage(step, spans, positions)
         if self._adapters:
@@ -310,7 +258,7 @@ class ModelRunner:
 
         return run
 
-    def _grace_ms(self, positions: Ints) -> int:
+    def _grace_ms(self, step: Step, positions: Ints) -> int:
         """The extra milliseconds that the watchdog should allow for one layer of this step.
 
         A CPU needs none, as it reports progress inside kernels. Other devices report once a layer.
@@ -322,7 +270,8 @@ class ModelRunner:
             2 * len(positions) * parameter_count(spec, shard, active=True) / len(shard.layers.kept)
         )
         attention = 4 * int(positions.sum()) * len(shard.heads.kept) * self._widest_head
-        return int(1000 * (products + attention) / _SLOWEST_FLOPS)
+        encoder = self.images.layer_flops(step) if self.images else 0
+        return int(1000 * max(products + attention, encoder) / _SLOWEST_FLOPS)
 
     def _upload_tokens(self, step: Step) -> None:
         ends = step.token_counts.cumsum()
@@ -373,8 +322,18 @@ class ModelRunner:
         ]
         caches, ids = self._caches, self._ids.first(rows) if self._ids else None
         lora = self._adapters.first(rows) if self._adapters else None
+        images = self.images.rows(rows) if self.images else None
+        if self.images:
+            batches = [self.images.extend(batch) for batch in batches]
         run = ForwardContext(
-            self._kernels, batches, caches, self.rope_tables, self._workspace, ids, lora
+            self._kernels,
+            batches,
+            caches,
+            self.rope_tables,
+            self._workspace,
+            ids,
+            lora,
+            images=images,
         )
         hidden = run.buffer("hidden", self._model.spec.hidden_size)
         if self.drafter:
@@ -383,19 +342,6 @@ class ModelRunner:
             self._model(run, hidden)
         if self.samples:  # any NaN in a row, or in what it attended to, reaches `hidden`
             self._kernels.all_finite(hidden, self._finite.tensor[:rows])
-
-
-def _warn_if_set(clipped: Ints | None) -> None:
-    if clipped is not None and clipped[0]:
-        _warn_of_clipping()
-
-
-@functools.cache
-def _warn_of_clipping() -> None:
-    log.warning(
-        "Some keys or values are too large for the FP8 KV cache, and were clipped, which can ruin "
-        "the outputs. Use a checkpoint that has scales for the cache, or a 16-bit --kv-cache-dtype."
-    )
 
 
 def _new_history(limits: Limits, device: torch.device) -> Tensor:

@@ -82,7 +82,11 @@ class Startup:
         _release_memory()
         runner = build_runner(self._model, self._draft, self.kernels, limits, eager=True)
         warmup.run_worst_step(runner, limits, self._model.spec.vocab_size)
+        if runner.images and (vision := self._model.spec.vision):
+            runner.images.warm_up(min(vision.most_tokens, limits.max_model_len))
         left = device_memory(self.kernels.device)[0] + loaded.cache_bytes(limits)
+        if runner.images and self._model.shard.is_first:
+            left -= self._load.config.cache.encoder_cache_bytes
         del runner
         _release_memory()
         free = left - _GRAPH_BYTES
@@ -118,6 +122,8 @@ class Startup:
             runner.prepare(self._show_compiling)
         self._board.enter(Phase.WARMING_UP)
         warmup.run_one_request(runner, command.limits)
+        if vision := self._model.spec.vision:
+            warmup.run_encoder(runner, command.limits, vision, self.kernels)
         if not load.trace:
             kernels.begin_serving()
         copier = KVCopier(self.kernels, runner.cache, command.limits, runner.note_imported)

@@ -4,6 +4,7 @@ import msgspec
 import numpy as np
 import torch
 
+from llmkit.checkpoint.vision_spec import VisionSpec
 from llmkit.engine.limits import Limits
 from llmkit.engine.request import Request, TokenParams
 from llmkit.engine.scheduler.scheduler import Scheduler
@@ -56,6 +57,18 @@ def run_one_request(runner: ModelRunner, limits: Limits) -> None:
         "checked_states": states,
     }
     runner.launch(msgspec.structs.replace(step, **checks)).result()
+
+
+def run_encoder(runner: ModelRunner, limits: Limits, vision: VisionSpec, kernels: Kernels) -> None:
+    """Encode a tiny crop, or one for each variant that a GPU's kernels compile."""
+    assert runner.images
+    is_compiled = kernels.compiles_variants and kernels.device.type != "cpu"
+    most = min(vision.most_tokens, limits.max_model_len)
+    patches = kernels.row_classes if is_compiled else (1,)
+    for tokens in {
+        min(-(-count // each), most) for count in patches for each in (1, vision.merge**2)
+    }:
+        runner.images.warm_up(tokens)
 
 
 def run_worst_step(runner: ModelRunner, limits: Limits, vocab_size: int) -> None:

@@ -81,6 +81,7 @@ class _Attend(NamedTuple):
     rows: int
     width: int
     slots: IntPointer
+    last_seen: IntPointer
     out: FloatPointer
     window: int
     first_position: int
@@ -133,6 +134,7 @@ def attention(
         rows=rows,
         width=qkv.shape[1],
         slots=batch.slots,
+        last_seen=batch.last_seen_in(cache),
         out=out,
         window=cache.window or longest,
         first_position=cache.first_position,
@@ -202,7 +204,7 @@ def _attend_span(
     a: _Attend, s: _Scratch, row: int, span_end: int, end: int, kv_head: int, split: int
 ) -> None:
     """Attend from the rows of one request, with the query heads of one KV head."""
-    size, count, position = a.padded + LANES, (span_end - row) * a.group, a.cache.positions[row]
+    size, count = a.padded + LANES, (span_end - row) * a.group
     for q in range(count):
         head = (row + q // a.group) * a.width + (kv_head * a.group + q % a.group) * a.head_dim
         query = advance(s.queries, q * a.query_size)
@@ -213,7 +215,7 @@ def _attend_span(
             query[a.head_dim] = 0.0  # the tile reads dimensions in pairs
         _begin(a, advance(s.merged, q * size), kv_head, q)
 
-    last, step = a.cache.positions[span_end - 1], a.splits * SEGMENT
+    last, step = a.last_seen[span_end - 1], a.splits * SEGMENT
     for segment in range(_first_segment(a, row, split), last + 1, step):
         rows = (row, span_end - 1)
         _list_pages(a, rows, kv_head, segment, a.cache.keys, s.key_pages)
@@ -224,12 +226,14 @@ def _attend_span(
         if next_segment > last and span_end < end:
             rows, next_segment = (span_end, span_end), _first_segment(a, span_end, split)
         _list_pages(a, rows, kv_head, next_segment, a.cache.keys, s.next_pages)
-        q = max(segment - position, 0) * a.group  # earlier tokens see none of this segment
+        q = int64(0)
+        while a.last_seen[row + q // a.group] < segment:  # this row sees none of the segment
+            q += a.group
         while q < count:
             height, parts = tile_height(count - q), s.parts
             if a.splits > 1:
                 parts = _shared_part(a, segment, kv_head, row * a.group + q)
-            _attend_tile(a, s, q, height, position, segment, parts)
+            _attend_tile(a, s, q, height, row, segment, parts)
             if a.splits == 1:
                 for i in range(height):
                     _merge(a, advance(parts, i * size), advance(s.merged, (q + i) * size))
@@ -257,7 +261,7 @@ def _list_pages(
     A page that none of those rows sees may have no block, so the nearest one replaces it.
     """
     lowest = max(a.cache.positions[rows[0]] + 1 - a.window, 0) // PAGE
-    last, start = a.cache.positions[rows[1]] // PAGE, segment // PAGE
+    last, start = a.last_seen[rows[1]] // PAGE, segment // PAGE
     block, within = divmod(min(max(start, lowest), last), a.cache.block_pages)
     for i in range(SEGMENT // PAGE):
         own = a.cache.blocks[a.cache.tables[rows[0]] + block]
@@ -285,30 +289,31 @@ def _shared_part(a: _Attend, segment: int, kv_head: int, query: int) -> Any:
 
 @inlined
 def _attend_tile(
-    a: _Attend, s: _Scratch, first: int, height: int, position: int, segment: int, parts: Any
+    a: _Attend, s: _Scratch, first: int, height: int, row: int, segment: int, parts: Any
 ) -> None:
     """Write the partial results of `height` queries for one segment.
 
-    `position` is that of the span's first row. The values are prefetched while the keys are
+    `row` is the span's first row. The values are prefetched while the keys are
     multiplied, and the next keys while the values are.
     """
     size, none, stride = a.padded + LANES, int64(0), int64(SEGMENT)
-    first_sees, dims = position + 1 - segment, a.query_size - LANES if a.is_latent else a.head_dim
-    depth = min(first_sees + (first + height - 1) // a.group, SEGMENT)
+    dims = a.query_size - LANES if a.is_latent else a.head_dim
+    window_start = a.cache.positions[row] + 1 - a.window - segment  # of the span's first row
+    depth = min(a.last_seen[row + (first + height - 1) // a.group] + 1 - segment, SEGMENT)
     queries = Rows(advance(s.queries, first * a.query_size), a.query_size)
     zeros = Rows(a.zeros, none)
     # Pages behind the window would get no weight, so leaving them out changes no bit.
-    first_key = min(max(first_sees + first // a.group - a.window, 0), depth - 1) // PAGE * PAGE
+    first_key = min(max(window_start + first // a.group, 0), depth - 1) // PAGE * PAGE
     for key in range(first_key // _TILE_WIDTH * _TILE_WIDTH, depth, _TILE_WIDTH):
         keys = Pages(advance(s.key_pages, key // PAGE), advance(s.value_pages, key // PAGE), none)
         scores = Rows(advance(s.scores, key), stride)
         multiply_keys(a.cache.kind, height, TALL_PANELS, queries, keys, dims, zeros, scores)
 
     for i in range(height):
-        # Cache entries past a query's own position may be stale, so they get no weight.
-        sees = first_sees + (first + i) // a.group
-        seen, weights = min(sees, SEGMENT), advance(s.scores, i * SEGMENT)
-        behind = max(sees - a.window, a.first_position - segment)
+        # Cache entries past the last that a query sees may be stale, so they get no weight.
+        seen = min(a.last_seen[row + (first + i) // a.group] + 1 - segment, SEGMENT)
+        behind = max(window_start + (first + i) // a.group, a.first_position - segment)
+        weights = advance(s.scores, i * SEGMENT)
         if behind >= seen:  # the whole segment lies behind this query's window
             seen = 0
         for key in range(min(behind, seen)):
@@ -338,7 +343,7 @@ def _merge_splits(call: Any, kv_head: int, scratch: int) -> None:
         position = a.cache.positions[query // a.group]
         _begin(a, merged, kv_head, query)
         first = max(position + 1 - a.window, 0) // SEGMENT * SEGMENT
-        for segment in range(first, position + 1, SEGMENT):
+        for segment in range(first, a.last_seen[query // a.group] + 1, SEGMENT):
             _merge(a, _shared_part(a, segment, kv_head, query), merged)
         _write_out(a, merged, kv_head, query)
 

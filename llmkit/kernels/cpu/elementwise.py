@@ -215,7 +215,8 @@ def gather_rows(x: Tensor, rows: Tensor, out: Tensor) -> Call:
 def _gather_rows(call: Any, task: int, scratch: int) -> None:
     a = call[0]
     for row in rows_of(task, a.rows, a.per_task):
-        copy(advance(a.x, a.indices[row] * a.width), advance(a.out, row * a.width), a.width)
+        if a.indices[row] >= 0:
+            copy(advance(a.x, a.indices[row] * a.width), advance(a.out, row * a.width), a.width)
 
 
 class _ScatterColumns(NamedTuple):

@@ -147,6 +147,7 @@ class _Write(NamedTuple):
     rows: int
     per_task: int
     rotations: FloatPointer
+    rope_rows: IntPointer
     rotary_dim: int
     norm_weights: FloatPointer
     norm_count: int
@@ -167,6 +168,7 @@ def rope_and_cache(
         rows=len(qkv),
         per_task=min(ceil_div(len(qkv), threads), _TASK_TOKENS),
         rotations=table,
+        rope_rows=batch.rotations,
         rotary_dim=table.shape[1],
         norm_weights=norms.weights if norms else table,
         norm_count=len(norms.weights) if norms else 0,
@@ -182,7 +184,7 @@ def _rope_and_cache(call: Any, task: int, scratch: int) -> None:
     a = call[0]
     size, rotated = a.head_dim, a.heads + a.new_heads
     for row in rows_of(task, a.rows, a.per_task):
-        cosines = advance(a.rotations, a.cache.positions[row] * a.rotary_dim)
+        cosines = advance(a.rotations, a.rope_rows[row] * a.rotary_dim)
         for head in range(rotated + a.new_heads):
             x = advance(a.qkv, (row * (rotated + a.new_heads) + head) * size)
             part = (head >= a.heads) + (head >= rotated)  # query, key or value

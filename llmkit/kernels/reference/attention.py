@@ -24,7 +24,7 @@ def rope_and_cache(
             rms_norm(part, weight, norms.eps, part)
     for part in (queries, keys):
         low, high = part[..., : table.shape[1]].chunk(2, dim=-1)
-        _rotate(low, high, table[batch.positions])
+        _rotate(low, high, table[batch.rotations])
     heads.copy_(wide)
     write_cache(qkv, batch, cache)
 
@@ -84,7 +84,8 @@ def attention(
     for top, bottom in itertools.pairwise(batch.bounds.tolist()):
         for start in range(top, bottom, _QUERIES_AT_ONCE):
             rows = torch.arange(start, min(start + _QUERIES_AT_ONCE, bottom), device=qkv.device)
-            first, last = batch.positions[rows[[0, -1]]].tolist()
+            last_seen = batch.last_seen_in(cache)[rows]
+            first, last = int(batch.positions[start]), int(last_seen[-1])
             context = torch.arange(max(first + 1 - window, 0), last + 1, device=qkv.device)
             places = places_of(batch, cache, batch.tables[rows[0]], context)
             keys, values = map(
@@ -92,8 +93,8 @@ def attention(
             )
             scores = torch.einsum("qhgd,khd->hgqk", queries[rows], keys) * cache.softmax_scale
             behind = batch.positions[rows, None] - context
-            unseen = (behind < 0) | (behind >= window) | (context < cache.first_position)
-            scores.masked_fill_(unseen, -torch.inf)
+            unseen = (context > last_seen[:, None]) | (context < cache.first_position)
+            scores.masked_fill_(unseen | (behind >= window), -torch.inf)
             if cache.sinks is not None:
                 sinks = cache.sinks.view(cache.kv_heads, -1, 1, 1).expand(-1, -1, len(rows), 1)
                 scores = torch.cat([scores, sinks], dim=-1)

@@ -38,7 +38,7 @@ def scale(x: Tensor, factor: float, cap: float | None = None) -> None:
 
 
 def gather_rows(x: Tensor, rows: Tensor, out: Tensor) -> None:
-    out.copy_(x[rows])
+    out.copy_(torch.where(rows[:, None] >= 0, x[rows], out))
 
 
 def scatter_columns(x: Tensor, columns: Tensor, out: Tensor) -> None:

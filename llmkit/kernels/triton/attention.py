@@ -84,7 +84,9 @@ class Attention:
         tile_queries = max(sizes.tile_queries, triton.next_power_of_2(group))
         queries = sizes.segment_queries if group <= sizes.segment_queries else tile_queries
         capacity = SCRATCH_FLOATS // (heads * (dims + 2))
-        division = Division(cache.window, tile_queries // group, queries // group, capacity)
+        last_seen = batch.last_seen if cache.bidirectional else None
+        heights = tile_queries // group, queries // group
+        division = Division(cache.window, *heights, capacity, last_seen is not None)
         plans = self._plans.setdefault(batch, {})
         if division not in plans:
             plans[division], planning = make_plan(batch, division)
@@ -103,7 +105,7 @@ class Attention:
         shape = {"HEADS": heads, "HEAD_DIM": cache.value_dim, "DIMS": dims}
         scale = math.log2(math.e) * cache.softmax_scale * cache.scales[0]
         ends = (out, cache.scales[1], cache.sinks)  # for the kernels that finish a softmax
-        operands = (qkv, cache.keys, cache.values, batch.blocks, scale)
+        operands = (qkv, cache.keys, cache.values, batch.blocks, last_seen, scale)
         options = shape | {
             "KEY_DIM": cache.head_dim,
             "ROW": qkv.shape[1],
@@ -158,6 +160,7 @@ def _attend_tiles(
     keys: tl.tensor,
     values: tl.tensor,
     blocks: tl.tensor,
+    last_seen: tl.tensor,
     scale: tl.tensor,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -183,6 +186,7 @@ def _attend_tiles(
         # Later rows have longer contexts, and go first, so that the programs finish together.
         entry, kv_head = tiles + (count - work // KV_HEADS) * FIELDS, work % KV_HEADS
         top, rows, first, table = _read_rows(entry)
+        end, lasts = _visible(last_seen, top, rows, first, GROUP, QUERIES)
         queries = load_queries(
             qkv, top, rows, kv_head, ROW, KEY_DIM, HEAD_DIM, DIMS, GROUP, QUERIES
         )
@@ -190,14 +194,14 @@ def _attend_tiles(
         whole = first_softmax(sinks, kv_head * GROUP + q % GROUP, HEADS, VALUE_DIMS)
         segment = empty_softmax(QUERIES, VALUE_DIMS)
         # One loop over all segments, since a new loop would have to wait for its first loads.
-        for start in range(first_seen(first, WINDOW) // KEYS * KEYS, first + rows, KEYS):
+        for start in range(first_seen(first, WINDOW) // KEYS * KEYS, end, KEYS):
             if start // SEGMENT * SEGMENT == start:
                 whole, segment = merge(whole, segment), empty_softmax(QUERIES, VALUE_DIMS)
             segment = add_keys(
                 segment,
                 queries,
                 cache,
-                (first, rows, start, scale, d),
+                (first, end, lasts, start, scale, d),
                 KV_HEADS,
                 KEY_DIM,
                 HEAD_DIM,
@@ -224,6 +228,7 @@ def _attend_segments(
     keys: tl.tensor,
     values: tl.tensor,
     blocks: tl.tensor,
+    last_seen: tl.tensor,
     scale: tl.tensor,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -245,6 +250,7 @@ def _attend_segments(
     for work in range(tl.program_id(0), tl.load(tasks) * KV_HEADS, tl.num_programs(0)):
         entry, kv_head = tasks + (1 + work // KV_HEADS) * FIELDS, work % KV_HEADS
         top, rows, first, table = _read_rows(entry)
+        end, lasts = _visible(last_seen, top, rows, first, GROUP, QUERIES)
         begin, partial, stride = (
             tl.load(entry + 4) * SEGMENT,
             tl.load(entry + 5),
@@ -255,12 +261,12 @@ def _attend_segments(
         )
         cache = (keys + kv_head * HEAD_DIM, values + kv_head * HEAD_DIM, blocks + table)
         segment = empty_softmax(QUERIES, VALUE_DIMS)
-        for start in range(begin, tl.minimum(begin + SEGMENT, first + rows), KEYS):
+        for start in range(begin, tl.minimum(begin + SEGMENT, end), KEYS):
             segment = add_keys(
                 segment,
                 queries,
                 cache,
-                (first, rows, start, scale, d),
+                (first, end, lasts, start, scale, d),
                 KV_HEADS,
                 KEY_DIM,
                 HEAD_DIM,
@@ -319,6 +325,25 @@ def _join(
 def _own_dims(VALUE_DIMS: tl.constexpr, DIMS: tl.constexpr) -> tl.tensor:
     first = tl.program_id(1) * VALUE_DIMS if VALUE_DIMS < DIMS else 0
     return first + tl.arange(0, VALUE_DIMS)[None, :]
+
+
+@jit
+def _visible(
+    last_seen: tl.tensor,
+    top: tl.tensor,
+    rows: tl.tensor,
+    first: tl.tensor,
+    GROUP: tl.constexpr,
+    QUERIES: tl.constexpr,
+) -> tl.tensor:
+    """One past the last position that any of the rows sees, and the last that each query sees."""
+    row = tl.arange(0, QUERIES)[:, None] // GROUP
+    if last_seen is None:
+        end, lasts = first + rows, first + row
+    else:
+        end = tl.load(last_seen + top + rows - 1) + 1
+        lasts = tl.load(last_seen + top + tl.minimum(row, rows - 1))
+    return end, lasts
 
 
 @jit

@@ -37,6 +37,7 @@ class Division(NamedTuple):
     tile_rows: int
     task_rows: int
     capacity: int  # how many partials (a row's results for one segment) fit in the scratch memory
+    bidirectional: bool = False
 
 
 def make_plan(batch: Batch, division: Division) -> tuple[Plan, Call]:
@@ -52,6 +53,7 @@ def make_plan(batch: Batch, division: Division) -> tuple[Plan, Call]:
         *plan,
         batch.bounds,
         batch.positions,
+        batch.last_seen if division.bidirectional else None,
         batch.tables,
         division.capacity,
         WINDOW=division.window,
@@ -77,6 +79,7 @@ def _plan(
     joins: tl.tensor,
     bounds: tl.tensor,
     positions: tl.tensor,
+    last_seen: tl.tensor,
     tables: tl.tensor,
     capacity: tl.tensor,
     WINDOW: tl.constexpr,
@@ -120,12 +123,8 @@ def _plan(
             _write(tasks, task_end - count + done + n, done + n < count, own + more)
         seen = first_seen(first + n, WINDOW) // SEGMENT
         partial = first_partial + n * segments + seen - first_segment
-        _write(
-            joins,
-            join_end - rows + n,
-            n < rows,
-            (top + n, partial, (first + n) // SEGMENT + 1 - seen),
-        )
+        last = first + n if last_seen is None else tl.load(last_seen + top + n, n < rows, 0)
+        _write(joins, join_end - rows + n, n < rows, (top + n, partial, last // SEGMENT + 1 - seen))
     else:
         count = tl.cdiv(rows, TILE_ROWS)
         for done in range(0, count, _BLOCK):

@@ -97,8 +97,9 @@ def _gather_rows(
 ) -> None:
     await_inputs()
     row, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    values = tl.load(x + tl.load(indices + row).to(tl.int64) * width + i, i < width)
-    tl.store(out + row * width + i, values, i < width)
+    source = tl.load(indices + row).to(tl.int64)
+    inside = i < tl.where(source >= 0, width, 0)
+    tl.store(out + row * width + i, tl.load(x + source * width + i, inside), inside)
 
 
 def scatter_columns(x: Tensor, columns: Tensor, out: Tensor) -> Call:

@@ -24,6 +24,7 @@ def rope_and_cache(
         rope,
         norms.weights if norms else None,
         batch.positions,
+        batch.rope_rows,
         batch.tables,
         batch.blocks,
         cache.keys,
@@ -51,6 +52,7 @@ def _rope_and_cache(
     rope: tl.tensor,
     norm_weights: tl.tensor,
     positions: tl.tensor,
+    rope_rows: tl.tensor,
     tables: tl.tensor,
     blocks: tl.tensor,
     keys: tl.tensor,
@@ -90,7 +92,8 @@ def _rope_and_cache(
         other = other * scale * tl.load(weights + partner, inside & turns, 0.0)
 
     position = tl.load(positions + row)
-    angles = rope + position.to(tl.int64) * 2 * HALF + d % HALF
+    rope_row = position if rope_rows is None else tl.load(rope_rows + row)
+    angles = rope + rope_row.to(tl.int64) * 2 * HALF + d % HALF
     cos, sin = tl.load(angles, turns, 1.0), tl.load(angles + HALF, turns, 0.0)
     rotated = (own * cos + other * tl.where(d < HALF, -sin, sin)).to(given.dtype)
     stored = tl.where(is_value, own.to(given.dtype) if NORMS_VALUES else given, rotated)

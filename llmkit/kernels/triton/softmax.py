@@ -63,10 +63,10 @@ def add_keys(
     mixed, peak, total = softmax
     queries, rest = both_parts
     keys, values, table = cache
-    first, rows, start, scale, value_dims = step
+    first, end, lasts, start, scale, value_dims = step
     n, d = tl.arange(0, KEYS), tl.arange(0, queries.shape[1])[None, :]
     # Entries outside this range may be stale, and a NaN would survive a weight of zero.
-    known = n < first + rows - start
+    known = n < end - start
     if WINDOW > 0:
         known &= n >= first_seen(first, WINDOW) - start
     if KEYS % BLOCK_SIZE == 0:
@@ -91,9 +91,9 @@ def add_keys(
         if more.dtype == tl.uint8:
             more = from_fp8(more, queries.dtype)
         scores = tl.dot(rest, tl.trans(more), scores, input_precision="ieee")
-    position = first + tl.arange(0, queries.shape[0])[:, None] // GROUP
-    seen = n[None, :] <= position - start
+    seen = n[None, :] <= lasts - start
     if WINDOW > 0:
+        position = first + tl.arange(0, queries.shape[0])[:, None] // GROUP
         seen &= n[None, :] >= first_seen(position, WINDOW) - start
     if FIRST_KEY > 0:
         seen &= n[None, :] >= FIRST_KEY - start

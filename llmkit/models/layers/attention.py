@@ -30,7 +30,7 @@ class Attention:
         query, kv = heads.times(size), kv_heads.times(size)
         bias, inputs = spec.attention_bias or spec.qkv_bias, inputs or scope.hidden
 
-        parts, self.gate = _reordered_heads(scope, "q_proj", heads, order), None
+        parts, self.gate = reordered_heads(scope, "q_proj", heads, order), None
         if spec.attention_gate:  # in `q_proj`, each head's gate follows its query
             parts, gates = (
                 [scope.rows("q_proj", axis) for axis in heads.within_each(2 * size, half)]
@@ -40,7 +40,7 @@ class Attention:
         if kind.fused:
             parts = scope.fused_rows("qkv_proj", query, kv, kv)
         elif kind.cache_of is None:
-            parts += _reordered_heads(scope, "k_proj", kv_heads, order)
+            parts += reordered_heads(scope, "k_proj", kv_heads, order)
             parts.append(scope.rows("k_proj" if own.values_from_keys else "v_proj", kv))
         self.qkv = Linear(weights, parts, inputs, bias)
         self.output = Linear(
@@ -79,7 +79,7 @@ def _rotated_first(rope: RopeSpec, size: int) -> list[range]:
     return [range(pairs), range(half, half + pairs), range(pairs, half), range(half + pairs, size)]
 
 
-def _reordered_heads(
+def reordered_heads(
     scope: WeightScope, layer: str, heads: Axis, order: list[range]
 ) -> list[OutputRows]:
     size = sum(map(len, order))
@@ -109,6 +109,9 @@ def _cache_settings(scope: WeightScope, kind: SelfAttention, index: int) -> dict
         settings["scales"] = cache_scale(writer, "k"), cache_scale(writer, "v")
     if spec.attention_scale:
         settings["attention_scale"] = spec.attention_scale
+    if vision := spec.vision:
+        kinds = ("all", "windowed") if index in spec.windowed_layers else ("all",)
+        settings["bidirectional"] = vision.bidirectional in kinds
     if spec.attention_sinks:
         settings["sinks"] = scope.weights.floats(f"{scope.name}.sinks", scope.shard.heads)
     return settings

@@ -42,9 +42,8 @@ class PerLayerEmbedding:
     def __init__(self, scope: WeightScope) -> None:
         spec, weights, size = scope.spec, scope.weights, scope.spec.per_layer_size
         width, self._first_token = Axis.whole(spec.num_layers * size), scope.shard.vocab.kept.start
-        self.table = weights.matrix(
-            [scope.rows("embed_tokens_per_layer", scope.shard.vocab)], width
-        )
+        rows = [scope.rows("embed_tokens_per_layer", part) for part in _table_rows(scope)]
+        self.table = weights.matrix(rows, width)
         self.projection = Linear(
             weights, [scope.rows("per_layer_model_projection", width)], scope.hidden
         )
@@ -63,6 +62,15 @@ class PerLayerEmbedding:
         kernels.all_reduce(looked_up)
         kernels.scale(looked_up, self._table_scale)
         kernels.add(inputs, looked_up, inputs)
+
+
+def _table_rows(scope: WeightScope) -> list[Axis]:
+    """This rank's tokens, in which the padding token takes the place of the image token."""
+    (size, kept), vision = scope.shard.vocab, scope.spec.vision
+    if not (vision and (token := vision.image_token) in kept):
+        return [scope.shard.vocab]
+    before, after = Axis(size, range(kept.start, token)), Axis(size, range(token + 1, kept.stop))
+    return [part for part in (before, Axis.one(size, vision.pad_token), after) if part.kept]
 
 
 class PerLayerGate:

@@ -1,5 +1,7 @@
 """A mixture of experts. Each rank keeps some whole experts, and a part of the shared expert."""
 
+import dataclasses
+
 import torch
 from torch import Tensor
 
@@ -35,6 +37,8 @@ class MixtureOfExperts:
 
         name, inner = f"{scope.name}.experts", Axis.whole(moe.intermediate_size)
         is_stacked = any(weights.has(f"{name}.gate_up_proj{end}") for end in ("", "_blocks"))
+        if kind.transposed and not kind.interleaved and _is_stored_upright(scope, kind):
+            kind = dataclasses.replace(kind, transposed=False)
         rows_of = _stacked_rows if is_stacked else _separate_rows
         gate_up, down = zip(*(rows_of(scope, kind, index) for index in local_experts), strict=True)
         for index in all_experts.kept:
@@ -68,6 +72,13 @@ class MixtureOfExperts:
         return update
 
 
+def _is_stored_upright(scope: WeightScope, kind: SparseMoE) -> bool:
+    """Whether stacked experts are [experts, outputs, inputs], as transformers 5 saves them."""
+    count, inner, hidden = kind.moe.experts, kind.moe.intermediate_size, scope.hidden.size
+    shapes = {"gate_up_proj": (count, 2 * inner, hidden), "down_proj": (count, hidden, inner)}
+    return all(scope.weights.has(f"{scope.name}.experts.{n}", s) for n, s in shapes.items())
+
+
 def _separate_rows(scope: WeightScope, kind: SparseMoE, index: int) -> _ExpertRows:
     own, inner = scope / f"experts.{index}", Axis.whole(kind.moe.intermediate_size)
     gate_up = [own.rows("gate_proj", inner), own.rows("up_proj", inner)]
@@ -77,7 +88,7 @@ def _separate_rows(scope: WeightScope, kind: SparseMoE, index: int) -> _ExpertRo
 def _stacked_rows(scope: WeightScope, kind: SparseMoE, index: int) -> _ExpertRows:
     def rows(layer: str, axis: Axis) -> OutputRows:
         expert = Axis.one(kind.moe.experts, index)
-        return OutputRows(f"{scope.name}.experts.{layer}", axis, expert, kind.interleaved)
+        return OutputRows(f"{scope.name}.experts.{layer}", axis, expert, kind.transposed)
 
     both = range(2 * kind.moe.intermediate_size)
     parts = [both[::2], both[1::2]] if kind.interleaved else [both]

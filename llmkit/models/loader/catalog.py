@@ -42,13 +42,17 @@ class WeightLoader(Protocol):
         self, heads: Sequence[OutputRows], inputs: Axis, *, transposed: bool
     ) -> Experts: ...
 
+    def whole_matrix(
+        self, name: str, *shape: int, bias: str = "", transposed: bool = False
+    ) -> Matrix: ...
+
     def difference(self, plus: OutputRows, minus: OutputRows, inputs: Axis) -> Matrix: ...
 
     def can_stack(self, pairs: Sequence[tuple[OutputRows, OutputRows]], inputs: Axis) -> bool: ...
 
     def scale(self, names: Sequence[str]) -> float: ...
 
-    def has(self, name: str) -> bool: ...
+    def has(self, name: str, shape: Sequence[int] = ()) -> bool: ...
 
     def skip(self, name: str) -> None: ...
 
@@ -83,6 +87,11 @@ class CatalogLoader:
     ) -> Experts:
         return next(self._experts)
 
+    def whole_matrix(
+        self, name: str, *shape: int, bias: str = "", transposed: bool = False
+    ) -> Matrix:
+        return next(self._matrices)
+
     def difference(self, plus: OutputRows, minus: OutputRows, inputs: Axis) -> Matrix:
         return next(self._matrices)
 
@@ -92,7 +101,7 @@ class CatalogLoader:
     def scale(self, names: Sequence[str]) -> float:
         return next(self._scales)
 
-    def has(self, name: str) -> bool:
+    def has(self, name: str, shape: Sequence[int] = ()) -> bool:
         return next(self._found)
 
     def skip(self, name: str) -> None:

@@ -27,8 +27,9 @@ class OutputRows(NamedTuple):
         return self.layer if self.expert else f"{self.layer}.weight"
 
     def read(self, source: TensorSource, inputs: Axis, suffix: str = "") -> Tensor:
-        if self.expert and self.transposed and not suffix:
-            return source.read(self.weight, self.expert, inputs, self.axis)[0].T.contiguous()
+        if self.expert and self.transposed and suffix in ("", "_scale_inv"):
+            stored = source.read(self.weight + suffix, self.expert, inputs, self.axis)
+            return stored[0].T.contiguous()
         if self.expert:
             return source.read(self.weight + suffix, self.expert, self.axis, inputs)[0]
         return source.read(self.weight + suffix, self.axis, inputs)

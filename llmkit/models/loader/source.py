@@ -103,6 +103,9 @@ class TensorSource(ABC):
     def __contains__(self, name: str) -> bool:
         return name in self._entries
 
+    def shape(self, name: str) -> list[int]:
+        return list(self._entries[name].shape)
+
     def has_suffix(self, suffix: str) -> bool:
         return any(name.endswith(suffix) for name in self._entries)
 

@@ -101,6 +101,19 @@ class Weights:
         self.catalog.experts.append(experts := Experts(matrix, len(heads), outputs))
         return experts
 
+    def whole_matrix(
+        self, name: str, *shape: int, bias: str = "", transposed: bool = False
+    ) -> Matrix:
+        """Load a small tensor of floats, such as a convolution's, with all its inputs in a row."""
+        weight = self.source.read(name, *map(Axis.whole, shape)).flatten(1).to(self._dtype)
+        weight = weight.T.contiguous() if transposed else weight
+        biases = self._floats(bias, Axis.whole(len(weight))) if bias else None
+        self.catalog.matrices.append(
+            matrix := dataclasses.replace(self._kernels.pack(weight, biases), name=name)
+        )
+        self._on_read(weight.numel())
+        return matrix
+
     def difference(self, plus: OutputRows, minus: OutputRows, inputs: Axis) -> Matrix:
         """Load the matrix whose outputs are those of `plus`, minus those of `minus`."""
         first, second = (self._decoded(part, inputs).float() for part in (plus, minus))
@@ -121,8 +134,10 @@ class Weights:
         self.catalog.scales.append(scale := found[0] if found else 1.0)
         return scale
 
-    def has(self, name: str) -> bool:
-        self.catalog.found.append(found := name in self.source)
+    def has(self, name: str, shape: Sequence[int] = ()) -> bool:
+        """Whether the checkpoint has the tensor, and with this shape if one is given."""
+        found = name in self.source and (not shape or self.source.shape(name) == list(shape))
+        self.catalog.found.append(found)
         return found
 
     def skip(self, name: str) -> None:

@@ -18,6 +18,7 @@ from tests.support.checkpoints import build_checkpoint
 from tests.support.encoders import ENCODER_FAMILIES
 from tests.support.families import FAMILIES
 from tests.support.inline import InlineModel
+from tests.support.vision import VISION_MODELS
 
 # llmkit does not ship this family. Its config has its own key for the bias of `o_proj`.
 SEED = """
@@ -90,7 +91,8 @@ def test_two_families_cannot_share_a_name_or_an_architecture(add_family, own, ta
 
 def test_every_family_has_a_tiny_checkpoint():
     decoders = {name for name, family in families.all_families().items() if family.layer}
-    assert decoders - {"eagle3"} == set(FAMILIES) - {"gemma4_small", "kimi_k2"}  # a head; variants
+    variants = {"gemma4_small", "kimi_k2"}
+    assert decoders - {"eagle3"} == {*FAMILIES, *VISION_MODELS} - variants
     assert set(families.all_families()) - decoders == set(ENCODER_FAMILIES)
 
 

@@ -11,7 +11,7 @@ from llmkit.checkpoint import footprint
 from llmkit.checkpoint.config_json import read_spec
 from llmkit.checkpoint.sharding import shard_of
 from llmkit.config.engine import ModelConfig
-from llmkit.engine.worker import runner
+from llmkit.engine.worker import launched
 from llmkit.engine.worker.tracing import TracingKernels
 from llmkit.errors import ConfigError, ModelError
 from llmkit.kernels.cpu import CpuKernels
@@ -143,7 +143,7 @@ def with_large_values(source, folder, scales):
     ids=["compressed-tensors", "modelopt", "none"],
 )
 def test_scales_are_used_and_clipping_is_reported_once(tiny_model, tmp_path, cpu, caplog, scales):
-    runner._warn_of_clipping.cache_clear()
+    launched._warn_of_clipping.cache_clear()
     folder = with_large_values(tiny_model, tmp_path / "model", scales)
     wanted, got = (
         all_logprobs(InlineModel(f, cpu, **FP8), PROMPT[:20]) for f in (tiny_model, folder)
