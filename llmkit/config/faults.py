@@ -27,11 +27,15 @@ class Fault(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     probability: Annotated[float, Meta(gt=0, le=1)] = 1.0
     rank: Index = 0
     layer: Index | None = None  # by default, the rank's first layer
-    at: Literal["attention", "collective", "weights"] = "attention"
+    at: Literal["attention", "collective", "weights", "encoder"] = "attention"
 
     def __post_init__(self) -> None:
         if self.at == "weights" and self.kind != "bit-flip":
             raise ValueError("only bit-flip can have at=weights")
+        if self.at == "encoder" and (
+            self.token or self.layer is not None or self.kind == "wild-write"
+        ):
+            raise ValueError("at=encoder goes with no token, no layer and no wild-write")
 
 
 def parse_faults(text: str | None) -> list[Fault]:

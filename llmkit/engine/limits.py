@@ -13,6 +13,7 @@ class ImageLimits(msgspec.Struct, frozen=True, kw_only=True):
     """What the scheduler needs to know of a vision encoder."""
 
     cache_tokens: int  # the encoder's outputs that a worker keeps, unless one crop has more
+    most_tokens: int  # of one crop
     layers: int
     # One layer's work on a crop of n tokens, in tokens of the language model, is
     # `n * token_cost + n * n * pair_cost`.

@@ -104,6 +104,8 @@ def check_layout(config: EngineConfig, spec: ModelSpec) -> None:
             )
         if fault.at == "weights" and fault.rank // ranks < stages - 1:
             raise ConfigError("--inject-fault at=weights needs a rank of the last pipeline stage.")
+        if fault.at == "encoder" and (not spec.vision or fault.rank >= ranks):
+            raise ConfigError("--inject-fault at=encoder needs a rank that has a vision encoder.")
         if fault.at == "collective" and ranks == 1:
             raise ConfigError(
                 "--inject-fault at=collective needs --tensor-parallel-size 2 or more."
@@ -296,6 +298,7 @@ def image_limits(cache: CacheConfig, spec: ModelSpec) -> ImageLimits | None:
     token_bytes = (1 + len(vision.deepstack)) * spec.hidden_size * DTYPE_BYTES[spec.dtype]
     return ImageLimits(
         cache_tokens=cache.encoder_cache_bytes // token_bytes,
+        most_tokens=vision.most_tokens,
         layers=vision.num_layers,
         token_cost=patches * vision.layer_weights / token_work,
         pair_cost=2 * patches**2 * attention_size / token_work,

@@ -163,6 +163,9 @@ RAGGED = {
     **dict.fromkeys(("crop_keys", "crop_starts", "crop_layers"), "crop_counts"),
 }
 COPIES = ("restores", "saves")
+NO_CROP_FIELDS: dict[str, Any] = {"crop_keys": NO_SUMS} | dict.fromkeys(
+    ("crop_counts", "crop_starts", "crop_layers", "rope_shifts"), _NO_INTS
+)
 _CHECKS = ("checked_blocks", "checked_lengths", "checked_states", "checks_weights")
 _PER_STEP_FIELDS = ("id", "awaits_masks", "masks", *COPIES, *_CHECKS)
 SPAN_ARRAYS = tuple(
@@ -181,15 +184,7 @@ def select_spans(step: Step, chosen: NDArray[np.bool_]) -> Step:
 def drafting_step(step: Step, starts: Ints, lengths: Ints, *, samples: bool) -> Step:
     """Return a step for a draft model or head, with the same requests at other positions."""
     zeros = np.zeros(len(starts), np.int32)
-    emptied: tuple[str, ...] = (
-        *COPIES,
-        *_CHECKS[:-1],
-        "tails",
-        "tail_counts",
-        "tokens",
-        "draft_counts",
-    )
-    emptied += ("crop_counts", "crop_keys", "crop_starts", "crop_layers")
+    emptied = (*COPIES, *_CHECKS[:-1], "tails", "tail_counts", "tokens", "draft_counts")
     return msgspec.structs.replace(
         step,
         starts=starts,
@@ -201,6 +196,7 @@ def drafting_step(step: Step, starts: Ints, lengths: Ints, *, samples: bool) -> 
         token_counts=zeros,
         awaits_masks=False,
         **dict.fromkeys((*emptied, "masks", "mask_starts"), _NO_INTS),
+        **NO_CROP_FIELDS,
     )
 
 

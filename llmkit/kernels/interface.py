@@ -82,6 +82,9 @@ class Kernels(ABC):
     def enter_head_rows(self, rows: Tensor) -> None:  # noqa: B027
         """Note that the next calls see only these rows of the head's tile. A trace needs that."""
 
+    def enter_crop(self, slot: int, position: int) -> None:  # noqa: B027
+        """Note that the next calls encode the crop at this position. A trace needs that."""
+
     def enter_layer(self, index: int) -> None:
         """Mark the layer that the following calls belong to, or NO_LAYER."""
         self.board.cells[LAYER] = index

@@ -54,6 +54,8 @@ async def replay_against(
         report.summary = f"{times}the server answered {counted(len(spans), 'request')}."
         rare = "A rare fault, or one that needs exactly the same batch, takes more tries"
         report.advice = [f"{rare}: --repeat {suggested_repeats(repeat)}"]
+    if any(span.record.crops for span in spans):
+        report.notes.append("Images were not sent, only the tokens that stand for them.")
     report.notes.append("The server forms its own batches, and no checksum can be compared.")
     return report
 

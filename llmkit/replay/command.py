@@ -188,7 +188,9 @@ def _replay_shape(
         raise ConfigError("A log's step is replayed without adapters: drop --lora-modules.")
     # Replaying a shape needs no trained weights, so dummy weights save a large download.
     source = {} if overrides.model else {"model": model, "load_format": "dummy"}
-    engine = EngineConfig.from_options(source | override_options(overrides))
+    engine = EngineConfig.from_options(
+        source | {"language_model_only": True} | override_options(overrides)
+    )
     checkpoint = open_models(engine)
     spans = make_spans(logged.requests, checkpoint.spec.vocab_size, TokenParams(max_tokens=1))
     dump = make_dump(spans, checkpoint, logged.cause)

@@ -6,6 +6,7 @@ import random
 import pytest
 from msgspec.structs import replace
 
+from llmkit.engine.crops import Crop
 from llmkit.engine.kv.block_pool import BlockPool, chain_hash
 from llmkit.engine.kv.manager import KVCacheManager
 from llmkit.engine.kv.tiers.transfers import Transfers
@@ -14,7 +15,7 @@ from llmkit.engine.recovery.blocklist import Blocklist
 from llmkit.engine.scheduler import placement
 from tests.support import simulation
 from tests.support.fake_tiers import FakeStore
-from tests.support.fake_worker import run_alone
+from tests.support.fake_worker import run_alone, with_pixels
 from tests.support.simulation import CRASH, CRASHED, HANG, HUNG, LEFT, NAN, RIGHT, STARVED
 
 SEEDS = int(os.environ.get("LLMKIT_SEEDS", 500))
@@ -31,12 +32,14 @@ PLANTED = [
 ]
 
 
-def simulate(seed, *, with_adapters=None):
+def simulate(seed, *, with_adapters=None, with_images=None):
     draw = random.Random(seed)
     limits = simulation.draw_limits(draw)
     requests = simulation.draw_requests(draw, limits, draw.choice(PLANTED))
     if seed % 4 == 3 if with_adapters is None else with_adapters:
         limits = simulation.draw_adapters(random.Random(f"adapters {seed}"), limits, requests)
+    if seed % 7 == 3 if with_images is None else with_images:
+        limits = simulation.draw_images(random.Random(f"images {seed}"), limits, requests)
     most_rows, size_fault = draw.choice([1000, 1000, 1000, 12]), draw.choice([CRASHED, STARVED])
     flakes = {draw.randrange(60) for _ in range(draw.choice([0, 0, 1]))}
 
@@ -103,7 +106,8 @@ def check(world, requests):
 
 
 def check_request(world, request):
-    prompt, outputs = list(request.tokens[: request.prompt_len]), world.outputs[request.id]
+    prompt = with_pixels(request.tokens[: request.prompt_len], request.crops)
+    outputs = world.outputs[request.id]
     assert world.has_ended(request.id)
     if {CRASH, HANG, NAN} & set(prompt):
         assert all(output.error.incident_id for output in outputs)
@@ -249,3 +253,10 @@ def test_control_a_stale_block_is_caught(monkeypatch):
     with pytest.raises(AssertionError):
         for seed in range(100):
             simulate(seed)
+
+
+def test_control_a_block_hash_without_its_image_is_caught(monkeypatch):
+    monkeypatch.setattr(Crop, "of", lambda height, width, pixels: Crop(height, width, pixels, b""))
+    with pytest.raises(AssertionError):
+        for seed in range(200):
+            simulate(seed, with_images=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import json
 import pickle
 import zipfile
@@ -125,6 +126,20 @@ def test_the_sample_of_version_6_opens(tmp_path):
         limits = msgspec.structs.replace(manifest.limits, max_drafts=most)
         with pytest.raises(DumpError, match=said):
             read_dump(edit_dump(source, tmp_path / "crash.llmdump", limits=limits))
+
+
+def test_the_sample_with_images_opens_and_its_crops_are_checked(tmp_path):
+    dump = read_dump(source := SAMPLE.with_name("version-6-images.llmdump"))
+    decoding, encoding = dump.manifest.requests
+    assert [crop.size for crop in decoding.crops] == [3 * 24 * 72, 3 * 56 * 40]
+    assert len(dump.arrays.pixels[encoding.crops[0].pixels]) == 3 * 96 * 96
+    assert dump.arrays.steps[-1].crop_layers.any()
+    changes = [{"start": -1}, {"start": 9}, {"height": 0}, {"height": 88}, {"width": 2**40}]
+    for change in [*changes, {"pixels": -1}, {"pixels": 99}, {"pixels": 1}]:
+        crops = (msgspec.structs.replace(encoding.crops[0], **change),)
+        requests = [decoding, msgspec.structs.replace(encoding, crops=crops)]
+        with pytest.raises(DumpError, match="images"):
+            read_dump(edit_dump(source, tmp_path / "crash.llmdump", requests=requests))
 
 
 @pytest.mark.parametrize("windows", [(), (21,), (21, 21), (0, 5), (0, -21), (0,) * 12 + (21,)])
@@ -252,6 +267,22 @@ def test_any_changed_value_in_the_manifest_is_refused_or_harmless(scratch, place
         assert len(dump.manifest.requests) == 4
 
 
+with zipfile.ZipFile(SAMPLE.with_name("version-6-images.llmdump")) as sample:
+    WITH_IMAGES = {name: sample.read(name) for name in sample.namelist()}
+
+
+def test_any_changed_value_about_images_is_refused_or_harmless(scratch):
+    text, opened = WITH_IMAGES[MANIFEST_NAME], 0
+    about = [x for x in places(json.loads(text)) if {"vision", "images", "crops"} & set(x)]
+    for place, value in itertools.product(about, [None, -1, 0, 1, 2**31]):
+        parent = manifest = json.loads(text)
+        for key in place[:-1]:
+            parent = parent[key]
+        parent[place[-1]] = value
+        opened += bool(use(scratch, packed(WITH_IMAGES | {MANIFEST_NAME: json.dumps(manifest)})))
+    assert 0 < opened < 5 * len(about)
+
+
 INDICES = [n for n in (*SPAN_ARRAYS, *RAGGED) if getattr(DUMP.arrays.steps[0], n).dtype == np.int32]
 
 
@@ -267,6 +298,8 @@ def test_no_checksum_out_of_range_reaches_a_kernel(blocks, lengths):
 @pytest.mark.parametrize("name", INDICES)
 def test_no_index_out_of_range_reaches_a_kernel(name, value):
     dump = WITH_DRAFT_TOKENS if name == "tails" else DUMP
+    if name.startswith("crop"):
+        dump = read_dump(SAMPLE.with_name("version-6-images.llmdump"))
     first, *rest = dump.arrays.steps
     if name == "listed_ids":  # no sample has any, so give each span one
         ones = np.ones_like(first.slots)

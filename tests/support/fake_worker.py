@@ -74,6 +74,14 @@ def masked_out(mask):
     return [t for t in TOKENS if mask and not int.from_bytes(mask, "little") >> t & 1]
 
 
+def with_pixels(tokens, crops):
+    """The tokens as the model sees them. Each pixel of a fake crop is a token."""
+    seen = list(tokens)
+    for placed in crops:
+        seen[placed.start : placed.end] = placed.crop.pixels
+    return seen
+
+
 def run_alone(prompt, params, constraint=None, adapter=None):
     """Return the output tokens and prompt logprobs that a request gets when it runs alone."""
     state, scores, output = number_of(adapter), [], []
@@ -109,6 +117,8 @@ class FakeWorker:
         self.history = [[] for _ in range(limits.max_seqs)]
         self.states, self.snapshots = {}, {}  # of a recurrent model
         self.adapters = {NO_ADAPTER: 0}  # by slot
+        self.crops = {}  # by step id, those of each span's request
+        self.keyed = {}  # the crop that each key stands for
 
     def take_over(self, earlier):
         """Use the cache and the snapshots of a worker that has failed."""
@@ -124,9 +134,10 @@ class FakeWorker:
     def inputs(self, step):
         """Take in the step's new requests, and return the tokens that each span computes."""
         slots = step.slots.tolist()
-        for slot, tokens in zip(slots, split(step.tokens, step.token_counts), strict=True):
+        crops = self.crops.get(step.id, [()] * len(slots))
+        for span, tokens in enumerate(split(step.tokens, step.token_counts)):
             if tokens:
-                self.history[slot] = tokens
+                self.history[slots[span]] = with_pixels(tokens, crops[span])
         tails = zip(slots, step.starts.tolist(), split(step.tails, step.tail_counts), strict=True)
         for slot, start, tail in tails:
             if tail:
@@ -135,11 +146,29 @@ class FakeWorker:
         spans = zip(slots, step.starts.tolist(), step.lengths.tolist(), strict=True)
         return [self.history[slot][start : start + length] for slot, start, length in spans]
 
+    def encoder_inputs(self, step):
+        """Check the step's crops, and return those that it encodes ahead of their spans."""
+        ahead, images = [], self.limits.images
+        arrays = (step.crop_starts, step.crop_keys, step.crop_layers)
+        by_span = zip(*(split(each, step.crop_counts) for each in arrays), strict=True)
+        for span, (starts, keys, layers) in enumerate(by_span if images else ()):
+            start, end = step.starts[span], step.starts[span] + step.lengths[span]
+            named = dict(zip(starts, zip(keys, layers, strict=True), strict=True))
+            for placed in self.crops[step.id][span]:
+                if placed.start in named:
+                    assert self.keyed[named[placed.start][0]].pixels == placed.crop.pixels
+                if max(start, placed.start) < min(end, placed.end):
+                    assert named[placed.start][1] == images.layers
+                    assert not images.whole_crops or start <= placed.start < placed.end <= end
+                elif placed.start in named:
+                    ahead.append(list(placed.crop.pixels))
+        return ahead
+
     def run(self, step):
         limits = self.limits
         assert len(set(step.slots.tolist())) == len(step.slots)
         assert step.lengths.sum() <= limits.max_tokens
-        assert step.lengths.min() >= 1 and step.lengths.max() <= limits.max_span
+        assert step.lengths.min() >= (not limits.images) and step.lengths.max() <= limits.max_span
         tables = self._tables(step)
         assert not step.awaits_masks
         banned = split(step.bias_ids, step.bias_counts)
@@ -160,6 +189,9 @@ class FakeWorker:
             self.states[slot] = self.snapshots[index]
         for span, own_tables in enumerate(tables):
             end = starts[span] + int(step.lengths[span])
+            if not step.lengths[span]:
+                finite.append(True)
+                continue
             context = self.history[step.slots[span]][:end]
             befores = list(itertools.accumulate(context, mix, initial=origins[span]))
             is_sound = self._check_cache(own_tables, context, befores, starts[span])

@@ -5,13 +5,15 @@ Sizes, requests, aborts and faults are all drawn from one seed.
 
 import copy
 import random
+from array import array
 from collections import Counter, deque
 
 from msgspec.structs import replace
 
 from llmkit.checkpoint.lora.spec import LoraSpec
 from llmkit.config.engine import RecoveryConfig
-from llmkit.engine.limits import Limits
+from llmkit.engine.crops import Crop, PlacedCrop
+from llmkit.engine.limits import ImageLimits, Limits
 from llmkit.engine.masks import compute_masks, pack_masks, with_masks
 from llmkit.engine.recovery.blocklist import Blocklist
 from llmkit.engine.recovery.incident import DAMAGED_WEIGHTS, Cause
@@ -19,6 +21,7 @@ from llmkit.engine.recovery.supervisor import Supervisor
 from llmkit.engine.recovery.watchdog import Watchdog
 from llmkit.engine.request import Request, TokenParams
 from llmkit.engine.router import Router
+from llmkit.engine.scheduler.encoder_cache import crops_by_key
 from llmkit.engine.scheduler.scheduler import Scheduler
 from llmkit.engine.speculation.proposer import Proposer
 from llmkit.util.progress_board import RankProgress
@@ -30,10 +33,11 @@ from tests.support.fake_worker import (
     adapters_of,
     fake_adapter,
     run_alone,
+    with_pixels,
 )
 
 # The fake worker never samples these, so only a prompt can bring one.
-CRASH, HANG, NAN, LEFT, RIGHT = range(TOKENS.stop, TOKENS.stop + 5)
+CRASH, HANG, NAN, LEFT, RIGHT, IMAGE = range(TOKENS.stop, TOKENS.stop + 6)
 
 KILLED = Cause(kind="crash", rank=0, text="killed", signature="SIGKILL", outside=True)
 CRASHED = Cause(kind="crash", rank=0, text="segfault", signature="SIGSEGV")
@@ -112,6 +116,33 @@ def draw_adapters(draw, limits, requests):
     return replace(limits, lora=LoraSpec(slots=draw.randint(1, 3), max_rank=1, dtype="float32"))
 
 
+def draw_images(draw, limits, requests):
+    """Turn runs of the prompts' tokens into crops, and return the limits for a vision encoder."""
+    images = ImageLimits(
+        cache_tokens=draw.choice([0, 8, 1000]),
+        most_tokens=6,
+        layers=draw.choice([1, 3]),
+        token_cost=draw.choice([0.1, 1.0, 5.0]),
+        pair_cost=0.0,
+        whole_crops=not limits.snapshots and draw.random() < 0.5,  # no hybrid model has them
+    )
+    limits = replace(limits, images=images)
+    longest = min(6, limits.most_whole_crop_tokens) if images.whole_crops else 6
+    places, start = [], draw.randrange(4)
+    while longest > 0 and start < limits.max_model_len:
+        places.append((start, length := draw.randint(1, longest)))
+        start += length + draw.choice([0, 1, 9])
+    for request in requests:
+        crops = []
+        for start, length in places if draw.random() < 0.8 else ():
+            if start + length < request.prompt_len:
+                pixels = bytes(request.tokens[start : start + length].tolist())
+                crops.append(PlacedCrop(start, length, 0, Crop.of(1, length, pixels)))
+                request.tokens[start : start + length] = array("i", [IMAGE] * length)
+        request.crops = tuple(crops)
+    return limits
+
+
 class FakeProposer(Proposer):
     """Proposes the correct tokens, with some replaced at random. It may draft past a stop token."""
 
@@ -127,7 +158,9 @@ class FakeProposer(Proposer):
         params = replace(request.params, max_tokens=self.draw.randint(0, room), min_tokens=0)
         params = replace(params, stop_token_ids=frozenset())
         constraint = copy.deepcopy(request.constraint)
-        right, _ = run_alone(request.tokens, params, constraint, request.adapter)
+        right, _ = run_alone(
+            with_pixels(request.tokens, request.crops), params, constraint, request.adapter
+        )
         return [t if self.draw.random() < 0.8 else self.draw.choice(TOKENS) for t in right]
 
 
@@ -184,6 +217,11 @@ class Simulation:
         in_use = [each for x in self.scheduler.inflight_steps for each in adapters_of(x).items()]
         assert len(set(in_use)) == len(dict(in_use)), "a dump would have two adapters in a slot"
         self.worker.adapters |= in_use
+        if cache := self.scheduler.encoder_cache:
+            spans = self.scheduler.inflight_steps[-1].spans
+            self.worker.crops[step.id] = [span.placement.request.crops for span in spans]
+            self.worker.keyed |= crops_by_key(spans)
+            assert len(cache.keys) <= max(self.limits.images.cache_tokens, 1)
 
     def send_masks(self, inflight):
         assert self.masking is None
@@ -309,7 +347,10 @@ class Simulation:
         self.inbox[0], self.masking = with_masks(self.inbox[0], pack_masks(step_id, done)), None
 
     def _run_step(self):
-        cause = self.fails(self.worker.inputs(self.inbox[0]))
+        encoded = {token for crop in self.worker.encoder_inputs(self.inbox[0]) for token in crop}
+        cause = self.fails(
+            [*self.worker.inputs(self.inbox[0]), *([t] for t in encoded & {CRASH, HANG})]
+        )
         if self.has_bad_weights and self.inbox[0].checks_weights:
             cause, self.has_bad_weights = BAD_WEIGHTS, False
         if cause is HUNG:

@@ -31,7 +31,7 @@ def build_runner(
     )
     if vision := model.spec.vision:
         runner.images = StagedImages(
-            cast(Decoder, model), vision, kernels, limits, runner.rope_tables[0]
+            cast(Decoder, model), vision, wrapped or kernels, limits, runner.rope_tables[0]
         )
         runner.rope_tables[0] = runner.images.rope_table
     if isinstance(draft, DraftHead):

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
-from msgspec.structs import replace
 from torch import Tensor
 
 from llmkit.config.faults import Fault
@@ -46,8 +45,11 @@ class FaultyKernels:
         get_cache: Callable[[], CacheTensors],
     ) -> None:
         self._inner, self._model, self._weights, self._get_cache = inner, model, weights, get_cache
-        first_layer = model.shard.layers.kept.start
-        self._faults = [replace(f, layer=first_layer) if f.layer is None else f for f in faults]
+        self._faults: dict[int, list[Fault]] = {}  # by layer
+        for fault in faults:
+            default = NO_LAYER if fault.at == "encoder" else model.shard.layers.kept.start
+            layer = default if fault.layer is None else fault.layer
+            self._faults.setdefault(layer, []).append(fault)
         self._earlier_blocks: set[int] = set()
         self._layer = NO_LAYER
         self._batch: Batch | None = None
@@ -84,7 +86,7 @@ class FaultyKernels:
 
     def _inject(self, place: str, out: Tensor) -> None:
         batch = self._batch
-        in_layer = [fault for fault in self._faults if fault.layer == self._layer]
+        in_layer = self._faults.get(self._layer, [])
         faults = [f for f in in_layer if (f.at == "collective") == (place == "collective")]
         if batch and faults:
             self._inner.call(lambda: self._fire_matching(faults, batch, out))

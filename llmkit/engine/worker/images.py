@@ -74,7 +74,16 @@ class StagedImages:
 
     def encode(self, step: Step) -> None:
         """Take each of the step's crops as far through the encoder as the step says."""
-        for key, layers in zip(step.crop_keys.tolist(), step.crop_layers.tolist(), strict=True):
+        if not len(step.crop_keys):
+            return
+        named = (
+            step.slots.repeat(step.crop_counts),
+            step.crop_starts,
+            step.crop_keys,
+            step.crop_layers,
+        )
+        for slot, start, key, layers in zip(*(each.tolist() for each in named), strict=True):
+            self._kernels.enter_crop(slot, start)
             self._advance(self._held[key], layers)
 
     def layer_flops(self, step: Step) -> int:
@@ -90,6 +99,7 @@ class StagedImages:
     def warm_up(self, tokens: int) -> None:
         """Run each kind of the encoder's layers on a square of at least this many tokens."""
         if encoder := self._encoder:
+            self._kernels.enter_crop(0, 0)
             rows = columns = math.isqrt(tokens - 1) + 1
             side, depth = self._vision.token_side, self._vision.num_layers
             shape, device = (rows * side, columns * side, 3), self._kernels.device

@@ -181,7 +181,7 @@ class ModelRunner:
             self._upload_tokens(step)
         if len(step.tails):
             scatter(step.tails, self._history_indices(step, 0, step.tail_counts), self.history)
-        padded = self._forward.padded(len(rows) or 1)  # a step may only advance the vision encoder
+        padded = self._forward.padded(len(rows))
         if self.images:
             self.images.encode(step)
             self.images.stage(step, positions, padded)
@@ -205,7 +205,8 @@ class ModelRunner:
         take_checksums = self._stage_checksums(step)
         for slot, snapshot in self._snapshots(step.restores):
             self._copy_state(snapshot, slot)
-        self._forward.run(padded)
+        if len(rows):  # or else the step only advances the vision encoder
+            self._forward.run(padded)
         for slot, snapshot in self._snapshots(step.saves):
             self._copy_state(slot, snapshot)
         sums = take_checksums()

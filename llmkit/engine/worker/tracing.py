@@ -55,6 +55,7 @@ class TracingKernels:
         self._slots = self._positions = torch.empty(0)  # of the rows that the next call sees
         self._head_rows = torch.empty(0)  # the batch's rows that are in the head's tile
         self._batch: Batch | None = None
+        self._crop: tuple[int, int] | None = None  # its slot and position, while one is encoded
         self._dequantizes = False  # the call that is being checked
 
     def __getattr__(self, name: str) -> Any:
@@ -64,7 +65,11 @@ class TracingKernels:
         self._layer = index
         self._inner.enter_layer(index)
 
+    def enter_crop(self, slot: int, position: int) -> None:
+        self._crop = slot, position
+
     def embed(self, table: Matrix, first_token: int, batch: Batch, out: Tensor) -> None:
+        self._crop = None
         self._batch, self._slots, self._positions = batch, batch.slots, batch.positions
         self._compare("embed", (table, first_token, batch, out), [out], table.name)
 
@@ -181,7 +186,7 @@ class TracingKernels:
         self._compare("pool", (x, firsts, lasts, takes_max, out), [out])
 
     def gather_rows(self, x: Tensor, rows: Tensor, out: Tensor) -> None:
-        self._begin_head(rows)
+        self._begin_head(torch.where(rows < 0, torch.arange(len(rows), device=rows.device), rows))
         self._compare("gather_rows", (x, rows, out), [out])
 
     def _begin_head(self, rows: Tensor) -> None:
@@ -292,7 +297,8 @@ class TracingKernels:
         tolerance = _TOLERANCE.get(got.dtype)
         if self._dequantizes:  # to the activations' type, even for a float32 result
             tolerance = _TOLERANCE[self._inner.activation_dtype]
-        got, wanted = got.reshape(len(self._slots), -1), wanted.reshape(len(self._slots), -1)
+        rows = len(got if self._crop else self._slots)
+        got, wanted = got.reshape(rows, -1), wanted.reshape(rows, -1)
         if tolerance is None:
             bad, what = (got != wanted).any(dim=1), "disagrees with the reference"
         elif (bad := ~got.isfinite().all(dim=1)).any():
@@ -304,7 +310,7 @@ class TracingKernels:
             what = f"disagrees with the reference by {float(error.max()):.3g}"
         if bad.any():
             row = int(bad.int().argmax())
-            slot, position = int(self._slots[row]), int(self._positions[row])
+            slot, position = self._crop or (int(self._slots[row]), int(self._positions[row]))
             raise TraceStop(
                 TraceFinding(kernel=kernel, weight=weight, what=what, slot=slot, position=position)
             )

@@ -45,6 +45,7 @@ class VisionEncoder(ABC):
 
     def begin(self, kernels: Kernels, pixels: Tensor) -> Encoding:
         """Embed the patches of `[height, width, 3]` bytes, which are on the device."""
+        kernels.enter_layer(NO_LAYER)
         size, merge = self.vision.patch_size, self.vision.merge
         height, width = pixels.shape[0] // size, pixels.shape[1] // size
         places = torch.arange(height * width, device=pixels.device)

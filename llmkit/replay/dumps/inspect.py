@@ -124,7 +124,7 @@ def _show_batch(display: Display, dump: Dump, spans: Sequence[RecordedSpan]) -> 
             span.start,
             span.length,
             len(span.blocks),
-            _sampling_of(span.record.params) + _adapter_of(span.record),
+            _sampling_of(span.record.params) + _adapter_of(span.record) + _images_of(span),
         ]
         for span in spans
     ]
@@ -143,6 +143,12 @@ def _show_batch(display: Display, dump: Dump, spans: Sequence[RecordedSpan]) -> 
 def _adapter_of(record: RequestRecord) -> str:
     adapter = record.adapter
     return f", adapter {adapter.name} ({adapter.digest[:8]})" if adapter else ""
+
+
+def _images_of(span: RecordedSpan) -> str:
+    crops = span.record.crops
+    encoding = f", encoding one up to layer {span.encoded_layers}" * bool(span.encoded_layers)
+    return f", {counted(len(crops), 'image crop')}{encoding}" if crops else ""
 
 
 def _sampling_of(params: TokenParams) -> str:

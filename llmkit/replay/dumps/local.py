@@ -7,6 +7,7 @@ from pathlib import Path
 from llmkit.config.replay import ReplayConfig
 from llmkit.engine.recovery.dumps.folder import save_dump
 from llmkit.engine.recovery.dumps.format import Dump
+from llmkit.engine.recovery.dumps.images import lacks_pixels
 from llmkit.engine.recovery.incident import Cause
 from llmkit.errors import EngineError
 from llmkit.replay.dumps import advice
@@ -122,6 +123,8 @@ class Replay:
         decisive, other = find_differences(manifest, launcher) if manifest.ranks else ([], [])
         if self._session.has_other_adapters:
             decisive.append("adapters: not the recorded ones")
+        if noisy := sum(lacks_pixels(each, dump.arrays.pixels) for each in manifest.requests):
+            other.append(f"images: noise for those that {counted(noisy, 'request')} had")
         self._report.differences = decisive + other
         if decisive:
             return (

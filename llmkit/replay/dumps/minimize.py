@@ -67,13 +67,30 @@ class Minimizer:
             await shrink(indices, lambda kept: self._fails(keep_requests(dump, kept)))
 
     async def fewest_tokens(self) -> None:
-        """Keep only the failing step, and remove the tokens that the failure does not need."""
+        """Keep only the failing step, and remove the tokens that the failure does not need.
+
+        A request keeps all of its tokens if the failure needs its images.
+        """
         spans = self._one_step()
         if spans and await self._fails_as(spans):
             for index in range(len(spans)):
+                if spans[index].record.crops and not await self._drop_images(spans, index):
+                    continue
                 attempt = functools.partial(self._fails_with, spans, index)
                 kept = await shrink(list(range(spans[index].end)), attempt)
                 spans[index] = keep_positions(spans[index], kept)
+
+    async def _drop_images(self, spans: list[RecordedSpan], index: int) -> bool:
+        """Make a request's image tokens ordinary ones, if the step still fails then."""
+        span = spans[index]
+        if not span.length:  # it only runs the encoder
+            return False
+        text = dataclasses.replace(
+            span, record=replace(span.record, crops=()), checksums=[], encoded_layers=0
+        )
+        if is_unneeded := await self._fails_as([*spans[:index], text, *spans[index + 1 :]]):
+            spans[index] = text
+        return is_unneeded
 
     def _one_step(self) -> list[RecordedSpan]:
         """Return the failing step's spans, with no shared blocks and no tokens past their ends."""
@@ -89,7 +106,7 @@ class Minimizer:
             for slot, end, row, samples in zip(step.slots, ends, rows, step.samples, strict=True):
                 if samples and slot in spans:
                     spans[slot].tokens[end] = int(result.tokens[row])
-        cut = [keep_positions(span, range(span.end)) for span in spans.values()]
+        cut = [x if x.record.crops else keep_positions(x, range(x.end)) for x in spans.values()]
         return _unshare_blocks(cut, dump.manifest.limits.num_blocks)
 
     async def _fails_with(self, spans: list[RecordedSpan], index: int, kept: list[int]) -> bool:

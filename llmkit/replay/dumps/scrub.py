@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from llmkit.engine.masks import mask_words, pack_masks, with_masks
 from llmkit.engine.recovery.dumps.format import Arrays, Dump, RankRecord, RequestRecord
+from llmkit.engine.recovery.dumps.images import used_pixels
 from llmkit.engine.recovery.incident import Cause
 from llmkit.engine.step import NO_MASK, Ints, Step
 from llmkit.replay.dumps.setup import hub_commit
@@ -25,7 +26,7 @@ _PRIVATE_OPTIONS = (
 
 
 def scrub(dump: Dump) -> Dump:
-    """Return a copy of the dump without users' tokens, request ids, error text or any names."""
+    """Return a copy of the dump without users' tokens, images, request ids, error text or names."""
     manifest, arrays = dump.manifest, dump.arrays
     vocab = manifest.checkpoint.spec.vocab_size
     key = secrets.token_bytes(32)  # never stored, so nobody can test a guess at the text
@@ -62,7 +63,8 @@ def scrub(dump: Dump) -> Dump:
     ]
     # Checksums are dropped, because they would let someone confirm a guess at the tokens.
     checksums = [original[:0] for original in arrays.checksums]
-    return Dump(manifest, Arrays(steps=steps, tokens=tokens, checksums=checksums))
+    pixels = used_pixels([], arrays.pixels)
+    return Dump(manifest, Arrays(steps=steps, tokens=tokens, checksums=checksums, pixels=pixels))
 
 
 def _replace_tokens(tokens: Ints, key: bytes, vocab: int) -> Ints:

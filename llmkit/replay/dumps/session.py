@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 from msgspec.structs import replace
 
@@ -14,10 +14,11 @@ from llmkit.engine.messages import TraceFinding
 from llmkit.engine.recovery.diagnosis import bad_logits, start_error
 from llmkit.engine.recovery.dumps.format import Dump, RequestRecord
 from llmkit.engine.recovery.incident import Cause, RankReport
+from llmkit.engine.scheduler.encoder_cache import crops_by_key
 from llmkit.engine.step import NO_COPIES, Step, StepResult
 from llmkit.replay.dumps.rebuild import rebuild_size, rebuild_steps, with_scratch_blocks
 from llmkit.replay.dumps.setup import ReplaySetup
-from llmkit.replay.dumps.step_edit import RecordedSpan, spans_of
+from llmkit.replay.dumps.step_edit import RecordedSpan, image_fields, spans_of, with_crops
 from llmkit.util.progress import ShowProgress
 from llmkit.util.progress_board import RankProgress
 
@@ -55,6 +56,7 @@ class ReplaySession:
         (self._executor,) = open_local_executors(setup.config.device.ranks)
         self._group: WorkerGroup | None = None
         self._rebuilt: Dump | None = None  # the dump whose KV cache the workers hold
+        self._runs = 0
 
     @property
     def has_other_adapters(self) -> bool:
@@ -100,9 +102,10 @@ class ReplaySession:
 
     async def _rebuild(self, group: WorkerGroup, dump: Dump, outcome: ReplayOutcome) -> None:
         self._rebuilt, total, done = None, rebuild_size(dump), 0
-        for step, spans in rebuild_steps(dump):
+        for step, spans, crops in rebuild_steps(dump):
             self._show("Rebuilding the cache", done, total)
             self._load_adapters(group, step, (span.record for span in spans))
+            group.load_crops(crops)
             self._check(step, spans, (await group.ask(step))[-1], outcome)
             if outcome.cause:
                 return
@@ -126,9 +129,12 @@ class ReplaySession:
             if len(outcome.results) == len(steps):
                 finished.set()
 
-        for step, requests in zip(steps, dump.manifest.span_requests, strict=True):
+        self._runs += 1
+        for index, (step, requests) in enumerate(
+            zip(steps, dump.manifest.span_requests, strict=True)
+        ):
             self._load_adapters(group, step, (dump.manifest.requests[each] for each in requests))
-            group.send(step, take)
+            group.send(replace(step, **self._load_crops(group, dump, index)), take)
         if steps:
             await group.unless_failed(finished.wait())
 
@@ -139,6 +145,17 @@ class ReplaySession:
         group.load_adapters(
             step, (self.adapters[each.digest] if each else None for each in records)
         )
+
+    def _load_crops(self, group: WorkerGroup, dump: Dump, index: int) -> dict[str, Any]:
+        """Send a recorded step's crops, and return its arrays for them.
+
+        Each run has keys of its own, so that it encodes them again.
+        """
+        manifest, run = dump.manifest, str(self._runs)
+        recorded = spans_of(dump, index) if dump.arrays.pixels else []
+        spans = [with_crops(each.planned(), each, manifest, run) for each in recorded]
+        group.load_crops(crops_by_key(spans))
+        return image_fields(spans, manifest)
 
     def _check(
         self, step: Step, spans: Sequence[RecordedSpan], result: StepResult, outcome: ReplayOutcome

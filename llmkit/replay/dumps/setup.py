@@ -91,7 +91,9 @@ def prepare_replay(dump: Dump, overrides: Overrides) -> ReplaySetup:
             if manifest.limits:
                 check_model_kind(checkpoint, manifest.limits)
         except DumpError:
-            raise DumpError("The dump is of a model with other pooling or positions.") from None
+            raise DumpError(
+                "The dump is of a model with other pooling, positions or images."
+            ) from None
         try:
             if manifest.limits:
                 check_cache_groups(checkpoint, manifest.limits)
@@ -157,7 +159,11 @@ def check_memory_fits(setup: ReplaySetup, dump: Dump) -> None:
     blocks = {block for step in dump.arrays.steps for block in step.blocks.tolist()}
     per_token = token_bytes(spec, shard_of(spec, 0, 1), limits.windows)
     rope_table = limits.max_model_len * sum(size for _, size in spec.ropes) * DTYPE_BYTES["float32"]
-    needed, free = len(blocks) * limits.block_size * per_token + rope_table, host_memory()[0]
+    pixels = sum(crop.size for record in dump.manifest.requests for crop in record.crops)
+    needed, free = (
+        len(blocks) * limits.block_size * per_token + rope_table + pixels,
+        host_memory()[0],
+    )
     if needed > free:
         raise DumpError(
             f"The step needs {format_bytes(needed)}, and {format_bytes(free)} is free. "
@@ -195,6 +201,7 @@ def _options(manifest: Manifest, overrides: Overrides) -> dict[str, object]:
         options.pop("load_format", None)
     if not manifest.checkpoint.spec.pooling:  # earlier releases ignored a modules.json
         options["runner"] = "generate"
+    options["language_model_only"] = not manifest.checkpoint.spec.vision
     options["model_impl"] = _model_impl(manifest.checkpoint)
     models = (manifest.checkpoint, manifest.checkpoint.draft)
     if any(each and each.spec.rope.divisors for each in models):  # LongRoPE's factors depend on it

@@ -5,6 +5,7 @@ import itertools
 from array import array
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -13,9 +14,11 @@ from llmkit.engine.kv.block_table import BlockTable, first_visible_block
 from llmkit.engine.limits import Limits
 from llmkit.engine.masks import pack_masks, unpack_masks, with_masks
 from llmkit.engine.recovery.dumps.format import Arrays, Dump, Manifest, RequestRecord
+from llmkit.engine.recovery.dumps.images import restore_crops, used_pixels
 from llmkit.engine.request import Request
+from llmkit.engine.scheduler.encoder_cache import crop_fields, crop_key
 from llmkit.engine.scheduler.placement import Placement, Span, build_step
-from llmkit.engine.step import NO_ADAPTER, select_spans
+from llmkit.engine.step import NO_ADAPTER, NO_CROP_FIELDS, Flags, Step, select_spans
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ class RecordedSpan:
     samples: bool = True
     mask: bytes | None = None
     adapter_slot: int = NO_ADAPTER
+    encoded_layers: int = 0  # see `Span`
+    pixels: Sequence[Flags] = ()  # of the whole dump
 
     @property
     def end(self) -> int:
@@ -41,6 +46,11 @@ class RecordedSpan:
     @property
     def blocks(self) -> list[int]:
         return [block for table in self.tables for block in table.blocks]
+
+    def planned(self) -> Span:
+        """The span as a scheduler would have planned it, but without its crops."""
+        sizes = self.start, self.length, self.logit_count, self.samples
+        return Span(self.placement(), *sizes, encoded_layers=self.encoded_layers)
 
     def placement(self) -> Placement:
         record = self.record
@@ -89,9 +99,35 @@ def spans_of(dump: Dump, step_index: int) -> list[RecordedSpan]:
                 samples=bool(step.samples[index]),
                 mask=masks[index],
                 adapter_slot=int(step.adapter_slots[index]),
+                encoded_layers=_encoded_layers(step, index),
+                pixels=arrays.pixels,
             )
         )
     return spans
+
+
+def _encoded_layers(step: Step, span: int) -> int:
+    """How far the step encodes the crop that follows the span, if it does."""
+    if not step.crop_counts[span]:
+        return 0
+    last, length = step.crop_counts[: span + 1].sum() - 1, step.lengths[span]
+    follows = not length or step.crop_starts[last] >= step.starts[span] + length
+    return int(step.crop_layers[last]) if follows else 0
+
+
+def with_crops(span: Span, recorded: RecordedSpan, manifest: Manifest, owner: str = "") -> Span:
+    """Give the span's request its crops. Workers share none between two values of `owner`."""
+    placement, vision = span.placement, manifest.checkpoint.spec.vision
+    if vision and not placement.crop_keys:
+        placement.request.crops = crops = restore_crops(recorded.record, recorded.pixels, vision)
+        placement.crop_keys = [crop_key(each.crop, owner) for each in crops]
+    return span
+
+
+def image_fields(spans: Sequence[Span], manifest: Manifest) -> dict[str, Any]:
+    """All of a step's arrays for images. See `crop_fields`."""
+    vision = manifest.checkpoint.spec.vision
+    return NO_CROP_FIELDS | (crop_fields(spans, vision.num_layers) if vision else {})
 
 
 def _split_tables(blocks: list[int], start: int, end: int, limits: Limits) -> list[BlockTable]:
@@ -109,14 +145,17 @@ def _split_tables(blocks: list[int], start: int, end: int, limits: Limits) -> li
 
 def compose(manifest: Manifest, spans: Sequence[RecordedSpan], step_id: int) -> Dump:
     """Return a dump with a single step that consists of `spans`."""
-    planned = [Span(x.placement(), x.start, x.length, x.logit_count, x.samples) for x in spans]
+    planned = [with_crops(span.planned(), span, manifest) for span in spans]
+    images = image_fields(planned, manifest)
+    images["crop_keys"] = np.zeros_like(images["crop_keys"])
+    records, order = [span.record for span in spans], list(range(len(spans)))
     masks = pack_masks(step_id, [span.mask for span in spans])
     arrays = Arrays(
-        steps=[with_masks(build_step(step_id, planned), masks)],
+        steps=[with_masks(build_step(step_id, planned, **images), masks)],
         tokens=[np.array(span.tokens, np.int32) for span in spans],
         checksums=[np.array(span.checksums, np.int64) for span in spans],
+        pixels=used_pixels(records, spans[0].pixels),
     )
-    records, order = [span.record for span in spans], list(range(len(spans)))
     return Dump(replace(manifest, requests=records, span_requests=[order]), arrays)
 
 
@@ -136,6 +175,7 @@ def keep_requests(dump: Dump, kept: Collection[int]) -> Dump:
         steps=steps,
         tokens=[dump.arrays.tokens[old] for old in numbers],
         checksums=[dump.arrays.checksums[old] for old in numbers],
+        pixels=used_pixels(records, dump.arrays.pixels),
     )
     return Dump(replace(dump.manifest, requests=records, span_requests=span_requests), arrays)
 
@@ -143,7 +183,8 @@ def keep_requests(dump: Dump, kept: Collection[int]) -> Dump:
 def keep_positions(span: RecordedSpan, kept: Sequence[int]) -> RecordedSpan:
     """Return the span with only the tokens at the `kept` positions, and without checksums.
 
-    A sliding window that moves can cover one more block, so its table must have a spare one.
+    The request must have no images. A sliding window that moves can cover one more block, so its
+    table must have a spare one.
     """
     start = min(sum(position < span.start for position in kept), len(kept) - 1)
     prompt_len = max(sum(position < span.record.prompt_len for position in kept), 1)

@@ -1,5 +1,6 @@
 """Validates a dump's sizes and indices, because native kernels do no bounds checks."""
 
+import math
 from typing import Any
 
 import msgspec
@@ -55,6 +56,7 @@ def check_dump(dump: Dump) -> None:
         manifest.requests, arrays.tokens, arrays.checksums, strict=True
     ):
         _check_request(record, tokens, len(checksums), manifest, limits)
+        _check_crops(record, dump, limits)
     owners: dict[int, tuple[int, int]] = {}
     for step, requests in zip(arrays.steps, manifest.span_requests, strict=True):
         _check_step(step, manifest.checkpoint.spec.vocab_size, limits)
@@ -65,11 +67,16 @@ def check_dump(dump: Dump) -> None:
 
 
 def check_model_kind(checkpoint: Checkpoint, limits: Limits) -> None:
-    """Raise DumpError unless the limits suit how the model pools, and an encoder's positions."""
+    """Raise DumpError unless the limits suit the model's pooling, positions and images."""
     spec = checkpoint.spec
     _require(limits.whole_prompts == spec.needs_whole_prompts, "limits")
     _require(bool(limits.windows) != bool(spec.encoder), "cache groups")
     _require(not spec.encoder or limits.max_model_len <= spec.max_positions, "limits")
+    _require(bool(limits.images) == bool(spec.vision), "limits")
+    if (images := limits.images) and (vision := spec.vision):
+        recorded = (images.layers, images.most_tokens, images.whole_crops)
+        needed = (vision.num_layers, vision.most_tokens, vision.bidirectional != "none")
+        _require(recorded == needed and min(vision.patch_size, vision.merge) >= 1, "limits")
 
 
 def check_cache_groups(checkpoint: Checkpoint, limits: Limits) -> None:
@@ -102,6 +109,20 @@ def _check_request(
     _require(all(0 <= count <= vocab for count in counts), "sampling parameters")
 
 
+def _check_crops(record: RequestRecord, dump: Dump, limits: Limits) -> None:
+    """A replay computes the steps' arrays for images again, from these records."""
+    vision, pixels, end = dump.manifest.checkpoint.spec.vision, dump.arrays.pixels, 0
+    for crop in record.crops:
+        _require(vision and vision.accepts(crop.height, crop.width) and crop.start >= end, "images")
+        _require(0 <= crop.pixels < len(pixels), "images")
+        _require(len(pixels[crop.pixels]) in (0, crop.size), "images")
+        assert vision
+        tokens = math.prod(vision.grid(crop.height, crop.width))
+        _require(tokens <= vision.most_tokens, "images")
+        _require(not limits.whole_crops or tokens <= limits.max_tokens, "images")
+        _require((end := crop.start + tokens) <= record.prompt_len, "images")
+
+
 def _check_step(step: Step, vocab: int, limits: Limits) -> None:
     spans = len(step.slots)
     _require(0 <= step.id < 2**62 and 1 <= spans <= limits.max_seqs, "step")
@@ -112,7 +133,13 @@ def _check_step(step: Step, vocab: int, limits: Limits) -> None:
     ends, size = step.starts.astype(np.int64) + step.lengths, limits.block_size
     _require(_within(step.slots, 0, limits.max_seqs - 1) and len(set(step.slots)) == spans, "slots")
     _require(step.starts.min() >= 0 and ends.max() <= limits.max_model_len, "positions")
-    _require(step.lengths.min() >= 1 and step.lengths.sum() <= limits.max_tokens, "span lengths")
+    shortest, layers = (0, limits.images.layers) if limits.images else (1, -1)
+    _require(
+        shortest <= step.lengths.min() and step.lengths.sum() <= limits.max_tokens, "span lengths"
+    )
+    _require(_within(step.crop_layers, 0, layers), "images")
+    for positions in (step.crop_starts, step.rope_shifts):
+        _require(_within(positions, 0, limits.max_model_len), "images")
     if limits.whole_prompts:
         _require(not step.starts.any() and (step.token_counts >= step.lengths).all(), "positions")
     _require(_within(step.samples, 0, 1), "sampling flags")

@@ -17,12 +17,12 @@ from llmkit.engine.limits import Limits
 from llmkit.engine.messages import Device, Ready
 from llmkit.engine.recovery.incident import Incident, RankReport
 from llmkit.engine.request import TokenParams
-from llmkit.engine.step import Ints, Longs, Step
+from llmkit.engine.step import Flags, Ints, Longs, Step
 
 FORMAT, VERSION = "llmkit dump", 6
 SUFFIX = ".llmdump"
 MANIFEST_NAME, ARRAYS_NAME = "manifest.json", "arrays.msgpack"
-MOST_STEPS, MOST_REQUESTS = 64, 2**16
+MOST_STEPS, MOST_REQUESTS, MOST_CROPS = 64, 2**16, 2**18
 _MOST_GROUPS_OF_VERSION_5 = 8
 
 
@@ -35,6 +35,19 @@ class RankRecord(msgspec.Struct, frozen=True, kw_only=True):
     device_errors: dict[str, str] = {}  # what the driver reports, where it can be asked
 
 
+class CropRecord(msgspec.Struct, frozen=True, gc=False):
+    """One crop of a request's images."""
+
+    start: int  # the position of its first token
+    height: int
+    width: int
+    pixels: int  # an index into `Arrays.pixels`
+
+    @property
+    def size(self) -> int:
+        return 3 * self.height * self.width
+
+
 class RequestRecord(msgspec.Struct, frozen=True, kw_only=True):
     """One request of the in-flight steps. Its tokens and checksums are in `Arrays`."""
 
@@ -43,6 +56,7 @@ class RequestRecord(msgspec.Struct, frozen=True, kw_only=True):
     first_scored: int  # the position of its first checksum
     params: TokenParams
     adapter: AdapterRecord | None = None
+    crops: tuple[CropRecord, ...] = ()
 
 
 class StepSummary(msgspec.Struct, frozen=True, gc=False):
@@ -82,6 +96,8 @@ class Arrays(msgspec.Struct, frozen=True, kw_only=True, eq=False):
     steps: Annotated[list[Step], Meta(max_length=MOST_STEPS)] = []  # in flight, oldest first
     tokens: Annotated[list[Ints], Meta(max_length=MOST_REQUESTS)] = []  # one for each request
     checksums: Annotated[list[Longs], Meta(max_length=MOST_REQUESTS)] = []
+    # Of each distinct crop. One that was left out is empty.
+    pixels: Annotated[list[Flags], Meta(max_length=MOST_CROPS)] = []
 
 
 class Dump(msgspec.Struct, frozen=True, eq=False):
@@ -108,6 +124,8 @@ def _oldest_version(dump: Dump) -> int:
         or (spec.delta and limits and limits.max_drafts)
     ):
         return 6  # an older reader would run the draft tokens in another way
+    if spec.vision:
+        return 6  # an older reader would run the steps without their images
     if spec.global_heads or (limits and len(limits.windows) > _MOST_GROUPS_OF_VERSION_5):
         return 6  # an older reader would call the dump damaged
     if limits and limits.lora:

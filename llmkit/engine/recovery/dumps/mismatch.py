@@ -17,6 +17,9 @@ def step_at(request: Request, position: int, limits: Limits) -> InflightStep:
     placement.adapter_slot = 0 if request.adapter else NO_ADAPTER
     if limits.whole_prompts:
         start, end = 0, len(request.tokens)
+    elif limits.whole_crops:
+        crops = (each for each in request.crops if each.start <= position < each.end)
+        start, end = next(((each.start, each.end) for each in crops), (start, end))
     for window in limits.windows:
         first = first_visible_block(window, start, size)
         blocks = itertools.islice(ids, -(-end // size) - first)

@@ -24,7 +24,10 @@ from llmkit.engine.recovery.dumps.format import (
     RequestRecord,
     StepSummary,
 )
+from llmkit.engine.recovery.dumps.images import MOST_PIXEL_BYTES, PixelStore, lacks_pixels
 from llmkit.engine.recovery.incident import Cause, Incident, Kind, RankReport
+from llmkit.engine.request import Request
+from llmkit.engine.scheduler.encoder_cache import crops_by_key
 from llmkit.engine.scheduler.results import InflightStep
 from llmkit.engine.scheduler.scheduler import Scheduler
 from llmkit.engine.stats import IncidentStatus
@@ -159,6 +162,7 @@ class IncidentRecorder:
         spans = [[span.placement.request for span in inflight.spans] for inflight in inflight_steps]
         requests = list({request.id: request for step in spans for request in step}.values())
         index = {request.id: number for number, request in enumerate(requests)}
+        store = self._store_pixels(inflight_steps, requests)
         manifest = Manifest(
             incident=incident,
             config=launcher.recorded_config,
@@ -177,20 +181,34 @@ class IncidentRecorder:
                     first_scored=r.first_scored,
                     params=r.params,
                     adapter=r.adapter.record if r.adapter else None,
+                    crops=store.records(r.crops),
                 )
                 for r in requests
             ],
             span_requests=[[index[request.id] for request in step] for step in spans],
         )
         arrays = Arrays(
-            steps=[self._with_sent_masks(inflight.step) for inflight in inflight_steps],
+            steps=[self._recorded_step(inflight.step) for inflight in inflight_steps],
             tokens=[np.array(request.tokens, np.int32) for request in requests],
-            checksums=[np.array(request.checksums, np.int64) for request in requests],
+            checksums=[
+                np.array([] if lacks_pixels(record, store.pixels) else r.checksums, np.int64)
+                for r, record in zip(requests, manifest.requests, strict=True)
+            ],
+            pixels=store.pixels,
         )
         return Dump(manifest, arrays)
 
-    def _with_sent_masks(self, step: Step) -> Step:
+    def _store_pixels(self, steps: Sequence[InflightStep], requests: list[Request]) -> PixelStore:
+        """The crops that the steps themselves work on come first, since they may be the cause."""
+        in_steps = [crop for each in steps for crop in crops_by_key(each.spans).values()]
+        others = [placed.crop for request in requests for placed in request.crops]
+        room = min(MOST_PIXEL_BYTES, self._launcher.config.dumps.max_dump_bytes // 4)
+        return PixelStore(in_steps + others, room)
+
+    def _recorded_step(self, step: Step) -> Step:
         """Attach the step's masks. If they were never sent, it sampled nothing and needs none."""
+        # A key is a hash of the pixels and of the request's `cache_salt`.
+        step = msgspec.structs.replace(step, crop_keys=np.zeros_like(step.crop_keys))
         return with_masks(
             step, self.masks if self.masks and self.masks.step_id == step.id else None
         )
