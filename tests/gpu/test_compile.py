@@ -70,6 +70,20 @@ def test_the_installed_triton(device, model, capability, layouts):
 
 
 @full
+@pytest.mark.parametrize(
+    ("model", "capability"), [("gemma-3-27b", 90), ("gemma-4-31b", 89), ("qwen3.5-122b-a10b", 90)]
+)
+def test_no_image_needs_a_kernel_that_the_start_did_not_compile(device, model, capability):
+    variants = run_compiler("cross_compile_vision", (model, capability), "")
+    encoder = [each for each in variants if each["constants"].get("KEY_DIM") == 72]
+    assert "_attend_tiles" in {each["name"] for each in encoder}
+    assert not any(each["loop_spills"] for each in encoder)
+    for variant in variants:
+        assert variant["shared_bytes"] <= variant["shared_limit"], variant
+        assert variant["late_compiles"] == 0
+
+
+@full
 @pytest.mark.parametrize("capability", [80, 89, 90, 100])
 def test_the_oldest_triton(device, oldest_triton, capability):
     variants = compile_for("llama-3.1-8b", capability, [1, 4, 8], oldest_triton)

@@ -8,6 +8,7 @@ from tests.support.checksums import check_against_the_formula, check_partial_blo
 from tests.support.kernels import (
     AttentionCase,
     LatentCase,
+    assert_crops_attend_both_ways,
     assert_the_first_key_is_hidden,
     attention_extras,
     ints,
@@ -181,6 +182,11 @@ def test_split_decode_sums_as_prefill_does(triton_in, reference, window):
         mixed = scene.step([(1, range(1, 3)), (0, range(position, position + 1))])
         assert torch.equal(mixed, whole[[531, 532, position]])
     assert torch.equal(scene.step([(0, range(240, 270))]), whole[240:270])
+
+
+@pytest.mark.parametrize("window", [21, pytest.param(0, marks=pytest.mark.full)])
+def test_the_tokens_of_a_crop_see_each_other(triton_in, reference, window):
+    assert_crops_attend_both_ways(triton_in(), reference, window)
 
 
 def test_spans_that_overflow_the_scratch_memory_are_not_split(triton_in, monkeypatch):

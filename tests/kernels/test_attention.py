@@ -9,6 +9,7 @@ from llmkit.kernels.cpu import CpuKernels
 from tests.support.kernels import (
     AttentionCase,
     LatentCase,
+    assert_crops_attend_both_ways,
     assert_the_first_key_is_hidden,
     attention_extras,
     latent_extras,
@@ -98,6 +99,12 @@ def test_the_first_position_can_be_hidden(cpu, reference, case):
     wanted.cache = dataclasses.replace(wanted.cache, first_position=1)
     got = assert_the_first_key_is_hidden(case(cpu, *shape))
     torch.testing.assert_close(got, wanted.at_once()[1:], atol=5e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("threads", [1, 5])
+@pytest.mark.parametrize("window", [0, 21])
+def test_the_tokens_of_a_crop_see_each_other(reference, threads, window):
+    assert_crops_attend_both_ways(CpuKernels(threads), reference, window)
 
 
 def test_a_nan_reaches_every_later_token(kernels):

@@ -63,7 +63,7 @@ class InlineModel:
                 while len(sent) < depth and (step := scheduler.schedule()):
                     sent.append(encode(step))
                 _load_adapters(runner, scheduler.inflight_steps[0], loaded)
-                _load_crops(runner, scheduler.inflight_steps[0], crops)
+                load_crops(runner, scheduler.inflight_steps[0], crops)
                 self.steps.append(scheduler.inflight_steps[0].step)
                 result = read_result(encode(runner.run(read_step(sent.popleft()))))
                 committed = scheduler.commit(result)
@@ -73,7 +73,7 @@ class InlineModel:
         return scheduler
 
 
-def _load_crops(runner, inflight, held):
+def load_crops(runner, inflight, held):
     for key, crop in crops_by_key(inflight.spans).items():
         if key not in held:
             command = LoadCrops(crops=[(key, crop.height, crop.width)], freed=[])

@@ -36,6 +36,8 @@ class AttentionCase:
         self.cache = dataclasses.replace(self.cache, scales=extras.get("scales", (1.0, 1.0)))
         if extras.get("sinks"):
             self.cache = dataclasses.replace(self.cache, sinks=torch.randn(kv_heads * group) * 6)
+        self.crops = extras.get("crops", ())  # ranges of positions that all see each other
+        self.cache = dataclasses.replace(self.cache, bidirectional=bool(self.crops))
         for stored in (self.cache.keys, self.cache.values):
             stored.fill_(0x7F if dtype == torch.uint8 else torch.nan)
         rotary_dim = max(head_dim // 8 * 2, 2) if extras.get("partial") else head_dim
@@ -48,6 +50,9 @@ class AttentionCase:
         bounds = ints([0, *itertools.accumulate(len(span) for _, span in spans)])
         history = torch.empty(len(self.qkv), len(self.rope) + 1, dtype=torch.int32)
         batch = Batch(slots, positions, tables, self._visible_blocks(spans), history, bounds)
+        if self.crops:
+            ends = [next((c.stop - 1 for c in self.crops if p in c), p) for _, p, _ in rows]
+            batch = dataclasses.replace(batch, last_seen=ints(ends), rope_rows=positions // 2)
         qkv = torch.stack([self.qkv[slot][p] for slot, p, _ in rows])
         out = torch.empty(len(rows), self.out_width, dtype=qkv.dtype)
         self.kernels.attention(self._write(qkv, batch), batch, self.cache, out)
@@ -116,6 +121,21 @@ attention_extras = st.fixed_dictionaries(
 
 def ints(values):
     return torch.tensor(values, dtype=torch.int32)
+
+
+def assert_crops_attend_both_ways(kernels, reference, window):
+    """The crops cross a softmax segment's end. No bit depends on where the spans end."""
+    extras = {"window": window, "crops": [range(3, 40), range(250, 262)]}
+    shape = ([270], 1, 2, 24, 16, torch.float32, extras)
+    case = AttentionCase(kernels, *shape)
+    whole = case.at_once()
+    torch.testing.assert_close(
+        whole, AttentionCase(reference, *shape).at_once(), atol=5e-5, rtol=1e-4
+    )
+    for start, end in ((3, 40), (250, 262), (247, 263), (262, 263)):
+        assert torch.equal(case.step([(0, range(start, end))]), whole[start:end])
+    case.qkv[0][261] *= -3
+    assert (case.at_once() != whole).any(dim=1).nonzero().min() == 250
 
 
 def assert_the_first_key_is_hidden(case):

@@ -97,10 +97,11 @@ class StagedImages:
         )
 
     def warm_up(self, tokens: int) -> None:
-        """Run each kind of the encoder's layers on a square of at least this many tokens."""
+        """Run each kind of the encoder's layers on a crop of this many tokens."""
         if encoder := self._encoder:
             self._kernels.enter_crop(0, 0)
-            rows = columns = math.isqrt(tokens - 1) + 1
+            rows = max(each for each in range(1, math.isqrt(tokens) + 1) if not tokens % each)
+            columns = tokens // rows
             side, depth = self._vision.token_side, self._vision.num_layers
             shape, device = (rows * side, columns * side, 3), self._kernels.device
             encoding = encoder.begin(

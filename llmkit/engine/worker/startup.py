@@ -123,7 +123,8 @@ class Startup:
         self._board.enter(Phase.WARMING_UP)
         warmup.run_one_request(runner, command.limits)
         if vision := self._model.spec.vision:
-            warmup.run_encoder(runner, command.limits, vision, self.kernels)
+            row_counts = kernels.row_classes if kernels.device.type != "cpu" else [1]
+            warmup.run_encoder(runner, command.limits, vision, row_counts)
         if not load.trace:
             kernels.begin_serving()
         copier = KVCopier(self.kernels, runner.cache, command.limits, runner.note_imported)

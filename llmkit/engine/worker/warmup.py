@@ -1,5 +1,7 @@
 """Warm-up: runs every path that a rank will use, so that a broken one fails before serving."""
 
+from collections.abc import Collection
+
 import msgspec
 import numpy as np
 import torch
@@ -59,15 +61,14 @@ def run_one_request(runner: ModelRunner, limits: Limits) -> None:
     runner.launch(msgspec.structs.replace(step, **checks)).result()
 
 
-def run_encoder(runner: ModelRunner, limits: Limits, vision: VisionSpec, kernels: Kernels) -> None:
-    """Encode a tiny crop, or one for each variant that a GPU's kernels compile."""
+def run_encoder(
+    runner: ModelRunner, limits: Limits, vision: VisionSpec, row_counts: Collection[int]
+) -> None:
+    """Encode crops that have about these numbers of tokens, and of patches."""
     assert runner.images
-    is_compiled = kernels.compiles_variants and kernels.device.type != "cpu"
     most = min(vision.most_tokens, limits.max_model_len)
-    patches = kernels.row_classes if is_compiled else (1,)
-    for tokens in {
-        min(-(-count // each), most) for count in patches for each in (1, vision.merge**2)
-    }:
+    sizes = {-(-rows // each) for rows in row_counts for each in (1, vision.merge**2)}
+    for tokens in {min(size, most) for size in sizes}:
         runner.images.warm_up(tokens)
 
 
