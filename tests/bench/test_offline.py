@@ -70,6 +70,8 @@ def test_requests_take_the_adapters_in_turn(tiny_model, tmp_path, monkeypatch, c
         ("latency --use-beam-search", "a.json", 2, "no option --use-beam-search"),
         ("throughput --backend hf", "a.json", 2, "--backend cannot be 'hf'"),
         ("throughput --dataset-name multi_turn", "a.json", 2, "use `bench serve`"),
+        ("throughput --dataset-name random-mm", "a.json", 2, "sends only text"),
+        ("latency --dataset-name random-mm", "a.json", 2, "no option --dataset-name"),
         ("throughput --dataset nothing.json", "a.json", 2, "no file nothing.json"),
         ("latency", "no/a.json", 2, "--output-json cannot be"),
         pytest.param("latency --input-len 2k", "a.json", 2, "holds 2048", marks=pytest.mark.full),

@@ -43,14 +43,31 @@ class BodyBuilder:
         return bool((self._common | self._extra).get("ignore_eos"))
 
     def write(
-        self, model: str, messages: list[Message], output_len: int, more: Sequence[str] = ()
+        self,
+        model: str,
+        messages: list[Message],
+        output_len: int,
+        more: Sequence[str] = (),
+        image_parts: Sequence[msgspec.Raw] = (),
     ) -> msgspec.Raw:
         """Encode one request's body. The completions API gets the last message as its prompt."""
         own: dict[str, Any] = {"prompt": messages[-1]["content"], "max_tokens": output_len}
         if self._is_chat:
-            own = {"messages": messages, "max_completion_tokens": output_len}
+            own = {
+                "messages": _with_images(messages, image_parts),
+                "max_completion_tokens": output_len,
+            }
         body = {"model": model, **own, **self._common, **self._extra}
         return msgspec.Raw(msgspec.json.encode(body))
+
+
+def _with_images(messages: list[Message], image_parts: Sequence[msgspec.Raw]) -> Sequence[object]:
+    """Put the images after the text of the last message, as vLLM's client does."""
+    if not image_parts:
+        return messages
+    *earlier, last = messages
+    parts = [{"type": "text", "text": last["content"]}, *image_parts]
+    return [*earlier, {**last, "content": parts}]
 
 
 class PoolingBodyBuilder(BodyBuilder):
@@ -61,7 +78,12 @@ class PoolingBodyBuilder(BodyBuilder):
         self._is_rerank = is_rerank
 
     def write(
-        self, model: str, messages: list[Message], output_len: int, more: Sequence[str] = ()
+        self,
+        model: str,
+        messages: list[Message],
+        output_len: int,
+        more: Sequence[str] = (),
+        image_parts: Sequence[msgspec.Raw] = (),
     ) -> msgspec.Raw:
         text = messages[-1]["content"]
         own = {"query": text, "documents": more} if self._is_rerank else {"input": [text, *more]}

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import msgspec
+
 from llmkit.bench.load.bodies import BodyBuilder, Message
 from llmkit.bench.load.messages import FinishedRequest, SendOrder
 from llmkit.bench.load.pool import ReaderPool
@@ -23,6 +25,7 @@ class LoadJob(NamedTuple):
     item: WorkloadItem
     model: str
     planned: float | None = None
+    image_parts: tuple[msgspec.Raw, ...] = ()  # the item's images, encoded
 
 
 class SentRequest(NamedTuple):
@@ -130,7 +133,7 @@ class LoadDriver:
             index=index,
             turn=number,
             body=self._plan.bodies.write(
-                job.model, sent.messages, sent.turn.output_len, sent.turn.more
+                job.model, sent.messages, sent.turn.output_len, sent.turn.more, job.image_parts
             ),
             origin=self.origin,
             planned=None if number else job.planned,

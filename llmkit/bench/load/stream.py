@@ -1,6 +1,7 @@
 """Sends one request, and times its stream."""
 
 import asyncio
+import re
 import time
 
 from llmkit.bench.load.events import StreamedAnswer, StreamError, error_message
@@ -11,6 +12,7 @@ from llmkit.util.redaction import replace_secrets
 
 _MAX_ERROR_LENGTH = 500
 _MIN_SECRET_LENGTH = 4
+_IMAGE_DATA = re.compile(r"(?<=;base64,)[\w+/=\\]+", re.ASCII)
 
 
 def hide_secrets(text: str, endpoint: Endpoint) -> str:
@@ -71,4 +73,5 @@ class TimedRequest:
 
     def _fail(self, kind: ErrorKind, message: str) -> None:
         self._record.error_kind = kind
+        message = _IMAGE_DATA.sub("...", message)  # a server may quote an image that it refuses
         self._record.error = hide_secrets(message, self._endpoint)[:_MAX_ERROR_LENGTH]

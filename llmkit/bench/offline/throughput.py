@@ -37,6 +37,8 @@ def measure_throughput(
         raise ConfigError("All prompts go at once here. For turns or times, use `bench serve`.")
     if source.dataset_name == "random-rerank" or source.random_batch_size > 1:
         raise ConfigError("This measures generation. For embeddings or ranking, use `bench serve`.")
+    if source.has_images:
+        raise ConfigError("This sends only text. For random-mm, use `bench serve`.")
     if source.dataset_name in TRACES:
         source = msgspec.structs.replace(source, self_timed=False)
     warn = functools.cache(functools.partial(logger.warning, "%s"))  # log each warning only once

@@ -39,7 +39,11 @@ _BACKENDS_BY_ROUTE = {
     "/embeddings": "openai-embeddings",
     "/rerank": "vllm-rerank",
 }
-_BACKENDS_BY_WORKLOAD = {"multi_turn": "openai-chat", "random-rerank": "vllm-rerank"}
+_BACKENDS_BY_WORKLOAD = {
+    "multi_turn": "openai-chat",
+    "random-mm": "openai-chat",
+    "random-rerank": "vllm-rerank",
+}
 
 _HEADER = re.compile(r"[\w!#$%&'*+.^`|~-]+\s*=[\t -~]*", re.ASCII)
 
@@ -335,8 +339,12 @@ class BenchConfig(Sections, frozen=True, kw_only=True):
             raise ConfigError("The trace sets the times: drop the rate, or add --no-self-timed.")
         if not (load.count or load.has_rate or timed or load.max_concurrency):
             raise ConfigError("--duration needs --request-rate or --max-concurrency.")
-        if self.workload.dataset_name == "multi_turn" and not self.is_chat:
-            raise ConfigError("A multi_turn workload needs --backend openai-chat.")
+        if self.workload.has_images and not (load.count or load.has_rate):
+            raise ConfigError(
+                "Images are made before the run, so --duration needs --num-prompts or a rate."
+            )
+        if (name := self.workload.dataset_name) in ("multi_turn", "random-mm") and not self.is_chat:
+            raise ConfigError(f"A {name} workload needs --backend openai-chat.")
         if self._backend_of_route not in (
             None,
             "openai" if self.backend == "vllm" else self.backend,

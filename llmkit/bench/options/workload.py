@@ -1,10 +1,13 @@
 """The options that say what a benchmark sends."""
 
+import math
 from typing import Annotated, Literal
 
+import msgspec
 from msgspec import Meta
 
-from llmkit.config.options import Option, Section, parse_count
+from llmkit.bench.options.images import DEFAULT_BUCKETS, normalize_buckets
+from llmkit.config.options import Option, Section, flag_name, parse_count
 from llmkit.errors import ConfigError
 
 MAX_LENGTH = 2**24  # tokens
@@ -21,10 +24,11 @@ DatasetName = Literal[
     "mooncake",
     "multi_turn",
     "random-rerank",
+    "random-mm",
 ]
 FROM_THE_FILE = -1
 TRACES = ("timed_trace", "mooncake")
-WITHOUT_FILE = ("random", "random-rerank", "prefix_repetition")
+WITHOUT_FILE = ("random", "random-rerank", "random-mm", "prefix_repetition")
 
 
 def _tokens(help: str, *aliases: str) -> Option:
@@ -70,6 +74,21 @@ class WorkloadConfig(Section, frozen=True, kw_only=True):
     random_batch_size: Annotated[
         Length, Option("The texts in each request for embeddings, or the documents to rerank.")
     ] = 1
+    random_mm_base_items_per_request: Annotated[
+        LengthOrZero, Option("The images in each request of random-mm.")
+    ] = 1
+    random_mm_num_mm_items_range_ratio: Annotated[
+        Annotated[float, Meta(ge=0, le=1)],
+        Option("Their number varies by this share, up and down."),
+    ] = 0.0
+    random_mm_limit_mm_per_prompt: Annotated[
+        dict[Literal["image", "video", "audio"], LengthOrZero],
+        Option('The most items of each kind in a request. Default: {"image": 255, "video": 1}.'),
+    ] = msgspec.field(default_factory=lambda: {"image": 255, "video": 1})
+    random_mm_bucket_config: Annotated[
+        str,
+        Option("The probability of each (height, width, 1) of an image.", parse=normalize_buckets),
+    ] = DEFAULT_BUCKETS
     reranker: Annotated[
         bool, Option("A query and a document share the input length. Off: each has all of it.")
     ] = True
@@ -117,15 +136,42 @@ class WorkloadConfig(Section, frozen=True, kw_only=True):
             )
         if self.custom_output_len == 0:
             raise ConfigError("--custom-output-len must be at least 1, or -1 for each row's own.")
-        own = getattr(self, f"{self.dataset_name}_output_len", None)
+        own = getattr(self, self._output_len_option, None)
         if own and self.output_len and own != self.output_len:
-            flag = f"--{self.dataset_name.replace('_', '-')}-output-len"
+            flag = flag_name(self._output_len_option)
             raise ConfigError(f"--output-len and {flag} disagree: drop one.")
+        if self.has_images:
+            self._check_image_limit()
+
+    def _check_image_limit(self) -> None:
+        if "image" not in self.random_mm_limit_mm_per_prompt:
+            raise ConfigError('--random-mm-limit-mm-per-prompt needs a limit such as {"image": 3}.')
+        fewest, most = self.image_count_range
+        if fewest > most:
+            raise ConfigError(
+                f"--random-mm-limit-mm-per-prompt allows {most} images, and "
+                f"--random-mm-base-items-per-request asks for at least {fewest}."
+            )
+
+    @property
+    def _output_len_option(self) -> str:
+        return f"{'random' if self.has_images else self.dataset_name}_output_len"
+
+    @property
+    def has_images(self) -> bool:
+        return self.dataset_name == "random-mm"
+
+    @property
+    def image_count_range(self) -> tuple[int, int]:
+        """The fewest and the most images in a request of random-mm."""
+        base, ratio = self.random_mm_base_items_per_request, self.random_mm_num_mm_items_range_ratio
+        limit = self.random_mm_limit_mm_per_prompt["image"]
+        return math.floor(base * (1 - ratio)), min(math.ceil(base * (1 + ratio)), limit)
 
     @property
     def asked_output_len(self) -> int | None:
         """The output length that the user set, or None if the workload decides."""
-        return self.output_len or getattr(self, f"{self.dataset_name}_output_len", None)
+        return self.output_len or getattr(self, self._output_len_option, None)
 
     @property
     def is_timed(self) -> bool:

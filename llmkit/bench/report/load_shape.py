@@ -76,7 +76,7 @@ def shape_of(result: Result) -> LoadShape:
         lengths = [round(given or mean) or None for given, mean in zip(asked, means, strict=True)]
         return LoadShape(lengths[0], lengths[1], "")
     flags = _flags(result.details.command)
-    is_random = flags.get("--dataset-name", "random") in ("random", "random-rerank")
+    is_random = flags.get("--dataset-name", "random") in ("random", "random-rerank", "random-mm")
     input_len = _parse_length(flags.get("--input-len", "1024" if is_random else ""))
     output = flags.get("--output-len") or flags.get("--random-output-len")
     other = [

@@ -164,6 +164,8 @@ class Measurement:
             counts = (len(tokenizer.encode(t, add_special_tokens=True)) for t in texts if tokenizer)
             record.input_tokens = meant if meant and not sent.turn.more else sum(counts)
             self._warn("The server reports no prompt tokens, so those are the client's count.")
+            if self._config.workload.has_images:
+                self._warn("The client's count of prompt tokens leaves out the images.")
         elif (
             meant
             and record.input_tokens != meant

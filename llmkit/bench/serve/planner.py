@@ -10,6 +10,7 @@ from llmkit.bench.load.bodies import BodyBuilder, PoolingBodyBuilder
 from llmkit.bench.load.driver import LoadJob, LoadPlan
 from llmkit.bench.options.adapters import assign
 from llmkit.bench.options.serve import BenchConfig
+from llmkit.bench.serve.images import with_encoded_images
 from llmkit.bench.serve.target import Target
 from llmkit.bench.workloads.base import Workload, WorkloadContext, WorkloadItem
 from llmkit.bench.workloads.words import COMMON_WORDS, WordList, words_of
@@ -51,10 +52,12 @@ class LoadPlanner:
         context = self._context(f"{self.seed} warm-up", load.num_warmups, True, lambda text: None)
         items = itertools.islice(self.workload.items(context), load.num_warmups)
         models = self._models(context)
+        jobs = [
+            LoadJob(WorkloadItem(item.turns[:1], item.system, images=item.images), next(models))
+            for item in items
+        ]
         return LoadPlan(
-            jobs=[
-                LoadJob(WorkloadItem(item.turns[:1], item.system), next(models)) for item in items
-            ],
+            jobs=self._with_images(jobs) if self.config.workload.has_images else jobs,
             bodies=self.bodies,
             id_prefix=f"{self.id_prefix}warm-up-",
             max_concurrency=load.max_concurrency,
@@ -70,6 +73,8 @@ class LoadPlanner:
         jobs = self._jobs(context, itertools.islice(self.workload.items(context), count))
         ready = _take_ahead(jobs, count or 4 * (load.max_concurrency or _MAX_AHEAD))
         self._check_lengths(ready)
+        if workload.has_images:
+            ready = self._with_images([*ready, *jobs])
         return LoadPlan(
             jobs=itertools.chain(_drain(ready), jobs),
             bodies=self.bodies,
@@ -78,6 +83,9 @@ class LoadPlanner:
             deadline=load.duration,
             turn_delay=workload.multi_turn_delay_ms / 1000,
         )
+
+    def _with_images(self, jobs: list[LoadJob]) -> list[LoadJob]:
+        return with_encoded_images(jobs, show_progress=not self.config.save.disable_tqdm)
 
     def _context(
         self, seed: str, count: int | None, fresh: bool, warn: Callable[[str], None]

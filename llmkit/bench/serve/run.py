@@ -22,6 +22,7 @@ from llmkit.bench.request_log import RequestLog, read_requests
 from llmkit.bench.request_stats import RequestStats
 from llmkit.bench.results import Details, Result, ServerDescription, save_result
 from llmkit.bench.serve import validity
+from llmkit.bench.serve.images import check_image_memory
 from llmkit.bench.serve.measure import Measurement, Observations
 from llmkit.bench.serve.planner import LoadPlanner
 from llmkit.bench.serve.result_paths import choose_result_paths
@@ -87,6 +88,7 @@ def run_benchmark(
 
 
 def _prepare(config: BenchConfig, warn: Callable[[str], None]) -> LoadPlanner:
+    check_image_memory(config)
     workload = open_workload(config.workload, warn)
     target = uvloop.run(discover(config))
     tokenizer = find_tokenizer(config.target, target.tokenizer, warn)

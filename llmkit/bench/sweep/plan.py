@@ -22,6 +22,7 @@ from llmkit.bench.options.serve import (
 from llmkit.bench.options.sweep import FILE_OPTIONS
 from llmkit.bench.options.workload import TRACES, WorkloadConfig
 from llmkit.bench.report.format import CellRecord
+from llmkit.bench.serve.images import check_image_memory
 from llmkit.bench.sweep import command_line
 from llmkit.bench.sweep.grid import (
     GridEntry,
@@ -82,13 +83,15 @@ def plan_cells(settings: SweepSettings, redactor: Redactor) -> list[Cell]:
                 f"Two cells would share the folder {cell.record.name}: "
                 "drop one, or give each entry a _benchmark_name."
             )
-    for workload in dict.fromkeys(cell.config.workload for cell in cells):
+        check_image_memory(cell.config)
+    # A workload's options include a dict, so they cannot be hashed.
+    for workload in {repr(cell.config.workload): cell.config.workload for cell in cells}.values():
         open_workload(workload, warn=lambda _: None)  # find a bad file before the sweep starts
     return cells
 
 
 def tokens_needed(cell: Cell) -> int | None:
-    """Return the context length that the longest request needs, or None if a file decides it."""
+    """Return the context length that the longest request needs, or None if it is not known."""
     if cell.config.is_pooling:  # the server cuts each input to its context
         return None
     workload = cell.config.workload

@@ -20,6 +20,7 @@ from llmkit.bench.options.serve import BenchConfig
 from llmkit.bench.report.format import RunFailureKind, RunNote, Search, Trial
 from llmkit.bench.report.runs import Run, diagnose
 from llmkit.bench.results import Details, Result
+from llmkit.bench.serve.images import TooManyImagesError
 from llmkit.bench.serve.planner import TooLongError
 from llmkit.bench.serve.run import run_benchmark
 from llmkit.bench.serve.target import UnreachableError
@@ -95,7 +96,8 @@ class SweepRunner:
         try:
             if not record.skipped:
                 return self._run_once(cell, number)
-        except TooLongError as error:  # a dataset's lengths are known once it is read
+        # A dataset's lengths are known once it is read, and a search's rates once it gets to them.
+        except (TooLongError, TooManyImagesError) as error:
             record.skipped = str(error)
         self._store.write_cell(record)
         self._progress.skipped(record)

@@ -80,6 +80,8 @@ def coerce(field: Field, value: Any) -> object:
     if isinstance(value, list) and (list in kinds or "percentile" in field.name):
         words = list(map(command_line.as_text, value))
         return words if list in kinds else ",".join(words)
+    if isinstance(value, dict) and field.name == "random_mm_bucket_config":
+        return command_line.as_text(value)
     if isinstance(value, str) and list in kinds:
         return [value] if field.name in ("header", "metadata") else value.split()
     if isinstance(value, str) and dict in kinds:

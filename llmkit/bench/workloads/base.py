@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import msgspec
 
+from llmkit.bench.options.images import ImageSize
 from llmkit.bench.options.workload import WorkloadConfig
 from llmkit.bench.workloads.words import WordList
 from llmkit.frontend.tokenization.tokenizer import Tokenizer
@@ -24,12 +25,20 @@ class Turn(msgspec.Struct, frozen=True, gc=False):
     more: tuple[str, ...] = ()  # further texts to embed, or the documents to rank against `text`
 
 
+class SeededImage(msgspec.Struct, frozen=True, gc=False):
+    """An image of random pixels that has not been made yet."""
+
+    size: ImageSize
+    seed: int
+
+
 class WorkloadItem(msgspec.Struct, frozen=True, gc=False):
     """A request, or a conversation whose every turn waits for the answer before it."""
 
     turns: tuple[Turn, ...]
     system: str | None = None
     at: float | None = None  # seconds from the start, if the workload sets the times
+    images: tuple[SeededImage, ...] = ()  # only an item of one turn has any
 
 
 @dataclass(frozen=True, kw_only=True)

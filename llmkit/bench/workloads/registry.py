@@ -6,13 +6,19 @@ from llmkit.bench.options.workload import WITHOUT_FILE, DatasetName, WorkloadCon
 from llmkit.bench.workloads.base import Workload
 from llmkit.bench.workloads.conversations import MultiTurn, ShareGPT
 from llmkit.bench.workloads.custom import CustomPrompts
-from llmkit.bench.workloads.synthetic import PrefixRepetition, RandomPairs, RandomWords
+from llmkit.bench.workloads.synthetic import (
+    PrefixRepetition,
+    RandomImages,
+    RandomPairs,
+    RandomWords,
+)
 from llmkit.bench.workloads.traces import BurstGPT, TimedTrace
 from llmkit.config.options import fields_of
 
 _KINDS: dict[DatasetName, Callable[[WorkloadConfig], Workload]] = {
     "random": RandomWords,
     "random-rerank": RandomPairs,
+    "random-mm": RandomImages,
     "prefix_repetition": PrefixRepetition,
     "custom": CustomPrompts,
     "sharegpt": ShareGPT,

@@ -5,8 +5,11 @@ import math
 import random
 from collections.abc import Iterator, Sequence
 
+import msgspec
+
+from llmkit.bench.options.images import read_buckets
 from llmkit.bench.options.workload import WorkloadConfig
-from llmkit.bench.workloads.base import Turn, Workload, WorkloadContext, WorkloadItem
+from llmkit.bench.workloads.base import SeededImage, Turn, Workload, WorkloadContext, WorkloadItem
 from llmkit.bench.workloads.words import WordList
 
 DEFAULT_INPUT_LEN, DEFAULT_OUTPUT_LEN = 1024, 128
@@ -28,7 +31,13 @@ class RandomWords(Workload):
     """Prompts of random words, with an optional shared prefix."""
 
     is_synthetic = True
-    options: tuple[str, ...] = ("input_len", "random_")
+    options: tuple[str, ...] = (
+        "input_len",
+        "random_output_len",
+        "random_prefix_len",
+        "random_range_ratio",
+        "random_batch_size",
+    )
 
     def __init__(self, config: WorkloadConfig) -> None:
         super().__init__(config)
@@ -50,6 +59,23 @@ class RandomWords(Workload):
         ratio = self.config.random_range_ratio
         shortest, longest = math.floor(length * (1 - ratio)), math.ceil(length * (1 + ratio))
         return generator.randint(max(shortest, 1), longest)
+
+
+class RandomImages(RandomWords):
+    """Prompts of random words, each with images of its own."""
+
+    options = (*RandomWords.options, "random_mm_")
+
+    def items(self, context: WorkloadContext) -> Iterator[WorkloadItem]:
+        generator = context.generator("images")
+        sizes, weights = zip(
+            *read_buckets(self.config.random_mm_bucket_config).items(), strict=True
+        )
+        for item in super().items(context):
+            count = generator.randint(*self.config.image_count_range)
+            drawn = generator.choices(sizes, weights, k=count)
+            images = tuple(SeededImage(size, generator.getrandbits(128)) for size in drawn)
+            yield msgspec.structs.replace(item, images=images)
 
 
 class RandomPairs(RandomWords):
