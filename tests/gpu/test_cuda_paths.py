@@ -44,8 +44,9 @@ from tests.gpu.fake_cuda.api import NAME
 from tests.gpu.fake_cuda.runtime import TOTAL_BYTES
 from tests.gpu.test_engine import JOBS, kill_at_the_first_token, replay, tokens
 from tests.support.adapters import build_adapter, open_adapter
-from tests.support.inline import InlineModel
+from tests.support.inline import InlineModel, load_crops
 from tests.support.rig import Rig
+from tests.support.vision import image_prompt, random_crop
 
 CUDA = torch.device("cuda:0")
 SMALL = {"max_model_len": 32, "max_num_seqs": 2, "max_num_batched_tokens": 4, "dtype": "float32"}
@@ -366,3 +367,29 @@ def test_pinned_memory_is_reused_and_never_freed(gpus):
     gc.collect()
     assert gpus.pinned_frees == 0
     assert gpus.pinned_allocations < 30
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["idefics3", "gemma3", "gemma4", "qwen3_vl"])
+@torch.inference_mode()
+def test_a_rank_encodes_images(vision_model, gpus, store, name):
+    from llmkit.kernels.reference import ReferenceKernels
+
+    folder = vision_model(name)
+    reference = InlineModel(folder, ReferenceKernels(torch.device("cpu")), dtype="float32")
+    vision = reference.model.spec.vision
+    size = {"gemma4": (12, 24), "qwen3_vl": (8, 16)}.get(name, (48, 48))
+    prompt = image_prompt(vision, random_crop(*size, 0))
+    wanted, got = (Request("", prompt, TokenParams(max_tokens=2), crops=prompt.crops) for _ in "ab")
+    reference.run([wanted])
+
+    sizes = {"max_model_len": len(prompt) + 2, "max_num_batched_tokens": len(prompt)}
+    _, _, limits, runner, _, _ = start(
+        folder, store, gpu_memory_utilization=0.3, max_num_seqs=1, enforce_eager=True, **sizes
+    )
+    scheduler, held = Scheduler(limits, b"", compare_checksums=False), set()
+    scheduler.add(got)
+    while step := scheduler.schedule():
+        load_crops(runner, scheduler.inflight_steps[0], held)
+        scheduler.commit(runner.run(step))
+    assert got.tokens == wanted.tokens

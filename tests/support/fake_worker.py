@@ -134,15 +134,16 @@ class FakeWorker:
     def inputs(self, step):
         """Take in the step's new requests, and return the tokens that each span computes."""
         slots = step.slots.tolist()
-        crops = self.crops.get(step.id, [()] * len(slots))
-        for span, tokens in enumerate(split(step.tokens, step.token_counts)):
+        for slot, tokens in zip(slots, split(step.tokens, step.token_counts), strict=True):
             if tokens:
-                self.history[slots[span]] = with_pixels(tokens, crops[span])
+                self.history[slot] = tokens
         tails = zip(slots, step.starts.tolist(), split(step.tails, step.tail_counts), strict=True)
         for slot, start, tail in tails:
             if tail:
                 assert len(self.history[slot]) >= start
                 self.history[slot][start:] = tail
+        for slot, crops in zip(slots, self.crops.get(step.id, ()), strict=False):
+            self.history[slot] = with_pixels(self.history[slot], crops)
         spans = zip(slots, step.starts.tolist(), step.lengths.tolist(), strict=True)
         return [self.history[slot][start : start + length] for slot, start, length in spans]
 

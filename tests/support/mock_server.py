@@ -70,8 +70,17 @@ class Served:
         return prompt_of(self.body)
 
 
+IMAGE_TOKENS = 10
+
+
 def prompt_of(body):
-    return body.get("prompt") or " ".join(each["content"] for each in body["messages"])
+    return body.get("prompt") or " ".join(_text_of(each["content"]) for each in body["messages"])
+
+
+def _text_of(content):
+    if isinstance(content, str):
+        return content
+    return " ".join(part.get("text") or "image " * IMAGE_TOKENS for part in content)
 
 
 class MockServer:

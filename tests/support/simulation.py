@@ -135,7 +135,7 @@ def draw_images(draw, limits, requests):
     for request in requests:
         crops = []
         for start, length in places if draw.random() < 0.8 else ():
-            if start + length < request.prompt_len:
+            if start + length <= request.prompt_len:
                 pixels = bytes(request.tokens[start : start + length].tolist())
                 crops.append(PlacedCrop(start, length, 0, Crop.of(1, length, pixels)))
                 request.tokens[start : start + length] = array("i", [IMAGE] * length)

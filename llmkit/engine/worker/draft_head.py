@@ -92,7 +92,12 @@ class DraftHeadRunner:
         head, rows = self._head, len(hidden)
         model(dataclasses.replace(ctx, layer_inputs=head.layer_inputs(ctx)), hidden)
         tables = self.runner.rope_tables
-        own = ForwardContext(self._kernels, ctx.batches, [self._cache], tables, ctx.workspace)
+        # The head has no M-RoPE: it gives an image's tokens one position each.
+        batches = [
+            dataclasses.replace(x, rope_rows=None) if x.rope_rows is not None else x
+            for x in ctx.batches
+        ]
+        own = ForwardContext(self._kernels, batches, [self._cache], tables, ctx.workspace)
         head.extract(own, hidden, self._features[:rows])
         previous = own.buffer("previous features", head.spec.hidden_size)
         self._kernels.gather_rows(self._features, self._sources.tensor[:rows], previous)

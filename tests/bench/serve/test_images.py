@@ -22,22 +22,10 @@ from llmkit.bench.workloads.registry import open_workload
 from llmkit.bench.workloads.words import COMMON_WORDS, WordList
 from llmkit.cli import main
 from llmkit.errors import ConfigError
-from tests.support.mock_server import mock_server
+from tests.support.mock_server import IMAGE_TOKENS, mock_server
 from tests.support.virtual_bench import virtual_mock_server
 
 SMALL = {"dataset_name": "random-mm", "input_len": 12, "random_mm_bucket_config": "{(16,24,1): 1}"}
-IMAGE_TOKENS = 10
-
-
-@pytest.fixture(autouse=True)
-def _mock_reads_parts(monkeypatch):
-    def prompt_of(body):
-        content = body.get("prompt") or body["messages"][-1]["content"]
-        if isinstance(content, str):
-            return content
-        return " ".join(part.get("text") or "image " * IMAGE_TOKENS for part in content)
-
-    monkeypatch.setattr("tests.support.mock_server.prompt_of", prompt_of)
 
 
 def decoded(part):

@@ -9,11 +9,6 @@ SMALL = "--dataset-name random-mm --input-len 8 --output-len 4"
 SIZE = ("--random-mm-bucket-config", "{(16, 16, 1): 1}")
 
 
-@pytest.fixture(autouse=True)
-def _mock_accepts_parts(monkeypatch):
-    monkeypatch.setattr("tests.support.mock_server.prompt_of", lambda body: "a prompt")
-
-
 def test_no_cell_or_repeat_sends_an_image_twice(sweep):
     grid = "--num-prompts 2 --num-runs 2 --seed 1 --random-mm-base-items-per-request 1,2"
     with virtual_mock_server() as mock:

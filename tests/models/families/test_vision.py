@@ -12,6 +12,7 @@ from llmkit.engine.request import Request, TokenParams
 from llmkit.engine.sizing import image_limits
 from llmkit.kernels.cpu import CpuKernels
 from llmkit.kernels.reference import ReferenceKernels
+from tests.support.draft_heads import AlwaysDrafts, build_with_mtp
 from tests.support.inline import InlineModel
 from tests.support.vision import (
     IMAGE,
@@ -71,6 +72,27 @@ def test_logprobs_on_the_triton_kernels(vision_model, name, pytestconfig):
     prompt = image_prompt(model.model.spec.vision, 1, random_crop(*size, 0), 1)
     sizes = {"max_tokens": 48, "max_model_len": 64, "max_seqs": 1, "eager": True}
     assert_matches_transformers(vision_model(name), name, model, prompt, 2, **sizes)
+
+
+def test_an_mtp_head_drafts_after_an_image_and_changes_no_bit(vision_model, tmp_path):
+    folder = shutil.copytree(vision_model("qwen3_5"), tmp_path / "both")
+    with_head = load_file(build_with_mtp(tmp_path, "qwen3_5")[0] / "model.safetensors")
+    head = {name: tensor for name, tensor in with_head.items() if name.startswith("mtp.")}
+    save_file(load_file(folder / "model.safetensors") | head, folder / "model.safetensors")
+    options = {
+        "hf_overrides": {"mtp_num_hidden_layers": 1},
+        "speculative_config": {"method": "mtp"},
+    }
+    model = InlineModel(folder, CpuKernels(threads=2), **options)
+    prompt = two_images("qwen3_5", model.model.spec.vision)
+    params = {"max_tokens": 30, "temperature": 1.0, "logit_bias": dict.fromkeys([18, 24], 30.0)}
+    InlineModel(folder, model.kernels).run([plain := request(prompt, **params)])
+    slow = replace(image_limits(CacheConfig(), model.model.spec), token_cost=1.0)
+    sizes = {"max_tokens": 32, "max_model_len": 136, "images": slow, "depth": 1}
+    scheduler = model.run([drafted := request(prompt, **params)], proposer=AlwaysDrafts(3), **sizes)
+    assert (drafted.tokens, drafted.checksums) == (plain.tokens, plain.checksums)
+    assert sum(scheduler.counters.accepted_by_position) > 3
+    assert any(not step.lengths.any() for step in model.steps)
 
 
 @pytest.mark.parametrize("name", VISION_MODELS)
