@@ -141,6 +141,11 @@ def test_requests_that_take_turns_to_fail_are_isolated():
     assert simulate(43330).failures > 2
 
 
+@pytest.mark.parametrize("seed", [2083, 3618])
+def test_a_fluke_in_a_small_step_does_not_hide_a_fault_of_large_steps(seed):
+    assert simulate(seed, with_images=True).failures > 2
+
+
 def test_failures_alone_on_two_replicas_do_not_add_up():
     """A step is too large for one replica, and then another has a fault that does not recur."""
     assert not any("fails alone" in each for each in simulate(9952).conclusions.values())

@@ -12,7 +12,7 @@ class SubsetTrial(NamedTuple):
 
 
 class ControlTrial(NamedTuple):
-    """Run a made-up request in the suspect's place: one token, or as many as the failed step.
+    """Run a made-up request in the suspect's place: one token, or as many as a failed step had.
 
     The workers also verify their weights for it.
     """

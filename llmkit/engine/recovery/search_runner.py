@@ -39,6 +39,7 @@ class SearchRunner:
     ) -> None:
         """`failed_at` has the end of each suspect's span in the failed step."""
         self.failed_size = failed_size  # of the last failed step that had suspects in it
+        self._most_tokens = failed_size.tokens  # of any such step, since a later one may be a fluke
         self._scheduler, self._records = scheduler, records
         self._vocab_size, self._deadline = vocab_size, deadline
         for request_id, end in failed_at.items():
@@ -100,6 +101,7 @@ class SearchRunner:
             return
         if not isinstance(self._search.next, ControlTrial):
             self.failed_size = size
+            self._most_tokens = max(self._most_tokens, size.tokens)
         for request_id in failed_at:
             record = self._records[request_id]
             record.isolate_at = record.failed_at
@@ -164,7 +166,7 @@ class SearchRunner:
         used = {token for each in requests if each.id == trial.suspect for token in each.tokens}
         token = next((token for token in range(self._vocab_size) if token not in used), 0)
         longest = self._scheduler.limits.max_model_len - 1
-        length = min(self.failed_size.tokens, longest) if trial.full_size else 1
+        length = min(self._most_tokens, longest) if trial.full_size else 1
         control = Request(CONTROL_ID, [token] * length, TokenParams(max_tokens=1))
         control.avoid_cache = True
         return control
