@@ -1,9 +1,31 @@
-"""Builds the environment of llmkit's child processes."""
+"""The command, the environment and the resource limits of llmkit's child processes."""
 
 import os
+import resource
+import sys
 from pathlib import Path
 
 from llmkit.util.redaction import has_url_with_secret, is_secret_variable
+
+
+def module_command(module: str) -> list[str]:
+    """Return the command that runs a module, which no file in the user's folder can shadow."""
+    return [sys.executable, "-P", "-m", module]
+
+
+def limit_own_resources(memory_bytes: int, cpu_seconds: int | None = None) -> None:
+    """Bound a child that works on a client's input, and keep its crashes from dumping core."""
+    _lower_limit(resource.RLIMIT_CORE, 0)
+    if cpu_seconds is not None:
+        _lower_limit(resource.RLIMIT_CPU, cpu_seconds)
+    if sys.platform == "linux":  # elsewhere a process starts with more mapped than that
+        _lower_limit(resource.RLIMIT_AS, memory_bytes)
+
+
+def _lower_limit(limit: int, ceiling: int) -> None:
+    soft, hard = resource.getrlimit(limit)
+    if soft == resource.RLIM_INFINITY or soft > ceiling:
+        resource.setrlimit(limit, (ceiling, hard))
 
 
 def child_environment() -> dict[str, str]:

@@ -13,6 +13,7 @@ import threading
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from llmkit.frontend.constraints.translate import translate
+from llmkit.util.children import limit_own_resources
 
 CPU_SECONDS = 10
 _MEMORY_BYTES = 2 * 2**30
@@ -44,17 +45,8 @@ def _stack_bytes() -> int:
     return usual // 2**16 * 3 * 2**14
 
 
-def _lower_limit(limit: int, ceiling: int) -> None:
-    soft, hard = resource.getrlimit(limit)
-    if soft == resource.RLIM_INFINITY or soft > ceiling:
-        resource.setrlimit(limit, (ceiling, hard))
-
-
 if __name__ == "__main__":
-    _lower_limit(resource.RLIMIT_CORE, 0)
-    _lower_limit(resource.RLIMIT_CPU, CPU_SECONDS)
-    if sys.platform == "linux":  # elsewhere a process starts with more mapped than that
-        _lower_limit(resource.RLIMIT_AS, _MEMORY_BYTES)
+    limit_own_resources(_MEMORY_BYTES, CPU_SECONDS)
     threading.stack_size(_stack_bytes())
     thread = threading.Thread(target=_check_grammar, args=json.load(sys.stdin))
     thread.start()

@@ -6,7 +6,6 @@ import json
 import re
 import signal
 import subprocess
-import sys
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -18,7 +17,7 @@ from llmkit.errors import RequestError, UnavailableError
 from llmkit.frontend.constraints import check_process
 from llmkit.frontend.constraints.params import FIELD, StructuredOutputsParams
 from llmkit.frontend.tokenization.tokenizer import Tokenizer
-from llmkit.util.children import child_environment
+from llmkit.util.children import child_environment, module_command
 
 MAX_SOURCE_LENGTH = 2**20  # characters
 _MAX_CACHED, _MAX_CACHED_LENGTH = 256, 4 * MAX_SOURCE_LENGTH
@@ -61,7 +60,7 @@ class _Compilation:
     def run_check(self) -> tuple[int, bytes]:
         """Runs `check_process` on the grammar, and returns its exit status and output."""
         with subprocess.Popen(
-            [sys.executable, "-P", "-m", check_process.__name__],
+            module_command(check_process.__name__),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,

@@ -17,7 +17,7 @@ from typing import Any
 import msgspec
 
 from llmkit.frontend.tokenization.auto_tokenizer import ClassReply, ClassRequest
-from llmkit.util.children import child_environment
+from llmkit.util.children import child_environment, module_command
 from llmkit.util.paths import cache_folder
 
 _DECIDING_FILES = ("config.json", "tokenizer_config.json", "tokenizer.json")
@@ -53,8 +53,7 @@ def shipped_class(folder: Path) -> Any:
 
 def _ask(request: ClassRequest) -> ClassReply:
     child = subprocess.run(
-        # -P: a file in the user's folder must not shadow a module.
-        [sys.executable, "-P", "-m", "llmkit.frontend.tokenization.auto_tokenizer"],
+        module_command("llmkit.frontend.tokenization.auto_tokenizer"),
         input=msgspec.json.encode(request),
         capture_output=True,
         env=child_environment(),
