@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from llmkit.config.media_limits import FLAG as LIMITS_FLAG
+from llmkit.config.media_limits import parse_limits
 from llmkit.config.vllm_flags.flag import Arity
 from llmkit.errors import ConfigError
 
@@ -102,7 +104,7 @@ def _take_values(flag: Flag, rest: deque[str]) -> list[str]:
 def _merge(document: dict[str, Any], keys: list[str], text: str, flag: Flag) -> None:
     """Set the dotted `keys` in a JSON flag's document. A key that ends in + appends to a list."""
     try:
-        value = json.loads(text)
+        value = parse_limits(text) if flag.name == LIMITS_FLAG else json.loads(text)
     except (ValueError, RecursionError):
         value = text
     if not keys:

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -19,6 +20,7 @@ from llmkit.util.text import decode_text
 
 EXAMPLE = (
     'Example: llmkit run HuggingFaceTB/SmolLM2-135M-Instruct -p "Why is the sky blue?"\n'
+    'Example: llmkit run HuggingFaceTB/SmolVLM-256M-Instruct --image cat.jpg -p "What is this?"\n'
     "Example: llmkit run HuggingFaceTB/SmolLM2-135M-Instruct -i prompts.csv -o answers.csv"
 )
 
@@ -36,6 +38,10 @@ def run(
     prompt: Annotated[
         str | None,
         typer.Option("--prompt", "-p", metavar="TEXT", help="The prompt. - reads it from stdin."),
+    ] = None,
+    image: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILE...", help="Images to show the model before --prompt."),
     ] = None,
     prompt_column: Annotated[
         str | None,
@@ -104,6 +110,8 @@ def run(
             "--prompt answers on stdout: -i, -o, --prompt-column and --served-model-name are for "
             "a file."
         )
+    if prompt is None and image:
+        raise ConfigError("--image needs --prompt. In a batch file, put images in the messages.")
     if prompt is None and not has_files:
         raise ConfigError("Give --prompt TEXT, or a file with -i IN -o OUT.")
     configure_logging(logging.WARNING)
@@ -112,7 +120,7 @@ def run(
     if prompt is not None:
         if unused := [name for name in API_ONLY if name in options]:
             raise ConfigError(f"{flag_name(unused[0])} is for API requests, not --prompt.")
-        _answer(engine, frontend, prompt, rows.with_adapter(adapters), adapters)
+        _answer(engine, frontend, prompt, image or [], rows.with_adapter(adapters), adapters)
         return
 
     from llmkit.offline.job import run_file
@@ -124,6 +132,7 @@ def _answer(
     engine: EngineConfig,
     frontend: FrontendConfig,
     prompt: str,
+    image_files: list[str],
     row: RowOptions,
     adapters: list[NamedAdapter],
 ) -> None:
@@ -136,10 +145,16 @@ def _answer(
 
     import uvloop
 
+    from llmkit.frontend.images.inputs import ImageInput
+    from llmkit.frontend.images.sources import MAX_FILE_BYTES
     from llmkit.frontend.service import prepare
     from llmkit.frontend.single_prompt import stream_answer, write_vector
 
+    sources = [_read_image(name, MAX_FILE_BYTES + 1) for name in image_files]
+    images = [ImageInput(each, f"Image {n}") for n, each in enumerate(sources, 1)]
     setup = prepare(engine, frontend, adapters)
+    if images and isinstance(setup.images, str):
+        raise ConfigError(f"--image cannot be used: {setup.images}.")
     row.check_for(is_pooling=setup.checkpoint.spec.pooling is not None)
     if setup.checkpoint.spec.pooling:
         uvloop.run(write_vector(setup, text, write_text, lora_name=row.lora_name, **row.pooling))
@@ -152,6 +167,18 @@ def _answer(
             system=row.system,
             raw=row.raw,
             lora_name=row.lora_name,
+            images=images,
             **row.sampling,
         )
     )
+
+
+def _read_image(name: str, most_bytes: int) -> bytes | str:
+    """Returns a file's bytes. A URL stays a URL, and needs the same flags as in a request."""
+    if name.startswith(("http://", "https://", "data:")):
+        return name
+    try:
+        with Path(name).expanduser().open("rb") as file:
+            return file.read(most_bytes)
+    except OSError as error:
+        raise ConfigError(f"Cannot read the image {name}: {error.strerror}.") from None

@@ -1,10 +1,11 @@
-"""The options for tokenization, chat and sampling, shared by the server, `llmkit run` and `LLM`."""
+"""The options for text, images and sampling, shared by the server, `llmkit run` and `LLM`."""
 
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
 
+from llmkit.config.media_limits import count_of, parse_limits
 from llmkit.config.options import Option, Section
 from llmkit.errors import ConfigError
 
@@ -53,10 +54,18 @@ API_ONLY = (
     "stream_interval",
     "return_tokens_as_token_ids",
 )
+IMAGE_OPTIONS = (
+    "limit_mm_per_prompt",
+    "mm_processor_kwargs",
+    "mm_processor_cache_gb",
+    "trust_request_mm_kwargs",
+    "allowed_media_domains",
+    "allowed_local_media_path",
+)
 
 
 class FrontendConfig(Section, frozen=True, kw_only=True):
-    """Text and sampling"""
+    """Text, images and sampling"""
 
     tokenizer: Annotated[
         str | None, Option("A Hugging Face id or a folder with the tokenizer. Default: the model.")
@@ -132,7 +141,38 @@ class FrontendConfig(Section, frozen=True, kw_only=True):
     return_tokens_as_token_ids: Annotated[
         bool, Option("In logprobs, write each token as token_id:N, unless a request overrides it.")
     ] = False
+    limit_mm_per_prompt: Annotated[
+        dict[str, Any] | None,
+        Option(
+            'The most images in a prompt, such as {"image": 4}. 0 refuses images. Default: 999.',
+            parse=parse_limits,
+        ),
+    ] = msgspec.field(default_factory=dict)
+    mm_processor_kwargs: Annotated[
+        dict[str, Any] | None,
+        Option('Settings for resizing images, such as {"max_pixels": 1000000}.'),
+    ] = None
+    mm_processor_cache_gb: Annotated[
+        Annotated[float, Meta(ge=0, le=2**20)],
+        Option("The most GiB of resized images that the host keeps. 0 keeps none."),
+    ] = 4.0
+    trust_request_mm_kwargs: Annotated[
+        bool, Option("Let a request bring its own mm_processor_kwargs.")
+    ] = False
+    allowed_media_domains: Annotated[
+        list[str] | None,
+        Option("The hosts from which an image's URL may be fetched. Default: none."),
+    ] = None
+    allowed_local_media_path: Annotated[
+        str | None, Option("The folder in which an image's file:// URL may point. Default: none.")
+    ] = ""
+
+    @property
+    def max_images(self) -> int:
+        return count_of(self.limit_mm_per_prompt or {}, "image")
 
     def __post_init__(self) -> None:
+        for kind in (limits := self.limit_mm_per_prompt or {}):
+            count_of(limits, kind)
         if self.enable_auto_tool_choice and self.tool_call_parser is None:
             raise ConfigError("--enable-auto-tool-choice needs --tool-call-parser.")

@@ -15,7 +15,7 @@ from llmkit.frontend.local import LoadedModelConfig, check_task, start_model
 from llmkit.frontend.logprobs import count_logprobs
 from llmkit.frontend.lora_request import LoRARequest, read_lora_request
 from llmkit.frontend.outputs import OutputBuilder, RequestOutput, Update
-from llmkit.frontend.prompt_types import PromptType, read_prompt
+from llmkit.frontend.prompt_types import ImagePrompt, PromptType, read_prompt
 from llmkit.frontend.request_metrics import Arrival, measure
 from llmkit.frontend.sampling import RequestOutputKind, SamplingParams
 from llmkit.frontend.service import Job, Service
@@ -142,7 +142,7 @@ class _RequestStream:
     def __init__(
         self,
         request_id: str,
-        prompt: str | list[int],
+        prompt: str | list[int] | ImagePrompt,
         params: SamplingParams,
         priority: int,
         lora: LoRARequest | None,
@@ -172,7 +172,7 @@ class _RequestStream:
             self._generation.abort()
 
     async def _submit(self, service: Service) -> Generation:
-        prompts = await service.encoder.encode([self._prompt])
+        prompts = [await service.encoder.encode_one(self._prompt)]
         [adapter] = await service.adapters.resolve([self._lora])
         job = Job(self.request_id, prompts, self._params, priority=self._priority, adapter=adapter)
         self._generation = generation = await service.generate(job)

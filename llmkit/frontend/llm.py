@@ -31,7 +31,7 @@ from llmkit.frontend.pooling.outputs import (
 )
 from llmkit.frontend.pooling.params import PoolingParams
 from llmkit.frontend.pooling.plan import PoolingPlan, plan_scores, plan_vectors
-from llmkit.frontend.prompt_types import PromptType, read_prompt
+from llmkit.frontend.prompt_types import ImagePrompt, PromptType, read_prompt, read_text_prompt
 from llmkit.frontend.request_metrics import Arrival, measure
 from llmkit.frontend.sampling import SamplingParams
 from llmkit.frontend.service import Job, Service
@@ -68,6 +68,7 @@ class LLM:
         use_tqdm: bool = True,
         lora_request: LoRARequestsType = None,
         priority: int | Sequence[int] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Continue each prompt: a text, a `TextPrompt` or a `TokensPrompt`.
 
@@ -76,10 +77,11 @@ class LLM:
         then a `GenerationError` brings their outputs. `use_tqdm` shows progress.
         `priority` is one number for all, or one for each, and needs `scheduling_policy="priority"`.
         `lora_request` is one adapter for all, or one for each, and needs `enable_lora=True`.
+        `mm_processor_kwargs` applies to the images of each prompt that has none of its own.
         """
         check_task(self._background, "generate")
         arrival, given = Arrival.now(), _prompt_list(prompts)
-        inputs = _for_each_prompt(read_prompt, given)
+        inputs = _for_each_prompt(lambda each: read_prompt(each, mm_processor_kwargs), given)
         encoded = self._background.call(lambda service: _encode_prompts(service, inputs))
         loras = read_lora_requests(lora_request, len(encoded))
         jobs = _for_each_prompt(
@@ -106,6 +108,7 @@ class LLM:
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         priority: int | Sequence[int] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answer a conversation, or each of a list of them."""
         check_task(self._background, "generate")
@@ -123,6 +126,7 @@ class LLM:
                 template_kwargs=template_kwargs,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
+                mm_processor_kwargs=mm_processor_kwargs,
             )
             for chat in chats
         ]
@@ -237,7 +241,7 @@ class LLM:
         self.close()
 
     def _plan_vectors(self, prompts: object, params: object, options: object) -> PoolingPlan:
-        inputs = _for_each_prompt(read_prompt, _prompt_list(prompts))
+        inputs = _for_each_prompt(read_text_prompt, _prompt_list(prompts))
         settings = read_params(params, len(inputs)), read_options(options)
         return self._background.call(
             lambda service: plan_vectors(service, "prompts", inputs, *settings)
@@ -288,10 +292,17 @@ def _for_each_prompt(work: Callable[..., T], *columns: Sequence[Any]) -> list[T]
     return results
 
 
-async def _encode_prompts(service: Service, inputs: list[str | list[int]]) -> list[Prompt]:
+async def _encode_prompts(
+    service: Service, inputs: list[str | list[int] | ImagePrompt]
+) -> list[Prompt]:
     accepted: list[Prompt] = []
+    plain = [each for each in inputs if not isinstance(each, ImagePrompt)]
     try:
-        return await service.encoder.encode(inputs, check=accepted.append)
+        if len(plain) == len(inputs):
+            return await service.encoder.encode(plain, check=accepted.append)
+        for each in inputs:
+            accepted.append(await service.encoder.encode_one(each))
+        return accepted
     except RequestError:
         with naming_prompt(len(accepted)):
             raise

@@ -19,6 +19,7 @@ _LOCAL_DEFAULTS = {
     "max_num_queued_reqs": None,
     "max_num_queued_tokens": None,
     "trust_request_chat_template": True,
+    "trust_request_mm_kwargs": True,
 }
 
 

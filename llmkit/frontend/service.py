@@ -31,12 +31,15 @@ from llmkit.engine.request import Request, TokenParams
 from llmkit.engine.stats import StartupProgress
 from llmkit.frontend.adapters import AdapterRegistry
 from llmkit.frontend.chat.harmony.detection import with_harmony_parsers, with_harmony_stops
-from llmkit.frontend.chat.template import load_chat_template
+from llmkit.frontend.chat.template import load_chat_template, processor_template
 from llmkit.frontend.checks import check_integer
 from llmkit.frontend.constraints.constraint_set import ConstraintSet, ConstraintSetBuilder
 from llmkit.frontend.constraints.guide import Guide
 from llmkit.frontend.constraints.params import Reasoning
 from llmkit.frontend.generation import Choice, Generation
+from llmkit.frontend.images.placeholders import Placeholders
+from llmkit.frontend.images.reader import ImageReader
+from llmkit.frontend.images.support import TEXT_ONLY, ImageSupport, find_image_support
 from llmkit.frontend.inputs.defaults import Defaults, load_defaults
 from llmkit.frontend.inputs.planner import RequestPlanner
 from llmkit.frontend.inputs.prompts import Prompt, PromptEncoder
@@ -64,6 +67,7 @@ class Setup(msgspec.Struct, frozen=True):
     tokenizer_folder: Path
     defaults: Defaults
     adapters: AdapterRegistry
+    images: ImageSupport | str = TEXT_ONLY  # or why they are refused
 
 
 def prepare(
@@ -76,7 +80,11 @@ def prepare(
     if frontend.chat_template is not None:  # from here on it is the template, and never a path
         template = load_chat_template(frontend.chat_template)
         frontend = msgspec.structs.replace(frontend, chat_template=template)
+    if frontend.max_images == 0:  # the vision encoder would only take memory
+        model = msgspec.structs.replace(engine.model, language_model_only=True)
+        engine = msgspec.structs.replace(engine, model=model)
     checkpoint = open_models(engine)
+    images = find_image_support(engine.model, frontend, checkpoint)
     if frontend.tokenizer not in (None, engine.model.model):
         source = msgspec.structs.replace(engine.model, model=frontend.tokenizer, revision=None)
         tokenizer_folder = fetch_tokenizer(source)
@@ -84,7 +92,7 @@ def prepare(
         tokenizer_folder = location.tokenizer_folder(checkpoint.location)
     defaults = load_defaults(frontend, location.generation_folder(checkpoint.location))
     registry = AdapterRegistry(engine, checkpoint, adapters)
-    return Setup(engine, frontend, checkpoint, tokenizer_folder, defaults, registry)
+    return Setup(engine, frontend, checkpoint, tokenizer_folder, defaults, registry, images)
 
 
 class Job(msgspec.Struct, frozen=True):
@@ -112,6 +120,7 @@ class Service:
         engine: Engine,
         tokenizer: Tokenizer,
         constraints_builder: ConstraintSetBuilder,
+        images: ImageReader | str,
     ) -> None:
         vocab_size = setup.checkpoint.spec.vocab_size
         self.config = setup.frontend
@@ -119,7 +128,10 @@ class Service:
         self.tokenizer = tokenizer
         self.adapters = setup.adapters
         self.defaults = setup.defaults.within(engine.max_model_len)
-        self.encoder = PromptEncoder(tokenizer, setup.frontend, vocab_size, engine.max_model_len)
+        self._images = images
+        self.encoder = PromptEncoder(
+            tokenizer, setup.frontend, vocab_size, engine.max_model_len, images
+        )
         self.pooling = setup.checkpoint.spec.pooling
         pooler = parse_pooler_config(setup.engine.model.pooler_config)
         self.pools_tokens = pooler.pooling_type == "ALL"  # on /pooling, unless a request chooses
@@ -204,6 +216,12 @@ class Service:
         self._ids.claim(requests)
         return collector
 
+    def forget_images(self) -> None:
+        """Has later requests decode and encode their images again."""
+        if isinstance(self._images, ImageReader):
+            self._images.cache.clear()
+        self.engine.reset_encoder_cache()
+
     async def _make_constraints(self, job: Job) -> ConstraintSet | None:
         if constraints := await self._constraints_builder.make(job.params, job.reasoning):
             Guide.check_start(constraints)
@@ -229,6 +247,7 @@ class Service:
                         priority=job.priority,
                         constraint=Guide(constraints) if constraints else None,
                         adapter=job.adapter,
+                        crops=prompt.crops,
                     )
                 )
                 choice = Choice(
@@ -254,6 +273,16 @@ def _pooling_tokenizer(setup: Setup, tokenizer: Tokenizer, length: int) -> Pooli
     return PoolingTokenizer(tokenizer, template, spec.vocab_size, length)
 
 
+def _image_reader(setup: Setup, tokenizer: Tokenizer, length: int) -> ImageReader | str:
+    if isinstance(support := setup.images, str):
+        return support
+    if not (placeholders := Placeholders(support.vision, tokenizer)).is_usable:
+        reason = "the tokenizer lacks this model's image tokens"
+        logger.warning("Images will be refused: %s.", reason)
+        return reason
+    return ImageReader(support, placeholders, setup.frontend, length)
+
+
 @asynccontextmanager
 async def open_service(
     setup: Setup, meanwhile: Callable[[], object] = lambda: None
@@ -263,7 +292,11 @@ async def open_service(
     def load() -> tuple[FrontendConfig, Tokenizer, ConstraintSetBuilder]:
         trusted = setup.engine.model.trust_remote_code
         folder, template = setup.tokenizer_folder, setup.frontend.chat_template
+        if template is None and isinstance(setup.images, ImageSupport):
+            template = processor_template(folder)
         tokenizer = load_tokenizer(folder, trust_remote_code=trusted, chat_template=template)
+        if not tokenizer.has_chat_template and setup.checkpoint.spec.pooling is None:
+            tokenizer.pretrained.chat_template = processor_template(folder)
         frontend = with_harmony_parsers(setup.frontend, tokenizer)
         meanwhile()  # in the same thread, because two threads that import can deadlock
         vocab_size = setup.checkpoint.spec.vocab_size
@@ -286,7 +319,11 @@ async def open_service(
             stack.callback(constraints_builder.close)
         _show_dump_folder(setup.engine.dumps)
         resolved = msgspec.structs.replace(setup, frontend=frontend)
-        yield Service(resolved, engine, tokenizer, constraints_builder)
+        # Its process starts only now, so that it takes no core from the workers while they load.
+        images = _image_reader(setup, tokenizer, engine.max_model_len)
+        if isinstance(images, ImageReader):
+            stack.callback(images.close)
+        yield Service(resolved, engine, tokenizer, constraints_builder, images)
 
 
 def _show_dump_folder(config: DumpConfig) -> None:

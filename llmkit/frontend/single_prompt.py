@@ -1,17 +1,21 @@
 """Loads a model, gives its answer to one prompt, and shuts it down."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import msgspec
 
 from llmkit.checkpoint.lora.adapter import Adapter
 from llmkit.frontend.chat.conversation import Conversation
 from llmkit.frontend.chat.events import ReasoningEvent, TextEvent
+from llmkit.frontend.chat.messages import Part
 from llmkit.frontend.chat.prepare import Chat, prepare_chat
 from llmkit.frontend.generation import Generation
+from llmkit.frontend.images.inputs import ImageInput
 from llmkit.frontend.pooling.params import PoolingParams, TokenizeOptions
 from llmkit.frontend.pooling.plan import plan_vectors
 from llmkit.frontend.pooling.vectors import best_label, finisher
+from llmkit.frontend.prompt_types import ImagePrompt
 from llmkit.frontend.sampling import SamplingParams
 from llmkit.frontend.service import Job, Service, Setup, open_service
 
@@ -24,17 +28,22 @@ async def stream_answer(
     system: str | None,
     raw: bool,
     lora_name: str | None,
+    images: Sequence[ImageInput] = (),
     **sampling: float | None,
 ) -> None:
     """Passes the answer to `write` in pieces, as it is generated.
 
     `text` is sent as a user's message, unless `raw` is set or the model has no chat template.
+    `images` go before it in that message. Otherwise the text needs a placeholder for each.
     """
     setup.defaults.fill(**sampling)  # refuses a bad value before the model loads
     async with open_service(setup) as service:
         params = service.defaults.fill(**sampling)
-        chat = await _make_chat(service, text, system, raw, params)
-        job = chat.job("run") if chat else Job("run", await service.encoder.encode([text]), params)
+        if chat := await _make_chat(service, [*images, text], system, raw, params):
+            job = chat.job("run")
+        else:
+            prompt = ImagePrompt(text, images, None) if images else text
+            job = Job("run", [await service.encoder.encode_one(prompt)], params)
         job = msgspec.structs.replace(job, adapter=await _find_adapter(service, lora_name))
         with await service.generate(job) as generation:
             if chat and chat.needs_parsing:
@@ -86,10 +95,10 @@ async def _find_adapter(service: Service, name: str | None) -> Adapter | None:
 
 
 async def _make_chat(
-    service: Service, text: str, system: str | None, raw: bool, params: SamplingParams
+    service: Service, parts: list[Part], system: str | None, raw: bool, params: SamplingParams
 ) -> Chat | None:
     if system is None and (raw or not service.tokenizer.has_chat_template):
         return None
-    messages = [] if system is None else [{"role": "system", "content": system}]
-    messages.append({"role": "user", "content": text})
+    first = [] if system is None else [{"role": "system", "content": system}]
+    messages: list[Mapping[str, Any]] = [*first, {"role": "user", "content": parts}]
     return await prepare_chat(service, Conversation(messages=messages), params)

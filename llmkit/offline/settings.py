@@ -25,6 +25,7 @@ _NOT_COMPARED = {
     *("model", "revision", "download_dir", "hf_token", "trust_remote_code", "load_format"),
     *("dtype", "max_model_len", "tokenizer", "generation_config", "override_generation_config"),
     *("input_file", "output_file", "stream_interval", "enable_force_include_usage"),
+    "mm_processor_cache_gb",
 }
 
 

@@ -47,7 +47,7 @@ def build_app(service: Service, setup: Setup, config: ServerSetup) -> ASGIApp:
     engine.observe(*metrics.replicas)
     sections: Iterable[Section] = (*config, *msgspec.structs.astuple(setup.engine), setup.frontend)
     routes = (
-        inference.routes() + OperationsRoutes(engine, traffic, metrics, model, sections).routes()
+        inference.routes() + OperationsRoutes(service, traffic, metrics, model, sections).routes()
     )
     routes += AdapterRoutes(service.adapters, setup.engine.lora, inference.names).routes()
     if not config.http.disable_fastapi_docs:

@@ -8,9 +8,9 @@ from starlette.responses import Response
 
 import llmkit
 from llmkit.config.options import Section, as_flags, parse_bool
-from llmkit.engine.engine import Engine
 from llmkit.engine.stats import BlockedContent, EngineStatus
 from llmkit.errors import RequestError, UnavailableError
+from llmkit.frontend.service import Service
 from llmkit.server.metrics import MEDIA_TYPE, Metrics
 from llmkit.server.routes import Route
 from llmkit.server.traffic import TrafficMonitor
@@ -50,18 +50,19 @@ class OperationsRoutes:
 
     def __init__(
         self,
-        engine: Engine,
+        service: Service,
         traffic: TrafficMonitor,
         metrics: Metrics,
         model: str,
         sections: Iterable[Section],
     ) -> None:
-        self._engine, self._traffic, self._metrics, self._model = engine, traffic, metrics, model
+        self._service, self._engine = service, service.engine
+        self._traffic, self._metrics, self._model = traffic, metrics, model
         flags = (flag for section in sections for flag in as_flags(section, attached=True))
         self._flags = [flag for flag in flags if not flag.startswith("--model=")]
 
     def routes(self) -> list[Route]:
-        images = "Forget the embeddings of images"
+        images = "Forget resized images and their embeddings"
         return [
             Route("GET", "/health", self.health, "Liveness", public=True),
             Route("GET", "/ready", self.ready, "Readiness", public=True),
@@ -129,7 +130,7 @@ class OperationsRoutes:
         return Reset(success=True)
 
     async def reset_images(self, http: Request) -> Reset:
-        self._engine.reset_encoder_cache()
+        self._service.forget_images()
         return Reset(success=True)
 
     def _probe(self, *, passed: bool) -> Response:

@@ -102,9 +102,21 @@ def test_vllms_names_for_a_value(capsys, caplog, flag, given, resolved, has_noti
     assert (given in caplog.text) == has_notice
 
 
-def test_asking_for_a_models_other_parts_gets_a_notice(capsys, caplog):
-    assert dry_run(capsys, "--no-language-model-only")["language-model-only"] is True
-    assert "--no-language-model-only has no effect" in caplog.text
+def test_a_models_other_parts_are_loaded_unless_they_are_turned_off(capsys):
+    assert dry_run(capsys)["language-model-only"] is False
+    assert dry_run(capsys, "--language-model-only")["language-model-only"] is True
+
+
+@pytest.mark.parametrize(
+    ("words", "limits"),
+    [
+        (["--limit-mm-per-prompt", "image=4, audio=1"], {"image": 4, "audio": 1}),
+        (["--limit-mm-per-prompt", '{"image": {"count": 4}}'], {"image": {"count": 4}}),
+        (["--limit-mm-per-prompt.image", "4"], {"image": 4}),
+    ],
+)
+def test_each_form_of_the_limit_on_images(capsys, words, limits):
+    assert dry_run(capsys, *words)["limit-mm-per-prompt"] == limits
 
 
 def test_a_parsers_own_markers_are_accepted(capsys):

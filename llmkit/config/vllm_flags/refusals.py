@@ -80,7 +80,7 @@ REFUSALS = (
         value("--task", "auto", "generate"),
     ),
     refused(
-        "llmkit takes only text and token ids",
+        "llmkit takes only text, images and token ids",
         switch("--enable-prompt-embeds"),
         switch("--mm-encoder-only"),
         document("--mm-tensor-refs-config"),

@@ -9,6 +9,7 @@ _OPTIONAL = (
     *("--num-gpu-blocks-override", "--kv-offloading-size", "--distributed-executor-backend"),
     *("--spec-method", "--spec-model", "--spec-tokens"),
     *("--lora-modules", "--lora-target-modules", "--max-cpu-loras"),
+    *("--allowed-media-domains", "--allowed-local-media-path"),  # whose defaults allow nothing
 )
 
 UNSET_WORDS = frozenset(

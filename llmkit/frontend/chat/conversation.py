@@ -73,6 +73,7 @@ class Conversation(msgspec.Struct, frozen=True, kw_only=True):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     add_special_tokens: bool = False
+    mm_processor_kwargs: Mapping[str, Any] | None = None  # settings for resizing its images
     truncate_prompt_tokens: int | None = None  # -1 keeps as many as fit
     truncation_side: Literal["left", "right"] = "left"
 

@@ -9,10 +9,14 @@ import msgspec
 from llmkit.errors import RequestError
 from llmkit.frontend.chat.call_ids import restyled_id
 from llmkit.frontend.checks import check_list, short_repr
+from llmkit.frontend.images.inputs import ImageInput, read_image_part
 
 # The parts that hold text, and the key under which each holds it.
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _REASONING_KEYS = {"thinking": "thinking", "reasoning": "text", "reasoning_text": "text"}
+_IMAGE_PART = {"type": "image"}
+
+Part = str | ImageInput
 
 
 class TemplateFeatures(msgspec.Struct, frozen=True, kw_only=True):
@@ -28,16 +32,21 @@ class TemplateFeatures(msgspec.Struct, frozen=True, kw_only=True):
     efforts: Mapping[str, str] = {}  # the nearest level to each reasoning effort that it rejects
     call_ids: str = "long"  # the style of a `CallFormat`
     is_harmony: bool = False
+    image_roles: frozenset[str] = frozenset()  # those for which it writes a part of type image
+    image_marker: str = ""  # the text that stands for an image in a message of any other role
 
 
-def read_messages(messages: object, features: TemplateFeatures) -> list[dict[str, Any]]:
-    """Checks messages, and returns copies in the form that the template can read."""
+def read_messages(
+    messages: object, features: TemplateFeatures
+) -> tuple[list[dict[str, Any]], list[ImageInput]]:
+    """Checks messages. Returns copies in the form that the template can read, and their images."""
     items = check_list("messages", messages, "messages")
     if not items:
         raise RequestError("messages is empty.", "messages")
     read = [_read_message(f"messages[{i}]", item, features) for i, item in enumerate(items)]
     _restyle_ids(read, features.call_ids)
-    return [_with_content(message, features) for message in _arranged(read, features)]
+    images = [part for each in read for part in each["content"] if not isinstance(part, str)]
+    return [_with_content(message, features) for message in _arranged(read, features)], images
 
 
 def parse_arguments(text: str) -> Mapping[str, Any]:
@@ -71,15 +80,21 @@ def _arranged(messages: list[dict[str, Any]], features: TemplateFeatures) -> lis
             is_repeat and not features.takes_consecutive_users
         ):
             first, *rest = message["content"]
-            arranged[-1]["content"] += [f"\n{first}", *rest]  # a line break sets the two apart
+            # A line break sets the two apart.
+            start = [f"\n{first}"] if isinstance(first, str) else ["\n", first]
+            arranged[-1]["content"] += [*start, *rest]
         else:
             arranged.append(message)
     return arranged
 
 
 def _with_content(message: dict[str, Any], features: TemplateFeatures) -> dict[str, Any]:
-    """Turns the message's list of texts into the form that the template reads."""
-    texts = message["content"]
+    """Turns the message's list of texts and images into the form that the template reads."""
+    parts = message["content"]
+    if message["role"] in features.image_roles and not all(isinstance(p, str) for p in parts):
+        typed = [{"type": "text", "text": p} if isinstance(p, str) else _IMAGE_PART for p in parts]
+        return message | {"content": typed}
+    texts = [part if isinstance(part, str) else features.image_marker for part in parts]
     if features.parts == "always" or (features.parts == message["role"] and len(texts) > 1):
         return message | {"content": [{"type": "text", "text": text} for text in texts]}
     return message | {"content": "\n".join(texts)}
@@ -118,26 +133,32 @@ def _read_message(path: str, given: object, features: TemplateFeatures) -> dict[
     return message
 
 
-def _read_content(path: str, content: object, role: str) -> tuple[list[str], str]:
-    """Returns the texts, and the reasoning that some clients send back among them."""
+def _read_content(path: str, content: object, role: str) -> tuple[list[Part], str]:
+    """Returns the texts and images, and the reasoning that some clients send back among them."""
     if isinstance(content, str):
         return [content], ""
     if not isinstance(content, list | tuple):
-        raise _malformed(path, "text or a list of text parts", content)
+        raise _malformed(path, "text or a list of parts", content)
     keys = _TEXT_KEYS | _REASONING_KEYS if role == "assistant" else _TEXT_KEYS
-    texts, thoughts = list[str](), list[str]()
+    texts, thoughts = list[Part](), list[str]()
     for index, part in enumerate(content):
-        if isinstance(part, str):
+        if isinstance(part, str | ImageInput):
             texts.append(part)
             continue
         kind = part.get("type") if isinstance(part, Mapping) else None
         key = isinstance(kind, str) and keys.get(kind)
         if not key:
-            rule = "of type 'text', as this model reads nothing else"
-            raise _malformed(f"{path}[{index}]", rule, kind or part)
+            place = f"{path}[{index}]"
+            if not (image := isinstance(part, Mapping) and read_image_part(place, part)):
+                raise _malformed(place, "of type 'text' or 'image_url'", kind or part)
+            texts.append(image)
+            continue
         if part.get(key, "") is not None:
             text = _read_text(f"{path}[{index}].{key}", part.get(key))
-            (texts if kind in _TEXT_KEYS else thoughts).append(text)
+            if kind in _TEXT_KEYS:
+                texts.append(text)
+            else:
+                thoughts.append(text)
     return texts, "".join(thoughts)
 
 

@@ -138,7 +138,7 @@ async def prepare_chat(
 
 
 def chat_options(config: FrontendConfig, conversation: Conversation) -> ChatOptions:
-    """Returns what the chat template needs. /tokenize uses it too, and renders by itself."""
+    """Returns what shapes the prompt. The routes that count tokens use it too."""
     if conversation.template is not None and not config.trust_request_chat_template:
         raise RequestError(
             "chat_template is code, so this server does not run one from a request. "
@@ -154,6 +154,7 @@ def chat_options(config: FrontendConfig, conversation: Conversation) -> ChatOpti
         template=conversation.template,
         template_kwargs=conversation.template_variables(),
         tools=[*tools, *conversation.template_tools],
+        mm_processor_kwargs=conversation.mm_processor_kwargs,
     )
 
 

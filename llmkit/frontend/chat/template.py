@@ -6,7 +6,7 @@ import json
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jinja2
 import msgspec
@@ -16,8 +16,9 @@ from llmkit.errors import ConfigError, RequestError
 from llmkit.frontend.chat.harmony.detection import is_harmony_template
 from llmkit.frontend.chat.harmony.history import EFFORTS, arrange_messages, complete_tool
 from llmkit.frontend.chat.messages import TemplateFeatures, read_messages
-from llmkit.frontend.chat.template_probes import find_features
+from llmkit.frontend.chat.template_probes import find_features, find_image_roles
 from llmkit.frontend.checks import check_text, short_repr
+from llmkit.frontend.images.inputs import ImageInput
 from llmkit.frontend.tokenization import gemma4
 from llmkit.frontend.tokenization.tokenizer import Tokenizer
 from llmkit.util.text import decode_text
@@ -26,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 
 class ChatOptions(msgspec.Struct, frozen=True, kw_only=True):
-    """What the chat template is given besides the messages."""
+    """What shapes a chat's prompt, besides the messages."""
 
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -34,14 +35,25 @@ class ChatOptions(msgspec.Struct, frozen=True, kw_only=True):
     template: str | None = None
     template_kwargs: Mapping[str, Any] = {}
     tools: Sequence[Mapping[str, Any]] = ()
+    mm_processor_kwargs: Mapping[str, Any] | None = None
+
+
+class ImageSyntax(NamedTuple):
+    """How a model's prompt marks the place of an image."""
+
+    placeholder: str  # the token that the image's tokens will replace
+    marker: str  # what a template writes: that token, with any around it
+    reserved: tuple[str, ...]  # the tokens that the text beside an image must not hold
 
 
 class ChatRenderer:
     """Renders messages as the text of a prompt. It is thread-safe."""
 
-    def __init__(self, tokenizer: Tokenizer, config: FrontendConfig) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, config: FrontendConfig, syntax: ImageSyntax | None = None
+    ) -> None:
         self._tokenizer, self._pretrained = tokenizer, tokenizer.pretrained
-        self._config = config
+        self._config, self._syntax = config, syntax
         self._features = functools.lru_cache(maxsize=8)(self._find_features)
         # transformers would take variables with these names as its own arguments.
         parameters = inspect.signature(self._pretrained.apply_chat_template).parameters
@@ -55,6 +67,37 @@ class ChatRenderer:
             )
 
     def render(self, messages: object, options: ChatOptions) -> str:
+        """Renders messages that may hold only text."""
+        text, images = self._render(messages, options)
+        if images:
+            raise images[0].refusal("is an image, but only text is read here.")
+        return text
+
+    def render_with_images(
+        self, messages: object, options: ChatOptions
+    ) -> tuple[str, list[ImageInput]]:
+        """Returns the text, which has a placeholder for each image, and the images."""
+        text, images = self._render(messages, options)
+        if images and (syntax := self._syntax):
+            # A count alone would pass if the text had a placeholder and the template lost an image.
+            bare, _ = self._render(messages, options, hide_images=True)
+            if token := next((each for each in syntax.reserved if each in bare), None):
+                raise RequestError(
+                    f"messages has images, so its text cannot contain {token}, which this model "
+                    "reads as an image. Remove it.",
+                    "messages",
+                )
+            if (count := text.count(syntax.placeholder)) != len(images):
+                raise RequestError(
+                    f"The chat template shows {count} of the {len(images)} images in messages. "
+                    "Put images in a user's message, or give another with --chat-template.",
+                    "messages",
+                )
+        return text, images
+
+    def _render(
+        self, messages: object, options: ChatOptions, *, hide_images: bool = False
+    ) -> tuple[str, list[ImageInput]]:
         self._check(options)
         tools = list(options.tools) or None  # some templates write a header for an empty list
         try:
@@ -62,7 +105,11 @@ class ChatRenderer:
             features, variables = self._features(template), dict(options.template_kwargs)
             if nearest := features.efforts.get(str(variables.get("reasoning_effort"))):
                 variables["reasoning_effort"] = nearest
-            conversation = read_messages(messages, features)
+            if hide_images:
+                features = msgspec.structs.replace(
+                    features, image_roles=frozenset(), image_marker="image"
+                )
+            conversation, images = read_messages(messages, features)
             if features.is_harmony:
                 conversation = arrange_messages(conversation)
                 tools = tools and [complete_tool(tool) for tool in tools]
@@ -83,7 +130,7 @@ class ChatRenderer:
             ) from error
         if self._tokenizer.is_gemma4 and not text.lstrip().startswith(gemma4.BOS):
             text = gemma4.BOS + text  # a template that was written for llama.cpp may omit it
-        return check_text("messages", text)
+        return check_text("messages", text), images
 
     def _apply(self, conversation: list[dict[str, Any]], template: str, **settings: Any) -> str:
         settings = self._config.default_chat_template_kwargs | settings
@@ -111,9 +158,14 @@ class ChatRenderer:
         return ", ".join(sorted(self._reserved.intersection(variables)))
 
     def _find_features(self, template: str) -> TemplateFeatures:
-        features = find_features(
-            functools.partial(self._apply, template=template), template, self._config
-        )
+        render = functools.partial(self._apply, template=template)
+        features = find_features(render, template, self._config)
+        if syntax := self._syntax:
+            takes_parts = self._config.chat_template_content_format != "string"
+            roles = find_image_roles(render, syntax.placeholder) if takes_parts else frozenset()
+            features = msgspec.structs.replace(
+                features, image_roles=roles, image_marker=syntax.marker
+            )
         if is_harmony_template(template, self._tokenizer):
             return msgspec.structs.replace(features, is_harmony=True, efforts=EFFORTS)
         return features
@@ -135,6 +187,13 @@ def load_chat_template(value: str) -> str:
     except jinja2.TemplateSyntaxError as error:
         raise ConfigError(f"{source} has an error on line {error.lineno}: {error}") from None
     return template
+
+
+def processor_template(folder: Path) -> str | None:
+    """Returns the template in chat_template.json, which transformers gives only to a processor."""
+    path = folder / "chat_template.json"
+    is_used = path.is_file() and not path.with_suffix(".jinja").exists()
+    return _read(path) if is_used else None
 
 
 def _is_template(text: str) -> bool:

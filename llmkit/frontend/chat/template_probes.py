@@ -47,6 +47,25 @@ def find_features(render: Render, template: str, config: FrontendConfig) -> Temp
     )
 
 
+def find_image_roles(render: Render, placeholder: str) -> frozenset[str]:
+    """Returns the roles for which the template writes a placeholder, given an image as a part."""
+    parts = [{"type": "image"}, *_as_parts(_PROBE)]
+    call_id, function = "call00001", {"name": "probe", "arguments": {}}
+    call = {"id": call_id, "type": "function", "function": function}
+    conversations: dict[str, list[dict[str, Any]]] = {
+        "user": [{"role": "user", "content": parts}],
+        "tool": [
+            {"role": "user", "content": _TEXTS[1]},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "content": parts, "tool_call_id": call_id},
+        ],
+    }
+    texts = {role: _rendered(render, messages, {}) for role, messages in conversations.items()}
+    return frozenset(
+        role for role, text in texts.items() if text.count(placeholder) == 1 and _PROBE in text
+    )
+
+
 def _find_use_of_parts(
     render: Render, config: FrontendConfig
 ) -> Literal["never", "user", "always"]:

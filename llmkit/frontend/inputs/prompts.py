@@ -1,4 +1,4 @@
-"""Tokenizes and checks prompts, which may be texts, token ids or chat messages."""
+"""Tokenizes and checks prompts, which may be texts, token ids or chat messages, with images."""
 
 from collections.abc import Callable, Sequence
 from typing import Literal
@@ -6,9 +6,16 @@ from typing import Literal
 import msgspec
 
 from llmkit.config.frontend import FrontendConfig
+from llmkit.engine.crops import PlacedCrop, place_crops
 from llmkit.errors import PromptTooLongError, RequestError
 from llmkit.frontend.chat.template import ChatOptions, ChatRenderer
 from llmkit.frontend.checks import check_text, check_token_ids, invalid_value
+from llmkit.frontend.images.inputs import ImageInput
+from llmkit.frontend.images.messages import ProcessedImage
+from llmkit.frontend.images.reader import ImageReader
+from llmkit.frontend.images.support import TEXT_ONLY
+from llmkit.frontend.images.truncation import image_spans, widen_cut
+from llmkit.frontend.prompt_types import ImagePrompt
 from llmkit.frontend.thread_pools import pool_for, size_of
 from llmkit.frontend.tokenization.detokenizer import Detokenizer
 from llmkit.frontend.tokenization.tokenizer import Tokenizer
@@ -25,6 +32,7 @@ class Prompt(msgspec.Struct, frozen=True):
     token_ids: list[int]  # at least one, all within the model's vocabulary
     text: str | None = None  # None if it came as token ids, or was truncated
     opening: int = 0  # of a truncated text: the tokens, such as a BOS, that tokenizing put first
+    crops: tuple[PlacedCrop, ...] = ()  # of its images, for each of which `text` has one token
 
 
 class Truncation(msgspec.Struct, frozen=True):
@@ -32,6 +40,11 @@ class Truncation(msgspec.Struct, frozen=True):
 
     keep: int  # tokens
     side: Literal["left", "right"]  # the side from which tokens are dropped
+
+    def cut(self, length: int, opening: int) -> range:
+        """The positions to drop. A BOS that tokenizing added stays, as it does in transformers."""
+        head = self.keep if self.side == "right" else min(opening, self.keep)
+        return range(head, length - self.keep + head)
 
 
 def resolve_truncation(
@@ -55,10 +68,17 @@ class PromptEncoder:
     """Tokenizes in threads, so that a long prompt stalls neither streams nor other prompts."""
 
     def __init__(
-        self, tokenizer: Tokenizer, config: FrontendConfig, vocab_size: int, max_model_len: int
+        self,
+        tokenizer: Tokenizer,
+        config: FrontendConfig,
+        vocab_size: int,
+        max_model_len: int,
+        images: ImageReader | str = TEXT_ONLY,
     ) -> None:
-        self._tokenizer = tokenizer
-        self._renderer = ChatRenderer(tokenizer, config)
+        """`images` reads images, or says why they are refused."""
+        self._tokenizer, self._images = tokenizer, images
+        syntax = None if isinstance(images, str) else images.placeholders.syntax
+        self._renderer = ChatRenderer(tokenizer, config, syntax)
         self._vocab_size = vocab_size
         self._max_model_len = max_model_len
 
@@ -73,20 +93,39 @@ class PromptEncoder:
         """`check` gets each prompt before the next is tokenized, and may refuse the request."""
         return await self._encode_each("prompt", prompts, add_special_tokens, truncation, check)
 
+    async def encode_one(self, prompt: str | list[int] | ImagePrompt) -> Prompt:
+        if isinstance(prompt, ImagePrompt):
+            return await self._encode_with_images("prompt", prompt, True, None)
+        return (await self.encode([prompt]))[0]
+
     async def encode_chat(
         self, messages: object, options: ChatOptions, truncation: Truncation | None = None
     ) -> Prompt:
         if truncation is None and isinstance(messages, list) and len(messages) > _MANY_MESSAGES:
             await self._refuse_too_many(messages, options)
-        text = await self.render(messages, options)
+        text, images = await self._render(messages, options)
+        if images:
+            given = ImagePrompt(text, images, options.mm_processor_kwargs)
+            special = options.add_special_tokens
+            return await self._encode_with_images("messages", given, special, truncation)
         [prompt] = await self._encode_each(
             "messages", [text], options.add_special_tokens, truncation
         )
         return prompt
 
     async def render(self, messages: object, options: ChatOptions) -> str:
+        """Renders messages that may hold only text."""
         pool = pool_for(size_of(messages, options))
         return await pool.run(lambda: self._renderer.render(messages, options))
+
+    async def tokenize_chat(self, messages: object, options: ChatOptions) -> list[int]:
+        """Returns the tokens of a chat and of its images, even if they exceed the context."""
+        text, images = await self._render(messages, options)
+        if images:
+            reader = self._reader_for(images)
+            processed = await reader.read(images, options.mm_processor_kwargs, must_fit=False)
+            text = reader.placeholders.expand_text(text, processed)
+        return await self.tokenize("messages", text, add_special_tokens=options.add_special_tokens)
 
     async def tokenize(self, name: str, text: str, *, add_special_tokens: bool) -> list[int]:
         """Tokenizes any text, even one that is empty or exceeds the context. Errors use `name`."""
@@ -111,6 +150,47 @@ class PromptEncoder:
         convert = self._tokenizer.pretrained.convert_ids_to_tokens
         return await pool_for(len(token_ids)).run(lambda: list(convert(token_ids)))
 
+    async def _render(self, messages: object, options: ChatOptions) -> tuple[str, list[ImageInput]]:
+        pool = pool_for(size_of(messages, options))
+        return await pool.run(lambda: self._renderer.render_with_images(messages, options))
+
+    def _reader_for(self, images: Sequence[ImageInput]) -> ImageReader:
+        if isinstance(self._images, str):
+            raise images[0].refusal(f"is an image, but {self._images}.")
+        return self._images
+
+    async def _encode_with_images(
+        self, name: str, given: ImagePrompt, add_special_tokens: bool, truncation: Truncation | None
+    ) -> Prompt:
+        reader, prompt = self._reader_for(given.images), given.prompt
+        placeholders, text = reader.placeholders, prompt if isinstance(prompt, str) else None
+        if text is not None:
+            placeholders.check_count(text, len(given.images))
+        images = await reader.read(given.images, given.overrides, must_fit=truncation is None)
+        if isinstance(prompt, str):
+            expanded = placeholders.expand_text(prompt, images)
+            ids = await self.tokenize(name, expanded, add_special_tokens=add_special_tokens)
+        else:
+            ids = await pool_for(len(prompt)).run(lambda: placeholders.expand_ids(prompt, images))
+
+        def work() -> Prompt:
+            whole = _with_crops(reader, check_token_ids(name, ids, self._vocab_size), images, text)
+            if truncation is None or len(ids) <= truncation.keep:
+                return whole
+            opening = self._tokenizer.opening_len if add_special_tokens else 0
+            spans = image_spans(placeholders, images, whole.crops)
+            cut = widen_cut(truncation.cut(len(ids), opening), spans, truncation.side)
+            if not (kept := ids[: cut.start] + ids[cut.stop :]):
+                raise RequestError(
+                    "truncate_prompt_tokens would keep only a part of an image. Raise it.",
+                    "truncate_prompt_tokens",
+                )
+            pairs = zip(images, spans, strict=True)
+            left = [image for image, span in pairs if span[len(span) // 2] not in cut]
+            return _with_crops(reader, kept, left, None)
+
+        return await pool_for(len(ids)).run(work)
+
     async def _refuse_too_many(self, messages: list[object], options: ChatOptions) -> None:
         """Refuses a conversation of which a small part already overflows the context.
 
@@ -121,7 +201,7 @@ class PromptEncoder:
             omitted = (len(messages) - len(messages) // divisor) // 2 * 2
             part = messages[:2] + messages[2 + omitted :]
             try:
-                text = await self.render(part, options)
+                text, _ = await self._render(part, options)
             except RequestError:  # the whole may be valid, and if not, its error names the place
                 return
             if (
@@ -177,9 +257,8 @@ class PromptEncoder:
             raise RequestError(f"{name} is empty: the model needs at least one token.", name)
         if truncation is None or len(token_ids) <= truncation.keep:
             return Prompt(token_ids, text)
-        # A BOS that tokenizing added stays, as it does when transformers truncates.
-        head = truncation.keep if truncation.side == "right" else min(opening, truncation.keep)
-        kept = token_ids[:head] + token_ids[len(token_ids) - truncation.keep + head :]
+        cut = truncation.cut(len(token_ids), opening)
+        kept = token_ids[: cut.start] + token_ids[cut.stop :]
         return Prompt(kept, opening=min(opening, len(kept)))
 
     def _shorten(self, text: str, name: str, truncation: Truncation | None) -> str:
@@ -206,6 +285,13 @@ class PromptEncoder:
                 len(text) // self._tokenizer.longest_token,
                 self._max_model_len - 1,
             )
+
+
+def _with_crops(
+    reader: ImageReader, ids: list[int], images: Sequence[ProcessedImage], text: str | None
+) -> Prompt:
+    crops = [crop for image in images for crop in image.crops]
+    return Prompt(ids, text, crops=place_crops(reader.vision, ids, crops))
 
 
 def text_and_offsets(tokenizer: Tokenizer, prompt: Prompt) -> tuple[str, list[int]]:

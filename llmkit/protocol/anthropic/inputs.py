@@ -5,6 +5,8 @@ from typing import Any
 
 from llmkit.errors import RequestError
 from llmkit.frontend.chat.conversation import Conversation, OutputConstraint
+from llmkit.frontend.chat.messages import Part
+from llmkit.frontend.images.inputs import ImageInput
 from llmkit.protocol.anthropic import wire
 from llmkit.protocol.anthropic.tools import VisibleTools, read_tool_choice
 from llmkit.protocol.common.errors import unreadable
@@ -35,6 +37,7 @@ def translate(request: wire.CountTokensRequest, max_model_len: int) -> Conversat
         constraint=_read_format(request),
         thinking_token_budget=None if thinking.type == "disabled" else thinking.budget_tokens,
         template_kwargs=_template_variables(request, messages),
+        mm_processor_kwargs=request.mm_processor_kwargs,
         add_generation_prompt=not is_prefill,
         continue_final_message=is_prefill,
         # Clients ask for what Anthropic's models allow, which may exceed this model's context.
@@ -58,9 +61,9 @@ def _read_messages(request: wire.CountTokensRequest, tools: VisibleTools) -> lis
             raise RequestError(f"messages[{index}].content is empty.", "messages")
         if message.role == "assistant":
             history.add_text("")  # even an empty message is a turn
-        texts = _add_blocks(history, tools, message, f"messages[{index}]")
-        if texts and not is_cleared:
-            history.add(message.role, texts)
+        parts = _add_blocks(history, tools, message, f"messages[{index}]")
+        if parts and not is_cleared:
+            history.add(message.role, parts)
     return history.finish()
 
 
@@ -72,9 +75,9 @@ def _system_texts(system: str | list[wire.TextBlock] | None) -> Iterator[str]:
 
 def _add_blocks(
     history: History, tools: VisibleTools, message: wire.InputMessage, path: str
-) -> list[str]:
-    """Adds an assistant's blocks and tool results, and returns the texts that are left."""
-    role, content, texts = message.role, message.content, list[str]()
+) -> list[Part]:
+    """Adds an assistant's blocks and tool results, and returns the texts and images left."""
+    role, content, parts = message.role, message.content, list[Part]()
     for index, block in enumerate(
         [wire.TextBlock(content)] if isinstance(content, str) else content
     ):
@@ -83,7 +86,7 @@ def _add_blocks(
             case wire.TextBlock(), "assistant":
                 history.add_text(block.text)
             case wire.TextBlock(), _:
-                texts.append(block.text)
+                parts.append(block.text)
             case wire.ThinkingBlock(), "assistant":
                 history.add_reasoning(block.thinking or decode_reasoning(block.signature))
             case wire.RedactedThinkingBlock(), "assistant":
@@ -91,42 +94,49 @@ def _add_blocks(
             case wire.ToolUseBlock(), "assistant":
                 history.add_call(block.id, block.name, block.input)
             case wire.ToolResultBlock(), "user":
-                history.add_result(block.tool_use_id, _result_texts(block, tools, place))
+                history.add_result(block.tool_use_id, _result_parts(block, tools, place))
             case wire.ToolAdditionBlock(), _:
                 tools.add(block.tool, place)
             case wire.ToolRemovalBlock(), _:
                 tools.remove(block.tool)
             case wire.ImageBlock() | wire.DocumentBlock(), "user":
-                texts.append(_document_text(block, place))
+                parts.append(_read_attachment(block, place))
             case _:
                 raise RequestError(
                     f"{place} is of type {block.__struct_config__.tag!r}, which a message of the "
                     f"role {role!r} cannot have.",
                     "messages",
                 )
-    return texts
+    return parts
 
 
-def _result_texts(result: wire.ToolResultBlock, tools: VisibleTools, path: str) -> list[str]:
-    content, texts = result.content or "", []
+def _result_parts(result: wire.ToolResultBlock, tools: VisibleTools, path: str) -> list[Part]:
+    content, parts = result.content or "", list[Part]()
     for index, block in enumerate(
         [wire.TextBlock(content)] if isinstance(content, str) else content
     ):
         if isinstance(block, wire.TextBlock):
-            texts.append(block.text)
+            parts.append(block.text)
         elif isinstance(block, wire.ToolReferenceBlock):
             tools.show(block.tool_name)
-            texts.append(f"The tool {block.tool_name} is now available.")
+            parts.append(f"The tool {block.tool_name} is now available.")
         else:
-            texts.append(_document_text(block, f"{path}.content[{index}]"))
+            parts.append(_read_attachment(block, f"{path}.content[{index}]"))
     if result.is_error:  # chat templates have no such flag
-        texts[0] = f"Error: {texts[0]}"
-    return texts
+        first = parts[0]
+        parts[:1] = [f"Error: {first}"] if isinstance(first, str) else ["Error:", first]
+    return parts
 
 
-def _document_text(block: wire.ImageBlock | wire.DocumentBlock, path: str) -> str:
+def _read_image(source: wire.ImageSource, path: str) -> ImageInput:
+    if source.type not in ("base64", "url"):
+        raise RequestError(f"{path}.source must be of type 'base64' or 'url'.", "messages")
+    return ImageInput(source.url if source.type == "url" else f"data:;base64,{source.data}", path)
+
+
+def _read_attachment(block: wire.ImageBlock | wire.DocumentBlock, path: str) -> Part:
     if isinstance(block, wire.ImageBlock):
-        raise unreadable(path, "image")
+        return _read_image(block.source, path)
     if block.source.type != "text":
         raise unreadable(f"{path}.source", block.source.type[:50])
     return "\n".join(filter(None, (block.title, block.context, block.source.data)))

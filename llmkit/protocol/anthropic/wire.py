@@ -34,8 +34,14 @@ class ToolUseBlock(_Typed, frozen=True, tag="tool_use"):
     input: Mapping[str, Any]
 
 
+class ImageSource(msgspec.Struct, frozen=True):
+    type: str  # base64 or url
+    data: str = ""
+    url: str = ""
+
+
 class ImageBlock(_Typed, frozen=True, tag="image"):
-    """The model reads only text, so this is refused by name."""
+    source: ImageSource
 
 
 class DocumentSource(msgspec.Struct, frozen=True):
@@ -161,6 +167,7 @@ class CountTokensRequest(SamplingRequest, frozen=True, kw_only=True):
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None  # an older name for `output_config.format`
     chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
+    mm_processor_kwargs: dict[str, Any] | None = None
 
 
 class MessagesRequest(CountTokensRequest, frozen=True, kw_only=True):

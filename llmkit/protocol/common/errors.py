@@ -55,9 +55,11 @@ class Failure(NamedTuple):
 
 
 def unreadable(path: str, kind: str) -> RequestError:
-    """Returns the error for content that is not text."""
+    """Returns the error for content that is neither text nor an image."""
     field = path.partition("[")[0]
-    return RequestError(f"{path} is of type {kind!r}, but this model reads only text.", field)
+    return RequestError(
+        f"{path} is of type {kind!r}, but llmkit reads only text and images.", field
+    )
 
 
 @contextmanager

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
+from llmkit.frontend.chat.messages import Part
+
 
 class _Turn:
     """An assistant's message, whose texts are joined at the end."""
@@ -20,15 +22,15 @@ class History:
         self._messages: list[dict[str, Any]] = []
         self._turn: _Turn | None = None
 
-    def add(self, role: str, texts: Iterable[str], **fields: str) -> None:
+    def add(self, role: str, given: Iterable[Part], **fields: str) -> None:
         """Adds a message that is not the assistant's."""
         self.end_turn()
-        parts = list(texts)
-        content = parts if len(parts) > 1 else "".join(parts)
+        parts = list(given) or [""]
+        content = parts[0] if len(parts) == 1 and isinstance(parts[0], str) else parts
         self._messages.append({"role": role, "content": content, **fields})
 
-    def add_result(self, call_id: str, texts: Iterable[str]) -> None:
-        self.add("tool", texts, tool_call_id=call_id)
+    def add_result(self, call_id: str, parts: Iterable[Part]) -> None:
+        self.add("tool", parts, tool_call_id=call_id)
 
     def add_reasoning(self, text: str) -> None:
         if text:

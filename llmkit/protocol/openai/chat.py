@@ -56,6 +56,7 @@ def to_conversation(request: ChatRequest) -> Conversation:
         thinking_token_budget=None if budget == -1 else budget,
         template=request.chat_template,
         template_kwargs=request.chat_template_kwargs,
+        mm_processor_kwargs=request.mm_processor_kwargs,
         add_generation_prompt=request.add_generation_prompt,
         continue_final_message=request.continue_final_message,
         add_special_tokens=request.add_special_tokens,

@@ -148,6 +148,7 @@ class ChatRequest(GenerationRequest, frozen=True, kw_only=True):
     continue_final_message: bool = False
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
+    mm_processor_kwargs: dict[str, Any] | None = None
     tools: list[Tool] = msgspec.field(default_factory=list)
     tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
@@ -172,6 +173,7 @@ class TokenizeRequest(ModelRequest, frozen=True, kw_only=True):
     continue_final_message: bool = False
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
+    mm_processor_kwargs: dict[str, Any] | None = None
     reasoning_effort: ReasoningEffort | None = None
 
     def check_parsed(self) -> None:

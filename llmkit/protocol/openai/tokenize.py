@@ -14,11 +14,10 @@ async def tokenize(service: Service, request: TokenizeRequest) -> TokenizeRespon
         raise RequestError("Send either prompt or messages.", "prompt")
     if request.prompt is None:
         options = chat_options(service.config, _to_conversation(request))
-        text = await service.encoder.render(request.messages, options)
-        name, special = "messages", bool(request.add_special_tokens)
+        tokens = await service.encoder.tokenize_chat(request.messages, options)
     else:
-        text, name, special = request.prompt, "prompt", request.add_special_tokens is not False
-    tokens = await service.encoder.tokenize(name, text, add_special_tokens=special)
+        text, special = request.prompt, request.add_special_tokens is not False
+        tokens = await service.encoder.tokenize("prompt", text, add_special_tokens=special)
     return TokenizeResponse(
         count=len(tokens),
         max_model_len=service.engine.max_model_len,
@@ -52,6 +51,8 @@ def _to_conversation(request: TokenizeRequest) -> Conversation:
         reasoning_effort=request.reasoning_effort,
         template=request.chat_template,
         template_kwargs=request.chat_template_kwargs,
+        mm_processor_kwargs=request.mm_processor_kwargs,
+        add_special_tokens=bool(request.add_special_tokens),
         add_generation_prompt=request.add_generation_prompt,
         continue_final_message=request.continue_final_message,
     )

@@ -7,7 +7,9 @@ import msgspec
 
 from llmkit.errors import RequestError
 from llmkit.frontend.chat.conversation import Conversation, OutputConstraint
+from llmkit.frontend.chat.messages import Part
 from llmkit.frontend.constraints.params import StructuredOutputsParams
+from llmkit.frontend.images.inputs import ImageInput
 from llmkit.protocol.common.errors import BodyTooLargeError, unreadable
 from llmkit.protocol.common.history import History
 from llmkit.protocol.common.json_shape import check_arguments
@@ -96,6 +98,7 @@ def translate(
         reasoning_effort=request.reasoning.effort,
         thinking_token_budget=None if budget == -1 else budget,
         template_kwargs=request.chat_template_kwargs,
+        mm_processor_kwargs=request.mm_processor_kwargs,
         max_tokens=length and min(length, max_model_len),
         logprobs=request.wants_logprobs,
         top_logprobs=request.top_logprobs,
@@ -126,7 +129,7 @@ def _add_item(history: History, item: items.Item, path: str) -> None:
             history.end_answer()
             history.add_text("".join(_texts(item.content, f"{path}.content")))
         case items.MessageItem():
-            history.add(item.role, _texts(item.content, f"{path}.content"))
+            history.add(item.role, _parts(item.content, f"{path}.content"))
         case items.ReasoningItem():
             history.end_answer()
             history.add_reasoning(
@@ -140,17 +143,30 @@ def _add_item(history: History, item: items.Item, path: str) -> None:
             arguments = {CUSTOM_INPUT: item.input}
             history.add_call(item.call_id, flat_name(item.name, item.namespace), arguments)
         case items.FunctionOutputItem():
-            history.add_result(item.call_id, _texts(item.output, f"{path}.output"))
+            history.add_result(item.call_id, _parts(item.output, f"{path}.output"))
 
 
-def _texts(content: items.Content, path: str) -> Iterator[str]:
+def _parts(content: items.Content, path: str) -> Iterator[Part]:
     if isinstance(content, str):
         yield content
         return
     for index, part in enumerate(content):
-        if isinstance(part, items.InputImage | items.InputFile | items.InputAudio):
+        if isinstance(part, items.InputFile | items.InputAudio):
             raise unreadable(f"{path}[{index}]", str(part.__struct_config__.tag))
-        yield part.refusal if isinstance(part, items.Refusal) else part.text
+        if isinstance(part, items.InputImage):
+            image = ImageInput(part.image_url, f"{path}[{index}]", "input")
+            if part.image_url is None:
+                raise image.refusal("needs an image_url. llmkit stores no files.")
+            yield image
+        else:
+            yield part.refusal if isinstance(part, items.Refusal) else part.text
+
+
+def _texts(content: items.Content, path: str) -> Iterator[str]:
+    for part in _parts(content, path):
+        if isinstance(part, ImageInput):
+            raise part.refusal("is an image, which an assistant's message cannot have.")
+        yield part
 
 
 def _read_format(text_format: TextFormat | None) -> OutputConstraint:

@@ -29,15 +29,15 @@ class Refusal(_Typed, tag="refusal"):
 
 
 class InputImage(_Typed, tag="input_image"):
-    """The model reads only text, so this is refused by name."""
+    image_url: str | None = None  # it is missing if the image is a `file_id`, which is refused
 
 
 class InputFile(_Typed, tag="input_file"):
-    """The model reads only text, so this is refused by name."""
+    """This is refused by name."""
 
 
 class InputAudio(_Typed, tag="input_audio"):
-    """The model reads only text, so this is refused by name."""
+    """This is refused by name."""
 
 
 class ReasoningText(_Typed, tag="reasoning_text"):

@@ -70,6 +70,7 @@ class ResponsesRequest(SamplingRequest, frozen=True, kw_only=True):
     top_logprobs: int = 0
     metadata: dict[str, Any] = msgspec.field(default_factory=dict)
     chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
+    mm_processor_kwargs: dict[str, Any] | None = None
     thinking_token_budget: ThinkingBudget = -1
 
     @property

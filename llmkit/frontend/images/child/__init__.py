@@ -1,0 +1,1 @@
+"""The child process that decodes and resizes images. No decoder runs in the host."""
