@@ -11,7 +11,7 @@ HelpRow = tuple[str, str]  # a flag's names, and its description
 _UNSUPPORTED = "vLLM flags that llmkit lacks"
 # The sections that hold the flags of each group in vLLM's help.
 _VLLM_GROUPS = {
-    "frontend": ("Server", "Keys, TLS and CORS", "Logs", "Text and sampling"),
+    "frontend": ("Server", "Keys, TLS and CORS", "Logs", "Text, images and sampling"),
     "modelconfig": ("Model",),
     "loadconfig": ("Model",),
     "cacheconfig": ("KV cache", "KV tiers"),

@@ -150,8 +150,12 @@ def _answer(
     from llmkit.frontend.service import prepare
     from llmkit.frontend.single_prompt import stream_answer, write_vector
 
-    sources = [_read_image(name, MAX_FILE_BYTES + 1) for name in image_files]
-    images = [ImageInput(each, f"Image {n}") for n, each in enumerate(sources, 1)]
+    images = [
+        ImageInput(name, f"Image {number}")  # which needs the same flags as in a request
+        if name.startswith(("http://", "https://", "data:"))
+        else ImageInput(_read_file(name, MAX_FILE_BYTES + 1), name)
+        for number, name in enumerate(image_files, 1)
+    ]
     setup = prepare(engine, frontend, adapters)
     if images and isinstance(setup.images, str):
         raise ConfigError(f"--image cannot be used: {setup.images}.")
@@ -173,10 +177,7 @@ def _answer(
     )
 
 
-def _read_image(name: str, most_bytes: int) -> bytes | str:
-    """Returns a file's bytes. A URL stays a URL, and needs the same flags as in a request."""
-    if name.startswith(("http://", "https://", "data:")):
-        return name
+def _read_file(name: str, most_bytes: int) -> bytes:
     try:
         with Path(name).expanduser().open("rb") as file:
             return file.read(most_bytes)

@@ -11,7 +11,7 @@ _KEYS = ("reasoning_parser", "reasoning_start_str", "reasoning_end_str")
 
 
 class ReasoningConfig(Section, frozen=True, kw_only=True):
-    """Text and sampling"""
+    """Text, images and sampling"""
 
     reasoning_config: Annotated[
         dict[str, Any],

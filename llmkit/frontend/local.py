@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec.structs import replace
+
 from llmkit.config.engine import EngineConfig
 from llmkit.config.frontend import API_ONLY, FrontendConfig, LogprobsMode
 from llmkit.config.options import build_section
@@ -19,7 +21,6 @@ _LOCAL_DEFAULTS = {
     "max_num_queued_reqs": None,
     "max_num_queued_tokens": None,
     "trust_request_chat_template": True,
-    "trust_request_mm_kwargs": True,
 }
 
 
@@ -70,6 +71,8 @@ def start_model(
         for name, value in {"model": model, **_LOCAL_DEFAULTS, **options}.items()
     }
     setup = prepare(EngineConfig.from_options(values), build_section(FrontendConfig, values))
+    if "trust_request_mm_kwargs" not in options:  # set earlier, it would get a text model's notice
+        setup = replace(setup, frontend=replace(setup.frontend, trust_request_mm_kwargs=True))
     background, spec = BackgroundService(setup), setup.checkpoint.spec
     return background, LoadedModelConfig(
         model=setup.engine.model.model,

@@ -83,7 +83,7 @@ class Placeholders:
 
     def _wrong_count(self, count: int, images: int) -> RequestError:
         return RequestError(
-            f"prompt has {count} placeholders for {images} images. "
-            f"Write {self.syntax.marker} once for each image.",
+            f"prompt must have {self.syntax.marker} once for each image. "
+            f"That makes {images}, not {count}.",
             "prompt",
         )

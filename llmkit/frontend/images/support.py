@@ -57,11 +57,6 @@ def find_image_support(
 def _refusing(reason: str, config: FrontendConfig, options: tuple[str, ...]) -> str:
     defaults = FrontendConfig()
     for name in options:
-        # `LLM` trusts its caller by default, so that switch may not have been given.
-        if (
-            (value := getattr(config, name))
-            and value is not True
-            and value != getattr(defaults, name)
-        ):
+        if (value := getattr(config, name)) and value != getattr(defaults, name):
             logger.warning("%s has no effect: %s.", flag_name(name), reason)
     return reason

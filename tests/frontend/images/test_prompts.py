@@ -23,6 +23,7 @@ from llmkit.frontend.prompt_types import read_prompt
 from llmkit.frontend.service import prepare
 from llmkit.frontend.tokenization.tokenizer import Tokenizer
 from tests.support.pictures import data_url, image_tokenizer, noise, saved, square, user
+from tests.support.servers import has_ended
 from tests.support.vision import BEGIN, END, IMAGE
 
 RED, BLUE = square("red"), square("blue")
@@ -161,11 +162,11 @@ def test_a_cached_image_skips_the_process(encoder, reader, monkeypatch):
 
 
 def decoders():
-    children = psutil.Process().children()
+    children = (each for each in psutil.Process().children() if not has_ended(each))
     return [c for c in children if process.child.__name__ in c.cmdline()]
 
 
-def test_a_crash_costs_one_request(encoder, monkeypatch):
+def test_a_crash_costs_one_request(encoder, reader, monkeypatch):
     accept = process._decode_accepted
 
     def crash(message):
@@ -176,8 +177,8 @@ def test_a_crash_costs_one_request(encoder, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(process, "_decode_accepted", crash)
         # The reply is larger than a socket's buffer, so the process cannot have finished.
-        patch.setitem(encoder._images._support.settings, "min_pixels", 2**20)
-        patch.setitem(encoder._images._support.settings, "max_pixels", 2**20)
+        patch.setitem(reader._support.settings, "min_pixels", 2**20)
+        patch.setitem(reader._support.settings, "max_pixels", 2**20)
         with pytest.raises(RequestError, match=r"content\[0\] crashed the image decoder"):
             chat(encoder, user(noise(64, 64, 1)), truncation=Truncation(9, "left"))
     assert chat(encoder, user(noise(64, 64, 1))).crops
