@@ -11,7 +11,7 @@ PEERS_INSTALLED := .venv/.installed-peers
 # Most tests wait for one process to start, and the tests of a file share their servers.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-.PHONY: help install install-cluster serve lint test test-default test-all test-versions test-clients test-cluster simulate soak bench-recovery bench-host bench-embeddings bench-lora bench-accuracy bench-starved bench-cluster gpu-wheels gpu-check
+.PHONY: help install install-cluster serve lint test test-default test-all test-versions test-clients test-cluster simulate soak bench-recovery bench-host bench-embeddings bench-images bench-lora bench-accuracy bench-starved bench-cluster gpu-wheels gpu-check
 
 help:
 	@echo 'make serve [MODEL=id-or-folder] [ARGS="--port 8001"]   serve a model'
@@ -25,6 +25,7 @@ help:
 	@echo 'make bench-recovery [ARGS="--cases kill"]              time detection and recovery'
 	@echo 'make bench-host                                        time the host, with a worker that costs nothing'
 	@echo 'make bench-embeddings [ARGS="--memory 1000000"]        compare with sentence-transformers and ONNX Runtime'
+	@echo 'make bench-images [ARGS="--rounds 5"]                  compare the first token for an image with transformers'
 	@echo 'make bench-lora [ARGS="--rank 64"]                     compare the throughput of adapters with the base model'
 	@echo 'make bench-accuracy                                    check the benchmark client in real time'
 	@echo 'make bench-starved                                     check that a starved worker is not taken for hung'
@@ -89,6 +90,9 @@ bench-host: $(INSTALLED)
 
 bench-embeddings: $(PEERS_INSTALLED)
 	$(BIN)/python -m benchmarks.embeddings $(ARGS)
+
+bench-images: $(INSTALLED)
+	$(BIN)/python -m benchmarks.images $(ARGS)
 
 bench-lora: $(INSTALLED)
 	$(BIN)/python -m benchmarks.lora --model "$(MODEL)" $(ARGS)

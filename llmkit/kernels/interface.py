@@ -146,8 +146,11 @@ class Kernels(ABC):
         self.write_rows(matrix, 0, weight)
         return self.finish(matrix)
 
-    def finish(self, matrix: Matrix) -> Matrix:
-        """Return the final form of a matrix, once all of its rows are written."""
+    def finish(self, matrix: Matrix, *, many_rows: bool = False) -> Matrix:
+        """Return the final form of a matrix, once all of its rows are written.
+
+        With `many_rows`, only `linear` uses it, on enough rows to be bound by arithmetic.
+        """
         return matrix
 
     @abstractmethod

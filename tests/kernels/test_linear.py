@@ -33,6 +33,27 @@ def test_linear_is_right_and_invariant(cpu, rows, outputs, inputs, dtype, biased
     assert torch.equal(cpu.unpack(matrix), weight)
 
 
+@given(st.integers(1, 40), st.integers(1, 150), st.integers(1, 100), st.booleans())
+@example(200, 700, 1602, True)
+def test_a_matrix_for_many_rows_is_right_and_invariant(cpu, rows, outputs, inputs, biased):
+    """With AVX-512 BF16 and an even number of inputs, it rounds them to bfloat16."""
+    torch.manual_seed(rows)
+    weight, x = (torch.randn(outputs, inputs) / inputs**0.5).bfloat16(), torch.randn(rows, inputs)
+    bias = torch.randn(outputs) if biased else None
+    cpu.write_rows(matrix := cpu.new_matrix(outputs, inputs, weight.dtype, bias), 0, weight)
+    matrix = cpu.finish(matrix, many_rows=True)
+    x[0, 0] = 1 + 2**-8  # halfway between two bfloat16 values
+
+    together = multiply(cpu, x, matrix)
+
+    exact = cpu.rounded(x, matrix).double() @ weight.double().T + (bias if biased else 0)
+    torch.testing.assert_close(together, exact.float(), atol=2e-5, rtol=1e-5)
+    assert torch.equal(torch.cat([multiply(cpu, part, matrix) for part in x.split(5)]), together)
+    assert torch.equal(cpu.unpack(matrix), weight)
+    x.view(torch.int32)[-1, -1] = 0x7FFFFFFF  # a NaN that rounding must not carry into a zero
+    assert multiply(cpu, x, matrix)[-1].isnan().all()
+
+
 def test_reference_linear_is_right_across_its_slices(reference):
     torch.manual_seed(0)
     weight, bias, x = torch.randn(3000, 500).bfloat16(), torch.randn(3000), torch.randn(3, 500)

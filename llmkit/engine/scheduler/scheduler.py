@@ -65,7 +65,7 @@ class Scheduler:
         self._running, self._waiting = RequestQueue(), RequestQueue()
         self._free_slots = list(range(limits.max_seqs - 1, -1, -1))
         self._adapters = AdapterSlots(limits, self._waiting)
-        self.encoder_cache = limits.images and EncoderCache(limits.images)
+        self.encoder_cache = EncoderCache(limits.images) if limits.images else None
         self._draining = 0  # evicted placements whose slots and blocks in-flight steps still pin
         self.step_size = StepSize(limits.max_tokens, limits.max_seqs)  # the supervisor may lower it
         self._budget = limits.max_tokens

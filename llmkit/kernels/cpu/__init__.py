@@ -14,6 +14,7 @@ from llmkit.errors import ConfigError
 from llmkit.kernels.codes import Codes, Coding
 from llmkit.kernels.cpu import (
     attention,
+    bf16_pairs,
     checksums,
     codes,
     delta,
@@ -158,6 +159,8 @@ class CpuKernels(Kernels):
         (quads.write_codes if quads.has_quads(matrix) else write_panel_codes)(matrix, first, codes)
 
     def rounded(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if bf16_pairs.has_pairs(matrix):
+            return x.bfloat16().float()
         coding = _rounding(matrix)
         return matmul_inputs.rounded(x, coding) if coding else x
 
@@ -170,17 +173,25 @@ class CpuKernels(Kernels):
             width = matrix.data.shape[1] * matmul_inputs.BLOCK_FLOATS
             x, given = self._rounded_inputs.rows(len(x), width), x
             self._run(matmul_inputs.round_inputs(given, coding, x))
+        elif bf16_pairs.has_pairs(matrix):
+            x, given = self._rounded_inputs.rows(len(x), matrix.inputs // 2), x
+            self._run(bf16_pairs.round_inputs(given, x))
         return x
 
     def _multiply(self, product: Product, matrix: Matrix) -> None:
-        self._run((integer_linear if quads.has_quads(matrix) else linear).linear(product, matrix))
+        floats = bf16_pairs if bf16_pairs.has_pairs(matrix) else linear
+        self._run((integer_linear if quads.has_quads(matrix) else floats).linear(product, matrix))
 
-    def finish(self, matrix: Matrix) -> Matrix:
+    def finish(self, matrix: Matrix, *, many_rows: bool = False) -> Matrix:
+        if many_rows and bf16_pairs.can_pair(matrix):
+            return bf16_pairs.pair(matrix)
         return packed_bf16.pack_12bit(matrix, self.arena, self._run_now)
 
     def unpack(self, matrix: Matrix) -> Tensor:
         if matrix.groups:
             return quads.unpack(matrix) if quads.has_quads(matrix) else codes.unpack(matrix)
+        if bf16_pairs.has_pairs(matrix):
+            return bf16_pairs.unpack(matrix)
         return linear.unpack(packed_bf16.restore(matrix, self._run_now))[: matrix.outputs]
 
     def cache_positions(self, block_size: int, dtype: torch.dtype) -> list[Tensor]:

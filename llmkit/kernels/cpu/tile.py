@@ -305,7 +305,9 @@ class Tile:
                 self.accumulate(x, b.add(done, k), [b.gep(row, [at]) for at in offsets])
 
 
-def dispatch_tiles(walk: Callable[..., None], cases: Iterable[tuple[int, tuple[int, int]]]) -> Any:
+def dispatch_tiles(
+    walk: Callable[..., None], cases: Iterable[tuple[int, tuple[int, int]]], tile: type[Tile] = Tile
+) -> Any:
     """Build a function that dispatches to a tile by kind, number of rows and number of panels."""
     cases = list(cases)
 
@@ -317,7 +319,7 @@ def dispatch_tiles(walk: Callable[..., None], cases: Iterable[tuple[int, tuple[i
             block = b.append_basic_block("tile")
             switch.add_case(I64(each_kind * 64 + each_rows * 8 + each_count), block)
             b.position_at_end(block)
-            walk(Tile(b, each_kind, each_rows, each_count, start, y), x, source, depth)
+            walk(tile(b, each_kind, each_rows, each_count, start, y), x, source, depth)
             b.branch(end)
         b.position_at_end(end)
         return context.get_dummy_value()
@@ -339,21 +341,23 @@ def dispatch_tiles(walk: Callable[..., None], cases: Iterable[tuple[int, tuple[i
     return intrinsic(declare)
 
 
-_TALL = [(rows, count) for rows in range(1, MAX_ROWS + 1) for count in range(1, TALL_PANELS + 1)]
-_SHAPES = sorted({*_TALL, (1, 2), (1, 3), (1, 4), (2, 2)})
-_WIDEST = [(rows, count) for rows, count in _TALL if count == TALL_PANELS]
+TALL_SHAPES = [
+    (rows, count) for rows in range(1, MAX_ROWS + 1) for count in range(1, TALL_PANELS + 1)
+]
+_SHAPES = sorted({*TALL_SHAPES, (1, 2), (1, 3), (1, 4), (2, 2)})
+_WIDEST = [(rows, count) for rows, count in TALL_SHAPES if count == TALL_PANELS]
 _CACHE_KINDS = panels.KINDS.values()
 _FLOAT_KINDS = [kind for kind in _CACHE_KINDS if kind != panels.FP8]
 _PACKED_12BIT = [
     *((ALONE, (rows, 1)) for rows in range(1, MAX_ROWS + 1)),
-    *((RESTORING, shape) for shape in _TALL if shape[0] >= WIDENING_ROWS),
+    *((RESTORING, shape) for shape in TALL_SHAPES if shape[0] >= WIDENING_ROWS),
 ]
-_CODED = [*product(range(WIDENED), _SHAPES), *product(range(WIDENED, 2 * WIDENED), _TALL)]
-multiply_panels = dispatch_tiles(Tile.walk_panels, product(_FLOAT_KINDS, _TALL))
+_CODED = [*product(range(WIDENED), _SHAPES), *product(range(WIDENED, 2 * WIDENED), TALL_SHAPES)]
+multiply_panels = dispatch_tiles(Tile.walk_panels, product(_FLOAT_KINDS, TALL_SHAPES))
 multiply_12bit = dispatch_tiles(Tile.walk_12bit, _PACKED_12BIT)
 multiply_codes = dispatch_tiles(Tile.walk_codes, _CODED)
 multiply_keys = dispatch_tiles(Tile.walk_keys, product(_CACHE_KINDS, _WIDEST))
-multiply_values = dispatch_tiles(Tile.walk_values, product(_CACHE_KINDS, _TALL))
+multiply_values = dispatch_tiles(Tile.walk_values, product(_CACHE_KINDS, TALL_SHAPES))
 
 
 @helper

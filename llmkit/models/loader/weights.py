@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from llmkit.checkpoint import vision_spec
 from llmkit.checkpoint.sharding import Axis
 from llmkit.checkpoint.spec import ModelSpec
 from llmkit.errors import ModelError
@@ -55,7 +56,10 @@ class Weights:
         matrix = self._new_matrix(_height(parts), [parts], inputs, biases)
         self._fill(matrix, 0, parts, inputs)
         names = dict.fromkeys(part.layer for part in parts)
-        matrix = dataclasses.replace(self._kernels.finish(matrix), name=", ".join(names))
+        matrix = self._kernels.finish(
+            matrix, many_rows=parts[0].layer.startswith(vision_spec.PREFIX)
+        )
+        matrix = dataclasses.replace(matrix, name=", ".join(names))
         self.catalog.matrices.append(matrix)
         return matrix
 
