@@ -78,6 +78,13 @@ def test_a_users_images(server, web):
     assert URL[30:60] not in server.log
 
 
+def test_settings_for_decoding_are_refused_only_with_an_image(server):
+    settings = {"media_io_kwargs": {"image": {"rgba_background_color": [0, 0, 0]}}}
+    assert chat(server, user("a"), **settings)["choices"] == chat(server, user("a"))["choices"]
+    refused = server.http.post("/v1/chat/completions", json={"messages": [user(PHOTO)], **settings})
+    assert (refused.status_code, refused.json()["error"]["param"]) == (400, "media_io_kwargs")
+
+
 def test_a_tools_image(server):
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
     assert_same_in_each_api(

@@ -76,7 +76,6 @@ class SamplingRequest(EngineRequest, frozen=True, kw_only=True):
         "length_penalty": (1,),
         "logits_processors": ([],),
         "logprob_token_ids": ([],),
-        "media_io_kwargs": ({},),
         "modalities": (["text"],),
         "prompt_embeds": (),
         "reasoning_effort": (),

@@ -37,6 +37,11 @@ async def start_chat(service: Service, request: ChatRequest, context: ReplyConte
     length = "max_tokens" if request.max_completion_tokens is None else "max_completion_tokens"
     with renaming(max_tokens=length, logprobs="top_logprobs", prompt="messages"):
         chat = await prepare_chat(service, conversation)
+        if request.media_io_kwargs and chat.prompt.crops:
+            raise RequestError(
+                "media_io_kwargs is not supported: llmkit has one way to decode an image.",
+                "media_io_kwargs",
+            )
         writer = ChatWriter(service, request, context, chat)
         return await submit_chat(chat, request, context, writer)
 

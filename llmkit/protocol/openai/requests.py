@@ -149,6 +149,7 @@ class ChatRequest(GenerationRequest, frozen=True, kw_only=True):
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
     mm_processor_kwargs: dict[str, Any] | None = None
+    media_io_kwargs: Any = None  # refused only with images, since text never needs it
     tools: list[Tool] = msgspec.field(default_factory=list)
     tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
     parallel_tool_calls: bool = True
