@@ -61,7 +61,9 @@ def open_checkpoint(config: ModelConfig) -> Checkpoint:
 
 
 def _has_vision_weights(checkpoint: Checkpoint) -> bool:
-    return any(name.startswith(vision_spec.PREFIX) for name in module_names(checkpoint))
+    """A copy for text may keep the projector, so look for the encoder's first layer."""
+    names = module_names(checkpoint)
+    return any(name.startswith(vision_spec.PREFIX) and "patch_embed" in name for name in names)
 
 
 def _open_folder(folder: Path, config: ModelConfig) -> Checkpoint:

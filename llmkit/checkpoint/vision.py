@@ -18,10 +18,8 @@ from llmkit.errors import ModelError
 
 log = logging.getLogger(__name__)
 
-PREPROCESSOR_FILE, PROCESSOR_FILE = PROCESSOR_FILES = (
-    "preprocessor_config.json",
-    "processor_config.json",
-)
+PREPROCESSOR_FILE, PROCESSOR_FILE = "preprocessor_config.json", "processor_config.json"
+PROCESSOR_FILES = (PREPROCESSOR_FILE, PROCESSOR_FILE)
 _MOST_QWEN_TOKENS, _MOST_GEMMA_4_TOKENS = 16384, 1120  # the most that their processors give
 
 Reader = Callable[[Path, Mapping[str, Any]], VisionSpec]
@@ -73,7 +71,8 @@ def read_processor_settings(folder: Path) -> tuple[Path, dict[str, Any]]:
 def _read_pixel_scale(folder: Path, vision: VisionSpec) -> PixelScale:
     own = convert(*read_processor_settings(folder), _Processor)
     factor = own.rescale_factor if own.do_rescale else 1.0
-    if not (vision.kind != "gemma4" if own.do_normalize is None else own.do_normalize):
+    normalizes = vision.kind != "gemma4" if own.do_normalize is None else own.do_normalize
+    if not normalizes:
         return PixelScale(factor=factor)
     return PixelScale(factor=factor, mean=own.image_mean, std=own.image_std)
 
@@ -96,8 +95,8 @@ class _Siglip(msgspec.Struct, kw_only=True):
     num_channels: Literal[3] = 3
 
     def describe(self, path: Path, merge: int, **fields: Any) -> VisionSpec:
-        side, rest = divmod(self.image_size, self.patch_size)
-        if rest or not merge or side % merge:
+        side = self.image_size // self.patch_size  # the convolution drops the remaining pixels
+        if not (side and merge) or side % merge:
             raise bad_value(path, f"its image_size {self.image_size} is no whole number of tokens")
         return VisionSpec(
             hidden_size=self.hidden_size,
@@ -175,6 +174,7 @@ class _Qwen(msgspec.Struct):
     vision_config: _QwenVision
     text_config: _QwenText
     image_token_id: SizeOrZero
+    model_type: str = ""
 
 
 def read_qwen3_vl(path: Path, document: Mapping[str, Any]) -> VisionSpec:
@@ -184,7 +184,8 @@ def read_qwen3_vl(path: Path, document: Mapping[str, Any]) -> VisionSpec:
     rope = next((each for each in ropes if each.mrope_section), None)
     if not (rope and rope.mrope_section and rope.mrope_interleaved):
         raise bad_value(path, "its RoPE settings have no interleaved mrope_section")
-    deepstack = own.deepstack_visual_indexes
+    is_qwen3_5 = whole.model_type.startswith("qwen3_5")  # transformers ignores the key there
+    deepstack = () if is_qwen3_5 else own.deepstack_visual_indexes
     if list(deepstack) != sorted(set(deepstack) & set(range(own.depth))):
         raise bad_value(path, "deepstack_visual_indexes must list layers of the encoder, in order")
     return VisionSpec(

@@ -152,7 +152,7 @@ def _answer(
 
     images = [
         ImageInput(name, f"Image {number}")  # which needs the same flags as in a request
-        if name.startswith(("http://", "https://", "data:"))
+        if name.startswith(("http://", "https://", "file://", "data:"))
         else ImageInput(_read_file(name, MAX_FILE_BYTES + 1), name)
         for number, name in enumerate(image_files, 1)
     ]

@@ -178,10 +178,10 @@ def _step_bytes(spec: ModelSpec, limits: Limits, ranks: int) -> int:
     tables = 4 * limits.max_model_len * (limits.max_seqs + spec.head_dim)  # tokens, and RoPE
     activations = limits.max_tokens * row * DTYPE_BYTES[spec.dtype]
     outputs = spec.pooling.size if spec.pooling else spec.vocab_size
-    return activations + tables + outputs * _LOGIT_BYTES + _encoder_bytes(spec, limits)
+    return activations + tables + outputs * _LOGIT_BYTES + _vision_bytes(spec, limits)
 
 
-def _encoder_bytes(spec: ModelSpec, limits: Limits) -> int:
+def _vision_bytes(spec: ModelSpec, limits: Limits) -> int:
     """The vision encoder's cache, and its activations for the largest image."""
     if not (spec.vision and limits.images):
         return 0

@@ -154,7 +154,7 @@ def build_vision_model(folder, name):
     return folder
 
 
-class ImagePrompt(list):
+class TokensWithCrops(list):
     """Token ids, with the `crops` that their image tokens stand for."""
 
     crops = ()
@@ -166,7 +166,7 @@ def random_crop(height, width, seed):
 
 def image_prompt(vision, *parts):
     """Each part is a crop, a list of tokens, or a number of random tokens."""
-    prompt, crops = ImagePrompt(), [part for part in parts if isinstance(part, Crop)]
+    prompt, crops = TokensWithCrops(), [part for part in parts if isinstance(part, Crop)]
     for index, part in enumerate(parts):
         if isinstance(part, Crop):
             rows, columns = vision.grid(part.height, part.width)

@@ -42,7 +42,8 @@ class EncoderCache:
         self._entries: OrderedDict[int, _Entry] = OrderedDict()
         self._awaited: dict[Placement, int] = {}  # the key that each request's next span needs
         self._in_step: set[int] = set()
-        self.encoded_crops = 0
+        self._is_full = False  # a request has found no room in this step
+        self._newest_key = -1
 
     @property
     def keys(self) -> Collection[int]:
@@ -58,7 +59,14 @@ class EncoderCache:
 
     def begin_step(self) -> None:
         self._in_step.clear()
-        self._awaited = {each: key for each, key in self._awaited.items() if not each.evicted}
+        self._is_full = False
+        self._awaited = {
+            each: key
+            for each, key in self._awaited.items()
+            if not each.evicted and each.scheduled < each.request.crops[-1].end
+        }
+        if (key := self._unfinished()) is not None and key not in self._awaited.values():
+            del self._entries[key]
 
     def admit(self, placement: Placement) -> None:
         request = placement.request
@@ -78,7 +86,7 @@ class EncoderCache:
         for placed, key in zip(crops, placement.crop_keys, strict=True):
             if placed.end <= start or placed.start >= end:
                 continue
-            first = max(placed.start, start)
+            first, spent = max(placed.start, start), 0
             if entry := self._find_or_add(key, placed.length):
                 spent = self._encode(entry, budget - cost - (first - start), is_first_work=not cost)
                 cost += spent
@@ -93,28 +101,38 @@ class EncoderCache:
         each, left = self._limits.layer_cost(entry.tokens), self._limits.layers - entry.layers
         layers = min(max(budget // each, is_first_work), left)
         entry.layers += layers
-        self.encoded_crops += 0 < layers == left
         return layers * each
 
     def _find_or_add(self, key: int, tokens: int) -> _Entry | None:
-        """Returns None if the entries that are in use leave no room."""
-        entries = self._entries
-        if key not in entries:
-            in_use = self._in_step.union(self._awaited.values()) & entries.keys()
-            if (
-                in_use
-                and tokens + sum(entries[k].tokens for k in in_use) > self._limits.cache_tokens
-            ):
+        """Returns None if there is no room. Later requests then add none, so none starves."""
+        if key not in self._entries:
+            self._is_full = self._is_full or not self._make_room(tokens)
+            if self._is_full:
                 return None
-            excess = (
-                tokens + sum(each.tokens for each in entries.values()) - self._limits.cache_tokens
-            )
-            for unused in [each for each in entries if each not in in_use]:
-                excess -= entries.pop(unused).tokens if excess > 0 else 0
-            entries[key] = _Entry(tokens)
-        entries.move_to_end(key)
+            self._entries[key], self._newest_key = _Entry(tokens), key
+        self._entries.move_to_end(key)
         self._in_step.add(key)
-        return entries[key]
+        return self._entries[key]
+
+    def _make_room(self, tokens: int) -> bool:
+        """Only one crop may be half encoded, since it has a row for each patch until it is done."""
+        entries, room = self._entries, self._limits.cache_tokens - tokens
+        in_use = self._in_step.union(self._awaited.values()) & entries.keys()
+        if in_use and sum(entries[key].tokens for key in in_use) > room:
+            return False
+        if self._unfinished() is not None:
+            return False
+        held = sum(each.tokens for each in entries.values())
+        for unused in [key for key in entries if key not in in_use]:
+            if held <= room:
+                break
+            held -= entries.pop(unused).tokens
+        return True
+
+    def _unfinished(self) -> int | None:
+        key = self._newest_key
+        entry = self._entries.get(key)
+        return key if entry and entry.layers < self._limits.layers else None
 
 
 def crop_key(crop: Crop, owner: str = "") -> int:

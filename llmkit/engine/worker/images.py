@@ -60,6 +60,7 @@ class StagedImages:
         if sections := vision.mrope_section:
             # The table gains a row for each row of a step, which an image's token puts together.
             self.rope_table = torch.cat([rope, rope.new_zeros(limits.max_tokens, rope.shape[1])])
+            # Frequencies take turns among the three axes. Those past an axis's section go to time.
             pairs = torch.arange(rope.shape[1] // 2)
             axes = pairs % 3 * (pairs // 3 < torch.tensor(sections)[pairs % 3])
             self._axes = axes.repeat(2).to(kernels.device)  # of each column: time, height or width

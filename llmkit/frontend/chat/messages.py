@@ -140,10 +140,10 @@ def _read_content(path: str, content: object, role: str) -> tuple[list[Part], st
     if not isinstance(content, list | tuple):
         raise _malformed(path, "text or a list of parts", content)
     keys = _TEXT_KEYS | _REASONING_KEYS if role == "assistant" else _TEXT_KEYS
-    texts, thoughts = list[Part](), list[str]()
+    parts, thoughts = list[Part](), list[str]()
     for index, part in enumerate(content):
         if isinstance(part, str | ImageInput):
-            texts.append(part)
+            parts.append(part)
             continue
         kind = part.get("type") if isinstance(part, Mapping) else None
         key = isinstance(kind, str) and keys.get(kind)
@@ -151,15 +151,15 @@ def _read_content(path: str, content: object, role: str) -> tuple[list[Part], st
             place = f"{path}[{index}]"
             if not (image := isinstance(part, Mapping) and read_image_part(place, part)):
                 raise _malformed(place, "of type 'text' or 'image_url'", kind or part)
-            texts.append(image)
+            parts.append(image)
             continue
         if part.get(key, "") is not None:
             text = _read_text(f"{path}[{index}].{key}", part.get(key))
             if kind in _TEXT_KEYS:
-                texts.append(text)
+                parts.append(text)
             else:
                 thoughts.append(text)
-    return texts, "".join(thoughts)
+    return parts, "".join(thoughts)
 
 
 def _read_text(path: str, text: object) -> str:

@@ -174,7 +174,9 @@ class PromptEncoder:
             ids = await pool_for(len(prompt)).run(lambda: placeholders.expand_ids(prompt, images))
 
         def work() -> Prompt:
-            whole = _with_crops(reader, check_token_ids(name, ids, self._vocab_size), images, text)
+            whole = _image_prompt(
+                reader, check_token_ids(name, ids, self._vocab_size), images, text
+            )
             if truncation is None or len(ids) <= truncation.keep:
                 return whole
             opening = self._tokenizer.opening_len if add_special_tokens else 0
@@ -187,7 +189,7 @@ class PromptEncoder:
                 )
             pairs = zip(images, spans, strict=True)
             left = [image for image, span in pairs if span[len(span) // 2] not in cut]
-            return _with_crops(reader, kept, left, None)
+            return _image_prompt(reader, kept, left, None)
 
         return await pool_for(len(ids)).run(work)
 
@@ -287,7 +289,7 @@ class PromptEncoder:
             )
 
 
-def _with_crops(
+def _image_prompt(
     reader: ImageReader, ids: list[int], images: Sequence[ProcessedImage], text: str | None
 ) -> Prompt:
     crops = [crop for image in images for crop in image.crops]

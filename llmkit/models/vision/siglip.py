@@ -38,7 +38,7 @@ class _Siglip(VisionEncoder):
         self.norm = LayerNorm(scope / "post_layernorm", size, vision.norm_eps)
 
     def _position_embeddings(self, ys: Tensor, xs: Tensor, height: int, width: int) -> Tensor:
-        side = self.vision.positions
+        side = self.vision.positions  # a crop has this size, except in the warm-up
         return self.positions[ys * side // height * side + xs * side // width]
 
 

@@ -102,7 +102,9 @@ def prepare_replay(dump: Dump, overrides: Overrides) -> ReplaySetup:
         try:
             check_dump(Dump(replace(manifest, checkpoint=checkpoint), dump.arrays))
         except DumpError:
-            raise DumpError("The dump has tokens outside this model's vocabulary.") from None
+            raise DumpError(
+                "The dump has tokens outside this model's vocabulary, or unsuitable images."
+            ) from None
     if not overrides.inject_fault:
         _check_recorded_fault(config, checkpoint)
     checkpoint = _with_recorded_draft(checkpoint, config.model, manifest.checkpoint)

@@ -14,7 +14,7 @@ IMAGES = ImageLimits(cache_tokens=100, most_tokens=40, layers=12, token_cost=0.5
 
 def scheduler_with(images=IMAGES, **changes):
     sizes = {"num_blocks": 64, "block_size": 16, "max_model_len": 256, "max_seqs": 4}
-    limits = Limits(**sizes, max_tokens=64, max_span=64, images=images, **changes)
+    limits = Limits(**sizes | {"max_tokens": 64, "max_span": 64} | changes, images=images)
     return Scheduler(limits, b"", compare_checksums=False)
 
 
@@ -37,6 +37,11 @@ def run(scheduler, *requests, worker=None):
     return steps
 
 
+def encodes(steps):
+    """With the default costs, a crop takes several steps unless it is cached."""
+    return any((step.crop_layers < IMAGES.layers).any() for step in steps)
+
+
 def test_a_large_crop_is_spread_over_steps_in_which_others_decode():
     text = Request("text", [1], TokenParams(max_tokens=20))
     steps = run(scheduler_with(), text, asking("image", 5))
@@ -47,19 +52,33 @@ def test_a_large_crop_is_spread_over_steps_in_which_others_decode():
 @pytest.mark.parametrize(("size", "encoded"), [(80, 2), (79, 4)])
 def test_the_cache_keeps_what_fits_its_budget(size, encoded):
     scheduler = scheduler_with(replace(IMAGES, cache_tokens=size), prefix_caching=False)
-    for number, colour in enumerate([5, 6, 5, 6]):
-        run(scheduler, asking(str(number), colour, before=number))
-    assert scheduler.encoder_cache.encoded_crops == encoded
+    requests = [asking(str(n), colour, before=n) for n, colour in enumerate([5, 6, 5, 6])]
+    assert sum(encodes(run(scheduler, each)) for each in requests) == encoded
 
 
 def test_a_salt_or_a_reset_keeps_outputs_apart():
     scheduler = scheduler_with(prefix_caching=False)
-    run(scheduler, asking("a", 5), asking("b", 5))
-    assert scheduler.encoder_cache.encoded_crops == 1
-    run(scheduler, asking("c", 5, salt="other"))
+    assert encodes(run(scheduler, asking("a", 5))) and not encodes(run(scheduler, asking("b", 5)))
+    assert encodes(run(scheduler, asking("c", 5, salt="other")))
     scheduler.encoder_cache.invalidate()
-    run(scheduler, asking("d", 5))
-    assert scheduler.encoder_cache.encoded_crops == 3
+    assert encodes(run(scheduler, asking("d", 5)))
+
+
+def test_a_half_encoded_crop_is_dropped_with_its_request():
+    scheduler = scheduler_with()
+    scheduler.add(asking("a", 5))
+    assert scheduler.schedule().crop_layers.tolist() == [3]
+    scheduler.abort("a")
+    assert not scheduler.schedule() and not scheduler.encoder_cache.keys
+
+
+def test_later_crops_do_not_overtake_one_that_waits_for_room():
+    scheduler = scheduler_with(replace(IMAGES, cache_tokens=60, token_cost=0.01), max_span=16)
+    small = Request("small", [11] * 4 + [2], TokenParams(max_tokens=1))
+    small.crops = [PlacedCrop(0, 4, 0, Crop.of(1, 4, bytes([7]) * 4))]
+    steps = run(scheduler, asking("first", 5, before=0), asking("large", 6, before=0), small)
+    started = [slot for step in steps for slot in step.slots[step.lengths > 0].tolist()]
+    assert list(dict.fromkeys(started)) == [0, 1, 2]
 
 
 @pytest.mark.parametrize(("whole_crops", "cached"), [(False, 48), (True, 16)])

@@ -51,6 +51,17 @@ def family(vision_model):
     return load
 
 
+def test_pixels_past_the_last_patch_are_dropped(vision_model):
+    """SmolVLM's 2B models take 384 pixels, in patches of 14."""
+    folder, overrides = vision_model("idefics3"), {"vision_config": {"image_size": 50}}
+    config = EngineConfig.from_options({"model": str(folder), "hf_overrides": overrides})
+    vision, image = open_models(config).spec.vision, noise(50, 50)
+    sizes = {"size": {"longest_edge": 50}, "max_image_size": {"longest_edge": 50}}
+    (crop,) = Resizer(vision, model_settings(vision.kind, folder) | sizes).resize(image).crops
+    assert vision.accepts(crop.height, crop.width)
+    assert crop.pixels == image.crop((0, 0, 48, 48)).tobytes()
+
+
 def reference_expansion(name, output):
     """Calls the processor's method without a processor, since some of those need torchvision."""
     stem = {"qwen3_vl": "Qwen3VL"}.get(name, name.capitalize())

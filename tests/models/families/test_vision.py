@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from llmkit.config.engine import CacheConfig
 from llmkit.engine.request import Request, TokenParams
 from llmkit.engine.sizing import image_limits
+from llmkit.errors import ModelError
 from llmkit.kernels.cpu import CpuKernels
 from llmkit.kernels.reference import ReferenceKernels
 from tests.support.draft_heads import AlwaysDrafts, build_with_mtp
@@ -72,6 +73,29 @@ def test_logprobs_on_the_triton_kernels(vision_model, name, pytestconfig):
     prompt = image_prompt(model.model.spec.vision, 1, random_crop(*size, 0), 1)
     sizes = {"max_tokens": 48, "max_model_len": 64, "max_seqs": 1, "eager": True}
     assert_matches_transformers(vision_model(name), name, model, prompt, 2, **sizes)
+
+
+def test_a_checkpoint_with_part_of_an_encoder_serves_text_or_names_the_flag(
+    vision_model, tmp_path, caplog
+):
+    file = shutil.copytree(vision_model("gemma3"), tmp_path / "copy") / "model.safetensors"
+    tensors, kernels = (
+        {name: t.clone() for name, t in load_file(file).items()},
+        CpuKernels(threads=1),
+    )
+    save_file({n: t for n, t in tensors.items() if "vision_tower" not in n}, file)
+    assert InlineModel(file.parent, kernels).model.spec.vision is None
+    assert "lacks the weights of its vision encoder" in caplog.text
+    save_file({n: t for n, t in tensors.items() if "post_layernorm" not in n}, file)
+    with pytest.raises(ModelError, match="which --language-model-only skips"):
+        InlineModel(file.parent, kernels)
+    assert InlineModel(file.parent, kernels, language_model_only=True).model.vision is None
+
+
+def test_qwen3_5_has_no_deepstack_whatever_its_config_lists(vision_model):
+    overrides = {"vision_config": {"deepstack_visual_indexes": [0]}}
+    model = InlineModel(vision_model("qwen3_5"), CpuKernels(threads=1), hf_overrides=overrides)
+    assert model.model.spec.vision.deepstack == ()
 
 
 def test_an_mtp_head_drafts_after_an_image_and_changes_no_bit(vision_model, tmp_path):

@@ -49,13 +49,22 @@ class Resizer:
         match self._vision.kind:
             case "idefics3":
                 output = self._processor([[image]], do_pad=False, return_row_col_info=True)
-                return ProcessedImage(_crops(output["pixel_values"][0]), output["cols"][0][0])
+                return ProcessedImage(self._crops(output["pixel_values"][0]), output["cols"][0][0])
             case "gemma3":
-                return ProcessedImage(_crops(self._processor([image])["pixel_values"]))
+                return ProcessedImage(self._crops(self._processor([image])["pixel_values"]))
             case "qwen3_vl":
-                return ProcessedImage(_crops([self._join_qwen_patches(image)]))
+                return ProcessedImage(self._crops([self._join_qwen_patches(image)]))
             case "gemma4":
-                return ProcessedImage(_crops([self._join_gemma4_patches(image)]))
+                return ProcessedImage(self._crops([self._join_gemma4_patches(image)]))
+
+    def _crops(self, arrays: Any) -> tuple[Crop, ...]:
+        """Each array has its channels first. Pixels past the last whole patch are never read."""
+        crops, side = [], self._vision.patch_size
+        for array in arrays:
+            height, width = (size - size % side for size in array.shape[1:])
+            pixels = np.asarray(array[:, :height, :width], np.uint8).transpose(1, 2, 0)
+            crops.append(Crop.of(height, width, pixels.tobytes()))
+        return tuple(crops)
 
     def _join_qwen_patches(self, image: Image.Image) -> Any:
         output = self._processor([image], temporal_patch_size=1)
@@ -70,9 +79,3 @@ class Resizer:
         columns, rows = output["image_position_ids"][0].max(axis=0) + 1
         patches = output["pixel_values"][0][: rows * columns].reshape(rows, columns, side, side, 3)
         return patches.transpose(4, 0, 2, 1, 3).reshape(3, rows * side, columns * side)
-
-
-def _crops(arrays: Any) -> tuple[Crop, ...]:
-    """Each array has its channels first."""
-    pixels = (np.asarray(each, np.uint8).transpose(1, 2, 0) for each in arrays)
-    return tuple(Crop.of(each.shape[0], each.shape[1], each.tobytes()) for each in pixels)
