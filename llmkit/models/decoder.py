@@ -75,6 +75,8 @@ class Decoder:
     def lora_sites(self) -> Iterator[LoraSite]:
         if self.shard.is_first:
             yield self._embedding_site
+        if self.per_layer_embedding:
+            yield self.per_layer_embedding.projection.site
         for layer in self.layers:
             yield from lora_sites_in(layer)
         if self.shard.is_last and not self.spec.pooling:

@@ -120,6 +120,10 @@ class _Reader:
             raise self._refusal(
                 tensor, f"adapts routed experts, which llmkit cannot: {MERGE_INSTEAD}"
             )
+        if name.endswith(".kv_b_proj"):
+            raise self._refusal(
+                tensor, f"adapts kv_b_proj, which latent attention absorbs: {MERGE_INSTEAD}"
+            )
         if name not in self._shapes:
             raise self._refusal(
                 tensor,

@@ -75,6 +75,8 @@ def _modules(spec: ModelSpec, layers: Iterable[int]) -> Iterator[tuple[str, Line
                 yield f"encoder.layer.{index}.{name}", shape
         return
     yield EMBEDDING, LinearShape(spec.vocab_size, spec.hidden_size)
+    if width := spec.num_layers * spec.per_layer_size:
+        yield "model.per_layer_model_projection", LinearShape(spec.hidden_size, width)
     for index, layer in layers_of(spec, layers).items():
         for sublayer in layer.sublayers:
             for name, shape in sublayer.linears(spec).items():

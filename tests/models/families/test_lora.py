@@ -8,6 +8,7 @@ import torch
 from llmkit.checkpoint.lora.spec import adaptable_modules, plan_lora, slot_bytes
 from llmkit.config.lora import LoraConfig
 from llmkit.engine.request import Request, TokenParams
+from llmkit.errors import ModelError
 from llmkit.kernels.cpu import CpuKernels
 from llmkit.kernels.reference import ReferenceKernels
 from llmkit.models.lora import LoraSlots
@@ -57,17 +58,23 @@ def assert_as_peft(saved, served, folder):
         torch.testing.assert_close(got, wanted, atol=1e-3, rtol=0)
 
 
-def adapt_every_linear(folder, saved, **config):
+def adapt_every_linear(folder, saved, but=(), **config):
     model = load_transformers(saved, "float32")
     linears = [name for name, each in model.named_modules() if isinstance(each, torch.nn.Linear)]
-    targets = sorted({"embed_tokens", *linears})
+    targets = sorted(name for name in {"embed_tokens", *linears} if not name.endswith(but))
     return build_peft_adapter(folder, model, r=5, lora_alpha=7, target_modules=targets, **config)
 
 
 @pytest.mark.parametrize("name", full_except("qwen3_5_moe"))
 def test_logprobs_are_those_of_peft(built, name, tmp_path):
     saved, published = built(name)
-    assert_as_peft(saved, published, adapt_every_linear(tmp_path, saved))
+    assert_as_peft(saved, published, adapt_every_linear(tmp_path, saved, but="kv_b_proj"))
+
+
+def test_an_adapter_of_an_absorbed_matrix_is_refused(built, tmp_path):
+    saved, published = built("deepseek_v3")
+    with pytest.raises(ModelError, match="adapts kv_b_proj, which latent attention absorbs"):
+        open_adapter(adapt_every_linear(tmp_path, saved), published)
 
 
 OPTIONS = {
