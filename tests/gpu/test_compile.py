@@ -16,7 +16,8 @@ def compile_for(model, capability, layouts, path=""):
     variants = run_compiler("cross_compile", (model, capability, *layouts), path)
     for ranks in layouts:
         names = {variant["name"] for variant in variants if variant["ranks"] == ranks}
-        assert names >= {*MATRIX_KERNELS, "_plan", "_join", "_sample", "_score", "_rope_and_cache"}
+        writer = "_cache_latent" if model.startswith("deepseek") else "_rope_and_cache"
+        assert names >= {*MATRIX_KERNELS, "_plan", "_join", "_sample", "_score", writer}
         assert ("_add_in_order" in names) == (ranks > 1)
     assert any(variant["constants"].get("CODE") for variant in variants) == ("+" in model)
     orders = defaultdict(set)

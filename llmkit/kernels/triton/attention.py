@@ -80,6 +80,8 @@ class Attention:
         rows, heads = len(qkv), out.shape[1] // cache.value_dim
         group, dims = heads // cache.kv_heads, max(triton.next_power_of_2(cache.value_dim), 16)
         other = _OTHER_WIDE_SIZES if dims > _WIDE_DIMS else _OTHER_SIZES
+        if dims == _WIDE_DIMS and cache.window:  # 32 keys leave no register for its mask
+            other = other._replace(keys=16)
         sizes = _SIZES.get(self._hardware.capability // 10, other)
         tile_queries = max(sizes.tile_queries, triton.next_power_of_2(group))
         queries = sizes.segment_queries if group <= sizes.segment_queries else tile_queries

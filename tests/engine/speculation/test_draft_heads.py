@@ -139,7 +139,7 @@ def test_draft_logits_on_the_triton_kernels(built, name, pytestconfig):
     )
     model = InlineModel(target, kernels, dtype="float32", speculative_config=plan)
     batch = [Request("", PROMPT[:3], TokenParams(max_tokens=4))]
-    sizes = {"max_tokens": 4, "max_model_len": 32, "max_seqs": 1, "eager": True}
+    sizes = {"max_tokens": 4, "max_model_len": 32, "max_seqs": 1, "eager": True, "depth": 1}
     assert assert_drafts_as_the_reference(model, reference, batch, **sizes) >= 2
 
 
