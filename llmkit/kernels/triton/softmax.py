@@ -28,7 +28,8 @@ def load_queries(
 ) -> tl.tensor:
     """The queries' first `HEAD_DIM` dimensions, and the rest, which only a latent cache has."""
     q, d = tl.arange(0, QUERIES)[:, None], tl.arange(0, DIMS)[None, :]
-    head = qkv + (top + q // GROUP).to(tl.int64) * ROW + (kv_head * GROUP + q % GROUP) * KEY_DIM
+    index = (top + q // GROUP).to(tl.int64) * (ROW // KEY_DIM) + kv_head * GROUP + q % GROUP
+    head = qkv + index * KEY_DIM
     main = tl.load(head + d, (q < rows * GROUP) & (d < HEAD_DIM), 0.0)
     if KEY_DIM > HEAD_DIM:
         r = HEAD_DIM + tl.arange(0, _padded(KEY_DIM - HEAD_DIM))[None, :]
