@@ -112,7 +112,10 @@ def test_a_crash_among_draft_tokens_replays(trained, tmp_path):
     assert main(["replay", str(dump), "--minimize", str(tmp_path / "least.llmdump")]) == 1
     assert main(["replay", str(dump), "--inject-fault", "none", "--trace"]) == 0
     main(["replay", str(dump), "--scrub", scrubbed := str(tmp_path / "scrubbed.llmdump")])
-    assert main(["replay", scrubbed, "--model", str(trained)]) == 1
+    again = ["replay", scrubbed, "--model", str(trained)]
+    assert main(again) == 0  # the faulty token is gone
+    step = read_dump(dump).arrays.steps[0].id
+    assert main([*again, "--inject-fault", f"segfault:step={step}"]) == 1
 
 
 @pytest.mark.full
