@@ -67,14 +67,21 @@ def test_every_kernel_compiles_for_neon(tmp_path):
 
 def compile_for_neon():
     """Give the IR of a build with NEON's tile shapes to LLVM's back end for aarch64."""
+    import torch
+
     from llmkit.kernels import cpu
+    from llmkit.kernels.cpu import bf16_pairs
     from llmkit.kernels.cpu.native import Kernel
     from llmkit.kernels.cpu.pool import work_entry
+    from llmkit.kernels.operands import Matrix
 
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     machine = llvm.Target.from_triple("aarch64-linux-gnu").create_target_machine(opt=1)
     names = [f"{cpu.__name__}.{module.name}" for module in pkgutil.iter_modules(cpu.__path__)]
+    # This module is for one x86 instruction, so no other CPU may choose it.
+    names.remove(bf16_pairs.__name__)
+    assert not bf16_pairs.can_pair(Matrix(torch.zeros(1, dtype=torch.bfloat16), None, 2, 2))
     members = [each for name in names for each in vars(importlib.import_module(name)).values()]
     with mock.patch("platform.machine", return_value="aarch64"):
         entries = [work_entry(), *(each.compiled for each in members if isinstance(each, Kernel))]
