@@ -1,7 +1,9 @@
 """The adapter registry: what it reads, what it keeps, and what it refuses."""
 
 import asyncio
+import gc
 import shutil
+import time
 import weakref
 
 import pytest
@@ -39,6 +41,14 @@ def reads(monkeypatch):
     names, read = [], adapters.read_adapter
     monkeypatch.setattr(adapters, "read_adapter", lambda *a: names.append(a[0]) or read(*a))
     return names
+
+
+def wait_until_freed(references):
+    """The thread that read an adapter holds it until that thread next runs."""
+    deadline = time.monotonic() + 10
+    while any(each() for each in references) and time.monotonic() < deadline:
+        gc.collect()
+        time.sleep(0.001)
 
 
 def together(*calls):
@@ -118,11 +128,13 @@ def test_requested_adapters_are_bounded_by_max_loras(registry, save, reads):
     requests = [LoRARequest(f"step-{i}", i, save(f"step-{i}", i)) for i in range(1, 6)]
     [in_use], [same] = together(*(loaded.resolve(requests[:1]) for _ in range(2)))
     others = [weakref.ref(run(loaded.resolve([each]))[0]) for each in requests[1:]]
+    wait_until_freed(others[:2])
     assert [each() is not None for each in others] == [False, False, True, True]
     assert run(loaded.list_ids()) == {1, 4, 5}
     assert run(loaded.resolve(requests[:1])) == [in_use] == [same]
     assert len(reads) == 5
     assert [run(loaded.remove_id(5)) for _ in range(2)] == [True, False]
+    wait_until_freed(others[2:3])
     assert run(loaded.list_ids()) == {1}
 
 
