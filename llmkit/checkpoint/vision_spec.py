@@ -49,6 +49,11 @@ class VisionSpec(msgspec.Struct, frozen=True, kw_only=True):
         """The width and height of one token, in pixels."""
         return self.patch_size * self.merge
 
+    @property
+    def whole_crops(self) -> bool:
+        """Whether a crop's tokens see each other in some layer of the language model."""
+        return self.bidirectional != "none"
+
     def grid(self, height: int, width: int) -> tuple[int, int]:
         """The rows and columns of tokens of a crop."""
         return height // self.token_side, width // self.token_side

@@ -302,7 +302,7 @@ def image_limits(cache: CacheConfig, spec: ModelSpec) -> ImageLimits | None:
         layers=vision.num_layers,
         token_cost=patches * vision.layer_weights / token_work,
         pair_cost=2 * patches**2 * attention_size / token_work,
-        whole_crops=vision.bidirectional != "none",
+        whole_crops=vision.whole_crops,
     )
 
 

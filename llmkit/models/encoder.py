@@ -11,7 +11,7 @@ from llmkit.checkpoint.families import family_of
 from llmkit.checkpoint.sharding import Axis, Shard
 from llmkit.checkpoint.spec import Activation, ModelSpec
 from llmkit.models.context import ForwardContext
-from llmkit.models.layers.common import WeightScope
+from llmkit.models.layers.common import LayerNorm, WeightScope
 from llmkit.models.layers.linear import Linear, lora_sites_in
 from llmkit.models.layers.pooling import load_pooling_layers
 from llmkit.models.loader.catalog import WeightLoader
@@ -19,18 +19,8 @@ from llmkit.models.lora import LoraSite
 from llmkit.util.progress_board import NO_LAYER
 
 
-class LayerNorm:
-    """A layer norm that is fused with the residual addition before it, and works in place."""
-
-    def __init__(self, scope: WeightScope) -> None:
-        self.weight, self.bias = (
-            scope.weights.floats(f"{scope.name}.LayerNorm.{part}", scope.hidden)
-            for part in ("weight", "bias")
-        )
-        self.eps = scope.spec.norm_eps
-
-    def __call__(self, ctx: ForwardContext, x: Tensor, update: Tensor | None = None) -> None:
-        ctx.kernels.layer_norm(x, update, self.weight, self.bias, self.eps)
+def _layer_norm(scope: WeightScope) -> LayerNorm:
+    return LayerNorm(scope / "LayerNorm", scope.spec.hidden_size, scope.spec.norm_eps)
 
 
 class EncoderLayer:
@@ -47,17 +37,17 @@ class EncoderLayer:
         projections = (f"attention.self.{name}" for name in ("query", "key", "value"))
         self.qkv = linear(hidden, hidden, *projections)
         self.output = linear(hidden, hidden, "attention.output.dense")
-        self.attention_norm = LayerNorm(scope / "attention.output")
+        self.attention_norm = _layer_norm(scope / "attention.output")
         self.up = linear(hidden, inner, "intermediate.dense")
         self.down = linear(inner, hidden, "output.dense")
-        self.mlp_norm = LayerNorm(scope / "output")
+        self.mlp_norm = _layer_norm(scope / "output")
 
     def __call__(self, ctx: ForwardContext, x: Tensor) -> None:
         mixed = ctx.buffer("mixed", x.shape[1])
         ctx.kernels.encoder_attention(self.qkv(ctx, x, "qkv"), ctx.batch, self.heads, mixed)
-        self.attention_norm(ctx, x, self.output(ctx, mixed, "update"))
+        self.attention_norm(ctx.kernels, x, self.output(ctx, mixed, "update"))
         ctx.kernels.activate(inner := self.up(ctx, x, "inner"), self.activation)
-        self.mlp_norm(ctx, x, self.down(ctx, inner, "update"))
+        self.mlp_norm(ctx.kernels, x, self.down(ctx, inner, "update"))
 
 
 class Encoder:
@@ -77,7 +67,7 @@ class Encoder:
         self.words = weights.matrix([scope.rows("word_embeddings", shard.vocab)], scope.hidden)
         self.token_types = table("token_type_embeddings", encoder.token_types)
         self.positions = table("position_embeddings", encoder.first_position + spec.max_positions)
-        self.norm = LayerNorm(scope)
+        self.norm = _layer_norm(scope)
         layers = WeightScope(weights, spec, shard, "encoder.layer")
         self.layers = [
             EncoderLayer(layers / str(index), encoder.activation)
@@ -106,7 +96,7 @@ class Encoder:
         ctx.kernels.embed(self.words, 0, ctx.batch, out)
         ctx.kernels.add_rows(self.token_types, ctx.embedding_ids.token_types, out)
         ctx.kernels.add_rows(self.positions, ctx.embedding_ids.positions, out)
-        self.norm(ctx, out)
+        self.norm(ctx.kernels, out)
         for index, layer in enumerate(self.layers):
             ctx.kernels.enter_layer(index)
             layer(ctx, out)

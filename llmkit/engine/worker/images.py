@@ -131,7 +131,7 @@ class StagedImages:
         self._sources.write_padded(sources, padded_rows, -1)
         if self._vision.mrope_section:
             self._rope_rows.write_padded(rope_rows, padded_rows, 0)
-        if self._vision.bidirectional != "none":
+        if self._vision.whole_crops:
             self._last_seen.write_padded(last_seen, padded_rows, 0)
 
     def rows(self, count: int) -> ImageRows | None:
@@ -142,7 +142,7 @@ class StagedImages:
     def extend(self, batch: Batch) -> Batch:
         count, vision = len(batch.positions), self._vision
         rope_rows = self._rope_rows.tensor[:count] if vision.mrope_section else None
-        last_seen = self._last_seen.tensor[:count] if vision.bidirectional != "none" else None
+        last_seen = self._last_seen.tensor[:count] if vision.whole_crops else None
         return dataclasses.replace(batch, rope_rows=rope_rows, last_seen=last_seen)
 
     def _advance(self, crop: _HeldCrop, layers: int) -> None:

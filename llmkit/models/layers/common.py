@@ -7,6 +7,7 @@ from torch import Tensor
 from llmkit.checkpoint.sharding import Axis, Shard
 from llmkit.checkpoint.spec import ModelSpec
 from llmkit.checkpoint.sublayers import DenseMLP
+from llmkit.kernels.interface import Kernels
 from llmkit.models.context import ForwardContext
 from llmkit.models.layers.linear import Linear
 from llmkit.models.loader.catalog import WeightLoader
@@ -69,6 +70,21 @@ class RMSNorm:
         else:
             ctx.kernels.add_rms_norm(residual, update, self.weight, self.eps, out)
         return out
+
+
+class LayerNorm:
+    """A layer norm that works in place, and can be fused with the residual addition before it."""
+
+    def __init__(self, scope: WeightScope, size: int, eps: float) -> None:
+        self.weight, self.bias = (
+            scope.weights.floats(f"{scope.name}.{part}", Axis.whole(size))
+            for part in ("weight", "bias")
+        )
+        self.eps = eps
+
+    def __call__(self, kernels: Kernels, x: Tensor, update: Tensor | None = None) -> Tensor:
+        kernels.layer_norm(x, update, self.weight, self.bias, self.eps)
+        return x
 
 
 class GatedMLP:

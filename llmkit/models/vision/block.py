@@ -7,9 +7,8 @@ from torch import Tensor
 
 from llmkit.checkpoint.sharding import Axis
 from llmkit.checkpoint.vision_spec import VisionSpec
-from llmkit.kernels.interface import Kernels
 from llmkit.models.context import ForwardContext
-from llmkit.models.layers.common import WeightScope
+from llmkit.models.layers.common import LayerNorm, WeightScope
 from llmkit.models.layers.linear import Linear
 from llmkit.models.vision.encoder import attend
 
@@ -23,20 +22,6 @@ class BlockNames(NamedTuple):
     mlp_norm: str
     up: str
     down: str
-
-
-class LayerNorm:
-    def __init__(self, scope: WeightScope, size: int, eps: float) -> None:
-        self.weight, self.bias = (
-            scope.weights.floats(f"{scope.name}.{part}", Axis.whole(size))
-            for part in ("weight", "bias")
-        )
-        self.eps = eps
-
-    def __call__(self, kernels: Kernels, x: Tensor) -> Tensor:
-        """Normalise `x` in place."""
-        kernels.layer_norm(x, None, self.weight, self.bias, self.eps)
-        return x
 
 
 class Block:

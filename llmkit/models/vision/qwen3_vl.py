@@ -7,8 +7,8 @@ from llmkit.checkpoint.sharding import Axis
 from llmkit.checkpoint.vision_spec import VisionSpec
 from llmkit.kernels.interface import Kernels
 from llmkit.models.context import ForwardContext
-from llmkit.models.layers.common import WeightScope
-from llmkit.models.vision.block import Block, BlockNames, LayerNorm
+from llmkit.models.layers.common import LayerNorm, WeightScope
+from llmkit.models.vision.block import Block, BlockNames
 from llmkit.models.vision.encoder import VisionEncoder, multiply
 
 _NAMES = BlockNames(

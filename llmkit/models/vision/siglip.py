@@ -6,8 +6,8 @@ from torch import Tensor
 from llmkit.checkpoint.sharding import Axis
 from llmkit.checkpoint.vision_spec import VisionSpec
 from llmkit.models.context import ForwardContext
-from llmkit.models.layers.common import WeightScope
-from llmkit.models.vision.block import Block, BlockNames, LayerNorm
+from llmkit.models.layers.common import LayerNorm, WeightScope
+from llmkit.models.vision.block import Block, BlockNames
 from llmkit.models.vision.encoder import VisionEncoder, average_patches, multiply
 
 _NAMES = BlockNames(

@@ -118,7 +118,7 @@ def _encoded_layers(step: Step, span: int) -> int:
 def with_crops(span: Span, recorded: RecordedSpan, manifest: Manifest, owner: str = "") -> Span:
     """Give the span's request its crops. Workers share none between two values of `owner`."""
     placement, vision = span.placement, manifest.checkpoint.spec.vision
-    if vision and not placement.crop_keys:
+    if vision:
         placement.request.crops = crops = restore_crops(recorded.record, recorded.pixels, vision)
         placement.crop_keys = [crop_key(each.crop, owner) for each in crops]
     return span

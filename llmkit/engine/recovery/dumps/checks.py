@@ -75,7 +75,7 @@ def check_model_kind(checkpoint: Checkpoint, limits: Limits) -> None:
     _require(bool(limits.images) == bool(spec.vision), "limits")
     if (images := limits.images) and (vision := spec.vision):
         recorded = (images.layers, images.most_tokens, images.whole_crops)
-        needed = (vision.num_layers, vision.most_tokens, vision.bidirectional != "none")
+        needed = (vision.num_layers, vision.most_tokens, vision.whole_crops)
         _require(recorded == needed and min(vision.patch_size, vision.merge) >= 1, "limits")
 
 
